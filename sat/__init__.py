@@ -1,0 +1,44 @@
+"""One transformer with named hook points, and mixins that compose."""
+
+from typing import TYPE_CHECKING
+
+from sat._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from sat.config import TransformerConfig
+    from sat.hooks import hook, non_conflict, post_cache, pre_cache, replacable, tokenwise
+    from sat.model.auto import AutoModel
+    from sat.model.base_model import BaseModel, get_model
+    from sat.model.mixin import BaseMixin
+    from sat.ops.kv_cache import KVCache
+    from sat.sharding import ShardSpec
+
+__version__ = "0.1.0"
+__all__ = [
+    "AutoModel",
+    "BaseMixin",
+    "BaseModel",
+    "KVCache",
+    "ShardSpec",
+    "TransformerConfig",
+    "get_model",
+    "hook",
+    "non_conflict",
+    "post_cache",
+    "pre_cache",
+    "replacable",
+    "tokenwise",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "sat.config": ["TransformerConfig"],
+        "sat.hooks": ["hook", "non_conflict", "post_cache", "pre_cache", "replacable", "tokenwise"],
+        "sat.model.auto": ["AutoModel"],
+        "sat.model.base_model": ["BaseModel", "get_model"],
+        "sat.model.mixin": ["BaseMixin"],
+        "sat.ops.kv_cache": ["KVCache"],
+        "sat.sharding": ["ShardSpec"],
+    },
+)

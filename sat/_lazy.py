@@ -1,0 +1,22 @@
+"""Lazy exports, so that importing a package costs nothing until a name is used."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_exports(package: str, homes: dict[str, list[str]]) -> Callable[[str], Any]:
+    """A module `__getattr__` that finds each name in the module that `homes` lists it under."""
+    home_of = {name: home for home, names in homes.items() for name in names}
+
+    def __getattr__(name: str) -> Any:
+        if name in home_of:
+            return getattr(importlib.import_module(home_of[name]), name)
+        is_package = hasattr(sys.modules[package], "__path__")
+        if is_package and name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"{package}.{name}"):
+            return importlib.import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return __getattr__
