@@ -1,0 +1,44 @@
+"""Small disk chores that the downloaders share."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from sat.errors import DownloadError
+
+__all__ = ["read_json", "require_space", "write_atomically"]
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The JSON object in a file, or None if the file is absent or holds something else."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Write a small file so that a reader sees the old text or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with temporary.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    """Refuse at the start a write that would fill the disk at the end."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise DownloadError(
+            f"{purpose} needs {size / 1e6:,.0f} MB, but {folder} has {free / 1e6:,.0f} MB free. "
+            "Free some space, or point SAT_HOME at a larger disk."
+        )

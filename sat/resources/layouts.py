@@ -1,0 +1,107 @@
+"""Which files of a hub repository a model needs."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from sat.errors import ConfigError, DownloadError, ModelNotFoundError, listing
+from sat.resources.disk import read_json
+
+__all__ = ["CONFIGS", "NoCheckpointError", "needed_files"]
+
+CONFIGS = ("model_config.json", "config.json", "adapter_config.json")
+_COMPANIONS = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "chat_template.jinja",
+)
+# In order of preference: only the first that exists is fetched.
+_MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_WEIGHTS = (
+    "adapter_model.safetensors",
+    "adapter_model.safetensors.index.json",
+    "adapter_model.bin",
+    "adapter_model.bin.index.json",
+)
+_RANK_FILE = re.compile(r"(\w[\w.-]*)/mp_rank_\d+_model_states\.(safetensors|pt)")
+
+Fetch = Callable[[str], Path]
+
+
+class NoCheckpointError(ModelNotFoundError):
+    """The files are not those of a model, or not all of them."""
+
+
+def needed_files(
+    files: Collection[str], fetch: Fetch, *, label: str, weights: bool, tag: str | None = None
+) -> list[str]:
+    """The names to have on disk, small ones first. `fetch` is called for those that name others."""
+    ranks = [match for name in sorted(files) if (match := _RANK_FILE.fullmatch(name))]
+    needed = [name for name in _COMPANIONS if name in files]
+    if "model_config.json" in files and (ranks or "latest" in files or "config.json" not in files):
+        return [*needed, "model_config.json", *_sat_files(files, ranks, fetch, label, weights, tag)]
+    if tag is not None:
+        raise ConfigError(f"{label} has no iteration folders, so {tag!r} cannot be chosen. Did you mean revision=?")
+    configs = [name for name in ("config.json", "adapter_config.json") if name in files]
+    if not configs and (weights or not needed):  # a tokenizer alone will do when no weights are wanted
+        raise NoCheckpointError(f"{label} has none of {listing(CONFIGS)} at its root")
+    needed += configs
+    if weights:
+        found = [name for kind in (_MODEL_WEIGHTS, _ADAPTER_WEIGHTS) for name in _weights(kind, files, fetch, label)]
+        if not found:
+            raise NoCheckpointError(f"{label} has no model.safetensors, pytorch_model.bin or other PyTorch weights")
+        needed += found
+    return needed
+
+
+def _weights(choices: tuple[str, ...], files: Collection[str], fetch: Fetch, label: str) -> list[str]:
+    name = next((name for name in choices if name in files), None)
+    if name is None or not name.endswith(".index.json"):
+        return [name] if name else []
+    weight_map = (read_json(fetch(name)) or {}).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise DownloadError(f"{name} in {label} is damaged: it has no weight_map. Try another revision=.")
+    shards = sorted({str(shard) for shard in weight_map.values()})
+    suffix = Path(name.removesuffix(".index.json")).suffix
+    if odd := [repr(shard) for shard in shards if re.search(r"[/\\:]", shard) or not shard.endswith(suffix)]:
+        raise DownloadError(
+            f"{name} in {label} names {listing(odd)}, but shards must be {suffix} files beside it. "
+            "Try another revision=."
+        )
+    if absent := [shard for shard in shards if shard not in files]:
+        raise NoCheckpointError(f"{label} lacks {listing(absent)}, which {name} names")
+    return [name, *shards]
+
+
+def _sat_files(
+    files: Collection[str], ranks: list[re.Match[str]], fetch: Fetch, label: str, weights: bool, tag: str | None
+) -> list[str]:
+    needed = ["latest"] if "latest" in files else []
+    tags = sorted({match[1] for match in ranks})
+    if tag is None and needed:
+        tag = fetch("latest").read_text(encoding="utf-8-sig", errors="replace").strip()
+    elif tag is None and len(tags) == 1:
+        tag = tags[0]
+    if tag not in tags:  # also keeps a hostile `latest` from naming a path
+        if not weights:
+            return needed
+        lack = "has no `latest` file" if tag is None else f"has no weights for iteration {tag[:40]!r}"
+        raise NoCheckpointError(f"{label} {lack} (iterations to choose from: {listing(tags) or 'none'})")
+    if f"{tag}/manifest.json" in files:
+        needed.append(f"{tag}/manifest.json")
+    if weights:
+        shards = [match for match in ranks if match[1] == tag]
+        needed += [match[0] for match in [match for match in shards if match[2] == "safetensors"] or shards]
+    return needed
