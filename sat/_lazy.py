@@ -14,7 +14,7 @@ def lazy_exports(package: str, homes: dict[str, list[str]]) -> Callable[[str], A
     def __getattr__(name: str) -> Any:
         if name in home_of:
             return getattr(importlib.import_module(home_of[name]), name)
-        is_package = hasattr(sys.modules[package], "__path__")
+        is_package = "__path__" in vars(sys.modules[package])
         if is_package and name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"{package}.{name}"):
             return importlib.import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")

@@ -1,0 +1,200 @@
+"""Recognises a checkpoint folder, in SwissArmyTransformer's layout (ours too) or Hugging Face's."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sat.checkpoint.manifest import FILE_NAME, Manifest
+from sat.checkpoint.safetensors_io import read_safetensors
+from sat.checkpoint.source import LazyTensor, TensorSource
+from sat.checkpoint.staging import finish_interrupted_commit
+from sat.checkpoint.torch_io import read_torch
+from sat.errors import CheckpointError, listing
+from sat.textfiles import read_json, read_text
+
+SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
+_SHARD = re.compile(r"mp_rank_(\d+)_model_states\.(pt|safetensors)")
+
+
+def shard_name(rank: int, weights_format: str) -> str:
+    return f"mp_rank_{rank:02d}_model_states.{weights_format}"
+
+
+@dataclass
+class SatFolder:
+    """`model_config.json`, `latest`, and a folder of shards for each iteration."""
+
+    root: Path
+    iteration: str | None = None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.root / SAT_CONFIG).is_file():
+            raise CheckpointError(f"{self.root} has weights but no {SAT_CONFIG}. Copy that file from the same run.")
+        return read_json(self.root / SAT_CONFIG)
+
+    @cached_property
+    def tag(self) -> str:
+        """The name of the folder of shards."""
+        tags, latest = _tags(self.root), self.root / LATEST
+        options = f"It has {listing(tags)}." if tags else "It has no folder with mp_rank_NN_model_states files."
+        tag = self.iteration
+        if tag is None and latest.is_file():
+            tag = read_text(latest).strip()
+            tag = next((known for known in tags if known.lower() == tag.lower()), tag) if tag not in tags else tag
+        elif tag is None and len(tags) == 1:
+            tag = tags[0]
+        if tag in tags:
+            return tag
+        if tag is None:
+            cause = f"{self.root} has no `latest` file to say which iteration to load."
+        elif self.iteration is None:
+            cause = f"{latest} names the iteration {tag[:80]!r}, which {self.root} does not have."
+        else:
+            cause = f"{self.root} has no iteration {tag!r}."
+        fix = " Pass specific_iteration=, or the path of the iteration's folder." if tags else ""
+        raise CheckpointError(f"{cause} {options}{fix}")
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(_tags(self.root))
+
+    @property
+    def place(self) -> Path:
+        return self.root / self.tag
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """None for a checkpoint that SwissArmyTransformer wrote."""
+        return Manifest.read(self.place) if self.has_weights and (self.place / FILE_NAME).is_file() else None
+
+    @cached_property
+    def shard_files(self) -> list[Path]:
+        found = {path.name for path in self.place.iterdir() if _SHARD.fullmatch(path.name)}
+        if self.manifest is not None:
+            size, kind, told_by = self.manifest.model_parallel_size, self.manifest.weights_format, FILE_NAME
+        elif not any(name.endswith(".pt") for name in found):
+            raise CheckpointError(f"{self.place / FILE_NAME} is missing. Copy it from where the shards came from.")
+        elif (self.root / SAT_CONFIG).is_file():
+            size, kind, told_by = self.config.get("model_parallel_size", 1), "pt", SAT_CONFIG
+        else:
+            size, kind, told_by = len(found), "pt", "the number of files"
+        if type(size) is not int or not 1 <= size <= 1 << 16:
+            raise CheckpointError(f"{self.root}: {told_by} gives {size!r} as model_parallel_size, which is no count.")
+        names = [shard_name(rank, kind) for rank in range(size)]
+        said = f"{told_by} says that model_parallel_size is {size}"
+        if missing := [name for name in names if name not in found]:
+            raise CheckpointError(f"{self.place} lacks {listing(missing)}: {said}. Copy what is missing into it.")
+        if extra := sorted(name for name in found if name not in names and name.endswith(kind)):
+            raise CheckpointError(f"{self.place} also has {listing(extra)}, but {said}. Correct one or the other.")
+        return [self.place / name for name in names]
+
+    @cached_property
+    def shards(self) -> list[TensorSource]:
+        return [
+            read_torch(path, "module") if path.suffix == ".pt" else read_safetensors(path) for path in self.shard_files
+        ]
+
+
+@dataclass
+class HuggingFaceFolder:
+    """`config.json`, and weights in one file or in several under an index."""
+
+    root: Path
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config, generation = read_json(self.root / HF_CONFIG), self.root / "generation_config.json"
+        if generation.is_file():  # transformers generates with these, not with those of config.json
+            tokens = read_json(generation)
+            config |= {key: tokens[key] for key in ("eos_token_id", "pad_token_id") if tokens.get(key) is not None}
+        return config
+
+    @property
+    def place(self) -> Path:
+        return self.root
+
+    @cached_property
+    def tensors(self) -> dict[str, LazyTensor]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if (self.root / name).is_file():
+                return _read_weights(self.root / name)
+            if (self.root / f"{name}.index.json").is_file():
+                return _read_indexed(self.root / f"{name}.index.json")
+        raise CheckpointError(
+            f"{self.root} has {HF_CONFIG} but no model.safetensors or pytorch_model.bin, nor an index of their "
+            f"parts. It holds {_contents(self.root)}."
+        )
+
+
+Folder = SatFolder | HuggingFaceFolder
+
+
+def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
+    """`path` is a checkpoint, or the folder of one of its iterations."""
+    finish_interrupted_commit(path)
+    tag = None if iteration is None else str(iteration)
+    if _has_shards(path):
+        path = path.resolve()
+        if tag not in (None, path.name):
+            raise CheckpointError(f"{path} is iteration {path.name}, but {tag} was asked for. Pass {path.parent}.")
+        if (path / SAT_CONFIG).is_file() and not (path.parent / SAT_CONFIG).is_file():
+            raise CheckpointError(
+                f"The mp_rank files in {path} belong in a folder named for the iteration: {path / '1'}."
+            )
+        return SatFolder(path.parent, path.name)
+    is_sat, is_hf = ((path / name).is_file() for name in (SAT_CONFIG, HF_CONFIG))
+    if (is_sat and _tags(path)) or (not is_hf and (is_sat or _tags(path))):
+        return SatFolder(path, tag)
+    if is_hf:
+        if tag is not None:
+            raise CheckpointError(
+                f"{path} is a Hugging Face folder, which has no iterations. For a branch, use revision=."
+            )
+        return HuggingFaceFolder(path)
+    inner = [
+        child for child in sorted(path.iterdir()) if any((child / name).is_file() for name in (SAT_CONFIG, HF_CONFIG))
+    ]
+    hint = f" These look like checkpoints: {listing(inner)}." if inner else f" It holds {_contents(path)}."
+    if any(path.glob("*/z3_rank_*")):
+        hint = " It holds ZeRO-3 partitions, which DeepSpeed's zero_to_fp32.py must gather first."
+    raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
+
+
+def _has_shards(folder: Path) -> bool:
+    try:
+        return any(_SHARD.fullmatch(path.name) for path in folder.iterdir())
+    except (NotADirectoryError, PermissionError, FileNotFoundError):
+        return False
+
+
+def _tags(root: Path) -> list[str]:
+    names = [child.name for child in root.iterdir() if not child.name.startswith(".") and _has_shards(child)]
+    return sorted(names, key=lambda name: (len(name), name))
+
+
+def _contents(folder: Path) -> str:
+    return listing(sorted(child.name for child in folder.iterdir())) or "nothing"
+
+
+def _read_weights(path: Path) -> dict[str, LazyTensor]:
+    return read_safetensors(path) if path.suffix == ".safetensors" else read_torch(path)
+
+
+def _read_indexed(index: Path) -> dict[str, LazyTensor]:
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+        raise CheckpointError(f"{index} has no weight_map from tensor names to file names. Download it again.")
+    tensors: dict[str, LazyTensor] = {}
+    for name in sorted(set(homes.values())):
+        if Path(name).name != name or "\\" in name:
+            raise CheckpointError(f"{index} names {name!r}, which is not a file beside it.")
+        if not (index.parent / name).is_file():
+            raise CheckpointError(f"{index.parent} lacks {name}, which {index.name} lists. Download it again.")
+        part = _read_weights(index.parent / name)
+        if repeated := sorted(part.keys() & tensors.keys()):
+            raise CheckpointError(f"{index.parent / name} repeats {listing(repeated)} from another file of the index.")
+        tensors |= part
+    return tensors

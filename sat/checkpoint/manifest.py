@@ -1,0 +1,80 @@
+"""`manifest.json`: what a checkpoint knows beyond SwissArmyTransformer's files."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sat.errors import CheckpointError, ShardingError
+from sat.sharding import ShardSpec
+from sat.textfiles import read_json, write_json
+
+FILE_NAME = "manifest.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    #: The class's module and qualified name, and its constructor's arguments.
+    model: dict[str, Any] = field(default_factory=dict)
+    #: Recipes of the mixins added after construction, in order.
+    mixins: list[dict[str, Any]] = field(default_factory=list)
+    #: The constructor's own mixins that were deleted.
+    removed_mixins: list[str] = field(default_factory=list)
+    #: Names that stand for the tensor stored under another name.
+    ties: dict[str, str] = field(default_factory=dict)
+    #: How each divisible tensor divides, at any count. The others are whole on every rank.
+    specs: dict[str, ShardSpec] = field(default_factory=dict)
+    #: Tensors from a converted checkpoint of which it is not known whether they divide.
+    undescribed: list[str] = field(default_factory=list)
+    model_parallel_size: int = 1
+    weights_format: str = "safetensors"
+
+    def write(self, folder: Path) -> None:
+        specs = {name: spec.to_dict() for name, spec in self.specs.items()}
+        write_json({"format": "sat-checkpoint", "version": VERSION, **vars(self), "specs": specs}, folder / FILE_NAME)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / FILE_NAME
+        content = read_json(path)
+        version = content.get("version")
+        if content.get("format") != "sat-checkpoint" or type(version) is not int:
+            raise CheckpointError(f"{path} is not the manifest of a sat checkpoint: it has no format and version.")
+        if version > VERSION:
+            raise CheckpointError(f"{path} has format version {version}; this sat reads up to {VERSION}. Upgrade sat.")
+        values: dict[str, Any] = {name: content.get(name) for name in vars(cls())}
+        damaged = [name for name, default in vars(cls()).items() if type(values[name]) is not type(default)]
+        for name, is_sound in _SOUND.items():
+            if name not in damaged and not is_sound(values[name]):
+                damaged.append(name)
+        if damaged:
+            raise CheckpointError(f"{path} is damaged: {damaged[0]!r} is missing or malformed. Restore the file.")
+        values["specs"] = {name: parse_spec(spec, f"{path}: {name}") for name, spec in values["specs"].items()}
+        return cls(**values)
+
+
+def parse_spec(content: Any, place: str) -> ShardSpec:
+    try:
+        return ShardSpec(**content)
+    except (TypeError, ShardingError) as error:
+        raise CheckpointError(f'{place} is not a shard spec such as {{"dim": 0, "segments": [64]}}: {error}') from None
+
+
+def _is_recipe(recipe: Any, keys: tuple[str, ...]) -> bool:
+    return (
+        isinstance(recipe, dict)
+        and all(isinstance(recipe.get(key), str) for key in keys)
+        and isinstance(recipe.get("kwargs", {}), dict)
+        and isinstance(recipe.get("args", []), list)
+    )
+
+
+_SOUND: dict[str, Any] = {
+    "model": lambda recipe: _is_recipe(recipe, ()),
+    "mixins": lambda recipes: all(_is_recipe(recipe, ("name", "class", "module")) for recipe in recipes),
+    "removed_mixins": lambda names: all(isinstance(name, str) for name in names),
+    "undescribed": lambda names: all(isinstance(name, str) for name in names),
+    "ties": lambda ties: all(isinstance(name, str) and name not in ties for name in ties.values()),
+    "model_parallel_size": lambda size: size >= 1,
+    "weights_format": lambda name: name in ("safetensors", "pt"),
+}

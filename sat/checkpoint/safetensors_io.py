@@ -1,0 +1,88 @@
+"""Safetensors files as tensor sources."""
+
+import json
+import struct
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from sat.checkpoint.source import Box, LazyTensor, TensorSource, raw
+from sat.errors import CheckpointError
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def read_safetensors(path: Path) -> dict[str, LazyTensor]:
+    tensors, stamp = {}, _stamp(path)
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                entry = file.get_slice(name)
+                if entry.get_dtype() not in _DTYPES:
+                    raise CheckpointError(f"{path}: {name} has the type {entry.get_dtype()}, which sat cannot read.")
+                fetch = partial(_fetch, path, stamp, name)
+                tensors[name] = LazyTensor(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], fetch)
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is not a whole safetensors file ({error}). {damage_hint(path)}") from None
+    return tensors
+
+
+def write_safetensors(tensors: TensorSource, path: Path) -> None:
+    """Write the header and then a block at a time. The library's own writer wants every tensor in memory."""
+    # Widest types first, so that each tensor starts at a multiple of its element size.
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        if tensor.dtype not in _CODES:
+            raise CheckpointError(f"{name} has the type {tensor.dtype}, which a checkpoint cannot hold.")
+        span = [offset, offset + tensor.nbytes]
+        header[name], offset = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}, span[1]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "xb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name in names:
+            for box in tensors[name].blocks():
+                file.write(raw(tensors[name].fetch(box)).numpy().data)
+
+
+def damage_hint(path: Path) -> str:
+    with open(path, "rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            return "It is a Git LFS pointer: run `git lfs pull` in that folder."
+    return "Copy or download it again."
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _fetch(path: Path, stamp: tuple[int, int], name: str, box: Box) -> torch.Tensor:
+    if _stamp(path) != stamp:
+        raise CheckpointError(f"{path} changed while it was being read. Try again when nothing is writing to it.")
+    # A mapping for each read: the pages it touches leave this process as soon as the result is dropped.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)[box]

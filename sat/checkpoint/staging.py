@@ -1,0 +1,132 @@
+"""Makes a folder's new content appear all at once.
+
+Content is written to a hidden stage. A new folder is then renamed into place. An existing one, which may be a mount
+point or hold other files, gets a journal: renaming the stage to `.sat-commit` decides that the write has happened, and
+whoever next opens the folder finishes the moves if the writer could not.
+"""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sat.errors import CheckpointError, DestinationExistsError, listing
+
+_STAGE, _COMMIT = ".sat-stage-", ".sat-commit"
+
+
+def check_destination(destination: Path, overwrite: bool) -> None:
+    if destination.is_dir():
+        finish_interrupted_commit(destination)
+        present = sorted(path.name for path in destination.iterdir() if not path.name.startswith(_STAGE))
+        if present and not overwrite:
+            raise DestinationExistsError(
+                f"{destination} is not empty: it holds {listing(present, 5)}. Choose another folder, or pass "
+                "overwrite=True (--overwrite) to replace a checkpoint there and keep other files."
+            )
+    elif os.path.lexists(destination):
+        raise DestinationExistsError(f"{destination} exists and is not a folder. Choose another name.")
+
+
+@contextmanager
+def staged(
+    destination: Path, overwrite: bool = False, outdated: Callable[[Path], Iterable[str]] = lambda folder: ()
+) -> Iterator[Path]:
+    """Yield an empty folder whose content goes to `destination` if the block ends well.
+
+    `outdated` names the entries of an existing destination that must go although nothing replaces them.
+    """
+    from filelock import FileLock
+
+    destination = Path(os.path.abspath(destination))
+    check_destination(destination, overwrite)
+    existed = destination.is_dir()
+    home = destination if existed else destination.parent
+    home.mkdir(parents=True, exist_ok=True)
+    prefix = f"{_STAGE}{destination.name[:100]}-"
+    for folder in {home, destination.parent}:
+        _remove_abandoned(folder, prefix)
+    stage = home / f"{prefix}{uuid.uuid4().hex}"
+    (stage / "new").mkdir(parents=True)
+    try:
+        with FileLock(stage / "lock"):
+            yield stage / "new"
+            _flush(stage / "new")
+        check_destination(destination, overwrite)
+        if existed:
+            doomed = {*outdated(destination), *os.listdir(stage / "new")}
+            (stage / "outdated.json").write_text(json.dumps({"version": 1, "names": sorted(doomed)}))
+            _sync(stage / "outdated.json")
+            stage.rename(destination / _COMMIT)
+            finish_interrupted_commit(destination)
+        else:
+            (stage / "new").rename(destination)
+        _sync(home)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def finish_interrupted_commit(folder: Path) -> None:
+    journal = folder / _COMMIT
+    if not journal.is_dir():
+        return
+    from filelock import FileLock
+
+    try:
+        with FileLock(journal / "lock"):
+            _roll_forward(folder, journal)
+        # Renamed first, so that no reader meets a journal that is half deleted.
+        shutil.rmtree(journal.rename(folder / f"{_STAGE}{folder.name[:100]}-{uuid.uuid4().hex}"), ignore_errors=True)
+    except OSError as error:
+        if journal.is_dir():
+            raise CheckpointError(
+                f"A save into {folder} was interrupted and cannot be finished ({error}). "
+                "Open it once with write access."
+            ) from error
+
+
+def _roll_forward(folder: Path, journal: Path) -> None:
+    record, old, new = journal / "outdated.json", journal / "old", journal / "new"
+    if any(path.is_symlink() for path in (journal, old, new)):
+        raise CheckpointError(f"{journal} was not written by sat. Remove it.")
+    if record.exists():
+        old.mkdir(exist_ok=True)
+        for name in set(json.loads(record.read_text())["names"]) & set(os.listdir(folder)):
+            (folder / name).rename(old / name)
+        record.unlink()
+    for name in os.listdir(new) if new.is_dir() else ():
+        (new / name).rename(folder / name)
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """Delete the stages of writers that were killed. A live writer holds its stage's lock."""
+    from filelock import FileLock
+
+    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+        if name.startswith(prefix) and len(name) == len(prefix) + 32:
+            try:
+                with FileLock(folder / name / "lock", timeout=0):
+                    shutil.rmtree(folder / name, ignore_errors=True)
+            except OSError:  # in use, or not ours to delete
+                continue
+
+
+def _flush(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems refuse this for folders
+            raise
+    finally:
+        os.close(descriptor)

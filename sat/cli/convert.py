@@ -1,0 +1,67 @@
+"""`sat-split-mp` and `sat export`."""
+
+import argparse
+
+from sat.cli.options import Command, add_source, location, size_text
+
+
+def _add_shared(parser: argparse.ArgumentParser, source: str) -> None:
+    add_source(parser, source)
+    parser.add_argument("destination", metavar="DST", help="the folder to write")
+    parser.add_argument("--dtype", help="cast the weights: float32, bfloat16 or float16 (default: as stored)")
+    parser.add_argument("--dry-run", action="store_true", help="check everything, and write nothing")
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST, keeping other files")
+    group = parser.add_argument_group("tensors that neither a manifest, a known class nor their names explain")
+    group.add_argument("--replicate", action="append", default=[], metavar="GLOB", help="each rank holds these whole")
+    group.add_argument("--spec", metavar="FILE", help='JSON from globs to specs: {"mixins.x.weight": {"dim": 0}}')
+
+
+def _add_split(parser: argparse.ArgumentParser) -> None:
+    _add_shared(parser, "SRC")
+    parser.add_argument("--mp", type=int, required=True, metavar="N", help="the new number of shards; 1 merges")
+    formats = "safetensors (default), pt for SwissArmyTransformer, or hf for transformers"
+    parser.add_argument("--format", choices=["safetensors", "pt", "hf"], default="safetensors", help=formats)
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    _add_shared(parser, "MODEL")
+    formats = "hf for transformers (default), pt for SwissArmyTransformer, or our own safetensors"
+    parser.add_argument("--format", choices=["hf", "pt", "safetensors"], default="hf", help=formats)
+    parser.set_defaults(mp=1)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from sat.model.convert import convert_checkpoint
+
+    result = convert_checkpoint(
+        args.model,
+        args.destination,
+        model_parallel_size=args.mp,
+        format=args.format,
+        dtype=args.dtype,
+        overwrite=args.overwrite,
+        dry_run=args.dry_run,
+        spec_file=args.spec,
+        replicate=args.replicate,
+        specific_iteration=args.iteration,
+        **location(args),
+    )
+    print(
+        f"{'Would write' if args.dry_run else 'Wrote'} {args.destination}: {result.tensors} tensors, from "
+        f"{result.source_shards} to {args.mp} shard{'s' * (args.mp > 1)} of {size_text(result.shard_bytes[0])}, "
+        f"as {args.format}."
+    )
+
+
+SPLIT = Command(
+    "Reshard a checkpoint from any model-parallel size to any other, in one plain process.",
+    "examples:\n  sat-split-mp gpt2 gpt2-mp4 --mp 4\n  sat-split-mp gpt2-mp4 gpt2-whole --mp 1",
+    _add_split,
+    _run,
+)
+EXPORT = Command(
+    "Write a checkpoint, whole, for transformers or SwissArmyTransformer.",
+    "examples:\n  sat export runs/first first-hf\n  sat export gpt2 gpt2-sat --format pt",
+    _add_export,
+    _run,
+)

@@ -1,0 +1,66 @@
+"""`sat generate`."""
+
+import argparse
+import os
+import sys
+
+from sat.cli.options import Command, add_source, location
+from sat.errors import InputError
+from sat.generation.options import GenerationOptions
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    parser.add_argument("prompt", metavar="PROMPT", help="the text to continue; - reads it from standard input")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
+    parser.add_argument(
+        "--dtype", default="float32", help="float32 (default), bfloat16, float16, or auto for the stored type"
+    )
+    parser.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
+    parser.add_argument("--mp", type=int, metavar="N", help="under torchrun, ranks that share the model (default: all)")
+    GenerationOptions.add_flags(parser)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from sat.model.auto import AutoModel
+    from sat.mpu.initialize import global_rank, initialize_model_parallel, world_group
+
+    options = GenerationOptions.from_args(args)
+    size = int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp
+    initialize_model_parallel(size)
+    prompt = world_group().together(lambda: _read_stdin() if args.prompt == "-" and global_rank() == 0 else args.prompt)
+    prompt = world_group().gather_objects(prompt)[0]
+    model, _ = AutoModel.from_pretrained(
+        args.model, specific_iteration=args.iteration, dtype=args.dtype, device=args.device, **location(args)
+    )
+    if model.tokenizer is None:
+        raise InputError(
+            f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."
+        )
+    pieces = (
+        [model.generate(prompt, **vars(options))] if options.num_beams > 1 else model.stream(prompt, **vars(options))
+    )
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character
+    for piece in pieces:
+        if global_rank() == 0:
+            print(piece, end="", flush=True)
+    if global_rank() == 0:
+        print()
+
+
+def _read_stdin() -> str:
+    from sat.textfiles import decode_text
+
+    # A final newline comes from the editor or `echo`, and would change what the model says next.
+    return decode_text(sys.stdin.buffer.read(), "standard input").replace("\r\n", "\n").removesuffix("\n")
+
+
+COMMAND = Command(
+    "Continue a text, printing the new text as it comes.",
+    'examples:\n  sat generate gpt2 "Once upon a time" --max-new-tokens 40\n'
+    '  sat generate gpt2 "Once upon a time" --top-p 0.9 --seed 1\n'
+    '  torchrun --nproc-per-node 2 -m sat generate gpt2-mp2 "Once upon a time"',
+    _add_arguments,
+    _run,
+)

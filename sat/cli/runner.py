@@ -1,0 +1,115 @@
+"""Parses a command line, runs it, and turns bad input into one plain message."""
+
+import argparse
+import importlib.util
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sat import __version__
+from sat.cli import convert, generate, inspect
+from sat.cli.options import Command
+from sat.errors import InputError, SatError, SatWarning
+
+_COMMANDS = {
+    "generate": generate.COMMAND,
+    "inspect": inspect.COMMAND,
+    "export": convert.EXPORT,
+    "split-mp": convert.SPLIT,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    example = 'example:\n  sat generate gpt2 "Once upon a time"'
+    parser = argparse.ArgumentParser(
+        "sat", description="Run, inspect and convert transformer models.", **_layout(example)
+    )
+    parser.add_argument("--version", action="version", version=f"sat {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        _prepare(
+            commands.add_parser(name, help=command.summary, description=command.summary, **_layout(command.examples)),
+            command,
+        )
+    return _run(parser, argv)
+
+
+def split_main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "sat-split-mp", description=convert.SPLIT.summary, **_layout(convert.SPLIT.examples)
+    )
+    _prepare(parser, convert.SPLIT)
+    return _run(parser, argv)
+
+
+def _layout(examples: str) -> dict[str, Any]:
+    return {"epilog": examples, "formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+
+
+def _prepare(parser: argparse.ArgumentParser, command: Command) -> None:
+    command.add_arguments(parser)
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="load your own models and mixins first",
+    )
+    parser.set_defaults(run=command.run)
+
+
+def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    args = parser.parse_args(argv)
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
+        if issubclass(category, SatWarning):
+            print(f"{parser.prog}: warning: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *rest, **more)
+
+    warnings.showwarning = show
+    terminate = signal.signal(signal.SIGTERM, _exit_cleanly)
+    try:
+        for path in args.imports:
+            _import_file(Path(path))
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (SatError, OSError) as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        warnings.showwarning = show_others
+        signal.signal(signal.SIGTERM, terminate)
+    return 0
+
+
+def _exit_cleanly(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)  # unwinds, so that a half-written stage is removed
+
+
+def _import_file(path: Path) -> None:
+    spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise InputError(f"--import {path}: there is no such Python file.")
+    sys.path.append(str(path.resolve().parent))  # it may import its neighbours
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        trace, line = error.__traceback__, getattr(error, "lineno", None)
+        while trace is not None:
+            line = trace.tb_lineno if trace.tb_frame.f_code.co_filename == spec.origin else line
+            trace = trace.tb_next
+        raise InputError(f"--import {path}, line {line}: {type(error).__name__}: {error}") from error

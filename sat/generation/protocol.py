@@ -1,0 +1,39 @@
+"""What generation needs of a model."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from sat.config import TransformerConfig
+from sat.mpu.group import Group
+from sat.ops.kv_cache import KVCache
+
+
+class TextCodec(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class LanguageModel(Protocol):
+    config: TransformerConfig
+    tokenizer: TextCodec | None
+    device: torch.device
+    group: Group
+    #: Whether any code that is not ours could read further keywords.
+    takes_keywords: bool
+    #: Why the model cannot be cached, if that is known beforehand.
+    cache_refusal: str | None
+
+    def next_logits(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache | None, keywords: dict[str, Any]
+    ) -> torch.Tensor:
+        """Logits [batch, vocabulary] after `input_ids`. `real` marks the tokens, cached ones too, that are no pads."""
+        ...
+
+    def cache_doubt(self, cache: KVCache) -> str | None:
+        """After a prefill: the hooks, if any, that may assume as many queries as keys and are not yet cleared."""
+        ...
+
+    def clear_cache_doubt(self) -> None: ...

@@ -1,0 +1,140 @@
+"""One call of `generate` or `stream`: its prompts checked and aligned, and its results in the caller's form."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from sat.errors import InputError
+from sat.generation.decoder import Decoder
+from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, split_keywords
+from sat.generation.protocol import LanguageModel
+from sat.generation.rows import Row, Stops
+from sat.generation.search import choose_tokens, search_beams
+from sat.tokenization.tokenizer import pad_rows
+
+Prompts = str | Sequence[str] | torch.Tensor
+
+
+class Request:
+    def __init__(
+        self, model: LanguageModel, inputs: Prompts, attention_mask: torch.Tensor | None, keywords: dict[str, Any]
+    ) -> None:
+        self.model, self.inputs = model, inputs
+        self.options, self.keywords = split_keywords(keywords, model.takes_keywords)
+        self.is_text = not isinstance(inputs, torch.Tensor)
+        self.stops = _stops(model, self.options)
+        if (self.is_text or self.stops.strings) and model.tokenizer is None:
+            raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
+        if isinstance(inputs, torch.Tensor):
+            self.prompts = _id_prompts(inputs, attention_mask)
+        elif attention_mask is not None:
+            raise InputError("attention_mask goes with token ids. Text needs none.")
+        else:
+            self.prompts = _text_prompts(model, inputs)
+        self.steps = _steps(model, self.prompts, self.options)
+        self.pad = _pad_token(model, self.options, self.stops)
+
+    def generate(self) -> Any:
+        if self.is_text:
+            steps = [texts for _, texts in self._run()]
+            texts = ["".join(step[i] for step in steps) for i in range(len(self.prompts))]
+            return texts[0] if isinstance(self.inputs, str) else texts
+        assert isinstance(self.inputs, torch.Tensor)
+        new = [self._as_tensor(tokens)[..., None] for tokens, _ in self._run() if tokens]
+        return torch.cat([self.inputs, *new], dim=-1)
+
+    def stream(self) -> Iterator[Any]:
+        if self.options.num_beams > 1:
+            raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
+        if not self.is_text:
+            return (self._as_tensor(tokens) for tokens, _ in self._run() if tokens)
+        return (texts[0] if isinstance(self.inputs, str) else texts for _, texts in self._run() if any(texts))
+
+    def _run(self) -> Iterator[tuple[list[int], list[str]]]:
+        """Yield each step's tokens and text, then the text that was held back."""
+        rows = self._rows()
+        for tokens in self._tokens() if rows else ():
+            shown = [self.pad if row.done else token for row, token in zip(rows, tokens, strict=True)]
+            yield shown, [row.push(token) for row, token in zip(rows, tokens, strict=True)]
+            if all(row.done for row in rows):
+                break
+        yield [], [row.finish() for row in rows]
+
+    def _tokens(self) -> Iterator[list[int]]:
+        ids, real = (part.to(self.model.device) for part in pad_rows(self.prompts, 0, left=True))
+        decoder = Decoder(self.model, ids, real, self.steps, self.options.use_cache, self.keywords)
+        if self.options.num_beams == 1:
+            return choose_tokens(decoder, self.options, self.stops, self.steps)
+        best = search_beams(decoder, self.options, self.stops, self.steps, self._rows())
+        return iter(pad_rows(best, self.pad, left=False)[0].T.tolist())
+
+    def _rows(self) -> list[Row]:
+        tokenizer = self.model.tokenizer if self.is_text or self.stops.strings else None
+        return [Row(self.stops, tokenizer, prompt) for prompt in self.prompts]
+
+    def _as_tensor(self, tokens: list[int]) -> torch.Tensor:
+        assert isinstance(self.inputs, torch.Tensor)
+        return self.inputs.new_tensor(tokens).view(self.inputs.shape[:-1])
+
+
+def _id_prompts(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
+    if ids.dim() not in (1, 2) or ids.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"Token ids must be integers of shape [batch, length], not {ids.dtype} {list(ids.shape)}.")
+    if mask is None:
+        return list(torch.atleast_2d(ids).tolist())
+    if not isinstance(mask, torch.Tensor) or mask.shape != ids.shape or bool(((mask != 0) & (mask != 1)).any()):
+        raise InputError(
+            f"attention_mask must be a tensor like the ids, {list(ids.shape)}: 1 for a token, 0 for a pad."
+        )
+    rows = zip(torch.atleast_2d(ids).cpu(), torch.atleast_2d(mask).cpu(), strict=True)
+    return [row[real != 0].tolist() for row, real in rows]
+
+
+def _text_prompts(model: LanguageModel, inputs: Any) -> list[list[int]]:
+    texts = [inputs] if isinstance(inputs, str) else inputs
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise InputError("A prompt is a string, a list of strings, or a tensor of token ids.")
+    assert model.tokenizer is not None
+    start = _first_known(model.config.bos_token_id, getattr(model.tokenizer, "bos_token_id", None))
+    return [model.tokenizer.encode(text) or ([] if start is None else [start]) for text in texts]
+
+
+def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:
+    """How many tokens to generate, once the prompts are known to be sound and to leave room."""
+    config = model.config
+    for i, prompt in enumerate(prompts):
+        if not prompt:
+            raise InputError(f"Prompt {i} is empty. Give it at least one token.")
+        if min(prompt) < 0:
+            raise InputError(f"Prompt {i} holds the id {min(prompt)}. Mark padding with attention_mask.")
+    longest, context = max(map(len, prompts), default=0), config.max_sequence_length
+    steps = options.max_new_tokens
+    if steps is None:
+        steps = max(1, options.min_new_tokens, min(DEFAULT_NEW_TOKENS, context - longest))
+    if longest + steps > context:
+        fix = f"Set max_new_tokens to at most {context - longest}, or shorten" if longest < context else "Shorten"
+        raise InputError(
+            f"A prompt of {longest} tokens and {steps} new ones exceed the context length of {context} "
+            f"(max_sequence_length). {fix} the prompt."
+        )
+    return steps
+
+
+def _stops(model: LanguageModel, options: GenerationOptions) -> Stops:
+    ends = _first_known(options.eos_token_id, model.config.eos_token_id, getattr(model.tokenizer, "eos_token_id", None))
+    entries = [*(ends if isinstance(ends, tuple) else () if ends is None else (ends,)), *options.stops]
+    sequences = [(entry,) if isinstance(entry, int) else entry for entry in entries if not isinstance(entry, str)]
+    strings = [entry for entry in entries if isinstance(entry, str)]
+    return Stops(tuple(dict.fromkeys(sequences)), tuple(strings), options.min_new_tokens)
+
+
+def _pad_token(model: LanguageModel, options: GenerationOptions, stops: Stops) -> int:
+    if options.pad_token_id is not None:
+        return options.pad_token_id
+    known = [model.config.pad_token_id, getattr(model.tokenizer, "pad_token_id", None), *stops.tokens]
+    return next((token for token in known if token is not None and token >= 0), 0)
+
+
+def _first_known(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,56 @@
+"""Chooses the matrix kernel behind every linear layer."""
+
+import os
+
+import torch
+import torch.nn.functional as F
+
+from sat.errors import ConfigError
+
+__all__ = ["linear"]
+
+# Below this many weights, oneDNN's cost per call outweighs its gain.
+_MIN_ONEDNN_WEIGHTS = 1 << 18
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _choose() -> bool:
+    choice = os.environ.get("SAT_MATMUL", "auto").lower()
+    if choice not in ("auto", "torch", "onednn"):
+        raise ConfigError(f"SAT_MATMUL is {choice!r}. Set it to auto, torch or onednn.")
+    available = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    if choice == "onednn" and not available:
+        raise ConfigError("SAT_MATMUL is onednn, but this build of torch lacks that kernel. Unset it.")
+    # torch's default, MKL, takes a slow path on AMD. A rule, unlike a timing probe, repeats from run to run.
+    on_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
+    return available and (choice == "onednn" or (choice == "auto" and on_amd))
+
+
+USE_ONEDNN = _choose()
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`F.linear`, through oneDNN where that is faster and no gradient is being recorded."""
+    if USE_ONEDNN and not torch.compiler.is_compiling() and _onednn_fits(x, weight, bias):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def _onednn_fits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    # The op has no autograd, autocast or transform rules, and reports a bad shape poorly.
+    return (
+        not torch.is_grad_enabled()
+        and weight.numel() >= _MIN_ONEDNN_WEIGHTS
+        and all(
+            t is None or (type(t) in _PLAIN_TYPES and t.is_cpu and t.dtype is torch.float32) for t in (x, weight, bias)
+        )
+        and x.dim() >= 2
+        and x.numel() > 0
+        and x.shape[-1] == weight.shape[-1]
+        and weight.is_contiguous()
+        and (bias is None or bias.is_contiguous())
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and not torch.jit.is_tracing()
+    )

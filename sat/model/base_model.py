@@ -1,0 +1,283 @@
+"""The model: a transformer and its mixins. Its methods are the front door to the modules that do the work."""
+
+import argparse
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+
+from sat._lazy import lazy_exports
+from sat.checkpoint.hugging_face import HuggingFaceFormat
+from sat.config import TransformerConfig, warn_of_misspellings
+from sat.errors import ConfigError
+from sat.generation.request import Prompts, Request
+from sat.helpers import print_parser
+from sat.hooks.links import check_names
+from sat.hooks.marks import non_conflict, replacable
+from sat.model import explain, loading, placement, saving, scoring, settings, stack
+from sat.model.binding import Binding
+from sat.model.mixin import BaseMixin
+from sat.model.output import ModelOutput
+from sat.model.registry import MetaModel
+from sat.model.stepping import Stepper
+from sat.model.transformer import BaseTransformer, split_constructor_keywords
+from sat.mpu.initialize import current_group, set_override, using_group
+from sat.ops.masks import OMITTED
+
+__all__ = ["BaseMixin", "BaseModel", "get_model", "non_conflict", "replacable"]
+
+_M = TypeVar("_M", bound=nn.Module)
+
+#: What models on one shared transformer may still set for themselves.
+_PER_MODEL_FIELDS = ("is_causal", "bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class BaseModel(nn.Module, metaclass=MetaModel):
+    """`args` is a Namespace with any of the config's fields, or a config. A field given as a keyword wins.
+
+    The other keywords are `activation_func`, `layernorm`, `init_method` and `device`. With `transformer=`, the model
+    shares another's transformer, and each call runs under the hooks of the model that was called.
+    """
+
+    config_class: ClassVar[type[TransformerConfig]] = TransformerConfig
+    #: What the config's fields mean for this architecture when they are None.
+    architecture_defaults: ClassVar[Mapping[str, Any]] = {}
+    hugging_face: ClassVar[HuggingFaceFormat | None] = None
+    _binding: Binding
+    _overrides: dict[str, Callable[..., Any]]
+
+    def __init__(
+        self,
+        args: Any,
+        transformer: BaseTransformer | None = None,
+        params_dtype: torch.dtype = torch.float,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self._args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
+        fields, options = split_constructor_keywords(kwargs, self.config_class.field_names())
+        self.config = settings.make_config(type(self), self._args, fields, current_group().size)
+        self.tokenizer: Any = None
+        self.mixins = nn.ModuleDict()
+        if transformer is None:
+            transformer = BaseTransformer(self.config, params_dtype=params_dtype, **options)
+        elif isinstance(transformer, BaseTransformer):
+            shared = [name for name in TransformerConfig.field_names() if name not in _PER_MODEL_FIELDS]
+            self.config = dataclasses.replace(
+                self.config, **{name: getattr(transformer.config, name) for name in shared}
+            )
+            transformer._active.shared = True
+        else:
+            raise ConfigError(
+                f"transformer= takes a BaseTransformer, such as model.transformer, not a {type(transformer).__name__}."
+            )
+        self.transformer = transformer
+        self._constructing = True
+        self._constructor_kwargs = dict(transformer._functions) if transformer._active.shared else {}
+        self._kept_settings: list[str] = []
+        self._entries: dict[str, stack.Entry] = {}
+        self._removed: list[str] = []
+        set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
+        check_names(self)
+        stack.collect(self)
+
+    def _finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._constructing = False
+        self._constructor_kwargs |= settings.kwargs_to_record(self, args, kwargs)
+        stack.synchronize(self, set())
+
+    # Running
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor | None = None,
+        attention_mask: Any = OMITTED,
+        *,
+        output_hidden_states: bool = False,
+        **kw_args: Any,
+    ) -> ModelOutput:
+        """From `input_ids` [batch, length] to a list: the logits, then a dict for each layer.
+
+        `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal; omitted, it
+        is the architecture's default. Every other keyword, `kv_cache` among them, goes to the hooks.
+        """
+        inputs = (input_ids, position_ids, attention_mask)
+        call = partial(self.transformer, *inputs, output_hidden_states=output_hidden_states, **kw_args)
+        return self.transformer._call_as(self._binding, call)
+
+    def loss(
+        self,
+        input_ids: torch.Tensor,
+        labels: torch.Tensor | None = None,
+        *,
+        attention_mask: Any = None,
+        position_ids: torch.Tensor | None = None,
+        **kw_args: Any,
+    ) -> torch.Tensor:
+        """The mean next-token loss, without building the full logits.
+
+        `labels` line up with `input_ids`, which they default to. Padding and labels of -100 are skipped.
+        """
+        return scoring.loss(self, input_ids, labels, position_ids, attention_mask, kw_args)
+
+    def log_probs(
+        self,
+        input_ids: torch.Tensor,
+        labels: torch.Tensor | None = None,
+        *,
+        attention_mask: Any = None,
+        position_ids: torch.Tensor | None = None,
+        **kw_args: Any,
+    ) -> torch.Tensor:
+        """The log-probability [batch, length - 1] of each token after the first; 0 wherever `loss` skips."""
+        return scoring.log_probs(self, input_ids, labels, position_ids, attention_mask, kw_args)
+
+    def generate(self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
+        """Continue text (giving the new text), a list of texts (a list), or ids (the prompt and the new ids).
+
+        `options` are the fields of `sat.generation.GenerationOptions`. Other keywords go to the hooks.
+        """
+        return Request(Stepper(self), input_ids, attention_mask, options).generate()
+
+    def stream(
+        self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any
+    ) -> Iterator[Any]:
+        """`generate`, yielding as it goes: pieces of text, a list of pieces for a list, or each step's ids [batch]."""
+        return Request(Stepper(self), input_ids, attention_mask, options).stream()
+
+    # Mixins
+
+    def add_mixin(
+        self, name: str, new_mixin: BaseMixin, reinit: bool = False, *, replaces: str | Sequence[str] = ()
+    ) -> None:
+        """Add a mixin, or raise and leave the model as it was. Its plain hooks displace those of `replaces`."""
+        stack.add(self, name, new_mixin, reinit, replaces)
+
+    def del_mixin(self, name: str) -> None:
+        """Remove a mixin, with its hooks and the edits that it made in `attach`."""
+        stack.delete(self, name)
+
+    def get_mixin(self, name: str) -> Any:
+        return stack.get(self, name)
+
+    def reinit(self, mixin_names: Iterable[str] | str | None = None) -> None:
+        """Run `reinit` of the named mixins, or of all."""
+        names = self.mixins if mixin_names is None else [mixin_names] if isinstance(mixin_names, str) else mixin_names
+        with using_group(self.transformer.parallel_group):
+            for name, mixin in [(name, self.get_mixin(name)) for name in names]:
+                mixin.reinit(self)
+                self._entries.setdefault(name, stack.Entry()).reinit = True
+        stack.collect(self)
+
+    def collect_hooks_(self) -> Mapping[str, Callable[..., Any]]:
+        """Resolve the hooks again. Adding and deleting mixins does this already."""
+        stack.collect(self)
+        return self.hooks
+
+    @property
+    def hooks(self) -> Mapping[str, Callable[..., Any]]:
+        """The callable at each overridden point."""
+        return MappingProxyType(self._overrides)
+
+    @property
+    def hook_origins(self) -> dict[str, str]:
+        """The owners at each overridden point, outermost first: `b -> a -> default`."""
+        return {point: chain.origin for point, chain in self._binding.plan.chains.items()}
+
+    def explain(self) -> str:
+        """The hook chains and their owners, the module edits, and which fast paths are on or lost."""
+        return explain.explain(self)
+
+    def disable_untrainable_params(self) -> None:
+        """A place for a subclass to freeze parameters before training. It does nothing here."""
+
+    def _first_weight(self) -> torch.Tensor:
+        return next(self.transformer.parameters())
+
+    # Settings
+
+    @classmethod
+    def add_model_specific_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add this class's own flags. Checkpoints keep the settings that are declared here."""
+        return cls.config_class.add_flags(parser, skip=TransformerConfig.field_names())
+
+    @classmethod
+    def get_args(cls, **overrides: Any) -> argparse.Namespace:
+        """The default settings, as a parser would give them, with `overrides`. Unknown keys are kept."""
+        defaults = cls.config_class.flag_defaults() | settings.declared_defaults(cls)
+        for key in overrides:
+            warn_of_misspellings([key], defaults)
+        return argparse.Namespace(**settings.as_dict(defaults) | overrides)
+
+    @classmethod
+    def list_avail_args(cls, print: bool = True) -> argparse.ArgumentParser:
+        """A parser with this class's flags."""
+        parser = settings.parser_for(cls)
+        if print:
+            print_parser(parser)
+        return parser
+
+    # Checkpoints
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], args: Any = None, **options: Any
+    ) -> tuple[Any, argparse.Namespace]:
+        """`AutoModel.from_pretrained`, building this class whichever the checkpoint names."""
+        return loading.from_pretrained(cls, name, args, **options)
+
+    from_pretrained_base = from_pretrained
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], format: str = "safetensors", *, overwrite: bool = False
+    ) -> None:
+        """Write the config, weights, tokenizer and mixin recipes, all at once or not at all.
+
+        `format` is "safetensors", "pt" (which SwissArmyTransformer opens) or "hf".
+        Every rank of a split model must call this.
+        """
+        saving.save(self, folder, format, overwrite)
+
+
+def get_model(args: Any, model_cls: Callable[..., _M], **kwargs: Any) -> _M:
+    """Build `model_cls(args)`, cast it as `args.fp16` or `args.bf16` says, and move it to `args.device`."""
+    dtype = placement.dtype_from_args(args)
+    parameters = inspect.signature(getattr(model_cls, "__init__")).parameters  # noqa: B009
+    if dtype is not None and "params_dtype" in parameters:
+        kwargs.setdefault("params_dtype", dtype)
+    return model_cls(args, **kwargs).to(device=placement.device_from_args(args), dtype=dtype)
+
+
+# Users copy SwissArmyTransformer's base_model.py, and import from it what that file imports.
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "sat.model.auto": ["AutoModel"],
+        "sat.model.registry": ["model_registry"],
+        "sat.transformer_defaults": ["ARGS_DEFAULT", "HOOKS_DEFAULT", "standard_attention"],
+        "sat.resources": ["auto_create"],
+        "sat.arguments": ["overwrite_args_by_dict", "reset_random_seed", "set_random_seed", "update_args_with_file"],
+        "sat.helpers": ["check_if_zero3", "print_all", "print_rank0"],
+        "sat.training.model_io": ["load_checkpoint"],
+        "sat.mpu.initialize": [
+            "destroy_model_parallel",
+            "get_model_parallel_rank",
+            "get_model_parallel_world_size",
+            "get_node_rank",
+            "initialize_model_parallel",
+        ],
+        "sat.mpu.operation": [
+            "mp_merge_model_rank0",
+            "mp_merge_model_send",
+            "mp_split_model_rank0",
+            "mp_split_model_receive",
+        ],
+    },
+)

@@ -1,0 +1,173 @@
+"""From any checkpoint to any shard count and format, in one plain process and without loading the model."""
+
+import dataclasses
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sat.checkpoint import writer
+from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.naming_rules import matching, specs_from_file
+from sat.checkpoint.source import TensorSource
+from sat.checkpoint.staging import check_destination, staged
+from sat.checkpoint.writer import Checkpoint
+from sat.errors import CheckpointError, ShardingError, listing
+from sat.model import placement, saving, weights
+from sat.model.base_model import BaseModel
+from sat.model.export import to_hugging_face
+from sat.model.loading import Blueprint, check_size, open_stored
+from sat.model.stored import Stored
+from sat.mpu.group import WHOLE
+from sat.mpu.initialize import using_group
+from sat.mpu.random import forked_rng
+from sat.mpu.sharded import skipping_init
+from sat.sharding import ShardSpec
+from sat.tokenization.tokenizer import FILE_NAMES as TOKENIZER_FILES
+
+__all__ = ["Conversion", "convert_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert_checkpoint` wrote, or would have."""
+
+    source_shards: int
+    tensors: int
+    #: The bytes of weights in each new file.
+    shard_bytes: list[int]
+
+
+def convert_checkpoint(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    model_parallel_size: int = 1,
+    format: str = "safetensors",
+    dtype: torch.dtype | str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    spec_file: str | os.PathLike[str] | None = None,
+    replicate: Sequence[str] = (),
+    specific_iteration: int | str | None = None,
+    **location: Any,
+) -> Conversion:
+    """Write `source`, a name or folder, to `destination` with so many shards. Every check comes before any write.
+
+    `spec_file` and `replicate` say how tensors divide that neither a manifest, a known class nor their names explain.
+    `location` takes `from_pretrained`'s options for finding a model, such as `url` and `revision`.
+    """
+    world, destination = model_parallel_size, Path(destination).expanduser()
+    writer.check_format(format)
+    if type(world) is not int or world < 1 or (format == "hf" and world != 1):
+        raise ShardingError(
+            f"Cannot write {world} shards: the count must be {'1 for hf' if format == 'hf' else '1 or more'}."
+        )
+    check_destination(destination, overwrite)
+    stored = open_stored(source, specific_iteration, **location)
+    checkpoint = _read(stored, world, spec_file, [replicate] if isinstance(replicate, str) else replicate)
+    if dtype is not None:
+        cast = placement.as_dtype(dtype)
+        tensors = {k: t.cast(cast) if t.dtype.is_floating_point else t for k, t in checkpoint.tensors.items()}
+        checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
+    config: dict[str, Any] = {}
+    shards: Sequence[TensorSource]
+    if format == "hf":
+        model = skeleton(stored)
+        _check_fit(model, stored)
+        config, tensors = to_hugging_face(model, checkpoint)
+        shards = [tensors]
+    else:
+        shards = writer.plan_shards(checkpoint, world, format)
+    sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
+    if not dry_run:
+        from tqdm import tqdm
+
+        quiet = not (sys.stderr and sys.stderr.isatty())
+        with (
+            staged(destination, overwrite, saving.outdated_entries) as stage,
+            tqdm(total=sum(sizes), unit="B", unit_scale=True, disable=quiet, leave=False) as bar,
+        ):
+            if format == "hf":
+                writer.write_hugging_face(config, writer.reporting(shards[0], bar.update), stage)
+            else:
+                for rank, shard in enumerate(shards):
+                    writer.write_shard(writer.reporting(shard, bar.update), checkpoint, stage, rank, format)
+                writer.write_description(checkpoint, stage, world, format)
+            _copy_companions(stored, stage)
+    return Conversion(len(stored.shards), len(checkpoint.tensors), sizes)
+
+
+def skeleton(stored: Stored) -> BaseModel:
+    """The checkpoint's model, whole and on the meta device: its structure at no cost in memory."""
+    with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")):
+        blueprint = Blueprint(stored.model_class(), stored)
+        check_size(blueprint)
+        with torch.device("meta"):
+            model = blueprint.build()[0]
+            if stored.manifest is not None:
+                weights.restore_ties(model, stored)
+    return model
+
+
+def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, replicate: Sequence[str]) -> Checkpoint:
+    tag = stored.folder.tag if isinstance(stored.folder, SatFolder) else "1"
+    manifest, config, names = stored.manifest, stored.settings, stored.shards[0]
+    known: dict[str, ShardSpec | None]
+    if manifest is not None:
+        known = {
+            name: manifest.specs.get(name) for name in (*names, *manifest.ties) if name not in manifest.undescribed
+        }
+    elif stored.class_is_known:
+        model = skeleton(stored)
+        _check_fit(model, stored, allow_extra=stored.hugging_face is None)
+        manifest = saving.manifest_of(model)
+        ties = {alias: main for alias, main in manifest.ties.items() if main in names}
+        manifest = dataclasses.replace(manifest, ties=ties)
+        known = stored.specs_by_name() | {name: manifest.specs.get(name) for name in weights.live_tensors(model)}
+        config = config | model.config.to_dict() if stored.hugging_face else config
+    else:
+        manifest, known = Manifest(), stored.specs_by_name()
+    if spec_file is not None:
+        known |= specs_from_file(Path(spec_file), names, len(stored.shards))
+    known |= {
+        name: None for pattern in replicate for name in matching(pattern, names, "--replicate") if name not in known
+    }
+    leftover = [name for name in names if name not in known]
+    if leftover and max(world, len(stored.shards)) > 1:
+        raise CheckpointError(
+            f"{stored.place} does not say how these are divided among ranks: {listing(leftover)}. "
+            "Load the code of their "
+            "model with --import FILE.py, pass --replicate GLOB if each rank holds them whole, or give --spec FILE."
+        )
+    specs = {name: spec for name, spec in known.items() if spec is not None}
+    tensors = {name: t for name, t in stored.whole_tensors(specs).items() if name not in manifest.ties}
+    return Checkpoint(config, tensors, dataclasses.replace(manifest, specs=specs, undescribed=leftover), tag)
+
+
+def _check_fit(model: BaseModel, stored: Stored, allow_extra: bool = False) -> None:
+    match = weights.match(model, WHOLE, stored)
+    # SwissArmyTransformer's files do not record added mixins, which may have renamed or replaced weights.
+    if not (allow_extra and match.unexpected) and (report := match.report()):
+        raise CheckpointError(f"{report} The config does not describe these weights.")
+
+
+def _copy_companions(stored: Stored, stage: Path) -> None:
+    """The tokenizer, and what the config refers to inside its folder."""
+    root = stored.folder.root
+    referred = [value for key, value in stored.settings.items() if key.endswith("_path") and isinstance(value, str)]
+    for name in [*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json", *referred]:
+        source, target = root / name, stage / name
+        if Path(name).is_absolute() or ".." in Path(name).parts or target.exists() or not source.exists():
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, target)
+        else:
+            shutil.copyfile(source, target)

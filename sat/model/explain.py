@@ -1,0 +1,104 @@
+"""A model's hooks, edits and fast paths, as text."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from sat import kernels
+from sat.errors import listing
+from sat.hooks.links import Link
+from sat.hooks.marks import Stage
+from sat.hooks.plan import Chain
+from sat.model import routes
+from sat.model.binding import unmarked_behind_cache
+from sat.mpu.sharded import shard_specs
+
+if TYPE_CHECKING:
+    from sat.model.base_model import BaseModel
+
+
+def explain(model: "BaseModel") -> str:
+    sections = {
+        "Mixins": _mixins(model),
+        "Hooks, outermost first": _hooks(model),
+        "Module edits": _edits(model),
+        "Fast paths": _fast_paths(model),
+    }
+    lines = [_headline(model)]
+    for title, body in sections.items():
+        lines += ["", f"{title}:", *(f"  {line}" for line in body or ["none"])]
+    return "\n".join(lines)
+
+
+def _headline(model: "BaseModel") -> str:
+    config, ranks = model.config, model.transformer.parallel_group.size
+    specs = shard_specs(model, ranks)
+    count = sum(
+        p.numel() // p.size(specs[name].dim) * specs[name].size if name in specs else p.numel()
+        for name, p in model.named_parameters()
+    )
+    split = f", split over {ranks} ranks" if ranks > 1 else ""
+    return (
+        f"{type(model).__name__}: {config.num_layers} layers, width {config.hidden_size}, {count:,} parameters{split}"
+    )
+
+
+def _mixins(model: "BaseModel") -> list[str]:
+    return [f"{name}: {type(mixin).__name__}" for name, mixin in model.mixins.items()]
+
+
+def _hooks(model: "BaseModel") -> list[str]:
+    plan, lines = model._binding.plan, []
+    for point, chain in plan.chains.items():
+        lines += [f"{point}: {chain.origin}", *(f"  {line}" for line in _chain(point, chain))]
+    if plan.heads:
+        lines += [
+            f"head_forward: {listing(link.owner for link in plan.heads)}",
+            *(f"  {_link(link, 'adds a head')}" for link in plan.heads),
+        ]
+    return lines
+
+
+def _chain(point: str, chain: Chain) -> list[str]:
+    outer = [_link(link, "wraps") for stage, link in chain.wrappers if stage > Stage.POST_CACHE]
+    inner = [_link(link, "wraps") for stage, link in chain.wrappers if stage is Stage.POST_CACHE]
+    provider = [_link(chain.provider, "provides")] if chain.provider else []
+    cache = ["(the KV cache)"] if point == "attention_fn" else []
+    return [*outer, *cache, *inner, *provider, *(_link(link, "is replaced") for link in chain.displaced)]
+
+
+def _link(link: Link, role: str) -> str:
+    return f"{link.owner} {role}: {link.place}"
+
+
+def _edits(model: "BaseModel") -> list[str]:
+    lines = []
+    for name, entry in model._entries.items():
+        kinds = Counter(
+            (".".join("*" if part.isdigit() else part for part in edit.path.split(".")), type(edit.new).__name__)
+            for edit in entry.journal.replacements
+        )
+        lines += [f"{name} wraps {path} in {kind} ({count}x)" for (path, kind), count in kinds.items()]
+        lines += [f"{name} freezes {len(entry.journal.frozen)} parameter tensors"] if entry.journal.frozen else []
+    return lines
+
+
+def _fast_paths(model: "BaseModel") -> list[str]:
+    reason, plan = routes.needs_all_positions(model), model._binding.plan
+    loss = "fused with the head" if routes.bare_projection(model) else "in chunks, through final_forward"
+    replaced = [link for point in ("layer_forward", "attention_forward") if (link := plan.chain(point).provider)]
+    if refusal := routes.cache_refusal(model):
+        cache = f"LOST. {refusal}"
+    elif foreign := [repr(link.owner) for link in replaced if not link.builtin]:
+        cache = f"on, provided that {listing(foreign)} goes through hooks['attention_fn']"
+    else:
+        checked = ", after one check against an uncached pass if a hook changes attention's inputs"
+        cache = "on" + (checked if unmarked_behind_cache(plan) and not model._binding.cache_verified else "")
+    kernel = plan.chain("attention_fn").provider
+    onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
+    return [
+        f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
+        f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",
+        f"KV cache: {cache}",
+        f"attention: {'SDPA' if kernel is None else f'by {kernel.owner!r}'}",
+        f"linear layers: {'oneDNN for fp32 without gradients, otherwise torch' if onednn else 'torch'}",
+    ]

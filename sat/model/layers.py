@@ -1,0 +1,299 @@
+"""One layer of the transformer: attention, cross attention, the MLP and their norms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from sat.config import TransformerConfig
+from sat.errors import InputError
+from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
+from sat.mpu.sharded import ShardedModule
+from sat.transformer_defaults import attention_fn_default
+
+if TYPE_CHECKING:
+    from sat.model.transformer import BaseTransformer
+
+__all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "SelfAttention"]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Makes the norms and linear layers of one transformer."""
+
+    config: TransformerConfig
+    dtype: torch.dtype
+    device: Any
+    layernorm: Callable[..., nn.Module]
+    activation: Callable[[torch.Tensor], torch.Tensor]
+    init_method: InitMethod | None
+
+    def norm(self) -> nn.Module:
+        norm = self.layernorm(self.config.hidden_size, eps=self.config.layernorm_epsilon)
+        return norm.to(device=self.device, dtype=self.dtype)
+
+    def column(self, owner: nn.Module, name: str, inputs: int, outputs: int, **options: Any) -> ColumnParallelLinear:
+        options = self._options(owner, name, self.config.init_method_std) | options
+        return ColumnParallelLinear(inputs, outputs, gather_output=False, **options)
+
+    def row(self, owner: nn.Module, name: str, inputs: int, **options: Any) -> RowParallelLinear:
+        # These add to the residual stream, whose variance would otherwise grow with depth.
+        std = self.config.init_method_std / (2 * self.config.num_layers) ** 0.5
+        return RowParallelLinear(
+            inputs, self.config.hidden_size, input_is_parallel=True, **self._options(owner, name, std), **options
+        )
+
+    def _options(self, owner: nn.Module, name: str, std: float) -> dict[str, Any]:
+        return {
+            "bias": self.config.use_bias,
+            "init_method": self.init_method or partial(normal_init, std=std),
+            "params_dtype": self.dtype,
+            "device": self.device,
+            "skip_init": self.config.skip_init,
+            "module": owner,
+            "name": name,
+        }
+
+
+class _LayerPart(ShardedModule):
+    transformer: "BaseTransformer"
+
+    def __init__(self, transformer: "BaseTransformer", layer_id: int) -> None:
+        super().__init__()
+        self.layer_id = layer_id
+        self.__dict__["transformer"] = transformer  # a parent must not be registered as a child
+
+    @property
+    def hooks(self) -> dict[str, Callable[..., Any]]:
+        return self.transformer.hooks
+
+    def _name_own_layer(self, attribute: str, kw_args: dict[str, Any]) -> None:
+        """A chain finds its default by `layer_id`, which must lead here even if a hook borrowed this layer."""
+        layer_id = kw_args.get("layer_id")
+        if layer_id is None or getattr(self.transformer.layers[layer_id], attribute, None) is not self:
+            kw_args["layer_id"] = self.layer_id
+
+
+class _Attention(_LayerPart):
+    dense: RowParallelLinear
+
+    def __init__(self, transformer: "BaseTransformer", layer_id: int, head_size: int, key_heads: int) -> None:
+        super().__init__(transformer, layer_id)
+        config = transformer.config
+        self.hidden_size, self.num_attention_heads = config.hidden_size, config.num_attention_heads
+        self.hidden_size_per_attention_head, self.num_multi_query_heads = head_size, key_heads
+        self.inner_hidden_size = self.num_attention_heads * head_size
+        self.attention_dropout = nn.Dropout(config.attention_dropout)
+        self.output_dropout = nn.Dropout(config.hidden_dropout)
+
+    @property
+    def num_attention_heads_per_partition(self) -> int:
+        return self.num_attention_heads // self.parallel_group.size
+
+    @property
+    def num_multi_query_heads_per_partition(self) -> int:
+        return self.num_multi_query_heads // self.parallel_group.size
+
+    @property
+    def hidden_size_per_partition(self) -> int:
+        return self.inner_hidden_size // self.parallel_group.size
+
+    def _transpose_for_scores(self, x: torch.Tensor) -> torch.Tensor:
+        """[batch, length, heads * size] to [batch, heads, length, size]."""
+        return x.view(*x.shape[:-1], -1, self.hidden_size_per_attention_head).transpose(1, 2)
+
+    def _attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, kw_args: dict[str, Any]
+    ) -> torch.Tensor:
+        kw_args.setdefault("layer_id", self.layer_id)
+        attention_fn = self.hooks.get("attention_fn", attention_fn_default)
+        context = attention_fn(query, key, value, mask, self.attention_dropout if self.training else None, **kw_args)
+        output = self.dense(context.transpose(1, 2).flatten(2))
+        return self.output_dropout(output) if self.training else output
+
+
+class SelfAttention(_Attention):
+    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+        config = parts.config
+        super().__init__(transformer, layer_id, config.head_size, config.num_multi_query_heads)
+        heads, size = self.num_attention_heads, config.head_size
+        stride = [heads, *[self.num_multi_query_heads or heads] * 2]
+        bias = config.use_bias or config.use_qkv_bias
+        self.query_key_value = parts.column(
+            self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size, bias=bias
+        )
+        self.dense = parts.row(self, "dense", self.inner_hidden_size, unit=size)
+
+    @property
+    def stride(self) -> int | list[int]:
+        """The parts of the fused projection: three equal ones, or this rank's head counts."""
+        key_heads = self.num_multi_query_heads_per_partition
+        return [self.num_attention_heads_per_partition, key_heads, key_heads] if key_heads else 3
+
+    def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        hook = self.hooks.get("attention_forward")
+        if hook is None:
+            return self.unhooked(hidden_states, mask, **kw_args)
+        self._name_own_layer("attention", kw_args)
+        return hook(hidden_states, mask, **kw_args)
+
+    def unhooked(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        heads = self.num_attention_heads_per_partition
+        key_heads = self.num_multi_query_heads_per_partition or heads
+        fused = self.query_key_value(hidden_states)
+        # Split before transposing, so that backward joins the gradients in the projection's own layout.
+        parts = fused.view(*fused.shape[:-1], -1, self.hidden_size_per_attention_head).split_with_sizes(
+            (heads, key_heads, key_heads), 2
+        )
+        query, key, value = (part.transpose(1, 2) for part in parts)
+        if self.transformer.is_rotary_emb:
+            query, key = self.transformer.position_embeddings(query, key, kw_args["position_ids"])
+        return self._attend(query, key, value, mask, kw_args)
+
+
+class CrossAttention(_Attention):
+    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+        config = parts.config
+        size = config.cross_hidden_size_per_attention_head or config.hidden_size // config.num_attention_heads
+        super().__init__(transformer, layer_id, size, config.cross_num_multi_query_heads)
+        keys = (self.num_multi_query_heads or self.num_attention_heads) * size
+        width = config.cross_attn_hidden_size or config.hidden_size
+        self.query = parts.column(self, "query", config.hidden_size, self.inner_hidden_size, unit=size)
+        self.key_value = parts.column(self, "key_value", width, 2 * keys, stride=2, unit=size)
+        self.dense = parts.row(self, "dense", self.inner_hidden_size, unit=size)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        cross_attention_mask: torch.Tensor | None = None,
+        encoder_outputs: Any = None,
+        **kw_args: Any,
+    ) -> torch.Tensor:
+        mask = hidden_states.new_ones(1, 1) if cross_attention_mask is None else cross_attention_mask
+        hook = self.hooks.get("cross_attention_forward")
+        if hook is None:
+            return self.unhooked(hidden_states, mask, encoder_outputs, **kw_args)
+        self._name_own_layer("cross_attention", kw_args)
+        return hook(hidden_states, mask, encoder_outputs, **kw_args)
+
+    def unhooked(
+        self, hidden_states: torch.Tensor, mask: torch.Tensor, encoder_outputs: Any, **kw_args: Any
+    ) -> torch.Tensor:
+        """`encoder_outputs` is [batch, keys, width], or a (keys, values) pair for each layer."""
+        if isinstance(encoder_outputs, torch.Tensor):
+            key, value = (self._transpose_for_scores(x) for x in self.key_value(encoder_outputs).chunk(2, dim=-1))
+        else:
+            key, value = encoder_outputs[kw_args.get("layer_id", self.layer_id)]
+        query = self._transpose_for_scores(self.query(hidden_states))
+        return self._attend(query, key, value, mask, kw_args | {"cross_attention": True, "mem_cross": (key, value)})
+
+
+class MLP(_LayerPart):
+    """Expert e has the projections of expert 0 with `_e` after their names."""
+
+    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+        super().__init__(transformer, layer_id)
+        config = parts.config
+        self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
+        self.is_gated_mlp, self.num_experts = config.is_gated_mlp, config.num_experts
+        self.activation_func = parts.activation
+        self.dropout = nn.Dropout(config.hidden_dropout)
+        for expert in range(config.num_experts):
+            up, gate, down = _projection_names(expert)
+            self.add_module(up, parts.column(self, "dense_h_to_4h", config.hidden_size, config.mlp_size))
+            self.add_module(down, parts.row(self, "dense_4h_to_h", config.mlp_size))
+            if config.is_gated_mlp:
+                self.add_module(
+                    gate, parts.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size, bias=False)
+                )
+
+    def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        output = self._expert(hidden_states, kw_args) if self.num_experts == 1 else self._mix(hidden_states, kw_args)
+        return self.dropout(output) if self.training else output
+
+    def unhooked(self, hidden_states: torch.Tensor, expert_id: int = 0) -> torch.Tensor:
+        up, gate, down = _projection_names(expert_id)
+        inner = getattr(self, up)(hidden_states)
+        if self.is_gated_mlp:
+            return getattr(self, down)(self.activation_func(getattr(self, gate)(hidden_states)) * inner)
+        return getattr(self, down)(self.activation_func(inner))
+
+    def route_at_random(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Weights and expert numbers, each [tokens, 2]. A real router is a `routing_forward` hook."""
+        scores = torch.randn(hidden_states.shape[:-1].numel(), self.num_experts, device=hidden_states.device)
+        scores, experts = self.parallel_group.broadcast(scores).topk(min(2, self.num_experts))
+        return scores.softmax(-1).to(hidden_states.dtype), experts
+
+    def _expert(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
+        hook = self.hooks.get("mlp_forward")
+        if hook is None:
+            return self.unhooked(hidden_states, kw_args["expert_id"] if self.num_experts > 1 else 0)
+        self._name_own_layer("mlp", kw_args)
+        return hook(hidden_states, **kw_args)
+
+    def _mix(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
+        self._name_own_layer("mlp", kw_args)
+        router = self.hooks.get("routing_forward")
+        weights, experts = self.route_at_random(hidden_states) if router is None else router(hidden_states, **kw_args)
+        tokens = hidden_states.flatten(0, -2)
+        mixed = torch.zeros_like(tokens)
+        for expert in range(self.num_experts):
+            rows, choices = torch.where(experts == expert)
+            output = self._expert(tokens[rows], kw_args | {"expert_id": expert}) * weights[rows, choices, None]
+            mixed.index_add_(0, rows, output.to(mixed.dtype))
+        return mixed.view_as(hidden_states)
+
+
+def _projection_names(expert: int) -> tuple[str, str, str]:
+    suffix = f"_{expert}" if expert > 0 else ""
+    return "dense_h_to_4h" + suffix, "dense_h_to_4h_gate" + suffix, "dense_4h_to_h" + suffix
+
+
+class BaseTransformerLayer(_LayerPart):
+    """Calling a layer skips the `layer_forward` hook, so that the hook can call it."""
+
+    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+        super().__init__(transformer, layer_id)
+        config = parts.config
+        self.layernorm_order, self.drop_path = config.layernorm_order, config.drop_path
+        self.is_decoder = config.is_decoder[layer_id] if isinstance(config.is_decoder, tuple) else config.is_decoder
+        self.input_layernorm = parts.norm()
+        self.attention = SelfAttention(transformer, layer_id, parts)
+        self.post_attention_layernorm = parts.norm()
+        if config.layernorm_order == "sandwich":
+            self.third_layernorm, self.fourth_layernorm = parts.norm(), parts.norm()
+        if self.is_decoder:
+            self.cross_attention = CrossAttention(transformer, layer_id, parts)
+            self.post_cross_attention_layernorm = parts.norm()
+        self.mlp = MLP(transformer, layer_id, parts)
+
+    def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """[batch, length, hidden] to the same."""
+        post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
+        normed = self.input_layernorm(hidden_states)
+        branch = self.attention(normed, mask, **kw_args)
+        x = (normed if post else hidden_states) + self._dropped(self.third_layernorm(branch) if sandwich else branch)
+        if post:
+            x = self.post_attention_layernorm(x)
+        if self.is_decoder and _has_encoder_outputs(kw_args):
+            norm = self.post_cross_attention_layernorm
+            x = x + self._dropped(self.cross_attention(x if post else norm(x), **kw_args))
+            if post:
+                x = norm(x)
+        branch = self.mlp(x if post else self.post_attention_layernorm(x), **kw_args)
+        return x + self._dropped(self.fourth_layernorm(branch) if sandwich else branch)
+
+    def _dropped(self, branch: torch.Tensor) -> torch.Tensor:
+        if not (self.training and self.drop_path):
+            return branch
+        keep = 1 - self.drop_path
+        return branch * (branch.new_empty(len(branch), 1, 1).bernoulli_(keep) / keep)
+
+
+def _has_encoder_outputs(kw_args: dict[str, Any]) -> bool:
+    if "encoder_outputs" not in kw_args:
+        raise InputError("This model has cross attention (is_decoder). Pass encoder_outputs=, or None to skip it.")
+    return kw_args["encoder_outputs"] is not None

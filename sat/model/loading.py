@@ -1,0 +1,247 @@
+"""The one path from a name to a model with its weights."""
+
+import argparse
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sat.checkpoint.folders import open_folder
+from sat.checkpoint.manifest import Manifest
+from sat.config import misspellings
+from sat.errors import CheckpointError, ConfigError, did_you_mean, listing, warn
+from sat.model import placement, settings, weights
+from sat.model.recipes import build_mixin, describe_unrecorded, recorded_arguments
+from sat.model.stored import Stored
+from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
+from sat.mpu.random import forked_rng
+from sat.mpu.sharded import skipping_init
+from sat.resources import locate
+from sat.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from sat.model.base_model import BaseModel
+    from sat.model.mixin import BaseMixin
+
+_LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
+
+
+def open_stored(
+    name: str | os.PathLike[str], iteration: int | str | None = None, weights: bool = True, **location: Any
+) -> Stored:
+    folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
+    return Stored(open_folder(folder, iteration))
+
+
+def from_pretrained(
+    cls: "type[BaseModel] | None",
+    name: str | os.PathLike[str],
+    args: Any = None,
+    *,
+    prefix: str = "",
+    build_only: bool = False,
+    overwrite_args: Mapping[str, Any] | None = None,
+    specific_iteration: int | str | None = None,
+    use_node_group: bool = True,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    strict: bool | None = None,
+    mixins: "Mapping[str, BaseMixin | None] | None" = None,
+    **kwargs: Any,
+) -> "tuple[BaseModel, argparse.Namespace]":
+    """See `AutoModel.from_pretrained`. `use_node_group` has no effect: every rank reads its own slices."""
+    location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
+    if "torch_dtype" in kwargs:
+        raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
+    stored = open_stored(name, specific_iteration, not build_only, **location)
+    recipe = Blueprint(
+        cls or stored.model_class(), stored, args, kwargs, dict(overwrite_args or {}), dict(mixins or {}), prefix
+    )
+    asked = argparse.Namespace(**recipe.values)
+    device = placement.device_from_args(asked) if device is None else placement.as_device(device)
+    dtype = dtype or kwargs.get("params_dtype") or placement.dtype_from_args(asked) or torch.float32
+    dtype = None if dtype == "auto" else placement.as_dtype(dtype)
+    tokenizer = Tokenizer.from_folder(stored.folder.root)
+    size = recipe.values["model_parallel_size"]
+    if size not in (1, current_group().size):
+        initialize_model_parallel(size)
+    with forked_rng(recipe.build_device), using_group(group_of_size(size)):
+        model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict)
+    if build_only:
+        model.to(device=device, dtype=dtype)
+    if model.tokenizer is None:
+        model.tokenizer = tokenizer
+    if not build_only and getattr(args, "mode", "inference") == "inference":
+        model.eval()
+    return model, args
+
+
+@dataclass
+class Blueprint:
+    """Everything needed to build a checkpoint's model, short of its weights."""
+
+    cls: "type[BaseModel]"
+    stored: Stored
+    args: Any = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    overwrites: dict[str, Any] = field(default_factory=dict)
+    #: Mixins to use in place of the recipes of these names; None leaves one out.
+    mixins: "dict[str, BaseMixin | None]" = field(default_factory=dict)
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        # Under a prefix the model is one part of what was saved, which the manifest's recipes do not describe.
+        self.manifest = Manifest() if self.prefix or self.stored.manifest is None else self.stored.manifest
+        self.values = self._merged_settings()
+        if unknown := [name for name in self.mixins if all(recipe["name"] != name for recipe in self.manifest.mixins)]:
+            hint = did_you_mean(unknown[0], [recipe["name"] for recipe in self.manifest.mixins])
+            raise CheckpointError(
+                f"{self.stored.place} records no mixin {unknown[0]!r}.{hint} Use add_mixin for a new one."
+            )
+
+    @property
+    def build_device(self) -> torch.device:
+        return placement.as_device("auto") if self.values.get("use_gpu_initialization") else torch.get_default_device()
+
+    def _merged_settings(self) -> dict[str, Any]:
+        """Lowest first: defaults, the caller's args, the checkpoint, constructor keywords, `overwrite_args`."""
+        fields = self.cls.config_class.field_names()
+        values = vars(self.cls.config_class()) | settings.declared_defaults(self.cls)
+        values |= {"model_parallel_size": current_group().size} | settings.as_dict(self.args)
+        saved = settings.with_full_paths(self.stored.settings, self.stored.folder.root)
+        saved.pop("model_parallel_size", None)  # how the files are divided says nothing of how to run
+        for key, match in misspellings([key for key in saved if key not in values], fields).items():
+            raise ConfigError(
+                f"{self.stored.config_file} sets {key!r}, which is not a setting. Did you mean {match!r}?"
+            )
+        values |= settings.as_dict(saved) | {key: value for key, value in self.kwargs.items() if key in fields}
+        for key, match in misspellings(self.overwrites, values).items():
+            raise ConfigError(f"overwrite_args sets {key!r}, which is not a setting. Did you mean {match!r}?")
+        values |= settings.as_dict(self.overwrites)
+        try:
+            self.cls.config_class.from_dict({key: values[key] for key in fields})
+        except ConfigError as error:
+            source = " with the settings that you passed" if self.overwrites or self.kwargs or self.args else ""
+            raise ConfigError(f"{self.stored.config_file}{source}: {error}") from None
+        return values
+
+    def _constructor_kwargs(self) -> dict[str, Any]:
+        recipe, kwargs = self.manifest.model, dict[str, Any]()
+        if any(base.__name__ == str(recipe.get("class")).rpartition(".")[2] for base in self.cls.__mro__):
+            if unrecorded := describe_unrecorded(recipe, self.kwargs):
+                raise CheckpointError(
+                    f"{self.stored.place} could not record these arguments of {recipe['class']}: {unrecorded}. "
+                    "Pass them to from_pretrained as keywords."
+                )
+            kwargs = recorded_arguments(recipe, self.stored.place)[1]
+        kwargs = {key: self.overwrites.get(key, value) for key, value in (kwargs | self.kwargs).items()}
+        # Fields travel in args, so that a subclass which sets one itself does not get it twice. But a default in
+        # the constructor's own signature must not hide the checkpoint's value.
+        fields, named = self.cls.config_class.field_names(), inspect.signature(self.cls.__init__).parameters
+        told = {*self.stored.settings, *self.kwargs, *self.overwrites}
+        own = {key: self.values[key] for key in fields if key in named and key in told}
+        return {key: value for key, value in kwargs.items() if key not in fields} | own
+
+    def build(self) -> "tuple[BaseModel, argparse.Namespace]":
+        args = argparse.Namespace(**settings.as_dict(self.values))
+        model = self.cls(args, **self._constructor_kwargs())
+        config = vars(model.config)
+        asked = {key: value for key, value in (self.kwargs | self.overwrites).items() if key in config}
+        wanted = vars(type(model.config).from_dict(config | asked)) if asked else config
+        if ignored := [f"{key}={config[key]!r}" for key in asked if wanted[key] not in (config[key], None)]:
+            warn(f"{self.cls.__name__} sets {listing(ignored)} itself, so the value that you passed has no effect.")
+        vars(args).update(config)
+        model._kept_settings = list(self.stored.settings)
+        for name in self.manifest.removed_mixins:
+            if name in model.mixins:
+                model.del_mixin(name)
+        for recipe in self.manifest.mixins:
+            self._replay(model, recipe)
+        return model, args
+
+    def _replay(self, model: "BaseModel", recipe: dict[str, Any]) -> None:
+        name = recipe["name"]
+        mixin = self.mixins[name] if name in self.mixins else build_mixin(recipe, self.stored.place)
+        if mixin is None:
+            return
+        is_new = name not in model.mixins
+        if not is_new:  # this class's constructor adds what was once added by hand
+            model._entries[name].restored = True
+        replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in model.mixins]
+        model.add_mixin(name, mixin, reinit=bool(recipe.get("reinit")), replaces=replaces)
+        model._entries[name].restored = is_new and name not in self.mixins
+
+
+def _load(
+    blueprint: Blueprint, dtype: torch.dtype | None, device: torch.device | None, strict: bool | None
+) -> "tuple[BaseModel, argparse.Namespace]":
+    stored = blueprint.stored
+    check_size(blueprint)
+    for skip in (True, False):
+        with skipping_init(skip):
+            model, args = blueprint.build()
+        if (
+            stored.manifest
+            and not blueprint.prefix
+            and "tie_word_embeddings" not in blueprint.kwargs | blueprint.overwrites
+        ):
+            weights.restore_ties(model, stored)
+        match = weights.match(model, model.transformer.parallel_group, stored, blueprint.prefix)
+        left_out = tuple(f"mixins.{name}." for name, mixin in blueprint.mixins.items() if mixin is None)
+        match.unexpected = [name for name in match.unexpected if not name.startswith(left_out)]
+        refuse_mismatch(match, args, strict)
+        # What the checkpoint lacks needs a real initialisation, so the model is built again with one.
+        if not match.missing:
+            break
+    dtype = dtype or match.stored_dtype()
+    match.copy(dtype, device)
+    model.to(device=device, dtype=dtype)
+    finish_partial_load(model, match, args)
+    return model, args
+
+
+def refuse_mismatch(match: weights.Match, args: Any, strict: bool | None, allow_extra: bool = False) -> None:
+    """Raise for missing or extra weights, unless `strict` or SwissArmyTransformer's settings in `args` allow them."""
+    mode = getattr(args, "mode", "inference")
+    force = "force_inference" if mode == "inference" else "force_train"
+    if strict is False or (strict is None and getattr(args, force, False)):
+        return
+    only_new_parts = mode == "finetune" and all("mixins" in name or "cross_attention" in name for name in match.missing)
+    refuses_missing = match.missing and (strict or not only_new_parts)
+    refuses_extra = match.unexpected and (strict or (mode == "inference" and not allow_extra))
+    if refuses_missing or refuses_extra:
+        fixes = [f"To load the rest all the same, {f'set args.{force}' if allow_extra else 'pass strict=False'}."]
+        if match.unexpected and match.stored.manifest is None and not match.stored.hugging_face and not allow_extra:
+            fixes.insert(
+                0, "If it had mixins that it does not record, use build_only=True, add them, and call load_checkpoint."
+            )
+        raise CheckpointError(" ".join([match.report(), *fixes]))
+
+
+def finish_partial_load(model: Any, match: weights.Match, args: Any) -> None:
+    """Say what was not loaded. When fine-tuning, each mixin that lacks weights initialises itself from the rest."""
+    if report := match.report():
+        warn(report + (" The missing ones keep their initial values." if match.missing else ""))
+    if match.missing and hasattr(model, "mixins") and getattr(args, "mode", "inference") == "finetune":
+        model.reinit([name for name in model.mixins if any(key.startswith(f"mixins.{name}.") for key in match.missing)])
+
+
+def check_size(blueprint: Blueprint) -> None:
+    """Refuse an absurd config before anything of its size is built."""
+    tensors, values = blueprint.stored.shards[0], blueprint.values
+    weights_count = sum(tensor.numel for tensor in tensors.values()) * len(blueprint.stored.shards)
+    sizes = {
+        "num_layers": 16 * len(tensors),
+        "num_experts": 16 * len(tensors),
+        "hidden_size": int(16 * weights_count**0.5),
+    }
+    sizes |= dict.fromkeys(("vocab_size", "inner_hidden_size", "num_attention_heads"), max(weights_count, 1 << 20))
+    for key, limit in sizes.items():
+        if (values[key] or 0) > limit:
+            raise CheckpointError(
+                f"{key} is {values[key]}, but {blueprint.stored.place} holds only {len(tensors)} tensors with "
+                f"{weights_count:,} values. Check {blueprint.stored.config_file.name}."
+            )

@@ -1,0 +1,52 @@
+"""The base class of everything that can be added to a model."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from sat.hooks import marks
+from sat.model.registry import mixin_registry
+from sat.mpu.sharded import ShardedModule
+
+if TYPE_CHECKING:
+    from sat.model.edits import Editor
+    from sat.model.transformer import BaseTransformer
+
+__all__ = ["BaseMixin"]
+
+
+class BaseMixin(ShardedModule):
+    """Hooks, parameters and module edits that extend a model. A method named after a hook point is a hook.
+
+    Subclassing registers the class, and the constructor's arguments are recorded, so that a checkpoint can
+    rebuild the mixin.
+    """
+
+    #: Set by `add_mixin`. It is no child, so it adds no keys to the state dict.
+    transformer: "BaseTransformer"
+    #: Set this to False if a hook mixes positions outside `attention_fn`. Generation then runs without the cache.
+    cacheable: ClassVar[bool] = True
+    _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
+
+    non_conflict = staticmethod(marks.non_conflict)
+    replacable = staticmethod(marks.replacable)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        mixin_registry.register(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        mixin = super().__new__(cls)
+        mixin.__dict__["_constructor_call"] = (args, kwargs)
+        return mixin
+
+    def attach(self, edit: "Editor") -> None:
+        """Runs when the mixin is added. Changes made through `edit` are undone by `del_mixin`."""
+
+    def reinit(self, parent_model: Any = None) -> None:
+        """Runs on `add_mixin(..., reinit=True)` and `model.reinit()`, to set weights from the rest of the model."""
+
+    def _recomputed_layers(self) -> Iterable[int]:
+        return ()
+
+
+mixin_registry.register(BaseMixin)

@@ -1,0 +1,89 @@
+"""Classes by name. A checkpoint can name only what is built in or already imported: it never causes an import."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from sat.errors import CheckpointError, did_you_mean, listing
+from sat.mpu.initialize import current_group, using_group
+
+__all__ = ["MetaModel", "mixin_registry", "model_registry"]
+
+_GPT2 = "sat.model.official.gpt2_model"
+#: The built-in model for each Hugging Face `model_type`.
+HUGGING_FACE_TYPES = {"gpt2": "GPT2Model"}
+
+
+class Registry:
+    def __init__(self, kind: str, builtin: Mapping[str, str]) -> None:
+        """`builtin` gives the module of each of our own classes, which is imported when it is first asked for."""
+        self._kind, self._builtin = kind, builtin
+        self._classes: dict[tuple[str, str], type] = {}
+
+    def register(self, cls: type) -> type:
+        """A class defined again, as in a notebook, replaces its earlier self."""
+        self._classes[cls.__module__, cls.__qualname__] = cls
+        return cls
+
+    def names(self) -> list[str]:
+        return sorted({*self._builtin, *(cls.__name__ for cls in self._classes.values())})
+
+    def __contains__(self, name: str) -> bool:
+        return name.rpartition(".")[2] in self.names()
+
+    def get(self, name: str, module: str | None = None) -> Any:
+        """The class of this qualified name in `module`, or else the only one with its bare name."""
+        bare = name.rpartition(".")[2]
+        if bare in self._builtin:
+            importlib.import_module(self._builtin[bare])
+            if module is not None and module.partition(".")[0] == "sat":  # our own classes may have moved
+                module = self._builtin[bare]
+        if module is not None and (module, name) in self._classes:
+            return self._classes[module, name]
+        found = [cls for cls in self._classes.values() if cls.__name__ == bare]
+        if module is not None and module.partition(".")[0] != "sat":  # a user's class is not ours of the same name
+            found = [cls for cls in found if cls.__module__.partition(".")[0] != "sat"]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            homes = listing(f"{cls.__module__}.{cls.__qualname__}" for cls in found)
+            fix = (
+                "Call from_pretrained on the right class" if self._kind == "model" else "Pass it in mixins={name: ...}"
+            )
+            raise CheckpointError(
+                f"Several {self._kind} classes are called {bare}: {homes}. {fix}, or import only one."
+            )
+        raise CheckpointError(f"The {self._kind} class {bare} is not known. {self._fix(bare, module)}")
+
+    def _fix(self, bare: str, module: str | None) -> str:
+        if module is None:
+            return (
+                "Import the code that defines it (on the command line: --import FILE.py)."
+                f"{did_you_mean(bare, self._builtin)} Built in: {listing(sorted(self._builtin), 40)}."
+            )
+        if module.partition(".")[0] == "sat":
+            return "It comes from a later release of sat. Upgrade sat."
+        source = "the script that saved this checkpoint" if module == "__main__" else f"the module {module}"
+        return (
+            f"It was defined in {source}: import or define it before loading (on the command line: --import FILE.py)."
+        )
+
+
+model_registry = Registry("model", {"BaseModel": "sat.model.base_model", "GPT2Model": _GPT2})
+mixin_registry = Registry("mixin", {"BaseMixin": "sat.model.mixin", "GPT2FinalMixin": _GPT2})
+
+
+class MetaModel(type):
+    """Registers each model class, and tells each model when its outermost constructor has returned."""
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        model_registry.register(cls)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        # `BaseModel.__init__` makes its group current, for the layers that a subclass goes on to build.
+        with using_group(current_group()):
+            model = super().__call__(*args, **kwargs)
+            if hasattr(model, "_finish_construction"):
+                model._finish_construction(args, kwargs)
+        return model

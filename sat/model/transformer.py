@@ -1,0 +1,329 @@
+"""The one transformer: embed, run the layers, project. Every step passes through a hook point."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from sat.config import TransformerConfig
+from sat.errors import ConfigError, InputError, MixinError, did_you_mean
+from sat.hooks.plan import HookPlan
+from sat.kernels import linear
+from sat.model.binding import Binding, Hooks, bind
+from sat.model.layers import BaseTransformerLayer, Parts
+from sat.model.output import ModelOutput
+from sat.mpu.group import current_accelerator
+from sat.mpu.initialize import current_group, group_of_size, set_override, using_group
+from sat.mpu.layers import InitMethod, VocabParallelEmbedding, normal_init
+from sat.mpu.mappings import sum_gradient_if_partial
+from sat.mpu.random import shared_rng
+from sat.mpu.sharded import ShardedModule, is_skipping_init
+from sat.ops import masks
+from sat.ops.activations import get_activation
+from sat.ops.layernorm import LayerNorm
+from sat.ops.rotary import RotaryEmbedding
+from sat.transformer_defaults import standard_attention
+
+__all__ = ["BaseTransformer", "standard_attention"]
+
+_T = TypeVar("_T")
+Keywords = dict[str, Any]
+
+#: SwissArmyTransformer's constructor keywords for two config fields.
+FIELD_ALIASES = {"attention_dropout_prob": "attention_dropout", "output_dropout_prob": "hidden_dropout"}
+
+
+class _Active:
+    """The binding that a transformer is running under."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding, self.hooks = binding, dict(binding.table)
+        self.shared, self.depth = False, 0
+
+
+class BaseTransformer(ShardedModule):
+    """Built from a `TransformerConfig`, from its fields as keywords, or from both. The fields are also attributes."""
+
+    word_embeddings: Any
+    position_embeddings: Any
+    is_rotary_emb: bool
+    use_final_layernorm: bool
+    parallel_output: bool
+    checkpoint_activations: bool
+    checkpoint_num_layers: int
+    checkpoint_skip_layers: int
+
+    def __init__(
+        self,
+        config: TransformerConfig | None = None,
+        *,
+        params_dtype: torch.dtype = torch.float,
+        device: torch.device | str | int | None = None,
+        layernorm: Callable[..., nn.Module] = LayerNorm,
+        activation_func: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        init_method: InitMethod | None = None,
+        hooks: Hooks | None = None,
+        **fields: Any,
+    ) -> None:
+        super().__init__()
+        fields = {FIELD_ALIASES.get(name, name): value for name, value in fields.items()}
+        config = config or TransformerConfig(model_parallel_size=current_group().size)
+        self.config = config = type(config).from_args(config, **fields) if fields else config
+        vars(self).update({name: getattr(config, name) for name in TransformerConfig.field_names()})
+        self.parallel_group = group_of_size(config.model_parallel_size)
+        binding = bind(HookPlan({}), self, bool(config.is_causal))
+        self._active = _Active(dataclasses.replace(binding, table=binding.table | (hooks or {})))
+        if device is None and config.use_gpu_initialization:
+            device = current_accelerator()
+        functions = {"activation_func": activation_func, "layernorm": None if layernorm is LayerNorm else layernorm}
+        self._functions = {name: function for name, function in functions.items() if function is not None}
+        activation = activation_func or get_activation(config.hidden_act or "gelu_tanh")
+        with using_group(self.parallel_group):
+            self._build(Parts(config, params_dtype, device, layernorm, activation, init_method))
+
+    def _build(self, parts: Parts) -> None:
+        config = parts.config
+        init = partial(normal_init, std=config.init_method_std)
+        dropout = config.embedding_dropout_prob
+        self.embedding_dropout = nn.Dropout(config.hidden_dropout if dropout is None else dropout)
+        self.word_embeddings = VocabParallelEmbedding(
+            config.vocab_size, config.hidden_size, parts.dtype, init, config.skip_init, parts.device
+        )
+        if config.is_rotary_emb:
+            self.position_embeddings = RotaryEmbedding(config.head_size, config.rotary_base, device=parts.device)
+        else:
+            table = torch.empty(config.max_sequence_length, config.hidden_size, dtype=parts.dtype, device=parts.device)
+            if not (config.skip_init or is_skipping_init()):
+                init(table)
+            self.position_embeddings = nn.Embedding.from_pretrained(table, freeze=False)
+        self.layers = nn.ModuleList(BaseTransformerLayer(self, i, parts) for i in range(config.num_layers))
+        if config.use_final_layernorm:
+            self.final_layernorm = parts.norm()
+
+    @property
+    def transformer(self) -> "BaseTransformer":
+        """Itself, so that it can be the first argument of a default."""
+        return self
+
+    @property
+    def hooks(self) -> Hooks:
+        """The running model's hooks by point. `attention_fn` is always there, because the cache is a link of it."""
+        return self._active.hooks
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor | None = None,
+        attention_mask: Any = masks.OMITTED,
+        *,
+        output_hidden_states: bool = False,
+        **kw_args: Any,
+    ) -> ModelOutput:
+        """See `BaseModel.forward`."""
+        hidden, layer_outputs = self.encode(input_ids, position_ids, attention_mask, kw_args, output_hidden_states)
+        heads = self.side_heads(hidden, kw_args)
+        return ModelOutput([self.head(hidden, kw_args), *layer_outputs], heads)
+
+    def encode(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor | None,
+        attention_mask: Any,
+        extra: Keywords,
+        output_hidden_states: bool = False,
+    ) -> tuple[torch.Tensor, list[Keywords]]:
+        """The hidden states [batch, length, hidden] after the final norm, and each layer's side outputs."""
+        if not isinstance(input_ids, torch.Tensor) or input_ids.dim() < 2 or input_ids.size(0) == 0:
+            found = (
+                f"has shape {list(input_ids.shape)}"
+                if isinstance(input_ids, torch.Tensor)
+                else f"is a {type(input_ids).__name__}"
+            )
+            raise InputError(f"input_ids must be a tensor of shape [batch, length], but it {found}.")
+        batch, length = input_ids.shape[:2]
+        cache = extra.get("kv_cache")
+        past = 0 if cache is None else cache.length
+        meaning = attention_mask
+        if not isinstance(meaning, masks.Padding):
+            given, causal = position_ids is not None, self._active.binding.causal
+            meaning = masks.read_mask(
+                meaning, positions_given=given, causal=causal, batch=batch, queries=length, past=past
+            )
+        if position_ids is None:
+            position_ids = masks.default_positions(meaning, length, past, input_ids.device)
+        if cache is not None:
+            cache._begin(length)
+
+        hidden, carried = self.embed(input_ids, position_ids, extra)
+        mask = masks.build_mask(meaning, hidden.size(1), past, hidden)
+        shared = extra | {"position_ids": position_ids, "known_masks": (mask,)}
+        if extra.get("cross_attention_mask") is not None:
+            cross = masks.build_cross_mask(extra["cross_attention_mask"], hidden.size(0), hidden.size(1), hidden)
+            shared |= {"cross_attention_mask": cross.tensor, "known_masks": (mask, cross)}
+
+        outputs: list[Keywords] = []
+        for layers, recompute in self._blocks(cache is None and torch.is_grad_enabled()):
+            run = partial(self._recomputed, self._active.binding) if recompute else self.run_layers
+            hidden, carried, more = run(layers, hidden, mask.tensor, shared, carried, output_hidden_states)
+            outputs += more
+        if cache is not None:
+            cache._commit()
+        return self.final_layernorm(hidden) if self.use_final_layernorm else hidden, outputs
+
+    def embed(
+        self, input_ids: torch.Tensor, position_ids: torch.Tensor, extra: Keywords
+    ) -> tuple[torch.Tensor, Keywords]:
+        """The first layer's input, and the keywords that the embedding hooks left for it."""
+        hooks, carried = self.hooks, dict[str, Any]()
+        keywords = extra | {"output_cross_layer": carried}
+        words, positions = hooks.get("word_embedding_forward"), hooks.get("position_embedding_forward")
+        hidden = self.embed_words(input_ids) if words is None else words(input_ids, **keywords)
+        added = self.embed_positions(position_ids) if positions is None else positions(position_ids, **keywords)
+        if added is not None:
+            if added.dim() > 1 and added.size(-2) not in (1, hidden.size(1)):
+                raise InputError(
+                    f"There are {added.size(-2)} positions for {hidden.size(1)} embedded tokens. Check position_ids; "
+                    "a hook that adds tokens must also supply their positions."
+                )
+            hidden = hidden + added
+        if "embedding_forward" in hooks:
+            hidden = hooks["embedding_forward"](hidden, **keywords | {"position_ids": position_ids})
+        return self.embedding_dropout(hidden) if self.training else hidden, carried
+
+    def embed_words(self, input_ids: torch.Tensor) -> torch.Tensor:
+        try:
+            return self.word_embeddings(input_ids)
+        except IndexError as error:
+            raise InputError(
+                f"input_ids run from {int(input_ids.min())} to {int(input_ids.max())}, but the vocabulary has "
+                f"{self.config.vocab_size} tokens. Use the model's own tokenizer."
+            ) from error
+
+    def embed_positions(self, position_ids: torch.Tensor) -> torch.Tensor | None:
+        if self.is_rotary_emb or self.position_embeddings is None:
+            return None
+        try:
+            return self.position_embeddings(position_ids)
+        except IndexError as error:
+            raise InputError(
+                f"Positions run from {int(position_ids.min())} to {int(position_ids.max())}, but the context length "
+                f"is {self.config.max_sequence_length} (max_sequence_length). Shorten the input."
+            ) from error
+
+    def run_layers(
+        self,
+        layers: range,
+        hidden: torch.Tensor,
+        mask: torch.Tensor,
+        shared: Keywords,
+        carried: Keywords,
+        keep_hidden: bool,
+    ) -> tuple[torch.Tensor, Keywords, list[Keywords]]:
+        """The hidden states after `layers`, the keywords for the next layer, and each layer's side outputs."""
+        hook, cache, outputs = self.hooks.get("layer_forward"), shared.get("kv_cache"), []
+        for layer_id in layers:
+            own, onward = dict[str, Any](), dict[str, Any]()
+            keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
+            result = (self.layers[layer_id] if hook is None else hook)(hidden, mask, **keywords)
+            hidden, carried = result[0] if isinstance(result, tuple) else result, onward
+            if hidden is None:
+                raise MixinError(f"layer_forward returned None in layer {layer_id}. It must return the hidden states.")
+            if cache is not None:
+                cache._end_layer(layer_id)
+            outputs.append(own | {"hidden_states": hidden} if keep_hidden else own)
+        return hidden, carried, outputs
+
+    def head(self, hidden: torch.Tensor, extra: Keywords) -> Any:
+        """The result of `final_forward`."""
+        keywords, hook = {"parallel_output": self.parallel_output} | extra, self.hooks.get("final_forward")
+        if hook is None:
+            return self.project(hidden, keywords["parallel_output"])
+        if self._active.binding.foreign_head:
+            hidden = sum_gradient_if_partial(hidden, self.parallel_group)
+        return hook(hidden, **keywords)
+
+    def project(self, hidden: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
+        """Logits from the word embedding matrix."""
+        table = self.word_embeddings
+        return table.project(hidden, parallel_output) if hasattr(table, "project") else linear(hidden, table.weight)
+
+    def side_heads(self, hidden: torch.Tensor, extra: Keywords) -> Keywords:
+        """Each `head_forward`'s output, under its owner's name or under the keys of the dict that it returns."""
+        heads: Keywords = {}
+        for link in self._active.binding.plan.heads:
+            result = link.function(hidden, **extra)
+            for name, value in (result if isinstance(result, dict) else {link.owner: result}).items():
+                if name in heads:
+                    raise MixinError(
+                        f"{link.owner!r} returns a side head {name!r}, and so does another mixin. Rename one."
+                    )
+                heads[name] = value
+        return heads
+
+    def _blocks(self, may_recompute: bool) -> list[tuple[range, bool]]:
+        """Runs of layers, each with whether it is recomputed."""
+        count, chosen, size = len(self.layers), self._active.binding.recomputed, 1
+        if self.checkpoint_activations:
+            chosen, size = chosen | frozenset(range(count - self.checkpoint_skip_layers)), self.checkpoint_num_layers
+        if not (may_recompute and chosen):
+            return [(range(count), False)]
+        blocks: list[tuple[range, bool]] = []
+        for i in range(count):
+            if blocks and blocks[-1][1] == (i in chosen) and len(blocks[-1][0]) < size:
+                blocks[-1] = (range(blocks[-1][0].start, i + 1), i in chosen)
+            else:
+                blocks.append((range(i, i + 1), i in chosen))
+        return blocks
+
+    def _recomputed(self, binding: Binding, *arguments: Any) -> Any:
+        # By the backward pass another model may hold a shared transformer, so the binding is captured.
+        return torch.utils.checkpoint.checkpoint(self._under, binding, self.run_layers, *arguments, use_reentrant=False)
+
+    def _call_as(self, binding: Binding, function: Callable[[], _T]) -> _T:
+        """Run a whole pass for the model that `binding` belongs to."""
+        if self.parallel_group.size == 1:
+            return self._under(binding, function)
+        with self._same_randomness():
+            return self._under(binding, function)
+
+    def _same_randomness(self) -> AbstractContextManager[None]:
+        """Dropout on whole tensors must agree across ranks, whatever each has drawn or been seeded with."""
+        config = self.config
+        drops = config.hidden_dropout or config.embedding_dropout_prob or config.attention_dropout or config.drop_path
+        if not self.training or (torch.compiler.is_compiling() and not drops):
+            return nullcontext()
+        return shared_rng(self.parallel_group, next(self.parameters()).device)
+
+    def _under(self, binding: Binding, function: Callable[..., _T], *arguments: Any) -> _T:
+        active = self._active
+        is_current = active.binding is binding and current_group() is self.parallel_group
+        if is_current and (not active.shared or (active.depth and torch.compiler.is_compiling())):
+            return function(*arguments)
+        previous, group = (active.binding, active.hooks), set_override(self.parallel_group)
+        active.binding, active.hooks, active.depth = binding, dict(binding.table), active.depth + 1
+        try:
+            return function(*arguments)
+        finally:
+            set_override(group)
+            active.depth -= 1
+            # The last caller's hooks stay on a shared transformer, for checkpoints that hooks took themselves.
+            if active.depth or not active.shared:
+                active.binding, active.hooks = previous
+
+    def _install(self, binding: Binding) -> None:
+        self._active.binding, self._active.hooks = binding, dict(binding.table)
+
+
+def split_constructor_keywords(keywords: Keywords, fields: list[str]) -> tuple[Keywords, Keywords]:
+    """A model constructor's keywords: those that are config fields, and those for `BaseTransformer`."""
+    own = ["device", "layernorm", "activation_func", "init_method"]
+    keywords = {FIELD_ALIASES.get(name, name): value for name, value in keywords.items()}
+    for name in keywords:
+        if name not in own and name not in fields:
+            raise ConfigError(f"The model has no setting {name!r}.{did_you_mean(name, [*own, *fields])}")
+    return {k: v for k, v in keywords.items() if k in fields}, {k: v for k, v in keywords.items() if k in own}

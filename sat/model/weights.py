@@ -1,0 +1,145 @@
+"""Matches a checkpoint's tensors with a model's by name, and copies each rank's slices in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from sat.checkpoint.reshard import shard_of
+from sat.checkpoint.source import LazyTensor
+from sat.errors import CheckpointError, listing
+from sat.model.stored import Stored
+from sat.mpu.group import Group
+from sat.mpu.sharded import shard_specs
+
+
+def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    state = model.state_dict(keep_vars=True)
+    if odd := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
+        raise CheckpointError(
+            f"A checkpoint holds only tensors, but {listing(odd)} are not. Keep such state in buffers."
+        )
+    return dict(state)
+
+
+def find_ties(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Map each further name of a tensor to its main one, which is the transformer's where there is a choice."""
+    main: dict[int, str] = {}
+    for name in sorted(tensors, key=lambda name: not name.startswith("transformer.")):
+        main.setdefault(id(tensors[name]), name)
+    return {name: main[id(tensor)] for name, tensor in tensors.items() if main[id(tensor)] != name}
+
+
+def restore_ties(model: nn.Module, stored: Stored) -> None:
+    """Tie and untie parameters as they were when saved, which the user may have done by hand."""
+    assert stored.manifest is not None
+    live, saved = dict(model.named_parameters(remove_duplicate=False)), stored.manifest.ties
+    changes = {
+        alias: nn.Parameter(torch.empty_like(live[main]), live[main].requires_grad)
+        for alias, main in find_ties(live).items()
+        if alias in stored.shards[0] and main in stored.shards[0]
+    }
+    live |= changes
+    changes |= {a: live[b] for a, b in saved.items() if a in live and b in live and live[a].shape == live[b].shape}
+    for name, parameter in changes.items():
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, parameter)
+
+
+@dataclass
+class Match:
+    """The stored tensor for each of a model's, already cut to this rank's slice."""
+
+    stored: Stored
+    pairs: list[tuple[torch.Tensor, LazyTensor]]
+    missing: list[str]
+    unexpected: list[str]
+
+    def report(self) -> str:
+        parts = []
+        if self.missing:
+            parts.append(
+                f"lacks {len(self.missing)} of the model's weights: {listing(map(self.stored.describe, self.missing))}"
+            )
+        if self.unexpected:
+            parts.append(
+                f"has {len(self.unexpected)} that the model does not: "
+                f"{listing(map(self.stored.describe, self.unexpected))}"
+            )
+        return f"The checkpoint {self.stored.place} {'; and it '.join(parts)}." if parts else ""
+
+    def stored_dtype(self) -> torch.dtype:
+        """The floating-point type of most of the weights."""
+        sizes: dict[torch.dtype, int] = {}
+        for _, source in self.pairs:
+            sizes[source.dtype] = sizes.get(source.dtype, 0) + source.numel
+        return max((dtype for dtype in sizes if dtype.is_floating_point), key=sizes.__getitem__, default=torch.float32)
+
+    def copy(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> None:
+        """With `dtype`, each parameter gets new storage of that type on `device`, so none is ever held twice."""
+        with torch.no_grad():
+            for target, source in self.pairs:
+                if isinstance(target, nn.Parameter) and dtype is not None and target.is_floating_point():
+                    target.data = torch.empty(target.shape, dtype=dtype, device=device or target.device)
+                elif not isinstance(target, nn.Parameter) and _is_rounded(target, source):
+                    continue
+                source.copy_to(target)
+
+
+def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> Match:
+    """Raises for any tensor of the wrong shape. `prefix` keeps the stored names that start with it, and is cut off."""
+    live, all_specs, specs = live_tensors(model), shard_specs(model), shard_specs(model, group.size)
+    ties = stored.manifest.ties if stored.manifest else {}
+    available = {name for name in (*stored.shards[0], *ties) if name.startswith(prefix)}
+    if prefix and not available:
+        raise CheckpointError(
+            f"No weight in {stored.place} starts with the prefix {prefix!r}. They are {listing(stored.shards[0], 3)}."
+        )
+    keys = {name: key for name in live if (key := _stored_key(prefix + name, available)) is not None}
+    stored_specs = {key: all_specs[name] for name, key in keys.items() if name in all_specs}
+    # Under a launcher each rank reads its own slices only, so copies are compared just where a guess could hide.
+    compared = set(keys.values()) if group.size == 1 or stored.manifest is None else set()
+    whole = stored.whole_tensors(stored_specs, compared)
+    if absent := [main for main in ties.values() if main not in whole]:
+        raise CheckpointError(f"{stored.place} lacks {listing(absent)}, which its manifest ties other weights to.")
+    whole |= {alias: whole[main] for alias, main in ties.items()}
+
+    pairs: dict[int, tuple[torch.Tensor, LazyTensor]] = {}
+    first_key: dict[int, str] = {}
+    misshapen = []
+    for name, key in keys.items():
+        target, source, spec = live[name], whole[key], specs.get(name)
+        shape = spec.whole_shape(target.shape) if spec else tuple(target.shape)
+        if source.shape != shape or source.dtype.is_floating_point != target.is_floating_point():
+            kinds = ("", "") if source.shape != shape else (f" of {source.dtype}", f" of {target.dtype}")
+            misshapen.append(f"{stored.describe(name)} is {list(source.shape)}{kinds[0]}, not {list(shape)}{kinds[1]}")
+        elif not source.equals(whole[first_key.setdefault(id(target), key)]):
+            raise CheckpointError(
+                f"The model ties {name} to {first_key[id(target)]}, but they differ in {stored.place}. "
+                "Load it with overwrite_args={'tie_word_embeddings': False}, or untie them."
+            )
+        else:
+            pairs[id(target)] = target, shard_of(source, spec, group.rank, group.size)
+    if misshapen:
+        raise CheckpointError(
+            f"The checkpoint {stored.place} does not fit the model: {listing(misshapen, 6)}. "
+            f"Check {stored.config_file.name} and any settings that you overwrote."
+        )
+    missing = [name for name, target in live.items() if id(target) not in pairs]
+    used = {ties.get(key, key) for key in keys.values()}
+    unexpected = [key for key in stored.shards[0] if key in available and key not in used]
+    return Match(stored, list(pairs.values()), missing, unexpected)
+
+
+def _stored_key(name: str, available: set[str]) -> str | None:
+    """A wrapper keeps its layer under `original`, and so also takes that layer's plain keys."""
+    while name not in available and ".original." in name:
+        name = name.replace(".original.", ".", 1)
+    return name if name in available else None
+
+
+def _is_rounded(buffer: torch.Tensor, source: LazyTensor) -> bool:
+    """Whether the stored buffer is the computed one in a narrower type, as rotary frequencies often are."""
+    narrower = source.dtype.is_floating_point and source.dtype.itemsize < buffer.dtype.itemsize
+    return narrower and torch.equal(buffer.to("cpu", source.dtype), source.read())

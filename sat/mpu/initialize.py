@@ -1,0 +1,177 @@
+"""This process's model-parallel and data-parallel groups. Adjacent global ranks share a model."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sat.errors import ShardingError
+from sat.mpu.group import WHOLE, Group, current_accelerator
+
+__all__ = [
+    "destroy_model_parallel",
+    "get_data_parallel_group",
+    "get_data_parallel_rank",
+    "get_data_parallel_world_size",
+    "get_model_parallel_group",
+    "get_model_parallel_rank",
+    "get_model_parallel_src_rank",
+    "get_model_parallel_world_size",
+    "get_node_rank",
+    "initialize_model_parallel",
+    "model_parallel_is_initialized",
+]
+
+
+class _State:
+    def __init__(self) -> None:
+        self.model: Group | None = None
+        self.data: Group | None = None
+        #: The group of a model that is being built or run, where it is not `model`.
+        self.override: Group | None = None
+
+
+_state = _State()
+
+
+def initialize_model_parallel(model_parallel_size: int) -> None:
+    """Divide the ranks into groups of this size, starting torch.distributed from a launcher's variables if needed."""
+    if model_parallel_size == 1 and not _is_launched():
+        _state.model = _state.data = WHOLE
+    elif _state.model is None or _state.model.handle is None or _state.model.size != model_parallel_size:
+        _state.model, _state.data = _new_groups(model_parallel_size)
+
+
+def destroy_model_parallel() -> None:
+    """Forget the groups. Models that were built on them keep working."""
+    _state.model = _state.data = None
+
+
+def model_parallel_is_initialized() -> bool:
+    return _state.model is not None
+
+
+def current_group() -> Group:
+    return _state.override or _state.model or WHOLE
+
+
+def group_of_size(size: int) -> Group:
+    """The group for a model that is split `size` ways. This never starts torch.distributed."""
+    if size == current_group().size:
+        return current_group()
+    if size == 1:
+        return WHOLE
+    if not _is_running():
+        raise ShardingError(
+            f"model_parallel_size is {size}, but torch.distributed is not running. Start the program with "
+            f"`torchrun --nproc-per-node {size}` and call sat.mpu.initialize_model_parallel({size}) first."
+        )
+    initialize_model_parallel(size)
+    assert _state.model is not None
+    return _state.model
+
+
+def set_override(group: Group | None) -> Group | None:
+    """Make `group` current in place of the process's own. Returns what it replaces, to be put back."""
+    previous, _state.override = _state.override, group
+    return previous
+
+
+@contextmanager
+def using_group(group: Group) -> Iterator[None]:
+    previous = set_override(group)
+    try:
+        yield
+    finally:
+        set_override(previous)
+
+
+def get_model_parallel_group() -> Any:
+    """The process group of the ranks that share this model; None when there is none."""
+    return current_group().handle
+
+
+def get_model_parallel_rank() -> int:
+    return current_group().rank
+
+
+def get_model_parallel_world_size() -> int:
+    return current_group().size
+
+
+def get_model_parallel_src_rank() -> int:
+    """The global rank of this group's first member."""
+    return global_rank() - current_group().rank
+
+
+def get_data_parallel_group() -> Any:
+    """The process group of the ranks that hold the same shard; None when there is none."""
+    return _data_group().handle
+
+
+def get_data_parallel_rank() -> int:
+    return _data_group().rank
+
+
+def get_data_parallel_world_size() -> int:
+    return _data_group().size
+
+
+def get_node_rank() -> int:
+    """This process's rank within its node."""
+    return int(os.environ.get("LOCAL_RANK", global_rank()))
+
+
+def global_rank() -> int:
+    return dist.get_rank() if _is_running() else 0
+
+
+def world_group() -> Group:
+    return Group(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if _is_running() else WHOLE
+
+
+def _data_group() -> Group:
+    return _state.data or world_group()
+
+
+def _is_running() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _is_launched() -> bool:
+    return _is_running() or "WORLD_SIZE" in os.environ
+
+
+def _new_groups(size: int) -> tuple[Group, Group]:
+    world = dist.get_world_size() if _is_running() else int(os.environ.get("WORLD_SIZE", 1))
+    if size < 1 or world % size:
+        raise ShardingError(
+            f"model_parallel_size {size} does not divide the number of processes, {world}. Start the program with "
+            f"`torchrun --nproc-per-node {size}`, or leave the size out: any checkpoint opens whole in one process."
+        )
+    if not _is_running():
+        _start_distributed()
+    model_ranks = [list(range(first, first + size)) for first in range(0, world, size)]
+    data_ranks = [list(range(first, world, size)) for first in range(size)]
+    return _own_group(model_ranks), _own_group(data_ranks)
+
+
+def _own_group(groups: list[list[int]]) -> Group:
+    handle, _ = dist.new_subgroups_by_enumeration(groups)
+    ranks = next(ranks for ranks in groups if dist.get_rank() in ranks)
+    return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0])
+
+
+def _start_distributed() -> None:
+    accelerator, backend = current_accelerator().type, "gloo"
+    local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # NCCL and its kin refuse two ranks on one device; gloo serves those, and models that stay on the CPU.
+    if accelerator != "cpu" and torch.accelerator.device_count() >= local_world:
+        torch.accelerator.set_device_index(get_node_rank())
+        backend = f"cpu:gloo,{accelerator}:{dist.get_default_backend_for_device(accelerator)}"
+    dist.init_process_group(backend)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

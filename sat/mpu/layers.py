@@ -1,0 +1,252 @@
+"""Linear layers and embeddings whose weights are divided among the ranks."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from sat.kernels import linear
+from sat.mpu.mappings import (
+    copy_to_model_parallel_region,
+    gather_from_model_parallel_region,
+    reduce_from_model_parallel_region,
+    scatter_to_model_parallel_region,
+)
+from sat.mpu.sharded import ShardedModule
+from sat.sharding import ShardSpec, segments_by_stride, vocabulary_spec
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "VocabParallelHead"]
+
+#: Fills a weight in place. It also gets `module=` and `name=` if it takes them.
+InitMethod = Callable[..., Any]
+Device = torch.device | str | int | None
+
+
+def normal_init(weight: torch.Tensor, std: float = 0.02) -> None:
+    weight.normal_(std=std)
+
+
+def _bind_init(method: InitMethod | None, skip: bool, **context: Any) -> Callable[[torch.Tensor], Any] | None:
+    if skip:
+        return None
+    method = method or normal_init
+    parameters = inspect.signature(method).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return partial(method, **{key: value for key, value in context.items() if takes_any or key in parameters})
+
+
+class _ParallelLinear(ShardedModule):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, input_size: int, output_size: int) -> None:
+        super().__init__()
+        self.input_size, self.output_size = input_size, output_size
+
+    def _add_bias(self, wanted: bool, spec: ShardSpec | None) -> None:
+        if wanted:
+            self.register_sharded("bias", self.weight.new_zeros(self.output_size), spec)
+        else:
+            self.register_parameter("bias", None)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.output_size}, bias={self.bias is not None}"
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """A linear layer whose outputs are divided among the ranks.
+
+    `stride` cuts the outputs into so many equal parts, or by a list of ratios, and each part is divided
+    separately. A rank's share of a part is a multiple of `unit`.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        init_method: InitMethod | None = None,
+        stride: int | Sequence[int] = 1,
+        keep_master_weight_for_test: bool = False,
+        params_dtype: torch.dtype = torch.float,
+        module: nn.Module | None = None,
+        name: str | None = None,
+        skip_init: bool = False,
+        device: Device = None,
+        *,
+        unit: int = 1,
+    ) -> None:
+        super().__init__(input_size, output_size)
+        self.gather_output, self.stride = gather_output, stride
+        spec = ShardSpec(0, segments_by_stride(output_size, stride), unit)
+        init = _bind_init(init_method, skip_init, module=module, name=name)
+        self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
+        self._add_bias(bias, spec)
+
+    @property
+    def output_size_per_partition(self) -> int:
+        return self.output_size // self.parallel_group.size
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., input] to [..., output], or to this rank's outputs without `gather_output`."""
+        group = self.parallel_group
+        y = linear(copy_to_model_parallel_region(x, group), self.weight, self.bias)
+        return gather_from_model_parallel_region(y, group, self.shard_specs["weight"]) if self.gather_output else y
+
+
+class RowParallelLinear(_ParallelLinear):
+    """A linear layer whose inputs are divided among the ranks. The bias is whole, and added once."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        init_method: InitMethod | None = None,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+        params_dtype: torch.dtype = torch.float,
+        module: nn.Module | None = None,
+        name: str | None = None,
+        skip_init: bool = False,
+        device: Device = None,
+        final_bias: bool = True,
+        *,
+        unit: int = 1,
+    ) -> None:
+        super().__init__(input_size, output_size)
+        self.input_is_parallel = input_is_parallel
+        spec = ShardSpec(1, (input_size,), unit)
+        init = _bind_init(init_method, skip_init, module=module, name=name)
+        self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
+        self._add_bias(bias, None)
+
+    @property
+    def input_size_per_partition(self) -> int:
+        return self.input_size // self.parallel_group.size
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., input], or this rank's inputs with `input_is_parallel`, to [..., output]."""
+        group = self.parallel_group
+        if group.size == 1:
+            return linear(x, self.weight, self.bias)
+        if not self.input_is_parallel:
+            x = scatter_to_model_parallel_region(x, group)
+        y = reduce_from_model_parallel_region(linear(x, self.weight), group)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class VocabularyModule(ShardedModule):
+    """A matrix with a row for each token: padded and divided by row, or whole if it has under 1000."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    vocab_size: int
+
+    @property
+    def vocab_range(self) -> tuple[int, int]:
+        """The ids of this rank's rows. Any further rows are padding."""
+        group = self.group_of("weight")
+        return (
+            (0, self.vocab_size)
+            if group.size == 1
+            else self.shard_specs["weight"].ranges(group.rank, group.size)[0][:2]
+        )
+
+    def project(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
+        """[..., hidden] to logits [..., vocabulary]. With `parallel_output`, this rank's, with -inf as padding."""
+        group = self.group_of("weight")
+        logits = linear(copy_to_model_parallel_region(hidden_states, group), self.weight, self.bias)
+        if not parallel_output:
+            return gather_from_model_parallel_region(logits, group, self.shard_specs.get("weight"))
+        start, stop = self.vocab_range
+        rows = logits.size(-1)
+        if group.size > 1 and stop - start < rows:
+            return F.pad(logits[..., : stop - start], (0, rows - (stop - start)), value=-torch.inf)
+        if group.size == 1 and self.parallel_group.size > 1:  # the matrix is whole, but the caller expects a slice
+            size = self.parallel_group.size
+            padded = F.pad(logits, (0, -rows % size), value=-torch.inf)
+            return scatter_to_model_parallel_region(padded, self.parallel_group)
+        return logits
+
+
+class VocabParallelEmbedding(VocabularyModule):
+    """An embedding table whose rows are divided among the ranks."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        params_dtype: torch.dtype = torch.float,
+        init_method: InitMethod | None = None,
+        skip_init: bool = False,
+        device: Device = None,
+        *,
+        padding_idx: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings = self.vocab_size = num_embeddings
+        self.embedding_dim = embedding_dim
+        self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
+        init = _bind_init(init_method, skip_init, module=self, name="word_embeddings")
+        spec = vocabulary_spec(num_embeddings)
+        self._add_weight((num_embeddings, embedding_dim), spec, init, dtype=params_dtype, device=device)
+        self.register_parameter("bias", None)
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[...] ids to [..., hidden]."""
+        group = self.group_of("weight")
+        if group.size == 1:
+            return F.embedding(input_ids, self.weight, self.padding_idx)
+        start, stop = self.vocab_range
+        foreign = (input_ids < start) | (input_ids >= stop)
+        # An id that no rank holds must fail on all of them, as it does on a whole table.
+        unknown = (input_ids < 0) | (input_ids >= self.num_embeddings)
+        local_ids = (input_ids - start).masked_fill(foreign, 0).masked_fill(unknown, -1)
+        padding = (
+            self.padding_idx - start if self.padding_idx is not None and start <= self.padding_idx < stop else None
+        )
+        rows = F.embedding(local_ids, self.weight, padding).masked_fill(foreign[..., None], 0)
+        return reduce_from_model_parallel_region(rows, group)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+class VocabParallelHead(VocabularyModule):
+    """An output projection that is divided like `VocabParallelEmbedding`, and so can share its weight."""
+
+    def __init__(
+        self,
+        input_size: int,
+        vocab_size: int,
+        bias: bool = False,
+        *,
+        init_method: InitMethod | None = None,
+        params_dtype: torch.dtype = torch.float,
+        skip_init: bool = False,
+        device: Device = None,
+        whole_in_pt: bool = False,
+    ) -> None:
+        super().__init__()
+        self.input_size = input_size
+        self.output_size = self.vocab_size = vocab_size
+        spec = vocabulary_spec(vocab_size, whole_in_pt=whole_in_pt)
+        init = _bind_init(init_method, skip_init, module=self, name="lm_head")
+        self._add_weight((vocab_size, input_size), spec, init, dtype=params_dtype, device=device)
+        if bias:
+            self.register_sharded("bias", self.weight.new_zeros(vocab_size), spec)
+        else:
+            self.register_parameter("bias", None)
+
+    def forward(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
+        return self.project(hidden_states, parallel_output)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.vocab_size}, bias={self.bias is not None}"

@@ -1,0 +1,25 @@
+"""Exact division of sizes and tensors."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sat.errors import ShardingError
+from sat.sharding import segments_by_stride
+
+__all__ = ["divide", "split_tensor_along_last_dim"]
+
+
+def divide(numerator: int, denominator: int) -> int:
+    """The quotient, which must be exact."""
+    if numerator % denominator:
+        raise ShardingError(f"{numerator} is not divisible by {denominator}.")
+    return numerator // denominator
+
+
+def split_tensor_along_last_dim(
+    tensor: torch.Tensor, num_partitions: int | Sequence[int], contiguous_split_chunks: bool = False
+) -> tuple[torch.Tensor, ...]:
+    """Cut the last dimension into so many equal parts, or into parts with the listed ratios."""
+    parts = tensor.split(list(segments_by_stride(tensor.size(-1), num_partitions)), dim=-1)
+    return tuple(part.contiguous() for part in parts) if contiguous_split_chunks else tuple(parts)

@@ -1,0 +1,8 @@
+"""Attention, masks, norms, rotary positions, the KV cache and chunked log-probabilities, on plain tensors."""
+
+from sat.ops.activations import register_activation
+from sat.ops.kv_cache import KVCache
+from sat.ops.layernorm import LayerNorm, RMSNorm
+from sat.ops.rotary import RotaryEmbedding
+
+__all__ = ["KVCache", "LayerNorm", "RMSNorm", "RotaryEmbedding", "register_activation"]

@@ -1,0 +1,46 @@
+"""Activations by name, so that a checkpoint can refer to one without holding code."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from sat.errors import ConfigError, did_you_mean
+
+__all__ = ["gelu_tanh", "register_activation"]
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+
+
+def gelu_tanh(x: torch.Tensor) -> torch.Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def quick_gelu(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu_tanh": gelu_tanh,
+    "gelu": F.gelu,
+    "quick_gelu": quick_gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def register_activation(name: str, function: Activation) -> None:
+    """Make `function` available as `hidden_act`, and as a constructor argument that checkpoints can record."""
+    if ACTIVATIONS.setdefault(name, function) is not function:
+        raise ConfigError(f"An activation called {name!r} already exists. Choose another name.")
+
+
+def get_activation(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise ConfigError(
+            f"Unknown activation {name!r}.{did_you_mean(name, ACTIVATIONS)} Known: {', '.join(ACTIVATIONS)}. "
+            "Add your own with sat.ops.register_activation."
+        )
+    return ACTIVATIONS[name]

@@ -1,0 +1,120 @@
+"""The key/value cache, and the links that put it into the `attention_fn` chain."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sat.errors import CacheError
+
+__all__ = ["KVCache"]
+
+
+class KVCache:
+    """The keys and values of earlier positions. The caller owns it and passes it to the model as `kv_cache=`.
+
+    Room for `capacity` positions is allocated at the first write, from the keys' own shape and type, so grouped
+    heads and tensor parallelism need no settings. Past the capacity it doubles.
+    """
+
+    def __init__(self, capacity: int = 0) -> None:
+        self.capacity = capacity
+        #: The number of cached positions.
+        self.length = 0
+        #: Whether a hook behind the cache has changed the inputs of attention.
+        self.inputs_changed = False
+        # A slot for each attention call of a pass, in order: a layer may attend twice, or run twice.
+        self._slots: list[list[torch.Tensor]] = []
+        self._start = self._new = self._written = self._checked = 0
+        self._handed_on: tuple[object, ...] = ()
+
+    def reorder(self, rows: torch.Tensor) -> None:
+        """Make row i a copy of row `rows[i]`. The batch may grow or shrink."""
+        for slot in self._slots:
+            for i, buffer in enumerate(slot):
+                kept = buffer[:, :, : self.length].index_select(0, rows)
+                if len(rows) != len(buffer):
+                    slot[i] = buffer = buffer.new_empty(len(rows), *buffer.shape[1:])
+                buffer[:, :, : self.length] = kept
+
+    def expand(self, copies: int) -> None:
+        """Repeat each row, so that one prefill serves many samples."""
+        if self._slots:
+            keys = self._slots[0][0]
+            self.reorder(torch.arange(len(keys), device=keys.device).repeat_interleave(copies))
+
+    def truncate(self, length: int) -> None:
+        """Forget all positions from `length` on."""
+        if not 0 <= length <= self.length:
+            raise CacheError(f"Cannot truncate a cache of {self.length} positions to {length}.")
+        self.length = length
+        if length == 0:
+            self._slots = []
+
+    def _begin(self, new: int) -> None:
+        self._start, self._new, self._written, self._checked = self.length, new, 0, 0
+        if self.length == 0:
+            self._slots = []
+
+    def _write(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if key.size(2) != self._new:
+            raise CacheError(f"A hook turned {self._new} new tokens into {key.size(2)} keys, which cannot be cached.")
+        end = self.length + self._new
+        if self._written == len(self._slots):
+            if self.length:
+                raise CacheError("This pass attends more often than the pass that filled the cache.")
+            self._slots.append([x.new_empty(*x.shape[:2], max(self.capacity, end), x.size(3)) for x in (key, value)])
+        slot = self._slots[self._written]
+        self._written += 1
+        if slot[0].shape[:2] != key.shape[:2]:
+            raise CacheError(
+                f"The cache holds [batch, heads] {list(slot[0].shape[:2])}, but the new keys have "
+                f"{list(key.shape[:2])}. Use a new KVCache, or its expand or reorder."
+            )
+        if end > slot[0].size(2):
+            slot[:] = [torch.cat([x, x.new_empty(*x.shape[:2], end, x.size(3))], dim=2) for x in slot]
+        slot[0][:, :, self.length : end] = key
+        slot[1][:, :, self.length : end] = value
+        return slot[0][:, :, :end], slot[1][:, :, :end]
+
+    def _end_layer(self, layer_id: int) -> None:
+        if self._written == self._checked:
+            raise CacheError(
+                f"Layer {layer_id} did not write to the KV cache. A hook that replaces attention must call "
+                "self.transformer.hooks['attention_fn'] and pass **kw_args on."
+            )
+        self._checked = self._written
+
+    def _commit(self) -> None:
+        if self._written != len(self._slots):
+            raise CacheError("This pass attends less often than the pass that filled the cache.")
+        if self.length != self._start:
+            raise CacheError("A hook passed kv_cache on to another model, which needs a cache of its own.")
+        self.length += self._new
+        self._handed_on = ()
+
+
+def cache_link(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    /,
+    *args: Any,
+    old_impl: Callable[..., torch.Tensor],
+    **kw_args: Any,
+) -> torch.Tensor:
+    """Store the new keys and values, and hand on all of them."""
+    cache = kw_args.get("kv_cache")
+    if cache is not None and not kw_args.get("cross_attention"):
+        key, value = cache._write(key, value)
+        cache._handed_on = (query, key, value, *args[:1], kw_args.get("log_attention_weights"))
+    return old_impl(query, key, value, *args, **kw_args)
+
+
+def watch_link(*args: Any, old_impl: Callable[..., torch.Tensor], **kw_args: Any) -> torch.Tensor:
+    """Note whether the hooks between the cache and the kernel changed anything."""
+    cache = kw_args.get("kv_cache")
+    if cache is not None and not kw_args.get("cross_attention"):
+        arrived = (*args[:4], kw_args.get("log_attention_weights"))
+        cache.inputs_changed |= any(a is not b for a, b in zip(arrived, cache._handed_on, strict=False))
+    return old_impl(*args, **kw_args)

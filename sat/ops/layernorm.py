@@ -1,0 +1,25 @@
+"""Norms. Each class is a factory that a model calls as `layernorm(width, eps=...)`."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+__all__ = ["LayerNorm", "RMSNorm"]
+
+LayerNorm = nn.LayerNorm
+
+
+class RMSNorm(nn.Module):
+    """Divides by the root mean square, taken in at least fp32, and applies a gain."""
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(hidden_size))
+        self.eps = eps
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        return self.weight * F.rms_norm(precise, x.shape[-1:], eps=self.eps).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.numel()}, eps={self.eps}"

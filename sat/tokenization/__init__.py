@@ -1,0 +1,5 @@
+"""The tokenizer that comes with a checkpoint."""
+
+from sat.tokenization.tokenizer import Tokenizer
+
+__all__ = ["Tokenizer"]
