@@ -23,8 +23,8 @@ class Marks:
     replacable: bool = False
     tokenwise: bool = False
     stage: Stage | None = None
-    #: For a `final_forward` that is one module applied to its input: maps the hook's owner to that module.
-    projection: Callable[[Any], Any] | None = None
+    #: For a `final_forward` that only applies one of its owner's modules: that attribute's name.
+    projection: str | None = None
 
 
 def marks_of(function: object) -> Marks | None:
@@ -67,6 +67,6 @@ def tokenwise(function: _F) -> _F:
     return mark(function, tokenwise=True)
 
 
-def projects_with(module_of: Callable[[Any], Any]) -> Callable[[_F], _F]:
-    """Promise that a `final_forward` only applies `module_of(self)`, which lets the loss fuse with that product."""
-    return lambda function: mark(function, tokenwise=True, projection=module_of)
+def projects_with(attribute: str) -> Callable[[_F], _F]:
+    """Promise that a `final_forward` only applies this module of its owner, which lets the loss fuse with it."""
+    return lambda function: mark(function, tokenwise=True, projection=attribute)

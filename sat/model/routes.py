@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from sat.hooks.marks import marks_of
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
 from sat.ops.log_probs import Projection
 
@@ -42,9 +41,8 @@ def bare_projection(model: "BaseModel") -> Projection | None:
     chain = model._binding.plan.chain("final_forward")
     module: Any = getattr(model.transformer, "word_embeddings", None)
     if chain.provider is not None:
-        marks = marks_of(chain.provider.function)
-        owner = getattr(chain.provider.function, "__self__", None)
-        module = marks.projection(owner) if marks and marks.projection else None
+        name, attribute = chain.provider.owner, chain.provider.marks.projection
+        module = getattr(model.mixins[name], attribute) if attribute and name in model.mixins else None
     if chain.wrappers or type(module) not in (VocabParallelEmbedding, VocabParallelHead) or _is_watched(module):
         return None
     start, stop = module.vocab_range

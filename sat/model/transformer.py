@@ -179,7 +179,8 @@ class BaseTransformer(ShardedModule):
         self, input_ids: torch.Tensor, position_ids: torch.Tensor, extra: Keywords
     ) -> tuple[torch.Tensor, Keywords]:
         """The first layer's input, and the keywords that the embedding hooks left for it."""
-        hooks, carried = self.hooks, dict[str, Any]()
+        hooks = self.hooks
+        carried: Keywords = {}
         keywords = extra | {"output_cross_layer": carried}
         words, positions = hooks.get("word_embedding_forward"), hooks.get("position_embedding_forward")
         hidden = self.embed_words(input_ids) if words is None else words(input_ids, **keywords)
@@ -227,7 +228,8 @@ class BaseTransformer(ShardedModule):
         """The hidden states after `layers`, the keywords for the next layer, and each layer's side outputs."""
         hook, cache, outputs = self.hooks.get("layer_forward"), shared.get("kv_cache"), []
         for layer_id in layers:
-            own, onward = dict[str, Any](), dict[str, Any]()
+            own: Keywords = {}
+            onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
             result = (self.layers[layer_id] if hook is None else hook)(hidden, mask, **keywords)
             hidden, carried = result[0] if isinstance(result, tuple) else result, onward

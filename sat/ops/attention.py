@@ -66,7 +66,9 @@ def _read(
         )
     for known in known_masks:
         if known.describes(mask):
-            return known.allowed, known.sees, known.causal and mask.size(-2) > 1
+            if queries == 1:  # a branch, because SDPA refuses the symbolic bool that a comparison compiles to
+                return known.allowed, known.sees, False
+            return known.allowed, known.sees, known.causal
     return *kernel_form(mask), False
 
 

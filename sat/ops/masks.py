@@ -156,7 +156,7 @@ def padding_pattern(padding: Padding, queries: int) -> torch.Tensor:
 
 def default_positions(meaning: Padding | torch.Tensor, queries: int, past: int, device: torch.device) -> torch.Tensor:
     """[batch or 1, queries]: each token's count of real tokens before it."""
-    if isinstance(meaning, Padding) and meaning.real is not None:
+    if isinstance(meaning, Padding) and meaning.real is not None and meaning.real.size(1) >= queries:
         return (meaning.real.cumsum(-1) - 1).clamp_(min=0)[:, -queries:].to(device)
     return torch.arange(past, past + queries, device=device)[None]
 

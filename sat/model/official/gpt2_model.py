@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -35,7 +34,7 @@ class GPT2FinalMixin(BaseMixin):
             whole_in_pt=True,
         )
 
-    @projects_with(attrgetter("lm_head"))
+    @projects_with("lm_head")
     def final_forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         if kw_args.get("parallel_output"):
             return self.lm_head(hidden_states, parallel_output=True)

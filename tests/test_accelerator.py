@@ -1,0 +1,38 @@
+"""Runs where there is a GPU."""
+
+import pytest
+import torch
+
+from sat import AutoModel
+from support import close, gradients, ids, same_weights, tiny
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9])
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"is_rotary_emb": True, "num_multi_query_heads": 2, "checkpoint_activations": True}]
+)
+def test_a_gpu_agrees_with_the_cpu(tmp_path, settings):
+    model = tiny(**settings)
+    model.save_pretrained(tmp_path / "cpu")
+    on_gpu = AutoModel.from_pretrained(tmp_path / "cpu", device="cuda")[0]
+    grads = gradients(on_gpu, on_gpu.loss(ids().cuda(), attention_mask=MASK.cuda()))
+    close(
+        {name: grad.cpu() for name, grad in grads.items()},
+        gradients(model, model.loss(ids(), attention_mask=MASK)),
+        1e-3,
+    )
+    for options in ({}, {"num_beams": 2}, {"top_k": 1, "seed": 0}):
+        options |= {"attention_mask": MASK, "max_new_tokens": 8}
+        assert torch.equal(on_gpu.generate(ids(), **options), model.generate(ids(), **options))
+    on_gpu.save_pretrained(tmp_path / "gpu")
+    same_weights(AutoModel.from_pretrained(tmp_path / "gpu")[0], model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_with_padding_and_dropout_is_finite(dtype):
+    model = tiny(attention_dropout=0.1).cuda().train()
+    with torch.autocast("cuda", dtype):
+        loss = model.loss(ids().cuda(), attention_mask=MASK.cuda())
+    assert all(grad.isfinite().all() for grad in gradients(model, loss * 1024).values())

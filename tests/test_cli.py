@@ -1,0 +1,103 @@
+import io
+import json
+import sys
+
+import pytest
+
+from sat import AutoModel
+from sat.cli import main, split_main
+from support import byte_tokenizer, python, same_weights, tiny, torchrun
+
+PLUGIN = """
+import sat
+
+class Louder(sat.BaseMixin):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    @sat.non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) * self.factor
+"""
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny(vocab_size=257, max_sequence_length=100)
+    model.tokenizer = byte_tokenizer()
+    model.save_pretrained("ckpt")
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "seed": 3}, {"num_beams": 2}])
+def test_generate_prints_what_the_library_returns(model, capsys, options):
+    flags = [text for key, value in options.items() for text in ("--" + key.replace("_", "-"), str(value))]
+    assert main(["generate", "ckpt", "Hi", "--max-new-tokens", "9", "--device", "cpu", *flags]) == 0
+    assert capsys.readouterr().out == model.generate("Hi", max_new_tokens=9, **options) + "\n"
+
+
+def test_generate_reads_a_prompt_as_windows_pipes_it(model, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é\r\nb\r\n".encode("utf-16"))))
+    assert main(["generate", "ckpt", "-", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out == model.generate("é\nb") + "\n"
+
+
+def test_split_export_and_inspect(model, capsys):
+    assert split_main(["ckpt", "two", "--mp", "2"]) == main(["export", "two", "hf"]) == 0
+    same_weights(AutoModel.from_pretrained("hf")[0], model)
+    capsys.readouterr()
+    assert main(["inspect", "two", "--tensors"]) == 0
+    text = capsys.readouterr().out
+    for part in ["shards: 2", "num_layers: 2", "final_forward: gpt2-final", "query_key_value.weight: [48, 32] float32"]:
+        assert part in text
+    assert f"{sum(p.numel() for p in model.parameters()):,} parameters" in text
+
+
+def test_generate_under_torchrun_prints_once(model):
+    result = torchrun(2, "-m", "sat", "generate", "ckpt", "Hi", "--max-new-tokens", "5", "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == (model.generate("Hi", max_new_tokens=5) + "\n").splitlines()
+
+
+def test_import_makes_a_users_mixin_known(model, tmp_path):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    manifest = json.loads((tmp_path / "ckpt/1/manifest.json").read_text())
+    manifest["mixins"] = [{"name": "loud", "class": "Louder", "module": "__main__", "kwargs": {"factor": 3}}]
+    (tmp_path / "ckpt/1/manifest.json").write_text(json.dumps(manifest))
+    without = python("-m", "sat", "generate", "ckpt", "Hi")
+    assert without.returncode == 1 and "--import FILE.py" in without.stderr and "Traceback" not in without.stderr
+    shown = python("-m", "sat", "inspect", "ckpt", "--import", "plugin.py").stdout
+    assert "Louder(factor=3)" in shown and "mlp_forward: loud -> default" in shown
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("split-mp ckpt out --mp 3", "4 heads are not divisible by 3"),
+        ("split-mp ckpt out --mp 0", "1 or more"),
+        ("split-mp ckpt ckpt --mp 2", "--overwrite"),
+        ("split-mp ./ckp out --mp 2", "Did you mean"),
+        ("split-mp ckpt ckpt/latest/out --mp 2", "latest"),
+        ("split-mp ckpt out --mp 2 --spec none.json", "none.json"),
+        ("export ckpt out --dtype int3", "Use float32"),
+        ("generate ckpt Hi --max-new-tokens 500", "context length of 100"),
+        ("generate ckpt Hi --temperature -1", "at least 0"),
+        ("generate ckpt Hi --device abacus", "Use 'cpu'"),
+        ("generate ckpt Hi --mp 2", "torchrun"),
+        ("inspect ckpt --import none.py", "no such Python file"),
+        ("inspect ckpt --import broken.py", "broken.py, line 2: ZeroDivisionError"),
+    ],
+)
+def test_bad_input_gets_one_plain_message(model, tmp_path, capsys, command, message):
+    (tmp_path / "broken.py").write_text("\n1 / 0")
+    assert main(command.split()) == 1
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1 and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", ["", "generate", "inspect", "export", "split-mp"])
+def test_help_has_an_example_and_needs_no_torch(command):
+    result = python("-X", "importtime", "-m", "sat", *command.split(), "--help")
+    assert result.returncode == 0 and "example" in result.stdout and " torch" not in result.stderr

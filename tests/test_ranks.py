@@ -1,0 +1,23 @@
+"""The checks in `ranks/`: one launch for each file."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+from ranks.harness import check_names, launch
+
+RANKS = {"two_ranks": 2, "four_ranks": 4, "real_gpt2": 2}
+SCRIPTS = {name: Path(__file__).parent / "ranks" / f"{name}.py" for name in RANKS}
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return functools.cache(lambda name: launch(SCRIPTS[name], RANKS[name], tmp_path_factory.mktemp(name)))
+
+
+@pytest.mark.parametrize(("name", "check"), [(name, check) for name in RANKS for check in check_names(SCRIPTS[name])])
+def test_on_real_processes(request, failures, name, check):
+    if name == "real_gpt2":
+        request.getfixturevalue("gpt2_folder")
+    assert not failures(name)[check], failures(name)[check]
