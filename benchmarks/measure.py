@@ -54,6 +54,6 @@ def spread(values: list[float], digits: int = 2) -> str:
 def machine(*packages: str) -> str:
     import torch
 
-    cpu = torch.cpu.get_capabilities()
+    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()})"
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))
-    return f"{cpu.get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads; {versions}"
+    return f"{cpu}, {torch.get_num_threads()} threads; {versions}"

@@ -37,7 +37,7 @@ def main(name="gpt2"):
     plain = model.generate(PROMPT, max_new_tokens=NEW_TOKENS)
     print(f"1. {name}:\n{PROMPT}{plain}\n")
 
-    model.add_mixin("obsession", Obsession(model.tokenizer.encode(" ocean")[0], layer=4, strength=6.0))
+    model.add_mixin("obsession", Obsession(model.tokenizer.encode(" ocean")[0], layer=5, strength=6.0))
     steered = model.generate(PROMPT, max_new_tokens=NEW_TOKENS)
     print(f"2. With a mixin that dwells on the ocean:\n{PROMPT}{steered}\n")
     print(f"3. model.explain():\n{model.explain()}\n")

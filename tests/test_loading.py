@@ -316,7 +316,7 @@ def test_missing_and_extra_weights_are_errors_unless_allowed(saved):
     with pytest.warns(SatWarning, match="mixins.probe.copied"):
         model, _ = Probed.from_pretrained(saved, argparse.Namespace(mode="finetune"))
     assert torch.equal(model.get_mixin("probe").copied, tiny().transformer.final_layernorm.weight) and model.training
-    with pytest.raises(CheckpointError, match="layers.2"):
+    with pytest.raises(CheckpointError, match=r"layers\.2"):
         load(saved, args=argparse.Namespace(mode="finetune"), overwrite_args={"num_layers": 3})
     with pytest.warns(SatWarning, match="layers.2.*keep their initial values"):
         model = load(saved, overwrite_args={"num_layers": 3}, strict=False)

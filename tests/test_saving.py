@@ -266,7 +266,8 @@ while True:  # a child is killed before its first change to the file system, the
     if os.fork() == 0:
         events = iter(range(step, 0, -1))
         def count(event, args):
-            changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir") or event == "open" and "r" not in (args[1] or "r")
+            writes = event == "open" and "r" not in (args[1] or "r")
+            changes = writes or event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir")
             if changes and next(events) == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
         sys.addaudithook(count)
