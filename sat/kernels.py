@@ -1,5 +1,7 @@
-"""Chooses the matrix kernel behind every linear layer."""
+"""Chooses the matrix kernel behind every linear layer, and the memory that it reads."""
 
+import ctypes
+import mmap
 import os
 
 import torch
@@ -11,6 +13,7 @@ __all__ = ["linear"]
 
 # Below this many weights, oneDNN's cost per call outweighs its gain.
 _MIN_ONEDNN_WEIGHTS = 1 << 18
+_HUGE_PAGE = 2 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -34,6 +37,15 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     if USE_ONEDNN and not torch.compiler.is_compiling() and _onednn_fits(x, weight, bias):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def empty_weight(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, asking Linux for huge pages: faulting in small ones is most of the time that loading takes."""
+    weight = torch.empty(shape, dtype=dtype, device=device)
+    if weight.is_cpu and weight.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), mmap.MADV_HUGEPAGE)
+    return weight
 
 
 def _onednn_fits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

@@ -51,7 +51,7 @@ class LazyTensor:
 
     def copy_to(self, target: torch.Tensor) -> torch.Tensor:
         for box in self.blocks():
-            _copy(self.fetch(box), target[box])
+            target[box].copy_(self.fetch(box))
         return target
 
     def equals(self, other: "LazyTensor") -> bool:
@@ -103,15 +103,6 @@ def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
         return result
 
     return LazyTensor(shape, dtype, fetch)
-
-
-def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
-    if source.dim() == 2 and source.stride(0) == 1 < source.stride(1) and target.is_cpu:
-        # torch transposes a whole matrix on one thread. Narrow strips stay in cache and use every thread.
-        for strip, place in zip(source.split(64, 1), target.split(64, 1), strict=True):
-            place.copy_(strip)
-    else:
-        target.copy_(source)
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:

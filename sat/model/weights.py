@@ -1,6 +1,7 @@
 """Matches a checkpoint's tensors with a model's by name, and copies each rank's slices in."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, listing
+from sat.kernels import empty_weight
 from sat.model.stored import Stored
 from sat.mpu.group import Group
 from sat.mpu.sharded import shard_specs
@@ -78,13 +80,19 @@ class Match:
 
     def copy(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> None:
         """With `dtype`, each parameter gets new storage of that type on `device`, so none is ever held twice."""
-        with torch.no_grad():
-            for target, source in self.pairs:
-                if isinstance(target, nn.Parameter) and dtype is not None and target.is_floating_point():
-                    target.data = torch.empty(target.shape, dtype=dtype, device=device or target.device)
-                elif not isinstance(target, nn.Parameter) and _is_rounded(target, source):
-                    continue
+        jobs = []
+        for target, source in self.pairs:
+            if isinstance(target, nn.Parameter) and dtype is not None and target.is_floating_point():
+                target.data = empty_weight(target.shape, dtype, device or target.device)
+            if isinstance(target, nn.Parameter) or not _is_rounded(target, source):
+                jobs.append((source, target.detach()))
+        if not all(target.is_cpu and not target.is_inference() for _, target in jobs):
+            for source, target in jobs:  # streams and inference mode belong to the caller's thread
                 source.copy_to(target)
+            return
+        # torch transposes on one thread, and a slow disk serves several reads at once.
+        with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
+            list(pool.map(lambda job: job[0].copy_to(job[1]), jobs))
 
 
 def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> Match:

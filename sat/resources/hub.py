@@ -3,8 +3,10 @@
 Importing the client takes longer than anything else here, so it waits until a request is really needed.
 """
 
+import json
 import os
 import re
+import sys
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -45,7 +47,7 @@ class HubModel:
         self.label = f"the hub repository {name!r}" + (f" at revision {revision!r}" if revision else "")
 
     def folder(self, offline_because: str | None) -> Path:
-        """The snapshot, with every needed file in it. With all of them cached this takes one request at most."""
+        """The snapshot, with every needed file in it."""
         offline_because = offline_because or ("HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else None)
         if offline_because:
             if folder := self._cached(offline_because):
@@ -54,6 +56,8 @@ class HubModel:
         revision = self.repo.revision
         if is_commit(revision) and (files := self.repo.listed(revision)):  # a commit never changes
             return self._complete(revision, files)
+        if (commit := self.repo.commit()) and (files := self.repo.listed(commit)) and self._is_current(commit):
+            return self._complete(commit, files)
         try:
             commit, files = self._ask()
         except (NotOnHubError, HubUnreachableError) as error:
@@ -62,6 +66,24 @@ class HubModel:
             warn(f"Using the cached copy of {self.name!r}, which may be out of date; {error}.")
             return folder
         return self._complete(commit, files)
+
+    def _is_current(self, commit: str) -> bool:
+        """Whether a public repository's revision still names `commit`, learnt without importing the client.
+
+        Anything but a quick yes is left to the client. So is everything once the user may have set it up.
+        """
+        if self.token or "huggingface_hub.utils._http" in sys.modules:
+            return False
+        from http.client import HTTPException
+        from urllib.parse import quote
+        from urllib.request import urlopen
+
+        url = f"{constants.ENDPOINT}/api/models/{quote(self.name)}/revision/{quote(self.repo.revision, safe='')}"
+        try:
+            with urlopen(url, timeout=2) as answer:
+                return bool(json.load(answer)["sha"] == commit)
+        except (OSError, HTTPException, ValueError, LookupError, TypeError):
+            return False
 
     def _ask(self) -> tuple[str, list[str]]:
         """The commit that the revision names now, and its files."""

@@ -8,6 +8,7 @@ from huggingface_hub import HfApi, hf_hub_download, scan_cache_dir
 
 from sat.errors import ConfigError, DownloadError, ModelNotFoundError, SatWarning
 from sat.resources import locate
+from support import python
 
 NAME = "org/model"
 PLAIN = ["config.json", "tokenizer.json", "model.safetensors"]
@@ -178,3 +179,13 @@ def test_the_real_hub(tmp_path, files_in, monkeypatch):
     assert json.loads((folder / "config.json").read_text())["n_layer"] == 6
     assert "tokenizer.json" in files_in(folder) and "model.safetensors" not in files_in(folder)
     assert locate("distilgpt2", local_files_only=True, **options) == folder
+
+
+@pytest.mark.usefixtures("home")
+def test_a_new_process_skips_the_client_only_while_the_cache_is_current(hub):
+    program = f"import sys, sat.resources as r; print(r.locate({NAME!r}).name, 'huggingface_hub.hf_api' in sys.modules)"
+    first = hub.publish(PLAIN)
+    locate(NAME)
+    assert python("-c", program).stdout.split() == [first, "False"]
+    second = hub.publish([*PLAIN, "README.md"])
+    assert python("-c", program).stdout.split() == [second, "True"]
