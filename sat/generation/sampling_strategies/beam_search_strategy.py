@@ -1,0 +1,5 @@
+"""SwissArmyTransformer's path for this."""
+
+from sat.compat.beam_strategy import BeamSearchStrategy
+
+__all__ = ["BeamSearchStrategy"]
