@@ -116,6 +116,7 @@ class TransformerConfig(Config):
     is_gated_mlp: bool = setting(False, "add a gate projection to the MLP")
     num_experts: int = setting(1, "copies of the MLP in each layer", flag=False, low=1)
 
+    untied_head: bool = setting(False, "give the default head a matrix of its own", flag=False)
     use_bias: bool = setting(True, "biases on linear layers", flag=False)
     use_qkv_bias: bool = setting(False, "keep the QKV bias even without use_bias", flag=False)
     row_parallel_linear_final_bias: bool = setting(True, "accepted for old configs; no effect", flag=False)
@@ -201,6 +202,8 @@ def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
         wanted = f"one of {choices}" if choices else hint.__name__ if isinstance(hint, type) else str(hint)
         hint_text = did_you_mean(str(value), map(str, choices))
         raise ConfigError(f"{field.name} must be {wanted}, but it is {value!r}.{hint_text}") from None
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ConfigError(f"{field.name} must be a finite number, but it is {value!r}.")
     low, high = field.metadata.get("low"), field.metadata.get("high")
     if isinstance(value, int | float) and not (-math.inf if low is None else low) <= value <= (high or math.inf):
         bounds = f"at least {low}" if high is None else f"between {low} and {high}"

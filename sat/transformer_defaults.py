@@ -52,13 +52,13 @@ def layer_forward_default(self: Any, hidden_states: torch.Tensor, mask: torch.Te
 def attention_forward_default(
     self: Any, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any
 ) -> torch.Tensor:
-    return _layer(self, kw_args).attention.unhooked(hidden_states, mask, **kw_args)
+    return stock_part(_layer(self, kw_args), "attention").unhooked(hidden_states, mask, **kw_args)
 
 
 def cross_attention_forward_default(
     self: Any, hidden_states: torch.Tensor, cross_attention_mask: torch.Tensor, encoder_outputs: Any, **kw_args: Any
 ) -> torch.Tensor:
-    return _layer(self, kw_args).cross_attention.unhooked(
+    return stock_part(_layer(self, kw_args), "cross_attention").unhooked(
         hidden_states, cross_attention_mask, encoder_outputs, **kw_args
     )
 
@@ -66,16 +66,27 @@ def cross_attention_forward_default(
 def routing_forward_default(
     self: Any, hidden_states: torch.Tensor, **kw_args: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return _layer(self, kw_args).mlp.route_at_random(hidden_states)
+    return stock_part(_layer(self, kw_args), "mlp").route_at_random(hidden_states)
 
 
 def mlp_forward_default(self: Any, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
-    return _layer(self, kw_args).mlp.unhooked(hidden_states, expert_id)
+    return stock_part(_layer(self, kw_args), "mlp").unhooked(hidden_states, expert_id)
 
 
 def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
     """`logits` is SwissArmyTransformer's name for the hidden states that arrive here."""
     return self.transformer.project(logits, kw_args.get("parallel_output", False))
+
+
+def stock_part(layer: Any, name: str) -> Any:
+    """A layer's attention, cross attention or MLP, from inside any wrappers around it or the layer."""
+    return _inside(getattr(_inside(layer, name), name, None), "unhooked")
+
+
+def _inside(module: Any, attribute: str) -> Any:
+    if module is None or hasattr(module, attribute):
+        return module
+    return next((inner for inner in module.modules() if hasattr(inner, attribute)), None)
 
 
 def _layer(owner: Any, kw_args: dict[str, Any]) -> Any:

@@ -31,12 +31,14 @@ def tiny_args(**settings):
     return argparse.Namespace(**TINY | settings)
 
 
-def randomize(module, seed=0):
+def randomize(module, seed=0, trainable_only=False):
     """Biases and norms too: at their usual zeros and ones, many faults change nothing."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in module.named_parameters():
-            is_gain = parameter.dim() == 1 and name.endswith("weight")
+            if trainable_only and not parameter.requires_grad:
+                continue
+            is_gain = parameter.dim() == 1 and (name.endswith("weight") or "magnitude" in name)
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + is_gain)
     return module
 

@@ -78,3 +78,11 @@ def test_the_loss_compiles_whole(method):
     function = getattr(model, method)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     close(gradients(model, compiled(ids(), labels).mean()), gradients(model, function(ids(), labels).mean()))
+
+
+def test_the_loss_does_not_compile_again_for_each_length():
+    model, graphs = stacked(num_layers=1), []
+    compiled = torch.compile(model.loss, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in range(20, 26):
+        close(compiled(ids(length=length)), model.loss(ids(length=length)))
+    assert len(graphs) == 2  # the first length, and then any

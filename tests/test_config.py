@@ -76,7 +76,7 @@ def test_a_misspelt_key_gets_a_suggestion_everywhere():
         ({"num_layers": True}, "num_layers must be int"),
         ({"use_bias": "false"}, "use_bias must be bool"),
         ({"hidden_dropout": 1.5}, "between 0 and 1"),
-        ({"hidden_dropout": float("nan")}, "between 0 and 1"),
+        ({"hidden_dropout": float("nan")}, "finite"),
         ({"layernorm_order": "sandwhich"}, "Did you mean 'sandwich'"),
         ({"hidden_size": 30}, "not divisible"),
         ({"num_multi_query_heads": 3}, "must divide"),

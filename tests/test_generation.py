@@ -150,7 +150,7 @@ def test_any_stack_of_attention_hooks_is_cached_and_right(seed):
     expected = greedy(model, ids(), 12)
     model.add_mixin("watch", watch)
     assert torch.equal(model.generate(ids(), max_new_tokens=12), expected)
-    assert watch.calls[-1][:2] == (1, 20)
+    assert {(1, keys) for keys in range(10, 21)} <= {call[:2] for call in watch.calls}
 
 
 class UnmarkedRotate(Rotate):
@@ -162,6 +162,27 @@ class UnmarkedRotate(Rotate):
 class IgnoresTheMask(BaseMixin):
     def attention_fn(self, q, k, v, mask, dropout_fn, **kw_args):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+class EditsInPlace(BaseMixin):
+    @non_conflict
+    def attention_fn(self, q, k, v, mask, dropout_fn, old_impl, **kw_args):
+        v[:, 0] *= 2
+        return old_impl(q, k, v, mask, dropout_fn, **kw_args)
+
+
+class AddsFirstValues(BaseMixin):
+    @non_conflict
+    def attention_fn(self, q, k, v, mask, dropout_fn, old_impl, **kw_args):
+        return old_impl(q, k, v, mask, dropout_fn, **kw_args) + v[:, :, : q.size(2)]
+
+
+class LateWindow(BaseMixin):
+    """Wrong only once there are more than 12 keys."""
+
+    @non_conflict
+    def attention_forward(self, hidden_states, mask, old_impl, **kw_args):
+        return old_impl(hidden_states, mask.triu(-11), **kw_args)
 
 
 class Bypass(BaseMixin):
@@ -188,6 +209,9 @@ class TokenShift(BaseMixin):
     [
         (UnmarkedRotate, "@pre_cache"),
         (IgnoresTheMask, "obey the mask"),
+        (EditsInPlace, "edited in place"),
+        (AddsFirstValues, "fewer queries"),
+        (LateWindow, "LateWindow"),
         (Bypass, "Layer 0 did not write"),
         (SoftPrompt, "9 new tokens into 11 keys"),
         (TokenShift, "not cacheable"),
@@ -340,3 +364,35 @@ def test_logits_that_are_not_finite_stop_generation():
     model.transformer.final_layernorm.bias.data[0] = torch.nan
     with pytest.raises(InputError, match="not finite"):
         model.generate(ids())
+
+
+def test_a_stream_that_turns_out_wrong_says_so():
+    model = tiny()
+    model.add_mixin("window", LateWindow())
+    with pytest.warns(SatWarning), pytest.raises(CacheError, match="use_cache=False"):
+        list(model.stream(ids(), max_new_tokens=10))
+
+
+def test_a_keyword_as_long_as_the_beam_is_not_taken_for_rows():
+    class Gains(BaseMixin):
+        @non_conflict
+        def mlp_forward(self, hidden_states, old_impl, gains, **kw_args):
+            return old_impl(hidden_states, **kw_args) * gains[kw_args["layer_id"]]
+
+    model = tiny()
+    model.add_mixin("gains", Gains())
+    assert torch.equal(
+        *(
+            model.generate(ids(1), num_beams=2, gains=gains, max_new_tokens=9)
+            for gains in ([0.0, 3.0], torch.tensor([0.0, 3.0]))
+        )
+    )
+
+
+def test_a_stream_follows_a_change_of_mode():
+    model = tiny(hidden_dropout=0.5)
+    stream, steps = model.stream(ids(), max_new_tokens=4), []
+    for training in (True, False, True, False):
+        steps.append(model.train(training) and next(stream))
+        assert model.transformer.training is training
+    assert torch.equal(torch.stack(steps, 1), greedy(model, ids(), 4)[:, 9:])

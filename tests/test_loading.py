@@ -91,6 +91,7 @@ def test_hugging_face_folders_give_transformers_logits(tmp_path, layout, setting
         ({"n_positions": 50}, r"wpe.weight\) is \[48, 32\], not \[50, 32\]"),
         ({"n_layer": 10**9}, "holds only 28 tensors"),
         ({"tie_word_embeddings": False}, "lacks 1 .*lm_head.weight"),
+        ({"max_position_embeddings": 50}, r"not \[50, 32\]"),
     ],
 )
 def test_a_config_that_does_not_describe_the_weights_is_refused_by_name(hf, change, message):
@@ -332,3 +333,45 @@ def test_a_refused_load_checkpoint_changes_no_weight(original):
 
 def test_a_name_in_sat_home_is_found(saved):
     same_weights(load("ckpt", home_path=saved.parent), tiny())
+
+
+def test_a_setting_that_no_shape_would_betray_is_never_defaulted_in_silence(original):
+    path = original / "model_config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps({key: value for key, value in config.items() if key != "num_attention_heads"}))
+    with pytest.raises(ConfigError, match="does not set 'num_attention_heads'"):
+        load(original)
+    path.write_text(json.dumps({key: value for key, value in config.items() if key != "layernorm_order"}))
+    with pytest.warns(SatWarning, match="does not set 'layernorm_order'"):
+        load(original)
+    with pytest.warns(SatWarning, match="saved with num_attention_heads=4"):
+        load_checkpoint(tiny(num_attention_heads=2), argparse.Namespace(load=original))
+
+
+def test_overwriting_the_rotary_base_changes_the_frequencies(tmp_path):
+    tiny(is_rotary_emb=True).save_pretrained(tmp_path)
+    same_weights(load(tmp_path, overwrite_args={"rotary_base": 50}), tiny(is_rotary_emb=True, rotary_base=50))
+    edit_json(tmp_path / "model_config.json", rotary_base=50)
+    with pytest.warns(SatWarning, match="differ from its rotary_base"):
+        load(tmp_path)
+
+
+def test_untying_copies_the_embedding(hf, tmp_path):
+    convert_checkpoint(hf, tmp_path / "ours")
+    edit_json(tmp_path / "ours/model_config.json", tie_word_embeddings=False, eos_token_id=7)
+    convert_checkpoint(tmp_path / "ours", tmp_path / "back", format="hf")
+    for model in (
+        load(hf, overwrite_args={"tie_word_embeddings": False}),
+        load(tmp_path / "ours"),
+        load(tmp_path / "back"),
+    ):
+        assert model.get_mixin("gpt2-final").lm_head.weight is not model.transformer.word_embeddings.weight
+        close(model(ids())[0], tiny_hf()(ids()).logits)
+    assert model.config.eos_token_id == 7
+    with pytest.raises(ConfigError, match="Did you mean 'num_layers'"):
+        load(hf, overwrite_args={"n_layer": 1})
+
+
+def test_shards_beside_their_config_load(original):
+    (original / "1/mp_rank_00_model_states.pt").rename(original / "mp_rank_00_model_states.pt")
+    same_weights(load(original), tiny())

@@ -153,3 +153,15 @@ def test_half_precision_stays_near_fp32(autocast):
 def test_bad_labels_are_explained(build, labels, message):
     with pytest.raises(InputError, match=message):
         build().loss(ids(), labels)
+
+
+def test_a_four_dimensional_padding_mask_keeps_the_loss_causal():
+    mask = torch.tensor([[1] * 6 + [0] * 3, [1] * 9])
+    close(tiny().loss(ids(), attention_mask=mask[:, None, None]), tiny().loss(ids(), attention_mask=mask))
+
+
+def test_rows_added_to_the_head_count():
+    model = tiny()
+    head = model.get_mixin("gpt2-final").lm_head
+    head.weight = torch.nn.Parameter(torch.cat([head.weight, torch.randn(20, 32)]))
+    close(model.loss(ids()), plain_loss(model(ids())[0], ids()))

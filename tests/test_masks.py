@@ -126,3 +126,21 @@ def test_a_cross_attention_mask_may_be_padding():
     )
     with pytest.raises(InputError, match="could be"):
         model(ids(length=2), encoder_outputs=encoder, cross_attention_mask=torch.eye(2, 5))
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_sat_style_mask_covers_the_positions_that_a_hook_adds(batch):
+    class SoftPrompt(BaseMixin):
+        def word_embedding_forward(self, input_ids, **kw_args):
+            return torch.nn.functional.pad(self.transformer.word_embeddings(input_ids), (0, 0, 4, 0), value=0.3)
+
+    model = tiny()
+    model.add_mixin("soft", SoftPrompt())
+    close(model(ids(batch, 5), POSITIONS, CAUSAL[0, 0])[0], model(ids(batch, 5), POSITIONS, -1)[0])
+    with pytest.raises(InputError, match="could be"):
+        model(ids(9, 5), POSITIONS, CAUSAL[0, 0])
+
+
+def test_a_misspelt_keyword_gets_a_suggestion():
+    with pytest.warns(SatWarning, match="Did you mean 'labels'"):
+        tiny().loss(ids(), label=ids())

@@ -154,3 +154,25 @@ def test_mistakes_are_explained(action, message):
         action(model)
     close(model(ids())[0], tiny()(ids())[0])
     assert all(p.requires_grad for p in model.parameters())
+
+
+@pytest.mark.parametrize("path", ["transformer.layers.*", "transformer.layers.*.mlp", "*.attention"])
+def test_a_wrapped_layer_or_sublayer_still_takes_hooks(path):
+    model, plain = tiny(), tiny()
+    model.add_mixin("edit", Editing(path))
+    model.get_mixin("edit").shift.data.zero_()
+    for layer in plain.transformer.layers:
+        target = layer if path.endswith("*") else getattr(layer, path.rpartition(".")[2])
+        target.register_forward_hook(lambda module, args, output: 2 * output)
+    assert sum(isinstance(module, Doubled) for module in model.modules()) == 2
+    close(model(ids())[0], plain(ids())[0])
+
+
+def test_modules_made_in_attach_take_the_models_type():
+    class Extra(BaseMixin):
+        def attach(self, edit):
+            edit.wrap("*.final_layernorm", lambda norm: nn.Sequential(norm, nn.Linear(32, 32)))
+
+    model = tiny().bfloat16()
+    model.add_mixin("extra", Extra())
+    assert model(ids())[0].dtype == torch.bfloat16

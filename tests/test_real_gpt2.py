@@ -1,5 +1,6 @@
 """The published GPT-2 against transformers."""
 
+import json
 import shutil
 
 import pytest
@@ -94,4 +95,22 @@ def test_one_to_four_to_three_to_one_is_bit_exact(ours, gpt2_folder, scratch):
     close(load_file(scratch / "hf/model.safetensors"), expected, 0)
     assert AutoModel.from_pretrained(scratch / "3")[0].generate(TEXTS, max_new_tokens=5) == ours.generate(
         TEXTS, max_new_tokens=5
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "settings"),
+    [
+        (["vocab.json", "merges.txt"], {"add_bos_token": True}),
+        (["tokenizer.json"], {"add_prefix_space": True, "pad_token": "<pad>"}),
+    ],
+)
+def test_the_tokenizers_settings_count_as_in_transformers(gpt2_folder, tmp_path, files, settings):
+    from transformers import AutoTokenizer
+
+    for name in [*files, "config.json"]:
+        shutil.copy(gpt2_folder / name, tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert Tokenizer.from_folder(tmp_path).encode("a b<pad>") == AutoTokenizer.from_pretrained(tmp_path).encode(
+        "a b<pad>"
     )

@@ -175,7 +175,8 @@ def test_tensors_that_nothing_explains_are_never_guessed(tmp_path, with_mixin):
 
 
 def test_shards_that_are_taken_for_copies_are_caught(tmp_path, with_mixin):
-    split(tmp_path / "whole", tmp_path / "split", 2, format="pt")
+    with pytest.warns(SatWarning, match="would not restore the mixin 'own'"):
+        split(tmp_path / "whole", tmp_path / "split", 2, format="pt")
     (tmp_path / "split/1/manifest.json").unlink()
     with pytest.raises(CheckpointError, match=r"mixins.own.* should be the same in every shard"):
         split(tmp_path / "split", tmp_path / "merged", 1, replicate=["mixins.own.*"])
@@ -201,3 +202,16 @@ def test_an_unknown_class_is_split_by_its_names_and_keeps_its_files(tmp_path):
     edit_json(tmp_path / "whole/model_config.json", num_multi_query_heads=2)
     with pytest.raises(CheckpointError, match=r"query_key_value.weight has shape \[96, 32\]"):
         split(tmp_path / "whole", tmp_path / "wrong", 2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"*.query_key_value.*": {"dim": 0}}, "known to be"),
+        ({"*.slopes": {"dim": 1}, "mixins.own.*": None}, "different specs"),
+    ],
+)
+def test_a_glob_cannot_override_a_better_spec(tmp_path, with_mixin, spec, message):
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    with pytest.raises(CheckpointError, match=message):
+        split(tmp_path / "whole", tmp_path / "split", 2, spec_file=tmp_path / "spec.json")

@@ -13,7 +13,9 @@ from torch import nn
 
 from sat import AutoModel, BaseMixin, BaseModel, TransformerConfig, non_conflict
 from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatWarning
-from sat.model import GPT2Model, codec
+from sat.model import GPT2Model, codec, convert_checkpoint
+from sat.model.convert import skeleton
+from sat.model.loading import open_stored
 from sat.ops import RMSNorm
 from sat.training.model_io import save_checkpoint
 from support import (
@@ -296,3 +298,100 @@ def test_a_save_killed_at_any_step_leaves_the_old_or_the_new(tmp_path, existed):
         tiny().save_pretrained(folder, overwrite=True)
         assert not list(folder.parent.rglob(".sat*"))
     assert outcomes == sorted(outcomes) and outcomes.count(False) > 5 and outcomes.count(True) > 1
+
+
+def test_other_iterations_and_other_files_outlive_a_save_of_another_model(tmp_path):
+    args = argparse.Namespace(save=tmp_path)
+    save_checkpoint(1, tiny(), None, None, args)
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "2").mkdir()
+    (tmp_path / "2/eval.json").write_text("mine")
+    save_checkpoint(2, tiny(num_attention_heads=2), None, None, args)
+    assert AutoModel.from_pretrained(tmp_path)[0].tokenizer is not None
+    convert_checkpoint(tmp_path, tmp_path, model_parallel_size=2, overwrite=True)
+    convert_checkpoint(tmp_path, tmp_path, format="hf", overwrite=True)
+    for folder, heads in [("1", 4), ("2", 2), (".", 2)]:
+        close(AutoModel.from_pretrained(tmp_path / folder)[0](ids())[0], tiny(num_attention_heads=heads)(ids())[0])
+    before = tree(tmp_path)
+    with pytest.raises(DestinationExistsError, match="holds a Hugging Face model"):
+        save_checkpoint(3, tiny(), None, None, args)
+    assert tree(tmp_path) == before and before["2/eval.json"] == b"mine"
+
+
+class FromWeights(BaseMixin):
+    def __init__(self, options):
+        super().__init__()
+        self.extra = options.pop("extra", 0)
+
+    def attach(self, edit):
+        self.scale = self.transformer.word_embeddings.weight.std().item()
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) * (self.scale + self.extra)
+
+
+class TakesAnything(GPT2Model):
+    def __init__(self, *args, **kwargs):
+        super().__init__(args[0], **kwargs)
+        self.rates = [rate.item() for rate in torch.linspace(0, 1, 2)]  # impossible on the meta device
+        self.add_mixin("steer", Steer(args[1], 0))
+
+    @classmethod
+    def add_model_specific_args(cls, parser):
+        parser.add_argument("--hidden-sizes", default=[1])
+        parser.add_argument("--table-path")
+        return parser
+
+
+def test_recipes_hold_what_the_constructors_were_given_and_see_real_weights(tmp_path):
+    model = randomize(TakesAnything(tiny_args(hidden_sizes=[2]), 0.7))
+    model.add_mixin("derived", FromWeights({"extra": 2}))
+    round_trip(model, tmp_path)
+    assert skeleton(open_stored(tmp_path)).hook_origins == model.hook_origins
+
+
+def test_a_file_that_the_config_names_travels_with_it(tmp_path):
+    TakesAnything(tiny_args(table_path="table.txt"), 0.7).save_pretrained(tmp_path / "a")
+    (tmp_path / "a/table.txt").write_text("table")
+    AutoModel.from_pretrained(tmp_path / "a")[0].save_pretrained(tmp_path / "b")
+    assert AutoModel.from_pretrained(tmp_path / "b")[1].table_path == str(tmp_path / "b/table.txt")
+    assert (tmp_path / "b/table.txt").read_text() == "table"
+
+
+@pytest.mark.parametrize("format", ["safetensors", "hf"])
+def test_a_resized_table_and_cut_layers_are_saved_as_they_are(tmp_path, format):
+    model = tiny(tie_word_embeddings=True, num_layers=3)
+    model.transformer.word_embeddings.weight.data = torch.randn(100, 32)
+    del model.transformer.layers[1]
+    config = round_trip(model, tmp_path, format).config
+    assert (config.vocab_size, config.num_layers) == (100, 2)
+
+
+def test_changes_that_a_checkpoint_cannot_hold_are_reported(tmp_path):
+    class Nesting(BaseMixin):
+        def __init__(self):
+            super().__init__()
+            self.inner = BaseModel(tiny_args())
+            self.inner.add_mixin("early", BaseMixin())
+
+    model = tiny()
+    model.transformer.layers[0].mlp.activation_func = torch.relu
+    with pytest.raises(CheckpointError, match="activation_func was replaced"):
+        model.save_pretrained(tmp_path, "hf")
+    model.add_mixin("nest", Nesting())
+    model.get_mixin("nest").inner.add_mixin("late", BaseMixin())
+    with pytest.warns(SatWarning, match=r"record that the mixin 'late' was added to mixins.nest.inner, an MLP's"):
+        model.save_pretrained(tmp_path / "a")
+    tiny(hidden_act="relu").save_pretrained(tmp_path / "b")
+    with pytest.warns(SatWarning, match="would not restore hidden_act"):
+        convert_checkpoint(tmp_path / "b", tmp_path / "c", format="pt")
+
+
+def test_auto_keeps_each_type_and_a_cast_never_overflows(tmp_path):
+    model = tiny().bfloat16()
+    model.transformer.final_layernorm.float().weight.data[0] = 1e5
+    model.save_pretrained(tmp_path / "a")
+    same_weights(AutoModel.from_pretrained(tmp_path / "a", dtype="auto")[0], model)
+    with pytest.raises(CheckpointError, match="does not fit float16"):
+        convert_checkpoint(tmp_path / "a", tmp_path / "b", dtype="float16")

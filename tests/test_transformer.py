@@ -336,3 +336,20 @@ def test_interleaved_and_partial_rotary_are_a_permutation_of_the_plain_kind():
 def test_bad_inputs_are_explained(call, message):
     with pytest.raises(InputError, match=message):
         call(tiny())
+
+
+def test_a_forward_copied_from_sat_keeps_its_hooks_and_the_cache():
+    class Copied(BaseModel):
+        def forward(self, *args, **kwargs):
+            self.transformer.hooks.clear()
+            self.transformer.hooks.update(self.hooks)
+            return self.transformer(*args, **kwargs)
+
+    class Direct(BaseModel):
+        def forward(self, input_ids, position_ids=None, attention_mask=None, **kwargs):
+            return self.transformer(input_ids, position_ids, attention_mask.float(), **kwargs)
+
+    expected = tiny(BaseModel).generate(ids(), max_new_tokens=5)
+    for model in (tiny(Copied), tiny(Direct)):
+        BaseModel(tiny_args(), transformer=model.transformer).add_mixin("scale", Scale(-3.0))
+        assert torch.equal(model.generate(ids(), max_new_tokens=5), expected)

@@ -30,15 +30,21 @@ class SatFolder:
     iteration: str | None = None
 
     @cached_property
+    def config_file(self) -> Path:
+        """An iteration's own config, if a later save changed the shared one."""
+        own = self.place / SAT_CONFIG if self.has_weights else None
+        return own if own is not None and own.is_file() else self.root / SAT_CONFIG
+
+    @cached_property
     def config(self) -> dict[str, Any]:
-        if not (self.root / SAT_CONFIG).is_file():
+        if not self.config_file.is_file():
             raise CheckpointError(f"{self.root} has weights but no {SAT_CONFIG}. Copy that file from the same run.")
-        return read_json(self.root / SAT_CONFIG)
+        return read_json(self.config_file)
 
     @cached_property
     def tag(self) -> str:
         """The name of the folder of shards."""
-        tags, latest = _tags(self.root), self.root / LATEST
+        tags, latest = iteration_names(self.root), self.root / LATEST
         options = f"It has {listing(tags)}." if tags else "It has no folder with mp_rank_NN_model_states files."
         tag = self.iteration
         if tag is None and latest.is_file():
@@ -46,7 +52,7 @@ class SatFolder:
             tag = next((known for known in tags if known.lower() == tag.lower()), tag) if tag not in tags else tag
         elif tag is None and len(tags) == 1:
             tag = tags[0]
-        if tag in tags:
+        if tag in tags or (tag == "." and shard_names(self.root)):
             return tag
         if tag is None:
             cause = f"{self.root} has no `latest` file to say which iteration to load."
@@ -54,12 +60,12 @@ class SatFolder:
             cause = f"{latest} names the iteration {tag[:80]!r}, which {self.root} does not have."
         else:
             cause = f"{self.root} has no iteration {tag!r}."
-        fix = " Pass specific_iteration=, or the path of the iteration's folder." if tags else ""
+        fix = " Pass specific_iteration= (--iteration), or the path of the iteration's folder." if tags else ""
         raise CheckpointError(f"{cause} {options}{fix}")
 
     @property
     def has_weights(self) -> bool:
-        return bool(_tags(self.root))
+        return bool(iteration_names(self.root) or shard_names(self.root))
 
     @property
     def place(self) -> Path:
@@ -72,12 +78,12 @@ class SatFolder:
 
     @cached_property
     def shard_files(self) -> list[Path]:
-        found = {path.name for path in self.place.iterdir() if _SHARD.fullmatch(path.name)}
+        found = set(shard_names(self.place))
         if self.manifest is not None:
             size, kind, told_by = self.manifest.model_parallel_size, self.manifest.weights_format, FILE_NAME
         elif not any(name.endswith(".pt") for name in found):
             raise CheckpointError(f"{self.place / FILE_NAME} is missing. Copy it from where the shards came from.")
-        elif (self.root / SAT_CONFIG).is_file():
+        elif self.config_file.is_file():
             size, kind, told_by = self.config.get("model_parallel_size", 1), "pt", SAT_CONFIG
         else:
             size, kind, told_by = len(found), "pt", "the number of files"
@@ -104,9 +110,13 @@ class HuggingFaceFolder:
 
     root: Path
 
+    @property
+    def config_file(self) -> Path:
+        return self.root / HF_CONFIG
+
     @cached_property
     def config(self) -> dict[str, Any]:
-        config, generation = read_json(self.root / HF_CONFIG), self.root / "generation_config.json"
+        config, generation = read_json(self.config_file), self.root / "generation_config.json"
         if generation.is_file():  # transformers generates with these, not with those of config.json
             tokens = read_json(generation)
             config |= {key: tokens[key] for key in ("eos_token_id", "pad_token_id") if tokens.get(key) is not None}
@@ -136,17 +146,17 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
     """`path` is a checkpoint, or the folder of one of its iterations."""
     finish_interrupted_commit(path)
     tag = None if iteration is None else str(iteration)
-    if _has_shards(path):
+    if shard_names(path):
         path = path.resolve()
         if tag not in (None, path.name):
             raise CheckpointError(f"{path} is iteration {path.name}, but {tag} was asked for. Pass {path.parent}.")
-        if (path / SAT_CONFIG).is_file() and not (path.parent / SAT_CONFIG).is_file():
-            raise CheckpointError(
-                f"The mp_rank files in {path} belong in a folder named for the iteration: {path / '1'}."
-            )
+        if (path / SAT_CONFIG).is_file() and not any(
+            (path.parent / name).is_file() for name in (SAT_CONFIG, HF_CONFIG)
+        ):
+            return SatFolder(path, ".")  # the shards lie beside their config
         return SatFolder(path.parent, path.name)
     is_sat, is_hf = ((path / name).is_file() for name in (SAT_CONFIG, HF_CONFIG))
-    if (is_sat and _tags(path)) or (not is_hf and (is_sat or _tags(path))):
+    if (is_sat and iteration_names(path)) or (not is_hf and (is_sat or iteration_names(path))):
         return SatFolder(path, tag)
     if is_hf:
         if tag is not None:
@@ -163,15 +173,15 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
     raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
 
 
-def _has_shards(folder: Path) -> bool:
+def shard_names(folder: Path) -> list[str]:
     try:
-        return any(_SHARD.fullmatch(path.name) for path in folder.iterdir())
+        return [path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)]
     except (NotADirectoryError, PermissionError, FileNotFoundError):
-        return False
+        return []
 
 
-def _tags(root: Path) -> list[str]:
-    names = [child.name for child in root.iterdir() if not child.name.startswith(".") and _has_shards(child)]
+def iteration_names(root: Path) -> list[str]:
+    names = [child.name for child in root.iterdir() if not child.name.startswith(".") and shard_names(child)]
     return sorted(names, key=lambda name: (len(name), name))
 
 

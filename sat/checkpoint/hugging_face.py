@@ -39,6 +39,8 @@ class Field:
     values: Mapping[str, str] | None = None
     #: Our field to export when `ours` is None.
     fallback: str | None = None
+    #: Another name that transformers takes for it, and prefers.
+    alias: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,7 @@ class HuggingFaceFormat:
         refused += [key for key, value in self.fixed.items() if theirs.get(key, value) != value]
         ours = {}
         for entry in self.fields:
-            # transformers also takes its common names, such as hidden_size for n_embd.
-            value = theirs.get(entry.theirs, theirs.get(entry.ours, entry.default))
+            value = theirs.get(entry.alias or entry.theirs, theirs.get(entry.theirs, entry.default))
             if entry.values is not None and not (isinstance(value, str) and value in entry.values):
                 refused.append(entry.theirs)
             else:

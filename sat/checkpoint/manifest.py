@@ -60,18 +60,19 @@ def parse_spec(content: Any, place: str) -> ShardSpec:
         raise CheckpointError(f'{place} is not a shard spec such as {{"dim": 0, "segments": [64]}}: {error}') from None
 
 
-def _is_recipe(recipe: Any, keys: tuple[str, ...]) -> bool:
+def is_recipe(recipe: Any, keys: tuple[str, ...] = ("name", "class", "module")) -> bool:
+    kinds = {"kwargs": dict, "unrecorded": dict, "args": list, "replaces": list, "settings": list}
     return (
         isinstance(recipe, dict)
         and all(isinstance(recipe.get(key), str) for key in keys)
-        and isinstance(recipe.get("kwargs", {}), dict)
-        and isinstance(recipe.get("args", []), list)
+        and all(isinstance(recipe.get(key, kind()), kind) for key, kind in kinds.items())
+        and all(isinstance(name, str) for name in (*recipe.get("replaces", ()), *recipe.get("settings", ())))
     )
 
 
 _SOUND: dict[str, Any] = {
-    "model": lambda recipe: _is_recipe(recipe, ()),
-    "mixins": lambda recipes: all(_is_recipe(recipe, ("name", "class", "module")) for recipe in recipes),
+    "model": lambda recipe: is_recipe(recipe, ()),
+    "mixins": lambda recipes: all(map(is_recipe, recipes)),
     "removed_mixins": lambda names: all(isinstance(name, str) for name in names),
     "undescribed": lambda names: all(isinstance(name, str) for name in names),
     "ties": lambda ties: all(isinstance(name, str) and name not in ties for name in ties.values()),

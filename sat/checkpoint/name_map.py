@@ -66,7 +66,7 @@ class NameMap:
         """Their tensors, and those of our names that no rule covers."""
         result, uncovered = {}, []
         for name, tensor in tensors.items():
-            found = self._rule_for(name)
+            found = self.rule_for(name)
             if found is None:
                 uncovered.append(name)
             else:
@@ -74,10 +74,10 @@ class NameMap:
         return result, uncovered
 
     def their_name(self, ours: str) -> str | None:
-        found = self._rule_for(ours)
+        found = self.rule_for(ours)
         return found[1] if found else None
 
-    def _rule_for(self, ours: str) -> tuple[Rename, str] | None:
+    def rule_for(self, ours: str) -> tuple[Rename, str] | None:
         for rule in self.rules:
             if (slots := _match(rule.ours, ours)) is not None:
                 return rule.operation, rule.operation.theirs.format(**slots)

@@ -46,13 +46,19 @@ def specs_by_name(names: Iterable[str], config: TransformerConfig, model_class: 
 def specs_from_file(path: Path, shard: TensorSource, world: int) -> dict[str, ShardSpec | None]:
     """Read a JSON object from globs to specs, or to null for whole. A spec with no segments has one."""
     specs: dict[str, ShardSpec | None] = {}
+    if not path.is_file():
+        raise CheckpointError(f"There is no spec file {path}.")
     for pattern, content in read_json(path).items():
         for name in matching(pattern, shard, str(path)):
-            specs[name] = (
+            spec = (
                 None
                 if content is None
                 else parse_spec(_completed(content, shard[name].shape, world), f"{path}: {pattern}")
             )
+            if specs.setdefault(name, spec) != spec:
+                raise CheckpointError(
+                    f"{path}: {pattern!r} and an earlier glob give {name} different specs. Narrow one."
+                )
     return specs
 
 

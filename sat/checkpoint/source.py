@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from sat.errors import CheckpointError
+
 #: A range, with a start and a stop, in each dimension.
 Box = tuple[slice, ...]
 
@@ -61,7 +63,14 @@ class LazyTensor:
         return self is other or all(torch.equal(raw(self.fetch(box)), raw(other.fetch(box))) for box in self.blocks())
 
     def cast(self, dtype: torch.dtype) -> "LazyTensor":
-        return LazyTensor(self.shape, dtype, lambda box: self.fetch(box).to(dtype))
+        def fetch(box: Box) -> torch.Tensor:
+            block = self.fetch(box)
+            result = block.to(dtype)
+            if dtype is torch.float16 and not torch.equal(result.isinf(), block.isinf()):
+                raise CheckpointError(f"A weight of {float(block.abs().max()):g} does not fit float16. Use bfloat16.")
+            return result
+
+        return LazyTensor(self.shape, dtype, fetch)
 
     def transposed(self) -> "LazyTensor":
         """With two dimensions, those swapped; otherwise the same."""

@@ -33,11 +33,12 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(
-    destination: Path, overwrite: bool = False, outdated: Callable[[Path], Iterable[str]] = lambda folder: ()
+    destination: Path, overwrite: bool = False, outdated: Callable[[Path, Path], Iterable[str]] = lambda *_: ()
 ) -> Iterator[Path]:
     """Yield an empty folder whose content goes to `destination` if the block ends well.
 
-    `outdated` names the entries of an existing destination that must go although nothing replaces them.
+    Files replace those at the same paths. Given the destination and the finished stage, `outdated` names the further
+    files that must go.
     """
     from filelock import FileLock
 
@@ -54,10 +55,11 @@ def staged(
     try:
         with FileLock(stage / "lock"):
             yield stage / "new"
+            doomed = {*outdated(destination, stage / "new"), *_files(stage / "new")} if existed else set()
             _flush(stage / "new")
         check_destination(destination, overwrite)
         if existed:
-            doomed = {*outdated(destination), *os.listdir(stage / "new")}
+            _check_paths(destination, doomed)
             (stage / "outdated.json").write_text(json.dumps({"version": 1, "names": sorted(doomed)}))
             _sync(stage / "outdated.json")
             stage.rename(destination / _COMMIT)
@@ -93,12 +95,34 @@ def _roll_forward(folder: Path, journal: Path) -> None:
     if any(path.is_symlink() for path in (journal, old, new)):
         raise CheckpointError(f"{journal} was not written by sat. Remove it.")
     if record.exists():
+        names = json.loads(record.read_text())["names"]
+        _check_paths(folder, names)
         old.mkdir(exist_ok=True)
-        for name in set(json.loads(record.read_text())["names"]) & set(os.listdir(folder)):
-            (folder / name).rename(old / name)
+        for name in names:
+            if os.path.lexists(folder / name):
+                (folder / name).rename(old / uuid.uuid4().hex)
         record.unlink()
-    for name in os.listdir(new) if new.is_dir() else ():
+    _check_paths(folder, _files(new))
+    for name in _files(new):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (new / name).rename(folder / name)
+
+
+def _files(folder: Path) -> list[str]:
+    return [Path(home, name).relative_to(folder).as_posix() for home, _, names in os.walk(folder) for name in names]
+
+
+def _check_paths(folder: Path, names: Iterable[str]) -> None:
+    """Each name must be the place of a file, under real folders, inside `folder`."""
+    for name in names:
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise CheckpointError(f"{folder / _COMMIT} names {name!r}, which is outside the folder. Remove it.")
+        parents = [folder / parent for parent in Path(name).parents[:-1]]
+        blocking = [path for path in parents if path.is_symlink() or path.is_file()]
+        if blocking or (folder / name).is_dir():
+            raise DestinationExistsError(
+                f"{[*blocking, folder / name][0]} is in the way of {name}. Move it, or choose another folder."
+            )
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:

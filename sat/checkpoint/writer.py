@@ -1,13 +1,16 @@
 """Writes whole tensors as a checkpoint of any shard count, one block of one tensor at a time."""
 
 import dataclasses
+import filecmp
 import re
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, shard_name
+from sat.checkpoint import manifest as manifest_file
+from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, iteration_names, shard_name, shard_names
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import check_splittable, shard_of
 from sat.checkpoint.safetensors_io import write_safetensors
@@ -18,6 +21,12 @@ from sat.sharding import ShardSpec
 from sat.textfiles import write_json
 
 FORMATS = ("safetensors", "pt", "hf")
+#: Our config fields that SwissArmyTransformer would ignore, with the values that it computes by.
+_FIXED_IN_ORIGINAL: dict[str, tuple[Any, ...]] = {
+    "hidden_act": (None, "gelu_tanh"),
+    "rotary_base": (10000,),
+    "untied_head": (False,),
+}
 _HF_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 
 
@@ -96,10 +105,34 @@ def reporting(tensors: TensorSource, advance: Callable[[int], Any]) -> dict[str,
     return {name: watchers[id(tensor)] for name, tensor in tensors.items()}
 
 
-def checkpoint_entries(folder: Path) -> list[str]:
-    """The entries of an old checkpoint that, left beside a new one, could be loaded in its place."""
-    names = {path.name for path in folder.iterdir()}
-    entries = [name for name in names if _HF_WEIGHTS.fullmatch(name)]
-    if entries and HF_CONFIG in names:
-        return [*entries, HF_CONFIG, "generation_config.json", SAT_CONFIG, LATEST]
-    return [SAT_CONFIG, LATEST, "generation_config.json"] if SAT_CONFIG in names else []
+def hugging_face_weights(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if _HF_WEIGHTS.fullmatch(path.name))
+
+
+def make_way(folder: Path, stage: Path, companions: Iterable[str] = ()) -> list[str]:
+    """The files of an old checkpoint that would be loaded with, or in place of, the staged one.
+
+    Other iterations stay. If the config that they share is about to change, each gets its own copy of it.
+    """
+    shared, new, outdated = folder / SAT_CONFIG, stage / SAT_CONFIG, []
+    for tag in iteration_names(folder):
+        if (stage / tag).is_dir():
+            outdated += [f"{tag}/{name}" for name in (*shard_names(folder / tag), SAT_CONFIG, manifest_file.FILE_NAME)]
+        elif (
+            shared.is_file()
+            and not (folder / tag / SAT_CONFIG).exists()
+            and not (new.is_file() and filecmp.cmp(shared, new, False))
+        ):
+            (stage / tag).mkdir()
+            shutil.copyfile(shared, stage / tag / SAT_CONFIG)
+    if (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
+        outdated += [*hugging_face_weights(folder), HF_CONFIG, *companions]
+    return outdated + ([SAT_CONFIG, LATEST, *companions] if shared.is_file() else [])
+
+
+def lost_on_original(checkpoint: Checkpoint) -> list[str]:
+    """What SwissArmyTransformer would ignore in this checkpoint, and so compute other results."""
+    settings = [
+        key for key, values in _FIXED_IN_ORIGINAL.items() if checkpoint.config.get(key, values[0]) not in values
+    ]
+    return [*settings, *(f"{key}=" for key in checkpoint.manifest.model.get("kwargs", ()))]

@@ -1,8 +1,10 @@
 """`sat-split-mp` and `sat export`."""
 
 import argparse
+from pathlib import Path
 
 from sat.cli.options import Command, add_source, location, size_text
+from sat.errors import InputError, listing
 
 
 def _add_shared(parser: argparse.ArgumentParser, source: str) -> None:
@@ -25,9 +27,44 @@ def _add_split(parser: argparse.ArgumentParser) -> None:
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
     _add_shared(parser, "MODEL")
-    formats = "hf for transformers (default), pt for SwissArmyTransformer, or our own safetensors"
-    parser.add_argument("--format", choices=["hf", "pt", "safetensors"], default="hf", help=formats)
+    formats = "hf for transformers (default), peft for the LoRA alone, pt for SwissArmyTransformer, or safetensors"
+    parser.add_argument("--format", choices=["hf", "peft", "pt", "safetensors"], default="hf", help=formats)
+    parser.add_argument("--merge-lora", action="store_true", help="fold each LoRA into the weights first")
+    parser.add_argument("--mixin", metavar="NAME", help="for peft: which LoRA, if there are several")
+    parser.add_argument("--without", action="append", default=[], metavar="NAME", help="leave this mixin out")
     parser.set_defaults(mp=1)
+
+
+def _export(args: argparse.Namespace) -> None:
+    if args.mixin and args.format != "peft":
+        raise InputError("--mixin goes with --format peft.")
+    if not (args.merge_lora or args.without or args.format == "peft"):
+        return _run(args)
+    if args.dry_run or args.spec or args.replicate or (args.merge_lora and args.format == "peft"):
+        raise InputError(
+            "--merge-lora, --without and --format peft load the model, so they take no --dry-run, "
+            "--spec or --replicate; and a merged LoRA leaves no adapter."
+        )
+    from sat.checkpoint.staging import check_destination
+    from sat.model.auto import AutoModel
+    from sat.model.mixins import LoraMixin
+
+    check_destination(Path(args.destination).expanduser(), args.overwrite)
+    options = {"dtype": args.dtype or "auto", "mixins": dict.fromkeys(args.without), **location(args)}
+    model, _ = AutoModel.from_pretrained(args.model, specific_iteration=args.iteration, **options)
+    loras = [name for name, mixin in model.mixins.items() if isinstance(mixin, LoraMixin)]
+    if (args.merge_lora and not loras) or (args.format == "peft" and not args.mixin and len(loras) != 1):
+        raise InputError(
+            f"{args.model} has {len(loras)} LoRA mixins."
+            + (f" Choose one with --mixin: {listing(loras)}." if loras else "")
+        )
+    if args.format == "peft":
+        model.save_mixin(args.mixin or loras[0], args.destination, "peft", overwrite=args.overwrite)
+    else:
+        for name in loras if args.merge_lora else ():
+            model.get_mixin(name).merge_lora()
+        model.save_pretrained(args.destination, args.format, overwrite=args.overwrite)
+    print(f"Wrote {args.destination}, as {args.format}.")
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -60,8 +97,8 @@ SPLIT = Command(
     _run,
 )
 EXPORT = Command(
-    "Write a checkpoint, whole, for transformers or SwissArmyTransformer.",
-    "examples:\n  sat export runs/first first-hf\n  sat export gpt2 gpt2-sat --format pt",
+    "Write a checkpoint, whole, for transformers, PEFT or SwissArmyTransformer.",
+    "examples:\n  sat export runs/first first-hf --merge-lora\n  sat export gpt2 gpt2-sat --format pt",
     _add_export,
-    _run,
+    _export,
 )

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sat.compat.strategies import BaseStrategy, ConstrainedStrategy, Mems, Strategy, check_number, ruled_out
 from sat.errors import InputError, listing, warn
-from sat.generation.decoder import _close
+from sat.generation.decoder import logits_agree
 from sat.model import routes
 from sat.model.base_model import BaseModel
 from sat.model.binding import unmarked_behind_cache
@@ -317,7 +317,7 @@ class _Passes:
         expected, doubtful, self._doubtful = self._uncached(tokens), self._doubtful, []
         try:
             logits, mems = self._cached(tokens, start, mems)
-            if not self._caching or _close(logits, expected):
+            if not self._caching or logits_agree(logits, expected):
                 return logits, mems
         except torch.OutOfMemoryError:
             raise

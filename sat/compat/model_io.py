@@ -4,12 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
+from sat.checkpoint import writer
 from sat.checkpoint.folders import open_folder
-from sat.errors import ConfigError, ModelNotFoundError, warn
+from sat.errors import ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.model import loading, saving, weights
 from sat.model.base_model import BaseModel
 from sat.model.stored import Stored
 from sat.mpu.initialize import current_group, world_group
+
+#: Settings that change results but no tensor's shape.
+_SHAPELESS = ("num_attention_heads", "layernorm_order", "layernorm_epsilon")
 
 
 def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: Any, args: Any) -> None:
@@ -25,7 +29,9 @@ def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: An
         raise ConfigError(
             f"save_checkpoint takes a BaseModel, not a {type(model).__name__}. Put other modules in a mixin."
         )
-    world_group().together(lambda: saving.save(model, folder, "pt", True, str(iteration), {"iteration": iteration}))
+    world_group().together(
+        lambda: saving.save(model, folder, "pt", True, str(iteration), {"iteration": iteration}, _only_this_iteration)
+    )
 
 
 def load_checkpoint(
@@ -45,7 +51,9 @@ def load_checkpoint(
     stored = Stored(open_folder(Path(path).expanduser(), specific_iteration))
     group = model.transformer.parallel_group if isinstance(model, BaseModel) else current_group()
     match = weights.match(model, group, stored, prefix)
-    loading.refuse_mismatch(match, args, None, allow_extra=True)
+    loading.refuse_mismatch(model, match, args, None, allow_extra=True)
+    if not prefix and stored.config_file.is_file():
+        _warn_of_differences(model, stored)
     match.copy()
     loading.finish_partial_load(model, match, args)
     if mode == "inference":
@@ -54,10 +62,35 @@ def load_checkpoint(
     return int(tag) if mode != "finetune" and tag.isdecimal() else 0
 
 
+def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
+    """Nobody asked to overwrite, so only the config, `latest` and this iteration's shards may change."""
+    if theirs := writer.hugging_face_weights(folder):
+        raise DestinationExistsError(
+            f"{folder} holds a Hugging Face model ({listing(theirs, 3)}). Set args.save to another folder."
+        )
+    return writer.make_way(folder, stage)
+
+
+def _warn_of_differences(model: Any, stored: Stored) -> None:
+    """The weights may fit a model that still computes something else."""
+    if not isinstance(model, BaseModel):
+        return
+    found = [
+        f"{key}={stored.settings[key]!r}"
+        for key in _SHAPELESS
+        if stored.settings.get(key) not in (None, getattr(model.config, key))
+    ]
+    found += [
+        f"the mixin {r['name']!r}"
+        for r in (stored.manifest.mixins if stored.manifest else ())
+        if r["name"] not in model.mixins
+    ]
+    if found:
+        warn(f"{stored.place} was saved with {listing(found)}, unlike this model. from_pretrained would restore that.")
+
+
 def _unwrapped(model: Any) -> Any:
     """The model inside DistributedDataParallel, a DeepSpeed engine or torch.compile."""
-    while not isinstance(model, BaseModel) and (
-        inner := getattr(model, "_orig_mod", None) or getattr(model, "module", None)
-    ):
-        model = inner
+    for attribute in ("_orig_mod", "module", "_orig_mod"):
+        model = model if isinstance(model, BaseModel) else getattr(model, attribute, model)
     return model

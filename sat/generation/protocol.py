@@ -21,6 +21,8 @@ class LanguageModel(Protocol):
     tokenizer: TextCodec | None
     device: torch.device
     group: Group
+    #: None if a hook embeds the ids, and may know others.
+    vocab_size: int | None
     #: Whether any code that is not ours could read further keywords.
     takes_keywords: bool
     #: Why the model cannot be cached, if that is known beforehand.
@@ -33,7 +35,5 @@ class LanguageModel(Protocol):
         ...
 
     def cache_doubt(self, cache: KVCache) -> str | None:
-        """After a prefill: the hooks, if any, that may assume as many queries as keys and are not yet cleared."""
+        """After a prefill: the hooks, if any, that may assume as many queries as keys. The same on every rank."""
         ...
-
-    def clear_cache_doubt(self) -> None: ...

@@ -1,11 +1,12 @@
 """One call of `generate` or `stream`: its prompts checked and aligned, and its results in the caller's form."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from sat.errors import InputError
+from sat.errors import CacheError, InputError
 from sat.generation.decoder import Decoder
 from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, split_keywords
 from sat.generation.protocol import LanguageModel
@@ -33,9 +34,17 @@ class Request:
         else:
             self.prompts = _text_prompts(model, inputs)
         self.steps = _steps(model, self.prompts, self.options)
+        self._decoder: Decoder | None = None
         self.pad = _pad_token(model, self.options, self.stops)
 
     def generate(self) -> Any:
+        result = self._collect()
+        if self._decoder is None or self._decoder.confirm():
+            return result
+        self.options = dataclasses.replace(self.options, use_cache=False)
+        return self._collect()
+
+    def _collect(self) -> Any:
         if self.is_text:
             steps = [texts for _, texts in self._run()]
             texts = ["".join(step[i] for step in steps) for i in range(len(self.prompts))]
@@ -47,9 +56,16 @@ class Request:
     def stream(self) -> Iterator[Any]:
         if self.options.num_beams > 1:
             raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
-        if not self.is_text:
-            return (self._as_tensor(tokens) for tokens, _ in self._run() if tokens)
-        return (texts[0] if isinstance(self.inputs, str) else texts for _, texts in self._run() if any(texts))
+        return self._pieces()
+
+    def _pieces(self) -> Iterator[Any]:
+        for tokens, texts in self._run():
+            if not self.is_text and tokens:
+                yield self._as_tensor(tokens)
+            elif self.is_text and any(texts):
+                yield texts[0] if isinstance(self.inputs, str) else texts
+        if self._decoder is not None and not self._decoder.confirm():
+            raise CacheError("What was streamed is not what the model gives without the cache. Pass use_cache=False.")
 
     def _run(self) -> Iterator[tuple[list[int], list[str]]]:
         """Yield each step's tokens and text, then the text that was held back."""
@@ -63,7 +79,7 @@ class Request:
 
     def _tokens(self) -> Iterator[list[int]]:
         ids, real = (part.to(self.model.device) for part in pad_rows(self.prompts, 0, left=True))
-        decoder = Decoder(self.model, ids, real, self.steps, self.options.use_cache, self.keywords)
+        decoder = self._decoder = Decoder(self.model, ids, real, self.steps, self.options.use_cache, self.keywords)
         if self.options.num_beams == 1:
             return choose_tokens(decoder, self.options, self.stops, self.steps)
         best = search_beams(decoder, self.options, self.stops, self.steps, self._rows())
@@ -106,6 +122,10 @@ def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOp
     for i, prompt in enumerate(prompts):
         if not prompt:
             raise InputError(f"Prompt {i} is empty. Give it at least one token.")
+        if model.vocab_size is not None and max(prompt) >= model.vocab_size:
+            raise InputError(
+                f"Prompt {i} holds the id {max(prompt)}, but the vocabulary has {model.vocab_size} tokens."
+            )
         if min(prompt) < 0:
             raise InputError(f"Prompt {i} holds the id {min(prompt)}. Mark padding with attention_mask.")
     longest, context = max(map(len, prompts), default=0), config.max_sequence_length

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sat.model.convert import convert_checkpoint
     from sat.model.edits import Editor
     from sat.model.mixin import BaseMixin
+    from sat.model.mixins.cached import CachedAutoregressiveModel
     from sat.model.official.gpt2_model import GPT2Model
     from sat.model.output import ModelOutput
     from sat.model.transformer import BaseTransformer
@@ -19,6 +20,7 @@ __all__ = [
     "BaseMixin",
     "BaseModel",
     "BaseTransformer",
+    "CachedAutoregressiveModel",
     "Editor",
     "GPT2Model",
     "ModelOutput",
@@ -34,6 +36,7 @@ __getattr__ = lazy_exports(
         "sat.model.convert": ["convert_checkpoint"],
         "sat.model.edits": ["Editor"],
         "sat.model.mixin": ["BaseMixin"],
+        "sat.model.mixins.cached": ["CachedAutoregressiveModel"],
         "sat.model.official.gpt2_model": ["GPT2Model"],
         "sat.model.output": ["ModelOutput"],
         "sat.model.transformer": ["BaseTransformer"],

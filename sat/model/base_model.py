@@ -5,9 +5,11 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import nn
@@ -15,12 +17,12 @@ from torch import nn
 from sat._lazy import lazy_exports
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.config import TransformerConfig, warn_of_misspellings
-from sat.errors import ConfigError
+from sat.errors import ConfigError, MixinError
 from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.links import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, loading, placement, saving, scoring, settings, stack
+from sat.model import explain, loading, mixin_files, ownership, placement, saving, scoring, settings, stack
 from sat.model.binding import Binding
 from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
@@ -49,6 +51,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     #: What the config's fields mean for this architecture when they are None.
     architecture_defaults: ClassVar[Mapping[str, Any]] = {}
     hugging_face: ClassVar[HuggingFaceFormat | None] = None
+    _is_nested = False
     _binding: Binding
     _overrides: dict[str, Callable[..., Any]]
 
@@ -79,8 +82,11 @@ class BaseModel(nn.Module, metaclass=MetaModel):
             )
         self.transformer = transformer
         self._constructing = True
+        self._constructor_args: list[Any] = []
         self._constructor_kwargs = dict(transformer._functions) if transformer._active.shared else {}
-        self._kept_settings: list[str] = []
+        #: The folder that the model was loaded from, and the settings there.
+        self._source: Path | None = None
+        self._kept_settings: dict[str, Any] = {}
         self._entries: dict[str, stack.Entry] = {}
         self._removed: list[str] = []
         set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
@@ -89,10 +95,16 @@ class BaseModel(nn.Module, metaclass=MetaModel):
 
     def _finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._constructing = False
-        self._constructor_kwargs |= settings.kwargs_to_record(self, args, kwargs)
+        self._constructor_args, named = settings.arguments_to_record(self, args, kwargs)
+        self._constructor_kwargs |= named
         stack.synchronize(self, set())
 
     # Running
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.transformer._active.shared:  # a subclass's forward may call the transformer itself
+            return self.transformer._under(self._binding, partial(super().__call__, *args, **kwargs))
+        return super().__call__(*args, **kwargs)
 
     def forward(
         self,
@@ -119,13 +131,15 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         *,
         attention_mask: Any = None,
         position_ids: torch.Tensor | None = None,
+        with_heads: bool = False,
         **kw_args: Any,
-    ) -> torch.Tensor:
+    ) -> Any:
         """The mean next-token loss, without building the full logits.
 
         `labels` line up with `input_ids`, which they default to. Padding and labels of -100 are skipped.
+        `with_heads` gives a pair, here and in `log_probs`: the result, and the side heads from the same pass.
         """
-        return scoring.loss(self, input_ids, labels, position_ids, attention_mask, kw_args)
+        return scoring.loss(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
 
     def log_probs(
         self,
@@ -134,10 +148,21 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         *,
         attention_mask: Any = None,
         position_ids: torch.Tensor | None = None,
+        with_heads: bool = False,
         **kw_args: Any,
-    ) -> torch.Tensor:
+    ) -> Any:
         """The log-probability [batch, length - 1] of each token after the first; 0 wherever `loss` skips."""
-        return scoring.log_probs(self, input_ids, labels, position_ids, attention_mask, kw_args)
+        return scoring.log_probs(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
+
+    def side_heads(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor | None = None,
+        attention_mask: Any = OMITTED,
+        **kw_args: Any,
+    ) -> dict[str, Any]:
+        """`model(...).heads`, without computing any logits."""
+        return scoring.side_heads(self, input_ids, position_ids, attention_mask, kw_args)
 
     def generate(self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
         """Continue text (giving the new text), a list of texts (a list), or ids (the prompt and the new ids).
@@ -166,6 +191,30 @@ class BaseModel(nn.Module, metaclass=MetaModel):
 
     def get_mixin(self, name: str) -> Any:
         return stack.get(self, name)
+
+    @contextmanager
+    def using(self, **mixins: BaseMixin) -> Iterator[Self]:
+        """Add the mixins for the length of a `with` block."""
+        with ExitStack() as cleanup:
+            for name, mixin in mixins.items():
+                if name in self.mixins:
+                    raise MixinError(f"The model already has a mixin {name!r}. Use another name.")
+                self.add_mixin(name, mixin)
+                cleanup.callback(self.del_mixin, name)
+            yield self
+
+    def train_only(self, *names: str) -> Self:
+        """Freeze everything but these mixins, and the parameters under these paths or globs."""
+        ownership.train_only(self, names)
+        return self
+
+    def trainable_summary(self) -> str:
+        """How many parameters train, in the backbone and in each mixin."""
+        return ownership.summary(self)
+
+    def fork(self, copy: Iterable[str] = ()) -> Self:
+        """A separate model over the same backbone storage, with its own mixins and its own of what `copy` names."""
+        return ownership.fork(self, [copy] if isinstance(copy, str) else copy)
 
     def reinit(self, mixin_names: Iterable[str] | str | None = None) -> None:
         """Run `reinit` of the named mixins, or of all."""
@@ -244,6 +293,16 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         Every rank of a split model must call this.
         """
         saving.save(self, folder, format, overwrite)
+
+    def save_mixin(
+        self, name: str, folder: str | os.PathLike[str], format: str = "safetensors", *, overwrite: bool = False
+    ) -> None:
+        """Write one mixin's recipe and weights. `format="peft"` writes a LoRA as PEFT does."""
+        mixin_files.save_mixin(self, name, folder, format, overwrite)
+
+    def load_mixin(self, name: str, folder: str | os.PathLike[str], **location: Any) -> None:
+        """Load what `save_mixin` or PEFT wrote, adding the mixin if it is absent. A hub name finds a PEFT adapter."""
+        mixin_files.load_mixin(self, name, folder, location)
 
 
 def get_model(args: Any, model_cls: Callable[..., _M], **kwargs: Any) -> _M:

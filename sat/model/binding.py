@@ -1,7 +1,7 @@
 """A model's hook plan, turned into the callables that its transformer runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,8 @@ class Binding:
     foreign_head: bool = False
     #: The layers that mixins ask to recompute.
     recomputed: frozenset[int] = frozenset()
-    #: Whether generation has shown the doubtful `attention_fn` hooks to be right with the cache.
-    cache_verified: bool = field(default=False, init=False)
+    #: Whether a mixin puts the keyword `mems` in front of the keys.
+    reads_mems: bool = False
 
 
 def bind(plan: HookPlan, transformer: object, causal: bool, recomputed: frozenset[int] = frozenset()) -> Binding:
@@ -39,7 +39,8 @@ def bind(plan: HookPlan, transformer: object, causal: bool, recomputed: frozense
         fixed.append((Stage.POST_CACHE - 1, watch_link))
     table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, fixed)
     foreign_head = any(not link.builtin for link in plan.chain("final_forward").links)
-    return Binding(plan, table, causal, foreign_head, recomputed)
+    reads_mems = any(stage is Stage.CACHE for stage, _ in plan.chain("attention_fn").wrappers)
+    return Binding(plan, table, causal, foreign_head, recomputed, reads_mems)
 
 
 def unmarked_behind_cache(plan: HookPlan) -> list[Link]:

@@ -25,6 +25,15 @@ class UnencodableError(TypeError):
     """The message names the value's type."""
 
 
+def copied(value: Any) -> Any:
+    """`value`, sharing no list, dict, set or Namespace with the original."""
+    if type(value) is argparse.Namespace:
+        return argparse.Namespace(**copied(vars(value)))
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return type(value)(map(copied, value)) if type(value) in (list, tuple, set) else value
+
+
 def encode(value: Any) -> Any:
     """JSON for `value`. What JSON lacks becomes an object whose one key starts with `$`."""
     if value is None or type(value) in (bool, str):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from sat.checkpoint.source import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, ShardingError, listing
-from sat.model import placement, saving, weights
+from sat.model import placement, saving, settings, weights
 from sat.model.base_model import BaseModel
 from sat.model.export import to_hugging_face
 from sat.model.loading import Blueprint, check_size, open_stored
@@ -29,7 +28,7 @@ from sat.mpu.initialize import using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 from sat.sharding import ShardSpec
-from sat.tokenization.tokenizer import FILE_NAMES as TOKENIZER_FILES
+from sat.textfiles import read_json, write_json
 
 __all__ = ["Conversion", "convert_checkpoint"]
 
@@ -85,13 +84,17 @@ def convert_checkpoint(
         shards = [tensors]
     else:
         shards = writer.plan_shards(checkpoint, world, format)
+    if format == "pt":
+        saving.warn_of_original(
+            [*writer.lost_on_original(checkpoint), *(f"the mixin {r['name']!r}" for r in checkpoint.manifest.mixins)]
+        )
     sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
     if not dry_run:
         from tqdm import tqdm
 
         quiet = not (sys.stderr and sys.stderr.isatty())
         with (
-            staged(destination, overwrite, saving.outdated_entries) as stage,
+            staged(destination, overwrite, saving.outdated_files) as stage,
             tqdm(total=sum(sizes), unit="B", unit_scale=True, disable=quiet, leave=False) as bar,
         ):
             if format == "hf":
@@ -105,19 +108,22 @@ def convert_checkpoint(
 
 
 def skeleton(stored: Stored) -> BaseModel:
-    """The checkpoint's model, whole and on the meta device: its structure at no cost in memory."""
+    """The checkpoint's model, whole and without weights: its structure at no cost in memory."""
     with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")):
         blueprint = Blueprint(stored.model_class(), stored)
         check_size(blueprint)
-        with torch.device("meta"):
+        try:
+            with torch.device("meta"):
+                model = blueprint.build()[0]
+        except RuntimeError:  # a constructor that reads values; unset weights take no memory either
             model = blueprint.build()[0]
-            if stored.manifest is not None:
-                weights.restore_ties(model, stored)
+        if stored.manifest is not None:
+            weights.restore_ties(model, stored)
     return model
 
 
 def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, replicate: Sequence[str]) -> Checkpoint:
-    tag = stored.folder.tag if isinstance(stored.folder, SatFolder) else "1"
+    tag = stored.folder.tag if isinstance(stored.folder, SatFolder) and stored.folder.tag != "." else "1"
     manifest, config, names = stored.manifest, stored.settings, stored.shards[0]
     known: dict[str, ShardSpec | None]
     if manifest is not None:
@@ -135,7 +141,13 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
     else:
         manifest, known = Manifest(), stored.specs_by_name()
     if spec_file is not None:
-        known |= specs_from_file(Path(spec_file), names, len(stored.shards))
+        for name, spec in specs_from_file(Path(spec_file), names, len(stored.shards)).items():
+            told = known.get(name)
+            if told is not None and (spec is None or (spec.dim, spec.segments) != (told.dim, told.segments)):
+                raise CheckpointError(
+                    f"{spec_file} gives {name} the spec {spec}, but it is known to be {told}. Narrow the glob."
+                )
+            known[name] = told or spec
     known |= {
         name: None for pattern in replicate for name in matching(pattern, names, "--replicate") if name not in known
     }
@@ -160,14 +172,10 @@ def _check_fit(model: BaseModel, stored: Stored, allow_extra: bool = False) -> N
 
 def _copy_companions(stored: Stored, stage: Path) -> None:
     """The tokenizer, and what the config refers to inside its folder."""
-    root = stored.folder.root
-    referred = [value for key, value in stored.settings.items() if key.endswith("_path") and isinstance(value, str)]
-    for name in [*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json", *referred]:
-        source, target = root / name, stage / name
-        if Path(name).is_absolute() or ".." in Path(name).parts or target.exists() or not source.exists():
-            continue
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir():
-            shutil.copytree(source, target)
-        else:
-            shutil.copyfile(source, target)
+    saving.copy_companions(
+        stored.folder.root, [*saving.COMPANION_FILES, *settings.inner_paths(stored.settings).values()], stage
+    )
+    generation = stage / "generation_config.json"
+    if generation.is_file():  # its tokens beat the config's, which the user may have edited since
+        tokens = {key: stored.settings[key] for key in ("eos_token_id", "pad_token_id") if key in stored.settings}
+        write_json(read_json(generation) | tokens, generation)

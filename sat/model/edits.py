@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean
@@ -23,10 +24,18 @@ class Replacement:
 
 
 @dataclass
+class Setting:
+    module: nn.Module
+    attribute: str
+    old: Any
+
+
+@dataclass
 class Journal:
     """What one mixin did through its `Editor`."""
 
     replacements: list[Replacement] = field(default_factory=list)
+    settings: list[Setting] = field(default_factory=list)
     #: Each frozen parameter, with whether it was trainable before.
     frozen: list[tuple[nn.Parameter, bool]] = field(default_factory=list)
 
@@ -44,6 +53,14 @@ class Journal:
                     f"Cannot delete {name!r}: its module at {own.path} was replaced by hand. Put it back first."
                 )
             model.set_submodule(own.path, own.old.train(own.new.training))
+        heirs = {
+            (id(s.module), s.attribute): s for journal in reversed(later.values()) for s in reversed(journal.settings)
+        }
+        for setting in reversed(self.settings):
+            if heir := heirs.get((id(setting.module), setting.attribute)):  # its value stays until that mixin goes
+                heir.old = setting.old
+            else:
+                setattr(setting.module, setting.attribute, setting.old)
         holders = {id(p): (journal, i) for journal in reversed(list(others)) for i, (p, _) in enumerate(journal.frozen)}
         for parameter, was_trainable in self.frozen:
             if id(parameter) in holders:  # stays frozen until that mixin goes too
@@ -60,15 +77,23 @@ class Editor:
         self.model, self._journal = model, journal
 
     def wrap(self, path: str, factory: Callable[[Any], nn.Module]) -> None:
-        """Put `factory(module)` in the place of each module whose path matches the glob `path`."""
+        """Put `factory(module)` in the place of each outermost module whose path matches the glob `path`."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
-        # Innermost first, since a wrapper changes the paths beneath it.
-        for match in sorted(_matching(path, modules, "module"), key=lambda match: -match.count(".")):
-            new = factory(modules[match])
-            if not isinstance(new, nn.Module):
-                raise MixinError(f"The factory for {match} returned {new!r}. It must return a module.")
-            self.model.set_submodule(match, new.train(modules[match].training))
-            self._journal.replacements.append(Replacement(match, modules[match], new))
+        matches = _matching(path, modules, "module")
+        # `*` also matches dots, and so everything inside a match.
+        for match in [match for match in matches if not any(match.startswith(f"{outer}.") for outer in matches)]:
+            self._replace(match, factory(modules[match]))
+
+    def set(self, module: nn.Module, attribute: str, value: Any) -> None:
+        """Give an existing attribute of one of the model's modules another value."""
+        if not hasattr(module, attribute):
+            raise MixinError(
+                f"{type(module).__name__} has no attribute {attribute!r}.{did_you_mean(attribute, dir(module))}"
+            )
+        if isinstance(getattr(module, attribute), nn.Module):
+            raise MixinError(f"{attribute!r} is a module. Replace it with edit.wrap.")
+        self._journal.settings.append(Setting(module, attribute, getattr(module, attribute)))
+        setattr(module, attribute, value)
 
     def freeze(self, *patterns: str) -> None:
         """Stop training each parameter whose name, or whose module's path, matches one of the globs."""
@@ -81,6 +106,38 @@ class Editor:
                     done.add(id(parameters[name]))
                     self._journal.frozen.append((parameters[name], parameters[name].requires_grad))
                     parameters[name].requires_grad_(False)
+
+    def _replace(self, path: str, new: nn.Module) -> None:
+        if not isinstance(new, nn.Module):
+            raise MixinError(f"The factory for {path} returned {new!r}. It must return a module.")
+        old = self.model.get_submodule(path)
+        place_like(new, self.model.transformer, skip=old)
+        self.model.set_submodule(path, new.train(old.training))
+        self._journal.replacements.append(Replacement(path, old, new))
+
+    def _dissolve(self) -> None:
+        """Take this mixin's wrappers off, from under any later ones too, and keep its other edits for good."""
+        inner = {id(edit.new): edit.old for edit in self._journal.replacements}
+        for module in list(self.model.modules()):
+            for name, child in list(module.named_children()):
+                if id(child) in inner:
+                    setattr(module, name, inner[id(child)])
+        for entry in self.model._entries.values():
+            for edit in entry.journal.replacements:
+                edit.old = inner.get(id(edit.old), edit.old)
+        self._journal.replacements.clear()
+        self._journal.settings.clear()
+
+
+def place_like(module: nn.Module, transformer: nn.Module, skip: nn.Module | None = None) -> None:
+    """Give `module` the transformer's device, and its type unless that is fp32. `skip` is a part to leave alone."""
+    weight = next((p for p in transformer.parameters() if p.is_floating_point()), None)
+    if weight is None or (weight.is_cpu and weight.dtype == torch.float32):
+        return
+    dtype, done = None if weight.dtype == torch.float32 else weight.dtype, set(skip.modules() if skip else ())
+    for part in module.modules():
+        if part not in done:
+            part._apply(lambda x: x.to(weight.device, dtype if x.is_floating_point() else None), recurse=False)
 
 
 class Snapshot:

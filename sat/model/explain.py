@@ -8,9 +8,7 @@ from sat.errors import listing
 from sat.hooks.links import Link
 from sat.hooks.marks import Stage
 from sat.hooks.plan import Chain
-from sat.model import routes
-from sat.model.binding import unmarked_behind_cache
-from sat.mpu.sharded import shard_specs
+from sat.model import ownership, routes
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -21,6 +19,7 @@ def explain(model: "BaseModel") -> str:
         "Mixins": _mixins(model),
         "Hooks, outermost first": _hooks(model),
         "Module edits": _edits(model),
+        "Parameters": ownership.summary(model).splitlines(),
         "Fast paths": _fast_paths(model),
     }
     lines = [_headline(model)]
@@ -31,11 +30,7 @@ def explain(model: "BaseModel") -> str:
 
 def _headline(model: "BaseModel") -> str:
     config, ranks = model.config, model.transformer.parallel_group.size
-    specs = shard_specs(model, ranks)
-    count = sum(
-        p.numel() // p.size(specs[name].dim) * specs[name].size if name in specs else p.numel()
-        for name, p in model.named_parameters()
-    )
+    count = sum(ownership.whole_sizes(model).values())
     split = f", split over {ranks} ranks" if ranks > 1 else ""
     return (
         f"{type(model).__name__}: {config.num_layers} layers, width {config.hidden_size}, {count:,} parameters{split}"
@@ -78,6 +73,8 @@ def _edits(model: "BaseModel") -> list[str]:
             for edit in entry.journal.replacements
         )
         lines += [f"{name} wraps {path} in {kind} ({count}x)" for (path, kind), count in kinds.items()]
+        settings = Counter((type(edit.module).__name__, edit.attribute) for edit in entry.journal.settings)
+        lines += [f"{name} sets {kind}.{attribute} ({count}x)" for (kind, attribute), count in settings.items()]
         lines += [f"{name} freezes {len(entry.journal.frozen)} parameter tensors"] if entry.journal.frozen else []
     return lines
 
@@ -91,14 +88,16 @@ def _fast_paths(model: "BaseModel") -> list[str]:
     elif foreign := [repr(link.owner) for link in replaced if not link.builtin]:
         cache = f"on, provided that {listing(foreign)} goes through hooks['attention_fn']"
     else:
-        checked = ", after one check against an uncached pass if a hook changes attention's inputs"
-        cache = "on" + (checked if unmarked_behind_cache(plan) and not model._binding.cache_verified else "")
+        checked = ", and checked against uncached passes if a hook changes attention"
+        cache = "on" + (checked if routes.cache_suspects(model) else "")
     kernel = plan.chain("attention_fn").provider
+    recomputed = [i for layers, again in model.transformer._blocks(True) if again for i in layers]
     onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
     return [
         f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
         f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",
         f"KV cache: {cache}",
         f"attention: {'SDPA' if kernel is None else f'by {kernel.owner!r}'}",
+        f"recomputed layers: {listing(recomputed, 24) or 'none'}",
         f"linear layers: {'oneDNN for fp32 without gradients, otherwise torch' if onednn else 'torch'}",
     ]

@@ -6,6 +6,7 @@ from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing
 from sat.model import routes, settings
+from sat.model.stored import WORD_TABLE
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -19,18 +20,14 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
     if differences := _differences(model):
         raise CheckpointError(
             f"transformers cannot run this model: {'; '.join(differences)}. "
-            "Remove that with del_mixin, or use the safetensors format, which keeps it."
+            "Remove that with del_mixin or merge_lora (--merge-lora), or use the safetensors format, which keeps it."
         )
-    config = model.config
-    if hasattr(config, "tie_word_embeddings"):  # the weights may have been tied or untied by hand
-        tied = "transformer.word_embeddings.weight" in checkpoint.manifest.ties.values()
-        config = type(config).from_args(config, tie_word_embeddings=tied)
-    theirs = family.write_config(config, settings.make_config(cls, None, {}, 1))
-    shared = {alias: checkpoint.tensors[main] for alias, main in checkpoint.manifest.ties.items()}
+    theirs = family.write_config(settings.current_config(model), settings.make_config(cls, None, {}, 1))
+    ties = checkpoint.manifest.ties.items()
     copies = {
-        alias: t
-        for alias, t in shared.items()
-        if checkpoint.manifest.ties[alias] != "transformer.word_embeddings.weight"
+        alias: checkpoint.tensors[main]
+        for alias, main in ties
+        if not (theirs.get("tie_word_embeddings") and main == WORD_TABLE)
     }
     tensors, uncovered = family.names.to_theirs({**checkpoint.tensors, **copies})
     if uncovered:
@@ -53,4 +50,10 @@ def _differences(model: "BaseModel") -> list[str]:
         found.append(f"{type(model).__name__} has hooks of its own")
     if reason := routes.own_forward(model):
         found.append(reason)
+    found += settings.unrecorded_changes(model)
+    found += [
+        f"it has no {name}"
+        for name in ("word_embeddings", "position_embeddings")
+        if getattr(model.transformer, name, None) is None
+    ]
     return found + [f"it was built with {key}=" for key in model.transformer._functions]

@@ -12,7 +12,7 @@ from sat.config import TransformerConfig
 from sat.errors import InputError
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
 from sat.mpu.sharded import ShardedModule
-from sat.transformer_defaults import attention_fn_default
+from sat.transformer_defaults import stock_part
 
 if TYPE_CHECKING:
     from sat.model.transformer import BaseTransformer
@@ -73,7 +73,7 @@ class _LayerPart(ShardedModule):
     def _name_own_layer(self, attribute: str, kw_args: dict[str, Any]) -> None:
         """A chain finds its default by `layer_id`, which must lead here even if a hook borrowed this layer."""
         layer_id = kw_args.get("layer_id")
-        if layer_id is None or getattr(self.transformer.layers[layer_id], attribute, None) is not self:
+        if layer_id is None or stock_part(self.transformer.layers[layer_id], attribute) is not self:
             kw_args["layer_id"] = self.layer_id
 
 
@@ -109,7 +109,7 @@ class _Attention(_LayerPart):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, kw_args: dict[str, Any]
     ) -> torch.Tensor:
         kw_args.setdefault("layer_id", self.layer_id)
-        attention_fn = self.hooks.get("attention_fn", attention_fn_default)
+        attention_fn = self.hooks.get("attention_fn") or self.transformer._active.binding.table["attention_fn"]
         context = attention_fn(query, key, value, mask, self.attention_dropout if self.training else None, **kw_args)
         output = self.dense(context.transpose(1, 2).flatten(2))
         return self.output_dropout(output) if self.training else output
@@ -200,6 +200,8 @@ class MLP(_LayerPart):
         self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
         self.is_gated_mlp, self.num_experts = config.is_gated_mlp, config.num_experts
         self.activation_func = parts.activation
+        #: If set, it is given the projections as a function of single positions, and the input.
+        self.runner: Callable[..., torch.Tensor] | None = None
         self.dropout = nn.Dropout(config.hidden_dropout)
         for expert in range(config.num_experts):
             up, gate, down = _projection_names(expert)
@@ -215,6 +217,11 @@ class MLP(_LayerPart):
         return self.dropout(output) if self.training else output
 
     def unhooked(self, hidden_states: torch.Tensor, expert_id: int = 0) -> torch.Tensor:
+        if self.runner is None:
+            return self._project(expert_id, hidden_states)
+        return self.runner(partial(self._project, expert_id), hidden_states)
+
+    def _project(self, expert_id: int, hidden_states: torch.Tensor) -> torch.Tensor:
         up, gate, down = _projection_names(expert_id)
         inner = getattr(self, up)(hidden_states)
         if self.is_gated_mlp:

@@ -14,6 +14,7 @@ from sat.checkpoint.manifest import Manifest
 from sat.config import misspellings
 from sat.errors import CheckpointError, ConfigError, did_you_mean, listing, warn
 from sat.model import placement, settings, weights
+from sat.model.ownership import owned_tensors
 from sat.model.recipes import build_mixin, describe_unrecorded, recorded_arguments
 from sat.model.stored import Stored
 from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
@@ -62,6 +63,8 @@ def from_pretrained(
     )
     asked = argparse.Namespace(**recipe.values)
     device = placement.device_from_args(asked) if device is None else placement.as_device(device)
+    if device is not None and device.type == "meta" and not build_only:
+        raise ConfigError("The meta device cannot hold weights. Pass build_only=True, or a real device.")
     dtype = dtype or kwargs.get("params_dtype") or placement.dtype_from_args(asked) or torch.float32
     dtype = None if dtype == "auto" else placement.as_dtype(dtype)
     tokenizer = Tokenizer.from_folder(stored.folder.root)
@@ -113,12 +116,13 @@ class Blueprint:
         values |= {"model_parallel_size": current_group().size} | settings.as_dict(self.args)
         saved = settings.with_full_paths(self.stored.settings, self.stored.folder.root)
         saved.pop("model_parallel_size", None)  # how the files are divided says nothing of how to run
-        for key, match in misspellings([key for key in saved if key not in values], fields).items():
-            raise ConfigError(
-                f"{self.stored.config_file} sets {key!r}, which is not a setting. Did you mean {match!r}?"
-            )
+        self._check_keys(saved, values)
         values |= settings.as_dict(saved) | {key: value for key, value in self.kwargs.items() if key in fields}
-        for key, match in misspellings(self.overwrites, values).items():
+        theirs = {entry.theirs: entry.ours for entry in self.cls.hugging_face.fields} if self.cls.hugging_face else {}
+        slips = misspellings(self.overwrites, values) | {
+            key: theirs[key] for key in self.overwrites if key in theirs and key not in values
+        }
+        for key, match in slips.items():
             raise ConfigError(f"overwrite_args sets {key!r}, which is not a setting. Did you mean {match!r}?")
         values |= settings.as_dict(self.overwrites)
         try:
@@ -128,45 +132,64 @@ class Blueprint:
             raise ConfigError(f"{self.stored.config_file}{source}: {error}") from None
         return values
 
-    def _constructor_kwargs(self) -> dict[str, Any]:
-        recipe, kwargs = self.manifest.model, dict[str, Any]()
+    def _check_keys(self, saved: dict[str, Any], known: dict[str, Any]) -> None:
+        """A slip in a hand-edited config must not turn into a default."""
+        file, declared = self.stored.config_file, self.manifest.model.get("settings", ())
+        unknown = [key for key in saved if key not in known and key not in declared]
+        for key, match in misspellings(unknown, self.cls.config_class.field_names()).items():
+            message = f"{file} sets {key!r}, which is not a setting. Did you mean {match!r}?"
+            if match not in saved or self.stored.manifest is not None:
+                raise ConfigError(message)
+            warn(message)
+        given = {*saved, *settings.as_dict(self.args), *self.kwargs, *self.overwrites}
+        if "num_attention_heads" not in given:  # no tensor's shape would tell
+            raise ConfigError(f"{file} does not set 'num_attention_heads'. Add it.")
+        if "layernorm_order" not in given and self.stored.hugging_face is None:
+            warn(f"{file} does not set 'layernorm_order'. Taking {known['layernorm_order']!r}; add it to be sure.")
+
+    def _constructor_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        recipe, positional, kwargs = self.manifest.model, list[Any](), dict[str, Any]()
         if any(base.__name__ == str(recipe.get("class")).rpartition(".")[2] for base in self.cls.__mro__):
             if unrecorded := describe_unrecorded(recipe, self.kwargs):
                 raise CheckpointError(
                     f"{self.stored.place} could not record these arguments of {recipe['class']}: {unrecorded}. "
                     "Pass them to from_pretrained as keywords."
                 )
-            kwargs = recorded_arguments(recipe, self.stored.place)[1]
+            positional, kwargs = recorded_arguments(recipe, self.stored.place)
         kwargs = {key: self.overwrites.get(key, value) for key, value in (kwargs | self.kwargs).items()}
         # Fields travel in args, so that a subclass which sets one itself does not get it twice. But a default in
         # the constructor's own signature must not hide the checkpoint's value.
         fields, named = self.cls.config_class.field_names(), inspect.signature(self.cls.__init__).parameters
         told = {*self.stored.settings, *self.kwargs, *self.overwrites}
         own = {key: self.values[key] for key in fields if key in named and key in told}
-        return {key: value for key, value in kwargs.items() if key not in fields} | own
+        return positional, {key: value for key, value in kwargs.items() if key not in fields} | own
 
-    def build(self) -> "tuple[BaseModel, argparse.Namespace]":
+    def build(self, with_weights: bool = False) -> "tuple[BaseModel, argparse.Namespace]":
         args = argparse.Namespace(**settings.as_dict(self.values))
-        model = self.cls(args, **self._constructor_kwargs())
+        positional, keywords = self._constructor_arguments()
+        model = self.cls(args, *positional, **keywords)
         config = vars(model.config)
         asked = {key: value for key, value in (self.kwargs | self.overwrites).items() if key in config}
         wanted = vars(type(model.config).from_dict(config | asked)) if asked else config
         if ignored := [f"{key}={config[key]!r}" for key in asked if wanted[key] not in (config[key], None)]:
             warn(f"{self.cls.__name__} sets {listing(ignored)} itself, so the value that you passed has no effect.")
         vars(args).update(config)
-        model._kept_settings = list(self.stored.settings)
+        model._kept_settings, model._source = dict(self.stored.settings), self.stored.folder.root
         for name in self.manifest.removed_mixins:
             if name in model.mixins:
                 model.del_mixin(name)
         for recipe in self.manifest.mixins:
-            self._replay(model, recipe)
+            self._replay(model, recipe, with_weights)
         return model, args
 
-    def _replay(self, model: "BaseModel", recipe: dict[str, Any]) -> None:
+    def _replay(self, model: "BaseModel", recipe: dict[str, Any], with_weights: bool) -> None:
         name = recipe["name"]
         mixin = self.mixins[name] if name in self.mixins else build_mixin(recipe, self.stored.place)
         if mixin is None:
             return
+        setup = [mixin.attach, *([mixin.reinit] if recipe.get("reinit") else [])]
+        if with_weights and any(method.__module__.partition(".")[0] != "sat" for method in setup):
+            weights.preload(model, model.transformer.parallel_group, self.stored)
         is_new = name not in model.mixins
         if not is_new:  # this class's constructor adds what was once added by hand
             model._entries[name].restored = True
@@ -182,35 +205,66 @@ def _load(
     check_size(blueprint)
     for skip in (True, False):
         with skipping_init(skip):
-            model, args = blueprint.build()
-        if (
-            stored.manifest
-            and not blueprint.prefix
-            and "tie_word_embeddings" not in blueprint.kwargs | blueprint.overwrites
-        ):
+            model, args = blueprint.build(with_weights=True)
+        if stored.manifest and not blueprint.prefix:
             weights.restore_ties(model, stored)
         match = weights.match(model, model.transformer.parallel_group, stored, blueprint.prefix)
         left_out = tuple(f"mixins.{name}." for name, mixin in blueprint.mixins.items() if mixin is None)
         match.unexpected = [name for name in match.unexpected if not name.startswith(left_out)]
-        refuse_mismatch(match, args, strict)
+        refuse_mismatch(model, match, args, strict)
         # What the checkpoint lacks needs a real initialisation, so the model is built again with one.
         if not match.missing:
             break
-    dtype = dtype or match.stored_dtype()
-    match.copy(dtype, device)
+    _settle_rotary(model, match, blueprint)
+    if dtype is None and stored.manifest is not None and not match.missing:  # it ran with this mix of types
+        match.copy("stored", device)
+    else:
+        match.copy(dtype := dtype or match.stored_dtype(), device)
     model.to(device=device, dtype=dtype)
     finish_partial_load(model, match, args)
     return model, args
 
 
-def refuse_mismatch(match: weights.Match, args: Any, strict: bool | None, allow_extra: bool = False) -> None:
+def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprint) -> None:
+    """Rotary frequencies are both stored and implied by `rotary_base`, and the two may disagree."""
+    computed = getattr(getattr(model.transformer, "position_embeddings", None), "inv_freq", None)
+    stored = next((source for target, source in match.pairs if target is computed), None)
+    if computed is None or stored is None:
+        return
+    if "rotary_base" in blueprint.kwargs | blueprint.overwrites:
+        match.pairs = [pair for pair in match.pairs if pair[0] is not computed]
+    elif "rotary_base" in blueprint.stored.settings and not torch.allclose(
+        stored.read().float(), computed.cpu(), 1e-2, 1e-7
+    ):
+        warn(
+            f"{blueprint.stored.place} stores rotary frequencies that differ from its rotary_base, "
+            "and they are used. To use the base, pass it in overwrite_args."
+        )
+
+
+def _new_wrappers(model: Any, match: weights.Match) -> dict[str, set[str]]:
+    """The mixins, such as LoRA on a base checkpoint, none of whose wrappers' weights are stored; with those keys."""
+    live, missing, found = weights.live_tensors(model), set(match.missing), dict[str, set[str]]()
+    recorded = [recipe["name"] for recipe in match.stored.manifest.mixins] if match.stored.manifest else []
+    for name, entry in getattr(model, "_entries", {}).items():
+        if entry.journal.replacements and name not in recorded:
+            owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
+            keys = {key for key, tensor in live.items() if id(tensor) in owned}
+            found |= {name: keys} if keys and keys <= missing else {}
+    return found
+
+
+def refuse_mismatch(
+    model: Any, match: weights.Match, args: Any, strict: bool | None, allow_extra: bool = False
+) -> None:
     """Raise for missing or extra weights, unless `strict` or SwissArmyTransformer's settings in `args` allow them."""
     mode = getattr(args, "mode", "inference")
     force = "force_inference" if mode == "inference" else "force_train"
     if strict is False or (strict is None and getattr(args, force, False)):
         return
-    only_new_parts = mode == "finetune" and all("mixins" in name or "cross_attention" in name for name in match.missing)
-    refuses_missing = match.missing and (strict or not only_new_parts)
+    lacking = set(match.missing).difference(*_new_wrappers(model, match).values())
+    lacking = {name for name in lacking if mode != "finetune" or not ("mixins" in name or "cross_attention" in name)}
+    refuses_missing = match.missing and (strict or lacking)
     refuses_extra = match.unexpected and (strict or (mode == "inference" and not allow_extra))
     if refuses_missing or refuses_extra:
         fixes = [f"To load the rest all the same, {f'set args.{force}' if allow_extra else 'pass strict=False'}."]
@@ -225,8 +279,10 @@ def finish_partial_load(model: Any, match: weights.Match, args: Any) -> None:
     """Say what was not loaded. When fine-tuning, each mixin that lacks weights initialises itself from the rest."""
     if report := match.report():
         warn(report + (" The missing ones keep their initial values." if match.missing else ""))
-    if match.missing and hasattr(model, "mixins") and getattr(args, "mode", "inference") == "finetune":
-        model.reinit([name for name in model.mixins if any(key.startswith(f"mixins.{name}.") for key in match.missing)])
+    if match.missing and hasattr(model, "mixins"):
+        tuning = getattr(args, "mode", "inference") == "finetune"
+        own = [name for name in model.mixins if any(key.startswith(f"mixins.{name}.") for key in match.missing)]
+        model.reinit(dict.fromkeys([*_new_wrappers(model, match), *(own if tuning else [])]))
 
 
 def check_size(blueprint: Blueprint) -> None:

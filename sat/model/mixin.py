@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sat.hooks import marks
+from sat.model.codec import copied
 from sat.model.registry import mixin_registry
 from sat.mpu.sharded import ShardedModule
 
@@ -23,8 +24,11 @@ class BaseMixin(ShardedModule):
 
     #: Set by `add_mixin`. It is no child, so it adds no keys to the state dict.
     transformer: "BaseTransformer"
-    #: Set this to False if a hook mixes positions outside `attention_fn`. Generation then runs without the cache.
-    cacheable: ClassVar[bool] = True
+    #: False if a hook mixes positions outside `attention_fn`: generation then runs without the cache. True if the
+    #: hooks are known to be right with it: generation then skips its own check of them.
+    cacheable: ClassVar[bool | None] = None
+    #: It has been merged into the model, so a checkpoint leaves it out.
+    _spent = False
     _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
 
     non_conflict = staticmethod(marks.non_conflict)
@@ -36,7 +40,7 @@ class BaseMixin(ShardedModule):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         mixin = super().__new__(cls)
-        mixin.__dict__["_constructor_call"] = (args, kwargs)
+        mixin.__dict__["_constructor_call"] = copied((args, kwargs))  # the caller or the constructor may edit them
         return mixin
 
     def attach(self, edit: "Editor") -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any
 
 from sat.errors import CheckpointError, SatError, listing
@@ -42,8 +43,14 @@ def recipe_for(cls: type, args: list[Any], kwargs: Mapping[str, Any]) -> Recipe:
     return recipe
 
 
-def mixin_recipe(mixin: Any) -> Recipe:
-    return recipe_for(type(mixin), *named_arguments(type(mixin), *mixin._constructor_call))
+def stack_recipe(model: Any, name: str) -> Recipe:
+    """How to build the model's mixin `name` and add it again."""
+    mixin, entry, chains = model.mixins[name], model._entries.get(name), model._binding.plan.chains.values()
+    # Whom it displaces as the stack now stands: mixins that have come and gone since do not count.
+    lines = ([*chain.displaced, chain.provider] for chain in chains if chain.provider)
+    replaces = {old.owner for line in lines for old, new in pairwise(line) if new.owner == name}
+    recipe = recipe_for(type(mixin), *named_arguments(type(mixin), *mixin._constructor_call))
+    return {"name": name, **recipe, "reinit": bool(entry and entry.reinit), "replaces": sorted(replaces)}
 
 
 def describe_unrecorded(recipe: Recipe, given: Collection[str] = ()) -> str:

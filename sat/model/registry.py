@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sat.errors import CheckpointError, did_you_mean, listing
+from sat.model.codec import copied
 from sat.mpu.initialize import current_group, using_group
 
 __all__ = ["MetaModel", "mixin_registry", "model_registry"]
@@ -37,7 +38,9 @@ class Registry:
         if bare in self._builtin:
             importlib.import_module(self._builtin[bare])
             if module is not None and module.partition(".")[0] == "sat":  # our own classes may have moved
-                module = self._builtin[bare]
+                module = next(
+                    home for home, known in self._classes if known == bare and home.partition(".")[0] == "sat"
+                )
         if module is not None and (module, name) in self._classes:
             return self._classes[module, name]
         found = [cls for cls in self._classes.values() if cls.__name__ == bare]
@@ -69,8 +72,17 @@ class Registry:
         )
 
 
-model_registry = Registry("model", {"BaseModel": "sat.model.base_model", "GPT2Model": _GPT2})
-mixin_registry = Registry("mixin", {"BaseMixin": "sat.model.mixin", "GPT2FinalMixin": _GPT2})
+_MIXINS = (
+    "ActivationMixin AdapterMixin CachedAutoregressiveMixin LoraMixin MLPHeadMixin PrefixTuningMixin RecomputeMixin "
+    "ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
+)
+model_registry = Registry(
+    "model", {"BaseModel": "sat.model.base_model", "CachedAutoregressiveModel": "sat.model.mixins", "GPT2Model": _GPT2}
+)
+mixin_registry = Registry(
+    "mixin",
+    {"BaseMixin": "sat.model.mixin", "GPT2FinalMixin": _GPT2, **dict.fromkeys(_MIXINS.split(), "sat.model.mixins")},
+)
 
 
 class MetaModel(type):
@@ -83,7 +95,8 @@ class MetaModel(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         # `BaseModel.__init__` makes its group current, for the layers that a subclass goes on to build.
         with using_group(current_group()):
+            given = copied((args, kwargs))
             model = super().__call__(*args, **kwargs)
             if hasattr(model, "_finish_construction"):
-                model._finish_construction(args, kwargs)
+                model._finish_construction(*given)
         return model

@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
+from sat.hooks.links import Link
+from sat.kernels import linear
+from sat.model.binding import unmarked_behind_cache
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
 from sat.ops.log_probs import Projection
+from sat.ops.serialized import SlicedProduct
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -28,6 +32,11 @@ def own_forward(model: "BaseModel") -> str | None:
     return None
 
 
+def embeds_for_itself(model: "BaseModel") -> bool:
+    """Whether a hook could turn the ids into another number of positions."""
+    return "word_embedding_forward" in model._overrides or "embedding_forward" in model._overrides
+
+
 def needs_all_positions(model: "BaseModel") -> str | None:
     """Why the head cannot run on a few positions at a time, if it cannot."""
     for link in model._binding.plan.chain("final_forward").links:
@@ -39,19 +48,48 @@ def needs_all_positions(model: "BaseModel") -> str | None:
 def bare_projection(model: "BaseModel") -> Projection | None:
     """The head's matrix, if the head is nothing but a product with it."""
     chain = model._binding.plan.chain("final_forward")
-    module: Any = getattr(model.transformer, "word_embeddings", None)
+    module: Any = model.transformer.lm_head or getattr(model.transformer, "word_embeddings", None)
     if chain.provider is not None:
         name, attribute = chain.provider.owner, chain.provider.marks.projection
         module = getattr(model.mixins[name], attribute) if attribute and name in model.mixins else None
     if chain.wrappers or type(module) not in (VocabParallelEmbedding, VocabParallelHead) or _is_watched(module):
         return None
-    start, stop = module.vocab_range
-    return Projection(module.weight, module.bias, start, stop, module.vocab_size, module.group_of("weight"))
+    if module.product is not linear and not isinstance(module.product, SlicedProduct):
+        return None
+    (start, stop), slices = module.vocab_range, getattr(module.product, "factor", 1)
+    return Projection(
+        module.weight,
+        module.bias,
+        start,
+        stop,
+        module.vocab_size if module.group_of("weight").size > 1 else stop,
+        module.group_of("weight"),
+        slices,
+    )
 
 
 def cache_refusal(model: "BaseModel") -> str | None:
-    names = [name for name, mixin in model.mixins.items() if not getattr(mixin, "cacheable", True)]
+    names = [name for name, mixin in model.mixins.items() if getattr(mixin, "cacheable", None) is False]
     return f"The mixin {names[0]!r} is not cacheable." if names else None
+
+
+def cache_suspects(model: "BaseModel") -> dict[str, list[Link]]:
+    """The hooks that could be wrong with the cache, under what they would have to be seen doing ("" for nothing)."""
+    plan, trusted = (
+        model._binding.plan,
+        [name for name, mixin in model.mixins.items() if getattr(mixin, "cacheable", None)],
+    )
+    behind = unmarked_behind_cache(plan)
+    suspects = {
+        "": [link for link in behind if not link.marks.wrapper],
+        "attention": behind,
+        "mask": [link for point in ("layer_forward", "attention_forward") for link in plan.chain(point).links],
+    }
+    suspects = {
+        sign: [link for link in links if not link.builtin and link.owner not in trusted]
+        for sign, links in suspects.items()
+    }
+    return {sign: links for sign, links in suspects.items() if links}
 
 
 def _is_watched(module: nn.Module) -> bool:

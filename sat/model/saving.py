@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+import shutil
 import tempfile
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
 from sat.model import settings
 from sat.model.export import to_hugging_face
-from sat.model.recipes import Recipe, describe_unrecorded, mixin_recipe, recipe_for
+from sat.model.recipes import describe_unrecorded, recipe_for, stack_recipe
 from sat.model.stored import Stored
 from sat.model.weights import find_ties, live_tensors
 from sat.mpu.initialize import global_rank
@@ -27,8 +28,7 @@ from sat.tokenization.tokenizer import FILE_NAMES as TOKENIZER_FILES
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
-#: Our config fields that SwissArmyTransformer would ignore, with the values that it computes by.
-_FIXED_IN_ORIGINAL = {"hidden_act": (None, "gelu_tanh"), "rotary_base": (10000,)}
+COMPANION_FILES = (*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json")
 
 
 def save(
@@ -38,6 +38,7 @@ def save(
     overwrite: bool,
     tag: str = "1",
     extra: dict[str, Any] | None = None,
+    outdated: Callable[[Path, Path], list[str]] | None = None,
 ) -> None:
     """Only the ranks of the first data-parallel replica write. The others return at once."""
     writer.check_format(format)
@@ -50,7 +51,11 @@ def save(
     with ExitStack() as cleanup:
         destination = Path(folder).expanduser()
         opened = group.together(
-            lambda: None if group.rank else cleanup.enter_context(staged(destination, overwrite, outdated_entries))
+            lambda: (
+                None
+                if group.rank
+                else cleanup.enter_context(staged(destination, overwrite, outdated or outdated_files))
+            )
         )
         stage = group.gather_objects(opened)[0]
         assert stage is not None
@@ -62,6 +67,8 @@ def save(
         def finish() -> None:
             if group.rank == 0 and model.tokenizer is not None:
                 model.tokenizer.save_pretrained(stage)
+            if group.rank == 0 and model._source is not None and format != "hf":
+                copy_companions(model._source, settings.companions(model).values(), stage)
             cleanup.close()
 
         group.together(finish)
@@ -79,19 +86,28 @@ def describe(model: "BaseModel") -> Checkpoint:
 
 def manifest_of(model: "BaseModel") -> Manifest:
     added = [name for name in model.mixins if name not in model._entries or not model._entries[name].from_constructor]
+    extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
+    spent = [name for name, mixin in model.mixins.items() if getattr(mixin, "_spent", False)]
     return Manifest(
-        model=recipe_for(type(model), [], model._constructor_kwargs),
-        mixins=[_recipe(model, name) for name in added],
-        removed_mixins=list(model._removed),
+        model=recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {"settings": extras},
+        mixins=[stack_recipe(model, name) for name in added if name not in spent],
+        removed_mixins=[*model._removed, *(name for name in spent if name not in added)],
         ties=find_ties(live_tensors(model)),
         specs=shard_specs(model, model.transformer.parallel_group.size),
     )
 
 
-def outdated_entries(folder: Path) -> list[str]:
+def outdated_files(folder: Path, stage: Path) -> list[str]:
     """What must not outlive the checkpoint that is being replaced."""
-    entries = writer.checkpoint_entries(folder)
-    return [*entries, *TOKENIZER_FILES] if entries else []
+    return writer.make_way(folder, stage, COMPANION_FILES)
+
+
+def copy_companions(root: Path, names: Iterable[str], stage: Path) -> None:
+    for name in names:
+        source, target = root / name, stage / name
+        if source.exists() and not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
 
 
 def write(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, world: int) -> None:
@@ -127,19 +143,6 @@ def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, f
     group.together(describe_and_convert)
 
 
-def _recipe(model: "BaseModel", name: str) -> Recipe:
-    entry, chains = model._entries.get(name), model._binding.plan.chains.values()
-    # Whom it displaces as the stack now stands: mixins that have come and gone since do not count.
-    lines = ([*chain.displaced, chain.provider] for chain in chains if chain.provider)
-    replaces = {old.owner for line in lines for old, new in pairwise(line) if new.owner == name}
-    return {
-        "name": name,
-        **mixin_recipe(model.mixins[name]),
-        "reinit": bool(entry and entry.reinit),
-        "replaces": sorted(replaces),
-    }
-
-
 def _warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> None:
     if format == "hf":  # refuses whatever it cannot hold
         return
@@ -156,9 +159,15 @@ def _warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> 
                 "Its weights are saved; load with "
                 f"mixins={{{recipe['name']!r}: {recipe['class'].rpartition('.')[2]}(...)}}."
             )
-    unknown = [key for key, values in _FIXED_IN_ORIGINAL.items() if getattr(model.config, key) not in values]
-    if format == "pt" and unknown:
+    if changes := settings.unrecorded_changes(model):
         warn(
-            f"SwissArmyTransformer has no setting {listing(unknown)}, "
-            "so it would compute other results from this checkpoint."
+            f"A checkpoint cannot record that {listing(changes)}. Make such changes in a constructor or a mixin, "
+            "or again after loading."
         )
+    if format == "pt":
+        warn_of_original(writer.lost_on_original(checkpoint))
+
+
+def warn_of_original(lost: list[str]) -> None:
+    if lost:
+        warn(f"SwissArmyTransformer would not restore {listing(lost)} from this checkpoint. sat does.")

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from sat.errors import InputError, warn
 from sat.model import routes
 from sat.ops import masks
-from sat.ops.log_probs import chunk_rows, target_log_probs
+from sat.ops.log_probs import chunk_spans, target_log_probs
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -25,9 +25,11 @@ def loss(
     position_ids: Any,
     mask: Any,
     extra: dict[str, Any],
-) -> torch.Tensor:
-    total, targets = _score(model, input_ids, labels, position_ids, mask, extra, summed=True)
-    return -total / (targets != IGNORED).sum().clamp(min=1)
+    with_heads: bool,
+) -> Any:
+    total, targets, heads = _score(model, input_ids, labels, position_ids, mask, extra, True, with_heads)
+    mean = -total / (targets >= 0).sum().clamp(min=1)
+    return (mean, heads) if with_heads else mean
 
 
 def log_probs(
@@ -37,23 +39,46 @@ def log_probs(
     position_ids: Any,
     mask: Any,
     extra: dict[str, Any],
-) -> torch.Tensor:
-    return _score(model, input_ids, labels, position_ids, mask, extra, summed=False)[0]
+    with_heads: bool,
+) -> Any:
+    values, _, heads = _score(model, input_ids, labels, position_ids, mask, extra, False, with_heads)
+    return (values, heads) if with_heads else values
 
 
-def full_logits(
+def side_heads(
+    model: "BaseModel", input_ids: torch.Tensor, position_ids: Any, mask: Any, extra: dict[str, Any]
+) -> dict[str, Any]:
+    if routes.own_forward(model):
+        given = {"position_ids": position_ids} | ({} if mask is masks.OMITTED else {"attention_mask": mask})
+        return dict(model(input_ids, **given, **extra).heads)
+
+    def run() -> dict[str, Any]:
+        hidden, _, meaning = model.transformer.encode(input_ids, position_ids, mask, extra)
+        return model.transformer.side_heads(hidden, meaning, extra)
+
+    return model.transformer._call_as(model._binding, run)
+
+
+def full_pass(
     model: "BaseModel", input_ids: torch.Tensor, position_ids: Any, meaning: Any, extra: dict[str, Any]
-) -> torch.Tensor:
-    """Logits [batch, length, vocabulary] by calling the model as its user would."""
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Logits [batch, length, vocabulary] and side heads, by calling the model as its user would."""
     cache, length = extra.get("kv_cache"), input_ids.size(1)
     if position_ids is None:
         position_ids = masks.default_positions(meaning, length, 0 if cache is None else cache.length, input_ids.device)
-    if isinstance(meaning, masks.Padding):
-        meaning = -1 if meaning.real is None else masks.padding_pattern(meaning, length)
+    if isinstance(meaning, masks.Padding) and meaning.real is not None:
+        meaning = masks.padding_pattern(meaning, length) & meaning.real[:, None, None]
+    elif isinstance(meaning, masks.Padding) and routes.own_forward(model) and not routes.embeds_for_itself(model):
+        past = 0 if cache is None else cache.length  # an override may not know -1
+        meaning = torch.ones(1, 1, length, past + length, dtype=torch.bool, device=input_ids.device).tril_(past)
+    elif isinstance(meaning, masks.Padding):
+        meaning = -1
     if model.transformer.parallel_output:
         extra = extra | {"parallel_output": False}
     output = model(input_ids, position_ids=position_ids, attention_mask=meaning, **extra)
-    return checked_logits(model, output if isinstance(output, torch.Tensor) else output[0])
+    return checked_logits(model, output if isinstance(output, torch.Tensor) else output[0]), getattr(
+        output, "heads", {}
+    )
 
 
 def checked_logits(model: "BaseModel", logits: Any) -> torch.Tensor:
@@ -75,8 +100,9 @@ def _score(
     mask: Any,
     extra: dict[str, Any],
     summed: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The log-probabilities [batch, length - 1] or their sum, and the targets."""
+    with_heads: bool,
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    """The log-probabilities [batch, length - 1] or their sum, the targets, and the side heads."""
     if not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2:
         raise InputError("input_ids must be a tensor of shape [batch, length].")
     cache, (batch, length) = extra.get("kv_cache"), input_ids.shape
@@ -89,23 +115,31 @@ def _score(
         queries=length,
         past=0 if cache is None else cache.length,
     )
+    if (
+        isinstance(meaning, torch.Tensor)
+        and meaning.dim() == 4
+        and meaning.shape[1:3] == (1, 1)
+        and meaning.size(3) > 1
+    ):
+        meaning = masks.Padding((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
     targets = _targets(input_ids if labels is None else labels, meaning, batch)
     if reason := routes.needs_all_positions(model):
         if not torch.compiler.is_compiling():
             warn(f"The loss is holding the full logits, because {reason}.")
-        logits = full_logits(model, input_ids, position_ids, meaning, extra)
+        logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
         values = _pick(_predicting(logits, targets), targets)
-        return values.sum() if summed else values, targets
+        return values.sum() if summed else values, targets, heads
 
-    def run() -> torch.Tensor:
-        hidden = _predicting(model.transformer.encode(input_ids, position_ids, meaning, extra)[0], targets)
+    def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        hidden = model.transformer.encode(input_ids, position_ids, meaning, extra)[0]
+        heads = model.transformer.side_heads(hidden, meaning, extra) if with_heads else {}
         if projection := routes.bare_projection(model):
             _check_targets(targets, projection.vocab_size)
-            return _fused(hidden, targets, projection, summed)
-        values = _chunked(model, hidden, targets, extra | {"parallel_output": False})
-        return values.sum() if summed else values
+            return _fused(_predicting(hidden, targets), targets, projection, summed), targets, heads
+        values = _chunked(model, _predicting(hidden, targets), targets, extra | {"parallel_output": False})
+        return values.sum() if summed else values, targets, heads
 
-    return model.transformer._call_as(model._binding, run), targets
+    return model.transformer._call_as(model._binding, run)
 
 
 def _targets(labels: torch.Tensor, meaning: Any, batch: int) -> torch.Tensor:
@@ -153,8 +187,8 @@ def _chunked(model: "BaseModel", hidden: torch.Tensor, targets: torch.Tensor, ex
         return _pick(checked_logits(model, transformer.head(states, extra)), wanted)
 
     bound = partial(transformer._under, model._binding, score)
-    step = max(1, chunk_rows(targets.numel(), model.config.vocab_size, hidden.device) // len(hidden))
-    chunks = zip(hidden.split(step, 1), targets.split(step, 1), strict=True)
+    spans = chunk_spans(targets.size(1), model.config.vocab_size, hidden.device, len(hidden))
+    chunks = [(hidden[:, span], targets[:, span]) for span in spans or [slice(0)]]
     if not torch.is_grad_enabled():
         return torch.cat([score(*chunk) for chunk in chunks], 1)
     return torch.cat([torch.utils.checkpoint.checkpoint(bound, *chunk, use_reentrant=False) for chunk in chunks], 1)

@@ -1,7 +1,6 @@
 """A model class's settings as flags and as a Namespace, and their way to and from `model_config.json`."""
 
 import argparse
-import copy
 import inspect
 import json
 import os
@@ -9,10 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from sat.config import Config, TransformerConfig, warn_of_misspellings
 from sat.errors import warn
+from sat.model.codec import copied
+from sat.model.ownership import plain_path
 from sat.model.recipes import named_arguments
 from sat.model.transformer import FIELD_ALIASES
+from sat.mpu.layers import VocabParallelEmbedding
+from sat.ops.activations import get_activation
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -36,7 +41,7 @@ def declared_defaults(cls: Any) -> dict[str, Any]:
 def as_dict(args: object) -> dict[str, Any]:
     """A copy of `args` that shares no list, dict or Namespace with it."""
     values = {} if args is None else dict(args) if isinstance(args, Mapping) else vars(args)
-    return {key: _copied(value) for key, value in values.items()}
+    return dict(copied(values))
 
 
 def make_config(cls: "type[BaseModel]", args: object, overrides: Mapping[str, Any], size: int) -> TransformerConfig:
@@ -50,7 +55,9 @@ def make_config(cls: "type[BaseModel]", args: object, overrides: Mapping[str, An
     return cls.config_class.from_dict({"model_parallel_size": size} | values)
 
 
-def kwargs_to_record(model: "BaseModel", args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def arguments_to_record(
+    model: "BaseModel", args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     """The arguments of a model's constructor that its config and weights do not already tell."""
     first = list(inspect.signature(type(model).__init__).parameters)[1:2]
     told = {
@@ -63,7 +70,50 @@ def kwargs_to_record(model: "BaseModel", args: tuple[Any, ...], kwargs: dict[str
         *FIELD_ALIASES,
         *model.config.field_names(),
     }
-    return {key: value for key, value in named_arguments(type(model), args, kwargs)[1].items() if key not in told}
+    positional, named = named_arguments(type(model), args, kwargs)
+    # A shared transformer's place is kept, and the loaded model builds its own.
+    positional = [None if value is model.transformer else value for value in positional[1:]]
+    return positional, {key: value for key, value in named.items() if key not in told}
+
+
+def current_config(model: "BaseModel") -> TransformerConfig:
+    """The config, brought up to date with tables that were resized, layers that were cut and a head that was tied."""
+    config, transformer, changes = model.config, model.transformer, dict[str, Any]()
+    for name, attribute in (("vocab_size", "word_embeddings"), ("max_sequence_length", "position_embeddings")):
+        table = getattr(transformer, attribute, None)
+        if isinstance(table, nn.Embedding | VocabParallelEmbedding):
+            is_split = isinstance(table, VocabParallelEmbedding) and table.group_of("weight").size > 1
+            changes[name] = table.num_embeddings if is_split else len(table.weight)
+    if len(transformer.layers) != config.num_layers and not isinstance(config.is_decoder, tuple):
+        changes["num_layers"] = len(transformer.layers)
+    weights = {plain_path(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    heads = [p for name, p in weights.items() if name.startswith("mixins.") and name.endswith(".lm_head.weight")]
+    if heads and hasattr(config, "tie_word_embeddings"):
+        changes["tie_word_embeddings"] = heads[0] is weights.get("transformer.word_embeddings.weight")
+    return type(config).from_args(config, **changes)
+
+
+def unrecorded_changes(model: "BaseModel") -> list[str]:
+    """Changes made by hand that neither the config nor the weights would bring back."""
+    changes = []
+    for path, inner in model.named_modules():
+        if hasattr(inner, "_entries") and inner is not model:
+            changes += [
+                f"the mixin {name!r} was added to {path}" for name, entry in inner._entries.items() if entry.is_late
+            ]
+    transformer = model.transformer
+    built = transformer._functions.get("activation_func") or get_activation(
+        transformer.config.hidden_act or "gelu_tanh"
+    )
+    replayed = any(entry.reinit or entry.journal.settings for entry in model._entries.values())
+    activations = [getattr(getattr(layer, "mlp", None), "activation_func", built) for layer in transformer.layers]
+    if (
+        not replayed
+        and type(model).__init__.__module__.startswith("sat.")
+        and any(found is not built for found in activations)
+    ):
+        changes.append("an MLP's activation_func was replaced")
+    return changes
 
 
 def saved_config(model: "BaseModel") -> dict[str, Any]:
@@ -79,7 +129,27 @@ def saved_config(model: "BaseModel") -> dict[str, Any]:
                 extras[name] = json.loads(json.dumps(getattr(model._args, name), default=os.fspath))
             except (TypeError, ValueError):
                 warn(f"The setting {name!r} is not JSON and is not saved. Pass it in args when you load the model.")
-    return {"model_class": type(model).__name__} | model.config.to_dict() | extras
+    return {"model_class": type(model).__name__} | current_config(model).to_dict() | extras | companions(model)
+
+
+def companions(model: "BaseModel") -> dict[str, str]:
+    """The `*_path` settings that still name something inside the folder that the model came from."""
+    full = with_full_paths(model._kept_settings, model._source or Path())
+    inside = inner_paths(model._kept_settings)
+    return {
+        key: path
+        for key, path in inside.items()
+        if getattr(model._args, key, None) == full[key] and os.path.exists(full[key])
+    }
+
+
+def inner_paths(config: Mapping[str, Any]) -> dict[str, str]:
+    paths = {key: value for key, value in config.items() if key.endswith("_path") and isinstance(value, str)}
+    return {
+        key: path
+        for key, path in paths.items()
+        if Path(path).parts and not Path(path).anchor and ".." not in Path(path).parts
+    }
 
 
 def with_full_paths(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -88,13 +158,3 @@ def with_full_paths(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         key: os.path.join(folder, value) if key.endswith("_path") and isinstance(value, str) and value else value
         for key, value in config.items()
     }
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, argparse.Namespace):
-        return argparse.Namespace(**as_dict(value))
-    if type(value) is dict:
-        return as_dict(value)
-    return (
-        [_copied(item) for item in value] if type(value) is list else copy.copy(value) if type(value) is set else value
-    )

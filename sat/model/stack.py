@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean, listing, warn
 from sat.hooks.links import Link, check_names, find_links
 from sat.hooks.plan import HookPlan, resolve
 from sat.model.binding import bind
-from sat.model.edits import Editor, Journal, Snapshot
+from sat.model.edits import Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
 from sat.model.recipes import same_construction
 from sat.mpu.initialize import using_group
@@ -30,6 +29,8 @@ class Entry:
     replaces: tuple[str, ...] = ()
     #: The model's constructor added it, so a checkpoint needs no recipe for it.
     from_constructor: bool = False
+    #: Its model was already inside another's mixin, whose recipe would not add it again.
+    is_late: bool = False
     #: A checkpoint rebuilt it, and the user's script has not yet added it again.
     restored: bool = False
     journal: Journal = field(default_factory=Journal)
@@ -51,6 +52,7 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
         return
     check_names(mixin)
     entry = Entry(reinit, (replaces,) if isinstance(replaces, str) else tuple(replaces), model._constructing)
+    entry.is_late = model._is_nested
     plan = _plan(model, {name: mixin}, {name: entry})
     _check_displaced(model, name, entry, plan)
     existing = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
@@ -58,10 +60,14 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
         _fit(model, name, mixin)
         model.mixins[name], model._entries[name] = mixin, entry
         mixin.attach(Editor(model, entry.journal))
+        place_like(mixin, model.transformer)
         collect(model)
         if reinit:
             mixin.reinit(model)
             collect(model)
+    for inner in mixin.modules():
+        if hasattr(inner, "_entries"):
+            vars(inner)["_is_nested"] = True
     if not model._constructing:
         synchronize(model, existing)
 
@@ -180,9 +186,7 @@ def _fit(model: "BaseModel", name: str, mixin: BaseMixin) -> None:
     repartition((part for part in mixin.modules() if id(part) not in nested), transformer.parallel_group)
     if not model._constructing:
         mixin.train(model.training)
-    weight = next((p for p in transformer.parameters() if p.is_floating_point()), None)
-    if weight is not None and (not weight.is_cpu or weight.dtype != torch.float32):
-        mixin.to(weight.device, None if weight.dtype == torch.float32 else weight.dtype)
+    place_like(mixin, transformer)
 
 
 def _adopt(model: "BaseModel", name: str, mixin: BaseMixin) -> None:

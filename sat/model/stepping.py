@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sat.errors import listing
-from sat.model import routes
-from sat.model.binding import unmarked_behind_cache
-from sat.model.scoring import checked_logits, full_logits
+from sat.errors import CacheError, listing
+from sat.model import routes, settings
+from sat.model.scoring import checked_logits, full_pass
 from sat.ops.kv_cache import KVCache
 from sat.ops.masks import Padding
 
@@ -27,6 +26,8 @@ class Stepper:
         self.takes_keywords = bool(model.config.is_decoder or routes.own_forward(model)) or any(
             not link.builtin for link in model._binding.plan.links
         )
+        has_own_words = routes.embeds_for_itself(model) or routes.own_forward(model)
+        self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
         self._training = [module for module in model.modules() if module.training]
 
     def next_logits(
@@ -41,25 +42,29 @@ class Stepper:
 
         with self._evaluating():
             if routes.needs_all_positions(model):
-                return full_logits(model, input_ids, None, padding, extra)[:, -1]
+                return full_pass(model, input_ids, None, padding, extra)[0][:, -1]
             return transformer._call_as(model._binding, last_position)[:, -1]
 
     def cache_doubt(self, cache: KVCache) -> str | None:
-        binding = self._model._binding
-        # A wrapper that passed everything on unchanged only watches, and should see each token once.
-        doubtful = [
-            link for link in unmarked_behind_cache(binding.plan) if cache.inputs_changed or not link.marks.wrapper
-        ]
-        if binding.cache_verified or not doubtful:
+        suspects = routes.cache_suspects(self._model)
+        if not suspects:
             return None
-        return listing(f"{link.owner!r} ({link.place})" for link in doubtful)
-
-    def clear_cache_doubt(self) -> None:
-        self._model._binding.cache_verified = True
+        # A wrapper that passed everything on unchanged only watches, and should see each token once.
+        seen = {""}.union(*self.group.gather_objects(cache._seen))
+        doubtful = dict.fromkeys(
+            f"{link.owner!r} ({link.place})" for sign in suspects if sign in seen for link in suspects[sign]
+        )
+        if "in place" in seen:
+            raise CacheError(
+                f"Cached keys or values were edited in place under {listing(doubtful)}. Edit a copy, or use @pre_cache."
+            )
+        return listing(doubtful) or None
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Dropout is off for each step only, so that the caller finds the model as it was between a stream's steps."""
+        if self._training or self._model.training:
+            self._training = [module for module in self._model.modules() if module.training]
         for module in self._training:
             vars(module)["training"] = False
         try:

@@ -5,7 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, Folder, HuggingFaceFolder, SatFolder
+import torch
+
+from sat.checkpoint.folders import Folder, HuggingFaceFolder, SatFolder
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.naming_rules import specs_by_name
@@ -20,11 +22,13 @@ from sat.sharding import ShardSpec
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
+WORD_TABLE = "transformer.word_embeddings.weight"
+
 
 class Stored:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self.config_file: Path = folder.root / (SAT_CONFIG if isinstance(folder, SatFolder) else HF_CONFIG)
+        self.config_file: Path = folder.config_file
 
     @property
     def place(self) -> str:
@@ -87,6 +91,14 @@ class Stored:
             return [{name: t for name, t in shard.items() if name not in ties} for shard in self.folder.shards]
         assert self.hugging_face is not None
         return [self.hugging_face.names.to_ours(self.folder.tensors)]
+
+    @cached_property
+    def ties(self) -> dict[str, str]:
+        """The names that are not stored, because they stand for another."""
+        if self.hugging_face is None or not self.settings.get("tie_word_embeddings"):
+            return self.manifest.ties if self.manifest else {}
+        [head], table = self.hugging_face.names.to_ours({"lm_head.weight": LazyTensor.of(torch.empty(0))}), WORD_TABLE
+        return {head: table} if head not in self.shards[0] and table in self.shards[0] else {}
 
     def specs_by_name(self) -> dict[str, ShardSpec | None]:
         """What SwissArmyTransformer's naming tells of the stored tensors."""

@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from sat.config import TransformerConfig
-from sat.errors import ConfigError, InputError, MixinError, did_you_mean
+from sat.config import TransformerConfig, misspellings
+from sat.errors import ConfigError, InputError, MixinError, did_you_mean, warn
 from sat.hooks.plan import HookPlan
 from sat.kernels import linear
 from sat.model.binding import Binding, Hooks, bind
@@ -19,7 +19,7 @@ from sat.model.layers import BaseTransformerLayer, Parts
 from sat.model.output import ModelOutput
 from sat.mpu.group import current_accelerator
 from sat.mpu.initialize import current_group, group_of_size, set_override, using_group
-from sat.mpu.layers import InitMethod, VocabParallelEmbedding, normal_init
+from sat.mpu.layers import InitMethod, VocabParallelEmbedding, VocabParallelHead, normal_init
 from sat.mpu.mappings import sum_gradient_if_partial
 from sat.mpu.random import shared_rng
 from sat.mpu.sharded import ShardedModule, is_skipping_init
@@ -51,6 +51,8 @@ class BaseTransformer(ShardedModule):
 
     word_embeddings: Any
     position_embeddings: Any
+    #: The default head's own matrix, if it does not use the word embeddings.
+    lm_head: Any
     is_rotary_emb: bool
     use_final_layernorm: bool
     parallel_output: bool
@@ -104,6 +106,10 @@ class BaseTransformer(ShardedModule):
         self.layers = nn.ModuleList(BaseTransformerLayer(self, i, parts) for i in range(config.num_layers))
         if config.use_final_layernorm:
             self.final_layernorm = parts.norm()
+        self.register_module("lm_head", None)
+        if config.untied_head:
+            options = {"params_dtype": parts.dtype, "skip_init": config.skip_init, "device": parts.device}
+            self.lm_head = VocabParallelHead(config.hidden_size, config.vocab_size, init_method=init, **options)
 
     @property
     def transformer(self) -> "BaseTransformer":
@@ -125,8 +131,10 @@ class BaseTransformer(ShardedModule):
         **kw_args: Any,
     ) -> ModelOutput:
         """See `BaseModel.forward`."""
-        hidden, layer_outputs = self.encode(input_ids, position_ids, attention_mask, kw_args, output_hidden_states)
-        heads = self.side_heads(hidden, kw_args)
+        hidden, layer_outputs, meaning = self.encode(
+            input_ids, position_ids, attention_mask, kw_args, output_hidden_states
+        )
+        heads = self.side_heads(hidden, meaning, kw_args)
         return ModelOutput([self.head(hidden, kw_args), *layer_outputs], heads)
 
     def encode(
@@ -136,8 +144,8 @@ class BaseTransformer(ShardedModule):
         attention_mask: Any,
         extra: Keywords,
         output_hidden_states: bool = False,
-    ) -> tuple[torch.Tensor, list[Keywords]]:
-        """The hidden states [batch, length, hidden] after the final norm, and each layer's side outputs."""
+    ) -> tuple[torch.Tensor, list[Keywords], masks.Padding | torch.Tensor]:
+        """The hidden states [batch, length, hidden] after the final norm, each layer's side outputs, and the mask."""
         if not isinstance(input_ids, torch.Tensor) or input_ids.dim() < 2 or input_ids.size(0) == 0:
             found = (
                 f"has shape {list(input_ids.shape)}"
@@ -146,20 +154,32 @@ class BaseTransformer(ShardedModule):
             )
             raise InputError(f"input_ids must be a tensor of shape [batch, length], but it {found}.")
         batch, length = input_ids.shape[:2]
+        if extra and not torch.compiler.is_compiling():
+            _warn_of_slips(tuple(extra))
         cache = extra.get("kv_cache")
         past = 0 if cache is None else cache.length
-        meaning = attention_mask
-        if not isinstance(meaning, masks.Padding):
-            given, causal = position_ids is not None, self._active.binding.causal
-            meaning = masks.read_mask(
-                meaning, positions_given=given, causal=causal, batch=batch, queries=length, past=past
-            )
+        if cache is None and self._active.binding.reads_mems and extra.get("mems") is not None:
+            past = extra["mems"].size(2)
+        causal, meaning = self._active.binding.causal, None
         if position_ids is None:
+            meaning = masks.read_mask(
+                attention_mask, positions_given=False, causal=causal, batch=batch, queries=length, past=past
+            )
             position_ids = masks.default_positions(meaning, length, past, input_ids.device)
+            self._check_context(position_ids, past + length)
         if cache is not None:
             cache._begin(length)
 
         hidden, carried = self.embed(input_ids, position_ids, extra)
+        if meaning is None:  # only now is it known how many positions the embedding hooks made
+            meaning = masks.read_mask(
+                attention_mask,
+                positions_given=True,
+                causal=causal,
+                batch=hidden.size(0),
+                queries=hidden.size(1),
+                past=past,
+            )
         mask = masks.build_mask(meaning, hidden.size(1), past, hidden)
         shared = extra | {"position_ids": position_ids, "known_masks": (mask,)}
         if extra.get("cross_attention_mask") is not None:
@@ -173,7 +193,22 @@ class BaseTransformer(ShardedModule):
             outputs += more
         if cache is not None:
             cache._commit()
-        return self.final_layernorm(hidden) if self.use_final_layernorm else hidden, outputs
+        return self.final_layernorm(hidden) if self.use_final_layernorm else hidden, outputs, meaning
+
+    def _check_context(self, position_ids: torch.Tensor, keys: int) -> None:
+        """On an accelerator a bad index is no exception but the end of the process, so look before it happens."""
+        table: Any = getattr(self, "position_embeddings", None)
+        is_stock = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self.hooks
+        if (
+            is_stock
+            and keys > len(table.weight)
+            and not torch.compiler.is_compiling()
+            and int(position_ids.max()) >= len(table.weight)
+        ):
+            raise InputError(
+                f"The input has {keys} positions, but the context length is {len(table.weight)} "
+                "(max_sequence_length). Shorten it."
+            )
 
     def embed(
         self, input_ids: torch.Tensor, position_ids: torch.Tensor, extra: Keywords
@@ -250,15 +285,17 @@ class BaseTransformer(ShardedModule):
         return hook(hidden, **keywords)
 
     def project(self, hidden: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
-        """Logits from the word embedding matrix."""
+        """The default head's logits."""
+        if self.lm_head is not None:
+            return self.lm_head(hidden, parallel_output)
         table = self.word_embeddings
         return table.project(hidden, parallel_output) if hasattr(table, "project") else linear(hidden, table.weight)
 
-    def side_heads(self, hidden: torch.Tensor, extra: Keywords) -> Keywords:
+    def side_heads(self, hidden: torch.Tensor, mask: masks.Padding | torch.Tensor, extra: Keywords) -> Keywords:
         """Each `head_forward`'s output, under its owner's name or under the keys of the dict that it returns."""
         heads: Keywords = {}
         for link in self._active.binding.plan.heads:
-            result = link.function(hidden, **extra)
+            result = link.function(hidden, **extra | {"real_tokens": masks.real_tokens(mask, hidden)})
             for name, value in (result if isinstance(result, dict) else {link.owner: result}).items():
                 if name in heads:
                     raise MixinError(
@@ -319,6 +356,16 @@ class BaseTransformer(ShardedModule):
 
     def _install(self, binding: Binding) -> None:
         self._active.binding, self._active.hooks = binding, dict(binding.table)
+
+
+def _warn_of_slips(keywords: tuple[str, ...]) -> None:
+    for key, match in _slips(keywords).items():
+        warn(f"The keyword {key!r} goes to the hooks, and the model itself ignores it. Did you mean {match!r}?")
+
+
+@lru_cache(maxsize=64)
+def _slips(keywords: tuple[str, ...]) -> dict[str, str]:
+    return misspellings(keywords, ("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache"))
 
 
 def split_constructor_keywords(keywords: Keywords, fields: list[str]) -> tuple[Keywords, Keywords]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.kernels import empty_weight
+from sat.model.ownership import plain_path
 from sat.model.stored import Stored
 from sat.mpu.group import Group
 from sat.mpu.sharded import shard_specs
@@ -34,7 +36,10 @@ def find_ties(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def restore_ties(model: nn.Module, stored: Stored) -> None:
-    """Tie and untie parameters as they were when saved, which the user may have done by hand."""
+    """Tie and untie parameters as they were when saved, which the user may have done by hand.
+
+    The head follows `tie_word_embeddings` where the config has that, so that editing or overwriting it counts.
+    """
     assert stored.manifest is not None
     live, saved = dict(model.named_parameters(remove_duplicate=False)), stored.manifest.ties
     changes = {
@@ -45,6 +50,8 @@ def restore_ties(model: nn.Module, stored: Stored) -> None:
     live |= changes
     changes |= {a: live[b] for a, b in saved.items() if a in live and b in live and live[a].shape == live[b].shape}
     for name, parameter in changes.items():
+        if "tie_word_embeddings" in stored.settings and plain_path(name).endswith(".lm_head.weight"):
+            continue
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, parameter)
 
@@ -78,12 +85,14 @@ class Match:
             sizes[source.dtype] = sizes.get(source.dtype, 0) + source.numel
         return max((dtype for dtype in sizes if dtype.is_floating_point), key=sizes.__getitem__, default=torch.float32)
 
-    def copy(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> None:
+    def copy(self, dtype: torch.dtype | Literal["stored"] | None = None, device: torch.device | None = None) -> None:
         """With `dtype`, each parameter gets new storage of that type on `device`, so none is ever held twice."""
         jobs = []
         for target, source in self.pairs:
             if isinstance(target, nn.Parameter) and dtype is not None and target.is_floating_point():
-                target.data = empty_weight(target.shape, dtype, device or target.device)
+                target.data = empty_weight(
+                    target.shape, source.dtype if dtype == "stored" else dtype, device or target.device
+                )
             if isinstance(target, nn.Parameter) or not _is_rounded(target, source):
                 jobs.append((source, target.detach()))
         if not all(target.is_cpu and not target.is_inference() for _, target in jobs):
@@ -98,7 +107,7 @@ class Match:
 def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> Match:
     """Raises for any tensor of the wrong shape. `prefix` keeps the stored names that start with it, and is cut off."""
     live, all_specs, specs = live_tensors(model), shard_specs(model), shard_specs(model, group.size)
-    ties = stored.manifest.ties if stored.manifest else {}
+    ties = stored.ties
     available = {name for name in (*stored.shards[0], *ties) if name.startswith(prefix)}
     if prefix and not available:
         raise CheckpointError(
@@ -138,6 +147,17 @@ def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> M
     used = {ties.get(key, key) for key in keys.values()}
     unexpected = [key for key in stored.shards[0] if key in available and key not in used]
     return Match(stored, list(pairs.values()), missing, unexpected)
+
+
+def preload(model: nn.Module, group: Group, stored: Stored) -> None:
+    """Fill in what the model has so far, before mixins that read its weights are added."""
+    if stored.manifest is not None:
+        whole, specs = stored.whole_tensors({}, set()), shard_specs(model, group.size)
+        whole = {plain_path(name): whole[stored.ties.get(name, name)] for name in (*whole, *stored.ties)}
+        for name, target in live_tensors(model).items():
+            source = whole.get(plain_path(name))
+            if source and source.shape == (specs[name].whole_shape(target.shape) if name in specs else target.shape):
+                shard_of(source, specs.get(name), group.rank, group.size).copy_to(target.detach())
 
 
 def _stored_key(name: str, available: set[str]) -> str | None:

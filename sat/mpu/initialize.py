@@ -40,6 +40,8 @@ _state = _State()
 
 def initialize_model_parallel(model_parallel_size: int) -> None:
     """Divide the ranks into groups of this size, starting torch.distributed from a launcher's variables if needed."""
+    if model_parallel_size < 1:
+        raise ShardingError(f"model_parallel_size must be 1 or more, but it is {model_parallel_size}.")
     if model_parallel_size == 1 and not _is_launched():
         _state.model = _state.data = WHOLE
     elif _state.model is None or _state.model.handle is None or _state.model.size != model_parallel_size:
@@ -148,7 +150,7 @@ def _is_launched() -> bool:
 
 def _new_groups(size: int) -> tuple[Group, Group]:
     world = dist.get_world_size() if _is_running() else int(os.environ.get("WORLD_SIZE", 1))
-    if size < 1 or world % size:
+    if world % size:
         raise ShardingError(
             f"model_parallel_size {size} does not divide the number of processes, {world}. Start the program with "
             f"`torchrun --nproc-per-node {size}`, or leave the size out: any checkpoint opens whole in one process."

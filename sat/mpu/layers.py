@@ -46,6 +46,7 @@ class _ParallelLinear(ShardedModule):
     def __init__(self, input_size: int, output_size: int) -> None:
         super().__init__()
         self.input_size, self.output_size = input_size, output_size
+        self.product: Callable[..., torch.Tensor] = linear
 
     def _add_bias(self, wanted: bool, spec: ShardSpec | None) -> None:
         if wanted:
@@ -95,7 +96,7 @@ class ColumnParallelLinear(_ParallelLinear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """[..., input] to [..., output], or to this rank's outputs without `gather_output`."""
         group = self.parallel_group
-        y = linear(copy_to_model_parallel_region(x, group), self.weight, self.bias)
+        y = self.product(copy_to_model_parallel_region(x, group), self.weight, self.bias)
         return gather_from_model_parallel_region(y, group, self.shard_specs["weight"]) if self.gather_output else y
 
 
@@ -135,10 +136,10 @@ class RowParallelLinear(_ParallelLinear):
         """[..., input], or this rank's inputs with `input_is_parallel`, to [..., output]."""
         group = self.parallel_group
         if group.size == 1:
-            return linear(x, self.weight, self.bias)
+            return self.product(x, self.weight, self.bias)
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x, group)
-        y = reduce_from_model_parallel_region(linear(x, self.weight), group)
+        y = reduce_from_model_parallel_region(self.product(x, self.weight), group)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -149,12 +150,16 @@ class VocabularyModule(ShardedModule):
     bias: nn.Parameter | None
     vocab_size: int
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.product: Callable[..., torch.Tensor] = linear
+
     @property
     def vocab_range(self) -> tuple[int, int]:
         """The ids of this rank's rows. Any further rows are padding."""
         group = self.group_of("weight")
         return (
-            (0, self.vocab_size)
+            (0, len(self.weight))
             if group.size == 1
             else self.shard_specs["weight"].ranges(group.rank, group.size)[0][:2]
         )
@@ -162,18 +167,23 @@ class VocabularyModule(ShardedModule):
     def project(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
         """[..., hidden] to logits [..., vocabulary]. With `parallel_output`, this rank's, with -inf as padding."""
         group = self.group_of("weight")
-        logits = linear(copy_to_model_parallel_region(hidden_states, group), self.weight, self.bias)
+        logits = self.product(copy_to_model_parallel_region(hidden_states, group), self.weight, self.bias)
         if not parallel_output:
             return gather_from_model_parallel_region(logits, group, self.shard_specs.get("weight"))
+        if group.size == 1:
+            return self.own_slice(logits)
         start, stop = self.vocab_range
-        rows = logits.size(-1)
-        if group.size > 1 and stop - start < rows:
-            return F.pad(logits[..., : stop - start], (0, rows - (stop - start)), value=-torch.inf)
-        if group.size == 1 and self.parallel_group.size > 1:  # the matrix is whole, but the caller expects a slice
-            size = self.parallel_group.size
-            padded = F.pad(logits, (0, -rows % size), value=-torch.inf)
-            return scatter_to_model_parallel_region(padded, self.parallel_group)
-        return logits
+        padding = logits.size(-1) - (stop - start)
+        return F.pad(logits[..., : stop - start], (0, padding), value=-torch.inf) if padding else logits
+
+    def own_slice(self, logits: torch.Tensor) -> torch.Tensor:
+        """This rank's part of whole logits."""
+        group = self.parallel_group
+        if group.size == 1:
+            return logits
+        return scatter_to_model_parallel_region(
+            F.pad(logits, (0, -logits.size(-1) % group.size), value=-torch.inf), group
+        )
 
 
 class VocabParallelEmbedding(VocabularyModule):
@@ -193,6 +203,7 @@ class VocabParallelEmbedding(VocabularyModule):
         super().__init__()
         self.num_embeddings = self.vocab_size = num_embeddings
         self.embedding_dim = embedding_dim
+        self.lookup: Callable[..., torch.Tensor] = F.embedding
         self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
         init = _bind_init(init_method, skip_init, module=self, name="word_embeddings")
         spec = vocabulary_spec(num_embeddings)
@@ -203,7 +214,7 @@ class VocabParallelEmbedding(VocabularyModule):
         """[...] ids to [..., hidden]."""
         group = self.group_of("weight")
         if group.size == 1:
-            return F.embedding(input_ids, self.weight, self.padding_idx)
+            return self.lookup(input_ids, self.weight, self.padding_idx)
         start, stop = self.vocab_range
         foreign = (input_ids < start) | (input_ids >= stop)
         # An id that no rank holds must fail on all of them, as it does on a whole table.
@@ -212,7 +223,7 @@ class VocabParallelEmbedding(VocabularyModule):
         padding = (
             self.padding_idx - start if self.padding_idx is not None and start <= self.padding_idx < stop else None
         )
-        rows = F.embedding(local_ids, self.weight, padding).masked_fill(foreign[..., None], 0)
+        rows = self.lookup(local_ids, self.weight, padding).masked_fill(foreign[..., None], 0)
         return reduce_from_model_parallel_region(rows, group)
 
     def extra_repr(self) -> str:

@@ -78,6 +78,19 @@ class ShardedModule(nn.Module):
         return self.parallel_group if name in self.shard_specs else WHOLE
 
 
+class ShardedList(ShardedModule):
+    """Parameters under numbers, with the keys that an `nn.ParameterList` would give them."""
+
+    def __getitem__(self, number: int) -> nn.Parameter:
+        return getattr(self, str(int(number)))
+
+    def __iter__(self) -> Iterator[nn.Parameter]:
+        return self.parameters()
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+
 def shard_specs(model: nn.Module, world: int | None = None) -> dict[str, ShardSpec]:
     """The spec of each state-dict key that has one. With `world`, only of those now divided that many ways."""
     specs = {}

@@ -1,6 +1,6 @@
 """The key/value cache, and the links that put it into the `attention_fn` chain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,25 +14,28 @@ class KVCache:
     """The keys and values of earlier positions. The caller owns it and passes it to the model as `kv_cache=`.
 
     Room for `capacity` positions is allocated at the first write, from the keys' own shape and type, so grouped
-    heads and tensor parallelism need no settings. Past the capacity it doubles.
+    heads and tensor parallelism need no settings. Past the capacity it doubles. It is written in place, so no
+    gradient flows from one pass to an earlier one.
     """
 
     def __init__(self, capacity: int = 0) -> None:
         self.capacity = capacity
         #: The number of cached positions.
         self.length = 0
-        #: Whether a hook behind the cache has changed the inputs of attention.
-        self.inputs_changed = False
+        #: What hooks have been seen to do: change the "mask" before the cache, or behind it change attention's
+        #: inputs or output ("attention"), or edit the cached tensors "in place".
+        self._seen: set[str] = set()
         # A slot for each attention call of a pass, in order: a layer may attend twice, or run twice.
         self._slots: list[list[torch.Tensor]] = []
         self._start = self._new = self._written = self._checked = 0
         self._handed_on: tuple[object, ...] = ()
+        self._handed_back: Any = None
 
-    def reorder(self, rows: torch.Tensor) -> None:
+    def reorder(self, rows: torch.Tensor | Sequence[int]) -> None:
         """Make row i a copy of row `rows[i]`. The batch may grow or shrink."""
         for slot in self._slots:
             for i, buffer in enumerate(slot):
-                kept = buffer[:, :, : self.length].index_select(0, rows)
+                kept = buffer[:, :, : self.length].index_select(0, torch.as_tensor(rows, device=buffer.device))
                 if len(rows) != len(buffer):
                     slot[i] = buffer = buffer.new_empty(len(rows), *buffer.shape[1:])
                 buffer[:, :, : self.length] = kept
@@ -73,6 +76,8 @@ class KVCache:
             )
         if end > slot[0].size(2):
             slot[:] = [torch.cat([x, x.new_empty(*x.shape[:2], end, x.size(3))], dim=2) for x in slot]
+        if slot[0].requires_grad:  # the earlier pass's graph keeps the buffers that it saw
+            slot[:] = [x.detach().clone() for x in slot]
         slot[0][:, :, self.length : end] = key
         slot[1][:, :, self.length : end] = value
         return slot[0][:, :, :end], slot[1][:, :, :end]
@@ -91,7 +96,7 @@ class KVCache:
         if self.length != self._start:
             raise CacheError("A hook passed kv_cache on to another model, which needs a cache of its own.")
         self.length += self._new
-        self._handed_on = ()
+        self._handed_on, self._handed_back = (), None
 
 
 def cache_link(
@@ -105,16 +110,35 @@ def cache_link(
 ) -> torch.Tensor:
     """Store the new keys and values, and hand on all of them."""
     cache = kw_args.get("kv_cache")
-    if cache is not None and not kw_args.get("cross_attention"):
-        key, value = cache._write(key, value)
-        cache._handed_on = (query, key, value, *args[:1], kw_args.get("log_attention_weights"))
-    return old_impl(query, key, value, *args, **kw_args)
+    if cache is None or kw_args.get("cross_attention"):
+        return old_impl(query, key, value, *args, **kw_args)
+    key, value = cache._write(key, value)
+    if args and not any(known.describes(args[0]) for known in kw_args.get("known_masks", ())):
+        cache._seen.add("mask")
+    inputs = (query, key, value, *args[:1])
+    cache._handed_on, cache._handed_back, edits = (*inputs, kw_args.get("log_attention_weights")), None, _edits(inputs)
+    output = old_impl(query, key, value, *args, **kw_args)
+    if cache._handed_back is not None:  # `watch_link` is in the chain
+        if _edits(inputs)[1:3] != edits[1:3]:
+            cache._seen.add("in place")
+        if _edits(inputs) != edits or cache._handed_back[0] is not output or cache._handed_back[1] != _edits([output]):
+            cache._seen.add("attention")
+    return output
 
 
 def watch_link(*args: Any, old_impl: Callable[..., torch.Tensor], **kw_args: Any) -> torch.Tensor:
-    """Note whether the hooks between the cache and the kernel changed anything."""
-    cache = kw_args.get("kv_cache")
+    """Stands before the kernel, to note whether the hooks between it and the cache changed anything."""
+    cache, output = kw_args.get("kv_cache"), old_impl(*args, **kw_args)
     if cache is not None and not kw_args.get("cross_attention"):
         arrived = (*args[:4], kw_args.get("log_attention_weights"))
-        cache.inputs_changed |= any(a is not b for a, b in zip(arrived, cache._handed_on, strict=False))
-    return old_impl(*args, **kw_args)
+        if any(a is not b for a, b in zip(arrived, cache._handed_on, strict=False)):
+            cache._seen.add("attention")
+        cache._handed_back = (output, _edits([output]))
+    return output
+
+
+def _edits(tensors: Sequence[Any]) -> list[int]:
+    """How often each has been changed in place, where torch counts that."""
+    if torch.compiler.is_compiling():
+        return []
+    return [x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in tensors]

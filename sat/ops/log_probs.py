@@ -24,12 +24,17 @@ class Projection:
     stop: int
     vocab_size: int
     group: Group
+    #: Above 1, so many slices of the rows are projected in turn, and once more for the gradients.
+    slices: int = 1
 
 
-def chunk_rows(rows: int, vocab_size: int, device: torch.device) -> int:
-    """How many of `rows` positions to project at once."""
+def chunk_spans(length: int, vocab_size: int, device: torch.device, batch: int = 1) -> list[slice]:
+    """The runs of `length` positions, in each of `batch` rows, to project at once."""
+    if torch.compiler.is_compiling():  # a count that follows the length would compile again for each
+        return [slice(i * length // 8, (i + 1) * length // 8) for i in range(8)] if length >= 32 else [slice(0, length)]
     budget = (_CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK) // max(vocab_size, 1)
-    return max(1, min(budget, max(8, -(-rows // 4))))
+    step = max(1, min(budget, max(8, -(-length * batch // 4))) // batch)
+    return [slice(at, at + step) for at in range(0, length, step)]
 
 
 def target_log_probs(
@@ -62,62 +67,80 @@ class _Job:
         upstream: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
         """The log-probabilities, and the `wanted` gradients of their sum weighted by `upstream`."""
-        head, precise = self.projection, torch.promote_types(self.dtype, torch.float32)
-        inputs = (hidden, weight, bias)
-        grads = [
-            torch.zeros_like(x, dtype=precise) if on and x is not None else None
-            for x, on in zip(inputs, wanted, strict=False)
-        ]
+        precise = torch.promote_types(self.dtype, torch.float32)
+        wanted_inputs = zip((hidden, weight, bias), wanted, strict=True)
+        grads = [torch.zeros_like(x, dtype=precise) if on and x is not None else None for x, on in wanted_inputs]
         w, b = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        scale = (self.targets >= 0).to(precise) * (1 if upstream is None else upstream)
         result = hidden.new_empty(len(hidden), dtype=precise)
-        step = chunk_rows(len(hidden), len(weight), hidden.device)
         with torch.autocast(hidden.device.type, enabled=False):
-            for at in range(0, len(hidden), step):
-                rows = slice(at, at + step)
-                x, targets = hidden[rows].to(self.dtype), self.targets[rows]
-                result[rows], slope = self._chunk(linear(x, w, b).to(precise), targets, any(wanted))
-                if slope is None:
-                    continue
-                # Weights stay out of the half-precision slope, where a small one would underflow.
-                scale = (targets >= 0).to(precise) if upstream is None else upstream[rows] * (targets >= 0)
-                peak = scale.abs().max().clamp(min=torch.finfo(precise).tiny)
-                slope = slope.mul_((scale / peak)[:, None]).to(self.dtype)
-                _accumulate(grads, slope, peak, x, w, rows)
-                del slope
+            for rows in chunk_spans(len(hidden), len(weight), hidden.device):
+                chunk = _Chunk(self.projection, hidden[rows].to(self.dtype), w, b, self.targets[rows])
+                result[rows] = chunk.log_probs()
+                if any(wanted):
+                    chunk.add_gradients(scale[rows], None if grads[0] is None else grads[0][rows], grads[1], grads[2])
         if grads[0] is not None:
-            grads[0] = head.group.all_reduce(grads[0])
+            grads[0] = self.projection.group.all_reduce(grads[0])
         return result, grads
 
-    def _chunk(self, logits: torch.Tensor, targets: torch.Tensor, with_slope: bool) -> tuple[torch.Tensor, Any]:
-        """Log-probabilities, and their derivative by the logits, written over the logits."""
-        head = self.projection
-        own = ((targets >= head.start) & (targets < head.stop))[:, None]
-        local = (targets - head.start).clamp(0, logits.size(1) - 1)[:, None]
-        logits[:, head.stop - head.start :] = -torch.inf
-        logits -= head.group.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-        chosen = logits.gather(1, local).masked_fill(~own, 0)
-        chosen, total = head.group.all_reduce(torch.stack([chosen, logits.exp_().sum(1, keepdim=True)]))
-        values = (chosen - total.log()).squeeze(1).masked_fill(targets < 0, 0)
-        return values, logits.div_(-total).scatter_add_(1, local, own.to(logits.dtype)) if with_slope else None
 
+class _Chunk:
+    """Some positions against this rank's rows of the projection."""
 
-def _accumulate(
-    grads: list[torch.Tensor | None],
-    slope: torch.Tensor,
-    peak: torch.Tensor,
-    x: torch.Tensor,
-    w: torch.Tensor,
-    rows: slice,
-) -> None:
-    hidden, weight, bias = grads
-    if hidden is not None:
-        hidden[rows] = (slope @ w).to(hidden.dtype) * peak
-    if weight is not None and weight.dtype == slope.dtype:
-        weight.addmm_(slope.T, x * peak)
-    elif weight is not None:
-        weight.addcmul_(slope.T @ x, peak)
-    if bias is not None:
-        bias += slope.sum(0, dtype=bias.dtype) * peak
+    def __init__(
+        self, head: Projection, x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None, targets: torch.Tensor
+    ) -> None:
+        self.head, self.x, self.w, self.b, self.targets = head, x, w, b, targets[:, None]
+        self.precise = torch.promote_types(x.dtype, torch.float32)
+        size = -(-len(w) // head.slices)
+        self.slices = [slice(at, min(at + size, len(w))) for at in range(0, len(w), size)]
+        self.kept: torch.Tensor | None = None
+
+    def log_probs(self) -> torch.Tensor:
+        peaks, totals, chosen = [], [], []
+        for ids in self.slices:
+            logits, (local, own) = self._logits(ids), self._place(ids)
+            chosen.append(logits.gather(1, local).masked_fill(~own, 0))
+            peaks.append(logits.amax(1, keepdim=True).clamp(min=torch.finfo(self.precise).min))
+            totals.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
+            self.kept = logits if len(self.slices) == 1 else None
+            del logits
+        self.peaks, group = torch.stack(peaks), self.head.group
+        self.peak = group.all_reduce(self.peaks.amax(0), dist.ReduceOp.MAX)
+        total = (torch.stack(totals) * (self.peaks - self.peak).exp()).sum(0)
+        picked, self.total = group.all_reduce(torch.stack([torch.stack(chosen).sum(0), total]))
+        return (picked - self.peak - self.total.log()).masked_fill(self.targets < 0, 0).squeeze(1)
+
+    def add_gradients(
+        self, scale: torch.Tensor, hidden: torch.Tensor | None, weight: torch.Tensor | None, bias: torch.Tensor | None
+    ) -> None:
+        # The scale's size stays out of the half-precision slope, where a small one would underflow.
+        size = scale.abs().max().clamp(min=torch.finfo(self.precise).tiny)
+        relative = (scale / size)[:, None]
+        for ids, peak in zip(self.slices, self.peaks, strict=True):
+            slope = self._logits(ids).sub_(peak).exp_() if self.kept is None else self.kept
+            local, own = self._place(ids)
+            slope.mul_(-relative * (peak - self.peak).exp() / self.total).scatter_add_(1, local, relative * own)
+            slope, self.kept = slope.to(self.x.dtype), None
+            if hidden is not None:
+                hidden += (slope @ self.w[ids]).to(self.precise) * size
+            if weight is not None and weight.dtype == slope.dtype:
+                weight[ids].addmm_(slope.T, self.x * size)
+            elif weight is not None:
+                weight[ids].addcmul_(slope.T @ self.x, size)
+            if bias is not None:
+                bias[ids] += slope.sum(0, dtype=self.precise) * size
+            del slope
+
+    def _logits(self, ids: slice) -> torch.Tensor:
+        logits = linear(self.x, self.w[ids], None if self.b is None else self.b[ids]).to(self.precise)
+        logits[:, max(0, self.head.stop - self.head.start - ids.start) :] = -torch.inf  # padding
+        return logits
+
+    def _place(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each target's column in this slice, and whether it is there at all."""
+        local, width = self.targets - self.head.start - ids.start, ids.stop - ids.start
+        return local.clamp(0, width - 1), (local >= 0) & (local < width) & (self.targets >= 0)
 
 
 class _PerToken(torch.autograd.Function):

@@ -69,6 +69,8 @@ def read_mask(
     mask: Any, *, positions_given: bool, causal: bool, batch: int, queries: int, past: int
 ) -> Padding | torch.Tensor:
     """Decide what a caller's `attention_mask` means. `causal` is the architecture's default."""
+    if isinstance(mask, Padding):
+        return mask
     if mask is OMITTED or (mask is None and not positions_given):
         return Padding(None, causal)
     if mask is None:
@@ -116,6 +118,7 @@ def build_mask(meaning: Padding | torch.Tensor, queries: int, past: int, like: t
         raise InputError(
             f"attention_mask covers {real.size(1)} positions, but the model attends over {keys}"
             + (f", of which {past} are in the cache." if past else ".")
+            + " If a hook adds positions, the mask must cover them, and generate must take one prompt at a time."
         )
     if real is not None and not torch.compiler.is_compiling() and bool(real.all()):
         real = None
@@ -152,6 +155,15 @@ def padding_pattern(padding: Padding, queries: int) -> torch.Tensor:
     key_at = torch.arange(keys, device=allowed.device)
     query_at = key_at[keys - queries :, None]
     return (allowed & (key_at < query_at)) | (key_at == query_at)
+
+
+def real_tokens(meaning: Padding | torch.Tensor, hidden: torch.Tensor) -> torch.Tensor | None:
+    """Which positions [batch or 1, length] are real; None if all. A pad is a key that no query sees."""
+    if isinstance(meaning, Padding):
+        real = meaning.real
+    else:
+        real = (meaning != 0).any(2)[:, 0] if meaning.dim() == 4 and meaning.size(-1) > 1 else None
+    return None if real is None else real[:, -hidden.size(1) :].to(hidden.device)
 
 
 def default_positions(meaning: Padding | torch.Tensor, queries: int, past: int, device: torch.device) -> torch.Tensor:

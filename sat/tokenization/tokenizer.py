@@ -52,6 +52,7 @@ class Tokenizer:
         backend = (
             _read_backend(folder / "tokenizer.json") if "tokenizer.json" in present else _byte_level(folder, settings)
         )
+        _apply_settings(backend, settings, folder)
         tokenizer = cls(backend, settings)
         tokenizer._other_files = {name: (folder / name).read_bytes() for name in present - {"tokenizer.json"}}
         return tokenizer
@@ -131,6 +132,18 @@ def _content(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
+def _apply_settings(backend: Any, settings: dict[str, Any], folder: Path) -> None:
+    """What `tokenizer_config.json` lays over the tokenizer's own file, as transformers reads it."""
+    for role in ("bos_token", "eos_token", "unk_token", "pad_token"):
+        token = _content(settings.get(role))
+        if token is not None and not isinstance(token, str):
+            raise CheckpointError(f"{folder}: the tokenizer's {role} is {token!r}, but should be the token's text.")
+        if token and all(known.content != token for known in backend.get_added_tokens_decoder().values()):
+            backend.add_special_tokens([token])
+    if isinstance(settings.get("add_prefix_space"), bool) and hasattr(backend.pre_tokenizer, "add_prefix_space"):
+        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
+
+
 def _read_backend(path: Path) -> Any:
     import tokenizers
 
@@ -158,12 +171,11 @@ def _byte_level(folder: Path, settings: dict[str, Any]) -> Any:
     added = read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").is_file() else {}
     added |= {str(_content(token)): int(number) for number, token in settings.get("added_tokens_decoder", {}).items()}
     backend.add_tokens(sorted(added, key=added.__getitem__))
-    roles = [
-        _content(value) for key, value in settings.items() if key.endswith("_token") and isinstance(value, str | dict)
-    ]
-    backend.add_special_tokens(
-        [token for token in (_GPT2_END, *roles) if token and backend.token_to_id(token) is not None]
-    )
+    if settings.get("add_bos_token"):
+        start = _content(settings.get("bos_token")) or _GPT2_END
+        special = [(start, backend.token_to_id(start))]
+        backend.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=special)
+    backend.add_special_tokens([_GPT2_END] if _GPT2_END in vocabulary else [])
     if wrong := [token for token, number in added.items() if backend.token_to_id(token) != number]:
         raise CheckpointError(f"{folder}: the id of the added token {wrong[0]!r} does not follow on from vocab.json.")
     return backend

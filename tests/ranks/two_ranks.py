@@ -142,6 +142,19 @@ def check_generation_agrees_and_never_picks_a_padding_row(folder):
         split(torch.tensor([[VOCAB]]))
 
 
+class AblatesFirstHead(BaseMixin):
+    @non_conflict
+    def attention_fn(self, q, k, v, mask, dropout_fn, old_impl, **kw_args):
+        v = v.index_fill(1, torch.tensor([0]), 0) if mpu.get_model_parallel_rank() == 0 else v
+        return old_impl(q, k, v, mask, dropout_fn, **kw_args)
+
+
+def check_a_hook_that_acts_on_one_rank_does_not_hang_generation(folder):
+    model = whole()
+    model.add_mixin("ablate", AblatesFirstHead())
+    assert torch.equal(halves(model).generate(TOKENS, max_new_tokens=4), model.generate(TOKENS, max_new_tokens=4))
+
+
 def train(model, steps):
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
     for step in range(steps):

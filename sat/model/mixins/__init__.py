@@ -1,5 +1,26 @@
 """The built-in mixins."""
 
 from sat.model.mixin import BaseMixin
+from sat.model.mixins.activations import ActivationMixin
+from sat.model.mixins.adapter import AdapterMixin
+from sat.model.mixins.cached import CachedAutoregressiveMixin
+from sat.model.mixins.heads import MLPHeadMixin, ScoreHeadMixin, ValueHeadMixin
+from sat.model.mixins.lora import LoraMixin
+from sat.model.mixins.memory import RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
+from sat.model.mixins.prefix import PrefixTuningMixin, PTuningV2Mixin
 
-__all__ = ["BaseMixin"]
+__all__ = [
+    "ActivationMixin",
+    "AdapterMixin",
+    "BaseMixin",
+    "CachedAutoregressiveMixin",
+    "LoraMixin",
+    "MLPHeadMixin",
+    "PTuningV2Mixin",
+    "PrefixTuningMixin",
+    "RecomputeMixin",
+    "ScoreHeadMixin",
+    "SerializedEmbeddingMixin",
+    "SerializedLinearMixin",
+    "ValueHeadMixin",
+]

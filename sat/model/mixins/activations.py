@@ -1,0 +1,82 @@
+"""Captures or patches what a hook point returns."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from sat.errors import ConfigError, InputError, did_you_mean
+from sat.hooks import HOOK_POINTS, hook, non_conflict, post_cache
+from sat.model.edits import Editor
+from sat.model.mixin import BaseMixin
+from sat.model.mixins.targets import checked_layers
+
+__all__ = ["ActivationMixin"]
+
+
+class ActivationMixin(BaseMixin):
+    """Keeps each output of `point` in `captured[layer]`, a list with an entry for each call; `self[layer]` is the last.
+
+    Points outside the layers have the layer None. `patch(output, layer)` returns what the model goes on with, and
+    that is what is kept. "head_forward" captures the final hidden states.
+    """
+
+    def __init__(
+        self,
+        point: str,
+        layers: int | Iterable[int] | None = None,
+        patch: Callable[[Any, int | None], Any] | None = None,
+        *,
+        detach: bool = True,
+    ) -> None:
+        super().__init__()
+        if point not in HOOK_POINTS:
+            raise ConfigError(f"There is no hook point {point!r}.{did_you_mean(point, HOOK_POINTS)}")
+        if patch is not None and point == "head_forward":
+            raise ConfigError("head_forward feeds nothing, so it cannot be patched. Patch the last layer_forward.")
+        if layers is not None and not HOOK_POINTS[point].per_layer:
+            raise ConfigError(f"{point} runs once, outside the layers. Leave layers out.")
+        self.point, self.patch, self.detach = point, patch, detach
+        self._layers = None if layers is None else [layers] if isinstance(layers, int) else list(layers)
+        self.captured: dict[int | None, list[Any]] = {}
+        setattr(
+            self, point, {"head_forward": self._beside, "attention_fn": self._behind_cache}.get(point, self._around)
+        )
+
+    def attach(self, edit: Editor) -> None:
+        if self._layers is not None:
+            self._layers = sorted(checked_layers(self._layers, len(self.transformer.layers), "layers"))
+
+    def __getitem__(self, layer: int | None) -> Any:
+        if layer not in self.captured:
+            raise InputError(f"Nothing was captured for layer {layer}, only for {list(self.captured)}.")
+        return self.captured[layer][-1]
+
+    @non_conflict
+    def _around(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
+        output = old_impl(*args, **kw_args)
+        layer = kw_args["layer_id"] if HOOK_POINTS[self.point].per_layer else None
+        if self._layers is not None and layer not in self._layers:
+            return output
+        if self.patch is not None:
+            output = self.patch(output, layer)
+            if output is None and self.point != "position_embedding_forward":
+                raise InputError(f"The patch for {self.point} returned None. It must return the new output.")
+        self._keep(output, layer)
+        return output
+
+    @post_cache
+    def _behind_cache(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
+        return self._around(*args, old_impl=old_impl, **kw_args)
+
+    @hook
+    def _beside(self, hidden_states: torch.Tensor, **kw_args: Any) -> dict[str, Any]:
+        self._keep(hidden_states, None)
+        return {}
+
+    def _keep(self, output: Any, layer: int | None) -> None:
+        # A layer that is being recomputed for the backward pass has been seen already.
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            kept = _pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), output) if self.detach else output
+            self.captured.setdefault(layer, []).append(kept)

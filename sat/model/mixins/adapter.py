@@ -1,0 +1,53 @@
+"""Bottleneck adapters after attention and the MLP."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from sat.errors import MixinError
+from sat.hooks import non_conflict
+from sat.model.edits import Editor
+from sat.model.mixin import BaseMixin
+
+__all__ = ["AdapterMixin"]
+
+
+class AdapterMixin(BaseMixin):
+    """Turns each sublayer's output y into `y + up(gelu(down(y)))`, in any norm order. It starts as the identity.
+
+    `ff1` and `ff2` follow attention; `ff3` and `ff4` follow the MLP.
+    """
+
+    def __init__(self, num_layers: int, hidden_size: int, adapter_hidden: int) -> None:
+        super().__init__()
+        self._sizes = (num_layers, hidden_size)
+        self.ff1, self.ff3 = (
+            nn.ModuleList(nn.Linear(hidden_size, adapter_hidden) for _ in range(num_layers)) for _ in range(2)
+        )
+        self.ff2, self.ff4 = (
+            nn.ModuleList(nn.Linear(adapter_hidden, hidden_size) for _ in range(num_layers)) for _ in range(2)
+        )
+        for parameter in (*self.ff2.parameters(), *self.ff4.parameters()):
+            nn.init.zeros_(parameter)
+
+    def attach(self, edit: Editor) -> None:
+        needed = (len(self.transformer.layers), edit.model.config.hidden_size)
+        if self._sizes != needed:
+            raise MixinError(f"The adapter is for {self._sizes} layers and width, but the model has {needed}.")
+
+    @non_conflict
+    def attention_forward(
+        self, hidden_states: torch.Tensor, mask: torch.Tensor, old_impl: Callable[..., torch.Tensor], **kw_args: Any
+    ) -> torch.Tensor:
+        output, i = old_impl(hidden_states, mask, **kw_args), kw_args["layer_id"]
+        return output + self.ff2[i](F.gelu(self.ff1[i](output)))
+
+    @non_conflict
+    def mlp_forward(
+        self, hidden_states: torch.Tensor, old_impl: Callable[..., torch.Tensor], **kw_args: Any
+    ) -> torch.Tensor:
+        output, i = old_impl(hidden_states, **kw_args), kw_args["layer_id"]
+        return output + self.ff4[i](F.gelu(self.ff3[i](output)))

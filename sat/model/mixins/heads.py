@@ -1,0 +1,104 @@
+"""Heads on the final hidden states."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from sat.errors import ConfigError, MixinError
+from sat.hooks import hook, tokenwise
+from sat.model.edits import Editor
+from sat.model.mixin import BaseMixin
+
+__all__ = ["MLPHeadMixin", "ScoreHeadMixin", "ValueHeadMixin"]
+
+
+class _Head(BaseMixin):
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+
+    def attach(self, edit: Editor) -> None:
+        if self.hidden_size != edit.model.config.hidden_size:
+            raise MixinError(
+                f"{type(self).__name__} has hidden_size {self.hidden_size}, "
+                f"but the model's is {edit.model.config.hidden_size}."
+            )
+
+
+class ValueHeadMixin(_Head):
+    """A value [batch, length] for each position, in `out.heads` under the mixin's name. It starts at zero."""
+
+    def __init__(self, hidden_size: int, init_std: float = 0.0) -> None:
+        super().__init__(hidden_size)
+        self.linear = _linear(hidden_size, 1, std=init_std)
+
+    @hook
+    def head_forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        return self.linear(hidden_states).squeeze(-1)
+
+
+class ScoreHeadMixin(_Head):
+    """A score for each sequence, read at its last or first real token: [batch], or [batch, num_labels] for several.
+
+    The real tokens are those of the attention mask, so an end token that doubles as padding does no harm.
+    """
+
+    def __init__(self, hidden_size: int, num_labels: int = 1, pooling: str = "last", bias: bool = True) -> None:
+        super().__init__(hidden_size)
+        if pooling not in ("last", "first") or num_labels < 1:
+            raise ConfigError(
+                f"pooling must be 'last' or 'first', and num_labels 1 or more, not {pooling!r} and {num_labels!r}."
+            )
+        self.pooling = pooling
+        self.linear = _linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
+
+    @hook
+    def head_forward(
+        self, hidden_states: torch.Tensor, real_tokens: torch.Tensor | None = None, **kw_args: Any
+    ) -> torch.Tensor:
+        batch, length = hidden_states.shape[:2]
+        if real_tokens is None:
+            pooled = hidden_states[:, -1 if self.pooling == "last" else 0]
+        else:
+            order = torch.arange(1, length + 1, device=hidden_states.device)
+            at = (real_tokens * (order if self.pooling == "last" else order.flip(0))).argmax(-1)
+            pooled = hidden_states[torch.arange(batch, device=at.device), at]
+        return self.linear(pooled).squeeze(-1)
+
+
+class MLPHeadMixin(_Head):
+    """An MLP over every position, in place of the language head. The activation stands between its layers only."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *output_sizes: int,
+        bias: bool = True,
+        activation_func: Callable[[torch.Tensor], torch.Tensor] = F.relu,
+        init_mean: float = 0,
+        init_std: float = 0.005,
+    ) -> None:
+        super().__init__(hidden_size)
+        if not output_sizes:
+            raise ConfigError("MLPHeadMixin needs at least one output size: MLPHeadMixin(hidden_size, classes).")
+        self.activation_func = activation_func
+        sizes = pairwise((hidden_size, *output_sizes))
+        self.layers = nn.ModuleList(_linear(*pair, std=init_std, mean=init_mean, bias=bias) for pair in sizes)
+
+    @tokenwise
+    def final_forward(self, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        for i, layer in enumerate(self.layers):
+            logits = layer(self.activation_func(logits) if i else logits)
+        return logits
+
+
+def _linear(inputs: int, outputs: int, std: float, mean: float = 0, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.normal_(layer.weight, mean, std)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,192 @@
+"""Low-rank adaptation of any of a model's linear layers."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from sat.errors import ConfigError, MixinError
+from sat.model.edits import Editor
+from sat.model.mixin import BaseMixin
+from sat.model.mixins import targets as finding
+from sat.model.mixins.lora_layer import LoraLinear
+from sat.mpu.layers import VocabParallelHead
+
+__all__ = ["LoraMixin"]
+
+_PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
+
+
+class LoraMixin(BaseMixin):
+    """Wraps linear layers when it is added, and freezes nothing: follow it with `model.train_only(name)`.
+
+    Args:
+        layer_num: adapt the first so many layers; by default, all.
+        r, lora_alpha: the update has rank `r` and is scaled by `lora_alpha / r`.
+        layer_range: the numbers of the layers to adapt.
+        cross_attention: whether the default targets include it.
+        targets: names or globs of layers, such as "mlp", "attention.dense" or "lm_head". "query_key_value:qv" picks
+            parts of a fused layer. By default, the attention projections.
+        use_rslora: scale by `lora_alpha / sqrt(r)`.
+        use_dora: also learn the length of each output's weights.
+        split_fused: give Q, K and V a pair of matrices each. Otherwise they share one, as in PEFT.
+        rank_pattern, alpha_pattern: `r` and `lora_alpha` for the layers that each name or glob matches.
+    """
+
+    def __init__(
+        self,
+        layer_num: int | None = None,
+        r: int = 8,
+        lora_alpha: float = 1,
+        lora_dropout: float = 0.0,
+        layer_range: Iterable[int] | None = None,
+        qlora: bool = False,
+        cross_attention: bool = True,
+        *,
+        targets: str | Sequence[str] | None = None,
+        use_rslora: bool = False,
+        use_dora: bool = False,
+        split_fused: bool = True,
+        rank_pattern: Mapping[str, int] | None = None,
+        alpha_pattern: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.rank_pattern, self.alpha_pattern = dict(rank_pattern or {}), dict(alpha_pattern or {})
+        if any(type(rank) is not int or rank < 1 for rank in (r, *self.rank_pattern.values())):
+            raise ConfigError(
+                f"LoRA's rank must be a whole number from 1, but r is {r!r} and rank_pattern {rank_pattern!r}."
+            )
+        if not 0 <= lora_dropout < 1:
+            raise ConfigError(f"lora_dropout must be at least 0 and under 1, but it is {lora_dropout!r}.")
+        if qlora:
+            raise ConfigError("qlora=True is not supported: sat has no quantised layers.")
+        self.r, self.lora_alpha, self.lora_dropout = r, lora_alpha, lora_dropout
+        self.layer_range = (
+            list(layer_range) if layer_range is not None else None if layer_num is None else list(range(layer_num))
+        )
+        self.cross_attention, self.targets = cross_attention, [targets] if isinstance(targets, str) else targets
+        self.use_rslora, self.use_dora, self.split_fused = use_rslora, use_dora, split_fused
+        self._edit: Editor | None = None
+
+    def attach(self, edit: Editor) -> None:
+        if self._edit is not None and self._edit.model is not edit.model and self in self._edit.model.mixins.values():
+            raise MixinError("This LoraMixin is in another model. Make a new one, or use model.fork().")
+        self._edit, self._spent = edit, False
+        if any(target.rpartition(".")[2] == "lm_head" for target in self.targets or ()):
+            _expose_default_head(edit)
+        chosen = self._choose(finding.linear_layers(edit.model))
+        for pattern in (*self.rank_pattern, *self.alpha_pattern):
+            finding.find(pattern, chosen)
+        for path, parts in chosen.items():
+            r, alpha = (
+                _looked_up(path, self.rank_pattern, self.r),
+                _looked_up(path, self.alpha_pattern, self.lora_alpha),
+            )
+            scaling = alpha / (r**0.5 if self.use_rslora else r)
+            layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, parts, self.use_dora)
+            edit._replace(path, layer)
+
+    def reinit(self, parent_model: Any = None) -> None:
+        """Give DoRA's lengths those of the current weights, where the update is still zero."""
+        for layer in self.layers().values():
+            if self.use_dora and not any(second.is_meta or second.any() for second in layer.matrix_B):
+                layer.reset_magnitude()
+
+    def layers(self) -> dict[str, LoraLinear]:
+        """The adapted layers by path; none once they are merged."""
+        replacements = self._edit._journal.replacements if self._edit else []
+        return {edit.path: edit.new for edit in replacements if isinstance(edit.new, LoraLinear)}
+
+    def merge_lora(self) -> None:
+        """Fold the updates into new weights and take the wrappers off. A second call does nothing.
+
+        A tied head gets a weight of its own, so the embedding is as it was. Forks keep theirs too.
+        """
+        if self._edit is None or self not in self._edit.model.mixins.values():
+            raise MixinError("This LoraMixin is in no model, so there is nothing to merge into.")
+        layers, model = self.layers(), self._edit.model
+        for path, layer in layers.items():
+            if layer.original is not finding.innermost(layer):
+                raise MixinError(
+                    f"Cannot merge into {path}: an earlier mixin wraps it. Merge or delete that one first."
+                )
+        with torch.no_grad():
+            for layer in layers.values():
+                base = finding.innermost(layer)
+                base.weight = nn.Parameter(layer.merged_weight(), base.weight.requires_grad)
+        if any(path.endswith(".lm_head") for path in layers):
+            _untie_in_config(model)
+        self._edit._dissolve()
+        self._spent = True
+
+    def _choose(self, layers: Mapping[str, nn.Module]) -> dict[str, list[int] | None]:
+        """The parts to adapt in each chosen layer; None for one pair over all."""
+        count = len(self.transformer.layers)
+        numbers = (
+            range(count)
+            if self.layer_range is None
+            else finding.checked_layers(self.layer_range, count, "layer_num or layer_range")
+        )
+        targets = self.targets
+        if targets is None:
+            targets = [
+                "attention",
+                *(
+                    ["cross_attention"]
+                    if self.cross_attention and any("cross_attention" in path for path in layers)
+                    else []
+                ),
+            ]
+        # Only a target that starts with `mixins` or names the head reaches outside the transformer.
+        inner = [
+            path
+            for path in layers
+            if path.startswith("transformer.") or (path.endswith(".lm_head") and path.count(".") == 2)
+        ]
+        chosen: dict[str, set[int]] = {}
+        for target in targets:
+            name, _, letters = target.partition(":")
+            for path in finding.find(name, layers if name.startswith("mixins") else inner):
+                if finding.layer_number(path) in (None, *numbers):
+                    chosen.setdefault(path, set()).update(self._parts(path, finding.innermost(layers[path]), letters))
+        if not chosen:
+            raise MixinError(
+                f"LoRA would adapt nothing: no layer fits targets {list(targets)} in layers {list(numbers)}."
+            )
+        return {path: sorted(chosen[path]) if self.split_fused else None for path in layers if path in chosen}
+
+    def _parts(self, path: str, base: nn.Module, letters: str) -> list[int]:
+        spec, names = getattr(base, "shard_specs", {}).get("weight"), _PART_NAMES.get(path.rpartition(".")[2], "")
+        if not letters:
+            return list(range(len(spec.segments) if spec and spec.dim == 0 else 1))
+        if not self.split_fused or not set(letters) <= set(names):
+            raise MixinError(
+                f"{path} has no parts {letters!r}. With split_fused, query_key_value has q, k and v, "
+                "and key_value has k and v."
+            )
+        return [names.index(letter) for letter in letters]
+
+
+def _looked_up(path: str, patterns: Mapping[str, Any], default: Any) -> Any:
+    return next((value for pattern, value in patterns.items() if finding.is_named(path, pattern)), default)
+
+
+def _expose_default_head(edit: Editor) -> None:
+    """The default head is only a product with the embedding. Give it a module, tied, that LoRA can wrap."""
+    transformer = edit.model.transformer
+    if transformer.lm_head is None and edit.model._binding.plan.chain("final_forward").provider is None:
+        table = finding.innermost(transformer.word_embeddings)
+        head = VocabParallelHead(table.embedding_dim, table.num_embeddings, skip_init=True, device="meta")
+        head.weight = table.weight
+        edit.set(transformer, "lm_head", head)
+
+
+def _untie_in_config(model: Any) -> None:
+    changes = {"tie_word_embeddings": False} if hasattr(model.config, "tie_word_embeddings") else {}
+    changes |= {"untied_head": True} if model.transformer.lm_head is not None else {}
+    for holder in (model, model.transformer):
+        holder.config = dataclasses.replace(
+            holder.config, **{k: v for k, v in changes.items() if hasattr(holder.config, k)}
+        )

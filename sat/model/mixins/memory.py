@@ -1,0 +1,89 @@
+"""Mixins that trade time for memory, and change no result beyond rounding."""
+
+from collections.abc import Iterable, Sequence
+
+from sat.errors import ConfigError, MixinError
+from sat.model.edits import Editor
+from sat.model.layers import MLP
+from sat.model.mixin import BaseMixin
+from sat.model.mixins import targets as finding
+from sat.mpu.layers import VocabParallelEmbedding
+from sat.ops.serialized import SlicedLookup, SlicedProduct, SlicedRun
+
+__all__ = ["RecomputeMixin", "SerializedEmbeddingMixin", "SerializedLinearMixin"]
+
+
+class RecomputeMixin(BaseMixin):
+    """Runs layers again in the backward pass instead of keeping their activations: `layers`, or each `every`-th."""
+
+    def __init__(self, layers: Iterable[int] | None = None, every: int = 1) -> None:
+        super().__init__()
+        if type(every) is not int or every < 1 or (layers is not None and every != 1):
+            raise ConfigError(
+                f"Pass either layers, or every as a whole number from 1. Got layers={layers!r}, every={every!r}."
+            )
+        self.layers, self.every = None if layers is None else list(layers), every
+
+    def _recomputed_layers(self) -> Iterable[int]:
+        count = len(self.transformer.layers)
+        return (
+            range(0, count, self.every) if self.layers is None else finding.checked_layers(self.layers, count, "layers")
+        )
+
+
+class SerializedLinearMixin(BaseMixin):
+    """Computes the `targets` in `factor` slices of their "output" channels, input "rows" or "reduce" dimension.
+
+    By default the targets are the MLPs and the head. An MLP whose layers are all targets runs on a slice of the
+    positions at a time, and so never holds its whole inner activation. Under a head that is one, the loss streams
+    over slices of the vocabulary.
+    """
+
+    def __init__(self, factor: int = 4, mode: str = "output", targets: str | Sequence[str] | None = None) -> None:
+        super().__init__()
+        self.product, self.targets = SlicedProduct(factor, mode), [targets] if isinstance(targets, str) else targets
+
+    def attach(self, edit: Editor) -> None:
+        layers, transformer = finding.linear_layers(edit.model), self.transformer
+        if hasattr(getattr(transformer, "word_embeddings", None), "product"):
+            layers["transformer.word_embeddings.lm_head"] = transformer.word_embeddings  # the default head
+        if self.targets is None:
+            paths = [
+                path
+                for path in layers
+                if finding.is_named(path, "transformer.layers.*.mlp") or path.endswith(".lm_head")
+            ]
+            paths = [path for path in paths if hasattr(finding.innermost(layers[path]), "product")]
+        else:
+            paths = [path for target in self.targets for path in finding.find(target, layers)]
+        chosen = {id(finding.innermost(layers[path])): path for path in paths}
+        for path in chosen.values():
+            if not hasattr(finding.innermost(layers[path]), "product"):
+                raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
+            edit.set(finding.innermost(layers[path]), "product", self.product)
+        for mlp in (module for module in transformer.modules() if isinstance(module, MLP)):
+            if all(id(finding.innermost(layer)) in chosen for layer in finding.linear_layers(mlp).values()):
+                edit.set(mlp, "runner", SlicedRun(self.product.factor))
+
+
+class SerializedEmbeddingMixin(BaseMixin):
+    """Looks words up in `factor` slices of the table."""
+
+    def __init__(self, factor: int = 4) -> None:
+        super().__init__()
+        self.lookup = SlicedLookup(factor)
+
+    def attach(self, edit: Editor) -> None:
+        table = getattr(self.transformer, "word_embeddings", None)
+        if table is None or not isinstance(finding.innermost(table), VocabParallelEmbedding):
+            raise MixinError(
+                "The model's word_embeddings is not the stock table. Wrap your own in sat.ops.SerializedEmbedding."
+            )
+        self._edit = edit
+        edit.set(finding.innermost(table), "lookup", self.lookup)
+
+    def deserialize(self) -> None:
+        """Go back to the plain lookup, by deleting this mixin from its model."""
+        model = self._edit.model
+        for name in [name for name, mixin in model.mixins.items() if mixin is self]:
+            model.del_mixin(name)

@@ -1,0 +1,67 @@
+"""Prefix tuning: learnt keys and values in every layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from sat.errors import MixinError
+from sat.hooks import post_cache
+from sat.model.edits import Editor
+from sat.model.mixin import BaseMixin
+from sat.mpu.sharded import ShardedList
+from sat.sharding import ShardSpec
+
+__all__ = ["PTuningV2Mixin", "PrefixTuningMixin"]
+
+
+class PrefixTuningMixin(BaseMixin):
+    """`prefix[i]` is [2, heads, prefix_len, head size]: keys, then values, which every query sees.
+
+    `num_attention_heads` counts the key/value heads of the whole model.
+    """
+
+    def __init__(
+        self, num_layers: int, hidden_size_per_attention_head: int, num_attention_heads: int, prefix_len: int
+    ) -> None:
+        super().__init__()
+        self.prefix_len, self._sizes = prefix_len, (num_layers, hidden_size_per_attention_head, num_attention_heads)
+        self.prefix = ShardedList()
+        for i in range(num_layers):
+            value = 0.01 * torch.randn(2, num_attention_heads, prefix_len, hidden_size_per_attention_head)
+            self.prefix.register_sharded(str(i), value, ShardSpec(1, (num_attention_heads,)))
+
+    def attach(self, edit: Editor) -> None:
+        config = edit.model.config
+        needed = (
+            len(self.transformer.layers),
+            config.head_size,
+            config.num_multi_query_heads or config.num_attention_heads,
+        )
+        if self._sizes != needed:
+            raise MixinError(
+                f"The prefix is for {self._sizes} layers, head size and key/value heads, but the model has {needed}."
+            )
+
+    @post_cache
+    def attention_fn(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor,
+        dropout_fn: Any,
+        old_impl: Callable[..., torch.Tensor],
+        **kw_args: Any,
+    ) -> torch.Tensor:
+        def extended(scores: torch.Tensor, value: float) -> torch.Tensor:
+            return F.pad(scores.expand(*scores.shape[:-1], k.size(2)), (0, self.prefix_len), value=value)
+
+        if kw_args.get("log_attention_weights") is not None:
+            kw_args["log_attention_weights"] = extended(kw_args["log_attention_weights"], 0)
+        keys, values = self.prefix[kw_args["layer_id"]].to(k.dtype)[:, None].expand(-1, len(k), -1, -1, -1)
+        return old_impl(q, torch.cat([k, keys], 2), torch.cat([v, values], 2), extended(mask, 1), dropout_fn, **kw_args)
+
+
+PTuningV2Mixin = PrefixTuningMixin

@@ -1,0 +1,59 @@
+"""Finds linear layers by name, whatever wrappers stand around them."""
+
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from sat.errors import MixinError, did_you_mean, listing
+from sat.model.ownership import plain_path
+from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelHead
+
+_LINEAR = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead, nn.Linear)
+_IN_LAYER = re.compile(r"transformer\.layers\.(\d+)\.")
+
+
+def innermost(module: nn.Module) -> Any:
+    while isinstance(inner := getattr(module, "original", None), nn.Module):
+        module = inner
+    return module
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost module of each linear layer, by path."""
+    layers: dict[int, tuple[str, nn.Module]] = {}
+    for path, module in model.named_modules():
+        if isinstance(innermost(module), _LINEAR):
+            layers.setdefault(id(innermost(module)), (path, module))
+    return dict(layers.values())
+
+
+def layer_number(path: str) -> int | None:
+    match = _IN_LAYER.match(path)
+    return int(match[1]) if match else None
+
+
+def is_named(path: str, target: str) -> bool:
+    """Whether the glob `target` fits the path's end, or the end of a module that holds it, such as `mlp`."""
+    return fnmatchcase(f".{plain_path(path)}.", f"*.{target}.*")
+
+
+def find(target: str, paths: Collection[str]) -> list[str]:
+    found = [path for path in paths if is_named(path, target)]
+    if not found:
+        names = sorted({path.rpartition(".")[2] for path in paths})
+        raise MixinError(
+            f"The target {target!r} matches no linear layer.{did_you_mean(target, names)} They are called: "
+            f"{listing(names)}."
+        )
+    return found
+
+
+def checked_layers(layers: Iterable[int], count: int, argument: str) -> frozenset[int]:
+    """Layer numbers, of which negative ones count from the end."""
+    numbers = [int(layer) for layer in layers]
+    if wrong := [number for number in numbers if not -count <= number < count]:
+        raise MixinError(f"{argument} has {listing(wrong)}, but the model's layers are 0 to {count - 1}.")
+    return frozenset(number % count for number in numbers)

@@ -1,0 +1,118 @@
+"""Which of a model's tensors belong to which mixin: for freezing, forking and saving one alone."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import nn
+
+from sat.errors import MixinError, did_you_mean, listing
+from sat.mpu.sharded import shard_specs
+
+if TYPE_CHECKING:
+    from sat.model.base_model import BaseModel
+
+_M = TypeVar("_M", bound="BaseModel")
+
+
+def plain_path(path: str) -> str:
+    """A path as it would be with no wrappers."""
+    return ".".join(part for part in path.split(".") if part != "original")
+
+
+def owned_tensors(model: "BaseModel", name: str) -> dict[str, torch.Tensor]:
+    """The state that came with the mixin, under keys that depend neither on its name nor on other mixins."""
+    owned = {f"mixin.{plain_path(key)}": t for key, t in model.get_mixin(name).state_dict(keep_vars=True).items()}
+    for other in model._entries:
+        brought = dict(_from_edits(model, other))
+        if other == name:
+            owned |= brought
+        else:  # a wrapper around one of this mixin's layers is its maker's
+            theirs = {id(tensor) for tensor in brought.values()}
+            owned = {key: tensor for key, tensor in owned.items() if id(tensor) not in theirs}
+    return owned
+
+
+def _from_edits(model: "BaseModel", name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for edit in model._entries[name].journal.replacements:
+        before = {id(tensor) for tensor in edit.old.state_dict(keep_vars=True).values()}
+        for key, tensor in edit.new.state_dict(keep_vars=True).items():
+            if id(tensor) not in before:
+                yield plain_path(f"{edit.path}.{key}"), tensor
+
+
+def select(model: "BaseModel", names: Iterable[str]) -> set[int]:
+    """The ids of the parameters that each name picks: a mixin's, or those under a path or glob."""
+    parameters = [(key, plain_path(key), p) for key, p in model.named_parameters(remove_duplicate=False)]
+    chosen: set[int] = set()
+    for name in names:
+        if not isinstance(name, str):
+            raise MixinError(f"Expected the name of a mixin or a parameter, but got {name!r}.")
+        if name in model.mixins:
+            found = {id(t) for t in owned_tensors(model, name).values() if isinstance(t, nn.Parameter)}
+        else:
+            found = {id(p) for *keys, p in parameters if any(fnmatchcase(f"{key}.", f"{name}.*") for key in keys)}
+            if not found:
+                known = [*model.mixins, *(path for path, _ in model.named_modules())]
+                raise MixinError(
+                    f"{name!r} is no mixin and matches no parameter.{did_you_mean(name, known)} "
+                    f"The mixins are: {listing(model.mixins) or 'none'}."
+                )
+        chosen |= found
+    return chosen
+
+
+def train_only(model: "BaseModel", names: Iterable[str]) -> None:
+    names = list(names)
+    chosen = select(model, names)
+    if names and not chosen:
+        raise MixinError(f"There would be nothing to train: {listing(map(repr, names))} has no parameters.")
+    for parameter in model.parameters():
+        parameter.requires_grad_(id(parameter) in chosen)
+        if not parameter.requires_grad:
+            parameter.grad = None  # an optimizer would go on applying it
+
+
+def fork(model: _M, copied: Iterable[str]) -> _M:
+    private = select(model, copied)
+    memo: dict[int, object] = {id(model.tokenizer): model.tokenizer}
+    for parameter in _backbone(model):
+        if id(parameter) not in private:
+            # A Parameter of its own over the same storage: freezing or casting it touches no other fork.
+            memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+    model.transformer._install(model._binding)  # not that of another model on this transformer
+    twin = copy.deepcopy(model, memo)
+    twin.transformer._active.shared = False
+    return twin
+
+
+def whole_sizes(model: "BaseModel") -> dict[int, int]:
+    """Each parameter's size over all ranks, by its id."""
+    specs = shard_specs(model, model.transformer.parallel_group.size)
+    return {
+        id(p): p.numel() // p.size(specs[key].dim) * specs[key].size if key in specs else p.numel()
+        for key, p in model.named_parameters()
+    }
+
+
+def summary(model: "BaseModel") -> str:
+    """A line for the backbone, each mixin that has parameters, and the total."""
+    sizes = whole_sizes(model)
+    trainable = {id(p) for p in model.parameters() if p.requires_grad}
+    groups = {"backbone": {id(p) for p in _backbone(model)}}
+    groups |= {f"mixin {name}": select(model, [name]) - groups["backbone"] for name in model.mixins}
+    lines = []
+    for label, members in (groups | {"total": set(sizes)}).items():
+        count, total = (sum(sizes[i] for i in part) for part in (members & trainable, members))
+        if total:
+            lines.append(f"{label}: {count:,} of {total:,} trainable ({count / total:.2%})")
+    return "\n".join(lines)
+
+
+def _backbone(model: "BaseModel") -> list[nn.Parameter]:
+    """The transformer's own parameters, and those of a built-in architecture's mixins."""
+    parts = [mixin for mixin in model.mixins.values() if type(mixin).__module__.startswith("sat.model.official")]
+    added = {id(tensor) for name in model._entries for _, tensor in _from_edits(model, name)}
+    return [p for part in (model.transformer, *parts) for p in part.parameters() if id(p) not in added]

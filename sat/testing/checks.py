@@ -1,0 +1,89 @@
+"""The checks that run in one process. Each compares a fast or roundabout path with the plain one."""
+
+import copy
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from sat.errors import SatWarning
+from sat.model.mixins import RecomputeMixin
+from sat.ops.kv_cache import KVCache
+from sat.testing.trial import NAME, Trial, gradients
+
+
+def add_and_delete(trial: Trial) -> None:
+    """Change modules in `attach`, through `edit`, so that `del_mixin` can undo it."""
+    model = copy.deepcopy(trial.base).eval()
+
+    def structure() -> set[Any]:
+        modules = {(name, id(module)) for name, module in model.named_modules()}
+        return modules | {(name, id(p), p.requires_grad) for name, p in model.named_parameters()}
+
+    before, expected = structure(), trial.outputs(model)
+    trial.outputs(trial.add_to(model))
+    model.del_mixin(NAME)
+    if changed := sorted(entry[0] for entry in before ^ structure()):
+        raise AssertionError(f"{changed[0]} is not as it was")
+    trial.compare(trial.outputs(model), expected)
+
+
+def save_and_load(trial: Trial) -> None:
+    """Keep settings in constructor arguments that can be recorded, and state in parameters or buffers."""
+    model = trial.build()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("error", SatWarning)
+        model.save_pretrained(folder)
+        weight = model._first_weight()
+        loaded = type(model).from_pretrained(folder, dtype=weight.dtype, device=weight.device)[0]
+    trial.compare(trial.outputs(loaded.eval()), trial.outputs(model))
+
+
+@torch.no_grad()
+def kv_cache(trial: Trial) -> None:
+    """Obey the mask, take positions from position_ids, mark key changes @pre_cache, or set cacheable = False."""
+    model, (ids, real) = trial.build(), trial.batch()
+    if model.get_mixin(NAME).cacheable is False or not model.config.is_causal:
+        return
+    for mask in (torch.ones_like(real), real):
+        expected = model(ids, attention_mask=mask, **trial.keywords)[0]
+        if not isinstance(expected, torch.Tensor) or expected.dim() != 3:  # nothing to generate from
+            return
+        cache, length = KVCache(), ids.size(1)
+        ends = [length // 2, length // 2 + 2, *range(length // 2 + 3, length + 1)]
+        steps = [
+            model(ids[:, cache.length : end], attention_mask=mask[:, :end], kv_cache=cache, **trial.keywords)[0]
+            for end in ends
+        ]
+        trial.compare({"out[0]": torch.cat(steps, 1)[mask]}, {"out[0]": expected[mask]})
+
+
+def recompute(trial: Trial) -> None:
+    """A hook runs twice: keep no state between calls, and draw random numbers from torch's own generator."""
+    plain, model = trial.build().train(), trial.build().train()
+    model.add_mixin("recompute-check", RecomputeMixin())
+    trial.compare(trial.outputs_and_gradients(model), trial.outputs_and_gradients(plain))
+
+
+def chunked_loss(trial: Trial) -> None:
+    """Mark final_forward @tokenwise only if it treats each position alone."""
+    model, (ids, _) = trial.build(), trial.batch()
+    logits = model(ids, attention_mask=-1, **trial.keywords)[0]
+    if not isinstance(logits, torch.Tensor) or logits.dim() != 3:  # no loss to take
+        return
+    labels = torch.randint(logits.size(-1), logits.shape[:2], device=ids.device)
+    expected = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SatWarning)  # the full logits cost memory, but are right
+        loss = model.loss(ids, labels, **trial.keywords)
+    trial.compare({"the loss": loss} | gradients(model, loss), {"the loss": expected} | gradients(model, expected))
+
+
+def compiling(trial: Trial) -> None:
+    """Do not branch on a tensor's value or leave torch inside a hook."""
+    model = trial.build()
+    torch.compiler.reset()  # earlier models would count towards the limit on recompiling
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    trial.compare(trial.outputs_and_gradients(model, compiled), trial.outputs_and_gradients(model))
