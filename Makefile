@@ -21,6 +21,8 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/resharding.py
+	$(BIN)/python benchmarks/mixins.py
+	$(BIN)/python benchmarks/hooks.py
 
 # torch goes first, so that DeepSpeed's set-up finds it.
 $(VENV)/.installed: pyproject.toml constraints.txt

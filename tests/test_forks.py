@@ -51,7 +51,7 @@ def test_a_fork_shares_the_backbone_and_nothing_else(model):
     twin = model.fork(copy=["transformer.layers.1.mlp"])
     pairs = zip(model.named_parameters(), twin.parameters(), strict=True)
     for (name, a), b in pairs:
-        is_own = "matrix" in name or "value" in name or "layers.1.mlp" in name
+        is_own = "matrix" in name or "mixins.value" in name or "layers.1.mlp" in name
         assert a is not b and (a.data_ptr() != b.data_ptr()) == is_own, name
     assert twin.get_mixin("gpt2-final").lm_head.weight is twin.transformer.word_embeddings.weight
     close(twin(ids())[0], model(ids())[0], 0)

@@ -40,7 +40,9 @@ SAT_NAMES = {
     "sat.model.base_model": "ARGS_DEFAULT AutoModel BaseMixin BaseModel BaseTransformer HOOKS_DEFAULT MetaModel "
     "auto_create get_model get_node_rank model_registry mp_split_model_rank0 non_conflict replacable "
     "standard_attention",
-    "sat.model.mixins": "BaseMixin",
+    "sat.generation.autoregressive_sampling": "BaseStrategy filling_sequence stream_filling_sequence",
+    "sat.model.finetune.prompt_tuning": "PTuningV2Mixin",
+    "sat.model.mixins": "BaseMixin CachedAutoregressiveMixin MLPHeadMixin PrefixTuningMixin",
     "sat.model.registry": "MetaModel model_registry",
     "sat.model.transformer": "BaseTransformer standard_attention",
     "sat.mpu": "ColumnParallelLinear broadcast_data checkpoint get_cuda_rng_tracker mp_split_model",

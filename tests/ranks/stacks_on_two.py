@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from ranks.harness import gathered, on_first_rank, run_checks
-from sat import AutoModel
+from sat import AutoModel, mpu
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin, RecomputeMixin
 from stacks import MASK, TOKENS, VOCAB, build, near, results
@@ -17,6 +17,7 @@ def load(folder, size):
 
 def check_random_stacks_equal_one_rank_before_and_after_saving(folder):
     for seed in range(16):
+        mpu.destroy_model_parallel()  # the whole model gets whole mixins
         model, place = build(seed), folder / str(seed)
         expected, total = results(model)
         model.save_pretrained(place / "1")
