@@ -54,7 +54,7 @@ def main():
     cost = timed(narrow, 1, 2000)[1]
     print(machine(), f"Ten hooks in each of {args.num_layers} layers take {cost * 1e3:.3f} ms a pass.\n", sep="\n")
     print("| Tokens | Plain pass, ms | That cost | Measured directly |\n|---|---|---|---|")
-    for length, rounds in [(1, 200), (32, 50), (256, 12)]:
+    for length, rounds in [(1, 300), (32, 60), (256, 30)]:
         plain, extra = timed(model, length, rounds)
         print(f"| {length} | {plain * 1e3:.1f} | {cost / plain:.2%} | {extra / plain:+.1%} |", flush=True)
 

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 import os
+import sys
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ __all__ = ["linear"]
 
 # Below this many weights, oneDNN's cost per call outweighs its gain.
 _MIN_ONEDNN_WEIGHTS = 1 << 18
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _HUGE_PAGE = 2 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -42,10 +45,24 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 def empty_weight(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, asking Linux for huge pages: faulting in small ones is most of the time that loading takes."""
     weight = torch.empty(shape, dtype=dtype, device=device)
-    if weight.is_cpu and weight.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if weight.is_cpu and weight.nbytes >= _HUGE_PAGE and _LIBC and hasattr(mmap, "MADV_HUGEPAGE"):
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), mmap.MADV_HUGEPAGE)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), mmap.MADV_HUGEPAGE)
     return weight
+
+
+def release_freed_memory(activation: torch.Tensor) -> None:
+    """Hand freed pages back to the system, after work whose large temporaries were meant to leave nothing behind.
+
+    Left alone, glibc's heap keeps them, which undoes much of what recompute saves.
+    """
+    if (
+        not torch.compiler.is_compiling()
+        and activation.is_cpu
+        and activation.nbytes >= 1 << 20
+        and hasattr(_LIBC, "malloc_trim")
+    ):
+        _LIBC.malloc_trim(0)
 
 
 def _onednn_fits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

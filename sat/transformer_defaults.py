@@ -80,6 +80,9 @@ def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> to
 
 def stock_part(layer: Any, name: str) -> Any:
     """A layer's attention, cross attention or MLP, from inside any wrappers around it or the layer."""
+    part = layer._modules.get(name)  # attribute lookups on a module are slow, and this runs in every hooked layer
+    if hasattr(type(part), "unhooked"):
+        return part
     return _inside(getattr(_inside(layer, name), name, None), "unhooked")
 
 
@@ -92,7 +95,13 @@ def _inside(module: Any, attribute: str) -> Any:
 def _layer(owner: Any, kw_args: dict[str, Any]) -> Any:
     if "layer_id" not in kw_args:
         raise TypeError("layer_id did not reach the default. A hook must pass its **kw_args on, and any it named.")
-    return owner.transformer.layers[kw_args["layer_id"]]
+    return layer_at(owner.transformer, kw_args["layer_id"])
+
+
+def layer_at(transformer: Any, layer_id: Any) -> Any:
+    layers = transformer._modules["layers"]
+    found = layers._modules.get(str(layer_id)) if type(layer_id) is int and not torch.compiler.is_compiling() else None
+    return layers[layer_id] if found is None else found
 
 
 HOOKS_DEFAULT: dict[str, Callable[..., Any]] = {

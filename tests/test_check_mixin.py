@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sat import BaseMixin, non_conflict, tokenwise
+from sat import BaseMixin, hook, non_conflict, tokenwise
 from sat.model import mixins
 from sat.testing import MixinCheckError, check_mixin
 from support import same_weights, tiny
@@ -49,6 +49,27 @@ class KeepsStateInAnAttribute(BaseMixin):
         return old_impl(hidden_states + self.shift, **kw_args)
 
 
+class KeepsLayersInAList(BaseMixin):
+    def __init__(self):
+        super().__init__()
+        self.shifts = [torch.nn.Parameter(torch.zeros(32))]
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states + self.shifts[0], **kw_args)
+
+
+class RaisesDropoutForGood(BaseMixin):
+    def attach(self, edit):
+        self.transformer.layers[0].attention.attention_dropout.p = 0.5
+
+
+class HeadMixesPositions(BaseMixin):
+    @hook
+    def head_forward(self, hidden_states, **kw_args):
+        return hidden_states.cumsum(1)[..., 0]
+
+
 class MixesPositions(BaseMixin):
     @non_conflict
     def mlp_forward(self, hidden_states, old_impl, **kw_args):
@@ -85,6 +106,9 @@ class BranchesOnValues(BaseMixin):
     [
         (EditsBehindOurBack, "add and delete"),
         (KeepsStateInAnAttribute, "save and load"),
+        (KeepsLayersInAList, "save and load"),
+        (RaisesDropoutForGood, "add and delete"),
+        (HeadMixesPositions, "cache"),
         (MixesPositions, "cache"),
         (CountsCalls, "recompute"),
         (FalselyTokenwise, "chunked loss"),

@@ -156,6 +156,7 @@ def test_it_starts_as_the_base_and_a_base_checkpoint_loads_under_it(tmp_path, do
     close(model(ids())[0], tiny(seed=1)(ids())[0])
     report = model.load_state_dict(tiny().state_dict(), strict=False)
     assert not report.unexpected_keys and not any("original" in key for key in report.missing_keys)
+    close(model(ids())[0], tiny()(ids())[0])
 
 
 def test_cross_attention_and_an_odd_head_size_are_adapted_by_default():
@@ -258,6 +259,8 @@ def test_the_outer_of_two_adapters_waits_for_the_inner():
         ({"targets": ["dense:q"]}, "has no parts 'q'"),
         ({"layer_range": [5]}, "layers are 0 to 1"),
         ({"layer_range": []}, "would adapt nothing"),
+        ({"layer_range": [0], "targets": ["attention", "1.mlp"]}, "nothing for the target '1.mlp'"),
+        ({"use_rslora": "false"}, "True or False"),
         ({"r": 0}, "rank"),
         ({"qlora": True}, "qlora"),
     ],
@@ -265,3 +268,48 @@ def test_the_outer_of_two_adapters_waits_for_the_inner():
 def test_mistakes_are_explained(options, message):
     with pytest.raises((MixinError, ConfigError), match=message):
         adapted(tiny(), **options)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_the_same_object_comes_back_with_its_weights(dora):
+    model = adapted(tiny(), use_dora=dora)
+    lora, expected = model.get_mixin("lora"), model(ids())[0]
+    model.del_mixin("lora")
+    for _ in range(2):
+        with model.using(again=lora):
+            close(model(ids())[0], expected)
+    with pytest.raises(MixinError, match="Make a new one"):
+        tiny(hidden_size=16).add_mixin("lora", lora)
+
+
+def test_a_dora_over_another_adapter_loads_only_over_it(tmp_path):
+    model = adapted(adapted(tiny(), "a"), "b", use_dora=True)
+    model.save_mixin("b", tmp_path)
+    with pytest.raises(CheckpointError, match="learnt over other adapters"):
+        tiny().load_mixin("b", tmp_path)
+    with pytest.raises(CheckpointError, match="Merge that one first"):
+        model.save_mixin("b", tmp_path / "peft", "peft")
+
+
+def test_another_models_lora_on_a_shared_transformer_is_not_lost_or_shared(tmp_path):
+    first = tiny(BaseModel)
+    second = BaseModel({}, transformer=first.transformer)
+    adapted(first, targets=["attention", "lm_head"])
+    twin, expected = second.fork(), second(ids())[0]
+    with pytest.raises(CheckpointError, match="another model on this transformer"):
+        second.save_pretrained(tmp_path)
+    randomize(first, seed=3, trainable_only=True).get_mixin("lora").merge_lora()
+    close(twin(ids())[0], expected)
+    second.save_pretrained(tmp_path)
+    close(AutoModel.from_pretrained(tmp_path)[0](ids())[0], first(ids())[0])
+
+
+def test_what_trains_may_be_fp32_on_a_bf16_backbone():
+    model = adapted(tiny().bfloat16(), use_dora=True)
+    model.add_mixin("value", ValueHeadMixin(32, init_std=0.1))
+    trained = [p for p in model.train_only("lora", "value").parameters() if p.requires_grad]
+    for parameter in trained:
+        parameter.data = parameter.data.float()
+    loss, heads = model.loss(ids(), with_heads=True)
+    (loss + heads["value"].mean()).backward()
+    assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in trained)

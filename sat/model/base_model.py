@@ -88,7 +88,8 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         self._source: Path | None = None
         self._kept_settings: dict[str, Any] = {}
         self._entries: dict[str, stack.Entry] = {}
-        self._removed: list[str] = []
+        #: The constructor's mixins that were deleted, each with whether it had been merged first.
+        self._removed: dict[str, bool] = {}
         set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
         check_names(self)
         stack.collect(self)

@@ -20,7 +20,8 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
     if differences := _differences(model):
         raise CheckpointError(
             f"transformers cannot run this model: {'; '.join(differences)}. "
-            "Remove that with del_mixin or merge_lora (--merge-lora), or use the safetensors format, which keeps it."
+            "Remove that with del_mixin (--without NAME) or merge_lora (--merge-lora), "
+            "or use the safetensors format, which keeps it."
         )
     theirs = family.write_config(settings.current_config(model), settings.make_config(cls, None, {}, 1))
     ties = checkpoint.manifest.ties.items()
@@ -40,7 +41,7 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
 
 def _differences(model: "BaseModel") -> list[str]:
     """How the model departs from its family's own code."""
-    found = [f"the mixin {name!r} was deleted" for name in model._removed]
+    found = [f"the mixin {name!r} was deleted" for name, merged in model._removed.items() if not merged]
     owners = {link.owner for link in model._binding.plan.links if not link.builtin}
     for name, entry in model._entries.items():
         has_hooks = any(link.owner == name for link in model._binding.plan.links)

@@ -12,7 +12,7 @@ from sat.config import TransformerConfig
 from sat.errors import InputError
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
 from sat.mpu.sharded import ShardedModule
-from sat.transformer_defaults import stock_part
+from sat.transformer_defaults import layer_at, stock_part
 
 if TYPE_CHECKING:
     from sat.model.transformer import BaseTransformer
@@ -73,7 +73,7 @@ class _LayerPart(ShardedModule):
     def _name_own_layer(self, attribute: str, kw_args: dict[str, Any]) -> None:
         """A chain finds its default by `layer_id`, which must lead here even if a hook borrowed this layer."""
         layer_id = kw_args.get("layer_id")
-        if layer_id is None or stock_part(self.transformer.layers[layer_id], attribute) is not self:
+        if layer_id is None or stock_part(layer_at(self.transformer, layer_id), attribute) is not self:
             kw_args["layer_id"] = self.layer_id
 
 

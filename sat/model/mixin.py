@@ -49,6 +49,9 @@ class BaseMixin(ShardedModule):
     def reinit(self, parent_model: Any = None) -> None:
         """Runs on `add_mixin(..., reinit=True)` and `model.reinit()`, to set weights from the rest of the model."""
 
+    def _beneath(self) -> dict[str, int]:
+        return {}
+
     def _recomputed_layers(self) -> Iterable[int]:
         return ()
 

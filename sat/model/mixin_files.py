@@ -37,6 +37,7 @@ _FILES = (_DESCRIPTION, _WEIGHTS, peft_files.CONFIG, *peft_files.WEIGHTS)
 class _Saved:
     recipe: dict[str, Any]
     tensors: TensorSource
+    beneath: Any = None
 
 
 def save_mixin(model: "BaseModel", name: str, folder: str | os.PathLike[str], format: str, overwrite: bool) -> None:
@@ -74,6 +75,10 @@ def load_mixin(model: "BaseModel", name: str, source: str | os.PathLike[str], lo
             "use from_pretrained."
         )
     recipe, is_new = saved.recipe | {"name": name}, name not in model.mixins
+    if not is_new and model.get_mixin(name)._spent:
+        raise MixinError(
+            f"{name!r} has been merged into the model. To load another on top, call del_mixin({name!r}) first."
+        )
     unrecorded = describe_unrecorded(recipe)
     if unrecorded and is_new:
         raise CheckpointError(
@@ -90,6 +95,11 @@ def load_mixin(model: "BaseModel", name: str, source: str | os.PathLike[str], lo
                 f"Call del_mixin({name!r}) first."
             )
     try:
+        if model.get_mixin(name)._beneath() != (saved.beneath or {}):
+            raise CheckpointError(
+                f"The DoRA in {folder} was learnt over other adapters than this model has on those layers. "
+                "Load them in their first order."
+            )
         _fill(model, name, saved.tensors, folder)
     except BaseException:
         if is_new:
@@ -111,7 +121,13 @@ def _describe(model: "BaseModel", name: str) -> tuple[dict[str, Any], dict[str, 
         for key, tensor in owned_tensors(model, name).items()
     }
     base = {key: getattr(model.config, key) for key in _BASE}
-    return {"format": "sat-mixin", "version": _VERSION, "recipe": recipe, "base": base}, tensors
+    return {
+        "format": "sat-mixin",
+        "version": _VERSION,
+        "recipe": recipe,
+        "base": base,
+        "beneath": model.get_mixin(name)._beneath(),
+    }, tensors
 
 
 def _read(model: "BaseModel", folder: Path) -> _Saved:
@@ -136,7 +152,7 @@ def _read(model: "BaseModel", folder: Path) -> _Saved:
         raise CheckpointError(f"The mixin in {folder} was made for a model with {listing(other)}. Load its own base.")
     if not (folder / _WEIGHTS).is_file():
         raise CheckpointError(f"{folder} lacks {_WEIGHTS}. Copy the whole folder.")
-    return _Saved(content["recipe"], read_safetensors(folder / _WEIGHTS))
+    return _Saved(content["recipe"], read_safetensors(folder / _WEIGHTS), content.get("beneath"))
 
 
 def _fill(model: "BaseModel", name: str, tensors: TensorSource, folder: Path) -> None:

@@ -13,6 +13,7 @@ from sat.mpu.sharded import shard_specs
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
+    from sat.model.edits import Journal
 
 _M = TypeVar("_M", bound="BaseModel")
 
@@ -26,7 +27,7 @@ def owned_tensors(model: "BaseModel", name: str) -> dict[str, torch.Tensor]:
     """The state that came with the mixin, under keys that depend neither on its name nor on other mixins."""
     owned = {f"mixin.{plain_path(key)}": t for key, t in model.get_mixin(name).state_dict(keep_vars=True).items()}
     for other in model._entries:
-        brought = dict(_from_edits(model, other))
+        brought = dict(_from_edits(model._entries[other].journal))
         if other == name:
             owned |= brought
         else:  # a wrapper around one of this mixin's layers is its maker's
@@ -35,12 +36,19 @@ def owned_tensors(model: "BaseModel", name: str) -> dict[str, torch.Tensor]:
     return owned
 
 
-def _from_edits(model: "BaseModel", name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    for edit in model._entries[name].journal.replacements:
+def _from_edits(journal: "Journal") -> Iterator[tuple[str, torch.Tensor]]:
+    for edit in journal.replacements:
         before = {id(tensor) for tensor in edit.old.state_dict(keep_vars=True).values()}
         for key, tensor in edit.new.state_dict(keep_vars=True).items():
             if id(tensor) not in before:
                 yield plain_path(f"{edit.path}.{key}"), tensor
+
+
+def foreign_wrappers(model: "BaseModel") -> list[str]:
+    """The paths at which another model's mixins have wrapped the transformer that it shares with this one."""
+    own = {id(entry.journal) for entry in model._entries.values()}
+    theirs = [journal for journal in model.transformer._active.journals if id(journal) not in own]
+    return [edit.path for journal in theirs for edit in journal.replacements if edit.path.startswith("transformer.")]
 
 
 def select(model: "BaseModel", names: Iterable[str]) -> set[int]:
@@ -114,5 +122,5 @@ def summary(model: "BaseModel") -> str:
 def _backbone(model: "BaseModel") -> list[nn.Parameter]:
     """The transformer's own parameters, and those of a built-in architecture's mixins."""
     parts = [mixin for mixin in model.mixins.values() if type(mixin).__module__.startswith("sat.model.official")]
-    added = {id(tensor) for name in model._entries for _, tensor in _from_edits(model, name)}
+    added = {id(tensor) for journal in model.transformer._active.journals for _, tensor in _from_edits(journal)}
     return [p for part in (model.transformer, *parts) for p in part.parameters() if id(p) not in added]

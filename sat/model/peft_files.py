@@ -65,6 +65,10 @@ def to_peft(model: "BaseModel", name: str) -> tuple[dict[str, Any], dict[str, to
         raise CheckpointError(
             f"PEFT's format holds LoRA, but {name!r} is a {type(mixin).__name__}. Use the default format."
         )
+    if mixin._beneath():
+        raise CheckpointError(
+            f"{name!r} is a DoRA over another adapter, and means something else without it. Merge that one first."
+        )
     tensors: dict[str, torch.Tensor] = {}
     ranks, alphas, transposed = {}, {}, False
     for path, layer in mixin.layers().items():

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
-from sat.errors import CheckpointError, SatError, listing
+from sat.errors import CheckpointError, ConfigError, SatError, listing
 from sat.model.codec import UnencodableError, decode, encode
 from sat.model.registry import mixin_registry
 
@@ -84,7 +84,10 @@ def build_mixin(recipe: Recipe, place: str) -> Any:
             f"{place}: {cls.__name__} no longer takes the arguments saved for {name!r} ({error}). "
             f"Build it and {by_hand}."
         ) from None
-    return cls(*args, **kwargs)
+    try:
+        return cls(*args, **kwargs)
+    except ConfigError as error:
+        raise ConfigError(f"{place}, mixin {name!r}: {error}") from None
 
 
 def same_construction(a: Any, b: Any) -> bool:

@@ -18,6 +18,7 @@ from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
 from sat.model import settings
 from sat.model.export import to_hugging_face
+from sat.model.ownership import foreign_wrappers
 from sat.model.recipes import describe_unrecorded, recipe_for, stack_recipe
 from sat.model.stored import Stored
 from sat.model.weights import find_ties, live_tensors
@@ -79,6 +80,12 @@ def describe(model: "BaseModel") -> Checkpoint:
     live = live_tensors(model)
     if unset := [name for name, tensor in live.items() if tensor.is_meta]:
         raise CheckpointError(f"{listing(unset, 3)} are on the meta device and have no values to save.")
+    if wrapped := foreign_wrappers(model):
+        raise CheckpointError(
+            f"A mixin of another model on this transformer has wrapped {listing(wrapped, 3)}, "
+            "and this model's checkpoint "
+            "could not rebuild that. Merge or delete it first, or give each model its own transformer with fork()."
+        )
     manifest = manifest_of(model)
     tensors = {name: LazyTensor.of(tensor) for name, tensor in live.items() if name not in manifest.ties}
     return Checkpoint(settings.saved_config(model), tensors, manifest)

@@ -90,16 +90,24 @@ def current_config(model: "BaseModel") -> TransformerConfig:
     heads = [p for name, p in weights.items() if name.startswith("mixins.") and name.endswith(".lm_head.weight")]
     if heads and hasattr(config, "tie_word_embeddings"):
         changes["tie_word_embeddings"] = heads[0] is weights.get("transformer.word_embeddings.weight")
+    if transformer.config.untied_head:  # a merge through another model on this transformer
+        changes["untied_head"] = True
     return type(config).from_args(config, **changes)
 
 
 def unrecorded_changes(model: "BaseModel") -> list[str]:
     """Changes made by hand that neither the config nor the weights would bring back."""
     changes = []
+    inner: Any
     for path, inner in model.named_modules():
         if hasattr(inner, "_entries") and inner is not model:
             changes += [
                 f"the mixin {name!r} was added to {path}" for name, entry in inner._entries.items() if entry.is_late
+            ]
+            changes += [
+                f"the mixin {name!r} of {path} was merged"
+                for name, mixin in inner.mixins.items()
+                if getattr(mixin, "_spent", False)
             ]
     transformer = model.transformer
     built = transformer._functions.get("activation_func") or get_activation(

@@ -65,6 +65,7 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
         if reinit:
             mixin.reinit(model)
             collect(model)
+    model.transformer._active.journals.append(entry.journal)
     for inner in mixin.modules():
         if hasattr(inner, "_entries"):
             vars(inner)["_is_nested"] = True
@@ -90,8 +91,10 @@ def delete(model: "BaseModel", name: str) -> None:
         model.mixins[name] = mixin  # its edits may lie inside it
         entry.journal.undo(model, name, later, journals.values())
         del model.mixins[name]
+    active = model.transformer._active
+    active.journals = [journal for journal in active.journals if journal is not entry.journal]
     if entry.from_constructor and not model._constructing:
-        model._removed.append(name)
+        model._removed[name] = mixin._spent if isinstance(mixin, BaseMixin) else False
     if not model.transformer._active.shared and not any(mixin is other for other in model.mixins.values()):
         vars(mixin).pop("transformer", None)
 

@@ -13,7 +13,7 @@ from torch import nn
 from sat.config import TransformerConfig, misspellings
 from sat.errors import ConfigError, InputError, MixinError, did_you_mean, warn
 from sat.hooks.plan import HookPlan
-from sat.kernels import linear
+from sat.kernels import linear, release_freed_memory
 from sat.model.binding import Binding, Hooks, bind
 from sat.model.layers import BaseTransformerLayer, Parts
 from sat.model.output import ModelOutput
@@ -44,6 +44,8 @@ class _Active:
     def __init__(self, binding: Binding) -> None:
         self.binding, self.hooks = binding, dict(binding.table)
         self.shared, self.depth = False, 0
+        #: The edits of every mixin, whichever of the sharing models has it.
+        self.journals: list[Any] = []
 
 
 class BaseTransformer(ShardedModule):
@@ -319,9 +321,14 @@ class BaseTransformer(ShardedModule):
                 blocks.append((range(i, i + 1), i in chosen))
         return blocks
 
-    def _recomputed(self, binding: Binding, *arguments: Any) -> Any:
-        # By the backward pass another model may hold a shared transformer, so the binding is captured.
-        return torch.utils.checkpoint.checkpoint(self._under, binding, self.run_layers, *arguments, use_reentrant=False)
+    def _recomputed(self, binding: Binding, layers: range, hidden: torch.Tensor, *rest: Any) -> Any:
+        def run(states: torch.Tensor, *others: Any) -> Any:
+            if layers.start % 4 < len(layers):  # not every layer, since released pages must be faulted in again
+                release_freed_memory(states)
+            # By the backward pass another model may hold a shared transformer, so the binding is captured.
+            return self._under(binding, self.run_layers, layers, states, *others)
+
+        return torch.utils.checkpoint.checkpoint(run, hidden, *rest, use_reentrant=False)
 
     def _call_as(self, binding: Binding, function: Callable[[], _T]) -> _T:
         """Run a whole pass for the model that `binding` belongs to."""

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from sat.errors import ConfigError, did_you_mean
-from sat.kernels import linear
+from sat.kernels import linear, release_freed_memory
 
 __all__ = ["SerializedEmbedding", "SerializedLinear"]
 
@@ -85,6 +85,8 @@ class SlicedRun(_Sliced):
             outputs = [torch.utils.checkpoint.checkpoint(function, part, use_reentrant=False) for part in parts]
         else:
             outputs = [function(part) for part in parts]
+        if torch.is_grad_enabled():
+            release_freed_memory(x)
         return torch.cat(outputs).unflatten(0, x.shape[:-1])
 
 

@@ -3,12 +3,14 @@
 import copy
 import tempfile
 import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from sat.errors import SatWarning
+from sat.model.base_model import BaseModel
 from sat.model.mixins import RecomputeMixin
 from sat.ops.kv_cache import KVCache
 from sat.testing.trial import NAME, Trial, gradients
@@ -22,17 +24,24 @@ def add_and_delete(trial: Trial) -> None:
         modules = {(name, id(module)) for name, module in model.named_modules()}
         return modules | {(name, id(p), p.requires_grad) for name, p in model.named_parameters()}
 
-    before, expected = structure(), trial.outputs(model)
+    def outputs() -> dict[str, torch.Tensor]:
+        torch.manual_seed(0)
+        in_training = {f"in training, {name}": x for name, x in trial.outputs(model.train()).items()}
+        return trial.outputs(model.eval()) | in_training
+
+    before, expected = structure(), outputs()
     trial.outputs(trial.add_to(model))
     model.del_mixin(NAME)
     if changed := sorted(entry[0] for entry in before ^ structure()):
         raise AssertionError(f"{changed[0]} is not as it was")
-    trial.compare(trial.outputs(model), expected)
+    trial.compare(outputs(), expected)
 
 
 def save_and_load(trial: Trial) -> None:
     """Keep settings in constructor arguments that can be recorded, and state in parameters or buffers."""
-    model = trial.build()
+    model = trial.build().train()  # a pass in training moves any running state
+    _check_registered(model, trial.outputs(model).values(), trial.keywords)
+    model.eval()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("error", SatWarning)
         model.save_pretrained(folder)
@@ -47,17 +56,30 @@ def kv_cache(trial: Trial) -> None:
     model, (ids, real) = trial.build(), trial.batch()
     if model.get_mixin(NAME).cacheable is False or not model.config.is_causal:
         return
+
+    def per_position(output: Any) -> dict[str, torch.Tensor]:
+        values = {"out[0]": output[0], **getattr(output, "heads", {})}
+        return {name: x for name, x in values.items() if isinstance(x, torch.Tensor) and x.dim() >= 2}
+
     for mask in (torch.ones_like(real), real):
-        expected = model(ids, attention_mask=mask, **trial.keywords)[0]
-        if not isinstance(expected, torch.Tensor) or expected.dim() != 3:  # nothing to generate from
-            return
+        expected = per_position(model(ids, attention_mask=mask, **trial.keywords))
+        expected = {
+            name: x for name, x in expected.items() if x.shape[:2] == ids.shape or (name == "out[0]" and x.dim() == 3)
+        }
         cache, length = KVCache(), ids.size(1)
-        ends = [length // 2, length // 2 + 2, *range(length // 2 + 3, length + 1)]
+        ends = [length // 2, length // 2 + 2, *range(length // 2 + 3, length + 1)] if expected else []
         steps = [
-            model(ids[:, cache.length : end], attention_mask=mask[:, :end], kv_cache=cache, **trial.keywords)[0]
+            per_position(
+                model(ids[:, cache.length : end], attention_mask=mask[:, :end], kv_cache=cache, **trial.keywords)
+            )
             for end in ends
         ]
-        trial.compare({"out[0]": torch.cat(steps, 1)[mask]}, {"out[0]": expected[mask]})
+        # A head that gives one row a sequence can have the length as its width by chance.
+        names = [name for name in expected if steps[-1][name].size(1) == 1]
+        trial.compare(
+            {name: torch.cat([step[name] for step in steps], 1)[mask] for name in names},
+            {name: expected[name][mask] for name in names},
+        )
 
 
 def recompute(trial: Trial) -> None:
@@ -87,3 +109,18 @@ def compiling(trial: Trial) -> None:
     torch.compiler.reset()  # earlier models would count towards the limit on recompiling
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     trial.compare(trial.outputs_and_gradients(model, compiled), trial.outputs_and_gradients(model))
+
+
+def _check_registered(model: BaseModel, outputs: Iterable[torch.Tensor], keywords: Mapping[str, Any]) -> None:
+    """Every weight that the outputs depend on must be one that a checkpoint would hold."""
+    known = {id(x) for x in (*model.parameters(), *keywords.values())}
+    waiting, seen = [x.grad_fn for x in outputs], set()
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(getattr(node, "variable", None), torch.nn.Parameter) and id(node.variable) not in known:
+                raise AssertionError(
+                    f"a parameter of shape {list(node.variable.shape)} is not registered; use nn.ModuleList, not a list"
+                )

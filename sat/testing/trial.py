@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
 from sat.model.ownership import owned_tensors
@@ -31,6 +32,8 @@ class Trial:
         maker: Any = self.factory
         parameters = inspect.signature(maker.__init__ if inspect.isclass(self.factory) else maker).parameters.values()
         required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL and p.name != "self"]
+        if len(required) > 1 or (required and inspect.isclass(maker) and required[0].name not in ("args", "config")):
+            raise ConfigError(f"The factory may take only the model's args. Pass `lambda args: {maker.__name__}(...)`.")
         args = argparse.Namespace(**getattr(model._args, "__dict__", {}) | vars(model.config))
         mixin = self.factory(args) if required else self.factory()
         # The architecture's own head would conflict with any other, which says nothing about the mixin.

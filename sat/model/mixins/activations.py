@@ -48,6 +48,9 @@ class ActivationMixin(BaseMixin):
         if self._layers is not None:
             self._layers = sorted(checked_layers(self._layers, len(self.transformer.layers), "layers"))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"captured": {}}  # a fork starts with nothing captured
+
     def __getitem__(self, layer: int | None) -> Any:
         if layer not in self.captured:
             raise InputError(f"Nothing was captured for layer {layer}, only for {list(self.captured)}.")

@@ -11,6 +11,7 @@ from sat.errors import MixinError
 from sat.hooks import non_conflict
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
+from sat.model.mixins.heads import apply_in_own_type
 
 __all__ = ["AdapterMixin"]
 
@@ -43,11 +44,11 @@ class AdapterMixin(BaseMixin):
         self, hidden_states: torch.Tensor, mask: torch.Tensor, old_impl: Callable[..., torch.Tensor], **kw_args: Any
     ) -> torch.Tensor:
         output, i = old_impl(hidden_states, mask, **kw_args), kw_args["layer_id"]
-        return output + self.ff2[i](F.gelu(self.ff1[i](output)))
+        return output + self.ff2[i](F.gelu(apply_in_own_type(self.ff1[i], output))).to(output.dtype)
 
     @non_conflict
     def mlp_forward(
         self, hidden_states: torch.Tensor, old_impl: Callable[..., torch.Tensor], **kw_args: Any
     ) -> torch.Tensor:
         output, i = old_impl(hidden_states, **kw_args), kw_args["layer_id"]
-        return output + self.ff4[i](F.gelu(self.ff3[i](output)))
+        return output + self.ff4[i](F.gelu(apply_in_own_type(self.ff3[i], output))).to(output.dtype)

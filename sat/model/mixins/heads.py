@@ -12,6 +12,7 @@ from sat.errors import ConfigError, MixinError
 from sat.hooks import hook, tokenwise
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
+from sat.model.mixins.targets import innermost
 
 __all__ = ["MLPHeadMixin", "ScoreHeadMixin", "ValueHeadMixin"]
 
@@ -38,7 +39,7 @@ class ValueHeadMixin(_Head):
 
     @hook
     def head_forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        return self.linear(hidden_states).squeeze(-1)
+        return apply_in_own_type(self.linear, hidden_states).squeeze(-1)
 
 
 class ScoreHeadMixin(_Head):
@@ -67,7 +68,7 @@ class ScoreHeadMixin(_Head):
             order = torch.arange(1, length + 1, device=hidden_states.device)
             at = (real_tokens * (order if self.pooling == "last" else order.flip(0))).argmax(-1)
             pooled = hidden_states[torch.arange(batch, device=at.device), at]
-        return self.linear(pooled).squeeze(-1)
+        return apply_in_own_type(self.linear, pooled).squeeze(-1)
 
 
 class MLPHeadMixin(_Head):
@@ -92,8 +93,13 @@ class MLPHeadMixin(_Head):
     @tokenwise
     def final_forward(self, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         for i, layer in enumerate(self.layers):
-            logits = layer(self.activation_func(logits) if i else logits)
+            logits = apply_in_own_type(layer, self.activation_func(logits) if i else logits)
         return logits
+
+
+def apply_in_own_type(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """What trains may be kept in fp32 on a half-precision backbone."""
+    return layer(x.to(innermost(layer).weight.dtype))
 
 
 def _linear(inputs: int, outputs: int, std: float, mean: float = 0, bias: bool = True) -> nn.Linear:

@@ -1,6 +1,7 @@
 """Low-rank adaptation of any of a model's linear layers."""
 
 import dataclasses
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from sat.mpu.layers import VocabParallelHead
 
 __all__ = ["LoraMixin"]
 
+_DEFAULT_TARGETS = ("transformer.layers.*.attention", "transformer.layers.*.cross_attention")
 _PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
 
 
@@ -58,6 +60,13 @@ class LoraMixin(BaseMixin):
             raise ConfigError(
                 f"LoRA's rank must be a whole number from 1, but r is {r!r} and rank_pattern {rank_pattern!r}."
             )
+        if not all(isinstance(x, numbers.Real) for x in (lora_alpha, lora_dropout, *self.alpha_pattern.values())):
+            raise ConfigError(
+                f"lora_alpha, lora_dropout and alpha_pattern take numbers, not {lora_alpha!r}, "
+                f"{lora_dropout!r} and {alpha_pattern!r}."
+            )
+        if not all(flag in (True, False) for flag in (use_rslora, use_dora, split_fused, cross_attention)):
+            raise ConfigError("use_rslora, use_dora, split_fused and cross_attention must each be True or False.")
         if not 0 <= lora_dropout < 1:
             raise ConfigError(f"lora_dropout must be at least 0 and under 1, but it is {lora_dropout!r}.")
         if qlora:
@@ -73,6 +82,7 @@ class LoraMixin(BaseMixin):
     def attach(self, edit: Editor) -> None:
         if self._edit is not None and self._edit.model is not edit.model and self in self._edit.model.mixins.values():
             raise MixinError("This LoraMixin is in another model. Make a new one, or use model.fork().")
+        earlier = self.layers()  # it was deleted, as at the end of `using`, and comes back with what it has learnt
         self._edit, self._spent = edit, False
         if any(target.rpartition(".")[2] == "lm_head" for target in self.targets or ()):
             _expose_default_head(edit)
@@ -86,18 +96,31 @@ class LoraMixin(BaseMixin):
             )
             scaling = alpha / (r**0.5 if self.use_rslora else r)
             layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, parts, self.use_dora)
+            if earlier:
+                if earlier.keys() != chosen.keys():
+                    raise MixinError(
+                        "This LoraMixin holds weights for other layers than this model has. Make a new one."
+                    )
+                layer.take_over(earlier[path])
             edit._replace(path, layer)
 
     def reinit(self, parent_model: Any = None) -> None:
         """Give DoRA's lengths those of the current weights, where the update is still zero."""
         for layer in self.layers().values():
-            if self.use_dora and not any(second.is_meta or second.any() for second in layer.matrix_B):
-                layer.reset_magnitude()
+            layer.reset_magnitude()
 
     def layers(self) -> dict[str, LoraLinear]:
         """The adapted layers by path; none once they are merged."""
         replacements = self._edit._journal.replacements if self._edit else []
         return {edit.path: edit.new for edit in replacements if isinstance(edit.new, LoraLinear)}
+
+    def _beneath(self) -> dict[str, int]:
+        """DoRA's lengths hold only over the adapters that they were learnt on. Their count under each such layer."""
+        counts = {
+            path: sum(isinstance(m, LoraLinear) for m in layer.original.modules())
+            for path, layer in self.layers().items()
+        }
+        return {path: count for path, count in counts.items() if count and self.use_dora}
 
     def merge_lora(self) -> None:
         """Fold the updates into new weights and take the wrappers off. A second call does nothing.
@@ -124,37 +147,37 @@ class LoraMixin(BaseMixin):
     def _choose(self, layers: Mapping[str, nn.Module]) -> dict[str, list[int] | None]:
         """The parts to adapt in each chosen layer; None for one pair over all."""
         count = len(self.transformer.layers)
-        numbers = (
+        kept = (
             range(count)
             if self.layer_range is None
             else finding.checked_layers(self.layer_range, count, "layer_num or layer_range")
         )
         targets = self.targets
         if targets is None:
-            targets = [
-                "attention",
-                *(
-                    ["cross_attention"]
-                    if self.cross_attention and any("cross_attention" in path for path in layers)
-                    else []
-                ),
-            ]
-        # Only a target that starts with `mixins` or names the head reaches outside the transformer.
+            crosses = self.cross_attention and any(finding.is_named(path, _DEFAULT_TARGETS[1]) for path in layers)
+            targets = _DEFAULT_TARGETS[: 1 + crosses]
+        # Only a target that starts with `mixins` reaches into mixins, the language head aside.
         inner = [
             path
             for path in layers
-            if path.startswith("transformer.") or (path.endswith(".lm_head") and path.count(".") == 2)
+            if not path.startswith("mixins.") or (path.endswith(".lm_head") and path.count(".") == 2)
         ]
         chosen: dict[str, set[int]] = {}
         for target in targets:
             name, _, letters = target.partition(":")
-            for path in finding.find(name, layers if name.startswith("mixins") else inner):
-                if finding.layer_number(path) in (None, *numbers):
-                    chosen.setdefault(path, set()).update(self._parts(path, finding.innermost(layers[path]), letters))
+            paths = [
+                path
+                for path in finding.find(name, layers if name.startswith("mixins") else inner)
+                if finding.layer_number(path) in (None, *kept)
+            ]
+            if not paths and (self.targets is not None or target == targets[0]):
+                raise MixinError(
+                    f"LoRA would adapt nothing for the target {target!r}: it is not in the layers {sorted(kept)}."
+                )
+            for path in paths:
+                chosen.setdefault(path, set()).update(self._parts(path, finding.innermost(layers[path]), letters))
         if not chosen:
-            raise MixinError(
-                f"LoRA would adapt nothing: no layer fits targets {list(targets)} in layers {list(numbers)}."
-            )
+            raise MixinError("LoRA would adapt nothing: targets is empty.")
         return {path: sorted(chosen[path]) if self.split_fused else None for path in layers if path in chosen}
 
     def _parts(self, path: str, base: nn.Module, letters: str) -> list[int]:

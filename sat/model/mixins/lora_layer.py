@@ -60,8 +60,10 @@ class LoraLinear(ShardedModule):
             self.matrix_B.register_sharded(str(part), base.weight.new_zeros(rows, r), spec)
             if self.magnitude is not None:
                 self.magnitude.register_sharded(str(part), base.weight.new_zeros(rows), spec)
+        self._lengths_are_stale = False
         if dora:
             self.reset_magnitude()
+            self.register_load_state_dict_post_hook(_refresh_lengths)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("weight", "bias", "input_size", "output_size", "in_features", "out_features", "stride"):
@@ -129,14 +131,28 @@ class LoraLinear(ShardedModule):
                 tensors[i] = self.spec.join(self.parallel_group.all_gather(tensor))
         return [tensor.to(tensors[0].dtype) for tensor in tensors]
 
+    def take_over(self, earlier: "LoraLinear") -> None:
+        """Use the very parameters of another wrapper."""
+        for name in ("matrix_A", "matrix_B", "magnitude"):
+            own, theirs = getattr(self, name), getattr(earlier, name)
+            if own is not None and [p.shape for p in own] != [p.shape for p in theirs]:
+                raise MixinError("This LoraMixin holds weights of other sizes than this model needs. Make a new one.")
+            setattr(self, name, theirs)
+
     def reset_magnitude(self) -> None:
-        if self.magnitude is not None and not is_skipping_init():
+        """While the update is zero, DoRA's lengths are those of the weight."""
+        if self.magnitude is not None and not is_skipping_init() and self._is_untrained():
             norms = self._norms().split(self._own_rows())
             for part in self.parts:
                 self.magnitude[part].data.copy_(norms[part])
 
     def extra_repr(self) -> str:
         return f"r={self.r}, scaling={self.scaling:g}"
+
+    def _is_untrained(self) -> bool:
+        if any(second.is_meta for second in self.matrix_B):
+            return False
+        return not any(self.parallel_group.gather_objects(any(bool(second.any()) for second in self.matrix_B)))
 
     def _own_rows(self) -> list[int]:
         return [sum(spec.shares(self.parallel_group.size)) if spec else self._outputs for spec in self._part_specs]
@@ -183,4 +199,10 @@ class LoraLinear(ShardedModule):
         for name in ("weight", "bias"):  # a checkpoint from before LoRA was added
             if prefix + name in state_dict:
                 state_dict[f"{prefix}original.{name}"] = state_dict.pop(prefix + name)
+        self._lengths_are_stale = not any(key.startswith(f"{prefix}magnitude.") for key in state_dict)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _refresh_lengths(layer: LoraLinear, report: object) -> None:
+    if layer._lengths_are_stale:
+        layer.reset_magnitude()
