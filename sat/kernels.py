@@ -52,17 +52,14 @@ def empty_weight(shape: torch.Size, dtype: torch.dtype, device: torch.device) ->
 
 
 def release_freed_memory(activation: torch.Tensor) -> None:
-    """Hand freed pages back to the system, after work whose large temporaries were meant to leave nothing behind.
+    """In training on large activations, hand freed pages back to the system.
 
-    Left alone, glibc's heap keeps them, which undoes much of what recompute saves.
+    Temporaries leave holes between the saved activations, and glibc's heap keeps those: a third of a step's peak.
     """
-    if (
-        not torch.compiler.is_compiling()
-        and activation.is_cpu
-        and activation.nbytes >= 1 << 20
-        and hasattr(_LIBC, "malloc_trim")
-    ):
-        _LIBC.malloc_trim(0)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        is_large = activation.is_cpu and activation.numel() >= 1 << 18
+        if is_large and hasattr(_LIBC, "malloc_trim"):
+            _LIBC.malloc_trim(0)
 
 
 def _onednn_fits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

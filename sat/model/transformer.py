@@ -265,6 +265,8 @@ class BaseTransformer(ShardedModule):
         """The hidden states after `layers`, the keywords for the next layer, and each layer's side outputs."""
         hook, cache, outputs = self.hooks.get("layer_forward"), shared.get("kv_cache"), []
         for layer_id in layers:
+            if layer_id % 4 == 3:  # not every layer, since released pages must be faulted in again
+                release_freed_memory(hidden)
             own: Keywords = {}
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
@@ -321,14 +323,9 @@ class BaseTransformer(ShardedModule):
                 blocks.append((range(i, i + 1), i in chosen))
         return blocks
 
-    def _recomputed(self, binding: Binding, layers: range, hidden: torch.Tensor, *rest: Any) -> Any:
-        def run(states: torch.Tensor, *others: Any) -> Any:
-            if layers.start % 4 < len(layers):  # not every layer, since released pages must be faulted in again
-                release_freed_memory(states)
-            # By the backward pass another model may hold a shared transformer, so the binding is captured.
-            return self._under(binding, self.run_layers, layers, states, *others)
-
-        return torch.utils.checkpoint.checkpoint(run, hidden, *rest, use_reentrant=False)
+    def _recomputed(self, binding: Binding, *arguments: Any) -> Any:
+        # By the backward pass another model may hold a shared transformer, so the binding is captured.
+        return torch.utils.checkpoint.checkpoint(self._under, binding, self.run_layers, *arguments, use_reentrant=False)
 
     def _call_as(self, binding: Binding, function: Callable[[], _T]) -> _T:
         """Run a whole pass for the model that `binding` belongs to."""

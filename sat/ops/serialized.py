@@ -85,8 +85,7 @@ class SlicedRun(_Sliced):
             outputs = [torch.utils.checkpoint.checkpoint(function, part, use_reentrant=False) for part in parts]
         else:
             outputs = [function(part) for part in parts]
-        if torch.is_grad_enabled():
-            release_freed_memory(x)
+        release_freed_memory(x)
         return torch.cat(outputs).unflatten(0, x.shape[:-1])
 
 
