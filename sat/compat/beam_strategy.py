@@ -8,6 +8,7 @@ import torch
 
 from sat.compat.strategies import ConstrainedStrategy, Mems, check_number, ruled_out, top_k_logits
 from sat.errors import InputError, warn
+from sat.ops.precision import at_least_fp32
 
 __all__ = ["BeamSearchStrategy"]
 
@@ -96,8 +97,7 @@ class BeamSearchStrategy(ConstrainedStrategy):
 
     def _candidates(self, logits: torch.Tensor, tokens: torch.Tensor) -> list[_Candidate]:
         """Best first, and enough that `num_beams` go on even if every beam's best choices all end it."""
-        precise = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        scores = self._constrained((precise / self.temperature).log_softmax(-1), tokens)
+        scores = self._constrained((at_least_fp32(logits) / self.temperature).log_softmax(-1), tokens)
         if len(self._filled) < self.min_tgt_length:
             scores = ruled_out(scores, self.end_tokens)
         scores = top_k_logits(_without_repeats(scores, tokens, self.no_repeat_ngram_size), self.top_k, self.top_p)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.compat.mems import Passes, Unwrapped, precise, update_mems
+from sat.compat.mems import Passes, Unwrapped, update_mems
 from sat.compat.strategies import BaseStrategy, ConstrainedStrategy, Mems, Strategy, check_number, ruled_out
 from sat.errors import InputError
 from sat.mpu.random import shared_rng
+from sat.ops.precision import at_least_fp32
 
 __all__ = [
     "evaluate_perplexity",
@@ -113,7 +114,7 @@ def evaluate_perplexity(
         )
     positions = None if position_ids is None else torch.atleast_2d(position_ids.to(runner.device))
     logits, _ = runner(input_ids=tokens, position_ids=positions, attention_mask=attention_mask)
-    log_probs = ruled_out(precise(logits[:, :-1]), invalid_slices).log_softmax(-1)
+    log_probs = ruled_out(at_least_fp32(logits[:, :-1]), invalid_slices).log_softmax(-1)
     weights = weights[:, 1:].to(log_probs.dtype)
     picked = log_probs.gather(-1, (tokens[:, 1:].long() * (weights != 0))[..., None])[..., 0]
     losses = torch.where(weights != 0, -picked * weights, 0)  # an unscored token may be an invalid one, at -inf

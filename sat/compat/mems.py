@@ -16,6 +16,7 @@ from sat.model.base_model import BaseModel
 from sat.model.binding import unmarked_behind_cache
 from sat.model.mixins.cached import CachedAutoregressiveMixin
 from sat.model.scoring import checked_logits
+from sat.ops.precision import at_least_fp32
 
 
 def update_mems(hiddens: Sequence[torch.Tensor] | None, mems: Mems, max_memory_length: int) -> Mems:
@@ -184,7 +185,7 @@ class Passes:
             log_attention_weights=None if self._bias is None else self._bias[..., queries, keys],
             **self._keywords | {"encoder_outputs": _for_rows(self._encoded, len(tokens))},
         )
-        return precise(logits[:, -1]), layers
+        return at_least_fp32(logits[:, -1]), layers
 
     def _drop_cache(self, reason: str) -> None:
         warn(f"Generating without the cache, which is slower, and mems is neither read nor returned. {reason}")
@@ -215,10 +216,6 @@ def _for_rows(encoded: Any, rows: int) -> Any:
     if isinstance(encoded, list | tuple):
         return [_for_rows(part, rows) for part in encoded]
     return encoded[:rows].expand(rows, *encoded.shape[1:]) if isinstance(encoded, torch.Tensor) else encoded
-
-
-def precise(logits: torch.Tensor) -> torch.Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 
 from sat.errors import InputError
 from sat.generation.sampling import keep_top_k, keep_top_p, penalize_repetition, sample
+from sat.ops.precision import at_least_fp32
 
 __all__ = ["BaseStrategy", "ConstrainedStrategy", "Mems", "Strategy", "check_number", "ruled_out", "top_k_logits"]
 
@@ -125,7 +126,7 @@ class BaseStrategy(ConstrainedStrategy):
     def forward(self, logits: torch.Tensor, tokens: torch.Tensor, mems: Mems) -> tuple[torch.Tensor, Mems]:
         """Append a token to each row of `tokens` [batch or 1, length], from `logits` [batch, vocabulary]."""
         tokens = tokens.expand(len(logits), -1)
-        scores = self._constrained(logits.to(torch.promote_types(logits.dtype, torch.float32)), tokens)
+        scores = self._constrained(at_least_fp32(logits), tokens)
         if self.top_k == 1 or self.temperature <= self.eps:
             chosen = scores.argmax(-1)
         else:

@@ -7,6 +7,7 @@ import torch
 from sat.errors import CacheError, InputError, warn
 from sat.generation.protocol import LanguageModel
 from sat.ops.kv_cache import KVCache
+from sat.ops.precision import at_least_fp32
 
 
 class Decoder:
@@ -62,7 +63,7 @@ class Decoder:
                 f"The logits for new token {self.length - self.prompt_length + 1} are not finite. "
                 "Check the weights and the mixins; in fp16, try bf16 or fp32."
             )
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return at_least_fp32(logits)
 
     def confirm(self) -> bool:
         """Whether doubtful hooks were still right at the last step. A window, say, fails only once it is full."""

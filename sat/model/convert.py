@@ -28,7 +28,7 @@ from sat.mpu.initialize import using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 from sat.sharding import ShardSpec
-from sat.textfiles import read_json, write_json
+from sat.textfiles import COMPANION_FILES, read_json, write_json
 
 __all__ = ["Conversion", "convert_checkpoint"]
 
@@ -173,7 +173,7 @@ def _check_fit(model: BaseModel, stored: Stored, allow_extra: bool = False) -> N
 def _copy_companions(stored: Stored, stage: Path) -> None:
     """The tokenizer, and what the config refers to inside its folder."""
     saving.copy_companions(
-        stored.folder.root, [*saving.COMPANION_FILES, *settings.inner_paths(stored.settings).values()], stage
+        stored.folder.root, [*COMPANION_FILES, *settings.inner_paths(stored.settings).values()], stage
     )
     generation = stage / "generation_config.json"
     if generation.is_file():  # its tokens beat the config's, which the user may have edited since

@@ -244,6 +244,8 @@ def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprin
 
 def _new_wrappers(model: Any, match: weights.Match) -> dict[str, set[str]]:
     """The mixins, such as LoRA on a base checkpoint, none of whose wrappers' weights are stored; with those keys."""
+    if not match.missing:
+        return {}
     live, missing, found = weights.live_tensors(model), set(match.missing), dict[str, set[str]]()
     recorded = [recipe["name"] for recipe in match.stored.manifest.mixins] if match.stored.manifest else []
     for name, entry in getattr(model, "_entries", {}).items():

@@ -24,12 +24,10 @@ from sat.model.stored import Stored
 from sat.model.weights import find_ties, live_tensors
 from sat.mpu.initialize import global_rank
 from sat.mpu.sharded import shard_specs
-from sat.tokenization.tokenizer import FILE_NAMES as TOKENIZER_FILES
+from sat.textfiles import COMPANION_FILES
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
-
-COMPANION_FILES = (*TOKENIZER_FILES, "generation_config.json", "preprocessor_config.json")
 
 
 def save(

@@ -11,6 +11,7 @@ from sat.errors import InputError, warn
 from sat.model import routes
 from sat.ops import masks
 from sat.ops.log_probs import chunk_spans, target_log_probs
+from sat.ops.precision import at_least_fp32
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -196,5 +197,5 @@ def _chunked(model: "BaseModel", hidden: torch.Tensor, targets: torch.Tensor, ex
 
 def _pick(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     _check_targets(targets, logits.size(-1))
-    precise = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, 1)
+    precise = at_least_fp32(logits).flatten(0, 1)
     return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sat.ops.precision import at_least_fp32
+
 __all__ = ["LayerNorm", "RMSNorm"]
 
 LayerNorm = nn.LayerNorm
@@ -18,7 +20,7 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
+        precise = at_least_fp32(x)
         return self.weight * F.rms_norm(precise, x.shape[-1:], eps=self.eps).to(x.dtype)
 
     def extra_repr(self) -> str:

@@ -11,6 +11,7 @@ from torch import nn
 
 from sat.errors import ConfigError, did_you_mean
 from sat.kernels import linear, release_freed_memory
+from sat.ops.precision import at_least_fp32
 
 __all__ = ["SerializedEmbedding", "SerializedLinear"]
 
@@ -52,7 +53,7 @@ class SlicedProduct(_Sliced):
             return torch.cat([linear(x, w, b) for w, b in zip(weights, biases, strict=True)], -1)
         parts, weights = self.cut(x, -1), self.cut(weight, 1)
         first = linear(parts[0], weights[0], bias)
-        total = first.to(torch.promote_types(first.dtype, torch.float32))  # half precision would round at each step
+        total = at_least_fp32(first)  # half precision would round at each step
         for part, w in zip(parts[1:], weights[1:], strict=True):
             total = total + linear(part, w)
         return total.to(first.dtype)

@@ -6,22 +6,11 @@ from pathlib import Path
 
 from sat.errors import ConfigError, DownloadError, ModelNotFoundError, listing
 from sat.resources.disk import read_json
+from sat.textfiles import COMPANION_FILES
 
 __all__ = ["CONFIGS", "NoCheckpointError", "needed_files"]
 
 CONFIGS = ("model_config.json", "config.json", "adapter_config.json")
-_COMPANIONS = (
-    "generation_config.json",
-    "preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "chat_template.jinja",
-)
 # In order of preference: only the first that exists is fetched.
 _MODEL_WEIGHTS = (
     "model.safetensors",
@@ -49,7 +38,7 @@ def needed_files(
 ) -> list[str]:
     """The names to have on disk, small ones first. `fetch` is called for those that name others."""
     ranks = [match for name in sorted(files) if (match := _RANK_FILE.fullmatch(name))]
-    needed = [name for name in _COMPANIONS if name in files]
+    needed = [name for name in COMPANION_FILES if name in files]
     if "model_config.json" in files and (ranks or "latest" in files or "config.json" not in files):
         return [*needed, "model_config.json", *_sat_files(files, ranks, fetch, label, weights, tag)]
     if tag is not None:

@@ -10,20 +10,10 @@ from typing import Any, Literal
 import torch
 
 from sat.errors import CheckpointError, InputError
-from sat.textfiles import read_json, read_text
+from sat.textfiles import TOKENIZER_FILES, read_json, read_text
 
 __all__ = ["Tokenizer"]
 
-FILE_NAMES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "chat_template.jinja",
-)
 _GPT2_END = "<|endoftext|>"
 
 
@@ -43,7 +33,7 @@ class Tokenizer:
     def from_folder(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
         """From `tokenizer.json`, or GPT-2's `vocab.json` and `merges.txt`. None if the folder has neither."""
         folder = Path(folder)
-        present = {name for name in FILE_NAMES if (folder / name).is_file()}
+        present = {name for name in TOKENIZER_FILES if (folder / name).is_file()}
         if "tokenizer.json" not in present and not {"vocab.json", "merges.txt"} <= present:
             return None
         settings: dict[str, Any] = {}
