@@ -16,6 +16,7 @@ from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatW
 from sat.model import GPT2Model, codec, convert_checkpoint
 from sat.model.convert import skeleton
 from sat.model.loading import open_stored
+from sat.model.mixins import SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.ops import RMSNorm
 from sat.training.model_io import save_checkpoint
 from support import (
@@ -225,10 +226,35 @@ def steered():
     return model
 
 
+class SetsEpsilon(BaseMixin):
+    def attach(self, edit):
+        edit.set(self.transformer.final_layernorm, "eps", 1.0)
+
+
+class SwapsActivation(BaseMixin):
+    def reinit(self, parent_model=None):
+        self.transformer.layers[0].mlp.activation_func = F.relu
+
+
+def edited(mixin, reinit=False):
+    model = tiny()
+    model.add_mixin("edits", mixin, reinit=reinit)
+    return model
+
+
+def test_export_takes_mixins_that_only_slice_the_work(tmp_path):
+    model, ids = edited(SerializedLinearMixin(2)).eval(), torch.arange(8)[None]
+    model.add_mixin("lookup", SerializedEmbeddingMixin(2))
+    model.save_pretrained(tmp_path, format="hf")
+    torch.testing.assert_close(AutoModel.from_pretrained(tmp_path)[0].eval()(ids)[0], model(ids)[0])
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (steered, "the mixin 'steer'"),
+        (lambda: edited(SetsEpsilon()), "the mixin 'edits'"),
+        (lambda: edited(SwapsActivation(), reinit=True), "activation_func"),
         (lambda: tiny(OwnHook), "hooks of its own"),
         (lambda: tiny(BaseModel), "no counterpart"),
         (lambda: tiny(layernorm_order="post"), "layernorm_order='post'"),

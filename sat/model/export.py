@@ -11,6 +11,9 @@ from sat.model.stored import WORD_TABLE
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
+# Attributes whose change leaves the result alone (sliced work), or shows in the weights (the head).
+_EXPORTABLE_SETTINGS = ("product", "runner", "lookup", "lm_head")
+
 
 def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     """The content of `config.json`, and the tensors. `model` gives the structure, and may be on the meta device."""
@@ -45,13 +48,14 @@ def _differences(model: "BaseModel") -> list[str]:
     owners = {link.owner for link in model._binding.plan.links if not link.builtin}
     for name, entry in model._entries.items():
         has_hooks = any(link.owner == name for link in model._binding.plan.links)
-        if name in owners or (not entry.from_constructor and (has_hooks or entry.journal.replacements)):
+        sets = any(setting.attribute not in _EXPORTABLE_SETTINGS for setting in entry.journal.settings)
+        if name in owners or (not entry.from_constructor and (has_hooks or sets or entry.journal.replacements)):
             found.append(f"it has the mixin {name!r}")
     if "model" in owners:
         found.append(f"{type(model).__name__} has hooks of its own")
     if reason := routes.own_forward(model):
         found.append(reason)
-    found += settings.unrecorded_changes(model)
+    found += settings.unrecorded_changes(model, replays_mixins=False)
     found += [
         f"it has no {name}"
         for name in ("word_embeddings", "position_embeddings")

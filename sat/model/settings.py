@@ -95,7 +95,7 @@ def current_config(model: "BaseModel") -> TransformerConfig:
     return type(config).from_args(config, **changes)
 
 
-def unrecorded_changes(model: "BaseModel") -> list[str]:
+def unrecorded_changes(model: "BaseModel", *, replays_mixins: bool = True) -> list[str]:
     """Changes made by hand that neither the config nor the weights would bring back."""
     changes = []
     inner: Any
@@ -113,7 +113,7 @@ def unrecorded_changes(model: "BaseModel") -> list[str]:
     built = transformer._functions.get("activation_func") or get_activation(
         transformer.config.hidden_act or "gelu_tanh"
     )
-    replayed = any(entry.reinit or entry.journal.settings for entry in model._entries.values())
+    replayed = replays_mixins and any(entry.reinit or entry.journal.settings for entry in model._entries.values())
     activations = [getattr(getattr(layer, "mlp", None), "activation_func", built) for layer in transformer.layers]
     if (
         not replayed
