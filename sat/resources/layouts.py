@@ -88,8 +88,7 @@ def _sat_files(
             return needed
         lack = "has no `latest` file" if tag is None else f"has no weights for iteration {tag[:40]!r}"
         raise NoCheckpointError(f"{label} {lack} (iterations to choose from: {listing(tags) or 'none'})")
-    if f"{tag}/manifest.json" in files:
-        needed.append(f"{tag}/manifest.json")
+    needed += [name for name in (f"{tag}/manifest.json", f"{tag}/model_config.json") if name in files]
     if weights:
         shards = [match for match in ranks if match[1] == tag]
         needed += [match[0] for match in [match for match in shards if match[2] == "safetensors"] or shards]

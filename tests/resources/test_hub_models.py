@@ -48,7 +48,7 @@ class TestWhatIsFetched:
         assert files_in(locate(NAME)) == {"adapter_config.json", "adapter_model.safetensors"}
 
     def test_sat_layout(self, hub, files_in):
-        small = {"model_config.json", "tokenizer.json", "latest", "2/manifest.json"}
+        small = {"model_config.json", "tokenizer.json", "latest", "2/manifest.json", "2/model_config.json"}
         old = {"1/mp_rank_00_model_states.pt"}
         new = {"2/mp_rank_00_model_states.safetensors", "2/mp_rank_01_model_states.safetensors"}
         hub.publish(named(*small, *old, *new, "2/mp_rank_00_model_states.pt", "2/optim.pt") | {"latest": "\ufeff2\r\n"})
