@@ -1,171 +1,237 @@
 """Text to ids and back, through the `tokenizers` library."""
 
-import json
 import os
-import tempfile
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import torch
 
-from sat.errors import CheckpointError, InputError
-from sat.textfiles import TOKENIZER_FILES, read_json, read_text
+from sat.errors import InputError
+from sat.tokenization import chat
+from sat.tokenization.batches import kept_positions, pad_rows
+from sat.tokenization.kinds import END_OF_TEXT, kind_named
+from sat.tokenization.reading import algorithm_of, read_tokenizer
+from sat.tokenization.saving import CARRIED_FILES, write_tokenizer
+from sat.tokenization.settings import content, named_tokens
+from sat.tokenization.vocabularies import WORD_END
 
-__all__ = ["Tokenizer"]
+__all__ = ["Tokenizer", "pad_rows"]
 
-_GPT2_END = "<|endoftext|>"
+_Ids = Iterable[int] | torch.Tensor
+_SPACE_BEFORE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
+_NO_LIMIT = 10**9  # files say "no limit" with a huge number
+
+
+def _id_of(role: str) -> Any:
+    def get(self: "Tokenizer") -> int | None:
+        token = content(self._settings.get(role))
+        return None if token is None else self.backend.token_to_id(token)
+
+    return property(get, doc=f"The id of the {role}, or None if there is none.")
 
 
 class Tokenizer:
     """A published tokenizer. `backend` is the `tokenizers.Tokenizer` that does the work."""
 
+    bos_token_id: int | None = _id_of("bos_token")
+    eos_token_id: int | None = _id_of("eos_token")
+    pad_token_id: int | None = _id_of("pad_token")
+    unk_token_id: int | None = _id_of("unk_token")
+    cls_token_id: int | None = _id_of("cls_token")
+    sep_token_id: int | None = _id_of("sep_token")
+    mask_token_id: int | None = _id_of("mask_token")
+
     def __init__(self, backend: Any, settings: dict[str, Any] | None = None) -> None:
         """`settings` are those of `tokenizer_config.json`, such as `eos_token`."""
         self.backend = backend
         self._settings = dict(settings or {})
-        self._other_files: dict[str, bytes] = {}
+        if not self._settings.get("tokenizer_class") and backend.token_to_id(END_OF_TEXT) is not None:
+            self._settings = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT} | self._settings
+        self.chat_template = chat.template_from_settings(self._settings.pop("chat_template", None), "settings")
+        self._carried: dict[str, bytes] = {}
         # A tokenizer.json keeps the lengths that it was last used with, which would cut prompts silently.
         backend.no_truncation()
         backend.no_padding()
+        if self._settings.get("split_special_tokens"):
+            backend.encode_special_tokens = True
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
-        """From `tokenizer.json`, or GPT-2's `vocab.json` and `merges.txt`. None if the folder has neither."""
+        """From `tokenizer.json`, `vocab.txt`, or `vocab.json` and `merges.txt`. None if the folder has none."""
         folder = Path(folder)
-        present = {name for name in TOKENIZER_FILES if (folder / name).is_file()}
-        if "tokenizer.json" not in present and not {"vocab.json", "merges.txt"} <= present:
+        if (found := read_tokenizer(folder)) is None:
             return None
-        settings: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            settings |= read_json(folder / name) if name in present else {}
-        backend = (
-            _read_backend(folder / "tokenizer.json") if "tokenizer.json" in present else _byte_level(folder, settings)
-        )
-        _apply_settings(backend, settings, folder)
+        backend, settings = found
+        source, template = folder / chat.TEMPLATE_FILE, settings.pop("chat_template", None)
+        if source.is_file():
+            template = chat.read_template(source)
+        else:
+            source = folder / "tokenizer_config.json"
+            template = chat.template_from_settings(template, str(source))
         tokenizer = cls(backend, settings)
-        tokenizer._other_files = {name: (folder / name).read_bytes() for name in present - {"tokenizer.json"}}
+        tokenizer._template, tokenizer._template_place = template, str(source)
+        tokenizer._carried = {name: (folder / name).read_bytes() for name in CARRIED_FILES if (folder / name).is_file()}
         return tokenizer
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer's files into `folder`, replacing any of the same names."""
-        files = {"tokenizer_config.json": json.dumps(self._settings, indent=2).encode()} | self._other_files
-        files["tokenizer.json"] = self.backend.to_str().encode()
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".sat-") as stage:
-            for name, content in files.items():
-                Path(stage, name).write_bytes(content)
-            for name in files:
-                os.replace(Path(stage, name), Path(folder, name))
+        write_tokenizer(Path(folder), self.backend, self._settings, self._template, self._carried)
 
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())
 
-    @property
-    def bos_token_id(self) -> int | None:
-        return self._special("bos_token", _GPT2_END)
-
-    @property
-    def eos_token_id(self) -> int | None:
-        return self._special("eos_token", _GPT2_END)
-
-    @property
-    def pad_token_id(self) -> int | None:
-        return self._special("pad_token", None)
-
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(text, str):
-            raise InputError(f"The tokenizer takes text, but got {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The text is not valid Unicode at character {error.start}. Check its encoding.") from None
-        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self.backend.encode(_checked(text), add_special_tokens=add_special_tokens).ids)
 
-    def decode(self, ids: Iterable[int] | torch.Tensor, skip_special_tokens: bool = False) -> str:
-        ids = ids.tolist() if isinstance(ids, torch.Tensor) else [int(token) for token in ids]
-        return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
+    def decode(self, ids: _Ids, skip_special_tokens: bool = False) -> str:
+        text = str(self.backend.decode(_as_list(ids), skip_special_tokens=skip_special_tokens))
+        model = self.backend.model
+        if getattr(model, "end_of_word_suffix", None) == WORD_END:  # CLIP's decoder leaves these in
+            return text.replace(WORD_END, " ").strip()
+        if self._settings.get("clean_up_tokenization_spaces") and type(model).__name__ != "BPE":  # BPE is exact
+            return _SPACE_BEFORE.sub("", text.replace(" ' ", "'"))
+        return text
+
+    def batch_decode(self, rows: Iterable[_Ids] | torch.Tensor, skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(row, skip_special_tokens) for row in rows]
+
+    def convert_ids_to_tokens(self, ids: int | _Ids) -> Any:
+        """The token for an id, or the list of tokens for several."""
+        if not isinstance(ids, Iterable) or getattr(ids, "ndim", 1) == 0:
+            return self.convert_ids_to_tokens([int(ids)])[0]  # type: ignore[arg-type]
+        numbers = _as_list(ids)
+        tokens = [self.backend.id_to_token(number) for number in numbers]
+        if None in tokens:
+            raise InputError(f"No token has the id {numbers[tokens.index(None)]}. The tokenizer has {len(self)}.")
+        return tokens
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """The id of a token, or the list of ids for several."""
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(_checked(token)) for token in tokens]
+        if (number := self.backend.token_to_id(_checked(tokens))) is None:
+            raise InputError(f"{tokens!r} is not a token of this vocabulary. For text, use encode.")
+        return number
 
     def __call__(
         self,
         text: str | Sequence[str],
+        text_pair: str | Sequence[str] | None = None,
         *,
+        truncation: bool = False,
+        max_length: int | None = None,
         padding_side: Literal["left", "right"] | None = None,
         add_special_tokens: bool = True,
         device: torch.device | str | None = None,
     ) -> dict[str, torch.Tensor]:
-        """`input_ids` and `attention_mask`, both [batch, longest]. The side is the tokenizer's own, or else right."""
-        rows = [self.encode(row, add_special_tokens) for row in ([text] if isinstance(text, str) else text)]
-        side = padding_side or self._settings.get("padding_side", "right")
+        """`input_ids` and `attention_mask`, and for BERT's pairs `token_type_ids`, all [batch, longest].
+
+        A text over `max_length` is an error unless `truncation` is set. Padding goes on the tokenizer's own side.
+        """
+        side = padding_side or self._settings.get("padding_side") or "right"
         if side not in ("left", "right"):
             raise InputError(f"padding_side is {side!r}. Use 'left' or 'right'.")
+        limit = self._limit(truncation, max_length)
+        encodings = self.backend.encode_batch_fast(_inputs(text, text_pair), add_special_tokens=add_special_tokens)
+        rows, segments = [row.ids for row in encodings], [row.type_ids for row in encodings]
+        for i, encoding in enumerate(encodings):
+            if limit is None or len(encoding) <= limit:
+                continue
+            if not truncation:
+                raise InputError(f"Text {i} has {len(encoding)} tokens, over max_length={limit}. Pass truncation=True.")
+            kept = kept_positions(encoding, limit, left=self._settings.get("truncation_side") == "left")
+            rows[i], segments[i] = [rows[i][j] for j in kept], [segments[i][j] for j in kept]
         filler = next((token for token in (self.pad_token_id, self.eos_token_id) if token is not None), 0)
         input_ids, real = pad_rows(rows, filler, left=side == "left")
-        return {"input_ids": input_ids.to(device), "attention_mask": real.long().to(device)}
+        batch = {"input_ids": input_ids, "attention_mask": real.long()}
+        if text_pair is not None and self._has_segments():
+            batch["token_type_ids"] = pad_rows(segments, 0, left=side == "left")[0]
+        return {name: tensor.to(device) for name, tensor in batch.items()}
 
-    def _special(self, role: str, default: str | None) -> int | None:
-        token = _content(self._settings.get(role, default))
-        return None if token is None else self.backend.token_to_id(token)
+    @property
+    def chat_template(self) -> chat.ChatTemplate | None:
+        """The Jinja source, or a dict of them if the checkpoint names several."""
+        return self._template
+
+    @chat_template.setter
+    def chat_template(self, template: chat.ChatTemplate | None) -> None:
+        if template is not None and not chat.is_template(template):
+            raise InputError(f"chat_template should be text, a dict of texts or None, not {type(template).__name__}.")
+        self._template, self._template_place = template, "tokenizer.chat_template"
+
+    @overload
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, Any]], *, tokenize: Literal[False] = False, **variables: Any
+    ) -> str: ...
+    @overload
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, Any]], *, tokenize: Literal[True], **variables: Any
+    ) -> list[int]: ...
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = False,
+        tokenize: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        """The conversation as text, or as ids. Other keywords, such as `tools`, are variables of the template."""
+        tokens = {name: content(token) for name, token in named_tokens(self._settings).items()}
+        variables = tokens | variables | {"add_generation_prompt": add_generation_prompt}
+        text = chat.render_chat(self._template, self._template_place, messages, variables)
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def _limit(self, truncation: bool, max_length: int | None) -> int | None:
+        if not isinstance(truncation, bool):
+            raise InputError(f"truncation is {truncation!r}. Use True or False.")
+        if max_length is not None and (type(max_length) is not int or max_length < 1):
+            raise InputError(f"max_length is {max_length!r}. Use a whole number above 0.")
+        if max_length is not None or not truncation:
+            return max_length
+        own = self._settings.get("model_max_length") or self._settings.get("max_len") or _NO_LIMIT
+        if not 0 < own < _NO_LIMIT:
+            raise InputError("This tokenizer's files give no model_max_length to truncate to. Pass max_length.")
+        return int(own)
+
+    def _has_segments(self) -> bool:
+        # The library numbers the second text 1 for most tokenizers, whether or not their models can take it.
+        if kind := kind_named(self._settings.get("tokenizer_class")):
+            return kind.segments
+        if names := self._settings.get("model_input_names"):
+            return "token_type_ids" in names
+        return algorithm_of(self.backend) == "wordpiece" and any(self.backend.encode("", "").type_ids)
 
 
-def pad_rows(rows: Sequence[Sequence[int]], filler: int, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids [batch, longest], and which of them are real."""
-    longest = max(map(len, rows), default=0)
-    ids, real = torch.full((len(rows), longest), filler), torch.zeros(len(rows), longest, dtype=torch.bool)
-    for i, row in enumerate(rows):
-        span = slice(longest - len(row), longest) if left else slice(0, len(row))
-        ids[i, span], real[i, span] = torch.tensor(row, dtype=torch.long), True
-    return ids, real
-
-
-def _content(token: Any) -> str | None:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _apply_settings(backend: Any, settings: dict[str, Any], folder: Path) -> None:
-    """What `tokenizer_config.json` lays over the tokenizer's own file, as transformers reads it."""
-    for role in ("bos_token", "eos_token", "unk_token", "pad_token"):
-        token = _content(settings.get(role))
-        if token is not None and not isinstance(token, str):
-            raise CheckpointError(f"{folder}: the tokenizer's {role} is {token!r}, but should be the token's text.")
-        if token and all(known.content != token for known in backend.get_added_tokens_decoder().values()):
-            backend.add_special_tokens([token])
-    if isinstance(settings.get("add_prefix_space"), bool) and hasattr(backend.pre_tokenizer, "add_prefix_space"):
-        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
-
-
-def _read_backend(path: Path) -> Any:
-    import tokenizers
-
-    text = read_text(path, limit=256 << 20)
+def _checked(text: Any) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"The tokenizer takes text, but got {type(text).__name__}.")
     try:
-        return tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise CheckpointError(f"{path} is not a tokenizer ({error}). Copy or download it again.") from None
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The text is not valid Unicode at character {error.start}. Check its encoding.") from None
+    return text
 
 
-def _byte_level(folder: Path, settings: dict[str, Any]) -> Any:
-    import tokenizers
+def _inputs(text: Any, text_pair: Any) -> list[Any]:
+    def rows(given: Any) -> list[str]:
+        many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+        return [_checked(row) for row in (given if many else [given])]
 
-    lines = [line.strip("\r") for line in read_text(folder / "merges.txt").split("\n")]
-    merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
-    vocabulary = read_json(folder / "vocab.json")
+    if text_pair is None:
+        return rows(text)
+    firsts, seconds = rows(text), rows(text_pair)
+    if len(firsts) != len(seconds):
+        raise InputError(f"text has {len(firsts)} texts and text_pair has {len(seconds)}. Give each text one partner.")
+    return list(zip(firsts, seconds, strict=True))
+
+
+def _as_list(ids: _Ids) -> list[int]:
     try:
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-    except Exception as error:
-        raise CheckpointError(f"{folder}: vocab.json and merges.txt are not one tokenizer ({error}).") from None
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
-        add_prefix_space=settings.get("add_prefix_space", False)
-    )
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    added = read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").is_file() else {}
-    added |= {str(_content(token)): int(number) for number, token in settings.get("added_tokens_decoder", {}).items()}
-    backend.add_tokens(sorted(added, key=added.__getitem__))
-    if settings.get("add_bos_token"):
-        start = _content(settings.get("bos_token")) or _GPT2_END
-        special = [(start, backend.token_to_id(start))]
-        backend.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=special)
-    backend.add_special_tokens([_GPT2_END] if _GPT2_END in vocabulary else [])
-    if wrong := [token for token, number in added.items() if backend.token_to_id(token) != number]:
-        raise CheckpointError(f"{folder}: the id of the added token {wrong[0]!r} does not follow on from vocab.json.")
-    return backend
+        numbers = [int(token) for token in (ids.tolist() if isinstance(ids, torch.Tensor) else ids)]
+    except (TypeError, ValueError):
+        raise InputError("Expected one row of token ids: use decode for a row, and batch_decode for a batch.") from None
+    if wrong := [number for number in numbers if not 0 <= number < 1 << 32]:
+        raise InputError(f"{wrong[0]} is not a token id. Leave out ignored labels, such as -100.")
+    return numbers

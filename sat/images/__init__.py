@@ -1,0 +1,6 @@
+"""Images, prepared as a checkpoint expects them. Pillow is imported when the first one is read."""
+
+from sat.images.loading import MAX_PIXELS, load_image
+from sat.images.processor import ImageProcessor
+
+__all__ = ["MAX_PIXELS", "ImageProcessor", "load_image"]

@@ -1,0 +1,79 @@
+"""From a file or a Pillow image of any mode to upright 8-bit RGB."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sat.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+__all__ = ["MAX_PIXELS", "as_rgb", "load_image"]
+
+#: A small file can declare a huge picture. This many pixels take 320 MB in Pillow.
+MAX_PIXELS = 80_000_000
+_TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels. Scale it down first."
+
+
+def load_image(path: str | os.PathLike[str]) -> "Image":
+    """The picture in a file as a viewer shows it: RGB, upright, and on white where it is transparent."""
+    from PIL import Image, UnidentifiedImageError
+
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"load_image takes the path of a file, but got {type(path).__name__}.")
+    if os.fspath(path).startswith(("http://", "https://")):
+        raise InputError(f"{path} is a URL. Download the image, and pass the path of the file.")
+    try:
+        image = Image.open(path)  # reads only the header, and goes by the content, not the name
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the image's path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Pass a list of the image files in it.") from None
+    except UnidentifiedImageError:
+        cause = "is not an image that Pillow can read" if Path(path).stat().st_size else "is empty"
+        raise InputError(f"{path} {cause}. Copy it again, or save it as JPEG or PNG.") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InputError(f"{path} is {_TOO_LARGE}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Check the file, or copy it again.") from None
+    with image:
+        return as_rgb(image, os.fspath(path))
+
+
+def as_rgb(image: "Image", name: str) -> "Image":
+    """A new image, whatever the mode of this one. `name` is for messages."""
+    from PIL import Image, ImageOps
+
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(f"{name} is {image.width} x {image.height}, {_TOO_LARGE}")
+    if not image.width or not image.height:
+        raise InputError(f"{name} is {image.width} x {image.height}, so it has no pixels.")
+    if image.format == "EPS":  # Pillow would run it through Ghostscript
+        raise InputError(f"{name} is a PostScript program, not a picture. Save it as JPEG or PNG.")
+    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    if image.mode in ("I", "F") and not deep:
+        raise InputError(f"{name} has 32-bit pixels (mode {image.mode}) with no fixed white. Scale it to 8 or 16 bits.")
+    try:
+        image = ImageOps.exif_transpose(image)
+        image = _eight_bits(image) if deep else image
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders raises types of its own choosing
+        raise InputError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from None
+
+
+def _eight_bits(image: "Image") -> "Image":
+    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit picture white."""
+    from PIL import Image
+
+    values = np.asarray(image)
+    grey = ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,172 @@
+"""Images to a model's input and back."""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+
+from sat.errors import ConfigError, InputError
+from sat.images.loading import MAX_PIXELS, as_rgb, load_image
+from sat.images.recipe import Recipe, class_for_model, is_length, named_class, parse_recipe
+from sat.textfiles import read_json, read_text
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+__all__ = ["ImageProcessor"]
+
+_FILE = "preprocessor_config.json"
+_Source: TypeAlias = "str | os.PathLike[str] | Image"
+_Size: TypeAlias = tuple[int, int]
+
+
+class ImageProcessor:
+    """A checkpoint's own preprocessing: resize, crop, rescale and normalise."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        """`settings` are those of `preprocessor_config.json`. They are checked on use, so that any model loads."""
+        self._settings = dict(settings)
+        self._class = named_class(settings)
+        self._place = "The image processor's settings"
+        self._text: str | None = None
+
+    @classmethod
+    def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor | None":
+        """From `preprocessor_config.json`. None if the folder has none."""
+        path = Path(folder, _FILE)
+        if not path.is_file():
+            return None
+        processor = cls(read_json(path))
+        processor._class = processor._class or class_for_model(path.parent)
+        processor._place, processor._text = str(path), read_text(path)
+        return processor
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write `preprocessor_config.json` into `folder`, replacing any that is there."""
+        # The class that the model's config implied is written down, since the next folder may have no such config.
+        added = {"image_processor_type": self._class} if not named_class(self._settings) and self._is_usable() else {}
+        text = self._text if self._text and not added else json.dumps(self._settings | added, indent=2) + "\n"
+        os.makedirs(folder, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".sat-") as stage:
+            Path(stage, _FILE).write_bytes(text.encode())
+            os.replace(Path(stage, _FILE), Path(folder, _FILE))
+
+    def __call__(
+        self,
+        images: "_Source | Sequence[_Source]",
+        *,
+        size: int | _Size | None = None,
+        device: torch.device | str | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """`image`, float32 [batch, channels, height, width]. `size` is another final side, or (height, width)."""
+        recipe, final = self._recipe(), _final_size(size)
+        sources = images if isinstance(images, list | tuple) else [images]
+        if not sources:
+            raise InputError("The list of images is empty.")
+        rows: list[np.ndarray] = []
+        for index, source in enumerate(sources):
+            image, name = _open(source, index)
+            rows.append(_pixels(image, name, recipe, final))
+            if rows[-1].shape != rows[0].shape:
+                raise InputError(
+                    f"{name} comes out with the height and width {rows[-1].shape[1:]}, but the first image with "
+                    f"{rows[0].shape[1:]}. Pass size=, or one image at a time."
+                )
+        # Rescaled in float64 and then rounded, as the published models' inputs were.
+        levels = (np.arange(256) * float(recipe.scale)).astype(np.float32)
+        batch = torch.from_numpy(np.ascontiguousarray(levels[np.stack(rows)]))
+        return {"image": batch.sub_(_column(recipe.mean)).div_(_column(recipe.std)).to(device)}
+
+    def to_images(self, tensor: torch.Tensor) -> "list[Image]":
+        """Undo the normalisation of [batch, channels, height, width], or of one image. Values out of range clip."""
+        from PIL import Image
+
+        recipe = self._recipe()
+        if not isinstance(tensor, torch.Tensor) or tensor.dim() not in (3, 4) or tensor.size(-3) != len(recipe.mean):
+            found = list(tensor.shape) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            raise InputError(f"to_images takes a tensor [batch, {len(recipe.mean)}, height, width], but got {found}.")
+        if tensor.isnan().any():
+            raise InputError("The tensor holds NaN, which is no colour. Check what computed it.")
+        batch = tensor.detach().cpu().float().reshape(-1, *tensor.shape[-3:])
+        levels = ((batch * _column(recipe.std) + _column(recipe.mean)) / recipe.scale).round().clamp(0, 255).byte()
+        return [Image.fromarray(row.permute(1, 2, 0).squeeze(2).numpy()) for row in levels]
+
+    def _recipe(self) -> Recipe:
+        return parse_recipe(self._settings, self._class, self._place)
+
+    def _is_usable(self) -> bool:
+        try:
+            self._recipe()
+        except ConfigError:
+            return False
+        return True
+
+
+def _column(values: tuple[float, ...]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")[:, None, None]
+
+
+def _final_size(size: Any) -> _Size | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
+    if len(sides) != 2 or not all(map(is_length, sides)):
+        raise InputError(f"size is {size!r}. Use a whole number above 0, or (height, width).")
+    return sides[0], sides[1]
+
+
+def _open(source: Any, index: int) -> "tuple[Image, str]":
+    from PIL import Image
+
+    if isinstance(source, str | os.PathLike):
+        return load_image(source), os.fspath(source)
+    if not isinstance(source, Image.Image):
+        raise InputError(
+            f"Image {index} is of type {type(source).__name__}. Pass a path, a PIL image or a list of them."
+        )
+    name = str(getattr(source, "filename", "") or f"Image {index}")
+    return as_rgb(source, name), name
+
+
+def _pixels(image: "Image", name: str, recipe: Recipe, final: _Size | None) -> np.ndarray:
+    """uint8 [channels, height, width]."""
+    resize, crop = _steps((image.height, image.width), recipe, final)
+    for height, width in filter(None, (resize, crop)):
+        if height * width > MAX_PIXELS:  # a thin strip grows without bound when its shorter edge is set
+            raise InputError(
+                f"{name} is {image.width} x {image.height} and would become {width} x {height}, over the limit of "
+                f"{MAX_PIXELS:,} pixels. Crop it first, or use a smaller size."
+            )
+    if len(recipe.mean) == 1:
+        image = image.convert("L")
+    if resize:
+        image = image.resize((resize[1], resize[0]), recipe.resample)
+    if crop:
+        top, left = (image.height - crop[0]) // 2, (image.width - crop[1]) // 2
+        image = image.crop((left, top, left + crop[1], top + crop[0]))  # black where it reaches outside
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _steps(shape: _Size, recipe: Recipe, final: _Size | None) -> tuple[_Size | None, _Size | None]:
+    """The size to resize to, and the size to crop to."""
+    resize, crop = recipe.resize, recipe.crop
+    if final and not crop:
+        return final, None
+    if final and crop:
+        # The resize grows with the crop, so that the model sees the same share of the picture.
+        if isinstance(resize, int):
+            cover = max(Fraction(final[0], shape[0]), Fraction(final[1], shape[1]))
+            resize = math.ceil(cover * min(shape) * resize / min(crop))
+        elif resize:
+            resize = math.ceil(resize[0] * final[0] / crop[0]), math.ceil(resize[1] * final[1] / crop[1])
+        crop = final
+    if isinstance(resize, int):
+        resize = resize * shape[0] // min(shape), resize * shape[1] // min(shape)
+    return resize, crop

@@ -1,0 +1,158 @@
+"""What a `preprocessor_config.json` asks for, checked and with its class's defaults filled in."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sat.errors import ConfigError, did_you_mean, listing
+from sat.textfiles import read_json
+
+__all__ = ["Recipe", "class_for_model", "is_length", "named_class", "parse_recipe"]
+
+_VIT: dict[str, Any] = {
+    "do_resize": True,
+    "size": 224,
+    "default_to_square": True,
+    "resample": 2,
+    "do_center_crop": False,
+    "crop_size": None,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_CROPPING = _VIT | {"resample": 3, "do_center_crop": True, "crop_size": 224}
+_DEFAULTS = {
+    "ViTImageProcessor": _VIT,
+    "DeiTImageProcessor": _CROPPING | {"size": 256},
+    "CLIPImageProcessor": _CROPPING
+    | {
+        "default_to_square": False,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    },
+}
+_FAMILIES = {"vit": "ViT", "vitmae": "ViT", "mae": "ViT", "deit": "DeiT", "clip": "CLIP", "clipvision": "CLIP"}
+_CLASS_KEYS = ("image_processor_type", "feature_extractor_type")
+# These change no pixel here: every image is converted, and the result is always a batch of tensors.
+_INERT = {*_CLASS_KEYS, "processor_class", "do_convert_rgb", "return_tensors", "disable_grouping", "device"}
+_INERT |= {"transformers_version", "input_data_format"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The steps in their order. Sizes are (height, width)."""
+
+    resize: tuple[int, int] | int | None  # one number is the length of the shorter edge
+    resample: int
+    crop: tuple[int, int] | None
+    scale: float
+    mean: tuple[float, ...]  # one value for each channel
+    std: tuple[float, ...]
+
+
+def named_class(settings: dict[str, Any]) -> str | None:
+    """The class that the settings name, under its present name."""
+    name = next((settings[key] for key in _CLASS_KEYS if settings.get(key)), None)
+    return name and re.sub("(Fast|Pil)$", "", str(name)).replace("FeatureExtractor", "ImageProcessor")
+
+
+def class_for_model(folder: Path) -> str | None:
+    """The class that goes with the model in the folder, for files that name none."""
+    for file, key in (("config.json", "model_type"), ("model_config.json", "model_class")):
+        if (folder / file).is_file() and isinstance(name := read_json(folder / file).get(key), str):
+            family = _FAMILIES.get(re.sub("(model|for.*)$", "", name.lower().replace("_", "")))
+            return family and f"{family}ImageProcessor"
+    return None
+
+
+def is_length(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def parse_recipe(settings: dict[str, Any], name: str | None, place: str) -> Recipe:
+    """`name` is the processor's class, and `place` says where the settings are from."""
+    if name not in _DEFAULTS:
+        cause = f"the class {name} is not implemented" if name else "neither it nor the model's config names a class"
+        raise ConfigError(
+            f"{place}: {cause}. Prepare the images yourself, or set image_processor_type: {listing(_DEFAULTS)}."
+        )
+    values = dict(_DEFAULTS[name])
+    for key, value in settings.items():
+        if key in values:
+            values[key] = values[key] if value is None else value
+        elif not (_is_inert(key, value) or value is None or (value is False and not did_you_mean(key, values))):
+            raise ConfigError(
+                f"{place}: the option {key}={value!r} is not implemented.{did_you_mean(key, values)} "
+                "Remove it, or prepare the images yourself."
+            )
+    return _Checked(values, place).recipe()
+
+
+def _is_inert(key: str, value: Any) -> bool:
+    return key in _INERT or key.startswith("_") or (key, value) == ("data_format", "channels_first")
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """Reads a value only for a step that is on, since files keep leftovers of the others."""
+
+    values: dict[str, Any]
+    place: str
+
+    def recipe(self) -> Recipe:
+        resize = self._size("size", self._flag("default_to_square")) if self._flag("do_resize") else None
+        crop = self._size("crop_size", True) if self._flag("do_center_crop") else None
+        if isinstance(crop, int):
+            raise self._wrong("crop_size", "a height and a width")
+        if type(self.values["resample"]) is not int or not 0 <= self.values["resample"] <= 5:
+            raise self._wrong("resample", "one of Pillow's filters, 0 to 5 (2 is bilinear, 3 bicubic)")
+        scale = self.values["rescale_factor"] if self._flag("do_rescale") else 1
+        if not _is_number(scale) or scale <= 0:
+            raise self._wrong("rescale_factor", "a number above 0")
+        mean, std = self._statistics() if self._flag("do_normalize") else ((0.0,) * 3, (1.0,) * 3)
+        return Recipe(resize, self.values["resample"], crop, scale, mean, std)
+
+    def _flag(self, key: str) -> bool:
+        if not isinstance(self.values[key], bool):
+            raise self._wrong(key, "true or false")
+        return bool(self.values[key])
+
+    def _size(self, key: str, square: bool) -> tuple[int, int] | int:
+        value = self.values[key]
+        if isinstance(value, dict):
+            given = {name: length for name, length in value.items() if length is not None}
+            if given.keys() == {"shortest_edge"}:
+                value, square = given["shortest_edge"], False
+            elif given.keys() == {"height", "width"}:
+                value = given["height"], given["width"]
+        if is_length(value):
+            return (value, value) if square else value
+        if isinstance(value, list | tuple) and len(value) == 2 and all(map(is_length, value)):
+            return value[0], value[1]
+        raise self._wrong(key, 'a whole number above 0, {"height": ..., "width": ...} or {"shortest_edge": ...}')
+
+    def _statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        listed = [self.values[key] for key in ("image_mean", "image_std") if isinstance(self.values[key], list | tuple)]
+        channels = 1 if listed and all(len(values) == 1 for values in listed) else 3
+        mean, std = self._per_channel("image_mean", channels), self._per_channel("image_std", channels)
+        if min(std) <= 0:
+            raise self._wrong("image_std", "above 0")
+        return mean, std
+
+    def _per_channel(self, key: str, channels: int) -> tuple[float, ...]:
+        value = self.values[key]
+        numbers = tuple(value) if isinstance(value, list | tuple) else (value,) * channels
+        if len(numbers) != channels or not all(map(_is_number, numbers)):
+            raise self._wrong(key, "a number, or one for each channel (3 for colour, 1 for grey)")
+        return numbers
+
+    def _wrong(self, key: str, expected: str) -> ConfigError:
+        return ConfigError(f"{self.place}: {key} is {self.values[key]!r}, but should be {expected}.")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)

@@ -1,0 +1,37 @@
+"""Writing a tokenizer so that sat and transformers read it back alike, whatever else the folder holds."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sat.tokenization.chat import TEMPLATE_FILE, ChatTemplate
+from sat.tokenization.kinds import GENERIC
+from sat.tokenization.settings import added_token_table
+
+__all__ = ["CARRIED_FILES", "write_tokenizer"]
+
+#: Saved as they were read, for tools that do not know `tokenizer.json`.
+CARRIED_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt")
+
+
+def write_tokenizer(
+    folder: Path, backend: Any, settings: dict[str, Any], template: ChatTemplate | None, carried: dict[str, bytes]
+) -> None:
+    # Without a class, readers would take the model's. With the table, they pass over the older files.
+    settings = {"tokenizer_class": GENERIC} | settings | {"added_tokens_decoder": added_token_table(backend)}
+    files = carried | {"tokenizer.json": backend.to_str().encode()}
+    if isinstance(template, str):
+        files[TEMPLATE_FILE] = template.encode()
+    elif template:
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
+    files["tokenizer_config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".sat-") as stage:
+        for name, data in files.items():
+            Path(stage, name).write_bytes(data)
+        for name in files:
+            os.replace(Path(stage, name), folder / name)
+    if TEMPLATE_FILE not in files:  # an earlier one would be read as this tokenizer's
+        (folder / TEMPLATE_FILE).unlink(missing_ok=True)
