@@ -39,7 +39,9 @@ def render_chat(template: ChatTemplate | None, place: str, messages: Any, variab
     """`place` says where the template is from."""
     from sat.tokenization.sandbox import render  # imports jinja2
 
-    if not template:
+    if template == "":
+        raise InputError(f"{place}: the chat template is empty. Download it again, or set tokenizer.chat_template.")
+    if template is None:
         raise InputError(
             "This tokenizer has no chat template, so its model was probably not trained to chat. "
             "Pass plain text, or set tokenizer.chat_template."

@@ -8,7 +8,7 @@ from typing import Any
 from sat.errors import CheckpointError
 from sat.textfiles import read_json
 
-__all__ = ["END_OF_TEXT", "GENERIC", "KINDS", "Kind", "identify", "kind_named"]
+__all__ = ["END_OF_TEXT", "GENERIC", "KINDS", "Kind", "has_gpt2_ends", "identify", "kind_named"]
 
 END_OF_TEXT = "<|endoftext|>"
 #: The class that tells transformers to take `tokenizer.json` as it is.
@@ -47,6 +47,11 @@ _FAMILIES = {name: name for name in KINDS if name != "llama"} | {"gptneo": "gpt2
 
 def kind_named(name: Any) -> Kind | None:
     return next((kind for kind in KINDS.values() if kind.name == str(name).removesuffix("Fast")), None)
+
+
+def has_gpt2_ends(name: Any) -> bool:
+    """Whether END_OF_TEXT starts and ends a text unless the files say otherwise, as in GPT-2's many relatives."""
+    return name not in (GENERIC, "TokenizersBackend") and kind_named(name) in (None, KINDS["gpt2"])
 
 
 def identify(folder: Path, settings: dict[str, Any]) -> tuple[Kind | None, str | None]:

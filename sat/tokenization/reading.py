@@ -100,7 +100,7 @@ def _fill_in(settings: dict[str, Any], kind: Kind, backend: Any) -> None:
             settings.setdefault(role, token)
     if kind is KINDS["roberta"] and isinstance(mask := settings.get("mask_token"), str):
         # It stands for a word together with the space before it.
-        settings["mask_token"] = {"__type": "AddedToken", "content": mask, "lstrip": True, "normalized": False}
+        settings["mask_token"] = {"content": mask, "lstrip": True, "normalized": False}
 
 
 def _configure(backend: Any, settings: dict[str, Any], kind: Kind | None) -> None:

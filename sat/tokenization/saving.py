@@ -20,7 +20,7 @@ def write_tokenizer(
     folder: Path, backend: Any, settings: dict[str, Any], template: ChatTemplate | None, carried: dict[str, bytes]
 ) -> None:
     # Without a class, readers would take the model's. With the table, they pass over the older files.
-    settings = {"tokenizer_class": GENERIC} | settings | {"added_tokens_decoder": added_token_table(backend)}
+    settings = {"tokenizer_class": GENERIC} | _marked(settings) | {"added_tokens_decoder": added_token_table(backend)}
     files = carried | {"tokenizer.json": backend.to_str().encode()}
     if isinstance(template, str):
         files[TEMPLATE_FILE] = template.encode()
@@ -35,3 +35,12 @@ def write_tokenizer(
             os.replace(Path(stage, name), folder / name)
     if TEMPLATE_FILE not in files:  # an earlier one would be read as this tokenizer's
         (folder / TEMPLATE_FILE).unlink(missing_ok=True)
+
+
+def _marked(value: Any) -> Any:
+    """In `tokenizer_config.json`, unlike `special_tokens_map.json`, a token with flags must state its type."""
+    if isinstance(value, list):
+        return [_marked(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {"__type": "AddedToken"} | value if "content" in value else {key: _marked(x) for key, x in value.items()}

@@ -11,7 +11,7 @@ import torch
 from sat.errors import InputError
 from sat.tokenization import chat
 from sat.tokenization.batches import kept_positions, pad_rows
-from sat.tokenization.kinds import END_OF_TEXT, kind_named
+from sat.tokenization.kinds import END_OF_TEXT, has_gpt2_ends, kind_named
 from sat.tokenization.reading import algorithm_of, read_tokenizer
 from sat.tokenization.saving import CARRIED_FILES, write_tokenizer
 from sat.tokenization.settings import content, named_tokens
@@ -20,7 +20,7 @@ from sat.tokenization.vocabularies import WORD_END
 __all__ = ["Tokenizer", "pad_rows"]
 
 _Ids = Iterable[int] | torch.Tensor
-_SPACE_BEFORE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
+_BEFORE_MARK, _BEFORE_SUFFIX = re.compile(" (?=[.?!,])"), re.compile(" (?=n't|'m|'s|'ve|'re)")
 _NO_LIMIT = 10**9  # files say "no limit" with a huge number
 
 
@@ -47,7 +47,7 @@ class Tokenizer:
         """`settings` are those of `tokenizer_config.json`, such as `eos_token`."""
         self.backend = backend
         self._settings = dict(settings or {})
-        if not self._settings.get("tokenizer_class") and backend.token_to_id(END_OF_TEXT) is not None:
+        if has_gpt2_ends(self._settings.get("tokenizer_class")) and backend.token_to_id(END_OF_TEXT) is not None:
             self._settings = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT} | self._settings
         self.chat_template = chat.template_from_settings(self._settings.pop("chat_template", None), "settings")
         self._carried: dict[str, bytes] = {}
@@ -91,7 +91,7 @@ class Tokenizer:
         if getattr(model, "end_of_word_suffix", None) == WORD_END:  # CLIP's decoder leaves these in
             return text.replace(WORD_END, " ").strip()
         if self._settings.get("clean_up_tokenization_spaces") and type(model).__name__ != "BPE":  # BPE is exact
-            return _SPACE_BEFORE.sub("", text.replace(" ' ", "'"))
+            return _BEFORE_SUFFIX.sub("", _BEFORE_MARK.sub("", text).replace(" ' ", "'"))
         return text
 
     def batch_decode(self, rows: Iterable[_Ids] | torch.Tensor, skip_special_tokens: bool = False) -> list[str]:

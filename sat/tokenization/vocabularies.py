@@ -101,12 +101,14 @@ def add_template(backend: Any, settings: dict[str, Any], kind: Kind, folder: Pat
 
 def _lines(path: Path) -> list[str]:
     # Not splitlines(), which also breaks at characters that vocabularies hold as tokens, such as U+2028.
-    return read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n")
+    return read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip(" \t\n").split("\n")
 
 
 def _merges(path: Path, vocabulary: dict[str, Any]) -> list[Any]:
-    merges = []
-    for number, line in enumerate(_lines(path), 1):
+    merges, lines = [], _lines(path)
+    if lines == [""]:  # even one with no merges has its #version line
+        raise CheckpointError(f"{path} is empty, so every word would fall apart into bytes. Download it again.")
+    for number, line in enumerate(lines, 1):
         parts = line.split()
         if not parts or line.lstrip().startswith("#version"):
             continue
