@@ -23,6 +23,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/resharding.py
 	$(BIN)/python benchmarks/mixins.py
 	$(BIN)/python benchmarks/hooks.py
+	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/agreement.py
 
 # torch goes first, so that DeepSpeed's set-up finds it.
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -17,6 +17,16 @@ __all__ = ["Config", "TransformerConfig", "setting"]
 
 _C = TypeVar("_C", bound="Config")
 
+LINEAR_LAYERS = (
+    "query_key_value",
+    "query",
+    "key_value",
+    "dense",
+    "dense_h_to_4h",
+    "dense_h_to_4h_gate",
+    "dense_4h_to_h",
+)
+
 
 def setting(
     default: Any,
@@ -46,9 +56,17 @@ class Config:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field, hints[field.name], getattr(self, field.name)))
 
+    def _force(self, **values: Any) -> None:
+        """For `__post_init__`: set fields that follow from others, or that the architecture fixes."""
+        vars(self).update(values)
+
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def flag_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.metadata.get("flag", True)]
 
     @classmethod
     def from_dict(cls: type[_C], values: Mapping[str, Any]) -> _C:
@@ -100,16 +118,21 @@ class TransformerConfig(Config):
     hidden_size: int = setting(1024, "width of the hidden states", low=1)
     num_attention_heads: int = setting(16, "number of query heads", low=1)
     vocab_size: int = setting(100, "rows of the word embedding table", low=0)
-    max_sequence_length: int = setting(512, "context length, and rows of the position table", low=0)
+    max_sequence_length: int = setting(512, "context length (0: any), and rows of the position table", low=0)
     layernorm_order: Literal["pre", "post", "sandwich"] = setting("pre", "where the norms stand")
     layernorm_epsilon: float = setting(1e-5, "epsilon of every norm", low=0)
+    layernorm_type: Literal["layer", "rms"] | None = setting(None, "the norm (default: by model)", flag=False)
     use_final_layernorm: bool = setting(True, "apply a norm after the last layer", flag=False)
 
     hidden_size_per_attention_head: int | None = setting(None, "head size (default: width / heads)", low=1)
     num_multi_query_heads: int = setting(0, "number of key/value heads (0: one per query head)", low=0)
     is_causal: bool | None = setting(None, "attend causally if no mask is given (default: by model)", flag=False)
+    use_position_table: bool | None = setting(None, "learnt positions, if not rotary (default: by model)", flag=False)
     is_rotary_emb: bool = setting(False, "rotary positions in place of a table")
     rotary_base: float = setting(10000.0, "base of the rotary frequencies", flag=False, low=1)
+    rotary_dim: int | None = setting(None, "elements of each head that turn (default: all)", flag=False, low=2)
+    rotary_interleaved: bool = setting(False, "pair neighbours, not the two halves", flag=False)
+    rotary_scaling: dict[str, Any] | None = setting(None, "how the context is stretched", flag=False)
 
     inner_hidden_size: int | None = setting(None, "width of the MLP (default: 4 x width)", low=1)
     hidden_act: str | None = setting(None, "activation of the MLP, by name (default: by model)", flag=False)
@@ -119,6 +142,7 @@ class TransformerConfig(Config):
     untied_head: bool = setting(False, "give the default head a matrix of its own", flag=False)
     use_bias: bool = setting(True, "biases on linear layers", flag=False)
     use_qkv_bias: bool = setting(False, "keep the QKV bias even without use_bias", flag=False)
+    biased_layers: tuple[str, ...] | None = setting(None, "the layers with a bias, in place of those two", flag=False)
     row_parallel_linear_final_bias: bool = setting(True, "accepted for old configs; no effect", flag=False)
 
     is_decoder: bool | tuple[bool, ...] = setting(False, "add cross attention, to all layers or each", flag=False)
@@ -129,6 +153,7 @@ class TransformerConfig(Config):
     hidden_dropout: float = setting(0.0, "dropout on embeddings and sublayer outputs", flag_default=0.1, low=0, high=1)
     embedding_dropout_prob: float | None = setting(None, "if not hidden_dropout", flag=False, low=0, high=1)
     attention_dropout: float = setting(0.0, "dropout on attention weights", flag_default=0.1, low=0, high=1)
+    activation_dropout: float = setting(0.0, "dropout inside the MLP", flag=False, low=0, high=1)
     drop_path: float = setting(0.0, "chance that a sample skips a sublayer in training", low=0, high=0.999)
     init_method_std: float = setting(0.02, "deviation of new weights", flag=False, low=0)
 
@@ -158,8 +183,18 @@ class TransformerConfig(Config):
                 raise ConfigError(f"{name} {getattr(self, name)} must divide num_attention_heads {heads}.")
         if isinstance(self.is_decoder, tuple) and len(self.is_decoder) != self.num_layers:
             raise ConfigError(f"is_decoder has {len(self.is_decoder)} entries for {self.num_layers} layers.")
-        if self.is_rotary_emb and self.head_size % 2:
-            raise ConfigError(f"Rotary positions need an even head size, but it is {self.head_size}.")
+        if self.is_rotary_emb:
+            self._check_rotary()
+        for name in self.biased_layers or ():
+            if name not in LINEAR_LAYERS:
+                raise ConfigError(f"biased_layers has {name!r}. The layers are {', '.join(LINEAR_LAYERS)}.")
+
+    def _check_rotary(self) -> None:
+        if self.rotary_size % 2 or self.rotary_size > self.head_size:
+            raise ConfigError(
+                f"Rotary positions need an even head size, or an even rotary_dim up to it, but would turn "
+                f"{self.rotary_size} of {self.head_size}."
+            )
 
     @property
     def head_size(self) -> int:
@@ -168,6 +203,35 @@ class TransformerConfig(Config):
     @property
     def mlp_size(self) -> int:
         return self.inner_hidden_size or 4 * self.hidden_size
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_multi_query_heads or self.num_attention_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rotary_dim or self.head_size
+
+    def has_bias(self, layer: str) -> bool:
+        """Whether the linear layers of this name, such as "dense", have a bias."""
+        if self.biased_layers is not None:
+            return layer in self.biased_layers
+        return (self.use_bias and layer != "dense_h_to_4h_gate") or (self.use_qkv_bias and layer == "query_key_value")
+
+    def _spelt_out(self) -> dict[str, Any]:
+        """The fields whose default stands for some value, with that value."""
+        return {
+            "hidden_size_per_attention_head": self.head_size,
+            "inner_hidden_size": self.mlp_size,
+            "num_multi_query_heads": self.key_heads,
+            "rotary_dim": self.rotary_size,
+            "embedding_dropout_prob": self.hidden_dropout
+            if self.embedding_dropout_prob is None
+            else self.embedding_dropout_prob,
+            "layernorm_type": self.layernorm_type or "layer",
+            "use_position_table": self.use_position_table is not False,
+            "is_causal": bool(self.is_causal),
+        }
 
 
 def misspellings(keys: Iterable[str], known: Iterable[str]) -> dict[str, str]:

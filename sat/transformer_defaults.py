@@ -23,12 +23,17 @@ __all__ = [
     "layer_forward_default",
     "mlp_forward_default",
     "position_embedding_forward_default",
+    "position_ids_forward_default",
     "routing_forward_default",
     "standard_attention",
     "word_embedding_forward_default",
 ]
 
 attention_fn_default = standard_attention = attention
+
+
+def position_ids_forward_default(self: Any, position_ids: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+    return position_ids
 
 
 def word_embedding_forward_default(self: Any, input_ids: torch.Tensor, *_: Any, **kw_args: Any) -> torch.Tensor:
@@ -105,6 +110,7 @@ def layer_at(transformer: Any, layer_id: Any) -> Any:
 
 
 HOOKS_DEFAULT: dict[str, Callable[..., Any]] = {
+    "position_ids_forward": position_ids_forward_default,
     "word_embedding_forward": word_embedding_forward_default,
     "position_embedding_forward": position_embedding_forward_default,
     "embedding_forward": embedding_forward_default,

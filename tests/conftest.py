@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import families
 from sat.errors import DownloadError, ModelNotFoundError
 from sat.resources import locate
 
@@ -16,3 +17,10 @@ def gpt2_folder():
         return locate("gpt2")
     except (DownloadError, ModelNotFoundError) as error:
         pytest.skip(f"needs gpt2 from the Hugging Face hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Gives the folder of a case of `families.py`, by name."""
+    root = tmp_path_factory.mktemp("published")
+    return lambda name: families.saved(name, root)

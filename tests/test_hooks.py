@@ -178,8 +178,9 @@ def test_each_point_gets_the_documented_arguments():
     model.add_mixin("spy", mixin_with(**{point: spy(point) for point in HOOKS_DEFAULT}))
     model(ids(), encoder_outputs=torch.randn(2, 3, 32), labels=1, output_hidden_states=True)
     extra = {"encoder_outputs", "labels"}
-    layer = extra | {"layer_id", "position_ids", "output_this_layer", "output_cross_layer"}
+    layer = extra | {"layer_id", "position_ids", "key_positions", "output_this_layer", "output_cross_layer"}
     assert seen == {
+        "position_ids_forward": (1, extra | {"input_ids", "real_tokens"}),
         "word_embedding_forward": (1, extra | {"output_cross_layer"}),
         "position_embedding_forward": (1, extra | {"output_cross_layer"}),
         "embedding_forward": (1, extra | {"output_cross_layer", "position_ids"}),
@@ -189,7 +190,7 @@ def test_each_point_gets_the_documented_arguments():
         "cross_attention_forward": (3, layer - {"encoder_outputs"}),
         "routing_forward": (1, layer),
         "mlp_forward": (1, layer | {"expert_id"}),
-        "final_forward": (1, extra | {"parallel_output"}),
+        "final_forward": (1, extra | {"parallel_output", "real_tokens"}),
     }
     assert list(seen) == list(HOOK_POINTS)[:-1]
 

@@ -120,7 +120,7 @@ def test_adapters_for_the_real_gpt2_in_both_directions(tmp_path, gpt2_folder):
         ({"modules_to_save": ["wpe"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
-        ({"r": 7}, r"is \[2, 32\], not \[7, 32\]"),
+        ({"r": 7}, r"of rank 7, but has lora_A \[2, 32\]"),
     ],
 )
 def test_what_a_peft_adapter_needs_and_we_lack_is_refused_by_name(tmp_path, change, message):

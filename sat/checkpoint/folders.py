@@ -15,6 +15,9 @@ from sat.errors import CheckpointError, listing
 from sat.textfiles import read_json, read_text
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
+#: What is taken from `generation_config.json`.
+GENERATION_TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _SHARD = re.compile(r"mp_rank_(\d+)_model_states\.(pt|safetensors)")
 
 
@@ -119,16 +122,20 @@ class HuggingFaceFolder:
         config, generation = read_json(self.config_file), self.root / "generation_config.json"
         if generation.is_file():  # transformers generates with these, not with those of config.json
             tokens = read_json(generation)
-            config |= {key: tokens[key] for key in ("eos_token_id", "pad_token_id") if tokens.get(key) is not None}
+            config |= {key: tokens[key] for key in GENERATION_TOKENS if tokens.get(key) is not None}
         return config
 
     @property
     def place(self) -> Path:
         return self.root
 
+    @property
+    def has_weights(self) -> bool:
+        return any((self.root / f"{name}{end}").is_file() for name in _WEIGHTS for end in ("", ".index.json"))
+
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
-        for name in ("model.safetensors", "pytorch_model.bin"):
+        for name in _WEIGHTS:
             if (self.root / name).is_file():
                 return _read_weights(self.root / name)
             if (self.root / f"{name}.index.json").is_file():

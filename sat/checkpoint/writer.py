@@ -21,12 +21,6 @@ from sat.sharding import ShardSpec
 from sat.textfiles import write_json
 
 FORMATS = ("safetensors", "pt", "hf")
-#: Our config fields that SwissArmyTransformer would ignore, with the values that it computes by.
-_FIXED_IN_ORIGINAL: dict[str, tuple[Any, ...]] = {
-    "hidden_act": (None, "gelu_tanh"),
-    "rotary_base": (10000,),
-    "untied_head": (False,),
-}
 _HF_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 
 
@@ -128,11 +122,3 @@ def make_way(folder: Path, stage: Path, companions: Iterable[str] = ()) -> list[
     if (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
         outdated += [*hugging_face_weights(folder), HF_CONFIG, *companions]
     return outdated + ([SAT_CONFIG, LATEST, *companions] if shared.is_file() else [])
-
-
-def lost_on_original(checkpoint: Checkpoint) -> list[str]:
-    """What SwissArmyTransformer would ignore in this checkpoint, and so compute other results."""
-    settings = [
-        key for key, values in _FIXED_IN_ORIGINAL.items() if checkpoint.config.get(key, values[0]) not in values
-    ]
-    return [*settings, *(f"{key}=" for key in checkpoint.manifest.model.get("kwargs", ()))]

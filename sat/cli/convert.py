@@ -46,13 +46,14 @@ def _export(args: argparse.Namespace) -> None:
             "--spec or --replicate; and a merged LoRA leaves no adapter."
         )
     from sat.checkpoint.staging import check_destination
+    from sat.model import parts
     from sat.model.auto import AutoModel
     from sat.model.mixins import LoraMixin
 
     check_destination(Path(args.destination).expanduser(), args.overwrite)
     options = {"dtype": args.dtype or "auto", "mixins": dict.fromkeys(args.without), **location(args)}
     model, _ = AutoModel.from_pretrained(args.model, specific_iteration=args.iteration, **options)
-    loras = [name for name, mixin in model.mixins.items() if isinstance(mixin, LoraMixin)]
+    loras = [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, LoraMixin)]
     if (args.merge_lora and not loras) or (args.format == "peft" and not args.mixin and len(loras) != 1):
         raise InputError(
             f"{args.model} has {len(loras)} LoRA mixins."

@@ -12,6 +12,7 @@ from sat.generation.options import GenerationOptions
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the text to continue; - reads it from standard input")
+    parser.add_argument("--chat", action="store_true", help="send PROMPT as a user's message, in the chat template")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
     parser.add_argument(
         "--dtype", default="float32", help="float32 (default), bfloat16, float16, or auto for the stored type"
@@ -37,6 +38,7 @@ def _run(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."
         )
+    prompt = [{"role": "user", "content": prompt}] if args.chat else prompt
     pieces = (
         [model.generate(prompt, **vars(options))] if options.num_beams > 1 else model.stream(prompt, **vars(options))
     )

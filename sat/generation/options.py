@@ -20,6 +20,7 @@ _FOREIGN = {
     "streamer": "Use model.stream.",
     "num_return_sequences": "Repeat the prompt.",
     "position_ids": "Positions follow from attention_mask.",
+    "decoder_input_ids": "The decoder starts from decoder_start_token_id.",
     "kv_cache": "Generation makes its own.",
     **dict.fromkeys(
         ("generation_config", "logits_processor", "no_repeat_ngram_size", "bad_words_ids", "min_p", "typical_p"), ""

@@ -27,6 +27,12 @@ class LanguageModel(Protocol):
     takes_keywords: bool
     #: Why the model cannot be cached, if that is known beforehand.
     cache_refusal: str | None
+    #: For a model that reads the prompt with an encoder: the token that its decoder starts from.
+    start_token: int | None
+
+    def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+        """With a `start_token`: the keywords through which the decoder sees these prompts."""
+        ...
 
     def next_logits(
         self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache | None, keywords: dict[str, Any]

@@ -1,7 +1,8 @@
 """One call of `generate` or `stream`: its prompts checked and aligned, and its results in the caller's form."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from sat.generation.rows import Row, Stops
 from sat.generation.search import choose_tokens, search_beams
 from sat.tokenization.tokenizer import pad_rows
 
-Prompts = str | Sequence[str] | torch.Tensor
+Conversation = Sequence[Mapping[str, Any]]
+Prompts = str | Conversation | Sequence[str | Conversation] | torch.Tensor
 
 
 class Request:
@@ -24,6 +26,7 @@ class Request:
         self.model, self.inputs = model, inputs
         self.options, self.keywords = split_keywords(keywords, model.takes_keywords)
         self.is_text = not isinstance(inputs, torch.Tensor)
+        self.is_single = isinstance(inputs, str) or _is_conversation(inputs)
         self.stops = _stops(model, self.options)
         if (self.is_text or self.stops.strings) and model.tokenizer is None:
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
@@ -32,8 +35,11 @@ class Request:
         elif attention_mask is not None:
             raise InputError("attention_mask goes with token ids. Text needs none.")
         else:
-            self.prompts = _text_prompts(model, inputs)
-        self.steps = _steps(model, self.prompts, self.options)
+            self.prompts = _text_prompts(model, [inputs] if self.is_single else inputs)
+        _check_prompts(model, self.prompts)
+        #: What the decoder continues.
+        self.starts = self.prompts if model.start_token is None else [[model.start_token]] * len(self.prompts)
+        self.steps = _steps(model, self.starts, self.options)
         self._decoder: Decoder | None = None
         self.pad = _pad_token(model, self.options, self.stops)
 
@@ -48,10 +54,13 @@ class Request:
         if self.is_text:
             steps = [texts for _, texts in self._run()]
             texts = ["".join(step[i] for step in steps) for i in range(len(self.prompts))]
-            return texts[0] if isinstance(self.inputs, str) else texts
+            return texts[0] if self.is_single else texts
         assert isinstance(self.inputs, torch.Tensor)
         new = [self._as_tensor(tokens)[..., None] for tokens, _ in self._run() if tokens]
-        return torch.cat([self.inputs, *new], dim=-1)
+        start = self.model.start_token
+        return torch.cat(
+            [self.inputs if start is None else self._as_tensor([start] * len(self.starts))[..., None], *new], -1
+        )
 
     def stream(self) -> Iterator[Any]:
         if self.options.num_beams > 1:
@@ -63,7 +72,7 @@ class Request:
             if not self.is_text and tokens:
                 yield self._as_tensor(tokens)
             elif self.is_text and any(texts):
-                yield texts[0] if isinstance(self.inputs, str) else texts
+                yield texts[0] if self.is_single else texts
         if self._decoder is not None and not self._decoder.confirm():
             raise CacheError("What was streamed is not what the model gives without the cache. Pass use_cache=False.")
 
@@ -78,16 +87,24 @@ class Request:
         yield [], [row.finish() for row in rows]
 
     def _tokens(self) -> Iterator[list[int]]:
-        ids, real = (part.to(self.model.device) for part in pad_rows(self.prompts, 0, left=True))
-        decoder = self._decoder = Decoder(self.model, ids, real, self.steps, self.options.use_cache, self.keywords)
+        keywords = self.keywords
+        if self.model.start_token is not None:
+            keywords = self.model.read(*self._padded(self.prompts, left=False), keywords)
+        ids, real = self._padded(self.starts, left=True)
+        decoder = self._decoder = Decoder(self.model, ids, real, self.steps, self.options.use_cache, keywords)
         if self.options.num_beams == 1:
             return choose_tokens(decoder, self.options, self.stops, self.steps)
         best = search_beams(decoder, self.options, self.stops, self.steps, self._rows())
         return iter(pad_rows(best, self.pad, left=False)[0].T.tolist())
 
+    def _padded(self, rows: list[list[int]], left: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        ids, real = pad_rows(rows, 0, left=left)
+        return ids.to(self.model.device), real.to(self.model.device)
+
     def _rows(self) -> list[Row]:
         tokenizer = self.model.tokenizer if self.is_text or self.stops.strings else None
-        return [Row(self.stops, tokenizer, prompt) for prompt in self.prompts]
+        continues = self.model.start_token is None  # an encoder-decoder's answer is a text of its own
+        return [Row(self.stops, tokenizer, prompt if continues else ()) for prompt in self.prompts]
 
     def _as_tensor(self, tokens: list[int]) -> torch.Tensor:
         assert isinstance(self.inputs, torch.Tensor)
@@ -107,18 +124,29 @@ def _id_prompts(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]
     return [row[real != 0].tolist() for row, real in rows]
 
 
-def _text_prompts(model: LanguageModel, inputs: Any) -> list[list[int]]:
-    texts = [inputs] if isinstance(inputs, str) else inputs
-    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
-        raise InputError("A prompt is a string, a list of strings, or a tensor of token ids.")
-    assert model.tokenizer is not None
-    start = _first_known(model.config.bos_token_id, getattr(model.tokenizer, "bos_token_id", None))
-    return [model.tokenizer.encode(text) or ([] if start is None else [start]) for text in texts]
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(message, Mapping) for message in prompt)
 
 
-def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:
-    """How many tokens to generate, once the prompts are known to be sound and to leave room."""
-    config = model.config
+def _text_prompts(model: LanguageModel, texts: Any) -> list[list[int]]:
+    if not isinstance(texts, list | tuple) or not all(
+        isinstance(text, str) or _is_conversation(text) for text in texts
+    ):
+        raise InputError("A prompt is a string, a list of chat messages, a list of either, or a tensor of token ids.")
+    tokenizer: Any = model.tokenizer
+    start = _first_known(model.config.bos_token_id, getattr(tokenizer, "bos_token_id", None))
+    return [
+        tokenizer.encode(text) or ([] if start is None else [start])
+        if isinstance(text, str)
+        # Rendering and encoding are two steps, so that a tokenizer from transformers serves too.
+        else tokenizer.encode(
+            tokenizer.apply_chat_template(text, add_generation_prompt=True, tokenize=False), add_special_tokens=False
+        )
+        for text in texts
+    ]
+
+
+def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:
     for i, prompt in enumerate(prompts):
         if not prompt:
             raise InputError(f"Prompt {i} is empty. Give it at least one token.")
@@ -128,7 +156,11 @@ def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOp
             )
         if min(prompt) < 0:
             raise InputError(f"Prompt {i} holds the id {min(prompt)}. Mark padding with attention_mask.")
-    longest, context = max(map(len, prompts), default=0), config.max_sequence_length
+
+
+def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:
+    """How many tokens to generate, if the prompts leave room."""
+    longest, context = max(map(len, prompts), default=0), model.config.max_sequence_length or sys.maxsize
     steps = options.max_new_tokens
     if steps is None:
         steps = max(1, options.min_new_tokens, min(DEFAULT_NEW_TOKENS, context - longest))

@@ -64,7 +64,8 @@ class Row:
         if self._tokenizer is None or not pending:
             return ""
         before, text = self._tokenizer.decode(self._context), self._tokenizer.decode(self._context + pending)
-        if text.endswith(_INCOMPLETE) and not final:  # the rest of a character's bytes may follow
+        # The rest of a character's bytes may follow, or a mark that swallows a space.
+        if not final and (text.endswith(_INCOMPLETE) or getattr(self._tokenizer, "_is_unsettled", _never)(text)):
             return ""
         self._decoded, self._context = end, pending
         return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(pending)
@@ -78,6 +79,10 @@ class Row:
         safe = len(text) - max((_overlap(text, string) for string in self._stops.strings), default=0)
         self._held = text[safe:]
         return text[:safe]
+
+
+def _never(text: str) -> bool:
+    return False
 
 
 def _overlap(items: Sequence[object], stop: Sequence[object]) -> int:

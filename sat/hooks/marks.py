@@ -38,7 +38,7 @@ def mark(function: _F, **changes: Any) -> _F:
 
 
 def hook(function: _F) -> _F:
-    """Declare a method to be a hook. `embedding_forward` and `head_forward` need this or another mark."""
+    """Declare a method to be a hook. `position_ids_forward`, `embedding_forward` and `head_forward` need a mark."""
     return mark(function)
 
 

@@ -20,6 +20,7 @@ class HookPoint:
 HOOK_POINTS = {
     point.name: point
     for point in (
+        HookPoint("position_ids_forward", ("position_ids",), needs_mark=True),
         HookPoint("word_embedding_forward", ("input_ids",)),
         HookPoint("position_embedding_forward", ("position_ids",)),
         HookPoint("embedding_forward", ("hidden_states",), needs_mark=True),

@@ -17,12 +17,12 @@ from torch import nn
 from sat._lazy import lazy_exports
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.config import TransformerConfig, warn_of_misspellings
-from sat.errors import ConfigError, MixinError
+from sat.errors import ConfigError, InputError, MixinError
 from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.links import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, loading, mixin_files, ownership, placement, saving, scoring, settings, stack
+from sat.model import explain, loading, mixin_files, ownership, parts, placement, saving, scoring, settings, stack
 from sat.model.binding import Binding
 from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
@@ -51,7 +51,17 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     #: What the config's fields mean for this architecture when they are None.
     architecture_defaults: ClassVar[Mapping[str, Any]] = {}
     hugging_face: ClassVar[HuggingFaceFormat | None] = None
+    #: The settings that choose the task head, and what the keys of the head's mixin start with.
+    _head_settings: ClassVar[tuple[str, ...]] = ()
+    _head_prefix: ClassVar[str] = ""
+    #: The attributes that hold a composite's models.
+    _parts: ClassVar[tuple[str, ...]] = ()
+    #: The layers that a mixin of the composite around this model asks to recompute.
+    _recomputed_from_above: frozenset[int] = frozenset()
+    _predicts_tokens: ClassVar[bool] = True
     _is_nested = False
+    config: TransformerConfig
+    transformer: BaseTransformer
     _binding: Binding
     _overrides: dict[str, Callable[..., Any]]
 
@@ -62,12 +72,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         params_dtype: torch.dtype = torch.float,
         **kwargs: Any,
     ) -> None:
-        super().__init__()
-        self._args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
-        fields, options = split_constructor_keywords(kwargs, self.config_class.field_names())
-        self.config = settings.make_config(type(self), self._args, fields, current_group().size)
-        self.tokenizer: Any = None
-        self.mixins = nn.ModuleDict()
+        options = self._begin(args, kwargs)
         if transformer is None:
             transformer = BaseTransformer(self.config, params_dtype=params_dtype, **options)
         elif isinstance(transformer, BaseTransformer):
@@ -81,18 +86,30 @@ class BaseModel(nn.Module, metaclass=MetaModel):
                 f"transformer= takes a BaseTransformer, such as model.transformer, not a {type(transformer).__name__}."
             )
         self.transformer = transformer
+        self._constructor_kwargs |= transformer._functions if transformer._active.shared else {}
+        set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
+        check_names(self)
+        stack.collect(self)
+
+    def _begin(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Set up all but the transformer, and return the keywords that are meant for that."""
+        super().__init__()
+        self._args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
+        fields, options = split_constructor_keywords(kwargs, self.config_class.field_names())
+        self.config = settings.make_config(type(self), self._args, fields, current_group().size)
+        self.tokenizer: Any = None
+        self.image_processor: Any = None
+        self.mixins = nn.ModuleDict()
         self._constructing = True
         self._constructor_args: list[Any] = []
-        self._constructor_kwargs = dict(transformer._functions) if transformer._active.shared else {}
+        self._constructor_kwargs: dict[str, Any] = {}
         #: The folder that the model was loaded from, and the settings there.
         self._source: Path | None = None
         self._kept_settings: dict[str, Any] = {}
         self._entries: dict[str, stack.Entry] = {}
         #: The constructor's mixins that were deleted, each with whether it had been merged first.
         self._removed: dict[str, bool] = {}
-        set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
-        check_names(self)
-        stack.collect(self)
+        return options
 
     def _finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._constructing = False
@@ -140,6 +157,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         `labels` line up with `input_ids`, which they default to. Padding and labels of -100 are skipped.
         `with_heads` gives a pair, here and in `log_probs`: the result, and the side heads from the same pass.
         """
+        self._check_predicts_tokens()
         return scoring.loss(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
 
     def log_probs(
@@ -153,6 +171,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         **kw_args: Any,
     ) -> Any:
         """The log-probability [batch, length - 1] of each token after the first; 0 wherever `loss` skips."""
+        self._check_predicts_tokens()
         return scoring.log_probs(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
 
     def side_heads(
@@ -166,17 +185,17 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         return scoring.side_heads(self, input_ids, position_ids, attention_mask, kw_args)
 
     def generate(self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
-        """Continue text (giving the new text), a list of texts (a list), or ids (the prompt and the new ids).
+        """Continue text or chat messages (giving the new text), a list of either, or ids (the prompt and the new ids).
 
         `options` are the fields of `sat.generation.GenerationOptions`. Other keywords go to the hooks.
         """
-        return Request(Stepper(self), input_ids, attention_mask, options).generate()
+        return Request(self._stepper(), input_ids, attention_mask, options).generate()
 
     def stream(
         self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any
     ) -> Iterator[Any]:
         """`generate`, yielding as it goes: pieces of text, a list of pieces for a list, or each step's ids [batch]."""
-        return Request(Stepper(self), input_ids, attention_mask, options).stream()
+        return Request(self._stepper(), input_ids, attention_mask, options).stream()
 
     # Mixins
 
@@ -198,7 +217,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         """Add the mixins for the length of a `with` block."""
         with ExitStack() as cleanup:
             for name, mixin in mixins.items():
-                if name in self.mixins:
+                if name in parts.mixins(self):
                     raise MixinError(f"The model already has a mixin {name!r}. Use another name.")
                 self.add_mixin(name, mixin)
                 cleanup.callback(self.del_mixin, name)
@@ -219,11 +238,14 @@ class BaseModel(nn.Module, metaclass=MetaModel):
 
     def reinit(self, mixin_names: Iterable[str] | str | None = None) -> None:
         """Run `reinit` of the named mixins, or of all."""
-        names = self.mixins if mixin_names is None else [mixin_names] if isinstance(mixin_names, str) else mixin_names
+        names = [mixin_names] if isinstance(mixin_names, str) else mixin_names
         with using_group(self.transformer.parallel_group):
-            for name, mixin in [(name, self.get_mixin(name)) for name in names]:
-                mixin.reinit(self)
-                self._entries.setdefault(name, stack.Entry()).reinit = True
+            for name, mixin in [
+                (name, self.get_mixin(name)) for name in (parts.mixins(self) if names is None else names)
+            ]:
+                holder, own = parts.holder(self, name)
+                mixin.reinit(holder)
+                holder._entries.setdefault(own, stack.Entry()).reinit = True
         stack.collect(self)
 
     def collect_hooks_(self) -> Mapping[str, Callable[..., Any]]:
@@ -251,12 +273,24 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     def _first_weight(self) -> torch.Tensor:
         return next(self.transformer.parameters())
 
+    def _current_config(self) -> TransformerConfig:
+        """The config, with whatever this class knows to have changed since."""
+        return self.config
+
+    def _stepper(self) -> Stepper:
+        self._check_predicts_tokens()
+        return Stepper(self)
+
+    def _check_predicts_tokens(self) -> None:
+        if not self._predicts_tokens:
+            raise InputError(f"{type(self).__name__} does not predict the next token. Call the model for its output.")
+
     # Settings
 
     @classmethod
     def add_model_specific_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Add this class's own flags. Checkpoints keep the settings that are declared here."""
-        return cls.config_class.add_flags(parser, skip=TransformerConfig.field_names())
+        return cls.config_class.add_flags(parser, skip=TransformerConfig.flag_names())
 
     @classmethod
     def get_args(cls, **overrides: Any) -> argparse.Namespace:

@@ -26,6 +26,8 @@ class Binding:
     recomputed: frozenset[int] = frozenset()
     #: Whether a mixin puts the keyword `mems` in front of the keys.
     reads_mems: bool = False
+    #: Whether `final_forward` looks across positions, and so is told which are real.
+    pools: bool = False
 
 
 def bind(plan: HookPlan, transformer: object, causal: bool, recomputed: frozenset[int] = frozenset()) -> Binding:
@@ -40,7 +42,8 @@ def bind(plan: HookPlan, transformer: object, causal: bool, recomputed: frozense
     table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, fixed)
     foreign_head = any(not link.builtin for link in plan.chain("final_forward").links)
     reads_mems = any(stage is Stage.CACHE for stage, _ in plan.chain("attention_fn").wrappers)
-    return Binding(plan, table, causal, foreign_head, recomputed, reads_mems)
+    pools = any(not link.marks.tokenwise for link in plan.chain("final_forward").links)
+    return Binding(plan, table, causal, foreign_head, recomputed, reads_mems, pools)
 
 
 def unmarked_behind_cache(plan: HookPlan) -> list[Link]:

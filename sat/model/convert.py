@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from sat.checkpoint import writer
-from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.folders import GENERATION_TOKENS, SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.naming_rules import matching, specs_from_file
+from sat.checkpoint.original import lost_on_original
 from sat.checkpoint.source import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
@@ -86,7 +87,7 @@ def convert_checkpoint(
         shards = writer.plan_shards(checkpoint, world, format)
     if format == "pt":
         saving.warn_of_original(
-            [*writer.lost_on_original(checkpoint), *(f"the mixin {r['name']!r}" for r in checkpoint.manifest.mixins)]
+            [*lost_on_original(checkpoint), *(f"the mixin {r['name']!r}" for r in checkpoint.manifest.mixins)]
         )
     sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
     if not dry_run:
@@ -136,7 +137,9 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
         manifest = saving.manifest_of(model)
         ties = {alias: main for alias, main in manifest.ties.items() if main in names}
         manifest = dataclasses.replace(manifest, ties=ties)
-        known = stored.specs_by_name() | {name: manifest.specs.get(name) for name in weights.live_tensors(model)}
+        live = weights.live_tensors(model)
+        names = {name: tensor for name, tensor in names.items() if name in live or not stored.is_spare(name)}
+        known = stored.specs_by_name() | {name: manifest.specs.get(name) for name in live}
         config = config | model.config.to_dict() if stored.hugging_face else config
     else:
         manifest, known = Manifest(), stored.specs_by_name()
@@ -159,7 +162,9 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
             "model with --import FILE.py, pass --replicate GLOB if each rank holds them whole, or give --spec FILE."
         )
     specs = {name: spec for name, spec in known.items() if spec is not None}
-    tensors = {name: t for name, t in stored.whole_tensors(specs).items() if name not in manifest.ties}
+    tensors = {
+        name: t for name, t in stored.whole_tensors(specs).items() if name in names and name not in manifest.ties
+    }
     return Checkpoint(config, tensors, dataclasses.replace(manifest, specs=specs, undescribed=leftover), tag)
 
 
@@ -177,5 +182,5 @@ def _copy_companions(stored: Stored, stage: Path) -> None:
     )
     generation = stage / "generation_config.json"
     if generation.is_file():  # its tokens beat the config's, which the user may have edited since
-        tokens = {key: stored.settings[key] for key in ("eos_token_id", "pad_token_id") if key in stored.settings}
+        tokens = {key: stored.settings[key] for key in GENERATION_TOKENS if key in stored.settings}
         write_json(read_json(generation) | tokens, generation)

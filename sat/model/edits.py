@@ -1,6 +1,6 @@
 """Changes to a model's modules that can be taken back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean
+from sat.model import parts
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -115,14 +116,14 @@ class Editor:
         self.model.set_submodule(path, new.train(old.training))
         self._journal.replacements.append(Replacement(path, old, new))
 
-    def _dissolve(self) -> None:
+    def _dissolve(self, keep: Collection[str] = ()) -> None:
         """Take this mixin's wrappers off, from under any later ones too, and keep its other edits for good."""
-        inner = {id(edit.new): edit.old for edit in self._journal.replacements}
+        inner = {id(edit.new): edit.old for edit in self._journal.replacements if edit.path not in keep}
         for module in list(self.model.modules()):
             for name, child in list(module.named_children()):
                 if id(child) in inner:
                     setattr(module, name, inner[id(child)])
-        for entry in self.model._entries.values():
+        for entry in parts.entries(self.model).values():
             for edit in entry.journal.replacements:
                 edit.old = inner.get(id(edit.old), edit.old)
         self._journal.replacements.clear()

@@ -8,19 +8,21 @@ from sat.errors import listing
 from sat.hooks.links import Link
 from sat.hooks.marks import Stage
 from sat.hooks.plan import Chain
-from sat.model import ownership, routes
+from sat.model import ownership, parts, routes
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
 
 def explain(model: "BaseModel") -> str:
+    runners = {prefix: member for prefix, member in parts.members(model).items() if not member._parts}
+    labels = {prefix: f" ({prefix[:-1]})" if prefix else "" for prefix in runners}
     sections = {
-        "Mixins": _mixins(model),
-        "Hooks, outermost first": _hooks(model),
+        "Mixins": [f"{name}: {type(mixin).__name__}" for name, mixin in parts.mixins(model).items()],
+        **{f"Hooks{labels[prefix]}, outermost first": _hooks(runner) for prefix, runner in runners.items()},
         "Module edits": _edits(model),
         "Parameters": ownership.summary(model).splitlines(),
-        "Fast paths": _fast_paths(model),
+        **{f"Fast paths{labels[prefix]}": _fast_paths(runner) for prefix, runner in runners.items()},
     }
     lines = [_headline(model)]
     for title, body in sections.items():
@@ -32,13 +34,8 @@ def _headline(model: "BaseModel") -> str:
     config, ranks = model.config, model.transformer.parallel_group.size
     count = sum(ownership.whole_sizes(model).values())
     split = f", split over {ranks} ranks" if ranks > 1 else ""
-    return (
-        f"{type(model).__name__}: {config.num_layers} layers, width {config.hidden_size}, {count:,} parameters{split}"
-    )
-
-
-def _mixins(model: "BaseModel") -> list[str]:
-    return [f"{name}: {type(mixin).__name__}" for name, mixin in model.mixins.items()]
+    depth = " + ".join(str(runner.config.num_layers) for runner in parts.runners(model))
+    return f"{type(model).__name__}: {depth} layers, width {config.hidden_size}, {count:,} parameters{split}"
 
 
 def _hooks(model: "BaseModel") -> list[str]:
@@ -67,7 +64,7 @@ def _link(link: Link, role: str) -> str:
 
 def _edits(model: "BaseModel") -> list[str]:
     lines = []
-    for name, entry in model._entries.items():
+    for name, entry in parts.entries(model).items():
         kinds = Counter(
             (".".join("*" if part.isdigit() else part for part in edit.path.split(".")), type(edit.new).__name__)
             for edit in entry.journal.replacements
@@ -93,10 +90,13 @@ def _fast_paths(model: "BaseModel") -> list[str]:
     kernel = plan.chain("attention_fn").provider
     recomputed = [i for layers, again in model.transformer._blocks(True) if again for i in layers]
     onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
-    return [
+    decoding = [
         f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
         f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",
         f"KV cache: {cache}",
+    ]
+    return [
+        *(decoding if model._predicts_tokens else []),
         f"attention: {'SDPA' if kernel is None else f'by {kernel.owner!r}'}",
         f"recomputed layers: {listing(recomputed, 24) or 'none'}",
         f"linear layers: {'oneDNN for fp32 without gradients, otherwise torch' if onednn else 'torch'}",

@@ -11,6 +11,7 @@ from torch import nn
 from sat.config import TransformerConfig
 from sat.errors import InputError
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
+from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
 from sat.transformer_defaults import layer_at, stock_part
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from sat.model.transformer import BaseTransformer
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "SelfAttention"]
+
+#: The parts of each fused projection, by letter.
+PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Parts:
 
     def _options(self, owner: nn.Module, name: str, std: float) -> dict[str, Any]:
         return {
-            "bias": self.config.use_bias,
+            "bias": self.config.has_bias(name),
             "init_method": self.init_method or partial(normal_init, std=std),
             "params_dtype": self.dtype,
             "device": self.device,
@@ -121,9 +125,8 @@ class SelfAttention(_Attention):
         super().__init__(transformer, layer_id, config.head_size, config.num_multi_query_heads)
         heads, size = self.num_attention_heads, config.head_size
         stride = [heads, *[self.num_multi_query_heads or heads] * 2]
-        bias = config.use_bias or config.use_qkv_bias
         self.query_key_value = parts.column(
-            self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size, bias=bias
+            self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size
         )
         self.dense = parts.row(self, "dense", self.inner_hidden_size, unit=size)
 
@@ -184,11 +187,15 @@ class CrossAttention(_Attention):
     ) -> torch.Tensor:
         """`encoder_outputs` is [batch, keys, width], or a (keys, values) pair for each layer."""
         if isinstance(encoder_outputs, torch.Tensor):
-            key, value = (self._transpose_for_scores(x) for x in self.key_value(encoder_outputs).chunk(2, dim=-1))
+            key, value = self.keys_and_values(encoder_outputs)
         else:
             key, value = encoder_outputs[kw_args.get("layer_id", self.layer_id)]
         query = self._transpose_for_scores(self.query(hidden_states))
         return self._attend(query, key, value, mask, kw_args | {"cross_attention": True, "mem_cross": (key, value)})
+
+    def keys_and_values(self, encoder_outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        key, value = (self._transpose_for_scores(x) for x in self.key_value(encoder_outputs).chunk(2, dim=-1))
+        return key, value
 
 
 class MLP(_LayerPart):
@@ -202,15 +209,13 @@ class MLP(_LayerPart):
         self.activation_func = parts.activation
         #: If set, it is given the projections as a function of single positions, and the input.
         self.runner: Callable[..., torch.Tensor] | None = None
-        self.dropout = nn.Dropout(config.hidden_dropout)
+        self.dropout, self.activation_dropout = nn.Dropout(config.hidden_dropout), config.activation_dropout
         for expert in range(config.num_experts):
             up, gate, down = _projection_names(expert)
             self.add_module(up, parts.column(self, "dense_h_to_4h", config.hidden_size, config.mlp_size))
             self.add_module(down, parts.row(self, "dense_4h_to_h", config.mlp_size))
             if config.is_gated_mlp:
-                self.add_module(
-                    gate, parts.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size, bias=False)
-                )
+                self.add_module(gate, parts.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size))
 
     def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         output = self._expert(hidden_states, kw_args) if self.num_experts == 1 else self._mix(hidden_states, kw_args)
@@ -225,8 +230,15 @@ class MLP(_LayerPart):
         up, gate, down = _projection_names(expert_id)
         inner = getattr(self, up)(hidden_states)
         if self.is_gated_mlp:
-            return getattr(self, down)(self.activation_func(getattr(self, gate)(hidden_states)) * inner)
-        return getattr(self, down)(self.activation_func(inner))
+            return getattr(self, down)(self.dropped(self.activation_func(getattr(self, gate)(hidden_states)) * inner))
+        return getattr(self, down)(self.dropped(self.activation_func(inner)))
+
+    def dropped(self, inner: torch.Tensor) -> torch.Tensor:
+        """Dropout on this rank's share of the inner activation."""
+        if not (self.training and self.activation_dropout):
+            return inner
+        with per_rank_rng(inner.device, self.parallel_group):
+            return nn.functional.dropout(inner, self.activation_dropout)
 
     def route_at_random(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Weights and expert numbers, each [tokens, 2]. A real router is a `routing_forward` hook."""

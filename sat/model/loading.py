@@ -1,6 +1,7 @@
 """The one path from a name to a model with its weights."""
 
 import argparse
+import dataclasses
 import inspect
 import os
 from collections.abc import Mapping
@@ -13,13 +14,15 @@ from sat.checkpoint.folders import open_folder
 from sat.checkpoint.manifest import Manifest
 from sat.config import misspellings
 from sat.errors import CheckpointError, ConfigError, did_you_mean, listing, warn
-from sat.model import placement, settings, weights
+from sat.images import ImageProcessor
+from sat.model import parts, placement, settings, weights
 from sat.model.ownership import owned_tensors
 from sat.model.recipes import build_mixin, describe_unrecorded, recorded_arguments
 from sat.model.stored import Stored
 from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
+from sat.ops.rotary import RotaryEmbedding
 from sat.resources import locate
 from sat.tokenization.tokenizer import Tokenizer
 
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
     from sat.model.mixin import BaseMixin
 
+_ROTARY = ("rotary_base", "rotary_scaling")
 _LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
 
 
@@ -34,7 +38,7 @@ def open_stored(
     name: str | os.PathLike[str], iteration: int | str | None = None, weights: bool = True, **location: Any
 ) -> Stored:
     folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
-    return Stored(open_folder(folder, iteration))
+    return Stored(open_folder(folder, iteration), weights)
 
 
 def from_pretrained(
@@ -77,6 +81,8 @@ def from_pretrained(
         model.to(device=device, dtype=dtype)
     if model.tokenizer is None:
         model.tokenizer = tokenizer
+    if model.image_processor is None:
+        model.image_processor = ImageProcessor.from_folder(stored.folder.root)
     if not build_only and getattr(args, "mode", "inference") == "inference":
         model.eval()
     return model, args
@@ -99,11 +105,24 @@ class Blueprint:
         # Under a prefix the model is one part of what was saved, which the manifest's recipes do not describe.
         self.manifest = Manifest() if self.prefix or self.stored.manifest is None else self.stored.manifest
         self.values = self._merged_settings()
+        if self.stored.hugging_face is not None:
+            placing = (*self.stored.hugging_face.free, *_ROTARY, "num_layers")
+            self.stored.layout = {key: value for key, value in self.asked.items() if key in placing}
         if unknown := [name for name in self.mixins if all(recipe["name"] != name for recipe in self.manifest.mixins)]:
             hint = did_you_mean(unknown[0], [recipe["name"] for recipe in self.manifest.mixins])
             raise CheckpointError(
                 f"{self.stored.place} records no mixin {unknown[0]!r}.{hint} Use add_mixin for a new one."
             )
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        return self.kwargs | self.overwrites
+
+    @property
+    def has_new_head(self) -> bool:
+        """Whether the caller wants another task head than the checkpoint has."""
+        stored = vars(self.cls.config_class()) | self.stored.settings
+        return any(self.asked.get(key, stored[key]) != stored[key] for key in self.cls._head_settings)
 
     @property
     def build_device(self) -> torch.device:
@@ -116,14 +135,20 @@ class Blueprint:
         values |= {"model_parallel_size": current_group().size} | settings.as_dict(self.args)
         saved = settings.with_full_paths(self.stored.settings, self.stored.folder.root)
         saved.pop("model_parallel_size", None)  # how the files are divided says nothing of how to run
+        if self.has_new_head:
+            saved |= {key: values[key] for key in ("label_names", "problem_type") if key in values}
         self._check_keys(saved, values)
         values |= settings.as_dict(saved) | {key: value for key, value in self.kwargs.items() if key in fields}
-        theirs = {entry.theirs: entry.ours for entry in self.cls.hugging_face.fields} if self.cls.hugging_face else {}
+        table = self.cls.hugging_face.fields if self.cls.hugging_face else ()
+        theirs = {key: ours for entry in table for key, ours in entry.renames.items()}
         slips = misspellings(self.overwrites, values) | {
             key: theirs[key] for key in self.overwrites if key in theirs and key not in values
         }
         for key, match in slips.items():
             raise ConfigError(f"overwrite_args sets {key!r}, which is not a setting. Did you mean {match!r}?")
+        for key in self.kwargs if self.cls.__module__.startswith("sat.") else ():
+            if key in theirs and key not in values:
+                raise ConfigError(f"The model has no setting {key!r}. Did you mean {theirs[key]!r}?")
         values |= settings.as_dict(self.overwrites)
         try:
             self.cls.config_class.from_dict({key: values[key] for key in fields})
@@ -169,14 +194,14 @@ class Blueprint:
         positional, keywords = self._constructor_arguments()
         model = self.cls(args, *positional, **keywords)
         config = vars(model.config)
-        asked = {key: value for key, value in (self.kwargs | self.overwrites).items() if key in config}
+        asked = {key: value for key, value in self.asked.items() if key in config}
         wanted = vars(type(model.config).from_dict(config | asked)) if asked else config
         if ignored := [f"{key}={config[key]!r}" for key in asked if wanted[key] not in (config[key], None)]:
             warn(f"{self.cls.__name__} sets {listing(ignored)} itself, so the value that you passed has no effect.")
         vars(args).update(config)
         model._kept_settings, model._source = dict(self.stored.settings), self.stored.folder.root
         for name in self.manifest.removed_mixins:
-            if name in model.mixins:
+            if name in parts.mixins(model):
                 model.del_mixin(name)
         for recipe in self.manifest.mixins:
             self._replay(model, recipe, with_weights)
@@ -184,18 +209,29 @@ class Blueprint:
 
     def _replay(self, model: "BaseModel", recipe: dict[str, Any], with_weights: bool) -> None:
         name = recipe["name"]
-        mixin = self.mixins[name] if name in self.mixins else build_mixin(recipe, self.stored.place)
+        # A LoRA that is left out has renamed weights, so it stays until they are loaded.
+        is_built = name not in self.mixins or (with_weights and name in self.leaving)
+        mixin = build_mixin(recipe, self.stored.place) if is_built else self.mixins[name]
         if mixin is None:
             return
         setup = [mixin.attach, *([mixin.reinit] if recipe.get("reinit") else [])]
         if with_weights and any(method.__module__.partition(".")[0] != "sat" for method in setup):
             weights.preload(model, model.transformer.parallel_group, self.stored)
-        is_new = name not in model.mixins
+        holder, own = parts.holder(model, name)
+        is_new = own not in holder.mixins
         if not is_new:  # this class's constructor adds what was once added by hand
-            model._entries[name].restored = True
-        replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in model.mixins]
-        model.add_mixin(name, mixin, reinit=bool(recipe.get("reinit")), replaces=replaces)
-        model._entries[name].restored = is_new and name not in self.mixins
+            holder._entries[own].restored = True
+        replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in holder.mixins]
+        holder.add_mixin(own, mixin, reinit=bool(recipe.get("reinit")), replaces=replaces)
+        holder._entries[own].restored = is_new and name not in self.mixins
+
+    @property
+    def leaving(self) -> list[str]:
+        """The LoRA mixins to delete after loading."""
+        loras = [
+            r["name"] for r in self.manifest.mixins if r["class"] == "LoraMixin" and r["module"].startswith("sat.")
+        ]
+        return [name for name in loras if name in self.mixins and self.mixins[name] is None]
 
 
 def _load(
@@ -208,10 +244,13 @@ def _load(
             model, args = blueprint.build(with_weights=True)
         if stored.manifest and not blueprint.prefix:
             weights.restore_ties(model, stored)
-        match = weights.match(model, model.transformer.parallel_group, stored, blueprint.prefix)
-        left_out = tuple(f"mixins.{name}." for name, mixin in blueprint.mixins.items() if mixin is None)
-        match.unexpected = [name for name in match.unexpected if not name.startswith(left_out)]
-        refuse_mismatch(model, match, args, strict)
+        head = (blueprint.cls._head_prefix,) if blueprint.has_new_head else ()
+        unread = tuple(f"{prefix}classifier." for prefix in head)  # its rows stood for other classes
+        match = weights.match(model, model.transformer.parallel_group, stored, blueprint.prefix, unread)
+        left_out = tuple(parts.key_prefix(name) for name, mixin in blueprint.mixins.items() if mixin is None)
+        match.unexpected = [name for name in match.unexpected if not name.startswith((*left_out, *head))]
+        lacking = [name for name in match.missing if strict or not name.startswith(head)]
+        refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)
         # What the checkpoint lacks needs a real initialisation, so the model is built again with one.
         if not match.missing:
             break
@@ -222,24 +261,25 @@ def _load(
         match.copy(dtype := dtype or match.stored_dtype(), device)
     model.to(device=device, dtype=dtype)
     finish_partial_load(model, match, args)
+    for name in reversed(blueprint.leaving):
+        model.del_mixin(name)
     return model, args
 
 
 def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprint) -> None:
-    """Rotary frequencies are both stored and implied by `rotary_base`, and the two may disagree."""
-    computed = getattr(getattr(model.transformer, "position_embeddings", None), "inv_freq", None)
-    stored = next((source for target, source in match.pairs if target is computed), None)
-    if computed is None or stored is None:
-        return
-    if "rotary_base" in blueprint.kwargs | blueprint.overwrites:
-        match.pairs = [pair for pair in match.pairs if pair[0] is not computed]
-    elif "rotary_base" in blueprint.stored.settings and not torch.allclose(
-        stored.read().float(), computed.cpu(), 1e-2, 1e-7
-    ):
-        warn(
-            f"{blueprint.stored.place} stores rotary frequencies that differ from its rotary_base, "
-            "and they are used. To use the base, pass it in overwrite_args."
-        )
+    """Rotary frequencies are both stored and implied by the settings, and the two may disagree."""
+    table, mixin = getattr(model.transformer, "position_embeddings", None), dict(model.mixins.items()).get("rotary")
+    builtin = [module for module in (table, getattr(mixin, "rotary_emb", None)) if type(module) is RotaryEmbedding]
+    for computed, stored in [pair for pair in match.pairs if any(pair[0] is module.inv_freq for module in builtin)]:
+        if any(key in blueprint.asked for key in _ROTARY):
+            match.pairs = [pair for pair in match.pairs if pair[0] is not computed]
+        elif "rotary_base" in blueprint.stored.settings and not torch.allclose(
+            stored.read().float(), computed.cpu(), 1e-2, 1e-7
+        ):
+            warn(
+                f"{blueprint.stored.place} stores rotary frequencies that differ from its rotary_base or "
+                "rotary_scaling, and they are used. To use the settings, pass them in overwrite_args."
+            )
 
 
 def _new_wrappers(model: Any, match: weights.Match) -> dict[str, set[str]]:
@@ -248,7 +288,7 @@ def _new_wrappers(model: Any, match: weights.Match) -> dict[str, set[str]]:
         return {}
     live, missing, found = weights.live_tensors(model), set(match.missing), dict[str, set[str]]()
     recorded = [recipe["name"] for recipe in match.stored.manifest.mixins] if match.stored.manifest else []
-    for name, entry in getattr(model, "_entries", {}).items():
+    for name, entry in (parts.entries(model) if hasattr(model, "_entries") else {}).items():
         if entry.journal.replacements and name not in recorded:
             owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
             keys = {key for key, tensor in live.items() if id(tensor) in owned}
@@ -281,9 +321,11 @@ def finish_partial_load(model: Any, match: weights.Match, args: Any) -> None:
     """Say what was not loaded. When fine-tuning, each mixin that lacks weights initialises itself from the rest."""
     if report := match.report():
         warn(report + (" The missing ones keep their initial values." if match.missing else ""))
-    if match.missing and hasattr(model, "mixins"):
+    if match.missing and hasattr(model, "_entries"):
         tuning = getattr(args, "mode", "inference") == "finetune"
-        own = [name for name in model.mixins if any(key.startswith(f"mixins.{name}.") for key in match.missing)]
+        own = [
+            name for name in parts.mixins(model) if any(key.startswith(parts.key_prefix(name)) for key in match.missing)
+        ]
         model.reinit(dict.fromkeys([*_new_wrappers(model, match), *(own if tuning else [])]))
 
 
@@ -297,8 +339,9 @@ def check_size(blueprint: Blueprint) -> None:
         "hidden_size": int(16 * weights_count**0.5),
     }
     sizes |= dict.fromkeys(("vocab_size", "inner_hidden_size", "num_attention_heads"), max(weights_count, 1 << 20))
-    for key, limit in sizes.items():
-        if (values[key] or 0) > limit:
+    prefixes = ["", *getattr(blueprint.cls, "parts", {}).values()]
+    for key, limit in ((prefix + name, limit) for prefix in prefixes for name, limit in sizes.items()):
+        if (values.get(key) or 0) > limit:
             raise CheckpointError(
                 f"{key} is {values[key]}, but {blueprint.stored.place} holds only {len(tensors)} tensors with "
                 f"{weights_count:,} values. Check {blueprint.stored.config_file.name}."

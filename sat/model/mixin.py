@@ -1,6 +1,7 @@
 """The base class of everything that can be added to a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sat.hooks import marks
@@ -27,6 +28,8 @@ class BaseMixin(ShardedModule):
     #: False if a hook mixes positions outside `attention_fn`: generation then runs without the cache. True if the
     #: hooks are known to be right with it: generation then skips its own check of them.
     cacheable: ClassVar[bool | None] = None
+    #: Scalar side heads of this mixin that `model.loss` adds, each with its weight.
+    loss_weights: Mapping[str, float] = MappingProxyType({})
     #: It has been merged into the model, so a checkpoint leaves it out.
     _spent = False
     _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
@@ -52,7 +55,7 @@ class BaseMixin(ShardedModule):
     def _beneath(self) -> dict[str, int]:
         return {}
 
-    def _recomputed_layers(self) -> Iterable[int]:
+    def _recomputed_layers(self, count: int) -> Iterable[int]:
         return ()
 
 

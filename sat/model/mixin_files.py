@@ -14,7 +14,7 @@ from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit, staged
 from sat.errors import CheckpointError, MixinError, did_you_mean, listing, warn
-from sat.model import peft_files
+from sat.model import parts, peft_files
 from sat.model.ownership import owned_tensors
 from sat.model.recipes import build_mixin, describe_unrecorded, same_construction, stack_recipe
 from sat.mpu.initialize import global_rank, using_group
@@ -51,7 +51,7 @@ def save_mixin(model: "BaseModel", name: str, folder: str | os.PathLike[str], fo
     if format == "peft":
         files, (description, tensors) = (peft_files.CONFIG, peft_files.WEIGHTS[0]), peft_files.to_peft(model, name)
     else:
-        files, (description, tensors) = (_DESCRIPTION, _WEIGHTS), _describe(model, name)
+        files, (description, tensors) = (_DESCRIPTION, _WEIGHTS), _describe(*parts.holder(model, name))
 
     def write() -> None:
         if group.rank == 0:
@@ -63,7 +63,7 @@ def save_mixin(model: "BaseModel", name: str, folder: str | os.PathLike[str], fo
 
 
 def load_mixin(model: "BaseModel", name: str, source: str | os.PathLike[str], location: Mapping[str, Any]) -> None:
-    folder = locate(source, **location)
+    folder, (model, name) = locate(source, **location), parts.holder(model, name)
     finish_interrupted_commit(folder)
     if (folder / _DESCRIPTION).is_file():
         saved = _read(model, folder)

@@ -21,10 +21,23 @@ class ModelOutput(list[Any]):
         return self[0]
 
 
-# Lets torch.export, FSDP and their kin find every tensor, those of the side heads too.
-_pytree.register_pytree_node(
-    ModelOutput,
-    lambda output: ([*output, output.heads], None),
-    lambda values, _: ModelOutput(list(values)[:-1], list(values)[-1]),
-    serialized_type_name="sat.model.output.ModelOutput",
-)
+class EncoderDecoderOutput(ModelOutput):
+    """In SwissArmyTransformer's order: the encoder's output, the logits, then the decoder's layers."""
+
+    @property
+    def logits(self) -> Any:
+        return self[1]
+
+
+def _register(kind: type[ModelOutput]) -> None:
+    """Lets torch.export, FSDP and their kin find every tensor, those of the side heads too."""
+    _pytree.register_pytree_node(
+        kind,
+        lambda output: ([*output, output.heads], None),
+        lambda values, _: kind(list(values)[:-1], list(values)[-1]),
+        serialized_type_name=f"sat.model.output.{kind.__name__}",
+    )
+
+
+_register(ModelOutput)
+_register(EncoderDecoderOutput)

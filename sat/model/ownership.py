@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean, listing
+from sat.model import parts
 from sat.mpu.sharded import shard_specs
 
 if TYPE_CHECKING:
@@ -23,11 +24,16 @@ def plain_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part != "original")
 
 
+def is_head_weight(name: str) -> bool:
+    """Whether this is a key of the kind that `tie_word_embeddings` ties."""
+    return plain_path(name).endswith((".lm_head.weight", ".lm_head.decoder.weight"))
+
+
 def owned_tensors(model: "BaseModel", name: str) -> dict[str, torch.Tensor]:
     """The state that came with the mixin, under keys that depend neither on its name nor on other mixins."""
     owned = {f"mixin.{plain_path(key)}": t for key, t in model.get_mixin(name).state_dict(keep_vars=True).items()}
-    for other in model._entries:
-        brought = dict(_from_edits(model._entries[other].journal))
+    for other, entry in parts.entries(model).items():
+        brought = dict(_from_edits(entry.journal))
         if other == name:
             owned |= brought
         else:  # a wrapper around one of this mixin's layers is its maker's
@@ -46,27 +52,28 @@ def _from_edits(journal: "Journal") -> Iterator[tuple[str, torch.Tensor]]:
 
 def foreign_wrappers(model: "BaseModel") -> list[str]:
     """The paths at which another model's mixins have wrapped the transformer that it shares with this one."""
-    own = {id(entry.journal) for entry in model._entries.values()}
-    theirs = [journal for journal in model.transformer._active.journals if id(journal) not in own]
-    return [edit.path for journal in theirs for edit in journal.replacements if edit.path.startswith("transformer.")]
+    own = {id(entry.journal) for entry in parts.entries(model).values()}
+    journals = [journal for runner in parts.runners(model) for journal in runner.transformer._active.journals]
+    paths = [edit.path for journal in journals if id(journal) not in own for edit in journal.replacements]
+    return [path for path in paths if "transformer" in path.split(".")[:2] and not path.startswith("mixins.")]
 
 
 def select(model: "BaseModel", names: Iterable[str]) -> set[int]:
     """The ids of the parameters that each name picks: a mixin's, or those under a path or glob."""
     parameters = [(key, plain_path(key), p) for key, p in model.named_parameters(remove_duplicate=False)]
-    chosen: set[int] = set()
+    chosen, mixins = set[int](), parts.mixins(model)
     for name in names:
         if not isinstance(name, str):
             raise MixinError(f"Expected the name of a mixin or a parameter, but got {name!r}.")
-        if name in model.mixins:
+        if name in mixins:
             found = {id(t) for t in owned_tensors(model, name).values() if isinstance(t, nn.Parameter)}
         else:
             found = {id(p) for *keys, p in parameters if any(fnmatchcase(f"{key}.", f"{name}.*") for key in keys)}
             if not found:
-                known = [*model.mixins, *(path for path, _ in model.named_modules())]
+                known = [*mixins, *(path for path, _ in model.named_modules())]
                 raise MixinError(
                     f"{name!r} is no mixin and matches no parameter.{did_you_mean(name, known)} "
-                    f"The mixins are: {listing(model.mixins) or 'none'}."
+                    f"The mixins are: {listing(mixins) or 'none'}."
                 )
         chosen |= found
     return chosen
@@ -85,14 +92,16 @@ def train_only(model: "BaseModel", names: Iterable[str]) -> None:
 
 def fork(model: _M, copied: Iterable[str]) -> _M:
     private = select(model, copied)
-    memo: dict[int, object] = {id(model.tokenizer): model.tokenizer}
+    memo: dict[int, object] = {id(shared): shared for shared in (model.tokenizer, model.image_processor)}
     for parameter in _backbone(model):
         if id(parameter) not in private:
             # A Parameter of its own over the same storage: freezing or casting it touches no other fork.
             memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
-    model.transformer._install(model._binding)  # not that of another model on this transformer
+    for runner in parts.runners(model):
+        runner.transformer._install(runner._binding)  # not that of another model on this transformer
     twin = copy.deepcopy(model, memo)
-    twin.transformer._active.shared = False
+    for runner in parts.runners(twin):
+        runner.transformer._active.shared = False
     return twin
 
 
@@ -110,7 +119,7 @@ def summary(model: "BaseModel") -> str:
     sizes = whole_sizes(model)
     trainable = {id(p) for p in model.parameters() if p.requires_grad}
     groups = {"backbone": {id(p) for p in _backbone(model)}}
-    groups |= {f"mixin {name}": select(model, [name]) - groups["backbone"] for name in model.mixins}
+    groups |= {f"mixin {name}": select(model, [name]) - groups["backbone"] for name in parts.mixins(model)}
     lines = []
     for label, members in (groups | {"total": set(sizes)}).items():
         count, total = (sum(sizes[i] for i in part) for part in (members & trainable, members))
@@ -121,6 +130,17 @@ def summary(model: "BaseModel") -> str:
 
 def _backbone(model: "BaseModel") -> list[nn.Parameter]:
     """The transformer's own parameters, and those of a built-in architecture's mixins."""
-    parts = [mixin for mixin in model.mixins.values() if type(mixin).__module__.startswith("sat.model.official")]
-    added = {id(tensor) for journal in model.transformer._active.journals for _, tensor in _from_edits(journal)}
-    return [p for part in (model.transformer, *parts) for p in part.parameters() if id(p) not in added]
+    entries, transformers = parts.entries(model), [runner.transformer for runner in parts.runners(model)]
+    builtin = [
+        mixin
+        for name, mixin in parts.mixins(model).items()
+        if type(mixin).__module__.startswith("sat.model.official")
+        and name in entries
+        and entries[name].from_constructor
+    ]
+    journals = [journal for transformer in transformers for journal in transformer._active.journals]
+    added = {id(tensor) for journal in journals for _, tensor in _from_edits(journal)}
+    own = [p for module in (*transformers, *builtin) for p in module.parameters()]
+    if model._parts:  # what a composite holds besides its parts, such as CLIP's projections
+        own += [p for key, p in model.named_parameters() if key.partition(".")[0] not in ("mixins", *model._parts)]
+    return [p for p in own if id(p) not in added]

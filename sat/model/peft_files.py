@@ -1,17 +1,22 @@
 """LoRA adapters in PEFT's format, in both directions. Module names come from the family's name map."""
 
+import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from sat.checkpoint.name_map import NameMap, Transpose
+from sat.checkpoint.layouts import Rename, Transpose
+from sat.checkpoint.name_map import Counterparts, NameMap
 from sat.checkpoint.safetensors_io import read_safetensors
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.torch_io import read_torch
 from sat.errors import CheckpointError, listing
+from sat.model import parts
+from sat.model.layers import PART_NAMES
 from sat.model.ownership import plain_path
+from sat.model.peft_layouts import Update, rearranged, stacked
 from sat.model.recipes import Recipe, recipe_for
 from sat.model.registry import mixin_registry
 from sat.textfiles import read_json
@@ -22,9 +27,9 @@ if TYPE_CHECKING:
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
 _KEY = re.compile(
-    r"base_model\.model\.(.+)\.(lora_A\.weight|lora_B\.weight|lora_magnitude_vector(?:\.weight)?|base_layer\.weight)"
+    r"base_model\.model\.(.+?)\.((?:lora_[AB]|base_layer)\.weight|lora_magnitude_vector(?:\.weight)?|weight|bias)"
 )
-_OUR_KEYS = {"lora_A": "matrix_A.0", "lora_B": "matrix_B.0", "lora_magnitude_vector": "magnitude.0"}
+_THEIR_KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 #: Options that we read, that the tensors already show, or that only describe. Any other that is set is refused.
 _UNDERSTOOD = frozenset(
     [
@@ -39,6 +44,7 @@ _UNDERSTOOD = frozenset(
         "bias",
         "init_lora_weights",
         "target_modules",
+        "modules_to_save",
         "exclude_modules",
         "layers_to_transform",
         "layers_pattern",
@@ -59,7 +65,7 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def to_peft(model: "BaseModel", name: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """PEFT has one pair of matrices for a fused layer, so three of rank r become one of rank 3r."""
+    """PEFT has one pair of matrices for each layer of transformers, so our three on a layer they fuse become one."""
     mixin, names = model.get_mixin(name), _names(model)
     if not isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
         raise CheckpointError(
@@ -69,71 +75,147 @@ def to_peft(model: "BaseModel", name: str) -> tuple[dict[str, Any], dict[str, to
         raise CheckpointError(
             f"{name!r} is a DoRA over another adapter, and means something else without it. Merge that one first."
         )
-    tensors: dict[str, torch.Tensor] = {}
-    ranks, alphas, transposed = {}, {}, False
-    for path, layer in mixin.layers().items():
-        rule = names.rule_for(f"{plain_path(path)}.weight")
-        if rule is None:
-            raise CheckpointError(
-                f"transformers has no counterpart of {path}, which {name!r} adapts. Use the default format."
-            )
-        theirs, transposed = rule[1].removesuffix(".weight"), transposed or isinstance(rule[0], Transpose)
-        whole = layer.whole_matrices()
-        tensors |= {
-            f"{_PREFIX}{theirs}.{key}": t
-            for key, t in zip(("lora_A.weight", "lora_B.weight", "lora_magnitude_vector"), whole, strict=False)
-        }
-        ranks[theirs] = len(whole[0])
-        alphas[theirs] = layer.scaling * (ranks[theirs] ** 0.5 if mixin.use_rslora else ranks[theirs])
+    part = name.removesuffix(parts.holder(model, name)[1])
+    layers = {f"{part}{plain_path(path)}.weight": layer for path, layer in mixin.layers().items()}
+    updates = _their_updates(layers, names, name)
+    tensors = {
+        f"{_PREFIX}{module}.{key}": tensor
+        for module, update in updates.items()
+        for key, tensor in zip(_THEIR_KEYS, (update.first, update.second, update.lengths), strict=True)
+        if tensor is not None
+    }
+    copied = {}
+    for path, layer in mixin.copies().items():
+        found = _counterparts(names, f"{part}{plain_path(path)}.weight", name)
+        if not isinstance(found.layout, Rename) or getattr(layer, "shard_specs", None):
+            raise CheckpointError(f"Only a task head can be written to PEFT's modules_to_save, not {path}.")
+        copied[module := found.theirs[0].removesuffix(".weight")] = layer
+        tensors |= {f"{_PREFIX}{module}.{key}": tensor for key, tensor in layer.state_dict().items()}
+    alphas = {m: u.scaling * (u.rank**0.5 if mixin.use_rslora else u.rank) for m, u in updates.items()}
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if model.config.is_causal else None,
-        "target_modules": list(ranks),
+        "task_type": ("SEQ_2_SEQ_LM" if model._parts else "CAUSAL_LM") if model._predicts_tokens else None,
+        "target_modules": list(updates),
+        "modules_to_save": list(copied) or None,
         "r": mixin.r,
         "lora_alpha": mixin.lora_alpha,
-        "rank_pattern": {module: rank for module, rank in ranks.items() if rank != mixin.r},
-        "alpha_pattern": {module: alpha for module, alpha in alphas.items() if alpha != mixin.lora_alpha},
+        "rank_pattern": {module: update.rank for module, update in updates.items() if update.rank != mixin.r},
+        "alpha_pattern": {
+            module: alpha for module, alpha in alphas.items() if not math.isclose(alpha, mixin.lora_alpha)
+        },
         "lora_dropout": mixin.lora_dropout,
         "use_rslora": mixin.use_rslora,
         "use_dora": mixin.use_dora,
-        "fan_in_fan_out": transposed,
+        "fan_in_fan_out": any(isinstance(_counterparts(names, weight, name).layout, Transpose) for weight in layers),
         "bias": "none",
     }
     return config, tensors
 
 
+def _their_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, Update]:
+    """From our adapted layers, by weight, to the update of each of their modules."""
+    ours = {weight: Update.of(layer) for weight, layer in layers.items()}
+    theirs: dict[str, Update] = {}
+    for weight, layer in layers.items():
+        found = _counterparts(names, weight, name)
+        modules = [names.live_name(other).removesuffix(".weight") for other in found.theirs]
+        if len(found.ours) > 1:
+            if ours[weight].lengths is not None and any(other not in ours for other in found.ours):
+                raise CheckpointError(f"PEFT's DoRA covers all of {modules[0]}, but {name!r} adapts only half.")
+            theirs[modules[0]] = stacked([ours.get(other) for other in found.ours])
+            continue
+        pieces = rearranged(ours[weight], found.layout, to_ours=False)
+        if len(pieces) > 1 and len(layer._part_specs) > 1:
+            theirs |= {modules[at]: pieces[at].narrowed(i * layer.r, layer.r) for i, at in enumerate(layer.parts)}
+        else:
+            theirs |= zip(modules, pieces, strict=True)
+    return theirs
+
+
+def _counterparts(names: NameMap, weight: str, name: str) -> Counterparts:
+    found = names.of_ours(weight)
+    if found is None:
+        path = weight.removesuffix(".weight")
+        raise CheckpointError(
+            f"transformers has no counterpart of {path}, which {name!r} adapts. Use the default format."
+        )
+    return found
+
+
 def from_peft(model: "BaseModel", folder: Path) -> tuple[Recipe, dict[str, LazyTensor]]:
     """The recipe of an equal LoraMixin, and its tensors."""
     config, names = _read_config(folder / CONFIG), _names(model)
-    ours: dict[str, LazyTensor] = {}
-    ranks, alphas = {}, {}
+    matrices, ours = dict[str, dict[str, torch.Tensor]](), dict[str, LazyTensor]()
     for key, tensor in _read_weights(folder).items():
         match = _KEY.fullmatch(key)
-        weight = next(iter(names.to_ours({f"{match[1]}.weight": tensor})), "") if match else ""
-        if match is None or names.rule_for(weight) is None:
+        found = match and names.of_theirs(f"{match[1]}.weight")
+        if not (match and found) or (match[2] in ("weight", "bias") and not config.get("modules_to_save")):
             raise CheckpointError(
                 f"{folder} holds {key}, which is not LoRA on a linear layer of {type(model).__name__}."
             )
-        path, kind = weight.removesuffix(".weight"), match[2].partition(".")[0]
+        weight, kind = found[0].ours[0], match[2].partition(".")[0]
         if kind == "base_layer":  # PEFT adds the head's own weight when it adapts the head
             _check_unchanged(model, weight, tensor, f"{folder}: {key}")
-            continue
-        ours[f"{path}.{_OUR_KEYS[kind]}"] = tensor
-        ranks[path], alphas[path] = (_setting(config, option, match[1], folder) for option in ("r", "lora_alpha"))
+        elif kind in ("weight", "bias"):
+            ours[weight.removesuffix("weight") + kind] = tensor
+        else:
+            matrices.setdefault(match[1], {})[kind] = tensor.read()
+    copied = sorted({key.rpartition(".")[0] for key in ours})
+    if config.get("modules_to_save") and not copied:
+        raise CheckpointError(f"{folder / CONFIG} sets modules_to_save, but the weights hold no such linear layer.")
+    updates, is_split = _our_updates(matrices, names, config, folder)
+    targets, ranks, alphas = [], {}, {}
+    for path, by_part in updates.items():
+        ranks[path], scaling = max(update.rank for update in by_part.values()), by_part[min(by_part)].scaling
+        alphas[path] = scaling * (ranks[path] ** 0.5 if config["use_rslora"] else ranks[path])
+        letters = PART_NAMES.get(path.rpartition(".")[2], "") if is_split else ""
+        targets.append(f"{path}:{''.join(letters[at] for at in sorted(by_part))}" if letters else path)
+        for at, update in by_part.items():
+            update = update.restated(ranks[path], scaling)
+            values = {"matrix_A": update.first, "matrix_B": update.second, "magnitude": update.lengths}
+            ours |= {f"{path}.{key}.{at}": LazyTensor.of(value) for key, value in values.items() if value is not None}
     arguments = {
         **{key: config[key] for key in ("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")},
-        "targets": sorted(ranks),
-        "split_fused": False,
+        "targets": sorted(targets),
+        "split_fused": is_split,
         "rank_pattern": {path: rank for path, rank in ranks.items() if rank != config["r"]},
-        "alpha_pattern": {path: alpha for path, alpha in alphas.items() if alpha != config["lora_alpha"]},
+        "alpha_pattern": {path: a for path, a in alphas.items() if not math.isclose(a, config["lora_alpha"])},
+        "modules_to_save": copied,
     }
     return recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), ours
+
+
+def _our_updates(
+    matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
+) -> tuple[dict[str, dict[int, Update]], bool]:
+    """The update of each part of each of our layers, and whether transformers keeps a fused layer's parts apart."""
+    updates, is_split = dict[str, dict[int, Update]](), False
+    for module, stored in matrices.items():
+        rank, alpha = (_setting(config, option, module, folder) for option in ("r", "lora_alpha"))
+        first, second = stored.get("lora_A"), stored.get("lora_B")
+        if first is None or second is None or (first.shape[:-1], second.shape[1:]) != ((rank,), (rank,)) or not rank:
+            shapes = listing(f"{kind} {list(tensor.shape)}" for kind, tensor in stored.items())
+            raise CheckpointError(
+                f"The weights in {folder} do not fit {CONFIG}: {module} needs lora_A and lora_B of rank {rank}, "
+                f"but has {shapes}."
+            )
+        scaling = alpha / (rank**0.5 if config["use_rslora"] else rank)
+        found, at = cast(tuple[Counterparts, int], names.of_theirs(f"{module}.weight"))
+        is_split |= len(found.theirs) > 1
+        update = Update(first, second, stored.get("lora_magnitude_vector"), scaling)
+        try:
+            pieces = rearranged(update, found.layout, to_ours=True)
+        except ValueError as error:
+            raise CheckpointError(f"The weights in {folder} do not fit {module}: {error}.") from None
+        for weight, piece in zip(found.ours, pieces, strict=True):
+            updates.setdefault(weight.removesuffix(".weight"), {})[at] = piece
+    return updates, is_split
 
 
 def _names(model: "BaseModel") -> NameMap:
     if model.hugging_face is None:
         raise CheckpointError(f"{type(model).__name__} has no counterpart in transformers, so it has no PEFT format.")
-    return model.hugging_face.names
+    return model.hugging_face.names(model.config)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from sat.errors import CheckpointError, ConfigError, SatError, listing
+from sat.model import parts
 from sat.model.codec import UnencodableError, decode, encode
 from sat.model.registry import mixin_registry
 
@@ -45,10 +46,11 @@ def recipe_for(cls: type, args: list[Any], kwargs: Mapping[str, Any]) -> Recipe:
 
 def stack_recipe(model: Any, name: str) -> Recipe:
     """How to build the model's mixin `name` and add it again."""
-    mixin, entry, chains = model.mixins[name], model._entries.get(name), model._binding.plan.chains.values()
+    model, own = parts.holder(model, name)
+    mixin, entry, chains = model.mixins[own], model._entries.get(own), model._binding.plan.chains.values()
     # Whom it displaces as the stack now stands: mixins that have come and gone since do not count.
     lines = ([*chain.displaced, chain.provider] for chain in chains if chain.provider)
-    replaces = {old.owner for line in lines for old, new in pairwise(line) if new.owner == name}
+    replaces = {old.owner for line in lines for old, new in pairwise(line) if new.owner == own}
     recipe = recipe_for(type(mixin), *named_arguments(type(mixin), *mixin._constructor_call))
     return {"name": name, **recipe, "reinit": bool(entry and entry.reinit), "replaces": sorted(replaces)}
 

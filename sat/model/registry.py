@@ -10,9 +10,27 @@ from sat.mpu.initialize import current_group, using_group
 
 __all__ = ["MetaModel", "mixin_registry", "model_registry"]
 
-_GPT2 = "sat.model.official.gpt2_model"
-#: The built-in model for each Hugging Face `model_type`.
-HUGGING_FACE_TYPES = {"gpt2": "GPT2Model"}
+#: The module under `sat.model.official` of each built-in model, with its Hugging Face `model_type`.
+FAMILIES = {
+    "BertModel": ("bert_model", "bert"),
+    "BloomModel": ("bloom_model", "bloom"),
+    "CLIP": ("clip_model", "clip"),
+    "DeiTModel": ("deit_model", "deit"),
+    "DistilBertModel": ("distilbert_model", "distilbert"),
+    "EncoderDecoderModel": ("encoder_decoder_model", None),
+    "GLM4Model": ("glm4_model", "glm"),
+    "GPT2Model": ("gpt2_model", "gpt2"),
+    "GPTNeoModel": ("gptneo_model", "gpt_neo"),
+    "LLaMAModel": ("llama_model", "llama"),
+    "MAE": ("mae_model", "vit_mae"),
+    "MistralModel": ("mistral_model", "mistral"),
+    "MixtralModel": ("mixtral_model", "mixtral"),
+    "Qwen2Model": ("qwen_model", "qwen2"),
+    "Qwen3Model": ("qwen_model", "qwen3"),
+    "RobertaModel": ("roberta_model", "roberta"),
+    "T5Model": ("t5_model", "t5"),
+    "ViTModel": ("vit_model", "vit"),
+}
 
 
 class Registry:
@@ -63,6 +81,8 @@ class Registry:
             return (
                 "Import the code that defines it (on the command line: --import FILE.py)."
                 f"{did_you_mean(bare, self._builtin)} Built in: {listing(sorted(self._builtin), 40)}."
+                + " To add an architecture, follow docs/add-an-architecture.md."
+                * (self._kind == "model")
             )
         if module.partition(".")[0] == "sat":
             return "It comes from a later release of sat. Upgrade sat."
@@ -76,13 +96,43 @@ _MIXINS = (
     "ActivationMixin AdapterMixin CachedAutoregressiveMixin LoraMixin MLPHeadMixin PrefixTuningMixin RecomputeMixin "
     "ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
 )
+_OFFICIAL = "sat.model.official"
+#: The public mixins that architectures are made of.
+_BLOCKS = (
+    "ALiBiMixin ClassifierMixin EmbeddingNormMixin HiddenStatesMixin LMHeadMixin QKNormMixin RotaryMixin RouterMixin "
+    "SlidingWindowMixin UnscaledAttentionMixin ClsMixin ImagePatchEmbeddingMixin InterpolatedPositionEmbeddingMixin"
+)
 model_registry = Registry(
-    "model", {"BaseModel": "sat.model.base_model", "CachedAutoregressiveModel": "sat.model.mixins", "GPT2Model": _GPT2}
+    "model",
+    {
+        "BaseModel": "sat.model.base_model",
+        "CachedAutoregressiveModel": "sat.model.mixins",
+        **{name: f"{_OFFICIAL}.{module}" for name, (module, _) in FAMILIES.items()},
+    },
 )
 mixin_registry = Registry(
     "mixin",
-    {"BaseMixin": "sat.model.mixin", "GPT2FinalMixin": _GPT2, **dict.fromkeys(_MIXINS.split(), "sat.model.mixins")},
+    {
+        "BaseMixin": "sat.model.mixin",
+        "GPT2FinalMixin": f"{_OFFICIAL}.gpt2_model",
+        **dict.fromkeys(_MIXINS.split(), "sat.model.mixins"),
+        **dict.fromkeys(_BLOCKS.split(), f"{_OFFICIAL}.blocks"),
+    },
 )
+
+
+def class_for_model_type(kind: object, place: str) -> Any:
+    """The built-in class for a Hugging Face `model_type`, or else the latest imported one that declares it."""
+    builtin = {model_type: name for name, (_, model_type) in FAMILIES.items() if model_type}
+    formats = {cls: vars(cls).get("hugging_face") for cls in model_registry._classes.values()}
+    own = {found.model_type: cls for cls, found in formats.items() if found}
+    if isinstance(kind, str) and kind in builtin | own:
+        return model_registry.get(builtin[kind], "sat") if kind in builtin else own[kind]
+    known = sorted(builtin | own)
+    raise CheckpointError(
+        f"{place} has the model_type {kind!r}, which sat does not implement.{did_you_mean(str(kind), known)} "
+        f"It reads: {listing(known, 40)}. To add an architecture, follow docs/add-an-architecture.md."
+    )
 
 
 class MetaModel(type):

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
 
-def own_forward(model: "BaseModel") -> str | None:
+def own_forward(model: "BaseModel", trusted: tuple[str, ...] = ("sat.model.base_model",)) -> str | None:
     """What, if anything, stands between a call of the model and its transformer, and so must not be bypassed."""
-    if getattr(model.forward, "__module__", None) != "sat.model.base_model":
+    if not str(getattr(model.forward, "__module__", None)).startswith(trusted):
         return f"{type(model).__name__} overrides forward"
     if (
         model._forward_hooks
@@ -34,7 +34,9 @@ def own_forward(model: "BaseModel") -> str | None:
 
 def embeds_for_itself(model: "BaseModel") -> bool:
     """Whether a hook could turn the ids into another number of positions."""
-    return "word_embedding_forward" in model._overrides or "embedding_forward" in model._overrides
+    plan = model._binding.plan
+    links = [link for point in ("word_embedding_forward", "embedding_forward") for link in plan.chain(point).links]
+    return any(not (link.builtin and link.marks.tokenwise) for link in links)
 
 
 def needs_all_positions(model: "BaseModel") -> str | None:

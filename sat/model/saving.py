@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from sat.checkpoint import writer
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.original import lost_on_original
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
-from sat.model import settings
+from sat.model import parts, settings
 from sat.model.export import to_hugging_face
 from sat.model.ownership import foreign_wrappers
 from sat.model.recipes import describe_unrecorded, recipe_for, stack_recipe
@@ -64,8 +65,9 @@ def save(
             _write_from_ranks(model, checkpoint, stage, format)
 
         def finish() -> None:
-            if group.rank == 0 and model.tokenizer is not None:
-                model.tokenizer.save_pretrained(stage)
+            for processor in (model.tokenizer, model.image_processor):
+                if group.rank == 0 and processor is not None:
+                    processor.save_pretrained(stage)
             if group.rank == 0 and model._source is not None and format != "hf":
                 copy_companions(model._source, settings.companions(model).values(), stage)
             cleanup.close()
@@ -90,13 +92,14 @@ def describe(model: "BaseModel") -> Checkpoint:
 
 
 def manifest_of(model: "BaseModel") -> Manifest:
-    added = [name for name in model.mixins if name not in model._entries or not model._entries[name].from_constructor]
+    mixins, entries = parts.mixins(model), parts.entries(model)
+    added = [name for name in mixins if name not in entries or not entries[name].from_constructor]
     extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
-    spent = [name for name, mixin in model.mixins.items() if getattr(mixin, "_spent", False)]
+    spent = [name for name, mixin in mixins.items() if getattr(mixin, "_spent", False)]
     return Manifest(
         model=recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {"settings": extras},
         mixins=[stack_recipe(model, name) for name in added if name not in spent],
-        removed_mixins=[*model._removed, *(name for name in spent if name not in added)],
+        removed_mixins=[*parts.removed(model), *(name for name in spent if name not in added)],
         ties=find_ties(live_tensors(model)),
         specs=shard_specs(model, model.transformer.parallel_group.size),
     )
@@ -170,7 +173,7 @@ def _warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> 
             "or again after loading."
         )
     if format == "pt":
-        warn_of_original(writer.lost_on_original(checkpoint))
+        warn_of_original(lost_on_original(checkpoint))
 
 
 def warn_of_original(lost: list[str]) -> None:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 
-from sat.errors import InputError, warn
+from sat.errors import InputError, MixinError, warn
 from sat.model import routes
+from sat.model.transformer import default_positions
 from sat.ops import masks
 from sat.ops.log_probs import chunk_spans, target_log_probs
 from sat.ops.precision import at_least_fp32
@@ -28,9 +29,25 @@ def loss(
     extra: dict[str, Any],
     with_heads: bool,
 ) -> Any:
-    total, targets, heads = _score(model, input_ids, labels, position_ids, mask, extra, True, with_heads)
-    mean = -total / (targets >= 0).sum().clamp(min=1)
+    terms = loss_terms(model)
+    total, targets, heads = _score(model, input_ids, labels, position_ids, mask, extra, True, with_heads or bool(terms))
+    mean = with_terms(-total / (targets >= 0).sum().clamp(min=1), terms, heads)
     return (mean, heads) if with_heads else mean
+
+
+def loss_terms(model: "BaseModel") -> dict[str, float]:
+    """The side heads that count in the loss, with their weights."""
+    return {k: v for mixin in model.mixins.values() for k, v in getattr(mixin, "loss_weights", {}).items()}
+
+
+def with_terms(loss: torch.Tensor, terms: dict[str, float], heads: dict[str, Any]) -> torch.Tensor:
+    for name, weight in terms.items():
+        if name not in heads or not isinstance(heads[name], torch.Tensor) or heads[name].dim():
+            raise MixinError(
+                f"A mixin has {name!r} in loss_weights, but no head_forward returns a scalar of that name."
+            )
+        loss = loss + weight * heads[name]
+    return loss
 
 
 def log_probs(
@@ -54,8 +71,7 @@ def side_heads(
         return dict(model(input_ids, **given, **extra).heads)
 
     def run() -> dict[str, Any]:
-        hidden, _, meaning = model.transformer.encode(input_ids, position_ids, mask, extra)
-        return model.transformer.side_heads(hidden, meaning, extra)
+        return model.transformer.side_heads(*model.transformer.encode(input_ids, position_ids, mask, extra), extra)
 
     return model.transformer._call_as(model._binding, run)
 
@@ -65,12 +81,13 @@ def full_pass(
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """Logits [batch, length, vocabulary] and side heads, by calling the model as its user would."""
     cache, length = extra.get("kv_cache"), input_ids.size(1)
+    past = 0 if cache is None else cache.length
     if position_ids is None:
-        position_ids = masks.default_positions(meaning, length, 0 if cache is None else cache.length, input_ids.device)
+        position_ids = default_positions(model._binding.table, input_ids, meaning, past, extra)
     if isinstance(meaning, masks.Padding) and meaning.real is not None:
         meaning = masks.padding_pattern(meaning, length) & meaning.real[:, None, None]
     elif isinstance(meaning, masks.Padding) and routes.own_forward(model) and not routes.embeds_for_itself(model):
-        past = 0 if cache is None else cache.length  # an override may not know -1
+        # An override may not know -1.
         meaning = torch.ones(1, 1, length, past + length, dtype=torch.bool, device=input_ids.device).tril_(past)
     elif isinstance(meaning, masks.Padding):
         meaning = -1
@@ -132,10 +149,10 @@ def _score(
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        hidden = model.transformer.encode(input_ids, position_ids, meaning, extra)[0]
-        heads = model.transformer.side_heads(hidden, meaning, extra) if with_heads else {}
+        hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, meaning, extra)
+        heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
         if projection := routes.bare_projection(model):
-            _check_targets(targets, projection.vocab_size)
+            check_targets(targets, projection.vocab_size)
             return _fused(_predicting(hidden, targets), targets, projection, summed), targets, heads
         values = _chunked(model, _predicting(hidden, targets), targets, extra | {"parallel_output": False})
         return values.sum() if summed else values, targets, heads
@@ -162,12 +179,12 @@ def _predicting(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return states[:, :-1]
 
 
-def _check_targets(targets: torch.Tensor, vocab_size: int) -> None:
+def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabulary") -> None:
     if not torch.compiler.is_compiling():
         wrong = targets[(targets >= vocab_size) | ((targets < 0) & (targets != IGNORED))]
         if len(wrong):
             raise InputError(
-                f"The label {int(wrong[0])} is outside the vocabulary of {vocab_size}. Use -100 to skip a position."
+                f"The label {int(wrong[0])} is outside the {kind} of {vocab_size}. Use -100 to skip a position."
             )
 
 
@@ -196,6 +213,6 @@ def _chunked(model: "BaseModel", hidden: torch.Tensor, targets: torch.Tensor, ex
 
 
 def _pick(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    _check_targets(targets, logits.size(-1))
+    check_targets(targets, logits.size(-1))
     precise = at_least_fp32(logits).flatten(0, 1)
     return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)

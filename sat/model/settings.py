@@ -12,8 +12,9 @@ from torch import nn
 
 from sat.config import Config, TransformerConfig, warn_of_misspellings
 from sat.errors import warn
+from sat.model import parts
 from sat.model.codec import copied
-from sat.model.ownership import plain_path
+from sat.model.ownership import is_head_weight, plain_path
 from sat.model.recipes import named_arguments
 from sat.model.transformer import FIELD_ALIASES
 from sat.mpu.layers import VocabParallelEmbedding
@@ -78,7 +79,9 @@ def arguments_to_record(
 
 def current_config(model: "BaseModel") -> TransformerConfig:
     """The config, brought up to date with tables that were resized, layers that were cut and a head that was tied."""
-    config, transformer, changes = model.config, model.transformer, dict[str, Any]()
+    config, transformer, changes = model._current_config(), model.transformer, dict[str, Any]()
+    if model._parts:
+        return config
     for name, attribute in (("vocab_size", "word_embeddings"), ("max_sequence_length", "position_embeddings")):
         table = getattr(transformer, attribute, None)
         if isinstance(table, nn.Embedding | VocabParallelEmbedding):
@@ -87,7 +90,7 @@ def current_config(model: "BaseModel") -> TransformerConfig:
     if len(transformer.layers) != config.num_layers and not isinstance(config.is_decoder, tuple):
         changes["num_layers"] = len(transformer.layers)
     weights = {plain_path(name): p for name, p in model.named_parameters(remove_duplicate=False)}
-    heads = [p for name, p in weights.items() if name.startswith("mixins.") and name.endswith(".lm_head.weight")]
+    heads = [p for name, p in weights.items() if name.startswith("mixins.") and is_head_weight(name)]
     if heads and hasattr(config, "tie_word_embeddings"):
         changes["tie_word_embeddings"] = heads[0] is weights.get("transformer.word_embeddings.weight")
     if transformer.config.untied_head:  # a merge through another model on this transformer
@@ -97,10 +100,10 @@ def current_config(model: "BaseModel") -> TransformerConfig:
 
 def unrecorded_changes(model: "BaseModel", *, replays_mixins: bool = True) -> list[str]:
     """Changes made by hand that neither the config nor the weights would bring back."""
-    changes = []
+    changes, members = [], list(parts.members(model).values())
     inner: Any
     for path, inner in model.named_modules():
-        if hasattr(inner, "_entries") and inner is not model:
+        if hasattr(inner, "_entries") and inner not in members:
             changes += [
                 f"the mixin {name!r} was added to {path}" for name, entry in inner._entries.items() if entry.is_late
             ]
@@ -109,19 +112,20 @@ def unrecorded_changes(model: "BaseModel", *, replays_mixins: bool = True) -> li
                 for name, mixin in inner.mixins.items()
                 if getattr(mixin, "_spent", False)
             ]
-    transformer = model.transformer
-    built = transformer._functions.get("activation_func") or get_activation(
-        transformer.config.hidden_act or "gelu_tanh"
-    )
-    replayed = replays_mixins and any(entry.reinit or entry.journal.settings for entry in model._entries.values())
-    activations = [getattr(getattr(layer, "mlp", None), "activation_func", built) for layer in transformer.layers]
-    if (
-        not replayed
-        and type(model).__init__.__module__.startswith("sat.")
-        and any(found is not built for found in activations)
-    ):
-        changes.append("an MLP's activation_func was replaced")
+    entries = parts.entries(model).values()
+    replayed = replays_mixins and any(entry.reinit or entry.journal.settings for entry in entries)
+    if not replayed and type(model).__init__.__module__.startswith("sat."):
+        replaced = any(_has_other_activation(runner.transformer) for runner in parts.runners(model))
+        changes += ["an MLP's activation_func was replaced"] * replaced
     return changes
+
+
+def _has_other_activation(transformer: Any) -> bool:
+    name = transformer.config.hidden_act or "gelu_tanh"
+    built = transformer._functions.get("activation_func") or get_activation(name)
+    return any(
+        getattr(getattr(layer, "mlp", None), "activation_func", built) is not built for layer in transformer.layers
+    )
 
 
 def saved_config(model: "BaseModel") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Adds and deletes a model's mixins. Either step happens whole or not at all."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch import nn
 from sat.errors import MixinError, did_you_mean, listing, warn
 from sat.hooks.links import Link, check_names, find_links
 from sat.hooks.plan import HookPlan, resolve
+from sat.model import parts
 from sat.model.binding import bind
 from sat.model.edits import Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
@@ -34,18 +36,30 @@ class Entry:
     #: A checkpoint rebuilt it, and the user's script has not yet added it again.
     restored: bool = False
     journal: Journal = field(default_factory=Journal)
+    #: Orders the mixins of a composite's members among one another.
+    order: int = field(default_factory=itertools.count(1).__next__)
 
 
 def collect(model: "BaseModel") -> None:
     """Resolve the hooks of the model and its mixins, and make them the ones that run."""
     mixins = [mixin for mixin in model.mixins.values() if isinstance(mixin, BaseMixin)]
-    recomputed = frozenset(layer for mixin in mixins for layer in mixin._recomputed_layers())
+    for part in parts.runners(model) if model._parts else ():
+        part._recomputed_from_above = _recomputed(mixins, part)
+        collect(part)
+    if model._parts:
+        return
+    recomputed = _recomputed(mixins, model) | model._recomputed_from_above
     model._binding = bind(_plan(model, {}, {}), model.transformer, bool(model.config.is_causal), recomputed)
     model._overrides = {point: model._binding.table[point] for point in model._binding.plan.chains}
     model.transformer._install(model._binding)
 
 
+def _recomputed(mixins: list[BaseMixin], model: "BaseModel") -> frozenset[int]:
+    return frozenset(layer for mixin in mixins for layer in mixin._recomputed_layers(len(model.transformer.layers)))
+
+
 def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces: str | Sequence[str]) -> None:
+    model, name = parts.holder(model, name)
     _check_new(model, name, mixin)
     if name in model.mixins:
         _adopt(model, name, mixin)
@@ -54,6 +68,11 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
     entry = Entry(reinit, (replaces,) if isinstance(replaces, str) else tuple(replaces), model._constructing)
     entry.is_late = model._is_nested
     plan = _plan(model, {name: mixin}, {name: entry})
+    if model._parts and plan.links:
+        choices = " or ".join(repr(f"{part}.{name}") for part in model._parts)
+        raise MixinError(
+            f"{name!r} has hooks, and {type(model).__name__} has several transformers. Add it to one, as {choices}."
+        )
     _check_displaced(model, name, entry, plan)
     existing = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     with _transaction(model, mixin), using_group(model.transformer.parallel_group):
@@ -65,7 +84,8 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
         if reinit:
             mixin.reinit(model)
             collect(model)
-    model.transformer._active.journals.append(entry.journal)
+    for runner in parts.runners(model):
+        runner.transformer._active.journals.append(entry.journal)
     for inner in mixin.modules():
         if hasattr(inner, "_entries"):
             vars(inner)["_is_nested"] = True
@@ -74,7 +94,8 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
 
 
 def delete(model: "BaseModel", name: str) -> None:
-    mixin, names = get(model, name), list(model.mixins)
+    mixin, (model, name) = get(model, name), parts.holder(model, name)
+    names = list(model.mixins)
     journals = {other: entry.journal for other, entry in model._entries.items() if other != name}
     later = {other: journals[other] for other in names[names.index(name) + 1 :] if other in journals}
     for other, journal in journals.items():
@@ -91,8 +112,8 @@ def delete(model: "BaseModel", name: str) -> None:
         model.mixins[name] = mixin  # its edits may lie inside it
         entry.journal.undo(model, name, later, journals.values())
         del model.mixins[name]
-    active = model.transformer._active
-    active.journals = [journal for journal in active.journals if journal is not entry.journal]
+    for active in (runner.transformer._active for runner in parts.runners(model)):
+        active.journals = [journal for journal in active.journals if journal is not entry.journal]
     if entry.from_constructor and not model._constructing:
         model._removed[name] = mixin._spent if isinstance(mixin, BaseMixin) else False
     if not model.transformer._active.shared and not any(mixin is other for other in model.mixins.values()):
@@ -100,12 +121,12 @@ def delete(model: "BaseModel", name: str) -> None:
 
 
 def get(model: "BaseModel", name: str) -> Any:
-    if name not in model.mixins:
+    known = parts.mixins(model)
+    if name not in known:
         raise UnknownMixinError(
-            f"The model has no mixin {name!r}.{did_you_mean(name, model.mixins)} It has: "
-            f"{listing(model.mixins) or 'none'}."
+            f"The model has no mixin {name!r}.{did_you_mean(name, known)} It has: {listing(known) or 'none'}."
         )
-    return model.mixins[name]
+    return known[name]
 
 
 class UnknownMixinError(MixinError, KeyError):
@@ -129,12 +150,13 @@ def synchronize(model: "BaseModel", skip: set[int]) -> None:
 
 @contextmanager
 def _transaction(model: "BaseModel", *others: nn.Module) -> Iterator[None]:
-    snapshot, binding = Snapshot(model, *others), model._binding
+    snapshot = Snapshot(model, *others)
     try:
         yield
     except BaseException:
         snapshot.restore()
-        model.transformer._install(binding)
+        for runner in parts.runners(model):
+            runner.transformer._install(runner._binding)
         raise
 
 

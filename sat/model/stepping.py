@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sat.errors import CacheError, listing
+from sat.errors import CacheError, listing, warn
 from sat.model import routes, settings
 from sat.model.scoring import checked_logits, full_pass
 from sat.ops.kv_cache import KVCache
 from sat.ops.masks import Padding
+from sat.transformer_defaults import stock_part
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 class Stepper:
     """Implements `sat.generation.protocol.LanguageModel`."""
+
+    start_token: int | None = None
 
     def __init__(self, model: "BaseModel") -> None:
         self._model, self.config, self.tokenizer = model, model.config, model.tokenizer
@@ -28,7 +31,11 @@ class Stepper:
         )
         has_own_words = routes.embeds_for_itself(model) or routes.own_forward(model)
         self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
+        self._whole: Any = model
         self._training = [module for module in model.modules() if module.training]
+
+    def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+        return keywords
 
     def next_logits(
         self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache | None, keywords: dict[str, Any]
@@ -63,8 +70,8 @@ class Stepper:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Dropout is off for each step only, so that the caller finds the model as it was between a stream's steps."""
-        if self._training or self._model.training:
-            self._training = [module for module in self._model.modules() if module.training]
+        if self._training or self._whole.training:
+            self._training = [module for module in self._whole.modules() if module.training]
         for module in self._training:
             vars(module)["training"] = False
         try:
@@ -72,3 +79,29 @@ class Stepper:
         finally:
             for module in self._training:
                 vars(module)["training"] = True
+
+
+class EncoderDecoderStepper(Stepper):
+    """Runs the encoder once, and then steps the decoder."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model.decoder)
+        self._whole, self.tokenizer, self.start_token = model, model.tokenizer, model._start_token()
+        self._training = [module for module in model.modules() if module.training]
+        source = Stepper(model.encoder)
+        self.vocab_size = source.vocab_size
+        self.takes_keywords = source.takes_keywords or any(
+            not link.builtin for link in model.decoder._binding.plan.links
+        )
+        if reason := routes.own_forward(model, trusted=("sat.",)):
+            warn(f"{reason}, but generation calls only its encode and its decoder.")
+
+    def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+        layers, plan = self._model.transformer.layers, self._model._binding.plan
+        with torch.no_grad(), self._evaluating():
+            states = self._whole.encode(input_ids, attention_mask=real, **keywords)
+            # Each layer's keys and values are the same at every step. But a hook may want the states themselves.
+            if not any(plan.chain(point).links for point in ("layer_forward", "cross_attention_forward")):
+                crosses = [stock_part(layer, "cross_attention") for layer in layers]
+                states = [cross.keys_and_values(states) for cross in crosses] if all(crosses) else states
+        return keywords | {"encoder_outputs": states, "cross_attention_mask": real[:, None, None]}

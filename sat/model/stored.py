@@ -5,29 +5,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from sat.checkpoint.folders import Folder, HuggingFaceFolder, SatFolder
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.name_map import NameMap
 from sat.checkpoint.naming_rules import specs_by_name
 from sat.checkpoint.reshard import check_replicas, merged
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig
-from sat.errors import CheckpointError, ConfigError, did_you_mean, listing
-from sat.model.registry import HUGGING_FACE_TYPES, model_registry
+from sat.errors import CheckpointError, ConfigError
+from sat.model.registry import class_for_model_type, model_registry
 from sat.sharding import ShardSpec
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
-WORD_TABLE = "transformer.word_embeddings.weight"
-
 
 class Stored:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, reads_weights: bool = True) -> None:
+        self.folder, self._reads_weights = folder, reads_weights
+        #: The caller's settings that decide where a Hugging Face tensor goes. Set before `names` is first read.
+        self.layout: dict[str, Any] = {}
         self.config_file: Path = folder.config_file
 
     @property
@@ -43,14 +42,10 @@ class Stored:
         """The content of `model_config.json`, or what that would be."""
         if isinstance(self.folder, SatFolder):
             return dict(self.folder.config)
-        kind = self.folder.config.get("model_type")
-        if not isinstance(kind, str) or kind not in HUGGING_FACE_TYPES:
-            raise CheckpointError(
-                f"{self.config_file} has the model_type {kind!r}, which sat does not implement."
-                f"{did_you_mean(str(kind), HUGGING_FACE_TYPES)} It reads: {listing(sorted(HUGGING_FACE_TYPES), 40)}."
-            )
-        cls = model_registry.get(HUGGING_FACE_TYPES[kind], "sat")
-        settings = cls.hugging_face.read_config(self.folder.config, str(self.config_file))
+        cls = self.model_class()
+        assert cls.hugging_face is not None
+        tensors = self.folder.tensors if self._reads_weights and self.folder.has_weights else ()
+        settings = cls.hugging_face.read_config(self.folder.config, str(self.config_file), tensors)
         return {"model_class": cls.__name__, **cls.architecture_defaults, **settings}
 
     @property
@@ -70,7 +65,9 @@ class Stored:
             return False
 
     def model_class(self) -> "type[BaseModel]":
-        name, module = self.class_name, "sat" if isinstance(self.folder, HuggingFaceFolder) else None
+        if isinstance(self.folder, HuggingFaceFolder):
+            return class_for_model_type(self.folder.config.get("model_type"), str(self.config_file))
+        name, module = self.class_name, None
         recipe = self.manifest.model if self.manifest else {}
         if str(recipe.get("class")).rpartition(".")[2] == name:  # unless the user has edited the config
             name, module = recipe["class"], str(recipe.get("module"))
@@ -84,31 +81,45 @@ class Stored:
         return self.model_class().hugging_face if isinstance(self.folder, HuggingFaceFolder) else None
 
     @cached_property
+    def names(self) -> NameMap | None:
+        family = self.hugging_face
+        return family.names(self._config(self.model_class().config_class, self.layout)) if family else None
+
+    @cached_property
     def shards(self) -> list[TensorSource]:
         """Under our names."""
         if isinstance(self.folder, SatFolder):
             ties = self.manifest.ties if self.manifest else {}
             return [{name: t for name, t in shard.items() if name not in ties} for shard in self.folder.shards]
-        assert self.hugging_face is not None
-        return [self.hugging_face.names.to_ours(self.folder.tensors)]
+        names, tensors = self.names, self.folder.tensors
+        assert names is not None
+        try:
+            return [names.to_ours(tensors)]
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.place}: {error}") from None
 
     @cached_property
     def ties(self) -> dict[str, str]:
         """The names that are not stored, because they stand for another."""
-        if self.hugging_face is None or not self.settings.get("tie_word_embeddings"):
+        if self.names is None:
             return self.manifest.ties if self.manifest else {}
-        [head], table = self.hugging_face.names.to_ours({"lm_head.weight": LazyTensor.of(torch.empty(0))}), WORD_TABLE
-        return {head: table} if head not in self.shards[0] and table in self.shards[0] else {}
+        stored = self.shards[0]
+        return {alias: main for alias, main in self.names.ties.items() if alias not in stored and main in stored}
+
+    def is_spare(self, name: str) -> bool:
+        """Whether the file may hold this tensor although the model has no place for it."""
+        return self.names is not None and name.startswith(self.names.spare)
 
     def specs_by_name(self) -> dict[str, ShardSpec | None]:
         """What SwissArmyTransformer's naming tells of the stored tensors."""
+        config = self._config(TransformerConfig, {})
+        return specs_by_name(self.shards[0], config, str(self.settings.get("model_class")))
+
+    def _config(self, cls: type[TransformerConfig], changes: Mapping[str, Any]) -> TransformerConfig:
         try:
-            config = TransformerConfig(
-                **{k: v for k, v in self.settings.items() if k in TransformerConfig.field_names()}
-            )
+            return cls(**{k: v for k, v in {**self.settings, **changes}.items() if k in cls.field_names()})
         except ConfigError as error:
             raise ConfigError(f"{self.config_file}: {error}") from None
-        return specs_by_name(self.shards[0], config, str(self.settings.get("model_class")))
 
     def whole_tensors(self, specs: Mapping[str, ShardSpec], names: set[str] | None = None) -> dict[str, LazyTensor]:
         """`specs` serve when there is no manifest. Only `names`, if given, need be right."""
@@ -124,5 +135,5 @@ class Stored:
 
     def describe(self, name: str) -> str:
         """A tensor's name, with the one that it has in the file if that differs."""
-        theirs = self.hugging_face.names.their_name(name) if self.hugging_face else None
-        return name if theirs is None else f"{name} ({theirs})"
+        found = self.names and self.names.of_ours(name)
+        return f"{name} ({' + '.join(found.theirs)})" if found else name

@@ -25,7 +25,7 @@ from sat.mpu.random import shared_rng
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.ops import masks
 from sat.ops.activations import get_activation
-from sat.ops.layernorm import LayerNorm
+from sat.ops.layernorm import LayerNorm, RMSNorm
 from sat.ops.rotary import RotaryEmbedding
 from sat.transformer_defaults import standard_attention
 
@@ -68,7 +68,7 @@ class BaseTransformer(ShardedModule):
         *,
         params_dtype: torch.dtype = torch.float,
         device: torch.device | str | int | None = None,
-        layernorm: Callable[..., nn.Module] = LayerNorm,
+        layernorm: Callable[..., nn.Module] | None = None,
         activation_func: Callable[[torch.Tensor], torch.Tensor] | None = None,
         init_method: InitMethod | None = None,
         hooks: Hooks | None = None,
@@ -84,11 +84,12 @@ class BaseTransformer(ShardedModule):
         self._active = _Active(dataclasses.replace(binding, table=binding.table | (hooks or {})))
         if device is None and config.use_gpu_initialization:
             device = current_accelerator()
-        functions = {"activation_func": activation_func, "layernorm": None if layernorm is LayerNorm else layernorm}
+        norm = RMSNorm if config.layernorm_type == "rms" else LayerNorm
+        functions = {"activation_func": activation_func, "layernorm": None if layernorm is norm else layernorm}
         self._functions = {name: function for name, function in functions.items() if function is not None}
         activation = activation_func or get_activation(config.hidden_act or "gelu_tanh")
         with using_group(self.parallel_group):
-            self._build(Parts(config, params_dtype, device, layernorm, activation, init_method))
+            self._build(Parts(config, params_dtype, device, layernorm or norm, activation, init_method))
 
     def _build(self, parts: Parts) -> None:
         config = parts.config
@@ -99,7 +100,9 @@ class BaseTransformer(ShardedModule):
             config.vocab_size, config.hidden_size, parts.dtype, init, config.skip_init, parts.device
         )
         if config.is_rotary_emb:
-            self.position_embeddings = RotaryEmbedding(config.head_size, config.rotary_base, device=parts.device)
+            self.position_embeddings = RotaryEmbedding.from_config(config, parts.device)
+        elif config.use_position_table is False:
+            self.register_module("position_embeddings", None)
         else:
             table = torch.empty(config.max_sequence_length, config.hidden_size, dtype=parts.dtype, device=parts.device)
             if not (config.skip_init or is_skipping_init()):
@@ -136,8 +139,9 @@ class BaseTransformer(ShardedModule):
         hidden, layer_outputs, meaning = self.encode(
             input_ids, position_ids, attention_mask, kw_args, output_hidden_states
         )
-        heads = self.side_heads(hidden, meaning, kw_args)
-        return ModelOutput([self.head(hidden, kw_args), *layer_outputs], heads)
+        heads = self.side_heads(hidden, layer_outputs, meaning, kw_args)
+        told = {"real_tokens": masks.real_tokens(meaning, hidden)} if self._active.binding.pools else {}
+        return ModelOutput([self.head(hidden, kw_args | told), *layer_outputs], heads)
 
     def encode(
         self,
@@ -167,7 +171,7 @@ class BaseTransformer(ShardedModule):
             meaning = masks.read_mask(
                 attention_mask, positions_given=False, causal=causal, batch=batch, queries=length, past=past
             )
-            position_ids = masks.default_positions(meaning, length, past, input_ids.device)
+            position_ids = default_positions(self.hooks, input_ids, meaning, past, extra)
             self._check_context(position_ids, past + length)
         if cache is not None:
             cache._begin(length)
@@ -183,7 +187,8 @@ class BaseTransformer(ShardedModule):
                 past=past,
             )
         mask = masks.build_mask(meaning, hidden.size(1), past, hidden)
-        shared = extra | {"position_ids": position_ids, "known_masks": (mask,)}
+        key_positions = masks.default_positions(meaning, past + hidden.size(1), 0, hidden.device)
+        shared = extra | {"position_ids": position_ids, "key_positions": key_positions, "known_masks": (mask,)}
         if extra.get("cross_attention_mask") is not None:
             cross = masks.build_cross_mask(extra["cross_attention_mask"], hidden.size(0), hidden.size(1), hidden)
             shared |= {"cross_attention_mask": cross.tensor, "known_masks": (mask, cross)}
@@ -203,13 +208,13 @@ class BaseTransformer(ShardedModule):
         is_stock = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self.hooks
         if (
             is_stock
-            and keys > len(table.weight)
+            and (keys > len(table.weight) or "position_ids_forward" in self.hooks)
             and not torch.compiler.is_compiling()
             and int(position_ids.max()) >= len(table.weight)
         ):
             raise InputError(
-                f"The input has {keys} positions, but the context length is {len(table.weight)} "
-                "(max_sequence_length). Shorten it."
+                f"The input has {keys} positions, numbered up to {int(position_ids.max())}, but the context length "
+                f"is {len(table.weight)} (max_sequence_length). Shorten it."
             )
 
     def embed(
@@ -295,11 +300,15 @@ class BaseTransformer(ShardedModule):
         table = self.word_embeddings
         return table.project(hidden, parallel_output) if hasattr(table, "project") else linear(hidden, table.weight)
 
-    def side_heads(self, hidden: torch.Tensor, mask: masks.Padding | torch.Tensor, extra: Keywords) -> Keywords:
+    def side_heads(
+        self, hidden: torch.Tensor, layer_outputs: list[Keywords], mask: masks.Padding | torch.Tensor, extra: Keywords
+    ) -> Keywords:
         """Each `head_forward`'s output, under its owner's name or under the keys of the dict that it returns."""
         heads: Keywords = {}
-        for link in self._active.binding.plan.heads:
-            result = link.function(hidden, **extra | {"real_tokens": masks.real_tokens(mask, hidden)})
+        links = self._active.binding.plan.heads
+        told = {"real_tokens": masks.real_tokens(mask, hidden), "layer_outputs": layer_outputs} if links else {}
+        for link in links:
+            result = link.function(hidden, **extra | told)
             for name, value in (result if isinstance(result, dict) else {link.owner: result}).items():
                 if name in heads:
                     raise MixinError(
@@ -338,6 +347,7 @@ class BaseTransformer(ShardedModule):
         """Dropout on whole tensors must agree across ranks, whatever each has drawn or been seeded with."""
         config = self.config
         drops = config.hidden_dropout or config.embedding_dropout_prob or config.attention_dropout or config.drop_path
+        drops = drops or config.activation_dropout
         if not self.training or (torch.compiler.is_compiling() and not drops):
             return nullcontext()
         return shared_rng(self.parallel_group, next(self.parameters()).device)
@@ -360,6 +370,17 @@ class BaseTransformer(ShardedModule):
 
     def _install(self, binding: Binding) -> None:
         self._active.binding, self._active.hooks = binding, dict(binding.table)
+
+
+def default_positions(
+    hooks: Hooks, input_ids: torch.Tensor, meaning: masks.Padding | torch.Tensor, past: int, extra: Keywords
+) -> torch.Tensor:
+    """The `position_ids` of a call that gives none."""
+    position_ids = masks.default_positions(meaning, input_ids.size(1), past, input_ids.device)
+    if "position_ids_forward" not in hooks:
+        return position_ids
+    told = {"input_ids": input_ids, "real_tokens": masks.real_tokens(meaning, input_ids)}
+    return hooks["position_ids_forward"](position_ids, **extra | told)
 
 
 def _warn_of_slips(keywords: tuple[str, ...]) -> None:

@@ -12,7 +12,7 @@ from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.kernels import empty_weight
-from sat.model.ownership import plain_path
+from sat.model.ownership import is_head_weight, plain_path
 from sat.model.stored import Stored
 from sat.mpu.group import Group
 from sat.mpu.sharded import shard_specs
@@ -50,7 +50,7 @@ def restore_ties(model: nn.Module, stored: Stored) -> None:
     live |= changes
     changes |= {a: live[b] for a, b in saved.items() if a in live and b in live and live[a].shape == live[b].shape}
     for name, parameter in changes.items():
-        if "tie_word_embeddings" in stored.settings and plain_path(name).endswith(".lm_head.weight"):
+        if "tie_word_embeddings" in stored.settings and is_head_weight(name):
             continue
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, parameter)
@@ -104,8 +104,11 @@ class Match:
             list(pool.map(lambda job: job[0].copy_to(job[1]), jobs))
 
 
-def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> Match:
-    """Raises for any tensor of the wrong shape. `prefix` keeps the stored names that start with it, and is cut off."""
+def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "", unread: tuple[str, ...] = ()) -> Match:
+    """Raises for any tensor of the wrong shape. `prefix` keeps the stored names that start with it, and is cut off.
+
+    The model's names that start with one of `unread` count as missing.
+    """
     live, all_specs, specs = live_tensors(model), shard_specs(model), shard_specs(model, group.size)
     ties = stored.ties
     available = {name for name in (*stored.shards[0], *ties) if name.startswith(prefix)}
@@ -114,6 +117,7 @@ def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> M
             f"No weight in {stored.place} starts with the prefix {prefix!r}. They are {listing(stored.shards[0], 3)}."
         )
     keys = {name: key for name in live if (key := _stored_key(prefix + name, available)) is not None}
+    keys = {name: key for name, key in keys.items() if not name.startswith(unread)}
     stored_specs = {key: all_specs[name] for name, key in keys.items() if name in all_specs}
     # Under a launcher each rank reads its own slices only, so copies are compared just where a guess could hide.
     compared = set(keys.values()) if group.size == 1 or stored.manifest is None else set()
@@ -145,7 +149,7 @@ def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "") -> M
         )
     missing = [name for name, target in live.items() if id(target) not in pairs]
     used = {ties.get(key, key) for key in keys.values()}
-    unexpected = [key for key in stored.shards[0] if key in available and key not in used]
+    unexpected = [key for key in stored.shards[0] if key in available and key not in used and not stored.is_spare(key)]
     return Match(stored, list(pairs.values()), missing, unexpected)
 
 

@@ -137,7 +137,8 @@ class _Search:
             )
         from sat.resources.hub import HubModel, HubUnreachableError, NotOnHubError
 
-        model = HubModel(self.name, revision=self.revision, token=token, cache_dir=cache_dir, weights=weights, tag=tag)
+        name = urls.HUB_NAMES.get(self.name, self.name)
+        model = HubModel(name, revision=self.revision, token=token, cache_dir=cache_dir, weights=weights, tag=tag)
         try:
             return model.folder(self.offline_because)
         except NotOnHubError as error:
@@ -176,5 +177,5 @@ class _Search:
 
     def _report(self, last: str, fix: str) -> str:
         places = "".join(f"\n  - {place}" for place in [*self.tried, last])
-        hint = suggestion(self.name, [self.home], urls.MODEL_URLS)
+        hint = suggestion(self.name, [self.home], [*urls.HUB_NAMES, *urls.MODEL_URLS])
         return f"Cannot find the model {self.name!r}.{hint} Tried:{places}\n{fix}"

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from sat.errors import SatWarning
 from sat.model.base_model import BaseModel
 from sat.model.mixins import RecomputeMixin
+from sat.model.scoring import loss_terms, with_terms
 from sat.ops.kv_cache import KVCache
 from sat.testing.trial import NAME, Trial, gradients
 
@@ -92,11 +93,13 @@ def recompute(trial: Trial) -> None:
 def chunked_loss(trial: Trial) -> None:
     """Mark final_forward @tokenwise only if it treats each position alone."""
     model, (ids, _) = trial.build(), trial.batch()
-    logits = model(ids, attention_mask=-1, **trial.keywords)[0]
-    if not isinstance(logits, torch.Tensor) or logits.dim() != 3:  # no loss to take
+    output = model(ids, attention_mask=-1, **trial.keywords)
+    logits = output[0]
+    if not (model._predicts_tokens and isinstance(logits, torch.Tensor) and logits.dim() == 3):  # no loss to take
         return
     labels = torch.randint(logits.size(-1), logits.shape[:2], device=ids.device)
     expected = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
+    expected = with_terms(expected, loss_terms(model), getattr(output, "heads", {}))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SatWarning)  # the full logits cost memory, but are right
         loss = model.loss(ids, labels, **trial.keywords)

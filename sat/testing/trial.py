@@ -64,7 +64,7 @@ class Trial:
     def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids, and a mask that pads the first row on the left."""
         config, device = self.base.config, self.base._first_weight().device
-        length = min(12, config.max_sequence_length)
+        length = min(12, config.max_sequence_length or 12)
         ids = torch.randint(config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
         return ids, torch.arange(length, device=device) >= torch.tensor([[length // 4], [0]], device=device)
 

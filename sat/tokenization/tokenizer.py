@@ -90,9 +90,18 @@ class Tokenizer:
         model = self.backend.model
         if getattr(model, "end_of_word_suffix", None) == WORD_END:  # CLIP's decoder leaves these in
             return text.replace(WORD_END, " ").strip()
-        if self._settings.get("clean_up_tokenization_spaces") and type(model).__name__ != "BPE":  # BPE is exact
+        if self._tidies_spaces:
             return _BEFORE_SUFFIX.sub("", _BEFORE_MARK.sub("", text).replace(" ' ", "'"))
         return text
+
+    @property
+    def _tidies_spaces(self) -> bool:
+        is_exact = type(self.backend.model).__name__ == "BPE"
+        return bool(self._settings.get("clean_up_tokenization_spaces")) and not is_exact
+
+    def _is_unsettled(self, text: str) -> bool:
+        """Whether further tokens could make `decode` drop a space near the end of `text`."""
+        return self._tidies_spaces and text.endswith((" ", " '", " n", " n'", " 'v", " 'r"))
 
     def batch_decode(self, rows: Iterable[_Ids] | torch.Tensor, skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(row, skip_special_tokens) for row in rows]

@@ -35,7 +35,7 @@ class ValueHeadMixin(_Head):
 
     def __init__(self, hidden_size: int, init_std: float = 0.0) -> None:
         super().__init__(hidden_size)
-        self.linear = _linear(hidden_size, 1, std=init_std)
+        self.linear = new_linear(hidden_size, 1, std=init_std)
 
     @hook
     def head_forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
@@ -55,7 +55,7 @@ class ScoreHeadMixin(_Head):
                 f"pooling must be 'last' or 'first', and num_labels 1 or more, not {pooling!r} and {num_labels!r}."
             )
         self.pooling = pooling
-        self.linear = _linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
+        self.linear = new_linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
 
     @hook
     def head_forward(
@@ -88,7 +88,7 @@ class MLPHeadMixin(_Head):
             raise ConfigError("MLPHeadMixin needs at least one output size: MLPHeadMixin(hidden_size, classes).")
         self.activation_func = activation_func
         sizes = pairwise((hidden_size, *output_sizes))
-        self.layers = nn.ModuleList(_linear(*pair, std=init_std, mean=init_mean, bias=bias) for pair in sizes)
+        self.layers = nn.ModuleList(new_linear(*pair, std=init_std, mean=init_mean, bias=bias) for pair in sizes)
 
     @tokenwise
     def final_forward(self, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
@@ -102,7 +102,7 @@ def apply_in_own_type(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return layer(x.to(innermost(layer).weight.dtype))
 
 
-def _linear(inputs: int, outputs: int, std: float, mean: float = 0, bias: bool = True) -> nn.Linear:
+def new_linear(inputs: int, outputs: int, std: float, mean: float = 0, bias: bool = True) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, mean, std)
     if bias:

@@ -1,7 +1,9 @@
 """Low-rank adaptation of any of a model's linear layers."""
 
+import copy
 import dataclasses
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,9 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError, MixinError
+from sat.model import parts
 from sat.model.edits import Editor
+from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
 from sat.model.mixins.lora_layer import LoraLinear
@@ -18,7 +22,7 @@ from sat.mpu.layers import VocabParallelHead
 __all__ = ["LoraMixin"]
 
 _DEFAULT_TARGETS = ("transformer.layers.*.attention", "transformer.layers.*.cross_attention")
-_PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
+_IN_MIXIN = re.compile(r"mixins\.(?![^.]+\.lm_head$).*")
 
 
 class LoraMixin(BaseMixin):
@@ -35,6 +39,7 @@ class LoraMixin(BaseMixin):
         use_dora: also learn the length of each output's weights.
         split_fused: give Q, K and V a pair of matrices each. Otherwise they share one, as in PEFT.
         rank_pattern, alpha_pattern: `r` and `lora_alpha` for the layers that each name or glob matches.
+        modules_to_save: linear layers, such as "classifier", that this mixin trains and saves whole, as copies.
     """
 
     def __init__(
@@ -53,8 +58,10 @@ class LoraMixin(BaseMixin):
         split_fused: bool = True,
         rank_pattern: Mapping[str, int] | None = None,
         alpha_pattern: Mapping[str, float] | None = None,
+        modules_to_save: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
+        self.modules_to_save = [modules_to_save] if isinstance(modules_to_save, str) else list(modules_to_save)
         self.rank_pattern, self.alpha_pattern = dict(rank_pattern or {}), dict(alpha_pattern or {})
         if any(type(rank) is not int or rank < 1 for rank in (r, *self.rank_pattern.values())):
             raise ConfigError(
@@ -83,19 +90,19 @@ class LoraMixin(BaseMixin):
         if self._edit is not None and self._edit.model is not edit.model and self in self._edit.model.mixins.values():
             raise MixinError("This LoraMixin is in another model. Make a new one, or use model.fork().")
         earlier = self.layers()  # it was deleted, as at the end of `using`, and comes back with what it has learnt
-        self._edit, self._spent = edit, False
+        copies, self._edit, self._spent = self.copies(), edit, False
         if any(target.rpartition(".")[2] == "lm_head" for target in self.targets or ()):
             _expose_default_head(edit)
-        chosen = self._choose(finding.linear_layers(edit.model))
+        chosen = self._choose(edit.model)
         for pattern in (*self.rank_pattern, *self.alpha_pattern):
             finding.find(pattern, chosen)
-        for path, parts in chosen.items():
+        for path, adapted in chosen.items():
             r, alpha = (
                 _looked_up(path, self.rank_pattern, self.r),
                 _looked_up(path, self.alpha_pattern, self.lora_alpha),
             )
             scaling = alpha / (r**0.5 if self.use_rslora else r)
-            layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, parts, self.use_dora)
+            layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, adapted, self.use_dora)
             if earlier:
                 if earlier.keys() != chosen.keys():
                     raise MixinError(
@@ -103,6 +110,11 @@ class LoraMixin(BaseMixin):
                     )
                 layer.take_over(earlier[path])
             edit._replace(path, layer)
+        layers = finding.linear_layers(edit.model)
+        for path in dict.fromkeys(path for name in self.modules_to_save for path in finding.find(name, layers)):
+            if layers[path] is not finding.innermost(layers[path]) or path.endswith((".lm_head", ".lm_head.decoder")):
+                raise MixinError(f"modules_to_save cannot hold {path}, which is adapted or is the language head.")
+            edit._replace(path, copies.get(path) or copy.deepcopy(layers[path]))
 
     def reinit(self, parent_model: Any = None) -> None:
         """Give DoRA's lengths those of the current weights, where the update is still zero."""
@@ -113,6 +125,11 @@ class LoraMixin(BaseMixin):
         """The adapted layers by path; none once they are merged."""
         replacements = self._edit._journal.replacements if self._edit else []
         return {edit.path: edit.new for edit in replacements if isinstance(edit.new, LoraLinear)}
+
+    def copies(self) -> dict[str, nn.Module]:
+        """The layers of `modules_to_save`, by path."""
+        replacements = self._edit._journal.replacements if self._edit else []
+        return {edit.path: edit.new for edit in replacements if not isinstance(edit.new, LoraLinear)}
 
     def _beneath(self) -> dict[str, int]:
         """DoRA's lengths hold only over the adapters that they were learnt on. Their count under each such layer."""
@@ -140,13 +157,14 @@ class LoraMixin(BaseMixin):
                 base = finding.innermost(layer)
                 base.weight = nn.Parameter(layer.merged_weight(), base.weight.requires_grad)
         if any(path.endswith(".lm_head") for path in layers):
-            _untie_in_config(model)
-        self._edit._dissolve()
+            _untie_in_config(parts.runners(model)[-1])
+        self._edit._dissolve(keep=self.copies())
         self._spent = True
 
-    def _choose(self, layers: Mapping[str, nn.Module]) -> dict[str, list[int] | None]:
+    def _choose(self, model: Any) -> dict[str, list[int] | None]:
         """The parts to adapt in each chosen layer; None for one pair over all."""
-        count = len(self.transformer.layers)
+        layers = finding.linear_layers(model)
+        count = max(len(runner.transformer.layers) for runner in parts.runners(model))
         kept = (
             range(count)
             if self.layer_range is None
@@ -157,17 +175,15 @@ class LoraMixin(BaseMixin):
             crosses = self.cross_attention and any(finding.is_named(path, _DEFAULT_TARGETS[1]) for path in layers)
             targets = _DEFAULT_TARGETS[: 1 + crosses]
         # Only a target that starts with `mixins` reaches into mixins, the language head aside.
-        inner = [
-            path
-            for path in layers
-            if not path.startswith("mixins.") or (path.endswith(".lm_head") and path.count(".") == 2)
-        ]
+        inner = [path for path in layers if not _IN_MIXIN.fullmatch(parts.within_member(model, path))]
         chosen: dict[str, set[int]] = {}
         for target in targets:
             name, _, letters = target.partition(":")
             paths = [
                 path
-                for path in finding.find(name, layers if name.startswith("mixins") else inner)
+                for path in finding.find(
+                    name, layers if parts.within_member(model, name).startswith("mixins") else inner
+                )
                 if finding.layer_number(path) in (None, *kept)
             ]
             if not paths and (self.targets is not None or target == targets[0]):
@@ -181,7 +197,7 @@ class LoraMixin(BaseMixin):
         return {path: sorted(chosen[path]) if self.split_fused else None for path in layers if path in chosen}
 
     def _parts(self, path: str, base: nn.Module, letters: str) -> list[int]:
-        spec, names = getattr(base, "shard_specs", {}).get("weight"), _PART_NAMES.get(path.rpartition(".")[2], "")
+        spec, names = getattr(base, "shard_specs", {}).get("weight"), PART_NAMES.get(path.rpartition(".")[2], "")
         if not letters:
             return list(range(len(spec.segments) if spec and spec.dim == 0 else 1))
         if not self.split_fused or not set(letters) <= set(names):
@@ -199,7 +215,10 @@ def _looked_up(path: str, patterns: Mapping[str, Any], default: Any) -> Any:
 def _expose_default_head(edit: Editor) -> None:
     """The default head is only a product with the embedding. Give it a module, tied, that LoRA can wrap."""
     transformer = edit.model.transformer
-    if transformer.lm_head is None and edit.model._binding.plan.chain("final_forward").provider is None:
+    if (
+        transformer.lm_head is None
+        and parts.runners(edit.model)[-1]._binding.plan.chain("final_forward").provider is None
+    ):
         table = finding.innermost(transformer.word_embeddings)
         head = VocabParallelHead(table.embedding_dim, table.num_embeddings, skip_init=True, device="meta")
         head.weight = table.weight

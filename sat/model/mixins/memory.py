@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from sat.errors import ConfigError, MixinError
+from sat.model import parts
 from sat.model.edits import Editor
 from sat.model.layers import MLP
 from sat.model.mixin import BaseMixin
@@ -24,8 +25,7 @@ class RecomputeMixin(BaseMixin):
             )
         self.layers, self.every = None if layers is None else list(layers), every
 
-    def _recomputed_layers(self) -> Iterable[int]:
-        count = len(self.transformer.layers)
+    def _recomputed_layers(self, count: int) -> Iterable[int]:
         return (
             range(0, count, self.every) if self.layers is None else finding.checked_layers(self.layers, count, "layers")
         )
@@ -44,9 +44,10 @@ class SerializedLinearMixin(BaseMixin):
         self.product, self.targets = SlicedProduct(factor, mode), [targets] if isinstance(targets, str) else targets
 
     def attach(self, edit: Editor) -> None:
-        layers, transformer = finding.linear_layers(edit.model), self.transformer
-        if hasattr(getattr(transformer, "word_embeddings", None), "product"):
-            layers["transformer.word_embeddings.lm_head"] = transformer.word_embeddings  # the default head
+        layers = finding.linear_layers(edit.model)
+        for path, table in edit.model.named_modules():
+            if parts.within_member(edit.model, path) == "transformer.word_embeddings" and hasattr(table, "product"):
+                layers[f"{path}.lm_head"] = table  # the default head
         if self.targets is None:
             paths = [
                 path
@@ -61,7 +62,8 @@ class SerializedLinearMixin(BaseMixin):
             if not hasattr(finding.innermost(layers[path]), "product"):
                 raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
             edit.set(finding.innermost(layers[path]), "product", self.product)
-        for mlp in (module for module in transformer.modules() if isinstance(module, MLP)):
+        modules = (module for runner in parts.runners(edit.model) for module in runner.transformer.modules())
+        for mlp in (module for module in modules if isinstance(module, MLP)):
             if all(id(finding.innermost(layer)) in chosen for layer in finding.linear_layers(mlp).values()):
                 edit.set(mlp, "runner", SlicedRun(self.product.factor))
 
@@ -74,13 +76,14 @@ class SerializedEmbeddingMixin(BaseMixin):
         self.lookup = SlicedLookup(factor)
 
     def attach(self, edit: Editor) -> None:
-        table = getattr(self.transformer, "word_embeddings", None)
-        if table is None or not isinstance(finding.innermost(table), VocabParallelEmbedding):
-            raise MixinError(
-                "The model's word_embeddings is not the stock table. Wrap your own in sat.ops.SerializedEmbedding."
-            )
+        for runner in parts.runners(edit.model):
+            table = getattr(runner.transformer, "word_embeddings", None)
+            if table is None or not isinstance(finding.innermost(table), VocabParallelEmbedding):
+                raise MixinError(
+                    "The model's word_embeddings is not the stock table. Wrap your own in sat.ops.SerializedEmbedding."
+                )
+            edit.set(finding.innermost(table), "lookup", self.lookup)
         self._edit = edit
-        edit.set(finding.innermost(table), "lookup", self.lookup)
 
     def deserialize(self) -> None:
         """Go back to the plain lookup, by deleting this mixin from its model."""

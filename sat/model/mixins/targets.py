@@ -12,7 +12,7 @@ from sat.model.ownership import plain_path
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelHead
 
 _LINEAR = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead, nn.Linear)
-_IN_LAYER = re.compile(r"transformer\.layers\.(\d+)\.")
+_IN_LAYER = re.compile(r"(?:(?!mixins\.)\w+\.)?transformer\.layers\.(\d+)\.")
 
 
 def innermost(module: nn.Module) -> Any:

@@ -1,0 +1,148 @@
+"""Published weights in sat and in transformers, each with its own tokenizer or image processor. Downloads 4 GB.
+
+python benchmarks/agreement.py [--sst2 dev.tsv] [--photos FOLDER] [NAME ...]
+
+It fails if any output differs by more than 1e-3, or any generated text at all.
+"""
+
+import argparse
+import csv
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from PIL import Image
+
+from measure import machine
+from sat import AutoModel
+
+TOLERANCE = 1e-3
+TEXTS = [
+    "Marie Curie moved from Warsaw to Paris in 1891, and later taught at the Sorbonne.",
+    "A dull, overlong film; I wouldn't see it again.",
+    "Café prices rose 3.5% in São Paulo!",
+]
+TASKS = [
+    "translate English to German: The house is wonderful, and the garden is large.",
+    "translate English to French: Where is the station?",
+    f"summarize: {' '.join(TEXTS)}",
+]
+
+
+def load(name):
+    """Our model, and theirs from the same files."""
+    ours = AutoModel.from_pretrained(name)[0]
+    config = transformers.AutoConfig.from_pretrained(ours._source)
+    theirs = getattr(transformers, config.architectures[0]).from_pretrained(ours._source, dtype=torch.float32)
+    return ours, theirs, ours._source
+
+
+def gap(ours, theirs):
+    return float((ours - theirs).abs().max())
+
+
+def encoder(name, options):
+    ours, theirs, folder = load(name)
+    tokenizer, gaps = transformers.AutoTokenizer.from_pretrained(folder), []
+    for texts in ([TEXTS], [TEXTS, TEXTS[::-1]]):
+        expected = theirs(**tokenizer(*texts, padding=True, return_tensors="pt")).logits
+        gaps.append(gap(ours(**ours.tokenizer(*texts))[0], expected))
+    if "sst-2" not in name or not options.sst2:
+        return max(gaps), True, "single texts and pairs"
+    with open(options.sst2, encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    right = torch.zeros(2)
+    for start in range(0, len(rows), 32):
+        texts, labels = zip(*((row["sentence"], int(row["label"])) for row in rows[start : start + 32]), strict=True)
+        logits = ours(**ours.tokenizer(texts))[0], theirs(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+        right += (torch.stack(logits).argmax(-1) == torch.tensor(labels)).sum(1)
+        gaps.append(gap(*logits))
+    return max(gaps), bool(right[0] == right[1]), f"{right[0]:.0f} and {right[1]:.0f} of {len(rows)} right"
+
+
+def encoder_decoder(name, options):
+    ours, theirs, folder = load(name)
+    tokenizer, same = transformers.AutoTokenizer.from_pretrained(folder), True
+    batch = tokenizer(TASKS, padding=True, return_tensors="pt")
+    for beams in (4, 1):
+        answers = theirs.generate(**batch, max_new_tokens=40, num_beams=beams)
+        texts = ours.generate(TASKS, max_new_tokens=40, num_beams=beams)
+        same &= texts == [text.partition("</s>")[0] for text in tokenizer.batch_decode(answers[:, 1:])]
+    logits = ours(**ours.tokenizer(TASKS), decoder_input_ids=answers)[0]
+    return gap(logits, theirs(**batch, decoder_input_ids=answers).logits), same, f"greedy and 4 beams: {texts[0]!r}"
+
+
+def decoder(name, options):
+    ours, theirs, folder = load(name)
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(folder), " ".join(TEXTS * 7)  # past Neo's window
+    if tokenizer.chat_template:
+        prompt = [{"role": "user", "content": "What is the capital of France?"}]
+        ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    else:
+        ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
+    answer, text = theirs.generate(ids, max_new_tokens=24, do_sample=False), ours.generate(prompt, max_new_tokens=24)
+    same = text == tokenizer.decode(answer[0, ids.size(1) :], skip_special_tokens=True)
+    return gap(ours(answer)[0], theirs(answer).logits), same, f"{answer.size(1)} tokens: {text[:50]!r}"
+
+
+def vision(name, options):
+    ours, theirs, folder = load(name)
+    files = sorted(path for path in Path(options.photos or "").rglob("*.JPEG") if options.photos)[::5][:12]
+    images = [Image.open(file) for file in files] or [
+        Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")
+    ]
+    pixels = transformers.ViTImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
+    inputs, what = ours.image_processor(files or images), f"{len(files)} photos" if files else "a drawn image"
+    if "mae" in name:
+        noise = torch.rand(len(images), 196, generator=torch.Generator().manual_seed(0))
+        expected, loss = theirs(**pixels, noise=noise), ours.loss(**inputs, noise=noise)
+        worst = max(gap(ours(**inputs, mask=expected.mask)[0], expected.logits), gap(loss, expected.loss))
+        return worst, True, f"{what}; losses {loss:.6f} and {expected.loss:.6f}"
+    large = ours.image_processor(images[:2], size=(256, 320))["image"]
+    logits, resized = ours(**inputs)[0], theirs(large, interpolate_pos_encoding=True).logits
+    label = ours.config.label_names[logits[0].argmax()]
+    return (
+        max(gap(logits, theirs(**pixels).logits), gap(ours(large)[0], resized)),
+        True,
+        f"{what}, also at 256 x 320: {label!r}",
+    )
+
+
+CHECKS = {
+    "bert-base-uncased": encoder,
+    "roberta-base": encoder,
+    "dslim/bert-base-NER": encoder,
+    "distilbert/distilbert-base-uncased": encoder,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": encoder,
+    "t5-small": encoder_decoder,
+    "google/flan-t5-small": encoder_decoder,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": decoder,
+    "EleutherAI/gpt-neo-125m": decoder,
+    "google/vit-base-patch16-224": vision,
+    "mae-vit-base": vision,
+}
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(CHECKS)}")
+    parser.add_argument("--sst2", help="a TSV file with the columns sentence and label")
+    parser.add_argument("--photos", help="a folder with .JPEG files, at any depth")
+    options, failed = parser.parse_args(), False
+    if unknown := [name for name in options.names if name not in CHECKS]:
+        parser.error(f"no check for {unknown[0]}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(machine("transformers"))
+    for name in options.names or CHECKS:
+        worst, same, note = CHECKS[name](name, options)
+        agrees = same and worst <= TOLERANCE
+        failed |= not agrees
+        print(f"{'ok  ' if agrees else 'FAIL'} {name}: largest difference {worst:.1e}; {note}", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

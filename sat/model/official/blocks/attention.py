@@ -1,0 +1,110 @@
+"""Wrappers of `attention_fn`.
+
+All stand before the cache. What they add to the mask or the scores is then there for any later mixin, such as a
+prefix, to extend.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sat.config import TransformerConfig
+from sat.errors import ConfigError
+from sat.hooks import pre_cache
+from sat.model.mixin import BaseMixin
+from sat.mpu.mappings import copy_to_model_parallel_region
+from sat.ops.layernorm import RMSNorm, rms_norm
+from sat.ops.rotary import RotaryEmbedding
+
+Inner = Callable[..., Tensor]
+
+
+class RotaryMixin(BaseMixin):
+    """Rotary positions by the config's `rotary_*` settings. Unlike `is_rotary_emb`, it lets a mixin run first."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.rotary_emb = RotaryEmbedding.from_config(config)
+
+    @pre_cache
+    def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+        if not kw_args.get("cross_attention"):
+            q, k = self.rotary_emb(q, k, kw_args["position_ids"])
+        return old_impl(q, k, *args, **kw_args)
+
+
+class QKNormMixin(BaseMixin):
+    """An RMS norm over each head of the queries and of the keys."""
+
+    def __init__(self, num_layers: int, head_size: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.query = nn.ModuleList(RMSNorm(head_size, eps) for _ in range(num_layers))
+        self.key = nn.ModuleList(RMSNorm(head_size, eps) for _ in range(num_layers))
+
+    @pre_cache
+    def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+        if not kw_args.get("cross_attention"):
+            q, k = self._normed(q, self.query[kw_args["layer_id"]]), self._normed(k, self.key[kw_args["layer_id"]])
+        return old_impl(q, k, *args, **kw_args)
+
+    def _normed(self, x: Tensor, norm: Any) -> Tensor:
+        if self.parallel_group.size == 1:
+            return norm(x)
+        # Each rank has the whole gain but only some heads, so the gain's gradient needs summing.
+        return rms_norm(x, copy_to_model_parallel_region(norm.weight, self.parallel_group), norm.eps)
+
+
+class SlidingWindowMixin(BaseMixin):
+    """In `layers`, or in all, a query sees only the last `window` keys, its own among them."""
+
+    def __init__(self, window: int, layers: Iterable[int] | None = None) -> None:
+        super().__init__()
+        if type(window) is not int or window < 1:
+            raise ConfigError(f"The window must be a whole number from 1, but it is {window!r}.")
+        self.window, self.layers = window, None if layers is None else tuple(layers)
+
+    @pre_cache
+    def attention_fn(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *args: Any, old_impl: Inner, **kw_args: Any
+    ) -> Tensor:
+        keys, queries = kw_args["key_positions"].size(1), q.size(2)
+        applies = not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers)
+        if applies and keys > self.window:  # otherwise the kernel keeps what it knows about the mask
+            mask = mask * mask.new_ones(queries, keys).triu_(keys - queries - self.window + 1)
+        return old_impl(q, k, v, mask, *args, **kw_args)
+
+
+class ALiBiMixin(BaseMixin):
+    """Lowers each score by the distance to the key, at a slope of each head's own."""
+
+    @pre_cache
+    def attention_fn(self, q: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+        if kw_args.get("cross_attention"):
+            return old_impl(q, *args, **kw_args)
+        positions, group = kw_args["key_positions"], self.parallel_group
+        distances = (positions[:, None, :] - positions[:, -q.size(2) :, None]).float()
+        slopes = _slopes(self.transformer.config.num_attention_heads, q.device).chunk(group.size)[group.rank]
+        return old_impl(q, *args, **with_bias(kw_args, slopes[:, None, None] * distances[:, None]))
+
+
+class UnscaledAttentionMixin(BaseMixin):
+    """Scores are not divided by the root of the head size."""
+
+    @pre_cache
+    def attention_fn(self, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+        return old_impl(*args, **kw_args | {"scaling_attention_score": False})
+
+
+def with_bias(kw_args: dict[str, Any], bias: Tensor) -> dict[str, Any]:
+    """The keywords, with `bias` on the scores besides any that the caller gave."""
+    given = kw_args.get("log_attention_weights")
+    return kw_args | {"log_attention_weights": bias if given is None else bias + given}
+
+
+def _slopes(heads: int, device: torch.device) -> Tensor:
+    """Geometric for a power of two. Further heads fall between those."""
+    power = 1 << (heads.bit_length() - 1)
+    head = torch.arange(heads, device=device)
+    return torch.exp2(-8 / power * torch.where(head < power, head + 1, head - power + 0.5))

@@ -1,0 +1,103 @@
+"""What an architecture makes of its final hidden states."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sat.config import TransformerConfig
+from sat.hooks import hook, replacable, tokenwise
+from sat.hooks.marks import projects_with
+from sat.model.mixin import BaseMixin
+from sat.model.mixins.heads import apply_in_own_type, new_linear
+from sat.mpu.layers import VocabParallelHead, normal_init
+from sat.ops.activations import get_activation
+
+
+class LMHeadMixin(BaseMixin):
+    """An output matrix with a row for each token."""
+
+    _whole_in_pt = False
+
+    def __init__(self, vocab_size: int, hidden_size: int, *, init_std: float = 0.02, skip_init: bool = False) -> None:
+        super().__init__()
+        self.lm_head = VocabParallelHead(
+            hidden_size,
+            vocab_size,
+            init_method=lambda w: normal_init(w, init_std),
+            skip_init=skip_init,
+            whole_in_pt=self._whole_in_pt,
+        )
+
+    @classmethod
+    def for_model(cls, config: TransformerConfig, tied_to: Any = None) -> "LMHeadMixin":
+        """`tied_to` is an embedding table whose weight the head shares."""
+        skip = config.skip_init or tied_to is not None
+        head = cls(config.vocab_size, config.hidden_size, init_std=config.init_method_std, skip_init=skip)
+        if tied_to is not None:
+            head.lm_head.weight = tied_to.weight
+        return head
+
+    @projects_with("lm_head")
+    def final_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
+        if kw_args.get("parallel_output"):
+            return self.lm_head(hidden_states, parallel_output=True)
+        return self.lm_head(hidden_states)  # users swap in a plain nn.Linear
+
+
+class HiddenStatesMixin(BaseMixin):
+    """No head: the output is the hidden states. With `pooler_size`, the side head "pooled" sums up the first token."""
+
+    def __init__(self, pooler_size: int | None = None) -> None:
+        super().__init__()
+        self.pooler = None if pooler_size is None else new_linear(pooler_size, pooler_size, std=0.02)
+
+    @replacable
+    @tokenwise
+    def final_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
+        return hidden_states
+
+    @hook
+    def head_forward(self, hidden_states: Tensor, **kw_args: Any) -> dict[str, Tensor]:
+        if self.pooler is None:
+            return {}
+        return {"pooled": apply_in_own_type(self.pooler, _first(hidden_states, kw_args["real_tokens"])).tanh()}
+
+
+class ClassifierMixin(BaseMixin):
+    """Logits [batch, classes] from the first real token, or [batch, length, classes] with `per_token`.
+
+    `pooler` names an activation. A square layer with that activation then stands before the classifier.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_classes: int,
+        *,
+        per_token: bool = False,
+        pooler: str | None = None,
+        dropout: float = 0.0,
+        init_std: float = 0.02,
+    ) -> None:
+        super().__init__()
+        self.per_token, self.dropout = per_token, nn.Dropout(dropout)
+        self.activation = get_activation(pooler) if pooler else None
+        self.pooler = new_linear(hidden_size, hidden_size, std=init_std) if pooler else None
+        self.classifier = new_linear(hidden_size, num_classes, std=init_std)
+
+    def final_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
+        x = hidden_states if self.per_token else _first(hidden_states, kw_args.get("real_tokens"))
+        if self.pooler is not None and self.activation is not None:
+            x = self.activation(apply_in_own_type(self.pooler, x))
+        return apply_in_own_type(self.classifier, self.dropout(x))
+
+
+class ClsMixin(ClassifierMixin):
+    """A linear classifier on the first token."""
+
+
+def _first(hidden_states: Tensor, real_tokens: Tensor | None) -> Tensor:
+    if real_tokens is None:
+        return hidden_states[:, 0]
+    return hidden_states[torch.arange(len(hidden_states), device=hidden_states.device), real_tokens.int().argmax(-1)]

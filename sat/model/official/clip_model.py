@@ -1,0 +1,106 @@
+"""CLIP: a ViT and a causal text encoder, projected into one space."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sat.config import setting
+from sat.errors import InputError
+from sat.model.base_model import BaseModel
+from sat.model.composite import CompositeConfig, CompositeModel
+from sat.model.mixins.heads import apply_in_own_type, new_linear
+from sat.model.official.blocks import EmbeddingNormMixin, HiddenStatesMixin
+from sat.model.official.clip_format import CLIP_FORMAT
+from sat.model.official.vit_model import PatchConfig, ViTModel
+from sat.model.output import ModelOutput
+from sat.ops.precision import at_least_fp32
+
+__all__ = ["CLIP", "CLIPConfig"]
+
+#: The first published configs give this as the end token. It stands for the highest id of each text.
+_HIGHEST_ID = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class CLIPConfig(PatchConfig, CompositeConfig):
+    """The plain settings describe the image encoder."""
+
+    _prefixes = ("text_",)
+
+    text_num_layers: int = setting(12, "layers of the text encoder", low=1)
+    text_hidden_size: int = setting(512, "width of the text encoder", low=1)
+    text_num_attention_heads: int = setting(8, "heads of the text encoder", low=1)
+    text_inner_hidden_size: int | None = setting(None, "width of its MLP (default: 4 x its width)", low=1)
+    text_vocab_size: int = setting(49408, "rows of its word embedding table", low=1)
+    text_max_sequence_length: int = setting(77, "its context length", low=1)
+    text_hidden_act: str | None = setting(None, "if not hidden_act", flag=False)
+    text_layernorm_epsilon: float | None = setting(None, "if not layernorm_epsilon", flag=False, low=0)
+    text_attention_dropout: float | None = setting(None, "if not attention_dropout", flag=False, low=0, high=1)
+    eos_token_id: int | tuple[int, ...] | None = setting(_HIGHEST_ID, "the token at which a text is read", flag=False)
+    projection_dim: int = setting(512, "width of the shared space", low=1)
+    logit_scale_init_value: float = setting(2.6592, "the first value of the logarithm of the logits' scale")
+
+
+class CLIP(CompositeModel):
+    config: CLIPConfig
+    config_class = CLIPConfig
+    architecture_defaults: ClassVar[Mapping[str, Any]] = {"is_causal": False, "hidden_act": "quick_gelu"}
+    hugging_face = CLIP_FORMAT
+    parts: ClassVar[Mapping[str, str]] = {"image_encoder": "", "text_encoder": "text_"}
+
+    def __init__(self, args: Any, params_dtype: torch.dtype = torch.float, **kwargs: Any) -> None:
+        super().__init__(args, params_dtype, **kwargs)
+        config, image_args = self.config, self.part_args("image_encoder", task_head="none", patch_bias=False)
+        self.image_encoder = ViTModel(image_args, **self.part_options)
+        self.image_encoder.add_mixin("embedding-norm", EmbeddingNormMixin(config.hidden_size, config.layernorm_epsilon))
+        self.text_encoder = BaseModel(self.part_args("text_encoder", is_causal=True), **self.part_options)
+        self.text_encoder.add_mixin("final", HiddenStatesMixin())
+        weight = self._first_weight()
+        self.visual_projection, self.text_projection = (
+            new_linear(width, config.projection_dim, std=width**-0.5, bias=False).to(weight)
+            for width in (config.hidden_size, config.text_hidden_size)
+        )
+        self.logit_scale = nn.Parameter(weight.new_full((), config.logit_scale_init_value))
+
+    def encode_image(self, image: Tensor, **kw_args: Any) -> Tensor:
+        """Embeddings [batch, projection_dim] of length 1."""
+        return self._image(image, kw_args)[0]
+
+    def encode_text(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kw_args: Any) -> Tensor:
+        """Embeddings [batch, projection_dim] of length 1, each read at its text's end token."""
+        return self._text(input_ids, attention_mask, kw_args)[0]
+
+    def forward(  # type: ignore[override]
+        self, input_ids: Tensor, image: Tensor, attention_mask: Tensor | None = None, **kw_args: Any
+    ) -> ModelOutput:
+        """The logits [images, texts]. `heads` has "image_embeds" and "text_embeds"."""
+        (images, seen), (texts, read) = self._image(image, kw_args), self._text(input_ids, attention_mask, kw_args)
+        logits = self.logit_scale.exp() * images @ texts.T
+        return ModelOutput([logits], seen | read | {"image_embeds": images, "text_embeds": texts})
+
+    def loss(self, input_ids: Tensor, image: Tensor, *, with_heads: bool = False, **kw_args: Any) -> Any:  # type: ignore[override]
+        """The contrastive loss, in both directions, where text i belongs to image i."""
+        if len(input_ids) != len(image):
+            raise InputError(f"The loss takes pairs, but got {len(input_ids)} texts and {len(image)} images.")
+        output = self(input_ids, image, **kw_args)
+        logits, pairs = at_least_fp32(output[0]), torch.arange(len(image), device=output[0].device)
+        loss = self._with_terms((F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2, output.heads)
+        return (loss, output.heads) if with_heads else loss
+
+    def _image(self, image: Tensor, kw_args: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        output = self.image_encoder(image=image, **kw_args)
+        return F.normalize(apply_in_own_type(self.visual_projection, output[0][:, 0]), dim=-1), output.heads
+
+    def _text(self, input_ids: Tensor, mask: Tensor | None, kw_args: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        output, end = self.text_encoder(input_ids, None, mask, **kw_args), self.config.eos_token_id
+        ids = input_ids if mask is None or mask.shape != input_ids.shape else input_ids.masked_fill(mask == 0, -1)
+        if end not in (_HIGHEST_ID, None):
+            ids = torch.isin(ids, ids.new_tensor(end)).int()
+            if not torch.compiler.is_compiling() and not bool(ids.any(-1).all()):
+                raise InputError(f"A text lacks the end token {end}, at which CLIP reads it. Use model.tokenizer.")
+        states = output[0][torch.arange(len(ids), device=ids.device), ids.argmax(-1)]
+        return F.normalize(apply_in_own_type(self.text_projection, states), dim=-1), output.heads

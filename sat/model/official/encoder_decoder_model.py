@@ -1,0 +1,175 @@
+"""An encoder, and a causal decoder that attends to its output."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sat.config import TransformerConfig, setting
+from sat.errors import ConfigError, InputError
+from sat.model.base_model import BaseModel
+from sat.model.composite import CompositeConfig, CompositeModel
+from sat.model.official.blocks import HiddenStatesMixin
+from sat.model.output import EncoderDecoderOutput, ModelOutput
+from sat.model.scoring import IGNORED
+from sat.model.stepping import EncoderDecoderStepper, Stepper
+from sat.ops.masks import OMITTED
+
+__all__ = ["EncoderDecoderConfig", "EncoderDecoderModel"]
+
+#: The keywords of transformers, and SwissArmyTransformer's for the same.
+_KEYWORDS = {
+    "input_ids": "enc_input_ids",
+    "attention_mask": "enc_attention_mask",
+    "decoder_input_ids": "dec_input_ids",
+    "decoder_attention_mask": "dec_attention_mask",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoderConfig(CompositeConfig):
+    """The plain settings describe the encoder, and the decoder too where its own are None."""
+
+    _prefixes = ("dec_",)
+
+    dec_num_layers: int | None = setting(None, "layers of the decoder", low=1)
+    dec_hidden_size: int | None = setting(None, "width of the decoder", low=1)
+    dec_num_attention_heads: int | None = setting(None, "heads of the decoder", low=1)
+    dec_hidden_size_per_attention_head: int | None = setting(None, "head size of the decoder", low=1)
+    dec_inner_hidden_size: int | None = setting(None, "width of the decoder's MLP", low=1)
+    dec_vocab_size: int | None = setting(None, "vocabulary of the decoder", low=1)
+    dec_max_sequence_length: int | None = setting(None, "context length of the decoder", low=0)
+    dec_layernorm_order: Literal["pre", "post", "sandwich"] | None = setting(None, "where the decoder's norms stand")
+    tie_word_embeddings: bool = setting(True, "the two sides share one word embedding table")
+    decoder_start_token_id: int | None = setting(None, "the decoder's first token (default: bos, or else 0)", low=0)
+
+
+class EncoderDecoderModel(CompositeModel):
+    """`encoder` and `decoder` are built from `args` unless they are given. A given decoder keeps its own table."""
+
+    config: EncoderDecoderConfig
+    config_class = EncoderDecoderConfig
+    parts: ClassVar[Mapping[str, str]] = {"encoder": "", "decoder": "dec_"}
+    _predicts_tokens = True
+
+    def __init__(
+        self,
+        args: Any,
+        encoder: BaseModel | None = None,
+        decoder: BaseModel | None = None,
+        params_dtype: torch.dtype = torch.float,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(args, params_dtype, **kwargs)
+        if encoder is None:
+            encoder = BaseModel(self.part_args("encoder", untied_head=False), **self.part_options)
+            encoder.add_mixin("final", HiddenStatesMixin())
+        ties = kwargs.get("tie_word_embeddings", self.config.tie_word_embeddings and decoder is None)
+        if decoder is None:
+            own = self.part_args(
+                "decoder", is_decoder=True, is_causal=True, cross_attn_hidden_size=encoder.config.hidden_size
+            )
+            own.cross_hidden_size_per_attention_head = (
+                own.cross_hidden_size_per_attention_head or own.hidden_size_per_attention_head
+            )
+            decoder = BaseModel(own, **self.part_options)
+        elif not decoder.config.is_decoder:
+            raise ConfigError("The decoder has no cross attention. Build it with is_decoder=True.")
+        self.encoder, self.decoder = encoder, decoder
+        if ties:
+            source, target = encoder.transformer.word_embeddings, decoder.transformer.word_embeddings
+            if source.weight.shape != target.weight.shape:
+                raise ConfigError("The two sides' word embeddings differ in size. Pass tie_word_embeddings=False.")
+            target.weight = source.weight
+
+    def encode(self, input_ids: Tensor, position_ids: Any = None, attention_mask: Any = None, **kw_args: Any) -> Tensor:
+        """The encoder's hidden states [batch, length, hidden]."""
+        return self.encoder(input_ids, position_ids, attention_mask, **kw_args)[0]
+
+    def decode(
+        self,
+        input_ids: Tensor,
+        position_ids: Any = None,
+        attention_mask: Any = None,
+        encoder_outputs: Any = None,
+        cross_attention_mask: Any = None,
+        **kw_args: Any,
+    ) -> ModelOutput:
+        """The decoder's output. It is causal unless `attention_mask` is a pattern."""
+        if encoder_outputs is None:
+            raise InputError("decode needs encoder_outputs, which encode gives.")
+        mask = attention_mask if attention_mask is not None else OMITTED if self.decoder.config.is_causal else -1
+        keywords = kw_args | {"encoder_outputs": encoder_outputs, "cross_attention_mask": cross_attention_mask}
+        return self.decoder(input_ids, position_ids, mask, **keywords)
+
+    def forward(  # type: ignore[override]
+        self,
+        enc_input_ids: Any = None,
+        enc_position_ids: Any = None,
+        dec_input_ids: Any = None,
+        dec_position_ids: Any = None,
+        **kw_args: Any,
+    ) -> ModelOutput:
+        """A list: the encoder's output, the logits, then the decoder's layers. `out.logits` is the second.
+
+        The masks are `enc_attention_mask`, `dec_attention_mask` and `cross_attention_mask`, which follows the first.
+        A call with `decoder_input_ids`, as for transformers, leaves the encoder's output out: `out[0]` is the logits.
+        """
+        logits_first = "decoder_input_ids" in kw_args
+        given = {_KEYWORDS.get(key, key): value for key, value in kw_args.items()}
+        source, target = given.pop("enc_input_ids", enc_input_ids), given.pop("dec_input_ids", dec_input_ids)
+        if target is None:
+            raise InputError("Pass the decoder's tokens as decoder_input_ids=, or call generate, loss or encode.")
+        mask = given.pop("dec_attention_mask", None)
+        keywords = self._read(source, enc_position_ids, given.pop("enc_attention_mask", None), given)
+        output = self.decode(target, dec_position_ids, mask, **keywords)
+        return output if logits_first else EncoderDecoderOutput([keywords["encoder_outputs"], *output], output.heads)
+
+    def loss(self, input_ids: Tensor, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
+        """The mean loss of the answers `labels` [batch, length], which are padded with -100."""
+        return self._score(self.decoder.loss, input_ids, labels, with_heads, kw_args)
+
+    def log_probs(self, input_ids: Tensor, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
+        """The log-probability [batch, length] of each token of `labels`; 0 at -100."""
+        return self._score(self.decoder.log_probs, input_ids, labels, with_heads, kw_args)
+
+    def _score(self, score: Any, input_ids: Tensor, labels: Any, with_heads: bool, kw_args: dict[str, Any]) -> Any:
+        if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
+            raise InputError("labels must be the answers' token ids, of shape [batch, length], padded with -100.")
+        keywords = self._read(
+            input_ids, kw_args.pop("position_ids", None), kw_args.pop("attention_mask", None), kw_args
+        )
+        fed = F.pad(
+            labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0)), (1, 0), value=self._start_token()
+        )
+        return score(fed, F.pad(labels, (1, 0), value=IGNORED), with_heads=with_heads, **keywords)
+
+    def _read(self, input_ids: Any, position_ids: Any, mask: Any, kw_args: dict[str, Any]) -> dict[str, Any]:
+        """`kw_args`, with the keywords through which the decoder sees the source."""
+        cross, states = kw_args.get("cross_attention_mask"), kw_args.get("encoder_outputs")
+        if cross is None and isinstance(mask, Tensor) and mask.numel() > 1:  # a pad is a key that no query sees
+            is_padding = mask.dim() == 2 and (position_ids is None or mask.size(0) != mask.size(1))
+            cross = mask[:, None, None] if is_padding else (mask if mask.dim() == 4 else mask[None, None]).amax(2, True)
+        if states is None:
+            own = {
+                key: value for key, value in kw_args.items() if key not in ("cross_attention_mask", "kv_cache", "mems")
+            }
+            states = self.encode(input_ids, position_ids, mask, **own)
+        return kw_args | {"encoder_outputs": states, "cross_attention_mask": cross}
+
+    def _start_token(self) -> int:
+        return next(
+            token for token in (self.config.decoder_start_token_id, self.config.bos_token_id, 0) if token is not None
+        )
+
+    def _stepper(self) -> Stepper:
+        return EncoderDecoderStepper(self)
+
+    def _current_config(self) -> TransformerConfig:
+        tables = [getattr(side.transformer, "word_embeddings", None) for side in (self.encoder, self.decoder)]
+        tied = tables[0] is not None and tables[0].weight is getattr(tables[1], "weight", None)
+        return dataclasses.replace(super()._current_config(), tie_word_embeddings=tied)  # type: ignore[call-arg]

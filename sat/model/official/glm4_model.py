@@ -1,0 +1,55 @@
+"""GLM-4: LLaMA with a bias on Q, K and V, and rotary positions on neighbouring elements of half of each head."""
+
+from dataclasses import dataclass
+
+from sat.checkpoint import Field, NameMap, Split
+from sat.config import setting
+from sat.model.official.family import LAYER, size_fields, token_fields
+from sat.model.official.llama_model import (
+    THEIR_LAYER,
+    LLaMALikeConfig,
+    LLaMAModel,
+    gate_name,
+    key_heads_field,
+    llama_format,
+    llama_names,
+)
+from sat.model.official.rotary_format import rotary_fields
+
+__all__ = ["GLM4Config", "GLM4Model"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GLM4Config(LLaMALikeConfig):
+    use_qkv_bias: bool = setting(True, "a bias on Q, K and V", flag=False)
+    rotary_interleaved: bool = setting(True, "pair neighbours, not the two halves", flag=False)
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rotary_dim or self.head_size // 2
+
+
+def _names(config: GLM4Config) -> NameMap:
+    fused = (gate_name(config), LAYER + "mlp.dense_h_to_4h")
+    return llama_names(config, {fused: Split(THEIR_LAYER + "mlp.gate_up_proj")})
+
+
+class GLM4Model(LLaMAModel):
+    config_class = GLM4Config
+    hugging_face = llama_format(
+        "glm",
+        "GlmForCausalLM",
+        [
+            *size_fields(40, 4096, 32, 13696, "silu"),
+            Field("vocab_size", "vocab_size", 151552),
+            Field("max_sequence_length", "max_position_embeddings", 131072),
+            Field("hidden_size_per_attention_head", "head_dim", 128, explicit=True),
+            Field("layernorm_epsilon", "rms_norm_eps", 1.5625e-07),
+            Field("use_qkv_bias", "attention_bias", True),
+            key_heads_field(2),
+            rotary_fields(10000.0, share=0.5),
+            *token_fields(None, [151329, 151336, 151338], 151329),
+        ],
+        settings={"rotary_interleaved": True},
+        names=_names,
+    )

@@ -1,0 +1,64 @@
+"""Mixtral: Mistral with several MLPs in each layer, and a router that picks among them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sat.checkpoint import Field, NameMap, under
+from sat.config import setting
+from sat.model.official.blocks import RouterMixin
+from sat.model.official.family import LAYER
+from sat.model.official.llama_model import THEIR_LAYER, LLaMALikeConfig, LLaMAModel, llama_format, llama_names
+from sat.model.official.mistral_model import MISTRAL_SIZES
+from sat.model.official.rotary_format import rotary_fields
+
+__all__ = ["MixtralConfig", "MixtralModel"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtralConfig(LLaMALikeConfig):
+    num_experts: int = setting(8, "MLPs in each layer", low=2)
+    num_experts_per_token: int = setting(2, "MLPs that each token passes through", low=1)
+    add_balancing_loss: bool = setting(True, "add the router's balancing loss to model.loss")
+    balancing_loss_weight: float = setting(0.001, "the weight of that loss", low=0)
+
+    def __post_init__(self) -> None:
+        self._force(is_gated_mlp=True)
+        super().__post_init__()
+
+
+def _names(config: MixtralConfig) -> NameMap:
+    projections = {"dense_h_to_4h_gate": "w1", "dense_4h_to_h": "w2", "dense_h_to_4h": "w3"}
+    experts = {
+        **{ours: f"0.{theirs}" for ours, theirs in projections.items()},
+        **{ours + "_{e}": "{e}." + theirs for ours, theirs in projections.items()},
+    }
+    block = THEIR_LAYER + "block_sparse_moe."
+    return llama_names(
+        config, {"mixins.router.gates.{i}": block + "gate", **under(LAYER + "mlp.", block + "experts.", experts)}
+    )
+
+
+class MixtralModel(LLaMAModel):
+    config: MixtralConfig
+    config_class = MixtralConfig
+    hugging_face = llama_format(
+        "mixtral",
+        "MixtralForCausalLM",
+        [
+            *MISTRAL_SIZES,
+            rotary_fields(1e6),
+            Field("layernorm_epsilon", "rms_norm_eps", 1e-5),
+            Field("sliding_window", "sliding_window"),
+            Field("num_experts", "num_local_experts", 8, alias="num_experts"),
+            Field("num_experts_per_token", "num_experts_per_tok", 2),
+            Field("add_balancing_loss", "output_router_logits", False),
+            Field("balancing_loss_weight", "router_aux_loss_coef", 0.001),
+        ],
+        fixed={"router_jitter_noise": 0},
+        names=_names,
+    )
+
+    def _add_mixins(self, config: Any) -> None:
+        super()._add_mixins(config)
+        sizes = (config.num_layers, config.hidden_size, config.num_experts, config.num_experts_per_token)
+        self.add_mixin("router", RouterMixin(*sizes, config.balancing_loss_weight * config.add_balancing_loss))

@@ -1,0 +1,77 @@
+"""RoBERTa: BERT with positions that start after the padding id, and without token types."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sat.checkpoint import Derived, Either, Field, HuggingFaceFormat, NameMap
+from sat.checkpoint.source import LazyTensor
+from sat.config import setting
+from sat.errors import ConfigError
+from sat.model.mixin import BaseMixin
+from sat.model.official.bert_model import BERT_FIELDS, HEADS, BertConfig, BertModel, bert_names
+from sat.model.official.blocks.bert import BertTypeMixin, RobertaPositionsMixin
+from sat.model.official.family import token_fields
+from sat.model.official.task_model import head_fields
+
+__all__ = ["RobertaConfig", "RobertaModel"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobertaConfig(BertConfig):
+    pad_token_id: int | None = setting(1, "the padding token, and its position", flag=False)
+    use_token_types: bool = setting(False, "keep a table of num_types rows, as transformers does", flag=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pad_token_id is None or self.pad_token_id < 0:
+            raise ConfigError(f"RoBERTa numbers its positions from pad_token_id, which cannot be {self.pad_token_id}.")
+
+    def _spelt_out(self) -> dict[str, Any]:
+        return super()._spelt_out() | {"num_types": self.num_types if self.use_token_types else 1}
+
+
+def _names(config: RobertaConfig) -> NameMap:
+    pools = config.task_head == "sequence_classification"
+    head = {
+        "lm_head.dense": "lm_head.dense",
+        "lm_head.layer_norm": "lm_head.layer_norm",
+        "lm_head.decoder.bias": Either("lm_head.decoder.bias", "lm_head.bias"),
+        "lm_head.decoder": "lm_head.decoder",
+        "pooler": "classifier.dense" if pools else "roberta.pooler.dense",
+        "classifier": "classifier.out_proj" if pools else "classifier",
+    }
+    options: dict[str, Any] = {"ignored": ["roberta.pooler.dense"] * (config.task_head != "none")}
+    if not config.use_token_types:
+        zeros = LazyTensor.of(torch.zeros(1, config.hidden_size))
+        options["neutral"] = {"roberta.embeddings.token_type_embeddings.weight": zeros}
+    return bert_names(config, "roberta.", head, **options)
+
+
+class RobertaModel(BertModel):
+    config_class = RobertaConfig
+    hugging_face = HuggingFaceFormat(
+        "roberta",
+        "RobertaModel",
+        [
+            *BERT_FIELDS,
+            Field("vocab_size", "vocab_size", 50265),
+            Derived(
+                lambda _: {"use_token_types": True}, lambda own: {"type_vocab_size": own._spelt_out()["num_types"]}
+            ),
+            *token_fields(0, 2, 1),
+            head_fields("Roberta", HEADS, "num_labels"),
+        ],
+        _names,
+        settings={"layernorm_order": "post"},
+        free=["use_token_types"],
+    )
+
+    def _add_embedding_mixins(self, config: Any) -> None:
+        self.add_mixin("bert-positions", RobertaPositionsMixin(config.pad_token_id))
+        if config.use_token_types:
+            self.add_mixin("bert-type", BertTypeMixin(config.num_types, config.hidden_size))
+
+    def _head(self, config: Any, activation: str | None = "gelu") -> BaseMixin:
+        return super()._head(config, activation)

@@ -1,0 +1,103 @@
+"""Encoders, whose config chooses a task head, and whose loss is that task's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+
+from sat.checkpoint import Derived, Options
+from sat.config import TransformerConfig, setting
+from sat.errors import ConfigError, InputError
+from sat.model.official.blocks import HiddenStatesMixin
+from sat.model.official.family import FamilyModel
+from sat.model.scoring import IGNORED, check_targets, loss_terms, with_terms
+from sat.ops.precision import at_least_fp32
+
+Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig(TransformerConfig):
+    use_pooler: bool = setting(False, "with no task head, add the side head 'pooled'")
+    label_names: tuple[str, ...] | None = setting(None, "the name of each class", flag=False)
+    problem_type: Problem | None = setting(None, "the kind of loss (default: by the labels)", flag=False)
+
+    def _check_labels(self, field: str) -> None:
+        if self.label_names is not None and len(self.label_names) != getattr(self, field):
+            raise ConfigError(f"There are {len(self.label_names)} label_names, but {field} is {getattr(self, field)}.")
+
+
+class TaskModel(FamilyModel):
+    config: TaskConfig
+    _predicts_tokens = False
+
+    def loss(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
+        """The mean loss of the head. `labels` has a class for each sequence or token; -100 and padding are skipped.
+
+        Float labels give the squared error for one output, and otherwise a yes-or-no loss for each class.
+        """
+        head = self._binding.plan.chain("final_forward").provider
+        if head is not None and isinstance(getattr(head.function, "__self__", None), HiddenStatesMixin):
+            raise InputError(f"This {type(self).__name__} has no task head. Load it with task_head=, or add a mixin.")
+        if not isinstance(labels, torch.Tensor):
+            raise InputError(f"{type(self).__name__}.loss needs labels, as a tensor.")
+        output = self(input_ids, **kw_args | {"parallel_output": False})
+        loss = _task_loss(at_least_fp32(output[0]), labels, kw_args.get("attention_mask"), self.config.problem_type)
+        loss = with_terms(loss, loss_terms(self), output.heads)
+        return (loss, output.heads) if with_heads else loss
+
+
+def _task_loss(logits: torch.Tensor, labels: torch.Tensor, mask: Any, problem: Problem | None) -> torch.Tensor:
+    if problem is None and (logits.size(-1) == 1 or labels.is_floating_point()):
+        problem = "regression" if logits.size(-1) == 1 else "multi_label_classification"
+    by_class = problem in (None, "single_label_classification")
+    wanted = logits.shape[:-1] if by_class or (logits.size(-1) == 1 and labels.dim() < logits.dim()) else logits.shape
+    if labels.shape != wanted or (by_class and labels.is_floating_point()):
+        kind = "class numbers" if by_class else "values"
+        raise InputError(f"labels must be {kind} of shape {list(wanted)}, but are {labels.dtype} {list(labels.shape)}.")
+    real = torch.ones_like(logits[..., 0], dtype=torch.bool)
+    if logits.dim() == 3 and isinstance(mask, torch.Tensor) and mask.numel() == real.numel() and len(mask) == len(real):
+        real = mask.reshape(real.shape) != 0
+    if by_class:
+        targets = labels.long().masked_fill(~real, IGNORED)
+        check_targets(targets, logits.size(-1), "head's range")
+        total = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        return total / (targets != IGNORED).sum().clamp(min=1)
+    measure = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
+    errors = measure(logits, labels.reshape(logits.shape).to(logits.dtype), reduction="none").mean(-1)
+    return (errors * real).sum() / real.sum().clamp(min=1)
+
+
+def head_fields(family: str, heads: Mapping[str, str], count: str, *, has_pooler: bool = True) -> Derived:
+    """`heads` maps the end of each of their classes' names to our `task_head`. Our field `count` has the classes."""
+
+    def read(options: Options) -> dict[str, Any]:
+        theirs = (options.get("architectures") or [family + "Model"])[0]
+        head = next(
+            (ours for ending, ours in heads.items() if theirs.endswith(ending) and "LMHead" not in theirs), None
+        )
+        if head is None:
+            options.refuse("architectures")
+        if head in (None, "none", "masked_lm"):
+            return {
+                "task_head": head,
+                "use_pooler": head == "none" and options.stores("pooler.dense.weight", has_pooler),
+            }
+        named = {int(number): str(name) for number, name in (options.get("id2label") or {}).items()}
+        classes = len(named) or options.get("num_labels", 2)
+        names = [named[number] for number in range(len(named))]
+        is_plain = all(name == f"LABEL_{number}" for number, name in enumerate(names))
+        ours = {count: classes, "label_names": None if is_plain else names, "problem_type": options.get("problem_type")}
+        return ours | {"task_head": head}
+
+    def write(config: Any) -> dict[str, Any]:
+        ending = next((ending for ending, ours in heads.items() if ours == config.task_head), "Model")
+        if config.task_head in ("none", "masked_lm"):
+            return {"architectures": [family + ending]}
+        names = config.label_names or [f"LABEL_{number}" for number in range(getattr(config, count))]
+        labels = {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+        return {"architectures": [family + ending], "problem_type": config.problem_type, **labels}
+
+    return Derived(read, write, {"num_labels": count, "id2label": "label_names"})

@@ -1,0 +1,1 @@
+"""SwissArmyTransformer's path for its rotary module."""
