@@ -113,7 +113,9 @@ def byte_tokenizer():
 
 def python(*arguments, **options):
     environment = (
-        os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | options.pop("env", {})
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), str(ROOT / "examples")])}
+        | options.pop("env", {})
     )
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600, **options)

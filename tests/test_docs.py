@@ -63,3 +63,9 @@ def test_the_stacking_example_learns_and_reloads(gpt2_folder):
     result = python(ROOT / "examples/stack_mixins.py")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("soup is a spoonful of moonlight") == 2
+
+
+def test_the_vision_language_example_learns_and_reloads(gpt2_folder):
+    result = python(ROOT / "examples/vision_language.py")
+    assert result.returncode == 0, result.stderr
+    assert int(re.search(r"(\d+) of 20 unseen", result.stdout)[1]) >= 15, result.stdout  # chance is 7

@@ -24,11 +24,12 @@ from sat.hooks.links import check_names
 from sat.hooks.marks import non_conflict, replacable
 from sat.model import explain, loading, mixin_files, ownership, parts, placement, saving, scoring, settings, stack
 from sat.model.binding import Binding
+from sat.model.keywords import split_constructor_keywords
 from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
 from sat.model.registry import MetaModel
 from sat.model.stepping import Stepper
-from sat.model.transformer import BaseTransformer, split_constructor_keywords
+from sat.model.transformer import BaseTransformer
 from sat.mpu.initialize import current_group, set_override, using_group
 from sat.ops.masks import OMITTED
 

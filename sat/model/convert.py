@@ -21,8 +21,9 @@ from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, ShardingError, listing
 from sat.model import placement, saving, settings, weights
 from sat.model.base_model import BaseModel
+from sat.model.blueprint import Blueprint, check_size
 from sat.model.export import to_hugging_face
-from sat.model.loading import Blueprint, check_size, open_stored
+from sat.model.loading import open_stored
 from sat.model.stored import Stored
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group

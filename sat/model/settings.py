@@ -14,9 +14,9 @@ from sat.config import Config, TransformerConfig, warn_of_misspellings
 from sat.errors import warn
 from sat.model import parts
 from sat.model.codec import copied
+from sat.model.keywords import FIELD_ALIASES
 from sat.model.ownership import is_head_weight, plain_path
 from sat.model.recipes import named_arguments
-from sat.model.transformer import FIELD_ALIASES
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.ops.activations import get_activation
 

@@ -3,18 +3,19 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from sat.config import TransformerConfig, misspellings
-from sat.errors import ConfigError, InputError, MixinError, did_you_mean, warn
+from sat.config import TransformerConfig
+from sat.errors import InputError, MixinError
 from sat.hooks.plan import HookPlan
 from sat.kernels import linear, release_freed_memory
 from sat.model.binding import Binding, Hooks, bind
+from sat.model.keywords import FIELD_ALIASES, Keywords, warn_of_slips
 from sat.model.layers import BaseTransformerLayer, Parts
 from sat.model.output import ModelOutput
 from sat.mpu.group import current_accelerator
@@ -32,10 +33,6 @@ from sat.transformer_defaults import standard_attention
 __all__ = ["BaseTransformer", "standard_attention"]
 
 _T = TypeVar("_T")
-Keywords = dict[str, Any]
-
-#: SwissArmyTransformer's constructor keywords for two config fields.
-FIELD_ALIASES = {"attention_dropout_prob": "attention_dropout", "output_dropout_prob": "hidden_dropout"}
 
 
 class _Active:
@@ -161,7 +158,7 @@ class BaseTransformer(ShardedModule):
             raise InputError(f"input_ids must be a tensor of shape [batch, length], but it {found}.")
         batch, length = input_ids.shape[:2]
         if extra and not torch.compiler.is_compiling():
-            _warn_of_slips(tuple(extra))
+            warn_of_slips(tuple(extra))
         cache = extra.get("kv_cache")
         past = 0 if cache is None else cache.length
         if cache is None and self._active.binding.reads_mems and extra.get("mems") is not None:
@@ -381,23 +378,3 @@ def default_positions(
         return position_ids
     told = {"input_ids": input_ids, "real_tokens": masks.real_tokens(meaning, input_ids)}
     return hooks["position_ids_forward"](position_ids, **extra | told)
-
-
-def _warn_of_slips(keywords: tuple[str, ...]) -> None:
-    for key, match in _slips(keywords).items():
-        warn(f"The keyword {key!r} goes to the hooks, and the model itself ignores it. Did you mean {match!r}?")
-
-
-@lru_cache(maxsize=64)
-def _slips(keywords: tuple[str, ...]) -> dict[str, str]:
-    return misspellings(keywords, ("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache"))
-
-
-def split_constructor_keywords(keywords: Keywords, fields: list[str]) -> tuple[Keywords, Keywords]:
-    """A model constructor's keywords: those that are config fields, and those for `BaseTransformer`."""
-    own = ["device", "layernorm", "activation_func", "init_method"]
-    keywords = {FIELD_ALIASES.get(name, name): value for name, value in keywords.items()}
-    for name in keywords:
-        if name not in own and name not in fields:
-            raise ConfigError(f"The model has no setting {name!r}.{did_you_mean(name, [*own, *fields])}")
-    return {k: v for k, v in keywords.items() if k in fields}, {k: v for k, v in keywords.items() if k in own}

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from families import CASES, FAMILIES, gradient_of, saved
+from pangu import PanGuModel
 from ranks.harness import gathered, on_first_rank, run_checks
 from sat import AutoModel, mpu
 from sat.model import EncoderDecoderModel, LLaMAModel, T5Model, convert_checkpoint
@@ -76,9 +77,10 @@ def check_lora_and_recompute_on_a_split_model(folder):
             same_weights(again, whole)
 
 
-def check_the_layouts_that_keep_gates_in_mixins(folder):
+def check_the_models_that_transformers_lacks(folder):
     sides = {"input_ids": ids(), "decoder_input_ids": ids(seed=2)}
     for cls, settings, inputs in (
+        (PanGuModel, {}, {"input_ids": ids()}),
         (LLaMAModel, {"num_multi_query_heads": 2}, {"input_ids": ids()}),
         (T5Model, {"gated_gelu_mlp": True, "no_share_embeddings": True}, sides),
         (EncoderDecoderModel, {"dec_hidden_size": 16, "tie_word_embeddings": False}, sides),
