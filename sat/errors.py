@@ -11,6 +11,7 @@ __all__ = [
     "CacheError",
     "CheckpointError",
     "ConfigError",
+    "DataError",
     "DestinationExistsError",
     "DownloadError",
     "HookConflictError",
@@ -20,6 +21,7 @@ __all__ = [
     "SatError",
     "SatWarning",
     "ShardingError",
+    "TrainingError",
 ]
 
 
@@ -37,6 +39,14 @@ class InputError(SatError, ValueError):
 
 class CacheError(InputError):
     """A forward pass cannot use the KV cache."""
+
+
+class DataError(SatError, ValueError):
+    """A data file is damaged, or does not fit the model or the task."""
+
+
+class TrainingError(SatError, RuntimeError):
+    """A run cannot go on."""
 
 
 class MixinError(SatError, ValueError):
