@@ -1,0 +1,47 @@
+"""The classes of a labelled file, and the number of each."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sat.data_utils.tables import read_rows
+from sat.errors import ConfigError, DataError, did_you_mean, listing
+
+__all__ = ["Classes", "names_in"]
+
+_MAX_CLASSES = 100_000
+_INTEGER = re.compile(r"-?\d{1,18}")
+
+
+def names_in(paths: Iterable[Path], column: str | None) -> tuple[str, ...]:
+    """In numeric order if all are integers, and sorted otherwise. Letter case does not make another class."""
+    found: dict[str, str] = {}
+    for path in paths:
+        for row in read_rows(path, (), column):
+            key = row.label.casefold()
+            found[key] = max(found.get(key, ""), row.label)  # the same spelling, whatever the order of the rows
+            if len(found) > _MAX_CLASSES:
+                raise DataError(f"{path} has over {_MAX_CLASSES:,} different labels. Check label_column.")
+    numeric = all(map(_INTEGER.fullmatch, found))
+    return tuple(found[key] for key in sorted(found, key=int if numeric else str))
+
+
+class Classes:
+    def __init__(self, names: Sequence[object]) -> None:
+        self.names = () if isinstance(names, str) else tuple(map(str, names))
+        self._numbers = {name.strip().casefold(): number for number, name in enumerate(self.names)}
+        if not self.names or len(self._numbers) < len(self.names):
+            raise ConfigError(f"label_names is {names!r}. Give a list of names that differ by more than letter case.")
+        # Among classes named 1 to 5, a 0 is a mistake, not the first of them.
+        self._takes_numbers = not all(map(_INTEGER.fullmatch, self._numbers))
+
+    def number(self, label: str, place: str) -> int:
+        if (number := self._numbers.get(label.casefold())) is not None:
+            return number
+        if self._takes_numbers and _INTEGER.fullmatch(label) and 0 <= int(label) < len(self.names):
+            return int(label)
+        raise DataError(
+            f"{place}: the label {label!r:.60} is none of the classes: {listing(self.names)}"
+            + f" (or 0 to {len(self.names) - 1})" * self._takes_numbers
+            + f". Correct it, or add it to label_names.{did_you_mean(label[:60], self.names)}"
+        )

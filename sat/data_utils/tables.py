@@ -1,0 +1,173 @@
+"""The rows of TSV, CSV and JSONL, as spreadsheets and people save them."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sat.data_utils.fields import check_text
+from sat.data_utils.reading import MAX_RECORD, json_lines, lines
+from sat.data_utils.sources import detect
+from sat.errors import DataError, listing
+
+__all__ = ["Row", "read_rows"]
+
+_LABELS = ("label", "labels", "gold_label", "class", "category", "target", "sentiment")
+_TEXTS = (
+    ("sentence1", "sentence2"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    *((name,) for name in ("text", "sentence", "review", "content", "document", "comment", "tweet", "message")),
+)
+_SEPARATORS = "\t,;|"
+# A title or notes may stand above the header, in at most this many lines.
+_HEADER_WITHIN = 20
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+
+class Row(NamedTuple):
+    line: int
+    texts: tuple[str, ...]
+    label: str
+
+
+def read_rows(path: Path, texts: Sequence[str] | None, label: str | None) -> Iterator[Row]:
+    """Columns that are None are found by their usual names. With `texts` empty, only labels are read."""
+    if (form := detect(path)) not in ("jsonl", "text"):
+        raise DataError(f"{path} holds token ids. Classification reads TSV, CSV or JSONL, with a text and a label.")
+    for line, names, cells in (_json_cells if form == "jsonl" else _table_cells)(path, texts, label):
+        place = f"{path}, line {line}"
+        if not (value := _label_text(cells[-1], place)):
+            raise DataError(f"{place}: the label, {names[-1]!r}, is empty. Fill it in, or remove the row.")
+        found = tuple(check_text(cell, name, place).strip() for name, cell in zip(names, cells[:-1], strict=False))
+        if found and not any(found):
+            raise DataError(f"{place}: the text, {names[0]!r}, is empty. Fill it in, or remove the row.")
+        yield Row(line, found, value)
+
+
+def _label_text(cell: Any, place: str) -> str:
+    if isinstance(cell, list | dict):
+        raise DataError(f"{place}: the label is a list or an object. Give each row one class, by name or number.")
+    text = "" if cell is None else cell.strip() if isinstance(cell, str) else json.dumps(cell)
+    # A column of whole numbers comes back from pandas and spreadsheets as 1.0 or 1,00.
+    whole = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]00?)?", text)
+    return str(int(whole[1])) if whole else text
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def _choose(header: Sequence[str], texts: Sequence[str] | None, label: str | None, place: str) -> list[int]:
+    """The positions of the text columns, and then of the label's."""
+    keys = [_key(name) for name in header]
+
+    def find(choices: Sequence[Sequence[str]], role: str) -> list[int]:
+        names = next((names for names in choices if all(_key(name) in keys for name in names)), None)
+        if names is None:
+            wanted = listing((" with ".join(map(repr, names)) for names in choices), 8)
+            raise DataError(
+                f"{place} has no {role} column ({wanted}). Its columns are: {listing(f'{n!r:.40}' for n in header)}. "
+                f"Name one with {role}_column. A table's first row should hold the names."
+            )
+        if repeated := [name for name in names if keys.count(_key(name)) > 1]:
+            raise DataError(f"{place} has two columns named {repeated[0]!r}. Rename one.")
+        return [keys.index(_key(name)) for name in names]
+
+    labels = find([(name,) for name in (_LABELS if label is None else [label])], "label")
+    return find(_TEXTS if texts is None else [texts], "text") + labels
+
+
+_Cells = Iterator[tuple[int, list[str], list[Any]]]
+
+
+def _json_cells(path: Path, texts: Sequence[str] | None, label: str | None) -> _Cells:
+    names: list[str] = []
+    for line, record in json_lines(path):
+        header = list(record)
+        names = names or [header[column] for column in _choose(header, texts, label, f"{path}, line {line}")]
+        if missing := [name for name in names if name not in record]:
+            raise DataError(f"{path}, line {line} has no {missing[0]!r}, as the first line does. Add it.")
+        yield line, names, [record[name] for name in names]
+
+
+def _table_cells(path: Path, texts: Sequence[str] | None, label: str | None) -> _Cells:
+    start, separator, header = _find_header(path, label)
+    columns = _choose(header, texts, label, f"{path}, line {start}")
+    names = [header[column] for column in columns]
+    width = max(column for column, name in enumerate(header) if name) + 1
+    for line, cells in _records(path, start, separator, width):
+        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
+            continue  # the header comes again where files were joined
+        if len(cells) <= max(columns) or any(cell.strip() for cell in cells[len(header) :]):
+            raise DataError(
+                f"{path}, line {line} has {len(cells)} cells, and the header {len(header)}. Give each row every "
+                f"column, and put a text that holds {separator!r} in double quotes."
+            )
+        yield line, names, [cells[column] for column in columns]
+
+
+def _find_header(path: Path, label: str | None) -> tuple[int, str, list[str]]:
+    """The first line with a label column, or else the first of all: its number, its separator and its names."""
+    wanted = {_key(name) for name in (_LABELS if label is None else [label])}
+    with closing(lines(path)) as numbered:
+        top = list(itertools.islice(((n, line[: 1 << 16]) for n, line in numbered if line.strip()), _HEADER_WITHIN))
+    readings = [
+        (number, separator, [name.strip() for name in next(csv.reader([line], delimiter=separator, **_CSV))])
+        for number, line in top
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True)
+    ]
+    if not readings:
+        raise DataError(f"{path} has only blank lines. Remove it, or write it again.")
+    known = wanted | {_key(name) for names in _TEXTS for name in names}
+    headers = [found for found in readings if len(found[2]) > 1 and wanted & set(map(_key, found[2]))]
+    # A data row may hold a word such as "class", so below the first line it takes two known names to make a header.
+    return next((h for h in headers if h[0] == top[0][0] or len(known & set(map(_key, h[2]))) > 1), readings[0])
+
+
+_CSV: dict[str, Any] = {"skipinitialspace": True}
+
+
+def _records(path: Path, start: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows below line `start`, each with the line where it begins."""
+    if separator == "\t" and not _is_quoted(path, start, width):
+        yield from ((number, line.rstrip("\n").split("\t")) for number, line in lines(path) if number > start)
+    else:
+        yield from _quoted_records(path, start, separator)
+
+
+def _quoted_records(path: Path, start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    below = (line for number, line in lines(path) if number > start)
+    reader, line = csv.reader(below, delimiter=separator, strict=True, **_CSV), start + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {line}: a quoted cell does not end where it should ({error}). "
+            'Close the quotes, and write a quote inside a cell as two: "".'
+        ) from None
+
+
+def _is_quoted(path: Path, start: int, width: int) -> bool:
+    """Spreadsheets quote the cells of a TSV, but in data sets such as GLUE a quote is only a character.
+
+    Quotes are taken as text if every line is then a whole row, and some cell could not have been written by quoting.
+    """
+    is_literal = False
+    for number, line in lines(path):
+        if number > start and line.strip():
+            cells = line.rstrip("\n").split("\t")
+            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                return not is_literal or '"' in line
+            is_literal = is_literal or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    return not is_literal
