@@ -31,7 +31,7 @@ def collate(
         for row, size, sample in zip(rows, sizes, samples, strict=True):
             if name == "token_type_ids" and name not in sample:  # a single text among pairs
                 continue
-            if np.shape(sample.get(name)) != (size,):
+            if np.shape(sample.get(name, ())) != (size,):
                 raise DataError(f"A sample has {size} input_ids, but not as many {name}. They should line up.")
             row[:size] = np.asarray(sample[name])
         return torch.from_numpy(rows)

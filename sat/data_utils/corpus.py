@@ -23,7 +23,7 @@ class Corpus:
     """`joiner`, if given, follows each document that does not end with it, except the last."""
 
     def __init__(self, files: list[Documents], vocab_size: int, joiner: int | None, cache: Cache) -> None:
-        self._files, self._joiner = files, joiner
+        self._files, self.joiner = files, joiner
         self._firsts = [0, *itertools.accumulate(map(len, files))]
         self.has_marks = any(file.marks is not None for file in files)
         self.digest = digest_of([file.digest(cache) for file in files], joiner)
@@ -43,10 +43,10 @@ class Corpus:
                 for start, stop in ranges(0, len(file), 1 << 12):
                     edges = file.edges(start, stop)
                     lengths = np.diff(edges)
-                    if self._joiner is not None:
+                    if self.joiner is not None:
                         numbers = first + np.arange(start, stop)
                         if (inner := (lengths > 0) & (numbers < len(self) - 1)).any():
-                            lengths[inner] += file.tokens.take(edges[1:][inner] - 1) != self._joiner + file.shift
+                            lengths[inner] += file.tokens.take(edges[1:][inner] - 1) != self.joiner + file.shift
                     ends = total + np.cumsum(lengths)
                     output.write(ends.astype("<i8").tobytes())
                     total = int(ends[-1])
@@ -72,7 +72,7 @@ class Corpus:
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids and labels from `start` to `stop`."""
-        ids = np.full(stop - start, self._joiner or 0, np.int64)
+        ids = np.full(stop - start, self.joiner or 0, np.int64)
         trained = np.ones(stop - start, bool)
         document, last = self.document_at(start), self.document_at(stop - 1)
         while document <= last:

@@ -14,7 +14,7 @@ __all__ = ["Documents"]
 
 
 class Documents(ABC):
-    """`len(docs)` documents, of which `docs[i]` is a 1-D array of ids."""
+    """`len(docs)` documents, of which `docs[i]` is a read-only 1-D array of ids."""
 
     #: The file that the user knows, which need not be the one that holds `tokens`.
     path: Path
@@ -42,7 +42,8 @@ class Documents(ABC):
     def __getitem__(self, index: int) -> np.ndarray:
         index = position_in(len(self), index)
         start, stop = self.edges(index, index + 1)
-        return np.asarray(self.tokens[start:stop] - self.shift)
+        ids: np.ndarray = self.tokens[start:stop]
+        return ids - self.shift if self.shift else ids
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[index] for index in range(len(self)))

@@ -19,7 +19,7 @@ _MASKS = ("attention_mask", "input_mask")
 
 
 def field(record: Mapping[str, Any], key: str, place: str) -> Any:
-    if (name := key.strip().lower()) not in record:
+    if (name := key if key in record else key.strip().lower()) not in record:
         raise DataError(
             f"{place} has no {key!r}, only: {listing(record) or 'nothing'}. "
             f"Give every line that field, or name another as the key.{did_you_mean(key, record)}"
@@ -43,8 +43,8 @@ def check_text(value: Any, key: str, place: str) -> str:
     return value
 
 
-def tfrecord_ids(path: Path, key: str, for_training: bool) -> Iterator[Piece]:
-    for number, payload in enumerate(records(path)):
+def tfrecord_ids(path: Path, indexes: list[Path], key: str, for_training: bool) -> Iterator[Piece]:
+    for number, payload in enumerate(records(path, indexes)):
         place = f"{path}, record {number} (counting from 0)"
         example = Example(payload, place)
         masks = [name for name in _MASKS if for_training and name in example]

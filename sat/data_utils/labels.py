@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from sat.data_utils.tables import read_rows
+from sat.data_utils.tables import plain_label, read_rows
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 
 __all__ = ["Classes", "names_in"]
@@ -29,7 +29,7 @@ def names_in(paths: Iterable[Path], column: str | None) -> tuple[str, ...]:
 class Classes:
     def __init__(self, names: Sequence[object]) -> None:
         self.names = () if isinstance(names, str) else tuple(map(str, names))
-        self._numbers = {name.strip().casefold(): number for number, name in enumerate(self.names)}
+        self._numbers = {plain_label(name).casefold(): number for number, name in enumerate(self.names)}
         if not self.names or len(self._numbers) < len(self.names):
             raise ConfigError(f"label_names is {names!r}. Give a list of names that differ by more than letter case.")
         # Among classes named 1 to 5, a 0 is a mistake, not the first of them.

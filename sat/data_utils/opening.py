@@ -2,7 +2,6 @@
 
 import functools
 import os
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,7 +13,7 @@ from sat.data_utils.documents import Documents
 from sat.data_utils.encoding import Encoder, jsonl_texts, plain_texts, tokenizer_digest
 from sat.data_utils.megatron import open_megatron
 from sat.data_utils.pickles import pickled_documents
-from sat.data_utils.reading import json_lines
+from sat.data_utils.reading import first_record
 from sat.data_utils.sources import Format, Source, detect, find_files
 from sat.data_utils.store import stored
 from sat.errors import DataError, listing
@@ -51,8 +50,9 @@ def _open_ids(path: Path, form: Format, key: str, cache: Cache, for_training: bo
         return stored(path, cache, "document", [form, key], lambda: pickled_documents(path, key))
     if form == "jsonl":
         return stored(path, cache, "line", settings, lambda: fields.jsonl_ids(path, key, for_training))
-    settings += [cache.digest(index) for index in tfrecord.find_indexes(path)]
-    return stored(path, cache, "record", settings, lambda: fields.tfrecord_ids(path, key, for_training))
+    indexes = tfrecord.find_indexes(path)
+    settings += map(cache.digest, indexes)
+    return stored(path, cache, "record", settings, lambda: fields.tfrecord_ids(path, indexes, key, for_training))
 
 
 class Opener:
@@ -64,10 +64,7 @@ class Opener:
     def content(self, path: Path) -> Content:
         if (form := detect(path)) != "jsonl":
             return "text" if form == "text" else "token ids"
-        with closing(json_lines(path)) as records:
-            number, record = next(records, (0, None))
-        if record is None:
-            raise DataError(f"{path} has only blank lines. Remove it, or write it again.")
+        number, record = first_record(path)
         place = f"{path}, line {number}"
         if self._key is not None:
             value = fields.field(record, self._key, place)

@@ -7,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from sat.errors import DataError
 
-__all__ = ["MAX_RECORD", "encoding_of", "is_gzip", "json_lines", "lines", "open_bytes", "text_blocks"]
+__all__ = ["MAX_RECORD", "encoding_of", "first_record", "is_gzip", "json_lines", "lines", "open_bytes", "text_blocks"]
 
 #: The longest line, in characters, or record, in bytes.
 MAX_RECORD = 64 << 20
@@ -102,11 +102,21 @@ def lines(path: Path) -> Generator[tuple[int, str], None, None]:
 
 
 def json_lines(path: Path) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """The object on each line that is not blank, with the line's number. Keys are trimmed and in lower case."""
+    """The object on each line that is not blank, with the line's number.
+
+    Keys are trimmed and put in lower case, unless that would make two of them the same.
+    """
     for number, line in lines(path):
         # Files that were joined with `cat` have a byte-order mark at each seam.
         if line := line.lstrip("\ufeff").strip():
             yield number, _parse(line, f"{path}, line {number}")
+
+
+def first_record(path: Path) -> tuple[int, dict[str, Any]]:
+    with closing(json_lines(path)) as records:
+        for record in records:
+            return record
+    raise DataError(f"{path} has only blank lines. Remove it, or write it again.")
 
 
 def _parse(line: str, place: str) -> dict[str, Any]:
@@ -126,11 +136,11 @@ def _parse(line: str, place: str) -> dict[str, Any]:
         raise DataError(f"{place}: {error}") from None
     if not isinstance(record, _Object):
         raise DataError(f"{place} holds a {type(record).__name__}. {fix}.")
-    fields: dict[str, Any] = {}
     for key, value in record.pairs:
-        if fields.setdefault(name := key.strip().lower(), value) is not value and fields[name] != value:
-            raise DataError(f"{place} sets {name!r} twice, to different values. Keep one.")
-    return fields
+        if record[key] is not value and record[key] != value:
+            raise DataError(f"{place} sets {key!r} twice, to different values. Keep one.")
+    fields = {key.strip().lower(): value for key, value in record.items()}
+    return fields if len(fields) == len(record) else record
 
 
 class _Object(dict[str, Any]):

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +15,7 @@ from sat.data_utils.reading import MAX_RECORD, json_lines, lines
 from sat.data_utils.sources import detect
 from sat.errors import DataError, listing
 
-__all__ = ["Row", "read_rows"]
+__all__ = ["Row", "plain_label", "read_rows"]
 
 _LABELS = ("label", "labels", "gold_label", "class", "category", "target", "sentiment")
 _TEXTS = (
@@ -55,10 +56,14 @@ def read_rows(path: Path, texts: Sequence[str] | None, label: str | None) -> Ite
 def _label_text(cell: Any, place: str) -> str:
     if isinstance(cell, list | dict):
         raise DataError(f"{place}: the label is a list or an object. Give each row one class, by name or number.")
-    text = "" if cell is None else cell.strip() if isinstance(cell, str) else json.dumps(cell)
-    # A column of whole numbers comes back from pandas and spreadsheets as 1.0 or 1,00.
-    whole = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]00?)?", text)
-    return str(int(whole[1])) if whole else text
+    text = "" if cell is None else plain_label(cell if isinstance(cell, str) else json.dumps(cell))
+    return "" if text in ("NaN", "#N/A") else text  # how pandas and spreadsheets write an empty cell
+
+
+def plain_label(text: str) -> str:
+    """A column of whole numbers comes back from pandas and spreadsheets as 1.0 or 1,00."""
+    whole = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]00?)?", text.strip())
+    return str(int(whole[1])) if whole else unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def _key(name: str) -> str:
@@ -118,21 +123,24 @@ def _find_header(path: Path, label: str | None) -> tuple[int, str, list[str]]:
     """The first line with a label column, or else the first of all: its number, its separator and its names."""
     wanted = {_key(name) for name in (_LABELS if label is None else [label])}
     with closing(lines(path)) as numbered:
-        top = list(itertools.islice(((n, line[: 1 << 16]) for n, line in numbered if line.strip()), _HEADER_WITHIN))
-    readings = [
-        (number, separator, [name.strip() for name in next(csv.reader([line], delimiter=separator, **_CSV))])
-        for number, line in top
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True)
-    ]
-    if not readings:
+        filled = ((number, line[: 1 << 16]) for number, line in numbered if line.strip(_SEPARATORS + ' "\n'))
+        top = list(itertools.islice(filled, _HEADER_WITHIN))
+    if not top:
         raise DataError(f"{path} has only blank lines. Remove it, or write it again.")
-    known = wanted | {_key(name) for names in _TEXTS for name in names}
-    headers = [found for found in readings if len(found[2]) > 1 and wanted & set(map(_key, found[2]))]
-    # A data row may hold a word such as "class", so below the first line it takes two known names to make a header.
-    return next((h for h in headers if h[0] == top[0][0] or len(known & set(map(_key, h[2]))) > 1), readings[0])
+    for row, (number, line) in enumerate(top):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            *above, names = (_split(text, separator) for _, text in top[: row + 1])
+            keys = {_key(name) for name in names if name}
+            # A data row may hold a word such as "class", but it is no wider than the rows above it.
+            is_widest = all(sum(map(bool, cells)) < len(keys) for cells in above)
+            if len(keys) > 1 and wanted & keys and (is_widest or any(keys >= {*map(_key, n)} for n in _TEXTS)):
+                return number, separator, names
+    separator = max(_SEPARATORS, key=top[0][1].count)
+    return top[0][0], separator, _split(top[0][1], separator)
 
 
-_CSV: dict[str, Any] = {"skipinitialspace": True}
+def _split(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
 def _records(path: Path, start: int, separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
@@ -146,7 +154,7 @@ def _records(path: Path, start: int, separator: str, width: int) -> Iterator[tup
 def _quoted_records(path: Path, start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     below = (line for number, line in lines(path) if number > start)
-    reader, line = csv.reader(below, delimiter=separator, strict=True, **_CSV), start + 1
+    reader, line = csv.reader(below, delimiter=separator, strict=True, skipinitialspace=True), start + 1
     try:
         for cells in reader:
             yield line, cells

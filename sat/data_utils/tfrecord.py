@@ -1,14 +1,16 @@
 """TFRecord files: the framing, its checksums, and the optional index."""
 
 import itertools
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import google_crc32c
 
-from sat.data_utils.reading import MAX_RECORD, is_gzip, lines, open_bytes
-from sat.errors import DataError
+from sat.data_utils.megatron import is_index
+from sat.data_utils.reading import MAX_RECORD, encoding_of, is_gzip, lines, open_bytes
+from sat.errors import DataError, warn
 
 __all__ = ["INDEX_SUFFIXES", "find_indexes", "index_names", "is_header", "records"]
 
@@ -33,19 +35,23 @@ def index_names(path: Path) -> list[Path]:
 def find_indexes(path: Path) -> list[Path]:
     """The indexes beside a file. A gzipped file has none, since offsets mean nothing in it."""
     found = [] if is_gzip(path) else [name for name in index_names(path) if name.is_file()]
-    return [name for name in found if not _is_binary(name)]
+    return [name for name in found if _lists_offsets(name, path)]
 
 
-def _is_binary(path: Path) -> bool:
-    """Megatron and TensorFlow's checkpoints use the same names for something else."""
-    with open(path, "rb") as file:
-        head = file.read(16)
-    return b"\0" in head and not head.startswith((b"\xff\xfe", b"\xfe\xff"))
+def _lists_offsets(index: Path, path: Path) -> bool:
+    """Megatron, TensorFlow's checkpoints and lists of shards use the same names for something else."""
+    with open(index, "rb") as file:
+        head = file.read(64)
+    if re.match(r"\s*(\d+(\s|$)|$)", head.decode(encoding_of(head), "replace")):
+        return True
+    if not is_index(index):
+        warn(f"{index} is not a list of offsets and sizes, so {path.name} is read without it. Rename or remove it.")
+    return False
 
 
-def records(path: Path) -> Iterator[bytes]:
+def records(path: Path, index_paths: list[Path]) -> Iterator[bytes]:
     """Each payload. Records are found by their framing; an index only has to agree, which shows a lost tail."""
-    indexes = {index: _entries(index) for index in find_indexes(path)}
+    indexes = {index: _entries(index) for index in index_paths}
     offset = 0
     with open_bytes(path) as file:
         for number in itertools.count():

@@ -99,10 +99,12 @@ class Windows(Samples):
     def describe(self) -> str:
         cutting, (first, beyond) = self._cutting, self._documents()
         short, unlabelled = self._left_out["short"], self._left_out["unlabelled"]
+        is_unparted = cutting.packing and self._corpus.joiner is None and beyond - first > 1
         return (
             f"{self._name}: {counted(self._end - self._begin, 'token')} in {counted(beyond - first, 'document')}, "
             f"{'packed into' if cutting.packing else 'as'} {counted(len(self), 'sample')} of up to {cutting.length}"
             + f", {cutting.stride} apart" * (cutting.stride != cutting.length)
+            + ", with no end token added" * is_unparted
             + ", trained on the responses" * self._corpus.has_marks
             + f"; left out {counted(short, 'document')} of under 2 tokens" * bool(short)
             + f"; left out {counted(unlabelled, 'window')} with no response" * bool(unlabelled)

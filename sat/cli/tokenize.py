@@ -1,0 +1,63 @@
+"""`sat tokenize`."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sat.cli.options import Command, size_text
+from sat.errors import InputError
+
+if TYPE_CHECKING:
+    from sat.tokenization import Tokenizer
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files", nargs="+", metavar="FILES", help="text or JSONL, gzipped or not; folders and globs too"
+    )
+    parser.add_argument("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    tokenizer = "a folder, a name in SAT_HOME, or a Hugging Face repository (default: gpt2)"
+    parser.add_argument("--tokenizer", default="gpt2", metavar="NAME", help=tokenizer)
+    parser.add_argument("--key", help="the field of JSONL that holds the text (default: text)")
+    split = "what a document is in plain text (default: file); blank lines part paragraphs"
+    parser.add_argument("--split", choices=["file", "paragraph", "line"], help=split)
+    parser.add_argument("--no-eos", action="store_true", help="do not close each document with the end token")
+    parser.add_argument("--overwrite", action="store_true", help="replace PREFIX.bin and PREFIX.idx")
+
+
+def _load_tokenizer(name: str) -> "Tokenizer":
+    from sat.resources import locate
+    from sat.tokenization import Tokenizer
+
+    folder = Path(name).expanduser()
+    folder = folder if folder.is_dir() else locate(name, weights=False)  # a folder need not hold a model
+    if (tokenizer := Tokenizer.from_folder(folder)) is None:
+        raise InputError(
+            f"--tokenizer {name}: {folder} has no tokenizer.json, vocab.txt, or vocab.json with merges.txt. "
+            "Name the model that it was made from."
+        )
+    return tokenizer
+
+
+def _run(args: argparse.Namespace) -> None:
+    from sat.data_utils.export import Export
+    from sat.data_utils.samples import counted
+
+    export = Export(args.files, args.out, key=args.key, split=args.split, overwrite=args.overwrite)
+    tokenizer = _load_tokenizer(args.tokenizer)
+    if tokenizer.eos_token_id is None and not args.no_eos:
+        raise InputError(f"The tokenizer of {args.tokenizer} has no end token to close documents with. Pass --no-eos.")
+    written = export.write(tokenizer, None if args.no_eos else tokenizer.eos_token_id)
+    print(
+        f"Wrote {export.bin} and {export.index}: {counted(written.tokens, 'token')} in "
+        f"{counted(written.documents, 'document')}, as {written.dtype}, {size_text(export.bin.stat().st_size)}."
+    )
+
+
+COMMAND = Command(
+    "Turn text or JSONL into Megatron's .bin and .idx, a part at a time.",
+    "examples:\n  sat tokenize book.txt --out data/book --split paragraph\n"
+    "  sat tokenize 'crawl/*.jsonl.gz' --out data/crawl --key content --tokenizer gpt2",
+    _add_arguments,
+    _run,
+)
