@@ -9,14 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sat.model.official.blocks
-from sat import AutoModel, BaseMixin
+from families import CASES
+from sat import AutoModel, BaseMixin, BaseModel
 from sat.checkpoint import ByHead, Concat, Rows, Split, Transpose
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, ConfigError, ModelNotFoundError, SatWarning
 from sat.model import BertModel, BloomModel, LLaMAModel, MistralModel, T5Model, ViTModel
 from sat.model.registry import mixin_registry
 from sat.resources import locate
-from support import edit_json, tiny
+from support import edit_json, same_weights, tiny
 
 
 def edited(published, name, folder, **changes):
@@ -168,3 +169,40 @@ def test_a_checkpoint_can_name_every_public_block():
         cls for _, cls in inspect.getmembers(sat.model.official.blocks, inspect.isclass) if issubclass(cls, BaseMixin)
     ]
     assert blocks and all(cls.__name__ in mixin_registry._builtin for cls in blocks)
+
+
+def test_another_familys_class_does_not_drop_mixins_in_silence(published, tmp_path):
+    class Own(BaseModel):
+        pass
+
+    AutoModel.from_pretrained(published("gpt-neo"))[0].save_pretrained(tmp_path / "neo")
+    for cls, folder in ((BertModel, published("roberta")), (BaseModel, tmp_path / "neo")):
+        with pytest.raises(CheckpointError, match="lacks what its mixins"):
+            cls.from_pretrained(folder)
+    with pytest.warns(SatWarning, match="'unscaled', 'window'"):
+        Own.from_pretrained(published("gpt-neo"))
+    LLaMAModel.from_pretrained(published("mistral"))
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta-masked", "distilbert-masked", "bert-bare"])
+def test_a_config_that_names_no_class_opens_with_its_pretraining_head(name, published, tmp_path):
+    model, _ = AutoModel.from_pretrained(edited(published, name, tmp_path, architectures=None))
+    assert model.config.task_head == ("none" if name == "bert-bare" else "masked_lm")
+
+
+def test_a_mismatch_names_the_head_that_causes_it(published, tmp_path):
+    with pytest.raises(CheckpointError, match="no 'architectures'"):
+        AutoModel.from_pretrained(edited(published, "bert-token", tmp_path / "bert", architectures=None))
+    folder = edited(published, "llama-plain", tmp_path / "llama", architectures=["LlamaForSequenceClassification"])
+    file = folder / "model.safetensors"
+    save_file(load_file(file) | {"score.weight": torch.zeros(2, 32)}, file)
+    with pytest.raises(CheckpointError, match=r"LlamaForSequenceClassification.*only LlamaForCausalLM"):
+        AutoModel.from_pretrained(folder)
+
+
+def test_mixtral_opens_with_its_experts_stacked(published, tmp_path):
+    shutil.copy(published("mixtral") / "config.json", tmp_path)
+    state = CASES["mixtral"].cls.from_pretrained(published("mixtral")).state_dict()
+    assert state["model.layers.0.mlp.experts.gate_up_proj"].dim() == 3
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    same_weights(*(AutoModel.from_pretrained(folder)[0] for folder in (tmp_path, published("mixtral"))))

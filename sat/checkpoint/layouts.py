@@ -120,6 +120,14 @@ class Rows(Layout):
         return [_with_dims(part, self.dims) for part in _cut(ours[0], [1] * len(self.names))]
 
 
+def unstacked(tensor: LazyTensor, parts: int) -> list[Tensors]:
+    """[count, rows, width] as `count` lists, each with its rows in `parts` equal runs."""
+    if len(tensor.shape) != 3:
+        raise ValueError("the shape should be [experts, rows, width]")
+    slabs = _cut(tensor, [1] * max(1, tensor.shape[0]))
+    return [_cut(_with_dims(slab, 2), [1] * parts) for slab in slabs]
+
+
 def _joined(tensors: Tensors) -> LazyTensor:
     if any(
         not part.shape or (part.shape[1:], part.dtype) != (tensors[0].shape[1:], tensors[0].dtype) for part in tensors

@@ -1,6 +1,7 @@
 """One table that turns Hugging Face's tensor names and layouts into ours, and back."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.layouts import Layout, Rename
+from sat.checkpoint.layouts import Layout, Rename, unstacked
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.errors import CheckpointError
 
@@ -54,6 +55,8 @@ class NameMap:
     spellings: Mapping[str, str] = field(default_factory=dict)
     #: Parts of their names in files, each with what transformers calls it in memory. PEFT's files use the second.
     live: Mapping[str, str] = field(default_factory=dict)
+    #: Their tensors [experts, rows, width], each with the names that an expert's runs of rows have in other files.
+    stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: Our tensors that their files leave out because they are tied, each with the one that it stands for.
     ties: Mapping[str, str] = field(default_factory=dict)
     #: Our tensors that their files leave out because the config implies them.
@@ -66,6 +69,7 @@ class NameMap:
     def to_ours(self, tensors: TensorSource) -> dict[str, LazyTensor]:
         """A name that no rule covers is kept, so that the loader reports it."""
         spelt: dict[str, LazyTensor] = {}
+        tensors = self._without_stacks(tensors)
         for name, tensor in tensors.items():
             full = self._full_name(name)
             spelt[name if full != name and (full in tensors or full in spelt) else full] = tensor
@@ -112,6 +116,24 @@ class NameMap:
 
     def live_name(self, theirs: str) -> str:
         return _replaced(theirs, self.live.items())
+
+    def _without_stacks(self, tensors: TensorSource) -> dict[str, LazyTensor]:
+        result = dict(tensors)
+        for (pattern, names), name in itertools.product(self.stacks.items(), tensors):
+            match = _compiled(pattern).fullmatch(self.prefix + name.removeprefix(self.prefix))
+            if match is None:
+                continue
+            try:
+                experts = unstacked(tensors[name], len(names))
+            except ValueError as error:
+                raise CheckpointError(f"Cannot read {name} {list(tensors[name].shape)}: {error}.") from None
+            own = {
+                n.format(i=match["i"], e=e): t for e, one in enumerate(experts) for n, t in zip(names, one, strict=True)
+            }
+            if not own.keys() & result.keys():  # stored twice, the stack stays, and the loader reports it
+                del result[name]
+                result |= own
+        return result
 
     def _written(self, name: str) -> str:
         return name.removeprefix(self.prefix) if self.bare else name

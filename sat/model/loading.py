@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sat.checkpoint.folders import open_folder
-from sat.errors import CheckpointError, ConfigError, warn
+from sat.errors import CheckpointError, ConfigError, listing, warn
 from sat.images import ImageProcessor
 from sat.model import parts, placement, weights
 from sat.model.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.ownership import owned_tensors
 from sat.model.stored import Stored
+from sat.mpu.group import WHOLE
 from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
@@ -72,6 +73,8 @@ def from_pretrained(
         initialize_model_parallel(size)
     with forked_rng(recipe.build_device), using_group(group_of_size(size)):
         model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict)
+    if not prefix:
+        _check_family(model, stored)
     if build_only:
         model.to(device=device, dtype=dtype)
     if model.tokenizer is None:
@@ -94,8 +97,9 @@ def _load(
         if stored.manifest and not blueprint.prefix:
             weights.restore_ties(model, stored)
         head = (blueprint.cls._head_prefix,) if blueprint.has_new_head else ()
-        unread = tuple(f"{prefix}classifier." for prefix in head)  # its rows stood for other classes
-        match = weights.match(model, model.transformer.parallel_group, stored, blueprint.prefix, unread)
+        # A classifier's rows stood for other classes.
+        unread = tuple(prefix + name for prefix in head for name in ("classifier.", "distillation_classifier."))
+        match = _match(model, blueprint, unread)
         left_out = tuple(parts.key_prefix(name) for name, mixin in blueprint.mixins.items() if mixin is None)
         match.unexpected = [name for name in match.unexpected if not name.startswith((*left_out, *head))]
         lacking = [name for name in match.missing if strict or not name.startswith(head)]
@@ -113,6 +117,45 @@ def _load(
     for name in reversed(blueprint.leaving):
         model.del_mixin(name)
     return model, args
+
+
+def _match(model: "BaseModel", blueprint: Blueprint, unread: tuple[str, ...]) -> weights.Match:
+    try:
+        return weights.match(model, model.transformer.parallel_group, blueprint.stored, blueprint.prefix, unread)
+    except CheckpointError as error:
+        if "image_size" not in blueprint.asked or "position_embeddings" not in str(error):
+            raise
+        raise CheckpointError(
+            f"{error} Leave image_size out: the model takes images of any size, and "
+            "the reinit(property=...) of its mixin 'pos_embedding' resizes the table for training."
+        ) from None
+
+
+def _check_family(model: "BaseModel", stored: Stored) -> None:
+    """Another family's weights can fit, and then nothing shows that its mixins without weights are absent."""
+    if (stored.manifest is None and stored.hugging_face is None) or not stored.class_is_known:
+        return
+    family, cls = stored.model_class(), type(model)
+    if not family.__module__.startswith("sat.model.official.") or family.hugging_face is cls.hugging_face:
+        return
+    with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")), torch.device("meta"):
+        own = family(family.config_class.from_args(argparse.Namespace(**stored.settings), model_parallel_size=1))
+    present, deleted = parts.mixins(model).values(), stored.manifest.removed_mixins if stored.manifest else ()
+    lost = [
+        repr(name)
+        for name, mixin in parts.mixins(own).items()
+        if not (mixin.state_dict() or name in deleted or hasattr(mixin, "head_forward"))
+        and not any(isinstance(other, type(mixin)) for other in present)
+    ]
+    if not lost:
+        return
+    message = (
+        f"{stored.place} holds a {family.__name__}, and {cls.__name__} lacks what its mixins {listing(lost)} do. "
+        f"For that model's results, use AutoModel or {family.__name__}."
+    )
+    if cls.__module__.startswith("sat."):
+        raise CheckpointError(message)
+    warn(message)  # a user's class may do the same in its own way
 
 
 def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprint) -> None:
@@ -163,7 +206,19 @@ def refuse_mismatch(
             fixes.insert(
                 0, "If it had mixins that it does not record, use build_only=True, add them, and call load_checkpoint."
             )
-        raise CheckpointError(" ".join([match.report(), *fixes]))
+        raise CheckpointError(" ".join([match.report(), *_other_head(model, match.stored), *fixes]))
+
+
+def _other_head(model: Any, stored: Stored) -> list[str]:
+    """The likeliest cause of a mismatch with a Hugging Face file, if it applies."""
+    if stored.hugging_face is None:
+        return []
+    named, built = stored.folder.config.get("architectures"), stored.hugging_face.architecture
+    if getattr(model, "_head_settings", ()):
+        return [] if named else [f"{stored.config_file.name} has no 'architectures', which chooses the head. Add it."]
+    if not named or built.lower() in str(named).lower():
+        return []
+    return [f"It sets architectures={named!r}, but of that family's heads sat implements only {built}."]
 
 
 def finish_partial_load(model: Any, match: weights.Match, args: Any) -> None:

@@ -1,6 +1,6 @@
 """Mixtral: Mistral with several MLPs in each layer, and a router that picks among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sat.checkpoint import Field, NameMap, under
@@ -33,9 +33,13 @@ def _names(config: MixtralConfig) -> NameMap:
         **{ours + "_{e}": "{e}." + theirs for ours, theirs in projections.items()},
     }
     block = THEIR_LAYER + "block_sparse_moe."
-    return llama_names(
-        config, {"mixins.router.gates.{i}": block + "gate", **under(LAYER + "mlp.", block + "experts.", experts)}
-    )
+    rules = {"mixins.router.gates.{i}": block + "gate", **under(LAYER + "mlp.", block + "experts.", experts)}
+    # A state dict of transformers 5 holds a layer's experts in two tensors.
+    stacks = {
+        f"{THEIR_LAYER}mlp.experts.{stack}": tuple(f"{block}experts.{{e}}.{name}.weight" for name in names)
+        for stack, names in {"gate_up_proj": ["w1", "w3"], "down_proj": ["w2"]}.items()
+    }
+    return replace(llama_names(config, rules), stacks=stacks, spellings={"mlp.gate": "block_sparse_moe.gate"})
 
 
 class MixtralModel(LLaMAModel):

@@ -16,6 +16,7 @@ from sat.model.scoring import IGNORED, check_targets, loss_terms, with_terms
 from sat.ops.precision import at_least_fp32
 
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
+_MASKED_LM_WEIGHTS = ("predictions.transform.dense.weight", "lm_head.dense.weight", "vocab_transform.weight")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,9 @@ def head_fields(family: str, heads: Mapping[str, str], count: str, *, has_pooler
     """`heads` maps the end of each of their classes' names to our `task_head`. Our field `count` has the classes."""
 
     def read(options: Options) -> dict[str, Any]:
-        theirs = (options.get("architectures") or [family + "Model"])[0]
+        # The first published configs name no class, and their files hold the head that they were pretrained with.
+        is_masked = any(options.stores(name, False) for name in _MASKED_LM_WEIGHTS)
+        theirs = (options.get("architectures") or [family + ("ForMaskedLM" if is_masked else "Model")])[0]
         head = next(
             (ours for ending, ours in heads.items() if theirs.endswith(ending) and "LMHead" not in theirs), None
         )
