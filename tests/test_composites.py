@@ -6,13 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from families import CASES, gradient_of
-from sat import AutoModel, BaseMixin, BaseModel, KVCache, non_conflict
+from families import CASES, for_transformers, gradient_of
+from sat import AutoModel, BaseMixin, BaseModel, KVCache, hook, non_conflict
 from sat.cli import main
 from sat.errors import CheckpointError, ConfigError, InputError, MixinError, SatWarning
+from sat.generation.autoregressive_sampling import BaseStrategy, filling_sequence
 from sat.model import EncoderDecoderModel, T5Model
 from sat.model.mixins import LoraMixin, RecomputeMixin, ValueHeadMixin
-from sat.model.official.blocks import HiddenStatesMixin
+from sat.model.official.blocks import HiddenStatesMixin, ViTProperty
 from support import Operations, close, differ, edit_json, ids, randomize, same_weights, tiny, tiny_args
 
 SOURCE, TARGET = ids(), ids(length=5, seed=2)
@@ -209,3 +210,101 @@ def test_sides_that_the_caller_built(tmp_path):
         tiny(EncoderDecoderModel, dec_hidden_size=16)
     with pytest.raises(ConfigError, match=r"dec_\* settings: hidden_size 30"):
         tiny(EncoderDecoderModel, dec_hidden_size=30)
+
+
+class Penalty(BaseMixin):
+    def __init__(self, value):
+        super().__init__()
+        self.value, self.loss_weights = value, {"penalty": 0.5}
+
+    @hook
+    def head_forward(self, hidden_states, **kw_args):
+        return {"penalty": hidden_states.new_tensor(self.value)}
+
+
+@pytest.mark.parametrize("name", ["t5", "mae", "clip"])
+def test_every_parts_side_heads_are_returned_and_count_in_the_loss(name, published):
+    model, inputs = load(published(name)), CASES[name].inputs()
+    scored = {"labels" if key == "decoder_input_ids" else key: value for key, value in inputs.items()}
+    (first, second), plain = model.parts, model.loss(**scored)
+    model.add_mixin(f"{first}.penalty", Penalty(2.0))
+    assert model(**inputs).heads["penalty"] == 2
+    close(model.loss(**scored), plain + 1)
+    model.add_mixin(f"{second}.penalty", Penalty(4.0))
+    loss, heads = model.loss(**scored, with_heads=True)
+    close(loss, plain + 3)
+    for found in (heads, model(**inputs).heads):
+        assert (found[f"{first}.penalty"], found[f"{second}.penalty"]) == (2, 4)
+
+
+def test_the_loss_ignores_none_of_the_calls_inputs():
+    model = tiny(T5Model)
+    close(model.loss(SOURCE, TARGET, enc_attention_mask=REAL), model.loss(SOURCE, TARGET, attention_mask=REAL))
+    for key in ("decoder_input_ids", "dec_input_ids", "decoder_attention_mask"):
+        with pytest.raises(InputError, match=f"Leave out {key}"):
+            model.log_probs(SOURCE, TARGET, **{key: TARGET})
+    with pytest.raises(InputError, match="two names"):
+        model(SOURCE, TARGET, attention_mask=REAL, enc_attention_mask=REAL)
+    with pytest.raises(InputError, match="2 texts and the decoder 4"):
+        model(SOURCE, TARGET.repeat(2, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("t5", "encoder"), ("flan-t5", "decoder"), ("clip", "text_encoder"), ("clip", "image_encoder")]
+)
+def test_a_part_saves_and_opens_alone(name, part, published, tmp_path):
+    model = getattr(load(published(name)), part)
+    model.save_pretrained(tmp_path / "part")
+    given = torch.randn(2, 3, 12, 12) if part == "image_encoder" else SOURCE
+    more = {"encoder_outputs": torch.randn(2, 3, 32)} if part == "decoder" else {}
+    close(load(tmp_path / "part")(given, **more)[0], model(given, **more)[0])
+
+
+@pytest.mark.parametrize("resized", [["encoder"], ["decoder"], ["encoder", "decoder"]])
+def test_a_resized_mae_opens_again(resized, published, tmp_path):
+    model, inputs = load(published("mae")), {"image": torch.randn(1, 3, 16, 16), "noise": torch.rand(1, 16)}
+    for part in resized:
+        model.get_mixin(f"{part}.pos_embedding").reinit(property=ViTProperty(16, 4))
+    model.save_pretrained(tmp_path / "mae", "hf" if len(resized) == 2 else "safetensors")
+    close(load(tmp_path / "mae")(**inputs)[0], model(**inputs)[0])
+
+
+@pytest.mark.parametrize("name", ["mae", "clip"])
+def test_pixel_values_is_another_name_for_the_image(name, published):
+    model, inputs = load(published(name)), CASES[name].inputs()
+    close(model(**for_transformers(inputs))[0], model(**inputs)[0])
+    close(model.loss(**for_transformers(inputs)), model.loss(**inputs))
+    with pytest.raises(InputError, match="Pass image= once"):
+        model(**inputs | {"image": None})
+
+
+def test_filling_sequence_takes_the_decoder():
+    model, seq = tiny(T5Model), torch.tensor([0, -1, -1, -1])
+    with pytest.raises(InputError, match=r"pass model\.decoder"):
+        filling_sequence(model, seq, 1)
+    filled = filling_sequence(model.decoder, seq, 1, BaseStrategy(top_k=1), encoder_outputs=model.encode(SOURCE[:1]))
+    assert torch.equal(filled[0], model.generate(SOURCE[:1], max_new_tokens=3))
+
+
+def test_a_subclass_passes_on_no_transformer_and_has_no_hooks():
+    class Hooked(T5Model):
+        def mlp_forward(self, hidden_states, **kw_args):
+            return hidden_states
+
+    model = T5Model(tiny_args(), transformer=None)
+    with pytest.raises(ConfigError, match="for each part"):
+        T5Model(tiny_args(), transformer=model.transformer)
+    with pytest.raises(MixinError, match=r"defines mlp_forward.*self\.encoder or self\.decoder"):
+        tiny(Hooked)
+
+
+def test_generate_says_that_a_model_writes_no_text(published, capsys):
+    assert main(["generate", str(published("mae")), "Hi"]) == 1
+    assert "does not predict the next token" in capsys.readouterr().err
+
+
+def test_only_a_part_with_a_head_generates(published):
+    model = tiny(T5Model)
+    with pytest.raises(InputError, match="hidden states, not logits"):
+        model.encoder.generate(SOURCE)
+    assert model.explain().count("KV cache: on") == 1 and "prefill" not in load(published("mae")).explain()

@@ -252,3 +252,20 @@ def test_clip_gives_each_embedding_alone(published):
     expected = theirs(**for_transformers(inputs))
     close(model.encode_image(inputs.pop("image")), expected.image_embeds)
     close(model.encode_text(**inputs), expected.text_embeds)
+
+
+@pytest.mark.parametrize("types", [torch.zeros(2, 3).long(), torch.zeros(2, 9), [0] * 9])
+def test_token_types_must_line_up_with_the_ids(types):
+    with pytest.raises(InputError, match="token_type_ids must be integers like input_ids"):
+        tiny(BertModel)(ids(), token_type_ids=types)
+
+
+def test_a_distilled_deit_takes_other_classes(published):
+    with pytest.warns(SatWarning, match="distillation_classifier"):
+        model = load(published("deit"), num_classes=3)
+    assert model(**CASES["deit"].inputs())[0].shape == (2, 3)
+
+
+def test_another_image_size_at_load_time_points_to_interpolation(published):
+    with pytest.raises(CheckpointError, match="Leave image_size out"):
+        load(published("vit"), image_size=16)

@@ -34,6 +34,7 @@ def _run(args: argparse.Namespace) -> None:
     model, _ = AutoModel.from_pretrained(
         args.model, specific_iteration=args.iteration, dtype=args.dtype, device=args.device, **location(args)
     )
+    model._check_predicts_tokens()  # for such a model, a tokenizer would not help
     if model.tokenizer is None:
         raise InputError(
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."

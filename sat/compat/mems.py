@@ -50,6 +50,12 @@ class Unwrapped:
             if isinstance(model, DistributedDataParallel):
                 self._called = inner  # its forward waits for all replicas, which stop at different lengths
             model = inner
+        if model._parts:
+            model._check_predicts_tokens()
+            raise InputError(
+                f"{type(model).__name__} has several transformers. Use model.generate or model.log_probs, or pass "
+                "model.decoder, with encoder_outputs=model.encode(input_ids)."
+            )
         self.core: BaseModel = model
         self.device, self.group = model._first_weight().device, model.transformer.parallel_group
 

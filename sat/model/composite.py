@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import torch
 
 from sat.config import TransformerConfig
-from sat.errors import ConfigError
+from sat.errors import ConfigError, MixinError, listing
+from sat.hooks.links import check_names, find_links
 from sat.hooks.plan import HookPlan
 from sat.model import parts, settings
 from sat.model.base_model import BaseModel
@@ -73,8 +74,16 @@ class CompositeModel(BaseModel):
         cls._parts = tuple(cls.parts)
 
     def __init__(self, args: Any, params_dtype: torch.dtype = torch.float, **kwargs: Any) -> None:
+        if kwargs.pop("transformer", None) is not None:  # SwissArmyTransformer's subclasses pass on a None
+            raise ConfigError(f"{type(self).__name__} has a transformer for each part, so it takes no transformer=.")
         #: The keywords, such as `device`, to pass on to each part's constructor.
         self.part_options: dict[str, Any] = self._begin(args, kwargs) | {"params_dtype": params_dtype}
+        check_names(self)
+        if points := [link.point for link in find_links("model", self)]:
+            raise MixinError(
+                f"{type(self).__name__} defines {listing(points)}, but it has several transformers. "
+                f"Put each hook in a mixin, and add that to {' or '.join(f'self.{part}' for part in self.parts)}."
+            )
         self._binding, self._overrides = bind(HookPlan({}), None, False), {}
         set_override(group_of_size(self.config.model_parallel_size))  # until `MetaModel.__call__` returns
 
@@ -92,8 +101,9 @@ class CompositeModel(BaseModel):
             part = getattr(self, name, None)
             if not isinstance(part, BaseModel) or part._parts:
                 raise ConfigError(f"{type(self).__name__}.{name} must be a BaseModel with a transformer of its own.")
-            part._removed.clear()
+            vars(part)["_removed_by_composite"], part._removed = parts.removed(part), {}
             for entry in part._entries.values():
+                entry.from_composite |= not entry.from_constructor
                 entry.from_constructor = True
         self._built = {name: settings.current_config(getattr(self, name)) for name in self.parts}
         super()._finish_construction(args, kwargs)
@@ -111,7 +121,22 @@ class CompositeModel(BaseModel):
         return dataclasses.replace(self.config, **{key: value for key, value in changes.items() if key in known})
 
     def _with_terms(self, loss: torch.Tensor, heads: dict[str, Any]) -> torch.Tensor:
-        return with_terms(loss, {k: v for part in parts.runners(self) for k, v in loss_terms(part).items()}, heads)
+        """`heads` are as `_joined_heads` names them."""
+        for part in self.parts:
+            terms = loss_terms(getattr(self, part))
+            loss = with_terms(
+                loss, {f"{part}.{k}" if f"{part}.{k}" in heads else k: v for k, v in terms.items()}, heads
+            )
+        return loss
+
+    def _joined_heads(self, *by_part: dict[str, Any]) -> dict[str, Any]:
+        """The side heads of each part in turn. A name that several parts use gets each one's name in front."""
+        names = [name for heads in by_part for name in heads]
+        return {
+            f"{part}.{name}" if names.count(name) > 1 else name: value
+            for part, heads in zip(self.parts, by_part, strict=True)
+            for name, value in heads.items()
+        }
 
     def side_heads(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return dict(self(*args, **kwargs).heads)

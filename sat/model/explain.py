@@ -9,6 +9,7 @@ from sat.hooks.links import Link
 from sat.hooks.marks import Stage
 from sat.hooks.plan import Chain
 from sat.model import ownership, parts, routes
+from sat.model.stepping import is_headless
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -22,7 +23,7 @@ def explain(model: "BaseModel") -> str:
         **{f"Hooks{labels[prefix]}, outermost first": _hooks(runner) for prefix, runner in runners.items()},
         "Module edits": _edits(model),
         "Parameters": ownership.summary(model).splitlines(),
-        **{f"Fast paths{labels[prefix]}": _fast_paths(runner) for prefix, runner in runners.items()},
+        **{f"Fast paths{labels[prefix]}": _fast_paths(runner, model) for prefix, runner in runners.items()},
     }
     lines = [_headline(model)]
     for title, body in sections.items():
@@ -76,7 +77,7 @@ def _edits(model: "BaseModel") -> list[str]:
     return lines
 
 
-def _fast_paths(model: "BaseModel") -> list[str]:
+def _fast_paths(model: "BaseModel", whole: "BaseModel") -> list[str]:
     reason, plan = routes.needs_all_positions(model), model._binding.plan
     loss = "fused with the head" if routes.bare_projection(model) else "in chunks, through final_forward"
     replaced = [link for point in ("layer_forward", "attention_forward") if (link := plan.chain(point).provider)]
@@ -96,7 +97,7 @@ def _fast_paths(model: "BaseModel") -> list[str]:
         f"KV cache: {cache}",
     ]
     return [
-        *(decoding if model._predicts_tokens else []),
+        *(decoding if whole._predicts_tokens and model._predicts_tokens and not is_headless(model) else []),
         f"attention: {'SDPA' if kernel is None else f'by {kernel.owner!r}'}",
         f"recomputed layers: {listing(recomputed, 24) or 'none'}",
         f"linear layers: {'oneDNN for fp32 without gradients, otherwise torch' if onednn else 'torch'}",

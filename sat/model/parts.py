@@ -1,5 +1,6 @@
 """Finds the mixins of a model that is made of several, where "encoder.lora" names the encoder's mixin "lora"."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,11 +32,19 @@ def mixins(model: "BaseModel") -> dict[str, Any]:
 
 
 def entries(model: "BaseModel") -> "dict[str, Entry]":
-    return {prefix + name: entry for prefix, one in members(model).items() for name, entry in one._entries.items()}
+    """As `model` sees them: a part's own constructor did not add what its composite did."""
+    return {
+        prefix + name: dataclasses.replace(entry, from_constructor=False)
+        if entry.from_composite and not prefix
+        else entry
+        for prefix, one in members(model).items()
+        for name, entry in one._entries.items()
+    }
 
 
 def removed(model: "BaseModel") -> dict[str, bool]:
-    return {prefix + name: spent for prefix, one in members(model).items() for name, spent in one._removed.items()}
+    found = {prefix + name: spent for prefix, one in members(model).items() for name, spent in one._removed.items()}
+    return vars(model).get("_removed_by_composite", {}) | found
 
 
 def key_prefix(name: str) -> str:

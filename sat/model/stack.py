@@ -31,6 +31,8 @@ class Entry:
     replaces: tuple[str, ...] = ()
     #: The model's constructor added it, so a checkpoint needs no recipe for it.
     from_constructor: bool = False
+    #: That constructor was the composite's, so a checkpoint of this part alone does need one.
+    from_composite: bool = False
     #: Its model was already inside another's mixin, whose recipe would not add it again.
     is_late: bool = False
     #: A checkpoint rebuilt it, and the user's script has not yet added it again.

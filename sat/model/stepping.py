@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sat.errors import CacheError, listing, warn
+from sat.errors import CacheError, InputError, listing, warn
 from sat.model import routes, settings
 from sat.model.scoring import checked_logits, full_pass
 from sat.ops.kv_cache import KVCache
@@ -17,12 +17,23 @@ if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
 
+def is_headless(model: "BaseModel") -> bool:
+    """Whether the model's output is its hidden states, as that of an encoder-decoder's encoder is."""
+    chain = model._binding.plan.chain("final_forward")
+    mixin = dict(model.mixins.items()).get(chain.provider.owner) if chain.provider else None
+    return getattr(mixin, "_is_headless", False) and all(link.builtin for link in chain.links)
+
+
 class Stepper:
     """Implements `sat.generation.protocol.LanguageModel`."""
 
     start_token: int | None = None
 
-    def __init__(self, model: "BaseModel") -> None:
+    def __init__(self, model: "BaseModel", *, only_reads: bool = False) -> None:
+        if not only_reads and is_headless(model):
+            raise InputError(
+                "This model gives hidden states, not logits. Generate with the whole model, or add a head."
+            )
         self._model, self.config, self.tokenizer = model, model.config, model.tokenizer
         self.device, self.group = model._first_weight().device, model.transformer.parallel_group
         self.cache_refusal = routes.cache_refusal(model)
@@ -88,7 +99,7 @@ class EncoderDecoderStepper(Stepper):
         super().__init__(model.decoder)
         self._whole, self.tokenizer, self.start_token = model, model.tokenizer, model._start_token()
         self._training = [module for module in model.modules() if module.training]
-        source = Stepper(model.encoder)
+        source = Stepper(model.encoder, only_reads=True)
         self.vocab_size = source.vocab_size
         self.takes_keywords = source.takes_keywords or any(
             not link.builtin for link in model.decoder._binding.plan.links

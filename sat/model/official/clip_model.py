@@ -14,6 +14,7 @@ from sat.model.base_model import BaseModel
 from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.model.official.blocks import EmbeddingNormMixin, HiddenStatesMixin
+from sat.model.official.blocks.patches import take_image
 from sat.model.official.clip_format import CLIP_FORMAT
 from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.output import ModelOutput
@@ -75,15 +76,17 @@ class CLIP(CompositeModel):
         return self._text(input_ids, attention_mask, kw_args)[0]
 
     def forward(  # type: ignore[override]
-        self, input_ids: Tensor, image: Tensor, attention_mask: Tensor | None = None, **kw_args: Any
+        self, input_ids: Tensor, image: Any = None, attention_mask: Tensor | None = None, **kw_args: Any
     ) -> ModelOutput:
         """The logits [images, texts]. `heads` has "image_embeds" and "text_embeds"."""
+        image = take_image(image, kw_args)
         (images, seen), (texts, read) = self._image(image, kw_args), self._text(input_ids, attention_mask, kw_args)
         logits = self.logit_scale.exp() * images @ texts.T
-        return ModelOutput([logits], seen | read | {"image_embeds": images, "text_embeds": texts})
+        return ModelOutput([logits], self._joined_heads(seen, read) | {"image_embeds": images, "text_embeds": texts})
 
-    def loss(self, input_ids: Tensor, image: Tensor, *, with_heads: bool = False, **kw_args: Any) -> Any:  # type: ignore[override]
+    def loss(self, input_ids: Tensor, image: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:  # type: ignore[override]
         """The contrastive loss, in both directions, where text i belongs to image i."""
+        image = take_image(image, kw_args)
         if len(input_ids) != len(image):
             raise InputError(f"The loss takes pairs, but got {len(input_ids)} texts and {len(image)} images.")
         output = self(input_ids, image, **kw_args)

@@ -15,7 +15,7 @@ from sat.model.base_model import BaseModel
 from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.official.blocks import HiddenStatesMixin
 from sat.model.output import EncoderDecoderOutput, ModelOutput
-from sat.model.scoring import IGNORED
+from sat.model.scoring import IGNORED, loss_terms, with_terms
 from sat.model.stepping import EncoderDecoderStepper, Stepper
 from sat.ops.masks import OMITTED
 
@@ -28,6 +28,7 @@ _KEYWORDS = {
     "decoder_input_ids": "dec_input_ids",
     "decoder_attention_mask": "dec_attention_mask",
 }
+_NAMES = (*_KEYWORDS, *_KEYWORDS.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,9 +87,20 @@ class EncoderDecoderModel(CompositeModel):
                 raise ConfigError("The two sides' word embeddings differ in size. Pass tie_word_embeddings=False.")
             target.weight = source.weight
 
-    def encode(self, input_ids: Tensor, position_ids: Any = None, attention_mask: Any = None, **kw_args: Any) -> Tensor:
-        """The encoder's hidden states [batch, length, hidden]."""
-        return self.encoder(input_ids, position_ids, attention_mask, **kw_args)[0]
+    def encode(
+        self,
+        input_ids: Tensor,
+        position_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        heads_into: dict[str, Any] | None = None,
+        **kw_args: Any,
+    ) -> Tensor:
+        """The encoder's hidden states [batch, length, hidden]. Its side heads are put in `heads_into`."""
+        output = self.encoder(input_ids, position_ids, attention_mask, **kw_args)
+        if heads_into is not None:
+            heads_into.update(getattr(output, "heads", {}))
+        return output[0]
 
     def decode(
         self,
@@ -102,6 +114,9 @@ class EncoderDecoderModel(CompositeModel):
         """The decoder's output. It is causal unless `attention_mask` is a pattern."""
         if encoder_outputs is None:
             raise InputError("decode needs encoder_outputs, which encode gives.")
+        rows = [len(x) for x in (encoder_outputs, input_ids) if isinstance(x, Tensor) and x.dim() > 1 and len(x) != 1]
+        if len(rows) == 2 and rows[0] != rows[1]:
+            raise InputError(f"The encoder has {rows[0]} texts and the decoder {rows[1]}. Pass one for each source.")
         mask = attention_mask if attention_mask is not None else OMITTED if self.decoder.config.is_causal else -1
         keywords = kw_args | {"encoder_outputs": encoder_outputs, "cross_attention_mask": cross_attention_mask}
         return self.decoder(input_ids, position_ids, mask, **keywords)
@@ -120,36 +135,58 @@ class EncoderDecoderModel(CompositeModel):
         A call with `decoder_input_ids`, as for transformers, leaves the encoder's output out: `out[0]` is the logits.
         """
         logits_first = "decoder_input_ids" in kw_args
-        given = {_KEYWORDS.get(key, key): value for key, value in kw_args.items()}
+        given = _in_sats_terms(kw_args)
         source, target = given.pop("enc_input_ids", enc_input_ids), given.pop("dec_input_ids", dec_input_ids)
         if target is None:
             raise InputError("Pass the decoder's tokens as decoder_input_ids=, or call generate, loss or encode.")
         mask = given.pop("dec_attention_mask", None)
-        keywords = self._read(source, enc_position_ids, given.pop("enc_attention_mask", None), given)
+        keywords, heads = self._read(source, enc_position_ids, given.pop("enc_attention_mask", None), given)
         output = self.decode(target, dec_position_ids, mask, **keywords)
-        return output if logits_first else EncoderDecoderOutput([keywords["encoder_outputs"], *output], output.heads)
+        heads = self._joined_heads(heads, output.heads)
+        if logits_first:
+            return ModelOutput(output, heads)
+        return EncoderDecoderOutput([keywords["encoder_outputs"], *output], heads)
 
     def loss(self, input_ids: Tensor, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
         """The mean loss of the answers `labels` [batch, length], which are padded with -100."""
-        return self._score(self.decoder.loss, input_ids, labels, with_heads, kw_args)
+        terms = loss_terms(self.encoder) if kw_args.get("encoder_outputs") is None else {}
+        return self._score(self.decoder.loss, input_ids, labels, with_heads, kw_args, terms)
 
     def log_probs(self, input_ids: Tensor, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
         """The log-probability [batch, length] of each token of `labels`; 0 at -100."""
-        return self._score(self.decoder.log_probs, input_ids, labels, with_heads, kw_args)
+        return self._score(self.decoder.log_probs, input_ids, labels, with_heads, kw_args, {})
 
-    def _score(self, score: Any, input_ids: Tensor, labels: Any, with_heads: bool, kw_args: dict[str, Any]) -> Any:
+    def _score(
+        self,
+        score: Any,
+        input_ids: Tensor,
+        labels: Any,
+        with_heads: bool,
+        kw_args: dict[str, Any],
+        terms: dict[str, float],
+    ) -> Any:
+        """`terms` are the encoder's side heads to add. The decoder's loss adds its own."""
         if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
             raise InputError("labels must be the answers' token ids, of shape [batch, length], padded with -100.")
-        keywords = self._read(
-            input_ids, kw_args.pop("position_ids", None), kw_args.pop("attention_mask", None), kw_args
-        )
+        given = _in_sats_terms(kw_args)
+        for key in kw_args:
+            if _KEYWORDS.get(key, key) in ("dec_input_ids", "dec_position_ids", "dec_attention_mask"):
+                raise InputError(f"The decoder's input is made from labels, padded with -100. Leave out {key}.")
+        positions = given.pop("enc_position_ids", given.pop("position_ids", None))
+        keywords, heads = self._read(input_ids, positions, given.pop("enc_attention_mask", None), given)
         fed = F.pad(
             labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0)), (1, 0), value=self._start_token()
         )
-        return score(fed, F.pad(labels, (1, 0), value=IGNORED), with_heads=with_heads, **keywords)
+        result = score(fed, F.pad(labels, (1, 0), value=IGNORED), with_heads=with_heads, **keywords)
+        if with_heads:
+            return with_terms(result[0], terms, heads), self._joined_heads(heads, result[1])
+        return with_terms(result, terms, heads)
 
-    def _read(self, input_ids: Any, position_ids: Any, mask: Any, kw_args: dict[str, Any]) -> dict[str, Any]:
-        """`kw_args`, with the keywords through which the decoder sees the source."""
+    def _read(
+        self, input_ids: Any, position_ids: Any, mask: Any, kw_args: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`kw_args`, with the keywords through which the decoder sees the source; and the encoder's side heads."""
+        heads: dict[str, Any] = {}
         cross, states = kw_args.get("cross_attention_mask"), kw_args.get("encoder_outputs")
         if cross is None and isinstance(mask, Tensor) and mask.numel() > 1:  # a pad is a key that no query sees
             is_padding = mask.dim() == 2 and (position_ids is None or mask.size(0) != mask.size(1))
@@ -158,8 +195,8 @@ class EncoderDecoderModel(CompositeModel):
             own = {
                 key: value for key, value in kw_args.items() if key not in ("cross_attention_mask", "kv_cache", "mems")
             }
-            states = self.encode(input_ids, position_ids, mask, **own)
-        return kw_args | {"encoder_outputs": states, "cross_attention_mask": cross}
+            states = self.encode(input_ids, position_ids, mask, heads_into=heads, **own)
+        return kw_args | {"encoder_outputs": states, "cross_attention_mask": cross}, heads
 
     def _start_token(self) -> int:
         return next(
@@ -173,3 +210,10 @@ class EncoderDecoderModel(CompositeModel):
         tables = [getattr(side.transformer, "word_embeddings", None) for side in (self.encoder, self.decoder)]
         tied = tables[0] is not None and tables[0].weight is getattr(tables[1], "weight", None)
         return dataclasses.replace(super()._current_config(), tie_word_embeddings=tied)  # type: ignore[call-arg]
+
+
+def _in_sats_terms(kw_args: dict[str, Any]) -> dict[str, Any]:
+    for theirs, ours in _KEYWORDS.items():
+        if kw_args.get(theirs) is not None and kw_args.get(ours) is not None:
+            raise InputError(f"{theirs} and {ours} are two names for one input. Pass only one.")
+    return {_KEYWORDS.get(key, key): value for key, value in kw_args.items() if value is not None or key not in _NAMES}

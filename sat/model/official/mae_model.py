@@ -1,5 +1,6 @@
 """MAE: a ViT that sees some of an image's patches, and a small decoder that predicts the others."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,13 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from sat.config import setting
+from sat.config import TransformerConfig, setting
 from sat.errors import InputError
 from sat.model.base_model import BaseModel
 from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.official.blocks import InterpolatedPositionEmbeddingMixin
 from sat.model.official.blocks.masking import MaskForwardMixin, PatchMaskingMixin, sine_cosine_positions
-from sat.model.official.blocks.patches import ViTProperty, sequence_of
+from sat.model.official.blocks.patches import ViTProperty, sequence_of, take_image
 from sat.model.official.mae_format import MAE_FORMAT
 from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.output import ModelOutput
@@ -31,6 +32,9 @@ class MAEConfig(PatchConfig, CompositeConfig):
     dec_hidden_size: int = setting(512, "width of the decoder", low=1)
     dec_num_attention_heads: int = setting(16, "heads of the decoder", low=1)
     dec_inner_hidden_size: int | None = setting(None, "width of the decoder's MLP (default: 4 x its width)", low=1)
+    dec_image_size: tuple[int, ...] | int | None = setting(
+        None, "what its position table is for (default: image_size)", flag=False
+    )
     mask_ratio: float = setting(0.75, "share of the patches that the encoder does not see", low=0, high=1)
     norm_pix_loss: bool = setting(False, "predict each patch's pixels at a mean of 0 and a variance of 1")
 
@@ -49,32 +53,36 @@ class MAE(CompositeModel):
         config, values = self.config, self.config.patch_size**2 * self.config.in_channels
         self.encoder = ViTModel(self.part_args("encoder", task_head="none"), **self.part_options)
         self.encoder.add_mixin("masking", PatchMaskingMixin())
-        self.decoder = BaseModel(self.part_args("decoder", vocab_size=1), **self.part_options)
-        vars(self.decoder.transformer)["property"] = config.sequence
+        sequence = dataclasses.replace(config.sequence, image_size=config.dec_image_size or config.image_size)
+        own = self.part_args("decoder", vocab_size=1, max_sequence_length=sequence.seq_len)
+        self.decoder = BaseModel(own, **self.part_options)
+        vars(self.decoder.transformer)["property"] = sequence
         self.decoder.add_mixin("mask_forward", MaskForwardMixin(config.hidden_size, config.dec_hidden_size, values))
         self.decoder.add_mixin("pos_embedding", InterpolatedPositionEmbeddingMixin())
         for part in (self.encoder, self.decoder):
             table = part.transformer.position_embeddings.weight.requires_grad_(False)
-            table.copy_(sine_cosine_positions(config.sequence, table.size(1)))
+            table.copy_(sine_cosine_positions(sequence_of(part), table.size(1)))
 
     def forward(  # type: ignore[override]
-        self, image: Tensor, *, mask: Tensor | None = None, noise: Tensor | None = None, **kw_args: Any
+        self, image: Any = None, *, mask: Tensor | None = None, noise: Tensor | None = None, **kw_args: Any
     ) -> ModelOutput:
         """The predicted pixels [batch, patches, patch values], then the decoder's layers. `heads` has the "mask".
 
         `mask` [batch, patches] is 1 where a patch is hidden. Without it the patches with the highest `noise` are, by
         default at random.
         """
+        image = take_image(image, kw_args)
         rows, columns = self._sequence.grid_of(image, self.config.in_channels)
         visible = self._visible((len(image), rows * columns), mask, noise, image.device)
         encoded = self.encoder(image=image, visible=visible, **kw_args)
         tokens = visible.new_zeros(len(image), 1)
         decoded = self.decoder(tokens, image=image, visible=visible, encoder_outputs=encoded[0], **kw_args)
         hidden = decoded[0].new_ones(len(image), rows * columns).scatter(1, visible, 0)
-        return ModelOutput(decoded, encoded.heads | decoded.heads | {"mask": hidden})
+        return ModelOutput(decoded, self._joined_heads(encoded.heads, decoded.heads) | {"mask": hidden})
 
-    def loss(self, image: Tensor, *, with_heads: bool = False, **kw_args: Any) -> Any:  # type: ignore[override]
+    def loss(self, image: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:  # type: ignore[override]
         """The mean squared error over the hidden patches."""
+        image = take_image(image, kw_args)
         output = self(image, **kw_args)
         hidden, target = at_least_fp32(output.heads["mask"]), at_least_fp32(self.patchify(image))
         if not torch.compiler.is_compiling() and not bool(hidden.any()):
@@ -98,6 +106,11 @@ class MAE(CompositeModel):
         grid = self._sequence.grid_size if size is None else (size[0] // side, size[1] // side)
         pixels = patches.unflatten(2, (side, side, -1)).unflatten(1, grid)
         return pixels.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
+
+    def _current_config(self) -> TransformerConfig:
+        size = sequence_of(self.decoder).image_size  # each part's position table can be resized without the other's
+        own = None if size == self._sequence.image_size else size
+        return dataclasses.replace(super()._current_config(), dec_image_size=own)  # type: ignore[call-arg]
 
     @property
     def _sequence(self) -> ViTProperty:

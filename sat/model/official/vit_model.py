@@ -18,6 +18,7 @@ from sat.model.official.blocks import (
     InterpolatedPositionEmbeddingMixin,
     ViTProperty,
 )
+from sat.model.official.blocks.patches import take_image
 from sat.model.official.task_model import TaskConfig, TaskModel
 from sat.model.official.vit_format import vit_format
 from sat.model.output import ModelOutput
@@ -95,7 +96,7 @@ class ViTModel(TaskModel):
     ) -> ModelOutput:
         """Takes `image` [batch, channels, height, width], first or by keyword. `input_ids` picks the special tokens."""
         if "pixel_values" in kw_args:
-            kw_args["image"] = kw_args.pop("pixel_values")
+            kw_args["image"] = take_image(kw_args.get("image"), kw_args)
         if "image" not in kw_args and isinstance(input_ids, torch.Tensor) and input_ids.dim() == 4:
             input_ids, kw_args["image"] = None, input_ids
         if input_ids is None:

@@ -29,12 +29,15 @@ class BertTypeMixin(BaseMixin):
         types, table = kw_args.get("token_type_ids"), self.type_embeddings
         if types is None:
             return old_impl(input_ids, **kw_args) + table.weight[0]
+        if not isinstance(types, Tensor) or types.is_floating_point() or types.shape[-1:] != input_ids.shape[-1:]:
+            found = f"{types.dtype} {list(types.shape)}" if isinstance(types, Tensor) else f"a {type(types).__name__}"
+            raise InputError(f"token_type_ids must be integers like input_ids, {list(input_ids.shape)}, not {found}.")
         if not torch.compiler.is_compiling() and bool(((types < 0) | (types >= len(table.weight))).any()):
             raise InputError(
                 f"token_type_ids run from {int(types.min())} to {int(types.max())}, but the model has "
                 f"{len(table.weight)} types (num_types)."
             )
-        return old_impl(input_ids, **kw_args) + table(types)
+        return old_impl(input_ids, **kw_args) + table(types.long())
 
 
 class BertPositionsMixin(BaseMixin):

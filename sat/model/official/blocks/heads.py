@@ -48,6 +48,8 @@ class LMHeadMixin(BaseMixin):
 class HiddenStatesMixin(BaseMixin):
     """No head: the output is the hidden states. With `pooler_size`, the side head "pooled" sums up the first token."""
 
+    _is_headless = True
+
     def __init__(self, pooler_size: int | None = None) -> None:
         super().__init__()
         self.pooler = None if pooler_size is None else new_linear(pooler_size, pooler_size, std=0.02)

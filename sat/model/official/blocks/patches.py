@@ -56,6 +56,14 @@ class ViTProperty(Config):
         return image.size(2) // self.patch_size, image.size(3) // self.patch_size
 
 
+def take_image(image: Any, kw_args: dict[str, Any]) -> Any:
+    """`image`, or else the keyword that transformers has for it, which is taken out of `kw_args`."""
+    pixels = kw_args.pop("pixel_values", None)
+    if (image is None) == (pixels is None):
+        raise InputError("Pass image= once, of shape [batch, channels, height, width]. model.image_processor makes it.")
+    return pixels if image is None else image
+
+
 def sequence_of(owner: Any) -> ViTProperty:
     """That of a model, or of the model that a mixin is in."""
     if not hasattr(owner.transformer, "property"):
