@@ -1,0 +1,86 @@
+"""`sat eval`."""
+
+import argparse
+import json
+import os
+
+from sat.cli.options import Command, add_source, location
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    parser.add_argument("data", metavar="DATA", help="text, JSONL, a token file, or TSV, CSV or JSONL with labels")
+    parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
+    group = parser.add_argument_group("what is measured")
+    group.add_argument(
+        "--metric",
+        choices=("perplexity", "lambada", "accuracy"),
+        help="default: accuracy for a classifier, lambada for a file of that name, else perplexity",
+    )
+    group.add_argument(
+        "--window", type=int, metavar="N", help="most tokens read at once (default: the model's context)"
+    )
+    group.add_argument(
+        "--stride", type=int, metavar="N", help="tokens from one window to the next (default: the window)"
+    )
+    group.add_argument("--limit", type=int, metavar="N", help="only the first N windows, passages or samples")
+    group = parser.add_argument_group("reading the data")
+    group.add_argument(
+        "--read-as",
+        choices=("whole", "lines", "wikitext"),
+        help="a text file, for perplexity: as it stands, a document on each line, or lines joined with two newlines "
+        "as in the published WikiText figures (default: wikitext for names like wiki.test.raw, else whole)",
+    )
+    group.add_argument("--key", help="the JSON field or TFRecord feature to score (default: input_ids or text)")
+    group.add_argument("--text-column", action="append", metavar="NAME", help="for accuracy; give it twice for pairs")
+    group.add_argument("--label-column", metavar="NAME", help="for accuracy")
+    group.add_argument(
+        "--label-names",
+        type=lambda names: names.split(","),
+        metavar="A,B,...",
+        help="the file's name for each of the model's classes, in order (default: the model's own names)",
+    )
+    group = parser.add_argument_group("running")
+    group.add_argument("--batch-size", type=int, metavar="N", help="default: by the number of tokens")
+    group.add_argument(
+        "--dtype", default="float32", help="float32 (default), bfloat16, float16, or auto for the stored type"
+    )
+    group.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
+    group.add_argument(
+        "--mp",
+        type=int,
+        metavar="N",
+        help="under torchrun, ranks that share the model (default: all); several such groups share the data",
+    )
+
+
+def _run(args: argparse.Namespace) -> None:
+    from sat.data_utils.sources import find_files
+    from sat.evaluation import evaluate
+    from sat.model.auto import AutoModel
+    from sat.mpu.initialize import global_rank, initialize_model_parallel
+
+    find_files(args.data)  # a mistyped path should not wait for a download
+    initialize_model_parallel(int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp)
+    model, _ = AutoModel.from_pretrained(
+        args.model, specific_iteration=args.iteration, dtype=args.dtype, device=args.device, **location(args)
+    )
+    names = ("metric", "window", "stride", "limit", "read_as", "key", "text_column", "label_column", "label_names")
+    options = {name: getattr(args, name) for name in names}
+    result = evaluate(model, args.data, **options, batch_size=args.batch_size, progress=True, data_parallel=True)
+    if global_rank() == 0:
+        dtype = str(model._first_weight().dtype).removeprefix("torch.")
+        described = {"model": args.model, "dtype": dtype, "data": args.data} | result.as_dict()
+        print(json.dumps(described) if args.json else result)
+
+
+COMMAND = Command(
+    "Measure a model's perplexity, its LAMBADA score or its accuracy on a file.",
+    "examples:\n  sat eval gpt2 wiki.test.raw\n"
+    "  sat eval gpt2 book.txt --stride 512\n"
+    "  sat eval gpt2 lambada_test.jsonl --limit 100 --json\n"
+    "  sat eval distilbert/distilbert-base-uncased-finetuned-sst-2-english dev.tsv\n"
+    "  torchrun --nproc-per-node 2 -m sat eval gpt2-mp2 corpus.bin",
+    _add_arguments,
+    _run,
+)
