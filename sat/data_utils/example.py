@@ -22,6 +22,8 @@ class Example:
             for entry in self._values(features, 1):
                 parts = dict(self._fields(entry))
                 self._features[parts.get(1, b"").decode(errors="replace")] = parts.get(2, b"")
+        if not self._features:  # almost any bytes parse as a message of unknown fields
+            raise self._malformed()
 
     def __contains__(self, name: str) -> bool:
         return name in self._features
@@ -29,7 +31,7 @@ class Example:
     def integers(self, name: str) -> np.ndarray:
         if name not in self._features:
             raise DataError(
-                f"{self._place} has no feature {name!r}, only: {listing(sorted(self._features)) or 'none'}. "
+                f"{self._place} has no feature {name!r}, only: {listing(sorted(self._features))}. "
                 f"Name the one with the token ids as the key.{did_you_mean(name, self._features)}"
             )
         packed = []

@@ -61,8 +61,7 @@ def labelled_samples(
     cache, paths = Cache(cache_dir), find_files(source)
     classes = Classes(read_label_names([source], label_column) if label_names is None else label_names)
     writer = _Writer(tokenizer, seq_length, classes, columns, label_column)
-    settings = [tokenizer_digest(tokenizer), writer.has_segments, seq_length, classes.names, columns, label_column]
-    entry = cache.entry("labelled", [[*map(cache.digest, paths)], settings], lambda folder: writer.write(folder, paths))
+    entry = cache.entry("labelled", [*map(cache.digest, paths), writer.key], lambda folder: writer.write(folder, paths))
     return LabelledSamples(name_of(source, paths), entry, classes.names, seq_length, share, cache)
 
 
@@ -72,10 +71,11 @@ class _Writer:
     ) -> None:
         self._backend, self._length, self._classes = tokenizer.backend, length, classes
         self._texts, self._label = texts, label
-        self.has_segments = "token_type_ids" in tokenizer("a", "b")
+        self._has_segments = "token_type_ids" in tokenizer("a", "b")
         # GPT-2's tokenizer puts nothing between two texts, so a model could not tell where the first one ends.
-        self._parting = [] if self._backend.num_special_tokens_to_add(True) else [tokenizer.eos_token_id]
-        self._parting = [token for token in self._parting if token is not None]
+        end = tokenizer.eos_token_id
+        self._parting = [] if end is None or self._backend.num_special_tokens_to_add(True) else [end]
+        self.key = [tokenizer_digest(tokenizer), self._has_segments, self._parting, length, classes.names, texts, label]
 
     def write(self, folder: Path, paths: list[Path]) -> dict[str, Any]:
         counts, widths = [0] * len(self._classes.names), set()
@@ -96,7 +96,7 @@ class _Writer:
                         counts[number] += 1
                         labels.write(struct.pack("<i", number))
                         truncated.write(bytes([is_cut]))
-                        yield Piece(ids, row.line, types if width == 2 and self.has_segments else None)
+                        yield Piece(ids, row.line, types if width == 2 and self._has_segments else None)
 
         with open(folder / "labels", "wb") as labels, open(folder / "truncated", "wb") as truncated:
             return write_pieces(folder, pieces()) | {"counts": counts}
@@ -104,13 +104,14 @@ class _Writer:
     def _fit(self, encoding: Any, is_pair: bool) -> tuple[list[int], list[int], bool]:
         parting = self._parting if is_pair else []
         ids, types, room = encoding.ids, encoding.type_ids, self._length - len(parting)
+        kept: Sequence[int] = range(len(ids))
         if is_cut := len(ids) > room:
             try:
                 kept = kept_positions(encoding, room, left=False)
             except InputError:
                 raise ConfigError(f"seq_length is {self._length}, which leaves no room for text. Raise it.") from None
             ids, types = [ids[i] for i in kept], [types[i] for i in kept]
-        at = bisect.bisect_left(types, 1) if parting else 0
+        at = bisect.bisect_left(kept, encoding.sequence_ids.count(0)) if parting else 0
         return ids[:at] + parting + ids[at:], types[:at] + [0] * len(parting) + types[at:], is_cut
 
 

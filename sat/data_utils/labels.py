@@ -1,11 +1,12 @@
 """The classes of a labelled file, and the number of each."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sat.data_utils.tables import plain_label, read_rows
-from sat.errors import ConfigError, DataError, did_you_mean, listing
+from sat.errors import ConfigError, DataError, did_you_mean, listing, warn
 
 __all__ = ["Classes", "names_in"]
 
@@ -16,14 +17,28 @@ _INTEGER = re.compile(r"-?\d{1,18}")
 def names_in(paths: Iterable[Path], column: str | None) -> tuple[str, ...]:
     """In numeric order if all are integers, and sorted otherwise. Letter case does not make another class."""
     found: dict[str, str] = {}
+    places: dict[str, str] = {}
     for path in paths:
         for row in read_rows(path, (), column):
             key = row.label.casefold()
             found[key] = max(found.get(key, ""), row.label)  # the same spelling, whatever the order of the rows
+            places.setdefault(key, f"{row.label!r:.60} ({path}, line {row.line})")
             if len(found) > _MAX_CLASSES:
                 raise DataError(f"{path} has over {_MAX_CLASSES:,} different labels. Check label_column.")
+    _warn_of_strays(places)
     numeric = all(map(_INTEGER.fullmatch, found))
     return tuple(found[key] for key in sorted(found, key=int if numeric else str))
+
+
+def _warn_of_strays(places: dict[str, str]) -> None:
+    """A slip in one cell makes a class of its own, and moves the numbers of the others."""
+    fix = "Each is taken as a class. Correct the file, or give label_names if that is meant."
+    kinds = {bool(_INTEGER.fullmatch(key)): place for key, place in places.items()}
+    if len(kinds) > 1:
+        warn(f"Some labels are whole numbers, such as {kinds[True]}, but not {kinds[False]}. {fix}")
+    for key, place in places.items():
+        if (bare := unicodedata.normalize("NFKC", key).strip(".,;:!'\" ")) != key and bare in places:
+            warn(f"The labels {place} and {places[bare]} are nearly the same. {fix}")
 
 
 class Classes:

@@ -15,8 +15,9 @@ __all__ = ["Format", "Source", "detect", "find_files", "name_of"]
 Source = str | os.PathLike[str]
 Format = Literal["megatron", "tfrecord", "npy", "pickle", "jsonl", "text"]
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]|\([lt]p\d+\n|\]q[\x00\x01]|cnumpy\.")
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\([ld]p\d+\n|[\]}]q[\x00\x01]|cnumpy\.")
 _JSON = re.compile(r"""\s*(\[\s*)?\{\s*["'\u201c][^\n]*?["'\u201d]\s*:""")
+_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
 _FOREIGN = {
     rb"PK\x03\x04": "a zip archive (as .xlsx, .npz and torch.save files are)",
     rb"PAR1\x15": "a Parquet file",
@@ -86,14 +87,12 @@ def detect(path: Path) -> Format:
     if path.suffix in tfrecord.INDEX_SUFFIXES:
         raise DataError(f"{path} is not a Megatron index. If it is a TFRecord's, give the TFRecord file instead.")
     text = head.decode(encoding_of(head), "replace")
-    if "\0" in text or (path.suffix == ".bin" and "\ufffd" in text[:-1]):
+    has_nul, has_junk = "\0" in text, "\ufffd" in text[:-1]
+    # Text with a stray byte goes on to the reader, which names its line.
+    if "\0" in text[:16] or (has_nul and has_junk) or (path.suffix == ".bin" and (has_nul or has_junk)):
         raise DataError(_why_unknown(path, head))
     # The name counts only here, so that JSONL with a broken first line is refused, not learnt as prose.
-    return "jsonl" if _JSON.match(text) or {".jsonl", ".ndjson", ".json"} & set(_suffixes(path)) else "text"
-
-
-def _suffixes(path: Path) -> list[str]:
-    return [suffix.lower() for suffix in path.suffixes if suffix.lower() != ".gz"][-1:]
+    return "jsonl" if _JSON.match(text) or _JSON_NAME.search(path.name) else "text"
 
 
 def _why_unknown(path: Path, head: bytes) -> str:

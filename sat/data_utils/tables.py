@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from sat.data_utils.fields import check_text
 from sat.data_utils.reading import MAX_RECORD, json_lines, lines
+from sat.data_utils.samples import counted
 from sat.data_utils.sources import detect
 from sat.errors import DataError, listing
 
@@ -56,7 +57,11 @@ def read_rows(path: Path, texts: Sequence[str] | None, label: str | None) -> Ite
 def _label_text(cell: Any, place: str) -> str:
     if isinstance(cell, list | dict):
         raise DataError(f"{place}: the label is a list or an object. Give each row one class, by name or number.")
-    text = "" if cell is None else plain_label(cell if isinstance(cell, str) else json.dumps(cell))
+    text = (
+        ""
+        if cell is None
+        else plain_label(check_text(cell, "label", place) if isinstance(cell, str) else json.dumps(cell))
+    )
     return "" if text in ("NaN", "#N/A") else text  # how pandas and spreadsheets write an empty cell
 
 
@@ -113,8 +118,8 @@ def _table_cells(path: Path, texts: Sequence[str] | None, label: str | None) -> 
             continue  # the header comes again where files were joined
         if len(cells) <= max(columns) or any(cell.strip() for cell in cells[len(header) :]):
             raise DataError(
-                f"{path}, line {line} has {len(cells)} cells, and the header {len(header)}. Give each row every "
-                f"column, and put a text that holds {separator!r} in double quotes."
+                f"{path}, line {line} has {counted(len(cells), 'cell')}, and the header {len(header)}. "
+                f"Give each row every column, and put a text that holds {separator!r} in double quotes."
             )
         yield line, names, [cells[column] for column in columns]
 
