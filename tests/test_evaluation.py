@@ -370,6 +370,8 @@ def test_the_adapter_scores_as_the_harnesss_own_model_does(ours_and_theirs):
     pairs = requests((TEXTS[0], " bank"), ("", "No one"), ("A space ", "moves"), ("<|endoftext|>a", "b"), likely)
     (our_values, our_flags), (values, flags) = (zip(*lm.loglikelihood(pairs), strict=True) for lm in ours_and_theirs)
     assert our_values == pytest.approx(values, rel=1e-5) and our_flags == flags == (*[False] * 4, True)
+    with pytest.raises(InputError, match="adds no token"):
+        ours.loglikelihood(requests(("ab", "")))
     texts = requests(*[(text,) for text in [*TEXTS, "x" * 24, "y" * 25]])
     assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
 

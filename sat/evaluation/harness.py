@@ -124,10 +124,14 @@ class SatLM(LM):
 
     def _pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         start, end = encode_pair(self._encode, context, continuation)
-        if start and context:
-            return start, end
-        start, end = [self._start()], self.tokenizer.encode(context + continuation, add_special_tokens=False)
-        return start, end[1:] if end[:1] == start else end
+        if not (start and context):
+            start, end = [self._start()], self.tokenizer.encode(context + continuation, add_special_tokens=False)
+            end = end[1:] if end[:1] == start else end
+        if not end:  # it would get a probability of 1
+            raise InputError(
+                f"The continuation {continuation!r} adds no token to {context[-40:]!r}. Start it at a new word."
+            )
+        return start, end
 
     def _rolling(self, text: str) -> Iterator[Span]:
         """Each token is scored once, and the last window reaches back to be full."""
