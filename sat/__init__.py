@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from sat._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from sat.arguments import get_args
+    from sat.compat.training import training_main
     from sat.config import TransformerConfig
     from sat.hooks import hook, non_conflict, post_cache, pre_cache, replacable, tokenwise
     from sat.model.auto import AutoModel
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from sat.model.mixin import BaseMixin
     from sat.ops.kv_cache import KVCache
     from sat.sharding import ShardSpec
+    from sat.training.launch import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +24,7 @@ __all__ = [
     "KVCache",
     "ShardSpec",
     "TransformerConfig",
+    "get_args",
     "get_model",
     "hook",
     "non_conflict",
@@ -28,11 +32,16 @@ __all__ = [
     "pre_cache",
     "replacable",
     "tokenwise",
+    "train",
+    "training_main",
 ]
 
 __getattr__ = lazy_exports(
     __name__,
     {
+        "sat.arguments": ["get_args"],
+        "sat.compat.training": ["training_main"],
+        "sat.training.launch": ["train"],
         "sat.config": ["TransformerConfig"],
         "sat.hooks": ["hook", "non_conflict", "post_cache", "pre_cache", "replacable", "tokenwise"],
         "sat.model.auto": ["AutoModel"],

@@ -2,33 +2,137 @@
 
 import argparse
 import os
-import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from sat.config import TransformerConfig, warn_of_misspellings
 from sat.errors import ConfigError
 from sat.model.settings import with_full_paths
+from sat.mpu.group import current_accelerator
+from sat.mpu.initialize import get_node_rank, initialize_model_parallel, world_group
 from sat.textfiles import read_json
+from sat.training.config import TrainConfig
+from sat.training.seeding import seed_all
 
 __all__ = [
+    "add_data_args",
+    "add_evaluation_args",
     "add_model_config_args",
+    "add_text_generate_args",
+    "add_training_args",
+    "get_args",
     "overwrite_args_by_dict",
     "reset_random_seed",
     "set_random_seed",
     "update_args_with_file",
 ]
 
+_SAMPLING = {
+    "--temperature": 1.0,
+    "--top_k": 0,
+    "--top_p": 0.0,
+    "--num-beams": 1,
+    "--length-penalty": 0.0,
+    "--no-repeat-ngram-size": 0,
+    "--min-tgt-length": 0,
+    "--out-seq-length": 256,
+    "--input-source": "interactive",
+    "--output-path": "./samples",
+    "--max-inference-batch-size": 12,
+}
 _last_seed: int | None = None
 
 
 def add_model_config_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add the transformer's flags."""
     return TransformerConfig.add_flags(parser)
+
+
+def add_training_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flags of a run, its learning rate and its files."""
+    group = _add_settings(
+        parser,
+        "training",
+        "seed train_iters epochs batch_size gradient_accumulation_steps fp16 bf16 zero_stage exit_interval lr "
+        "lr_decay_style lr_decay_iters lr_decay_ratio warmup weight_decay save_interval log_interval summary_dir wandb "
+        "wandb_project_name",
+    )
+    group.set_defaults(warmup=0.01, save_interval=5000, log_interval=50)
+    group.add_argument(
+        "--mode", default="pretrain", choices=["pretrain", "finetune", "inference"], help="finetune restarts at step 0"
+    )
+    group.add_argument("--experiment-name", default="MyModel", help="names the run's folder, with the time")
+    group.add_argument("--save", help="where to make the run's folder")
+    group.add_argument("--load", help="a checkpoint to start or resume from")
+    group.add_argument("--force-train", action="store_true", help="load a checkpoint that lacks some weights")
+    group.add_argument("--deepspeed_config", "--deepspeed-config", help="its batch size, precision, rate and decay win")
+    group.add_argument("--device", type=int, help="the accelerator's number (default: the local rank)")
+    group.add_argument("--local_rank", "--local-rank", type=int, help="set by the launcher")
+    group.add_argument("--distributed-backend", default="nccl", help="no effect: the backend follows from the device")
+    for flag in ("--deepspeed", "--no-save-rng", "--no-load-rng", "--resume-dataloader", "--save-args"):
+        group.add_argument(flag, action="store_true", help="accepted for old scripts; no effect")
+    return parser
+
+
+def add_data_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flags of the data."""
+    group = _add_settings(
+        parser, "data", "train_data train_data_weights valid_data test_data split num_workers prefetch_factor"
+    )
+    group.set_defaults(train_data=None, valid_data=None, test_data=None, split="1000,1,1", num_workers=1)
+    group.add_argument("--iterable-dataset", action="store_true", help="the datasets have no length")
+    group.add_argument("--tokenizer-type", default="fake", help="the name of a tokenizer, for the script's own use")
+    return parser
+
+
+def add_evaluation_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flags of validation."""
+    group = _add_settings(parser, "evaluation", "eval_interval eval_iters eval_batch_size")
+    group.add_argument("--strict-eval", action="store_true", help="evaluate the whole set, once")
+    return parser
+
+
+def add_text_generate_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flags that scripts read to generate."""
+    group = parser.add_argument_group("sampling", "for the script's own use")
+    for flag, default in _SAMPLING.items():
+        group.add_argument(flag, type=type(default), default=default)
+    return parser
+
+
+def get_args(
+    args_list: Sequence[str] | None = None, parser: argparse.ArgumentParser | None = None
+) -> argparse.Namespace:
+    """Parse SwissArmyTransformer's flags, start torch.distributed under a launcher, and seed."""
+    parser = parser or argparse.ArgumentParser(description="sat")
+    for add in (add_model_config_args, add_training_args, add_evaluation_args, add_data_args, add_text_generate_args):
+        add(parser)
+    args = parser.parse_args(args_list)
+    initialize_model_parallel(args.model_parallel_size)
+    world, accelerator = world_group(), current_accelerator()
+    args.rank, args.world_size, args.local_rank = world.rank, world.size, get_node_rank()
+    args.cuda, args.deepspeed = (
+        accelerator.type == "cuda",
+        args.deepspeed or bool(args.zero_stage or args.deepspeed_config),
+    )
+    if accelerator.type == "cpu" or (args.device is not None and args.device < 0):
+        args.device = "cpu"
+    elif args.device is None:
+        args.device = accelerator.index
+    else:
+        torch.accelerator.set_device_index(args.device)
+    set_random_seed(args.seed)
+    return args
+
+
+def _add_settings(parser: argparse.ArgumentParser, title: str, names: str) -> Any:
+    """Only SwissArmyTransformer's own flags: scripts merge these with theirs, and a further name could clash."""
+    others = set(TrainConfig.field_names()) - set(names.split())
+    TrainConfig.add_flags(parser, skip=others, title=title)
+    return parser._action_groups[-1]
 
 
 def update_args_with_file(args: argparse.Namespace, path: str | os.PathLike[str]) -> argparse.Namespace:
@@ -50,17 +154,11 @@ def set_random_seed(seed: int | None) -> None:
     global _last_seed
     if seed is not None:
         _last_seed = seed
-        _seed_all(seed)
+        seed_all(seed)
 
 
 def reset_random_seed(scale: int = 1) -> None:
     """Seed again with the last `set_random_seed`'s seed times `scale`."""
     if _last_seed is None:
         raise ConfigError("There is no seed to go back to. Call set_random_seed first.")
-    _seed_all(_last_seed * scale)
-
-
-def _seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)
+    seed_all(_last_seed * scale)

@@ -99,9 +99,11 @@ class Config:
         return {field.name: field.metadata.get("flag_default") or field.default for field in fields}
 
     @classmethod
-    def add_flags(cls, parser: argparse.ArgumentParser, skip: Iterable[str] = ()) -> argparse.ArgumentParser:
+    def add_flags(
+        cls, parser: argparse.ArgumentParser, skip: Iterable[str] = (), title: str | None = None
+    ) -> argparse.ArgumentParser:
         """Add `--field-name` for each field that has a flag."""
-        group, defaults, hints = parser.add_argument_group(cls.__name__), cls.flag_defaults(), _type_hints(cls)
+        group, defaults, hints = parser.add_argument_group(title or cls.__name__), cls.flag_defaults(), _type_hints(cls)
         for field in dataclasses.fields(cls):
             if field.name in skip or not field.metadata.get("flag", True):
                 continue
@@ -285,7 +287,7 @@ def _convert(hint: Any, value: Any) -> Any:
             except TypeError:
                 continue
     elif origin is Literal:
-        if value in parts:
+        if value in parts and type(value) is type(parts[0]):
             return value
     elif origin is tuple:
         if isinstance(value, list | tuple):
@@ -298,6 +300,8 @@ def _convert(hint: Any, value: Any) -> Any:
     elif hint in (int, float):
         if isinstance(value, numbers.Integral if hint is int else numbers.Real) and not isinstance(value, bool):
             return hint(value)
+        if hint is int and isinstance(value, float) and value.is_integer() and value >= 1000:  # as in 1e5 steps
+            return int(value)
     elif hint is Any or isinstance(value, origin or hint):
         return value
     raise TypeError

@@ -24,3 +24,10 @@ def published(tmp_path_factory):
     """Gives the folder of a case of `families.py`, by name."""
     root = tmp_path_factory.mktemp("published")
     return lambda name: families.saved(name, root)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SAT_HOME", str(tmp_path_factory.mktemp("home")))
+        yield

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from sat import __version__
-from sat.cli import convert, generate, inspect
+from sat.cli import convert, evaluate, generate, inspect, tokenize, train
 from sat.cli.options import Command
 from sat.errors import InputError, SatError, SatWarning
 
 _COMMANDS = {
     "generate": generate.COMMAND,
+    "train": train.COMMAND,
+    "eval": evaluate.COMMAND,
+    "tokenize": tokenize.COMMAND,
     "inspect": inspect.COMMAND,
     "export": convert.EXPORT,
     "split-mp": convert.SPLIT,
@@ -26,9 +29,10 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     example = 'example:\n  sat generate gpt2 "Once upon a time"'
     parser = argparse.ArgumentParser(
-        "sat", description="Run, inspect and convert transformer models.", **_layout(example)
+        "sat", description="Run, train, inspect and convert transformer models.", **_layout(example)
     )
     parser.add_argument("--version", action="version", version=f"sat {__version__}")
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # the deepspeed launcher's
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         _prepare(

@@ -29,9 +29,9 @@ from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
 from sat.model.registry import MetaModel
 from sat.model.stepping import Stepper
-from sat.model.transformer import BaseTransformer
+from sat.model.transformer import BaseTransformer, default_positions
 from sat.mpu.initialize import current_group, set_override, using_group
-from sat.ops.masks import OMITTED
+from sat.ops.masks import OMITTED, Padding
 
 __all__ = ["BaseMixin", "BaseModel", "get_model", "non_conflict", "replacable"]
 
@@ -277,6 +277,14 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     def _current_config(self) -> TransformerConfig:
         """The config, with whatever this class knows to have changed since."""
         return self.config
+
+    def _longest_input(self) -> int:
+        """The most tokens that fit the positions; 0 for any number."""
+        table: Any = getattr(self.transformer, "position_embeddings", None)
+        if "position_ids_forward" not in self._overrides or not isinstance(table, nn.Embedding):
+            return self.config.max_sequence_length
+        token = torch.full((1, 1), self.config.vocab_size - 1)  # the hook may start the count later
+        return table.num_embeddings - int(default_positions(self._overrides, token, Padding(None, False), 0, {}))
 
     def _stepper(self) -> Stepper:
         self._check_predicts_tokens()

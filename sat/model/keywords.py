@@ -8,6 +8,12 @@ from sat.errors import ConfigError, did_you_mean, warn
 
 Keywords = dict[str, Any]
 
+#: The keywords of a call that the built-in models read.
+_READ = (
+    *("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache", "token_type_ids"),
+    *("enc_attention_mask", "dec_attention_mask", "decoder_attention_mask", "cross_attention_mask"),
+)
+
 #: SwissArmyTransformer's constructor keywords for two config fields.
 FIELD_ALIASES = {"attention_dropout_prob": "attention_dropout", "output_dropout_prob": "hidden_dropout"}
 
@@ -19,7 +25,7 @@ def warn_of_slips(keywords: tuple[str, ...]) -> None:
 
 @lru_cache(maxsize=64)
 def _slips(keywords: tuple[str, ...]) -> dict[str, str]:
-    return misspellings(keywords, ("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache"))
+    return misspellings(keywords, _READ)
 
 
 def split_constructor_keywords(keywords: Keywords, fields: list[str]) -> tuple[Keywords, Keywords]:

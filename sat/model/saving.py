@@ -47,7 +47,7 @@ def save(
         return
     checkpoint = dataclasses.replace(describe(model), tag=tag, extra=extra or {})
     if group.rank == 0:
-        _warn_of_losses(model, checkpoint, format)
+        warn_of_losses(model, checkpoint, format)
     with ExitStack() as cleanup:
         destination = Path(folder).expanduser()
         opened = group.together(
@@ -151,7 +151,7 @@ def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, f
     group.together(describe_and_convert)
 
 
-def _warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> None:
+def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> None:
     if format == "hf":  # refuses whatever it cannot hold
         return
     manifest = checkpoint.manifest

@@ -1,5 +1,6 @@
 """Next-token loss and log-probabilities, by the cheapest route that a model's hooks allow."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,14 @@ def log_probs(
     return (values, heads) if with_heads else values
 
 
+def log_probs_and_hits(
+    model: "BaseModel", input_ids: torch.Tensor, labels: torch.Tensor, mask: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`log_probs`, and 1 where the label is the model's first choice."""
+    values = _score(model, input_ids, labels, None, mask, {}, False, False, _pick_and_judge)[0]
+    return values[..., 0], values[..., 1]
+
+
 def side_heads(
     model: "BaseModel", input_ids: torch.Tensor, position_ids: Any, mask: Any, extra: dict[str, Any]
 ) -> dict[str, Any]:
@@ -119,8 +128,12 @@ def _score(
     extra: dict[str, Any],
     summed: bool,
     with_heads: bool,
+    pick: Callable[..., torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-    """The log-probabilities [batch, length - 1] or their sum, the targets, and the side heads."""
+    """The log-probabilities [batch, length - 1] or their sum, the targets, and the side heads.
+
+    `pick` takes something else from the logits and the targets.
+    """
     if not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2:
         raise InputError("input_ids must be a tensor of shape [batch, length].")
     cache, (batch, length) = extra.get("kv_cache"), input_ids.shape
@@ -145,16 +158,18 @@ def _score(
         if not torch.compiler.is_compiling():
             warn(f"The loss is holding the full logits, because {reason}.")
         logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
-        values = _pick(_predicting(logits, targets), targets)
+        values = (pick or _pick)(_predicting(logits, targets), targets)
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, meaning, extra)
         heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
-        if projection := routes.bare_projection(model):
+        if pick is None and (projection := routes.bare_projection(model)):
             check_targets(targets, projection.vocab_size)
             return _fused(_predicting(hidden, targets), targets, projection, summed), targets, heads
-        values = _chunked(model, _predicting(hidden, targets), targets, extra | {"parallel_output": False})
+        values = _chunked(
+            model, _predicting(hidden, targets), targets, extra | {"parallel_output": False}, pick or _pick
+        )
         return values.sum() if summed else values, targets, heads
 
     return model.transformer._call_as(model._binding, run)
@@ -197,12 +212,18 @@ def _fused(hidden: torch.Tensor, targets: torch.Tensor, projection: Any, summed:
     return values if summed else values.new_zeros(targets.shape).masked_scatter(kept, values)
 
 
-def _chunked(model: "BaseModel", hidden: torch.Tensor, targets: torch.Tensor, extra: dict[str, Any]) -> torch.Tensor:
+def _chunked(
+    model: "BaseModel",
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    extra: dict[str, Any],
+    pick: Callable[..., torch.Tensor],
+) -> torch.Tensor:
     """Run the real `final_forward` chain on a few positions at a time, and again for the backward pass."""
     transformer = model.transformer
 
     def score(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        return _pick(checked_logits(model, transformer.head(states, extra)), wanted)
+        return pick(checked_logits(model, transformer.head(states, extra)), wanted)
 
     bound = partial(transformer._under, model._binding, score)
     spans = chunk_spans(targets.size(1), model.config.vocab_size, hidden.device, len(hidden))
@@ -216,3 +237,7 @@ def _pick(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     check_targets(targets, logits.size(-1))
     precise = at_least_fp32(logits).flatten(0, 1)
     return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)
+
+
+def _pick_and_judge(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return torch.stack([_pick(logits, targets), logits.argmax(-1) == targets], -1)

@@ -18,6 +18,7 @@ from sat.model.keywords import FIELD_ALIASES
 from sat.model.ownership import is_head_weight, plain_path
 from sat.model.recipes import named_arguments
 from sat.mpu.layers import VocabParallelEmbedding
+from sat.mpu.sharded import shape_of
 from sat.ops.activations import get_activation
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def current_config(model: "BaseModel") -> TransformerConfig:
         table = getattr(transformer, attribute, None)
         if isinstance(table, nn.Embedding | VocabParallelEmbedding):
             is_split = isinstance(table, VocabParallelEmbedding) and table.group_of("weight").size > 1
-            changes[name] = table.num_embeddings if is_split else len(table.weight)
+            changes[name] = table.num_embeddings if is_split else shape_of(table.weight)[0]
     if len(transformer.layers) != config.num_layers and not isinstance(config.is_decoder, tuple):
         changes["num_layers"] = len(transformer.layers)
     weights = {plain_path(name): p for name, p in model.named_parameters(remove_duplicate=False)}

@@ -45,6 +45,23 @@ class _Active:
         self.journals: list[Any] = []
 
 
+@dataclasses.dataclass
+class Stage:
+    """The layers that this rank runs in a pipeline."""
+
+    layers: range
+    #: The hidden states and `output_cross_layer` of the stage before, in place of the embeddings.
+    received: tuple[torch.Tensor, Keywords] | None = None
+    passes: int = 0
+
+
+class HandOver(BaseException):
+    """Ends a pass on a stage that is not the last, from under whatever code called the model."""
+
+    def __init__(self, hidden: torch.Tensor, carried: Keywords) -> None:
+        self.hidden, self.carried = hidden, carried
+
+
 class BaseTransformer(ShardedModule):
     """Built from a `TransformerConfig`, from its fields as keywords, or from both. The fields are also attributes."""
 
@@ -58,6 +75,7 @@ class BaseTransformer(ShardedModule):
     checkpoint_activations: bool
     checkpoint_num_layers: int
     checkpoint_skip_layers: int
+    _stage: Stage | None = None
 
     def __init__(
         self,
@@ -173,7 +191,10 @@ class BaseTransformer(ShardedModule):
         if cache is not None:
             cache._begin(length)
 
-        hidden, carried = self.embed(input_ids, position_ids, extra)
+        stage = self._stage
+        hidden, carried = (stage and stage.received) or self.embed(input_ids, position_ids, extra)
+        if hidden.size(1) == 0:
+            raise InputError(f"input_ids has shape {list(input_ids.shape)}. Give it at least one token.")
         if meaning is None:  # only now is it known how many positions the embedding hooks made
             meaning = masks.read_mask(
                 attention_mask,
@@ -197,12 +218,17 @@ class BaseTransformer(ShardedModule):
             outputs += more
         if cache is not None:
             cache._commit()
+        if stage is not None:
+            stage.passes += 1
+            if stage.layers.stop < len(self.layers):
+                raise HandOver(hidden, carried)
         return self.final_layernorm(hidden) if self.use_final_layernorm else hidden, outputs, meaning
 
     def _check_context(self, position_ids: torch.Tensor, keys: int) -> None:
         """On an accelerator a bad index is no exception but the end of the process, so look before it happens."""
         table: Any = getattr(self, "position_embeddings", None)
         is_stock = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self.hooks
+        is_stock = is_stock and table.weight.numel() > 0  # another stage, or ZeRO-3, may hold it
         if (
             is_stock
             and (keys > len(table.weight) or "position_ids_forward" in self.hooks)
@@ -319,10 +345,11 @@ class BaseTransformer(ShardedModule):
         count, chosen, size = len(self.layers), self._active.binding.recomputed, 1
         if self.checkpoint_activations:
             chosen, size = chosen | frozenset(range(count - self.checkpoint_skip_layers)), self.checkpoint_num_layers
+        own = range(count) if self._stage is None else self._stage.layers
         if not (may_recompute and chosen):
-            return [(range(count), False)]
+            return [(own, False)]
         blocks: list[tuple[range, bool]] = []
-        for i in range(count):
+        for i in own:
             if blocks and blocks[-1][1] == (i in chosen) and len(blocks[-1][0]) < size:
                 blocks[-1] = (range(blocks[-1][0].start, i + 1), i in chosen)
             else:

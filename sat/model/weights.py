@@ -15,7 +15,8 @@ from sat.kernels import empty_weight
 from sat.model.ownership import is_head_weight, plain_path
 from sat.model.stored import Stored
 from sat.mpu.group import Group
-from sat.mpu.sharded import shard_specs
+from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear
+from sat.mpu.sharded import shard_specs, weight_settler
 
 
 def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -64,6 +65,8 @@ class Match:
     pairs: list[tuple[torch.Tensor, LazyTensor]]
     missing: list[str]
     unexpected: list[str]
+    #: The ids of the parallel linear layers' weights.
+    linear: frozenset[int] = frozenset()
 
     def report(self) -> str:
         parts = []
@@ -87,13 +90,16 @@ class Match:
 
     def copy(self, dtype: torch.dtype | Literal["stored"] | None = None, device: torch.device | None = None) -> None:
         """With `dtype`, each parameter gets new storage of that type on `device`, so none is ever held twice."""
-        jobs = []
+        jobs, settle = [], weight_settler()
         for target, source in self.pairs:
             if isinstance(target, nn.Parameter) and dtype is not None and target.is_floating_point():
                 target.data = empty_weight(
                     target.shape, source.dtype if dtype == "stored" else dtype, device or target.device
                 )
-            if isinstance(target, nn.Parameter) or not _is_rounded(target, source):
+            if settle is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
+                source.copy_to(target.detach())
+                settle(target)
+            elif isinstance(target, nn.Parameter) or not _is_rounded(target, source):
                 jobs.append((source, target.detach()))
         if not all(target.is_cpu and not target.is_inference() for _, target in jobs):
             for source, target in jobs:  # streams and inference mode belong to the caller's thread
@@ -150,7 +156,8 @@ def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "", unre
     missing = [name for name, target in live.items() if id(target) not in pairs]
     used = {ties.get(key, key) for key in keys.values()}
     unexpected = [key for key in stored.shards[0] if key in available and key not in used and not stored.is_spare(key)]
-    return Match(stored, list(pairs.values()), missing, unexpected)
+    linear = (module for module in model.modules() if isinstance(module, ColumnParallelLinear | RowParallelLinear))
+    return Match(stored, list(pairs.values()), missing, unexpected, frozenset(id(module.weight) for module in linear))
 
 
 def preload(model: nn.Module, group: Group, stored: Stored) -> None:

@@ -71,7 +71,7 @@ class Group:
             raise
         for rank, failure in enumerate(self.gather_objects("")):
             if failure:
-                raise SatError(f"Model-parallel rank {rank} failed. {failure}")
+                raise SatError(f"Rank {rank} failed. {failure}")
         return result
 
 

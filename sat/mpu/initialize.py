@@ -1,6 +1,7 @@
 """This process's model-parallel and data-parallel groups. Adjacent global ranks share a model."""
 
 import atexit
+import datetime
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ class _State:
         self.data: Group | None = None
         #: The group of a model that is being built or run, where it is not `model`.
         self.override: Group | None = None
+        self.timeout: datetime.timedelta | None = None
 
 
 _state = _State()
@@ -112,15 +114,15 @@ def get_model_parallel_src_rank() -> int:
 
 def get_data_parallel_group() -> Any:
     """The process group of the ranks that hold the same shard; None when there is none."""
-    return _data_group().handle
+    return data_group().handle
 
 
 def get_data_parallel_rank() -> int:
-    return _data_group().rank
+    return data_group().rank
 
 
 def get_data_parallel_world_size() -> int:
-    return _data_group().size
+    return data_group().size
 
 
 def get_node_rank() -> int:
@@ -136,7 +138,7 @@ def world_group() -> Group:
     return Group(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if _is_running() else WHOLE
 
 
-def _data_group() -> Group:
+def data_group() -> Group:
     return _state.data or world_group()
 
 
@@ -156,24 +158,35 @@ def _new_groups(size: int) -> tuple[Group, Group]:
             f"`torchrun --nproc-per-node {size}`, or leave the size out: any checkpoint opens whole in one process."
         )
     if not _is_running():
-        _start_distributed()
+        start_distributed()
     model_ranks = [list(range(first, first + size)) for first in range(0, world, size)]
     data_ranks = [list(range(first, world, size)) for first in range(size)]
-    return _own_group(model_ranks), _own_group(data_ranks)
+    return own_group(model_ranks), own_group(data_ranks)
 
 
-def _own_group(groups: list[list[int]]) -> Group:
-    handle, _ = dist.new_subgroups_by_enumeration(groups)
-    ranks = next(ranks for ranks in groups if dist.get_rank() in ranks)
-    return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0])
+def own_group(groups: list[list[int]]) -> Group:
+    """Every rank must call this. One that is in none of the groups stands alone."""
+    handle, _ = dist.new_subgroups_by_enumeration(groups, timeout=_state.timeout)
+    ranks = next((ranks for ranks in groups if dist.get_rank() in ranks), None)
+    return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0]) if ranks else WHOLE
 
 
-def _start_distributed() -> None:
+def start_distributed(timeout: datetime.timedelta | None = None) -> None:
+    """From a launcher's variables, or as a world of one."""
     accelerator, backend = current_accelerator().type, "gloo"
     local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # NCCL and its kin refuse two ranks on one device; gloo serves those, and models that stay on the CPU.
     if accelerator != "cpu" and torch.accelerator.device_count() >= local_world:
         torch.accelerator.set_device_index(get_node_rank())
         backend = f"cpu:gloo,{accelerator}:{dist.get_default_backend_for_device(accelerator)}"
-    dist.init_process_group(backend)
+    _state.timeout, options = timeout, dict[str, Any]()
+    if "WORLD_SIZE" not in os.environ:
+        options = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # torchrun's store outlives a failed attempt, whose addresses the new ranks would otherwise dial.
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+        store.set_timeout(timeout or dist.constants.default_pg_timeout)
+        attempt = dist.PrefixStore(f"sat/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        options = {"store": attempt, "rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    dist.init_process_group(backend, timeout=timeout, **options)
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

@@ -16,7 +16,7 @@ from sat.mpu.mappings import (
     reduce_from_model_parallel_region,
     scatter_to_model_parallel_region,
 )
-from sat.mpu.sharded import ShardedModule
+from sat.mpu.sharded import ShardedModule, is_skipping_init, weight_settler
 from sat.sharding import ShardSpec, segments_by_stride, vocabulary_spec
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "VocabParallelHead"]
@@ -54,6 +54,10 @@ class _ParallelLinear(ShardedModule):
         else:
             self.register_parameter("bias", None)
 
+    def _settle(self, init: object) -> None:
+        if init is not None and not is_skipping_init() and (settle := weight_settler()):
+            settle(self.weight)
+
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.output_size}, bias={self.bias is not None}"
 
@@ -88,6 +92,7 @@ class ColumnParallelLinear(_ParallelLinear):
         init = _bind_init(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, spec)
+        self._settle(init)
 
     @property
     def output_size_per_partition(self) -> int:
@@ -127,6 +132,7 @@ class RowParallelLinear(_ParallelLinear):
         init = _bind_init(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, None)
+        self._settle(init)
 
     @property
     def input_size_per_partition(self) -> int:

@@ -14,6 +14,7 @@ from sat.mpu.initialize import current_group
 from sat.sharding import ShardSpec
 
 _skipping_init = ContextVar("skipping_init", default=False)
+_settle: ContextVar[Callable[[nn.Parameter], None] | None] = ContextVar("settle", default=None)
 
 
 @contextmanager
@@ -24,6 +25,25 @@ def skipping_init(skip: bool = True) -> Iterator[None]:
         yield
     finally:
         _skipping_init.reset(token)
+
+
+@contextmanager
+def settling_weights(settle: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Within this, `settle` gets the weight of each parallel linear layer as soon as that has its values."""
+    token = _settle.set(settle)
+    try:
+        yield
+    finally:
+        _settle.reset(token)
+
+
+def weight_settler() -> Callable[[nn.Parameter], None] | None:
+    return _settle.get()
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Also of a parameter that ZeRO-3 has divided, and left empty."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def is_skipping_init() -> bool:

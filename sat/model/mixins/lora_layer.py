@@ -15,7 +15,7 @@ from sat.mpu import mappings
 from sat.mpu.group import WHOLE
 from sat.mpu.layers import VocabParallelHead
 from sat.mpu.random import per_rank_rng
-from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init
+from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_of
 from sat.sharding import ShardSpec
 
 __all__ = ["LoraLinear"]
@@ -41,7 +41,7 @@ class LoraLinear(ShardedModule):
         self.lora_dropout = nn.Dropout(dropout)
         base = innermost(original)
         self.spec: ShardSpec | None = getattr(base, "shard_specs", {}).get("weight")
-        outputs, inputs = self.spec.whole_shape(base.weight.shape) if self.spec else base.weight.shape
+        outputs, inputs = self.spec.whole_shape(shape_of(base.weight)) if self.spec else shape_of(base.weight)
         by_output = self.spec if self.spec and self.spec.dim == 0 else None
         specs: list[ShardSpec | None] = [by_output]
         if parts is not None and by_output and len(by_output.segments) > 1:

@@ -1,0 +1,31 @@
+"""`sat train`."""
+
+import argparse
+import os
+
+from sat.cli.options import Command
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file; it may be left out if key=value says it all")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that beat the file's")
+
+
+def _run(args: argparse.Namespace) -> None:
+    from sat.training import launch
+    from sat.training.tasks.task import task_class
+
+    has_file = "=" not in args.config or os.path.isfile(args.config)
+    config = launch.read_config(args.config if has_file else {}, [*[args.config] * (not has_file), *args.overrides])
+    launch.run(task_class(config.task)(config), None, gather=False)
+
+
+COMMAND = Command(
+    "Train a model as a config says. The same command resumes the run.",
+    "examples:\n  sat train run.yaml lr=3e-4 mixins.lora.r=4\n"
+    "  sat train model=gpt2 train_data=notes.txt seq_length=128 train_iters=20 save=runs/first\n"
+    "  torchrun --nproc-per-node 4 -m sat train run.yaml zero_stage=1\n"
+    "  deepspeed --module sat train run.yaml zero_stage=3",
+    _add_arguments,
+    _run,
+)

@@ -1,0 +1,173 @@
+"""SwissArmyTransformer's callbacks for training, as a task."""
+
+import argparse
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+
+from sat.compat.timers import Timers
+from sat.errors import ConfigError, DataError, TrainingError
+from sat.model.base_model import BaseModel
+from sat.training.batches import MicroBatch
+from sat.training.config import TrainConfig
+from sat.training.layout import Layout
+from sat.training.seeding import derive_seed
+from sat.training.tasks.task import PARTS, Task
+
+_NO_VALUE = -100
+
+
+class Wrapped(nn.Module):
+    """The model as scripts expect it from DeepSpeed: itself in every way, and also at `.module`."""
+
+    def __init__(self, module: BaseModel) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name == "module" else getattr(super().__getattr__("module"), name)
+
+
+class ForwardStepTask(Task):
+    """Every micro-batch has the weight 1, since `forward_step` returns a mean of its own."""
+
+    def __init__(self, config: TrainConfig, args: argparse.Namespace, **callbacks: Callable[..., Any] | None) -> None:
+        super().__init__(config)
+        self._args, self._timers = args, Timers()
+        self._callbacks: dict[str, Any] = callbacks
+        self._made: dict[str, Any] = {}
+
+    def create_datasets(self) -> None:
+        """Once for each path, and before the model, since a script may set the vocabulary's size meanwhile."""
+        for path in dict.fromkeys(path for part in PARTS for path in getattr(self.config, f"{part}_data")):
+            self._made[path] = self._callbacks["create_dataset"](path, self._args)
+        kinds = {isinstance(dataset, IterableDataset) for dataset in self._made.values()}
+        self._is_iterable = True in kinds
+        if len(kinds) > 1 or (self._is_iterable and len(self.config.train_data) > 1):
+            raise ConfigError("An iterable dataset cannot be mixed with others. Mix them inside one dataset.")
+
+    def open_data(self, model: BaseModel) -> None:
+        if not self._is_iterable:
+            return super().open_data(model)
+        paths = {part: getattr(self.config, f"{part}_data") for part in PARTS}
+        self.streams = {part: [self._made[path] for path in own] for part, own in paths.items() if own}
+
+    def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
+        whole = self._made[source]
+        if share == (0, 1):
+            return whole
+        order = list(range(len(whole)))
+        random.Random(0).shuffle(order)
+        valid, test = (math.ceil(part * len(order)) for part in self.config.split[1:])  # a small set still gives one
+        edges = [0, len(order) - valid - test, len(order) - test, len(order)]
+        part = 0 if share[0] == 0 else 2 if share[1] == 1 and test else 1
+        return Subset(whole, order[max(0, edges[part]) : max(0, edges[part + 1])])
+
+    @property
+    def epoch_size(self) -> int | None:
+        return None if self._is_iterable else super().epoch_size
+
+    def fingerprints(self) -> list[str]:
+        return [] if self._is_iterable else super().fingerprints()
+
+    def collate(self, samples: list[Any], count: int) -> tuple[Any, bool]:
+        return (self._callbacks["collate"] or default_collate)(samples), count > 0
+
+    def weight(self, batch: tuple[Any, bool]) -> float:
+        return float(batch[1])
+
+    def steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
+        for batches in (
+            self._iterated_steps(positions, layout) if self._is_iterable else super().steps(positions, layout)
+        ):
+            yield batches
+            self._args.iteration += 1
+
+    def _iterated_steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
+        """Such a dataset divides itself among the ranks. A resumed run reads past what it has seen."""
+        accumulation, stride = self.config.gradient_accumulation_steps, self.config.batch_size * layout.data.size
+        batches = self._iterated(self.streams["train"], self.config.batch_size, layout, count())
+        batches = islice(batches, positions.start // stride, positions.stop // stride)
+        while step := list(islice(batches, accumulation)):
+            yield step
+
+    def evaluation_batches(self, part: str, limit: int | None, layout: Layout) -> Iterator[MicroBatch]:
+        if not self._is_iterable:
+            return super().evaluation_batches(part, limit, layout)
+        size = self.config.eval_batch_size or self.config.batch_size
+        return islice(self._iterated(self.streams[part], size, layout, range(1)), self.config.eval_iters or None)
+
+    def _iterated(self, datasets: list[Any], size: int, layout: Layout, epochs: Any) -> Iterator[MicroBatch]:
+        numbers = count()
+        for epoch in epochs:
+            generator, is_empty = (
+                torch.Generator().manual_seed(derive_seed(self.config.seed, epoch, layout.data.rank)),
+                True,
+            )
+            for dataset in datasets:
+                options = {"num_workers": self.config.num_workers, "collate_fn": self._callbacks["collate"]}
+                for data in DataLoader(dataset, size, generator=generator, **options):
+                    is_empty = False
+                    yield MicroBatch((data, True), size, derive_seed(self.config.seed, next(numbers), layout.data.rank))
+            if is_empty:
+                raise DataError(
+                    "The iterable dataset gave no sample. If it is a generator, it must start anew each time."
+                )
+
+    def loss(self, model: BaseModel, batch: tuple[Any, bool]) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        loss, metrics = self._call(self._callbacks["forward_step"], model, batch[0])
+        if odd := [name for name, value in metrics.items() if value.numel() != 1 and "eval" not in name]:
+            raise TrainingError(
+                f"The metric {odd[0]!r} is not one number. In training, only a name with 'eval' may be more."
+            )
+        known = {name: value for name, value in metrics.items() if "eval" not in name and float(value) != _NO_VALUE}
+        return loss * batch[1], {name: value for name, value in known.items() if name != "loss"}
+
+    def evaluate(self, model: BaseModel, batch: tuple[Any, bool]) -> dict[str, Any]:
+        loss, metrics = self._call(
+            self._callbacks["forward_step_eval"] or self._callbacks["forward_step"], model, batch[0]
+        )
+        return {"loss": float(loss), "metrics": {name: value.cpu() for name, value in metrics.items()}}
+
+    def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:
+        names = dict.fromkeys(name for result in results for name in result["metrics"])
+        gathered = {name: _joined([r["metrics"][name] for r in results if name in r["metrics"]]) for name in names}
+        if self._callbacks["handle_metrics"] is None:
+            means = {name: values[values != _NO_VALUE].float().mean() for name, values in gathered.items()}
+        else:
+            means = self._callbacks["handle_metrics"](gathered)
+        return {name: float(value) for name, value in means.items()} | {
+            "loss": sum(r["loss"] for r in results) / len(results)
+        }
+
+    def _call(self, step: Callable[..., Any], model: BaseModel, data: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+        try:
+            result = step(iter([data]), _wrapped(model), self._args, self._timers)
+        except StopIteration:
+            raise TrainingError(
+                "forward_step asked for a second batch. Call next() once, and use gradient_accumulation_steps."
+            ) from None
+        loss, metrics = result if isinstance(result, tuple) else (result, {})
+        return loss, {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
+
+
+def _wrapped(model: BaseModel) -> Wrapped:
+    wrapper = Wrapped(model)
+    wrapper.training = model.training
+    return wrapper
+
+
+def _joined(values: list[torch.Tensor]) -> torch.Tensor:
+    """One entry for each batch, or for each sample. Rows of unequal length are padded with -100."""
+    if values[0].dim() < 2:
+        return torch.cat([value.reshape(-1) for value in values])
+    return torch.nn.utils.rnn.pad_sequence([row for value in values for row in value], True, _NO_VALUE)

@@ -1,0 +1,99 @@
+"""SwissArmyTransformer's `training_main`. It turns its arguments into a config and a task, and has no loop."""
+
+import argparse
+import datetime
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sat.compat.forward_step import ForwardStepTask, Wrapped
+from sat.compat.model_io import load_checkpoint
+from sat.errors import ConfigError
+from sat.model.base_model import BaseModel
+from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
+from sat.training import deepspeed_json, launch, run_folder
+from sat.training.config import TrainConfig
+
+__all__ = ["training_main"]
+
+#: The flags that are settings of the same name and meaning.
+_SAME = (
+    "seed train_iters epochs batch_size gradient_accumulation_steps fp16 bf16 zero_stage deepspeed_config "
+    "exit_interval lr lr_decay_style lr_decay_iters lr_decay_ratio warmup weight_decay save_interval log_interval "
+    "wandb wandb_project_name train_data train_data_weights valid_data test_data num_workers prefetch_factor "
+    "eval_interval eval_iters eval_batch_size"
+)
+
+
+def training_main(
+    args: argparse.Namespace,
+    model_cls: Any,
+    forward_step_function: Callable[..., Any],
+    create_dataset_function: Callable[..., Any],
+    handle_metrics_function: Callable[..., Any] | None = None,
+    init_function: Callable[..., Any] | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    forward_step_eval: Callable[..., Any] | None = None,
+) -> Wrapped:
+    """Train `model_cls`, a class or a built model. The result is the model, which is also at `.module`."""
+    if getattr(args, "mode", "pretrain") == "inference":
+        raise ConfigError("--mode is inference, so there is nothing to train. Use pretrain or finetune.")
+    is_built = isinstance(model_cls, BaseModel)
+    initialize_model_parallel(
+        model_cls.transformer.parallel_group.size if is_built else getattr(args, "model_parallel_size", 1)
+    )
+    load = getattr(args, "load", None)
+    continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
+    is_run = continues and (Path(str(load)) / run_folder.RUN_FILE).is_file()
+    task = ForwardStepTask(
+        _config(args, continues, is_run),
+        args,
+        forward_step=forward_step_function,
+        create_dataset=create_dataset_function,
+        handle_metrics=handle_metrics_function,
+        collate=collate_fn,
+        forward_step_eval=forward_step_eval,
+    )
+    task.create_datasets()
+    model = model_cls if is_built else model_cls(args)
+    args.iteration = load_checkpoint(model, args) if load else 0
+    if init_function is not None:
+        init_function(args, model)
+    model.disable_untrainable_params()
+    return Wrapped(launch.run(task, model, first_step=args.iteration)).eval()
+
+
+def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainConfig:
+    """This also brings `args` up to date, since scripts read the folder and the precision there."""
+    values = {name: getattr(args, name) for name in _SAME.split() if getattr(args, name, None) is not None}
+    values |= {"clip_grad": 0.1, "load": args.load if is_run else None}
+    if "train_iters" not in values and "epochs" not in values:
+        values["train_iters"] = 10000
+    if not (values.get("valid_data") or getattr(args, "iterable_dataset", False)):
+        values["split"] = ",".join(getattr(args, "split", "1000,1,1").split(",")[: 2 if values.get("test_data") else 3])
+    if getattr(args, "device", None) == "cpu":
+        values["device"] = "cpu"
+    if getattr(args, "strict_eval", False):
+        values["eval_iters"] = 0
+    if getattr(args, "save", None):
+        stamp = world_group().gather_objects(f"{datetime.datetime.now():%m-%d-%H-%M}")[
+            0
+        ]  # the ranks' clocks may differ
+        name = Path(args.load).resolve().name if continues else f"{getattr(args, 'experiment_name', 'MyModel')}-{stamp}"
+        args.experiment_name, args.save = (
+            name,
+            str(Path(args.save, name) if continues else _unused(Path(args.save, name))),
+        )
+        values["save"] = args.save
+    if getattr(args, "summary_dir", None):
+        values["summary_dir"] = str(Path(args.summary_dir, "runs", getattr(args, "experiment_name", "MyModel")))
+    config = TrainConfig.from_dict(deepspeed_json.absorb(values, get_data_parallel_world_size(), json_wins=True))
+    for name in ("batch_size", "gradient_accumulation_steps", "fp16", "bf16", "lr", "weight_decay", "zero_stage"):
+        setattr(args, name, getattr(config, name))
+    return config
+
+
+def _unused(folder: Path) -> Path:
+    """A second run within the minute must not resume the first."""
+    names = (folder.with_name(f"{folder.name}-{number}") if number > 1 else folder for number in range(1, 1 << 20))
+    return world_group().gather_objects(next(name for name in names if not name.exists()))[0]

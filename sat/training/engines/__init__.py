@@ -1,0 +1,1 @@
+"""What turns a loss into new weights: plain torch, or DeepSpeed."""

@@ -1,0 +1,208 @@
+"""From a config to a trained model: the checks, the model, the data, and a run to resume."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from sat.checkpoint.folders import SatFolder
+from sat.errors import CheckpointError, ConfigError
+from sat.model import weights
+from sat.model.base_model import BaseModel
+from sat.model.stored import Stored
+from sat.mpu.sharded import shape_of, shard_specs
+from sat.training import building, checkpoints, deepspeed_json, layout, run_folder
+from sat.training.config import TrainConfig
+from sat.training.config_files import read_settings
+from sat.training.console import Console
+from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
+from sat.training.metrics import check_sinks
+from sat.training.progress import Progress
+from sat.training.run_folder import Resumption
+from sat.training.schedule import LossScale
+from sat.training.seeding import seed_all
+from sat.training.tasks.task import Task, task_class
+from sat.training.trainer import Trainer
+
+__all__ = ["train"]
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
+#: A run whose checkpoint has other values of these is another run.
+_IDENTITY = (
+    "task",
+    "model",
+    "mixins",
+    "train_only",
+    "freeze",
+    "freeze_layers",
+    "seed",
+    "shuffle",
+    "train_data_weights",
+    "optimizer",
+)
+
+
+def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: Any = None) -> BaseModel:
+    """Train as `config` says, a dict or the path of a YAML file, and return the model in eval mode.
+
+    A given `model` replaces the config's, and is trained in place. Under a launcher every rank must call this.
+    """
+    if reward is not None:
+        raise ConfigError("No task takes a reward function. Leave it out.")
+    if not isinstance(model, BaseModel | None):
+        raise ConfigError(
+            f"model must be a BaseModel, not a {type(model).__name__}. from_pretrained returns (model, args)."
+        )
+    settings = config if isinstance(config, TrainConfig) else read_config(config)
+    return run(task_class(settings.task)(settings), model)
+
+
+def read_config(source: Source, overrides: Iterable[str] = ()) -> TrainConfig:
+    values = {key: value for key, value in read_settings(source, overrides).items() if value is not None}
+    try:
+        cls = task_class(values.get("task", "lm")).config_class
+        sizes = cls.from_dict({key: values[key] for key in values if key in _SIZES or key not in cls.field_names()})
+        replicas = max(1, layout.world_size() // ((sizes.model_parallel_size or 1) * sizes.stages))
+        return cls.from_dict(deepspeed_json.absorb(values, replicas))
+    except ConfigError as error:
+        raise error if isinstance(source, Mapping) else ConfigError(f"{source}: {error}") from None
+
+
+_SIZES = ("model_parallel_size", "pipeline_parallel_size", "layers_per_stage")
+
+
+def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step: int = 0) -> BaseModel:
+    """Without `gather`, what ZeRO-3 or a pipeline has divided stays so, and the returned model cannot run."""
+    config = task.config
+    building.check_recipes(config, model is not None)
+    check_sinks(config)
+    ranks = layout.start(config, _tensor_size(config, model))
+    if config.zero_stage:
+        import_deepspeed(config, ranks.device)
+    folder = None if config.save is None else Path(config.save).expanduser()
+    identity = {key: getattr(config, key) for key in _IDENTITY}
+    with ExitStack() as stack:
+
+        def on_first_rank(action: Callable[[], Any]) -> Any:
+            return ranks.world.gather_objects(ranks.world.together(lambda: action() if ranks.is_first else None))[0]
+
+        on_first_rank(lambda: folder and stack.enter_context(run_folder.claimed(folder)))
+        console = stack.enter_context(Console(folder, ranks.world.rank))
+        resumption = on_first_rank(lambda: _find_resumption(folder, config.load))
+        if resumption is not None:
+            resumption.check_same(identity)
+        model = _ready_model(task, model, ranks, resumption)
+        ranks.world.together(lambda: task.open_data(model))
+        identity["data"] = task.fingerprints()
+        progress = Progress(first_step, scale=LossScale.start(config))
+        if resumption is not None:
+            resumption.check_same(identity)
+            progress = _stored_progress(resumption, task, ranks.is_first)
+        summary = _describe(model, task, ranks)
+        trainer = Trainer(model, task, ranks, console, progress, identity)
+        if resumption is not None:
+            ranks.world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
+            summary += _describe_resumption(resumption, trainer)
+        console.say("\n".join([*summary, f"{trainer.steps:,} steps of {trainer.global_batch:,} samples."]))
+        on_first_rank(lambda: run_folder.mark(folder, vars(config)) if folder else None)
+        trainer.run()
+        trainer.release(gather)
+        if folder is not None and progress.step:
+            console.say(f"Step {progress.step} is in {folder}.")
+    return model
+
+
+def _tensor_size(config: TrainConfig, model: BaseModel | None) -> int:
+    own = None if model is None else model.transformer.parallel_group.size
+    if own is not None and config.model_parallel_size not in (None, own):
+        raise ConfigError(
+            f"model_parallel_size is {config.model_parallel_size}, but the model that you passed is split {own} ways. "
+            f"Load it with overwrite_args={{'model_parallel_size': {config.model_parallel_size}}}."
+        )
+    return own or config.model_parallel_size or 1
+
+
+def _find_resumption(folder: Path | None, load: str | None) -> Resumption | None:
+    found = None if folder is None else run_folder.find_resumption(folder)
+    if found is None and load is not None:
+        found = run_folder.find_resumption(Path(load).expanduser())
+        if found is None:
+            raise CheckpointError(f"load is {load}, which holds no checkpoint of a run.")
+    return found
+
+
+def _ready_model(task: Task, model: BaseModel | None, ranks: layout.Layout, resumption: Resumption | None) -> BaseModel:
+    config, is_given = task.config, model is not None
+    if config.zero_init and is_given:
+        raise ConfigError("zero_init divides a model as it is built, so it needs the model in the config.")
+    zero_init = ZeroInit(config, ranks) if config.zero_init else None
+    seed_all(config.seed)
+    with zero_init.building() if zero_init else ExitStack():
+        if model is None and resumption is not None:
+            model = building.load_run(resumption.folder, resumption.tag, ranks.tensor.size)
+        elif model is None:
+            model = building.build_model(config, task, ranks.tensor.size)
+        building.prepare(model, config, task)
+    building.set_precision(model, config)
+    if zero_init is not None:
+        zero_init.check(model)
+    if is_given and resumption is not None:
+        match = weights.match(model, ranks.tensor, Stored(SatFolder(resumption.folder, resumption.tag)))
+        if report := match.report():
+            raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
+        match.copy()
+    return model
+
+
+def _stored_progress(resumption: Resumption, task: Task, is_first: bool) -> Progress:
+    state = resumption.state
+    try:
+        progress = Progress(**state["progress"])
+        scale = LossScale(**state["progress"]["scale"]) if state["config"]["fp16"] else None
+    except (TypeError, KeyError):
+        raise CheckpointError(
+            f"{resumption.folder / resumption.tag / run_folder.STATE_FILE} is damaged. Restore it."
+        ) from None
+    progress.scale, progress.window = LossScale.start(task.config, scale), progress.window if is_first else {}
+    progress.skipped_in_a_row = (
+        0 if state["config"] != run_folder.as_json(vars(task.config)) else progress.skipped_in_a_row
+    )
+    task.load_state_dict(state["task"])
+    return progress
+
+
+def _describe(model: BaseModel, task: Task, ranks: layout.Layout) -> list[str]:
+    config, specs = task.config, shard_specs(model, ranks.tensor.size)
+    shapes = {
+        p: specs[name].whole_shape(shape_of(p)) if name in specs else shape_of(p)
+        for name, p in model.named_parameters()
+    }
+    total, trained = (
+        sum(math.prod(shapes[p]) for p in shapes if p.requires_grad or not only) for only in (False, True)
+    )
+    engine = f"ZeRO-{config.zero_stage}" if config.zero_stage else "torch"
+    precision = "bf16" if config.bf16 else "fp16" if config.fp16 else "fp32"
+    return [
+        f"{type(model).__name__}: {trained:,} of {total:,} parameters train, in {precision} on {ranks.device.type}; "
+        f"{engine}, {ranks.describe()}.",
+        *(
+            f"{part}: {data.describe()}"
+            for part, datasets in task.datasets.items()
+            for data in datasets
+            if hasattr(data, "describe")
+        ),
+    ]
+
+
+def _describe_resumption(resumption: Resumption, trainer: Trainer) -> list[str]:
+    before, now = resumption.state["config"], run_folder.as_json(vars(trainer.config))
+    changes = [f"{key} {before[key]!r} -> {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]]
+    if resumption.state.get("global_batch") != trainer.global_batch:
+        changes.insert(0, f"the global batch {resumption.state.get('global_batch')} -> {trainer.global_batch}")
+    done = " The run is already finished." if not trainer.positions else ""
+    return [
+        f"Resuming from step {resumption.tag} of {resumption.folder}.{done}",
+        *([f"Changed: {'; '.join(changes)}."] if changes else []),
+    ]

@@ -1,0 +1,40 @@
+"""Where a run stands: all that a checkpoint needs besides the tensors."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sat.mpu.group import Group
+from sat.training.schedule import LossScale
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    #: The place in the data, whatever the number of ranks.
+    samples: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    scale: LossScale = field(default_factory=LossScale)
+    #: For each metric since the last line of the log: its weighted sum, and the weight. Each rank has its own part.
+    window: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, metrics: Mapping[str, Any], weight: float) -> None:
+        for key, value in metrics.items():
+            if weight and math.isfinite(value := float(value)):
+                total, count = self.window.get(key, (0.0, 0.0))
+                self.window[key] = [total + value * weight, count + weight]
+
+    def pool(self, world: Group) -> None:
+        """Move every rank's part of the window to the first."""
+        windows = world.gather_objects(self.window)
+        self.window = _summed(windows) if world.rank == 0 else {}
+
+
+def _summed(windows: Iterable[Mapping[str, list[float]]]) -> dict[str, list[float]]:
+    total: dict[str, list[float]] = {}
+    for window in windows:
+        for key, pair in window.items():
+            total[key] = [a + b for a, b in zip(total.get(key, (0.0, 0.0)), pair, strict=True)]
+    return total

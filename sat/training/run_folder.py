@@ -1,0 +1,137 @@
+"""A run's folder: who may write to it, and which checkpoint to resume from."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
+from sat.checkpoint.staging import finish_interrupted_commit
+from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing
+from sat.textfiles import COMPANION_FILES, read_json
+
+RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
+VERSION = 1
+_DOOMED = ".sat-removed-"
+_WRITTEN = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, *COMPANION_FILES)
+
+
+@dataclass(frozen=True)
+class Resumption:
+    folder: Path
+    tag: str
+    state: dict[str, Any]
+
+    def check_same(self, identity: Mapping[str, Any]) -> None:
+        """`identity` has what must be unchanged for this to be the same run."""
+        before = self.state["identity"]
+        for key, value in as_json(identity).items():
+            if before.get(key) != value:
+                change = (
+                    "other training data, or cut it otherwise"
+                    if key == "data"
+                    else f"{key}={before.get(key)!r}, not {value!r}"
+                )
+                raise ConfigError(
+                    f"{self.folder} holds a run that had {change}. Set save to another folder; to go on from this "
+                    "run's weights there, name it as the model."
+                )
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make the folder this run's alone."""
+    from filelock import FileLock, Timeout
+
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise DestinationExistsError(f"{folder} exists and is not a folder. Set save to another name.")
+    if folder.is_dir() and not _is_run(folder):
+        taken = [name for name in _WRITTEN if os.path.lexists(folder / name)] + iteration_names(folder)
+        if taken:
+            raise DestinationExistsError(
+                f"{folder} is no run, and holds {listing(taken, 4)}, which a run would replace. "
+                "Set save to another folder."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", timeout=3)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise DestinationExistsError(
+            f"Another run is using {folder}. Stop it, or set save to another folder."
+        ) from None
+    try:
+        finish_interrupted_commit(folder)
+        for doomed in folder.glob(f"{_DOOMED}*"):
+            shutil.rmtree(doomed, ignore_errors=True)
+        if not _is_run(folder):
+            mark(folder, {})
+        yield
+    finally:
+        lock.release()
+
+
+def mark(folder: Path, config: Mapping[str, Any]) -> None:
+    """Say that the folder is a run, and with which settings it was last started."""
+    replace_text(
+        folder / RUN_FILE,
+        json.dumps({"format": "sat-run", "version": VERSION, "config": as_json(config)}, indent=2) + "\n",
+    )
+
+
+def find_resumption(folder: Path) -> Resumption | None:
+    if not (folder.is_dir() and ((folder / LATEST).is_file() or iteration_names(folder))):
+        return None
+    tag = SatFolder(folder).tag
+    path = folder / tag / STATE_FILE
+    if not path.is_file():
+        raise CheckpointError(
+            f"{path.parent} has weights but no {STATE_FILE}, so it cannot be resumed. "
+            "Name it as the model of a new run."
+        )
+    state = read_json(path)
+    if type(state.get("version")) is int and state["version"] > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {state['version']}; this sat reads up to {VERSION}. Upgrade sat."
+        )
+    if state.get("format") != "sat-trainer" or not all(
+        isinstance(state.get(key), dict) for key in ("identity", "progress", "task", "config")
+    ):
+        raise CheckpointError(f"{path} is damaged. Restore it, or write an earlier step into {folder / LATEST}.")
+    return Resumption(folder, tag, state)
+
+
+def prune(folder: Path, step: int, keep: int) -> None:
+    """Delete all but the last `keep` of this run's checkpoints."""
+    tags = [
+        tag
+        for tag in iteration_names(folder)
+        if tag.isdecimal() and int(tag) <= step and (folder / tag / STATE_FILE).is_file()
+    ]
+    for tag in tags[:-keep] if keep else ():
+        shutil.rmtree((folder / tag).rename(folder / f"{_DOOMED}{tag}"))  # so that a kill leaves no half of one
+
+
+def replace_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+
+
+def as_json(content: Any) -> Any:
+    """As it would come back from a file. An object counts by its type."""
+    return json.loads(json.dumps(content, default=lambda value: f"<{type(value).__name__}>"))
+
+
+def _is_run(folder: Path) -> bool:
+    try:
+        return (folder / RUN_FILE).is_file() and read_json(folder / RUN_FILE).get("format") == "sat-run"
+    except CheckpointError:
+        return False

@@ -1,0 +1,1 @@
+"""What is trained: the data, the loss and the metrics."""

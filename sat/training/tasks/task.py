@@ -1,0 +1,146 @@
+"""What the trainer needs to know of a kind of training."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, islice
+from typing import Any, ClassVar
+
+import torch
+
+from sat.data_utils import Stream
+from sat.errors import ConfigError, DataError, did_you_mean, listing
+from sat.model.base_model import BaseModel
+from sat.training.batches import MicroBatch, micro_batches
+from sat.training.config import TrainConfig
+from sat.training.layout import Layout
+
+__all__ = ["Task"]
+
+_BUILT_IN = {"lm": "sat.training.tasks.language", "classify": "sat.training.tasks.classify"}
+_TASKS: "dict[str, type[Task]]" = {}
+PARTS = ("train", "valid", "test")
+
+
+class Task:
+    """A subclass with a `name` can be named as `task:`. It writes `dataset`, `collate`, `weight` and `loss`."""
+
+    name: ClassVar[str | None] = None
+    config_class: ClassVar[type[TrainConfig]] = TrainConfig
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if vars(cls).get("name"):
+            _TASKS[vars(cls)["name"]] = cls
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        #: The samples for "train", and for "valid" and "test" if there are any.
+        self.streams: dict[str, Any] = {}
+        #: The datasets behind each.
+        self.datasets: dict[str, list[Any]] = {}
+
+    # What a task writes
+
+    def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
+        """A map-style dataset of the part of `source` between these two fractions."""
+        raise NotImplementedError
+
+    def collate(self, samples: list[Any], count: int) -> Any:
+        """One micro-batch. Only the first `count` samples are real: the others must add nothing to weight or loss."""
+        raise NotImplementedError
+
+    def weight(self, batch: Any) -> float:
+        """How many things, such as tokens, the loss of this batch sums over."""
+        raise NotImplementedError
+
+    def loss(self, model: BaseModel, batch: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        """The summed loss, and any further metrics as means."""
+        raise NotImplementedError
+
+    def evaluate(self, model: BaseModel, batch: Any) -> dict[str, Any]:
+        """What `summarise` needs of one batch. By default, sums."""
+        (total, metrics), weight = self.loss(model, batch), self.weight(batch)
+        return {
+            "weight": weight,
+            "loss": float(total),
+            **{key: float(value) * weight for key, value in metrics.items()},
+        }
+
+    def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:
+        """The metrics of an evaluation, from every rank's results."""
+        weight = sum(result["weight"] for result in results)
+        return {
+            key: sum(result[key] for result in results) / weight for key in results[0] if key != "weight" and weight
+        }
+
+    def tokens(self, batch: Any) -> int:
+        """For the speed that is reported; 0 if the batch is not text."""
+        return 0
+
+    def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that the task needs of a model that is about to be built, such as its head."""
+        return {}
+
+    def prepare_model(self, model: BaseModel) -> list[str]:
+        """Check the model, and add what the task needs. Returns what must train whatever `train_only` says."""
+        return []
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values that a resumed run needs."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    # The data's way to the trainer
+
+    def open_data(self, model: BaseModel) -> None:
+        config = self.config
+        if not config.train_data:
+            raise ConfigError("train_data is not set. Name a file or a glob, or `generated` to try a run without one.")
+        edges = [0.0, *accumulate(config.split or (1.0, 0.0, 0.0))]
+        for part, low, high in zip(PARTS, edges, edges[1:], strict=False):
+            own = getattr(config, f"{part}_data") if part != "train" else ()
+            share = (0.0, 1.0) if own else (low, 1.0 if high > 1 - 1e-9 else high)
+            sources = own or (config.train_data if high > low else ())
+            self.datasets[part] = [self.dataset(source, share, model) for source in sources]
+            if empty := [source for source, found in zip(sources, self.datasets[part], strict=True) if not len(found)]:
+                raise DataError(f"{empty[0]} has no samples for {part}. Give it more data, or change split.")
+            if sources:
+                weights, shuffle = (config.train_data_weights, config.shuffle) if part == "train" else (None, True)
+                self.streams[part] = Stream(self.datasets[part], weights, seed=config.seed, shuffle=shuffle)
+
+    @property
+    def epoch_size(self) -> int | None:
+        return int(self.streams["train"].epoch_size)
+
+    def fingerprints(self) -> list[str]:
+        """A run resumes only on data of which this is unchanged."""
+        return [getattr(dataset, "fingerprint", str(len(dataset))) for dataset in self.datasets["train"]]
+
+    def steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
+        """This rank's micro-batches for each step over these positions of the data."""
+        config, count = self.config, self.config.gradient_accumulation_steps
+        batches = micro_batches(
+            self.streams["train"], positions, config.batch_size, count, self.collate, config, layout
+        )
+        while step := list(islice(batches, count)):
+            yield step
+
+    def evaluation_batches(self, part: str, limit: int | None, layout: Layout) -> Iterator[MicroBatch]:
+        """The same samples each time: all of them, or `limit` of them at random."""
+        stream, size = self.streams[part], self.config.eval_batch_size or self.config.batch_size
+        positions = range(min(stream.epoch_size, limit or stream.epoch_size))
+        return micro_batches(stream, positions, size, 1, self.collate, self.config, layout)
+
+
+def task_class(name: object) -> type[Task]:
+    if isinstance(name, str) and name in _BUILT_IN:
+        importlib.import_module(_BUILT_IN[name])
+    if not isinstance(name, str) or name not in _TASKS:
+        known = sorted({*_BUILT_IN, *_TASKS})
+        raise ConfigError(
+            f"There is no task {name!r}.{did_you_mean(str(name), known)} There are: {listing(known)}. "
+            "For a Task of your own, import it first (--import FILE.py)."
+        )
+    return _TASKS[name]

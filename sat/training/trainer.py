@@ -1,0 +1,232 @@
+"""The one training loop."""
+
+import dataclasses
+import math
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sat.errors import ConfigError, TrainingError
+from sat.model.base_model import BaseModel
+from sat.training import checkpoints, run_folder
+from sat.training.batches import MicroBatch
+from sat.training.console import Console
+from sat.training.engines.engine import TaskModule
+from sat.training.engines.plain import TorchEngine
+from sat.training.engines.zero import ZeroEngine
+from sat.training.interrupts import Interrupts, leave
+from sat.training.layout import Layout
+from sat.training.metrics import Metrics
+from sat.training.pipeline import Pipeline
+from sat.training.progress import Progress
+from sat.training.schedule import Schedule
+from sat.training.tasks.task import Task
+
+_PLOT_SECONDS = 60
+
+
+class Trainer:
+    """Takes a model that is ready to train. `identity` goes into each checkpoint, to tell this run from others."""
+
+    def __init__(
+        self,
+        model: BaseModel,
+        task: Task,
+        layout: Layout,
+        console: Console,
+        progress: Progress,
+        identity: dict[str, Any],
+    ) -> None:
+        self.model, self.task, self.layout, self.console = model, task, layout, console
+        self.config = config = task.config
+        self.progress, self._identity, self._saved_at = progress, identity, progress.step
+        self.folder = None if config.save is None else Path(config.save).expanduser()
+        self.global_batch = config.batch_size * config.gradient_accumulation_steps * layout.data.size
+        self.positions = self._positions()
+        self.steps = progress.step + -(-len(self.positions) // self.global_batch)
+        self.schedule = Schedule(config, self.steps, task.epoch_size and task.epoch_size / self.global_batch)
+        self._saver = checkpoints.Saver(model, layout.is_first) if self.folder else None
+        half = None if config.zero_stage else torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
+        module = TaskModule(model.train(), task, layout, half)
+        self.pipeline = Pipeline(module, config) if layout.pipe.size > 1 else None
+        stage = (self.pipeline.is_held, self.pipeline.is_counted) if self.pipeline else ()
+        self.engine = (ZeroEngine if config.zero_stage else TorchEngine)(module, config, *stage)
+        self._parameters = [id(parameter) for parameter in model.parameters()]
+
+    def _positions(self) -> range:
+        """The part of the data that is still to come."""
+        config, progress, size = self.config, self.progress, self.task.epoch_size
+        if config.train_iters is not None:
+            return range(progress.samples, progress.samples + (config.train_iters - progress.step) * self.global_batch)
+        if size is None:
+            raise ConfigError("This data has no length, so epochs mean nothing. Set train_iters.")
+        return range(progress.samples, math.ceil((config.epochs or 1) * size))
+
+    def run(self) -> None:
+        interrupts, first = Interrupts(), self.layout.is_first
+        self._metrics = self.layout.world.together(
+            lambda: Metrics(self.config, self.folder, self.progress.step) if first else None
+        )
+        self.console.start(self.progress.step, self.steps)
+        self._plotted_at, self._work = time.monotonic(), {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
+        try:
+            with interrupts.deferred(), closing(self.task.steps(self.positions, self.layout)) as steps:  # type: ignore[type-var]
+                received = self._loop(steps, interrupts)
+                self.save()
+                if self._metrics is not None:
+                    self._metrics.plot()
+        finally:
+            if self._metrics is not None:
+                self._metrics.close()
+        if received:
+            self.console.say(
+                f"Stopped by {signal.Signals(received).name} at step {self.progress.step}."
+                + " The same command resumes." * bool(self.folder)
+            )
+            leave(received)
+
+    def _loop(self, steps: Iterator[list[MicroBatch]], interrupts: Interrupts) -> int:
+        """Returns the signal that ended it, or 0."""
+        config, progress, began = self.config, self.progress, time.perf_counter()
+        for batches in steps:
+            weights = [self.task.weight(batch.data) for batch in batches]
+            total, tokens, received = self._agree(
+                sum(weights), sum(self.task.tokens(b.data) for b in batches), interrupts.received
+            )
+            if received:
+                return received
+            line, count = (
+                self._step(batches, weights, total),
+                min(self.global_batch, self.positions.stop - progress.samples),
+            )
+            progress.samples += count
+            for key, amount in {"seconds": time.perf_counter() - began, "tokens": tokens, "samples": count}.items():
+                self._work[key] += amount
+            self.console.advance()
+            self._report(line)
+            if config.save_interval and progress.step % config.save_interval == 0:
+                self.save()
+            if config.exit_interval and progress.step % config.exit_interval == 0:
+                break
+            began = time.perf_counter()
+        return 0
+
+    def _agree(self, weight: float, tokens: int, received: int) -> tuple[float, float, int]:
+        """The step's weight and tokens over all replicas, and a signal that any rank has had."""
+        world, counts = self.layout.world, self.layout.replica.rank == 0
+        own = [weight * counts, tokens * counts, received == signal.SIGINT, received == signal.SIGTERM]
+        weight, total, interrupted, ended = world.all_reduce(
+            torch.tensor(own, dtype=torch.float64, device=world.device)
+        ).tolist()
+        return weight, total, signal.SIGTERM if ended else signal.SIGINT if interrupted else 0
+
+    def _step(self, batches: list[MicroBatch], weights: list[float], total: float) -> dict[str, Any]:
+        progress, scale = self.progress, self.progress.scale.value
+        progress.step += 1
+        line: dict[str, Any] = {"lr": self.schedule.rate(progress.step), "grad_norm": None} | (
+            {"loss_scale": scale} if self.config.fp16 else {}
+        )
+        if not total:  # no sample has a label
+            return line
+        factor = self.engine.set_scale(scale) * self.layout.data.size / total  # the engine averages over the replicas
+        if self.pipeline is None:
+            metrics = [self.engine.backward(batch, factor, batch is batches[-1]) for batch in batches]
+        else:
+            metrics = self.pipeline.accumulate(batches, factor)
+        if self._parameters != [id(parameter) for parameter in self.model.parameters()]:
+            raise TrainingError(
+                "The model's parameters changed during the run. Add and delete mixins before it starts."
+            )
+        norm = self.engine.step(line["lr"], scale)
+        for means, weight in zip(metrics, weights, strict=False) if self.layout.tensor.rank == 0 else ():
+            progress.add(means, weight)
+        self._count_skips(math.isinf(norm))
+        return line | {"grad_norm": norm}
+
+    def _count_skips(self, skipped: bool) -> None:
+        config, progress = self.config, self.progress
+        scale = progress.scale.value
+        progress.scale.update(config, skipped)
+        is_probing = progress.scale.value < scale  # a dynamic scale finds its level by overflowing
+        progress.skipped += skipped
+        progress.skipped_in_a_row = (progress.skipped_in_a_row + (not is_probing)) * skipped
+        if skipped:
+            cause = (
+                f"it overflowed at a loss scale of {scale:g}" if config.fp16 else "its loss or gradients are not finite"
+            )
+            (self.console.note if is_probing else self.console.say)(f"Step {progress.step} is skipped: {cause}.")
+        if progress.skipped_in_a_row > config.max_skipped_steps:
+            raise TrainingError(
+                f"{progress.skipped_in_a_row} steps in a row, up to step {progress.step}, were not finite. "
+                "None reached the weights or a checkpoint. Lower lr or loss_scale, try bf16, or check the data."
+            )
+
+    def _report(self, line: dict[str, Any]) -> None:
+        config, progress, streams = self.config, self.progress, self.task.streams
+        is_last, interval = progress.step == self.steps, config.eval_interval or max(1, self.steps // 10)
+        scores = (
+            self.evaluate("valid", "val_") if "valid" in streams and (is_last or progress.step % interval == 0) else {}
+        )
+        scores |= self.evaluate("test", "test_") if "test" in streams and is_last else {}
+        if not (scores or is_last or progress.step % config.log_interval == 0):
+            return
+        own = progress.window.get("loss")
+        progress.pool(self.layout.world)
+        means = {"loss": None} | {key: total / weight for key, (total, weight) in progress.window.items()}
+        work, size, unit = self._work, self.task.epoch_size, "tokens" if self._work["tokens"] else "samples"
+        line = {"step": progress.step, **means, **line, **scores, "samples": progress.samples}
+        line |= ({"epoch": progress.samples / size} if size else {}) | {
+            f"{unit}_per_second": work[unit] / work["seconds"]
+        }
+        line |= {"overflows" if config.fp16 else "skipped": progress.skipped} if config.fp16 or progress.skipped else {}
+        if self._metrics is None:
+            self.console.note(f"step {progress.step}" + (f": this rank's loss {own[0] / own[1]:.4g}" if own else ""))
+        else:
+            self._metrics.write(line)
+            self.console.show(line, (self.positions.stop - progress.samples) * work["seconds"] / work["samples"])
+        progress.window, self._work = {}, dict.fromkeys(work, 0.0)
+
+    def evaluate(self, part: str, prefix: str) -> dict[str, float]:
+        limit, results = self.config.eval_iters * self.global_batch if part == "valid" else None, []
+        self.model.eval()
+        with torch.no_grad():
+            for batch in self.task.evaluation_batches(part, limit, self.layout):
+                result = (self.pipeline or self.engine).evaluate(batch)
+                results += [result] if result is not None and batch.count and self.layout.tensor.rank == 0 else []
+        self.model.train()
+        pooled = [result for own in self.layout.world.gather_objects(results) for result in own]
+        return {prefix + key: value for key, value in self.task.summarise(pooled).items()}
+
+    def save(self) -> None:
+        progress = self.progress
+        if self._saver is None or self.folder is None or self._saved_at == progress.step:
+            return
+        progress.pool(self.layout.world)
+        if self._metrics is not None:
+            self._metrics.flush()
+        state = {"format": "sat-trainer", "version": run_folder.VERSION, "identity": self._identity}
+        state |= {"progress": dataclasses.asdict(progress), "task": self.task.state_dict(), "config": vars(self.config)}
+        self._saver.save(
+            self.engine, self.folder, progress.step, run_folder.as_json(state | {"global_batch": self.global_batch})
+        )
+        self._saved_at = progress.step
+        self.console.note(f"Saved step {progress.step}.")
+        if self._metrics is not None:
+            run_folder.prune(self.folder, progress.step, self.config.keep_last)
+            if time.monotonic() - self._plotted_at > _PLOT_SECONDS:
+                self._metrics.plot()
+                self._plotted_at = time.monotonic()
+
+    def release(self, gather: bool) -> None:
+        self.engine.release(gather)
+        if self.pipeline is not None:
+            self.pipeline.release(gather)
+        self.model.eval()
+        if self.layout.world.size > 1:  # the others must not load a checkpoint that is still being pruned
+            dist.barrier()

@@ -1,0 +1,161 @@
+"""Runs that are spread over ranks in each way. `test_layouts.py` compares their folders with one process's."""
+
+import datetime
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import sat
+from runs import BASE, DROPOUT, MODEL
+from sat.errors import SatWarning
+
+LAYOUT_KEYS = (
+    "zero_stage",
+    "zero_init",
+    "offload_optimizer",
+    "deepspeed_config",
+    "model_parallel_size",
+    "pipeline_parallel_size",
+    "layers_per_stage",
+)
+#: Micro-batches in a step, over all replicas.
+MICRO_BATCHES = 4
+RAGGED = {
+    "train_data": "ragged.jsonl",
+    "valid_data": "ragged.jsonl",
+    "packing": False,
+    "train_iters": None,
+    "epochs": 1.5,
+    "eval_interval": 3,
+}
+POISONED = RAGGED | {"mixins": {"poison": {"class": "Poison", "token": 1002}}}
+HOOKED = {
+    "mixins": {"relay": {"class": "Relay"}, "value": {"class": "ValueHeadMixin", "hidden_size": 32}},
+    "freeze": "value",
+}
+UNUSED = {"mixins": HOOKED["mixins"], "weight_decay": 0}
+PREFIX = {
+    "class": "PrefixTuningMixin",
+    "num_layers": 4,
+    "hidden_size_per_attention_head": 8,
+    "num_attention_heads": 4,
+    "prefix_len": 3,
+}
+LORA = {"model": "base", "mixins": {"lora": {"class": "LoraMixin", "r": 3, "lora_alpha": 30}}, "train_only": "lora"}
+DORA = {
+    "model": "base",
+    "mixins": {"lora": {"class": "LoraMixin", "r": 3, "use_dora": True}, "prefix": PREFIX},
+    "checkpoint_activations": True,
+}
+LLAMA = {"model": MODEL | {"model_class": "LLaMAModel", "tie_word_embeddings": False, "num_multi_query_heads": 2}}
+CLASSIFY = {"task": "classify", "model": "encoder", "train_data": "labelled.tsv", "split": "3,1", "eval_interval": 2}
+FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
+#: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
+RUNS = {
+    2: {
+        "ddp+": {"model": DROPOUT, **RAGGED},
+        "ddp-unused": UNUSED,
+        "ddp-poisoned": POISONED,
+        "ddp-classify": CLASSIFY,
+        "zero1+": {"zero_stage": 1, "model": DROPOUT, **RAGGED},
+        "zero1-unused": {"zero_stage": 1, **UNUSED},
+        "zero1-poisoned": {"zero_stage": 1, **POISONED},
+        "zero1-half-moment+": {"zero_stage": 1, "first_moment_dtype": "bfloat16"},
+        "zero2+": {"zero_stage": 2, "model": DROPOUT, **RAGGED},
+        "zero2-offload+": {"zero_stage": 2, "offload_optimizer": True},
+        "zero2-json": {"deepspeed_config": {"zero_optimization": {"stage": 2, "reduce_bucket_size": 4000}}},
+        "zero2-bf16+": {"zero_stage": 2, "bf16": True, **POISONED},
+        "zero2-fp16+": {"zero_stage": 2, **FP16},
+        "zero3+": {"zero_stage": 3, "model": DROPOUT, **RAGGED},
+        "zero3-offload": {"zero_stage": 3, "offload_optimizer": True, **POISONED},
+        "zero3-hooked": {"zero_stage": 3, **HOOKED},
+        "zero3-dora": {"zero_stage": 3, **DORA},
+        "zero3-classify": {"zero_stage": 3, **CLASSIFY},
+        "zero3-init+": {"zero_stage": 3, "zero_init": True, **LLAMA},
+        "zero3-init-lora-bf16+": {"zero_stage": 3, "zero_init": True, "bf16": True, **LORA},
+        "tensor": {"model_parallel_size": 2, **RAGGED},
+        "tensor-lamb+": {"model_parallel_size": 2, "optimizer": "lamb", **LLAMA},
+        "pipeline+": {"layers_per_stage": [1, 3], **RAGGED},
+        "pipeline-hooked": {"pipeline_parallel_size": 2, **UNUSED, "checkpoint_activations": True},
+        "pipeline-frozen-start": {
+            "pipeline_parallel_size": 2,
+            **LLAMA,
+            "freeze_layers": 2,
+            "freeze": "transformer.word_embeddings",
+        },
+        "pipeline-poisoned": {"pipeline_parallel_size": 2, **POISONED},
+        "pipeline-classify": {"pipeline_parallel_size": 2, **CLASSIFY},
+        "pipeline-zero1-fp16": {"pipeline_parallel_size": 2, "zero_stage": 1, **FP16},
+    },
+    8: {
+        "tensor-data-zero1+": {"model_parallel_size": 2, "zero_stage": 1, **RAGGED},
+        "pipeline-tensor-data": {"model_parallel_size": 2, "pipeline_parallel_size": 2, **RAGGED},
+        "pipeline-tensor-data-zero1+": {"model_parallel_size": 2, "pipeline_parallel_size": 2, "zero_stage": 1},
+        "four-stages": {"pipeline_parallel_size": 4, **HOOKED},
+    },
+}
+#: Half a run in the first layout, and the rest in the second.
+SWITCHES = {
+    "zero3-to-tensor": ({"zero_stage": 3}, {"model_parallel_size": 2}),
+    "tensor-to-zero1": ({"model_parallel_size": 2}, {"zero_stage": 1}),
+    "pipeline-to-ddp": ({"pipeline_parallel_size": 2}, {}),
+}
+
+
+def spread(settings, ranks):
+    stages = settings.get("pipeline_parallel_size", len(settings.get("layers_per_stage", [0])))
+    return (
+        BASE
+        | settings
+        | {"gradient_accumulation_steps": MICRO_BATCHES * stages * settings.get("model_parallel_size", 1) // ranks}
+    )
+
+
+def alone(settings):
+    return spread({key: value for key, value in settings.items() if key not in LAYOUT_KEYS}, 1)
+
+
+def run(name, settings, ranks):
+    model = sat.train(spread(settings, ranks) | {"save": name})
+    size = settings.get("model_parallel_size", 1)
+    saved = sat.AutoModel.from_pretrained(name, overwrite_args={"model_parallel_size": size})[0]
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), atol=0, rtol=0)
+    tokens = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(model(tokens)[0], saved(tokens)[0])
+    if name.endswith("+"):
+        for stop in (2, None):
+            sat.train(spread(settings, ranks) | {"save": f"{name}resumed", "exit_interval": stop})
+
+
+def switch(name, layouts, ranks):
+    for layout, stop in zip(layouts, (2, None), strict=True):
+        sat.train(spread(layout, ranks) | {"save": name, "exit_interval": stop})
+
+
+def main(wanted):
+    import deepspeed
+
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it works on a CPU, slowly
+    warnings.simplefilter("error", SatWarning)
+    sat.mpu.initialize.start_distributed(datetime.timedelta(seconds=60))
+    ranks, report = dist.get_world_size(), {}
+    jobs = [(run, *pair) for pair in RUNS[ranks].items()] + [(switch, *pair) for pair in SWITCHES.items() if ranks == 2]
+    for job, name, settings in jobs:
+        if not wanted or any(part in name for part in wanted):
+            try:
+                job(name, settings, ranks)
+                report[name] = ""
+            except Exception:
+                report[name] = f"Rank {dist.get_rank()}: {traceback.format_exc()}"
+                raise
+            finally:
+                Path(f"report-{ranks}-{dist.get_rank()}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,72 @@
+"""Tiny training runs, and mixins that make them harder."""
+
+import json
+import random
+
+import torch
+from safetensors.torch import load_file
+
+from sat import AutoModel, BaseMixin, non_conflict
+
+MODEL = {"model_class": "GPT2Model", "num_layers": 4, "hidden_size": 32, "num_attention_heads": 4}
+MODEL |= {"vocab_size": 1003, "max_sequence_length": 16, "tie_word_embeddings": True, "init_method_std": 0.1}
+#: The clipping is active, and the large epsilon keeps Adam from magnifying the rounding in gradients that are zero.
+BASE = {"model": MODEL, "train_data": "generated:100", "seq_length": 12, "batch_size": 2, "train_iters": 4}
+BASE |= {"lr": 1e-2, "adam_eps": 1e-4, "clip_grad": 0.5, "weight_decay": 0.1, "log_interval": 1, "tensorboard": False}
+DROPOUT = MODEL | {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+
+
+class Relay(BaseMixin):
+    """Has a weight that every layer uses, and hands tensors from each layer to the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.full((32,), 0.3))
+
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        kw_args["output_cross_layer"].update(earlier=hidden_states.tanh(), depth=torch.tensor([kw_args["layer_id"] + 1]))
+        skip = kw_args["earlier"] / kw_args["depth"] if kw_args["layer_id"] else 0
+        return old_impl(hidden_states, mask, **kw_args) + self.gain * skip
+
+
+class Poison(BaseMixin):
+    """Spoils the gradient of any batch that holds `token`, though not its loss."""
+
+    def __init__(self, token):
+        super().__init__()
+        self.token = token
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        words = old_impl(input_ids, **kw_args)
+        if words.requires_grad and (input_ids == self.token).any():
+            words.register_hook(lambda grad: grad * torch.nan)
+        return words
+
+
+def write_ragged(path, count=23):
+    """Documents of very different lengths. Only the eleventh has the token 1002."""
+    chance = random.Random(0)
+    documents = [[chance.randrange(2, 1000) for _ in range(chance.choice([2, 3, 11, 12]))] for _ in range(count)]
+    documents[10][0] = 1002
+    path.write_text("".join(json.dumps({"input_ids": document}) + "\n" for document in documents))
+    return str(path)
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def figures(folder):
+    """What must repeat: all but the speed."""
+    return [{key: value for key, value in line.items() if "_per_second" not in key} for line in lines(folder)]
+
+
+def weights(folder):
+    return AutoModel.from_pretrained(folder, dtype="auto")[0].state_dict()
+
+
+def optimizer_state(folder):
+    tag = (folder / "latest").read_text()
+    return [load_file(path) for path in sorted((folder / tag).glob("*optimizer*"))]

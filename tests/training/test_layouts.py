@@ -1,0 +1,102 @@
+"""Each way of spreading a run over real processes gives one process's losses, gradient norms and weights."""
+
+import contextlib
+import functools
+import json
+import os
+
+import pytest
+import torch
+
+import sat
+from ranks.training import RUNS, SWITCHES, alone
+from runs import MODEL, figures, optimizer_state, weights, write_ragged
+from sat.model import BertModel
+from support import ROOT, byte_tokenizer, close, tiny, torchrun
+
+CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    write_ragged(folder / "ragged.jsonl")
+    tiny(**{key: value for key, value in MODEL.items() if key != "model_class"}).save_pretrained(folder / "base")
+    encoder = tiny(BertModel, vocab_size=257, task_head="sequence_classification")
+    encoder.tokenizer = byte_tokenizer()
+    encoder.save_pretrained(folder / "encoder")
+    rows = [f"{'ab'[i % 2] * (1 + i % 7)}{i}\t{i % 2}\n" for i in range(42)]
+    (folder / "labelled.tsv").write_text("text\tlabel\n" + "".join(rows))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def spread_run(folder):
+    @functools.cache
+    def launch(ranks):
+        with contextlib.chdir(folder):
+            result = torchrun(ranks, ROOT / "tests/ranks/training.py", *os.environ.get("SAT_TEST_LAYOUTS", "").split())
+        return [json.loads(path.read_text()) for path in folder.glob(f"report-{ranks}-*.json")], result.stderr
+
+    def finished(name, ranks):
+        reports, errors = launch(ranks)
+        failures = "".join(report.get(name, "") for report in reports)
+        assert sum(name in report for report in reports) == ranks and not failures, failures or errors[-4000:]
+        return folder / name
+
+    return finished
+
+
+@pytest.fixture(scope="module")
+def plain_run(folder):
+    @functools.cache
+    def train(text):
+        place = folder / f"alone-{train.cache_info().misses}"
+        with contextlib.chdir(folder):
+            sat.train(json.loads(text) | {"save": place})
+        return place
+
+    return lambda settings: train(json.dumps(alone(settings), sort_keys=True))
+
+
+def assert_alike(run, plain, tolerance):
+    for line, expected in zip(figures(run), figures(plain), strict=True):
+        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * 0.1)
+    close({key: value.float() for key, value in weights(run).items()}, weights(plain), tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_layout_matches_one_process(name, spread_run, plain_run):
+    ranks, settings = CASES[name]
+    run, plain = spread_run(name, ranks), plain_run(settings)
+    is_half = settings.get("bf16") or settings.get("fp16")
+    assert_alike(run, plain, 4e-2 if is_half else 2e-4 if "half-moment" in name else 2e-5)
+    last = figures(run)[-1]
+    assert (last.get("skipped", 0) > 0) == ("poison" in str(settings)) and (last.get("overflows", 0) > 0) == (
+        "fp16" in name
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("+")])
+def test_a_layout_resumes_bit_for_bit(name, spread_run):
+    run = spread_run(name, CASES[name][0])
+    resumed = run.with_name(f"{name}resumed")
+    assert figures(resumed) == figures(run) and (resumed / "2").is_dir()
+    torch.testing.assert_close(
+        [weights(resumed), optimizer_state(resumed)], [weights(run), optimizer_state(run)], atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_run_resumes_in_another_layout(name, spread_run, plain_run):
+    assert_alike(spread_run(name, 2), plain_run({}), 2e-5)
+
+
+def test_one_process_resumes_what_eight_began(folder, spread_run, plain_run):
+    import shutil
+
+    name = "pipeline-tensor-data-zero1+"
+    run = shutil.copytree(spread_run(name, 8).with_name(f"{name}resumed"), folder / "finished-alone")
+    (run / "latest").write_text("2")
+    sat.train(alone({}) | {"save": run})
+    assert_alike(run, plain_run({}), 2e-5)
