@@ -25,6 +25,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/agreement.py
+	$(BIN)/python benchmarks/scaling.py
 
 # torch goes first, so that DeepSpeed's set-up finds it.
 $(VENV)/.installed: pyproject.toml constraints.txt

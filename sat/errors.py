@@ -95,8 +95,9 @@ def _is_library(frame: FrameType) -> bool:
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name most like `name`, if any is alike enough."""
-    matches = difflib.get_close_matches(name.lower().replace("-", "_"), list(known), n=1, cutoff=cutoff)
-    return matches[0] if matches else None
+    spellings = {other.lower(): other for other in known}
+    matches = difflib.get_close_matches(name.lower().replace("-", "_"), list(spellings), n=1, cutoff=cutoff)
+    return spellings[matches[0]] if matches else None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -80,7 +80,7 @@ def test_a_pretraining_checkpoint_with_its_old_names_opens_and_takes_a_new_head(
     }
     save_file(renamed | {"bert.embeddings.position_ids": torch.arange(32)[None]}, tmp_path / "old/model.safetensors")
     close(load(tmp_path / "old")(ids())[0], theirs(ids()).prediction_logits, 1e-4)
-    with pytest.warns(SatWarning, match=r"lacks 2 of the model's weights: mixins.bert-final.classifier.weight"):
+    with pytest.warns(SatWarning, match=r"is new, and needs training: mixins.bert-final.classifier.weight"):
         model = load(tmp_path / "old", task_head="sequence_classification", num_labels=3, label_names=["a", "b", "c"])
     assert torch.equal(model.get_mixin("bert-final").pooler.weight, theirs.bert.pooler.dense.weight)
     model.save_pretrained(tmp_path / "new", "hf")

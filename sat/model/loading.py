@@ -113,7 +113,10 @@ def _load(
     else:
         match.copy(dtype := dtype or match.stored_dtype(), device)
     model.to(device=device, dtype=dtype)
-    finish_partial_load(model, match, args)
+    if head and match.missing and not (lacking or match.unexpected):
+        warn(f"The task head is new, and needs training: {listing(match.missing)}.")
+    else:
+        finish_partial_load(model, match, args)
     for name in reversed(blueprint.leaving):
         model.del_mixin(name)
     return model, args

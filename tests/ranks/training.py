@@ -79,6 +79,7 @@ RUNS = {
         "zero3-init+": {"zero_stage": 3, "zero_init": True, **LLAMA},
         "zero3-init-lora-bf16+": {"zero_stage": 3, "zero_init": True, "bf16": True, **LORA},
         "tensor": {"model_parallel_size": 2, **RAGGED},
+        "tensor-dropout+": {"model_parallel_size": 2, "model": DROPOUT},
         "tensor-lamb+": {"model_parallel_size": 2, "optimizer": "lamb", **LLAMA},
         "pipeline+": {"layers_per_stage": [1, 3], **RAGGED},
         "pipeline-hooked": {"pipeline_parallel_size": 2, **UNUSED, "checkpoint_activations": True},

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sat
 from ranks.training import RUNS, SWITCHES, alone
@@ -61,11 +63,13 @@ def plain_run(folder):
 
 def assert_alike(run, plain, tolerance):
     for line, expected in zip(figures(run), figures(plain), strict=True):
+        line, expected = ({key: value for key, value in one.items() if value is not None} for one in (line, expected))
         assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * 0.1)
     close({key: value.float() for key, value in weights(run).items()}, weights(plain), tolerance)
 
 
-@pytest.mark.parametrize("name", CASES)
+# Each rank draws its own attention dropout.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "tensor-dropout+"])
 def test_a_layout_matches_one_process(name, spread_run, plain_run):
     ranks, settings = CASES[name]
     run, plain = spread_run(name, ranks), plain_run(settings)
@@ -92,9 +96,14 @@ def test_a_run_resumes_in_another_layout(name, spread_run, plain_run):
     assert_alike(spread_run(name, 2), plain_run({}), 2e-5)
 
 
-def test_one_process_resumes_what_eight_began(folder, spread_run, plain_run):
-    import shutil
+def test_dropout_leaves_whole_tensors_equal_across_ranks_and_shards_unequal(spread_run):
+    run = spread_run("tensor-dropout+", 2)
+    first, second = (load_file(run / f"4/mp_rank_0{rank}_model_states.safetensors") for rank in range(2))
+    divided = json.loads((run / "4/manifest.json").read_text())["specs"]
+    assert {key for key in first if not torch.equal(first[key], second[key])} == divided.keys()
 
+
+def test_one_process_resumes_what_eight_began(folder, spread_run, plain_run):
     name = "pipeline-tensor-data-zero1+"
     run = shutil.copytree(spread_run(name, 8).with_name(f"{name}resumed"), folder / "finished-alone")
     (run / "latest").write_text("2")

@@ -20,6 +20,9 @@ from sat.training import deepspeed_json
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
 
+# DeepSpeed's own size for the buffer of gradients, which it allocates however little trains.
+_BUCKET = 500_000_000
+
 
 def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:
     """This raises for what DeepSpeed cannot do here, so call it before any work."""
@@ -44,8 +47,8 @@ def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:
     return deepspeed
 
 
-def engine_config(config: TrainConfig, layout: Layout) -> dict[str, Any]:
-    """The trainer accumulates, schedules the rate and moves the loss scale."""
+def engine_config(config: TrainConfig, layout: Layout, trained: int = _BUCKET) -> dict[str, Any]:
+    """The trainer accumulates, schedules the rate and moves the loss scale. `trained` counts this rank's weights."""
     ours: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": config.batch_size,
         "train_batch_size": config.batch_size * layout.data.size,
@@ -65,7 +68,9 @@ def engine_config(config: TrainConfig, layout: Layout) -> dict[str, Any]:
         ours["zero_optimization.overlap_comm"] = False
     if config.offload_optimizer:
         ours["zero_optimization.offload_optimizer.device"] = "cpu"
-    return deepspeed_json.merged(config.deepspeed_config, ours)
+    content = deepspeed_json.merged(config.deepspeed_config, ours)
+    content["zero_optimization"].setdefault("reduce_bucket_size", min(_BUCKET, 2 * trained))
+    return content
 
 
 def groups_for(layout: Layout) -> Any:

@@ -33,7 +33,7 @@ class ZeroEngine(Engine):
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=self.module,
             optimizer=self.optimizer,
-            config=engine_config(config, layout),
+            config=engine_config(config, layout, sum(math.prod(self.shapes[name]) for name in self.trained)),
             mpu=groups_for(layout),
         )
         self._is_stage3 = config.zero_stage == 3
