@@ -91,7 +91,7 @@ def main():
             "-m", "torch.distributed.run", *launch, __file__, json.dumps(settings)
         ).result
         print(
-            f"{name}: {measured:.1f} bytes for each of {count / 1e6:.1f}M parameters, for {expected:.1f} by arithmetic; "
+            f"{name}: {measured:.1f} bytes for each of {count / 1e6:.1f}M parameters, {expected:.1f} by arithmetic; "
             f"peak resident {peak / 1e6:.0f} MB",
             flush=True,
         )

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from sat import AutoModel
+from families import FAMILIES
+from runs import BASE, lines
+from sat import AutoModel, train
 from support import close, gradients, ids, same_weights, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -36,3 +38,22 @@ def test_autocast_with_padding_and_dropout_is_finite(dtype):
     with torch.autocast("cuda", dtype):
         loss = model.loss(ids().cuda(), attention_mask=MASK.cuda())
     assert all(grad.isfinite().all() for grad in gradients(model, loss * 1024).values())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_agrees_with_the_cpu(name, published):
+    case, inputs = FAMILIES[name], FAMILIES[name].inputs()
+    model, on_gpu = (AutoModel.from_pretrained(published(name), device=device)[0] for device in ("cpu", "cuda"))
+    output = case.ours(on_gpu, {key: value.cuda() for key, value in inputs.items()})
+    close(output.cpu(), case.ours(model, inputs), 1e-2)  # convolutions run in TF32
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"bf16": True}, {"fp16": True, "loss_scale": 128}, {"optimizer": "lamb"}], ids=str
+)
+def test_a_run_follows_the_cpus_and_resumes(settings, tmp_path):
+    train(BASE | {"optimizer": settings.get("optimizer", "adamw"), "device": "cpu", "save": tmp_path / "cpu"})
+    for stop in (2, None):
+        model = train(BASE | settings | {"device": "cuda", "save": tmp_path / "gpu", "exit_interval": stop})
+    losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("gpu", "cpu"))
+    assert losses == pytest.approx(expected, rel=1e-2) and next(model.parameters()).is_cuda
