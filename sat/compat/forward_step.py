@@ -4,6 +4,7 @@ import argparse
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -16,8 +17,9 @@ from sat.errors import ConfigError, DataError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
+from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
-from sat.training.seeding import derive_seed
+from sat.training.seeding import derive_seed, seed_all
 from sat.training.tasks.task import PARTS, Task
 
 _NO_VALUE = -100
@@ -86,11 +88,10 @@ class ForwardStepTask(Task):
         return float(batch[1])
 
     def steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
-        for batches in (
-            self._iterated_steps(positions, layout) if self._is_iterable else super().steps(positions, layout)
-        ):
-            yield batches
-            self._args.iteration += 1
+        return self._iterated_steps(positions, layout) if self._is_iterable else super().steps(positions, layout)
+
+    def reached(self, step: int) -> None:
+        self._args.iteration = step
 
     def _iterated_steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
         """Such a dataset divides itself among the ranks. A resumed run reads past what it has seen."""
@@ -107,18 +108,18 @@ class ForwardStepTask(Task):
         return islice(self._iterated(self.streams[part], size, layout, range(1)), self.config.eval_iters or None)
 
     def _iterated(self, datasets: list[Any], size: int, layout: Layout, epochs: Any) -> Iterator[MicroBatch]:
-        numbers = count()
+        number, seed = 0, partial(derive_seed, self.config.seed, layout.data.rank)
         for epoch in epochs:
-            generator, is_empty = (
-                torch.Generator().manual_seed(derive_seed(self.config.seed, epoch, layout.data.rank)),
-                True,
-            )
+            generator, first = torch.Generator().manual_seed(seed("epoch", epoch)), number
             for dataset in datasets:
                 options = {"num_workers": self.config.num_workers, "collate_fn": self._callbacks["collate"]}
-                for data in DataLoader(dataset, size, generator=generator, **options):
-                    is_empty = False
-                    yield MicroBatch((data, True), size, derive_seed(self.config.seed, next(numbers), layout.data.rank))
-            if is_empty:
+                # A dataset may draw random numbers, and must draw the same when a resumed run only reads past them.
+                seed_all(seed("data", number))
+                for data in DataLoader(dataset, size, generator=generator, worker_init_fn=shield_worker, **options):
+                    yield MicroBatch((data, True), size, seed("step", number))
+                    number += 1
+                    seed_all(seed("data", number))
+            if number == first:
                 raise DataError(
                     "The iterable dataset gave no sample. If it is a generator, it must start anew each time."
                 )

@@ -2,9 +2,12 @@
 
 import argparse
 import datetime
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from sat.compat.forward_step import ForwardStepTask, Wrapped
 from sat.compat.model_io import load_checkpoint
@@ -38,13 +41,18 @@ def training_main(
     """Train `model_cls`, a class or a built model. The result is the model, which is also at `.module`."""
     if getattr(args, "mode", "pretrain") == "inference":
         raise ConfigError("--mode is inference, so there is nothing to train. Use pretrain or finetune.")
-    is_built = isinstance(model_cls, BaseModel)
+    model_cls = model_cls.module if isinstance(model_cls, Wrapped) else model_cls
+    is_built = isinstance(model_cls, nn.Module)
+    if is_built:
+        _check_model(model_cls)
     initialize_model_parallel(
         model_cls.transformer.parallel_group.size if is_built else getattr(args, "model_parallel_size", 1)
     )
     load = getattr(args, "load", None)
     continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
-    is_run = continues and (Path(str(load)) / run_folder.RUN_FILE).is_file()
+    source = Path(str(load)).expanduser()
+    is_run = continues and any((source / name).is_file() for name in (run_folder.RUN_FILE, run_folder.STATE_FILE))
+    resumed_step = int(run_folder.loaded_run(source).tag) if is_run else 0
     task = ForwardStepTask(
         _config(args, continues, is_run),
         args,
@@ -55,12 +63,27 @@ def training_main(
         forward_step_eval=forward_step_eval,
     )
     task.create_datasets()
-    model = model_cls if is_built else model_cls(args)
-    args.iteration = load_checkpoint(model, args) if load else 0
+    model = _check_model(model_cls if is_built else model_cls(args))
+    args.iteration = load_checkpoint(model, args) if load and not is_run else resumed_step
+    if not is_run and args.iteration >= (task.config.train_iters or math.inf):
+        raise ConfigError(
+            f"{load} is at iteration {args.iteration}, so --train-iters {task.config.train_iters} leaves nothing to "
+            "do. Raise it, or count from 0 with --mode finetune."
+        )
     if init_function is not None:
         init_function(args, model)
+    if is_run:  # only now, since the run's checkpoint has what init_function adds
+        load_checkpoint(model, args)
     model.disable_untrainable_params()
     return Wrapped(launch.run(task, model, first_step=args.iteration)).eval()
+
+
+def _check_model(model: Any) -> BaseModel:
+    if not isinstance(model, BaseModel):
+        raise ConfigError(
+            f"training_main takes a BaseModel, not a {type(model).__name__}. Put other modules in a mixin."
+        )
+    return model
 
 
 def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainConfig:
@@ -68,7 +91,7 @@ def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainCon
     values = {name: getattr(args, name) for name in _SAME.split() if getattr(args, name, None) is not None}
     values |= {"clip_grad": 0.1, "load": args.load if is_run else None}
     if "train_iters" not in values and "epochs" not in values:
-        values["train_iters"] = 10000
+        values["train_iters"] = args.train_iters = 10000
     if not (values.get("valid_data") or getattr(args, "iterable_dataset", False)):
         values["split"] = ",".join(getattr(args, "split", "1000,1,1").split(",")[: 2 if values.get("test_data") else 3])
     if getattr(args, "device", None) == "cpu":
@@ -76,14 +99,15 @@ def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainCon
     if getattr(args, "strict_eval", False):
         values["eval_iters"] = 0
     if getattr(args, "save", None):
-        stamp = world_group().gather_objects(f"{datetime.datetime.now():%m-%d-%H-%M}")[
-            0
-        ]  # the ranks' clocks may differ
-        name = Path(args.load).resolve().name if continues else f"{getattr(args, 'experiment_name', 'MyModel')}-{stamp}"
-        args.experiment_name, args.save = (
-            name,
-            str(Path(args.save, name) if continues else _unused(Path(args.save, name))),
+        # The ranks' clocks may differ.
+        stamp = world_group().gather_objects(f"{datetime.datetime.now():%m-%d-%H-%M}")[0]
+        home = Path(args.save).expanduser()
+        name = (
+            Path(args.load).expanduser().resolve().name
+            if continues
+            else f"{getattr(args, 'experiment_name', 'MyModel')}-{stamp}"
         )
+        args.experiment_name, args.save = name, str(home / name if continues else _unused(home / name))
         values["save"] = args.save
     if getattr(args, "summary_dir", None):
         values["summary_dir"] = str(Path(args.summary_dir, "runs", getattr(args, "experiment_name", "MyModel")))

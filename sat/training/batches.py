@@ -1,6 +1,5 @@
 """Cuts a stream of samples into each rank's micro-batches."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from sat.errors import DataError
 from sat.training.config import TrainConfig
+from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
 from sat.training.seeding import derive_seed, seed_all
 
@@ -32,7 +32,7 @@ def micro_batches(
     rounds = -(-len(positions) // (stride * rounds_of)) * rounds_of
     first = positions.start + size * layout.data.rank
     batches = _Batches(stream, positions.stop, size, collate, config.seed, fills=layout.pipe.size > 1)
-    options = {"prefetch_factor": config.prefetch_factor, "worker_init_fn": _leave_group} if config.num_workers else {}
+    options = {"prefetch_factor": config.prefetch_factor, "worker_init_fn": shield_worker} if config.num_workers else {}
     starts = range(first, first + rounds * stride, stride)
     loader: Any = DataLoader(batches, None, sampler=starts, num_workers=config.num_workers, collate_fn=_same, **options)  # type: ignore[arg-type]
     for batch in loader:
@@ -66,9 +66,3 @@ class _Batches(Dataset[MicroBatch | DataError]):
 
 def _same(batch: Any) -> Any:
     return batch
-
-
-def _leave_group(worker: int) -> None:
-    """Ctrl-C reaches the whole process group, but the workers must outlive the last step."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)

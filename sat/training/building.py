@@ -93,12 +93,14 @@ def prepare(model: BaseModel, config: TrainConfig, task: Task) -> None:
     needed = task.prepare_model(model)
     if config.train_only:
         model.train_only(*config.train_only, *needed)
-    frozen = ownership.select(model, config.freeze)
+    frozen, kept = ownership.select(model, config.freeze), ownership.select(model, needed)
     depth = max(len(runner.transformer.layers) for runner in parts.runners(model))
     chosen = range(config.freeze_layers) if isinstance(config.freeze_layers, int) else config.freeze_layers
     layers = checked_layers(chosen, depth, "freeze_layers")
     for name, parameter in model.named_parameters():
-        if id(parameter) in frozen or layer_number(name) in layers:
+        if id(parameter) in kept:
+            parameter.requires_grad_(True)
+        elif id(parameter) in frozen or layer_number(name) in layers:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("Every parameter is frozen. Check train_only, freeze and freeze_layers.")

@@ -40,6 +40,7 @@ class Saver:
         """The folder gets the whole checkpoint or nothing. Every rank must call this."""
         layout, tag = engine.layout, str(step)
         world, rank, is_writer = layout.world, layout.tensor.rank, layout.data.rank == 0
+        engine.refresh_buffers()
         own = [name for name in engine.tensors if engine.is_counted(name)]
         files: dict[str, list[Item]] = {
             shard_name(rank, "safetensors"): [(name, None) for name in own],

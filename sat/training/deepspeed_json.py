@@ -60,7 +60,9 @@ def absorb(values: dict[str, Any], data_parallel_size: int, *, json_wins: bool =
         )
     rest = {key: value for key, value in flat.items() if key.partition(".")[0] not in (*_UNUSED, *_REFUSED, "fp16")}
     if not (values | told).get("zero_stage") and (
-        lost := [key for key, value in rest.items() if value and not key.startswith("zero_")]
+        lost := [
+            key for key, value in rest.items() if value and not key.startswith(("zero_optimization.", "zero_force_"))
+        ]
     ):
         warn(f"Without ZeRO, plain torch trains, so {listing(lost)} in {place} has no effect.")
     return values | told | {"deepspeed_config": nested(rest)}
@@ -111,7 +113,9 @@ def _derived(flat: dict[str, Any], place: str) -> dict[str, Any]:
         flat.pop("zero_optimization.offload_optimizer.device", "none"),
         flat.pop("zero_optimization.cpu_offload", False),
     )
-    if device != "none" or older:
+    if device not in ("none", "cpu"):
+        raise ConfigError(f"{place} offloads the optimizer to {device!r}, but only the CPU has been tried. Use 'cpu'.")
+    if device == "cpu" or older:
         told["offload_optimizer"] = True
     decoupled, _ = flat.pop("optimizer.params.adam_w_mode", True), flat.pop("optimizer.params.torch_adam", None)
     if "optimizer.type" in flat:

@@ -1,5 +1,7 @@
 """Ctrl-C and SIGTERM wait for the end of the step, so that the run can save first."""
 
+import multiprocessing
+import os
 import signal
 import threading
 import time
@@ -33,6 +35,23 @@ class Interrupts:
             self.received, self._at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._at > _ECHO_SECONDS:
             leave(number)
+
+
+def shield_worker(worker: int) -> None:
+    """A loader's workers must outlive the last step, since the death of one ends the run before it can save."""
+    if hasattr(os, "setpgid"):  # Ctrl-C and torchrun signal the whole process group
+        os.setpgid(0, 0)
+    parent = multiprocessing.parent_process()
+    if hasattr(signal, "sigwaitinfo") and parent is not None:  # Slurm and systemd signal every process
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_end_when_told, args=(parent.pid,), daemon=True).start()
+
+
+def _end_when_told(parent: int) -> None:
+    """The loader itself ends a worker with SIGTERM, and then waits for it."""
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(0)
 
 
 def leave(number: int) -> NoReturn:

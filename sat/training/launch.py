@@ -1,5 +1,6 @@
 """From a config to a trained model: the checks, the model, the data, and a run to resume."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,7 @@ from sat.training.config_files import read_settings
 from sat.training.console import Console
 from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
 from sat.training.metrics import check_sinks
+from sat.training.pipeline import layer_spans
 from sat.training.progress import Progress
 from sat.training.run_folder import Resumption
 from sat.training.schedule import LossScale
@@ -55,7 +57,10 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
         raise ConfigError(
             f"model must be a BaseModel, not a {type(model).__name__}. from_pretrained returns (model, args)."
         )
-    settings = config if isinstance(config, TrainConfig) else read_config(config)
+    if isinstance(config, TrainConfig):  # its task may have further settings, and its DeepSpeed JSON is still unread
+        values = vars(config)
+        config = {f.name: values[f.name] for f in dataclasses.fields(config) if values[f.name] != f.default}
+    settings = read_config(config)
     return run(task_class(settings.task)(settings), model)
 
 
@@ -94,6 +99,8 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
         if resumption is not None:
             resumption.check_same(identity)
         model = _ready_model(task, model, ranks, resumption)
+        if config.stages > 1:
+            layer_spans(model, config)  # refuses what cannot be cut, before the data is read
         ranks.world.together(lambda: task.open_data(model))
         identity["data"] = task.fingerprints()
         progress = Progress(first_step, scale=LossScale.start(config))
@@ -101,7 +108,8 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
             resumption.check_same(identity)
             progress = _stored_progress(resumption, task, ranks.is_first)
         summary = _describe(model, task, ranks)
-        trainer = Trainer(model, task, ranks, console, progress, identity)
+        is_saved = resumption is not None and resumption.folder == folder
+        trainer = Trainer(model, task, ranks, console, progress, identity, is_saved)
         if resumption is not None:
             ranks.world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
             summary += _describe_resumption(resumption, trainer)
@@ -127,9 +135,7 @@ def _tensor_size(config: TrainConfig, model: BaseModel | None) -> int:
 def _find_resumption(folder: Path | None, load: str | None) -> Resumption | None:
     found = None if folder is None else run_folder.find_resumption(folder)
     if found is None and load is not None:
-        found = run_folder.find_resumption(Path(load).expanduser())
-        if found is None:
-            raise CheckpointError(f"load is {load}, which holds no checkpoint of a run.")
+        found = run_folder.loaded_run(Path(load).expanduser())
     return found
 
 

@@ -33,9 +33,8 @@ class Metrics:
         if config.tensorboard and (config.summary_dir or folder):
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(
-                config.summary_dir or str(Path(folder or "", "tensorboard")), purge_step=step + 1
-            )
+            place = Path(config.summary_dir or Path(folder or "", "tensorboard")).expanduser()
+            self._board = SummaryWriter(str(place), purge_step=step + 1)
         if config.wandb:
             wandb = importlib.import_module("wandb")
             name = (

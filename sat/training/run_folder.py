@@ -11,6 +11,7 @@ from typing import Any
 
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
 from sat.checkpoint.staging import finish_interrupted_commit
+from sat.checkpoint.writer import hugging_face_weights
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing
 from sat.textfiles import COMPANION_FILES, read_json
 
@@ -56,6 +57,10 @@ def claimed(folder: Path) -> Iterator[None]:
                 f"{folder} is no run, and holds {listing(taken, 4)}, which a run would replace. "
                 "Set save to another folder."
             )
+    if folder.is_dir() and (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
+        raise DestinationExistsError(
+            f"{folder} now holds a Hugging Face model, which a checkpoint would replace. Set save to another folder."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", timeout=3)
     try:
@@ -103,6 +108,18 @@ def find_resumption(folder: Path) -> Resumption | None:
     ):
         raise CheckpointError(f"{path} is damaged. Restore it, or write an earlier step into {folder / LATEST}.")
     return Resumption(folder, tag, state)
+
+
+def loaded_run(folder: Path) -> Resumption:
+    """The checkpoint that `load` names."""
+    if (folder / STATE_FILE).is_file():
+        raise CheckpointError(
+            f"load is {folder}, one step of a run. Name the run's folder, and write the step into its `{LATEST}` file."
+        )
+    finish_interrupted_commit(folder)
+    if (found := find_resumption(folder)) is None:
+        raise CheckpointError(f"load is {folder}, which holds no checkpoint of a run.")
+    return found
 
 
 def prune(folder: Path, step: int, keep: int) -> None:

@@ -5,7 +5,8 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,12 @@ class Trainer:
         console: Console,
         progress: Progress,
         identity: dict[str, Any],
+        is_saved: bool,
     ) -> None:
+        """`is_saved` tells whether the run's folder has the step that it starts from."""
         self.model, self.task, self.layout, self.console = model, task, layout, console
         self.config = config = task.config
-        self.progress, self._identity, self._saved_at = progress, identity, progress.step
+        self.progress, self._identity, self._saved_at = progress, identity, progress.step if is_saved else 0
         self.folder = None if config.save is None else Path(config.save).expanduser()
         self.global_batch = config.batch_size * config.gradient_accumulation_steps * layout.data.size
         self.positions = self._positions()
@@ -74,6 +77,7 @@ class Trainer:
             lambda: Metrics(self.config, self.folder, self.progress.step) if first else None
         )
         self.console.start(self.progress.step, self.steps)
+        self.task.reached(self.progress.step)
         self._plotted_at, self._work = time.monotonic(), {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
         try:
             with interrupts.deferred(), closing(self.task.steps(self.positions, self.layout)) as steps:  # type: ignore[type-var]
@@ -81,7 +85,9 @@ class Trainer:
                 self.save()
                 if self._metrics is not None:
                     self._metrics.plot()
+                received = received or self._agree(0, 0, interrupts.received)[2]  # during the last step or save
         finally:
+            self.model.eval()
             if self._metrics is not None:
                 self._metrics.close()
         if received:
@@ -94,7 +100,11 @@ class Trainer:
     def _loop(self, steps: Iterator[list[MicroBatch]], interrupts: Interrupts) -> int:
         """Returns the signal that ended it, or 0."""
         config, progress, began = self.config, self.progress, time.perf_counter()
-        for batches in steps:
+        while True:
+            with self._saving_on_error():
+                batches = next(steps, None)
+            if batches is None:
+                break
             weights = [self.task.weight(batch.data) for batch in batches]
             total, tokens, received = self._agree(
                 sum(weights), sum(self.task.tokens(b.data) for b in batches), interrupts.received
@@ -109,13 +119,27 @@ class Trainer:
             for key, amount in {"seconds": time.perf_counter() - began, "tokens": tokens, "samples": count}.items():
                 self._work[key] += amount
             self.console.advance()
-            self._report(line)
+            self.task.reached(progress.step)
+            with self._saving_on_error():
+                self._report(line)
             if config.save_interval and progress.step % config.save_interval == 0:
                 self.save()
             if config.exit_interval and progress.step % config.exit_interval == 0:
                 break
             began = time.perf_counter()
         return 0
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Between steps the weights are sound, so bad data or a failed evaluation need not cost them."""
+        try:
+            yield
+        except Exception:
+            # A save takes every rank, and the others do not know of this error.
+            if self.layout.world.size == 1 and self.folder and self._saved_at != self.progress.step:
+                self.save()
+                self.console.say(f"Step {self.progress.step} is saved in {self.folder}, before the error below.")
+            raise
 
     def _agree(self, weight: float, tokens: int, received: int) -> tuple[float, float, int]:
         """The step's weight and tokens over all replicas, and a signal that any rank has had."""
@@ -132,7 +156,8 @@ class Trainer:
         line: dict[str, Any] = {"lr": self.schedule.rate(progress.step), "grad_norm": None} | (
             {"loss_scale": scale} if self.config.fp16 else {}
         )
-        if not total:  # no sample has a label
+        if not total:
+            self.console.say(f"Step {progress.step} changes nothing: none of its samples has a label.")
             return line
         factor = self.engine.set_scale(scale) * self.layout.data.size / total  # the engine averages over the replicas
         if self.pipeline is None:
@@ -200,7 +225,8 @@ class Trainer:
                 result = (self.pipeline or self.engine).evaluate(batch)
                 results += [result] if result is not None and batch.count and self.layout.tensor.rank == 0 else []
         self.model.train()
-        pooled = [result for own in self.layout.world.gather_objects(results) for result in own]
+        rounds = zip_longest(*self.layout.world.gather_objects(results))  # the ranks took the batches in turn
+        pooled = [result for of_round in rounds for result in of_round if result is not None]
         return {prefix + key: value for key, value in self.task.summarise(pooled).items()}
 
     def save(self) -> None:
@@ -227,6 +253,5 @@ class Trainer:
         self.engine.release(gather)
         if self.pipeline is not None:
             self.pipeline.release(gather)
-        self.model.eval()
         if self.layout.world.size > 1:  # the others must not load a checkpoint that is still being pruned
             dist.barrier()

@@ -1,5 +1,6 @@
 """A config as people write it, and what is refused before any work."""
 
+import subprocess
 import sys
 
 import pytest
@@ -103,6 +104,7 @@ def test_a_bad_file_gets_one_plain_message(text, message, tmp_path, capsys):
         ({"train_data_weights": [1, 2]}, "each of the 1 train_data"),
         ({"deepspeed_config": {"scheduler": {"type": "WarmupLR"}}}, "sets scheduler"),
         ({"deepspeed_config": {"gradient_clipping": 3}}, "clip_grad=0.5, but deepspeed_config gives 3"),
+        ({"deepspeed_config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}, "to 'nvme'"),
         ({"deepspeed_config": {"train_batch_size": 5}}, "train_batch_size 5"),
         ({"deepspeed_config": {"optimizer": {"type": "OneBitAdam"}}}, "optimizer must be one of"),
     ],
@@ -160,6 +162,8 @@ def test_a_deepspeed_json_sets_what_the_trainer_decides_and_keeps_the_rest():
     assert config.deepspeed_config == {"zero_optimization": {"offload_optimizer": {"pin_memory": True}}}
     with pytest.warns(SatWarning, match="flops_profiler.enabled in deepspeed_config has no effect"):
         read_config({"deepspeed_config": {"flops_profiler": {"enabled": True}}})
+    with pytest.warns(SatWarning, match="zero_optimisation.stage in deepspeed_config has no effect"):
+        read_config({"deepspeed_config": {"zero_optimisation": {"stage": 2}}})
 
 
 def test_only_asking_for_deepspeed_needs_it(monkeypatch):
@@ -169,3 +173,10 @@ def test_only_asking_for_deepspeed_needs_it(monkeypatch):
     sat.train(BASE | {"train_iters": 2})
     with pytest.raises(ConfigError, match="pip install 'deepspeed"):
         import_deepspeed(TrainConfig(zero_stage=1), sat.mpu.group.current_accelerator())
+
+
+def test_zero_starts_without_a_launcher():
+    pytest.importorskip("deepspeed")
+    # In a process of its own, since it leaves torch.distributed running.
+    script = f"import sat; sat.train({BASE | {'zero_stage': 1, 'offload_optimizer': True, 'train_iters': 1}!r})"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, timeout=300)

@@ -3,6 +3,10 @@
 import copy
 import json
 import math
+import os
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -344,3 +348,114 @@ def test_a_bad_id_in_a_worker_arrives_as_one_plain_message(tmp_path):
     with pytest.raises(DataError, match=r"tokens\.npy") as caught:
         sat.train(GIVEN | {"train_data": tmp_path / "tokens.npy", "num_workers": 1}, tiny())
     assert "Traceback" not in str(caught.value)
+
+
+class Numbers(Task):
+    """Ten samples, whatever the source. The loss is that of one fixed batch."""
+
+    def dataset(self, source, share, model):
+        return list(range(10))
+
+    def collate(self, samples, count):
+        return samples[:count]
+
+    def weight(self, batch):
+        return len(batch)
+
+    def loss(self, model, batch):
+        return model.loss(ids()) * len(batch), {}
+
+
+def test_a_config_object_trains_as_its_dict_does():
+    clipped = {key: value for key, value in BASE.items() if key != "clip_grad"}
+    clipped |= {"deepspeed_config": {"gradient_clipping": 0.5}}
+    same_weights(sat.train(TrainConfig(**clipped)), sat.train(BASE))
+
+
+def test_gradients_from_before_the_run_do_not_count():
+    used = tiny()
+    used.loss(ids()).backward()
+    same_weights(sat.train(GIVEN, used), sat.train(GIVEN, tiny()))
+
+
+def test_a_buffer_that_is_replaced_is_saved_as_it_stands(tmp_path):
+    def counting():
+        model = tiny()
+        model.register_buffer("calls", torch.zeros(()))
+        model.transformer.layers[0].register_forward_hook(lambda *_: setattr(model, "calls", model.calls + 1))
+        return model
+
+    sat.train(GIVEN | {"save": tmp_path, "exit_interval": 3}, counting())
+    assert sat.train(GIVEN | {"save": tmp_path}, counting()).calls == 4
+
+
+@pytest.mark.parametrize(("place", "saved"), [("collate", "2"), ("evaluate", "4")])
+def test_an_error_between_steps_does_not_cost_the_weights(place, saved, tmp_path):
+    class Failing(Numbers):
+        name = "failing"
+
+        def collate(self, samples, count):
+            if place == "collate" and 4 in samples:
+                raise DataError("bad")
+            return samples
+
+        def evaluate(self, model, batch):
+            raise DataError("bad")
+
+    with pytest.raises(DataError, match="bad"):
+        sat.train(BASE | {"task": "failing", "shuffle": False, "test_data": "x", "save": tmp_path})
+    assert (tmp_path / "latest").read_text() == saved
+
+
+def test_ctrl_c_in_the_last_step_saves_and_still_stops_the_program(tmp_path):
+    class Interrupted(Numbers):
+        name = "interrupted"
+
+        def loss(self, model, batch):
+            signal.raise_signal(signal.SIGINT)
+            return super().loss(model, batch)
+
+    model = tiny()
+    with pytest.raises(KeyboardInterrupt):
+        sat.train(GIVEN | {"task": "interrupted", "train_iters": 1, "save": tmp_path}, model)
+    assert (tmp_path / "latest").read_text() == "1" and not model.training
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a signal")
+def test_a_worker_outlives_a_sigterm_that_is_not_from_its_parent():
+    class Signalled(Numbers):
+        name = "signalled"
+
+        def collate(self, samples, count):
+            assert torch.utils.data.get_worker_info() is not None
+            subprocess.run(["sh", "-c", f"kill -TERM {os.getpid()}"], check=True)
+            return samples
+
+    sat.train(BASE | {"task": "signalled", "num_workers": 1})
+
+
+def test_a_finished_run_that_is_loaded_is_written_to_its_new_folder(tmp_path):
+    sat.train(BASE | {"save": tmp_path / "a"})
+    sat.train(BASE | {"save": tmp_path / "b", "load": tmp_path / "a"})
+    close(weights(tmp_path / "b"), weights(tmp_path / "a"), 0)
+    with pytest.raises(CheckpointError, match="one step of a run"):
+        sat.train(BASE | {"load": tmp_path / "a/4"})
+
+
+def test_a_model_exported_into_a_runs_folder_is_left_alone(tmp_path):
+    with pytest.raises(ConfigError):
+        sat.train(BASE | {"save": tmp_path, "seq_length": 99})
+    tiny_hf().save_pretrained(tmp_path)
+    with pytest.raises(DestinationExistsError, match="Hugging Face"):
+        sat.train(BASE | {"save": tmp_path})
+
+
+def test_a_classifiers_head_trains_whatever_is_frozen_and_must_fit_the_classes(tmp_path):
+    model = tiny(vocab_size=257)
+    model.tokenizer = byte_tokenizer()
+    (tmp_path / "pets.csv").write_text("text,label\nx,cat\ny,dog\n")
+    config = GIVEN | {"task": "classify", "train_data": tmp_path / "pets.csv", "freeze": "*", "train_iters": 1}
+    sat.train(config | {"label_names": ["cat", "dog", "eel"]}, model)
+    assert all(p.requires_grad == name.startswith("mixins.score") for name, p in model.named_parameters())
+    with pytest.raises(ConfigError, match="has 3 classes"):
+        sat.train(config, model)

@@ -8,7 +8,7 @@ import torch
 
 from runs import figures, lines, weights
 from sat import AutoModel, get_args
-from sat.errors import TrainingError
+from sat.errors import ConfigError, TrainingError
 from sat.model import GPT2Model
 from sat.model.mixins import LoraMixin
 from sat.training import save_checkpoint
@@ -57,7 +57,7 @@ def test_pretraining_resumes_from_load_in_its_own_folder(iterable, tmp_path):
             self.rows = create_dataset(path, args)[:12]
 
         def __iter__(self):
-            return iter(self.rows)
+            return (self.rows[index] for index in torch.randperm(12))
 
     def run(more):
         args = parsed(f"--train-iters 6 --gradient-accumulation-steps 2 {more}")
@@ -117,3 +117,46 @@ def test_a_deepspeed_json_beats_the_flags(tmp_path):
 def test_a_step_that_takes_two_batches_is_told_what_to_do():
     with pytest.raises(TrainingError, match="gradient_accumulation_steps"):
         training_main(parsed(""), GPT2Model, lambda data, *_: [next(data), next(data)], create_dataset)
+
+
+def test_a_run_resumes_with_the_mixins_that_init_function_adds(tmp_path):
+    def add_lora(args, model):
+        model.add_mixin("lora", LoraMixin(1, 2), reinit=True)
+        model.train_only("lora")
+
+    def run(more):
+        args = parsed(f"--train-iters 4 --save {tmp_path} {more}")
+        training_main(args, GPT2Model, forward_step, create_dataset, init_function=add_lora)
+        return args
+
+    whole, half = run(""), run("--exit-interval 2")
+    assert half.iteration == 2 and run(f"--load {half.save}").iteration == 4
+    close(weights(half.save), weights(whole.save), 0)
+
+
+def test_a_checkpoint_past_the_last_iteration_is_not_taken_for_a_finished_run(tmp_path):
+    args = parsed(f"--save {tmp_path}")
+    save_checkpoint(70, GPT2Model(args), None, None, args)
+    with pytest.raises(ConfigError, match="--mode finetune"):
+        training_main(parsed(f"--load {tmp_path} --train-iters 5"), GPT2Model, forward_step, create_dataset)
+
+
+def test_a_whole_evaluation_keeps_the_order_of_the_data():
+    seen = []
+    args = parsed("--train-iters 1 --test-data 9")
+    training_main(
+        args,
+        GPT2Model,
+        forward_step,
+        create_dataset,
+        lambda metrics: seen.append(metrics["tokens"]) or {},
+        forward_step_eval=lambda data, *_: (0, next(data)),
+    )
+    assert torch.equal(seen[0], torch.stack([row["tokens"] for row in create_dataset("9", args)]))
+
+
+def test_the_model_may_be_an_earlier_result_but_no_plain_module():
+    first = training_main(parsed("--train-iters 1"), GPT2Model, forward_step, create_dataset)
+    assert training_main(parsed("--train-iters 1"), first, forward_step, create_dataset).module is first.module
+    with pytest.raises(ConfigError, match="not a Linear"):
+        training_main(parsed(""), torch.nn.Linear(2, 2), forward_step, create_dataset)

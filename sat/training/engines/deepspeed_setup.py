@@ -42,6 +42,10 @@ def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:
         raise ConfigError(
             f"DeepSpeed runs on {accelerator.device_name()} here, but device is {device.type}. Set DS_ACCELERATOR."
         )
+    # DeepSpeed takes its device from this variable, which only a launcher sets.
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(device.index or 0)))
+    if device.index not in (None, local_rank):
+        raise ConfigError(f"DeepSpeed runs on the device of LOCAL_RANK {local_rank}, not {device}. Leave device out.")
     if config.fp16 and not accelerator.is_fp16_supported():
         raise ConfigError(f"DeepSpeed has no fp16 on this {device.type}. Use bf16, or zero_stage 0.")
     return deepspeed

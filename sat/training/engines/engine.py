@@ -33,7 +33,8 @@ class TaskModule(nn.Module):
         """The loss times `factor` with the metrics, "loss" among them; or without a factor, the evaluation."""
         seed_all(batch.seed + self.layout.pipe.rank)
         device = self.layout.device
-        data = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch.data)
+        # Not only tensors have `to`: so do containers that pytree cannot open, such as a tokenizer's output.
+        data = _pytree.tree_map(lambda x: x.to(device) if callable(getattr(x, "to", None)) else x, batch.data)
         with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
             if factor is None:
                 return self.task.evaluate(self.model, data)
@@ -60,6 +61,7 @@ class Engine(ABC):
     ) -> None:
         """`is_counted` is true on only one of the stages that hold a tensor."""
         self.module, self.config, self.layout, self.is_counted = module, config, module.layout, is_counted
+        module.zero_grad()  # gradients left by earlier code would join the first step's
         live = live_tensors(module.model)
         ties = find_ties(live)
         self.tensors: dict[str, Any] = {name: t for name, t in live.items() if name not in ties and is_held(name)}
@@ -68,6 +70,12 @@ class Engine(ABC):
         self.specs = shard_specs(module.model, self.layout.tensor.size)
         sharded = {id(parameter) for name, parameter in self.trained.items() if name in self.specs}
         self.optimizer = make_optimizer(self.trained, config, sharded, self.layout.tensor)
+
+    def refresh_buffers(self) -> None:
+        """A parameter stays the same object, but a buffer is replaced when it is moved, cast or assigned to."""
+        for name, tensor in live_tensors(self.module.model).items():
+            if name in self.tensors and not isinstance(self.tensors[name], nn.Parameter):
+                self.tensors[name], self.shapes[name] = tensor, shape_of(tensor)
 
     @abstractmethod
     def backward(self, batch: MicroBatch, factor: float, is_last: bool) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class TorchEngine(Engine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.module.to(self.layout.device)
+        self.refresh_buffers()
         for parameter in self.trained.values():
             self.optimizer.state[parameter] = new_state(self.optimizer, parameter)
         self._replicas = None

@@ -69,6 +69,12 @@ class ClassifyTask(TextTask):
         if "score" not in model.mixins:
             pooling = "last" if model.config.is_causal else "first"
             model.add_mixin("score", ScoreHeadMixin(model.config.hidden_size, len(self.label_names), pooling))
+        head = model.mixins["score"]
+        if isinstance(head, ScoreHeadMixin) and (classes := head.linear.out_features) != len(self.label_names):
+            raise ConfigError(
+                f"The model's head 'score' has {classes} classes, but the data has {listing(self.label_names)}. "
+                "Set label_names, or call model.del_mixin('score') to get a new head."
+            )
         return ["score"]
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:

@@ -85,6 +85,9 @@ class Task:
         """Check the model, and add what the task needs. Returns what must train whatever `train_only` says."""
         return []
 
+    def reached(self, step: int) -> None:
+        """Told how many steps are done, at the start and after each."""
+
     def state_dict(self) -> dict[str, Any]:
         """JSON values that a resumed run needs."""
         return {}
@@ -107,7 +110,7 @@ class Task:
             if empty := [source for source, found in zip(sources, self.datasets[part], strict=True) if not len(found)]:
                 raise DataError(f"{empty[0]} has no samples for {part}. Give it more data, or change split.")
             if sources:
-                weights, shuffle = (config.train_data_weights, config.shuffle) if part == "train" else (None, True)
+                weights, shuffle = (config.train_data_weights, config.shuffle) if part == "train" else (None, False)
                 self.streams[part] = Stream(self.datasets[part], weights, seed=config.seed, shuffle=shuffle)
 
     @property
@@ -128,9 +131,11 @@ class Task:
             yield step
 
     def evaluation_batches(self, part: str, limit: int | None, layout: Layout) -> Iterator[MicroBatch]:
-        """The same samples each time: all of them, or `limit` of them at random."""
+        """The same samples each time: all of them in order, or `limit` of them at random."""
         stream, size = self.streams[part], self.config.eval_batch_size or self.config.batch_size
         positions = range(min(stream.epoch_size, limit or stream.epoch_size))
+        if len(positions) < stream.epoch_size:
+            stream = Stream(stream.sources, seed=self.config.seed)
         return micro_batches(stream, positions, size, 1, self.collate, self.config, layout)
 
 
