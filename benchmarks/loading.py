@@ -13,7 +13,8 @@ MAKE = """
 import sys, torch
 from sat.model import LLaMAModel
 sizes = dict(hidden_size=2048, num_attention_heads=32, num_multi_query_heads=4, inner_hidden_size=5632)
-settings = dict(sizes, vocab_size=32000, num_layers=int(sys.argv[2]), use_bias=False, is_rotary_emb=True, is_gated_mlp=True)
+sizes |= dict(vocab_size=32000, num_layers=int(sys.argv[2]))
+settings = dict(sizes, use_bias=False, is_rotary_emb=True, is_gated_mlp=True)
 LLaMAModel(settings, params_dtype=torch.bfloat16).save_pretrained(sys.argv[1], "hf")
 """
 IMPORTS = {

@@ -50,7 +50,10 @@ def start(config: TrainConfig, tensor_size: int) -> Layout:
             f"{tensor_size * stages} processes, but there {'is 1' if size == 1 else f'are {size}'}. Start the run with "
             f"`torchrun --nproc-per-node {tensor_size * stages} -m sat train ...`."
         )
-    placement.as_device(config.device)
+    if placement.as_device(config.device).type != "cpu" and ":" in config.device and size > 1:
+        raise ShardingError(
+            f"device is {config.device}, which every rank would use. Leave it out, and each takes its own."
+        )
     if not dist.is_initialized() and (size > 1 or config.zero_stage):
         initialize.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
     device = placement.as_device(config.device)  # only now is this rank's accelerator chosen
