@@ -25,7 +25,9 @@ class Relay(BaseMixin):
 
     @non_conflict
     def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
-        kw_args["output_cross_layer"].update(earlier=hidden_states.tanh(), depth=torch.tensor([kw_args["layer_id"] + 1]))
+        kw_args["output_cross_layer"].update(
+            earlier=hidden_states.tanh(), depth=torch.tensor([kw_args["layer_id"] + 1])
+        )
         skip = kw_args["earlier"] / kw_args["depth"] if kw_args["layer_id"] else 0
         return old_impl(hidden_states, mask, **kw_args) + self.gain * skip
 
