@@ -1,7 +1,10 @@
-"""Token files, text and labelled tables as datasets, and the order and batches in which a model sees them."""
+"""Token files, text, labelled tables and images as datasets, and the order and batches in which a model sees them."""
 
 from sat.data_utils.batches import collate
 from sat.data_utils.documents import Documents
+from sat.data_utils.image_classes import read_image_classes
+from sat.data_utils.image_datasets import image_samples
+from sat.data_utils.image_sources import holds_images
 from sat.data_utils.labelled import labelled_samples, read_label_names
 from sat.data_utils.language import language_samples
 from sat.data_utils.opening import open_tokens
@@ -13,8 +16,11 @@ __all__ = [
     "Samples",
     "Stream",
     "collate",
+    "holds_images",
+    "image_samples",
     "labelled_samples",
     "language_samples",
     "open_tokens",
+    "read_image_classes",
     "read_label_names",
 ]

@@ -25,6 +25,8 @@ __all__ = ["ImageProcessor"]
 _FILE = "preprocessor_config.json"
 _Source: TypeAlias = "str | os.PathLike[str] | Image"
 _Size: TypeAlias = tuple[int, int]
+# ImageNet's mean and standard deviation, by the number of channels. Grey takes the average of the colours.
+_STATISTICS = {3: ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), 1: ([0.449], [0.226])}
 
 
 class ImageProcessor:
@@ -48,6 +50,34 @@ class ImageProcessor:
         processor._place, processor._text = str(path), read_text(path)
         return processor
 
+    @classmethod
+    def for_size(cls, size: int | _Size, channels: int = 3) -> "ImageProcessor":
+        """For a new model: a bicubic resize to (height, width), and ImageNet's mean and standard deviation."""
+        if channels not in _STATISTICS:
+            raise ConfigError(f"Images cannot be read with {channels!r} channels. Use 3 for colour, or 1 for grey.")
+        mean, std = _STATISTICS[channels]
+        steps = {"do_resize": True, "size": _sides(_final_size(size)), "resample": 3, "do_rescale": True}
+        levels = {"rescale_factor": 1 / 255, "do_normalize": True, "image_mean": mean, "image_std": std}
+        return cls({"image_processor_type": "ViTImageProcessor"} | steps | levels)
+
+    def resized(self, size: int | _Size) -> "ImageProcessor":
+        """The same recipe, ending at (height, width). A resize before a crop grows with the crop."""
+        recipe, final = self._recipe(), _final_size(size)
+        changes: dict[str, Any] = {"do_resize": True, "size": _sides(final)}
+        if recipe.crop:
+            changes = {"crop_size": _sides(final)}
+            # A file holds one shorter edge for images of all shapes. That of a square covers the crop in each.
+            if resize := _steps((1, 1), recipe, final)[0]:
+                changes["size"] = {"shortest_edge": resize[0]} if isinstance(recipe.resize, int) else _sides(resize)
+        processor = ImageProcessor(self._settings | changes)
+        processor._class = self._class
+        return processor
+
+    @property
+    def channels(self) -> int:
+        """3 for colour, 1 for grey."""
+        return len(self._recipe().mean)
+
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write `preprocessor_config.json` into `folder`, replacing any that is there."""
         # The class that the model's config implied is written down, since the next folder may have no such config.
@@ -66,7 +96,7 @@ class ImageProcessor:
         device: torch.device | str | None = None,
     ) -> dict[str, torch.Tensor]:
         """`image`, float32 [batch, channels, height, width]. `size` is another final side, or (height, width)."""
-        recipe, final = self._recipe(), _final_size(size)
+        recipe, final = self._recipe(), None if size is None else _final_size(size)
         sources = images if isinstance(images, list | tuple) else [images]
         if not sources:
             raise InputError("The list of images is empty.")
@@ -79,10 +109,19 @@ class ImageProcessor:
                     f"{name} comes out with the height and width {rows[-1].shape[1:]}, but the first image with "
                     f"{rows[0].shape[1:]}. Pass size=, or one image at a time."
                 )
+        return {"image": self.normalize(torch.from_numpy(np.stack(rows))).to(device)}
+
+    def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From uint8 [batch, channels, height, width] to the model's float32 input, on the same device."""
+        recipe = self._recipe()
+        is_tensor = isinstance(pixels, torch.Tensor)
+        if not is_tensor or (pixels.dtype, pixels.dim()) != (torch.uint8, 4) or pixels.size(1) != len(recipe.mean):
+            found = f"{pixels.dtype} {list(pixels.shape)}" if is_tensor else type(pixels).__name__
+            raise InputError(f"normalize takes uint8 [batch, {len(recipe.mean)}, height, width], but got {found}.")
         # Rescaled in float64 and then rounded, as the published models' inputs were.
-        levels = (np.arange(256) * float(recipe.scale)).astype(np.float32)
-        batch = torch.from_numpy(np.ascontiguousarray(levels[np.stack(rows)]))
-        return {"image": batch.sub_(_column(recipe.mean)).div_(_column(recipe.std)).to(device)}
+        levels = torch.from_numpy((np.arange(256) * float(recipe.scale)).astype(np.float32)).to(pixels.device)
+        batch = levels.index_select(0, pixels.flatten().int()).view(pixels.shape)
+        return batch.sub_(_column(recipe.mean).to(pixels.device)).div_(_column(recipe.std).to(pixels.device))
 
     def to_images(self, tensor: torch.Tensor) -> "list[Image]":
         """Undo the normalisation of [batch, channels, height, width], or of one image. Values out of range clip."""
@@ -113,9 +152,11 @@ def _column(values: tuple[float, ...]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")[:, None, None]
 
 
-def _final_size(size: Any) -> _Size | None:
-    if size is None:
-        return None
+def _sides(size: _Size) -> dict[str, int]:
+    return {"height": size[0], "width": size[1]}
+
+
+def _final_size(size: Any) -> _Size:
     sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
     if len(sides) != 2 or not all(map(is_length, sides)):
         raise InputError(f"size is {size!r}. Use a whole number above 0, or (height, width).")

@@ -1,0 +1,103 @@
+"""Pictures from a number alone: a shape that stands among hills, under a sky."""
+
+import colorsys
+import math
+from random import Random
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+__all__ = ["SHAPES", "draw_scene"]
+
+SHAPES = ("circle", "diamond", "square", "triangle")
+
+# The top of the sky, the horizon, and the nearest hill: at noon, at dusk, in the morning and in autumn.
+_PALETTES = np.array(
+    [
+        [(58, 122, 205), (205, 230, 245), (62, 128, 52)],
+        [(72, 84, 158), (252, 190, 132), (52, 78, 58)],
+        [(112, 164, 216), (250, 232, 200), (104, 146, 62)],
+        [(84, 140, 190), (226, 228, 222), (164, 122, 54)],
+    ],
+    np.float32,
+)
+# The direction in which each side of a polygon faces, in degrees clockwise from the right, and how far out it lies.
+_SIDES = {
+    "diamond": ((30, 150, 210, 330), 0.62),
+    "square": ((0, 90, 180, 270), 0.86),
+    "triangle": ((90, 210, 330), 0.64),
+}
+_HILLS = 3
+
+
+def draw_scene(number: int, shape: str, side: int) -> "Image":
+    """A square RGB picture. `number` decides all but the shape, and the scene is the same at any `side`."""
+    from PIL import Image
+
+    rng, canvas = Random(number), _Canvas(side)
+    first, second = (_PALETTES[int(rng.random() * len(_PALETTES))] for _ in range(2))
+    zenith, haze, grass = _blend(first, second, np.float32(rng.uniform(0, 0.4)))[:, :, None, None]
+    horizon = rng.uniform(0.42, 0.58)
+    _sky(canvas, rng, zenith, haze, horizon)
+    for hill in range(_HILLS):
+        colour = _blend(_blend(haze, zenith, np.float32(0.35)), grass, np.float32((hill + 1.2) / (_HILLS + 0.2)))
+        _hill(canvas, rng, colour, horizon + 0.11 * hill)
+    _figure(canvas, rng, shape)
+    return Image.merge("RGB", [Image.fromarray(plane) for plane in canvas.planes.clip(0, 255).astype(np.uint8)])
+
+
+class _Canvas:
+    """Places run from 0 to 1, rightward and downward."""
+
+    def __init__(self, side: int) -> None:
+        self.side, self.planes = side, np.zeros((3, side, side), np.float32)
+        self.x = ((np.arange(side, dtype=np.float32) + 0.5) / side)[None]
+        self.y = self.x.T
+
+    def paint(self, colour: np.ndarray, cover: np.ndarray) -> None:
+        self.planes += (colour - self.planes) * cover
+
+    def fill(self, colour: np.ndarray, depth: np.ndarray) -> None:
+        """Paint where `depth` is above 0, with an edge one pixel soft."""
+        self.paint(colour, (depth * self.side + 0.5).clip(0, 1))
+
+    def spot(self, x: float, y: float, across: float, down: float) -> np.ndarray:
+        """1 at a point, fading outward. The floor keeps clear of denormal numbers, which are slow."""
+        offsets = ((self.x - x) / across, (self.y - y) / down)
+        wide, tall = (np.exp(-np.minimum(offset**2, 20)) for offset in offsets)
+        return wide * tall
+
+
+def _blend(start: np.ndarray, end: np.ndarray, part: np.ndarray | np.float32) -> np.ndarray:
+    return start + (end - start) * part
+
+
+def _sky(canvas: _Canvas, rng: Random, zenith: np.ndarray, haze: np.ndarray, horizon: float) -> None:
+    canvas.planes[:] = _blend(zenith, haze, (canvas.y / horizon).clip(0, 1))
+    light = 0.55 * canvas.spot(rng.uniform(0.05, 0.4), rng.uniform(0.1, 0.3), 0.2, 0.2)
+    for _ in range(4):
+        light += 0.5 * canvas.spot(rng.random(), rng.uniform(0.05, 0.36), rng.uniform(0.08, 0.2), 0.03)
+    canvas.paint(np.array([255, 250, 238], np.float32)[:, None, None], light.clip(0, 0.9))
+
+
+def _hill(canvas: _Canvas, rng: Random, colour: np.ndarray, level: float) -> None:
+    waves = (0.045 / n**1.5 * np.sin(canvas.x * n * rng.uniform(4, 7) + rng.uniform(0, math.tau)) for n in (1, 2, 4))
+    depth = canvas.y - (level + sum(waves))
+    canvas.fill(colour * (1.06 - 0.9 * depth), depth)
+
+
+def _figure(canvas: _Canvas, rng: Random, shape: str) -> None:
+    radius, middle, ground = rng.uniform(0.18, 0.25), rng.uniform(0.35, 0.65), rng.uniform(0.78, 0.88)
+    hue = rng.uniform(-0.25, 0.14) % 1  # from violet through red to yellow, which the land and the sky are not
+    colour = 255 * np.array(colorsys.hsv_to_rgb(hue, rng.uniform(0.65, 0.85), 0.88), np.float32)[:, None, None]
+    angles, reach = _SIDES.get(shape, ((90,), 1.0))
+    normals = [(math.cos(angle), math.sin(angle)) for angle in map(math.radians, angles)]
+    foot = reach / max(down for _, down in normals)
+    x, y = (canvas.x - middle) / radius, (canvas.y - ground) / radius + foot
+    outward = np.hypot(x, y) if shape == "circle" else np.max([x * a + y * b for a, b in normals], axis=0)
+    canvas.planes *= 1 - 0.55 * canvas.spot(middle + 0.3 * radius, ground, radius, 0.03)
+    shine = canvas.spot(middle - 0.35 * radius, ground - (foot + 0.35) * radius, 0.6 * radius, 0.6 * radius)
+    canvas.fill(colour * (0.88 - 0.12 * x - 0.14 * y) + 55 * shine, (reach - outward) * radius)
