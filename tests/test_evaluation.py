@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import families
 from sat import AutoModel, BaseMixin, non_conflict, tokenwise
 from sat.cli import main
-from sat.errors import DataError, InputError
+from sat.errors import ConfigError, DataError, InputError
 from sat.evaluation import accuracy, evaluate, harness, lambada, perplexity
 from sat.evaluation.spans import Span, score_spans
 from sat.model import BertModel, RobertaModel, T5Model
@@ -388,3 +389,59 @@ def test_the_adapter_generates_and_renders_chats_as_the_harnesss_own_model_does(
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
     for opens in (True, False):
         assert ours.apply_chat_template(chat, opens) == theirs.apply_chat_template(chat, opens)
+
+
+def image_classifier(family="ViT", head="ForImageClassification"):
+    """Saved by transformers, with class folders that it gets right but for the last two of ten pictures."""
+    import transformers
+
+    names = ["dog", "cat", "eel"]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = getattr(transformers, f"{family}Config")(
+        **sizes, image_size=16, patch_size=8, id2label=dict(enumerate(names))
+    )
+    theirs = randomize(getattr(transformers, family + head)(config)).eval()
+    processor = getattr(transformers, f"{family}ImageProcessorPil")(size=16, crop_size=16)
+    images = list(map(Image.fromarray, np.random.default_rng(0).integers(0, 256, (10, 3, 2, 3), np.uint8)))
+    batch = processor(images, return_tensors="pt")
+    # Centred, or random weights would put every picture in one class.
+    for name, parameter in theirs.named_parameters():
+        if name.endswith("classifier.bias"):
+            parameter.data -= theirs(**batch).logits.mean(0).detach() * (1 if family == "ViT" else 2)
+    answers = theirs(**batch).logits.argmax(-1).tolist()
+    assert len(set(answers)) == 3
+    theirs.save_pretrained("model")
+    processor.save_pretrained("model")
+    for number, (image, best) in enumerate(zip(images, answers, strict=True)):
+        folder = Path("val", names[(best + (number >= 8)) % 3])
+        folder.mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{number}.png")
+    return AutoModel.from_pretrained("model")[0]
+
+
+@pytest.mark.parametrize("kind", [("ViT", "ForImageClassification"), ("DeiT", "ForImageClassificationWithTeacher")])
+def test_accuracy_on_class_folders_is_that_of_transformers(kind, capsys):
+    model = image_classifier(*kind)
+    assert evaluate(model, "val", batch_size=3).correct == 8
+    limited, are_right = evaluate(model, "val", limit=5), [int(p.stem) < 8 for p in sorted(Path("val").glob("*/*"))]
+    assert (limited.samples, limited.correct, limited.partial) == (5, sum(are_right[::2]), True)
+    main(["eval", "model", "val", "--json", "--device", "cpu"])
+    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert (result["accuracy"], result["samples"]) == (0.8, 10) and result["reading"].startswith("10 images")
+
+
+def test_images_that_cannot_be_evaluated():
+    model = image_classifier()
+    for options in ({"window": 8}, {"metric": "perplexity"}, {"label_names": ["a", "b"]}):
+        with pytest.raises(ConfigError, match=next(iter(options))):
+            evaluate(model, "val", **options)
+    with pytest.raises(InputError, match="BertModel does not classify images"):
+        evaluate(classifier(), "val")
+    with pytest.raises(DataError, match="holds no image"):
+        evaluate(model, write("dev.tsv", "text\tlabel\n"))
+    (next(Path("val").iterdir()) / "lost.png").touch()
+    with pytest.raises(DataError, match=r"lost\.png is empty.*PNG\.$"):
+        evaluate(model, "val")
+    model.image_processor = None
+    with pytest.raises(InputError, match="no image processor"):
+        evaluate(model, "val")

@@ -237,3 +237,33 @@ def test_bad_calls(call, message):
 def test_pillow_and_jinja_are_imported_only_when_used():
     result = python("-c", "import sys; sys.modules.update(PIL=None, jinja2=None); import sat.images, sat.tokenization")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("channels", "mode"), [(3, "RGB"), (1, "L")])
+def test_transformers_reads_a_new_models_processor(channels, mode, tmp_path):
+    processor = ImageProcessor.for_size((24, 40), channels)
+    processor.save_pretrained(tmp_path)
+    pictures = [picture.convert(mode) for picture in PICTURES[:3]]
+    assert processor.channels == channels and processor(pictures)["image"].shape == (3, channels, 24, 40)
+    agree(processor(pictures), oracle(tmp_path), pictures)
+
+
+@pytest.mark.parametrize("size", [(48, 48), (32, 64)])
+@pytest.mark.parametrize("family", ["vit", "deit", "clip"])
+def test_a_resized_processor_saves_its_new_size(family, size, tmp_path):
+    processor = ImageProcessor.from_folder(folder_with(tmp_path / "old", {"resample": 3}, family))
+    processor.resized(size).save_pretrained(tmp_path / "new")
+    batch = ImageProcessor.from_folder(tmp_path / "new")(PICTURES[:3])
+    assert batch["image"].shape == (3, 3, *size) and processor(PICTURES[0])["image"].shape == (1, 3, 224, 224)
+    agree(batch, oracle(tmp_path / "new"), PICTURES[:3])
+    if (family, size) != ("clip", (32, 64)):  # no one shorter edge suits an oblong crop of every image
+        assert torch.equal(batch["image"], processor(PICTURES[:3], size=size)["image"])
+
+
+def test_normalize_takes_only_a_batch_of_bytes_and_keeps_its_device():
+    processor, pixels = ImageProcessor(CLIP), torch.tensor(np.asarray(PICTURES[2])).permute(2, 0, 1)[None]
+    assert torch.equal(processor.normalize(pixels), processor(PICTURES[2])["image"])
+    assert processor.normalize(pixels.to("meta")).device.type == "meta"
+    for wrong in (pixels.float(), pixels[0], pixels[:, :1], pixels.numpy()):
+        with pytest.raises(InputError, match=r"uint8 \[batch, 3"):
+            processor.normalize(wrong)

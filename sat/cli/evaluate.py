@@ -9,7 +9,9 @@ from sat.cli.options import Command, add_source, location
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
-    parser.add_argument("data", metavar="DATA", help="text, JSONL, a token file, or TSV, CSV or JSONL with labels")
+    parser.add_argument(
+        "data", metavar="DATA", help="text, JSONL, a token file, a table with labels, or class folders of images"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     group = parser.add_argument_group("what is measured")
     group.add_argument(
@@ -23,7 +25,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--stride", type=int, metavar="N", help="tokens from one window to the next (default: the window)"
     )
-    group.add_argument("--limit", type=int, metavar="N", help="only the first N windows, passages or samples")
+    group.add_argument(
+        "--limit",
+        type=int,
+        metavar="N",
+        help="only the first N windows, passages or samples, or N evenly spread images",
+    )
     group = parser.add_argument_group("reading the data")
     group.add_argument(
         "--read-as",
@@ -38,7 +45,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--label-names",
         type=lambda names: names.split(","),
         metavar="A,B,...",
-        help="the file's name for each of the model's classes, in order (default: the model's own names)",
+        help="the data's name for each of the model's classes, in order (default: the model's own names)",
     )
     group = parser.add_argument_group("running")
     group.add_argument("--batch-size", type=int, metavar="N", help="default: by the number of tokens")
@@ -55,12 +62,14 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    from sat.data_utils import holds_images
     from sat.data_utils.sources import find_files
     from sat.evaluation import evaluate
     from sat.model.auto import AutoModel
     from sat.mpu.initialize import global_rank, initialize_model_parallel
 
-    find_files(args.data)  # a mistyped path should not wait for a download
+    if not holds_images(args.data):
+        find_files(args.data)  # a mistyped path should not wait for a download
     initialize_model_parallel(int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp)
     model, _ = AutoModel.from_pretrained(
         args.model, specific_iteration=args.iteration, dtype=args.dtype, device=args.device, **location(args)
@@ -75,11 +84,12 @@ def _run(args: argparse.Namespace) -> None:
 
 
 COMMAND = Command(
-    "Measure a model's perplexity, its LAMBADA score or its accuracy on a file.",
+    "Measure a model's perplexity, its LAMBADA score or its accuracy on a file or folder.",
     "examples:\n  sat eval gpt2 wiki.test.raw\n"
     "  sat eval gpt2 book.txt --stride 512\n"
     "  sat eval gpt2 lambada_test.jsonl --limit 100 --json\n"
     "  sat eval distilbert/distilbert-base-uncased-finetuned-sst-2-english dev.tsv\n"
+    "  sat eval runs/flowers flowers/val\n"
     "  torchrun --nproc-per-node 2 -m sat eval gpt2-mp2 corpus.bin",
     _add_arguments,
     _run,

@@ -85,7 +85,9 @@ class Search:
 
     def _entries(self, folder: bytes, places: set[int]) -> tuple[list[bytes], list[bytes], list[bytes]]:
         """Images, folders and the rest. An image's name and the listing's own types spare a call for each file."""
-        images, folders, others = [], [], []
+        images: list[bytes] = []
+        folders: list[bytes] = []
+        others: list[bytes] = []
         end = len(self._parts)
         takes_all = end in places
         with os.scandir(folder) as entries:

@@ -32,9 +32,10 @@ def holds_images(source: Source) -> bool:
     if _stem(source) == "generated-images":
         return True
     try:
-        return any(names for _, names in itertools.islice(Search(source, _ENTRIES), _FOLDERS))
+        search = Search(source, _ENTRIES)
     except DataError:  # whichever reader is given the source says what is wrong with it
         return False
+    return any(names for _, names in itertools.islice(search, _FOLDERS))
 
 
 def open_images(source: Source) -> "Images":

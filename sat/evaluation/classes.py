@@ -1,4 +1,4 @@
-"""The accuracy of a text classifier."""
+"""A classifier's classes, and its accuracy on texts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
@@ -13,6 +13,7 @@ from sat.evaluation.results import AccuracyResult
 from sat.model import settings
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
+from sat.model.official.vit_model import ViTConfig
 
 
 def accuracy(
@@ -61,8 +62,10 @@ def class_names(model: BaseModel, given: Sequence[str] | None) -> Sequence[str]:
 
 
 def _heads(model: BaseModel) -> dict[str | None, int]:
-    """The number of classes of each head that scores a whole text: a side head by its name, and the model's by None."""
+    """The number of classes of each head that scores a whole input: a side head by its name, the model's by None."""
     config: Any = model.config
+    if isinstance(config, ViTConfig):
+        return {} if config.task_head == "none" else {None: config.num_classes}
     if getattr(config, "task_head", None) == "sequence_classification":
         return {None: config.num_labels}
     sizes = {

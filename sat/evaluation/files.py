@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from sat.data_utils import labelled_samples
+from sat.data_utils import holds_images, labelled_samples
 from sat.data_utils.cache import Cache
 from sat.data_utils.encoding import Encoder, plain_texts
 from sat.data_utils.fields import text_field
@@ -20,6 +20,7 @@ from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.evaluation.batches import Running
 from sat.evaluation.checks import check_causal, tokenizer_of, window_for
 from sat.evaluation.classes import accuracy, class_names, is_classifier
+from sat.evaluation.images import image_accuracy, reads_images
 from sat.evaluation.language import Placed, placed_lambada, placed_perplexity
 from sat.evaluation.results import Result
 from sat.model.base_model import BaseModel
@@ -53,19 +54,22 @@ def evaluate(
     label_names: Sequence[str] | None = None,
     **running: Unpack[Running],
 ) -> Result:
-    """`sat eval`: measure the model on a file, a Megatron prefix, a folder or a glob.
+    """`sat eval`: measure the model on a file, a Megatron prefix, a folder or a glob. Images lie in class folders.
 
     The metric is accuracy for a classifier, lambada for files with that in their names, and otherwise perplexity.
     """
-    paths = find_files(source)
-    name, chosen = name_of(source, paths), metric or _metric_for(model, paths)
-    _check_choice("metric", chosen, _OPTIONS)
+    _check_choice("metric", metric, _OPTIONS)
     _check_choice("read_as", read_as, _READINGS)
     given: dict[str, object] = {"stride": stride, "read_as": read_as, "key": key}
     given |= {"text_column": text_column, "label_column": label_column, "label_names": label_names}
-    for option, value in given.items():
-        if value is not None and option not in _OPTIONS[chosen]:
-            raise ConfigError(f"{option} has no meaning for the metric {chosen}. Leave it out, or name another metric.")
+    if reads_images(model) or holds_images(source):
+        if metric not in (None, "accuracy"):
+            raise ConfigError(f"metric is {metric!r}, but images have only accuracy. Leave it out.")
+        _refuse_others(given | {"window": window}, ("label_names",), "images. Leave it out")
+        return image_accuracy(model, source, label_names, limit, **running)
+    paths = find_files(source)
+    name, chosen = name_of(source, paths), metric or _metric_for(model, paths)
+    _refuse_others(given, _OPTIONS[chosen], f"the metric {chosen}. Leave it out, or name another metric")
 
     result: Result
     if chosen == "accuracy":
@@ -93,6 +97,12 @@ def _metric_for(model: BaseModel, paths: list[Path]) -> str:
     if is_classifier(model):
         return "accuracy"
     return "lambada" if all("lambada" in path.name.lower() for path in paths) else "perplexity"
+
+
+def _refuse_others(given: dict[str, object], allowed: Sequence[str], why: str) -> None:
+    for option, value in given.items():
+        if value is not None and option not in allowed:
+            raise ConfigError(f"{option} has no meaning for {why}.")
 
 
 def _check_choice(option: str, value: str | None, known: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import colorsys
 import math
+from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -31,13 +32,16 @@ _SIDES = {
     "triangle": ((90, 210, 330), 0.64),
 }
 _HILLS = 3
+# No ridge is farther than this from its level.
+_RELIEF = 0.08
 
 
 def draw_scene(number: int, shape: str, side: int) -> "Image":
     """A square RGB picture. `number` decides all but the shape, and the scene is the same at any `side`."""
     from PIL import Image
 
-    rng, canvas = Random(number), _Canvas(side)
+    places = (np.arange(side, dtype=np.float32) + 0.5) / side
+    rng, canvas = Random(number), _Canvas(np.empty((3, side, side), np.float32), places[None], places[:, None], side)
     first, second = (_PALETTES[int(rng.random() * len(_PALETTES))] for _ in range(2))
     zenith, haze, grass = _blend(first, second, np.float32(rng.uniform(0, 0.4)))[:, :, None, None]
     horizon = rng.uniform(0.42, 0.58)
@@ -46,19 +50,27 @@ def draw_scene(number: int, shape: str, side: int) -> "Image":
         colour = _blend(_blend(haze, zenith, np.float32(0.35)), grass, np.float32((hill + 1.2) / (_HILLS + 0.2)))
         _hill(canvas, rng, colour, horizon + 0.11 * hill)
     _figure(canvas, rng, shape)
-    return Image.merge("RGB", [Image.fromarray(plane) for plane in canvas.planes.clip(0, 255).astype(np.uint8)])
+    return Image.merge("RGB", [Image.fromarray(plane.clip(0, 255).astype(np.uint8)) for plane in canvas.planes])
 
 
+@dataclass
 class _Canvas:
     """Places run from 0 to 1, rightward and downward."""
 
-    def __init__(self, side: int) -> None:
-        self.side, self.planes = side, np.zeros((3, side, side), np.float32)
-        self.x = ((np.arange(side, dtype=np.float32) + 0.5) / side)[None]
-        self.y = self.x.T
+    planes: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+    side: int
+
+    def part(self, top: float, bottom: float, left: float = 0, right: float = 1) -> "_Canvas":
+        """A view of a rectangle, which spares painting the rest."""
+        ends = [max(0, round(end * self.side)) for end in (top, bottom, left, right)]
+        rows, columns = slice(*ends[:2]), slice(*ends[2:])
+        return _Canvas(self.planes[:, rows, columns], self.x[:, columns], self.y[rows], self.side)
 
     def paint(self, colour: np.ndarray, cover: np.ndarray) -> None:
-        self.planes += (colour - self.planes) * cover
+        for plane, level in zip(self.planes, colour, strict=True):
+            plane += (level - plane) * cover
 
     def fill(self, colour: np.ndarray, depth: np.ndarray) -> None:
         """Paint where `depth` is above 0, with an edge one pixel soft."""
@@ -77,6 +89,7 @@ def _blend(start: np.ndarray, end: np.ndarray, part: np.ndarray | np.float32) ->
 
 def _sky(canvas: _Canvas, rng: Random, zenith: np.ndarray, haze: np.ndarray, horizon: float) -> None:
     canvas.planes[:] = _blend(zenith, haze, (canvas.y / horizon).clip(0, 1))
+    canvas = canvas.part(0, horizon + _RELIEF)
     light = 0.55 * canvas.spot(rng.uniform(0.05, 0.4), rng.uniform(0.1, 0.3), 0.2, 0.2)
     for _ in range(4):
         light += 0.5 * canvas.spot(rng.random(), rng.uniform(0.05, 0.36), rng.uniform(0.08, 0.2), 0.03)
@@ -84,6 +97,7 @@ def _sky(canvas: _Canvas, rng: Random, zenith: np.ndarray, haze: np.ndarray, hor
 
 
 def _hill(canvas: _Canvas, rng: Random, colour: np.ndarray, level: float) -> None:
+    canvas = canvas.part(level - _RELIEF, 1)
     waves = (0.045 / n**1.5 * np.sin(canvas.x * n * rng.uniform(4, 7) + rng.uniform(0, math.tau)) for n in (1, 2, 4))
     depth = canvas.y - (level + sum(waves))
     canvas.fill(colour * (1.06 - 0.9 * depth), depth)
@@ -91,13 +105,14 @@ def _hill(canvas: _Canvas, rng: Random, colour: np.ndarray, level: float) -> Non
 
 def _figure(canvas: _Canvas, rng: Random, shape: str) -> None:
     radius, middle, ground = rng.uniform(0.18, 0.25), rng.uniform(0.35, 0.65), rng.uniform(0.78, 0.88)
-    hue = rng.uniform(-0.25, 0.14) % 1  # from violet through red to yellow, which the land and the sky are not
+    hue = rng.uniform(-0.07, 0.14) % 1  # from crimson to yellow, which the land and the sky are not
     colour = 255 * np.array(colorsys.hsv_to_rgb(hue, rng.uniform(0.65, 0.85), 0.88), np.float32)[:, None, None]
     angles, reach = _SIDES.get(shape, ((90,), 1.0))
     normals = [(math.cos(angle), math.sin(angle)) for angle in map(math.radians, angles)]
     foot = reach / max(down for _, down in normals)
+    canvas.planes *= 1 - 0.55 * canvas.spot(middle + 0.3 * radius, ground, radius, 0.03)
+    canvas = canvas.part(ground - 2.6 * radius, ground + 0.02, middle - 1.2 * radius, middle + 1.2 * radius)
     x, y = (canvas.x - middle) / radius, (canvas.y - ground) / radius + foot
     outward = np.hypot(x, y) if shape == "circle" else np.max([x * a + y * b for a, b in normals], axis=0)
-    canvas.planes *= 1 - 0.55 * canvas.spot(middle + 0.3 * radius, ground, radius, 0.03)
     shine = canvas.spot(middle - 0.35 * radius, ground - (foot + 0.35) * radius, 0.6 * radius, 0.6 * radius)
     canvas.fill(colour * (0.88 - 0.12 * x - 0.14 * y) + 55 * shine, (reach - outward) * radius)
