@@ -3,7 +3,9 @@
 import json
 import random
 
+import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from sat import AutoModel, BaseMixin, non_conflict
@@ -54,6 +56,20 @@ def write_ragged(path, count=23):
     documents[10][0] = 1002
     path.write_text("".join(json.dumps({"input_ids": document}) + "\n" for document in documents))
     return str(path)
+
+
+def write_photos(folder, broken=False):
+    """Two classes of smooth pictures in many sizes, one reddish and one bluish."""
+    chance = np.random.default_rng(0)
+    for number in range(20):
+        colours = chance.integers(0, 160, (3, 3, 3), np.uint8)
+        colours[..., 2 * (number % 2)] += 90
+        path = folder / ("red", "blue")[number % 2] / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(colours).resize((20 + number, 40 - number), Image.Resampling.BICUBIC).save(path)
+    if broken:
+        (folder / "red/12.png").write_bytes((folder / "red/12.png").read_bytes()[:100])
+    return str(folder)
 
 
 def lines(folder):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sat import __version__
-from sat.cli import convert, evaluate, generate, inspect, tokenize, train
+from sat.cli import convert, evaluate, generate, inspect, reconstruct, tokenize, train
 from sat.cli.options import Command
 from sat.errors import InputError, SatError, SatWarning
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "generate": generate.COMMAND,
     "train": train.COMMAND,
     "eval": evaluate.COMMAND,
+    "reconstruct": reconstruct.COMMAND,
     "tokenize": tokenize.COMMAND,
     "inspect": inspect.COMMAND,
     "export": convert.EXPORT,

@@ -13,11 +13,10 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from sat.training import launch
-    from sat.training.tasks.task import task_class
 
     has_file = "=" not in args.config or os.path.isfile(args.config)
     config = launch.read_config(args.config if has_file else {}, [*[args.config] * (not has_file), *args.overrides])
-    launch.run(task_class(config.task)(config), None, gather=False)
+    launch.run(launch.make_task(config), None, gather=False)
 
 
 COMMAND = Command(

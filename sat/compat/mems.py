@@ -1,11 +1,10 @@
 """The model's passes for `filling_sequence`: cached in `mems` where that is right, and plain where it is not."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sat.compat.strategies import Mems, check_number
@@ -15,6 +14,7 @@ from sat.model import routes
 from sat.model.base_model import BaseModel
 from sat.model.binding import unmarked_behind_cache
 from sat.model.mixins.cached import CachedAutoregressiveMixin
+from sat.model.modes import evaluating
 from sat.model.scoring import checked_logits
 from sat.ops.precision import at_least_fp32
 
@@ -70,7 +70,7 @@ class Unwrapped:
             raise InputError("Choosing a token needs the whole vocabulary's logits. Leave out parallel_output=True.")
         if self.core.transformer.parallel_output:
             keywords["parallel_output"] = False
-        with torch.no_grad(), _evaluating(self.core):
+        with torch.no_grad(), evaluating(self.core):
             output = self._called(**keywords)
         logits, *layers = [output] if isinstance(output, torch.Tensor) else output
         return checked_logits(self.core, logits), [layer if isinstance(layer, dict) else {} for layer in layers]
@@ -222,16 +222,3 @@ def _for_rows(encoded: Any, rows: int) -> Any:
     if isinstance(encoded, list | tuple):
         return [_for_rows(part, rows) for part in encoded]
     return encoded[:rows].expand(rows, *encoded.shape[1:]) if isinstance(encoded, torch.Tensor) else encoded
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """For one pass only, so that the caller finds the model as it was between a stream's steps."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

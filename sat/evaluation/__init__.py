@@ -1,8 +1,9 @@
-"""Perplexity, LAMBADA and accuracy. `sat.evaluation.harness` adapts a model to lm-eval-harness."""
+"""Perplexity, LAMBADA, accuracy and MAE's pictures. `sat.evaluation.harness` adapts a model to lm-eval-harness."""
 
 from sat.evaluation.classes import accuracy
 from sat.evaluation.files import evaluate
 from sat.evaluation.language import lambada, perplexity
+from sat.evaluation.reconstruction import reconstruct
 from sat.evaluation.results import AccuracyResult, LambadaResult, PerplexityResult, Result
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "evaluate",
     "lambada",
     "perplexity",
+    "reconstruct",
 ]

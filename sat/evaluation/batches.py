@@ -1,7 +1,6 @@
 """Runs a model over many inputs, in batches of similar length."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import TypedDict, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ from tqdm import tqdm
 
 from sat.evaluation.checks import check_count
 from sat.model.base_model import BaseModel
+from sat.model.modes import evaluating
 from sat.mpu import initialize
 from sat.mpu.group import WHOLE, Group
 
@@ -50,7 +50,11 @@ def run_batches(
         answers: dict[int, _Answer] = {}
         total = sum(lengths[i] for batch in batches for i in batch)
         hidden = None if progress and initialize.global_rank() == 0 else True
-        with _evaluating(model), tqdm(total=total, unit="tok", unit_scale=True, disable=hidden, leave=False) as bar:
+        with (
+            evaluating(model),
+            torch.no_grad(),
+            tqdm(total=total, unit="tok", unit_scale=True, disable=hidden, leave=False) as bar,
+        ):
             for batch in batches:
                 answers.update(zip(batch, work([items[i] for i in batch]), strict=True))
                 bar.update(sum(lengths[i] for i in batch))
@@ -76,16 +80,3 @@ def _by_length(lengths: Sequence[int], batch_size: int | None, budget: int) -> I
 def _data_group() -> Group:
     rank, size = initialize.get_data_parallel_rank(), initialize.get_data_parallel_world_size()
     return Group(rank, size, initialize.get_data_parallel_group(), initialize.get_model_parallel_rank())
-
-
-@contextmanager
-def _evaluating(model: BaseModel) -> Iterator[None]:
-    # Module by module, because `model.train()` would also wake a part that the caller keeps in eval mode.
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True

@@ -26,6 +26,7 @@ from sat.model import explain, loading, mixin_files, ownership, parts, placement
 from sat.model.binding import Binding
 from sat.model.keywords import split_constructor_keywords
 from sat.model.mixin import BaseMixin
+from sat.model.origin import Origin
 from sat.model.output import ModelOutput
 from sat.model.registry import MetaModel
 from sat.model.stepping import Stepper
@@ -61,6 +62,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     _recomputed_from_above: frozenset[int] = frozenset()
     _predicts_tokens: ClassVar[bool] = True
     _is_nested = False
+    _origin: Origin | None = None
     config: TransformerConfig
     transformer: BaseTransformer
     _binding: Binding

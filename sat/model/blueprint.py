@@ -34,10 +34,12 @@ class Blueprint:
     #: Mixins to use in place of the recipes of these names; None leaves one out.
     mixins: "dict[str, BaseMixin | None]" = field(default_factory=dict)
     prefix: str = ""
+    #: The reverse of `prefix`: what was saved is one part of the model, whose keys start with this.
+    into: str = ""
 
     def __post_init__(self) -> None:
-        # Under a prefix the model is one part of what was saved, which the manifest's recipes do not describe.
-        self.manifest = Manifest() if self.prefix or self.stored.manifest is None else self.stored.manifest
+        # The manifest's recipes describe neither one part of what was saved, nor a model around it.
+        self.manifest = Manifest() if self.is_partial or self.stored.manifest is None else self.stored.manifest
         self.values = self._merged_settings()
         if self.stored.hugging_face is not None:
             placing = (*self.stored.hugging_face.free, *ROTARY_SETTINGS, "num_layers")
@@ -47,6 +49,19 @@ class Blueprint:
             raise CheckpointError(
                 f"{self.stored.place} records no mixin {unknown[0]!r}.{hint} Use add_mixin for a new one."
             )
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.prefix or self.into)
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        """Without those of the stored class that have no meaning for another one."""
+        if not (self.is_partial and self.stored.class_is_known):
+            return dict(self.stored.settings)
+        foreign = set(self.stored.model_class().config_class.field_names()) - set(self.cls.config_class.field_names())
+        foreign -= set(settings.declared_defaults(self.cls))
+        return {key: value for key, value in self.stored.settings.items() if key not in foreign}
 
     @property
     def asked(self) -> dict[str, Any]:
@@ -67,7 +82,7 @@ class Blueprint:
         fields = self.cls.config_class.field_names()
         values = vars(self.cls.config_class()) | settings.declared_defaults(self.cls)
         values |= {"model_parallel_size": current_group().size} | settings.as_dict(self.args)
-        saved = settings.with_full_paths(self.stored.settings, self.stored.folder.root)
+        saved = settings.with_full_paths(self.stored_settings, self.stored.folder.root)
         saved.pop("model_parallel_size", None)  # how the files are divided says nothing of how to run
         if self.has_new_head:
             saved |= {key: values[key] for key in ("label_names", "problem_type") if key in values}
@@ -133,7 +148,7 @@ class Blueprint:
         if ignored := [f"{key}={config[key]!r}" for key in asked if wanted[key] not in (config[key], None)]:
             warn(f"{self.cls.__name__} sets {listing(ignored)} itself, so the value that you passed has no effect.")
         vars(args).update(config)
-        model._kept_settings, model._source = dict(self.stored.settings), self.stored.folder.root
+        model._kept_settings, model._source = self.stored_settings, self.stored.folder.root
         for name in self.manifest.removed_mixins:
             if name in parts.mixins(model):
                 model.del_mixin(name)

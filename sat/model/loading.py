@@ -13,6 +13,7 @@ from sat.errors import CheckpointError, ConfigError, listing, warn
 from sat.images import ImageProcessor
 from sat.model import parts, placement, weights
 from sat.model.blueprint import ROTARY_SETTINGS, Blueprint, check_size
+from sat.model.origin import Origin
 from sat.model.ownership import owned_tensors
 from sat.model.stored import Stored
 from sat.mpu.group import WHOLE
@@ -51,16 +52,20 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     strict: bool | None = None,
     mixins: "Mapping[str, BaseMixin | None] | None" = None,
+    _into: str = "",
+    _new: tuple[str, ...] | None = None,
     **kwargs: Any,
 ) -> "tuple[BaseModel, argparse.Namespace]":
-    """See `AutoModel.from_pretrained`. `use_node_group` has no effect: every rank reads its own slices."""
+    """See `AutoModel.from_pretrained`. `use_node_group` has no effect: every rank reads its own slices.
+
+    A caller that itself reports `model._origin` passes `_new`: the starts of the keys that the checkpoint may lack.
+    """
     location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
     stored = open_stored(name, specific_iteration, not build_only, **location)
-    recipe = Blueprint(
-        cls or stored.model_class(), stored, args, kwargs, dict(overwrite_args or {}), dict(mixins or {}), prefix
-    )
+    changes = dict(overwrite_args or {}), dict(mixins or {})
+    recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into)
     asked = argparse.Namespace(**recipe.values)
     device = placement.device_from_args(asked) if device is None else placement.as_device(device)
     if device is not None and device.type == "meta" and not build_only:
@@ -72,8 +77,8 @@ def from_pretrained(
     if size not in (1, current_group().size):
         initialize_model_parallel(size)
     with forked_rng(recipe.build_device), using_group(group_of_size(size)):
-        model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict)
-    if not prefix:
+        model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict, _new)
+    if not recipe.is_partial:
         _check_family(model, stored)
     if build_only:
         model.to(device=device, dtype=dtype)
@@ -87,22 +92,29 @@ def from_pretrained(
 
 
 def _load(
-    blueprint: Blueprint, dtype: torch.dtype | None, device: torch.device | None, strict: bool | None
+    blueprint: Blueprint,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    strict: bool | None,
+    new: tuple[str, ...] | None,
 ) -> "tuple[BaseModel, argparse.Namespace]":
     stored = blueprint.stored
     check_size(blueprint)
     for skip in (True, False):
         with skipping_init(skip):
             model, args = blueprint.build(with_weights=True)
-        if stored.manifest and not blueprint.prefix:
+        if stored.manifest and not blueprint.is_partial:
             weights.restore_ties(model, stored)
         head = (blueprint.cls._head_prefix,) if blueprint.has_new_head else ()
         # A classifier's rows stood for other classes.
         unread = tuple(prefix + name for prefix in head for name in ("classifier.", "distillation_classifier."))
         match = _match(model, blueprint, unread)
+        model._origin = Origin.of(model, match, blueprint.prefix)
         left_out = tuple(parts.key_prefix(name) for name, mixin in blueprint.mixins.items() if mixin is None)
         match.unexpected = [name for name in match.unexpected if not name.startswith((*left_out, *head))]
-        lacking = [name for name in match.missing if strict or not name.startswith(head)]
+        if blueprint.into and (own_head := stored.model_class()._head_prefix):
+            match.unexpected = [name for name in match.unexpected if not name.startswith(own_head)]
+        lacking = [name for name in match.missing if strict or not name.startswith((*head, *(new or ())))]
         refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)
         # What the checkpoint lacks needs a real initialisation, so the model is built again with one.
         if not match.missing:
@@ -113,10 +125,10 @@ def _load(
     else:
         match.copy(dtype := dtype or match.stored_dtype(), device)
     model.to(device=device, dtype=dtype)
-    if head and match.missing and not (lacking or match.unexpected):
-        warn(f"The task head is new, and needs training: {listing(match.missing)}.")
-    else:
+    if lacking or match.unexpected:
         finish_partial_load(model, match, args)
+    elif match.missing and new is None:
+        warn(f"The task head is new, and needs training: {listing(match.missing)}.")
     for name in reversed(blueprint.leaving):
         model.del_mixin(name)
     return model, args
@@ -124,7 +136,8 @@ def _load(
 
 def _match(model: "BaseModel", blueprint: Blueprint, unread: tuple[str, ...]) -> weights.Match:
     try:
-        return weights.match(model, model.transformer.parallel_group, blueprint.stored, blueprint.prefix, unread)
+        group = model.transformer.parallel_group
+        return weights.match(model, group, blueprint.stored, blueprint.prefix, unread, blueprint.into)
     except CheckpointError as error:
         if "image_size" not in blueprint.asked or "position_embeddings" not in str(error):
             raise
@@ -213,7 +226,10 @@ def refuse_mismatch(
 
 
 def _other_head(model: Any, stored: Stored) -> list[str]:
-    """The likeliest cause of a mismatch with a Hugging Face file, if it applies."""
+    """The likeliest cause of a mismatch, if one applies."""
+    absent = [part for part in getattr(model, "_parts", ()) if not any(k.startswith(part) for k in stored.shards[0])]
+    if len(absent) == 1:
+        return [f"It has no {absent[0]} at all. Name a checkpoint that was saved with its {absent[0]}."]
     if stored.hugging_face is None:
         return []
     named, built = stored.folder.config.get("architectures"), stored.hugging_face.architecture

@@ -110,10 +110,12 @@ class Match:
             list(pool.map(lambda job: job[0].copy_to(job[1]), jobs))
 
 
-def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "", unread: tuple[str, ...] = ()) -> Match:
+def match(
+    model: nn.Module, group: Group, stored: Stored, prefix: str = "", unread: tuple[str, ...] = (), into: str = ""
+) -> Match:
     """Raises for any tensor of the wrong shape. `prefix` keeps the stored names that start with it, and is cut off.
 
-    The model's names that start with one of `unread` count as missing.
+    `into` is put before them instead. The model's names that start with one of `unread` count as missing.
     """
     live, all_specs, specs = live_tensors(model), shard_specs(model), shard_specs(model, group.size)
     ties = stored.ties
@@ -122,7 +124,8 @@ def match(model: nn.Module, group: Group, stored: Stored, prefix: str = "", unre
         raise CheckpointError(
             f"No weight in {stored.place} starts with the prefix {prefix!r}. They are {listing(stored.shards[0], 3)}."
         )
-    keys = {name: key for name in live if (key := _stored_key(prefix + name, available)) is not None}
+    wanted = {name: prefix + name.removeprefix(into) for name in live if name.startswith(into)}
+    keys = {name: key for name in wanted if (key := _stored_key(wanted[name], available)) is not None}
     keys = {name: key for name, key in keys.items() if not name.startswith(unread)}
     stored_specs = {key: all_specs[name] for name, key in keys.items() if name in all_specs}
     # Under a launcher each rank reads its own slices only, so copies are compared just where a guess could hide.

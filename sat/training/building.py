@@ -49,17 +49,21 @@ def build_model(config: TrainConfig, task: Task, ranks: int) -> BaseModel:
         options = {key: spec.pop(key) for key in _LOADING if key in spec}
         name, finding = str(options.pop("name")), {key: options[key] for key in _FINDING if key in options}
         stored = loading.open_stored(name, options.get("specific_iteration"), **finding)
-        own = task.model_settings(stored.model_class(), stored.settings | spec)
-        known = [
-            *stored.model_class().config_class.field_names(),
-            *settings.declared_defaults(stored.model_class()),
-            *stored.settings,
-        ]
-        for key in (key for key in spec if key not in known):
-            raise ConfigError(f"model: {name} has no setting {key!r}.{did_you_mean(str(key), [*known, *_LOADING])}")
-        return loading.from_pretrained(
-            None, name, overwrite_args=spec | own | {"model_parallel_size": ranks}, **options
-        )[0]
+
+        def load(cls: type[BaseModel], changes: Mapping[str, Any], **more: Any) -> BaseModel:
+            known = [*cls.config_class.field_names(), *settings.declared_defaults(cls), *stored.settings]
+            for key in (key for key in changes if key not in known):
+                hint = did_you_mean(str(key), [*known, *_LOADING])
+                raise ConfigError(f"model: {name} has no setting {key!r}.{hint}")
+            values = {
+                **changes,
+                **task.model_settings(cls, {**stored.settings, **changes}),
+                "model_parallel_size": ranks,
+            }
+            more = {"_new": (), **options, **more}
+            return loading.from_pretrained(cls, name, overwrite_args=values, **more)[0]
+
+        return task._load_model(stored, spec, load)
     cls, tokenizer = _known(model_registry, spec.pop("model_class"), "model"), _tokenizer_for_new(config, spec)
     fitted: dict[str, Any] = {"max_sequence_length": config.seq_length} if (config.seq_length or 0) > 512 else {}
     if tokenizer is not None:
@@ -93,7 +97,8 @@ def prepare(model: BaseModel, config: TrainConfig, task: Task) -> None:
     needed = task.prepare_model(model)
     if config.train_only:
         model.train_only(*config.train_only, *needed)
-    frozen, kept = ownership.select(model, config.freeze), ownership.select(model, needed)
+    frozen = ownership.select(model, [*config.freeze, *task._fixed])
+    kept = ownership.select(model, needed)
     depth = max(len(runner.transformer.layers) for runner in parts.runners(model))
     chosen = range(config.freeze_layers) if isinstance(config.freeze_layers, int) else config.freeze_layers
     layers = checked_layers(chosen, depth, "freeze_layers")

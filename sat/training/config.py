@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from sat.config import Config, setting
+from sat.config import Config, TransformerConfig, setting
 from sat.errors import ConfigError
 
 __all__ = ["TrainConfig"]
@@ -12,10 +12,15 @@ __all__ = ["TrainConfig"]
 Names = tuple[str, ...] | str
 #: Settings that take a list, and also one item alone.
 _LISTS = ("train_data", "valid_data", "test_data", "train_only", "freeze")
+#: Settings that say the same thing in different ways.
+RIVALS = (("train_iters", "epochs"), ("warmup", "warmup_steps", "warmup_epochs"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Config):
+    #: Its fields belong under `model`, and a message says so.
+    _model_config: ClassVar[type[Config]] = TransformerConfig
+
     task: str = setting("lm", "what to train")
     model: Any = setting(None, "a name or folder; {name: ..., settings}; or {model_class: ..., settings} for a new one")
     tokenizer_type: str | None = setting(None, "the model or folder whose tokenizer to use (default: the model's)")
@@ -42,6 +47,7 @@ class TrainConfig(Config):
 
     optimizer: Literal["adamw", "adam", "lamb"] = setting("adamw", "adam adds the weight decay to the gradient")
     lr: float = setting(1e-4, "the peak learning rate", low=0)
+    base_lr: float | None = setting(None, "in place of lr: the peak rate for each 256 samples of a step", low=0)
     weight_decay: float = setting(0.01, "on all but biases and norms", low=0)
     adam_beta1: float = setting(0.9, "decay of the first moment", low=0, high=1 - 1e-9)
     adam_beta2: float = setting(0.999, "decay of the second moment", low=0, high=1 - 1e-9)
@@ -94,7 +100,7 @@ class TrainConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._force(**{name: (value,) for name in _LISTS if isinstance(value := getattr(self, name), str)})
-        for rivals in (("train_iters", "epochs"), ("warmup", "warmup_steps", "warmup_epochs")):
+        for rivals in RIVALS:
             if len(given := [name for name in rivals if getattr(self, name) is not None]) > 1:
                 raise ConfigError(f"{given[0]} and {given[1]} say the same thing. Set only one.")
         weights = self.train_data_weights

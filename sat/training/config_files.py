@@ -10,6 +10,7 @@ import yaml
 
 from sat.errors import CheckpointError, ConfigError
 from sat.textfiles import read_text
+from sat.training.config import RIVALS
 
 _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
 #: Other names that users reach for. They mean just what ours does.
@@ -44,12 +45,16 @@ def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides:
         if _canonical(key) in values:
             raise ConfigError(f"The config sets {_canonical(key)!r} twice, once as {key!r}. Keep one.")
         values[_canonical(key)] = value
+    of_file = set(values)
     for override in overrides:
         key, is_pair, text = override.partition("=")
         if not (is_pair and key):
             raise ConfigError(f"{override!r} is not key=value, as in lr=3e-4 or model.num_layers=2.")
         first, *inner = key.lstrip("-").split(".")
         holder, name = values, _canonical(first)
+        of_file -= {name}
+        for rival in of_file & {key for keys in (*RIVALS, ("lr", "base_lr")) if name in keys for key in keys}:
+            values.pop(rival, None)  # train_iters=5 beats the file's epochs
         for part in inner:
             if name == "model" and isinstance(holder.get(name), str):
                 holder[name] = {"name": holder[name]}

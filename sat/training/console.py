@@ -34,9 +34,10 @@ class Console:
         if self._log is not None:
             print(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {message}", file=self._log, flush=True)
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, speaks: bool | None = None) -> None:
+        """The first rank also prints it, or else those that `speaks` picks."""
         self.note(message)
-        if self._rank == 0:
+        if self._rank == 0 if speaks is None else speaks:
             tqdm.write(message, file=sys.stderr)
 
     def start(self, step: int, steps: int) -> None:

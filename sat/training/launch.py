@@ -60,22 +60,46 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
     if isinstance(config, TrainConfig):  # its task may have further settings, and its DeepSpeed JSON is still unread
         values = vars(config)
         config = {f.name: values[f.name] for f in dataclasses.fields(config) if values[f.name] != f.default}
-    settings = read_config(config)
-    return run(task_class(settings.task)(settings), model)
+    settings = read_config(config, tensor_size=1 if model is None else model.transformer.parallel_group.size)
+    return run(make_task(settings), model)
 
 
-def read_config(source: Source, overrides: Iterable[str] = ()) -> TrainConfig:
+def make_task(config: TrainConfig) -> Task:
+    return task_class(config.task)._for(config)
+
+
+def read_config(source: Source, overrides: Iterable[str] = (), tensor_size: int = 1) -> TrainConfig:
+    """`tensor_size` holds if the config names none."""
     values = {key: value for key, value in read_settings(source, overrides).items() if value is not None}
     try:
         cls = task_class(values.get("task", "lm")).config_class
+        _refuse_model_settings(cls, values)
         sizes = cls.from_dict({key: values[key] for key in values if key in _SIZES or key not in cls.field_names()})
-        replicas = max(1, layout.world_size() // ((sizes.model_parallel_size or 1) * sizes.stages))
-        return cls.from_dict(deepspeed_json.absorb(values, replicas))
+        replicas = max(1, layout.world_size() // ((sizes.model_parallel_size or tensor_size) * sizes.stages))
+        return cls.from_dict(_with_rate(cls, deepspeed_json.absorb(values, replicas), replicas))
     except ConfigError as error:
         raise error if isinstance(source, Mapping) else ConfigError(f"{source}: {error}") from None
 
 
 _SIZES = ("model_parallel_size", "pipeline_parallel_size", "layers_per_stage")
+
+
+def _refuse_model_settings(cls: type[TrainConfig], values: Mapping[str, Any]) -> None:
+    for key in (key for key in values if key not in cls.field_names() and key in cls._model_config.field_names()):
+        raise ConfigError(f"{key} is a setting of the model. Put it under model, or pass model.{key}={values[key]}.")
+
+
+def _with_rate(cls: type[TrainConfig], values: dict[str, Any], replicas: int) -> dict[str, Any]:
+    """With the `lr` that `base_lr` stands for in its place."""
+    if "base_lr" not in values:
+        return values
+    if "lr" in values:
+        raise ConfigError("lr and base_lr say the same thing. Set only one.")
+    given = cls.from_dict(
+        {k: values[k] for k in ("base_lr", "batch_size", "gradient_accumulation_steps") if k in values}
+    )
+    rate = (given.base_lr or 0) * given.batch_size * given.gradient_accumulation_steps * replicas / 256
+    return {key: value for key, value in values.items() if key != "base_lr"} | {"lr": rate}
 
 
 def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step: int = 0) -> BaseModel:
@@ -98,6 +122,7 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
         resumption = on_first_rank(lambda: _find_resumption(folder, config.load))
         if resumption is not None:
             resumption.check_same(identity)
+        is_built = model is None
         model = _ready_model(task, model, ranks, resumption)
         if config.stages > 1:
             layer_spans(model, config)  # refuses what cannot be cut, before the data is read
@@ -108,12 +133,14 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
             resumption.check_same(identity)
             progress = _stored_progress(resumption, task, ranks.is_first)
         summary = _describe(model, task, ranks)
+        summary += model._origin.describe(model) if model._origin and resumption is None and is_built else []
         is_saved = resumption is not None and resumption.folder == folder
         trainer = Trainer(model, task, ranks, console, progress, identity, is_saved)
         if resumption is not None:
             ranks.world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
             summary += _describe_resumption(resumption, trainer)
-        console.say("\n".join([*summary, f"{trainer.steps:,} steps of {trainer.global_batch:,} samples."]))
+        summary += [f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak rate of {config.lr:.3g}."]
+        console.say("\n".join(summary))
         on_first_rank(lambda: run_folder.mark(folder, vars(config)) if folder else None)
         trainer.run()
         trainer.release(gather)

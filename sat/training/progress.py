@@ -16,6 +16,8 @@ class Progress:
     samples: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
+    #: Samples that could not be read.
+    skipped_samples: int = 0
     scale: LossScale = field(default_factory=LossScale)
     #: For each metric since the last line of the log: its weighted sum, and the weight. Each rank has its own part.
     window: dict[str, list[float]] = field(default_factory=dict)

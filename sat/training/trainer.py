@@ -4,7 +4,7 @@ import dataclasses
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import zip_longest
 from pathlib import Path
@@ -26,6 +26,7 @@ from sat.training.layout import Layout
 from sat.training.metrics import Metrics
 from sat.training.pipeline import Pipeline
 from sat.training.progress import Progress
+from sat.training.run import Run
 from sat.training.schedule import Schedule
 from sat.training.tasks.task import Task
 
@@ -61,6 +62,8 @@ class Trainer:
         stage = (self.pipeline.is_held, self.pipeline.is_counted) if self.pipeline else ()
         self.engine = (ZeroEngine if config.zero_stage else TorchEngine)(module, config, *stage)
         self._parameters = [id(parameter) for parameter in model.parameters()]
+        self._named: set[str] = set()
+        task.run = Run(layout, self.folder, console.say, self._infer)
 
     def _positions(self) -> range:
         """The part of the data that is still to come."""
@@ -85,7 +88,7 @@ class Trainer:
                 self.save()
                 if self._metrics is not None:
                     self._metrics.plot()
-                received = received or self._agree(0, 0, interrupts.received)[2]  # during the last step or save
+                received = received or self._agree(interrupts.received)[0]  # during the last step or save
         finally:
             self.model.eval()
             if self._metrics is not None:
@@ -106,11 +109,11 @@ class Trainer:
             if batches is None:
                 break
             weights = [self.task.weight(batch.data) for batch in batches]
-            total, tokens, received = self._agree(
-                sum(weights), sum(self.task.tokens(b.data) for b in batches), interrupts.received
-            )
+            tokens, unread = sum(self.task.tokens(b.data) for b in batches), sum(map(self._count_unread, batches))
+            received, (total, tokens, unread) = self._agree(interrupts.received, sum(weights), tokens, unread)
             if received:
                 return received
+            progress.skipped_samples += int(unread)
             line, count = (
                 self._step(batches, weights, total),
                 min(self.global_batch, self.positions.stop - progress.samples),
@@ -141,14 +144,22 @@ class Trainer:
                 self.console.say(f"Step {self.progress.step} is saved in {self.folder}, before the error below.")
             raise
 
-    def _agree(self, weight: float, tokens: int, received: int) -> tuple[float, float, int]:
-        """The step's weight and tokens over all replicas, and a signal that any rank has had."""
+    def _agree(self, received: int, *amounts: float) -> tuple[int, list[Any]]:
+        """A signal that any rank has had, and the sum of each amount over the replicas."""
         world, counts = self.layout.world, self.layout.replica.rank == 0
-        own = [weight * counts, tokens * counts, received == signal.SIGINT, received == signal.SIGTERM]
-        weight, total, interrupted, ended = world.all_reduce(
+        own = [received == signal.SIGINT, received == signal.SIGTERM, *(amount * counts for amount in amounts)]
+        interrupted, ended, *sums = world.all_reduce(
             torch.tensor(own, dtype=torch.float64, device=world.device)
         ).tolist()
-        return weight, total, signal.SIGTERM if ended else signal.SIGINT if interrupted else 0
+        return signal.SIGTERM if ended else signal.SIGINT if interrupted else 0, sums
+
+    def _count_unread(self, batch: MicroBatch) -> int:
+        """Each file is named once, by a rank that met it."""
+        messages = self.task.left_out(batch.data)
+        for message in (message for message in messages if message not in self._named):
+            self._named.add(message)
+            self.console.say(f"Skipped: {message}", self.layout.replica.rank == 0)
+        return len(messages)
 
     def _step(self, batches: list[MicroBatch], weights: list[float], total: float) -> dict[str, Any]:
         progress, scale = self.progress, self.progress.scale.value
@@ -157,7 +168,9 @@ class Trainer:
             {"loss_scale": scale} if self.config.fp16 else {}
         )
         if not total:
-            self.console.say(f"Step {progress.step} changes nothing: none of its samples has a label.")
+            self.console.say(
+                f"Step {progress.step} changes nothing: none of its samples could be read, or has a label."
+            )
             return line
         factor = self.engine.set_scale(scale) * self.layout.data.size / total  # the engine averages over the replicas
         if self.pipeline is None:
@@ -195,10 +208,11 @@ class Trainer:
     def _report(self, line: dict[str, Any]) -> None:
         config, progress, streams = self.config, self.progress, self.task.streams
         is_last, interval = progress.step == self.steps, config.eval_interval or max(1, self.steps // 10)
-        scores = (
-            self.evaluate("valid", "val_") if "valid" in streams and (is_last or progress.step % interval == 0) else {}
-        )
+        is_due = is_last or progress.step % interval == 0
+        scores = self.evaluate("valid", "val_") if "valid" in streams and is_due else {}
         scores |= self.evaluate("test", "test_") if "test" in streams and is_last else {}
+        if is_due:
+            self.task.illustrate(progress.step)
         if not (scores or is_last or progress.step % config.log_interval == 0):
             return
         own = progress.window.get("loss")
@@ -210,6 +224,7 @@ class Trainer:
             f"{unit}_per_second": work[unit] / work["seconds"]
         }
         line |= {"overflows" if config.fp16 else "skipped": progress.skipped} if config.fp16 or progress.skipped else {}
+        line |= {"skipped_samples": progress.skipped_samples} if progress.skipped_samples else {}
         if self._metrics is None:
             self.console.note(f"step {progress.step}" + (f": this rank's loss {own[0] / own[1]:.4g}" if own else ""))
         else:
@@ -219,15 +234,28 @@ class Trainer:
 
     def evaluate(self, part: str, prefix: str) -> dict[str, float]:
         limit, results = self.config.eval_iters * self.global_batch if part == "valid" else None, []
-        self.model.eval()
-        with torch.no_grad():
+        unread = 0
+        with self._evaluating():
             for batch in self.task.evaluation_batches(part, limit, self.layout):
-                result = (self.pipeline or self.engine).evaluate(batch)
+                result, unread = (self.pipeline or self.engine).evaluate(batch), unread + self._count_unread(batch)
                 results += [result] if result is not None and batch.count and self.layout.tensor.rank == 0 else []
-        self.model.train()
         rounds = zip_longest(*self.layout.world.gather_objects(results))  # the ranks took the batches in turn
         pooled = [result for of_round in rounds for result in of_round if result is not None]
-        return {prefix + key: value for key, value in self.task.summarise(pooled).items()}
+        unread = int(self._agree(0, unread)[1][0])
+        scores = self.task.summarise(pooled) | ({"skipped_samples": unread} if unread else {})
+        return {prefix + key: value for key, value in scores.items()}
+
+    def _infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
+        with self._evaluating():
+            result = (self.pipeline or self.engine).evaluate(MicroBatch(data, 0, self.config.seed, function))
+        return self.layout.pipe.gather_objects(result)[-1]
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad():
+            yield
+        self.model.train()
 
     def save(self) -> None:
         progress = self.progress

@@ -54,6 +54,18 @@ DORA = {
 }
 LLAMA = {"model": MODEL | {"model_class": "LLaMAModel", "tie_word_embeddings": False, "num_multi_query_heads": 2}}
 CLASSIFY = {"task": "classify", "model": "encoder", "train_data": "labelled.tsv", "split": "3,1", "eval_interval": 2}
+IMAGES = {
+    "train_data": "photos",
+    "split": "3,1",
+    "train_iters": None,
+    "epochs": 2,
+    "eval_interval": 2,
+    "seq_length": None,
+}
+VISION = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "image_size": 16, "patch_size": 4}
+DECODER = {"dec_num_layers": 1, "dec_hidden_size": 16, "dec_num_attention_heads": 2, "norm_pix_loss": True}
+MAE = IMAGES | {"task": "mae", "model": VISION | DECODER | {"model_class": "MAE"}}
+VIT = IMAGES | {"task": "classify", "model": VISION | {"model_class": "ViTModel"}}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
@@ -62,6 +74,7 @@ RUNS = {
         "ddp-unused": UNUSED,
         "ddp-poisoned": POISONED,
         "ddp-classify": CLASSIFY,
+        "ddp-mae+": MAE,
         "zero1+": {"zero_stage": 1, "model": DROPOUT, **RAGGED},
         "zero1-unused": {"zero_stage": 1, **UNUSED},
         "zero1-poisoned": {"zero_stage": 1, **POISONED},
@@ -76,11 +89,14 @@ RUNS = {
         "zero3-hooked": {"zero_stage": 3, **HOOKED},
         "zero3-dora": {"zero_stage": 3, **DORA},
         "zero3-classify": {"zero_stage": 3, **CLASSIFY},
+        "zero3-mae": {"zero_stage": 3, **MAE},
         "zero3-init+": {"zero_stage": 3, "zero_init": True, **LLAMA},
         "zero3-init-lora-bf16+": {"zero_stage": 3, "zero_init": True, "bf16": True, **LORA},
         "tensor": {"model_parallel_size": 2, **RAGGED},
         "tensor-dropout+": {"model_parallel_size": 2, "model": DROPOUT},
         "tensor-lamb+": {"model_parallel_size": 2, "optimizer": "lamb", **LLAMA},
+        "tensor-mae+": {"model_parallel_size": 2, **MAE},
+        "pipeline-images": {"pipeline_parallel_size": 2, **VIT},
         "pipeline+": {"layers_per_stage": [1, 3], **RAGGED},
         "pipeline-hooked": {"pipeline_parallel_size": 2, **UNUSED, "checkpoint_activations": True},
         "pipeline-frozen-start": {
@@ -126,8 +142,9 @@ def run(name, settings, ranks):
     size = settings.get("model_parallel_size", 1)
     saved = sat.AutoModel.from_pretrained(name, overwrite_args={"model_parallel_size": size})[0]
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), atol=0, rtol=0)
-    tokens = torch.tensor([[5, 6, 7]])
-    torch.testing.assert_close(model(tokens)[0], saved(tokens)[0])
+    example = torch.ones(1, 3, 16, 16) if settings.get("train_data") == "photos" else torch.tensor([[5, 6, 7]])
+    noise = {"noise": torch.arange(16)[None]} if settings.get("task") == "mae" else {}
+    torch.testing.assert_close(model(example, **noise)[0], saved(example, **noise)[0])
     if name.endswith("+"):
         for stop in (2, None):
             sat.train(spread(settings, ranks) | {"save": f"{name}resumed", "exit_interval": stop})

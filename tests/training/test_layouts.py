@@ -6,13 +6,15 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import sat
 from ranks.training import RUNS, SWITCHES, alone
-from runs import MODEL, figures, optimizer_state, weights, write_ragged
+from runs import MODEL, figures, optimizer_state, weights, write_photos, write_ragged
 from sat.model import BertModel
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 
@@ -29,6 +31,7 @@ def folder(tmp_path_factory):
     encoder.save_pretrained(folder / "encoder")
     rows = [f"{'ab'[i % 2] * (1 + i % 7)}{i}\t{i % 2}\n" for i in range(42)]
     (folder / "labelled.tsv").write_text("text\tlabel\n" + "".join(rows))
+    write_photos(folder / "photos", broken=True)
     return folder
 
 
@@ -76,6 +79,10 @@ def test_a_layout_matches_one_process(name, spread_run, plain_run):
     is_half = settings.get("bf16") or settings.get("fp16")
     assert_alike(run, plain, 4e-2 if is_half else 2e-4 if "half-moment" in name else 2e-5)
     last = figures(run)[-1]
+    assert ("skipped_samples" in last or "val_skipped_samples" in last) == ("photos" in str(settings))
+    for picture in (plain / "reconstructions").glob("*"):
+        pixels = [np.asarray(Image.open(place / "reconstructions" / picture.name), int) for place in (run, plain)]
+        assert abs(pixels[0] - pixels[1]).max() <= 1
     assert (last.get("skipped", 0) > 0) == ("poison" in str(settings)) and (last.get("overflows", 0) > 0) == (
         "fp16" in name
     )

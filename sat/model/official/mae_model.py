@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sat.config import TransformerConfig, setting
-from sat.errors import InputError
+from sat.errors import ConfigError, InputError
 from sat.model.base_model import BaseModel
 from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.official.blocks import InterpolatedPositionEmbeddingMixin
@@ -37,6 +38,11 @@ class MAEConfig(PatchConfig, CompositeConfig):
     )
     mask_ratio: float = setting(0.75, "share of the patches that the encoder does not see", low=0, high=1)
     norm_pix_loss: bool = setting(False, "predict each patch's pixels at a mean of 0 and a variance of 1")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.norm_pix_loss and self.patch_size**2 * self.in_channels < 2:
+            raise ConfigError("A patch of one value has no variance for norm_pix_loss. Raise patch_size.")
 
 
 class MAE(CompositeModel):
@@ -84,14 +90,31 @@ class MAE(CompositeModel):
         """The mean squared error over the hidden patches."""
         image = take_image(image, kw_args)
         output = self(image, **kw_args)
-        hidden, target = at_least_fp32(output.heads["mask"]), at_least_fp32(self.patchify(image))
+        hidden = at_least_fp32(output.heads["mask"])
         if not torch.compiler.is_compiling() and not bool(hidden.any()):
             raise InputError("No patch is hidden, so there is no loss. Raise mask_ratio.")
-        if self.config.norm_pix_loss:
-            target = (target - target.mean(-1, keepdim=True)) * (target.var(-1, keepdim=True) + 1e-6).rsqrt()
-        errors = (at_least_fp32(output[0]) - target).square().mean(-1)
-        loss = self._with_terms((errors * hidden).sum() / hidden.sum(), output.heads)
+        loss = self._with_terms((self.patch_errors(output[0], image) * hidden).sum() / hidden.sum(), output.heads)
         return (loss, output.heads) if with_heads else loss
+
+    def targets(self, image: Tensor) -> Tensor:
+        """What a perfect model would predict: [batch, patches, patch values], in at least fp32."""
+        patches = at_least_fp32(self.patchify(image))
+        if not self.config.norm_pix_loss:
+            return patches
+        mean, spread = _statistics(patches)
+        return (patches - mean) / spread
+
+    def patch_errors(self, prediction: Tensor, image: Tensor) -> Tensor:
+        """The mean squared error [batch, patches] in each patch."""
+        return F.mse_loss(at_least_fp32(prediction), self.targets(image), reduction="none").mean(-1)
+
+    def pixels(self, prediction: Tensor, image: Tensor) -> Tensor:
+        """A prediction as an image. With `norm_pix_loss`, each patch gets its true mean and variance from `image`."""
+        patches = at_least_fp32(prediction)
+        if self.config.norm_pix_loss:
+            mean, spread = _statistics(at_least_fp32(self.patchify(image)))
+            patches = patches * spread + mean
+        return self.unpatchify(patches, (image.size(2), image.size(3)))
 
     def patchify(self, image: Tensor) -> Tensor:
         """[batch, channels, height, width] to [batch, patches, patch values], in the order of the predictions."""
@@ -133,3 +156,7 @@ class MAE(CompositeModel):
         if kept == 0:
             raise InputError(f"All {shape[1]} patches would be hidden. Lower mask_ratio, or pass another mask.")
         return at_least_fp32(order.to(device)).argsort(dim=1, stable=True)[:, :kept]
+
+
+def _statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
+    return patches.mean(-1, keepdim=True), (patches.var(-1, keepdim=True) + 1e-6).sqrt()

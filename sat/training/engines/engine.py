@@ -37,7 +37,7 @@ class TaskModule(nn.Module):
         data = _pytree.tree_map(lambda x: x.to(device) if callable(getattr(x, "to", None)) else x, batch.data)
         with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
             if factor is None:
-                return self.task.evaluate(self.model, data)
+                return (batch.call or self.task.evaluate)(self.model, data)
             total, metrics = self.task.loss(self.model, data)
         if not (isinstance(total, torch.Tensor) and total.numel() == 1 and total.requires_grad):
             raise TrainingError(

@@ -1,7 +1,7 @@
 """What the trainer needs to know of a kind of training."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import Any, ClassVar
 
@@ -10,13 +10,19 @@ import torch
 from sat.data_utils import Stream
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.model.base_model import BaseModel
+from sat.model.stored import Stored
 from sat.training.batches import MicroBatch, micro_batches
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
+from sat.training.run import Run
 
 __all__ = ["Task"]
 
-_BUILT_IN = {"lm": "sat.training.tasks.language", "classify": "sat.training.tasks.classify"}
+_BUILT_IN = {
+    "lm": "sat.training.tasks.language",
+    "classify": "sat.training.tasks.classify",
+    "mae": "sat.training.tasks.mae",
+}
 _TASKS: "dict[str, type[Task]]" = {}
 PARTS = ("train", "valid", "test")
 
@@ -26,6 +32,10 @@ class Task:
 
     name: ClassVar[str | None] = None
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
+    #: Parameters that never train, whatever `train_only` says.
+    _fixed: ClassVar[tuple[str, ...]] = ()
+    #: Set by the trainer before the first step.
+    run: Run
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -88,12 +98,28 @@ class Task:
     def reached(self, step: int) -> None:
         """Told how many steps are done, at the start and after each."""
 
+    def left_out(self, batch: Any) -> list[str]:
+        """A message for each sample of the batch that could not be read, and counts for nothing."""
+        return []
+
+    def illustrate(self, step: int) -> None:
+        """Write samples into `self.run.folder`. Every rank is called, at each validation and at the last step."""
+
     def state_dict(self) -> dict[str, Any]:
         """JSON values that a resumed run needs."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
+
+    @classmethod
+    def _for(cls, config: Any) -> "Task":
+        """The task that `task:` means for this config."""
+        return cls(config)
+
+    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+        """`load` takes a class, the settings to change and options of `from_pretrained`."""
+        return load(stored.model_class(), changes)
 
     # The data's way to the trainer
 
@@ -106,12 +132,15 @@ class Task:
             own = getattr(config, f"{part}_data") if part != "train" else ()
             share = (0.0, 1.0) if own else (low, 1.0 if high > 1 - 1e-9 else high)
             sources = own or (config.train_data if high > low else ())
-            self.datasets[part] = [self.dataset(source, share, model) for source in sources]
+            self.datasets[part] = self._datasets(part, sources, share, model)
             if empty := [source for source, found in zip(sources, self.datasets[part], strict=True) if not len(found)]:
                 raise DataError(f"{empty[0]} has no samples for {part}. Give it more data, or change split.")
             if sources:
                 weights, shuffle = (config.train_data_weights, config.shuffle) if part == "train" else (None, False)
                 self.streams[part] = Stream(self.datasets[part], weights, seed=config.seed, shuffle=shuffle)
+
+    def _datasets(self, part: str, sources: Sequence[str], share: tuple[float, float], model: BaseModel) -> list[Any]:
+        return [self.dataset(source, share, model) for source in sources]
 
     @property
     def epoch_size(self) -> int | None:
