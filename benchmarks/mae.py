@@ -5,10 +5,10 @@ python benchmarks/mae.py [PHOTOS] [--batch 16] [--device cuda]
 
 import argparse
 import json
-import statistics
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from measure import machine, run_python, spread
 
@@ -104,18 +104,14 @@ def main():
     }
     if max(gaps.values()) > 1e-3:
         raise SystemExit(f"The sides do other work: {ours} against {theirs}.")
-    print(
-        f"Over {args.steps} steps the losses differ by {gaps['losses']:.1e}, and the gradient norms by {gaps['norms']:.1e}."
-    )
+    print(f"Over {args.steps} steps, losses differ by {gaps['losses']:.1e} and gradient norms by {gaps['norms']:.1e}.")
     seconds = [[value for run in runs for value in run["seconds"][1:]] for runs in results.values()]
     peaks = [[run["peak"] / 1e6 for run in runs] for runs in results.values()]
     print("\n| | sat | transformers | Ratio |\n|---|---|---|---|")
     for label, (a, b), digits in (("Seconds a step", seconds, 2), ("Peak MB", peaks, 0)):
-        print(
-            f"| {label} | {spread(a, digits)} | {spread(b, digits)} | {statistics.median(a) / statistics.median(b):.2f} |"
-        )
+        print(f"| {label} | {spread(a, digits)} | {spread(b, digits)} | {median(a) / median(b):.2f} |")
     print(
-        f"\nThe model takes {args.batch / statistics.median(seconds[0]):.1f} images a second. One loader process gives "
+        f"\nThe model takes {args.batch / median(seconds[0]):.1f} images a second. One loader process gives "
         f"{rate:.0f} of these, and {large_rate:.0f} JPEGs of 500 x 375."
     )
 
