@@ -1,6 +1,7 @@
 """Classes from the names of folders."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from sat.data_utils.sources import Source
 from sat.data_utils.tables import plain_label
 from sat.errors import DataError, listing
 
-__all__ = ["folder_labels", "read_image_classes"]
+__all__ = ["distinct_names", "folder_labels", "read_image_classes"]
 
 _TRAINING = {"train", "training"}
 _HELD_OUT = {"val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -26,6 +27,12 @@ def read_image_classes(sources: Sequence[Source]) -> tuple[str, ...]:
     names = sorted(name for source in sources for name in _class_folders(open_images(source), ()))
     found = {name.casefold(): name for name in names}
     return tuple(found[key] for key in sorted(found, key=int if all(map(_INTEGER.fullmatch, found)) else str))
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A model's names, with the class number after any that repeats. ImageNet has two cranes."""
+    counts = Counter(name.casefold() for name in names)
+    return [name if counts[name.casefold()] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
 
 
 def folder_labels(images: Images, classes: Classes) -> np.ndarray:

@@ -105,6 +105,11 @@ class ImageSamples(Samples):
             return sample | {"pixels": blank, "problem": problem}
         return sample | {"pixels": pixels, "problem": None}
 
+    def spread(self, count: int) -> list[int]:
+        """The indexes of `count` samples, from each first-level folder by its size."""
+        order = np.argsort(self._images.folder_of[self._numbers], kind="stable")
+        return [int(order[turn * len(self) // count]) for turn in range(count)]
+
     def describe(self) -> str:
         images, names = self._images, self.label_names
         count = counted(len(self), "image") + (f" of {len(images):,}" if len(self) < len(images) else "")

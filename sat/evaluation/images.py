@@ -6,6 +6,7 @@ from typing import Unpack, cast
 import torch
 
 from sat.data_utils import image_samples
+from sat.data_utils.image_classes import distinct_names
 from sat.data_utils.sources import Source
 from sat.errors import DataError, InputError
 from sat.evaluation.batches import Running, device_of, run_batches
@@ -37,10 +38,11 @@ def image_accuracy(
             "model's folder, or set model.image_processor."
         )
     names, size = class_names(model, label_names), cast(tuple[int, int], config.image_size)
+    names = label_names or distinct_names(names)
     # Bad images are refused below, since the reader's own message offers a setting that only training has.
     samples = image_samples(source, processor=processor, size=size, label_names=names, on_bad="skip")
     count = min(limit or len(samples), len(samples))
-    chosen = [i * len(samples) // count for i in range(count)]  # the first few would all be of one class
+    chosen = samples.spread(count)  # the first few would all be of one class
 
     def are_right(indexes: list[int]) -> list[bool]:
         rows = [samples[i] for i in indexes]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from sat.errors import DestinationExistsError, InputError
+from sat.evaluation.checks import check_numbers
 from sat.images import ImageProcessor
 from sat.model.modes import evaluating
 from sat.model.official.blocks.patches import sequence_of
@@ -52,6 +53,7 @@ def reconstruct(model: MAE, images: Any, *, seed: int = 0, batch_size: int = 8) 
         for start in range(0, len(sources), batch_size):
             image = model.image_processor(sources[start : start + batch_size], size=sequence.image_size, device=device)
             parts.append(panels_of(model, image["image"], noise[start : start + batch_size]))
+            check_numbers(model, parts[-1]["reconstruction"])
     return picture_of({title: torch.cat([part[title] for part in parts]) for title in parts[0]}, model.image_processor)
 
 
@@ -68,7 +70,7 @@ def panels_of(model: MAE, image: torch.Tensor, noise: torch.Tensor) -> dict[str,
     fillings = {"original": image, "masked": torch.zeros_like(image), "reconstruction": model.pixels(prediction, image)}
     if model.config.norm_pix_loss:
         fillings[_STATISTICS] = model.pixels(torch.zeros_like(prediction), image)
-    return {title: torch.where(hidden, filling, image).nan_to_num().cpu() for title, filling in fillings.items()}
+    return {title: torch.where(hidden, filling, image).cpu() for title, filling in fillings.items()}
 
 
 def picture_of(panels: dict[str, torch.Tensor], processor: ImageProcessor) -> "Image":
@@ -84,7 +86,7 @@ def picture_of(panels: dict[str, torch.Tensor], processor: ImageProcessor) -> "I
     picture = Image.new("RGB", (columns * group - _GAP, bottom + _LINE * len(note)), "white")
     pen = ImageDraw.Draw(picture)
     for place, (title, images) in enumerate(panels.items()):
-        for index, image in enumerate(processor.to_images(images)):
+        for index, image in enumerate(processor.to_images(images.nan_to_num())):  # a picture ends no run
             row, column = divmod(index, columns)
             left = _GAP + column * group + place * across
             picture.paste(

@@ -200,7 +200,7 @@ def _steps(shape: _Size, recipe: Recipe, final: _Size | None) -> tuple[_Size | N
     resize, crop = recipe.resize, recipe.crop
     if final and not crop:
         return final, None
-    if final and crop:
+    if final and crop and final != crop:
         # The resize grows with the crop, so that the model sees the same share of the picture.
         if isinstance(resize, int):
             cover = max(Fraction(final[0], shape[0]), Fraction(final[1], shape[1]))

@@ -36,6 +36,8 @@ class Blueprint:
     prefix: str = ""
     #: The reverse of `prefix`: what was saved is one part of the model, whose keys start with this.
     into: str = ""
+    #: The stored head is for other classes, even if it has as many.
+    renews_head: bool = False
 
     def __post_init__(self) -> None:
         # The manifest's recipes describe neither one part of what was saved, nor a model around it.
@@ -71,7 +73,8 @@ class Blueprint:
     def has_new_head(self) -> bool:
         """Whether the caller wants another task head than the checkpoint has."""
         stored = vars(self.cls.config_class()) | self.stored.settings
-        return any(self.asked.get(key, stored[key]) != stored[key] for key in self.cls._head_settings)
+        differs = any(self.asked.get(key, stored[key]) != stored[key] for key in self.cls._head_settings)
+        return differs or self.renews_head
 
     @property
     def build_device(self) -> torch.device:

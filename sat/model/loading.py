@@ -53,6 +53,7 @@ def from_pretrained(
     strict: bool | None = None,
     mixins: "Mapping[str, BaseMixin | None] | None" = None,
     _into: str = "",
+    _renews_head: bool = False,
     _new: tuple[str, ...] | None = None,
     **kwargs: Any,
 ) -> "tuple[BaseModel, argparse.Namespace]":
@@ -65,7 +66,7 @@ def from_pretrained(
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
     stored = open_stored(name, specific_iteration, not build_only, **location)
     changes = dict(overwrite_args or {}), dict(mixins or {})
-    recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into)
+    recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into, _renews_head)
     asked = argparse.Namespace(**recipe.values)
     device = placement.device_from_args(asked) if device is None else placement.as_device(device)
     if device is not None and device.type == "meta" and not build_only:

@@ -1,6 +1,7 @@
 """MAE pretraining, its pictures, and the encoder's way on to a classifier."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -14,11 +15,12 @@ from runs import figures, lines, optimizer_state, weights, write_photos
 from sat import AutoModel, BaseMixin, non_conflict
 from sat.cli.runner import main
 from sat.data_utils import Stream, image_samples
-from sat.errors import CheckpointError, ConfigError, DataError
+from sat.errors import CheckpointError, ConfigError, DataError, InputError
 from sat.evaluation import evaluate, reconstruct
 from sat.evaluation.reconstruction import mask_noise
 from sat.images import ImageProcessor
-from sat.model import MAE
+from sat.model import MAE, DeiTModel, ViTModel
+from sat.model.finetune import LoraMixin
 from sat.training.launch import read_config
 from support import ROOT, SHARED, close, randomize, tree
 
@@ -205,6 +207,7 @@ def test_an_encoder_alone_gets_a_new_decoder_and_says_so(kind, pretrained, photo
     if kind != "ViTMAEModel":
         theirs.config.__class__ = transformers.ViTConfig
     theirs.save_pretrained(tmp_path / "encoder")
+    ImageProcessor.for_size(16).save_pretrained(tmp_path / "encoder")
     capsys.readouterr()
     settings = {"model": {"name": tmp_path / "encoder"} | DECODER, "lr": 0, "save": tmp_path / "run"}
     model = sat.train(RUN | settings | {"train_data": photos})
@@ -299,3 +302,110 @@ def test_a_run_and_its_encoder_alone_go_to_transformers(photos, tmp_path):
     theirs = transformers.ViTMAEForPreTraining.from_pretrained(tmp_path / "mae")
     close(theirs(image, noise=noise).loss, model.loss(image, noise=noise))
     close(transformers.AutoModel.from_pretrained(tmp_path / "vit")(image)[0], model.encoder(image)[0])
+
+
+CLASSIFY = RUN | {"task": "classify", "train_iters": 1, "lr": 0}
+
+
+def classifier(folder, names, cls=ViTModel, **settings):
+    model = randomize(cls(VISION | {"num_classes": len(names), "label_names": names} | settings))
+    model.image_processor = ImageProcessor.for_size(16)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("theirs", "settings", "given", "ours", "is_kept"),
+    [
+        (("cat", "dog"), {}, None, ("blue", "red"), False),
+        (("Red", "Blue"), {}, None, ("Red", "Blue"), True),
+        (("red", "blue"), {}, ["blue", "red"], ("blue", "red"), False),
+        (("blue", "red"), {"cls": DeiTModel, "task_head": "distilled"}, None, ("blue", "red"), True),
+        (("blue", "red"), {"problem_type": "multi_label_classification"}, None, ("blue", "red"), True),
+    ],
+)
+def test_a_head_is_kept_only_for_its_own_classes(theirs, settings, given, ours, is_kept, photos, tmp_path, capsys):
+    before, image = classifier(tmp_path, theirs, **settings).eval(), torch.randn(2, 3, 16, 16)
+    model = sat.train(CLASSIFY | {"model": tmp_path, "train_data": photos, "label_names": given})
+    assert ("New: nothing" in capsys.readouterr().err) == torch.equal(model(image)[0], before(image)[0]) == is_kept
+    assert model.config.label_names == ours and evaluate(model, photos).samples == 20
+
+
+def test_a_model_with_two_classes_of_one_name_reads_numbered_folders(photos, tmp_path):
+    model = classifier(tmp_path / "model", ("crane", "crane"))  # as in ImageNet: the bird and the machine
+    for number, name in enumerate(("blue", "red")):
+        shutil.copytree(f"{photos}/{name}", tmp_path / f"data/{number}")
+    trained = sat.train(CLASSIFY | {"model": tmp_path / "model", "train_data": tmp_path / "data"})
+    assert evaluate(trained, tmp_path / "data").correct == evaluate(model, photos, label_names=["blue", "red"]).correct
+
+
+def test_a_limit_takes_generated_images_of_every_class(tmp_path):
+    model = classifier(tmp_path, ("circle", "diamond", "square", "triangle"))
+    model.mixins["cls"].classifier.weight.data.zero_()
+    assert evaluate(model, "generated-images:32", limit=8).accuracy == 0.25
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "changes", "message"),
+    [
+        ("classify", {"mask_ratio": 0.5}, {}, "mask_ratio has no effect"),
+        ("classify", {"num_classes": 7}, {}, "num_classes is 7"),
+        ("classify", {"task_head": "none"}, {}, "task_head is 'none'"),
+        ("classify", {"label_names": ["a", "b"]}, {}, "beside model"),
+        ("classify", {}, {"train_data": "no-such-photos", "flip": False}, "no-such-photos: there is no such"),
+        ("classify", {}, {"train_data": __file__}, "holds no image"),
+        ("classify", {}, {"seq_length": 8}, "seq_length has no meaning"),
+        ("mae", {}, {"tokenizer_type": "absent"}, "tokenizer has no meaning"),
+        ("mae", {}, {"augment": False, "crop_area": [0.5, 1]}, "crop_area has no effect"),
+    ],
+)
+def test_no_setting_is_ignored_and_no_path_is_taken_for_text(task, model, changes, message, pretrained, photos):
+    with pytest.raises((ConfigError, DataError), match=message):
+        sat.train(RUN | {"task": task, "model": {"name": pretrained} | model, "train_data": photos} | changes)
+
+
+def test_what_a_vit_cannot_bring_to_an_mae_is_refused(photos, tmp_path):
+    model, settings = classifier(tmp_path / "vit", ("a", "b")), RUN | {"train_data": photos}
+    vit = {"name": tmp_path / "vit"} | DECODER
+    with pytest.raises(ConfigError, match="num_classes has no effect"):
+        sat.train(settings | {"model": vit | {"num_classes": 5}})
+    lora = {"model": vit, "mixins": {"lora": {"class": "LoraMixin"}}}
+    with pytest.raises(ConfigError, match="decoder is new"):
+        sat.train(settings | lora | {"train_only": "lora"})
+    sat.train(settings | lora | {"train_only": ["lora", "decoder"], "train_iters": 1})
+    model.add_mixin("lora", LoraMixin())
+    model.save_pretrained(tmp_path / "lora")
+    with pytest.raises(ConfigError, match="--merge-lora"):
+        sat.train(settings | {"model": {"name": tmp_path / "lora"} | DECODER})
+
+
+def test_an_encoder_keeps_its_preprocessing_and_a_guess_at_it_is_stated(pretrained, photos, tmp_path):
+    AutoModel.from_pretrained(pretrained)[0].encoder.save_pretrained(tmp_path, "hf")
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.warns(match="ImageNet's"):
+        sat.train(CLASSIFY | {"model": tmp_path, "train_data": photos})
+
+
+def test_an_oblong_crop_is_the_same_in_training_after_resuming_and_in_use(photos, tmp_path):
+    model = MAE(VISION | DECODER)
+    sizes = {"size": {"shortest_edge": 18}, "crop_size": {"height": 16, "width": 16}}
+    model.image_processor = ImageProcessor({"image_processor_type": "DeiTImageProcessor"} | sizes)
+    model.save_pretrained(tmp_path / "model")
+    settings = {"model": {"name": tmp_path / "model", "image_size": [16, 24]}, "train_data": photos, "augment": False}
+    for steps in (1, 2):
+        processor = sat.train(RUN | settings | {"train_iters": steps, "save": tmp_path / "run"}).image_processor
+    sample = image_samples(photos, processor=processor, size=(16, 24))[0]
+    assert torch.equal(processor.normalize(sample["pixels"][None]), processor(sample["name"])["image"])
+
+
+def test_a_prediction_of_nan_is_not_drawn_as_grey(pretrained, photos):
+    model = AutoModel.from_pretrained(pretrained)[0]
+    model.decoder.mixins["mask_forward"].decoder_pred.bias.data.fill_(torch.nan)
+    with pytest.raises(InputError, match="NaN"):
+        reconstruct(model, f"{photos}/red/0.png")
+
+
+def test_an_encoder_takes_the_default_number_of_classes(pretrained, photos):
+    names = ["blue", "red", *map(str, range(ViTModel.config_class.num_classes - 2))]  # that of ImageNet-21k
+    model = sat.train(CLASSIFY | {"model": pretrained, "train_data": photos, "label_names": names})
+    assert model.config.num_classes == len(names)

@@ -69,6 +69,11 @@ class MAE(CompositeModel):
             table = part.transformer.position_embeddings.weight.requires_grad_(False)
             table.copy_(sine_cosine_positions(sequence_of(part), table.size(1)))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "image_processor" and hasattr(self, "encoder"):  # which can be used and saved alone
+            self.encoder.image_processor = value
+
     def forward(  # type: ignore[override]
         self, image: Any = None, *, mask: Tensor | None = None, noise: Tensor | None = None, **kw_args: Any
     ) -> ModelOutput:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from sat.data_utils import holds_images, labelled_samples, read_label_names
-from sat.errors import ConfigError, listing
+from sat.data_utils.sources import find_files
+from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
+from sat.model.official.vit_model import PatchConfig
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.classify_images import ImageClassifyTask
 from sat.training.tasks.task import Task
@@ -21,8 +23,13 @@ class ClassifyTask(ClassesTask, TextTask):
 
     @classmethod
     def _for(cls, config: Any) -> Task:
-        are_images = cls is ClassifyTask and any(map(holds_images, config.train_data))
-        return ImageClassifyTask(config) if are_images else cls(config)
+        if cls is not ClassifyTask:
+            return cls(config)
+        if any(map(holds_images, config.train_data)):
+            return ImageClassifyTask(config)
+        for source in (source for source in config.train_data if source.partition(":")[0] != "generated"):
+            find_files(source)  # a mistyped folder of images must not pass for text
+        return cls(config)
 
     def _read_names(self) -> Sequence[str]:
         return read_label_names(list(self.config.train_data), self.config.label_column)
@@ -30,6 +37,11 @@ class ClassifyTask(ClassesTask, TextTask):
     def prepare_model(self, model: BaseModel) -> list[str]:
         if self._count in model._head_settings:
             return self._own_head(model)
+        if isinstance(model.config, PatchConfig):
+            raise DataError(
+                f"{type(model).__name__} reads images, but train_data ({listing(self.config.train_data) or 'not set'}) "
+                "holds no image. Name a folder of class folders, or generated-images."
+            )
         if model._parts or not model._predicts_tokens:
             raise ConfigError(f"task: classify reads text with one transformer, which {type(model).__name__} does not.")
         if "score" not in model.mixins:

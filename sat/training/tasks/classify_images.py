@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sat.data_utils import read_image_classes
+from sat.data_utils.image_classes import distinct_names
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.model.official.mae_model import MAE
@@ -15,28 +16,26 @@ from sat.model.official.vit_model import ViTModel
 from sat.model.scoring import IGNORED
 from sat.model.stored import Stored
 from sat.training.tasks.classes import ClassesTask
-from sat.training.tasks.images import Batch, ImageTask
+from sat.training.tasks.images import Batch, ImageTask, check_conversion
 
 
 class ImageClassifyTask(ClassesTask, ImageTask):
     _head, _count, _kind, _foreign = "classification", "num_classes", "images", ("text_column", "label_column")
+    _other_heads = ("distilled",)
 
     def _read_names(self) -> Sequence[str]:
         return read_image_classes(self.config.train_data)
 
     def _label_names(self) -> Sequence[str]:
-        return self.label_names
+        return self.label_names if self.config.label_names else distinct_names(self.label_names)
 
     def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         cls = stored.model_class()
         if not issubclass(cls, MAE):
-            return self._at_size(changes, partial(load, _checked(cls)))
-        if stored.manifest is not None and stored.manifest.mixins:
-            raise ConfigError(
-                f"{stored.place} has the mixin {stored.manifest.mixins[0]['name']!r}, which its encoder cannot take "
-                "along. Fold it in or drop it first, with `sat export --merge-lora` or `--without`."
-            )
-        return self._at_size(changes, partial(load, ViTModel, prefix="encoder."))
+            _checked(cls)
+            return self._at_size(changes, partial(super()._load_model, stored, load=load))
+        check_conversion(stored, ViTModel, changes)
+        return self._at_size(changes, partial(load, ViTModel, prefix="encoder.", _renews_head=True))
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
         return super().model_settings(_checked(cls), stored)

@@ -9,11 +9,12 @@ import torch
 
 from sat.config import setting
 from sat.data_utils import image_samples
-from sat.errors import ConfigError
+from sat.errors import ConfigError, warn
 from sat.images import ImageProcessor
 from sat.model import parts
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.patches import sequence_of
+from sat.model.stored import Stored
 from sat.training.config import TrainConfig
 from sat.training.tasks.task import Task
 
@@ -31,12 +32,20 @@ class ImageConfig(TrainConfig):
         super().__post_init__()
         if len(self.crop_area) != 2 or not 0 < self.crop_area[0] <= self.crop_area[1] <= 1:
             raise ConfigError(f"crop_area is {list(self.crop_area)}. Give two rising shares up to 1, such as [0.2, 1].")
+        if not self.augment and self.crop_area != ImageConfig.crop_area:
+            raise ConfigError("crop_area has no effect without augment. Leave one of them out.")
 
 
 class ImageTask(Task):
     config_class: ClassVar[type[TrainConfig]] = ImageConfig
 
     size: Any
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        for key, value in {"seq_length": config.seq_length, "tokenizer": config.tokenizer_type}.items():
+            if value is not None:
+                raise ConfigError(f"{key} has no meaning for images, which train_data holds. Leave it out.")
 
     def _label_names(self) -> Sequence[str] | None:
         return None
@@ -48,6 +57,11 @@ class ImageTask(Task):
         if channels not in (1, 3):
             raise ConfigError(f"Images are read with 1 channel or 3, but the model's in_channels is {channels}.")
         if model.image_processor is None:
+            if model._origin is not None:
+                warn(
+                    f"{model._origin.place} has no preprocessor_config.json, so images get ImageNet's mean and "
+                    "standard deviation. If the model was trained with others, add that file."
+                )
             model.image_processor = ImageProcessor.for_size(self.size, channels)
         if model.image_processor.channels != channels:
             raise ConfigError(
@@ -83,3 +97,17 @@ class ImageTask(Task):
             sequence = dataclasses.replace(sequence_of(runner), image_size=changes["image_size"])
             runner.get_mixin("pos_embedding").reinit(property=sequence)
         return model
+
+
+def check_conversion(stored: Stored, cls: type[BaseModel], changes: dict[str, Any]) -> None:
+    """Only the encoder's own weights, and the settings that `cls` has, go from a ViT to an MAE or back."""
+    if stored.manifest is not None and stored.manifest.mixins:
+        raise ConfigError(
+            f"{stored.place} has the mixin {stored.manifest.mixins[0]['name']!r}, which its encoder cannot take "
+            "along. Fold it in or drop it first, with `sat export --merge-lora` or `--without`."
+        )
+    theirs, ours = stored.model_class().config_class.field_names(), cls.config_class.field_names()
+    for key in (key for key in changes if key in theirs and key not in ours):
+        raise ConfigError(
+            f"model: {key} has no effect, since only the encoder of {stored.place} is used. Leave it out."
+        )

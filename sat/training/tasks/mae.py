@@ -15,8 +15,9 @@ from sat.model.base_model import BaseModel
 from sat.model.official.blocks.patches import sequence_of
 from sat.model.official.mae_model import MAE, MAEConfig
 from sat.model.official.vit_model import ViTModel
+from sat.model.ownership import plain_path
 from sat.model.stored import Stored
-from sat.training.tasks.images import Batch, ImageConfig, ImageTask
+from sat.training.tasks.images import Batch, ImageConfig, ImageTask, check_conversion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class MAETask(ImageTask):
         """A ViT, or an MAE's encoder that was saved alone, gets a new decoder."""
         cls = stored.model_class()
         if issubclass(cls, ViTModel):
+            check_conversion(stored, MAE, changes)
             return self._at_size(changes, partial(load, MAE, _into="encoder.", _new=("decoder.",)))
         _check_class(cls)
         has_decoder = any(key.startswith("decoder.") for key in stored.shards[0])
@@ -49,6 +51,17 @@ class MAETask(ImageTask):
             )
         self._prepare_processor(model)
         return []
+
+    def open_data(self, model: BaseModel) -> None:
+        """Only by now is it settled what trains."""
+        weights = {plain_path(name): parameter for name, parameter in model.named_parameters()}
+        last = "decoder.mixins.mask_forward.decoder_pred.weight"
+        if model._origin and last in weights and last not in model._origin.loaded and not weights[last].requires_grad:
+            raise ConfigError(
+                f"The decoder is new, since {model._origin.place} has none, and it would stay random. "
+                "Add decoder to train_only, or take it out of freeze."
+            )
+        super().open_data(model)
 
     def collate(self, samples: list[Any], count: int) -> Batch:
         return super().collate(samples, count) | {"noise": mask_noise([s["seed"] for s in samples], self._patches)}
