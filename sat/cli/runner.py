@@ -7,6 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,7 @@ def _prepare(parser: argparse.ArgumentParser, command: Command) -> None:
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     args = parser.parse_args(argv)
+    _ask_for_huge_pages()
     show_others = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
@@ -97,6 +99,14 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         warnings.showwarning = show_others
         signal.signal(signal.SIGTERM, terminate)
     return 0
+
+
+def _ask_for_huge_pages() -> None:
+    """torch reads this when it makes its first tensor. On a CPU, faulting in small pages can be a third of a step."""
+    offer = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    with suppress(OSError):
+        if "torch" not in sys.modules and "[madvise]" in offer.read_text():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _exit_cleanly(number: int, frame: object) -> None:
