@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from sat.images import ImageProcessor
 from sat.model import MAE, DeiTModel, ViTModel
 from sat.model.finetune import LoraMixin
 from sat.training.launch import read_config
+from sat.training.tasks.probe import ProbeTask
 from support import ROOT, SHARED, close, randomize, tree
 
 NEW = VISION | DECODER | {"model_class": "MAE"}
@@ -271,7 +273,7 @@ def test_the_command_states_its_use_of_true_statistics_and_replaces_nothing_unas
 
 @pytest.mark.parametrize(
     "way",
-    [{}, {"train_only": "cls"}, {"mixins": {"lora": {"class": "LoraMixin"}}, "train_only": "lora"}],
+    [{}, {"probe": True}, {"mixins": {"lora": {"class": "LoraMixin"}}, "train_only": "lora"}],
     ids=["whole", "probe", "lora"],
 )
 def test_the_encoder_becomes_a_classifier_and_goes_to_transformers(way, pretrained, photos, tmp_path, capsys):
@@ -409,3 +411,34 @@ def test_an_encoder_takes_the_default_number_of_classes(pretrained, photos):
     names = ["blue", "red", *map(str, range(ViTModel.config_class.num_classes - 2))]  # that of ImageNet-21k
     model = sat.train(CLASSIFY | {"model": pretrained, "train_data": photos, "label_names": names})
     assert model.config.num_classes == len(names)
+
+
+def test_a_probe_is_logistic_regression_on_standardised_features(pretrained, photos, tmp_path, monkeypatch):
+    settings = {"task": "classify", "model": pretrained, "train_data": photos, "probe": True, "augment": False}
+    settings |= {
+        "batch_size": 20,
+        "lr_decay_style": "constant",
+        "weight_decay": 0,
+        "clip_grad": 0,
+        "valid_data": photos,
+    }
+    start = sat.train(RUN | settings | {"lr": 0})
+    plain = sat.train(RUN | settings | {"lr": 0, "probe": False})
+    image = start.image_processor(sorted(Path(photos).glob("*/*")))["image"]
+    close(start(image)[0], plain(image)[0], 1e-4)  # standardising changes no output
+    counts, encode = [], ProbeTask._encode
+    monkeypatch.setattr(ProbeTask, "_encode", lambda *call: counts.append(len(call[2])) or encode(*call))
+    for stop in (2, None):
+        model = sat.train(RUN | settings | {"save": tmp_path, "exit_interval": stop})
+    features = AutoModel.from_pretrained(pretrained)[0].encoder(image)[0][:, 0].detach()
+    features, head = (
+        (features - features.mean(0)) / (features.var(0, correction=0) + 1e-6).sqrt(),
+        start.mixins["cls"].classifier,
+    )
+    optimizer = torch.optim.Adam(head.parameters(), 1e-2, eps=1e-4)
+    for _ in range(4):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(head(features), torch.arange(20) // 10).backward()
+        optimizer.step()
+    close(model(image)[0], head(features), 1e-3)
+    assert counts == [20, 20]

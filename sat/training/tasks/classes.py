@@ -24,6 +24,7 @@ class ClassifyConfig(ImageConfig):
     text_column: str | tuple[str, ...] | None = setting(None, "the column of the text, or two for pairs")
     label_column: str | None = setting(None, "the column of the class")
     label_names: tuple[str, ...] | None = setting(None, "the classes, in order (default: those in train_data)")
+    probe: bool = setting(False, "on images, train only a linear layer on the encoder's standardised features")
 
 
 class ClassesTask(Task):

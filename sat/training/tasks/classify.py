@@ -13,20 +13,21 @@ from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import PatchConfig
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.classify_images import ImageClassifyTask
+from sat.training.tasks.probe import ProbeTask
 from sat.training.tasks.task import Task
 from sat.training.tasks.text import Batch, TextTask
 
 
 class ClassifyTask(ClassesTask, TextTask):
     name, _head, _count = "classify", "sequence_classification", "num_labels"
-    _kind, _foreign = "text", ("augment", "crop_area", "flip", "bad_images")
+    _kind, _foreign = "text", ("augment", "crop_area", "flip", "bad_images", "probe")
 
     @classmethod
     def _for(cls, config: Any) -> Task:
         if cls is not ClassifyTask:
             return cls(config)
         if any(map(holds_images, config.train_data)):
-            return ImageClassifyTask(config)
+            return (ProbeTask if config.probe else ImageClassifyTask)(config)
         for source in (source for source in config.train_data if source.partition(":")[0] != "generated"):
             find_files(source)  # a mistyped folder of images must not pass for text
         return cls(config)
