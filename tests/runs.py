@@ -9,6 +9,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from sat import AutoModel, BaseMixin, non_conflict
+from sat.model.mixins import LoraMixin, RewardHeadMixin
+from sat.rlhf import register_reward
+from sat.tokenization import Tokenizer
+from support import byte_tokenizer, randomize, tiny
 
 MODEL = {"model_class": "GPT2Model", "num_layers": 4, "hidden_size": 32, "num_attention_heads": 4}
 MODEL |= {"vocab_size": 1003, "max_sequence_length": 16, "tie_word_embeddings": True, "init_method_std": 0.1}
@@ -49,6 +53,28 @@ class Poison(BaseMixin):
         return words
 
 
+@register_reward
+def letters(prompts, responses):
+    return [
+        sum(map(str.isascii, response)) / 2 + len(prompt) / 50
+        for prompt, response in zip(prompts, responses, strict=True)
+    ]
+
+
+def write_preferences(folder):
+    """A policy whose responses end at all lengths, a reward model over it, prompts, and pairs of which "a"s win."""
+    policy = tiny(**{key: MODEL[key] for key in MODEL if key != "model_class"}, eos_token_id=tuple(range(256, 400)))
+    policy.tokenizer = Tokenizer(byte_tokenizer().backend, {"eos_token": "<|endoftext|>"})
+    policy.save_pretrained(folder / "policy")
+    policy.add_mixin("lora", LoraMixin(r=2))
+    policy.add_mixin("score", RewardHeadMixin(32))
+    randomize(policy.train_only("lora", "score"), trainable_only=True).save_pretrained(folder / "judge")
+    (folder / "prompts.txt").write_text("".join(f"{'p' * (number % 4)}{number}\n" for number in range(30)))
+    pairs = [{"prompt": f"{n}:", "chosen": "a" * (1 + n % 5), "rejected": "b" * (1 + n % 3)} for n in range(30)]
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return folder
+
+
 def write_ragged(path, count=23):
     """Documents of very different lengths. Only the eleventh has the token 1002."""
     chance = random.Random(0)
@@ -87,4 +113,4 @@ def weights(folder):
 
 def optimizer_state(folder):
     tag = (folder / "latest").read_text()
-    return [load_file(path) for path in sorted((folder / tag).glob("*optimizer*"))]
+    return [load_file(path) for path in sorted((folder / tag).glob("*_states.*")) if "model" not in path.name]

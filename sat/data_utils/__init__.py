@@ -8,6 +8,8 @@ from sat.data_utils.image_sources import holds_images
 from sat.data_utils.labelled import labelled_samples, read_label_names
 from sat.data_utils.language import language_samples
 from sat.data_utils.opening import open_tokens
+from sat.data_utils.preferences import preference_samples
+from sat.data_utils.prompts import prompt_samples
 from sat.data_utils.samples import Samples
 from sat.data_utils.stream import Stream
 
@@ -21,6 +23,8 @@ __all__ = [
     "labelled_samples",
     "language_samples",
     "open_tokens",
+    "preference_samples",
+    "prompt_samples",
     "read_image_classes",
     "read_label_names",
 ]

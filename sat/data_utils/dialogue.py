@@ -14,7 +14,7 @@ from sat.errors import DataError, SatError
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
 
-__all__ = ["dialogues", "is_dialogue"]
+__all__ = ["DialogueEncoder", "dialogues", "is_dialogue"]
 
 _RESPONSES = ("response", "completion")
 
@@ -24,14 +24,25 @@ def is_dialogue(record: Mapping[str, Any]) -> bool:
 
 
 def dialogues(path: Path, tokenizer: "Tokenizer", end: int | None) -> Iterator[Piece]:
-    encoder = Encoder(tokenizer)
-    special = {number for number, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special}
+    encoder = DialogueEncoder(tokenizer, end)
     for number, record in json_lines(path):
-        place = f"{path}, line {number}"
+        ids, marks = encoder(record, f"{path}, line {number}")
+        yield Piece(ids, number, marks)
+
+
+class DialogueEncoder:
+    def __init__(self, tokenizer: "Tokenizer", end: int | None) -> None:
+        self._tokenizer, self._encoder, self._end = tokenizer, Encoder(tokenizer), end
+        self._special = {
+            number for number, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special
+        }
+
+    def __call__(self, record: Mapping[str, Any], place: str) -> tuple[list[int], list[bool]]:
+        encoder, end = self._encoder, self._end
         if "messages" in record:
-            ids, marks = _conversation(record, tokenizer, place)
+            ids, marks = _conversation(record, self._tokenizer, place)
             last = next((token for token, mark in zip(ids[::-1], marks[::-1], strict=True) if mark), None)
-            is_closed = last == end or last in special  # a template may end a turn with a token of its own
+            is_closed = last == end or last in self._special  # a template may end a turn with a token of its own
         else:
             name = next((name for name in _RESPONSES if name in record), _RESPONSES[0])
             # Apart, so that the prompt has the ids that it will have when the model is asked.
@@ -39,9 +50,7 @@ def dialogues(path: Path, tokenizer: "Tokenizer", end: int | None) -> Iterator[P
             response = encoder.plain(text_field(record, name, place))
             ids, marks = prompt + response, [False] * len(prompt) + [True] * len(response)
             is_closed = response[-1:] == [end]
-        if end is not None and not is_closed:
-            ids, marks = [*ids, end], [*marks, True]
-        yield Piece(ids, number, marks)
+        return (ids, marks) if end is None or is_closed else ([*ids, end], [*marks, True])
 
 
 def _conversation(record: Mapping[str, Any], tokenizer: "Tokenizer", place: str) -> tuple[list[int], list[bool]]:

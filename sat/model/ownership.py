@@ -1,7 +1,7 @@
 """Which of a model's tensors belong to which mixin: for freezing, forking and saving one alone."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, TypeVar
 
@@ -92,11 +92,15 @@ def train_only(model: "BaseModel", names: Iterable[str]) -> None:
 
 def fork(model: _M, copied: Iterable[str]) -> _M:
     private = select(model, copied)
+    # A Parameter of its own over the same storage: freezing or casting it touches no other fork.
+    aliases = {p: nn.Parameter(p.detach(), p.requires_grad) for p in _backbone(model) if id(p) not in private}
+    return copy_with(model, aliases)
+
+
+def copy_with(model: _M, replacements: Mapping[nn.Parameter, nn.Parameter]) -> _M:
+    """A copy that has these very parameters in place of the model's."""
     memo: dict[int, object] = {id(shared): shared for shared in (model.tokenizer, model.image_processor)}
-    for parameter in _backbone(model):
-        if id(parameter) not in private:
-            # A Parameter of its own over the same storage: freezing or casting it touches no other fork.
-            memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+    memo |= {id(old): new for old, new in replacements.items()}
     for runner in parts.runners(model):
         runner.transformer._install(runner._binding)  # not that of another model on this transformer
     twin = copy.deepcopy(model, memo)

@@ -94,7 +94,7 @@ class Registry:
 
 _MIXINS = (
     "ActivationMixin AdapterMixin CachedAutoregressiveMixin LoraMixin MLPHeadMixin PrefixTuningMixin RecomputeMixin "
-    "ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
+    "RewardHeadMixin ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
 )
 _OFFICIAL = "sat.model.official"
 #: The public mixins that architectures are made of.

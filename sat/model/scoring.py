@@ -1,5 +1,6 @@
 """Next-token loss and log-probabilities, by the cheapest route that a model's hooks allow."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -59,8 +60,9 @@ def log_probs(
     mask: Any,
     extra: dict[str, Any],
     with_heads: bool,
+    temperature: float = 1.0,
 ) -> Any:
-    values, _, heads = _score(model, input_ids, labels, position_ids, mask, extra, False, with_heads)
+    values, _, heads = _score(model, input_ids, labels, position_ids, mask, extra, False, with_heads, None, temperature)
     return (values, heads) if with_heads else values
 
 
@@ -129,6 +131,7 @@ def _score(
     summed: bool,
     with_heads: bool,
     pick: Callable[..., torch.Tensor] | None = None,
+    temperature: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
     """The log-probabilities [batch, length - 1] or their sum, the targets, and the side heads.
 
@@ -154,11 +157,12 @@ def _score(
     ):
         meaning = masks.Padding((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
     targets = _targets(input_ids if labels is None else labels, meaning, batch)
+    choose = pick or partial(_pick, temperature=temperature)
     if reason := routes.needs_all_positions(model):
         if not torch.compiler.is_compiling():
             warn(f"The loss is holding the full logits, because {reason}.")
         logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
-        values = (pick or _pick)(_predicting(logits, targets), targets)
+        values = choose(_predicting(logits, targets), targets)
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
@@ -166,10 +170,11 @@ def _score(
         heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
         if pick is None and (projection := routes.bare_projection(model)):
             check_targets(targets, projection.vocab_size)
+            if temperature != 1:
+                bias = None if projection.bias is None else projection.bias / temperature
+                hidden, projection = hidden / temperature, dataclasses.replace(projection, bias=bias)
             return _fused(_predicting(hidden, targets), targets, projection, summed), targets, heads
-        values = _chunked(
-            model, _predicting(hidden, targets), targets, extra | {"parallel_output": False}, pick or _pick
-        )
+        values = _chunked(model, _predicting(hidden, targets), targets, extra | {"parallel_output": False}, choose)
         return values.sum() if summed else values, targets, heads
 
     return model.transformer._call_as(model._binding, run)
@@ -233,9 +238,10 @@ def _chunked(
     return torch.cat([torch.utils.checkpoint.checkpoint(bound, *chunk, use_reentrant=False) for chunk in chunks], 1)
 
 
-def _pick(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _pick(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
     check_targets(targets, logits.size(-1))
     precise = at_least_fp32(logits).flatten(0, 1)
+    precise = precise if temperature == 1 else precise / temperature
     return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)
 
 

@@ -42,12 +42,16 @@ def target_log_probs(
 ) -> torch.Tensor:
     """The log-probability [n], in at least fp32, of each of `targets` [n] after `hidden` [n, width]; 0 for -100.
 
-    With `summed`, their sum. Its gradient is then known in the forward pass, which saves a second projection.
+    With `summed`, their sum. Its gradient is then known in the forward pass, which saves a second projection. So is
+    each token's, if the projection is frozen.
     """
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else projection.weight.dtype
     job = _Job(projection, dtype, targets)
-    function = _Summed if summed and torch.is_grad_enabled() else _PerToken
+    is_frozen = not any(x is not None and x.requires_grad for x in (projection.weight, projection.bias))
+    function: Any = (
+        _PerToken if not torch.is_grad_enabled() else _Summed if summed else _Frozen if is_frozen else _PerToken
+    )
     result = function.apply(hidden, projection.weight, projection.bias, job)
     return result.sum() if summed else result
 
@@ -156,6 +160,21 @@ class _PerToken(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return *ctx.job.run(*ctx.saved_tensors, ctx.needs_input_grad[:3], upstream)[1], None
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+    ) -> torch.Tensor:
+        values, grads = job.run(hidden, weight, bias, (hidden.requires_grad, False, False))
+        ctx.save_for_backward(grads[0])
+        return values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return ctx.saved_tensors[0] * upstream[:, None], None, None, None
 
 
 class _Summed(torch.autograd.Function):

@@ -22,7 +22,7 @@ class MicroBatch:
     #: The real samples in it. Near the end of the data there may be none, but every rank must still run.
     count: int
     seed: int
-    #: Given the model and the data, it runs in place of the task's `evaluate`.
+    #: Given the model and the data, it runs in place of the task's `loss` or `evaluate`.
     call: Callable[[Any, Any], Any] | None = None
 
 

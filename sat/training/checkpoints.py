@@ -20,8 +20,11 @@ from sat.errors import CheckpointError, listing
 from sat.model import saving, settings
 from sat.model.base_model import BaseModel
 from sat.model.stored import Stored
+from sat.model.weights import find_ties
+from sat.mpu.group import Group
 from sat.textfiles import write_json
 from sat.training.engines.engine import Engine
+from sat.training.members import Members
 from sat.training.optim import MOMENTS
 from sat.training.run_folder import STATE_FILE
 
@@ -41,11 +44,13 @@ class Saver:
         layout, tag = engine.layout, str(step)
         world, rank, is_writer = layout.world, layout.tensor.rank, layout.data.rank == 0
         engine.refresh_buffers()
-        own = [name for name in engine.tensors if engine.is_counted(name)]
+        members, own = engine.module.members, [name for name in engine.tensors if engine.is_counted(name)]
         files: dict[str, list[Item]] = {
-            shard_name(rank, "safetensors"): [(name, None) for name in own],
-            _optimizer_file(rank): [(name, key) for name in own if name in engine.trained for key in _KEYS],
+            shard_name(rank, "safetensors"): [(name, None) for name in own if not members.split(name)[0]],
+            _file("optimizer", rank): [(name, key) for name in own if name in engine.trained for key in _KEYS],
         }
+        if members.saved_roles:
+            files[_file("role", rank)] = [(name, None) for name in own if name.startswith(members.saved_roles)]
         with ExitStack() as commit:
 
             def open_stage() -> Path | None:
@@ -83,16 +88,9 @@ class Saver:
 def restore(engine: Engine, folder: Path, tag: str) -> None:
     """Fill in the optimizer's state and any fp32 master weights, from a checkpoint of any layout."""
     stored, ranks = Stored(SatFolder(folder, tag)), engine.layout.tensor
-    assert stored.manifest is not None
-    paths = [folder / tag / _optimizer_file(rank) for rank in range(stored.manifest.model_parallel_size)]
-    if absent := [path.name for path in paths if not path.is_file()]:
-        raise CheckpointError(
-            f"{folder / tag} lacks {listing(absent)}, so the run cannot resume. To go on from its weights alone, "
-            "name it as the model of a new run."
-        )
-    specs = {f"{name}/{key}": spec for name, spec in stored.manifest.specs.items() for key in MOMENTS}
-    whole = merged([read_safetensors(path) for path in paths], specs, str(folder / tag))
-    whole |= stored.whole_tensors({}, set())
+    members = engine.module.members
+    whole = _read("optimizer", stored, members) | stored.whole_tensors({}, set())
+    whole |= _read("role", stored, members) if members.saved_roles else {}
     for name in engine.trained:
         for key in (*_KEYS, *[None] * bool(engine.config.zero_stage)):
             if _label((name, key)) not in whole:
@@ -103,8 +101,37 @@ def restore(engine: Engine, folder: Path, tag: str) -> None:
             engine.write(name, key, shard_of(whole[_label((name, key))], spec, ranks.rank, ranks.size).read())
 
 
-def _optimizer_file(rank: int) -> str:
-    return f"mp_rank_{rank:02d}_optimizer_states.safetensors"
+def restore_roles(members: Members, folder: Path, tag: str, ranks: Group) -> None:
+    """Give the task's further models their stored weights, before an engine divides them."""
+    if not members.saved_roles:
+        return
+    whole, live = _read("role", Stored(SatFolder(folder, tag)), members), members.tensors()
+    ties, specs = find_ties(live), members.specs(ranks.size)
+    for name in (name for name in live if name.startswith(members.saved_roles) and name not in ties):
+        source = name in whole and shard_of(whole[name], specs.get(name), ranks.rank, ranks.size)
+        if not source or source.shape != live[name].shape:
+            raise CheckpointError(
+                f"{folder / tag} has no {name} of this shape, so it is a run of other models. Save to another folder."
+            )
+        source.copy_to(live[name].detach())
+
+
+def _read(kind: str, stored: Stored, members: Members) -> dict[str, LazyTensor]:
+    assert stored.manifest is not None and isinstance(stored.folder, SatFolder)
+    place = stored.folder.root / stored.folder.tag
+    paths = [place / _file(kind, rank) for rank in range(stored.manifest.model_parallel_size)]
+    if absent := [path.name for path in paths if not path.is_file()]:
+        raise CheckpointError(
+            f"{place} lacks {listing(absent)}, so the run cannot resume. To go on from its weights alone, "
+            "name it as the model of a new run."
+        )
+    specs = members.specs() | stored.manifest.specs
+    specs |= {f"{name}/{key}": spec for name, spec in specs.items() for key in MOMENTS}
+    return merged([read_safetensors(path) for path in paths], specs, str(place))
+
+
+def _file(kind: str, rank: int) -> str:
+    return f"mp_rank_{rank:02d}_{kind}_states.safetensors"
 
 
 def _label(item: Item) -> str:

@@ -53,6 +53,7 @@ class TrainConfig(Config):
     adam_beta2: float = setting(0.999, "decay of the second moment", low=0, high=1 - 1e-9)
     adam_eps: float | None = setting(None, "default: 1e-8, or 1e-6 for lamb", low=1e-30)
     bias_correction: bool = setting(True, "correct the moments for their start at zero")
+    tensorflow_eps: bool = setting(False, "add adam_eps before the bias correction, which softens the first steps")
     first_moment_dtype: Literal["float32", "bfloat16", "float16"] = setting("float32", "the first moment's type")
     clip_grad: float = setting(1.0, "the largest gradient norm; 0 is any", low=0)
 

@@ -58,7 +58,8 @@ class Console:
         }
         text = ", ".join(f"{key} {value}" for key, value in shown.items() if key not in ("step", "samples", "epoch"))
         text = f"step {line['step']}/{self._steps}: {text}, {speed}, {tqdm.format_interval(seconds_left)} left"
+        watched = ("reward", "kl") if "reward" in line and "kl" in line else ("loss",)
         if self._bar is not None:
-            self._bar.set_postfix_str(f"loss {shown.get('loss', 'none')}, {speed}")
+            self._bar.set_postfix_str(", ".join([*(f"{key} {shown.get(key, 'none')}" for key in watched), speed]))
         is_evaluation = any(key.startswith(("val_", "test_")) for key in line)
         (self.say if self._bar is None or is_evaluation else self.note)(text)

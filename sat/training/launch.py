@@ -19,12 +19,13 @@ from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings
 from sat.training.console import Console
 from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
+from sat.training.members import Members
 from sat.training.metrics import check_sinks
-from sat.training.pipeline import layer_spans
 from sat.training.progress import Progress
 from sat.training.run_folder import Resumption
 from sat.training.schedule import LossScale
 from sat.training.seeding import seed_all
+from sat.training.stages import layer_spans
 from sat.training.tasks.task import Task, task_class
 from sat.training.trainer import Trainer
 
@@ -50,9 +51,8 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
     """Train as `config` says, a dict or the path of a YAML file, and return the model in eval mode.
 
     A given `model` replaces the config's, and is trained in place. Under a launcher every rank must call this.
+    For PPO, `reward` replaces the config's: `reward(prompts, responses)` giving a number for each, or a model.
     """
-    if reward is not None:
-        raise ConfigError("No task takes a reward function. Leave it out.")
     if not isinstance(model, BaseModel | None):
         raise ConfigError(
             f"model must be a BaseModel, not a {type(model).__name__}. from_pretrained returns (model, args)."
@@ -61,7 +61,10 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
         values = vars(config)
         config = {f.name: values[f.name] for f in dataclasses.fields(config) if values[f.name] != f.default}
     settings = read_config(config, tensor_size=1 if model is None else model.transformer.parallel_group.size)
-    return run(make_task(settings), model)
+    task = make_task(settings)
+    if reward is not None:
+        task._take_reward(reward)
+    return run(task, model)
 
 
 def make_task(config: TrainConfig) -> Task:
@@ -111,7 +114,7 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
     if config.zero_stage:
         import_deepspeed(config, ranks.device)
     folder = None if config.save is None else Path(config.save).expanduser()
-    identity = {key: getattr(config, key) for key in _IDENTITY}
+    identity = {key: getattr(config, key) for key in (*_IDENTITY, *task._identity)}
     with ExitStack() as stack:
 
         def on_first_rank(action: Callable[[], Any]) -> Any:
@@ -127,12 +130,17 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
         if config.stages > 1:
             layer_spans(model, config)  # refuses what cannot be cut, before the data is read
         ranks.world.together(lambda: task.open_data(model))
+        roles = task._add_roles(model)
         identity["data"] = task.fingerprints()
         progress = Progress(first_step, scale=LossScale.start(config))
         if resumption is not None:
             resumption.check_same(identity)
             progress = _stored_progress(resumption, task, ranks.is_first)
-        summary = _describe(model, task, ranks)
+            members = Members(model, task._roles, task._unsaved)
+            ranks.world.together(
+                lambda: checkpoints.restore_roles(members, resumption.folder, resumption.tag, ranks.tensor)
+            )
+        summary = _describe(model, task, ranks) + roles
         summary += model._origin.describe(model) if model._origin and resumption is None and is_built else []
         is_saved = resumption is not None and resumption.folder == folder
         trainer = Trainer(model, task, ranks, console, progress, identity, is_saved)

@@ -64,22 +64,27 @@ class Metrics:
         if self._board is not None:
             self._board.flush()
 
-    def plot(self) -> None:
+    def plot(self, further: Mapping[str, tuple[str, str]]) -> None:
+        """The loss by step, and for each of the `further` files one metric against another."""
         from matplotlib.figure import Figure
 
-        if self._folder is None:
-            return
-        lines, figure = list(self._lines()), Figure((7, 4), layout="constrained")
-        axes = figure.subplots()
-        for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
-            if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
-                axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", label=label, markersize=4)
-        axes.set(xlabel="step", ylabel="loss")
-        axes.grid(alpha=0.3)
-        if axes.lines:
-            axes.legend()
-        figure.savefig(draft := self._folder / f".{PLOT_FILE}.new", format="png", dpi=110)
-        os.replace(draft, self._folder / PLOT_FILE)
+        lines = list(self._lines()) if self._folder else []
+        for file, (across, up) in {PLOT_FILE: ("step", "loss"), **further}.items() if self._folder else ():
+            figure = Figure((7, 4), layout="constrained")
+            axes = figure.subplots()
+            for prefix, label, style in (
+                ("", "training", "-" if across == "step" else "."),
+                ("val_", "validation", "o-"),
+            ):
+                pairs = [(line.get(prefix + across, line["step"]), line.get(prefix + up)) for line in lines]
+                if points := [pair for pair in pairs if None not in pair]:
+                    axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", label=label, markersize=4)
+            axes.set(xlabel=across, ylabel=up)
+            axes.grid(alpha=0.3)
+            if axes.lines:
+                axes.legend()
+            figure.savefig(draft := Path(self._folder or "", f".{file}.new"), format="png", dpi=110)
+            os.replace(draft, draft.with_name(file))
 
     def close(self) -> None:
         for sink in (self._file, self._board):

@@ -33,7 +33,8 @@ def make_optimizer(
         "betas": (config.adam_beta1, config.adam_beta2),
         "eps": config.adam_eps or (1e-6 if config.optimizer == "lamb" else 1e-8),
     }
-    if config.optimizer == "lamb" or config.first_moment_dtype != "float32" or not config.bias_correction:
+    is_stock = config.first_moment_dtype == "float32" and config.bias_correction and not config.tensorflow_eps
+    if config.optimizer == "lamb" or not is_stock:
         return Moments(listed, options, config, sharded, group)
     fused = all(parameter.device.type in ("cpu", "cuda") for parameter in parameters.values())
     return (torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam)(listed, fused=fused, **options)
@@ -49,7 +50,7 @@ def new_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict
 
 
 class Moments(torch.optim.Optimizer):
-    """What torch's Adam lacks: LAMB's trust ratio, a first moment in half precision, and no bias correction."""
+    """What torch's Adam lacks: LAMB's trust ratio, a half first moment, and other bias corrections."""
 
     def __init__(
         self,
@@ -61,6 +62,7 @@ class Moments(torch.optim.Optimizer):
     ) -> None:
         super().__init__(groups, options)
         self.first_moment_dtype = getattr(torch, config.first_moment_dtype)
+        self._early_eps = config.tensorflow_eps and config.bias_correction
         self._kind, self._corrects, self._sharded, self._ranks = (
             config.optimizer,
             config.bias_correction,
@@ -91,7 +93,8 @@ class Moments(torch.optim.Optimizer):
         second = state["exp_avg_sq"].mul_(second_decay).addcmul_(grad, grad, value=1 - second_decay)
         if self._corrects:
             first, second = first.div_(1 - first_decay**step), second / (1 - second_decay**step)
-        update = first.div_(second.sqrt().add_(group["eps"]))
+        eps = group["eps"] / (1 - second_decay**step) ** 0.5 if self._early_eps else group["eps"]
+        update = first.div_(second.sqrt().add_(eps))
         return update if self._kind == "adam" else update.add_(parameter, alpha=group["weight_decay"])
 
     def _trust(self, parameter: torch.Tensor, update: torch.Tensor) -> torch.Tensor:

@@ -1,21 +1,19 @@
 """Runs a task with the model's layers spread over stages, on torch.distributed.pipelining."""
 
-from itertools import accumulate
+import dataclasses
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils import _pytree
 
 from sat.errors import ConfigError, MixinError, listing
-from sat.model.base_model import BaseModel
-from sat.model.mixins.targets import layer_number
-from sat.model.scoring import loss_terms
 from sat.model.transformer import HandOver, Stage
-from sat.model.weights import find_ties, live_tensors
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines.engine import TaskModule
+from sat.training.stages import holders, layer_spans
 
 
 class Pipeline:
@@ -25,13 +23,15 @@ class Pipeline:
     """
 
     def __init__(self, module: TaskModule, config: TrainConfig) -> None:
-        self._module, self._layout, model = module, module.layout, module.model
+        self._module, self._layout, models = module, module.layout, module.members.models
         self._group, self._count = module.layout.pipe, config.gradient_accumulation_steps
         self._is_last = self._group.rank == self._group.size - 1
-        spans = layer_spans(model, config)
-        self._stage = model.transformer._stage = Stage(spans[self._group.rank])
-        self._tensors = live_tensors(model)
-        self._holders = _holders(model, self._tensors, spans)
+        spans = {prefix: layer_spans(model, config, bool(prefix)) for prefix, model in models.items()}
+        self._stages = [Stage(spans[prefix][self._group.rank]) for prefix in models]
+        for model, stage in zip(models.values(), self._stages, strict=True):
+            model.transformer._stage = stage
+        self._tensors = module.members.tensors()
+        self._holders = holders(module.members, spans)
         self._freed = {}
         for name, stages in self._holders.items():
             tensor = self._tensors[name]
@@ -40,7 +40,8 @@ class Pipeline:
                 tensor.requires_grad_(False).data = tensor.new_empty(0)
             elif self._group.rank in stages and len(stages) > 1:
                 tensor.data.copy_(self._group_of(stages).broadcast(tensor))
-        self._schedule: Any = None
+        #: For each of the task's passes, its schedule and the names of what this stage receives.
+        self._schedules: dict[int, tuple[Any, list[str]]] = {}
         self._keys: list[str] = []
 
     def is_held(self, name: str) -> bool:
@@ -51,21 +52,41 @@ class Pipeline:
 
     def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
         """The gradients of one step. Only the last stage has metrics."""
-        self._batches, self._factor, self._metrics = batches, factor, list[dict[str, Any]]()
-        if self._schedule is None:
-            self._schedule = self._make_schedule(batches[0])
-        numbers = torch.arange(self._count)
-        self._schedule.step(number=numbers, target=numbers if self._is_last else None, return_outputs=False)
+        numbers, totals = torch.arange(self._count), [dict[str, Any]() for _ in batches] if self._is_last else []
+        for turn, call in enumerate(self._module.task._passes()):
+            self._batches = [dataclasses.replace(batch, call=call) for batch in batches]
+            self._factor, self._metrics = factor, list[dict[str, Any]]()
+            if turn not in self._schedules:
+                self._schedules[turn] = self._make_schedule(self._batches[0]), self._keys
+            schedule, self._keys = self._schedules[turn]
+            schedule.step(number=numbers, target=numbers if self._is_last else None, return_outputs=False)
+            for total, metrics in zip(totals, self._metrics, strict=True):
+                total |= metrics | {"loss": total.get("loss", 0) + metrics["loss"]}
         self._sum_shared_gradients()
-        return self._metrics
+        return totals
 
     def evaluate(self, batch: MicroBatch) -> dict[str, Any] | None:
         output = self._relay(batch, None)[1]
         return output if self._is_last else None
 
+    def shared(self, result: Any) -> Any:
+        """The last stage's `result` on every stage. Tensors go by themselves: a pickle would name their device."""
+        leaves, structure = _pytree.tree_flatten(result)
+        notes = [(x.shape, x.dtype, x.is_cpu) if isinstance(x, torch.Tensor) else [x] for x in leaves]
+        notes, structure = self._group.gather_objects((notes, structure))[-1]
+        values = []
+        for place, note in enumerate(notes):
+            if isinstance(note, tuple):
+                tensor = leaves[place] if self._is_last else torch.empty(note[0], dtype=note[1])
+                tensor = tensor.to(self._group.device).contiguous()
+                dist.broadcast(tensor, group_src=self._group.size - 1, group=self._group.handle)
+            values.append(tensor.to("cpu" if note[2] else self._layout.device) if isinstance(note, tuple) else note[0])
+        return _pytree.tree_unflatten(values, structure)
+
     def release(self, gather: bool) -> None:
-        self._module.model.transformer._stage = None
-        live = live_tensors(self._module.model)  # an engine may have replaced the parameters
+        for model in self._module.members.models.values():
+            model.transformer._stage = None
+        live = self._module.members.tensors()  # an engine may have replaced the parameters
         for name, stages in self._holders.items() if gather else ():
             tensor, source = live[name], dist.get_global_rank(self._group.handle, stages[0])
             shape, trains = self._freed.get(name, (tensor.shape, tensor.requires_grad))
@@ -89,8 +110,9 @@ class Pipeline:
 
     def _run(self, received: tuple[torch.Tensor, ...], batch: MicroBatch, factor: float | None) -> Any:
         """The task's result, or before the last stage what crosses to the next: by name, hidden states first."""
-        self._stage.received = (received[0], dict(zip(self._keys, received[1:], strict=True))) if received else None
-        self._stage.passes = 0
+        for stage in self._stages:
+            stage.received = (received[0], dict(zip(self._keys, received[1:], strict=True))) if received else None
+            stage.passes = 0
         try:
             result = self._module(batch, factor)
         except HandOver as handed:
@@ -102,8 +124,9 @@ class Pipeline:
                 key: handed.carried[key].contiguous() for key in sorted(handed.carried)
             }
         finally:
-            self._stage.received = None
-        if self._stage.passes != 1 or not self._is_last:
+            for stage in self._stages:
+                stage.received = None
+        if sum(stage.passes for stage in self._stages) != 1 or not self._is_last:
             raise ConfigError("A pipeline needs a task that passes each batch through the transformer exactly once.")
         return result
 
@@ -122,7 +145,7 @@ class Pipeline:
             output = self._run(tuple(received), batch, factor)
         except RuntimeError as error:
             error.add_note(
-                f"Stage {rank} holds only the layers {self._stage.layers}: other stages' weights are empty here."
+                f"Stage {rank} holds only the layers {self._stages[0].layers}: other stages' weights are empty here."
             )
             raise
         if not self._is_last:
@@ -167,51 +190,3 @@ class _StageModule(nn.Module):
 
     def forward(self, *received: torch.Tensor, number: torch.Tensor) -> Any:
         return self._forward(received, number)
-
-
-def layer_spans(model: BaseModel, config: TrainConfig) -> list[range]:
-    """The layers of each stage. This raises for a model that cannot be cut."""
-    if model._parts:
-        raise ConfigError(f"{type(model).__name__} has several transformers, and a pipeline cuts only one. Use ZeRO.")
-    if terms := loss_terms(model):
-        raise ConfigError(
-            f"The {listing(terms)} needs every layer's output, but the last stage has only its own. "
-            "Turn it off, or use ZeRO."
-        )
-    depth, stages = len(model.transformer.layers), config.stages
-    counts = config.layers_per_stage or [depth // stages + (stage < depth % stages) for stage in range(stages)]
-    if sum(counts) != depth or min(counts) < 1:
-        raise ConfigError(
-            f"The model's {depth} layers cannot go on {stages} stages as {list(counts)}. Check layers_per_stage."
-        )
-    return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
-
-
-def _holders(model: BaseModel, tensors: dict[str, torch.Tensor], spans: list[range]) -> dict[str, tuple[int, ...]]:
-    """The stages that hold each tensor, under its main name. What a mixin might use anywhere is on all."""
-    first, last, links = 0, len(spans) - 1, model._binding.plan.links
-    head = model._binding.plan.chain("final_forward").provider
-    is_head = {link.owner for link in links} - {
-        link.owner for link in links if link.point not in ("final_forward", "head_forward")
-    }
-    reads_table = (head is None and model.transformer.lm_head is None) or any(
-        link.owner in is_head and not link.builtin for link in links
-    )
-
-    def stages_of(name: str) -> set[int]:
-        owner = name.split(".")[1] if name.startswith("mixins.") else None
-        if (layer := layer_number(name)) is not None:
-            return {stage for stage, span in enumerate(spans) if layer in span}
-        if name.startswith(("transformer.word_embeddings.", "transformer.position_embeddings.weight")):
-            return {first, last} if reads_table and "word_" in name else {first}
-        if name.startswith(("transformer.final_layernorm.", "transformer.lm_head.")) or owner in is_head:
-            return {last}
-        return set(range(len(spans)))
-
-    ties, found = find_ties(tensors), dict[str, set[int]]()
-    for name in tensors:
-        found.setdefault(ties.get(name, name), set()).update(stages_of(name))
-    everywhere = tuple(range(len(spans)))  # there are groups only for the ends and for all
-    return {
-        name: tuple(sorted(on)) if len(on) == 1 or on == {first, last} else everywhere for name, on in found.items()
-    }

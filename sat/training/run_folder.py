@@ -18,7 +18,8 @@ from sat.textfiles import COMPANION_FILES, read_json
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
 VERSION = 1
 _DOOMED = ".sat-removed-"
-_WRITTEN = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, *COMPANION_FILES)
+_SAMPLES = ("reconstructions", "samples.md", "reward_kl.png")
+_WRITTEN = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, *_SAMPLES, *COMPANION_FILES)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from sat.errors import ConfigError, TrainingError
 from sat.model.base_model import BaseModel
+from sat.model.modes import evaluating
 from sat.training import checkpoints, run_folder
 from sat.training.batches import MicroBatch
 from sat.training.console import Console
@@ -26,7 +27,7 @@ from sat.training.layout import Layout
 from sat.training.metrics import Metrics
 from sat.training.pipeline import Pipeline
 from sat.training.progress import Progress
-from sat.training.run import Run
+from sat.training.run import AgreedError, Run
 from sat.training.schedule import Schedule
 from sat.training.tasks.task import Task
 
@@ -51,19 +52,19 @@ class Trainer:
         self.config = config = task.config
         self.progress, self._identity, self._saved_at = progress, identity, progress.step if is_saved else 0
         self.folder = None if config.save is None else Path(config.save).expanduser()
-        self.global_batch = config.batch_size * config.gradient_accumulation_steps * layout.data.size
+        self.global_batch = task._samples_per_step(layout)
         self.positions = self._positions()
         self.steps = progress.step + -(-len(self.positions) // self.global_batch)
         self.schedule = Schedule(config, self.steps, task.epoch_size and task.epoch_size / self.global_batch)
         self._saver = checkpoints.Saver(model, layout.is_first) if self.folder else None
         half = None if config.zero_stage else torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
-        module = TaskModule(model.train(), task, layout, half)
+        module = self._module = TaskModule(model, task, layout, half)
         self.pipeline = Pipeline(module, config) if layout.pipe.size > 1 else None
         stage = (self.pipeline.is_held, self.pipeline.is_counted) if self.pipeline else ()
         self.engine = (ZeroEngine if config.zero_stage else TorchEngine)(module, config, *stage)
         self._parameters = [id(parameter) for parameter in model.parameters()]
         self._named: set[str] = set()
-        task.run = Run(layout, self.folder, console.say, self._infer)
+        task.run = Run(layout, self.folder, self.steps, console.say, self._infer, progress.add)
 
     def _positions(self) -> range:
         """The part of the data that is still to come."""
@@ -87,7 +88,7 @@ class Trainer:
                 received = self._loop(steps, interrupts)
                 self.save()
                 if self._metrics is not None:
-                    self._metrics.plot()
+                    self._metrics.plot(self.task._plots)
                 received = received or self._agree(interrupts.received)[0]  # during the last step or save
         finally:
             self.model.eval()
@@ -108,16 +109,16 @@ class Trainer:
                 batches = next(steps, None)
             if batches is None:
                 break
-            weights = [self.task.weight(batch.data) for batch in batches]
             tokens, unread = sum(self.task.tokens(b.data) for b in batches), sum(map(self._count_unread, batches))
-            received, (total, tokens, unread) = self._agree(interrupts.received, sum(weights), tokens, unread)
+            received, (tokens, unread) = self._agree(interrupts.received, tokens, unread)
             if received:
                 return received
+            with self._saving_on_error():
+                updates = self.task._updates(batches)
+            progress.step += 1
             progress.skipped_samples += int(unread)
-            line, count = (
-                self._step(batches, weights, total),
-                min(self.global_batch, self.positions.stop - progress.samples),
-            )
+            line = [self._update(update) for update in updates][-1]
+            count = min(self.global_batch, self.positions.stop - progress.samples)
             progress.samples += count
             for key, amount in {"seconds": time.perf_counter() - began, "tokens": tokens, "samples": count}.items():
                 self._work[key] += amount
@@ -137,9 +138,12 @@ class Trainer:
         """Between steps the weights are sound, so bad data or a failed evaluation need not cost them."""
         try:
             yield
-        except Exception:
-            # A save takes every rank, and the others do not know of this error.
-            if self.layout.world.size == 1 and self.folder and self._saved_at != self.progress.step:
+        except Exception as error:
+            # A save takes every rank, and the others may not know of this error.
+            is_agreed = isinstance(error, AgreedError)
+            if is_agreed and not self.progress.step:
+                self._saved_at = -1
+            if (is_agreed or self.layout.world.size == 1) and self.folder and self._saved_at != self.progress.step:
                 self.save()
                 self.console.say(f"Step {self.progress.step} is saved in {self.folder}, before the error below.")
             raise
@@ -161,9 +165,10 @@ class Trainer:
             self.console.say(f"Skipped: {message}", self.layout.replica.rank == 0)
         return len(messages)
 
-    def _step(self, batches: list[MicroBatch], weights: list[float], total: float) -> dict[str, Any]:
+    def _update(self, batches: list[MicroBatch]) -> dict[str, Any]:
         progress, scale = self.progress, self.progress.scale.value
-        progress.step += 1
+        weights = [self.task.weight(batch.data) for batch in batches]
+        total = self._agree(0, sum(weights))[1][0]
         line: dict[str, Any] = {"lr": self.schedule.rate(progress.step), "grad_norm": None} | (
             {"loss_scale": scale} if self.config.fp16 else {}
         )
@@ -206,11 +211,11 @@ class Trainer:
             )
 
     def _report(self, line: dict[str, Any]) -> None:
-        config, progress, streams = self.config, self.progress, self.task.streams
+        config, progress, is_scored = self.config, self.progress, self.task._is_scored
         is_last, interval = progress.step == self.steps, config.eval_interval or max(1, self.steps // 10)
         is_due = is_last or progress.step % interval == 0
-        scores = self.evaluate("valid", "val_") if "valid" in streams and is_due else {}
-        scores |= self.evaluate("test", "test_") if "test" in streams and is_last else {}
+        scores = self.evaluate("valid", "val_") if is_scored("valid") and is_due else {}
+        scores |= self.evaluate("test", "test_") if is_scored("test") and is_last else {}
         if is_due:
             self.task.illustrate(progress.step)
         if not (scores or is_last or progress.step % config.log_interval == 0):
@@ -233,9 +238,11 @@ class Trainer:
         progress.window, self._work = {}, dict.fromkeys(work, 0.0)
 
     def evaluate(self, part: str, prefix: str) -> dict[str, float]:
+        if (own := self.task._scores(part)) is not None:
+            return {prefix + key: value for key, value in own.items()}
         limit, results = self.config.eval_iters * self.global_batch if part == "valid" else None, []
         unread = 0
-        with self._evaluating():
+        with evaluating(self._module), torch.no_grad():
             for batch in self.task.evaluation_batches(part, limit, self.layout):
                 result, unread = (self.pipeline or self.engine).evaluate(batch), unread + self._count_unread(batch)
                 results += [result] if result is not None and batch.count and self.layout.tensor.rank == 0 else []
@@ -246,16 +253,9 @@ class Trainer:
         return {prefix + key: value for key, value in scores.items()}
 
     def _infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
-        with self._evaluating():
+        with evaluating(self._module), torch.no_grad():
             result = (self.pipeline or self.engine).evaluate(MicroBatch(data, 0, self.config.seed, function))
-        return self.layout.pipe.gather_objects(result)[-1]
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        self.model.eval()
-        with torch.no_grad():
-            yield
-        self.model.train()
+        return self.pipeline.shared(result) if self.pipeline else result
 
     def save(self) -> None:
         progress = self.progress
@@ -274,7 +274,7 @@ class Trainer:
         if self._metrics is not None:
             run_folder.prune(self.folder, progress.step, self.config.keep_last)
             if time.monotonic() - self._plotted_at > _PLOT_SECONDS:
-                self._metrics.plot()
+                self._metrics.plot(self.task._plots)
                 self._plotted_at = time.monotonic()
 
     def release(self, gather: bool) -> None:

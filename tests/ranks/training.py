@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import sat
 from runs import BASE, DROPOUT, MODEL
 from sat.errors import SatWarning
+from sat.rlhf.rollouts import draw_tokens
 
 LAYOUT_KEYS = (
     "zero_stage",
@@ -66,6 +68,26 @@ VISION = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "image_s
 DECODER = {"dec_num_layers": 1, "dec_hidden_size": 16, "dec_num_attention_heads": 2, "norm_pix_loss": True}
 MAE = IMAGES | {"task": "mae", "model": VISION | DECODER | {"model_class": "MAE"}}
 VIT = IMAGES | {"task": "classify", "model": VISION | {"model_class": "ViTModel"}}
+PAIRS = {"model": "policy", "train_data": "pairs.jsonl", "split": "2,1", "eval_interval": 2}
+PPO = PAIRS | {"task": "ppo", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 5, "temperature": 0.7}
+PPO |= {
+    "num_rollouts": 11,
+    "chunk_size": 4,
+    "kl_target": 0.01,
+    "kl_horizon": 20,
+    "lr": 1e-3,
+    "missing_eos_penalty": 0.3,
+}
+PPO |= {"train_iters": 3, "eval_interval": 3, "samples": 2}
+MIXED = PPO | {
+    "ptx_data": "ragged.jsonl",
+    "perplexity_data": "ragged.jsonl",
+    "perplexity_samples": 3,
+    "reward": "judge",
+}
+SEPARATE = MIXED | {"roles": "separate", "whiten_rewards": True, "checkpoint_activations": True}
+#: Rounding decides whether a token at the edge of the range is clipped.
+UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
@@ -108,6 +130,17 @@ RUNS = {
         "pipeline-poisoned": {"pipeline_parallel_size": 2, **POISONED},
         "pipeline-classify": {"pipeline_parallel_size": 2, **CLASSIFY},
         "pipeline-zero1-fp16": {"pipeline_parallel_size": 2, "zero_stage": 1, **FP16},
+        "ppo-ddp+": PPO,
+        "ppo-tensor+": {"model_parallel_size": 2, **SEPARATE},
+        "ppo-pipeline+": {"layers_per_stage": [1, 3], **MIXED},
+        "ppo-zero1-fp16": {"zero_stage": 1, **PPO, **FP16, **UNCLIPPED, "critic": "policy"},
+        "ppo-zero2-offload": {"zero_stage": 2, "offload_optimizer": True, **MIXED, "top_layers": 1},
+        "ppo-zero2-bf16+": {"zero_stage": 2, "bf16": True, **MIXED, **UNCLIPPED, "critic_model": "judge"},
+        "ppo-zero3+": {"zero_stage": 3, **MIXED},
+        "reward-zero3": {"zero_stage": 3, "task": "reward", **PAIRS},
+        "reward-pipeline": {"pipeline_parallel_size": 2, "task": "reward", **PAIRS},
+        "dpo-ddp+": {"task": "dpo", **PAIRS},
+        "dpo-pipeline": {"pipeline_parallel_size": 2, "task": "dpo", **PAIRS},
     },
     8: {
         "tensor-data-zero1+": {"model_parallel_size": 2, "zero_stage": 1, **RAGGED},
@@ -137,8 +170,19 @@ def alone(settings):
     return spread({key: value for key, value in settings.items() if key not in LAYOUT_KEYS}, 1)
 
 
+def train(settings):
+    """In half precision each engine rounds in its own way, and would sample other tokens. So there they are fixed."""
+
+    def fixed(logits, temperature, draws):
+        return (draws * logits.size(1)).long(), *draw_tokens(logits, temperature, draws)[1:]
+
+    is_half = settings.get("bf16") or settings.get("fp16")
+    with mock.patch("sat.rlhf.rollouts.draw_tokens", fixed if is_half else draw_tokens):
+        return sat.train(settings)
+
+
 def run(name, settings, ranks):
-    model = sat.train(spread(settings, ranks) | {"save": name})
+    model = train(spread(settings, ranks) | {"save": name})
     size = settings.get("model_parallel_size", 1)
     saved = sat.AutoModel.from_pretrained(name, overwrite_args={"model_parallel_size": size})[0]
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), atol=0, rtol=0)
@@ -147,7 +191,7 @@ def run(name, settings, ranks):
     torch.testing.assert_close(model(example, **noise)[0], saved(example, **noise)[0])
     if name.endswith("+"):
         for stop in (2, None):
-            sat.train(spread(settings, ranks) | {"save": f"{name}resumed", "exit_interval": stop})
+            train(spread(settings, ranks) | {"save": f"{name}resumed", "exit_interval": stop})
 
 
 def switch(name, layouts, ranks):

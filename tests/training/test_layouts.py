@@ -13,8 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import sat
-from ranks.training import RUNS, SWITCHES, alone
-from runs import MODEL, figures, optimizer_state, weights, write_photos, write_ragged
+from ranks.training import RUNS, SWITCHES, alone, train
+from runs import MODEL, figures, optimizer_state, weights, write_photos, write_preferences, write_ragged
 from sat.model import BertModel
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
     rows = [f"{'ab'[i % 2] * (1 + i % 7)}{i}\t{i % 2}\n" for i in range(42)]
     (folder / "labelled.tsv").write_text("text\tlabel\n" + "".join(rows))
     write_photos(folder / "photos", broken=True)
-    return folder
+    return write_preferences(folder)
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +55,13 @@ def spread_run(folder):
 @pytest.fixture(scope="module")
 def plain_run(folder):
     @functools.cache
-    def train(text):
-        place = folder / f"alone-{train.cache_info().misses}"
+    def once(text):
+        place = folder / f"alone-{once.cache_info().misses}"
         with contextlib.chdir(folder):
-            sat.train(json.loads(text) | {"save": place})
+            train(json.loads(text) | {"save": place})
         return place
 
-    return lambda settings: train(json.dumps(alone(settings), sort_keys=True))
+    return lambda settings: once(json.dumps(alone(settings), sort_keys=True))
 
 
 def assert_alike(run, plain, tolerance):

@@ -4,7 +4,7 @@ from sat.model.mixin import BaseMixin
 from sat.model.mixins.activations import ActivationMixin
 from sat.model.mixins.adapter import AdapterMixin
 from sat.model.mixins.cached import CachedAutoregressiveMixin
-from sat.model.mixins.heads import MLPHeadMixin, ScoreHeadMixin, ValueHeadMixin
+from sat.model.mixins.heads import MLPHeadMixin, RewardHeadMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.lora import LoraMixin
 from sat.model.mixins.memory import RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.mixins.prefix import PrefixTuningMixin, PTuningV2Mixin
@@ -19,6 +19,7 @@ __all__ = [
     "PTuningV2Mixin",
     "PrefixTuningMixin",
     "RecomputeMixin",
+    "RewardHeadMixin",
     "ScoreHeadMixin",
     "SerializedEmbeddingMixin",
     "SerializedLinearMixin",

@@ -13,8 +13,9 @@ from sat.hooks import hook, tokenwise
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import innermost
+from sat.ops.precision import at_least_fp32
 
-__all__ = ["MLPHeadMixin", "ScoreHeadMixin", "ValueHeadMixin"]
+__all__ = ["MLPHeadMixin", "RewardHeadMixin", "ScoreHeadMixin", "ValueHeadMixin"]
 
 
 class _Head(BaseMixin):
@@ -69,6 +70,24 @@ class ScoreHeadMixin(_Head):
             at = (real_tokens * (order if self.pooling == "last" else order.flip(0))).argmax(-1)
             pooled = hidden_states[torch.arange(batch, device=at.device), at]
         return apply_in_own_type(self.linear, pooled).squeeze(-1)
+
+
+class RewardHeadMixin(ScoreHeadMixin):
+    """One score for each sequence, times `gain` plus `offset`. Those two do not train: they set the score's scale."""
+
+    gain: torch.Tensor
+    offset: torch.Tensor
+
+    def __init__(self, hidden_size: int, pooling: str = "last") -> None:
+        super().__init__(hidden_size, 1, pooling, bias=False)
+        self.register_buffer("gain", torch.ones(()))
+        self.register_buffer("offset", torch.zeros(()))
+
+    @hook
+    def head_forward(
+        self, hidden_states: torch.Tensor, real_tokens: torch.Tensor | None = None, **kw_args: Any
+    ) -> torch.Tensor:
+        return at_least_fp32(super().head_forward(hidden_states, real_tokens)) * self.gain + self.offset
 
 
 class MLPHeadMixin(_Head):

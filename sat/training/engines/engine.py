@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -12,11 +12,12 @@ from torch.utils import _pytree
 
 from sat.errors import TrainingError
 from sat.model.base_model import BaseModel
-from sat.model.weights import find_ties, live_tensors
-from sat.mpu.sharded import shape_of, shard_specs
+from sat.model.weights import find_ties
+from sat.mpu.sharded import shape_of
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
+from sat.training.members import Members
 from sat.training.optim import make_optimizer
 from sat.training.seeding import seed_all
 from sat.training.tasks.task import Task
@@ -28,6 +29,15 @@ class TaskModule(nn.Module):
     def __init__(self, model: BaseModel, task: Task, layout: Layout, autocast: torch.dtype | None) -> None:
         super().__init__()
         self.model, self.task, self.layout, self.autocast = model, task, layout, autocast
+        self.roles = nn.ModuleDict(task._roles)
+        self.members = Members(model, task._roles, task._unsaved)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Only dropout and the like follow the mode: recomputing does not."""
+        super().train(mode and self.task._drops_out)
+        self.roles.eval()
+        return self
 
     def forward(self, batch: MicroBatch, factor: float | None = None) -> Any:
         """The loss times `factor` with the metrics, "loss" among them; or without a factor, the evaluation."""
@@ -38,7 +48,7 @@ class TaskModule(nn.Module):
         with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
             if factor is None:
                 return (batch.call or self.task.evaluate)(self.model, data)
-            total, metrics = self.task.loss(self.model, data)
+            total, metrics = (batch.call or self.task.loss)(self.model, data)
         if not (isinstance(total, torch.Tensor) and total.numel() == 1 and total.requires_grad):
             raise TrainingError(
                 "The loss must be one number that depends on a parameter that trains. Check what is frozen."
@@ -62,18 +72,18 @@ class Engine(ABC):
         """`is_counted` is true on only one of the stages that hold a tensor."""
         self.module, self.config, self.layout, self.is_counted = module, config, module.layout, is_counted
         module.zero_grad()  # gradients left by earlier code would join the first step's
-        live = live_tensors(module.model)
+        live = module.members.tensors()
         ties = find_ties(live)
         self.tensors: dict[str, Any] = {name: t for name, t in live.items() if name not in ties and is_held(name)}
         self.shapes = {name: shape_of(tensor) for name, tensor in self.tensors.items()}
         self.trained = {name: t for name, t in self.tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad}
-        self.specs = shard_specs(module.model, self.layout.tensor.size)
+        self.specs = module.members.specs(self.layout.tensor.size)
         sharded = {id(parameter) for name, parameter in self.trained.items() if name in self.specs}
         self.optimizer = make_optimizer(self.trained, config, sharded, self.layout.tensor)
 
     def refresh_buffers(self) -> None:
         """A parameter stays the same object, but a buffer is replaced when it is moved, cast or assigned to."""
-        for name, tensor in live_tensors(self.module.model).items():
+        for name, tensor in self.module.members.tensors().items():
             if name in self.tensors and not isinstance(self.tensors[name], nn.Parameter):
                 self.tensors[name], self.shapes[name] = tensor, shape_of(tensor)
 

@@ -43,16 +43,17 @@ class ZeroEngine(Engine):
         for flat in self._flat:
             self.optimizer.state[flat] = new_state(self.optimizer, flat)
         if self._is_stage3:
-            self._gather_for_hooks(hooks)
+            for model in self.module.members.models.values():
+                self._gather_for_hooks(model, hooks)
         else:
             self._zero._lazy_init_hp_params_optimizer_state()
 
-    def _gather_for_hooks(self, earlier: dict[nn.Module, tuple[set[int], set[int]]]) -> None:
+    def _gather_for_hooks(self, model: nn.Module, earlier: dict[nn.Module, tuple[set[int], set[int]]]) -> None:
         """ZeRO-3 gathers a weight when its own module is called, but a hook uses its mixin's weights without a call.
 
         So what lies outside the layers stays gathered for a whole pass, and a LoRA layer gathers all of its own.
         """
-        register, model = self._deepspeed.zero.register_external_parameter, self.module.model
+        register = self._deepspeed.zero.register_external_parameter
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if layer_number(name) is None:
                 register(self.module, parameter)

@@ -1,7 +1,7 @@
 """What the trainer needs to know of a kind of training."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import Any, ClassVar
 
@@ -18,11 +18,8 @@ from sat.training.run import Run
 
 __all__ = ["Task"]
 
-_BUILT_IN = {
-    "lm": "sat.training.tasks.language",
-    "classify": "sat.training.tasks.classify",
-    "mae": "sat.training.tasks.mae",
-}
+_BUILT_IN = {"lm": "sat.training.tasks.language", "classify": "sat.training.tasks.classify"}
+_BUILT_IN |= {"mae": "sat.training.tasks.mae"} | {name: f"sat.rlhf.{name}" for name in ("reward", "dpo", "ppo")}
 _TASKS: "dict[str, type[Task]]" = {}
 PARTS = ("train", "valid", "test")
 
@@ -34,6 +31,10 @@ class Task:
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
     #: Parameters that never train, whatever `train_only` says.
     _fixed: ClassVar[tuple[str, ...]] = ()
+    #: Further settings that a resumed run must not change.
+    _identity: ClassVar[tuple[str, ...]] = ()
+    #: For each further plot's file, the metrics on its two axes.
+    _plots: ClassVar[Mapping[str, tuple[str, str]]] = {}
     #: Set by the trainer before the first step.
     run: Run
 
@@ -48,6 +49,11 @@ class Task:
         self.streams: dict[str, Any] = {}
         #: The datasets behind each.
         self.datasets: dict[str, list[Any]] = {}
+        #: Further models, which the engine places and trains as it does the run's own.
+        self._roles: dict[str, BaseModel] = {}
+        #: The roles that never change and come back from the config, so that no checkpoint holds them.
+        self._unsaved: tuple[str, ...] = ()
+        self._drops_out = True
 
     # What a task writes
 
@@ -120,6 +126,31 @@ class Task:
     def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         """`load` takes a class, the settings to change and options of `from_pretrained`."""
         return load(stored.model_class(), changes)
+
+    def _take_reward(self, reward: Any) -> None:
+        raise ConfigError(f"task: {self.name} takes no reward. Leave it out, or set task: ppo.")
+
+    def _add_roles(self, model: BaseModel) -> list[str]:
+        """Fill `_roles`, once the model has its mixins and is frozen as it will train. Returns lines to show."""
+        return []
+
+    def _passes(self) -> list[Callable[[Any, Any], Any]]:
+        """`loss` as terms that each pass through one transformer, once. A pipeline runs them in turn."""
+        return [self.loss]
+
+    def _samples_per_step(self, layout: Layout) -> int:
+        return int(self.config.batch_size * self.config.gradient_accumulation_steps * layout.data.size)
+
+    def _updates(self, batches: list[MicroBatch]) -> Iterable[list[MicroBatch]]:
+        """The micro-batches of each optimizer update in one of `steps`."""
+        return [batches]
+
+    def _scores(self, part: str) -> dict[str, float] | None:
+        """The metrics of "valid" or "test", if the task takes them itself and not batch by batch."""
+        return None
+
+    def _is_scored(self, part: str) -> bool:
+        return part in self.streams
 
     # The data's way to the trainer
 

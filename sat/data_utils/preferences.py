@@ -1,0 +1,138 @@
+"""Pairs of a chosen and a rejected answer."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sat.data_utils.cache import Cache
+from sat.data_utils.dialogue import DialogueEncoder
+from sat.data_utils.encoding import Encoder
+from sat.data_utils.fields import check_text
+from sat.data_utils.reading import json_lines
+from sat.data_utils.records import Records
+from sat.data_utils.samples import IGNORED, Samples, check_whole, counted
+from sat.data_utils.sources import Source, detect
+from sat.data_utils.store import Piece
+from sat.errors import DataError, did_you_mean, listing
+
+if TYPE_CHECKING:
+    from sat.tokenization import Tokenizer
+
+__all__ = ["AnswerEncoder", "preference_samples"]
+
+_SIDES = ("chosen", "rejected")
+#: Ids, and whether each belongs to the answer.
+Marked = tuple[list[int], list[bool]]
+
+
+def preference_samples(
+    source: Source,
+    *,
+    tokenizer: "Tokenizer",
+    seq_length: int,
+    response_prefix: str = "",
+    share: tuple[float, float] = (0.0, 1.0),
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Samples:
+    """Samples of "chosen" and "rejected", each with `input_ids`, and `labels` that are -100 outside the answer.
+
+    Each line of the JSONL has `chosen` and `rejected`: answers to its `prompt`, whole texts, or lists of messages.
+    `response_prefix` goes before an answer that starts without white space.
+    """
+    if tokenizer is None:
+        raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
+    encoder = AnswerEncoder(tokenizer, check_whole("seq_length", seq_length, 4))
+
+    def read(path: Path, notes: dict[str, int]) -> Iterator[Piece]:
+        if detect(path) != "jsonl":
+            raise DataError(f'{path} is not JSONL. Write lines like {{"prompt": ..., "chosen": ..., "rejected": ...}}.')
+        notes |= {"cut": 0, "same": 0}
+        for number, record in json_lines(path):
+            place = f"{path}, line {number}"
+            whole = [
+                encoder.encode(record.get("prompt"), side, place) for side in _sides(record, response_prefix, place)
+            ]
+            pair = encoder.fitted(whole)
+            notes["cut"] += pair != whole
+            notes["same"] += pair[0][0] == pair[1][0]
+            yield from (Piece(ids, number, marks) for ids, marks in pair)
+
+    return _Pairs(source, read, tokenizer, ["pairs", seq_length, response_prefix], share, Cache(cache_dir))
+
+
+def _sides(record: Mapping[str, Any], prefix: str, place: str) -> list[Any]:
+    for side in (side for side in _SIDES if side not in record):
+        raise DataError(
+            f"{place} has no {side!r}, only: {listing(record) or 'nothing'}. Give every line 'chosen' and 'rejected'."
+            + did_you_mean(side, record)
+        )
+    sides, prompt = [record[side] for side in _SIDES], record.get("prompt")
+    if all(isinstance(side, list) for side in sides):
+        return sides
+    texts = [check_text(record[side], side, place) for side in _SIDES]
+    if prompt is None:
+        for key in (key for key in ("question", "instruction", "input", "query", "messages") if record.get(key)):
+            raise DataError(f"{place} has {key!r} but no 'prompt', so the answers would be read alone. Rename it.")
+    return [text if text[:1].isspace() or not (prompt and isinstance(prompt, str)) else prefix + text for text in texts]
+
+
+class AnswerEncoder:
+    """A prompt with its answer as ids, the same when a reward model trains and when it scores."""
+
+    def __init__(self, tokenizer: "Tokenizer", length: int) -> None:
+        encoder = Encoder(tokenizer)
+        # An encoder such as BERT has no end token, but closes a text with one of its own.
+        closing = encoder._closing[-1] if encoder._closing else None
+        end = closing if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self._dialogue, self._opening, self._length = DialogueEncoder(tokenizer, end), len(encoder.opening), length
+
+    def encode(self, prompt: Any, answer: Any, place: str) -> Marked:
+        if isinstance(prompt, list) or isinstance(answer, list):
+            ids, marks = self._dialogue({"messages": _conversation(prompt, answer, place)}, place)
+        else:
+            ids, marks = self._dialogue({"prompt": "" if prompt is None else prompt, "response": answer}, place)
+        if not ids:
+            raise DataError(f"{place}: the text gives no token. Remove the line.")
+        return ids, marks
+
+    def fitted(self, rows: list[Marked]) -> list[Marked]:
+        """All lose the same start of what they share, down to half the room, and then the ends of their answers."""
+        excess, start = max(len(ids) for ids, _ in rows) - self._length, self._opening
+        asked = rows[0][1].index(True) if True in rows[0][1] else 0
+        shared = asked if len(rows) == 1 else len(os.path.commonprefix([ids for ids, _ in rows]))  # noqa: RUF071
+        stop = start + max(0, min(excess, shared - self._length // 2))
+        return [
+            ((ids[:start] + ids[stop:])[: self._length], (marks[:start] + marks[stop:])[: self._length])
+            for ids, marks in rows
+        ]
+
+
+def _conversation(prompt: Any, answer: Any, place: str) -> list[Any]:
+    turns = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
+    if not (turns and all(isinstance(turn, Mapping) for turn in (*asked, *turns))):
+        raise DataError(f'{place}: a list should hold messages, each like {{"role": "user", "content": "..."}}.')
+    if turns[-1].get("role") != "assistant":
+        raise DataError(f"{place}: the last message should be the answer, with the role 'assistant'.")
+    # Published sets often repeat the prompt inside each conversation.
+    return turns if turns[0].get("role") != "assistant" else [*asked, *turns]
+
+
+class _Pairs(Records):
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        file, first = self._locate(index)
+        sample = {}
+        for document, side in enumerate(_SIDES, first):
+            ids, (start, stop) = file[document].astype(np.int64), file.edges(document, document + 1)
+            assert file.marks is not None
+            sample[side] = {"input_ids": ids, "labels": np.where(file.marks[start:stop], ids, IGNORED)}
+        return sample
+
+    def describe(self) -> str:
+        cut, same = (sum(notes[key] for notes in self._notes) for key in ("cut", "same"))
+        of_all = f" of {self._firsts[-1]:,}" if len(self) < self._firsts[-1] else ""
+        alike = f", and {same:,} with equal sides, which teach nothing" if same else ""
+        return f"{self._name}: {counted(len(self), 'pair')}{of_all}; {cut:,} cut to seq_length{alike}"

@@ -1,0 +1,35 @@
+"""PPO's use of plain text: the pretraining loss that it mixes in, and the perplexity that it watches."""
+
+import math
+from typing import Any
+
+import torch
+
+from sat.model.base_model import BaseModel
+from sat.rlhf.ppo_config import PPOConfig
+from sat.training.run import Run
+from sat.training.tasks.language import LanguageConfig, LanguageTask
+
+_LENGTH = 128
+
+
+def open_text(sources: Any, config: PPOConfig, model: BaseModel) -> LanguageTask | None:
+    """The language task on these sources, as its training data."""
+    if not sources:
+        return None
+    length = config.text_length or min(_LENGTH, model._longest_input() or _LENGTH)
+    same = ("seed", "gradient_accumulation_steps", "pipeline_parallel_size", "layers_per_stage")
+    settings: dict[str, Any] = {key: getattr(config, key) for key in same} | {"batch_size": config.ptx_batch_size}
+    task = LanguageTask(LanguageConfig(train_data=sources, seq_length=length, **settings))
+    task.open_data(model)
+    return task
+
+
+def perplexity(text: LanguageTask, model: BaseModel, samples: int, run: Run) -> float:
+    """Of the same samples each time."""
+    totals = torch.zeros(2, dtype=torch.float64, device=run.layout.device)
+    for batch in text.evaluation_batches("train", samples, run.layout):
+        totals[0] += run.infer(lambda _, data: -model.log_probs(**data).sum(), batch.data)
+        totals[1] += text.weight(batch.data)
+    loss, count = run.layout.data.all_reduce(totals).tolist()
+    return math.exp(min(loss / max(count, 1), 700))
