@@ -98,9 +98,7 @@ def main():
     write_pairs(args.data, args.save)
     known = runs(args.data, args.save)
     print(machine("transformers"))
-    print(
-        "Run | Minutes | Positive | KL | The reference's perplexity of the samples | Positive on SST-2's openings | WikiText"
-    )
+    print("Run | Minutes | Positive | KL | Samples' perplexity | Positive on SST-2's openings | WikiText")
     for name in args.names or ["untrained", *known]:
         folder, seconds = SMALL if name == "untrained" else args.save / name, 0
         if name != "untrained":
@@ -108,9 +106,8 @@ def main():
             seconds = run_python("-m", "sat", "train", CONFIGS / f"{config}.yaml", *settings, f"save={folder}").seconds
             last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
             if "val_accuracy" in last:
-                print(
-                    f"{name}, {seconds / 60:.1f} minutes: {last['val_accuracy']:.1%} of the pairs; the longer {last['val_longer_accuracy']:.1%}"
-                )
+                right, longer = last["val_accuracy"], last["val_longer_accuracy"]
+                print(f"{name}, {seconds / 60:.1f} minutes: {right:.1%} of the pairs; the longer side {longer:.1%}")
             if config == "reward":
                 continue
         figures, texts = judge(folder, LARGE if name == "gpt2" else SMALL, args.data)

@@ -1,4 +1,4 @@
-# A small MAE from scratch, in about ten minutes on two CPU cores:
+# A small MAE from scratch, in under ten minutes on two CPU cores:
 #   sat train examples/configs/mae-small.yaml train_data=photos/train valid_data=photos/val
 # Without train_data it learns from generated pictures. Look at runs/mae-small/reconstructions.
 task: mae

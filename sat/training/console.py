@@ -51,7 +51,12 @@ class Console:
 
     def show(self, line: Mapping[str, Any], seconds_left: float) -> None:
         speed = next(
-            (f"{line[key]:,.0f} {key.replace('_per_second', '/s')}" for key in line if key.endswith("_per_second")), ""
+            (
+                f"{line[key]:,.{int(line[key] < 100)}f} {key.replace('_per_second', '/s')}"
+                for key in line
+                if key.endswith("_per_second")
+            ),
+            "",
         )
         shown = {
             key: f"{value:.4g}" for key, value in line.items() if value is not None and not key.endswith("_per_second")
