@@ -1,6 +1,6 @@
 """A ViT-B MAE training step beside transformers, each in fresh processes, and whether the loader keeps ahead of it.
 
-python benchmarks/mae.py [PHOTOS] [--batch 16] [--device cuda]
+python benchmarks/mae.py [PHOTOS] [--batch 8] [--device cuda]
 """
 
 import argparse
@@ -56,6 +56,19 @@ def work(args):
     print(json.dumps(result | {"peak": peak}))
 
 
+def gradient_gap(image, noise, folder):
+    """The largest difference in any gradient, over the largest gradient. Ours get their names through an export."""
+    (ours, our_loss), (theirs, their_loss) = (build(side, "cpu") for side in ("sat", "transformers"))
+    our_loss(image, noise).backward()
+    their_loss(image, noise).backward()
+    for parameter in ours.parameters():
+        parameter.data = parameter.data if parameter.grad is None else parameter.grad
+    ours.save_pretrained(folder, "hf")
+    renamed = dict(type(theirs).from_pretrained(folder).named_parameters())
+    pairs = [(renamed[name].detach(), p.grad) for name, p in theirs.named_parameters() if p.requires_grad]
+    return max((a - b).abs().max() for a, b in pairs) / max(b.abs().max() for _, b in pairs)
+
+
 def load(source, count):
     """Batches as the trainer gets them from one worker. Returns the images, and how many come in a second."""
     from sat.data_utils import Stream, image_samples
@@ -71,8 +84,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="?", default="generated-images")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=3, help="in each process; the first is not timed")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=5, help="in each process; the first is not timed")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--inputs", help=argparse.SUPPRESS)
@@ -98,6 +111,8 @@ def main():
         for _ in range(args.rounds):
             for side, runs in results.items():
                 runs.append(run_python(__file__, "--side", side, *shared).result)
+        image, noise = torch.load(inputs)
+        print(f"Gradients differ by {gradient_gap(image[:2], noise[:2], Path(scratch, 'model')):.1e} of the largest.")
     ours, theirs = (runs[0] for runs in results.values())
     gaps = {
         key: max(abs(a / b - 1) for a, b in zip(ours[key], theirs[key], strict=True)) for key in ("losses", "norms")

@@ -51,14 +51,15 @@ def empty_weight(shape: torch.Size, dtype: torch.dtype, device: torch.device) ->
     return weight
 
 
-def release_freed_memory(activation: torch.Tensor) -> None:
-    """In training on large activations, hand freed pages back to the system.
+def release_freed_memory(activation: torch.Tensor, layer: torch.nn.Module) -> None:
+    """In training through a frozen layer on large activations, hand freed pages back to the system.
 
-    Temporaries leave holes between the saved activations, and glibc's heap keeps those: a third of a step's peak.
+    Temporaries leave holes between the saved activations, and glibc's heap keeps those: a third of a LoRA step's peak.
+    Where the weights train, their gradients fill the holes, and would only have to fault the pages in again.
     """
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         is_large = activation.is_cpu and activation.numel() >= 1 << 18
-        if is_large and hasattr(_LIBC, "malloc_trim"):
+        if is_large and hasattr(_LIBC, "malloc_trim") and not all(p.requires_grad for p in layer.parameters()):
             _LIBC.malloc_trim(0)
 
 

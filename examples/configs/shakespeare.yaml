@@ -1,4 +1,4 @@
-# A small GPT-2 from scratch, in about ten minutes on two CPU cores:
+# A small GPT-2 from scratch, in under ten minutes on two CPU cores:
 #   sat train examples/configs/shakespeare.yaml train_data=tinyshakespeare.txt
 # Without train_data it learns from generated tokens.
 model:
@@ -13,7 +13,7 @@ train_data: generated
 split: 95,5
 batch_size: 8
 train_iters: 600
-lr: 3e-3
+lr: 1e-3
 adam_beta2: 0.95
 weight_decay: 0.1
 lr_decay_style: cosine

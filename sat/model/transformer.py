@@ -294,7 +294,7 @@ class BaseTransformer(ShardedModule):
         hook, cache, outputs = self.hooks.get("layer_forward"), shared.get("kv_cache"), []
         for layer_id in layers:
             if layer_id % 4 == 3:  # not every layer, since released pages must be faulted in again
-                release_freed_memory(hidden)
+                release_freed_memory(hidden, self.layers[layer_id])
             own: Keywords = {}
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
