@@ -26,6 +26,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/mae.py
+	$(BIN)/python benchmarks/image_index.py
 
 # torch goes first, so that DeepSpeed's set-up finds it.
 $(VENV)/.installed: pyproject.toml constraints.txt
