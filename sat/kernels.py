@@ -13,23 +13,24 @@ from sat.errors import ConfigError
 
 __all__ = ["linear"]
 
-# Below this many weights, oneDNN's cost per call outweighs its gain.
-_MIN_ONEDNN_WEIGHTS = 1 << 18
+# Below this many weights, a special kernel's cost per call outweighs its gain.
+_MIN_WEIGHTS = 1 << 18
+_INT8_ROWS = 16
+_CHOICE = os.environ.get("SAT_MATMUL", "auto").lower()
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _HUGE_PAGE = 2 << 20
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _choose() -> bool:
-    choice = os.environ.get("SAT_MATMUL", "auto").lower()
-    if choice not in ("auto", "torch", "onednn"):
-        raise ConfigError(f"SAT_MATMUL is {choice!r}. Set it to auto, torch or onednn.")
+    if _CHOICE not in ("auto", "torch", "onednn"):
+        raise ConfigError(f"SAT_MATMUL is {_CHOICE!r}. Set it to auto, torch or onednn.")
     available = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    if choice == "onednn" and not available:
+    if _CHOICE == "onednn" and not available:
         raise ConfigError("SAT_MATMUL is onednn, but this build of torch lacks that kernel. Unset it.")
     # torch's default, MKL, takes a slow path on AMD. A rule, unlike a timing probe, repeats from run to run.
     on_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
-    return available and (choice == "onednn" or (choice == "auto" and on_amd))
+    return available and (_CHOICE == "onednn" or (_CHOICE == "auto" and on_amd))
 
 
 USE_ONEDNN = _choose()
@@ -42,6 +43,30 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return F.linear(x, weight, bias)
 
 
+def int8_fits(x: torch.Tensor, codes: torch.Tensor) -> bool:
+    """Whether `int8_linear` beats making floats of the weights: for a few rows against a large matrix."""
+    return (
+        _CHOICE != "torch"
+        and not torch.is_grad_enabled()
+        and x.device.type in ("cpu", "cuda")
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and 0 < x.numel() <= _INT8_ROWS * codes.size(1)
+        and codes.numel() >= _MIN_WEIGHTS
+        and codes.size(1) % 32 == 0
+        and hasattr(torch, "_weight_int8pack_mm")
+    )
+
+
+def int8_linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """`x @ (codes * scales[:, None]).T`, with the input and the sums rounded to bf16, the kernel's fast type."""
+    rows = x.reshape(-1, x.size(-1)).bfloat16().contiguous()
+    if scales.dtype is torch.bfloat16:
+        y = torch._weight_int8pack_mm(rows, codes, scales)
+    else:
+        y = torch._weight_int8pack_mm(rows, codes, rows.new_ones(len(codes))) * scales
+    return y.to(x.dtype).view(*x.shape[:-1], -1)
+
+
 def empty_weight(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, asking Linux for huge pages: faulting in small ones is most of the time that loading takes."""
     weight = torch.empty(shape, dtype=dtype, device=device)
@@ -51,7 +76,7 @@ def empty_weight(shape: torch.Size, dtype: torch.dtype, device: torch.device) ->
     return weight
 
 
-def release_freed_memory(activation: torch.Tensor, layer: torch.nn.Module) -> None:
+def release_freed_memory(activation: torch.Tensor, layer: torch.nn.Module | None = None) -> None:
     """In training through a frozen layer on large activations, hand freed pages back to the system.
 
     Temporaries leave holes between the saved activations, and glibc's heap keeps those: a third of a LoRA step's peak.
@@ -59,7 +84,11 @@ def release_freed_memory(activation: torch.Tensor, layer: torch.nn.Module) -> No
     """
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         is_large = activation.is_cpu and activation.numel() >= 1 << 18
-        if is_large and hasattr(_LIBC, "malloc_trim") and not all(p.requires_grad for p in layer.parameters()):
+        if (
+            is_large
+            and hasattr(_LIBC, "malloc_trim")
+            and not (layer and all(p.requires_grad for p in layer.parameters()))
+        ):
             _LIBC.malloc_trim(0)
 
 
@@ -67,7 +96,7 @@ def _onednn_fits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     # The op has no autograd, autocast or transform rules, and reports a bad shape poorly.
     return (
         not torch.is_grad_enabled()
-        and weight.numel() >= _MIN_ONEDNN_WEIGHTS
+        and weight.numel() >= _MIN_WEIGHTS
         and all(
             t is None or (type(t) in _PLAIN_TYPES and t.is_cpu and t.dtype is torch.float32) for t in (x, weight, bias)
         )

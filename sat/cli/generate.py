@@ -1,6 +1,7 @@
 """`sat generate`."""
 
 import argparse
+import dataclasses
 import os
 import sys
 
@@ -19,6 +20,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
     parser.add_argument("--mp", type=int, metavar="N", help="under torchrun, ranks that share the model (default: all)")
+    parser.add_argument("--draft", metavar="MODEL", help="a smaller model that guesses ahead, or the word prompt")
     GenerationOptions.add_flags(parser)
 
 
@@ -39,6 +41,9 @@ def _run(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."
         )
+    if args.draft not in (None, "prompt"):
+        small, _ = AutoModel.from_pretrained(args.draft, dtype=args.dtype, device=args.device)
+        options = dataclasses.replace(options, draft=small)
     prompt = [{"role": "user", "content": prompt}] if args.chat else prompt
     pieces = (
         [model.generate(prompt, **vars(options))] if options.num_beams > 1 else model.stream(prompt, **vars(options))

@@ -1,5 +1,6 @@
 """The growing batch of tokens, and the model's logits for its next step, cached where that is right."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,11 @@ from sat.errors import CacheError, InputError, warn
 from sat.generation.protocol import LanguageModel
 from sat.ops.kv_cache import KVCache
 from sat.ops.precision import at_least_fp32
+
+#: A compiled step's cache has a multiple of this many positions, so that similar requests share a graph.
+_CAPACITY_STEP = 128
+#: Dropping rows copies the cache, so it waits until at most this share is left.
+_WORTH_COPYING = 0.75
 
 
 class Decoder:
@@ -21,12 +27,18 @@ class Decoder:
         new_tokens: int,
         use_cache: bool,
         keywords: dict[str, Any],
+        *,
+        compiles: bool = False,
     ) -> None:
         self.model, self.keywords = model, keywords
         self.length = self.prompt_length = tokens.size(1)
         self._tokens = torch.nn.functional.pad(tokens, (0, new_tokens))
         self._real = None if bool(real.all()) else torch.nn.functional.pad(real, (0, new_tokens), value=True)
-        self._cache = KVCache(self.length + new_tokens) if use_cache else None
+        step = _CAPACITY_STEP if compiles else 1
+        self._cache = KVCache(-(-(self.length + new_tokens) // step) * step) if use_cache else None
+        self._compiles, self._is_cleared = compiles, False
+        #: The rows that the cache holds, if it has dropped any.
+        self._live: torch.Tensor | None = None
         self._doubt: str | None = None
         #: The length at the latest cached step that a doubt hangs over, and its logits.
         self._unconfirmed: tuple[int, torch.Tensor] | None = None
@@ -50,9 +62,18 @@ class Decoder:
         """Make row i a copy of row `rows[i]`. Keyword tensors with a row for each sample follow."""
         self._tokens = self._tokens[rows]
         self._real = None if self._real is None else self._real[rows]
-        if self._cache is not None:
-            self._cache.reorder(rows)
-        self.keywords = self.keywords | {key: _rows_of(self.keywords[key], rows) for key in self._per_row}
+        self._select(rows)
+
+    def retire(self, done: Sequence[bool]) -> None:
+        """Nothing more is wanted of these rows, so their logits may be zeros from now on."""
+        is_ours = not self.keywords or (self.model.start_token is not None and not self.model.takes_keywords)
+        if self._cache is None or self._compiles or not (any(done) and self.model.is_unwatched and is_ours):
+            return
+        live = range(len(done)) if self._live is None else self._live.tolist()
+        kept = [at for at, row in enumerate(live) if not done[row]]
+        if 0 < len(kept) <= len(live) * _WORTH_COPYING:
+            self._live = self._tokens.new_tensor([live[at] for at in kept])
+            self._select(self._tokens.new_tensor(kept))
 
     def logits(self) -> torch.Tensor:
         """Logits [batch, vocabulary] for the next token, in at least fp32."""
@@ -72,18 +93,30 @@ class Decoder:
         with torch.no_grad():
             return self._agrees(self._unconfirmed[1], self._uncached(self._unconfirmed[0]))
 
+    def _select(self, rows: torch.Tensor) -> None:
+        if self._cache is not None:
+            self._cache.reorder(rows)
+        self.keywords = self.keywords | {key: _rows_of(self.keywords[key], rows) for key in self._per_row}
+        self._is_cleared = False
+
+    def _pass(self, cache: KVCache | None, end: int, count: int = 1) -> torch.Tensor:
+        """Logits [batch, count, vocabulary], from the tokens up to `end` that `cache` lacks."""
+        rows = slice(None) if self._live is None else self._live
+        ids, real = self._tokens[rows, 0 if cache is None else cache.length : end].contiguous(), self._real
+        logits = self.model.last_logits(ids, None if real is None else real[rows, :end], cache, self.keywords, count)
+        if self._live is None:
+            return logits
+        return logits.new_zeros(len(self._tokens), *logits.shape[1:]).index_copy_(0, self._live, logits)
+
     def _uncached(self, length: int | None = None) -> torch.Tensor:
-        real = None if self.real is None else self.real[:, :length]
-        return self.model.next_logits(self.tokens[:, :length].contiguous(), real, None, self.keywords)
+        return self._pass(None, length or self.length)[:, 0]
 
     def _cached(self, cache: KVCache) -> torch.Tensor:
         is_first = cache.length == self.prompt_length
         try:
             if is_first:
                 self._doubt = self.model.cache_doubt(cache)
-            logits = self.model.next_logits(
-                self.tokens[:, cache.length :].contiguous(), self.real, cache, self.keywords
-            )
+            logits = self._step(cache) if cache.length else self._prefill(cache)
         except CacheError as error:
             self._drop_cache(str(error))
             return self._uncached()
@@ -99,8 +132,45 @@ class Decoder:
         self._unconfirmed = (self.length, logits) if self._doubt else None
         return logits
 
+    def _prefill(self, cache: KVCache) -> torch.Tensor:
+        """A prompt that several rows have is read once."""
+        ids, real = self.tokens, self.real
+        if len(ids) > 1 and self.model.is_unwatched and not self.keywords:
+            distinct, rows = (ids if real is None else ids.masked_fill(~real, -1)).unique(dim=0, return_inverse=True)
+            if len(distinct) < len(ids):
+                real = None if real is None else distinct >= 0
+                logits = self.model.last_logits(distinct.clamp(min=0), real, cache, {}, 1)
+                cache.reorder(rows)
+                return logits[rows, 0]
+        return self._pass(cache, self.length)[:, 0]
+
+    def _step(self, cache: KVCache) -> torch.Tensor:
+        is_checked = self.model.is_unwatched or cache.length > self.prompt_length
+        if not (self._compiles and is_checked and self.length == cache.length + 1):
+            return self._pass(cache, self.length)[:, 0]
+        if not self._is_cleared:
+            cache._clear_rest()
+        self._is_cleared = True
+        logits = self.model.compiled_logits(
+            self._tokens[:, self.length - 1].clone()[:, None], self.real, cache, self.keywords
+        )[:, 0]
+        if self.model.is_unwatched or self.length > self.prompt_length + 2:
+            return logits
+        cache.truncate(self.length - 1)
+        expected = self._pass(cache, self.length)[:, 0]
+        if not self._same_on_all_ranks(logits, expected):
+            warn(
+                "Generating without compile, since a hook gives another result on a cache of fixed size. "
+                "Let it obey the mask, and take positions from position_ids and key_positions."
+            )
+            self._compiles = False
+        return expected
+
+    def _same_on_all_ranks(self, logits: torch.Tensor, expected: torch.Tensor) -> bool:
+        return all(self.model.group.gather_objects(logits_agree(logits, expected, self.model.is_rounded)))
+
     def _agrees(self, logits: torch.Tensor, expected: torch.Tensor) -> bool:
-        if all(self.model.group.gather_objects(logits_agree(logits, expected))):
+        if self._same_on_all_ranks(logits, expected):
             return True
         self._drop_cache(self._advice())
         return False
@@ -128,8 +198,12 @@ def _rows_of(value: Any, rows: torch.Tensor) -> Any:
     return type(value)(_rows_of(item, rows) for item in value)
 
 
-def logits_agree(logits: torch.Tensor, expected: torch.Tensor) -> bool:
-    exact = logits.dtype.itemsize >= 4 and (logits.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
+def logits_agree(logits: torch.Tensor, expected: torch.Tensor, is_rounded: bool = False) -> bool:
+    exact = (
+        not is_rounded
+        and logits.dtype.itemsize >= 4
+        and (logits.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
+    )
     rounding = 5e-5 if exact else 2 * max(torch.finfo(logits.dtype).eps, 1e-3)
     logits, expected = (x.float().nan_to_num(neginf=0) for x in (logits, expected))
     # GPT-2's logits sit near -100, which says nothing of how far apart they are.

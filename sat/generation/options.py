@@ -21,6 +21,8 @@ _FOREIGN = {
     "num_return_sequences": "Repeat the prompt.",
     "position_ids": "Positions follow from attention_mask.",
     "decoder_input_ids": "The decoder starts from decoder_start_token_id.",
+    "assistant_model": "Use draft.",
+    "prompt_lookup_num_tokens": 'Use draft="prompt" and draft_tokens.',
     "kv_cache": "Generation makes its own.",
     **dict.fromkeys(
         ("generation_config", "logits_processor", "no_repeat_ngram_size", "bad_words_ids", "min_p", "typical_p"), ""
@@ -48,6 +50,11 @@ class GenerationOptions(Config):
     eos_token_id: int | tuple[int, ...] | None = setting(None, "in place of the model's; [] for none", flag=False)
     pad_token_id: int | None = setting(None, "fills finished rows (default: the model's, or its end)", flag=False)
     use_cache: bool = setting(True, "keep keys and values between steps")
+    draft: Any = setting(
+        None, 'guesses at the next tokens come from this smaller model, or from the "prompt"', flag=False
+    )
+    draft_tokens: int = setting(4, "guesses that the model checks in one pass", low=1)
+    compile: bool = setting(False, "compile the decoding step, which takes a while the first time")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,6 +64,10 @@ class GenerationOptions(Config):
             raise ConfigError("Beam search is deterministic. Leave out temperature, top_k and top_p, or num_beams.")
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
             raise ConfigError(f"min_new_tokens {self.min_new_tokens} is above max_new_tokens {self.max_new_tokens}.")
+        if self.draft is not None and self.num_beams > 1:
+            raise ConfigError("Beam search takes no draft. Leave out draft or num_beams.")
+        if not self.use_cache and (self.draft is not None or self.compile):
+            raise ConfigError("draft and compile work on the KV cache. Leave them out, or use_cache=False.")
         if "" in self.stops or () in self.stops:
             raise ConfigError("An entry of stop is empty.")
 

@@ -27,6 +27,12 @@ class LanguageModel(Protocol):
     takes_keywords: bool
     #: Why the model cannot be cached, if that is known beforehand.
     cache_refusal: str | None
+    #: Whether nothing but our own code sees the rows and the steps, so that those may be dropped, shared or joined.
+    is_unwatched: bool
+    #: Whether a step may round as half precision does, whatever the logits' type.
+    is_rounded: bool
+    #: Why a token's logits depend on the tokens after it in the same pass, if they do.
+    draft_refusal: str | None
     #: For a model that reads the prompt with an encoder: the token that its decoder starts from.
     start_token: int | None
 
@@ -34,10 +40,21 @@ class LanguageModel(Protocol):
         """With a `start_token`: the keywords through which the decoder sees these prompts."""
         ...
 
-    def next_logits(
-        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache | None, keywords: dict[str, Any]
+    def last_logits(
+        self,
+        input_ids: torch.Tensor,
+        real: torch.Tensor | None,
+        cache: KVCache | None,
+        keywords: dict[str, Any],
+        count: int,
     ) -> torch.Tensor:
-        """Logits [batch, vocabulary] after `input_ids`. `real` marks the tokens, cached ones too, that are no pads."""
+        """Logits [batch, count, vocabulary] after the last ids. `real` is false for pads, cached ones too."""
+        ...
+
+    def compiled_logits(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+    ) -> torch.Tensor:
+        """The same for one id in each row, from a graph of fixed shapes."""
         ...
 
     def cache_doubt(self, cache: KVCache) -> str | None:

@@ -3,11 +3,12 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from sat.errors import CacheError, InputError
+from sat.generation import drafts
 from sat.generation.decoder import Decoder
 from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, split_keywords
 from sat.generation.protocol import LanguageModel
@@ -17,6 +18,7 @@ from sat.tokenization.tokenizer import pad_rows
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Conversation | Sequence[str | Conversation] | torch.Tensor
+_D = TypeVar("_D", bound=Decoder)
 
 
 class Request:
@@ -41,13 +43,14 @@ class Request:
         self.starts = self.prompts if model.start_token is None else [[model.start_token]] * len(self.prompts)
         self.steps = _steps(model, self.starts, self.options)
         self._decoder: Decoder | None = None
+        self._draft = _draft_model(model, self.options.draft)
         self.pad = _pad_token(model, self.options, self.stops)
 
     def generate(self) -> Any:
         result = self._collect()
         if self._decoder is None or self._decoder.confirm():
             return result
-        self.options = dataclasses.replace(self.options, use_cache=False)
+        self.options = dataclasses.replace(self.options, use_cache=False, draft=None, compile=False)
         return self._collect()
 
     def _collect(self) -> Any:
@@ -84,14 +87,29 @@ class Request:
             yield shown, [row.push(token) for row, token in zip(rows, tokens, strict=True)]
             if all(row.done for row in rows):
                 break
+            if self._decoder is not None and self.options.num_beams == 1:
+                self._decoder.retire([row.done for row in rows])
         yield [], [row.finish() for row in rows]
 
-    def _tokens(self) -> Iterator[list[int]]:
-        keywords = self.keywords
-        if self.model.start_token is not None:
-            keywords = self.model.read(*self._padded(self.prompts, left=False), keywords)
+    def _start(self, kind: type[_D], model: LanguageModel, keywords: dict[str, Any], **options: Any) -> _D:
+        if model.start_token is not None:
+            keywords = model.read(*self._padded(self.prompts, left=False), keywords)
         ids, real = self._padded(self.starts, left=True)
-        decoder = self._decoder = Decoder(self.model, ids, real, self.steps, self.options.use_cache, keywords)
+        compiles = self.options.compile
+        return kind(model, ids, real, self.steps, self.options.use_cache, keywords, compiles=compiles, **options)
+
+    def _drafter(self) -> drafts.Drafter:
+        if self._draft is not None:
+            return self._start(drafts.ModelDraft, self._draft, {})
+        return drafts.from_prompt([[]] * len(self.prompts) if self.model.start_token is None else self.prompts)
+
+    def _tokens(self) -> Iterator[list[int]]:
+        if self.options.draft is None:
+            decoder = self._start(Decoder, self.model, self.keywords)
+        else:
+            guessing = {"drafter": self._drafter(), "count": self.options.draft_tokens}
+            decoder = self._start(drafts.Speculation, self.model, self.keywords, **guessing)
+        self._decoder = decoder
         if self.options.num_beams == 1:
             return choose_tokens(decoder, self.options, self.stops, self.steps)
         best = search_beams(decoder, self.options, self.stops, self.steps, self._rows())
@@ -156,6 +174,29 @@ def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:
             )
         if min(prompt) < 0:
             raise InputError(f"Prompt {i} holds the id {min(prompt)}. Mark padding with attention_mask.")
+
+
+def _draft_model(model: LanguageModel, draft: Any) -> LanguageModel | None:
+    if draft is not None and model.draft_refusal:
+        raise InputError(f"This model takes no draft. {model.draft_refusal}")
+    if draft is None or draft == "prompt":
+        return None
+    if not hasattr(draft, "_stepper"):
+        found = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
+        raise InputError(f'draft is {found}. Pass "prompt" or a model; from_pretrained returns (model, args).')
+    small: LanguageModel = draft._stepper()
+    probe, ours, theirs = "Drafts share 1,024 tokens: é.", model.tokenizer, small.tokenizer
+    faults = {
+        f"is on {small.device}, and the model on {model.device}": small.device != model.device,
+        "and the model must both have an encoder, or neither": (small.start_token is None)
+        != (model.start_token is None),
+        "has another tokenizer, so it would never guess right": ours is not None
+        and theirs is not None
+        and ours.encode(probe) != theirs.encode(probe),
+    }
+    if fault := next((fault for fault, applies in faults.items() if applies), None):
+        raise InputError(f"The draft {fault}.")
+    return small
 
 
 def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:

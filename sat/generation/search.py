@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from sat.generation.decoder import Decoder
+from sat.generation.drafts import Speculation
 from sat.generation.options import GenerationOptions
 from sat.generation.rows import Row, Stops
 from sat.generation.sampling import penalize_repetition, sample
@@ -19,13 +21,19 @@ def choose_tokens(decoder: Decoder, options: GenerationOptions, stops: Stops, st
     if options.samples:
         seed = shared_seed(model.group) if options.seed is None else options.seed
         generator = torch.Generator(model.device).manual_seed(seed)
-    for _ in range(steps):
-        logits = _constrained(decoder.logits(), decoder, options, stops)
+
+    def choose(logits: torch.Tensor, after: Decoder, source: torch.Generator | None) -> torch.Tensor:
+        logits = _constrained(logits, after, options, stops)
         if options.samples:
-            tokens = sample(logits, options.temperature, options.top_k, options.top_p, generator)
-        else:
-            tokens = logits.argmax(-1)
-        tokens = model.group.broadcast(tokens)  # ranks that chose differently would compute garbage together
+            return sample(logits, options.temperature, options.top_k, options.top_p, source)
+        return logits.argmax(-1)
+
+    for _ in range(steps):
+        if isinstance(decoder, Speculation):
+            twin = generator and torch.Generator(model.device).set_state(generator.get_state())
+            decoder.look_ahead(partial(choose, source=twin))
+        # Ranks that chose differently would compute garbage together.
+        tokens = model.group.broadcast(choose(decoder.logits(), decoder, generator))
         decoder.append(tokens)
         yield tokens.tolist()
 

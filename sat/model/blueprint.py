@@ -161,7 +161,6 @@ class Blueprint:
 
     def _replay(self, model: "BaseModel", recipe: dict[str, Any], with_weights: bool) -> None:
         name = recipe["name"]
-        # A LoRA that is left out has renamed weights, so it stays until they are loaded.
         is_built = name not in self.mixins or (with_weights and name in self.leaving)
         mixin = build_mixin(recipe, self.stored.place) if is_built else self.mixins[name]
         if mixin is None:
@@ -179,11 +178,10 @@ class Blueprint:
 
     @property
     def leaving(self) -> list[str]:
-        """The LoRA mixins to delete after loading."""
-        loras = [
-            r["name"] for r in self.manifest.mixins if r["class"] == "LoraMixin" and r["module"].startswith("sat.")
-        ]
-        return [name for name in loras if name in self.mixins and self.mixins[name] is None]
+        """The mixins to delete only after loading, since they have renamed weights."""
+        kinds = ("LoraMixin", "QuantizeMixin")
+        names = [r["name"] for r in self.manifest.mixins if r["class"] in kinds and r["module"].startswith("sat.")]
+        return [name for name in names if name in self.mixins and self.mixins[name] is None]
 
 
 def check_size(blueprint: Blueprint) -> None:

@@ -10,6 +10,7 @@ from sat.hooks.marks import Stage
 from sat.hooks.plan import Chain
 from sat.model import ownership, parts, routes
 from sat.model.stepping import is_headless
+from sat.ops.quantized import QuantizedWeight
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -91,14 +92,18 @@ def _fast_paths(model: "BaseModel", whole: "BaseModel") -> list[str]:
     kernel = plan.chain("attention_fn").provider
     recomputed = [i for layers, again in model.transformer._blocks(True) if again for i in layers]
     onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
+    widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
+    watcher = routes.watcher(model) or routes.draft_refusal(model)
     decoding = [
         f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
         f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",
         f"KV cache: {cache}",
+        f"finished rows and repeated prompts: {f'computed, since {watcher}' if watcher else 'skipped'}",
     ]
     return [
         *(decoding if whole._predicts_tokens and model._predicts_tokens and not is_headless(model) else []),
         f"attention: {'SDPA' if kernel is None else f'by {kernel.owner!r}'}",
         f"recomputed layers: {listing(recomputed, 24) or 'none'}",
         f"linear layers: {'oneDNN for fp32 without gradients, otherwise torch' if onednn else 'torch'}",
+        *(f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()),
     ]

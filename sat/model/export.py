@@ -3,6 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing
@@ -56,6 +58,9 @@ def _differences(model: "BaseModel") -> list[str]:
         for name, entry in member._entries.items():
             has_hooks = any(link.owner == name for link in links)
             sets = any(setting.attribute not in _EXPORTABLE_SETTINGS for setting in entry.journal.settings)
+            sets |= any(
+                not isinstance(getattr(s.module, "weight", None), Tensor | None) for s in entry.journal.settings
+            )
             wraps = any(type(edit.new) is not type(edit.old) for edit in entry.journal.replacements)
             if name in foreign or (not entry.from_constructor and (has_hooks or sets or wraps)):
                 found.append(f"it has the mixin {prefix + name!r}")

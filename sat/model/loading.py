@@ -55,11 +55,13 @@ def from_pretrained(
     _into: str = "",
     _renews_head: bool = False,
     _new: tuple[str, ...] | None = None,
+    _elsewhere: tuple[str, ...] = (),
     **kwargs: Any,
 ) -> "tuple[BaseModel, argparse.Namespace]":
     """See `AutoModel.from_pretrained`. `use_node_group` has no effect: every rank reads its own slices.
 
     A caller that itself reports `model._origin` passes `_new`: the starts of the keys that the checkpoint may lack.
+    One that reads some tensors itself names them in `_elsewhere`.
     """
     location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
@@ -78,7 +80,7 @@ def from_pretrained(
     if size not in (1, current_group().size):
         initialize_model_parallel(size)
     with forked_rng(recipe.build_device), using_group(group_of_size(size)):
-        model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict, _new)
+        model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict, _new, _elsewhere)
     if not recipe.is_partial:
         _check_family(model, stored)
     if build_only:
@@ -98,6 +100,7 @@ def _load(
     device: torch.device | None,
     strict: bool | None,
     new: tuple[str, ...] | None,
+    elsewhere: tuple[str, ...],
 ) -> "tuple[BaseModel, argparse.Namespace]":
     stored = blueprint.stored
     check_size(blueprint)
@@ -112,7 +115,7 @@ def _load(
         match = _match(model, blueprint, unread)
         model._origin = Origin.of(model, match, blueprint.prefix)
         left_out = tuple(parts.key_prefix(name) for name, mixin in blueprint.mixins.items() if mixin is None)
-        match.unexpected = [name for name in match.unexpected if not name.startswith((*left_out, *head))]
+        match.unexpected = [name for name in match.unexpected if not name.startswith((*left_out, *head, *elsewhere))]
         if blueprint.into and (own_head := stored.model_class()._head_prefix):
             match.unexpected = [name for name in match.unexpected if not name.startswith(own_head)]
         lacking = [name for name in match.missing if strict or not name.startswith((*head, *(new or ())))]

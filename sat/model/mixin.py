@@ -32,6 +32,8 @@ class BaseMixin(ShardedModule):
     loss_weights: Mapping[str, float] = MappingProxyType({})
     #: It has been merged into the model, so a checkpoint leaves it out.
     _spent = False
+    #: It is built in, but shows the activations to the user's code.
+    _watches = False
     _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
 
     non_conflict = staticmethod(marks.non_conflict)
@@ -51,6 +53,9 @@ class BaseMixin(ShardedModule):
 
     def reinit(self, parent_model: Any = None) -> None:
         """Runs on `add_mixin(..., reinit=True)` and `model.reinit()`, to set weights from the rest of the model."""
+
+    def _leave(self) -> None:
+        """Runs when it is deleted, to take back what no journal holds."""
 
     def _beneath(self) -> dict[str, int]:
         return {}

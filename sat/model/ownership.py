@@ -11,6 +11,7 @@ from torch import nn
 from sat.errors import MixinError, did_you_mean, listing
 from sat.model import parts
 from sat.mpu.sharded import shard_specs
+from sat.ops.quantized import quantized_buffers
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -100,6 +101,7 @@ def fork(model: _M, copied: Iterable[str]) -> _M:
 def copy_with(model: _M, replacements: Mapping[nn.Parameter, nn.Parameter]) -> _M:
     """A copy that has these very parameters in place of the model's."""
     memo: dict[int, object] = {id(shared): shared for shared in (model.tokenizer, model.image_processor)}
+    memo |= {id(buffer): buffer for buffer in quantized_buffers(model)}  # they never change
     memo |= {id(old): new for old, new in replacements.items()}
     for runner in parts.runners(model):
         runner.transformer._install(runner._binding)  # not that of another model on this transformer

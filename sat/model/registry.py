@@ -93,8 +93,8 @@ class Registry:
 
 
 _MIXINS = (
-    "ActivationMixin AdapterMixin CachedAutoregressiveMixin LoraMixin MLPHeadMixin PrefixTuningMixin RecomputeMixin "
-    "RewardHeadMixin ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
+    "ActivationMixin AdapterMixin CachedAutoregressiveMixin LoraMixin MLPHeadMixin PrefixTuningMixin QuantizeMixin "
+    "RecomputeMixin RewardHeadMixin ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
 )
 _OFFICIAL = "sat.model.official"
 #: The public mixins that architectures are made of.

@@ -10,6 +10,7 @@ from sat.kernels import linear
 from sat.model.binding import unmarked_behind_cache
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
 from sat.ops.log_probs import Projection
+from sat.ops.rotary import RotaryEmbedding
 from sat.ops.serialized import SlicedProduct
 
 if TYPE_CHECKING:
@@ -73,6 +74,24 @@ def bare_projection(model: "BaseModel") -> Projection | None:
 def cache_refusal(model: "BaseModel") -> str | None:
     names = [name for name, mixin in model.mixins.items() if getattr(mixin, "cacheable", None) is False]
     return f"The mixin {names[0]!r} is not cacheable." if names else None
+
+
+def draft_refusal(model: "BaseModel") -> str | None:
+    tables = [module for module in model.modules() if isinstance(module, RotaryEmbedding)]
+    if any(table.follows_length(model.config.max_sequence_length) for table in tables):
+        return "Dynamic rotary scaling follows the furthest position of each pass."
+    return None
+
+
+def watcher(model: "BaseModel") -> str | None:
+    """What, if anything, could count on getting every row of a batch, a token at a time."""
+    for link in model._binding.plan.links:
+        if not link.builtin or (link.owner in model.mixins and getattr(model.mixins[link.owner], "_watches", False)):
+            return f"{link.owner!r} has hooks"
+    for module in model.transformer.modules():
+        if _is_watched(module) or not type(module).__module__.startswith(("sat.", "torch.")):
+            return f"a {type(module).__name__} runs code of yours"
+    return own_forward(model)
 
 
 def cache_suspects(model: "BaseModel") -> dict[str, list[Link]]:

@@ -114,6 +114,8 @@ def delete(model: "BaseModel", name: str) -> None:
         model.mixins[name] = mixin  # its edits may lie inside it
         entry.journal.undo(model, name, later, journals.values())
         del model.mixins[name]
+        if isinstance(mixin, BaseMixin):
+            mixin._leave()
     for active in (runner.transformer._active for runner in parts.runners(model)):
         active.journals = [journal for journal in active.journals if journal is not entry.journal]
     if entry.from_constructor and not model._constructing:

@@ -1,16 +1,19 @@
 """A model as generation sees it."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 
 from sat.errors import CacheError, InputError, listing, warn
 from sat.model import routes, settings
 from sat.model.scoring import checked_logits, full_pass
-from sat.ops.kv_cache import KVCache
+from sat.ops.kv_cache import FixedStep, KVCache
 from sat.ops.masks import Padding
+from sat.ops.quantized import quantized_buffers
 from sat.transformer_defaults import stock_part
 
 if TYPE_CHECKING:
@@ -22,6 +25,44 @@ def is_headless(model: "BaseModel") -> bool:
     chain = model._binding.plan.chain("final_forward")
     mixin = dict(model.mixins.items()).get(chain.provider.owner) if chain.provider else None
     return getattr(mixin, "_is_headless", False) and all(link.builtin for link in chain.links)
+
+
+def _last_logits(
+    model: "BaseModel",
+    projects_all: bool,
+    input_ids: torch.Tensor,
+    real: torch.Tensor | None,
+    cache: KVCache | None,
+    keywords: dict[str, Any],
+    count: int,
+) -> torch.Tensor:
+    transformer, padding = model.transformer, Padding(real, causal=True)
+    extra = keywords if cache is None else keywords | {"kv_cache": cache}
+    if projects_all:
+        return full_pass(model, input_ids, None, padding, extra)[0][:, -count:]
+
+    def last_positions() -> torch.Tensor:
+        hidden = transformer.encode(input_ids, None, padding, extra)[0]
+        return checked_logits(model, transformer.head(hidden[:, -count:], extra | {"parallel_output": False}))
+
+    return transformer._call_as(model._binding, last_positions)
+
+
+def _fixed_step(
+    model: "BaseModel",
+    projects_all: bool,
+    input_ids: torch.Tensor,
+    real: torch.Tensor,
+    slots: list[list[torch.Tensor]],
+    place: torch.Tensor,
+    keywords: dict[str, Any],
+) -> torch.Tensor:
+    return _last_logits(model, projects_all, input_ids, real, FixedStep(slots, place), keywords, 1)
+
+
+@functools.cache
+def _compiled_step(on_cuda: bool) -> Callable[..., torch.Tensor]:
+    return torch.compile(_fixed_step, mode="reduce-overhead" if on_cuda else None)
 
 
 class Stepper:
@@ -42,26 +83,44 @@ class Stepper:
         )
         has_own_words = routes.embeds_for_itself(model) or routes.own_forward(model)
         self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
+        self.draft_refusal = routes.draft_refusal(model)
+        self.is_unwatched = not (routes.watcher(model) or self.draft_refusal)
+        self.is_rounded = bool(quantized_buffers(model))
+        self._projects_all = bool(routes.needs_all_positions(model))
         self._whole: Any = model
         self._training = [module for module in model.modules() if module.training]
 
     def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
 
-    def next_logits(
-        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache | None, keywords: dict[str, Any]
+    def last_logits(
+        self,
+        input_ids: torch.Tensor,
+        real: torch.Tensor | None,
+        cache: KVCache | None,
+        keywords: dict[str, Any],
+        count: int,
     ) -> torch.Tensor:
-        model, transformer, padding = self._model, self._model.transformer, Padding(real, causal=True)
-        extra = keywords if cache is None else keywords | {"kv_cache": cache}
-
-        def last_position() -> torch.Tensor:
-            hidden = transformer.encode(input_ids, None, padding, extra)[0]
-            return checked_logits(model, transformer.head(hidden[:, -1:], extra | {"parallel_output": False}))
-
         with self._evaluating():
-            if routes.needs_all_positions(model):
-                return full_pass(model, input_ids, None, padding, extra)[0][:, -1]
-            return transformer._call_as(model._binding, last_position)[:, -1]
+            return _last_logits(self._model, self._projects_all, input_ids, real, cache, keywords, count)
+
+    def compiled_logits(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+    ) -> torch.Tensor:
+        if real is None:
+            real = input_ids.new_ones(len(input_ids), cache.length + 1, dtype=torch.bool)
+        real = F.pad(real, (cache.capacity - real.size(1), 0))
+        place, step = input_ids.new_full((1,), cache.length), _compiled_step(self.device.type == "cuda")
+        if self.device.type == "cuda":  # CUDA graphs write in place only to buffers that stay where they are
+            for buffer in (buffer for slot in cache._slots for buffer in slot):
+                torch._dynamo.mark_static_address(buffer, guard=False)
+            torch.compiler.cudagraph_mark_step_begin()
+        # Each model and stack of mixins is a further graph of the one function.
+        limits = torch._dynamo.config.patch(recompile_limit=256, capture_dynamic_output_shape_ops=True)
+        with self._evaluating(), limits:
+            logits = step(self._model, self._projects_all, input_ids, real, cache._slots, place, keywords).clone()
+        cache.length += 1
+        return logits
 
     def cache_doubt(self, cache: KVCache) -> str | None:
         suspects = routes.cache_suspects(self._model)

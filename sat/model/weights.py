@@ -17,6 +17,7 @@ from sat.model.stored import Stored
 from sat.mpu.group import Group
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear
 from sat.mpu.sharded import shard_specs, weight_settler
+from sat.ops.quantized import quantized_buffers
 
 
 def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -67,6 +68,8 @@ class Match:
     unexpected: list[str]
     #: The ids of the parallel linear layers' weights.
     linear: frozenset[int] = frozenset()
+    #: The ids of the buffers that hold quantised weights. They take their type as parameters do.
+    quantized: frozenset[int] = frozenset()
 
     def report(self) -> str:
         parts = []
@@ -92,14 +95,15 @@ class Match:
         """With `dtype`, each parameter gets new storage of that type on `device`, so none is ever held twice."""
         jobs, settle = [], weight_settler()
         for target, source in self.pairs:
-            if isinstance(target, nn.Parameter) and dtype is not None and target.is_floating_point():
+            is_weight = isinstance(target, nn.Parameter) or id(target) in self.quantized
+            if is_weight and dtype is not None and target.is_floating_point():
                 target.data = empty_weight(
                     target.shape, source.dtype if dtype == "stored" else dtype, device or target.device
                 )
             if settle is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
                 source.copy_to(target.detach())
                 settle(target)
-            elif isinstance(target, nn.Parameter) or not _is_rounded(target, source):
+            elif is_weight or not _is_rounded(target, source):
                 jobs.append((source, target.detach()))
         if not all(target.is_cpu and not target.is_inference() for _, target in jobs):
             for source, target in jobs:  # streams and inference mode belong to the caller's thread
@@ -160,7 +164,8 @@ def match(
     used = {ties.get(key, key) for key in keys.values()}
     unexpected = [key for key in stored.shards[0] if key in available and key not in used and not stored.is_spare(key)]
     linear = (module for module in model.modules() if isinstance(module, ColumnParallelLinear | RowParallelLinear))
-    return Match(stored, list(pairs.values()), missing, unexpected, frozenset(id(module.weight) for module in linear))
+    known = frozenset(id(module.weight) for module in linear), frozenset(map(id, quantized_buffers(model)))
+    return Match(stored, list(pairs.values()), missing, unexpected, *known)
 
 
 def preload(model: nn.Module, group: Group, stored: Stored) -> None:

@@ -117,7 +117,7 @@ def shard_specs(model: nn.Module, world: int | None = None) -> dict[str, ShardSp
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ShardedModule) and world in (None, module.parallel_group.size):
             for name, spec in module.shard_specs.items():
-                if getattr(module, name, None) is not None:
+                if isinstance(getattr(module, name, None), torch.Tensor):
                     specs[f"{path}.{name}".lstrip(".")] = spec
     return specs
 

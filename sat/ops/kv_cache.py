@@ -9,6 +9,8 @@ from sat.errors import CacheError
 
 __all__ = ["KVCache"]
 
+_ALONG_KEYS = ("attention_mask", "log_attention_weights", "key_positions")
+
 
 class KVCache:
     """The keys and values of earlier positions. The caller owns it and passes it to the model as `kv_cache=`.
@@ -53,6 +55,12 @@ class KVCache:
         self.length = length
         if length == 0:
             self._slots = []
+
+    def _clear_rest(self) -> None:
+        """A `FixedStep` reads the unused room too, and no mask hides a NaN there."""
+        for slot in self._slots:
+            for buffer in slot:
+                buffer[:, :, self.length :] = 0
 
     def _begin(self, new: int) -> None:
         self._start, self._new, self._written, self._checked = self.length, new, 0, 0
@@ -99,6 +107,30 @@ class KVCache:
         self._handed_on, self._handed_back = (), None
 
 
+class FixedStep(KVCache):
+    """One token's pass over a cache's whole capacity, so that no shape follows the length.
+
+    The model sees the unused room as padding on the left, though it lies on the right. Attention does not mind the
+    order of its keys, so only what goes along them is turned.
+    """
+
+    def __init__(self, slots: list[list[torch.Tensor]], place: torch.Tensor) -> None:
+        """`place` [1] is where the new token goes."""
+        super().__init__(slots[0][0].size(2))
+        self._slots, self._place, self.length = slots, place, self.capacity - 1
+        self._order = (torch.arange(self.capacity, device=place.device) - place - 1) % self.capacity
+
+    def as_stored(self, along_keys: Any) -> Any:
+        is_along = isinstance(along_keys, torch.Tensor) and along_keys.shape[-1:] == self._order.shape
+        return along_keys[..., self._order] if is_along else along_keys
+
+    def _write(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = self._slots[self._written]
+        self._written += 1
+        keys[:, :, self._place], values[:, :, self._place] = key, value
+        return keys, values
+
+
 def cache_link(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -113,6 +145,9 @@ def cache_link(
     if cache is None or kw_args.get("cross_attention"):
         return old_impl(query, key, value, *args, **kw_args)
     key, value = cache._write(key, value)
+    if isinstance(cache, FixedStep):
+        args = (*map(cache.as_stored, args[:1]), *args[1:])
+        kw_args |= {name: cache.as_stored(kw_args[name]) for name in _ALONG_KEYS if name in kw_args}
     if args and not any(known.describes(args[0]) for known in kw_args.get("known_masks", ())):
         cache._seen.add("mask")
     inputs = (query, key, value, *args[:1])

@@ -80,6 +80,10 @@ class RotaryEmbedding(nn.Module):
         cos, sin = cos.to(query.dtype), sin.to(query.dtype)
         return self._rotate(query, cos, sin), self._rotate(key, cos, sin)
 
+    def follows_length(self, context: int) -> bool:
+        """Whether, within so many positions (0 is any number), the angles depend on how far a pass reaches."""
+        return self._kind == "dynamic" and not 0 < context <= self.scaling[_TRAINED]
+
     def _stretched(self, position_ids: torch.Tensor) -> torch.Tensor:
         """Past the trained length, the base grows with the furthest position of the call."""
         excess = ((position_ids.max() + 1) / self.scaling[_TRAINED] - 1).clamp(min=0)

@@ -18,7 +18,7 @@ from sat.rlhf.maths import response_mask
 from sat.rlhf.ppo_config import PPOConfig
 from sat.tokenization.batches import pad_rows
 from sat.training.run import AgreedError, Run
-from sat.training.seeding import derive_seed
+from sat.training.seeding import derive_seed, seed_all
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Rollouts:
             _text(policy.tokenizer, query, row[real].tolist())
             for query, row, real in zip(queries, columns["response"], mask, strict=True)
         ]
+        seed_all(derive_seed(seeds[0], "reward"))  # a reward function may draw random numbers
         score = self._scores(prompts, texts, count)
         lacking = score - config.missing_eos_penalty if config.missing_eos_score is None else config.missing_eos_score
         columns |= {"mask": mask, "ended": ended, "score": torch.where(ended, score, lacking)}
@@ -91,6 +92,7 @@ class Rollouts:
             # Under ZeRO-3 every pass takes all the replicas.
             if not (layout.data.all_reduce((~done).sum()) if config.zero_stage == 3 else (~done).sum()):
                 break
+            decoder.retire(done.tolist())
         if not decoder.confirm():
             raise InputError("The policy samples otherwise with the KV cache. Set cacheable = False on that mixin.")
         columns = (F.pad(torch.stack(column, 1).cpu(), (0, steps - len(drawn))) for column in zip(*drawn, strict=True))
@@ -137,8 +139,8 @@ class _Stepper(Stepper):
         super().__init__(model)
         self._infer, self.device, self.group, self._training = run.infer, run.layout.device, run.layout.replica, []
 
-    def next_logits(self, *arguments: Any) -> Tensor:
-        step = super().next_logits
+    def last_logits(self, *arguments: Any) -> Tensor:
+        step = super().last_logits
         return self._infer(lambda *_: step(*arguments), None)
 
 

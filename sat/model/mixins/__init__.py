@@ -8,6 +8,7 @@ from sat.model.mixins.heads import MLPHeadMixin, RewardHeadMixin, ScoreHeadMixin
 from sat.model.mixins.lora import LoraMixin
 from sat.model.mixins.memory import RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.mixins.prefix import PrefixTuningMixin, PTuningV2Mixin
+from sat.model.mixins.quantize import QuantizeMixin
 
 __all__ = [
     "ActivationMixin",
@@ -18,6 +19,7 @@ __all__ = [
     "MLPHeadMixin",
     "PTuningV2Mixin",
     "PrefixTuningMixin",
+    "QuantizeMixin",
     "RecomputeMixin",
     "RewardHeadMixin",
     "ScoreHeadMixin",

@@ -22,6 +22,8 @@ class ActivationMixin(BaseMixin):
     that is what is kept. "head_forward" captures the final hidden states.
     """
 
+    _watches = True
+
     def __init__(
         self,
         point: str,

@@ -77,7 +77,7 @@ class LoraMixin(BaseMixin):
         if not 0 <= lora_dropout < 1:
             raise ConfigError(f"lora_dropout must be at least 0 and under 1, but it is {lora_dropout!r}.")
         if qlora:
-            raise ConfigError("qlora=True is not supported: sat has no quantised layers.")
+            raise ConfigError("In place of qlora=True, add QuantizeMixin(bits=4) before or after this mixin.")
         self.r, self.lora_alpha, self.lora_dropout = r, lora_alpha, lora_dropout
         self.layer_range = (
             list(layer_range) if layer_range is not None else None if layer_num is None else list(range(layer_num))
@@ -152,6 +152,8 @@ class LoraMixin(BaseMixin):
                 raise MixinError(
                     f"Cannot merge into {path}: an earlier mixin wraps it. Merge or delete that one first."
                 )
+            if not isinstance(finding.innermost(layer).weight, torch.Tensor):
+                raise MixinError(f"Cannot merge into {path}, which is quantised. Delete the QuantizeMixin first.")
         with torch.no_grad():
             for layer in layers.values():
                 base = finding.innermost(layer)
@@ -221,6 +223,8 @@ def _expose_default_head(edit: Editor) -> None:
     ):
         table = finding.innermost(transformer.word_embeddings)
         head = VocabParallelHead(table.embedding_dim, table.num_embeddings, skip_init=True, device="meta")
+        if not isinstance(table.weight, nn.Parameter):
+            raise MixinError("The language head is the quantised word embeddings. Add this LoRA before quantising.")
         head.weight = table.weight
         edit.set(transformer, "lm_head", head)
 

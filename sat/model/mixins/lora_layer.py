@@ -16,6 +16,7 @@ from sat.mpu.group import WHOLE
 from sat.mpu.layers import VocabParallelHead
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_of
+from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
 
 __all__ = ["LoraLinear"]
@@ -55,7 +56,7 @@ class LoraLinear(ShardedModule):
         for part in self.parts:
             spec = specs[part]
             rows = spec.size if spec else outputs
-            first = nn.init.kaiming_uniform_(base.weight.new_empty(r, inputs), a=math.sqrt(5))
+            first = nn.init.kaiming_uniform_(base.weight.new_zeros(r, inputs), a=math.sqrt(5))
             self.matrix_A.register_sharded(str(part), first, None if by_output else self.spec)
             self.matrix_B.register_sharded(str(part), base.weight.new_zeros(rows, r), spec)
             if self.magnitude is not None:
@@ -193,7 +194,8 @@ class LoraLinear(ShardedModule):
                 f"LoRA cannot tell the weight of a layer inside a {type(module).__name__}. "
                 "Add LoRA before that wrapper."
             )
-        return innermost(module).weight
+        weight = innermost(module).weight
+        return weight.dense() if isinstance(weight, QuantizedWeight) else weight
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in ("weight", "bias"):  # a checkpoint from before LoRA was added

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from torch import Tensor
+
 from sat.errors import ConfigError, MixinError
 from sat.model import parts
 from sat.model.edits import Editor
@@ -61,7 +63,8 @@ class SerializedLinearMixin(BaseMixin):
         for path in chosen.values():
             if not hasattr(finding.innermost(layers[path]), "product"):
                 raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
-            edit.set(finding.innermost(layers[path]), "product", self.product)
+            if isinstance(finding.innermost(layers[path]).weight, Tensor):  # a quantised one works in slices anyway
+                edit.set(finding.innermost(layers[path]), "product", self.product)
         modules = (module for runner in parts.runners(edit.model) for module in runner.transformer.modules())
         for mlp in (module for module in modules if isinstance(module, MLP)):
             if all(id(finding.innermost(layer)) in chosen for layer in finding.linear_layers(mlp).values()):
@@ -82,7 +85,8 @@ class SerializedEmbeddingMixin(BaseMixin):
                 raise MixinError(
                     "The model's word_embeddings is not the stock table. Wrap your own in sat.ops.SerializedEmbedding."
                 )
-            edit.set(finding.innermost(table), "lookup", self.lookup)
+            if isinstance(finding.innermost(table).weight, Tensor):
+                edit.set(finding.innermost(table), "lookup", self.lookup)
         self._edit = edit
 
     def deserialize(self) -> None:

@@ -1,0 +1,87 @@
+"""Weights in 8 or 4 bits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from sat.errors import ConfigError, MixinError, warn
+from sat.model.edits import Editor
+from sat.model.mixin import BaseMixin
+from sat.model.mixins import targets as finding
+from sat.mpu.layers import VocabParallelEmbedding, VocabularyModule
+from sat.ops import quantized
+from sat.ops.quantized import QuantizedWeight
+
+__all__ = ["QuantizeMixin"]
+
+
+class QuantizeMixin(BaseMixin):
+    """Replaces weights by rounded ones, which do not train. Deleting it makes those floats; the old ones are gone.
+
+    Args:
+        bits: 8 or 4. The word embeddings and the language head always get 8.
+        targets: names or globs of linear layers, or "word_embeddings". By default, those of the layers, the word
+            embeddings and the language head. Whatever is tied to a target goes with it.
+        group_size: with 4 bits, the neighbours that share a scale; its largest divisor that fits a layer is taken.
+    """
+
+    def __init__(self, bits: int = 8, *, targets: str | Sequence[str] | None = None, group_size: int = 64) -> None:
+        super().__init__()
+        if type(bits) is not int or bits not in (4, 8):
+            raise ConfigError(f"bits is {bits!r}. Use 8 or 4.")
+        if type(group_size) is not int or group_size < 2 or group_size % 2:
+            raise ConfigError(f"group_size is {group_size!r}. Use an even number, such as 64.")
+        self.bits, self.group_size = bits, group_size
+        self.targets = [targets] if isinstance(targets, str) else targets
+        self._layers: list[Any] = []
+
+    def attach(self, edit: Editor) -> None:
+        layers = {path: finding.innermost(layer) for path, layer in finding.linear_layers(edit.model).items()}
+        layers |= {path: m for path, m in edit.model.named_modules() if isinstance(m, VocabParallelEmbedding)}
+        chosen = {id(layers[path].weight): path for path in self._choose(layers)}
+        self._layers = [layer for layer in layers.values() if id(layer.weight) in chosen and hasattr(layer, "product")]
+        made = {key: self._rounded(layers[path], path) for key, path in chosen.items()}
+        for layer in self._layers:
+            _put(layer, made[id(layer.weight)])
+            edit.set(layer, "product", quantized.product)
+            if isinstance(layer, VocabParallelEmbedding):
+                edit.set(layer, "lookup", quantized.lookup)
+
+    def _choose(self, layers: dict[str, Any]) -> list[str]:
+        if self.targets is not None:
+            return [path for target in self.targets for path in finding.find(target, layers)]
+        return [
+            path
+            for path, layer in layers.items()
+            if isinstance(layer, VocabularyModule)
+            or (finding.is_named(path, "transformer.layers") and hasattr(layer, "product"))
+        ]
+
+    def _rounded(self, layer: Any, path: str) -> QuantizedWeight:
+        weight, is_table = layer.weight, isinstance(layer, VocabularyModule)
+        bits = 8 if is_table else self.bits
+        if isinstance(weight, QuantizedWeight):
+            raise MixinError(f"{path} is quantised already. Name the other layers in targets.")
+        if not hasattr(layer, "product"):
+            raise MixinError(f"{path} is a plain nn.Linear, and only sat's parallel layers can be quantised.")
+        if hasattr(weight, "ds_shape"):
+            raise MixinError(f"ZeRO-3 has divided {path} already. Leave out zero_init.")
+        if bits == 4 and weight.size(1) % 2:
+            raise MixinError(f"{path} has an odd number of inputs, which 4 bits cannot pack. Use 8, or other targets.")
+        tokens = layer.vocab_range[1] - layer.vocab_range[0] if is_table else None
+        return QuantizedWeight(
+            weight, bits, self.group_size, layer.shard_specs.get("weight"), layer.parallel_group, tokens
+        )
+
+    def _leave(self) -> None:
+        floats = {weight: nn.Parameter(weight.dense()) for weight in {layer.weight for layer in self._layers}}
+        for layer in self._layers:
+            _put(layer, floats[layer.weight])
+        self._layers = []
+        warn("The weights are floats again, but they stay rounded. Load the checkpoint for the exact ones.")
+
+
+def _put(layer: nn.Module, weight: nn.Module | nn.Parameter) -> None:
+    del layer.weight  # torch keeps parameters and modules apart
+    layer.weight = weight

@@ -1,0 +1,163 @@
+"""A matrix kept in 8 or 4 bits, and the product and the lookup that read it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from sat import kernels
+from sat.mpu.group import Group
+from sat.mpu.sharded import ShardedModule, is_skipping_init
+from sat.sharding import ShardSpec
+
+#: Weights that are floats at a time. On a CPU they then stay in its cache.
+_CPU_SLICE, _ACCELERATOR_SLICE = 1 << 20, 1 << 26
+
+
+class QuantizedWeight(ShardedModule):
+    """Stands in a layer as its `weight`, divided among the ranks as that was.
+
+    With 8 bits a weight is `codes * scales`, with a scale for each row. With 4 it is `codes * scales + offsets`, with
+    both for each group of neighbours in a row, and two codes in a byte, the first in its low half. A table of tokens
+    is then multiplied by `spreads` and added to `means`, by column: models put huge values on its narrowest columns.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    offsets: Tensor | None
+    means: Tensor | None
+    spreads: Tensor | None
+
+    def __init__(
+        self, weight: Tensor, bits: int, group_size: int, spec: ShardSpec | None, ranks: Group, tokens: int | None
+    ) -> None:
+        """`tokens` counts the rows that are no padding, if this is a table."""
+        super().__init__()
+        self.bits, self.shape, self.parallel_group = bits, weight.shape, ranks
+        rows, columns = weight.shape
+        by_column = spec is not None and spec.dim == 1
+        self.group_size = math.gcd(group_size, spec.size if spec and by_column else columns)
+        widths = {"codes": 1} if bits == 8 else {"codes": 2, "scales": self.group_size, "offsets": self.group_size}
+        for name in ("codes", "scales", "offsets") if spec else ():
+            if spec and by_column and name in widths:
+                self.shard_specs[name] = _narrowed(spec, widths[name])
+                self.shard_specs[name].check(ranks.size, f"the {name} of a quantised layer")
+            elif spec and not by_column:
+                self.shard_specs[name] = spec
+        kind, scales = (torch.int8, (rows,)) if bits == 8 else (torch.uint8, (rows, columns // self.group_size))
+        self.register_buffer("codes", weight.new_empty(rows, columns * bits // 8, dtype=kind))
+        self.register_buffer("scales", weight.new_empty(scales))
+        self.register_buffer("offsets", None if bits == 8 else weight.new_empty(scales))
+        for name in ("means", "spreads"):
+            self.register_buffer(name, None if tokens is None else weight.new_empty(columns))
+        if not (is_skipping_init() or weight.is_meta):
+            self._fill(weight.detach(), by_column, tokens, spec is not None)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.scales.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def new_zeros(self, *size: Any) -> Tensor:
+        return self.scales.new_zeros(*size)
+
+    def dense(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """These rows as floats."""
+        values = self._standard(rows)
+        return values if self.means is None or self.spreads is None else torch.addcmul(self.means, values, self.spreads)
+
+    def slices(self) -> list[slice]:
+        step = max(1, (_CPU_SLICE if self.codes.is_cpu else _ACCELERATOR_SLICE) // self.shape[1])
+        return [slice(at, at + step) for at in range(0, len(self), step)]
+
+    def extra_repr(self) -> str:
+        return f"{self.shape[0]}, {self.shape[1]}, bits={self.bits}"
+
+    def _standard(self, rows: slice | Tensor) -> Tensor:
+        codes, scales = self.codes[rows], self.scales[rows][..., None]
+        if self.offsets is None:
+            return codes.to(self.dtype).mul_(scales)
+        groups = torch.stack([codes & 15, codes >> 4], -1).view(*scales.shape[:-1], self.group_size)
+        return torch.addcmul(self.offsets[rows][..., None], groups.to(self.dtype), scales).flatten(-2)
+
+    def _fill(self, weight: Tensor, by_column: bool, tokens: int | None, is_divided: bool) -> None:
+        if self.means is not None and self.spreads is not None:
+            real = weight[:tokens].split(self.slices()[0].stop)
+            sums = sum(torch.stack([(part.double() ** power).sum(0) for power in range(3)]) for part in real)
+            count, total, squares = self.parallel_group.all_reduce(sums) if is_divided else sums  # type: ignore[arg-type, misc]
+            spread = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
+            self.means.copy_(total / count)
+            self.spreads.copy_(spread.clamp(min=1e-4))
+        for rows in self.slices() if not by_column else [slice(None)]:  # the ranks share each row's scale
+            values = weight[rows].float()
+            if self.means is not None and self.spreads is not None:
+                values = (values - self.means) / self.spreads
+            if self.offsets is None:
+                peaks = values.abs().amax(1)
+                self.scales[rows] = (
+                    self.parallel_group.all_reduce(peaks, dist.ReduceOp.MAX) if by_column else peaks
+                ) / 127
+                self.codes[rows] = _steps(values, self.scales[rows]).clamp_(-127, 127)
+            else:
+                values = values.unflatten(1, (-1, self.group_size))
+                self.offsets[rows], self.scales[rows] = values.amin(2), (values.amax(2) - values.amin(2)) / 15
+                codes = _steps(values - self.offsets[rows, :, None], self.scales[rows]).clamp_(0, 15).flatten(1)
+                self.codes[rows] = codes[:, 0::2] + 16 * codes[:, 1::2]
+
+
+def quantized_buffers(model: torch.nn.Module) -> list[Tensor]:
+    return [buffer for module in model.modules() if isinstance(module, QuantizedWeight) for buffer in module.buffers()]
+
+
+def _steps(values: Tensor, scales: Tensor) -> Tensor:
+    return torch.where(scales[..., None] > 0, values / scales[..., None], 0).round_()
+
+
+def _narrowed(spec: ShardSpec, width: int) -> ShardSpec:
+    """For a tensor that has one column for each `width` of the weight's."""
+    unit = math.lcm(spec.unit, width) // width
+    return dataclasses.replace(spec, segments=tuple(size // width for size in spec.segments), unit=unit)
+
+
+def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. The whole matrix is never floats, not for the backward pass either."""
+    if x.requires_grad and torch.is_grad_enabled():
+        y = F.linear(x, weight.dense().to(x.dtype)) if torch.compiler.is_compiling() else _Product.apply(x, weight)
+    else:
+        y = _multiplied(x, weight)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def lookup(ids: Tensor, weight: QuantizedWeight, padding_idx: int | None = None) -> Tensor:
+    return weight.dense(torch.where(ids < 0, len(weight), ids))  # a negative id must fail, not count from the end
+
+
+def _multiplied(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    if weight.bits != 8 or not kernels.int8_fits(x, weight.codes):
+        parts = [kernels.linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if weight.means is None or weight.spreads is None:
+        return kernels.int8_linear(x, weight.codes, weight.scales)
+    return kernels.int8_linear(x * weight.spreads, weight.codes, weight.scales) + (x * weight.means).sum(-1, True)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        ctx.weight = weight
+        with torch.enable_grad():  # training must not take the kernel that rounds its input
+            return _multiplied(x.detach(), weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        parts = (upstream[..., rows] @ ctx.weight.dense(rows).to(upstream.dtype) for rows in ctx.weight.slices())
+        total = next(parts).to(torch.promote_types(upstream.dtype, torch.float32))
+        for part in parts:
+            total += part
+        return total, None

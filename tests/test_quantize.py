@@ -1,0 +1,162 @@
+"""A quantised model equals a plain one with the rounded weights, which are near the old ones."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sat
+from families import FAMILIES
+from runs import BASE, MODEL, weights
+from sat import AutoModel, BaseModel
+from sat.errors import CheckpointError, ConfigError, InputError, MixinError, SatWarning
+from sat.model import GPT2Model
+from sat.model.mixins import LoraMixin, QuantizeMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
+from sat.ops import quantized
+from sat.quantization.kernels import quantize
+from support import Operations, close, differ, gradients, greedy, ids, randomize, same_weights, tiny
+
+
+def rounded(bits, cls=GPT2Model, **settings):
+    model = tiny(cls, is_causal=True, **settings)
+    model.add_mixin("small", QuantizeMixin(bits, group_size=16))
+    return model
+
+
+def as_floats(model):
+    twin = copy.deepcopy(model)
+    with pytest.warns(SatWarning, match="stay rounded"):
+        twin.del_mixin("small")
+    return twin
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_each_weight_is_the_nearest_of_its_levels(bits):
+    model, plain = rounded(bits), tiny()
+    ours, weight = (m.transformer.layers[0].mlp.dense_4h_to_h.weight for m in (model, plain))
+    if bits == 8:
+        expected = torch.fake_quantize_per_channel_affine(
+            weight, weight.abs().amax(1).detach() / 127, torch.zeros(32, dtype=torch.int32), 0, -127, 127
+        )
+    else:
+        groups = weight.view(-1, 16)
+        levels = torch.lerp(*groups.aminmax(dim=1, keepdim=True), torch.linspace(0, 1, 16))
+        expected = levels.gather(1, (groups[..., None] - levels[:, None]).abs().argmin(2)).view_as(weight)
+    close(ours.dense(), expected)
+    assert ours.codes.nbytes == weight.numel() * bits // 8
+
+
+def test_a_tables_narrow_column_keeps_its_precision():
+    model = tiny(tie_word_embeddings=True)
+    table = model.transformer.word_embeddings.weight.data
+    table[:, 3], table[5] = 2 + table[:, 3] / 100, 0
+    table[5, 3] = 2
+    model.add_mixin("small", QuantizeMixin(4))
+    error = (model.transformer.word_embeddings(torch.arange(97)) - table).abs()
+    assert error.max() < 5e-3 and error[:, 3].max() < 5e-5
+    for wrong in (-1, 97):
+        with pytest.raises(InputError, match="vocabulary has 97"):
+            model(torch.tensor([[wrong]]))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("lora_first", [False, True])
+def test_lora_on_top_has_the_gradients_of_the_plain_path(bits, lora_first, monkeypatch):
+    monkeypatch.setattr(quantized, "_CPU_SLICE", 700)
+    model = tiny(tie_word_embeddings=True)
+    mixins = {"linear": SerializedLinearMixin(2), "embed": SerializedEmbeddingMixin(), "again": RecomputeMixin([0])}
+    mixins |= {"lora": LoraMixin(r=2, targets=["attention", "mlp", "lm_head"], use_dora=bits == 4)}
+    for name, mixin in [*mixins.items(), ("small", QuantizeMixin(bits))][:: 1 if lora_first else -1]:
+        model.add_mixin(name, mixin)
+    plain = as_floats(randomize(model.train_only("lora"), trainable_only=True)).train_only("lora")
+    close(gradients(model, model.loss(ids())), gradients(plain, plain.loss(ids())), 1e-4)
+    assert torch.equal(model.generate(ids(), max_new_tokens=5), greedy(plain, ids(), 5))
+    with pytest.raises(MixinError, match="Delete the QuantizeMixin first"):
+        model.get_mixin("lora").merge_lora()
+    plain.get_mixin("lora").merge_lora()
+    close(plain(ids())[0], model(ids())[0], 1e-4)
+
+
+def test_the_floats_are_freed_and_the_backward_pass_keeps_none():
+    model, saved = tiny(), []
+    old = weakref.ref(model.transformer.layers[1].mlp.dense_h_to_4h.weight)
+    quantize(model, 8)
+    gc.collect()
+    assert old() is None and isinstance(model.transformer.word_embeddings.weight, torch.Tensor)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        model(ids())
+    assert saved and not {(128, 32), (32, 128)} & set(saved) and "8 matrices in 8 bits" in model.explain()
+    first, second = (m.transformer.layers[0].attention.dense.weight.codes for m in (model, model.fork()))
+    assert first.data_ptr() == second.data_ptr()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_int8_kernel_agrees_with_floats(dtype, rows):
+    model = rounded(8, num_layers=1, hidden_size=256, vocab_size=1031).to(dtype)
+    for layer in (model.transformer.layers[0].mlp.dense_h_to_4h, model.get_mixin("gpt2-final").lm_head):
+        x = torch.randn(rows, 1, 256).to(dtype)
+        with torch.no_grad(), Operations() as operations:
+            fast = layer(x)
+        expected = F.linear(x, layer.weight.dense(), layer.bias)
+        assert operations.count("int8pack") == 1 and (fast - expected).abs().max() < 0.02 * expected.abs().max()
+        close(layer(x.requires_grad_()), expected, 1e-5 if dtype is torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize(("bits", "dtype", "cls"), [(8, torch.bfloat16, GPT2Model), (4, torch.float32, BaseModel)])
+@pytest.mark.parametrize("format", ["safetensors", "pt"])
+@pytest.mark.filterwarnings("ignore:SwissArmyTransformer would not restore")
+def test_a_checkpoint_comes_back_and_reshards(bits, dtype, cls, format, tmp_path):
+    model = rounded(bits, cls, vocab_size=1001, **{"tie_word_embeddings": True} if cls is GPT2Model else {}).to(dtype)
+    model.save_pretrained(tmp_path / "one", format)
+    sat.model.convert_checkpoint(tmp_path / "one", tmp_path / "two", model_parallel_size=2)
+    for name in ("one", "two"):
+        loaded = AutoModel.from_pretrained(tmp_path / name, dtype="auto")[0]
+        same_weights(loaded, model)
+        close(loaded(ids())[0], model(ids())[0], 0)
+    with pytest.warns(SatWarning, match="stay rounded"):
+        floats = AutoModel.from_pretrained(tmp_path / "two", dtype="auto", mixins={"small": None})[0]
+    same_weights(floats, as_floats(model))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_quantises(name, published, tmp_path):
+    case, model = FAMILIES[name], AutoModel.from_pretrained(published(name))[0]
+    before = case.ours(model, case.inputs())
+    model.add_mixin("small", QuantizeMixin())
+    model.save_pretrained(tmp_path / "ours")
+    after = case.ours(AutoModel.from_pretrained(tmp_path / "ours")[0], case.inputs())
+    close(after, case.ours(as_floats(model), case.inputs()), 1e-4)
+    assert differ(after, before) and (after - before).abs().mean() < 0.05 * before.abs().mean()
+    with pytest.raises(CheckpointError, match="the mixin 'small'"):
+        model.save_pretrained(tmp_path / "theirs", "hf")
+
+
+def test_it_compiles_whole():
+    model = rounded(4, num_layers=1)
+    torch._dynamo.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    close(gradients(model, compiled(ids())[0].square().mean()), gradients(model, model(ids())[0].square().mean()))
+
+
+def test_a_run_with_lora_on_top_resumes_bit_for_bit(tmp_path):
+    mixins = {"small": {"class": "QuantizeMixin", "bits": 4}, "lora": {"class": "LoraMixin"}}
+    config = BASE | {"model": MODEL | {"num_layers": 1}, "mixins": mixins, "train_only": "lora", "bf16": True}
+    for name, stop in (("whole", None), ("parts", 2), ("parts", None)):
+        sat.train(config | {"save": tmp_path / name, "exit_interval": stop})
+    close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), 0)
+
+
+def test_what_cannot_work_is_refused_and_changes_nothing():
+    model = rounded(8)
+    for options in ({"bits": 3}, {"group_size": 5}):
+        with pytest.raises(ConfigError):
+            QuantizeMixin(**options)
+    with pytest.raises(MixinError, match="quantised already"):
+        model.add_mixin("again", QuantizeMixin(4))
+    with pytest.raises(MixinError, match="takes the model"):
+        quantize(model.transformer, 8)
+    same_weights(model, rounded(8))
