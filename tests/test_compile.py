@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 
-from sat import BaseMixin, hook, non_conflict
+from runs import BASE, MODEL
+from sat import BaseMixin, hook, non_conflict, train
 from support import close, differ, gradients, ids, tiny
 
 
@@ -55,6 +56,7 @@ def test_two_stacked_hooks_compile_whole(settings):
     check(model, compiled, ids(3, 12))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 def test_the_default_backend_compiles_them_too():
     model = stacked(num_layers=1)
@@ -86,3 +88,12 @@ def test_the_loss_does_not_compile_again_for_each_length():
     for length in range(20, 26):
         close(compiled(ids(length=length)), model.loss(ids(length=length)))
     assert len(graphs) == 2  # the first length, and then any
+
+
+def test_a_compiled_run_is_one_graph_and_equals_the_plain_run():
+    graphs, config = [], BASE | {"model": MODEL | {"num_layers": 1}}
+    torch._dynamo.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        compiled = train(config | {"compile": True})
+    close(compiled.state_dict(), train(config).state_dict())
+    assert len(graphs) == 1

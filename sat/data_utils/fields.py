@@ -33,7 +33,7 @@ def text_field(record: Mapping[str, Any], key: str, place: str) -> str:
 
 def check_text(value: Any, key: str, place: str) -> str:
     if not isinstance(value, str):
-        what = "null" if value is None else f"a {type(value).__name__}"
+        what = "null" if value is None else "an object" if isinstance(value, Mapping) else f"a {type(value).__name__}"
         raise DataError(f"{place}: {key!r} is {what}. It should be text, in double quotes.")
     try:
         value.encode()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sat.config import misspellings
 from sat.data_utils.cache import Cache
 from sat.data_utils.dialogue import DialogueEncoder
 from sat.data_utils.encoding import Encoder
@@ -16,6 +17,7 @@ from sat.data_utils.records import Records
 from sat.data_utils.samples import IGNORED, Samples, check_whole, counted
 from sat.data_utils.sources import Source, detect
 from sat.data_utils.store import Piece
+from sat.data_utils.turns import joined, prompt_of
 from sat.errors import DataError, did_you_mean, listing
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["AnswerEncoder", "preference_samples"]
 
 _SIDES = ("chosen", "rejected")
+_OTHER_NAMES = ("question", "instruction", "input", "query", "context", "messages", "conversations")
 #: Ids, and whether each belongs to the answer.
 Marked = tuple[list[int], list[bool]]
 
@@ -50,33 +53,41 @@ def preference_samples(
         if detect(path) != "jsonl":
             raise DataError(f'{path} is not JSONL. Write lines like {{"prompt": ..., "chosen": ..., "rejected": ...}}.')
         notes |= {"cut": 0, "same": 0}
+        first: dict[bool, int] = {}
         for number, record in json_lines(path):
             place = f"{path}, line {number}"
-            whole = [
-                encoder.encode(record.get("prompt"), side, place) for side in _sides(record, response_prefix, place)
-            ]
+            prompt, sides = _parts(record, response_prefix, place)
+            if first.setdefault(is_asked := bool(prompt) or isinstance(sides[0], list), number) and len(first) > 1:
+                raise DataError(
+                    f"{place} has {'a' if is_asked else 'no'} prompt, and line {first[not is_asked]} has "
+                    f"{'none' if is_asked else 'one'}. Give every line a prompt, or put whole texts in their own file."
+                )
+            whole = [encoder.encode(prompt, side, place) for side in sides]
             pair = encoder.fitted(whole)
             notes["cut"] += pair != whole
             notes["same"] += pair[0][0] == pair[1][0]
             yield from (Piece(ids, number, marks) for ids, marks in pair)
 
-    return _Pairs(source, read, tokenizer, ["pairs", seq_length, response_prefix], share, Cache(cache_dir))
+    return _Pairs(source, read, tokenizer, ["comparisons", seq_length, response_prefix], share, Cache(cache_dir))
 
 
-def _sides(record: Mapping[str, Any], prefix: str, place: str) -> list[Any]:
+def _parts(record: Mapping[str, Any], prefix: str, place: str) -> tuple[Any, list[Any]]:
+    """The prompt, and the two answers."""
     for side in (side for side in _SIDES if side not in record):
         raise DataError(
             f"{place} has no {side!r}, only: {listing(record) or 'nothing'}. Give every line 'chosen' and 'rejected'."
             + did_you_mean(side, record)
         )
-    sides, prompt = [record[side] for side in _SIDES], record.get("prompt")
-    if all(isinstance(side, list) for side in sides):
-        return sides
-    texts = [check_text(record[side], side, place) for side in _SIDES]
-    if prompt is None:
-        for key in (key for key in ("question", "instruction", "input", "query", "messages") if record.get(key)):
+    sides, prompt = [record[side] for side in _SIDES], prompt_of(record, "prompt", place)
+    are_turns = all(isinstance(side, list) for side in sides)
+    if "prompt" not in record and not (are_turns and len(sides[0]) > 1):
+        for key in (key for key in record if record[key] and (key in _OTHER_NAMES or misspellings([key], ["prompt"]))):
             raise DataError(f"{place} has {key!r} but no 'prompt', so the answers would be read alone. Rename it.")
-    return [text if text[:1].isspace() or not (prompt and isinstance(prompt, str)) else prefix + text for text in texts]
+    if are_turns:
+        return prompt, sides
+    texts = [check_text(record[side], side, place) for side in _SIDES]
+    follows_text = prompt and isinstance(prompt, str)
+    return prompt, [prefix + text if follows_text and not text[:1].isspace() else text for text in texts]
 
 
 class AnswerEncoder:
@@ -91,7 +102,9 @@ class AnswerEncoder:
 
     def encode(self, prompt: Any, answer: Any, place: str) -> Marked:
         if isinstance(prompt, list) or isinstance(answer, list):
-            ids, marks = self._dialogue({"messages": _conversation(prompt, answer, place)}, place)
+            ids, marks = self._dialogue({"messages": joined(prompt, answer, place)}, place)
+            last = max(at for at, mark in enumerate(marks) if not (at and marks[at - 1]) and (mark or not at))
+            marks = [False] * last + marks[last:]  # the assistant's earlier turns belong to the prompt
         else:
             ids, marks = self._dialogue({"prompt": "" if prompt is None else prompt, "response": answer}, place)
         if not ids:
@@ -108,17 +121,6 @@ class AnswerEncoder:
             ((ids[:start] + ids[stop:])[: self._length], (marks[:start] + marks[stop:])[: self._length])
             for ids, marks in rows
         ]
-
-
-def _conversation(prompt: Any, answer: Any, place: str) -> list[Any]:
-    turns = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
-    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
-    if not (turns and all(isinstance(turn, Mapping) for turn in (*asked, *turns))):
-        raise DataError(f'{place}: a list should hold messages, each like {{"role": "user", "content": "..."}}.')
-    if turns[-1].get("role") != "assistant":
-        raise DataError(f"{place}: the last message should be the answer, with the role 'assistant'.")
-    # Published sets often repeat the prompt inside each conversation.
-    return turns if turns[0].get("role") != "assistant" else [*asked, *turns]
 
 
 class _Pairs(Records):

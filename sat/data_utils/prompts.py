@@ -2,19 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sat.data_utils.cache import Cache, digest_of
+from sat.data_utils.encoding import Encoder
 from sat.data_utils.fields import check_text
 from sat.data_utils.reading import json_lines, lines
 from sat.data_utils.records import Records, span_of
 from sat.data_utils.samples import Samples, check_share, check_whole, counted
 from sat.data_utils.sources import Source, detect
 from sat.data_utils.store import Piece
+from sat.data_utils.turns import joined, prompt_of
 from sat.errors import DataError, SatError, listing
 
 if TYPE_CHECKING:
@@ -53,9 +55,10 @@ def prompt_samples(
     if tokenizer is None:
         raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
     max_length, cut = check_whole("max_length", max_length, 1), None if cut is None else check_whole("cut", cut, 1)
+    encoder = Encoder(tokenizer)
 
     def encode(prompt: Any, place: str) -> dict[str, Any]:
-        ids = _ids_of(prompt, tokenizer, place)
+        ids = _ids_of(prompt, tokenizer, encoder, place)
         if cut is not None and len(ids) > cut:
             if not isinstance(prompt, str):
                 raise DataError(f"{place}: a conversation of {len(ids)} tokens cannot be cut. Leave out prompt_length.")
@@ -68,8 +71,9 @@ def prompt_samples(
         return {"input_ids": ids, "prompt": prompt}
 
     if source == "generated":  # a share holds out whole subjects
-        texts = [lead.format(subject.strip()) for subject in _SUBJECTS.split(",") for lead in _LEADS]
-        return _Generated([encode(texts[at], "generated") for at in span_of(check_share(share), len(texts))])
+        subjects = [subject.strip() for subject in _SUBJECTS.split(",")]
+        texts = [lead.format(subjects[at]) for at in span_of(check_share(share), len(subjects)) for lead in _LEADS]
+        return _Generated([encode(text, "generated") for text in texts])
 
     def read(path: Path, notes: dict[str, int]) -> Iterator[Piece]:
         notes["longest"] = 0
@@ -92,20 +96,24 @@ def _prompts_in(path: Path) -> Iterator[tuple[int, Any]]:
         return
     for number, record in json_lines(path):
         place = f"{path}, line {number}"
-        if (key := next((key for key in _FIELDS if key in record), None)) is None:
+        key = next((key for key in _FIELDS if key in record), None)
+        prompt = prompt_of(record, key or "prompt", place)
+        if isinstance(record.get("chosen"), list):  # as the reward model read this line
+            prompt = joined(prompt, record["chosen"], place)
+        elif isinstance(record.get("messages"), list) and not isinstance(prompt, list):
+            prompt = prompt_of(record, "messages", place)
+        elif key is None:
             raise DataError(f"{place} has the fields: {listing(record) or 'none'}. Give it one of: {listing(_FIELDS)}.")
-        if not isinstance(prompt := record[key], list):
-            yield number, check_text(prompt, key, place)
-        elif not all(isinstance(message, Mapping) for message in prompt):
-            raise DataError(f'{place}: {key!r} should hold messages, each like {{"role": "user", "content": "..."}}.')
+        if not isinstance(prompt, list):
+            yield number, check_text(prompt, str(key), place)
         else:  # the answer that a set for supervised tuning ends with is what the model is to write
-            yield number, prompt[:-1] if prompt and prompt[-1].get("role") == "assistant" else prompt
+            yield number, prompt[:-1] if prompt and prompt[-1]["role"] == "assistant" else prompt
 
 
-def _ids_of(prompt: Any, tokenizer: "Tokenizer", place: str) -> list[int]:
+def _ids_of(prompt: Any, tokenizer: "Tokenizer", encoder: Encoder, place: str) -> list[int]:
     try:
         if isinstance(prompt, str):
-            ids = tokenizer.encode(prompt)
+            ids = encoder.opening + encoder.plain(prompt)  # without a token that would close the text
         else:
             ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=True) if prompt else []
     except SatError as error:

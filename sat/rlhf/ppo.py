@@ -23,6 +23,7 @@ from sat.training.tasks.task import Task
 
 Term = tuple[torch.Tensor, dict[str, Any]]
 _LEARNT_FROM = ("log_probs", "values", "advantages", "returns")
+_ADAPTER_RATE, _FULL_RATE = 5e-4, 3e-5
 
 
 class PPOTask(Task):
@@ -47,6 +48,8 @@ class PPOTask(Task):
                 f"reward must be a function, a model or a name, not a {type(reward).__name__}. "
                 "from_pretrained returns (model, args)."
             )
+        if isinstance(reward, nn.Module) and hasattr(reward, "from_pretrained") and not isinstance(reward, BaseModel):
+            raise ConfigError("reward is a transformers model. Pass its name or folder, or call it in a function.")
         self._reward = reward
 
     def prepare_model(self, model: BaseModel) -> list[str]:
@@ -58,6 +61,8 @@ class PPOTask(Task):
             raise ConfigError("task: ppo reads prompts and scores text, but the model has no tokenizer. Set tokenizer.")
         is_chosen = config.says_what_trains or not all(p.requires_grad for p in model.parameters())
         own = [name for name in config.mixins or () if ownership.select(model, [name])]
+        if config.top_layers and own:
+            raise ConfigError(f"top_layers says what trains, and so does the mixin {own[0]!r}. Keep one.")
         if config.top_layers:
             roles.train_top_layers(model, config.top_layers)
         elif config.roles == "shared" and not is_chosen:
@@ -68,6 +73,8 @@ class PPOTask(Task):
 
     def _add_roles(self, model: BaseModel) -> list[str]:
         config, shares = self.config, self.config.roles == "shared"
+        if config.lr is None:
+            config._force(lr=_FULL_RATE if any(p.requires_grad for p in ownership._backbone(model)) else _ADAPTER_RATE)
         reference = self._roles["reference"] = roles.reference_for(model, config.reference_model, config, shares)
         self._policy = self._critic = model
         if config.critic == "own":
@@ -112,8 +119,8 @@ class PPOTask(Task):
                 raise ConfigError(
                     f"reward: {error} For a function, use @sat.rlhf.register_reward and --import FILE.py.{hint}"
                 ) from None
-        others = [policy, *self._roles.values()] if config.roles == "shared" else []
-        self._roles["reward"] = roles.settled(reward, others, config)
+        # Not with the other roles, whose own weights a resumed run has yet to restore.
+        self._roles["reward"] = roles.settled(reward, [policy] * (config.roles == "shared"), config)
         return rewards.Scorer(reward, config.reward_label, config.reward_output)
 
     # The data
@@ -255,8 +262,8 @@ class PPOTask(Task):
     def _ptx_term(self, model: BaseModel, batch: Batch) -> Term:
         assert self._ptx is not None
         total = self._ptx.loss(model, batch["ptx"])[0]
-        scaled = total * batch["ptx_scale"]
-        return self.config.ptx_coef * scaled, {"ptx_loss": scaled.detach() / batch["mask"].sum().clamp(min=1)}
+        metrics = {"ptx_loss": (total.detach(), self._ptx.weight(batch["ptx"]))}
+        return self.config.ptx_coef * batch["ptx_scale"] * total, metrics
 
     # What the user sees
 

@@ -1,20 +1,23 @@
 """The settings of `task: ppo`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 from sat.config import setting
 from sat.training.config import Names, TrainConfig
 
 __all__ = ["PPOConfig"]
 
-_ROUNDS, _LORA_RATE, _FULL_RATE = 50, 5e-4, 3e-5
+_ROUNDS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(TrainConfig):
     """A step is a round: `num_rollouts` episodes, and then `ppo_epochs` passes over them in minibatches."""
 
+    _steps_past_end: ClassVar[int] = 1  # or the last round would teach nothing
+
+    task: str = setting("ppo", "what to train")
     reward: str | None = setting(None, "a registered function, a reward model, or a classifier")
     reward_label: str | int | None = setting(None, "the classifier's class (default: the one called positive)")
     reward_output: Literal["probability", "logit"] = setting("probability", "what the classifier gives for it")
@@ -66,7 +69,7 @@ class PPOConfig(TrainConfig):
     samples: int = setting(8, "prompts in the table of responses before and after", low=0)
 
     batch_size: int = setting(16, "episodes for each data-parallel rank and micro-batch", low=1)
-    lr: float | None = setting(None, "default: 5e-4 for shared roles with LoRA, and 3e-5 otherwise", low=0)  # type: ignore[assignment]
+    lr: float | None = setting(None, "default: 3e-5 if any of the backbone trains, and 5e-4 otherwise", low=0)  # type: ignore[assignment]
     lr_decay_ratio: float = setting(0.0, "the end rate, as a share of lr", low=0, high=1)
     weight_decay: float = setting(0.0, "on all but biases and norms", low=0)
     adam_eps: float | None = setting(1e-5, "Adam's epsilon", low=1e-30)
@@ -75,23 +78,16 @@ class PPOConfig(TrainConfig):
     eval_iters: int = setting(1, "a validation has at most so many times num_rollouts prompts; 0 is all", low=0)
 
     def __post_init__(self) -> None:
-        defaults: dict[str, Any] = {"lr": _LORA_RATE if self.trains_adapters else _FULL_RATE}
-        defaults |= {"train_iters": _ROUNDS} if self.epochs is None else {}
-        self._force(**{key: value for key, value in defaults.items() if getattr(self, key) is None})
+        if self.epochs is None and self.train_iters is None:
+            self._force(train_iters=_ROUNDS)
         super().__post_init__()
         self._force(
             **{key: (v,) for key in ("ptx_data", "perplexity_data") if isinstance(v := getattr(self, key), str)}
         )
-        if self.lr_decay_iters is None and self.train_iters is not None:  # or the last round would teach nothing
-            self._force(lr_decay_iters=self.train_iters + 1)
 
     @property
     def says_what_trains(self) -> bool:
         return bool(self.train_only or self.freeze or self.freeze_layers)
-
-    @property
-    def trains_adapters(self) -> bool:
-        return self.roles == "shared" and not (self.top_layers or self.freeze or self.freeze_layers)
 
     def _wrong_combination(self) -> str | None:
         is_constrained = self.top_k or self.top_p not in (None, 1) or self.min_new_tokens

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from sat.errors import ConfigError, InputError, TrainingError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.modes import evaluating
+from sat.rlhf.published import PublishedScoreMixin, load_role
 
 __all__ = ["register_reward", "score"]
 
@@ -29,7 +31,7 @@ def register_reward(function: _F) -> _F:
 
 
 def score(
-    model: BaseModel,
+    model: BaseModel | str | os.PathLike[str],
     prompts: Sequence[Any],
     responses: Sequence[str],
     *,
@@ -37,9 +39,13 @@ def score(
     output: Literal["probability", "logit"] = "probability",
     batch_size: int = 32,
 ) -> list[float]:
-    """What PPO would get from this reward model, or from this classifier for the class `label`."""
+    """What PPO would get from this reward model, or from this classifier for the class `label`.
+
+    A name or folder is loaded first.
+    """
     if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
         raise InputError("score takes a list of prompts, and a list of as many responses.")
+    model = model if isinstance(model, BaseModel) else load_role(model)
     scorer, device, scores = Scorer(model, label, output), model._first_weight().device, []
     with evaluating(model), torch.no_grad():
         for start in range(0, len(prompts), batch_size):
@@ -55,6 +61,8 @@ class Scorer:
         self._model, self._output, config = model, output, vars(model.config)
         head = dict(model.mixins.items()).get("score")
         self._is_side_head = isinstance(head, ScoreHeadMixin)
+        self._is_published = isinstance(head, PublishedScoreMixin)
+        config = vars(head) if self._is_published else config
         if isinstance(head, ScoreHeadMixin):
             self._classes = head.linear.out_features
         elif config.get("task_head") == "sequence_classification":
@@ -76,12 +84,11 @@ class Scorer:
         return collate([{"input_ids": ids} for ids in rows], max(0, self._model.config.pad_token_id or 0))
 
     def _ids(self, prompt: Any, response: str) -> list[int]:
-        if self._is_side_head and self._classes == 1:
+        if self._is_side_head and self._classes == 1 and not self._is_published:
             whole = self._encoder.encode(prompt, response, "The reward model")
             ids, length = self._encoder.fitted([whole])[0][0], len(whole[0])
         else:
-            asked = prompt if isinstance(prompt, str) else "".join(f"{turn['content']}\n" for turn in prompt)
-            ids = self._model.tokenizer.encode(asked + response) or [self._model.tokenizer.eos_token_id or 0]
+            ids = self._as_published(prompt, response)
             length = len(ids)
             ids = ids if length <= self._room else ids[:1] + ids[1 - self._room :]
         if length > self._room:
@@ -89,6 +96,18 @@ class Scorer:
                 f"The reward model reads {self._room} tokens, so it misses part of the longer texts, the prompt first."
             )
         return list(ids)
+
+    def _as_published(self, prompt: Any, response: str) -> list[int]:
+        tokenizer = self._model.tokenizer
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt + response)
+        elif tokenizer.chat_template:
+            ids = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": response}], tokenize=True)
+        else:
+            ids = tokenizer.encode("".join(f"{turn.get('content') or ''}\n" for turn in prompt) + response)
+        while self._is_published and ids[-1:] == [self._model.config.pad_token_id]:  # transformers reads before these
+            ids = ids[:-1]
+        return list(ids) or [tokenizer.eos_token_id or 0]
 
     def __call__(self, batch: dict[str, Any]) -> torch.Tensor:
         model = self._model
@@ -115,6 +134,7 @@ def called(function: Function, prompts: list[Any], responses: list[str]) -> list
     name = getattr(function, "__name__", type(function).__name__)
     try:
         result = function(list(prompts), list(responses))
+        result = result[:, 0] if getattr(result, "shape", ())[1:] == (1,) else result
         result = result.tolist() if hasattr(result, "tolist") else result
         values = list(result) if hasattr(result, "__iter__") and not isinstance(result, str | dict) else None
     except Exception as error:

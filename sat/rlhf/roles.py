@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError
-from sat.model import loading, ownership, parts
+from sat.model import ownership, parts
 from sat.model.base_model import BaseModel
 from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
+from sat.rlhf.published import load_role
 from sat.training.building import set_precision
 from sat.training.config import TrainConfig
 
@@ -25,6 +26,8 @@ def add_lora(model: BaseModel, rank: int) -> None:
     """On every linear layer of the stack. It alone trains."""
     if LORA not in model.mixins:
         model.add_mixin(LORA, LoraMixin(r=rank, lora_alpha=2 * rank, targets=["attention", "mlp"], split_fused=False))
+    elif (own := model.get_mixin(LORA).r) != rank:
+        raise ConfigError(f"lora_rank is {rank}, but the model has PPO's LoRA already, of rank {own}. Set that.")
     model.train_only(LORA)
 
 
@@ -71,8 +74,7 @@ def critic_from(policy: BaseModel, reference: BaseModel | None, shares: bool) ->
 
 def load_beside(policy: BaseModel, name: str, role: str, reads_ids: bool = True) -> BaseModel:
     """Split as the policy is. A role that `reads_ids` of the policy's must give them the same meaning."""
-    split = {"model_parallel_size": policy.transformer.parallel_group.size}
-    model = loading.from_pretrained(None, name, overwrite_args=split, dtype="auto")[0]
+    model = load_role(name, model_parallel_size=policy.transformer.parallel_group.size)
     if reads_ids:
         check_continues_text(model, role)
         words = [m.tokenizer.backend.get_vocab() for m in (model, policy) if m.tokenizer is not None]

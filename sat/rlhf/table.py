@@ -22,6 +22,10 @@ def samples_table(before: Experience, after: Experience, step: int) -> str:
 
 def _cell(content: Any) -> str:
     """Whatever a model writes stays text, in a browser and on a terminal."""
-    text = content if isinstance(content, str) else " ".join(f"{turn['role']}: {turn['content']}" for turn in content)
+    text = (
+        content
+        if isinstance(content, str)
+        else " ".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in content)
+    )
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text.strip())
     return re.sub(r"[\\`*_\[\]<>&|~$@]|:(?=//)|(?<=www)\.", r"\\\g<0>", text)

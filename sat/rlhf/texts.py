@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.rlhf.ppo_config import PPOConfig
 from sat.training.run import Run
@@ -18,6 +19,8 @@ def open_text(sources: Any, config: PPOConfig, model: BaseModel) -> LanguageTask
     if not sources:
         return None
     length = config.text_length or min(_LENGTH, model._longest_input() or _LENGTH)
+    if length > (context := model._longest_input() or length):
+        raise ConfigError(f"text_length is {length}, but the model's context is {context}. Lower it.")
     same = ("seed", "gradient_accumulation_steps", "pipeline_parallel_size", "layers_per_stage")
     settings: dict[str, Any] = {key: getattr(config, key) for key in same} | {"batch_size": config.ptx_batch_size}
     task = LanguageTask(LanguageConfig(train_data=sources, seq_length=length, **settings))

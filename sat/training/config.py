@@ -20,6 +20,8 @@ RIVALS = (("train_iters", "epochs"), ("warmup", "warmup_steps", "warmup_epochs")
 class TrainConfig(Config):
     #: Its fields belong under `model`, and a message says so.
     _model_config: ClassVar[type[Config]] = TransformerConfig
+    #: By default the rate reaches its end so many steps after the last.
+    _steps_past_end: ClassVar[int] = 0
 
     task: str = setting("lm", "what to train")
     model: Any = setting(None, "a name or folder; {name: ..., settings}; or {model_class: ..., settings} for a new one")
@@ -81,6 +83,7 @@ class TrainConfig(Config):
     zero_init: bool = setting(False, "with ZeRO-3, divide the weights as they are made or read")
     deepspeed_config: Any = setting(None, "a DeepSpeed JSON file, or its content")
     checkpoint_activations: bool = setting(False, "recompute the layers in the backward pass")
+    compile: bool = setting(False, "compile the loss, which takes a while at the first step")
     device: str = setting("auto", "default: an accelerator if there is one")
     distributed_timeout: float = setting(1800.0, "seconds that a rank waits for the others", low=1)
 
@@ -109,7 +112,7 @@ class TrainConfig(Config):
             raise ConfigError(
                 f"train_data_weights needs a positive number for each of the {len(self.train_data)} train_data."
             )
-        if self.min_lr is not None and self.min_lr > self.lr:
+        if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
             raise ConfigError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}.")
         self._force(split=_shares(self.split))
         if self.split and ((self.split[1] and self.valid_data) or (self.split[2] and self.test_data)):
@@ -130,6 +133,8 @@ class TrainConfig(Config):
             "Set zero_stage to 0, or use adamw.": self.optimizer == "lamb" and zero,
             f"A pipeline cannot run with zero_stage {zero}, which reduces the gradients of each micro-batch. "
             "Use zero_stage 1.": self.stages > 1 and zero > 1,
+            "compile cannot follow a model that ZeRO-3 or a pipeline has divided. Drop one.": self.compile
+            and (zero == 3 or self.stages > 1),
             "offload_optimizer needs zero_stage 1, 2 or 3.": self.offload_optimizer and not zero,
             "zero_init needs zero_stage 3.": self.zero_init and zero != 3,
             f"layers_per_stage needs a count from 1 for each of the {self.stages} stages.": layers is not None

@@ -60,6 +60,7 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
     if isinstance(config, TrainConfig):  # its task may have further settings, and its DeepSpeed JSON is still unread
         values = vars(config)
         config = {f.name: values[f.name] for f in dataclasses.fields(config) if values[f.name] != f.default}
+        config["task"] = values["task"]  # a subclass has its own default
     settings = read_config(config, tensor_size=1 if model is None else model.transformer.parallel_group.size)
     task = make_task(settings)
     if reward is not None:
@@ -77,6 +78,8 @@ def read_config(source: Source, overrides: Iterable[str] = (), tensor_size: int 
     try:
         cls = task_class(values.get("task", "lm")).config_class
         _refuse_model_settings(cls, values)
+        if callable(values.get("reward")):
+            raise ConfigError("A config names its reward. Pass a function or a model as sat.train(config, reward=...).")
         sizes = cls.from_dict({key: values[key] for key in values if key in _SIZES or key not in cls.field_names()})
         replicas = max(1, layout.world_size() // ((sizes.model_parallel_size or tensor_size) * sizes.stages))
         return cls.from_dict(_with_rate(cls, deepspeed_json.absorb(values, replicas), replicas))

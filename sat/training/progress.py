@@ -23,10 +23,12 @@ class Progress:
     window: dict[str, list[float]] = field(default_factory=dict)
 
     def add(self, metrics: Mapping[str, Any], weight: float) -> None:
+        """Each is a mean of that weight, or a sum paired with a weight of its own."""
         for key, value in metrics.items():
-            if weight and math.isfinite(value := float(value)):
+            amount, share = map(float, value) if isinstance(value, tuple) else (float(value) * weight, weight)
+            if share and math.isfinite(amount):
                 total, count = self.window.get(key, (0.0, 0.0))
-                self.window[key] = [total + value * weight, count + weight]
+                self.window[key] = [total + amount, count + share]
 
     def pool(self, world: Group) -> None:
         """Move every rank's part of the window to the first."""

@@ -18,13 +18,17 @@ class Schedule:
             raise ConfigError("This data has no length, so warmup_epochs means nothing. Use warmup_steps.")
 
     @property
+    def last_step(self) -> int:
+        return self.config.lr_decay_iters or self.steps + self.config._steps_past_end
+
+    @property
     def warmup_steps(self) -> int:
         config = self.config
         if config.warmup_epochs is not None:
             return round(config.warmup_epochs * (self.steps_per_epoch or 0))
         if config.warmup_steps is not None:
             return config.warmup_steps
-        return round((0.01 if config.warmup is None else config.warmup) * (config.lr_decay_iters or self.steps))
+        return round((0.01 if config.warmup is None else config.warmup) * self.last_step)
 
     def rate(self, step: int) -> float:
         """Steps count from 1. The warm-up's last step has the peak rate, and the decay's last the end rate."""
@@ -32,7 +36,7 @@ class Schedule:
         if step <= peak or config.lr_decay_style == "constant" or not config.lr:
             return config.lr * min(1, step / peak)
         end = config.lr * config.lr_decay_ratio if config.min_lr is None else config.min_lr
-        done = min(1, (step - peak) / max(1, (config.lr_decay_iters or self.steps) - peak))
+        done = min(1, (step - peak) / max(1, self.last_step - peak))
         if config.lr_decay_style == "exponential":
             return config.lr * (end / config.lr) ** done
         left = 1 - done if config.lr_decay_style == "linear" else (1 + math.cos(math.pi * done)) / 2

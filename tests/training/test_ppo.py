@@ -136,7 +136,7 @@ def test_shared_roles_hold_one_copy_and_fixed_ones_never_move(roles, rounds):
     firsts, lasts = (
         {m.transformer.layers[i].input_layernorm.weight.data_ptr() for m in models.values()} for i in (0, 3)
     )
-    assert (len(firsts), len(lasts)) == {"roles": (4, 4), "top_layers": (1, 3)}.get(next(iter(roles), ""), (1, 1))
+    assert (len(firsts), len(lasts)) == {"roles": (4, 4), "top_layers": (1, 4)}.get(next(iter(roles), ""), (1, 1))
     close(models["reference"](ids())[0], start(ids())[0])
     close(store["score"], torch.tensor(score(load("judge"), store.prompts, store.texts)))
     close(score(models["reward"], ["a"], ["b"]), score(load("judge"), ["a"], ["b"]))
@@ -347,3 +347,41 @@ def test_tensorflows_epsilon_softens_the_first_steps():
         optimizer.step()
         expected -= 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * first / (second.sqrt() + 1e-3)
     close(weight.detach(), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "rate"),
+    [({}, 5e-4), ({"train_only": "transformer.layers.3"}, 3e-5), ({"roles": "separate"}, 3e-5)],
+    ids=str,
+)
+def test_the_default_rate_follows_what_trains_and_the_last_round_has_some(changes, rate, tmp_path):
+    sat.train(sat.rlhf.PPOConfig(**RUN | {"train_iters": None, "epochs": 0.5, "save": "run"} | changes))
+    assert [line["lr"] for line in lines(tmp_path / "run")] == pytest.approx([rate, rate / 2])
+
+
+def test_a_reward_function_draws_new_random_numbers_in_each_round():
+    drawn = []
+    sat.train(RUN, reward=lambda prompts, _: drawn.append(torch.rand(len(prompts), 1)) or drawn[-1])
+    assert differ(*drawn)
+
+
+def test_the_pretraining_loss_is_logged_whole_when_a_micro_batch_has_no_episode(tmp_path):
+    mix = {
+        "ptx_data": write_ragged(tmp_path / "ptx.jsonl"),
+        "text_length": 9,
+        "lr": 0,
+        "gradient_accumulation_steps": 2,
+    }
+    for size in (4, 8):
+        sat.train(RUN | mix | {"batch_size": size, "save": str(size)})
+    assert lines(tmp_path / "8")[0]["ptx_loss"] == pytest.approx(lines(tmp_path / "4")[0]["ptx_loss"])
+
+
+def test_resuming_leaves_a_reward_model_that_was_made_from_the_policy_alone(rounds):
+    run = RUN | {"save": "run", "lr": 0.05}
+    sat.train(run)
+    lora = {"mixins": {"own": {"class": "LoraMixin"}}, "train_only": "own"}
+    sat.train({"task": "reward", "model": "run", "train_data": "pairs.jsonl", "train_iters": 1, "save": "rm"} | lora)
+    sat.train(run | {"train_iters": 3, "reward": "rm"})
+    store = rounds[-1][1]
+    close(store["score"], torch.tensor(score("rm", store.prompts, store.texts)), 1e-4)

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 import transformers
 
 import sat
+from families import FAMILIES
 from runs import figures, lines, weights, write_preferences
 from sat import AutoModel
 from sat.data_utils import preference_samples, prompt_samples
 from sat.errors import ConfigError, DataError
 from sat.model import BertModel
 from sat.rlhf import score
-from support import SHARED, byte_tokenizer, close, ids, tiny
+from support import SHARED, byte_tokenizer, close, ids, randomize, tiny
 
 RUN = {"model": "policy", "train_data": "pairs.jsonl", "batch_size": 10, "gradient_accumulation_steps": 3, "lr": 1e-2}
 RUN |= {"train_iters": 3, "adam_eps": 1e-3, "weight_decay": 0, "clip_grad": 0, "lr_decay_style": "constant"}
@@ -59,17 +60,48 @@ Q, YES, NO = say("user", "q"), say("assistant", "yes"), say("assistant", "no")
         ({"prompt": "q", "chosen": [Q, YES], "rejected": [Q, NO]}, "u:q;a:", "yes;$"),
         ({"prompt": [Q], "chosen": [YES], "rejected": [NO]}, "u:q;a:", "yes;$"),
         ({"prompt": [Q], "chosen": "yes", "rejected": "no"}, "u:q;a:", "yes;$"),
+        ({"system": "s", "prompt": "q", "chosen": "yes", "rejected": "no"}, "s:s;u:q;a:", "yes;$"),
+        ({"prompt": [say(" System", "s")], "chosen": [Q, YES], "rejected": [Q, NO]}, "s:s;u:q;a:", "yes;$"),
+        ({"prompt": [Q, NO, Q], "chosen": [YES], "rejected": [NO]}, "u:q;a:no;u:q;a:", "yes;$"),
+        ({"prompt": [say("user", "p"), NO, Q], "chosen": [Q, YES], "rejected": [Q, NO]}, "u:p;a:no;u:q;a:", "yes;$"),
     ],
 )
 def test_each_form_of_a_pair(record, asked, answer, tokenizer, tmp_path):
-    options = {"tokenizer": tokenizer, "seq_length": 16, "response_prefix": " "}
+    options = {"tokenizer": tokenizer, "seq_length": 24, "response_prefix": " "}
     chosen = preference_samples(written(tmp_path / "one.jsonl", record), **options)[0]["chosen"]
     parts = [tokenizer.decode(chosen["input_ids"][(chosen["labels"] >= 0) == side]) for side in (False, True)]
     assert parts == [asked, answer.replace("$", "<|endoftext|>")]
+    if asked:  # PPO asks what the reward model read
+        assert (
+            tokenizer.decode(prompt_samples("one.jsonl", tokenizer=tokenizer, max_length=24)[0]["input_ids"]) == asked
+        )
+
+
+def test_a_long_conversation_loses_its_start_and_not_the_answer(tokenizer):
+    model = AutoModel.from_pretrained("judge")[0]
+    model.tokenizer, turns = tokenizer, [Q, say("assistant", "abcdefg"), Q]
+    with pytest.warns(sat.errors.SatWarning, match="the prompt first"):
+        assert len(set(score(model, [turns] * 2, ["yes", "no!"]))) == 2
+
+
+@pytest.mark.parametrize(("family", "labels"), [("gpt2", 1), ("llama", 1), ("qwen3", 3)])
+def test_a_decoder_that_transformers_saved_as_a_classifier_scores_as_there(family, labels, tokenizer):
+    case, names = FAMILIES[family], dict(enumerate(["bad", "Positive", "other"][:labels]))
+    config = case.cls.config_class(**case.settings | {"id2label": names, "pad_token_id": tokenizer.encode(";")[0]})
+    theirs = randomize(transformers.AutoModelForSequenceClassification.from_config(config)).eval()
+    theirs.save_pretrained("published"), tokenizer.save_pretrained("published")
+    logits = torch.cat([theirs(torch.tensor([tokenizer.encode(text)])).logits for text in ("qa", "u:q;a:yes;")])
+    expected = logits[:, 0] if labels == 1 else logits.softmax(-1)[:, 1]
+    close(torch.tensor(score("published", ["q", [Q]], ["a", "yes"])), expected.detach())
+    rounds = {"task": "ppo", "model": "policy", "train_data": "prompts.txt", "num_rollouts": 2, "train_iters": 1}
+    sat.train(rounds | {"reward": "published", "max_new_tokens": 2})
 
 
 def test_a_long_pair_loses_the_same_start_on_both_sides_and_says_so(tokenizer, tmp_path):
-    records = [{"prompt": "0123456789", "chosen": "abcdefgh", "rejected": "x"}, {"chosen": "same", "rejected": "same"}]
+    records = [
+        {"prompt": "0123456789", "chosen": "abcdefgh", "rejected": "x"},
+        {"prompt": "q", "chosen": "a", "rejected": "a"},
+    ]
     samples = preference_samples(written(tmp_path / "long.jsonl", *records), tokenizer=tokenizer, seq_length=8)
     assert [tokenizer.decode(side["input_ids"], True) for side in samples[0].values()] == ["6789abcd", "6789x"]
     assert "2 pairs; 1 cut to seq_length, and 1 with equal sides" in samples.describe()
@@ -82,6 +114,10 @@ def test_a_long_pair_loses_the_same_start_on_both_sides_and_says_so(tokenizer, t
         ({"prompt": "q", "chosen": None, "rejected": "b"}, "'chosen' is null"),
         ({"prompt": 3, "chosen": "a", "rejected": "b"}, "'prompt' is a int"),
         ({"question": "q", "chosen": "a", "rejected": "b"}, "'question' but no 'prompt'"),
+        ({"promt": "q", "chosen": "a", "rejected": "b"}, "'promt' but no 'prompt'"),
+        ({"prompt": None, "chosen": "a", "rejected": "b"}, "no prompt, and line 1 has one"),
+        ({"prompt": "q", "chosen": YES, "rejected": NO}, "'chosen' is an object"),
+        ({"chosen": [say("user.", "q"), YES], "rejected": [Q, NO]}, "has the role 'user.'"),
         ({"chosen": [Q], "rejected": [Q, NO]}, "last message should be the answer"),
         ({"chosen": ["q", "a"], "rejected": [Q, NO]}, "should hold messages"),
     ],

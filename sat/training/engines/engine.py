@@ -31,6 +31,7 @@ class TaskModule(nn.Module):
         self.model, self.task, self.layout, self.autocast = model, task, layout, autocast
         self.roles = nn.ModuleDict(task._roles)
         self.members = Members(model, task._roles, task._unsaved)
+        self._loss = torch.compile(task.loss) if task.config.compile else task.loss
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -48,7 +49,7 @@ class TaskModule(nn.Module):
         with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
             if factor is None:
                 return (batch.call or self.task.evaluate)(self.model, data)
-            total, metrics = (batch.call or self.task.loss)(self.model, data)
+            total, metrics = (batch.call or self._loss)(self.model, data)
         if not (isinstance(total, torch.Tensor) and total.numel() == 1 and total.requires_grad):
             raise TrainingError(
                 "The loss must be one number that depends on a parameter that trains. Check what is frozen."

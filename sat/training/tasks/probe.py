@@ -26,7 +26,7 @@ class ProbeTask(ImageClassifyTask):
         others = {"train_only": config.train_only, "zero_stage": config.zero_stage, "a pipeline": config.stages > 1}
         for name in (name for name, is_set in others.items() if is_set):
             raise ConfigError(f"A probe trains one linear layer, and has no use for {name}. Leave it out.")
-        self._known: dict[str, torch.Tensor] = {}
+        self._known: dict[Any, torch.Tensor] = {}
 
     def prepare_model(self, model: Any) -> list[str]:
         self._model, head = model, super().prepare_model(model)
@@ -80,5 +80,5 @@ class ProbeTask(ImageClassifyTask):
         norm.weight.copy_(norm.weight / spread)
         norm.bias.copy_((norm.bias - mean) / spread)
         for layer in (m for m in self._model.mixins["cls"].children() if isinstance(m, torch.nn.Linear)):
-            layer.bias += layer.weight @ mean  # so that a head which was loaded still gives what it gave
-            layer.weight *= spread
+            layer.bias.add_(layer.weight @ mean)  # so that a head which was loaded still gives what it gave
+            layer.weight.mul_(spread)
