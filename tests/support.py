@@ -118,12 +118,12 @@ def python(*arguments, **options):
         | options.pop("env", {})
     )
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600, **options)
+    return subprocess.run(command, capture_output=True, text=True, env=environment, **{"timeout": 600} | options)
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, **options):
     launch = ["--master-addr", "127.0.0.1", "--master-port", get_free_port(), "--nproc-per-node", ranks]
-    return python("-m", "torch.distributed.run", *launch, *arguments, env={"OMP_NUM_THREADS": "1"})
+    return python("-m", "torch.distributed.run", *launch, *arguments, env={"OMP_NUM_THREADS": "1"}, **options)
 
 
 class Operations(TorchDispatchMode):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from families import FAMILIES
-from runs import BASE, lines
+from ranks.training import MAE, PAIRS, PPO
+from runs import BASE, lines, write_photos, write_preferences
 from sat import AutoModel, train
 from support import close, gradients, ids, same_weights, tiny
 
@@ -57,3 +58,21 @@ def test_a_run_follows_the_cpus_and_resumes(settings, tmp_path):
         model = train(BASE | settings | {"device": "cuda", "save": tmp_path / "gpu", "exit_interval": stop})
     losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("gpu", "cpu"))
     assert losses == pytest.approx(expected, rel=1e-2) and next(model.parameters()).is_cuda
+
+
+@pytest.mark.parametrize("settings", [MAE, PPO, PAIRS | {"task": "reward"}, PAIRS | {"task": "dpo"}], ids=str)
+def test_each_task_follows_the_cpus_run(settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_preferences(tmp_path))
+    write_photos(tmp_path / "photos")
+    for device in ("cpu", "cuda"):
+        train(BASE | settings | {"device": device, "save": device})
+    losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("cuda", "cpu"))
+    assert losses == pytest.approx(expected, rel=1e-2, abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "seed": 0}])
+def test_cuda_graphs_and_drafts_change_no_token(options):
+    model, options = tiny().cuda(), options | {"attention_mask": MASK, "max_new_tokens": 20}
+    expected = model.generate(ids(), **options)
+    for more in ({"compile": True}, {"compile": True}, {"draft": "prompt"}, {"draft": tiny(seed=1).cuda()}):
+        assert torch.equal(model.generate(ids(), **options, **more), expected)

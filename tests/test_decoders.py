@@ -141,6 +141,7 @@ def test_alibi_does_not_count_padding_between_tokens():
 def test_a_prefix_and_sats_cache_compose_with_each_kind_of_position(name, published):
     model = load(published(name))
     config = model.config
+    torch.manual_seed(1)  # whether or not `published` had to build the model
     model.get_mixin("lm").lm_head.weight = torch.nn.Parameter(torch.randn(config.vocab_size, config.hidden_size))
     plain = model(ids())[0]
     model.add_mixin("prefix", randomize(PrefixTuningMixin(2, config.head_size, config.key_heads, 5)))

@@ -13,6 +13,8 @@ import pytest
 from support import ROOT, python, torchrun
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: These train, compile or save the real GPT-2 several times.
+SLOW = ("training", "composing", "lora", "checkpoints", "generation", "evaluation", "parallelism")
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 
 
@@ -28,7 +30,10 @@ def run_command(line):
     return subprocess.run([installed, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.slow] * (p.stem in SLOW), id=p.name) for p in PAGES if blocks(p, "python")],
+)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
     if "gpt2" in "".join(blocks(page, "(?:python|sh)")):
         request.getfixturevalue("gpt2_folder")
@@ -53,6 +58,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)]
 
 
+@pytest.mark.slow
 def test_the_demo_steers_gpt2_and_gets_the_same_text_from_its_shards(gpt2_folder):
     result = python(ROOT / "examples/demo.py")
     assert result.returncode == 0, result.stderr
@@ -65,6 +71,7 @@ def test_the_stacking_example_learns_and_reloads(gpt2_folder):
     assert result.stdout.count("soup is a spoonful of moonlight") == 2
 
 
+@pytest.mark.slow
 def test_the_vision_language_example_learns_and_reloads(gpt2_folder):
     result = python(ROOT / "examples/vision_language.py")
     assert result.returncode == 0, result.stderr

@@ -9,6 +9,11 @@ from ranks.harness import check_names, launch
 
 RANKS = {"two_ranks": 2, "four_ranks": 4, "stacks_on_two": 2, "families_on_two": 2, "real_gpt2": 2}
 SCRIPTS = {name: Path(__file__).parent / "ranks" / f"{name}.py" for name in RANKS}
+CHECKS = [
+    pytest.param(name, check, marks=[pytest.mark.slow] * (name not in ("two_ranks", "stacks_on_two")))
+    for name in RANKS
+    for check in check_names(SCRIPTS[name])
+]
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +21,7 @@ def failures(tmp_path_factory):
     return functools.cache(lambda name: launch(SCRIPTS[name], RANKS[name], tmp_path_factory.mktemp(name)))
 
 
-@pytest.mark.parametrize(("name", "check"), [(name, check) for name in RANKS for check in check_names(SCRIPTS[name])])
+@pytest.mark.parametrize(("name", "check"), CHECKS)
 def test_on_real_processes(request, failures, name, check):
     if name == "real_gpt2":
         request.getfixturevalue("gpt2_folder")

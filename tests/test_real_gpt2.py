@@ -84,6 +84,7 @@ def test_the_export_loads_in_transformers(ours, theirs, scratch):
     assert AutoTokenizer.from_pretrained(scratch).encode(TEXTS[2]) == ours.tokenizer.encode(TEXTS[2])
 
 
+@pytest.mark.slow
 def test_one_to_four_to_three_to_one_is_bit_exact(ours, gpt2_folder, scratch):
     source = "gpt2"
     for count in (4, 3, 1):

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from ranks.harness import gathered, on_first_rank, run_checks
 from sat import AutoModel, mpu
 from sat.model import convert_checkpoint
-from sat.model.mixins import LoraMixin, RecomputeMixin
+from sat.model.mixins import LoraMixin, QuantizeMixin, RecomputeMixin
 from stacks import MASK, TOKENS, VOCAB, build, near, results
 from support import close, gradients, randomize, tiny
 
@@ -71,6 +71,21 @@ def check_lora_added_on_ranks_trains_alike_with_dropout_and_recompute(folder):
         torch.manual_seed(3)
         close(gradients(split, split.loss(TOKENS)), expected)
     assert all(grad.any() for grad in expected.values())
+
+
+def check_quantising_before_or_after_the_split_gives_one_model(folder):
+    tiny(vocab_size=VOCAB, model_parallel_size=1, tie_word_embeddings=True).save_pretrained(folder / "base")
+    dist.barrier()
+    for bits in (8, 4):
+        whole, split = load(folder / "base", 1), load(folder / "base", 2)
+        for name, model in {"whole": whole, "split": split}.items():
+            model.add_mixin("small", QuantizeMixin(bits, group_size=8))
+            model.save_pretrained(folder / f"{name}{bits}")
+            dist.barrier()
+        expected, total = results(whole)
+        near(gathered(split, gradients(split, results(split)[1])), gradients(whole, total))
+        for model in (split, load(folder / f"whole{bits}", 2), load(folder / f"split{bits}", 1)):
+            near(results(model)[0], expected)
 
 
 if __name__ == "__main__":

@@ -89,6 +89,8 @@ SEPARATE = MIXED | {"roles": "separate", "whiten_rewards": True, "checkpoint_act
 #: Rounding decides whether a token at the edge of the range is clipped.
 UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
+#: Near its limit, rounding also decides whether a scale overflows.
+ONE_OVERFLOW = {"fp16": True, "initial_loss_scale": 2.0**24, "loss_scale_factor": 2**14}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
     2: {
@@ -133,7 +135,7 @@ RUNS = {
         "ppo-ddp+": PPO,
         "ppo-tensor+": {"model_parallel_size": 2, **SEPARATE},
         "ppo-pipeline+": {"layers_per_stage": [1, 3], **MIXED},
-        "ppo-zero1-fp16": {"zero_stage": 1, **PPO, **FP16, **UNCLIPPED, "critic": "policy"},
+        "ppo-zero1-fp16": {"zero_stage": 1, **PPO, **ONE_OVERFLOW, **UNCLIPPED, "critic": "policy"},
         "ppo-zero2-offload": {"zero_stage": 2, "offload_optimizer": True, **MIXED, "top_layers": 1},
         "ppo-zero2-bf16+": {"zero_stage": 2, "bf16": True, **MIXED, **UNCLIPPED, "critic_model": "judge"},
         "ppo-zero3+": {"zero_stage": 3, **MIXED},
@@ -208,7 +210,7 @@ def main(wanted):
     ranks, report = dist.get_world_size(), {}
     jobs = [(run, *pair) for pair in RUNS[ranks].items()] + [(switch, *pair) for pair in SWITCHES.items() if ranks == 2]
     for job, name, settings in jobs:
-        if not wanted or any(part in name for part in wanted):
+        if name in wanted:
             try:
                 job(name, settings, ranks)
                 report[name] = ""

@@ -50,10 +50,17 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
     base.tokenizer = byte_tokenizer()
     base.save_pretrained(tmp_path / "base")
     small = [f"tokenizer={tmp_path}/base"] if "shakespeare" in path.name else [f"model.name={tmp_path}/base"]
+    if "ppo" in path.name:
+        small += ["reward=letters", "num_rollouts=4"]
+    if "mae" in path.name:
+        sizes = "num_layers: 1, hidden_size: 16, num_attention_heads: 2, image_size: 16, patch_size: 4"
+        kind = "ViTModel" if "probe" in path.name else "MAE, dec_num_layers: 1, dec_hidden_size: 64"
+        small = [f"model={{model_class: {kind}, {sizes}}}", "train_data=generated-images:8", "batch_size=4"]
+        small += ["gradient_accumulation_steps=1", "num_workers=0"]
     assert not main(
         ["train", str(path), *small, "exit_interval=2", "log_interval=1", "tensorboard=false", f"save={tmp_path}/run"]
     )
-    assert lines(tmp_path / "run")[-1]["loss"] > 0
+    assert lines(tmp_path / "run")[-1]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(
@@ -175,6 +182,7 @@ def test_only_asking_for_deepspeed_needs_it(monkeypatch):
         import_deepspeed(TrainConfig(zero_stage=1), sat.mpu.group.current_accelerator())
 
 
+@pytest.mark.slow
 def test_zero_starts_without_a_launcher():
     pytest.importorskip("deepspeed")
     # In a process of its own, since it leaves torch.distributed running.

@@ -30,11 +30,11 @@ if (os.environ.get("RANK", "1"), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0
     exec(os.environ["SABOTAGE"])
 """
 ATTEMPTS = [
-    ("sabotage(trainer.Trainer, '_step', 9, 2)", -9),  # before any checkpoint
+    ("sabotage(trainer.Trainer, '_update', 9, 2)", -9),  # before any checkpoint
     ("sabotage(checkpoints, 'write_safetensors', 9, 4)", -9),  # between the weights and the optimizer
     ("sabotage(pathlib.Path, 'rename', 9, 6)", -9),  # while the files move into place
-    ("sabotage(trainer.Trainer, '_step', 15, 1)", 128 + signal.SIGTERM),
-    ("sabotage(trainer.Trainer, '_step', 2, 2)", 128 + signal.SIGINT),
+    ("sabotage(trainer.Trainer, '_update', 15, 1)", 128 + signal.SIGTERM),
+    ("sabotage(trainer.Trainer, '_update', 2, 2)", 128 + signal.SIGINT),
 ]
 
 
@@ -70,8 +70,9 @@ def test_kills_and_signals_lose_nothing(command, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_run_that_lost_a_rank(command, tmp_path, monkeypatch):
-    monkeypatch.setenv("SABOTAGE", "sabotage(trainer.Trainer, '_step', 9, 6)")
+    monkeypatch.setenv("SABOTAGE", "sabotage(trainer.Trainer, '_update', 9, 6)")
     result = torchrun(2, "--max-restarts", 1, *command, "distributed_timeout=60")
     assert result.returncode == 0 and "Resuming from step 4" in result.stderr, result.stderr
     sat.train(CONFIG | {"save": tmp_path / "whole", "gradient_accumulation_steps": 2})

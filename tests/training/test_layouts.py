@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import shutil
 
 import numpy as np
@@ -19,6 +18,13 @@ from sat.model import BertModel
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
+#: One of each layout and task. The others are slow.
+QUICK = ("ddp+", "zero1-poisoned", "zero2-offload+", "zero3-dora", "tensor", "pipeline+", "tensor-mae+", "ppo-ddp+")
+QUICK += ("pipeline-to-ddp",)
+
+
+def cases(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +42,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def spread_run(folder):
+def spread_run(folder, request):
+    """One launch for each number of ranks makes the runs that the selected tests name."""
+    wanted = [item.callspec.params["name"] for item in request.session.items if "spread_run" in item.fixturenames]
+
     @functools.cache
     def launch(ranks):
         with contextlib.chdir(folder):
-            result = torchrun(ranks, ROOT / "tests/ranks/training.py", *os.environ.get("SAT_TEST_LAYOUTS", "").split())
+            result = torchrun(ranks, ROOT / "tests/ranks/training.py", *wanted, timeout=1800)
         return [json.loads(path.read_text()) for path in folder.glob(f"report-{ranks}-*.json")], result.stderr
 
     def finished(name, ranks):
@@ -67,12 +76,13 @@ def plain_run(folder):
 def assert_alike(run, plain, tolerance):
     for line, expected in zip(figures(run), figures(plain), strict=True):
         line, expected = ({key: value for key, value in one.items() if value is not None} for one in (line, expected))
-        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * 0.1)
+        # PPO's KL and policy loss are small differences of log-probabilities.
+        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * (1 if "kl" in line else 0.1))
     close({key: value.float() for key, value in weights(run).items()}, weights(plain), tolerance)
 
 
 # Each rank draws its own attention dropout.
-@pytest.mark.parametrize("name", [name for name in CASES if name != "tensor-dropout+"])
+@pytest.mark.parametrize("name", cases(name for name in CASES if name != "tensor-dropout+"))
 def test_a_layout_matches_one_process(name, spread_run, plain_run):
     ranks, settings = CASES[name]
     run, plain = spread_run(name, ranks), plain_run(settings)
@@ -88,7 +98,7 @@ def test_a_layout_matches_one_process(name, spread_run, plain_run):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("+")])
+@pytest.mark.parametrize("name", cases(name for name in CASES if name.endswith("+")))
 def test_a_layout_resumes_bit_for_bit(name, spread_run):
     run = spread_run(name, CASES[name][0])
     resumed = run.with_name(f"{name}resumed")
@@ -98,20 +108,21 @@ def test_a_layout_resumes_bit_for_bit(name, spread_run):
     )
 
 
-@pytest.mark.parametrize("name", SWITCHES)
+@pytest.mark.parametrize("name", cases(SWITCHES))
 def test_a_run_resumes_in_another_layout(name, spread_run, plain_run):
     assert_alike(spread_run(name, 2), plain_run({}), 2e-5)
 
 
-def test_dropout_leaves_whole_tensors_equal_across_ranks_and_shards_unequal(spread_run):
-    run = spread_run("tensor-dropout+", 2)
+@pytest.mark.parametrize("name", cases(["tensor-dropout+"]))
+def test_dropout_leaves_whole_tensors_equal_across_ranks_and_shards_unequal(name, spread_run):
+    run = spread_run(name, 2)
     first, second = (load_file(run / f"4/mp_rank_0{rank}_model_states.safetensors") for rank in range(2))
     divided = json.loads((run / "4/manifest.json").read_text())["specs"]
-    assert {key for key in first if not torch.equal(first[key], second[key])} == divided.keys()
+    assert {key for key in first if not torch.equal(first[key], second[key])} == divided.keys() & first.keys()
 
 
-def test_one_process_resumes_what_eight_began(folder, spread_run, plain_run):
-    name = "pipeline-tensor-data-zero1+"
+@pytest.mark.parametrize("name", cases(["pipeline-tensor-data-zero1+"]))
+def test_one_process_resumes_what_eight_began(name, folder, spread_run, plain_run):
     run = shutil.copytree(spread_run(name, 8).with_name(f"{name}resumed"), folder / "finished-alone")
     (run / "latest").write_text("2")
     sat.train(alone({}) | {"save": run})
