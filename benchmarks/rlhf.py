@@ -39,7 +39,7 @@ def runs(data, save):
             "text_length=64",
         ],
         "reward": ["reward", *pairs],
-        "against-reward": ["ppo-sentiment", f"reward={save}/reward"],
+        "against-reward": ["ppo-sentiment", f"reward={save}/reward", "train_iters=8", "kl_coef=0.05"],
         "dpo": ["dpo", *pairs],
         "answers": ["reward", *answers, "seq_length=128", "response_prefix=' '"],
     }
