@@ -31,7 +31,7 @@ def runs(data, save):
     ]
     return {
         **{f"seed-{seed}": ["ppo-sentiment", f"seed={seed}"] for seed in (1234, 1, 2)},
-        "gpt2": ["ppo-sentiment", f"model={LARGE}"],
+        "gpt2": ["ppo-sentiment", f"model={LARGE}", "train_iters=8"],
         "mixed": [
             "ppo-sentiment",
             f"ptx_data={data}/wikitext-2-raw/wiki.valid.raw",
