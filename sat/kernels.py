@@ -43,17 +43,19 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return F.linear(x, weight, bias)
 
 
+def has_int8_kernel(codes: torch.Tensor) -> bool:
+    is_large = codes.numel() >= _MIN_WEIGHTS and codes.size(1) % 32 == 0
+    is_offered = codes.device.type in ("cpu", "cuda") and hasattr(torch, "_weight_int8pack_mm")
+    return codes.dtype is torch.int8 and is_large and is_offered and _CHOICE != "torch"
+
+
 def int8_fits(x: torch.Tensor, codes: torch.Tensor) -> bool:
     """Whether `int8_linear` beats making floats of the weights: for a few rows against a large matrix."""
     return (
-        _CHOICE != "torch"
-        and not torch.is_grad_enabled()
-        and x.device.type in ("cpu", "cuda")
+        not torch.is_grad_enabled()
         and x.dtype in (torch.float32, torch.bfloat16)
         and 0 < x.numel() <= _INT8_ROWS * codes.size(1)
-        and codes.numel() >= _MIN_WEIGHTS
-        and codes.size(1) % 32 == 0
-        and hasattr(torch, "_weight_int8pack_mm")
+        and has_int8_kernel(codes)
     )
 
 

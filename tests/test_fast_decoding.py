@@ -23,12 +23,16 @@ OPTIONS = [{}, {"temperature": 0.8, "seed": 3}, {"top_p": 0.7, "top_k": 20, "rep
 
 
 class Steer(BaseMixin):
+    cacheable = True
+
     @non_conflict
     def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
         return old_impl(hidden_states, mask, **kw_args) + 0.1 * torch.arange(32).sin()
 
 
 class SteerTheLast(BaseMixin):
+    cacheable = True  # which it is not
+
     @non_conflict
     def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
         output = old_impl(hidden_states, mask, **kw_args)
@@ -36,9 +40,17 @@ class SteerTheLast(BaseMixin):
 
 
 class BiasByIndex(BaseMixin):
+    cacheable = True
+
     @post_cache
     def attention_fn(self, q, k, *args, old_impl, **kw_args):
         return old_impl(q, k, *args, **kw_args | {"log_attention_weights": torch.arange(k.size(2)) / k.size(2) * 9})
+
+
+class TableOfBiases(BaseMixin):
+    @post_cache
+    def attention_fn(self, q, k, *args, old_impl, **kw_args):
+        return old_impl(q, k, *args, **kw_args | {"log_attention_weights": torch.arange(48.0)[: k.size(2)].sin()})
 
 
 def nearly(model, noise=0.01):
@@ -144,10 +156,17 @@ def test_the_default_backend_compiles_the_step():
 
 def test_a_hook_that_a_fast_path_would_change_turns_it_off_aloud(graphs):
     model = tiny(num_layers=1)
-    for mixin, option, value in ((SteerTheLast(), "draft", tiny()), (BiasByIndex(), "compile", True)):
-        with model.using(odd=mixin), pytest.warns(SatWarning, match=f"without (the )?{option}"):
-            fast = model.generate(ids(), max_new_tokens=9, **{option: value})
+    cases = {SteerTheLast(): {"draft": tiny()}, BiasByIndex(): {"compile": True, "draft": "prompt"}}
+    for mixin, options in (cases | {TableOfBiases(): {"compile": True}}).items():
+        with model.using(odd=mixin), pytest.warns(SatWarning, match=f"without (the )?{next(iter(options))}"):
+            fast = model.generate(ids(), max_new_tokens=9, **options)
             assert torch.equal(fast, model.generate(ids(), max_new_tokens=9))
+
+
+def test_a_torch_hook_on_the_head_sees_every_row():
+    model = tiny()
+    model.get_mixin("gpt2-final").lm_head.register_forward_hook(lambda _, x, y: y + 99 * torch.eye(4, 97)[:, None])
+    assert model.generate(ids(1).repeat(4, 1), max_new_tokens=1)[:, -1].tolist() == [0, 1, 2, 3]
 
 
 def test_drafts_that_cannot_work_are_refused():
@@ -159,8 +178,11 @@ def test_drafts_that_cannot_work_are_refused():
             model.generate("a", draft=draft)
     with pytest.raises(ConfigError, match="Beam search takes no draft"):
         model.generate("a", draft="prompt", num_beams=2)
+    for mixin in (TableOfBiases(), ActivationMixin("mlp_forward")):
+        with model.using(own=mixin), pytest.raises(InputError, match=r"'own' has hooks.*cacheable = True"):
+            model.generate("a", draft="prompt")
     scaling = {"rope_type": "dynamic", "factor": 2, "original_max_position_embeddings": 8}
-    with pytest.raises(InputError, match="Dynamic rotary"):
+    with pytest.raises(InputError, match="dynamic rotary"):
         tiny(is_rotary_emb=True, rotary_scaling=scaling).generate(ids(), draft="prompt")
 
 

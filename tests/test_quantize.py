@@ -160,3 +160,25 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
     with pytest.raises(MixinError, match="takes the model"):
         quantize(model.transformer, 8)
     same_weights(model, rounded(8))
+
+
+def test_quantised_weights_count_as_frozen_and_a_fork_can_have_its_own():
+    model, total = rounded(8), sum(p.numel() for p in tiny().parameters())
+    assert f"of {total:,} trainable" in model.trainable_summary() and f"{total:,} parameters" in model.explain()
+    assert not any(p.requires_grad for p in as_floats(model.requires_grad_(False)).parameters())
+    model.fork(copy="*").load_state_dict(rounded(8, seed=1).state_dict())
+    same_weights(model, rounded(8))
+
+
+def test_what_another_mixin_trains_whole_stays_floats_and_a_shared_transformer_does_not_save(tmp_path):
+    model, name = tiny(), "0.mlp.dense_4h_to_h"
+    model.add_mixin("lora", LoraMixin(modules_to_save=name))
+    model.add_mixin("small", QuantizeMixin())
+    assert model.transformer.layers[0].mlp.dense_4h_to_h.weight.requires_grad
+    with pytest.raises(MixinError, match="which is quantised"):
+        rounded(8).add_mixin("lora", LoraMixin(modules_to_save=name))
+    model = tiny()
+    other = GPT2Model(model.config, model.transformer)
+    model.add_mixin("small", QuantizeMixin())
+    with pytest.raises(CheckpointError, match="another model on this transformer"):
+        other.save_pretrained(tmp_path / "other")

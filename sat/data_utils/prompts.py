@@ -83,7 +83,7 @@ def prompt_samples(
             yield Piece(sample["input_ids"], number)
             yield Piece(list(json.dumps(sample["prompt"]).encode()), number)
 
-    return _Read(source, read, tokenizer, ["prompts", max_length, cut], share, Cache(cache_dir))
+    return _Read(source, read, tokenizer, ["prompt lines", max_length, cut], share, Cache(cache_dir))
 
 
 def _prompts_in(path: Path) -> Iterator[tuple[int, Any]]:

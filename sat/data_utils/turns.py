@@ -26,15 +26,13 @@ def as_turns(prompt: Any, place: str) -> list[dict[str, Any]]:
 
 
 def prompt_of(record: Mapping[str, Any], key: str, place: str) -> Any:
-    """The field, after any `system` text. That makes it a conversation."""
+    """The field. On a line with `system`, even an empty one, it is a conversation."""
     prompt = record.get(key)
-    if not record.get("system"):
+    if record.get("system") is None:
         return turns_of(prompt, key, place) if isinstance(prompt, list) else prompt
-    system, turns = (
-        {"role": "system", "content": check_text(record["system"], "system", place)},
-        as_turns(prompt, place),
-    )
-    return turns if turns[:1] == [system] else [system, *turns]
+    system = [{"role": "system", "content": text}] if (text := check_text(record["system"], "system", place)) else []
+    turns = as_turns(prompt, place)
+    return turns if turns[:1] == system else [*system, *turns]
 
 
 def joined(prompt: Any, answer: Any, place: str) -> list[dict[str, Any]]:
@@ -44,8 +42,10 @@ def joined(prompt: Any, answer: Any, place: str) -> list[dict[str, Any]]:
     if not turns or turns[-1]["role"] != "assistant":
         raise DataError(f"{place}: the last message should be the answer, with the role 'assistant'.")
     asked = as_turns(prompt, place)
-    if len(turns) > 1 and (isinstance(prompt, str) or all(turn in turns for turn in asked)):
-        return turns  # a prompt in plain text is only a label for these
+    system = [turn for turn in asked[:1] if turn["role"] == "system" and turns[0]["role"] != "system"]
+    is_whole = turns[0]["role"] in ("system", "user")
+    if is_whole and (isinstance(prompt, str) or all(turn in turns for turn in asked[len(system) :])):
+        return [*system, *turns]  # a prompt in plain text is only a label for these
     repeated = max(
         count for count in range(min(len(asked), len(turns) - 1) + 1) if asked[len(asked) - count :] == turns[:count]
     )

@@ -1,6 +1,7 @@
 """The growing batch of tokens, and the model's logits for its next step, cached where that is right."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Decoder:
         self._real = None if bool(real.all()) else torch.nn.functional.pad(real, (0, new_tokens), value=True)
         step = _CAPACITY_STEP if compiles else 1
         self._cache = KVCache(-(-(self.length + new_tokens) // step) * step) if use_cache else None
-        self._compiles, self._is_cleared = compiles, False
+        self._compiles, self._is_cleared, self._is_compile_trusted = compiles, False, model.is_unwatched
         #: The rows that the cache holds, if it has dropped any.
         self._live: torch.Tensor | None = None
         self._doubt: str | None = None
@@ -145,26 +146,35 @@ class Decoder:
         return self._pass(cache, self.length)[:, 0]
 
     def _step(self, cache: KVCache) -> torch.Tensor:
-        is_checked = self.model.is_unwatched or cache.length > self.prompt_length
-        if not (self._compiles and is_checked and self.length == cache.length + 1):
+        is_first = cache.length == self.prompt_length and not self.model.is_unwatched  # it checks the cache itself
+        if is_first or not (self._compiles and self.length == cache.length + 1):
             return self._pass(cache, self.length)[:, 0]
         if not self._is_cleared:
             cache._clear_rest()
-        self._is_cleared = True
-        logits = self.model.compiled_logits(
-            self._tokens[:, self.length - 1].clone()[:, None], self.real, cache, self.keywords
-        )[:, 0]
-        if self.model.is_unwatched or self.length > self.prompt_length + 2:
-            return logits
-        cache.truncate(self.length - 1)
-        expected = self._pass(cache, self.length)[:, 0]
-        if not self._same_on_all_ranks(logits, expected):
-            warn(
-                "Generating without compile, since a hook gives another result on a cache of fixed size. "
-                "Let it obey the mask, and take positions from position_ids and key_positions."
-            )
-            self._compiles = False
-        return expected
+        self._is_cleared, ids = True, self._tokens[:, self.length - 1].clone()[:, None]
+        compiled = partial(self.model.compiled_logits, ids, self.real, cache, self.keywords)
+        if self._is_compile_trusted:
+            return compiled()[:, 0]
+        advice = "Let it obey the mask, and take positions from position_ids and key_positions."
+        self._is_compile_trusted = self._compiles = self._is_right(compiled, cache, "compile", advice)
+        return self._pass(cache, self.length)[:, 0]
+
+    def _is_right(self, fast: Callable[[], torch.Tensor], cache: KVCache, option: str, advice: str) -> bool:
+        """Whether a fast pass gives the logits of single steps, under the user's hooks. The cache is left as it was."""
+        start, fault = cache.length, "gives another result"
+        try:
+            logits = fast()
+        except (RuntimeError, IndexError, InputError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            logits, fault = None, f"fails ({str(error).strip().splitlines()[0]})"
+        cache.truncate(start)
+        steps = [self._pass(cache, self.length + ahead) for ahead in range(0 if logits is None else logits.size(1))]
+        cache.truncate(start)
+        if logits is not None and self._same_on_all_ranks(logits, torch.cat(steps, 1)):
+            return True
+        warn(f"Generating without {option}, since the pass {fault} under your hooks. {advice}")
+        return False
 
     def _same_on_all_ranks(self, logits: torch.Tensor, expected: torch.Tensor) -> bool:
         return all(self.model.group.gather_objects(logits_agree(logits, expected, self.model.is_rounded)))

@@ -5,12 +5,12 @@ logits after it are there already. So a draft changes the speed and never the re
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from sat.errors import warn
 from sat.generation.decoder import Decoder
 from sat.ops.kv_cache import KVCache
 
@@ -41,9 +41,10 @@ class Speculation(Decoder):
         guesses = self._drafter(self, room, choose)
         if count := guesses.size(1):
             self._tokens[:, self.length : self.length + count] = guesses
-            self._ahead = list(self._pass(cache, self.length + count, count + 1).unbind(1))
-            if not self._is_trusted:
-                self._check(cache)
+            together = partial(self._pass, cache, self.length + count, count + 1)
+            advice = "It must treat every position alike."
+            self._is_trusted = self._is_trusted or self._is_right(together, cache, "the draft", advice)
+            self._ahead, self._count = (list(together().unbind(1)), self._count) if self._is_trusted else ([], 0)
 
     def append(self, tokens: torch.Tensor) -> None:
         is_right = len(self._ahead) > 1 and bool(((tokens == self._tokens[:, self.length]) | self.done).all())
@@ -60,15 +61,6 @@ class Speculation(Decoder):
         logits = self._ahead[0] if self._ahead else super()._step(cache)
         self.width = logits.size(-1)
         return logits
-
-    def _check(self, cache: KVCache) -> None:
-        """A hook may treat a pass's last position differently, or align several queries wrongly."""
-        cache.truncate(self.length - 1)
-        together, self._ahead = self._ahead[0], [self._pass(cache, self.length)[:, 0]]
-        self._is_trusted = self._same_on_all_ranks(together, self._ahead[0])
-        if not self._is_trusted:
-            warn("Generating without the draft, since a hook gives another result on several new tokens at once.")
-            self._count = 0
 
 
 def from_prompt(sources: Sequence[list[int]]) -> Drafter:

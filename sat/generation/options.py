@@ -67,7 +67,7 @@ class GenerationOptions(Config):
         if self.draft is not None and self.num_beams > 1:
             raise ConfigError("Beam search takes no draft. Leave out draft or num_beams.")
         if not self.use_cache and (self.draft is not None or self.compile):
-            raise ConfigError("draft and compile work on the KV cache. Leave them out, or use_cache=False.")
+            raise ConfigError("draft and compile work on the KV cache. Leave them out, or keep use_cache on.")
         if "" in self.stops or () in self.stops:
             raise ConfigError("An entry of stop is empty.")
 

@@ -31,7 +31,7 @@ class LanguageModel(Protocol):
     is_unwatched: bool
     #: Whether a step may round as half precision does, whatever the logits' type.
     is_rounded: bool
-    #: Why a token's logits depend on the tokens after it in the same pass, if they do.
+    #: Why several new tokens in one pass might give other logits than one at a time, if they might.
     draft_refusal: str | None
     #: For a model that reads the prompt with an encoder: the token that its decoder starts from.
     start_token: int | None

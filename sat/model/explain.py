@@ -10,7 +10,7 @@ from sat.hooks.marks import Stage
 from sat.hooks.plan import Chain
 from sat.model import ownership, parts, routes
 from sat.model.stepping import is_headless
-from sat.ops.quantized import QuantizedWeight
+from sat.ops.quantized import QuantizedWeight, quantized_size
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -34,7 +34,7 @@ def explain(model: "BaseModel") -> str:
 
 def _headline(model: "BaseModel") -> str:
     config, ranks = model.config, model.transformer.parallel_group.size
-    count = sum(ownership.whole_sizes(model).values())
+    count = sum(ownership.whole_sizes(model).values()) + quantized_size(model)
     split = f", split over {ranks} ranks" if ranks > 1 else ""
     depth = " + ".join(str(runner.config.num_layers) for runner in parts.runners(model))
     return f"{type(model).__name__}: {depth} layers, width {config.hidden_size}, {count:,} parameters{split}"
@@ -93,7 +93,7 @@ def _fast_paths(model: "BaseModel", whole: "BaseModel") -> list[str]:
     recomputed = [i for layers, again in model.transformer._blocks(True) if again for i in layers]
     onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
-    watcher = routes.watcher(model) or routes.draft_refusal(model)
+    watcher = routes.watcher(model) or routes.follows_length(model)
     decoding = [
         f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
         f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",

@@ -11,7 +11,7 @@ from torch import nn
 from sat.errors import MixinError, did_you_mean, listing
 from sat.model import parts
 from sat.mpu.sharded import shard_specs
-from sat.ops.quantized import quantized_buffers
+from sat.ops.quantized import QuantizedWeight, quantized_buffers, quantized_size
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -56,12 +56,14 @@ def foreign_wrappers(model: "BaseModel") -> list[str]:
     own = {id(entry.journal) for entry in parts.entries(model).values()}
     journals = [journal for runner in parts.runners(model) for journal in runner.transformer._active.journals]
     paths = [edit.path for journal in journals if id(journal) not in own for edit in journal.replacements]
+    rounded = {s.module for j in journals if id(j) not in own for s in j.settings if quantized_buffers(s.module)}
+    paths += [path for path, module in model.named_modules() if module in rounded]
     return [path for path in paths if "transformer" in path.split(".")[:2] and not path.startswith("mixins.")]
 
 
 def select(model: "BaseModel", names: Iterable[str]) -> set[int]:
     """The ids of the parameters that each name picks: a mixin's, or those under a path or glob."""
-    parameters = [(key, plain_path(key), p) for key, p in model.named_parameters(remove_duplicate=False)]
+    parameters = list(model.named_parameters(remove_duplicate=False))
     chosen, mixins = set[int](), parts.mixins(model)
     for name in names:
         if not isinstance(name, str):
@@ -69,7 +71,7 @@ def select(model: "BaseModel", names: Iterable[str]) -> set[int]:
         if name in mixins:
             found = {id(t) for t in owned_tensors(model, name).values() if isinstance(t, nn.Parameter)}
         else:
-            found = {id(p) for *keys, p in parameters if any(fnmatchcase(f"{key}.", f"{name}.*") for key in keys)}
+            found = {id(p) for key, p in parameters if _fits(key, name)}
             if not found:
                 known = [*mixins, *(path for path, _ in model.named_modules())]
                 raise MixinError(
@@ -92,10 +94,19 @@ def train_only(model: "BaseModel", names: Iterable[str]) -> None:
 
 
 def fork(model: _M, copied: Iterable[str]) -> _M:
+    copied = list(copied)
     private = select(model, copied)
     # A Parameter of its own over the same storage: freezing or casting it touches no other fork.
     aliases = {p: nn.Parameter(p.detach(), p.requires_grad) for p in _backbone(model) if id(p) not in private}
-    return copy_with(model, aliases)
+    twin = copy_with(model, aliases)
+    for path, module in twin.named_modules():
+        if isinstance(module, QuantizedWeight) and any(_fits(path, name) for name in copied):
+            module._apply(torch.Tensor.clone)
+    return twin
+
+
+def _fits(key: str, name: str) -> bool:
+    return any(fnmatchcase(f"{spelling}.", f"{name}.*") for spelling in (key, plain_path(key)))
 
 
 def copy_with(model: _M, replacements: Mapping[nn.Parameter, nn.Parameter]) -> _M:
@@ -129,6 +140,7 @@ def summary(model: "BaseModel") -> str:
     lines = []
     for label, members in (groups | {"total": set(sizes)}).items():
         count, total = (sum(sizes[i] for i in part) for part in (members & trainable, members))
+        total += quantized_size(model) if label in ("backbone", "total") else 0
         if total:
             lines.append(f"{label}: {count:,} of {total:,} trainable ({count / total:.2%})")
     return "\n".join(lines)

@@ -264,7 +264,10 @@ def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> 
 
 def _check_unchanged(model: "BaseModel", weight: str, stored: LazyTensor, place: str) -> None:
     group = model.transformer.parallel_group
-    path, live = next((key, t) for key, t in model.state_dict().items() if plain_path(key) == weight)
+    found = [(key, t) for key, t in model.state_dict().items() if plain_path(key) == weight]
+    if not found:
+        raise CheckpointError(f"{place} cannot be checked against a quantised model. Load the adapter first.")
+    path, live = found[0]
     spec = getattr(model.get_submodule(path.rpartition(".")[0]), "shard_specs", {}).get("weight")
     whole = spec.join(group.all_gather(live)) if spec else live
     coarser = min(whole.dtype, stored.dtype, key=lambda dtype: dtype.itemsize)

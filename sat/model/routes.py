@@ -76,22 +76,35 @@ def cache_refusal(model: "BaseModel") -> str | None:
     return f"The mixin {names[0]!r} is not cacheable." if names else None
 
 
-def draft_refusal(model: "BaseModel") -> str | None:
+def follows_length(model: "BaseModel") -> str | None:
     tables = [module for module in model.modules() if isinstance(module, RotaryEmbedding)]
     if any(table.follows_length(model.config.max_sequence_length) for table in tables):
-        return "Dynamic rotary scaling follows the furthest position of each pass."
+        return "dynamic rotary scaling follows the furthest position of each pass"
     return None
 
 
-def watcher(model: "BaseModel") -> str | None:
+def watcher(model: "BaseModel", trusts_cacheable: bool = False) -> str | None:
     """What, if anything, could count on getting every row of a batch, a token at a time."""
+    owners: dict[str, Any] = {"model": model, **dict(model.mixins.items())}
     for link in model._binding.plan.links:
-        if not link.builtin or (link.owner in model.mixins and getattr(model.mixins[link.owner], "_watches", False)):
+        is_vouched = trusts_cacheable and getattr(owners.get(link.owner), "cacheable", None)
+        if not is_vouched and (not link.builtin or getattr(owners.get(link.owner), "_watches", False)):
             return f"{link.owner!r} has hooks"
-    for module in model.transformer.modules():
-        if _is_watched(module) or not type(module).__module__.startswith(("sat.", "torch.")):
+    if any(map(_is_watched, model.modules())):
+        return "torch forward hooks are registered"
+    for module in () if trusts_cacheable else model.transformer.modules():
+        if not type(module).__module__.startswith(("sat.", "torch.")):
             return f"a {type(module).__name__} runs code of yours"
-    return own_forward(model)
+    return None if trusts_cacheable and getattr(model, "cacheable", None) else own_forward(model)
+
+
+def draft_refusal(model: "BaseModel") -> str | None:
+    if reason := watcher(model, trusts_cacheable=True):
+        return (
+            f"{reason}, and would see guesses that are then taken back. "
+            "If a mixin keeps no state and treats every position alike, set cacheable = True on it"
+        )
+    return follows_length(model)
 
 
 def cache_suspects(model: "BaseModel") -> dict[str, list[Link]]:
@@ -116,4 +129,4 @@ def cache_suspects(model: "BaseModel") -> dict[str, list[Link]]:
 def _is_watched(module: nn.Module) -> bool:
     """Whether something, such as ZeRO-3 or a parametrisation, counts on the module being called."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
-    return any(hooks) or "forward" in vars(module)
+    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in vars(module)

@@ -13,7 +13,7 @@ from sat.model import routes, settings
 from sat.model.scoring import checked_logits, full_pass
 from sat.ops.kv_cache import FixedStep, KVCache
 from sat.ops.masks import Padding
-from sat.ops.quantized import quantized_buffers
+from sat.ops.quantized import rounds_inputs
 from sat.transformer_defaults import stock_part
 
 if TYPE_CHECKING:
@@ -84,8 +84,8 @@ class Stepper:
         has_own_words = routes.embeds_for_itself(model) or routes.own_forward(model)
         self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
         self.draft_refusal = routes.draft_refusal(model)
-        self.is_unwatched = not (routes.watcher(model) or self.draft_refusal)
-        self.is_rounded = bool(quantized_buffers(model))
+        self.is_unwatched = not (routes.watcher(model) or routes.follows_length(model))
+        self.is_rounded = rounds_inputs(model)
         self._projects_all = bool(routes.needs_all_positions(model))
         self._whole: Any = model
         self._training = [module for module in model.modules() if module.training]

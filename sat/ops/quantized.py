@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from sat import kernels
 from sat.mpu.group import Group
@@ -38,6 +39,7 @@ class QuantizedWeight(ShardedModule):
         """`tokens` counts the rows that are no padding, if this is a table."""
         super().__init__()
         self.bits, self.shape, self.parallel_group = bits, weight.shape, ranks
+        self.whole_size = math.prod(spec.whole_shape(weight.shape) if spec else weight.shape)
         rows, columns = weight.shape
         by_column = spec is not None and spec.dim == 1
         self.group_size = math.gcd(group_size, spec.size if spec and by_column else columns)
@@ -115,6 +117,17 @@ def quantized_buffers(model: torch.nn.Module) -> list[Tensor]:
     return [buffer for module in model.modules() if isinstance(module, QuantizedWeight) for buffer in module.buffers()]
 
 
+def rounds_inputs(model: torch.nn.Module) -> bool:
+    """Whether a pass over a few tokens rounds as bf16 does, unlike a longer one."""
+    return any(isinstance(m, QuantizedWeight) and kernels.has_int8_kernel(m.codes) for m in model.modules())
+
+
+def quantized_size(model: torch.nn.Module) -> int:
+    """How many weights are quantised, over all ranks."""
+    weights = (module for module in model.modules() if isinstance(module, QuantizedWeight))
+    return sum(weight.whole_size for weight in weights)
+
+
 def _steps(values: Tensor, scales: Tensor) -> Tensor:
     return torch.where(scales[..., None] > 0, values / scales[..., None], 0).round_()
 
@@ -126,11 +139,13 @@ def _narrowed(spec: ShardSpec, width: int) -> ShardSpec:
 
 
 def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. The whole matrix is never floats, not for the backward pass either."""
-    if x.requires_grad and torch.is_grad_enabled():
-        y = F.linear(x, weight.dense().to(x.dtype)) if torch.compiler.is_compiling() else _Product.apply(x, weight)
-    else:
+    """`F.linear`. It keeps no floats of the matrix for the backward pass."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
         y = _multiplied(x, weight)
+    elif torch.compiler.is_compiling():
+        y = checkpoint(lambda x: F.linear(x, weight.dense().to(x.dtype)), x, use_reentrant=False)
+    else:
+        y = _Product.apply(x, weight)
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -139,7 +154,7 @@ def lookup(ids: Tensor, weight: QuantizedWeight, padding_idx: int | None = None)
 
 
 def _multiplied(x: Tensor, weight: QuantizedWeight) -> Tensor:
-    if weight.bits != 8 or not kernels.int8_fits(x, weight.codes):
+    if not kernels.int8_fits(x, weight.codes):
         parts = [kernels.linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if weight.means is None or weight.spreads is None:

@@ -12,6 +12,7 @@ from sat.errors import InputError, SatError
 from sat.generation.decoder import Decoder
 from sat.model.base_model import BaseModel
 from sat.model.stepping import Stepper
+from sat.ops.quantized import rounds_inputs
 from sat.rlhf import rewards
 from sat.rlhf.experience import Experience, log_probs_of, sequences, values_of
 from sat.rlhf.maths import response_mask
@@ -63,7 +64,8 @@ class Rollouts:
 
         read = {"reference_log_probs": log_probs(self.reference)[0]}
         # In half precision a cached step rounds otherwise than a whole pass, and the first ratio would not be 1.
-        if config.bf16 or config.fp16 if config.recompute_log_probs is None else config.recompute_log_probs:
+        is_rounded = config.bf16 or config.fp16 or rounds_inputs(policy)
+        if is_rounded if config.recompute_log_probs is None else config.recompute_log_probs:
             read["log_probs"], read["values"] = log_probs(policy, critic is policy)
         if critic is not None and read.get("values") is None:
             read["values"] = infer(lambda _, data: values_of(critic, data), batch)

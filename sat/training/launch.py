@@ -14,6 +14,7 @@ from sat.model import weights
 from sat.model.base_model import BaseModel
 from sat.model.stored import Stored
 from sat.mpu.sharded import shape_of, shard_specs
+from sat.ops.quantized import quantized_size
 from sat.training import building, checkpoints, deepspeed_json, layout, run_folder
 from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings
@@ -226,6 +227,7 @@ def _describe(model: BaseModel, task: Task, ranks: layout.Layout) -> list[str]:
     total, trained = (
         sum(math.prod(shapes[p]) for p in shapes if p.requires_grad or not only) for only in (False, True)
     )
+    total += quantized_size(model)
     engine = f"ZeRO-{config.zero_stage}" if config.zero_stage else "torch"
     precision = "bf16" if config.bf16 else "fp16" if config.fp16 else "fp32"
     return [

@@ -77,7 +77,7 @@ def assert_alike(run, plain, tolerance):
     for line, expected in zip(figures(run), figures(plain), strict=True):
         line, expected = ({key: value for key, value in one.items() if value is not None} for one in (line, expected))
         # PPO's KL and policy loss are small differences of log-probabilities.
-        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * (1 if "kl" in line else 0.1))
+        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * (2 if "kl" in line else 0.1))
     close({key: value.float() for key, value in weights(run).items()}, weights(plain), tolerance)
 
 

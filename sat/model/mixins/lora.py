@@ -114,6 +114,8 @@ class LoraMixin(BaseMixin):
         for path in dict.fromkeys(path for name in self.modules_to_save for path in finding.find(name, layers)):
             if layers[path] is not finding.innermost(layers[path]) or path.endswith((".lm_head", ".lm_head.decoder")):
                 raise MixinError(f"modules_to_save cannot hold {path}, which is adapted or is the language head.")
+            if not isinstance(layers[path].weight, nn.Parameter):
+                raise MixinError(f"modules_to_save cannot train {path}, which is quantised. Add this LoRA first.")
             edit._replace(path, copies.get(path) or copy.deepcopy(layers[path]))
 
     def reinit(self, parent_model: Any = None) -> None:

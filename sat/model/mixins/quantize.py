@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from sat.errors import ConfigError, MixinError, warn
+from sat.model import parts
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
@@ -21,8 +22,8 @@ class QuantizeMixin(BaseMixin):
 
     Args:
         bits: 8 or 4. The word embeddings and the language head always get 8.
-        targets: names or globs of linear layers, or "word_embeddings". By default, those of the layers, the word
-            embeddings and the language head. Whatever is tied to a target goes with it.
+        targets: names or globs of linear layers, or "word_embeddings". By default, the architecture's own
+            parallel layers, the word embeddings and the language head. Whatever is tied to a target goes with it.
         group_size: with 4 bits, the neighbours that share a scale; its largest divisor that fits a layer is taken.
     """
 
@@ -39,7 +40,7 @@ class QuantizeMixin(BaseMixin):
     def attach(self, edit: Editor) -> None:
         layers = {path: finding.innermost(layer) for path, layer in finding.linear_layers(edit.model).items()}
         layers |= {path: m for path, m in edit.model.named_modules() if isinstance(m, VocabParallelEmbedding)}
-        chosen = {id(layers[path].weight): path for path in self._choose(layers)}
+        chosen = {id(layers[path].weight): path for path in self._choose(edit.model, layers)}
         self._layers = [layer for layer in layers.values() if id(layer.weight) in chosen and hasattr(layer, "product")]
         made = {key: self._rounded(layers[path], path) for key, path in chosen.items()}
         for layer in self._layers:
@@ -48,15 +49,19 @@ class QuantizeMixin(BaseMixin):
             if isinstance(layer, VocabParallelEmbedding):
                 edit.set(layer, "lookup", quantized.lookup)
 
-    def _choose(self, layers: dict[str, Any]) -> list[str]:
+    def _choose(self, model: Any, layers: dict[str, Any]) -> list[str]:
+        entries = parts.entries(model)
+        copies = [edit.new for entry in entries.values() for edit in entry.journal.replacements]
         if self.targets is not None:
-            return [path for target in self.targets for path in finding.find(target, layers)]
-        return [
-            path
-            for path, layer in layers.items()
-            if isinstance(layer, VocabularyModule)
-            or (finding.is_named(path, "transformer.layers") and hasattr(layer, "product"))
-        ]
+            paths = [path for target in self.targets for path in finding.find(target, layers)]
+        else:
+            own = ("transformer.", *(parts.key_prefix(name) for name in entries if entries[name].from_constructor))
+            paths = [path for path in layers if path.startswith(own) or finding.is_named(path, "transformer.layers")]
+            paths += [path for path in layers if isinstance(layers[path], VocabularyModule)]
+            paths = [path for path in paths if hasattr(layers[path], "product") and layers[path] not in copies]
+        for path in (path for path in paths if layers[path] in copies):
+            raise MixinError(f"{path} is a copy that another mixin trains. Leave it out of targets.")
+        return paths
 
     def _rounded(self, layer: Any, path: str) -> QuantizedWeight:
         weight, is_table = layer.weight, isinstance(layer, VocabularyModule)
@@ -75,11 +80,11 @@ class QuantizeMixin(BaseMixin):
         )
 
     def _leave(self) -> None:
-        floats = {weight: nn.Parameter(weight.dense()) for weight in {layer.weight for layer in self._layers}}
+        floats = {weight: nn.Parameter(weight.dense(), False) for weight in {layer.weight for layer in self._layers}}
         for layer in self._layers:
             _put(layer, floats[layer.weight])
         self._layers = []
-        warn("The weights are floats again, but they stay rounded. Load the checkpoint for the exact ones.")
+        warn("The weights are floats again, but they stay rounded and frozen. Load the checkpoint for the exact ones.")
 
 
 def _put(layer: nn.Module, weight: nn.Module | nn.Parameter) -> None:
