@@ -1,4 +1,4 @@
-# PPO teaches distilgpt2 to continue prompts positively, in under ten minutes on two CPU cores:
+# PPO teaches distilgpt2 to continue prompts positively, in about ten minutes on two CPU cores:
 #   sat train examples/configs/ppo-sentiment.yaml
 # Then read runs/ppo-sentiment/samples.md. For prompts of your own, pass train_data=prompts.txt.
 task: ppo

@@ -1,4 +1,4 @@
-# A small GPT-2 from scratch, in under ten minutes on two CPU cores:
+# A small GPT-2 from scratch, in about ten minutes on two CPU cores:
 #   sat train examples/configs/shakespeare.yaml train_data=tinyshakespeare.txt
 # Without train_data it learns from generated tokens.
 model:
