@@ -25,9 +25,10 @@ BUILT_IN = {
     "cached": mixins.CachedAutoregressiveMixin,
     "activation": lambda: mixins.ActivationMixin("attention_fn"),
 }
+QUICK = ("lora", "value", "prefix", "linear")
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in BUILT_IN])
 def test_the_built_in_mixins_pass(name):
     model = tiny(num_layers=1, vocab_size=1001, hidden_dropout=0.1)
     check_mixin(BUILT_IN[name], model, tensor_parallel=name == "prefix")

@@ -82,6 +82,7 @@ def test_the_loss_compiles_whole(method):
     close(gradients(model, compiled(ids(), labels).mean()), gradients(model, function(ids(), labels).mean()))
 
 
+@pytest.mark.slow
 def test_the_loss_does_not_compile_again_for_each_length():
     model, graphs = stacked(num_layers=1), []
     compiled = torch.compile(model.loss, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)

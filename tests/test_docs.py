@@ -65,6 +65,7 @@ def test_the_demo_steers_gpt2_and_gets_the_same_text_from_its_shards(gpt2_folder
     assert result.stdout.count("saw the ocean") == 2 and "layer_forward: obsession -> default" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_stacking_example_learns_and_reloads(gpt2_folder):
     result = python(ROOT / "examples/stack_mixins.py")
     assert result.returncode == 0, result.stderr
