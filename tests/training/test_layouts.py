@@ -18,7 +18,7 @@ from sat.model import BertModel
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
-#: One of each layout and task. The others are slow.
+#: One of each layout. The others are slow.
 QUICK = ("ddp+", "zero1-poisoned", "zero2-offload+", "zero3-dora", "tensor", "pipeline+", "tensor-mae+", "ppo-ddp+")
 QUICK += ("pipeline-to-ddp",)
 
@@ -73,11 +73,10 @@ def plain_run(folder):
     return lambda settings: once(json.dumps(alone(settings), sort_keys=True))
 
 
-def assert_alike(run, plain, tolerance):
+def assert_alike(run, plain, tolerance, floor=0.1):
     for line, expected in zip(figures(run), figures(plain), strict=True):
         line, expected = ({key: value for key, value in one.items() if value is not None} for one in (line, expected))
-        # PPO's KL and policy loss are small differences of log-probabilities.
-        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * (2 if "kl" in line else 0.1))
+        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * floor)
     close({key: value.float() for key, value in weights(run).items()}, weights(plain), tolerance)
 
 
@@ -87,7 +86,9 @@ def test_a_layout_matches_one_process(name, spread_run, plain_run):
     ranks, settings = CASES[name]
     run, plain = spread_run(name, ranks), plain_run(settings)
     is_half = settings.get("bf16") or settings.get("fp16")
-    assert_alike(run, plain, 4e-2 if is_half else 2e-4 if "half-moment" in name else 2e-5)
+    # PPO's KL and policy loss are small differences of log-probabilities, which half precision blurs.
+    floor = 2 if is_half and settings.get("task") == "ppo" else 0.1
+    assert_alike(run, plain, 4e-2 if is_half else 2e-4 if "half-moment" in name else 2e-5, floor)
     last = figures(run)[-1]
     assert ("skipped_samples" in last or "val_skipped_samples" in last) == ("photos" in str(settings))
     for picture in (plain / "reconstructions").glob("*"):
