@@ -57,7 +57,9 @@ def preference_samples(
         for number, record in json_lines(path):
             place = f"{path}, line {number}"
             prompt, sides = _parts(record, response_prefix, place)
-            if first.setdefault(is_asked := bool(prompt) or isinstance(sides[0], list), number) and len(first) > 1:
+            is_asked = bool(prompt) or isinstance(sides[0], list)
+            first.setdefault(is_asked, number)
+            if len(first) > 1:
                 raise DataError(
                     f"{place} has {'a' if is_asked else 'no'} prompt, and line {first[not is_asked]} has "
                     f"{'none' if is_asked else 'one'}. Give every line a prompt, or put whole texts in their own file."
@@ -103,7 +105,7 @@ class AnswerEncoder:
     def encode(self, prompt: Any, answer: Any, place: str) -> Marked:
         if isinstance(prompt, list) or isinstance(answer, list):
             ids, marks = self._dialogue({"messages": joined(prompt, answer, place)}, place)
-            last = max(at for at, mark in enumerate(marks) if not (at and marks[at - 1]) and (mark or not at))
+            last = max((at for at in range(1, len(marks)) if marks[at] and not marks[at - 1]), default=0)
             marks = [False] * last + marks[last:]  # the assistant's earlier turns belong to the prompt
         else:
             ids, marks = self._dialogue({"prompt": "" if prompt is None else prompt, "response": answer}, place)

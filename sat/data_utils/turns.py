@@ -37,8 +37,10 @@ def prompt_of(record: Mapping[str, Any], key: str, place: str) -> Any:
 
 def joined(prompt: Any, answer: Any, place: str) -> list[dict[str, Any]]:
     """The whole conversation. Published sets often repeat the prompt, or its end, inside each answer."""
-    turns = turns_of(answer, "chosen or rejected", place) if isinstance(answer, list) else []
-    turns = turns if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+    if isinstance(answer, list):
+        turns = turns_of(answer, "chosen or rejected", place)
+    else:
+        turns = [{"role": "assistant", "content": answer}]
     if not turns or turns[-1]["role"] != "assistant":
         raise DataError(f"{place}: the last message should be the answer, with the role 'assistant'.")
     asked = as_turns(prompt, place)

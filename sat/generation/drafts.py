@@ -44,7 +44,10 @@ class Speculation(Decoder):
             together = partial(self._pass, cache, self.length + count, count + 1)
             advice = "It must treat every position alike."
             self._is_trusted = self._is_trusted or self._is_right(together, cache, "the draft", advice)
-            self._ahead, self._count = (list(together().unbind(1)), self._count) if self._is_trusted else ([], 0)
+            if self._is_trusted:
+                self._ahead = list(together().unbind(1))
+            else:
+                self._count = 0
 
     def append(self, tokens: torch.Tensor) -> None:
         is_right = len(self._ahead) > 1 and bool(((tokens == self._tokens[:, self.length]) | self.done).all())

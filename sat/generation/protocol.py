@@ -31,8 +31,6 @@ class LanguageModel(Protocol):
     is_unwatched: bool
     #: Whether a step may round as half precision does, whatever the logits' type.
     is_rounded: bool
-    #: Why several new tokens in one pass might give other logits than one at a time, if they might.
-    draft_refusal: str | None
     #: For a model that reads the prompt with an encoder: the token that its decoder starts from.
     start_token: int | None
 
@@ -55,6 +53,10 @@ class LanguageModel(Protocol):
         self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
     ) -> torch.Tensor:
         """The same for one id in each row, from a graph of fixed shapes."""
+        ...
+
+    def draft_refusal(self) -> str | None:
+        """Why several new tokens in one pass might give other logits than one at a time, if they might."""
         ...
 
     def cache_doubt(self, cache: KVCache) -> str | None:

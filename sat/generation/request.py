@@ -177,8 +177,8 @@ def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:
 
 
 def _draft_model(model: LanguageModel, draft: Any) -> LanguageModel | None:
-    if draft is not None and model.draft_refusal:
-        raise InputError(f"This model takes no draft: {model.draft_refusal}.")
+    if draft is not None and (refusal := model.draft_refusal()):
+        raise InputError(f"This model takes no draft: {refusal}.")
     if draft is None or draft == "prompt":
         return None
     if not hasattr(draft, "_stepper"):

@@ -93,7 +93,7 @@ def _fast_paths(model: "BaseModel", whole: "BaseModel") -> list[str]:
     recomputed = [i for layers, again in model.transformer._blocks(True) if again for i in layers]
     onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
-    watcher = routes.watcher(model) or routes.follows_length(model)
+    watcher = routes.needs_all_rows(model)
     decoding = [
         f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
         f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",

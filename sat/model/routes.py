@@ -76,14 +76,14 @@ def cache_refusal(model: "BaseModel") -> str | None:
     return f"The mixin {names[0]!r} is not cacheable." if names else None
 
 
-def follows_length(model: "BaseModel") -> str | None:
+def _follows_length(model: "BaseModel") -> str | None:
     tables = [module for module in model.modules() if isinstance(module, RotaryEmbedding)]
     if any(table.follows_length(model.config.max_sequence_length) for table in tables):
         return "dynamic rotary scaling follows the furthest position of each pass"
     return None
 
 
-def watcher(model: "BaseModel", trusts_cacheable: bool = False) -> str | None:
+def _watcher(model: "BaseModel", trusts_cacheable: bool = False) -> str | None:
     """What, if anything, could count on getting every row of a batch, a token at a time."""
     owners: dict[str, Any] = {"model": model, **dict(model.mixins.items())}
     for link in model._binding.plan.links:
@@ -99,12 +99,17 @@ def watcher(model: "BaseModel", trusts_cacheable: bool = False) -> str | None:
 
 
 def draft_refusal(model: "BaseModel") -> str | None:
-    if reason := watcher(model, trusts_cacheable=True):
+    if reason := _watcher(model, trusts_cacheable=True):
         return (
             f"{reason}, and would see guesses that are then taken back. "
             "If a mixin keeps no state and treats every position alike, set cacheable = True on it"
         )
-    return follows_length(model)
+    return _follows_length(model)
+
+
+def needs_all_rows(model: "BaseModel") -> str | None:
+    """Why generation cannot drop or share rows, if it cannot."""
+    return _watcher(model) or _follows_length(model)
 
 
 def cache_suspects(model: "BaseModel") -> dict[str, list[Link]]:

@@ -83,8 +83,7 @@ class Stepper:
         )
         has_own_words = routes.embeds_for_itself(model) or routes.own_forward(model)
         self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
-        self.draft_refusal = routes.draft_refusal(model)
-        self.is_unwatched = not (routes.watcher(model) or routes.follows_length(model))
+        self.is_unwatched = not routes.needs_all_rows(model)
         self.is_rounded = rounds_inputs(model)
         self._projects_all = bool(routes.needs_all_positions(model))
         self._whole: Any = model
@@ -121,6 +120,9 @@ class Stepper:
             logits = step(self._model, self._projects_all, input_ids, real, cache._slots, place, keywords).clone()
         cache.length += 1
         return logits
+
+    def draft_refusal(self) -> str | None:
+        return routes.draft_refusal(self._model)
 
     def cache_doubt(self, cache: KVCache) -> str | None:
         suspects = routes.cache_suspects(self._model)
