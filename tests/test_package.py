@@ -3,10 +3,8 @@
 import importlib
 
 import pytest
-import torch
 
-from sat import kernels
-from support import Operations, close, python
+from support import python
 
 WITHOUT_EXTRAS = """
 import pkgutil, sys, tempfile
@@ -63,22 +61,3 @@ def test_everything_imports_quietly_and_runs_without_deepspeed_or_the_oracles():
 @pytest.mark.parametrize("module", SAT_NAMES)
 def test_sat_names_resolve(module):
     assert [name for name in SAT_NAMES[module].split() if not hasattr(importlib.import_module(module), name)] == []
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
-@pytest.mark.parametrize("bias", [None, torch.ones(600)])
-def test_the_fast_matrix_kernel_equals_the_plain_one_and_stays_out_of_autograd(monkeypatch, bias):
-    monkeypatch.setattr(kernels, "USE_ONEDNN", True)
-    weight = torch.nn.Parameter(torch.randn(600, 512) / 20)
-    for x in (
-        torch.randn(1, 512),
-        torch.randn(3, 7, 512)[:, -1:],
-        torch.randn(512, 5).T,
-        torch.randn(1, 512).expand(4, 512),
-    ):
-        with torch.no_grad(), Operations() as operations:
-            weight += 0.01
-            fast = kernels.linear(x, weight, bias)
-        plain = kernels.linear(x, weight, bias)
-        close(fast, plain)
-        assert operations.count("_linear_pointwise") == 1 and plain.requires_grad

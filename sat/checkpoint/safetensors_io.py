@@ -1,9 +1,12 @@
 """Safetensors files as tensor sources."""
 
 import json
+import os
 import struct
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -65,7 +68,8 @@ def write_safetensors(tensors: TensorSource, path: Path) -> None:
         file.write(struct.pack("<Q", len(text)) + text)
         for name in names:
             for box in tensors[name].blocks():
-                file.write(raw(tensors[name].fetch(box)).numpy().data)
+                size = file.write(raw(tensors[name].fetch(box)).numpy().data)
+                _start_writeback(file, size)
 
 
 def damage_hint(path: Path) -> str:
@@ -73,6 +77,13 @@ def damage_hint(path: Path) -> str:
         if file.read(64).startswith(b"version https://git-lfs"):
             return "It is a Git LFS pointer: run `git lfs pull` in that folder."
     return "Copy or download it again."
+
+
+def _start_writeback(file: BinaryIO, size: int) -> None:
+    """Let the disk work on the last bytes while the next are read. Otherwise it all waits for the final sync."""
+    if size >= 1 << 20 and hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _stamp(path: Path) -> tuple[int, int]:

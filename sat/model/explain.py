@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from sat import kernels
 from sat.errors import listing
 from sat.hooks.links import Link
 from sat.hooks.marks import Stage
 from sat.hooks.plan import Chain
+from sat.kernels import machine
 from sat.model import ownership, parts, routes
 from sat.model.stepping import is_headless
 from sat.ops.quantized import QuantizedWeight, quantized_size
@@ -91,7 +91,8 @@ def _fast_paths(model: "BaseModel", whole: "BaseModel") -> list[str]:
         cache = "on" + (checked if routes.cache_suspects(model) else "")
     kernel = plan.chain("attention_fn").provider
     recomputed = [i for layers, again in model.transformer._blocks(True) if again for i in layers]
-    onednn = kernels.USE_ONEDNN and model._first_weight().is_cpu
+    is_tuned = machine.RULES.enabled and model._first_weight().is_cpu
+    stock = "SDPA, and in blocks when it has dropout" if is_tuned else "SDPA"
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
     watcher = routes.needs_all_rows(model)
     decoding = [
@@ -102,8 +103,8 @@ def _fast_paths(model: "BaseModel", whole: "BaseModel") -> list[str]:
     ]
     return [
         *(decoding if whole._predicts_tokens and model._predicts_tokens and not is_headless(model) else []),
-        f"attention: {'SDPA' if kernel is None else f'by {kernel.owner!r}'}",
+        f"attention: {stock if kernel is None else f'by {kernel.owner!r}'}",
         f"recomputed layers: {listing(recomputed, 24) or 'none'}",
-        f"linear layers: {'oneDNN for fp32 without gradients, otherwise torch' if onednn else 'torch'}",
+        f"linear layers: {machine.describe() if is_tuned else 'torch'}",
         *(f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()),
     ]

@@ -10,9 +10,11 @@ from torch import nn
 
 from sat.config import TransformerConfig
 from sat.errors import InputError
+from sat.kernels.products import remade
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
+from sat.ops.activations import is_worth_remaking
 from sat.transformer_defaults import layer_at, stock_part
 
 if TYPE_CHECKING:
@@ -146,12 +148,12 @@ class SelfAttention(_Attention):
     def unhooked(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         heads = self.num_attention_heads_per_partition
         key_heads = self.num_multi_query_heads_per_partition or heads
-        fused = self.query_key_value(hidden_states)
-        # Split before transposing, so that backward joins the gradients in the projection's own layout.
-        parts = fused.view(*fused.shape[:-1], -1, self.hidden_size_per_attention_head).split_with_sizes(
-            (heads, key_heads, key_heads), 2
-        )
-        query, key, value = (part.transpose(1, 2) for part in parts)
+        fused, sizes = self.query_key_value(hidden_states), (heads, key_heads, key_heads)
+        fused = fused.view(*fused.shape[:-1], -1, self.hidden_size_per_attention_head)
+        if fused.requires_grad:  # split first, so that backward joins the gradients in the projection's own layout
+            query, key, value = (part.transpose(1, 2) for part in fused.split_with_sizes(sizes, 2))
+        else:
+            query, key, value = fused.transpose(1, 2).split_with_sizes(sizes, 1)
         if self.transformer.is_rotary_emb:
             query, key = self.transformer.position_embeddings(query, key, kw_args["position_ids"])
         return self._attend(query, key, value, mask, kw_args)
@@ -228,10 +230,11 @@ class MLP(_LayerPart):
 
     def _project(self, expert_id: int, hidden_states: torch.Tensor) -> torch.Tensor:
         up, gate, down = _projection_names(expert_id)
-        inner = getattr(self, up)(hidden_states)
+        inputs, function = [getattr(self, up)(hidden_states)], self.activation_func
         if self.is_gated_mlp:
-            return getattr(self, down)(self.dropped(self.activation_func(getattr(self, gate)(hidden_states)) * inner))
-        return getattr(self, down)(self.dropped(self.activation_func(inner)))
+            inputs, function = [*inputs, getattr(self, gate)(hidden_states)], partial(_gated, function)
+        inner = remade(function, *inputs) if is_worth_remaking(self.activation_func) else function(*inputs)
+        return getattr(self, down)(self.dropped(inner))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
         """Dropout on this rank's share of the inner activation."""
@@ -264,6 +267,10 @@ class MLP(_LayerPart):
             output = self._expert(tokens[rows], kw_args | {"expert_id": expert}) * weights[rows, choices, None]
             mixed.index_add_(0, rows, output.to(mixed.dtype))
         return mixed.view_as(hidden_states)
+
+
+def _gated(activation: Callable[[torch.Tensor], torch.Tensor], inner: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return activation(gate) * inner
 
 
 def _projection_names(expert: int) -> tuple[str, str, str]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -100,7 +100,9 @@ class Stepper:
         keywords: dict[str, Any],
         count: int,
     ) -> torch.Tensor:
-        with self._evaluating():
+        # Our own code needs no record of views and edits, and keeping one is a twentieth of a small model's step.
+        is_bare = self.is_unwatched and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        with self._evaluating(), torch._C._AutoDispatchBelowADInplaceOrView() if is_bare else nullcontext():
             return _last_logits(self._model, self._projects_all, input_ids, real, cache, keywords, count)
 
     def compiled_logits(

@@ -13,7 +13,8 @@ from torch import nn
 from sat.config import TransformerConfig
 from sat.errors import InputError, MixinError
 from sat.hooks.plan import HookPlan
-from sat.kernels import linear, release_freed_memory
+from sat.kernels import linear
+from sat.kernels.memory import release_freed_memory
 from sat.model.binding import Binding, Hooks, bind
 from sat.model.keywords import FIELD_ALIASES, Keywords, warn_of_slips
 from sat.model.layers import BaseTransformerLayer, Parts
@@ -28,7 +29,7 @@ from sat.ops import masks
 from sat.ops.activations import get_activation
 from sat.ops.layernorm import LayerNorm, RMSNorm
 from sat.ops.rotary import RotaryEmbedding
-from sat.transformer_defaults import standard_attention
+from sat.transformer_defaults import layer_at, standard_attention
 
 __all__ = ["BaseTransformer", "standard_attention"]
 
@@ -293,12 +294,12 @@ class BaseTransformer(ShardedModule):
         """The hidden states after `layers`, the keywords for the next layer, and each layer's side outputs."""
         hook, cache, outputs = self.hooks.get("layer_forward"), shared.get("kv_cache"), []
         for layer_id in layers:
-            if layer_id % 4 == 3:  # not every layer, since released pages must be faulted in again
+            if layer_id % 4 == 3 and cache is None:  # not every layer, since released pages must be faulted in again
                 release_freed_memory(hidden, self.layers[layer_id])
             own: Keywords = {}
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
-            result = (self.layers[layer_id] if hook is None else hook)(hidden, mask, **keywords)
+            result = (layer_at(self, layer_id) if hook is None else hook)(hidden, mask, **keywords)
             hidden, carried = result[0] if isinstance(result, tuple) else result, onward
             if hidden is None:
                 raise MixinError(f"layer_forward returned None in layer {layer_id}. It must return the hidden states.")

@@ -11,7 +11,7 @@ from torch import nn
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, listing
-from sat.kernels import empty_weight
+from sat.kernels.memory import empty_weight
 from sat.model.ownership import is_head_weight, plain_path
 from sat.model.stored import Stored
 from sat.mpu.group import Group

@@ -31,6 +31,11 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def is_worth_remaking(function: Activation) -> bool:
+    """Whether it is known to be pure, and autograd keeps its input and not its result."""
+    return function is gelu_tanh or function is F.gelu or function is F.silu or function is quick_gelu
+
+
 def register_activation(name: str, function: Activation) -> None:
     """Make `function` available as `hidden_act`, and as a constructor argument that checkpoints can record."""
     if ACTIVATIONS.setdefault(name, function) is not function:

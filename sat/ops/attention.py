@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from sat.errors import InputError
+from sat.kernels import attention as kernel
 from sat.mpu.random import per_rank_rng
 from sat.ops.masks import Mask, kernel_form
 
@@ -45,12 +45,10 @@ def attention(
     if dropout is not None and not _is_standard(dropout):
         return _with_visible_weights(query_layer, key_layer, value_layer, allowed, scale, dropout)
     rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
-    grouped = query_layer.size(1) != key_layer.size(1)
-    arguments = (query_layer, key_layer, value_layer, allowed, rate)
     if not rate:
-        return F.scaled_dot_product_attention(*arguments, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return kernel.attention(query_layer, key_layer, value_layer, allowed, rate, causal, scale)
     with per_rank_rng(query_layer.device):
-        return F.scaled_dot_product_attention(*arguments, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return kernel.attention(query_layer, key_layer, value_layer, allowed, rate, causal, scale)
 
 
 def _read(

@@ -86,9 +86,9 @@ class KVCache:
             slot[:] = [torch.cat([x, x.new_empty(*x.shape[:2], end, x.size(3))], dim=2) for x in slot]
         if slot[0].requires_grad:  # the earlier pass's graph keeps the buffers that it saw
             slot[:] = [x.detach().clone() for x in slot]
-        slot[0][:, :, self.length : end] = key
-        slot[1][:, :, self.length : end] = value
-        return slot[0][:, :, :end], slot[1][:, :, :end]
+        slot[0].narrow(2, self.length, self._new).copy_(key)
+        slot[1].narrow(2, self.length, self._new).copy_(value)
+        return slot[0].narrow(2, 0, end), slot[1].narrow(2, 0, end)
 
     def _end_layer(self, layer_id: int) -> None:
         if self._written == self._checked:
@@ -150,6 +150,8 @@ def cache_link(
         kw_args |= {name: cache.as_stored(kw_args[name]) for name in _ALONG_KEYS if name in kw_args}
     if args and not any(known.describes(args[0]) for known in kw_args.get("known_masks", ())):
         cache._seen.add("mask")
+    if getattr(old_impl, "func", None) is None:  # no link lies between here and the kernel, so none is to be watched
+        return old_impl(query, key, value, *args, **kw_args)
     inputs = (query, key, value, *args[:1])
     cache._handed_on, cache._handed_back, edits = (*inputs, kw_args.get("log_attention_weights")), None, _edits(inputs)
     output = old_impl(query, key, value, *args, **kw_args)

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from sat.kernels import linear
+from sat.kernels.memory import zeros_like
+from sat.kernels.products import input_gradient, is_emulated, linear, weight_gradient
 from sat.mpu.group import Group
 
 # Logits in one chunk. An accelerator needs larger products to stay busy.
@@ -47,6 +48,8 @@ def target_log_probs(
     """
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else projection.weight.dtype
+    if is_emulated(hidden, dtype) and projection.weight.dtype is torch.float32:
+        dtype = torch.float32  # rounding would only cost time
     job = _Job(projection, dtype, targets)
     is_frozen = not any(x is not None and x.requires_grad for x in (projection.weight, projection.bias))
     function: Any = (
@@ -73,7 +76,7 @@ class _Job:
         """The log-probabilities, and the `wanted` gradients of their sum weighted by `upstream`."""
         precise = torch.promote_types(self.dtype, torch.float32)
         wanted_inputs = zip((hidden, weight, bias), wanted, strict=True)
-        grads = [torch.zeros_like(x, dtype=precise) if on and x is not None else None for x, on in wanted_inputs]
+        grads = [zeros_like(x, precise) if on and x is not None else None for x, on in wanted_inputs]
         w, b = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
         scale = (self.targets >= 0).to(precise) * (1 if upstream is None else upstream)
         result = hidden.new_empty(len(hidden), dtype=precise)
@@ -127,11 +130,11 @@ class _Chunk:
             slope.mul_(-relative * (peak - self.peak).exp() / self.total).scatter_add_(1, local, relative * own)
             slope, self.kept = slope.to(self.x.dtype), None
             if hidden is not None:
-                hidden += (slope @ self.w[ids]).to(self.precise) * size
+                hidden += input_gradient(slope, self.w[ids]).to(self.precise) * size
             if weight is not None and weight.dtype == slope.dtype:
-                weight[ids].addmm_(slope.T, self.x * size)
+                weight_gradient(slope, self.x * size, weight[ids])
             elif weight is not None:
-                weight[ids].addcmul_(slope.T @ self.x, size)
+                weight[ids].addcmul_(weight_gradient(slope, self.x), size)
             if bias is not None:
                 bias[ids] += slope.sum(0, dtype=self.precise) * size
             del slope
@@ -190,4 +193,7 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *(None if grad is None else grad * upstream for grad in ctx.saved_tensors), None
+        # The head's gradient may be the largest tensor there is, and this is the peak of a step.
+        is_last_use = not (torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph())
+        scaled = torch.Tensor.mul_ if is_last_use else torch.mul
+        return *(None if grad is None else scaled(grad, upstream) for grad in ctx.saved_tensors), None

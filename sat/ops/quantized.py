@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sat import kernels
+from sat.kernels import int8
+from sat.kernels.products import input_gradient, linear
 from sat.mpu.group import Group
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.sharding import ShardSpec
@@ -119,7 +120,7 @@ def quantized_buffers(model: torch.nn.Module) -> list[Tensor]:
 
 def rounds_inputs(model: torch.nn.Module) -> bool:
     """Whether a pass over a few tokens rounds as bf16 does, unlike a longer one."""
-    return any(isinstance(m, QuantizedWeight) and kernels.has_int8_kernel(m.codes) for m in model.modules())
+    return any(isinstance(m, QuantizedWeight) and int8.is_offered(m.codes) for m in model.modules())
 
 
 def quantized_size(model: torch.nn.Module) -> int:
@@ -154,12 +155,12 @@ def lookup(ids: Tensor, weight: QuantizedWeight, padding_idx: int | None = None)
 
 
 def _multiplied(x: Tensor, weight: QuantizedWeight) -> Tensor:
-    if not kernels.int8_fits(x, weight.codes):
-        parts = [kernels.linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
+    if not int8.fits(x, weight.codes):
+        parts = [linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if weight.means is None or weight.spreads is None:
-        return kernels.int8_linear(x, weight.codes, weight.scales)
-    return kernels.int8_linear(x * weight.spreads, weight.codes, weight.scales) + (x * weight.means).sum(-1, True)
+        return int8.linear(x, weight.codes, weight.scales)
+    return int8.linear(x * weight.spreads, weight.codes, weight.scales) + (x * weight.means).sum(-1, True)
 
 
 class _Product(torch.autograd.Function):
@@ -171,8 +172,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        parts = (upstream[..., rows] @ ctx.weight.dense(rows).to(upstream.dtype) for rows in ctx.weight.slices())
+        weight, flat = ctx.weight, upstream.reshape(-1, upstream.size(-1))
+        parts = (input_gradient(flat[:, rows], weight.dense(rows).to(flat.dtype)) for rows in weight.slices())
         total = next(parts).to(torch.promote_types(upstream.dtype, torch.float32))
         for part in parts:
             total += part
-        return total, None
+        return total.view(*upstream.shape[:-1], weight.shape[1]), None

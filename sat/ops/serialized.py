@@ -10,7 +10,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 from sat.errors import ConfigError, did_you_mean
-from sat.kernels import linear, release_freed_memory
+from sat.kernels import linear
+from sat.kernels.memory import release_freed_memory
 from sat.ops.precision import at_least_fp32
 
 __all__ = ["SerializedEmbedding", "SerializedLinear"]

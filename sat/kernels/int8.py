@@ -1,0 +1,34 @@
+"""torch's product of a few rows with 8-bit weights."""
+
+import torch
+
+from sat.kernels import machine
+from sat.kernels.products import MIN_WEIGHTS
+
+_ROWS = 16
+
+
+def is_offered(codes: torch.Tensor) -> bool:
+    is_large = codes.numel() >= MIN_WEIGHTS and codes.size(1) % 32 == 0
+    exists = codes.device.type in ("cpu", "cuda") and hasattr(torch, "_weight_int8pack_mm")
+    return codes.dtype is torch.int8 and is_large and exists and machine.RULES.enabled
+
+
+def fits(x: torch.Tensor, codes: torch.Tensor) -> bool:
+    """Whether `linear` beats making floats of the weights: for a few rows against a large matrix."""
+    return (
+        not torch.is_grad_enabled()
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and 0 < x.numel() <= _ROWS * codes.size(1)
+        and is_offered(codes)
+    )
+
+
+def linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """`x @ (codes * scales[:, None]).T`, with the input and the sums rounded to bf16, the kernel's fast type."""
+    rows = x.reshape(-1, x.size(-1)).bfloat16().contiguous()
+    if scales.dtype is torch.bfloat16:
+        y = torch._weight_int8pack_mm(rows, codes, scales)
+    else:
+        y = torch._weight_int8pack_mm(rows, codes, rows.new_ones(len(codes))) * scales
+    return y.to(x.dtype).view(*x.shape[:-1], -1)

@@ -1,0 +1,228 @@
+"""Each special kernel against torch's plain one, under the rules of several CPUs, whichever this one is."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sat.errors import ConfigError
+from sat.kernels import attention, linear, machine, products
+from sat.model import GPT2Model, LLaMAModel
+from sat.model.mixins import LoraMixin, RecomputeMixin
+from support import Operations, close, gradients, ids, plain_loss, randomize, tiny_args
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+AVX512 = {"avx2": True, "avx512_bw": True, "avx512_vl": True, "avx512_dq": True}
+CPUS = {
+    "skylake": AVX512 | {"cpu_name": "Intel Xeon"},
+    "zen2": {"avx2": True, "cpu_name": "AMD EPYC"},
+    "zen4": AVX512 | {"avx512_bf16": True, "cpu_name": "AMD EPYC"},
+    "arm": {"cpu_name": "Neoverse"},
+}
+PLAIN = machine.Rules(enabled=False)
+WIDE = {"hidden_size": 512, "num_layers": 1, "inner_hidden_size": 512, "vocab_size": 600, "max_sequence_length": 70}
+
+
+def use(monkeypatch, cpu):
+    rules = machine.rules_for(CPUS[cpu], "auto", HAS_ONEDNN)
+    if rules.onednn_rows and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        rules.onednn_rows.pop(torch.bfloat16, None)
+    monkeypatch.setattr(machine, "RULES", rules)
+
+
+def near(actual, expected, tolerance):
+    assert actual.dtype == expected.dtype and actual.shape == expected.shape
+    assert (actual.float() - expected.float()).abs().max() <= tolerance * expected.abs().max()
+
+
+def wide_model(cls=GPT2Model, **settings):
+    model = randomize(cls(tiny_args(**WIDE | settings)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(0.2 if parameter.dim() == 2 else 1)
+    return model
+
+
+def test_the_rules_follow_the_cpu_and_the_switch():
+    rules = {name: machine.rules_for(cpu, "auto", True) for name, cpu in CPUS.items()}
+    assert [name for name in rules if rules[name].takes_onednn(torch.float32, 1)] == ["zen2", "zen4"]
+    assert [name for name in rules if rules[name].takes_onednn(torch.float32, 16)] == ["skylake", "zen2", "zen4"]
+    assert [name for name in rules if rules[name].onednn_gradients] == ["zen4"]
+    assert [name for name in rules if torch.bfloat16 in rules[name].emulated] == ["skylake", "zen2"]
+    assert not machine.rules_for(CPUS["zen4"], "auto", False).takes_onednn(torch.float32, 16)
+    assert machine.rules_for(CPUS["zen4"], "torch", True) == PLAIN
+    for choice, has_onednn in (("mkl", True), ("onednn", False)):
+        with pytest.raises(ConfigError, match="SAT_MATMUL"):
+            machine.rules_for(CPUS["zen4"], choice, has_onednn)
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_linear_and_its_gradients_equal_torchs_for_any_rows_and_strides(monkeypatch, cpu):
+    use(monkeypatch, cpu)
+    monkeypatch.setattr(products, "_SLICE", 100_000)
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for rows in (0, 1, 5, 8, 17, 60, 128, 135, 160):
+        for dtype, tolerance in ((torch.float32, 2e-6), (draw.choice([torch.bfloat16] * 3 + [torch.float16]), 2e-2)):
+            weight, bias = torch.randn(520, 512).to(dtype), draw.choice([None, torch.randn(520).to(dtype)])
+            whole = torch.randn(512, rows, 2).to(dtype)
+            x = draw.choice([whole[..., 0].T, whole.permute(1, 2, 0)[:, -1:], whole[:, :1, 0].T.expand(rows, -1)])
+            tensors = [t.requires_grad_(draw.random() < 0.8) for t in (x, weight, bias) if t is not None]
+            exact = [t.detach().double().requires_grad_(t.requires_grad) for t in tensors]
+            with torch.no_grad():
+                quiet = linear(*tensors)
+            result, expected = linear(*tensors), F.linear(*exact)
+            assert quiet.shape == result.shape == expected.shape and quiet.is_contiguous()
+            if rows:
+                near(quiet, expected.to(dtype), tolerance)
+                near(result, expected.to(dtype), tolerance)
+            if rows and expected.requires_grad:
+                upstream = torch.randn(result.shape).to(dtype)
+                result.mul_(2).backward(upstream)  # hooks edit results in place
+                (expected * 2).backward(upstream.double())
+                for ours, theirs in zip(tensors, exact, strict=True):
+                    if theirs.requires_grad:
+                        near(ours.grad, theirs.grad.to(dtype), tolerance)
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="this build of torch has no oneDNN")
+def test_the_chosen_kernels_run_see_new_weights_and_obey_the_switch(monkeypatch):
+    weight, x = torch.nn.Parameter(torch.randn(600, 512)), torch.randn(128, 512, requires_grad=True)
+    use(monkeypatch, "zen4")
+    for _ in range(2):
+        weight.data.mul_(-1)  # no version counter sees this
+        with Operations() as operations:
+            (result := linear(x, weight)).sum().backward()
+        near(result, F.linear(x, weight), 2e-6)
+        assert (operations.count("_linear_pointwise"), operations.count("convolution_backward")) == (1, 2)
+    assert "oneDNN for gradients" in wide_model().explain()
+    monkeypatch.setattr(machine, "RULES", PLAIN)
+    with Operations() as operations:
+        linear(x, weight).sum().backward()
+    assert operations.count("_linear_pointwise") + operations.count("convolution") == 0
+    assert "linear layers: torch\n" in wide_model().explain() + "\n"
+
+
+@pytest.mark.parametrize("cpu", ["skylake", "zen4"])
+def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
+    use(monkeypatch, cpu)
+    x, weight = torch.randn(128, 512, requires_grad=True), (torch.randn(512, 512) / 20).requires_grad_()
+    results = []
+    for product, activated in ((linear, lambda: products.remade(F.gelu, x)), (F.linear, lambda: F.gelu(x))):
+        first = torch.autograd.grad(product(activated(), weight).square().sum(), (x, weight), create_graph=True)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), (x, weight))
+        results.append([*second, torch.func.grad(lambda w, f=product: f(x, w).square().sum())(weight)])
+    for ours, theirs in zip(*results, strict=True):
+        near(ours, theirs, 2e-5)
+
+
+def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch):
+    use(monkeypatch, "skylake")
+    x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
+    for factor in (1, 3):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, kept=kept: kept.append(t) or t, lambda t: t):
+            inner = products.remade(F.gelu, x)
+            result = linear(inner if factor == 1 else inner.mul_(factor), weight)
+        assert any(t is inner for t in kept) == (factor != 1)
+        expected = F.linear(F.gelu(x) * factor, weight)
+        close(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (result, expected)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "cls", "mixin", "autocast"),
+    [
+        ("skylake", GPT2Model, None, False),
+        ("skylake", GPT2Model, RecomputeMixin, True),
+        ("zen4", LLaMAModel, RecomputeMixin, False),
+        ("zen4", GPT2Model, LoraMixin, False),
+    ],
+)
+def test_a_training_step_equals_the_plain_one_and_repeats(monkeypatch, cpu, cls, mixin, autocast):
+    model, tokens = wide_model(cls, tie_word_embeddings=True).train(), ids(2, 70, 600)
+    if mixin is not None:
+        model.add_mixin("more", mixin())
+        randomize(model.mixins["more"])
+
+    def step(loss_of):
+        with torch.autocast("cpu", enabled=autocast):
+            loss = loss_of(tokens)
+        return gradients(model, loss) | {"loss": loss.detach()}
+
+    use(monkeypatch, cpu)
+    first, second, by_token = step(model.loss), step(model.loss), step(lambda x: -model.log_probs(x).mean())
+    close(first, second, 0)
+    monkeypatch.setattr(machine, "RULES", PLAIN)
+    for name, expected in step(lambda x: plain_loss(model(x)[0], x)).items():
+        for found in (first, by_token):
+            near(found[name], expected, 5e-2 if autocast else 5e-5)
+
+
+def test_a_retained_loss_gives_its_gradient_again():
+    model = wide_model()
+    loss, weights = model.loss(ids(2, 9, 600)), list(model.parameters())
+    close(torch.autograd.grad(loss * 3, weights, retain_graph=True), torch.autograd.grad(loss * 3, weights), 0)
+
+
+@pytest.mark.parametrize("cpu", ["skylake", "zen2"])
+def test_decoding_gives_the_plain_tokens(monkeypatch, cpu):
+    model, prompts = wide_model().eval(), ids(12, 5, 600)
+    use(monkeypatch, cpu)
+    fast = model.generate(prompts, max_new_tokens=4)
+    monkeypatch.setattr(machine, "RULES", PLAIN)
+    assert torch.equal(fast, model.generate(prompts, max_new_tokens=4, use_cache=False))
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    use(monkeypatch, "skylake")
+    for name, value in {"_QUERIES": 16, "_BLOCK": 2000, "_MIN_SCORES": 1}.items():
+        monkeypatch.setattr(attention, name, value)
+
+
+@pytest.mark.parametrize("kind", ["causal", "full", "padding", "bias"])
+def test_attention_with_dropout_equals_the_formula_under_the_same_draws(small_blocks, kind):
+    torch.manual_seed(0)
+    keys = 37 if kind == "causal" else 45
+    query, key, value = (torch.randn(2, n, s, 8, requires_grad=True) for n, s in ((4, 37), (2, keys), (2, keys)))
+    mask = {"padding": torch.rand(2, 1, 1, keys) < 0.7, "bias": torch.randn(4, 37, keys)}.get(kind)
+
+    def attend(query, key, value):
+        torch.manual_seed(1)
+        return attention.attention(query, key, value, mask, 0.25, kind == "causal", 0.3)
+
+    with Operations() as operations:  # values that are the identity show the weights
+        shown = attend(query, key, torch.eye(keys).expand(2, 2, -1, -1))
+    assert operations.count("random_") > 4
+    scores = query @ key.repeat_interleave(2, 1).mT * 0.3 + (mask if kind == "bias" else 0)
+    allowed = {"causal": torch.ones(37, keys).tril().bool(), "padding": mask}.get(kind, torch.tensor(True))
+    weights = scores.masked_fill(~allowed, -torch.inf).softmax(-1)
+    kept = shown != 0
+    assert kept[weights > 0].float().mean() == pytest.approx(0.75, abs=0.025)
+    assert not torch.equal(kept[0], kept[1]) and not torch.equal(kept[:, 0], kept[:, 3])
+    results, upstream = [], torch.randn(2, 4, 37, 8)
+    for output in (attend(query, key, value), (weights * kept / 0.75) @ value.repeat_interleave(2, 1)):
+        first = torch.autograd.grad(output, (query, key, value), upstream, create_graph=True)
+        results.append([output, *first, *torch.autograd.grad(sum(g.square().sum() for g in first), (query, key))])
+    close(*results, 1e-4)
+
+
+def test_recompute_replays_the_dropout_of_blocks(small_blocks):
+    model, results = randomize(GPT2Model(tiny_args(attention_dropout=0.3))).train(), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        results.append(gradients(model, model.loss(ids(2, 40))))
+        model.transformer.checkpoint_activations = True
+    close(*results)
+    assert model.loss(ids(2, 40)) != model.loss(ids(2, 40))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_in_an_emulated_type_equals_torchs(monkeypatch, autocast):
+    use(monkeypatch, "skylake")
+    inputs = [torch.randn(2, 4, 20, 8).to(torch.float32 if autocast else torch.bfloat16) for _ in range(3)]
+    bias = torch.randn(20, 20).to(inputs[0].dtype)
+    with torch.autocast("cpu", enabled=autocast):
+        ours = attention.attention(*inputs, bias, 0.0, False, 0.3)
+        near(ours, F.scaled_dot_product_attention(*inputs, bias, scale=0.3), 2e-2)
