@@ -25,8 +25,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/generation.py
-	$(BIN)/python benchmarks/resharding.py
+	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python benchmarks/mixins.py
 	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/loading.py

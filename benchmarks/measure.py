@@ -1,6 +1,8 @@
 """Shared by the benchmarks: fresh processes, their time and memory, and a description of the machine."""
 
 import json
+import os
+import re
 import statistics
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -26,12 +29,19 @@ class Run:
         return json.loads(self.output.splitlines()[-1])
 
 
-def run_python(*arguments: object, watch_memory: bool = False) -> Run:
-    """Run a fresh interpreter. Watching memory takes a little of the CPU, so timed runs leave it off."""
+def run_python(*arguments: object, python: str = sys.executable, **options: Any) -> Run:
+    """Run a fresh interpreter."""
+    return run_program(python, *arguments, **options)
+
+
+def run_program(*command: object, watch_memory: bool = False, env: dict[str, str] | None = None) -> Run:
+    """Watching memory takes a little of the CPU, so timed runs leave it off."""
     private = resident = 0
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=errors)
+        process = psutil.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=errors, env=os.environ | (env or {})
+        )
         while watch_memory and process.poll() is None:
             try:
                 memory = process.memory_info()
@@ -45,6 +55,19 @@ def run_python(*arguments: object, watch_memory: bool = False) -> Run:
         if status:
             raise subprocess.SubprocessError(errors.read())
         return Run(seconds, private, resident, out.read())
+
+
+def peak_bytes(device: str = "cpu") -> int:
+    """This process's peak: resident memory with mapped pages, or the tensors on an accelerator."""
+    import torch
+
+    if device != "cpu":
+        return torch.accelerator.max_memory_allocated()
+    if sys.platform == "linux":  # getrusage would count the parent's peak too
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def spread(values: list[float], digits: int = 2) -> str:

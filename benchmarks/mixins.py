@@ -7,7 +7,7 @@ import argparse
 import json
 import time
 
-from measure import machine, run_python
+from measure import machine, peak_bytes, run_python
 
 #: Each case's further mixins, as a class name and its arguments.
 CASES = {
@@ -48,13 +48,11 @@ def build(args):
 
 
 def work(args):
-    import resource
-
     import torch
 
     model, loss_of = build(args)
     trainable = [p for p in model.train().parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, 1e-4)
+    optimizer = torch.optim.AdamW(trainable, 1e-4, fused=True)
     ids = torch.randint(50257, (args.batch, args.length), generator=torch.Generator().manual_seed(0)).to(args.device)
     losses, seconds = [], []
     for _ in range(args.steps):
@@ -64,11 +62,7 @@ def work(args):
         optimizer.zero_grad()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
-    peak = (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        if ids.is_cpu
-        else torch.accelerator.max_memory_allocated()
-    )
+    peak = peak_bytes(args.device)
     print(
         json.dumps(
             {"loss": losses[0], "seconds": min(seconds), "peak": peak, "trainable": sum(p.numel() for p in trainable)}

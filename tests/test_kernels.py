@@ -109,7 +109,10 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
     use(monkeypatch, cpu)
     x, weight = torch.randn(128, 512, requires_grad=True), (torch.randn(512, 512) / 20).requires_grad_()
     results = []
-    for product, activated in ((linear, lambda: products.remade(F.gelu, x)), (F.linear, lambda: F.gelu(x))):
+    for product, activated in (
+        (linear, lambda: products.remakable(F.gelu(x), F.gelu, x)),
+        (F.linear, lambda: F.gelu(x)),
+    ):
         first = torch.autograd.grad(product(activated(), weight).square().sum(), (x, weight), create_graph=True)
         second = torch.autograd.grad(sum(grad.square().sum() for grad in first), (x, weight))
         results.append([*second, torch.func.grad(lambda w, f=product: f(x, w).square().sum())(weight)])
@@ -123,7 +126,7 @@ def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch):
     for factor in (1, 3):
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, kept=kept: kept.append(t) or t, lambda t: t):
-            inner = products.remade(F.gelu, x)
+            inner = products.remakable(F.gelu(x), F.gelu, x)
             result = linear(inner if factor == 1 else inner.mul_(factor), weight)
         assert any(t is inner for t in kept) == (factor != 1)
         expected = F.linear(F.gelu(x) * factor, weight)

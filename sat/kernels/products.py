@@ -49,13 +49,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def remade(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """`function(*inputs)`, which a `linear` that reads it will compute again in backward, instead of keeping it.
+def remakable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    """Mark `result` as `function(*inputs)`. A `linear` that reads it computes it again in backward, and keeps none.
 
     `function` must be pure and cheap, and autograd should be keeping its inputs anyway.
     """
-    result = function(*inputs)
-    if result.requires_grad and not torch.compiler.is_compiling() and result.is_cpu:
+    if not torch.compiler.is_compiling() and result.is_cpu:
         setattr(result, _RECIPE, (function, inputs, result._version))
     return result
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from sat.config import TransformerConfig
 from sat.errors import InputError
-from sat.kernels.products import remade
+from sat.kernels.products import remakable
+from sat.model.modes import is_watched
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
@@ -233,7 +234,9 @@ class MLP(_LayerPart):
         inputs, function = [getattr(self, up)(hidden_states)], self.activation_func
         if self.is_gated_mlp:
             inputs, function = [*inputs, getattr(self, gate)(hidden_states)], partial(_gated, function)
-        inner = remade(function, *inputs) if is_worth_remaking(self.activation_func) else function(*inputs)
+        inner = function(*inputs)
+        if inner.requires_grad and is_worth_remaking(self.activation_func):
+            remakable(inner, function, *inputs)
         return getattr(self, down)(self.dropped(inner))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
@@ -299,7 +302,7 @@ class BaseTransformerLayer(_LayerPart):
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """[batch, length, hidden] to the same."""
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
-        normed = self.input_layernorm(hidden_states)
+        normed = _normed(self.input_layernorm, hidden_states)
         branch = self.attention(normed, mask, **kw_args)
         x = (normed if post else hidden_states) + self._dropped(self.third_layernorm(branch) if sandwich else branch)
         if post:
@@ -309,7 +312,7 @@ class BaseTransformerLayer(_LayerPart):
             x = x + self._dropped(self.cross_attention(x if post else norm(x), **kw_args))
             if post:
                 x = norm(x)
-        branch = self.mlp(x if post else self.post_attention_layernorm(x), **kw_args)
+        branch = self.mlp(x if post else _normed(self.post_attention_layernorm, x), **kw_args)
         return x + self._dropped(self.fourth_layernorm(branch) if sandwich else branch)
 
     def _dropped(self, branch: torch.Tensor) -> torch.Tensor:
@@ -317,6 +320,15 @@ class BaseTransformerLayer(_LayerPart):
             return branch
         keep = 1 - self.drop_path
         return branch * (branch.new_empty(len(branch), 1, 1).bernoulli_(keep) / keep)
+
+
+def _normed(norm: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """`norm(x)`. The projection that reads a stock norm's result need not keep it for backward."""
+    result = norm(x)
+    if result.requires_grad and type(norm) is nn.LayerNorm and not (torch.compiler.is_compiling() or is_watched(norm)):
+        shape, eps = norm.normalized_shape, norm.eps
+        remakable(result, lambda x, *affine: torch.layer_norm(x, shape, *affine, eps), x, norm.weight, norm.bias)
+    return result
 
 
 def _has_encoder_outputs(kw_args: dict[str, Any]) -> bool:

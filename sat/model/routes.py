@@ -2,12 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-from torch.nn.modules import module as torch_modules
-
 from sat.hooks.links import Link
 from sat.kernels import linear
 from sat.model.binding import unmarked_behind_cache
+from sat.model.modes import is_watched
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
 from sat.ops.log_probs import Projection
 from sat.ops.rotary import RotaryEmbedding
@@ -55,7 +53,7 @@ def bare_projection(model: "BaseModel") -> Projection | None:
     if chain.provider is not None:
         name, attribute = chain.provider.owner, chain.provider.marks.projection
         module = getattr(model.mixins[name], attribute) if attribute and name in model.mixins else None
-    if chain.wrappers or type(module) not in (VocabParallelEmbedding, VocabParallelHead) or _is_watched(module):
+    if chain.wrappers or type(module) not in (VocabParallelEmbedding, VocabParallelHead) or is_watched(module):
         return None
     if module.product is not linear and not isinstance(module.product, SlicedProduct):
         return None
@@ -90,7 +88,7 @@ def _watcher(model: "BaseModel", trusts_cacheable: bool = False) -> str | None:
         is_vouched = trusts_cacheable and getattr(owners.get(link.owner), "cacheable", None)
         if not is_vouched and (not link.builtin or getattr(owners.get(link.owner), "_watches", False)):
             return f"{link.owner!r} has hooks"
-    if any(map(_is_watched, model.modules())):
+    if any(map(is_watched, model.modules())):
         return "torch forward hooks are registered"
     for module in () if trusts_cacheable else model.transformer.modules():
         if not type(module).__module__.startswith(("sat.", "torch.")):
@@ -129,9 +127,3 @@ def cache_suspects(model: "BaseModel") -> dict[str, list[Link]]:
         for sign, links in suspects.items()
     }
     return {sign: links for sign, links in suspects.items() if links}
-
-
-def _is_watched(module: nn.Module) -> bool:
-    """Whether something, such as ZeRO-3 or a parametrisation, counts on the module being called."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
-    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in vars(module)

@@ -34,7 +34,10 @@ def _bind_init(method: InitMethod | None, skip: bool, **context: Any) -> Callabl
     if skip:
         return None
     method = method or normal_init
-    parameters = inspect.signature(method).parameters
+    try:
+        parameters = inspect.signature(method).parameters
+    except ValueError:  # a built-in, such as `Tensor.normal_`
+        return method
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return partial(method, **{key: value for key, value in context.items() if takes_any or key in parameters})
 

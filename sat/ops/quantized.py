@@ -86,8 +86,11 @@ class QuantizedWeight(ShardedModule):
         codes, scales = self.codes[rows], self.scales[rows][..., None]
         if self.offsets is None:
             return codes.to(self.dtype).mul_(scales)
-        groups = torch.stack([codes & 15, codes >> 4], -1).view(*scales.shape[:-1], self.group_size)
-        return torch.addcmul(self.offsets[rows][..., None], groups.to(self.dtype), scales).flatten(-2)
+        # Each half of a byte gets a byte of its own. Interleaving by index would be several times slower.
+        pairs = codes.to(torch.int16)
+        groups = (pairs * 16).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.int8).to(self.dtype)
+        groups = groups.view(*scales.shape[:-1], self.group_size)
+        return groups.mul_(scales).add_(self.offsets[rows][..., None]).flatten(-2)
 
     def _fill(self, weight: Tensor, by_column: bool, tokens: int | None, is_divided: bool) -> None:
         if self.means is not None and self.spreads is not None:

@@ -1,23 +1,17 @@
-"""PPO on distilgpt2 beside TRL with the same settings: reward for the episodes and the KL, speed, and peak memory.
-
-python benchmarks/ppo.py SST2/train.tsv [--episodes 768] [--seed 0]
-
-It needs trl==1.12.0, the last release with a PPO trainer. Each side runs in a fresh process.
-"""
+"""One side's PPO on distilgpt2, as a program. TRL's needs trl==1.12.0, the last release with a PPO trainer."""
 
 import argparse
 import json
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
-from statistics import mean
 from types import SimpleNamespace
 
-from measure import machine, run_python
+from benchmarks.measure import peak_bytes
 
 POLICY, JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH, EPOCHS, RATE, KL_COEF, PROMPT, RESPONSE = 32, 2, 3e-5, 0.02, 4, 16
-SIDES = {"trl": "TRL", "separate": "sat, separate models", "shared": "sat, the default roles and rate"}
 
 
 def with_sat(args, sentences, scratch):
@@ -30,7 +24,7 @@ def with_sat(args, sentences, scratch):
     config |= {"roles": "separate", "lr": RATE, "adam_eps": 1e-8, "clip_grad": 0} if args.side == "separate" else {}
     sat.train(config | {"save": scratch / "run", "samples": 0, "tensorboard": False, "device": args.device})
     lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
-    return [(line["reward"], line["kl"]) for line in lines], sum(BATCH / line["samples_per_second"] for line in lines)
+    return [(line["reward"], line["kl"], BATCH / line["samples_per_second"]) for line in lines]
 
 
 def with_trl(args, sentences, scratch):
@@ -58,8 +52,9 @@ def with_trl(args, sentences, scratch):
             logits = self.model(**self.tokenizer(texts, padding=True, return_tensors="pt").to(input_ids.device)).logits
             return SimpleNamespace(hidden_states=[logits.softmax(-1)[:, None, 1:].expand(-1, input_ids.size(1), 1)])
 
-    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(POLICY) for _ in range(2))
-    critic = transformers.AutoModelForSequenceClassification.from_pretrained(POLICY, num_labels=1)
+    native = {"activation_function": "gelu_pytorch_tanh"}
+    policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(POLICY, **native) for _ in range(2))
+    critic = transformers.AutoModelForSequenceClassification.from_pretrained(POLICY, num_labels=1, **native)
     torch.nn.init.zeros_(critic.score.weight)
     prompts = Dataset.from_dict({"input_ids": [row[:PROMPT] for row in tokenizer(sentences)["input_ids"]]})
     settings = {"per_device_train_batch_size": BATCH, "num_ppo_epochs": EPOCHS, "total_episodes": args.episodes}
@@ -68,49 +63,32 @@ def with_trl(args, sentences, scratch):
     settings |= {"bf16": False, "gradient_checkpointing": False, "use_cpu": args.device == "cpu", "logging_steps": 1}
     config = PPOConfig(output_dir=str(scratch), save_strategy="no", report_to=[], **settings)
     trainer = PPOTrainer(config, tokenizer, policy, reference, Judge(), prompts, critic, eval_dataset=prompts)
-    start = time.perf_counter()
+    times = [time.perf_counter()]
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *_, **__):
+            times.append(time.perf_counter())
+
+    trainer.add_callback(Clock())
     trainer.train()
-    seconds = time.perf_counter() - start
-    return [(line["objective/scores"], line["objective/kl"]) for line in trainer.state.log_history], seconds
-
-
-def work(args):
-    import resource
-
-    import torch
-
-    sentences = [line.split("\t")[0] for line in Path(args.sentences).read_text("utf-8").splitlines()[1:]]
-    with tempfile.TemporaryDirectory() as scratch:
-        rounds, seconds = (with_trl if args.side == "trl" else with_sat)(args, sentences, Path(scratch))
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    peak = resident if args.device == "cpu" else torch.accelerator.max_memory_allocated()
-    print("\n" + json.dumps({"rounds": rounds, "seconds": seconds, "peak": peak}))
+    rounds = zip(trainer.state.log_history, pairwise(times), strict=True)
+    return [(line["objective/scores"], line["objective/kl"], end - start) for line, (start, end) in rounds]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", help="a TSV file with a header, and a sentence in the first column")
+    parser.add_argument("--side", choices=("trl", "separate", "shared"), required=True)
     parser.add_argument("--episodes", type=int, default=768)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.side:
-        return work(args)
-    print(machine("transformers", "trl"))
-    print(
-        "\n| Side | Reward, first 4 rounds | Last 4 | KL, last 4 | Episodes a second | Peak MB |\n" + "|---" * 6 + "|"
-    )
-    for side in args.sides:
-        shared = [f"--{key}={getattr(args, key)}" for key in ("episodes", "seed", "device")]
-        result = run_python(__file__, args.sentences, "--side", side, *shared).result
-        rewards, kls = zip(*result["rounds"], strict=True)
-        print(
-            f"| {SIDES[side]} | {mean(rewards[:4]):.2f} | {mean(rewards[-4:]):.2f} | {mean(kls[-4:]):.1f} | "
-            f"{args.episodes / result['seconds']:.1f} | {result['peak'] / 1e6:.0f} |",
-            flush=True,
-        )
+    sentences = [line.split("\t")[0] for line in Path(args.sentences).read_text("utf-8").splitlines()[1:]]
+    sentences *= -(-BATCH // len(sentences))
+    with tempfile.TemporaryDirectory() as scratch:
+        rounds = (with_trl if args.side == "trl" else with_sat)(args, sentences, Path(scratch))
+    figures = dict(zip(("rewards", "kls", "seconds"), zip(*rounds, strict=True), strict=True))
+    print("\n" + json.dumps(figures | {"peak": peak_bytes(args.device)}))
 
 
 if __name__ == "__main__":
