@@ -120,17 +120,33 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
         near(ours, theirs, 2e-5)
 
 
-def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch):
+@pytest.mark.parametrize("edit", [None, "in place", "through data", "new data"])
+def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch, edit):
     use(monkeypatch, "skylake")
     x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
-    for factor in (1, 3):
-        kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, kept=kept: kept.append(t) or t, lambda t: t):
-            inner = products.remakable(F.gelu(x), F.gelu, x)
-            result = linear(inner if factor == 1 else inner.mul_(factor), weight)
-        assert any(t is inner for t in kept) == (factor != 1)
-        expected = F.linear(F.gelu(x) * factor, weight)
-        close(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (result, expected)), 1e-3)
+    inner = products.remakable(F.gelu(x), F.gelu, x)
+    if edit == "new data":
+        inner.data = inner.data.flip(0)
+    elif edit:
+        (inner if edit == "in place" else inner.data)[5, 7] = 100
+    result, expected = linear(inner, weight), inner.detach().sum(0).expand(512, -1)
+    assert any(saved is inner for saved in result.grad_fn.saved_tensors) == bool(edit)
+    close(torch.autograd.grad(result.sum(), weight)[0], expected, 1e-3)
+    assert not vars(inner)  # so it pickles as any tensor does
+
+
+def test_a_watcher_may_leave_before_a_recomputed_backward(monkeypatch):
+    use(monkeypatch, "skylake")
+    model, tokens = wide_model(checkpoint_activations=True), ids(2, 70, 600)
+    with model.transformer.layers[0].input_layernorm.register_forward_hook(lambda *_: None):
+        loss = model.loss(tokens)
+    close(gradients(model, loss), gradients(model, model.loss(tokens)), 0)
+
+
+def test_a_batch_of_gradients_goes_back_at_once(monkeypatch):
+    use(monkeypatch, "zen4")
+    x, weight, upstream = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512), torch.randn(2, 128, 512)
+    near(torch.autograd.grad(linear(x, weight), x, upstream, is_grads_batched=True)[0], upstream @ weight, 2e-6)
 
 
 @pytest.mark.parametrize(

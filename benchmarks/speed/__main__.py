@@ -20,7 +20,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", nargs="*", choices=GROUPS, default=GROUPS, help="the groups of rows to run")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or another kind of device")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each side")
+    parser.add_argument("--rounds", type=int, default=2, help="processes for each side")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peers")
     parser.add_argument("--llama-cpp", metavar="FOLDER", help="where llama-bench is; also needs the gguf package")
     parser.add_argument("--trl-python", default=sys.executable, metavar="PYTHON", help="one that has trl==1.12.0")
@@ -28,17 +28,19 @@ def main():
     parser.add_argument(
         "--sentences", default=str(EXAMPLES / "reviews.tsv"), help="PPO's prompts: a TSV's first column"
     )
-    parser.add_argument("--episodes", type=int, default=768)
+    parser.add_argument("--episodes", type=int, default=768, help="for TRL; sat runs half as many")
     parser.add_argument("--gigabytes", type=float, default=5, help="to reshard; needs three times that in TMPDIR")
     parser.add_argument(
         "--save", type=Path, metavar="FILE.json", help="keeps the results; its groups are not run again"
     )
     parser.add_argument("--plot", metavar="FILE.png")
     args = parser.parse_args()
-    about = Job("describe", device=args.device).run().result
+    about = Job("describe", device=args.device).run()
     results = {"version": 1, "machine": about["text"], "groups": [], "rows": []}
     if args.save and args.save.exists():
         results = json.loads(args.save.read_text())
+        if results["machine"].partition(" Reads")[0] != about["text"].partition(" Reads")[0]:
+            parser.error(f"{args.save} is from another device or other versions. Save to another file.")
     groups = [group for group in args.only if group not in results["groups"]]
     if "ppo" in groups and not run_python("-c", HAS_TRL, python=args.trl_python).result:
         groups.remove("ppo")

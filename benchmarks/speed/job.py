@@ -2,12 +2,16 @@
 
 import dataclasses
 import json
+import os
+import sys
+import tempfile
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
-from benchmarks.measure import Run, run_python
-
+WAITING = "waiting for my turn"
 PROMPT = "The history of natural language processing generally started in the 1950s, although earlier work exists."
 
 
@@ -23,7 +27,7 @@ class Job:
     length: int = 32
     new_tokens: int = 64
     #: Timed runs, after one that is not.
-    repeats: int = 2
+    repeats: int = 3
     lora: bool = False
     dropout: bool = False
     compile: bool = False
@@ -39,10 +43,38 @@ class Job:
     def but(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, **changes)
 
-    def run(self, **options: Any) -> Run:
+    def run(self) -> Any:
+        return in_turn({"alone": self.turns()})["alone"]
+
+    def turns(self) -> Generator[None, None, Any]:
+        """Runs the process, which waits before each timed run until this is resumed. Returns its figures."""
         env = {"PYTHONPATH": str(Path(__file__).parents[2])}
         if self.side == "sat" and not self.tuned:
             env["SAT_MATMUL"] = "torch"
-        elif self.side != "sat" and self.tuned:
+        if self.kind == "train" if self.side == "sat" else self.tuned:  # `sat train` asks for them itself
             env["THP_MEM_ALLOC_ENABLE"] = "1"
-        return run_python("-m", "benchmarks.speed.work", json.dumps(dataclasses.asdict(self)), env=env, **options)
+        command = [sys.executable, "-m", "benchmarks.speed.work", json.dumps(dataclasses.asdict(self))]
+        with (
+            tempfile.TemporaryFile("w+") as errors,
+            Popen(command, stdin=PIPE, stdout=PIPE, stderr=errors, text=True, env=os.environ | env) as process,
+        ):
+            for line in process.stdout:
+                if line.strip() == WAITING:
+                    yield
+                    print(file=process.stdin, flush=True)
+            if process.wait():
+                errors.seek(0)
+                raise SystemExit(f"{self} failed:\n{errors.read()}")
+            return json.loads(line)
+
+
+def in_turn(sides: dict[str, Generator[None, None, Any]]) -> dict[str, Any]:
+    """One timed run from each side, round and round, since a shared machine's speed drifts within a minute."""
+    results = {}
+    while len(results) < len(sides):
+        for name in [name for name in sides if name not in results]:
+            try:
+                next(sides[name])
+            except StopIteration as end:
+                results[name] = end.value
+    return results

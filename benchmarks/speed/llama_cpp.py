@@ -25,19 +25,22 @@ class LlamaCpp:
             run_program(self.programs / "llama-quantize", whole, wanted, TYPES[kind])
         return wanted
 
-    def decode(self, job):
+    def turns(self, job):
         """llama-bench reads a prompt and then steps, as the other sides do, but it picks no tokens."""
         from tokenizers import Tokenizer
 
         model = ["-m", self._file("int8" if job.bits else job.dtype), *self.options]
-        work = ["-p", 0, "-n", 0, "-pg", f"{job.length},{job.new_tokens - 1}", "-r", job.repeats, "-o", "json"]
-        times = json.loads(run_program(self.programs / "llama-bench", *model, *work).output)[0]["samples_ns"]
+        work, times = ["-p", 0, "-n", 0, "-pg", f"{job.length},{job.new_tokens - 1}", "-r", 1, "-o", "json"], []
+        for _ in range(job.repeats):
+            yield
+            times += json.loads(run_program(self.programs / "llama-bench", *model, *work).output)[0]["samples_ns"]
         tokenizer = Tokenizer.from_file(str(self.scratch / "tokenizer.json"))
         prompt = tokenizer.decode((tokenizer.encode(PROMPT).ids * job.length)[: job.length])
         greedy = ["-p", prompt, "-n", 16, "-c", 256, "--temp", 0, "--ignore-eos", "-no-cnv", "--no-warmup"]
         run = run_program(self.programs / "llama-completion", *model, *greedy, watch_memory=True)
         tokens = tokenizer.encode(run.output).ids[: job.length + 12]
-        return {"values": [job.new_tokens / time * 1e9 for time in times], "peak": run.resident, "tokens": [tokens]}
+        peak = run.resident if job.device == "cpu" else 0  # what it holds on a GPU cannot be seen from here
+        return {"values": [job.new_tokens / time * 1e9 for time in times], "peak": peak, "tokens": [tokens]}
 
 
 def write(folder: Path):

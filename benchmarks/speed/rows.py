@@ -7,7 +7,7 @@ from statistics import mean
 
 from benchmarks.measure import run_python
 from benchmarks.speed import ppo, resharding
-from benchmarks.speed.job import Job
+from benchmarks.speed.job import Job, in_turn
 from benchmarks.speed.llama_cpp import LlamaCpp
 
 SMOL, BERT, VIT = "HuggingFaceTB/SmolLM2-135M-Instruct", "bert-base-uncased", "google/vit-base-patch16-224"
@@ -32,7 +32,7 @@ class Rows:
         job = self.decoding.but(bits=8)
         row = self._row("Decode, batch 1, int8", {"sat": job} | self._llama(job))
         scoring = job.but(kind="perplexity", data=self.args.text)
-        exact, eight, four = (scoring.but(bits=bits).run().result for bits in (0, 8, 4))
+        exact, eight, four = (scoring.but(bits=bits).run() for bits in (0, 8, 4))
         yield row | {"note": f"Perplexity is {exact:.2f} in fp32, {eight:.2f} in 8 bits and {four:.2f} in 4."}
 
     def train(self):
@@ -45,7 +45,8 @@ class Rows:
     def ppo(self):
         episodes, runs = self.args.episodes, {}
         for side in ("trl", "separate", "shared"):
-            options = ["--side", side, "--episodes", episodes, "--device", self.args.device]
+            count = episodes if side == "trl" else episodes // 2
+            options = ["--side", side, "--episodes", count, "--device", self.args.device]
             env = {"PYTHONPATH": str(Path(__file__).parents[2]), "THP_MEM_ALLOC_ENABLE": "1"}
             python = {"python": self.args.trl_python} if side == "trl" else {}
             runs[side] = run_python("-m", ppo.__name__, self.args.sentences, *options, env=env, **python).result
@@ -53,9 +54,15 @@ class Rows:
             side: [{"values": [ppo.BATCH / seconds for seconds in run["seconds"]], "peak": run["peak"]}]
             for side, run in runs.items()
         }
-        ends = ", ".join(f"{k} {mean(v['rewards'][-4:]):.2f} at {mean(v['kls'][-4:]):.1f}" for k, v in runs.items())
+        span = slice(max(0, len(runs["separate"]["kls"]) - 4), len(runs["separate"]["kls"]))
+        ours, theirs = ([mean(runs[side][key][span]) for key in ("rewards", "kls")] for side in ("separate", "trl"))
+        if not abs(ours[0] - theirs[0]) < 0.2:  # they draw different samples, so this is a few times the noise
+            raise SystemExit(f"PPO's reward and KL are {ours}, and TRL's {theirs}.")
         sides = {"sat": rates["separate"], "TRL": rates["trl"]}
-        note = f"Reward at KL over the last 4 rounds: {ends}."
+        note = (
+            f"Over rounds {span.start + 1} to {span.stop}, separate models have a reward of {ours[0]:.2f} at a KL of "
+            f"{ours[1]:.1f}, and TRL {theirs[0]:.2f} at {theirs[1]:.1f}."
+        )
         yield {"title": "PPO, separate models", "unit": "episodes/s", "sides": sides, "note": note}
         goal = mean(runs["trl"]["rewards"][-4:])
         sides, rounds = {}, {}
@@ -64,7 +71,12 @@ class Rows:
             rounds[name] = next((n for n in ends if mean(run["rewards"][max(0, n - 4) : n]) >= goal), None)
             seconds = sum(run["seconds"][: rounds[name]]) if rounds[name] else float("inf")
             sides[name] = [{"values": [seconds], "peak": run["peak"]}]
-        note = f"Rounds until the mean of four reaches TRL's last {goal:.2f}: {rounds['sat']} against {rounds['TRL']}."
+        kl = mean(runs["shared"]["kls"][: rounds["sat"]][-4:])
+        note = (
+            f"The mean of four rounds reaches TRL's last, {goal:.2f} at a KL of {mean(runs['trl']['kls'][-4:]):.1f}, "
+            f"after {rounds['TRL']} of TRL's. The shared side, a LoRA at its own default rate, takes {rounds['sat']}, "
+            f"at a KL of {kl:.1f}."
+        )
         yield {"title": "PPO, shared, to TRL's reward", "unit": "s", "sides": sides, "note": note}
 
     def start(self):
@@ -73,7 +85,7 @@ class Rows:
             for side, results in sides.items():
                 job, began = Job("start", side, device=self.args.device, tuned=side == "sat"), time.time()
                 bare = ("-c", "import time, torch; print('{\"at\": %f}' % time.time())")
-                result = (run_python(*bare) if side == "import torch" else job.run()).result
+                result = run_python(*bare).result if side == "import torch" else job.run()
                 results.append(result | {"values": [result["at"] - began]})
         if sides["sat"][0]["tokens"] != sides["transformers"][0]["tokens"]:
             raise SystemExit("The first tokens differ.")
@@ -84,10 +96,10 @@ class Rows:
         yield {"title": f"Resharding {size / 1e9:.1f} GB, 1 to 4", "unit": "s", "sides": sides}
 
     def families(self):
-        step = self.step.but(repeats=2)
+        step, decoding = self.step.but(repeats=2), self.decoding.but(model=SMOL, new_tokens=32, repeats=2)
         for title, job in {
-            "SmolLM2-135M: decode, batch 1": self.decoding.but(model=SMOL, new_tokens=32),
-            "SmolLM2-135M: decode, batch 16": self.decoding.but(model=SMOL, new_tokens=32, batch=16),
+            "SmolLM2-135M: decode, batch 1": decoding,
+            "SmolLM2-135M: decode, batch 16": decoding.but(batch=16),
             "SmolLM2-135M: step, 2 x 512": step.but(model=SMOL, batch=2),
             "BERT-base: step, 8 x 128": step.but(model=BERT, batch=8, length=128),
             "ViT-base: step, 4 images": step.but(model=VIT),
@@ -118,7 +130,7 @@ class Rows:
             ("Step, a row of 100 and of 1000", step, "length"),
         ):
             jobs = {"sat": job, "ten times": job.but(**{field: 10 * getattr(job, field)})}
-            sides = {name: [job.run().result] for name, job in jobs.items()}
+            sides = {name: [found] for name, found in in_turn({k: job.turns() for k, job in jobs.items()}).items()}
             yield {"title": title, "unit": TOKENS, "sides": sides, "is_ours": True}
         size, sides = resharding.measure(self.scratch, self.args.gigabytes / 10, 1)
         yield {"title": f"Resharding {size / 1e9:.1f} GB", "unit": "s", "sides": {"sat": sides["sat"]}, "is_ours": True}
@@ -137,8 +149,12 @@ class Rows:
         everything = jobs | (once or {})
         sides = {name: [] for name in everything}
         for turn in range(self.args.rounds):
-            for name, job in (jobs if turn else everything).items():
-                sides[name].append(self.llama.decode(job) if job.side == "llama.cpp" else job.run().result)
+            turns = {
+                name: self.llama.turns(job) if job.side == "llama.cpp" else job.turns()
+                for name, job in (jobs if turn else everything).items()
+            }
+            for name, result in in_turn(turns).items():
+                sides[name].append(result)
         agreement = (self._check_tokens if everything["sat"].kind == "decode" else _check_losses)(everything, sides)
         return {"title": title, "unit": TOKENS, "sides": sides, "agreement": agreement}
 
@@ -150,7 +166,7 @@ class Rows:
         file = self.scratch / "tokens.json"
         file.write_text(json.dumps({name: runs[0] for name, runs in tokens.items()}))
         judge = jobs["sat"].but(kind="judge", side="transformers", dtype="float32", compile=False, data=str(file))
-        gaps = judge.run().result
+        gaps = judge.run()
         for name, job in jobs.items():
             # GPT-2's logits lie near -100, where bf16 counts in halves. llama.cpp keeps keys and GELU in fp16.
             is_rounded = job.bits or job.dtype != "float32" or job.side == "llama.cpp"
@@ -161,6 +177,8 @@ class Rows:
 
 def _check_losses(jobs, sides):
     """LoRA starts from other random numbers on each side, so there only the first loss must agree."""
+    if jobs["sat"].lora and len({results[0]["trained"] for results in sides.values()}) > 1:
+        raise SystemExit("The sides train different numbers of weights.")
     ours, count = sides["sat"][0]["losses"], 1 if jobs["sat"].lora else None
     gaps = {
         name: max(abs(a / b - 1) for result in results for a, b in zip(result["losses"][:count], ours, strict=False))

@@ -11,12 +11,18 @@ import torch.nn.functional as F
 
 from benchmarks.measure import machine, peak_bytes
 from benchmarks.speed import limits, sides
-from benchmarks.speed.job import PROMPT, Job
+from benchmarks.speed.job import PROMPT, WAITING, Job
 
 
 def _prompts(side, job):
     text = (side.encode(PROMPT) * (job.length + job.batch))[: job.length + job.batch]
     return torch.tensor([text[i : i + job.length] for i in range(job.batch)], device=job.device)
+
+
+def _timed_in_turn(function, job):
+    print(f"\n{WAITING}", flush=True)
+    sys.stdin.readline()
+    return limits.timed(function, job.device)
 
 
 def start(job):
@@ -29,7 +35,9 @@ def decode(job):
     side = sides.load(job)
     ids = _prompts(side, job)
     cold = limits.timed(lambda: side.generate(ids, job.new_tokens if job.compile else 3), job.device)[0]
-    runs = [limits.timed(lambda: side.generate(ids, job.new_tokens), job.device) for _ in range(job.repeats)]
+    runs = [_timed_in_turn(lambda: side.generate(ids, job.new_tokens), job) for _ in range(job.repeats)]
+    if runs[0][1].shape != (job.batch, job.length + job.new_tokens):
+        raise SystemExit(f"{job} stopped early.")
     result = {"values": [job.batch * job.new_tokens / seconds for seconds, _ in runs], "peak": peak_bytes(job.device)}
     if job.side == "sat" and job.batch == 1 and not job.draft:
         tensors = {t.data_ptr(): t.nbytes for name, t in side.model.state_dict().items() if "position_emb" not in name}
@@ -62,13 +70,17 @@ def train(job):
     with torch.no_grad():  # the sides draw different dropout, so they are compared without it
         undropped = [side.loss(inputs[:1, :32]).item()] if job.dropout else None
     side.model.train()
-    seconds, losses = zip(*(limits.timed(step, job.device) for _ in range(job.repeats + 1)), strict=True)
+    seconds, losses = zip(
+        limits.timed(step, job.device), *(_timed_in_turn(step, job) for _ in range(job.repeats)), strict=True
+    )
     result = {"values": [labels.numel() / s for s in seconds[1:]], "peak": peak_bytes(job.device)}
     if job.side == "sat" and is_causal:
         rate = limits.matrix_rate(job.device, getattr(torch, job.dtype))
         result["limit"] = rate / _operations_per_token(side.model, job)
     cold = seconds[0] - seconds[1] if job.compile else None
-    return result | {"cold": cold, "losses": undropped or losses}
+    if not (all(map(math.isfinite, losses)) and losses[-1] < losses[0]):
+        raise SystemExit(f"{job} does not learn its batch: the losses are {losses}.")
+    return result | {"cold": cold, "losses": undropped or losses, "trained": sum(p.numel() for p in trained)}
 
 
 def _operations_per_token(model, job):

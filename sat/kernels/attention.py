@@ -37,6 +37,12 @@ def attention(
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             with torch.autocast("cpu", enabled=False):
                 return attention(query.float(), key.float(), value.float(), mask, rate, causal, scale).to(dtype)
+    # On a GPU, only the kernel that keeps every weight takes such groups, or a mask that is strided along its keys.
+    if query.is_cuda and grouped and query.size(2) > 1 and (mask is not None or query.dtype is torch.float32):
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+        grouped = False
+    if mask is not None and mask.is_cuda:
+        mask = mask.expand(*mask.shape[:-1], key.size(2)).contiguous()
     return F.scaled_dot_product_attention(
         query, key, value, mask, rate, is_causal=causal, scale=scale, enable_gqa=grouped
     )

@@ -67,6 +67,8 @@ def are_plain(*tensors: torch.Tensor | None) -> bool:
     for x in tensors:
         if x is not None and not (type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided):
             return False
+        if x is not None and torch._C._functorch.is_legacy_batchedtensor(x):
+            return False
     return not (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sat.kernels import machine
 from sat.kernels.machine import WIDENED_ROWS
@@ -21,7 +22,8 @@ _SWAPPED_ROWS = range(9, 49)
 #: With fewer rows, torch's own autograd and its cache of autocast weights win.
 _MANY_ROWS = 128
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_RECIPE = "_sat_recipe"
+#: Not an attribute of the tensor, which would go wherever a hook pickles that.
+_RECIPES = WeakIdKeyDictionary()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,8 +56,12 @@ def remakable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor |
 
     `function` must be pure and cheap, and autograd should be keeping its inputs anyway.
     """
-    if not torch.compiler.is_compiling() and result.is_cpu:
-        setattr(result, _RECIPE, (function, inputs, result._version))
+    if torch.compiler.is_compiling() or not machine.RULES.enabled or not machine.are_plain(result):
+        return result
+    is_large = result.shape[:-1].numel() >= _MANY_ROWS and result.is_contiguous() and result.dtype in _TYPES
+    # Under such hooks, as in recompute, there is nothing to gain, and both passes must keep the same tensors.
+    if is_large and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        _RECIPES[result] = (function, inputs, _fingerprint(result))
     return result
 
 
@@ -147,8 +153,14 @@ def _convolution_backward(upstream: Tensor, x: Tensor, weight: Tensor, wanted: i
 
 
 def _recipe_of(x: Tensor) -> tuple[Callable[..., Tensor] | None, tuple[Tensor, ...]]:
-    function, inputs, version = getattr(x, _RECIPE, (None, (), None))
-    return (function, inputs) if version == x._version else (None, ())
+    function, inputs, fingerprint = _RECIPES.get(x, (None, (), None))
+    return (function, inputs) if function and x.is_contiguous() and fingerprint == _fingerprint(x) else (None, ())
+
+
+def _fingerprint(x: Tensor) -> tuple[int, ...]:
+    """An edit through `.data` leaves the version alone, so the bits are summed too."""
+    kind = torch.int32 if x.dtype is torch.float32 else torch.int16
+    return x._version, x.data_ptr(), int(x.detach().view(kind).sum(dtype=kind))
 
 
 class _Linear(torch.autograd.Function):

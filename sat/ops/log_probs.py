@@ -194,6 +194,10 @@ class _Summed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # The head's gradient may be the largest tensor there is, and this is the peak of a step.
-        is_last_use = not (torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph())
+        is_last_use = not (
+            torch.compiler.is_compiling()
+            or torch._C._autograd._get_current_graph_task_keep_graph()
+            or torch._C._functorch.is_legacy_batchedtensor(upstream)
+        )
         scaled = torch.Tensor.mul_ if is_last_use else torch.mul
         return *(None if grad is None else scaled(grad, upstream) for grad in ctx.saved_tensors), None
