@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sat import BaseMixin, non_conflict
 from sat.errors import ConfigError
 from sat.kernels import attention, linear, machine, products
 from sat.model import GPT2Model, LLaMAModel
 from sat.model.mixins import LoraMixin, RecomputeMixin
+from sat.mpu import checkpoint
 from support import Operations, close, gradients, ids, plain_loss, randomize, tiny_args
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -141,6 +143,19 @@ def test_a_watcher_may_leave_before_a_recomputed_backward(monkeypatch):
     with model.transformer.layers[0].input_layernorm.register_forward_hook(lambda *_: None):
         loss = model.loss(tokens)
     close(gradients(model, loss), gradients(model, model.loss(tokens)), 0)
+
+
+def test_a_hook_may_recompute_what_reads_a_norm(monkeypatch):
+    class Again(BaseMixin):
+        @non_conflict
+        def mlp_forward(self, hidden_states, old_impl, **kw_args):
+            return checkpoint(lambda x: old_impl(x, **kw_args), hidden_states)
+
+    use(monkeypatch, "skylake")
+    model, tokens = wide_model(), ids(2, 70, 600)
+    expected = gradients(model, model.loss(tokens))
+    model.add_mixin("again", Again())
+    close(gradients(model, model.loss(tokens)), expected)
 
 
 def test_a_batch_of_gradients_goes_back_at_once(monkeypatch):

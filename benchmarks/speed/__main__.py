@@ -28,7 +28,7 @@ def main():
     parser.add_argument(
         "--sentences", default=str(EXAMPLES / "reviews.tsv"), help="PPO's prompts: a TSV's first column"
     )
-    parser.add_argument("--episodes", type=int, default=768, help="for TRL; sat runs half as many")
+    parser.add_argument("--episodes", type=int, default=768, help="the separate models run half as many")
     parser.add_argument("--gigabytes", type=float, default=5, help="to reshard; needs three times that in TMPDIR")
     parser.add_argument(
         "--save", type=Path, metavar="FILE.json", help="keeps the results; its groups are not run again"

@@ -12,6 +12,8 @@ from benchmarks.measure import peak_bytes
 
 POLICY, JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH, EPOCHS, RATE, KL_COEF, PROMPT, RESPONSE = 32, 2, 3e-5, 0.02, 4, 16
+#: That of examples/configs/ppo-sentiment.yaml.
+LORA_RATE = 1e-3
 
 
 def with_sat(args, sentences, scratch):
@@ -21,7 +23,8 @@ def with_sat(args, sentences, scratch):
     config = {"task": "ppo", "model": POLICY, "reward": JUDGE, "train_data": scratch / "prompts.txt", "seed": args.seed}
     config |= {"prompt_length": PROMPT, "max_new_tokens": RESPONSE, "kl_coef": KL_COEF, "lr_decay_style": "constant"}
     config |= {"num_rollouts": BATCH, "batch_size": BATCH, "ppo_epochs": EPOCHS, "train_iters": args.episodes // BATCH}
-    config |= {"roles": "separate", "lr": RATE, "adam_eps": 1e-8, "clip_grad": 0} if args.side == "separate" else {}
+    separate = {"roles": "separate", "lr": RATE, "adam_eps": 1e-8, "clip_grad": 0}
+    config |= separate if args.side == "separate" else {"lr": LORA_RATE}
     sat.train(config | {"save": scratch / "run", "samples": 0, "tensorboard": False, "device": args.device})
     lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
     return [(line["reward"], line["kl"], BATCH / line["samples_per_second"]) for line in lines]

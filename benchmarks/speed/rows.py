@@ -45,7 +45,7 @@ class Rows:
     def ppo(self):
         episodes, runs = self.args.episodes, {}
         for side in ("trl", "separate", "shared"):
-            count = episodes if side == "trl" else episodes // 2
+            count = episodes // 2 if side == "separate" else episodes
             options = ["--side", side, "--episodes", count, "--device", self.args.device]
             env = {"PYTHONPATH": str(Path(__file__).parents[2]), "THP_MEM_ALLOC_ENABLE": "1"}
             python = {"python": self.args.trl_python} if side == "trl" else {}
@@ -74,8 +74,8 @@ class Rows:
         kl = mean(runs["shared"]["kls"][: rounds["sat"]][-4:])
         note = (
             f"The mean of four rounds reaches TRL's last, {goal:.2f} at a KL of {mean(runs['trl']['kls'][-4:]):.1f}, "
-            f"after {rounds['TRL']} of TRL's. The shared side, a LoRA at its own default rate, takes {rounds['sat']}, "
-            f"at a KL of {kl:.1f}."
+            f"after {rounds['TRL']} of TRL's. The shared side, a LoRA at a rate of {ppo.LORA_RATE}, "
+            f"takes {rounds['sat']}, at a KL of {kl:.1f}."
         )
         yield {"title": "PPO, shared, to TRL's reward", "unit": "s", "sides": sides, "note": note}
 

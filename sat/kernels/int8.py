@@ -24,11 +24,11 @@ def fits(x: torch.Tensor, codes: torch.Tensor) -> bool:
     )
 
 
-def linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """`x @ (codes * scales[:, None]).T`, with the input and the sums rounded to bf16, the kernel's fast type."""
-    rows = x.reshape(-1, x.size(-1)).bfloat16().contiguous()
+def linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` with `codes * scales[:, None]`. The input and the sums are rounded to bf16, the kernel's fast type."""
+    rows, shape = x.reshape(-1, x.size(-1)).bfloat16().contiguous(), (*x.shape[:-1], -1)
     if scales.dtype is torch.bfloat16:
         y = torch._weight_int8pack_mm(rows, codes, scales)
-    else:
-        y = torch._weight_int8pack_mm(rows, codes, rows.new_ones(len(codes))) * scales
-    return y.to(x.dtype).view(*x.shape[:-1], -1)
+        return (y if bias is None else y + bias).to(x.dtype).view(shape)
+    y = torch._weight_int8pack_mm(rows, codes, rows.new_ones(codes.size(0)))
+    return (y * scales if bias is None else torch.addcmul(bias, y, scales)).to(x.dtype).view(shape)

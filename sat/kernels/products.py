@@ -59,8 +59,7 @@ def remakable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor |
     if torch.compiler.is_compiling() or not machine.RULES.enabled or not machine.are_plain(result):
         return result
     is_large = result.shape[:-1].numel() >= _MANY_ROWS and result.is_contiguous() and result.dtype in _TYPES
-    # Under such hooks, as in recompute, there is nothing to gain, and both passes must keep the same tensors.
-    if is_large and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if is_large and not _is_saving_hooked():
         _RECIPES[result] = (function, inputs, _fingerprint(result))
     return result
 
@@ -154,7 +153,13 @@ def _convolution_backward(upstream: Tensor, x: Tensor, weight: Tensor, wanted: i
 
 def _recipe_of(x: Tensor) -> tuple[Callable[..., Tensor] | None, tuple[Tensor, ...]]:
     function, inputs, fingerprint = _RECIPES.get(x, (None, (), None))
-    return (function, inputs) if function and x.is_contiguous() and fingerprint == _fingerprint(x) else (None, ())
+    holds = function and not _is_saving_hooked() and x.is_contiguous() and fingerprint == _fingerprint(x)
+    return (function, inputs) if holds else (None, ())
+
+
+def _is_saving_hooked() -> bool:
+    """As in recompute, where a recipe gains nothing, and both passes must keep the same tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _fingerprint(x: Tensor) -> tuple[int, ...]:

@@ -144,6 +144,11 @@ def _narrowed(spec: ShardSpec, width: int) -> ShardSpec:
 
 def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. It keeps no floats of the matrix for the backward pass."""
+    if int8.fits(x, codes := weight.codes):
+        if (means := weight.means) is not None and weight.spreads is not None:
+            shift = (x * means).sum(-1, True)
+            return int8.linear(x * weight.spreads, codes, weight.scales, bias) + shift
+        return int8.linear(x, codes, weight.scales, bias)
     if not (x.requires_grad and torch.is_grad_enabled()):
         y = _multiplied(x, weight)
     elif torch.compiler.is_compiling():
@@ -158,20 +163,15 @@ def lookup(ids: Tensor, weight: QuantizedWeight, padding_idx: int | None = None)
 
 
 def _multiplied(x: Tensor, weight: QuantizedWeight) -> Tensor:
-    if not int8.fits(x, weight.codes):
-        parts = [linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    if weight.means is None or weight.spreads is None:
-        return int8.linear(x, weight.codes, weight.scales)
-    return int8.linear(x * weight.spreads, weight.codes, weight.scales) + (x * weight.means).sum(-1, True)
+    parts = [linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: QuantizedWeight) -> Tensor:
         ctx.weight = weight
-        with torch.enable_grad():  # training must not take the kernel that rounds its input
-            return _multiplied(x.detach(), weight)
+        return _multiplied(x, weight).detach()  # not a view, which a hook could not edit in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
