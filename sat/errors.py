@@ -1,6 +1,7 @@
 """The errors and the warning that sat raises, and helpers for wording them."""
 
 import difflib
+import errno
 import os
 import sys
 import warnings
@@ -91,6 +92,13 @@ def warn(message: str) -> None:
 
 def _is_library(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in ("sat", "torch", "contextlib")
+
+
+def named_if_full(error: OSError, destination: object) -> OSError:
+    """The system's error for a full disk names no file. This gives one that does; any other comes back as it is."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "while writing" in str(error.strerror):
+        return error
+    return OSError(error.errno, f"{error.strerror} while writing {destination}. Free some space, and run it again")
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -57,6 +57,10 @@ def read_json(path: Path) -> dict[str, Any]:
             f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
             "JSON takes straight double quotes, and no comments or trailing commas."
         ) from None
+    except CheckpointError:
+        raise
+    except ValueError:
+        raise CheckpointError(f"{path} holds a number of thousands of digits. Check the file.") from None
     except RecursionError:
         raise CheckpointError(f"{path} is nested too deeply to be a config.") from None
     if not isinstance(content, dict):

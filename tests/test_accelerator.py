@@ -1,13 +1,17 @@
 """Runs where there is a GPU."""
 
+import json
+
 import pytest
 import torch
 
 from families import FAMILIES
 from ranks.training import MAE, PAIRS, PPO
-from runs import BASE, lines, write_photos, write_preferences
+from runs import BASE, DROPOUT, MODEL, lines, write_photos, write_preferences
 from sat import AutoModel, train
-from support import close, gradients, ids, same_weights, tiny
+from sat.errors import InputError
+from sat.model.mixins import LoraMixin, QuantizeMixin
+from support import close, gradients, ids, same_weights, tiny, torchrun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9])
@@ -76,3 +80,63 @@ def test_cuda_graphs_and_drafts_change_no_token(options):
     expected = model.generate(ids(), **options)
     for more in ({"compile": True}, {"compile": True}, {"draft": "prompt"}, {"draft": tiny(seed=1).cuda()}):
         assert torch.equal(model.generate(ids(), **options, **more), expected)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_bad_index_is_an_error_that_the_process_survives():
+    model = tiny().cuda()
+    for inputs in ([ids() + 97], [-ids()], [ids(), torch.full((2, 9), 48)]):
+        with pytest.raises(InputError):
+            model(*(x.cuda() for x in inputs))
+    assert model(ids().cuda())[0].isfinite().all()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_lora_on_quantised_weights_agrees_with_the_cpu(bits):
+    model = tiny(hidden_size=512, num_layers=1)  # wide enough for the int8 kernel
+    model.add_mixin("quantize", QuantizeMixin(bits))
+    model.add_mixin("lora", LoraMixin(r=2))
+    expected, grads = model(ids(1))[0].detach(), gradients(model, model.loss(ids()))
+    close({key: grad.cpu() for key, grad in gradients(model.cuda(), model.loss(ids().cuda())).items()}, grads, 1e-2)
+    with torch.no_grad():
+        assert (model(ids(1).cuda())[0].cpu() - expected).abs().max() < 0.1 * expected.abs().max()
+
+
+def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
+    config = BASE | {"model": DROPOUT, "device": "cuda"}
+    train(config | {"save": tmp_path / "whole"})
+    for stop in (2, None):
+        recomputed = DROPOUT | {"checkpoint_activations": True}
+        train(config | {"model": recomputed, "save": tmp_path / "parts", "exit_interval": stop})
+    losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("parts", "whole"))
+    assert losses == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, {"zero_stage": 2}),
+        (1, {"zero_stage": 3, "zero_init": True}),
+        (2, {"batch_size": 1}),
+        (2, {"batch_size": 1, "zero_stage": 3}),
+        (2, {"model_parallel_size": 2}),
+        (2, {"pipeline_parallel_size": 2, "batch_size": 1, "gradient_accumulation_steps": 2}),
+    ],
+    ids=str,
+)
+def test_each_layout_follows_the_cpus_run_and_resumes(ranks, layout, tmp_path):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} CUDA devices")
+    tiny(**{key: MODEL[key] for key in MODEL if key != "model_class"}, is_rotary_emb=True).save_pretrained(
+        tmp_path / "m"
+    )
+    config = BASE | {"model": str(tmp_path / "m")}
+    train(config | {"device": "cpu", "save": tmp_path / "cpu"})
+    (tmp_path / "run.yaml").write_text(
+        json.dumps(config | layout | {"save": str(tmp_path / "gpu"), "exit_interval": 2})
+    )
+    for _ in range(2):
+        result = torchrun(ranks, "-m", "sat", "train", tmp_path / "run.yaml")
+        assert result.returncode == 0, result.stderr
+    losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("gpu", "cpu"))
+    assert losses == pytest.approx(expected, rel=1e-2)

@@ -13,8 +13,9 @@ import pytest
 from support import ROOT, python, torchrun
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-#: These train, compile or save the real GPT-2 several times.
+#: These train, compile or save real models, or start many commands.
 SLOW = ("training", "composing", "lora", "checkpoints", "generation", "evaluation", "parallelism")
+SLOW += ("quickstart", "from-transformers", "mae", "data", "rlhf", "add-an-architecture", "families", "memory")
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 
 

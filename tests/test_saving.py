@@ -307,6 +307,7 @@ while True:  # a child is killed before its first change to the file system, the
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
+@pytest.mark.slow
 @pytest.mark.parametrize("existed", [True, False])
 def test_a_save_killed_at_any_step_leaves_the_old_or_the_new(tmp_path, existed):
     (tmp_path / "start").mkdir()

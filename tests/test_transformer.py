@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from sat import BaseMixin, BaseModel, TransformerConfig, non_conflict
-from sat.errors import InputError
+from sat.errors import InputError, SatWarning
 from sat.model import BaseTransformer
 from sat.ops import RMSNorm, RotaryEmbedding
 from support import TINY, Operations, close, differ, gradients, ids, randomize, tiny, tiny_args
@@ -353,3 +353,9 @@ def test_a_forward_copied_from_sat_keeps_its_hooks_and_the_cache():
     for model in (tiny(Copied), tiny(Direct)):
         BaseModel(tiny_args(), transformer=model.transformer).add_mixin("scale", Scale(-3.0))
         assert torch.equal(model.generate(ids(), max_new_tokens=5), expected)
+
+
+@pytest.mark.parametrize("keyword", ["past_key_values", "inputs_embeds"])
+def test_a_keyword_of_transformers_that_nothing_reads_is_reported(keyword):
+    with pytest.warns(SatWarning, match=f"ignores the keyword '{keyword}'"):
+        tiny()(ids(), **{keyword: torch.ones(1)})

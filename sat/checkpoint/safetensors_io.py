@@ -11,6 +11,7 @@ from typing import BinaryIO
 import torch
 from safetensors import SafetensorError, safe_open
 
+from sat.checkpoint import checksums
 from sat.checkpoint.source import Box, LazyTensor, TensorSource, raw
 from sat.errors import CheckpointError
 
@@ -50,8 +51,8 @@ def read_safetensors(path: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def write_safetensors(tensors: TensorSource, path: Path) -> None:
-    """Write the header and then a block at a time. The library's own writer wants every tensor in memory."""
+def write_safetensors(tensors: TensorSource, path: Path) -> int:
+    """Write a block at a time, and return the file's checksum. The library's writer wants every tensor in memory."""
     # Widest types first, so that each tensor starts at a multiple of its element size.
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -64,12 +65,16 @@ def write_safetensors(tensors: TensorSource, path: Path) -> None:
         header[name], offset = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}, span[1]
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    head = struct.pack("<Q", len(text)) + text
+    checksum = checksums.extend(0, head)
     with open(path, "xb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(head)
         for name in names:
             for box in tensors[name].blocks():
-                size = file.write(raw(tensors[name].fetch(box)).numpy().data)
-                _start_writeback(file, size)
+                block = raw(tensors[name].fetch(box)).numpy()
+                checksum = checksums.extend(checksum, block)
+                _start_writeback(file, file.write(block.data))
+    return checksum
 
 
 def damage_hint(path: Path) -> str:

@@ -10,10 +10,10 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sat.errors import CheckpointError, DestinationExistsError, listing
+from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full
 
 _STAGE, _COMMIT = ".sat-stage-", ".sat-commit"
 
@@ -47,12 +47,10 @@ def staged(
     existed = destination.is_dir()
     home = destination if existed else destination.parent
     home.mkdir(parents=True, exist_ok=True)
-    prefix = f"{_STAGE}{destination.name[:100]}-"
-    for folder in {home, destination.parent}:
-        _remove_abandoned(folder, prefix)
-    stage = home / f"{prefix}{uuid.uuid4().hex}"
-    (stage / "new").mkdir(parents=True)
+    remove_abandoned(destination)
+    stage = home / f"{_prefix(destination)}{uuid.uuid4().hex}"
     try:
+        (stage / "new").mkdir(parents=True)
         with FileLock(stage / "lock"):
             yield stage / "new"
             doomed = {*outdated(destination, stage / "new"), *_files(stage / "new")} if existed else set()
@@ -67,6 +65,8 @@ def staged(
         else:
             (stage / "new").rename(destination)
         _sync(home)
+    except OSError as error:
+        raise named_if_full(error, destination)  # noqa: B904
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
@@ -81,7 +81,7 @@ def finish_interrupted_commit(folder: Path) -> None:
         with FileLock(journal / "lock"):
             _roll_forward(folder, journal)
         # Renamed first, so that no reader meets a journal that is half deleted.
-        shutil.rmtree(journal.rename(folder / f"{_STAGE}{folder.name[:100]}-{uuid.uuid4().hex}"), ignore_errors=True)
+        shutil.rmtree(journal.rename(folder / f"{_prefix(folder)}{uuid.uuid4().hex}"), ignore_errors=True)
     except OSError as error:
         if journal.is_dir():
             raise CheckpointError(
@@ -125,17 +125,21 @@ def _check_paths(folder: Path, names: Iterable[str]) -> None:
             )
 
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Delete the stages of writers that were killed. A live writer holds its stage's lock."""
+def _prefix(destination: Path) -> str:
+    return f"{_STAGE}{Path(os.path.abspath(destination)).name[:100]}-"
+
+
+def remove_abandoned(destination: Path) -> None:
+    """Delete the stages of writers to `destination` that were killed. A live writer holds its stage's lock."""
     from filelock import FileLock
 
-    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
-        if name.startswith(prefix) and len(name) == len(prefix) + 32:
-            try:
-                with FileLock(folder / name / "lock", timeout=0):
+    prefix = _prefix(destination)
+    for folder in (destination, destination.parent):
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            if name.startswith(prefix) and len(name) == len(prefix) + 32:
+                # An OSError means that it is in use, or not ours to delete.
+                with suppress(OSError), FileLock(folder / name / "lock", timeout=0):
                     shutil.rmtree(folder / name, ignore_errors=True)
-            except OSError:  # in use, or not ours to delete
-                continue
 
 
 def _flush(folder: Path) -> None:

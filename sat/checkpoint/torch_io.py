@@ -65,7 +65,10 @@ def write_torch(tensors: TensorSource, path: Path, extra: Mapping[str, Any]) -> 
         pages = mmap.mmap(spool.fileno(), 0)
         views = {id(tensor): _view(pages, offsets[id(tensor)], tensor) for tensor in tensors.values()}
         with open(path, "xb") as file:
-            torch.save({"module": {name: views[id(tensor)] for name, tensor in tensors.items()}, **extra}, file)
+            try:
+                torch.save({"module": {name: views[id(tensor)] for name, tensor in tensors.items()}, **extra}, file)
+            except RuntimeError as error:  # it tries to end the archive after a failed write, and reports only that
+                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
 
 def _view(pages: mmap.mmap, offset: int, tensor: LazyTensor) -> torch.Tensor:

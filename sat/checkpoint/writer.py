@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sat.checkpoint import checksums
 from sat.checkpoint import manifest as manifest_file
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, iteration_names, shard_name, shard_names
 from sat.checkpoint.manifest import Manifest
@@ -68,7 +69,7 @@ def write_shard(tensors: TensorSource, checkpoint: Checkpoint, folder: Path, ran
     if weights_format == "pt":
         write_torch(tensors, path, checkpoint.extra)
     else:
-        write_safetensors(tensors, path)
+        checksums.note(path, write_safetensors(tensors, path))
 
 
 def write_description(checkpoint: Checkpoint, folder: Path, world: int, weights_format: str) -> None:

@@ -11,6 +11,7 @@ from sat.errors import CheckpointError, listing
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("--tensors", action="store_true", help="list every tensor, as one shard holds it")
+    parser.add_argument("--verify", action="store_true", help="only read every file, and compare its checksum")
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -20,6 +21,8 @@ def _run(args: argparse.Namespace) -> None:
     from sat.mpu.group import WHOLE
 
     stored = open_stored(args.model, args.iteration, **location(args))
+    if args.verify:
+        return _verify(stored.folder)
     sections = {
         "Checkpoint": _files(stored),
         "Config": [f"{key}: {json.dumps(value)}" for key, value in stored.settings.items()],
@@ -37,6 +40,23 @@ def _run(args: argparse.Namespace) -> None:
     print(model.explain())
     if report := weights.match(model, WHOLE, stored).report():
         print(f"\n{report}")
+
+
+def _verify(folder: Any) -> None:
+    from sat.checkpoint import checksums
+    from sat.checkpoint.folders import SatFolder
+
+    if not checksums.has_checksums(folder.place):
+        raise CheckpointError(
+            f"{folder.place} has no {checksums.FILE_NAME}, so it cannot be verified. Only sat's own layout has one."
+        )
+    # A later save may rightly have replaced the config and the tokenizer.
+    is_latest = folder.iteration is None or (
+        (folder.root / "latest").is_file() and SatFolder(folder.root).tag == folder.tag
+    )
+    if faults := checksums.faults(folder.place, shared=is_latest):
+        raise CheckpointError(f"{listing(faults)}. Unless you edited it yourself, restore it or use another iteration.")
+    print(f"{folder.place} is as it was written.")
 
 
 def _files(stored: Any) -> list[str]:

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
+from sat.data_utils import pairs
 from sat.data_utils.dialogue import is_dialogue
 from sat.data_utils.encoding import Encoder, Split, jsonl_texts, plain_texts
 from sat.data_utils.megatron import DTYPES, MAGIC
 from sat.data_utils.reading import first_record
 from sat.data_utils.sources import Source, detect, find_files
 from sat.data_utils.store import Piece
-from sat.errors import ConfigError, DataError, DestinationExistsError, listing
+from sat.errors import ConfigError, DataError, DestinationExistsError, listing, named_if_full
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
@@ -55,6 +56,7 @@ class Export:
         name = name[:-4] if name.endswith((".bin", ".idx")) else name
         self.bin, self.index = Path(f"{name}.bin"), Path(f"{name}.idx")
         self._key, self._split, self._overwrite = key, split, overwrite
+        pairs.finish_interrupted(self.bin.parent)
         self._check_destination()
         paths = [path for source in sources for path in find_files(source)]
         # The folder that is read may hold the output of an earlier run.
@@ -89,7 +91,7 @@ class Export:
     def write(self, tokenizer: "Tokenizer", end: int | None) -> Written:
         """Each document is closed with `end`, if that is given."""
         code = _UINT16 if max(tokenizer.backend.get_vocab().values()) + 1 < _UINT16_BELOW else _INT32
-        stage = self.bin.with_name(f".sat-stage-{self.bin.name}")
+        stage = pairs.stage_for(self.bin)
         stage.mkdir(parents=True, exist_ok=True)  # that of a run that was killed is used again
         lock = FileLock(stage / "lock")
         try:
@@ -101,14 +103,14 @@ class Export:
             if not written.tokens:
                 raise DataError(f"There is no text in {listing(path for path, _ in self._inputs) or 'the input'}.")
             self._check_destination()
-            # The index goes first and comes last, so that no reader pairs it with other ids.
-            self.index.unlink(missing_ok=True)
-            (stage / "bin").replace(self.bin)
-            (stage / "idx").replace(self.index)
+            pairs.commit(stage)
             return written
+        except OSError as error:
+            raise named_if_full(error, self.bin)  # noqa: B904
         finally:
             lock.release()
-            shutil.rmtree(stage, ignore_errors=True)
+            if not (stage / "commit").exists():
+                shutil.rmtree(stage, ignore_errors=True)
 
     def _pieces(self, encoder: Encoder, end: int | None) -> Iterator[Piece]:
         for path, form in self._inputs:

@@ -5,6 +5,7 @@ NumPy's own constructors can be made to read any memory, so arrays are rebuilt b
 
 import io
 import pickle
+import pickletools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,11 @@ from sat.data_utils.store import Piece, as_ids
 from sat.errors import DataError, listing
 
 __all__ = ["pickled_documents"]
+
+#: One list can stand in a pickle any number of times, so a small file can hold more ids than any disk.
+_IDS_PER_BYTE, _IDS_FLOOR = 100, 1 << 26
+#: The instructions that lists of ids are made of, which need no closer look.
+_PLAIN_RUN = re.compile(rb"(?:K.|M..|J....|[ILS][^\n]*\n|[(\]ea\x94])*+", re.DOTALL)
 
 
 class _Dtype:
@@ -71,7 +77,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def pickled_documents(path: Path, key: str) -> Iterator[Piece]:
-    number = 0
+    number, room = 0, max(_IDS_FLOOR, _IDS_PER_BYTE * path.stat().st_size)
     for content in _contents(path):
         if isinstance(content, dict):
             if key not in content:
@@ -84,7 +90,13 @@ def pickled_documents(path: Path, key: str) -> Iterator[Piece]:
         else:
             is_nested = isinstance(content, list | tuple) and bool(content) and type(content[0]) is not int
         for document in content if is_nested else [content]:
-            yield Piece(as_ids(_plain(document), f"{path}, document {number} (counting from 0)"), number)
+            ids = as_ids(_plain(document), f"{path}, document {number} (counting from 0)")
+            if (room := room - len(ids)) < 0:
+                raise DataError(
+                    f"{path} expands to over {_IDS_PER_BYTE} ids for each of its bytes, which is the limit. "
+                    "Store each document once, and repeat them with epochs."
+                )
+            yield Piece(ids, number)
             number += 1
 
 
@@ -95,9 +107,11 @@ def _plain(value: Any) -> Any:
 def _contents(path: Path) -> Iterator[Any]:
     """Every pickle in the file, since a loop of `pickle.dump` writes several."""
     with open_bytes(path) as file:
-        data = io.BytesIO(file.read())
-    while data.tell() < len(data.getbuffer()):
+        raw = file.read()
+    data = io.BytesIO(raw)
+    while data.tell() < len(raw):
         try:
+            _check_instructions(raw, data.tell())
             content = _Unpickler(data, encoding="latin1").load()
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise DataError(
@@ -105,3 +119,18 @@ def _contents(path: Path) -> Iterator[Any]:
                 "Save a list of ids, a list of such lists, or NumPy arrays of integers."
             ) from None
         yield content
+
+
+def _check_instructions(raw: bytes, start: int) -> None:
+    """The unpickler allocates whatever a length or a slot's number asks for, so one wrong byte can cost gigabytes."""
+    stream, name = io.BytesIO(raw), ""
+    stream.seek(start)
+    while name != "STOP":
+        stream.seek(_PLAIN_RUN.match(raw, stream.tell()).end())  # type: ignore[union-attr]
+        try:
+            instruction, argument, _ = next(pickletools.genops(stream))
+        except ValueError as error:
+            raise pickle.UnpicklingError(f"it is truncated or damaged ({error})") from None
+        name = instruction.name
+        if name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(raw):
+            raise pickle.UnpicklingError(f"it is truncated or damaged near byte {stream.tell()}")

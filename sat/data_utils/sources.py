@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from sat.data_utils import megatron, tfrecord
+from sat.data_utils import megatron, pairs, tfrecord
 from sat.data_utils.reading import encoding_of, open_bytes
 from sat.errors import DataError, did_you_mean
 
@@ -36,6 +36,8 @@ def find_files(source: Source) -> list[Path]:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise DataError(f"{source!r} is not a data source. Give one path, folder or glob.")
     path = Path(source).expanduser()
+    for folder in [path.parent, *map(Path, glob.glob(str(path.parent), recursive=True))]:
+        pairs.finish_interrupted(folder)
     if path.is_file():
         return [megatron.index_for(path) or path]
     if (index := Path(f"{path}.idx")).is_file():
@@ -60,6 +62,7 @@ def find_files(source: Source) -> list[Path]:
 
 
 def _below(folder: Path) -> list[Path]:
+    pairs.finish_interrupted(folder)
     children = [child for child in folder.iterdir() if not _NOT_DATA.fullmatch(child.name)]
     return [file for child in children for file in (_below(child) if child.is_dir() else [child])]
 

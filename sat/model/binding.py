@@ -28,6 +28,8 @@ class Binding:
     reads_mems: bool = False
     #: Whether `final_forward` looks across positions, and so is told which are real.
     pools: bool = False
+    #: Whether any hook is the user's.
+    foreign: bool = False
 
 
 def bind(plan: HookPlan, transformer: object, causal: bool, recomputed: frozenset[int] = frozenset()) -> Binding:
@@ -43,7 +45,8 @@ def bind(plan: HookPlan, transformer: object, causal: bool, recomputed: frozense
     foreign_head = any(not link.builtin for link in plan.chain("final_forward").links)
     reads_mems = any(stage is Stage.CACHE for stage, _ in plan.chain("attention_fn").wrappers)
     pools = any(not link.marks.tokenwise for link in plan.chain("final_forward").links)
-    return Binding(plan, table, causal, foreign_head, recomputed, reads_mems, pools)
+    foreign = any(not link.builtin for link in plan.links)
+    return Binding(plan, table, causal, foreign_head, recomputed, reads_mems, pools, foreign)
 
 
 def unmarked_behind_cache(plan: HookPlan) -> list[Link]:

@@ -9,7 +9,7 @@ import torch
 
 from sat.checkpoint.manifest import Manifest
 from sat.config import misspellings
-from sat.errors import CheckpointError, ConfigError, did_you_mean, listing, warn
+from sat.errors import CheckpointError, ConfigError, SatError, did_you_mean, listing, warn
 from sat.model import parts, placement, settings, weights
 from sat.model.recipes import build_mixin, describe_unrecorded, recorded_arguments
 from sat.model.stored import Stored
@@ -156,7 +156,16 @@ class Blueprint:
             if name in parts.mixins(model):
                 model.del_mixin(name)
         for recipe in self.manifest.mixins:
-            self._replay(model, recipe, with_weights)
+            try:
+                self._replay(model, recipe, with_weights)
+            except (TypeError, ValueError, LookupError, AttributeError) as error:
+                is_users = recipe["name"] in self.mixins or not recipe["module"].startswith("sat.")
+                if is_users or isinstance(error, SatError):
+                    raise
+                raise CheckpointError(
+                    f"{self.stored.place}: the manifest's arguments for {recipe['name']!r} are damaged ({error}). "
+                    "Restore manifest.json."
+                ) from error
         return model, args
 
     def _replay(self, model: "BaseModel", recipe: dict[str, Any], with_weights: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint import writer
+from sat.checkpoint import checksums, writer
 from sat.checkpoint.folders import GENERATION_TOKENS, SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.naming_rules import matching, specs_from_file
@@ -106,6 +106,8 @@ def convert_checkpoint(
                     writer.write_shard(writer.reporting(shard, bar.update), checkpoint, stage, rank, format)
                 writer.write_description(checkpoint, stage, world, format)
             _copy_companions(stored, stage)
+            if format != "hf":
+                checksums.seal(stage, checkpoint.tag)
     return Conversion(len(stored.shards), len(checkpoint.tensors), sizes)
 
 

@@ -18,7 +18,16 @@ _READ = (
 FIELD_ALIASES = {"attention_dropout_prob": "attention_dropout", "output_dropout_prob": "hidden_dropout"}
 
 
-def warn_of_slips(keywords: tuple[str, ...]) -> None:
+#: transformers' keywords that would change the result there, with what to use here.
+_THEIRS = {
+    "past_key_values": "Pass kv_cache=sat.KVCache().",
+    "inputs_embeds": "Supply embeddings from a word_embedding_forward hook.",
+}
+
+
+def warn_of_slips(keywords: tuple[str, ...], has_users_hooks: bool) -> None:
+    for key in () if has_users_hooks else _THEIRS.keys() & keywords:
+        warn(f"The model ignores the keyword {key!r}, and has no hook of yours that could read it. {_THEIRS[key]}")
     for key, match in _slips(keywords).items():
         warn(f"The keyword {key!r} goes to the hooks, and the model itself ignores it. Did you mean {match!r}?")
 

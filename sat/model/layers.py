@@ -327,7 +327,7 @@ def _normed(norm: nn.Module, x: torch.Tensor) -> torch.Tensor:
     result = norm(x)
     if result.requires_grad and type(norm) is nn.LayerNorm and not (torch.compiler.is_compiling() or is_watched(norm)):
         shape, eps = norm.normalized_shape, norm.eps
-        remakable(result, lambda x, *affine: torch.layer_norm(x, shape, *affine, eps), x, norm.weight, norm.bias)
+        remakable(result, lambda x, gain, bias: torch.layer_norm(x, shape, gain, bias, eps), x, norm.weight, norm.bias)
     return result
 
 

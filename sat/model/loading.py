@@ -106,7 +106,7 @@ def _load(
     check_size(blueprint)
     for skip in (True, False):
         with skipping_init(skip):
-            model, args = blueprint.build(with_weights=True)
+            model, args = _build(blueprint)
         if stored.manifest and not blueprint.is_partial:
             weights.restore_ties(model, stored)
         head = (blueprint.cls._head_prefix,) if blueprint.has_new_head else ()
@@ -136,6 +136,17 @@ def _load(
     for name in reversed(blueprint.leaving):
         model.del_mixin(name)
     return model, args
+
+
+def _build(blueprint: Blueprint) -> "tuple[BaseModel, argparse.Namespace]":
+    """Unset weights take addresses but no memory. If even those run out, a wrong size is the likely cause."""
+    try:
+        return blueprint.build(with_weights=True)
+    except RuntimeError as error:
+        if "allocate" in str(error):
+            with torch.device("meta"), skipping_init():
+                _match(blueprint.build()[0], blueprint, ())
+        raise
 
 
 def _match(model: "BaseModel", blueprint: Blueprint, unread: tuple[str, ...]) -> weights.Match:

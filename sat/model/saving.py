@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.checkpoint import writer
+from sat.checkpoint import checksums, writer
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.original import lost_on_original
@@ -70,6 +70,8 @@ def save(
                     processor.save_pretrained(stage)
             if group.rank == 0 and model._source is not None and format != "hf":
                 copy_companions(model._source, settings.companions(model).values(), stage)
+            if group.rank == 0 and format != "hf":
+                checksums.seal(stage, tag)
             cleanup.close()
 
         group.together(finish)

@@ -19,12 +19,12 @@ from sat.model.binding import Binding, Hooks, bind
 from sat.model.keywords import FIELD_ALIASES, Keywords, warn_of_slips
 from sat.model.layers import BaseTransformerLayer, Parts
 from sat.model.output import ModelOutput
-from sat.mpu.group import current_accelerator
+from sat.mpu.group import WHOLE, current_accelerator
 from sat.mpu.initialize import current_group, group_of_size, set_override, using_group
 from sat.mpu.layers import InitMethod, VocabParallelEmbedding, VocabParallelHead, normal_init
 from sat.mpu.mappings import sum_gradient_if_partial
 from sat.mpu.random import shared_rng
-from sat.mpu.sharded import ShardedModule, is_skipping_init
+from sat.mpu.sharded import ShardedModule, is_skipping_init, shape_of
 from sat.ops import masks
 from sat.ops.activations import get_activation
 from sat.ops.layernorm import LayerNorm, RMSNorm
@@ -177,7 +177,7 @@ class BaseTransformer(ShardedModule):
             raise InputError(f"input_ids must be a tensor of shape [batch, length], but it {found}.")
         batch, length = input_ids.shape[:2]
         if extra and not torch.compiler.is_compiling():
-            warn_of_slips(tuple(extra))
+            warn_of_slips(tuple(extra), self._active.binding.foreign)
         cache = extra.get("kv_cache")
         past = 0 if cache is None else cache.length
         if cache is None and self._active.binding.reads_mems and extra.get("mems") is not None:
@@ -264,7 +264,7 @@ class BaseTransformer(ShardedModule):
 
     def embed_words(self, input_ids: torch.Tensor) -> torch.Tensor:
         try:
-            return self.word_embeddings(input_ids)
+            return self.word_embeddings(_in_range(input_ids, self.word_embeddings))
         except IndexError as error:
             raise InputError(
                 f"input_ids run from {int(input_ids.min())} to {int(input_ids.max())}, but the vocabulary has "
@@ -275,7 +275,7 @@ class BaseTransformer(ShardedModule):
         if self.is_rotary_emb or self.position_embeddings is None:
             return None
         try:
-            return self.position_embeddings(position_ids)
+            return self.position_embeddings(_in_range(position_ids, self.position_embeddings))
         except IndexError as error:
             raise InputError(
                 f"Positions run from {int(position_ids.min())} to {int(position_ids.max())}, but the context length "
@@ -395,6 +395,16 @@ class BaseTransformer(ShardedModule):
 
     def _install(self, binding: Binding) -> None:
         self._active.binding, self._active.hooks = binding, dict(binding.table)
+
+
+def _in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
+    """Raise as the CPU does. On an accelerator a bad index would end the process, before anything could be saved."""
+    is_stock = type(table) in (nn.Embedding, VocabParallelEmbedding)
+    if is_stock and not (ids.is_cpu or ids.is_meta or torch.compiler.is_compiling()):
+        rows = table.num_embeddings if getattr(table, "parallel_group", WHOLE).size > 1 else shape_of(table.weight)[0]
+        if bool(((ids < 0) | (ids >= rows)).any()):
+            raise IndexError
+    return ids
 
 
 def default_positions(

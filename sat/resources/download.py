@@ -67,6 +67,8 @@ def _install(source: Source, work: Path, entry: Path) -> None:
     staged = work / "unpacked"
     transfer = Transfer(source, work / "archive.part", check_start)
     shutil.rmtree(staged, ignore_errors=True)  # left by a run that was killed
+    for draft in work.glob(".*"):
+        draft.unlink()
     work.mkdir(exist_ok=True)
     try:
         transfer.run()

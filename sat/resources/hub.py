@@ -4,6 +4,7 @@ Importing the client takes longer than anything else here, so it waits until a r
 """
 
 import json
+import logging
 import os
 import re
 import sys
@@ -72,7 +73,7 @@ class HubModel:
 
         Anything but a quick yes is left to the client. So is everything once the user may have set it up.
         """
-        if self.token or "huggingface_hub.utils._http" in sys.modules:
+        if self.token or "@" in constants.ENDPOINT or "huggingface_hub.utils._http" in sys.modules:
             return False
         from http.client import HTTPException
         from urllib.parse import quote
@@ -180,3 +181,13 @@ class HubModel:
 def _redact(text: str) -> str:
     """Drop the credentials and queries of URLs, and a quoted Authorization header."""
     return re.sub(r"(?<=://)[^/\s]*@|\?\S+|(?<=Bearer ).*", "", text)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _redact(record.getMessage()), ()
+    return True
+
+
+# The client logs a whole signed URL when it retries.
+for _module in ("file_download", "utils._http"):
+    logging.getLogger(f"huggingface_hub.{_module}").addFilter(_redact_record)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint import writer
+from sat.checkpoint import checksums, writer
 from sat.checkpoint.folders import SatFolder, shard_name
 from sat.checkpoint.reshard import merged, shard_of
 from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
@@ -82,6 +82,7 @@ class Saver:
                 processor.save_pretrained(stage)
         if model._source is not None:
             saving.copy_companions(model._source, settings.companions(model).values(), stage)
+        checksums.seal(stage, tag)
         commit.close()
 
 
@@ -154,7 +155,7 @@ def _write(engine: Engine, items: list[Item], path: Path | None) -> None:
                 f"Rank {engine.layout.world.rank} cannot see {path.parent}. Save to a folder that all nodes share."
             )
         if path is not None:
-            write_safetensors(tensors, path)
+            checksums.note(path, write_safetensors(tensors, path))
 
 
 @contextmanager
@@ -182,4 +183,5 @@ def _in_turn(engine: Engine, items: list[Item]) -> Iterator[dict[str, LazyTensor
 def _join(place: Path, files: list[str], stages: int) -> None:
     for file in files:
         parts = [read_safetensors(place / str(stage) / file) for stage in range(stages)]
-        write_safetensors({name: tensor for part in parts for name, tensor in part.items()}, place / file)
+        joined = {name: tensor for part in parts for name, tensor in part.items()}
+        checksums.note(place / file, write_safetensors(joined, place / file))

@@ -18,6 +18,16 @@ _SYNONYMS = {"tokenizer": "tokenizer_type", "learning_rate": "lr", "tensor_paral
 
 
 class _Loader(yaml.SafeLoader):
+    _merged = 0
+
+    def flatten_mapping(self, node: Any) -> None:
+        """`<<` copies what it names, before `_plain` can count anything."""
+        super().flatten_mapping(node)
+        self._merged += len(node.value)
+        if self._merged > _MAX_VALUES:
+            problem = f"the config expands to more than {_MAX_VALUES:,} values; check its aliases"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.checkpoint.folders import SatFolder
-from sat.errors import CheckpointError, ConfigError
+from sat.errors import CheckpointError, ConfigError, listing
 from sat.model import weights
 from sat.model.base_model import BaseModel
 from sat.model.stored import Stored
@@ -151,9 +151,17 @@ def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step:
         if resumption is not None:
             ranks.world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
             summary += _describe_resumption(resumption, trainer)
+            summary += [
+                f"Warning: step {tag} is damaged, so the run goes back to step {resumption.tag}: {faults}."
+                for tag, faults in resumption.damaged.items()
+            ]
+            if is_saved and (names := on_first_rank(resumption.set_damaged_aside)):
+                summary += [f"The damaged steps are kept as {listing(names)}."]
         summary += [f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak rate of {config.lr:.3g}."]
         console.say("\n".join(summary))
         on_first_rank(lambda: run_folder.mark(folder, vars(config)) if folder else None)
+        if is_saved and folder is not None:  # a run that was killed after its last save may not have done this
+            on_first_rank(lambda: run_folder.prune(folder, progress.step, config.keep_last))
         trainer.run()
         trainer.release(gather)
         if folder is not None and progress.step:
@@ -243,7 +251,7 @@ def _describe(model: BaseModel, task: Task, ranks: layout.Layout) -> list[str]:
 
 
 def _describe_resumption(resumption: Resumption, trainer: Trainer) -> list[str]:
-    before, now = resumption.state["config"], run_folder.as_json(vars(trainer.config))
+    before, now = map(run_folder.as_json, (resumption.state["config"], vars(trainer.config)))
     changes = [f"{key} {before[key]!r} -> {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]]
     if resumption.state.get("global_batch") != trainer.global_batch:
         changes.insert(0, f"the global batch {resumption.state.get('global_batch')} -> {trainer.global_batch}")

@@ -57,6 +57,8 @@ def start(config: TrainConfig, tensor_size: int) -> Layout:
     if not dist.is_initialized() and (size > 1 or config.zero_stage):
         initialize.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
     device = placement.as_device(config.device)  # only now is this rank's accelerator chosen
+    if device.type != "cpu" and size > 1 and (stages > 1 or config.zero_stage) and dist.get_backend() == "gloo":
+        raise ShardingError("A pipeline or ZeRO needs a GPU for each rank. Start fewer ranks, or set device: cpu.")
     initialize.initialize_model_parallel(tensor_size)
     if not dist.is_initialized():
         return Layout(device)

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from sat.checkpoint import checksums
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
-from sat.checkpoint.staging import finish_interrupted_commit
+from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.checkpoint.writer import hugging_face_weights
-from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing
+from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full
 from sat.textfiles import COMPANION_FILES, read_json
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
@@ -27,10 +30,22 @@ class Resumption:
     folder: Path
     tag: str
     state: dict[str, Any]
+    #: The later steps, each with what is wrong with it.
+    damaged: dict[str, str] = field(default_factory=dict)
+
+    def set_damaged_aside(self) -> list[str]:
+        """Keep the damaged steps under other names, since the run is about to write theirs again. Returns those."""
+        if self.damaged:
+            replace_text(self.folder / LATEST, self.tag)
+        names = []
+        for tag in self.damaged:
+            free = (self.folder / f"{tag}.damaged{number or ''}" for number in count())
+            names.append((self.folder / tag).rename(next(path for path in free if not path.exists())).name)
+        return names
 
     def check_same(self, identity: Mapping[str, Any]) -> None:
         """`identity` has what must be unchanged for this to be the same run."""
-        before = self.state["identity"]
+        before = as_json(self.state["identity"])
         for key, value in as_json(identity).items():
             if before.get(key) != value:
                 change = (
@@ -72,11 +87,14 @@ def claimed(folder: Path) -> Iterator[None]:
         ) from None
     try:
         finish_interrupted_commit(folder)
+        remove_abandoned(folder)
         for doomed in folder.glob(f"{_DOOMED}*"):
             shutil.rmtree(doomed, ignore_errors=True)
         if not _is_run(folder):
             mark(folder, {})
         yield
+    except OSError as error:
+        raise named_if_full(error, folder)  # noqa: B904
     finally:
         lock.release()
 
@@ -92,7 +110,7 @@ def mark(folder: Path, config: Mapping[str, Any]) -> None:
 def find_resumption(folder: Path) -> Resumption | None:
     if not (folder.is_dir() and ((folder / LATEST).is_file() or iteration_names(folder))):
         return None
-    tag = SatFolder(folder).tag
+    tag, damaged = _last_sound(folder)
     path = folder / tag / STATE_FILE
     if not path.is_file():
         raise CheckpointError(
@@ -108,7 +126,26 @@ def find_resumption(folder: Path) -> Resumption | None:
         isinstance(state.get(key), dict) for key in ("identity", "progress", "task", "config")
     ):
         raise CheckpointError(f"{path} is damaged. Restore it, or write an earlier step into {folder / LATEST}.")
-    return Resumption(folder, tag, state)
+    return Resumption(folder, tag, state, damaged)
+
+
+def _last_sound(folder: Path) -> tuple[str, dict[str, str]]:
+    """The last step that passes its checksums, and the faults of those after it."""
+    latest, damaged = SatFolder(folder).tag, dict[str, str]()
+    earlier = [tag for tag in _steps(folder) if latest.isdecimal() and int(tag) < int(latest)]
+    for tag in [latest, *reversed(earlier)]:
+        if not (faults := checksums.faults(folder / tag)):
+            return tag, damaged
+        damaged[tag] = listing(faults, 3)
+    raise CheckpointError(
+        f"The run cannot resume: {damaged[latest]}, and no earlier step is sound. Restore the files. If you changed "
+        f"them on purpose, delete that step's {checksums.FILE_NAME}; to go on from its weights alone, name the run as "
+        "the model of a new one."
+    )
+
+
+def _steps(folder: Path) -> list[str]:
+    return [tag for tag in iteration_names(folder) if tag.isdecimal() and (folder / tag / STATE_FILE).is_file()]
 
 
 def loaded_run(folder: Path) -> Resumption:
@@ -125,11 +162,7 @@ def loaded_run(folder: Path) -> Resumption:
 
 def prune(folder: Path, step: int, keep: int) -> None:
     """Delete all but the last `keep` of this run's checkpoints."""
-    tags = [
-        tag
-        for tag in iteration_names(folder)
-        if tag.isdecimal() and int(tag) <= step and (folder / tag / STATE_FILE).is_file()
-    ]
+    tags = [tag for tag in _steps(folder) if int(tag) <= step]
     for tag in tags[:-keep] if keep else ():
         shutil.rmtree((folder / tag).rename(folder / f"{_DOOMED}{tag}"))  # so that a kill leaves no half of one
 
@@ -144,8 +177,14 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def as_json(content: Any) -> Any:
-    """As it would come back from a file. An object counts by its type."""
-    return json.loads(json.dumps(content, default=lambda value: f"<{type(value).__name__}>"))
+    """As it would come back from a file. An object counts by its type, and a URL has no password or signature."""
+    text = json.dumps(content, default=lambda value: f"<{type(value).__name__}>")
+    return json.loads(text, object_hook=_without_secrets)
+
+
+def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    url = values.get("url")
+    return values | {"url": re.sub(r"(?<=://)[^/]*@|\?[^#]*", "", url)} if isinstance(url, str) else values
 
 
 def _is_run(folder: Path) -> bool:

@@ -124,3 +124,19 @@ def test_mistakes_get_one_message(capsys, content, arguments, message):
     Path("a").write_text(content)
     assert run("a", *arguments) == 1 and message in capsys.readouterr().err
     assert not Path("out/a.bin").exists()
+
+
+@pytest.mark.parametrize("source", ["out/a", "out/a.bin", "out", "o*/*.idx"])
+@pytest.mark.parametrize("renames", [1, 2])
+def test_a_swap_that_was_cut_short_is_finished_by_the_next_reader(monkeypatch, source, renames):
+    def write(text):
+        Path("in.txt").write_text(text)
+        export.Export(["in.txt"], "out/a", overwrite=True).write(byte_tokenizer(), None)
+
+    write("old")
+    replace, allowed = os.replace, iter(range(renames))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(os, "replace", lambda *names: (next(allowed), replace(*names)))
+        write("newer")
+    assert [len(document) for document in open_tokens(source)] == [5]
+    assert sorted(os.listdir("out")) == ["a.bin", "a.idx"]

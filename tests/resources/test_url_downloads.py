@@ -9,8 +9,11 @@ import traceback
 
 import pytest
 
+import sat
+from runs import BASE
 from sat.errors import ConfigError, DownloadError, SatError
 from sat.resources import MODEL_URLS, locate
+from support import tiny, tree
 
 pytestmark = pytest.mark.usefixtures("home")
 WHOLE = {"m/model_config.json", "m/latest", "m/1/weights", "m/.sat-download.json"}
@@ -194,3 +197,14 @@ def test_a_terminal_gets_a_progress_bar(server, archive, spawn):
         while text := file.read(4096):
             shown += text
     assert b"m.zip: 100%" in shown
+
+
+def test_a_run_keeps_no_secret_of_its_models_url_and_resumes_under_a_new_signature(server, zipped, tmp_path, capsys):
+    tiny().save_pretrained(tmp_path / "model")
+    address = server.put(zipped(tree(tmp_path / "model"))).replace("://", "://me:hunter2@")
+    for token in ("hunter3", "hunter4"):
+        model = {"name": "m", "url": f"{address}?token={token}"}
+        sat.train(BASE | {"model": model, "save": tmp_path / "run", "exit_interval": 1})
+    said = capsys.readouterr().err
+    assert "Resuming from step 1" in said and "hunter" not in said
+    assert [name for name, content in tree(tmp_path / "run").items() if b"hunter" in content] == []

@@ -197,6 +197,7 @@ def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
     with pytest.raises(CheckpointError, match="lacks mp_rank_00_optimizer_states"):
         sat.train(BASE | {"save": tmp_path})
     edit_json(tmp_path / "1/trainer.json", version=2)
+    (tmp_path / "1/checksums.json").unlink()
     with pytest.raises(CheckpointError, match="Upgrade sat"):
         sat.train(BASE | {"save": tmp_path})
 

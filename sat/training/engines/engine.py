@@ -73,6 +73,7 @@ class Engine(ABC):
         """`is_counted` is true on only one of the stages that hold a tensor."""
         self.module, self.config, self.layout, self.is_counted = module, config, module.layout, is_counted
         module.zero_grad()  # gradients left by earlier code would join the first step's
+        _move_buffers(module, self.layout.device)
         live = module.members.tensors()
         ties = find_ties(live)
         self.tensors: dict[str, Any] = {name: t for name, t in live.items() if name not in ties and is_held(name)}
@@ -129,3 +130,10 @@ class Engine(ABC):
     def release(self, gather: bool) -> None:
         """Let go of the model. With `gather`, leave it whole on every rank, as an ordinary model."""
         self.module.zero_grad()
+
+
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
+    """`Module.to` would copy a quantised weight once for each model that shares it, and ZeRO-3 may move none."""
+    moved = {buffer: buffer.to(device) for buffer in module.buffers()}
+    for part in module.modules():
+        part._buffers.update({name: moved[buffer] for name, buffer in part._buffers.items() if buffer is not None})
