@@ -131,6 +131,9 @@ def oversized():
     yield "a.bmp", b"BM" + struct.pack("<IIIIiiHH24x", 0, 0, 54, 40, 60_000, 60_000, 1, 24), load_image
     yield "ours/model_config.json", b"[" * 100_000, load
     yield "ours/model_config.json", b'{"hidden_size": ' + b"9" * 100_000 + b"}", load
+    manifest = json.loads(Path("ours/1/manifest.json").read_text())
+    manifest["mixins"][0]["kwargs"]["layer_range"] = {"$range": [0, 1 << 40, 1]}
+    yield "ours/1/manifest.json", json.dumps(manifest).encode(), load
     for key in ("num_layers", "hidden_size", "vocab_size", "max_sequence_length", "inner_hidden_size", "num_experts"):
         yield "ours/model_config.json", config(**{key: 1 << 36}), load
 

@@ -18,6 +18,8 @@ from sat.ops.activations import ACTIVATIONS
 from sat.ops.layernorm import LayerNorm, RMSNorm
 
 _MAX_TENSOR_BYTES = 1 << 20
+#: A constructor may make a list of a range.
+_MAX_RANGE = 1 << 24
 _NORMS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 
 
@@ -98,6 +100,12 @@ def _tensor(dtype: torch.dtype, shape: list[int], data: str) -> torch.Tensor:
     return (torch.frombuffer(content, dtype=dtype).clone() if content else torch.empty(0, dtype=dtype)).view(shape)
 
 
+def _range(parts: list[int]) -> range:
+    if (numbers := range(*parts))[_MAX_RANGE:]:
+        raise ValueError(f"{numbers} has more than {_MAX_RANGE:,} numbers, which is the limit")
+    return numbers
+
+
 def _dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
@@ -134,7 +142,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$dict": dict,
     "$tuple": tuple,
     "$set": set,
-    "$range": lambda parts: range(*parts),
+    "$range": _range,
     "$slice": lambda parts: slice(*parts),
     "$dtype": _dtype,
     # The machine that loads may lack the device, and the model moves its mixins in any case.
