@@ -11,6 +11,8 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
+#: Lets a child find this package, wherever the command was started.
+ENV = {"PYTHONPATH": str(Path(__file__).parents[2])}
 WAITING = "waiting for my turn"
 PROMPT = "The history of natural language processing generally started in the 1950s, although earlier work exists."
 
@@ -48,7 +50,7 @@ class Job:
 
     def turns(self) -> Generator[None, None, Any]:
         """Runs the process, which waits before each timed run until this is resumed. Returns its figures."""
-        env = {"PYTHONPATH": str(Path(__file__).parents[2])}
+        env = dict(ENV)
         if self.side == "sat" and not self.tuned:
             env["SAT_MATMUL"] = "torch"
         if self.kind == "train" if self.side == "sat" else self.tuned:  # `sat train` asks for them itself

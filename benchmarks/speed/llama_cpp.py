@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measure import run_program, run_python
-from benchmarks.speed.job import PROMPT
+from benchmarks.speed.job import ENV, PROMPT
 
 TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
 NAMES = {"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "ln_1": "attn_norm", "ln_2": "ffn_norm"}
@@ -20,7 +20,7 @@ class LlamaCpp:
     def _file(self, kind):
         whole, wanted = self.scratch / "F32.gguf", self.scratch / f"{TYPES[kind]}.gguf"
         if not whole.exists():
-            run_python("-m", __name__, self.scratch, env={"PYTHONPATH": str(Path(__file__).parents[2])})
+            run_python("-m", __name__, self.scratch, env=ENV)
         if not wanted.exists():
             run_program(self.programs / "llama-quantize", whole, wanted, TYPES[kind])
         return wanted

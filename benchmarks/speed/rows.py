@@ -7,7 +7,7 @@ from statistics import mean
 
 from benchmarks.measure import run_python
 from benchmarks.speed import ppo, resharding
-from benchmarks.speed.job import Job, in_turn
+from benchmarks.speed.job import ENV, Job, in_turn
 from benchmarks.speed.llama_cpp import LlamaCpp
 
 SMOL, BERT, VIT = "HuggingFaceTB/SmolLM2-135M-Instruct", "bert-base-uncased", "google/vit-base-patch16-224"
@@ -47,7 +47,7 @@ class Rows:
         for side in ("trl", "separate", "shared"):
             count = episodes // 2 if side == "separate" else episodes
             options = ["--side", side, "--episodes", count, "--device", self.args.device]
-            env = {"PYTHONPATH": str(Path(__file__).parents[2]), "THP_MEM_ALLOC_ENABLE": "1"}
+            env = ENV | {"THP_MEM_ALLOC_ENABLE": "1"}
             python = {"python": self.args.trl_python} if side == "trl" else {}
             runs[side] = run_python("-m", ppo.__name__, self.args.sentences, *options, env=env, **python).result
         rates = {

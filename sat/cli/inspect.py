@@ -44,7 +44,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def _verify(folder: Any) -> None:
     from sat.checkpoint import checksums
-    from sat.checkpoint.folders import SatFolder
+    from sat.checkpoint.folders import LATEST, SatFolder
 
     if not checksums.has_checksums(folder.place):
         raise CheckpointError(
@@ -52,7 +52,7 @@ def _verify(folder: Any) -> None:
         )
     # A later save may rightly have replaced the config and the tokenizer.
     is_latest = folder.iteration is None or (
-        (folder.root / "latest").is_file() and SatFolder(folder.root).tag == folder.tag
+        (folder.root / LATEST).is_file() and SatFolder(folder.root).tag == folder.tag
     )
     if faults := checksums.faults(folder.place, shared=is_latest):
         raise CheckpointError(f"{listing(faults)}. Unless you edited it yourself, restore it or use another iteration.")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,13 +17,13 @@ class Rules:
     #: False leaves everything to torch.
     enabled: bool = True
     #: The types and numbers of rows whose products go through oneDNN.
-    onednn_rows: Mapping[torch.dtype, range] | None = None
+    onednn_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
     onednn_gradients: bool = False
     #: The half types that the CPU has no instructions for. Their products are several times faster in fp32.
     emulated: frozenset[torch.dtype] = frozenset()
 
     def takes_onednn(self, dtype: torch.dtype, rows: int) -> bool:
-        return bool(self.onednn_rows) and rows in self.onednn_rows.get(dtype, ())  # type: ignore[union-attr]
+        return rows in self.onednn_rows.get(dtype, ())
 
 
 ANY_ROWS = range(1, 1 << 62)
@@ -80,7 +80,7 @@ def describe() -> str:
     """The rules in force, in words."""
     parts = [
         f"oneDNN for {_name(dtype)}" + ("" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows")
-        for dtype, rows in (RULES.onednn_rows or {}).items()
+        for dtype, rows in RULES.onednn_rows.items()
     ]
     parts += ["oneDNN for gradients"] * RULES.onednn_gradients
     parts += [f"{' and '.join(sorted(map(_name, RULES.emulated)))} summed by the fp32 kernel"] * bool(RULES.emulated)
