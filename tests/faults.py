@@ -29,7 +29,7 @@ import sat
 from runs import BASE, MODEL
 from sat.checkpoint import checksums
 from sat.data_utils import open_tokens
-from sat.data_utils.export import Export
+from sat.data_utils.formats.export import Export
 from sat.errors import SatError
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin

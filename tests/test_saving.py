@@ -13,10 +13,11 @@ from torch import nn
 
 from sat import AutoModel, BaseMixin, BaseModel, TransformerConfig, non_conflict
 from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatWarning
-from sat.model import GPT2Model, codec, convert_checkpoint
+from sat.model import GPT2Model, convert_checkpoint
 from sat.model.convert import skeleton
-from sat.model.loading import open_stored
 from sat.model.mixins import SerializedEmbeddingMixin, SerializedLinearMixin
+from sat.model.storage import codec
+from sat.model.storage.loading import open_stored
 from sat.ops import RMSNorm
 from sat.training.model_io import save_checkpoint
 from support import (

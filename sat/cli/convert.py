@@ -46,7 +46,7 @@ def _export(args: argparse.Namespace) -> None:
             "--spec or --replicate; and a merged LoRA leaves no adapter."
         )
     from sat.checkpoint.staging import check_destination
-    from sat.model import parts
+    from sat.model.assembly import parts
     from sat.model.auto import AutoModel
     from sat.model.mixins import LoraMixin
 

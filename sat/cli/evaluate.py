@@ -63,7 +63,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from sat.data_utils import holds_images
-    from sat.data_utils.sources import find_files
+    from sat.data_utils.formats.sources import find_files
     from sat.evaluation import evaluate
     from sat.model.auto import AutoModel
     from sat.mpu.initialize import global_rank, initialize_model_parallel

@@ -15,9 +15,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.model import weights
     from sat.model.convert import skeleton
-    from sat.model.loading import open_stored
+    from sat.model.storage import weights
+    from sat.model.storage.loading import open_stored
     from sat.mpu.group import WHOLE
 
     stored = open_stored(args.model, args.iteration, **location(args))

@@ -22,7 +22,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.data_utils.image_sources import open_images
+    from sat.data_utils.images.sources import open_images
     from sat.evaluation.reconstruction import LEAK, check_png, reconstruct, write_png
     from sat.model.auto import AutoModel
 

@@ -40,7 +40,7 @@ def _load_tokenizer(name: str) -> "Tokenizer":
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.data_utils.export import Export
+    from sat.data_utils.formats.export import Export
     from sat.data_utils.samples import counted
 
     export = Export(args.files, args.out, key=args.key, split=args.split, overwrite=args.overwrite)

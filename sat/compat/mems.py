@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from sat.compat.strategies import Mems, check_number
 from sat.errors import InputError, listing, warn
 from sat.generation.decoder import logits_agree
-from sat.model import routes
+from sat.model.assembly import routes
+from sat.model.assembly.binding import unmarked_behind_cache
 from sat.model.base_model import BaseModel
-from sat.model.binding import unmarked_behind_cache
 from sat.model.mixins.cached import CachedAutoregressiveMixin
 from sat.model.modes import evaluating
 from sat.model.scoring import checked_logits

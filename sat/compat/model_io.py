@@ -7,9 +7,9 @@ from typing import Any
 from sat.checkpoint import writer
 from sat.checkpoint.folders import open_folder
 from sat.errors import ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
-from sat.model import loading, saving, weights
 from sat.model.base_model import BaseModel
-from sat.model.stored import Stored
+from sat.model.storage import loading, saving, weights
+from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group, world_group
 
 #: Settings that change results but no tensor's shape.

@@ -14,8 +14,10 @@ from sat.compat.model_io import load_checkpoint
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
-from sat.training import deepspeed_json, launch, run_folder
+from sat.training import launch
 from sat.training.config import TrainConfig
+from sat.training.engines import deepspeed_json
+from sat.training.records import run_folder
 
 __all__ = ["training_main"]
 

@@ -9,8 +9,6 @@ import torch
 from sat.data_utils.samples import IGNORED
 from sat.errors import DataError
 
-__all__ = ["collate"]
-
 
 def collate(
     samples: Sequence[Mapping[str, Any]], pad_token_id: int, length: int | None = None

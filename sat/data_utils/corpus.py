@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.cache import Cache, digest_of
-from sat.data_utils.documents import Documents
-from sat.data_utils.mapped import ranges
 from sat.data_utils.samples import IGNORED
+from sat.data_utils.storage.cache import Cache, digest_of
+from sat.data_utils.storage.documents import Documents
+from sat.data_utils.storage.mapped import ranges
 from sat.errors import DataError
-
-__all__ = ["Corpus"]
 
 # With fewer documents than this, a share of them would be far from the fraction that was asked for.
 _FEW_DOCUMENTS = 10

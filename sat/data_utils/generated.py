@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.cache import digest_of
 from sat.data_utils.samples import Samples, counted, position_in
+from sat.data_utils.storage.cache import digest_of
 from sat.errors import ConfigError
-
-__all__ = ["Generated", "is_generated"]
 
 _DEFAULT_COUNT = 10_000
 _CYCLE, _JUMP_ONE_IN = 64, 10

@@ -10,21 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sat.data_utils.cache import Cache, Entry, digest_of
-from sat.data_utils.encoding import tokenizer_digest
+from sat.data_utils.formats.encoding import tokenizer_digest
+from sat.data_utils.formats.sources import Source, find_files, name_of
+from sat.data_utils.formats.tables import read_rows
 from sat.data_utils.labels import Classes, names_in
-from sat.data_utils.mapped import ranges
 from sat.data_utils.samples import Samples, check_share, check_whole, counted, position_in
-from sat.data_utils.sources import Source, find_files, name_of
-from sat.data_utils.store import Piece, Stored, write_pieces
-from sat.data_utils.tables import read_rows
+from sat.data_utils.storage.cache import Cache, Entry, digest_of
+from sat.data_utils.storage.mapped import ranges
+from sat.data_utils.storage.store import Piece, Stored, write_pieces
 from sat.errors import ConfigError, DataError, InputError, listing
 from sat.tokenization.batches import kept_positions
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
 
-__all__ = ["LabelledSamples", "labelled_samples", "read_label_names"]
 
 _BATCH = 256
 

@@ -5,10 +5,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from sat.data_utils.tables import plain_label, read_rows
+from sat.data_utils.formats.tables import plain_label, read_rows
 from sat.errors import ConfigError, DataError, did_you_mean, listing, warn
-
-__all__ = ["Classes", "names_in"]
 
 _MAX_CLASSES = 100_000
 _INTEGER = re.compile(r"-?\d{1,18}")

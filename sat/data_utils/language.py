@@ -3,19 +3,17 @@
 import os
 from typing import TYPE_CHECKING
 
-from sat.data_utils.cache import Cache
 from sat.data_utils.corpus import Corpus
+from sat.data_utils.formats.opening import Opener
+from sat.data_utils.formats.sources import Source, find_files, name_of
 from sat.data_utils.generated import Generated, is_generated
-from sat.data_utils.opening import Opener
 from sat.data_utils.samples import Samples, check_share, check_whole
-from sat.data_utils.sources import Source, find_files, name_of
+from sat.data_utils.storage.cache import Cache
 from sat.data_utils.windows import Cutting, Windows
 from sat.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
-
-__all__ = ["language_samples"]
 
 
 def language_samples(

@@ -8,22 +8,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sat.config import misspellings
-from sat.data_utils.cache import Cache
-from sat.data_utils.dialogue import DialogueEncoder
-from sat.data_utils.encoding import Encoder
-from sat.data_utils.fields import check_text
-from sat.data_utils.reading import json_lines
+from sat.data_utils.formats.dialogue import DialogueEncoder
+from sat.data_utils.formats.encoding import Encoder
+from sat.data_utils.formats.fields import check_text
+from sat.data_utils.formats.sources import Source, detect
+from sat.data_utils.formats.turns import joined, prompt_of
 from sat.data_utils.records import Records
 from sat.data_utils.samples import IGNORED, Samples, check_whole, counted
-from sat.data_utils.sources import Source, detect
-from sat.data_utils.store import Piece
-from sat.data_utils.turns import joined, prompt_of
+from sat.data_utils.storage.cache import Cache
+from sat.data_utils.storage.reading import json_lines
+from sat.data_utils.storage.store import Piece
 from sat.errors import DataError, did_you_mean, listing
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
 
-__all__ = ["AnswerEncoder", "preference_samples"]
 
 _SIDES = ("chosen", "rejected")
 _OTHER_NAMES = ("question", "instruction", "input", "query", "context", "messages", "conversations")

@@ -8,21 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sat.data_utils.cache import Cache, digest_of
-from sat.data_utils.encoding import Encoder
-from sat.data_utils.fields import check_text
-from sat.data_utils.reading import json_lines, lines
+from sat.data_utils.formats.encoding import Encoder
+from sat.data_utils.formats.fields import check_text
+from sat.data_utils.formats.sources import Source, detect
+from sat.data_utils.formats.turns import joined, prompt_of
 from sat.data_utils.records import Records, span_of
 from sat.data_utils.samples import Samples, check_share, check_whole, counted
-from sat.data_utils.sources import Source, detect
-from sat.data_utils.store import Piece
-from sat.data_utils.turns import joined, prompt_of
+from sat.data_utils.storage.cache import Cache, digest_of
+from sat.data_utils.storage.reading import json_lines, lines
+from sat.data_utils.storage.store import Piece
 from sat.errors import DataError, SatError, listing
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
 
-__all__ = ["prompt_samples"]
 
 _FIELDS = ("prompt", "messages", "text")
 _SUBJECTS = """The movie, My neighbour, This book, Our hotel, The ending, Her speech, The new phone, That restaurant,

@@ -6,12 +6,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.data_utils.cache import Cache, digest_of
-from sat.data_utils.encoding import tokenizer_digest
+from sat.data_utils.formats.encoding import tokenizer_digest
+from sat.data_utils.formats.sources import Source, find_files, name_of
 from sat.data_utils.labelled import _cut
 from sat.data_utils.samples import Samples, check_share, position_in
-from sat.data_utils.sources import Source, find_files, name_of
-from sat.data_utils.store import Piece, Stored, write_pieces
+from sat.data_utils.storage.cache import Cache, digest_of
+from sat.data_utils.storage.store import Piece, Stored, write_pieces
 from sat.errors import DataError
 
 if TYPE_CHECKING:

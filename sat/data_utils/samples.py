@@ -8,8 +8,6 @@ from typing import Any
 
 from sat.errors import ConfigError
 
-__all__ = ["IGNORED", "Samples", "check_share", "check_whole", "counted", "position_in"]
-
 #: The label that a loss skips.
 IGNORED = -100
 

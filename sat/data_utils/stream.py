@@ -13,8 +13,6 @@ from typing import Any
 
 from sat.errors import ConfigError, DataError
 
-__all__ = ["Stream"]
-
 _MASK = (1 << 64) - 1
 
 

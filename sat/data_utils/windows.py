@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.cache import Cache, digest_of
 from sat.data_utils.corpus import Corpus
-from sat.data_utils.mapped import Mapped, ranges
 from sat.data_utils.samples import IGNORED, Samples, counted, position_in
+from sat.data_utils.storage.cache import Cache, digest_of
+from sat.data_utils.storage.mapped import Mapped, ranges
 from sat.errors import DataError
-
-__all__ = ["Cutting", "Windows"]
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from sat.errors import ConfigError, DataError, InputError
-from sat.model import settings
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.bert import RobertaPositionsMixin
+from sat.model.storage import settings
 
 
 def check_causal(model: BaseModel) -> None:

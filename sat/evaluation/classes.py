@@ -10,10 +10,10 @@ from sat.errors import ConfigError, DataError, InputError
 from sat.evaluation.batches import Running, device_of, run_batches
 from sat.evaluation.checks import check_count, check_numbers, check_vocabulary
 from sat.evaluation.results import AccuracyResult
-from sat.model import settings
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import ViTConfig
+from sat.model.storage import settings
 
 
 def accuracy(

@@ -10,12 +10,12 @@ from typing import Any, Literal, Unpack
 import numpy as np
 
 from sat.data_utils import holds_images, labelled_samples
-from sat.data_utils.cache import Cache
-from sat.data_utils.encoding import Encoder, plain_texts
-from sat.data_utils.fields import text_field
-from sat.data_utils.opening import Opener
-from sat.data_utils.reading import json_lines, lines, text_blocks
-from sat.data_utils.sources import Source, detect, find_files, name_of
+from sat.data_utils.formats.encoding import Encoder, plain_texts
+from sat.data_utils.formats.fields import text_field
+from sat.data_utils.formats.opening import Opener
+from sat.data_utils.formats.sources import Source, detect, find_files, name_of
+from sat.data_utils.storage.cache import Cache
+from sat.data_utils.storage.reading import json_lines, lines, text_blocks
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.evaluation.batches import Running
 from sat.evaluation.checks import check_causal, tokenizer_of, window_for

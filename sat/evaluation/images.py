@@ -6,16 +6,16 @@ from typing import Unpack, cast
 import torch
 
 from sat.data_utils import image_samples
-from sat.data_utils.image_classes import distinct_names
-from sat.data_utils.sources import Source
+from sat.data_utils.formats.sources import Source
+from sat.data_utils.images.classes import distinct_names
 from sat.errors import DataError, InputError
 from sat.evaluation.batches import Running, device_of, run_batches
 from sat.evaluation.checks import check_count, check_numbers
 from sat.evaluation.classes import class_names, is_classifier
 from sat.evaluation.results import AccuracyResult
-from sat.model import settings
 from sat.model.base_model import BaseModel
 from sat.model.official.vit_model import PatchConfig
+from sat.model.storage import settings
 
 
 def reads_images(model: BaseModel) -> bool:

@@ -13,8 +13,8 @@ from sat.evaluation.batches import Running
 from sat.evaluation.checks import check_causal, check_count, check_vocabulary, tokenizer_of, window_for
 from sat.evaluation.results import LambadaResult, PerplexityResult
 from sat.evaluation.spans import Span, continuation_span, encode_pair, score_spans, sliding_windows
-from sat.model import settings
 from sat.model.base_model import BaseModel
+from sat.model.storage import settings
 
 #: Text or token ids, with the words that name it in a message.
 Placed = Iterable[tuple[str, Any]]

@@ -9,7 +9,8 @@ import torch
 from sat.errors import InputError
 from sat.evaluation.batches import Running, device_of, run_batches
 from sat.evaluation.checks import check_causal, check_numbers
-from sat.model import routes, scoring
+from sat.model import scoring
+from sat.model.assembly import routes
 from sat.model.base_model import BaseModel
 from sat.ops.log_probs import chunk_spans
 from sat.ops.masks import Padding

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from sat.model import loading
 from sat.model.mixin import BaseMixin
+from sat.model.storage import loading
 
 __all__ = ["AutoModel"]
 

@@ -22,14 +22,16 @@ from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.links import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, loading, mixin_files, ownership, parts, placement, saving, scoring, settings, stack
-from sat.model.binding import Binding
+from sat.model import scoring
+from sat.model.assembly import explain, ownership, parts, stack
+from sat.model.assembly.binding import Binding
 from sat.model.keywords import split_constructor_keywords
 from sat.model.mixin import BaseMixin
-from sat.model.origin import Origin
 from sat.model.output import ModelOutput
 from sat.model.registry import MetaModel
 from sat.model.stepping import Stepper
+from sat.model.storage import loading, mixin_files, placement, saving, settings
+from sat.model.storage.origin import Origin
 from sat.model.transformer import BaseTransformer, default_positions
 from sat.mpu.initialize import current_group, set_override, using_group
 from sat.ops.masks import OMITTED, Padding

@@ -12,10 +12,11 @@ from sat.config import TransformerConfig
 from sat.errors import ConfigError, MixinError, listing
 from sat.hooks.links import check_names, find_links
 from sat.hooks.plan import HookPlan
-from sat.model import parts, settings
+from sat.model.assembly import parts
+from sat.model.assembly.binding import bind
 from sat.model.base_model import BaseModel
-from sat.model.binding import bind
 from sat.model.scoring import loss_terms, with_terms
+from sat.model.storage import settings
 from sat.model.transformer import BaseTransformer
 from sat.mpu.initialize import group_of_size, set_override
 

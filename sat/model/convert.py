@@ -19,12 +19,12 @@ from sat.checkpoint.source import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, ShardingError, listing
-from sat.model import placement, saving, settings, weights
 from sat.model.base_model import BaseModel
-from sat.model.blueprint import Blueprint, check_size
-from sat.model.export import to_hugging_face
-from sat.model.loading import open_stored
-from sat.model.stored import Stored
+from sat.model.storage import placement, saving, settings, weights
+from sat.model.storage.blueprint import Blueprint, check_size
+from sat.model.storage.export import to_hugging_face
+from sat.model.storage.loading import open_stored
+from sat.model.storage.stored import Stored
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
 from sat.mpu.random import forked_rng

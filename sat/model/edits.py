@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean
-from sat.model import parts
+from sat.model.assembly import parts
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel

@@ -5,8 +5,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sat.hooks import marks
-from sat.model.codec import copied
 from sat.model.registry import mixin_registry
+from sat.model.storage.codec import copied
 from sat.mpu.sharded import ShardedModule
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sat.errors import CheckpointError, did_you_mean, listing
-from sat.model.codec import copied
+from sat.model.storage.codec import copied
 from sat.mpu.initialize import current_group, using_group
 
 __all__ = ["MetaModel", "mixin_registry", "model_registry"]

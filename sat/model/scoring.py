@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 
 from sat.errors import InputError, MixinError, warn
-from sat.model import routes
+from sat.model.assembly import routes
 from sat.model.transformer import default_positions
 from sat.ops import masks
 from sat.ops.log_probs import chunk_spans, target_log_probs

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from sat.errors import CacheError, InputError, listing, warn
-from sat.model import routes, settings
+from sat.model.assembly import routes
 from sat.model.scoring import checked_logits, full_pass
+from sat.model.storage import settings
 from sat.ops.kv_cache import FixedStep, KVCache
 from sat.ops.masks import Padding
 from sat.ops.quantized import rounds_inputs

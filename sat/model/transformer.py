@@ -15,7 +15,7 @@ from sat.errors import InputError, MixinError
 from sat.hooks.plan import HookPlan
 from sat.kernels import linear
 from sat.kernels.memory import release_freed_memory
-from sat.model.binding import Binding, Hooks, bind
+from sat.model.assembly.binding import Binding, Hooks, bind
 from sat.model.keywords import FIELD_ALIASES, Keywords, warn_of_slips
 from sat.model.layers import BaseTransformerLayer, Parts
 from sat.model.output import ModelOutput

@@ -8,7 +8,7 @@ from torch import nn
 
 from sat.data_utils import Stream, prompt_samples
 from sat.errors import ConfigError, ModelNotFoundError, did_you_mean
-from sat.model import ownership
+from sat.model.assembly import ownership
 from sat.model.base_model import BaseModel
 from sat.rlhf import maths, rewards, roles, texts
 from sat.rlhf.experience import Batch, Experience, log_probs_of, sequences, values_of
@@ -17,7 +17,7 @@ from sat.rlhf.rollouts import Rollouts
 from sat.rlhf.table import samples_table
 from sat.training.batches import MicroBatch
 from sat.training.layout import Layout
-from sat.training.run_folder import replace_text
+from sat.training.records.run_folder import replace_text
 from sat.training.seeding import derive_seed
 from sat.training.tasks.task import Task
 

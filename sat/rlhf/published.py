@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from sat.model import loading
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
+from sat.model.storage import loading
 
 _HEAD = "score.weight"
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError
-from sat.model import ownership, parts
+from sat.model.assembly import ownership, parts
 from sat.model.base_model import BaseModel
 from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.rlhf.published import load_role

@@ -11,9 +11,9 @@ import torch
 from torch.utils import _pytree
 
 from sat.errors import ConfigError
+from sat.model.assembly.ownership import owned_tensors
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
-from sat.model.ownership import owned_tensors
 
 NAME = "checked"
 

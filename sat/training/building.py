@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from sat.errors import CheckpointError, ConfigError, did_you_mean
-from sat.model import loading, ownership, parts, settings
+from sat.model.assembly import ownership, parts
 from sat.model.base_model import BaseModel
 from sat.model.mixins import RecomputeMixin
 from sat.model.mixins.targets import checked_layers, layer_number
-from sat.model.recipes import same_construction
 from sat.model.registry import mixin_registry, model_registry
+from sat.model.storage import loading, settings
+from sat.model.storage.recipes import same_construction
 from sat.resources import locate
 from sat.tokenization import Tokenizer
 from sat.training.config import TrainConfig

@@ -10,23 +10,25 @@ from typing import Any
 
 from sat.checkpoint.folders import SatFolder
 from sat.errors import CheckpointError, ConfigError, listing
-from sat.model import weights
 from sat.model.base_model import BaseModel
-from sat.model.stored import Stored
+from sat.model.storage import weights
+from sat.model.storage.stored import Stored
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
-from sat.training import building, checkpoints, deepspeed_json, layout, run_folder
+from sat.training import building, layout
 from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings
-from sat.training.console import Console
+from sat.training.engines import deepspeed_json
 from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
+from sat.training.engines.stages import layer_spans
 from sat.training.members import Members
-from sat.training.metrics import check_sinks
-from sat.training.progress import Progress
-from sat.training.run_folder import Resumption
+from sat.training.records import checkpoints, run_folder
+from sat.training.records.console import Console
+from sat.training.records.metrics import check_sinks
+from sat.training.records.progress import Progress
+from sat.training.records.run_folder import Resumption
 from sat.training.schedule import LossScale
 from sat.training.seeding import seed_all
-from sat.training.stages import layer_spans
 from sat.training.tasks.task import Task, task_class
 from sat.training.trainer import Trainer
 

@@ -16,17 +16,17 @@ import torch.distributed as dist
 from sat.errors import ConfigError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.model.modes import evaluating
-from sat.training import checkpoints, run_folder
 from sat.training.batches import MicroBatch
-from sat.training.console import Console
 from sat.training.engines.engine import TaskModule
+from sat.training.engines.pipeline import Pipeline
 from sat.training.engines.plain import TorchEngine
 from sat.training.engines.zero import ZeroEngine
 from sat.training.interrupts import Interrupts, leave
 from sat.training.layout import Layout
-from sat.training.metrics import Metrics
-from sat.training.pipeline import Pipeline
-from sat.training.progress import Progress
+from sat.training.records import checkpoints, run_folder
+from sat.training.records.console import Console
+from sat.training.records.metrics import Metrics
+from sat.training.records.progress import Progress
 from sat.training.run import AgreedError, Run
 from sat.training.schedule import Schedule
 from sat.training.tasks.task import Task

@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sat.data_utils import cache, encoding, language_samples, reading
+from sat.data_utils import language_samples
+from sat.data_utils.formats import encoding
+from sat.data_utils.storage import cache, reading
 from sat.errors import ConfigError, DataError
 from support import byte_tokenizer
 

@@ -12,7 +12,9 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from sat.cli import main
-from sat.data_utils import encoding, export, open_tokens, reading
+from sat.data_utils import open_tokens
+from sat.data_utils.formats import encoding, export
+from sat.data_utils.storage import reading
 from sat.tokenization import Tokenizer
 from support import SHARED, byte_tokenizer, tree
 

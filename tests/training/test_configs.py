@@ -11,8 +11,8 @@ from sat.cli import main
 from sat.errors import ConfigError, SatError, SatWarning
 from sat.model import MixtralModel, T5Model
 from sat.training import TrainConfig
+from sat.training.engines.pipeline import layer_spans
 from sat.training.launch import read_config
-from sat.training.pipeline import layer_spans
 from support import ROOT, tiny
 
 TEXT = "model: gpt2\nlr: 1e-4\ntrain-iters: 1e4\nsave: 2024-05-01\nsplit: 98,2\ntrain_data: [a.txt, 'b*.txt']\n"

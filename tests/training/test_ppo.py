@@ -19,7 +19,7 @@ from sat.model import BertModel
 from sat.model.mixins import LoraMixin
 from sat.rlhf import score
 from sat.rlhf.ppo import PPOTask
-from sat.training.optim import make_optimizer
+from sat.training.engines.optim import make_optimizer
 from support import Operations, byte_tokenizer, close, differ, ids, randomize, tiny
 
 RUN = {"task": "ppo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 6}
@@ -29,7 +29,7 @@ RUN |= {"num_rollouts": 8, "batch_size": 8, "train_iters": 2, "samples": 0, "ten
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
 
 
 @pytest.fixture

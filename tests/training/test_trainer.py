@@ -20,7 +20,7 @@ from sat.errors import CheckpointError, ConfigError, DataError, DestinationExist
 from sat.model import BertModel, MixtralModel
 from sat.mpu.group import WHOLE
 from sat.training import Task, TrainConfig
-from sat.training.optim import make_optimizer
+from sat.training.engines.optim import make_optimizer
 from sat.training.schedule import LossScale, Schedule
 from support import byte_tokenizer, close, edit_json, ids, same_weights, tiny, tiny_hf
 
@@ -182,7 +182,7 @@ def test_another_run_is_not_taken_for_this_one(change, message, tmp_path):
 
 
 def test_a_folder_that_holds_a_model_or_a_live_run_is_left_alone(tmp_path):
-    from sat.training.run_folder import claimed
+    from sat.training.records.run_folder import claimed
 
     tiny().save_pretrained(tmp_path / "model")
     with pytest.raises(DestinationExistsError, match="is no run"):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError, MixinError
-from sat.model import parts
+from sat.model.assembly import parts
 from sat.model.edits import Editor
 from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin

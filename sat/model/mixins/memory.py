@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from sat.errors import ConfigError, MixinError
-from sat.model import parts
+from sat.model.assembly import parts
 from sat.model.edits import Editor
 from sat.model.layers import MLP
 from sat.model.mixin import BaseMixin

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from sat.errors import ConfigError, MixinError, warn
-from sat.model import parts
+from sat.model.assembly import parts
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding

@@ -15,7 +15,7 @@ from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.model.official.blocks import EmbeddingNormMixin, HiddenStatesMixin
 from sat.model.official.blocks.patches import take_image
-from sat.model.official.clip_format import CLIP_FORMAT
+from sat.model.official.formats.clip import CLIP_FORMAT
 from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.output import ModelOutput
 from sat.ops.precision import at_least_fp32

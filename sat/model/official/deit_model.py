@@ -8,7 +8,7 @@ import torch
 from sat.config import setting
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
-from sat.model.official.vit_format import vit_format
+from sat.model.official.formats.vit import vit_format
 from sat.model.official.vit_model import ViTConfig, ViTModel
 
 __all__ = ["DeiTConfig", "DeiTModel"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sat.checkpoint import Field, NameMap, Split
 from sat.config import setting
 from sat.model.official.family import LAYER, size_fields, token_fields
+from sat.model.official.formats.rotary import rotary_fields
 from sat.model.official.llama_model import (
     THEIR_LAYER,
     LLaMALikeConfig,
@@ -14,7 +15,6 @@ from sat.model.official.llama_model import (
     llama_format,
     llama_names,
 )
-from sat.model.official.rotary_format import rotary_fields
 
 __all__ = ["GLM4Config", "GLM4Model"]
 

@@ -11,7 +11,7 @@ from sat.errors import ConfigError
 from sat.model.official.blocks import RotaryMixin
 from sat.model.official.blocks.mlp import OuterGateMixin
 from sat.model.official.family import LAYER, FamilyModel, WindowConfig, lm_ties, size_fields, token_fields
-from sat.model.official.rotary_format import implied_frequencies, rotary_fields
+from sat.model.official.formats.rotary import implied_frequencies, rotary_fields
 
 __all__ = ["LLaMAConfig", "LLaMAModel"]
 

@@ -16,7 +16,7 @@ from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.official.blocks import InterpolatedPositionEmbeddingMixin
 from sat.model.official.blocks.masking import MaskForwardMixin, PatchMaskingMixin, sine_cosine_positions
 from sat.model.official.blocks.patches import ViTProperty, sequence_of, take_image
-from sat.model.official.mae_format import MAE_FORMAT
+from sat.model.official.formats.mae import MAE_FORMAT
 from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.output import ModelOutput
 from sat.ops.precision import at_least_fp32

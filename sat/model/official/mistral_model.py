@@ -1,8 +1,8 @@
 """Mistral: LLaMA with a sliding window."""
 
 from sat.checkpoint import Derived, Field
+from sat.model.official.formats.rotary import rotary_fields
 from sat.model.official.llama_model import LLaMALikeConfig, LLaMAModel, key_heads_field, llama_format
-from sat.model.official.rotary_format import rotary_fields
 
 __all__ = ["MistralModel"]
 

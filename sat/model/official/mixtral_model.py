@@ -7,9 +7,9 @@ from sat.checkpoint import Field, NameMap, under
 from sat.config import setting
 from sat.model.official.blocks import RouterMixin
 from sat.model.official.family import LAYER
+from sat.model.official.formats.rotary import rotary_fields
 from sat.model.official.llama_model import THEIR_LAYER, LLaMALikeConfig, LLaMAModel, llama_format, llama_names
 from sat.model.official.mistral_model import MISTRAL_SIZES
-from sat.model.official.rotary_format import rotary_fields
 
 __all__ = ["MixtralConfig", "MixtralModel"]
 

@@ -7,6 +7,7 @@ from sat.checkpoint import Derived, Field, NameMap, Options
 from sat.config import setting
 from sat.model.official.blocks import QKNormMixin
 from sat.model.official.family import token_fields
+from sat.model.official.formats.rotary import rotary_fields
 from sat.model.official.llama_model import (
     THEIR_LAYER,
     LLaMALikeConfig,
@@ -16,7 +17,6 @@ from sat.model.official.llama_model import (
     llama_format,
     llama_names,
 )
-from sat.model.official.rotary_format import rotary_fields
 
 __all__ = ["Qwen2Config", "Qwen2Model", "Qwen3Config", "Qwen3Model"]
 

@@ -12,7 +12,7 @@ from sat.model.official.blocks import LMHeadMixin
 from sat.model.official.blocks.mlp import OuterGateMixin
 from sat.model.official.blocks.t5 import T5AttentionMixin, T5OutputMixin
 from sat.model.official.encoder_decoder_model import EncoderDecoderConfig, EncoderDecoderModel
-from sat.model.official.t5_format import T5_FORMAT
+from sat.model.official.formats.t5 import T5_FORMAT
 from sat.model.output import ModelOutput
 
 __all__ = ["T5Config", "T5Model"]

@@ -19,8 +19,8 @@ from sat.model.official.blocks import (
     ViTProperty,
 )
 from sat.model.official.blocks.patches import take_image
+from sat.model.official.formats.vit import vit_format
 from sat.model.official.task_model import TaskConfig, TaskModel
-from sat.model.official.vit_format import vit_format
 from sat.model.output import ModelOutput
 from sat.ops.masks import OMITTED
 

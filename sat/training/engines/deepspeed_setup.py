@@ -16,8 +16,8 @@ from torch import nn
 from sat.errors import ConfigError, MixinError, listing
 from sat.model.base_model import BaseModel
 from sat.mpu.sharded import settling_weights
-from sat.training import deepspeed_json
 from sat.training.config import TrainConfig
+from sat.training.engines import deepspeed_json
 from sat.training.layout import Layout
 
 # DeepSpeed's own size for the buffer of gradients, which it allocates however little trains.

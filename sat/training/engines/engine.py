@@ -12,13 +12,13 @@ from torch.utils import _pytree
 
 from sat.errors import TrainingError
 from sat.model.base_model import BaseModel
-from sat.model.weights import find_ties
+from sat.model.storage.weights import find_ties
 from sat.mpu.sharded import shape_of
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
+from sat.training.engines.optim import make_optimizer
 from sat.training.layout import Layout
 from sat.training.members import Members
-from sat.training.optim import make_optimizer
 from sat.training.seeding import seed_all
 from sat.training.tasks.task import Task
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sat.training.batches import MicroBatch
 from sat.training.engines.engine import Engine
-from sat.training.optim import new_state
+from sat.training.engines.optim import new_state
 
 
 class TorchEngine(Engine):

@@ -13,7 +13,7 @@ from sat.model.mixins.targets import layer_number
 from sat.training.batches import MicroBatch
 from sat.training.engines.deepspeed_setup import engine_config, groups_for, import_deepspeed
 from sat.training.engines.engine import Engine
-from sat.training.optim import new_state
+from sat.training.engines.optim import new_state
 
 
 class ZeroEngine(Engine):

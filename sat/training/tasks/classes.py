@@ -12,7 +12,7 @@ from sat.config import setting
 from sat.errors import ConfigError, listing
 from sat.model.base_model import BaseModel
 from sat.model.scoring import IGNORED
-from sat.model.stored import Stored
+from sat.model.storage.stored import Stored
 from sat.ops.precision import at_least_fp32
 from sat.training.config import TrainConfig
 from sat.training.tasks.images import ImageConfig

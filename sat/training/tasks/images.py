@@ -11,10 +11,10 @@ from sat.config import setting
 from sat.data_utils import image_samples
 from sat.errors import ConfigError, warn
 from sat.images import ImageProcessor
-from sat.model import parts
+from sat.model.assembly import parts
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.patches import sequence_of
-from sat.model.stored import Stored
+from sat.model.storage.stored import Stored
 from sat.training.config import TrainConfig
 from sat.training.tasks.task import Task
 

@@ -10,7 +10,7 @@ import torch
 from sat.data_utils import Stream
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.model.base_model import BaseModel
-from sat.model.stored import Stored
+from sat.model.storage.stored import Stored
 from sat.training.batches import MicroBatch, micro_batches
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout

@@ -1,0 +1,134 @@
+"""Pickled token lists, read without running anything that the file names.
+
+NumPy's own constructors can be made to read any memory, so arrays are rebuilt by stand-ins that know only integers.
+"""
+
+import io
+import pickle
+import pickletools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sat.data_utils.storage.reading import open_bytes
+from sat.data_utils.storage.store import Piece, as_ids
+from sat.errors import DataError, listing
+
+#: One list can stand in a pickle any number of times, so a small file can hold more ids than any disk.
+_IDS_PER_BYTE, _IDS_FLOOR = 100, 1 << 26
+#: The instructions that lists of ids are made of, which need no closer look.
+_PLAIN_RUN = re.compile(rb"(?:K.|M..|J....|[ILS][^\n]*\n|[(\]ea\x94])*+", re.DOTALL)
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: Any) -> None:
+        if not re.fullmatch("[iu][1248]", code):
+            raise pickle.UnpicklingError(f"it holds a NumPy array of {code!r:.20}, not of whole numbers")
+        self.value = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.value = self.value.newbyteorder(state[1])
+
+
+class _Array:
+    def __init__(self, *_: Any) -> None:
+        self.value: np.ndarray | None = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, by_column, data = state[-4:]
+        self.value = _from_buffer(data, dtype, shape, "F" if by_column else "C")
+
+
+def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any) -> np.ndarray:
+    # Python 2 wrote bytes as text.
+    return np.frombuffer(_to_bytes(data) if isinstance(data, str) else data, dtype.value).reshape(shape, order=order)
+
+
+def _scalar(dtype: _Dtype, data: Any) -> int:
+    return int(_from_buffer(data, dtype, (), "C"))
+
+
+def _to_bytes(text: str = "", encoding: str = "latin1") -> bytes:
+    return text.encode("latin1")
+
+
+_STAND_INS: dict[tuple[str, str], Any] = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): _Array,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): _scalar,
+    ("numpy.core.numeric", "_frombuffer"): _from_buffer,
+    ("_codecs", "encode"): _to_bytes,
+    ("__builtin__", "bytes"): _to_bytes,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        stand_in = _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
+        if stand_in is None:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and sat runs no code from a data file")
+        return lambda *arguments: stand_in(*arguments)  # a new object, since a pickle can set attributes on it
+
+
+def pickled_documents(path: Path, key: str) -> Iterator[Piece]:
+    number, room = 0, max(_IDS_FLOOR, _IDS_PER_BYTE * path.stat().st_size)
+    for content in _contents(path):
+        if isinstance(content, dict):
+            if key not in content:
+                names = listing(name for name in content if isinstance(name, str))
+                raise DataError(f"{path} holds a dict without {key!r}. Name one of these as the key: {names}.")
+            content = content[key]
+        content = _plain(content)
+        if isinstance(content, np.ndarray):
+            is_nested = content.ndim == 2
+        else:
+            is_nested = isinstance(content, list | tuple) and bool(content) and type(content[0]) is not int
+        for document in content if is_nested else [content]:
+            ids = as_ids(_plain(document), f"{path}, document {number} (counting from 0)")
+            if (room := room - len(ids)) < 0:
+                raise DataError(
+                    f"{path} expands to over {_IDS_PER_BYTE} ids for each of its bytes, which is the limit. "
+                    "Store each document once, and repeat them with epochs."
+                )
+            yield Piece(ids, number)
+            number += 1
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, _Array) else value
+
+
+def _contents(path: Path) -> Iterator[Any]:
+    """Every pickle in the file, since a loop of `pickle.dump` writes several."""
+    with open_bytes(path) as file:
+        raw = file.read()
+    data = io.BytesIO(raw)
+    while data.tell() < len(raw):
+        try:
+            _check_instructions(raw, data.tell())
+            content = _Unpickler(data, encoding="latin1").load()
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise DataError(
+                f"{path} cannot be read as pickled token ids: {str(error) or type(error).__name__}. "
+                "Save a list of ids, a list of such lists, or NumPy arrays of integers."
+            ) from None
+        yield content
+
+
+def _check_instructions(raw: bytes, start: int) -> None:
+    """The unpickler allocates whatever a length or a slot's number asks for, so one wrong byte can cost gigabytes."""
+    stream, name = io.BytesIO(raw), ""
+    stream.seek(start)
+    while name != "STOP":
+        stream.seek(_PLAIN_RUN.match(raw, stream.tell()).end())  # type: ignore[union-attr]
+        try:
+            instruction, argument, _ = next(pickletools.genops(stream))
+        except ValueError as error:
+            raise pickle.UnpicklingError(f"it is truncated or damaged ({error})") from None
+        name = instruction.name
+        if name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(raw):
+            raise pickle.UnpicklingError(f"it is truncated or damaged near byte {stream.tell()}")

@@ -1,0 +1,1 @@
+"""Bytes on disk: reading files in parts, mapping them, and the cache."""

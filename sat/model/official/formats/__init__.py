@@ -1,0 +1,1 @@
+"""The Hugging Face formats that are too long for a family's own file, or that several share."""

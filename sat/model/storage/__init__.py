@@ -1,0 +1,1 @@
+"""A model to and from files: its settings, its mixins' recipes and its weights."""

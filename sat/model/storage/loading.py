@@ -1,0 +1,268 @@
+"""The one path from a name to a model with its weights."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sat.checkpoint.folders import open_folder
+from sat.errors import CheckpointError, ConfigError, listing, warn
+from sat.images import ImageProcessor
+from sat.model.assembly import parts
+from sat.model.assembly.ownership import owned_tensors
+from sat.model.storage import placement, weights
+from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
+from sat.model.storage.origin import Origin
+from sat.model.storage.stored import Stored
+from sat.mpu.group import WHOLE
+from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
+from sat.mpu.random import forked_rng
+from sat.mpu.sharded import skipping_init
+from sat.ops.rotary import RotaryEmbedding
+from sat.resources import locate
+from sat.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from sat.model.base_model import BaseModel
+    from sat.model.mixin import BaseMixin
+
+_LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
+
+
+def open_stored(
+    name: str | os.PathLike[str], iteration: int | str | None = None, weights: bool = True, **location: Any
+) -> Stored:
+    folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
+    return Stored(open_folder(folder, iteration), weights)
+
+
+def from_pretrained(
+    cls: "type[BaseModel] | None",
+    name: str | os.PathLike[str],
+    args: Any = None,
+    *,
+    prefix: str = "",
+    build_only: bool = False,
+    overwrite_args: Mapping[str, Any] | None = None,
+    specific_iteration: int | str | None = None,
+    use_node_group: bool = True,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    strict: bool | None = None,
+    mixins: "Mapping[str, BaseMixin | None] | None" = None,
+    _into: str = "",
+    _renews_head: bool = False,
+    _new: tuple[str, ...] | None = None,
+    _elsewhere: tuple[str, ...] = (),
+    **kwargs: Any,
+) -> "tuple[BaseModel, argparse.Namespace]":
+    """See `AutoModel.from_pretrained`. `use_node_group` has no effect: every rank reads its own slices.
+
+    A caller that itself reports `model._origin` passes `_new`: the starts of the keys that the checkpoint may lack.
+    One that reads some tensors itself names them in `_elsewhere`.
+    """
+    location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
+    if "torch_dtype" in kwargs:
+        raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
+    stored = open_stored(name, specific_iteration, not build_only, **location)
+    changes = dict(overwrite_args or {}), dict(mixins or {})
+    recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into, _renews_head)
+    asked = argparse.Namespace(**recipe.values)
+    device = placement.device_from_args(asked) if device is None else placement.as_device(device)
+    if device is not None and device.type == "meta" and not build_only:
+        raise ConfigError("The meta device cannot hold weights. Pass build_only=True, or a real device.")
+    dtype = dtype or kwargs.get("params_dtype") or placement.dtype_from_args(asked) or torch.float32
+    dtype = None if dtype == "auto" else placement.as_dtype(dtype)
+    tokenizer = Tokenizer.from_folder(stored.folder.root)
+    size = recipe.values["model_parallel_size"]
+    if size not in (1, current_group().size):
+        initialize_model_parallel(size)
+    with forked_rng(recipe.build_device), using_group(group_of_size(size)):
+        model, args = recipe.build() if build_only else _load(recipe, dtype, device, strict, _new, _elsewhere)
+    if not recipe.is_partial:
+        _check_family(model, stored)
+    if build_only:
+        model.to(device=device, dtype=dtype)
+    if model.tokenizer is None:
+        model.tokenizer = tokenizer
+    if model.image_processor is None:
+        model.image_processor = ImageProcessor.from_folder(stored.folder.root)
+    if not build_only and getattr(args, "mode", "inference") == "inference":
+        model.eval()
+    return model, args
+
+
+def _load(
+    blueprint: Blueprint,
+    dtype: torch.dtype | None,
+    device: torch.device | None,
+    strict: bool | None,
+    new: tuple[str, ...] | None,
+    elsewhere: tuple[str, ...],
+) -> "tuple[BaseModel, argparse.Namespace]":
+    stored = blueprint.stored
+    check_size(blueprint)
+    for skip in (True, False):
+        with skipping_init(skip):
+            model, args = _build(blueprint)
+        if stored.manifest and not blueprint.is_partial:
+            weights.restore_ties(model, stored)
+        head = (blueprint.cls._head_prefix,) if blueprint.has_new_head else ()
+        # A classifier's rows stood for other classes.
+        unread = tuple(prefix + name for prefix in head for name in ("classifier.", "distillation_classifier."))
+        match = _match(model, blueprint, unread)
+        model._origin = Origin.of(model, match, blueprint.prefix)
+        left_out = tuple(parts.key_prefix(name) for name, mixin in blueprint.mixins.items() if mixin is None)
+        match.unexpected = [name for name in match.unexpected if not name.startswith((*left_out, *head, *elsewhere))]
+        if blueprint.into and (own_head := stored.model_class()._head_prefix):
+            match.unexpected = [name for name in match.unexpected if not name.startswith(own_head)]
+        lacking = [name for name in match.missing if strict or not name.startswith((*head, *(new or ())))]
+        refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)
+        # What the checkpoint lacks needs a real initialisation, so the model is built again with one.
+        if not match.missing:
+            break
+    _settle_rotary(model, match, blueprint)
+    if dtype is None and stored.manifest is not None and not match.missing:  # it ran with this mix of types
+        match.copy("stored", device)
+    else:
+        match.copy(dtype := dtype or match.stored_dtype(), device)
+    model.to(device=device, dtype=dtype)
+    if lacking or match.unexpected:
+        finish_partial_load(model, match, args)
+    elif match.missing and new is None:
+        warn(f"The task head is new, and needs training: {listing(match.missing)}.")
+    for name in reversed(blueprint.leaving):
+        model.del_mixin(name)
+    return model, args
+
+
+def _build(blueprint: Blueprint) -> "tuple[BaseModel, argparse.Namespace]":
+    """Unset weights take addresses but no memory. If even those run out, a wrong size is the likely cause."""
+    try:
+        return blueprint.build(with_weights=True)
+    except RuntimeError as error:
+        if "allocate" in str(error):
+            with torch.device("meta"), skipping_init():
+                _match(blueprint.build()[0], blueprint, ())
+        raise
+
+
+def _match(model: "BaseModel", blueprint: Blueprint, unread: tuple[str, ...]) -> weights.Match:
+    try:
+        group = model.transformer.parallel_group
+        return weights.match(model, group, blueprint.stored, blueprint.prefix, unread, blueprint.into)
+    except CheckpointError as error:
+        if "image_size" not in blueprint.asked or "position_embeddings" not in str(error):
+            raise
+        raise CheckpointError(
+            f"{error} Leave image_size out: the model takes images of any size, and "
+            "the reinit(property=...) of its mixin 'pos_embedding' resizes the table for training."
+        ) from None
+
+
+def _check_family(model: "BaseModel", stored: Stored) -> None:
+    """Another family's weights can fit, and then nothing shows that its mixins without weights are absent."""
+    if (stored.manifest is None and stored.hugging_face is None) or not stored.class_is_known:
+        return
+    family, cls = stored.model_class(), type(model)
+    if not family.__module__.startswith("sat.model.official.") or family.hugging_face is cls.hugging_face:
+        return
+    with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")), torch.device("meta"):
+        own = family(family.config_class.from_args(argparse.Namespace(**stored.settings), model_parallel_size=1))
+    present, deleted = parts.mixins(model).values(), stored.manifest.removed_mixins if stored.manifest else ()
+    lost = [
+        repr(name)
+        for name, mixin in parts.mixins(own).items()
+        if not (mixin.state_dict() or name in deleted or hasattr(mixin, "head_forward"))
+        and not any(isinstance(other, type(mixin)) for other in present)
+    ]
+    if not lost:
+        return
+    message = (
+        f"{stored.place} holds a {family.__name__}, and {cls.__name__} lacks what its mixins {listing(lost)} do. "
+        f"For that model's results, use AutoModel or {family.__name__}."
+    )
+    if cls.__module__.startswith("sat."):
+        raise CheckpointError(message)
+    warn(message)  # a user's class may do the same in its own way
+
+
+def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprint) -> None:
+    """Rotary frequencies are both stored and implied by the settings, and the two may disagree."""
+    table, mixin = getattr(model.transformer, "position_embeddings", None), dict(model.mixins.items()).get("rotary")
+    builtin = [module for module in (table, getattr(mixin, "rotary_emb", None)) if type(module) is RotaryEmbedding]
+    for computed, stored in [pair for pair in match.pairs if any(pair[0] is module.inv_freq for module in builtin)]:
+        if any(key in blueprint.asked for key in ROTARY_SETTINGS):
+            match.pairs = [pair for pair in match.pairs if pair[0] is not computed]
+        elif "rotary_base" in blueprint.stored.settings and not torch.allclose(
+            stored.read().float(), computed.cpu(), 1e-2, 1e-7
+        ):
+            warn(
+                f"{blueprint.stored.place} stores rotary frequencies that differ from its rotary_base or "
+                "rotary_scaling, and they are used. To use the settings, pass them in overwrite_args."
+            )
+
+
+def _new_wrappers(model: Any, match: weights.Match) -> dict[str, set[str]]:
+    """The mixins, such as LoRA on a base checkpoint, none of whose wrappers' weights are stored; with those keys."""
+    if not match.missing:
+        return {}
+    live, missing, found = weights.live_tensors(model), set(match.missing), dict[str, set[str]]()
+    recorded = [recipe["name"] for recipe in match.stored.manifest.mixins] if match.stored.manifest else []
+    for name, entry in (parts.entries(model) if hasattr(model, "_entries") else {}).items():
+        if entry.journal.replacements and name not in recorded:
+            owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
+            keys = {key for key, tensor in live.items() if id(tensor) in owned}
+            found |= {name: keys} if keys and keys <= missing else {}
+    return found
+
+
+def refuse_mismatch(
+    model: Any, match: weights.Match, args: Any, strict: bool | None, allow_extra: bool = False
+) -> None:
+    """Raise for missing or extra weights, unless `strict` or SwissArmyTransformer's settings in `args` allow them."""
+    mode = getattr(args, "mode", "inference")
+    force = "force_inference" if mode == "inference" else "force_train"
+    if strict is False or (strict is None and getattr(args, force, False)):
+        return
+    lacking = set(match.missing).difference(*_new_wrappers(model, match).values())
+    lacking = {name for name in lacking if mode != "finetune" or not ("mixins" in name or "cross_attention" in name)}
+    refuses_missing = match.missing and (strict or lacking)
+    refuses_extra = match.unexpected and (strict or (mode == "inference" and not allow_extra))
+    if refuses_missing or refuses_extra:
+        fixes = [f"To load the rest all the same, {f'set args.{force}' if allow_extra else 'pass strict=False'}."]
+        if match.unexpected and match.stored.manifest is None and not match.stored.hugging_face and not allow_extra:
+            fixes.insert(
+                0, "If it had mixins that it does not record, use build_only=True, add them, and call load_checkpoint."
+            )
+        raise CheckpointError(" ".join([match.report(), *_other_head(model, match.stored), *fixes]))
+
+
+def _other_head(model: Any, stored: Stored) -> list[str]:
+    """The likeliest cause of a mismatch, if one applies."""
+    absent = [part for part in getattr(model, "_parts", ()) if not any(k.startswith(part) for k in stored.shards[0])]
+    if len(absent) == 1:
+        return [f"It has no {absent[0]} at all. Name a checkpoint that was saved with its {absent[0]}."]
+    if stored.hugging_face is None:
+        return []
+    named, built = stored.folder.config.get("architectures"), stored.hugging_face.architecture
+    if getattr(model, "_head_settings", ()):
+        return [] if named else [f"{stored.config_file.name} has no 'architectures', which chooses the head. Add it."]
+    if not named or built.lower() in str(named).lower():
+        return []
+    return [f"It sets architectures={named!r}, but of that family's heads sat implements only {built}."]
+
+
+def finish_partial_load(model: Any, match: weights.Match, args: Any) -> None:
+    """Say what was not loaded. When fine-tuning, each mixin that lacks weights initialises itself from the rest."""
+    if report := match.report():
+        warn(report + (" The missing ones keep their initial values." if match.missing else ""))
+    if match.missing and hasattr(model, "_entries"):
+        tuning = getattr(args, "mode", "inference") == "finetune"
+        own = [
+            name for name in parts.mixins(model) if any(key.startswith(parts.key_prefix(name)) for key in match.missing)
+        ]
+        model.reinit(dict.fromkeys([*_new_wrappers(model, match), *(own if tuning else [])]))

@@ -1,0 +1,184 @@
+"""Writes a live model as a checkpoint."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sat.checkpoint import checksums, writer
+from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.original import lost_on_original
+from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.staging import staged
+from sat.checkpoint.writer import Checkpoint
+from sat.errors import CheckpointError, listing, warn
+from sat.model.assembly import parts
+from sat.model.assembly.ownership import foreign_wrappers
+from sat.model.storage import settings
+from sat.model.storage.export import to_hugging_face
+from sat.model.storage.recipes import describe_unrecorded, recipe_for, stack_recipe
+from sat.model.storage.stored import Stored
+from sat.model.storage.weights import find_ties, live_tensors
+from sat.mpu.initialize import global_rank
+from sat.mpu.sharded import shard_specs
+from sat.textfiles import COMPANION_FILES
+
+if TYPE_CHECKING:
+    from sat.model.base_model import BaseModel
+
+
+def save(
+    model: "BaseModel",
+    folder: str | os.PathLike[str],
+    format: str,
+    overwrite: bool,
+    tag: str = "1",
+    extra: dict[str, Any] | None = None,
+    outdated: Callable[[Path, Path], list[str]] | None = None,
+) -> None:
+    """Only the ranks of the first data-parallel replica write. The others return at once."""
+    writer.check_format(format)
+    group = model.transformer.parallel_group
+    if global_rank() >= group.size:
+        return
+    checkpoint = dataclasses.replace(describe(model), tag=tag, extra=extra or {})
+    if group.rank == 0:
+        warn_of_losses(model, checkpoint, format)
+    with ExitStack() as cleanup:
+        destination = Path(folder).expanduser()
+        opened = group.together(
+            lambda: (
+                None
+                if group.rank
+                else cleanup.enter_context(staged(destination, overwrite, outdated or outdated_files))
+            )
+        )
+        stage = group.gather_objects(opened)[0]
+        assert stage is not None
+        if group.size == 1:
+            write(model, checkpoint, stage, format, 1)
+        else:
+            _write_from_ranks(model, checkpoint, stage, format)
+
+        def finish() -> None:
+            for processor in (model.tokenizer, model.image_processor):
+                if group.rank == 0 and processor is not None:
+                    processor.save_pretrained(stage)
+            if group.rank == 0 and model._source is not None and format != "hf":
+                copy_companions(model._source, settings.companions(model).values(), stage)
+            if group.rank == 0 and format != "hf":
+                checksums.seal(stage, tag)
+            cleanup.close()
+
+        group.together(finish)
+
+
+def describe(model: "BaseModel") -> Checkpoint:
+    """The model as a checkpoint whose tensors are this rank's."""
+    live = live_tensors(model)
+    if unset := [name for name, tensor in live.items() if tensor.is_meta]:
+        raise CheckpointError(f"{listing(unset, 3)} are on the meta device and have no values to save.")
+    if wrapped := foreign_wrappers(model):
+        raise CheckpointError(
+            f"A mixin of another model on this transformer has wrapped {listing(wrapped, 3)}, "
+            "and this model's checkpoint "
+            "could not rebuild that. Merge or delete it first, or give each model its own transformer with fork()."
+        )
+    manifest = manifest_of(model)
+    tensors = {name: LazyTensor.of(tensor) for name, tensor in live.items() if name not in manifest.ties}
+    return Checkpoint(settings.saved_config(model), tensors, manifest)
+
+
+def manifest_of(model: "BaseModel") -> Manifest:
+    mixins, entries = parts.mixins(model), parts.entries(model)
+    added = [name for name in mixins if name not in entries or not entries[name].from_constructor]
+    extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
+    spent = [name for name, mixin in mixins.items() if getattr(mixin, "_spent", False)]
+    return Manifest(
+        model=recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {"settings": extras},
+        mixins=[stack_recipe(model, name) for name in added if name not in spent],
+        removed_mixins=[*parts.removed(model), *(name for name in spent if name not in added)],
+        ties=find_ties(live_tensors(model)),
+        specs=shard_specs(model, model.transformer.parallel_group.size),
+    )
+
+
+def outdated_files(folder: Path, stage: Path) -> list[str]:
+    """What must not outlive the checkpoint that is being replaced."""
+    return writer.make_way(folder, stage, COMPANION_FILES)
+
+
+def copy_companions(root: Path, names: Iterable[str], stage: Path) -> None:
+    for name in names:
+        source, target = root / name, stage / name
+        if source.exists() and not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
+
+
+def write(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, world: int) -> None:
+    """Write whole tensors from one process."""
+    if format == "hf":
+        writer.write_hugging_face(*to_hugging_face(model, checkpoint), stage)
+        return
+    for rank, tensors in enumerate(writer.plan_shards(checkpoint, world, format)):
+        writer.write_shard(tensors, checkpoint, stage, rank, format)
+    writer.write_description(checkpoint, stage, world, format)
+
+
+def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str) -> None:
+    """Each rank writes its own shard. For another format the first then converts the files, so no rank holds all."""
+    group = model.transformer.parallel_group
+    scratch = None if group.rank or format == "safetensors" else tempfile.TemporaryDirectory(dir=stage)
+    target = group.gather_objects(Path(scratch.name) if scratch else stage)[0]
+
+    def write_own_shard() -> None:
+        if not target.is_dir():
+            raise CheckpointError(f"Rank {group.rank} cannot see {target}. Save to a folder that all ranks share.")
+        writer.write_shard(checkpoint.tensors, checkpoint, target, group.rank, "safetensors")
+
+    def describe_and_convert() -> None:
+        if group.rank == 0:
+            writer.write_description(checkpoint, target, group.size, "safetensors")
+            whole = Stored(SatFolder(target)).whole_tensors({})  # raises if the ranks' whole tensors have diverged
+            if scratch is not None:
+                with scratch:
+                    write(model, dataclasses.replace(checkpoint, tensors=whole), stage, format, group.size)
+
+    group.together(write_own_shard)
+    group.together(describe_and_convert)
+
+
+def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> None:
+    if format == "hf":  # refuses whatever it cannot hold
+        return
+    manifest = checkpoint.manifest
+    if unrecorded := describe_unrecorded(manifest.model):
+        warn(
+            f"A checkpoint cannot record these arguments of the model: {unrecorded}. "
+            "Pass them again to from_pretrained."
+        )
+    for recipe in manifest.mixins:
+        if unrecorded := describe_unrecorded(recipe):
+            warn(
+                f"A checkpoint cannot record these arguments of the mixin {recipe['name']!r}: {unrecorded}. "
+                "Its weights are saved; load with "
+                f"mixins={{{recipe['name']!r}: {recipe['class'].rpartition('.')[2]}(...)}}."
+            )
+    if changes := settings.unrecorded_changes(model):
+        warn(
+            f"A checkpoint cannot record that {listing(changes)}. Make such changes in a constructor or a mixin, "
+            "or again after loading."
+        )
+    if format == "pt":
+        warn_of_original(lost_on_original(checkpoint))
+
+
+def warn_of_original(lost: list[str]) -> None:
+    if lost:
+        warn(f"SwissArmyTransformer would not restore {listing(lost)} from this checkpoint. sat does.")

@@ -1,0 +1,187 @@
+"""One checkpoint format for every engine: weights and optimizer state by parameter, divided as the model is."""
+
+import dataclasses
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sat.checkpoint import checksums, writer
+from sat.checkpoint.folders import SatFolder, shard_name
+from sat.checkpoint.reshard import merged, shard_of
+from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
+from sat.checkpoint.source import Box, LazyTensor
+from sat.checkpoint.staging import staged
+from sat.errors import CheckpointError, listing
+from sat.model.base_model import BaseModel
+from sat.model.storage import saving, settings
+from sat.model.storage.stored import Stored
+from sat.model.storage.weights import find_ties
+from sat.mpu.group import Group
+from sat.textfiles import write_json
+from sat.training.engines.engine import Engine
+from sat.training.engines.optim import MOMENTS
+from sat.training.members import Members
+from sat.training.records.run_folder import STATE_FILE
+
+_KEYS = ("step", *MOMENTS)
+Item = tuple[str, str | None]
+
+
+class Saver:
+    def __init__(self, model: BaseModel, warns: bool) -> None:
+        """Make it before an engine or a pipeline divides the model."""
+        self._model, self._description = model, dataclasses.replace(saving.describe(model), tensors={})
+        if warns:
+            saving.warn_of_losses(model, self._description, "safetensors")
+
+    def save(self, engine: Engine, folder: Path, step: int, state: dict[str, Any]) -> None:
+        """The folder gets the whole checkpoint or nothing. Every rank must call this."""
+        layout, tag = engine.layout, str(step)
+        world, rank, is_writer = layout.world, layout.tensor.rank, layout.data.rank == 0
+        engine.refresh_buffers()
+        members, own = engine.module.members, [name for name in engine.tensors if engine.is_counted(name)]
+        files: dict[str, list[Item]] = {
+            shard_name(rank, "safetensors"): [(name, None) for name in own if not members.split(name)[0]],
+            _file("optimizer", rank): [(name, key) for name in own if name in engine.trained for key in _KEYS],
+        }
+        if members.saved_roles:
+            files[_file("role", rank)] = [(name, None) for name in own if name.startswith(members.saved_roles)]
+        with ExitStack() as commit:
+
+            def open_stage() -> Path | None:
+                if not layout.is_first:
+                    return None
+                stage = commit.enter_context(staged(folder, True, _outdated))
+                for place in {tag, *(f"{tag}/{number}" for number in range(layout.pipe.size) if layout.pipe.size > 1)}:
+                    (stage / place).mkdir(parents=True, exist_ok=True)
+                return stage
+
+            stage = world.gather_objects(world.together(open_stage))[0]
+            assert stage is not None
+            place = stage / tag / str(layout.pipe.rank) if layout.pipe.size > 1 else stage / tag
+            for file, items in files.items():
+                world.together(lambda: _write(engine, items, place / file if is_writer else None))  # noqa: B023
+            if layout.pipe.size > 1:
+                joined = list(files) if is_writer and layout.pipe.rank == 0 else []
+                world.together(lambda: _join(stage / tag, joined, layout.pipe.size))
+            world.together(lambda: self._finish(stage, tag, engine, state, commit) if layout.is_first else None)
+
+    def _finish(self, stage: Path, tag: str, engine: Engine, state: dict[str, Any], commit: ExitStack) -> None:
+        model, ranks = self._model, engine.layout.tensor.size
+        for part in [path for path in (stage / tag).iterdir() if path.is_dir()]:
+            shutil.rmtree(part)
+        writer.write_description(dataclasses.replace(self._description, tag=tag), stage, ranks, "safetensors")
+        write_json(state, stage / tag / STATE_FILE)
+        for processor in (model.tokenizer, model.image_processor):
+            if processor is not None:
+                processor.save_pretrained(stage)
+        if model._source is not None:
+            saving.copy_companions(model._source, settings.companions(model).values(), stage)
+        checksums.seal(stage, tag)
+        commit.close()
+
+
+def restore(engine: Engine, folder: Path, tag: str) -> None:
+    """Fill in the optimizer's state and any fp32 master weights, from a checkpoint of any layout."""
+    stored, ranks = Stored(SatFolder(folder, tag)), engine.layout.tensor
+    members = engine.module.members
+    whole = _read("optimizer", stored, members) | stored.whole_tensors({}, set())
+    whole |= _read("role", stored, members) if members.saved_roles else {}
+    for name in engine.trained:
+        for key in (*_KEYS, *[None] * bool(engine.config.zero_stage)):
+            if _label((name, key)) not in whole:
+                raise CheckpointError(
+                    f"{folder / tag} has no optimizer state for {name}, which did not train in that run."
+                )
+            spec = None if key == "step" else engine.specs.get(name)
+            engine.write(name, key, shard_of(whole[_label((name, key))], spec, ranks.rank, ranks.size).read())
+
+
+def restore_roles(members: Members, folder: Path, tag: str, ranks: Group) -> None:
+    """Give the task's further models their stored weights, before an engine divides them."""
+    if not members.saved_roles:
+        return
+    whole, live = _read("role", Stored(SatFolder(folder, tag)), members), members.tensors()
+    ties, specs = find_ties(live), members.specs(ranks.size)
+    for name in (name for name in live if name.startswith(members.saved_roles) and name not in ties):
+        source = name in whole and shard_of(whole[name], specs.get(name), ranks.rank, ranks.size)
+        if not source or source.shape != live[name].shape:
+            raise CheckpointError(
+                f"{folder / tag} has no {name} of this shape, so it is a run of other models. Save to another folder."
+            )
+        source.copy_to(live[name].detach())
+
+
+def _read(kind: str, stored: Stored, members: Members) -> dict[str, LazyTensor]:
+    assert stored.manifest is not None and isinstance(stored.folder, SatFolder)
+    place = stored.folder.root / stored.folder.tag
+    paths = [place / _file(kind, rank) for rank in range(stored.manifest.model_parallel_size)]
+    if absent := [path.name for path in paths if not path.is_file()]:
+        raise CheckpointError(
+            f"{place} lacks {listing(absent)}, so the run cannot resume. To go on from its weights alone, "
+            "name it as the model of a new run."
+        )
+    specs = members.specs() | stored.manifest.specs
+    specs |= {f"{name}/{key}": spec for name, spec in specs.items() for key in MOMENTS}
+    return merged([read_safetensors(path) for path in paths], specs, str(place))
+
+
+def _file(kind: str, rank: int) -> str:
+    return f"mp_rank_{rank:02d}_{kind}_states.safetensors"
+
+
+def _label(item: Item) -> str:
+    return item[0] if item[1] is None else f"{item[0]}/{item[1]}"
+
+
+def _outdated(folder: Path, stage: Path) -> list[str]:
+    again = [child.name for child in stage.iterdir() if (child / STATE_FILE).is_file()]
+    return writer.make_way(folder, stage) + [
+        f"{tag}/{path.name}" for tag in again for path in (folder / tag).glob("mp_rank_*")
+    ]
+
+
+def _write(engine: Engine, items: list[Item], path: Path | None) -> None:
+    """Under ZeRO each read is a collective, so the replicas that write nothing still read, in the writer's order."""
+    items = sorted(items, key=lambda item: -engine.dtype_of(*item).itemsize)
+    with _in_turn(engine, items) as tensors:
+        if path is not None and not path.parent.is_dir():
+            raise CheckpointError(
+                f"Rank {engine.layout.world.rank} cannot see {path.parent}. Save to a folder that all nodes share."
+            )
+        if path is not None:
+            checksums.note(path, write_safetensors(tensors, path))
+
+
+@contextmanager
+def _in_turn(engine: Engine, items: list[Item]) -> Iterator[dict[str, LazyTensor]]:
+    """The tensors, of which one is held at a time. Those that the block leaves unread are read after it."""
+    pending, current = ((item, engine.read(*item)) for item in items), dict[Item, torch.Tensor]()
+
+    def lazy(item: Item) -> LazyTensor:
+        def fetch(box: Box) -> torch.Tensor:
+            while item not in current:
+                current.clear()
+                current.update([next(pending)])
+            return current[item][box]
+
+        return LazyTensor(() if item[1] == "step" else engine.shapes[item[0]], engine.dtype_of(*item), fetch)
+
+    try:
+        yield {_label(item): lazy(item) for item in items}
+    except (OSError, CheckpointError):  # the other replicas are waiting for the rest
+        deque(pending, 0)
+        raise
+    deque(pending, 0)
+
+
+def _join(place: Path, files: list[str], stages: int) -> None:
+    for file in files:
+        parts = [read_safetensors(place / str(stage) / file) for stage in range(stages)]
+        joined = {name: tensor for part in parts for name, tensor in part.items()}
+        checksums.note(place / file, write_safetensors(joined, place / file))
