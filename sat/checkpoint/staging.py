@@ -1,7 +1,7 @@
 """Makes a folder's new content appear all at once.
 
 Content is written to a hidden stage. A new folder is then renamed into place. An existing one, which may be a mount
-point or hold other files, gets a journal: renaming the stage to `.sat-commit` decides that the write has happened, and
+point or hold other files, gets a journal: renaming that to `.sat-commit` decides that the write has happened, and
 whoever next opens the folder finishes the moves if the writer could not.
 """
 
@@ -40,35 +40,52 @@ def staged(
     Files replace those at the same paths. Given the destination and the finished stage, `outdated` names the further
     files that must go.
     """
-    from filelock import FileLock
-
     destination = Path(os.path.abspath(destination))
     check_destination(destination, overwrite)
     existed = destination.is_dir()
     home = destination if existed else destination.parent
     home.mkdir(parents=True, exist_ok=True)
     remove_abandoned(destination)
-    stage = home / f"{_prefix(destination)}{uuid.uuid4().hex}"
     try:
-        (stage / "new").mkdir(parents=True)
-        with FileLock(stage / "lock"):
-            yield stage / "new"
-            doomed = {*outdated(destination, stage / "new"), *_files(stage / "new")} if existed else set()
-            _flush(stage / "new")
-        check_destination(destination, overwrite)
-        if existed:
-            _check_paths(destination, doomed)
-            (stage / "outdated.json").write_text(json.dumps({"version": 1, "names": sorted(doomed)}))
-            _sync(stage / "outdated.json")
-            stage.rename(destination / _COMMIT)
-            finish_interrupted_commit(destination)
-        else:
-            (stage / "new").rename(destination)
+        with _locked_stage(home, destination) as stage:
+            journal = stage / "journal"  # apart from the lock, which must be held while this is renamed
+            new = journal / "new"
+            new.mkdir(parents=True)
+            yield new
+            doomed = {*outdated(destination, new), *_files(new)} if existed else set()
+            _flush(new)
+            check_destination(destination, overwrite)
+            if existed:
+                _check_paths(destination, doomed)
+                (journal / "outdated.json").write_text(json.dumps({"version": 1, "names": sorted(doomed)}))
+                _sync(journal / "outdated.json")
+                journal.rename(destination / _COMMIT)
+                finish_interrupted_commit(destination)
+            else:
+                new.rename(destination)
         _sync(home)
     except OSError as error:
         raise named_if_full(error, destination)  # noqa: B904
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+
+
+@contextmanager
+def _locked_stage(home: Path, destination: Path) -> Iterator[Path]:
+    """A new hidden folder. Until it is locked another writer may take it for abandoned, and then a second is made."""
+    from filelock import FileLock
+
+    while True:
+        stage = home / f"{_prefix(destination)}{uuid.uuid4().hex}"
+        lock = FileLock(stage / "lock")
+        try:
+            stage.mkdir()
+            with suppress(FileNotFoundError):
+                lock.acquire()
+            if lock.is_locked and (stage / "lock").exists():
+                yield stage
+                return
+        finally:
+            lock.release()
+            shutil.rmtree(stage, ignore_errors=True)
 
 
 def finish_interrupted_commit(folder: Path) -> None:
