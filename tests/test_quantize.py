@@ -157,9 +157,29 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
             QuantizeMixin(**options)
     with pytest.raises(MixinError, match="quantised already"):
         model.add_mixin("again", QuantizeMixin(4))
-    with pytest.raises(MixinError, match="takes the model"):
-        quantize(model.transformer, 8)
+    with pytest.raises(MixinError, match="takes a model or its transformer"):
+        quantize(model.transformer.layers, 8)
+    other = GPT2Model(model.config, model.transformer)
+    with pytest.raises(MixinError, match="belongs to 2 models"):
+        quantize(other.transformer, 8)
     same_weights(model, rounded(8))
+
+
+class Tower(sat.BaseMixin):
+    def __init__(self):
+        super().__init__()
+        self.model = tiny(num_layers=1)
+
+
+def test_quantising_a_transformer_is_recorded_in_its_model_and_spares_the_models_in_mixins(tmp_path):
+    original = tiny()
+    original.add_mixin("tower", Tower())
+    model = original.fork()
+    assert quantize(model.transformer, 8) is model.transformer and "quantize" not in original.mixins
+    close(model(ids())[0], quantize(original, 8)(ids())[0], 0)
+    assert "8 matrices in 8 bits" in model.explain() and "12 matrices in 8 bits" in original.explain()
+    model.save_pretrained(tmp_path)
+    same_weights(AutoModel.from_pretrained(tmp_path)[0], model)
 
 
 def test_quantised_weights_count_as_frozen_and_a_fork_can_have_its_own():

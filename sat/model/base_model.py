@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -42,6 +43,8 @@ _M = TypeVar("_M", bound=nn.Module)
 
 #: What models on one shared transformer may still set for themselves.
 _PER_MODEL_FIELDS = ("is_causal", "bos_token_id", "eos_token_id", "pad_token_id")
+#: A transformer does not refer to its models, so that copying one does not copy them.
+_MODELS: "weakref.WeakSet[BaseModel]" = weakref.WeakSet()
 
 
 class BaseModel(nn.Module, metaclass=MetaModel):
@@ -99,6 +102,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Set up all but the transformer, and return the keywords that are meant for that."""
         super().__init__()
+        _MODELS.add(self)
         self._args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
         fields, options = split_constructor_keywords(kwargs, self.config_class.field_names())
         self.config = settings.make_config(type(self), self._args, fields, current_group().size)
@@ -121,6 +125,10 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         self._constructor_args, named = settings.arguments_to_record(self, args, kwargs)
         self._constructor_kwargs |= named
         stack.synchronize(self, set())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _MODELS.add(self)
 
     # Running
 
@@ -351,6 +359,10 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     def load_mixin(self, name: str, folder: str | os.PathLike[str], **location: Any) -> None:
         """Load what `save_mixin` or PEFT wrote, adding the mixin if it is absent. A hub name finds a PEFT adapter."""
         mixin_files.load_mixin(self, name, folder, location)
+
+
+def models_on(transformer: BaseTransformer) -> list[BaseModel]:
+    return [model for model in _MODELS if model._modules.get("transformer") is transformer]
 
 
 def get_model(args: Any, model_cls: Callable[..., _M], **kwargs: Any) -> _M:

@@ -1,17 +1,39 @@
 """SwissArmyTransformer's call for `QuantizeMixin`."""
 
+import gc
+from typing import TypeVar
+
 from sat.errors import MixinError
-from sat.model.base_model import BaseModel
+from sat.model.base_model import BaseModel, models_on
 from sat.model.mixins import QuantizeMixin
+from sat.model.transformer import BaseTransformer
 
 __all__ = ["quantize"]
 
+_M = TypeVar("_M", bound=BaseModel | BaseTransformer)
 
-def quantize(model: BaseModel, bits: int) -> BaseModel:
-    """Quantise the model's layers in place. The embeddings and the head stay floats."""
-    if not isinstance(model, BaseModel):
-        raise MixinError(
-            f"quantize takes the model, so that its checkpoints can record it, not a {type(model).__name__}."
-        )
-    model.add_mixin("quantize", QuantizeMixin(bits, targets="transformer.layers"))
+
+def quantize(model: _M, bits: int) -> _M:
+    """Quantise the layers in place, by adding the mixin "quantize". The embeddings and the head stay floats.
+
+    Given `model.transformer`, so do the models inside the mixins, such as an image encoder.
+    """
+    if isinstance(model, BaseModel):
+        model.add_mixin("quantize", QuantizeMixin(bits, targets="transformer.layers"))
+    elif isinstance(model, BaseTransformer):
+        _model_of(model).add_mixin("quantize", QuantizeMixin(bits, targets="^transformer.layers"))
+    else:
+        raise MixinError(f"quantize takes a model or its transformer, not a {type(model).__name__}.")
     return model
+
+
+def _model_of(transformer: BaseTransformer) -> BaseModel:
+    if len(models_on(transformer)) > 1:
+        gc.collect()  # a model that was dropped lingers in its own cycles
+    models = models_on(transformer)
+    if len(models) != 1:
+        raise MixinError(
+            f"This transformer belongs to {len(models) or 'no'} models, and one must record the quantisation in its "
+            "checkpoints. Pass that model to quantize."
+        )
+    return models[0]

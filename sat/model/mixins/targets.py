@@ -36,8 +36,11 @@ def layer_number(path: str) -> int | None:
 
 
 def is_named(path: str, target: str) -> bool:
-    """Whether the glob `target` fits the path's end, or the end of a module that holds it, such as `mlp`."""
-    return fnmatchcase(f".{plain_path(path)}.", f"*.{target}.*")
+    """Whether the glob `target` fits the path's end, or the end of a module that holds it, such as `mlp`.
+
+    After a `^` it must fit from the path's start.
+    """
+    return fnmatchcase(f"^.{plain_path(path)}.", f"^.{target[1:]}.*" if target.startswith("^") else f"*.{target}.*")
 
 
 def find(target: str, paths: Collection[str]) -> list[str]:
