@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from measure import machine, run_python, spread
+from measure import machine, peak_bytes, run_python, spread
 
 MODEL = "facebook/vit-mae-base"
 
@@ -31,8 +31,6 @@ def build(side, device):
 
 
 def work(args):
-    import resource
-
     import torch
 
     model, loss_of = build(args.side, args.device)
@@ -47,13 +45,7 @@ def work(args):
         optimizer.zero_grad()
         result["losses"].append(loss.item())
         result["seconds"].append(time.perf_counter() - start)
-    on_cpu = args.device == "cpu"
-    peak = (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        if on_cpu
-        else torch.accelerator.max_memory_allocated()
-    )
-    print(json.dumps(result | {"peak": peak}))
+    print(json.dumps(result | {"peak": peak_bytes(args.device)}))
 
 
 def gradient_gap(image, noise, folder):

@@ -8,14 +8,13 @@ It counts the bytes of all tensors that are alive just before the optimizer's st
 import gc
 import json
 import os
-import resource
 import sys
 
 import torch
 import torch.distributed as dist
 
 import sat
-from measure import machine, run_python
+from measure import machine, peak_bytes, run_python
 from sat.helpers import get_free_port
 from sat.training.engines.engine import Engine
 
@@ -56,8 +55,7 @@ def on_a_rank():
         )
     before = live_bytes()
     sat.train(CONFIG | json.loads(sys.argv[1]))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    figures = sat.mpu.initialize.world_group().gather_objects(((seen[-1] - before) / count, peak))
+    figures = sat.mpu.initialize.world_group().gather_objects(((seen[-1] - before) / count, peak_bytes()))
     if dist.get_rank() == 0:
         print(json.dumps([count, *map(max, zip(*figures, strict=True))]))
 

@@ -101,6 +101,12 @@ def named_if_full(error: OSError, destination: object) -> OSError:
     return OSError(error.errno, f"{error.strerror} while writing {destination}. Free some space, and run it again")
 
 
+def refuse_newer(path: object, version: object, known: int) -> None:
+    """Raise if the file's format `version` is above the last that this release reads."""
+    if type(version) is int and version > known:
+        raise CheckpointError(f"{path} has format version {version}; this sat reads up to {known}. Upgrade sat.")
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name most like `name`, if any is alike enough."""
     spellings = {other.lower(): other for other in known}

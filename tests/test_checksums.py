@@ -8,10 +8,11 @@ import torch
 
 import sat
 from runs import BASE, figures, optimizer_state, weights
-from sat.checkpoint import checksums
+from sat.checkpoint import checksums, verification
 from sat.cli import main
 from sat.errors import CheckpointError
 from sat.model import convert_checkpoint
+from sat.model.mixins import LoraMixin
 from support import byte_tokenizer, edit_json, tiny, tree
 
 
@@ -53,6 +54,36 @@ def test_one_flipped_bit_in_any_file_is_found(tmp_path, capsys, kind):
             assert path.name in (message := capsys.readouterr().err) or path.name == "checksums.json", message
             flip(path, bit)
     assert verify(folder) == 0
+
+
+def test_one_flipped_bit_in_a_saved_mixin_is_found(tmp_path):
+    model, chance = tiny(), random.Random(0)
+    model.add_mixin("lora", LoraMixin())
+    model.save_mixin("lora", tmp_path)
+    for path in list(tmp_path.iterdir()):
+        for bit in chance.sample(range(8 * path.stat().st_size), 8):
+            flip(path, bit)
+            with pytest.raises(CheckpointError, match=None if "checksums" in path.name else path.name):
+                verification.verify(tmp_path)
+            flip(path, bit)
+    assert verification.verify(tmp_path) == tmp_path
+    with pytest.raises(CheckpointError, match="It holds an adapter"):
+        sat.AutoModel.from_pretrained(tmp_path)
+    model.save_mixin("lora", tmp_path, "peft", overwrite=True)
+    with pytest.raises(CheckpointError, match="cannot be verified"):
+        verification.verify(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mixin.safetensors", "model_config.json", "1/mp_rank_00_model_states.safetensors"])
+def test_a_mixin_and_a_checkpoint_in_one_folder_are_both_checked(tmp_path, name):
+    model = tiny()
+    model.add_mixin("lora", LoraMixin())
+    model.save_pretrained(tmp_path)
+    model.save_mixin("lora", tmp_path, overwrite=True)
+    assert verification.verify(tmp_path) == tmp_path / "1"
+    flip(tmp_path / name, 800)
+    with pytest.raises(CheckpointError, match="fails its checksum"):
+        verification.verify(tmp_path)
 
 
 def test_what_cannot_be_verified_says_so_and_no_name_leads_outside(tmp_path, capsys):

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from sat import AutoModel, BaseMixin, BaseModel, TransformerConfig, non_conflict
-from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatWarning
+from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatError, SatWarning
 from sat.model import GPT2Model, convert_checkpoint
 from sat.model.convert import skeleton
-from sat.model.mixins import SerializedEmbeddingMixin, SerializedLinearMixin
+from sat.model.mixins import LoraMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.storage import codec
 from sat.model.storage.loading import open_stored
 from sat.ops import RMSNorm
@@ -147,6 +147,34 @@ def test_an_argument_that_cannot_be_recorded_is_asked_for(tmp_path):
     loaded, _ = AutoModel.from_pretrained(tmp_path, mixins={"steer": Steer(0.5, 1, activation=lambda x: x * 2)})
     close(loaded(ids())[0], model(ids())[0])
     assert list(AutoModel.from_pretrained(tmp_path, mixins={"steer": None})[0].mixins) == ["gpt2-final"]
+
+
+class MyLora(LoraMixin):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mixins": {"loar": None}}, "Did you mean 'lora'. It records: lora, second, mine. A merged LoRA"),
+        ({"mixins": {"gpt2-final": None}}, "of the architecture, load it and call del_mixin"),
+        ({"mixins": {"lora": None}}, "'second' has since wrapped .* leave it out too"),
+        ({"mixins": {"mine": None}}, "Without 'mine', .* load with it, and then call del_mixin"),
+        ({"mixins": {"lora": None}, "prefix": "transformer."}, "With prefix=, no mixin"),
+        ({"mixins": {"lora": LoraMixin}}, "should map the names"),
+        ({"mixins": ["lora"]}, "should map the names"),
+    ],
+)
+def test_a_mixin_that_cannot_be_left_out_says_why(tmp_path, options, message):
+    model = tiny(num_layers=1)
+    for name, mixin in {"lora": LoraMixin(), "second": LoraMixin(), "mine": MyLora(targets="mlp")}.items():
+        model.add_mixin(name, mixin)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(SatError, match=message):
+        AutoModel.from_pretrained(tmp_path, **options)
+    loaded = AutoModel.from_pretrained(tmp_path, mixins={"lora": None, "second": None})[0]
+    loaded.del_mixin("mine")
+    same_weights(loaded, tiny(num_layers=1))
 
 
 def test_an_unknown_mixin_class_is_never_imported(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import sat
 from runs import lines
 from sat.checkpoint import checksums
+from sat.checkpoint.verification import verify
 from sat.errors import ConfigError
 from sat.resources import locate
 from stored_formats import RUN, URL, logits
@@ -26,6 +27,8 @@ def test_checkpoints_and_adapters_give_their_logits(expected):
         model = sat.AutoModel.from_pretrained(name)[0]
         assert logits(model) == pytest.approx(expected[name], abs=1e-5)
         assert checksums.has_checksums(Path(name, "1")) and not checksums.faults(Path(name, "1"), shared=True)
+    assert verify(Path("adapter")) == Path("adapter")
+    Path("adapter", checksums.MIXIN_FILE_NAME).unlink()  # loading does not need it
     model.load_mixin("lora", "adapter")
     assert logits(model) == pytest.approx(expected["split"], abs=1e-5)
 

@@ -1,14 +1,16 @@
-"""`checksums.json`: the size and CRC-32C of each file of an iteration, as it was written."""
+"""`checksums.json`: the size and CRC-32C of each file of an iteration or a saved mixin, as it was written."""
 
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
 
-from sat.errors import CheckpointError
+from sat.errors import CheckpointError, refuse_newer
 from sat.textfiles import read_json, write_json
 
 FILE_NAME, VERSION = "checksums.json", 1
+#: A mixin may be saved into a folder that has other checksums.
+MIXIN_FILE_NAME = "mixin_checksums.json"
 _NOTE = ".crc32c"
 
 
@@ -24,20 +26,20 @@ def note(path: Path, checksum: int) -> None:
 
 def seal(stage: Path, tag: str) -> None:
     """Record the files of the iteration `tag`, and those beside its folder. Call it once they are all there."""
-    content: dict[str, Any] = {"format": "sat-checksums", "version": VERSION}
-    for key, folder in (("files", stage / tag), ("shared", stage)):
-        paths = [path for path in sorted(folder.iterdir()) if path.is_file() and path.suffix != _NOTE]
-        content[key] = {path.name: _entry(path, _noted(path)) for path in paths if path.name != "latest"}
-    write_json(content, stage / tag / FILE_NAME)
+    _write(stage / tag / FILE_NAME, _entries(stage / tag), _entries(stage))
+
+
+def seal_mixin(stage: Path) -> None:
+    _write(stage / MIXIN_FILE_NAME, _entries(stage), {})
 
 
 def has_checksums(place: Path) -> bool:
     return (place / FILE_NAME).is_file()
 
 
-def faults(place: Path, shared: bool = False) -> list[str]:
-    """How the iteration's folder differs from what was written. `shared` adds the config and the tokenizer."""
-    path = place / FILE_NAME
+def faults(place: Path, shared: bool = False, name: str = FILE_NAME) -> list[str]:
+    """How the folder differs from what was written. `shared` adds an iteration's config and the tokenizer."""
+    path = place / name
     if not path.is_file():
         return []
     try:
@@ -45,14 +47,23 @@ def faults(place: Path, shared: bool = False) -> list[str]:
     except CheckpointError:
         content = {}
     version = content.get("version")
-    if content.get("format") == "sat-checksums" and type(version) is int and version > VERSION:
-        raise CheckpointError(f"{path} has format version {version}; this sat reads up to {VERSION}. Upgrade sat.")
+    if content.get("format") == "sat-checksums":
+        refuse_newer(path, version, VERSION)
     is_sound = all(isinstance(content.get(key), dict) for key in ("files", "shared"))
     if (content.get("format"), version) != ("sat-checksums", VERSION) or not is_sound:
         return [f"{path} is damaged"]
     found = [_fault(place, *item) for item in content["files"].items()]
     found += [_fault(place.parent, *item) for item in content["shared"].items() if shared]
     return [fault for fault in found if fault]
+
+
+def _write(path: Path, files: dict[str, Any], shared: dict[str, Any]) -> None:
+    write_json({"format": "sat-checksums", "version": VERSION, "files": files, "shared": shared}, path)
+
+
+def _entries(folder: Path) -> dict[str, Any]:
+    paths = [path for path in sorted(folder.iterdir()) if path.is_file() and path.suffix != _NOTE]
+    return {path.name: _entry(path, _noted(path)) for path in paths if path.name != "latest"}
 
 
 def _fault(folder: Path, name: str, entry: Any) -> str | None:

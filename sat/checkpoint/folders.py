@@ -15,6 +15,8 @@ from sat.errors import CheckpointError, listing
 from sat.textfiles import read_json, read_text
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
+#: What describes a saved mixin, in our format and in PEFT's.
+MIXIN_CONFIG, PEFT_CONFIG = "mixin.json", "adapter_config.json"
 #: What is taken from `generation_config.json`.
 GENERATION_TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -177,7 +179,13 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
     hint = f" These look like checkpoints: {listing(inner)}." if inner else f" It holds {_contents(path)}."
     if any(path.glob("*/z3_rank_*")):
         hint = " It holds ZeRO-3 partitions, which DeepSpeed's zero_to_fp32.py must gather first."
+    elif is_adapter(path):
+        hint = " It holds an adapter: load its base, and call load_mixin(name, folder) on that."
     raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
+
+
+def is_adapter(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (MIXIN_CONFIG, PEFT_CONFIG))
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -9,8 +9,6 @@ from sat.checkpoint.name_map import NameMap
 from sat.config import LINEAR_LAYERS, TransformerConfig
 from sat.errors import CheckpointError, ConfigError
 
-__all__ = ["ACTIVATION_NAMES", "Derived", "Field", "HuggingFaceFormat", "Options"]
-
 #: Their activation names and ours. Export takes the first of theirs that fits.
 ACTIVATION_NAMES = {
     "gelu_new": "gelu_tanh",

@@ -10,8 +10,6 @@ import torch
 
 from sat.checkpoint.source import Box, LazyTensor, Part, assemble
 
-__all__ = ["ByHead", "Concat", "Either", "Layout", "Rename", "Rows", "Split", "Transpose"]
-
 Tensors = list[LazyTensor]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sat.errors import CheckpointError, ShardingError
+from sat.errors import CheckpointError, ShardingError, refuse_newer
 from sat.sharding import ShardSpec
 from sat.textfiles import read_json, write_json
 
@@ -40,8 +40,7 @@ class Manifest:
         version = content.get("version")
         if content.get("format") != "sat-checkpoint" or type(version) is not int:
             raise CheckpointError(f"{path} is not the manifest of a sat checkpoint: it has no format and version.")
-        if version > VERSION:
-            raise CheckpointError(f"{path} has format version {version}; this sat reads up to {VERSION}. Upgrade sat.")
+        refuse_newer(path, version, VERSION)
         values: dict[str, Any] = {name: content.get(name) for name in vars(cls())}
         damaged = [name for name, default in vars(cls()).items() if type(values[name]) is not type(default)]
         for name, is_sound in _SOUND.items():

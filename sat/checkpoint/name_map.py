@@ -13,8 +13,6 @@ from sat.checkpoint.layouts import Layout, Rename, unstacked
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.errors import CheckpointError
 
-__all__ = ["NameMap", "under"]
-
 #: From our name, or a tuple of them for a `Split`, to their name or a `Layout`.
 Rules = Mapping[Any, Any]
 

@@ -4,7 +4,7 @@ import dataclasses
 import filecmp
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,13 @@ def write_shard(tensors: TensorSource, checkpoint: Checkpoint, folder: Path, ran
         write_torch(tensors, path, checkpoint.extra)
     else:
         checksums.note(path, write_safetensors(tensors, path))
+
+
+def write_shards(shards: Sequence[TensorSource], checkpoint: Checkpoint, folder: Path, weights_format: str) -> None:
+    """Every shard and the description, from one process."""
+    for rank, tensors in enumerate(shards):
+        write_shard(tensors, checkpoint, folder, rank, weights_format)
+    write_description(checkpoint, folder, len(shards), weights_format)
 
 
 def write_description(checkpoint: Checkpoint, folder: Path, world: int, weights_format: str) -> None:

@@ -10,8 +10,6 @@ from sat.compat.strategies import ConstrainedStrategy, Mems, check_number, ruled
 from sat.errors import InputError, warn
 from sat.ops.precision import at_least_fp32
 
-__all__ = ["BeamSearchStrategy"]
-
 
 class _Candidate(NamedTuple):
     score: float

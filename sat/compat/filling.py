@@ -7,19 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.compat.mems import Passes, Unwrapped, update_mems
+from sat.compat.mems import Passes, Unwrapped
+from sat.compat.mems import update_mems as update_mems
 from sat.compat.strategies import BaseStrategy, ConstrainedStrategy, Mems, Strategy, check_number, ruled_out
 from sat.errors import InputError
 from sat.mpu.random import shared_rng
 from sat.ops.precision import at_least_fp32
-
-__all__ = [
-    "evaluate_perplexity",
-    "filling_sequence",
-    "get_masks_and_position_ids_default",
-    "stream_filling_sequence",
-    "update_mems",
-]
 
 Layout = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
 Step = tuple[torch.Tensor, Mems]

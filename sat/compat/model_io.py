@@ -8,7 +8,7 @@ from sat.checkpoint import writer
 from sat.checkpoint.folders import open_folder
 from sat.errors import ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.model.base_model import BaseModel
-from sat.model.storage import loading, saving, weights
+from sat.model.storage import mismatch, saving, weights
 from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group, world_group
 
@@ -51,11 +51,11 @@ def load_checkpoint(
     stored = Stored(open_folder(Path(path).expanduser(), specific_iteration))
     group = model.transformer.parallel_group if isinstance(model, BaseModel) else current_group()
     match = weights.match(model, group, stored, prefix)
-    loading.refuse_mismatch(model, match, args, None, allow_extra=True)
+    mismatch.refuse_mismatch(model, match, args, None, allow_extra=True)
     if not prefix and stored.config_file.is_file():
         _warn_of_differences(model, stored)
     match.copy()
-    loading.finish_partial_load(model, match, args)
+    mismatch.finish_partial_load(model, match, args)
     if mode == "inference":
         model.eval()
     tag = getattr(stored.folder, "tag", "")

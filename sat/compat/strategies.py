@@ -11,8 +11,6 @@ from sat.errors import InputError
 from sat.generation.sampling import keep_top_k, keep_top_p, penalize_repetition, sample
 from sat.ops.precision import at_least_fp32
 
-__all__ = ["BaseStrategy", "ConstrainedStrategy", "Mems", "Strategy", "check_number", "ruled_out", "top_k_logits"]
-
 #: [layers, batch, cached length, width], or None when nothing is cached.
 Mems = torch.Tensor | None
 

@@ -4,8 +4,6 @@ import time
 
 import torch
 
-__all__ = ["Timers"]
-
 
 class Timer:
     def __init__(self) -> None:

@@ -19,8 +19,6 @@ from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.records import run_folder
 
-__all__ = ["training_main"]
-
 #: The flags that are settings of the same name and meaning.
 _SAME = (
     "seed train_iters epochs batch_size gradient_accumulation_steps fp16 bf16 zero_stage deepspeed_config "

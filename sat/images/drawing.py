@@ -11,8 +11,6 @@ import numpy as np
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["SHAPES", "draw_scene"]
-
 SHAPES = ("circle", "diamond", "square", "triangle")
 
 # The top of the sky, the horizon, and the nearest hill: at noon, at dusk, in the morning and in autumn.

@@ -11,8 +11,6 @@ from sat.errors import InputError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["MAX_PIXELS", "as_rgb", "load_image"]
-
 #: A small file can declare a huge picture. This many pixels take 320 MB in Pillow.
 MAX_PIXELS = 80_000_000
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels. Scale it down first."

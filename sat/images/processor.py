@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import tempfile
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -15,12 +14,11 @@ import torch
 from sat.errors import ConfigError, InputError
 from sat.images.loading import MAX_PIXELS, as_rgb, load_image
 from sat.images.recipe import Recipe, class_for_model, is_length, named_class, parse_recipe
+from sat.resources.disk import write_atomically
 from sat.textfiles import read_json, read_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-__all__ = ["ImageProcessor"]
 
 _FILE = "preprocessor_config.json"
 _Source: TypeAlias = "str | os.PathLike[str] | Image"
@@ -83,10 +81,7 @@ class ImageProcessor:
         # The class that the model's config implied is written down, since the next folder may have no such config.
         added = {"image_processor_type": self._class} if not named_class(self._settings) and self._is_usable() else {}
         text = self._text if self._text and not added else json.dumps(self._settings | added, indent=2) + "\n"
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".sat-") as stage:
-            Path(stage, _FILE).write_bytes(text.encode())
-            os.replace(Path(stage, _FILE), Path(folder, _FILE))
+        write_atomically(Path(folder, _FILE), text)
 
     def __call__(
         self,

@@ -9,8 +9,6 @@ from typing import Any
 from sat.errors import ConfigError, did_you_mean, listing
 from sat.textfiles import read_json
 
-__all__ = ["Recipe", "class_for_model", "is_length", "named_class", "parse_recipe"]
-
 _VIT: dict[str, Any] = {
     "do_resize": True,
     "size": 224,

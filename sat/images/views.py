@@ -13,8 +13,6 @@ from sat.images.processor import ImageProcessor, _pixels
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["CentreView", "RandomView", "random_box"]
-
 _WIDEST = 4 / 3
 _TRIES = 10
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sat.model.auto import AutoModel
     from sat.model.base_model import BaseModel, get_model
     from sat.model.composite import CompositeConfig, CompositeModel
-    from sat.model.convert import convert_checkpoint
+    from sat.model.convert import Conversion, convert_checkpoint
     from sat.model.edits import Editor
     from sat.model.mixin import BaseMixin
     from sat.model.mixins.cached import CachedAutoregressiveModel
@@ -47,6 +47,7 @@ __all__ = [
     "CachedAutoregressiveModel",
     "CompositeConfig",
     "CompositeModel",
+    "Conversion",
     "DeiTModel",
     "DistilBertModel",
     "Editor",
@@ -73,7 +74,7 @@ __getattr__ = lazy_exports(
         "sat.model.official": __all__,  # whichever are not listed below
         "sat.model.auto": ["AutoModel"],
         "sat.model.base_model": ["BaseModel", "get_model"],
-        "sat.model.convert": ["convert_checkpoint"],
+        "sat.model.convert": ["Conversion", "convert_checkpoint"],
         "sat.model.edits": ["Editor"],
         "sat.model.mixin": ["BaseMixin"],
         "sat.model.mixins.cached": ["CachedAutoregressiveModel"],

@@ -10,8 +10,6 @@ import torch
 from sat.model.mixin import BaseMixin
 from sat.model.storage import loading
 
-__all__ = ["AutoModel"]
-
 
 class AutoModel:
     @classmethod

@@ -20,8 +20,6 @@ from sat.model.storage import settings
 from sat.model.transformer import BaseTransformer
 from sat.mpu.initialize import group_of_size, set_override
 
-__all__ = ["CompositeConfig", "CompositeModel"]
-
 #: Settings that a part with a width of its own does not take over.
 _BY_WIDTH = ("inner_hidden_size", "hidden_size_per_attention_head", "num_multi_query_heads")
 

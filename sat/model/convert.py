@@ -32,8 +32,6 @@ from sat.mpu.sharded import skipping_init
 from sat.sharding import ShardSpec
 from sat.textfiles import COMPANION_FILES, read_json, write_json
 
-__all__ = ["Conversion", "convert_checkpoint"]
-
 
 @dataclass(frozen=True)
 class Conversion:
@@ -92,23 +90,22 @@ def convert_checkpoint(
         )
     sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
     if not dry_run:
-        from tqdm import tqdm
-
-        quiet = not (sys.stderr and sys.stderr.isatty())
-        with (
-            staged(destination, overwrite, saving.outdated_files) as stage,
-            tqdm(total=sum(sizes), unit="B", unit_scale=True, disable=quiet, leave=False) as bar,
-        ):
+        with staged(destination, overwrite, saving.outdated_files) as stage, _progress_bar(sum(sizes)) as bar:
+            shards = [writer.reporting(shard, bar.update) for shard in shards]
             if format == "hf":
-                writer.write_hugging_face(config, writer.reporting(shards[0], bar.update), stage)
+                writer.write_hugging_face(config, shards[0], stage)
+                _copy_companions(stored, stage)
             else:
-                for rank, shard in enumerate(shards):
-                    writer.write_shard(writer.reporting(shard, bar.update), checkpoint, stage, rank, format)
-                writer.write_description(checkpoint, stage, world, format)
-            _copy_companions(stored, stage)
-            if format != "hf":
+                writer.write_shards(shards, checkpoint, stage, format)
+                _copy_companions(stored, stage)
                 checksums.seal(stage, checkpoint.tag)
     return Conversion(len(stored.shards), len(checkpoint.tensors), sizes)
+
+
+def _progress_bar(size: int) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(total=size, unit="B", unit_scale=True, disable=not (sys.stderr and sys.stderr.isatty()), leave=False)
 
 
 def skeleton(stored: Stored) -> BaseModel:

@@ -14,8 +14,6 @@ from sat.model.assembly import parts
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
-__all__ = ["Editor"]
-
 
 @dataclass
 class Replacement:

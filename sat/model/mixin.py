@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from sat.model.edits import Editor
     from sat.model.transformer import BaseTransformer
 
-__all__ = ["BaseMixin"]
-
 
 class BaseMixin(ShardedModule):
     """Hooks, parameters and module edits that extend a model. A method named after a hook point is a hook.

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch.utils import _pytree
 
-__all__ = ["ModelOutput"]
-
 
 class ModelOutput(list[Any]):
     """A list: the result of `final_forward`, then each layer's `output_this_layer`. `heads` holds the side heads."""

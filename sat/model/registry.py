@@ -8,7 +8,7 @@ from sat.errors import CheckpointError, did_you_mean, listing
 from sat.model.storage.codec import copied
 from sat.mpu.initialize import current_group, using_group
 
-__all__ = ["MetaModel", "mixin_registry", "model_registry"]
+__all__ = ["MetaModel", "model_registry"]
 
 #: The module under `sat.model.official` of each built-in model, with its Hugging Face `model_type`.
 FAMILIES = {
@@ -33,6 +33,10 @@ FAMILIES = {
 }
 
 
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "sat"
+
+
 class Registry:
     def __init__(self, kind: str, builtin: Mapping[str, str]) -> None:
         """`builtin` gives the module of each of our own classes, which is imported when it is first asked for."""
@@ -55,15 +59,13 @@ class Registry:
         bare = name.rpartition(".")[2]
         if bare in self._builtin:
             importlib.import_module(self._builtin[bare])
-            if module is not None and module.partition(".")[0] == "sat":  # our own classes may have moved
-                module = next(
-                    home for home, known in self._classes if known == bare and home.partition(".")[0] == "sat"
-                )
+            if module is not None and _is_ours(module):  # our own classes may have moved
+                module = next(home for home, known in self._classes if known == bare and _is_ours(home))
         if module is not None and (module, name) in self._classes:
             return self._classes[module, name]
         found = [cls for cls in self._classes.values() if cls.__name__ == bare]
-        if module is not None and module.partition(".")[0] != "sat":  # a user's class is not ours of the same name
-            found = [cls for cls in found if cls.__module__.partition(".")[0] != "sat"]
+        if module is not None and not _is_ours(module):  # a user's class is not ours of the same name
+            found = [cls for cls in found if not _is_ours(cls.__module__)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -84,7 +86,7 @@ class Registry:
                 + " To add an architecture, follow docs/add-an-architecture.md."
                 * (self._kind == "model")
             )
-        if module.partition(".")[0] == "sat":
+        if _is_ours(module):
             return "It comes from a later release of sat. Upgrade sat."
         source = "the script that saved this checkpoint" if module == "__main__" else f"the module {module}"
         return (

@@ -12,8 +12,6 @@ from sat.errors import listing
 from sat.resources.disk import require_space
 from sat.resources.layouts import CONFIGS
 
-__all__ = ["BadArchiveError", "check_start", "unpack"]
-
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 32
 MAX_TABLE_BYTES = 64 << 20

@@ -1,4 +1,4 @@
-"""Small disk chores that the downloaders share."""
+"""Small disk chores."""
 
 import json
 import os
@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import DownloadError
-
-__all__ = ["read_json", "require_space", "write_atomically"]
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -25,8 +23,8 @@ def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with temporary.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with temporary.open("wb") as file:
+            file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

@@ -15,8 +15,6 @@ from sat.resources.home import check_origin, is_downloaded, is_entry, write_reco
 from sat.resources.source import Source
 from sat.resources.transfer import Transfer
 
-__all__ = ["download"]
-
 
 def download(source: Source, home: Path, name: str) -> Path:
     """Make `<home>/<name>` from the archive at `source`, unless another process does so first."""
@@ -72,7 +70,8 @@ def _install(source: Source, work: Path, entry: Path) -> None:
     work.mkdir(exist_ok=True)
     try:
         transfer.run()
-        digest = _sha256(transfer.path)
+        with transfer.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
         if source.sha256 and digest != source.sha256:
             raise BadArchiveError(f"its sha256 is {digest}, not the expected {source.sha256}")
         unpack(transfer.path, staged, source.url)
@@ -92,11 +91,3 @@ def _install(source: Source, work: Path, entry: Path) -> None:
         shutil.rmtree(staged, ignore_errors=True)
         with contextlib.suppress(OSError):
             work.rmdir()  # stays if it holds a part to resume from
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -8,8 +8,6 @@ from sat.errors import ConfigError, DownloadError
 from sat.resources.disk import read_json, write_atomically
 from sat.resources.source import Source
 
-__all__ = ["check_origin", "home_folder", "is_downloaded", "is_entry", "write_record"]
-
 RECORD = ".sat-download.json"
 _VERSION = 1
 

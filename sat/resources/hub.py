@@ -16,8 +16,6 @@ from sat.errors import DownloadError, ModelNotFoundError, listing, warn
 from sat.resources.hub_cache import CachedRepo, is_commit
 from sat.resources.layouts import NoCheckpointError, needed_files
 
-__all__ = ["HubModel", "HubUnreachableError", "NotOnHubError"]
-
 _GATED = "it is gated; accept its terms on its hub page, then pass token= or set HF_TOKEN"
 
 

@@ -8,8 +8,6 @@ from pathlib import Path
 from sat.errors import ConfigError
 from sat.resources.disk import read_json, write_atomically
 
-__all__ = ["CachedRepo", "is_commit"]
-
 
 def is_commit(revision: str) -> bool:
     return re.fullmatch(r"[0-9a-f]{40}", revision) is not None

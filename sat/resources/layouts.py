@@ -8,8 +8,6 @@ from sat.errors import ConfigError, DownloadError, ModelNotFoundError, listing
 from sat.resources.disk import read_json
 from sat.textfiles import COMPANION_FILES
 
-__all__ = ["CONFIGS", "NoCheckpointError", "needed_files"]
-
 CONFIGS = ("model_config.json", "config.json", "adapter_config.json")
 # In order of preference: only the first that exists is fetched.
 _MODEL_WEIGHTS = (
@@ -24,6 +22,7 @@ _ADAPTER_WEIGHTS = (
     "adapter_model.bin",
     "adapter_model.bin.index.json",
 )
+_BESIDE_SHARDS = ("manifest.json", "model_config.json", "checksums.json")
 _RANK_FILE = re.compile(r"(\w[\w.-]*)/mp_rank_\d+_model_states\.(safetensors|pt)")
 
 Fetch = Callable[[str], Path]
@@ -88,7 +87,7 @@ def _sat_files(
             return needed
         lack = "has no `latest` file" if tag is None else f"has no weights for iteration {tag[:40]!r}"
         raise NoCheckpointError(f"{label} {lack} (iterations to choose from: {listing(tags) or 'none'})")
-    needed += [name for name in (f"{tag}/manifest.json", f"{tag}/model_config.json") if name in files]
+    needed += [f"{tag}/{name}" for name in _BESIDE_SHARDS if f"{tag}/{name}" in files]
     if weights:
         shards = [match for match in ranks if match[1] == tag]
         needed += [match[0] for match in [match for match in shards if match[2] == "safetensors"] or shards]

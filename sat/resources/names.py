@@ -9,8 +9,6 @@ from pathlib import Path
 
 from sat.errors import ModelNotFoundError
 
-__all__ = ["existing_folder", "is_model_name", "missing_path", "suggestion"]
-
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 
 

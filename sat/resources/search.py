@@ -10,8 +10,6 @@ from sat.resources.home import check_origin, home_folder, is_downloaded, is_entr
 from sat.resources.names import existing_folder, is_model_name, missing_path, suggestion
 from sat.resources.source import Source, parse_digest, under
 
-__all__ = ["auto_create", "locate"]
-
 
 def locate(
     name: str | os.PathLike[str],

@@ -7,8 +7,6 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit, urlunsplit
 
 from sat.errors import ConfigError
 
-__all__ = ["Source", "parse_digest", "under"]
-
 # Query parameters that grant access rather than choose a file (S3, Google Cloud, OSS, CloudFront, plain tokens).
 _SIGNING = re.compile(r"x-(amz|goog|oss)-.*|.*access(key)?id|expires|signature|key-pair-id|policy|(.*[-_])?token")
 # Azure's are too short to be told from other parameters, so they count only beside its `sig`.

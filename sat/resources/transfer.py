@@ -16,8 +16,6 @@ from sat.errors import ConfigError, DownloadError
 from sat.resources.disk import read_json, require_space, write_atomically
 from sat.resources.source import Source
 
-__all__ = ["MissingArchiveError", "Transfer"]
-
 FIRST_PAUSE = 0.5  # seconds; doubles with each failure in a row
 LONGEST_PAUSE = 120.0
 _CHUNK = 1 << 16  # small, because a cut connection loses the chunk in flight

@@ -7,8 +7,6 @@ import torch
 
 from sat.errors import InputError
 
-__all__ = ["kept_positions", "pad_rows"]
-
 
 def pad_rows(rows: Sequence[Sequence[int]], filler: int, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids [batch, longest], and which of them are real."""

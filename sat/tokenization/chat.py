@@ -7,8 +7,6 @@ from typing import Any
 from sat.errors import CheckpointError, InputError, listing
 from sat.textfiles import read_text
 
-__all__ = ["TEMPLATE_FILE", "ChatTemplate", "is_template", "read_template", "render_chat", "template_from_settings"]
-
 TEMPLATE_FILE = "chat_template.jinja"
 #: One template, or several by name.
 ChatTemplate = str | dict[str, str]

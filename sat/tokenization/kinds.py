@@ -8,8 +8,6 @@ from typing import Any
 from sat.errors import CheckpointError
 from sat.textfiles import read_json
 
-__all__ = ["END_OF_TEXT", "GENERIC", "KINDS", "Kind", "has_gpt2_ends", "identify", "kind_named"]
-
 END_OF_TEXT = "<|endoftext|>"
 #: The class that tells transformers to take `tokenizer.json` as it is.
 GENERIC = "PreTrainedTokenizerFast"

@@ -9,8 +9,6 @@ from sat.tokenization.kinds import END_OF_TEXT, GENERIC, KINDS, Kind, identify, 
 from sat.tokenization.settings import add_tokens, read_settings
 from sat.tokenization.vocabularies import add_template, byte_level, wordpiece
 
-__all__ = ["algorithm_of", "read_tokenizer"]
-
 _BARE = {"wordpiece": ("vocab.txt",), "bytes": ("vocab.json", "merges.txt")}
 _BERT_OPTIONS = {
     "do_lower_case": "lowercase",

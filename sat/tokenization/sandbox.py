@@ -13,8 +13,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from sat.errors import ConfigError, InputError
 
-__all__ = ["render"]
-
 
 class _RefusalError(Exception):
     """The template itself rejects the conversation."""

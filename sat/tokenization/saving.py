@@ -10,8 +10,6 @@ from sat.tokenization.chat import TEMPLATE_FILE, ChatTemplate
 from sat.tokenization.kinds import GENERIC
 from sat.tokenization.settings import added_token_table
 
-__all__ = ["CARRIED_FILES", "write_tokenizer"]
-
 #: Saved as they were read, for tools that do not know `tokenizer.json`.
 CARRIED_FILES = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt")
 

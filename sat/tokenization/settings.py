@@ -6,8 +6,6 @@ from typing import Any
 from sat.errors import CheckpointError
 from sat.textfiles import read_json
 
-__all__ = ["ROLES", "add_tokens", "added_token_table", "content", "named_tokens", "read_settings"]
-
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 _FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")

@@ -17,8 +17,6 @@ from sat.tokenization.saving import CARRIED_FILES, write_tokenizer
 from sat.tokenization.settings import content, named_tokens
 from sat.tokenization.vocabularies import WORD_END
 
-__all__ = ["Tokenizer", "pad_rows"]
-
 _Ids = Iterable[int] | torch.Tensor
 _BEFORE_MARK, _BEFORE_SUFFIX = re.compile(" (?=[.?!,])"), re.compile(" (?=n't|'m|'s|'ve|'re)")
 _NO_LIMIT = 10**9  # files say "no limit" with a huge number

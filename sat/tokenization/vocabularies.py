@@ -8,8 +8,6 @@ from sat.textfiles import read_json, read_text
 from sat.tokenization.kinds import KINDS, Kind
 from sat.tokenization.settings import content
 
-__all__ = ["WORD_END", "add_template", "byte_level", "wordpiece"]
-
 WORD_END = "</w>"
 # How each family cuts text into words before merging. They are part of the published tokenizers.
 _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"

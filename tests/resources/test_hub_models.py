@@ -49,6 +49,7 @@ class TestWhatIsFetched:
 
     def test_sat_layout(self, hub, files_in):
         small = {"model_config.json", "tokenizer.json", "latest", "2/manifest.json", "2/model_config.json"}
+        small |= {"2/checksums.json"}
         old = {"1/mp_rank_00_model_states.pt"}
         new = {"2/mp_rank_00_model_states.safetensors", "2/mp_rank_01_model_states.safetensors"}
         hub.publish(named(*small, *old, *new, "2/mp_rank_00_model_states.pt", "2/optim.pt") | {"latest": "\ufeff2\r\n"})

@@ -30,6 +30,10 @@ def is_head_weight(name: str) -> bool:
     return plain_path(name).endswith((".lm_head.weight", ".lm_head.decoder.weight"))
 
 
+def is_quantized(layer: nn.Module) -> bool:
+    return isinstance(getattr(layer, "weight", None), QuantizedWeight)
+
+
 def owned_tensors(model: "BaseModel", name: str) -> dict[str, torch.Tensor]:
     """The state that came with the mixin, under keys that depend neither on its name nor on other mixins."""
     owned = {f"mixin.{plain_path(key)}": t for key, t in model.get_mixin(name).state_dict(keep_vars=True).items()}

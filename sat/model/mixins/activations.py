@@ -12,8 +12,6 @@ from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import checked_layers
 
-__all__ = ["ActivationMixin"]
-
 
 class ActivationMixin(BaseMixin):
     """Keeps each output of `point` in `captured[layer]`, a list with an entry for each call; `self[layer]` is the last.

@@ -13,8 +13,6 @@ from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type
 
-__all__ = ["AdapterMixin"]
-
 
 class AdapterMixin(BaseMixin):
     """Turns each sublayer's output y into `y + up(gelu(down(y)))`, in any norm order. It starts as the identity.

@@ -13,8 +13,6 @@ from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.transformer import BaseTransformer
 
-__all__ = ["CachedAutoregressiveMixin", "CachedAutoregressiveModel"]
-
 _at_cache = partial(mark, wrapper=True, stage=Stage.CACHE)
 
 

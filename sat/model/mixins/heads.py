@@ -15,8 +15,6 @@ from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import innermost
 from sat.ops.precision import at_least_fp32
 
-__all__ = ["MLPHeadMixin", "RewardHeadMixin", "ScoreHeadMixin", "ValueHeadMixin"]
-
 
 class _Head(BaseMixin):
     def __init__(self, hidden_size: int) -> None:

@@ -12,14 +12,13 @@ from torch import nn
 
 from sat.errors import ConfigError, MixinError
 from sat.model.assembly import parts
+from sat.model.assembly.ownership import is_quantized
 from sat.model.edits import Editor
 from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.mpu.layers import VocabParallelHead
-
-__all__ = ["LoraMixin"]
 
 _DEFAULT_TARGETS = ("transformer.layers.*.attention", "transformer.layers.*.cross_attention")
 _IN_MIXIN = re.compile(r"mixins\.(?![^.]+\.lm_head$).*")
@@ -114,7 +113,7 @@ class LoraMixin(BaseMixin):
         for path in dict.fromkeys(path for name in self.modules_to_save for path in finding.find(name, layers)):
             if layers[path] is not finding.innermost(layers[path]) or path.endswith((".lm_head", ".lm_head.decoder")):
                 raise MixinError(f"modules_to_save cannot hold {path}, which is adapted or is the language head.")
-            if not isinstance(layers[path].weight, nn.Parameter):
+            if is_quantized(layers[path]):
                 raise MixinError(f"modules_to_save cannot train {path}, which is quantised. Add this LoRA first.")
             edit._replace(path, copies.get(path) or copy.deepcopy(layers[path]))
 
@@ -154,7 +153,7 @@ class LoraMixin(BaseMixin):
                 raise MixinError(
                     f"Cannot merge into {path}: an earlier mixin wraps it. Merge or delete that one first."
                 )
-            if not isinstance(finding.innermost(layer).weight, torch.Tensor):
+            if is_quantized(finding.innermost(layer)):
                 raise MixinError(f"Cannot merge into {path}, which is quantised. Delete the QuantizeMixin first.")
         with torch.no_grad():
             for layer in layers.values():
@@ -225,7 +224,7 @@ def _expose_default_head(edit: Editor) -> None:
     ):
         table = finding.innermost(transformer.word_embeddings)
         head = VocabParallelHead(table.embedding_dim, table.num_embeddings, skip_init=True, device="meta")
-        if not isinstance(table.weight, nn.Parameter):
+        if is_quantized(table):
             raise MixinError("The language head is the quantised word embeddings. Add this LoRA before quantising.")
         head.weight = table.weight
         edit.set(transformer, "lm_head", head)

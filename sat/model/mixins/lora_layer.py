@@ -19,8 +19,6 @@ from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_
 from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
 
-__all__ = ["LoraLinear"]
-
 
 class LoraLinear(ShardedModule):
     """`original(x) + scaling * x @ A.T @ B.T`, with a pair of matrices for each of `parts`.

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from torch import Tensor
-
 from sat.errors import ConfigError, MixinError
 from sat.model.assembly import parts
+from sat.model.assembly.ownership import is_quantized
 from sat.model.edits import Editor
 from sat.model.layers import MLP
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.ops.serialized import SlicedLookup, SlicedProduct, SlicedRun
-
-__all__ = ["RecomputeMixin", "SerializedEmbeddingMixin", "SerializedLinearMixin"]
 
 
 class RecomputeMixin(BaseMixin):
@@ -61,10 +58,11 @@ class SerializedLinearMixin(BaseMixin):
             paths = [path for target in self.targets for path in finding.find(target, layers)]
         chosen = {id(finding.innermost(layers[path])): path for path in paths}
         for path in chosen.values():
-            if not hasattr(finding.innermost(layers[path]), "product"):
+            layer = finding.innermost(layers[path])
+            if not hasattr(layer, "product"):
                 raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
-            if isinstance(finding.innermost(layers[path]).weight, Tensor):  # a quantised one works in slices anyway
-                edit.set(finding.innermost(layers[path]), "product", self.product)
+            if not is_quantized(layer):  # a quantised one works in slices anyway
+                edit.set(layer, "product", self.product)
         modules = (module for runner in parts.runners(edit.model) for module in runner.transformer.modules())
         for mlp in (module for module in modules if isinstance(module, MLP)):
             if all(id(finding.innermost(layer)) in chosen for layer in finding.linear_layers(mlp).values()):
@@ -85,7 +83,7 @@ class SerializedEmbeddingMixin(BaseMixin):
                 raise MixinError(
                     "The model's word_embeddings is not the stock table. Wrap your own in sat.ops.SerializedEmbedding."
                 )
-            if isinstance(finding.innermost(table).weight, Tensor):
+            if not is_quantized(finding.innermost(table)):
                 edit.set(finding.innermost(table), "lookup", self.lookup)
         self._edit = edit
 

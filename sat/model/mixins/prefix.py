@@ -13,8 +13,6 @@ from sat.model.mixin import BaseMixin
 from sat.mpu.sharded import ShardedList
 from sat.sharding import ShardSpec
 
-__all__ = ["PTuningV2Mixin", "PrefixTuningMixin"]
-
 
 class PrefixTuningMixin(BaseMixin):
     """`prefix[i]` is [2, heads, prefix_len, head size]: keys, then values, which every query sees.

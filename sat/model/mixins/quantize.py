@@ -14,8 +14,6 @@ from sat.mpu.layers import VocabParallelEmbedding, VocabularyModule
 from sat.ops import quantized
 from sat.ops.quantized import QuantizedWeight
 
-__all__ = ["QuantizeMixin"]
-
 
 class QuantizeMixin(BaseMixin):
     """Replaces weights by rounded ones, which do not train. Deleting it makes those floats; the old ones are gone.

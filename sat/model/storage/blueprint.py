@@ -47,10 +47,21 @@ class Blueprint:
         if self.stored.hugging_face is not None:
             placing = (*self.stored.hugging_face.free, *ROTARY_SETTINGS, "num_layers")
             self.stored.layout = {key: value for key, value in self.asked.items() if key in placing}
-        if unknown := [name for name in self.mixins if all(recipe["name"] != name for recipe in self.manifest.mixins)]:
-            hint = did_you_mean(unknown[0], [recipe["name"] for recipe in self.manifest.mixins])
+        self._check_mixin_names()
+
+    def _check_mixin_names(self) -> None:
+        recorded = [recipe["name"] for recipe in self.manifest.mixins]
+        for name in (name for name in self.mixins if name not in recorded):
+            if self.is_partial:
+                raise ConfigError("With prefix=, no mixin of the checkpoint is built. Drop mixins=.")
+            fix = (
+                "A merged LoRA is part of the weights. For a mixin of the architecture, load it and call del_mixin."
+                if self.mixins[name] is None
+                else "Use add_mixin for a new one."
+            )
             raise CheckpointError(
-                f"{self.stored.place} records no mixin {unknown[0]!r}.{hint} Use add_mixin for a new one."
+                f"{self.stored.place} records no mixin {name!r}.{did_you_mean(str(name), recorded)} "
+                f"It records: {listing(recorded) or 'none'}. {fix}"
             )
 
     @property

@@ -3,12 +3,11 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing
 from sat.model.assembly import parts, routes
+from sat.model.assembly.ownership import is_quantized
 from sat.model.storage import settings
 
 if TYPE_CHECKING:
@@ -58,9 +57,9 @@ def _differences(model: "BaseModel") -> list[str]:
         foreign = {link.owner for link in links if not link.builtin and not (vouched and _is_own(member, link.owner))}
         for name, entry in member._entries.items():
             has_hooks = any(link.owner == name for link in links)
-            sets = any(setting.attribute not in _EXPORTABLE_SETTINGS for setting in entry.journal.settings)
-            sets |= any(
-                not isinstance(getattr(s.module, "weight", None), Tensor | None) for s in entry.journal.settings
+            sets = any(
+                setting.attribute not in _EXPORTABLE_SETTINGS or is_quantized(setting.module)
+                for setting in entry.journal.settings
             )
             wraps = any(type(edit.new) is not type(edit.old) for edit in entry.journal.replacements)
             if name in foreign or (not entry.from_constructor and (has_hooks or sets or wraps)):

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sat.checkpoint.folders import open_folder
-from sat.errors import CheckpointError, ConfigError, listing, warn
+from sat.errors import CheckpointError, ConfigError, MixinError, listing, warn
 from sat.images import ImageProcessor
 from sat.model.assembly import parts
-from sat.model.assembly.ownership import owned_tensors
+from sat.model.mixin import BaseMixin
 from sat.model.storage import placement, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
+from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
 from sat.model.storage.stored import Stored
 from sat.mpu.group import WHOLE
@@ -27,7 +28,6 @@ from sat.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
-    from sat.model.mixin import BaseMixin
 
 _LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
 
@@ -52,7 +52,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     strict: bool | None = None,
-    mixins: "Mapping[str, BaseMixin | None] | None" = None,
+    mixins: Mapping[str, BaseMixin | None] | None = None,
     _into: str = "",
     _renews_head: bool = False,
     _new: tuple[str, ...] | None = None,
@@ -68,7 +68,7 @@ def from_pretrained(
     if "torch_dtype" in kwargs:
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
     stored = open_stored(name, specific_iteration, not build_only, **location)
-    changes = dict(overwrite_args or {}), dict(mixins or {})
+    changes = dict(overwrite_args or {}), _checked_mixins(mixins)
     recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into, _renews_head)
     asked = argparse.Namespace(**recipe.values)
     device = placement.device_from_args(asked) if device is None else placement.as_device(device)
@@ -93,6 +93,16 @@ def from_pretrained(
     if not build_only and getattr(args, "mode", "inference") == "inference":
         model.eval()
     return model, args
+
+
+def _checked_mixins(mixins: Any) -> dict[str, BaseMixin | None]:
+    given = mixins or {}
+    if not isinstance(given, Mapping) or not all(m is None or isinstance(m, BaseMixin) for m in given.values()):
+        raise ConfigError(
+            f"mixins is {mixins!r}, but should map the names of a checkpoint's mixins to objects that take their "
+            "place, or to None to leave them out: mixins={'lora': None}."
+        )
+    return dict(given)
 
 
 def _load(
@@ -120,7 +130,12 @@ def _load(
         if blueprint.into and (own_head := stored.model_class()._head_prefix):
             match.unexpected = [name for name in match.unexpected if not name.startswith(own_head)]
         lacking = [name for name in match.missing if strict or not name.startswith((*head, *(new or ())))]
-        refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)
+        try:
+            refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)
+        except CheckpointError:
+            if lacking and match.unexpected:
+                _refuse_renamed(blueprint, lacking)
+            raise
         # What the checkpoint lacks needs a real initialisation, so the model is built again with one.
         if not match.missing:
             break
@@ -134,9 +149,28 @@ def _load(
         finish_partial_load(model, match, args)
     elif match.missing and new is None:
         warn(f"The task head is new, and needs training: {listing(match.missing)}.")
-    for name in reversed(blueprint.leaving):
-        model.del_mixin(name)
+    _leave_out(model, blueprint)
     return model, args
+
+
+def _refuse_renamed(blueprint: Blueprint, lacking: list[str]) -> None:
+    """A user's mixin that is left out is never built, so the weights that it wrapped go by other names."""
+    if names := [name for name, mixin in blueprint.mixins.items() if mixin is None and name not in blueprint.leaving]:
+        raise CheckpointError(
+            f"Without {listing(map(repr, names))}, {blueprint.stored.place} has nothing for {listing(lacking, 3)}. "
+            "A mixin of yours that wraps modules renames their weights: load with it, and then call del_mixin."
+        ) from None
+
+
+def _leave_out(model: "BaseModel", blueprint: Blueprint) -> None:
+    for name in reversed(blueprint.leaving):
+        try:
+            model.del_mixin(name)
+        except MixinError as error:
+            raise MixinError(
+                f"{name!r} cannot be left out of {blueprint.stored.place} alone. {error} "
+                "To do that, leave it out too: None in mixins=, or --without."
+            ) from None
 
 
 def _build(blueprint: Blueprint) -> "tuple[BaseModel, argparse.Namespace]":
@@ -204,65 +238,3 @@ def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprin
                 f"{blueprint.stored.place} stores rotary frequencies that differ from its rotary_base or "
                 "rotary_scaling, and they are used. To use the settings, pass them in overwrite_args."
             )
-
-
-def _new_wrappers(model: Any, match: weights.Match) -> dict[str, set[str]]:
-    """The mixins, such as LoRA on a base checkpoint, none of whose wrappers' weights are stored; with those keys."""
-    if not match.missing:
-        return {}
-    live, missing, found = weights.live_tensors(model), set(match.missing), dict[str, set[str]]()
-    recorded = [recipe["name"] for recipe in match.stored.manifest.mixins] if match.stored.manifest else []
-    for name, entry in (parts.entries(model) if hasattr(model, "_entries") else {}).items():
-        if entry.journal.replacements and name not in recorded:
-            owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
-            keys = {key for key, tensor in live.items() if id(tensor) in owned}
-            found |= {name: keys} if keys and keys <= missing else {}
-    return found
-
-
-def refuse_mismatch(
-    model: Any, match: weights.Match, args: Any, strict: bool | None, allow_extra: bool = False
-) -> None:
-    """Raise for missing or extra weights, unless `strict` or SwissArmyTransformer's settings in `args` allow them."""
-    mode = getattr(args, "mode", "inference")
-    force = "force_inference" if mode == "inference" else "force_train"
-    if strict is False or (strict is None and getattr(args, force, False)):
-        return
-    lacking = set(match.missing).difference(*_new_wrappers(model, match).values())
-    lacking = {name for name in lacking if mode != "finetune" or not ("mixins" in name or "cross_attention" in name)}
-    refuses_missing = match.missing and (strict or lacking)
-    refuses_extra = match.unexpected and (strict or (mode == "inference" and not allow_extra))
-    if refuses_missing or refuses_extra:
-        fixes = [f"To load the rest all the same, {f'set args.{force}' if allow_extra else 'pass strict=False'}."]
-        if match.unexpected and match.stored.manifest is None and not match.stored.hugging_face and not allow_extra:
-            fixes.insert(
-                0, "If it had mixins that it does not record, use build_only=True, add them, and call load_checkpoint."
-            )
-        raise CheckpointError(" ".join([match.report(), *_other_head(model, match.stored), *fixes]))
-
-
-def _other_head(model: Any, stored: Stored) -> list[str]:
-    """The likeliest cause of a mismatch, if one applies."""
-    absent = [part for part in getattr(model, "_parts", ()) if not any(k.startswith(part) for k in stored.shards[0])]
-    if len(absent) == 1:
-        return [f"It has no {absent[0]} at all. Name a checkpoint that was saved with its {absent[0]}."]
-    if stored.hugging_face is None:
-        return []
-    named, built = stored.folder.config.get("architectures"), stored.hugging_face.architecture
-    if getattr(model, "_head_settings", ()):
-        return [] if named else [f"{stored.config_file.name} has no 'architectures', which chooses the head. Add it."]
-    if not named or built.lower() in str(named).lower():
-        return []
-    return [f"It sets architectures={named!r}, but of that family's heads sat implements only {built}."]
-
-
-def finish_partial_load(model: Any, match: weights.Match, args: Any) -> None:
-    """Say what was not loaded. When fine-tuning, each mixin that lacks weights initialises itself from the rest."""
-    if report := match.report():
-        warn(report + (" The missing ones keep their initial values." if match.missing else ""))
-    if match.missing and hasattr(model, "_entries"):
-        tuning = getattr(args, "mode", "inference") == "finetune"
-        own = [
-            name for name in parts.mixins(model) if any(key.startswith(parts.key_prefix(name)) for key in match.missing)
-        ]
-        model.reinit(dict.fromkeys([*_new_wrappers(model, match), *(own if tuning else [])]))

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sat.checkpoint import checksums
+from sat.checkpoint.folders import MIXIN_CONFIG, PEFT_CONFIG
 from sat.checkpoint.manifest import is_recipe
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit, staged
-from sat.errors import CheckpointError, MixinError, did_you_mean, listing, warn
+from sat.errors import CheckpointError, MixinError, did_you_mean, listing, refuse_newer, warn
 from sat.model.assembly import parts
 from sat.model.assembly.ownership import owned_tensors
 from sat.model.storage import peft_files
@@ -28,10 +30,10 @@ from sat.textfiles import read_json, write_json
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
-_DESCRIPTION, _WEIGHTS, _VERSION = "mixin.json", "mixin.safetensors", 1
+_WEIGHTS, _VERSION = "mixin.safetensors", 1
 #: The settings on which the meaning of a mixin's weights depends.
 _BASE = ("num_layers", "hidden_size", "num_attention_heads", "head_size", "mlp_size", "layernorm_order", "is_gated_mlp")
-_FILES = (_DESCRIPTION, _WEIGHTS, peft_files.CONFIG, *peft_files.WEIGHTS)
+_FILES = (MIXIN_CONFIG, _WEIGHTS, checksums.MIXIN_FILE_NAME, PEFT_CONFIG, *peft_files.WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,17 @@ def save_mixin(model: "BaseModel", name: str, folder: str | os.PathLike[str], fo
     if global_rank() >= group.size:
         return
     if format == "peft":
-        files, (description, tensors) = (peft_files.CONFIG, peft_files.WEIGHTS[0]), peft_files.to_peft(model, name)
+        files, (description, tensors) = (PEFT_CONFIG, peft_files.WEIGHTS[0]), peft_files.to_peft(model, name)
     else:
-        files, (description, tensors) = (_DESCRIPTION, _WEIGHTS), _describe(*parts.holder(model, name))
+        files, (description, tensors) = (MIXIN_CONFIG, _WEIGHTS), _describe(*parts.holder(model, name))
 
     def write() -> None:
         if group.rank == 0:
             with staged(Path(folder).expanduser(), overwrite, lambda *_: _FILES) as stage:
                 write_json(description, stage / files[0])
                 write_safetensors({key: LazyTensor.of(tensor) for key, tensor in tensors.items()}, stage / files[1])
+                if format != "peft":
+                    checksums.seal_mixin(stage)
 
     group.together(write)
 
@@ -66,13 +70,13 @@ def save_mixin(model: "BaseModel", name: str, folder: str | os.PathLike[str], fo
 def load_mixin(model: "BaseModel", name: str, source: str | os.PathLike[str], location: Mapping[str, Any]) -> None:
     folder, (model, name) = locate(source, **location), parts.holder(model, name)
     finish_interrupted_commit(folder)
-    if (folder / _DESCRIPTION).is_file():
+    if (folder / MIXIN_CONFIG).is_file():
         saved = _read(model, folder)
-    elif (folder / peft_files.CONFIG).is_file():
+    elif (folder / PEFT_CONFIG).is_file():
         saved = _Saved(*peft_files.from_peft(model, folder))
     else:
         raise CheckpointError(
-            f"{folder} holds no mixin: it has neither {_DESCRIPTION} nor {peft_files.CONFIG}. For a whole model, "
+            f"{folder} holds no mixin: it has neither {MIXIN_CONFIG} nor {PEFT_CONFIG}. For a whole model, "
             "use from_pretrained."
         )
     recipe, is_new = saved.recipe | {"name": name}, name not in model.mixins
@@ -132,12 +136,9 @@ def _describe(model: "BaseModel", name: str) -> tuple[dict[str, Any], dict[str, 
 
 
 def _read(model: "BaseModel", folder: Path) -> _Saved:
-    path = folder / _DESCRIPTION
+    path = folder / MIXIN_CONFIG
     content = read_json(path)
-    if type(content.get("version")) is int and content["version"] > _VERSION:
-        raise CheckpointError(
-            f"{path} has format version {content['version']}; this sat reads up to {_VERSION}. Upgrade sat."
-        )
+    refuse_newer(path, content.get("version"), _VERSION)
     if (
         content.get("format") != "sat-mixin"
         or not is_recipe(content.get("recipe"))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from sat.checkpoint.folders import PEFT_CONFIG
 from sat.checkpoint.layouts import Rename, Transpose
 from sat.checkpoint.name_map import Counterparts, NameMap
 from sat.checkpoint.safetensors_io import read_safetensors
@@ -24,7 +25,7 @@ from sat.textfiles import read_json
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
-CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
 _KEY = re.compile(
     r"base_model\.model\.(.+?)\.((?:lora_[AB]|base_layer)\.weight|lora_magnitude_vector(?:\.weight)?|weight|bias)"
@@ -144,7 +145,7 @@ def _counterparts(names: NameMap, weight: str, name: str) -> Counterparts:
 
 def from_peft(model: "BaseModel", folder: Path) -> tuple[Recipe, dict[str, LazyTensor]]:
     """The recipe of an equal LoraMixin, and its tensors."""
-    config, names = _read_config(folder / CONFIG), _names(model)
+    config, names = _read_config(folder / PEFT_CONFIG), _names(model)
     matrices, ours = dict[str, dict[str, torch.Tensor]](), dict[str, LazyTensor]()
     for key, tensor in _read_weights(folder).items():
         match = _KEY.fullmatch(key)
@@ -162,7 +163,9 @@ def from_peft(model: "BaseModel", folder: Path) -> tuple[Recipe, dict[str, LazyT
             matrices.setdefault(match[1], {})[kind] = tensor.read()
     copied = sorted({key.rpartition(".")[0] for key in ours})
     if config.get("modules_to_save") and not copied:
-        raise CheckpointError(f"{folder / CONFIG} sets modules_to_save, but the weights hold no such linear layer.")
+        raise CheckpointError(
+            f"{folder / PEFT_CONFIG} sets modules_to_save, but the weights hold no such linear layer."
+        )
     updates, is_split = _our_updates(matrices, names, config, folder)
     targets, ranks, alphas = [], {}, {}
     for path, by_part in updates.items():
@@ -196,7 +199,7 @@ def _our_updates(
         if first is None or second is None or (first.shape[:-1], second.shape[1:]) != ((rank,), (rank,)) or not rank:
             shapes = listing(f"{kind} {list(tensor.shape)}" for kind, tensor in stored.items())
             raise CheckpointError(
-                f"The weights in {folder} do not fit {CONFIG}: {module} needs lora_A and lora_B of rank {rank}, "
+                f"The weights in {folder} do not fit {PEFT_CONFIG}: {module} needs lora_A and lora_B of rank {rank}, "
                 f"but has {shapes}."
             )
         scaling = alpha / (rank**0.5 if config["use_rslora"] else rank)
@@ -246,7 +249,7 @@ def _read_weights(folder: Path) -> dict[str, LazyTensor]:
     for name, read in zip(WEIGHTS, (read_safetensors, read_torch), strict=True):
         if (folder / name).is_file():
             return read(folder / name)
-    raise CheckpointError(f"{folder} has {CONFIG} but no {WEIGHTS[0]}. Copy the whole folder.")
+    raise CheckpointError(f"{folder} has {PEFT_CONFIG} but no {WEIGHTS[0]}. Copy the whole folder.")
 
 
 def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
@@ -258,7 +261,7 @@ def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> 
         )
     except re.error as error:
         raise CheckpointError(
-            f"{folder / CONFIG}: a pattern for {option} is no regular expression ({error})."
+            f"{folder / PEFT_CONFIG}: a pattern for {option} is no regular expression ({error})."
         ) from None
 
 

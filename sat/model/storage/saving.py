@@ -61,21 +61,28 @@ def save(
         stage = group.gather_objects(opened)[0]
         assert stage is not None
         if group.size == 1:
-            write(model, checkpoint, stage, format, 1)
+            _write(model, checkpoint, stage, format, 1)
         else:
             _write_from_ranks(model, checkpoint, stage, format)
 
         def finish() -> None:
-            for processor in (model.tokenizer, model.image_processor):
-                if group.rank == 0 and processor is not None:
-                    processor.save_pretrained(stage)
-            if group.rank == 0 and model._source is not None and format != "hf":
-                copy_companions(model._source, settings.companions(model).values(), stage)
-            if group.rank == 0 and format != "hf":
-                checksums.seal(stage, tag)
+            if group.rank == 0:
+                complete(model, stage, tag, format)
             cleanup.close()
 
         group.together(finish)
+
+
+def complete(model: "BaseModel", stage: Path, tag: str, format: str) -> None:
+    """Add what travels with the weights, and then the checksums. Nothing may be written to the stage after this."""
+    for processor in (model.tokenizer, model.image_processor):
+        if processor is not None:
+            processor.save_pretrained(stage)
+    if format == "hf":
+        return
+    if model._source is not None:
+        copy_companions(model._source, settings.companions(model).values(), stage)
+    checksums.seal(stage, tag)
 
 
 def describe(model: "BaseModel") -> Checkpoint:
@@ -121,14 +128,12 @@ def copy_companions(root: Path, names: Iterable[str], stage: Path) -> None:
             (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
 
 
-def write(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, world: int) -> None:
+def _write(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, world: int) -> None:
     """Write whole tensors from one process."""
     if format == "hf":
         writer.write_hugging_face(*to_hugging_face(model, checkpoint), stage)
-        return
-    for rank, tensors in enumerate(writer.plan_shards(checkpoint, world, format)):
-        writer.write_shard(tensors, checkpoint, stage, rank, format)
-    writer.write_description(checkpoint, stage, world, format)
+    else:
+        writer.write_shards(writer.plan_shards(checkpoint, world, format), checkpoint, stage, format)
 
 
 def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str) -> None:
@@ -148,7 +153,7 @@ def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, f
             whole = Stored(SatFolder(target)).whole_tensors({})  # raises if the ranks' whole tensors have diverged
             if scratch is not None:
                 with scratch:
-                    write(model, dataclasses.replace(checkpoint, tensors=whole), stage, format, group.size)
+                    _write(model, dataclasses.replace(checkpoint, tensors=whole), stage, format, group.size)
 
     group.together(write_own_shard)
     group.together(describe_and_convert)
