@@ -11,6 +11,7 @@ from sat.model.base_model import BaseModel
 from sat.model.storage import mismatch, saving, weights
 from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group, world_group
+from sat.paths import user_path
 
 #: Settings that change results but no tensor's shape.
 _SHAPELESS = ("num_attention_heads", "layernorm_order", "layernorm_epsilon")
@@ -24,7 +25,7 @@ def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: An
         raise ConfigError(f"The iteration must be a whole number, but it is {iteration!r}.")
     if optimizer is not None or lr_scheduler is not None:
         warn("save_checkpoint writes the model alone. The state of the optimizer and the scheduler is not saved.")
-    folder, model = Path(args.save).expanduser(), _unwrapped(model)
+    folder, model = user_path(args.save), _unwrapped(model)
     if not isinstance(model, BaseModel):
         raise ConfigError(
             f"save_checkpoint takes a BaseModel, not a {type(model).__name__}. Put other modules in a mixin."
@@ -45,10 +46,10 @@ def load_checkpoint(
     path = load_path or getattr(args, "load", None)
     if not path:
         raise ConfigError("There is nothing to load. Pass load_path, or set args.load.")
-    if not Path(path).expanduser().is_dir():
+    if not user_path(path).is_dir():
         raise ModelNotFoundError(f"{path} is not a folder. Pass the folder that holds `latest` or config.json.")
     model, mode = _unwrapped(model), getattr(args, "mode", "inference")
-    stored = Stored(open_folder(Path(path).expanduser(), specific_iteration))
+    stored = Stored(open_folder(user_path(path), specific_iteration))
     group = model.transformer.parallel_group if isinstance(model, BaseModel) else current_group()
     match = weights.match(model, group, stored, prefix)
     mismatch.refuse_mismatch(model, match, args, None, allow_extra=True)

@@ -14,6 +14,7 @@ from sat.compat.model_io import load_checkpoint
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
+from sat.paths import user_path
 from sat.training import launch
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
@@ -50,7 +51,7 @@ def training_main(
     )
     load = getattr(args, "load", None)
     continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
-    source = Path(str(load)).expanduser()
+    source = user_path(str(load))
     is_run = continues and any((source / name).is_file() for name in (run_folder.RUN_FILE, run_folder.STATE_FILE))
     resumed_step = int(run_folder.loaded_run(source).tag) if is_run else 0
     task = ForwardStepTask(
@@ -101,9 +102,9 @@ def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainCon
     if getattr(args, "save", None):
         # The ranks' clocks may differ.
         stamp = world_group().gather_objects(f"{datetime.datetime.now():%m-%d-%H-%M}")[0]
-        home = Path(args.save).expanduser()
+        home = user_path(args.save)
         name = (
-            Path(args.load).expanduser().resolve().name
+            user_path(args.load).resolve().name
             if continues
             else f"{getattr(args, 'experiment_name', 'MyModel')}-{stamp}"
         )

@@ -1,12 +1,12 @@
 """From a file or a Pillow image of any mode to upright 8-bit RGB."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sat.errors import InputError
+from sat.paths import user_path
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,6 +24,7 @@ def load_image(path: str | os.PathLike[str]) -> "Image":
         raise InputError(f"load_image takes the path of a file, but got {type(path).__name__}.")
     if os.fspath(path).startswith(("http://", "https://")):
         raise InputError(f"{path} is a URL. Download the image, and pass the path of the file.")
+    path = user_path(path)
     try:
         image = Image.open(path)  # reads only the header, and goes by the content, not the name
     except FileNotFoundError:
@@ -31,7 +32,7 @@ def load_image(path: str | os.PathLike[str]) -> "Image":
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Pass a list of the image files in it.") from None
     except UnidentifiedImageError:
-        cause = "is not an image that Pillow can read" if Path(path).stat().st_size else "is empty"
+        cause = "is not an image that Pillow can read" if path.stat().st_size else "is empty"
         raise InputError(f"{path} {cause}. Copy it again, or save it as JPEG or PNG.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputError(f"{path} is {_TOO_LARGE}") from None

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Sequence
 from fractions import Fraction
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from sat.errors import ConfigError, InputError
 from sat.images.loading import MAX_PIXELS, as_rgb, load_image
 from sat.images.recipe import Recipe, class_for_model, is_length, named_class, parse_recipe
+from sat.paths import user_path
 from sat.resources.disk import write_atomically
 from sat.textfiles import read_json, read_text
 
@@ -40,7 +40,7 @@ class ImageProcessor:
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor | None":
         """From `preprocessor_config.json`. None if the folder has none."""
-        path = Path(folder, _FILE)
+        path = user_path(folder) / _FILE
         if not path.is_file():
             return None
         processor = cls(read_json(path))
@@ -81,7 +81,7 @@ class ImageProcessor:
         # The class that the model's config implied is written down, since the next folder may have no such config.
         added = {"image_processor_type": self._class} if not named_class(self._settings) and self._is_usable() else {}
         text = self._text if self._text and not added else json.dumps(self._settings | added, indent=2) + "\n"
-        write_atomically(Path(folder, _FILE), text)
+        write_atomically(user_path(folder) / _FILE, text)
 
     def __call__(
         self,

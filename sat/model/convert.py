@@ -29,6 +29,7 @@ from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
+from sat.paths import user_path
 from sat.sharding import ShardSpec
 from sat.textfiles import COMPANION_FILES, read_json, write_json
 
@@ -62,7 +63,7 @@ def convert_checkpoint(
     `spec_file` and `replicate` say how tensors divide that neither a manifest, a known class nor their names explain.
     `location` takes `from_pretrained`'s options for finding a model, such as `url` and `revision`.
     """
-    world, destination = model_parallel_size, Path(destination).expanduser()
+    world, destination = model_parallel_size, user_path(destination)
     writer.check_format(format)
     if type(world) is not int or world < 1 or (format == "hf" and world != 1):
         raise ShardingError(
@@ -144,7 +145,7 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
     else:
         manifest, known = Manifest(), stored.specs_by_name()
     if spec_file is not None:
-        for name, spec in specs_from_file(Path(spec_file), names, len(stored.shards)).items():
+        for name, spec in specs_from_file(user_path(spec_file), names, len(stored.shards)).items():
             told = known.get(name)
             if told is not None and (spec is None or (spec.dim, spec.segments) != (told.dim, told.segments)):
                 raise CheckpointError(

@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
 
 from sat.errors import InputError
+from sat.paths import user_path
 from sat.tokenization import chat
 from sat.tokenization.batches import kept_positions, pad_rows
 from sat.tokenization.kinds import END_OF_TEXT, has_gpt2_ends, kind_named
@@ -58,7 +58,7 @@ class Tokenizer:
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
         """From `tokenizer.json`, `vocab.txt`, or `vocab.json` and `merges.txt`. None if the folder has none."""
-        folder = Path(folder)
+        folder = user_path(folder)
         if (found := read_tokenizer(folder)) is None:
             return None
         backend, settings = found
@@ -75,7 +75,7 @@ class Tokenizer:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer's files into `folder`, replacing any of the same names."""
-        write_tokenizer(Path(folder), self.backend, self._settings, self._template, self._carried)
+        write_tokenizer(user_path(folder), self.backend, self._settings, self._template, self._carried)
 
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())

@@ -23,6 +23,7 @@ from sat.model.storage.recipes import build_mixin, describe_unrecorded, same_con
 from sat.mpu.initialize import global_rank, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import shard_specs
+from sat.paths import user_path
 from sat.resources import locate
 from sat.sharding import ShardSpec
 from sat.textfiles import read_json, write_json
@@ -58,7 +59,7 @@ def save_mixin(model: "BaseModel", name: str, folder: str | os.PathLike[str], fo
 
     def write() -> None:
         if group.rank == 0:
-            with staged(Path(folder).expanduser(), overwrite, lambda *_: _FILES) as stage:
+            with staged(user_path(folder), overwrite, lambda *_: _FILES) as stage:
                 write_json(description, stage / files[0])
                 write_safetensors({key: LazyTensor.of(tensor) for key, tensor in tensors.items()}, stage / files[1])
                 if format != "peft":

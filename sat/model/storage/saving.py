@@ -26,6 +26,7 @@ from sat.model.storage.stored import Stored
 from sat.model.storage.weights import find_ties, live_tensors
 from sat.mpu.initialize import global_rank
 from sat.mpu.sharded import shard_specs
+from sat.paths import user_path
 from sat.textfiles import COMPANION_FILES
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def save(
     if group.rank == 0:
         warn_of_losses(model, checkpoint, format)
     with ExitStack() as cleanup:
-        destination = Path(folder).expanduser()
+        destination = user_path(folder)
         opened = group.together(
             lambda: (
                 None

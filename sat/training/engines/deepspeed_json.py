@@ -1,10 +1,10 @@
 """A user's DeepSpeed JSON. What the trainer decides is taken out of it, and the rest goes to DeepSpeed as it is."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError, ConfigError, listing, warn
+from sat.paths import user_path
 from sat.textfiles import read_json
 
 #: Their keys that are simply settings of ours.
@@ -87,10 +87,10 @@ def merged(user: Mapping[str, Any] | None, ours: Mapping[str, Any]) -> dict[str,
 def _read(source: Any) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
-    if not isinstance(source, str) or not Path(source).expanduser().is_file():
+    if not isinstance(source, str) or not user_path(source).is_file():
         raise ConfigError(f"deepspeed_config is {source!r}, which is neither a file nor a mapping.")
     try:
-        return read_json(Path(source).expanduser())
+        return read_json(user_path(source))
     except CheckpointError as error:
         raise ConfigError(str(error)) from None
 

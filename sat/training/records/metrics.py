@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import ConfigError
+from sat.paths import user_path
 from sat.training.config import TrainConfig
 from sat.training.records.run_folder import METRICS_FILE, PLOT_FILE, as_json, replace_text
 from sat.training.seeding import derive_seed
@@ -33,7 +34,7 @@ class Metrics:
         if config.tensorboard and (config.summary_dir or folder):
             from torch.utils.tensorboard import SummaryWriter
 
-            place = Path(config.summary_dir or Path(folder or "", "tensorboard")).expanduser()
+            place = user_path(config.summary_dir or Path(folder or "", "tensorboard"))
             self._board = SummaryWriter(str(place), purge_step=step + 1)
         if config.wandb:
             wandb = importlib.import_module("wandb")
