@@ -17,15 +17,14 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-import google_crc32c
 import numpy as np
 import pytest
 
 from support import python, tiny
+from tfrecords import example, framed
 
 DOCUMENTS = [[5, 300, 7], [], [65000, 0, 128, 127], [9]]
-#: tf.train.Example(input_ids=[5, 300, 7]).
-EXAMPLE = b"\n\x17\n\x15\n\tinput_ids\x12\x08\x1a\x06\n\x04\x05\xac\x02\x07"
+EXAMPLE = example(input_ids=DOCUMENTS[0])
 ODD_VALUES = [None, True, -1, 0, 3, 2**40, 1.5, "", "x", "../x", [], [[]], [-1], {}, {"a": None}]
 SPARE_MEMORY, SECONDS = 1 << 30, 20
 
@@ -54,15 +53,6 @@ def changed_json(content, chance):
     else:
         holder[key] = chance.choice(ODD_VALUES)
     return json.dumps(root).encode()
-
-
-def framed(payload):
-    def checksum(data):
-        crc = google_crc32c.value(data)
-        return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-    length = struct.pack("<Q", len(payload))
-    return length + checksum(length) + payload + checksum(payload)
 
 
 def read_tokens(path):
@@ -125,6 +115,8 @@ def oversized():
     yield "a.yaml", b"a: " + b"[" * 2000, read_settings
     yield "a.pkl", b"\x80\x02]r\xff\xff\xff\x7fK\x01a.", read_tokens
     yield "a.pkl", b"\x80\x05\x96" + struct.pack("<Q", 1 << 34), read_tokens
+    yield "a.pkl", b"\x80\x02})" + b"\x85" * 1_000_000 + b"K\x01s.", read_tokens  # a key of nested tuples
+    yield "a.pkl", b"\x80\x02})" + b"2\x86" * 100 + b"K\x01s.", read_tokens  # and one that doubles at each level
     yield "a.pkl", pickle.dumps([np.zeros(20_000, "u1")] * 100_000), read_tokens
     yield "a.jsonl", b'{"input_ids": ' + b"[" * 100_000, read_tokens
     yield "a.jsonl", b'{"input_ids": [' + b"1, " * (30 << 20), read_tokens

@@ -19,8 +19,12 @@ from sat.errors import DataError, listing
 
 #: One list can stand in a pickle any number of times, so a small file can hold more ids than any disk.
 _IDS_PER_BYTE, _IDS_FLOOR = 100, 1 << 26
-#: The instructions that lists of ids are made of, which need no closer look.
-_PLAIN_RUN = re.compile(rb"(?:K.|M..|J....|[ILS][^\n]*\n|[(\]ea\x94])*+", re.DOTALL)
+_INTEGER, _SMALL_FRAME = rb"(?:K.|M..|J....|[IL][^\n]*\n)", rb"\x95...\0{5}"
+#: Instructions that add ids to a list. They leave the stack as it was, and need no closer look.
+_APPENDED_IDS = re.compile(rb"(?:\((?:%b|%b)*+e|%ba)*+" % (_INTEGER, _SMALL_FRAME, _INTEGER), re.DOTALL)
+#: Instructions that hash what they take: every item, or every second one.
+_HASHING = {"DICT": 2, "SETITEM": 2, "SETITEMS": 2, "ADDITEMS": 1, "FROZENSET": 1}
+_STRING = next(instruction for instruction in pickletools.opcodes if instruction.name == "STRING")
 
 
 class _Dtype:
@@ -121,14 +125,52 @@ def _contents(path: Path) -> Iterator[Any]:
 
 def _check_instructions(raw: bytes, start: int) -> None:
     """The unpickler allocates whatever a length or a slot's number asks for, so one wrong byte can cost gigabytes."""
-    stream, name = io.BytesIO(raw), ""
+    stream, stack, name = io.BytesIO(raw), _Stack(), ""
     stream.seek(start)
     while name != "STOP":
-        stream.seek(_PLAIN_RUN.match(raw, stream.tell()).end())  # type: ignore[union-attr]
+        stream.seek(_APPENDED_IDS.match(raw, stream.tell()).end())  # type: ignore[union-attr]
         try:
-            instruction, argument, _ = next(pickletools.genops(stream))
-        except ValueError as error:
-            raise pickle.UnpicklingError(f"it is truncated or damaged ({error})") from None
-        name = instruction.name
-        if name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(raw):
-            raise pickle.UnpicklingError(f"it is truncated or damaged near byte {stream.tell()}")
+            instruction, argument = _next_instruction(raw, stream)
+            name = instruction.name
+            if name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(raw):
+                raise ValueError(f"{argument} is more than the file's size")
+            stack.follow(instruction, argument)
+        except (ValueError, LookupError) as error:
+            raise pickle.UnpicklingError(f"it is truncated or damaged near byte {stream.tell()} ({error})") from None
+
+
+def _next_instruction(raw: bytes, stream: io.BytesIO) -> tuple[pickletools.OpcodeInfo, Any]:
+    if raw.startswith(b"S", stream.tell()):  # genops refuses the bytes that Python 2 wrote as text
+        return _STRING, stream.readline()
+    return next(pickletools.genops(stream))[:2]
+
+
+class _Stack:
+    """The unpickler's stack, knowing of each value only whether it is a tuple or a frozen set.
+
+    Python hashes these by recursion that nothing limits. As a key, a deep one ends the process, and one that repeats
+    itself takes years.
+    """
+
+    def __init__(self) -> None:
+        self._frames: list[list[bool]] = [[]]
+        self._memo: dict[int, bool] = {}
+
+    def follow(self, instruction: pickletools.OpcodeInfo, argument: Any) -> None:
+        name, needs, frames = instruction.name, instruction.stack_before, self._frames
+        if name == "MARK":
+            frames.append([])
+        elif name.endswith(("PUT", "MEMOIZE")):
+            self._memo[len(self._memo) if argument is None else argument] = frames[-1][-1]
+        elif name.endswith("GET"):
+            frames[-1].append(self._memo[argument])
+        else:
+            is_marked = pickletools.markobject in needs
+            items = frames.pop() if is_marked else []
+            count = needs.index(pickletools.markobject) if is_marked else len(needs)
+            taken = [frames[-1].pop() for _ in range(count)][::-1]
+            if name in _HASHING and any((items if is_marked else taken[1:])[:: _HASHING[name]]):
+                raise pickle.UnpicklingError("it has a tuple or a set as a key, or in a set")
+            # An instruction that changes or copies a value takes that one first.
+            is_nested = name.startswith(("TUPLE", "FROZENSET")) or any(taken[:1])
+            frames[-1] += [is_nested] * len(instruction.stack_after)
