@@ -20,6 +20,19 @@ TOKENIZER_FILES = (
 #: What goes wherever a model's weights go: in a download, a save or a conversion.
 COMPANION_FILES = ("generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES)
 _MAX_BYTES = 64 << 20
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+#: What copying leaves in a file, and what an editor hardly shows.
+_STRAYS = {
+    "```": "Remove the code fence, ```, that was copied with it.",
+    "\u00a0": "There is a no-break space, as in text copied from a web page. Type a plain space in its place.",
+    "version https://git-lfs": "It is a Git LFS pointer. Fetch the file with `git lfs pull`.",
+}
 
 
 def read_text(path: Path, limit: int = _MAX_BYTES) -> str:
@@ -28,17 +41,20 @@ def read_text(path: Path, limit: int = _MAX_BYTES) -> str:
     return decode_text(path.read_bytes(), str(path))
 
 
+def encoding_of(head: bytes) -> str:
+    """UTF-8, or UTF-16 or UTF-32 if it is marked so."""
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
+
+
 def decode_text(data: bytes, place: str) -> str:
-    """UTF-8, or UTF-16 if it is marked so."""
-    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
-        return data.decode(encoding)
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise CheckpointError(f"{place}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit: int = _MAX_BYTES) -> dict[str, Any]:
     """The JSON object in the file."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,14 +65,13 @@ def read_json(path: Path) -> dict[str, Any]:
             values[key] = value
         return values
 
-    text = read_text(path)
+    text = read_text(path, limit)
+    if not text.strip():
+        raise CheckpointError(f"{path} is empty. Copy it or write it again.")
     try:
         content = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        raise CheckpointError(
-            f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}). "
-            "JSON takes straight double quotes, and no comments or trailing commas."
-        ) from None
+        raise CheckpointError(f"{path}, line {error.lineno}, column {error.colno}: {why_not_json(error)}") from None
     except CheckpointError:
         raise
     except ValueError:
@@ -66,6 +81,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} should hold one JSON object, {{...}}, but holds a {type(content).__name__}.")
     return content
+
+
+def why_not_json(error: json.JSONDecodeError) -> str:
+    usual = "JSON takes straight double quotes, and no comments or trailing commas."
+    if "escape" in error.msg:
+        usual = "Write each backslash twice, or use / in a path."
+    advice = next((advice for stray, advice in _STRAYS.items() if error.doc.startswith(stray, error.pos)), usual)
+    return f"this is not valid JSON ({error.msg}). {advice}"
+
+
+def stray_in(text: str) -> str | None:
+    """What to do about something that was copied into text that does not parse, if there is any."""
+    return next((advice for stray, advice in _STRAYS.items() if stray in text), None)
 
 
 def write_json(content: Any, path: Path) -> None:

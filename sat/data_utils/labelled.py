@@ -14,7 +14,7 @@ from sat.data_utils.formats.encoding import tokenizer_digest
 from sat.data_utils.formats.sources import Source, find_files, name_of
 from sat.data_utils.formats.tables import read_rows
 from sat.data_utils.labels import Classes, names_in
-from sat.data_utils.samples import Samples, check_share, check_whole, counted, position_in
+from sat.data_utils.samples import Samples, check_share, check_tokenizer, check_whole, counted, position_in, span_of
 from sat.data_utils.storage.cache import Cache, Entry, digest_of
 from sat.data_utils.storage.mapped import ranges
 from sat.data_utils.storage.store import Piece, Stored, write_pieces
@@ -52,8 +52,7 @@ def labelled_samples(
     `text_column` may name two columns, for pairs. `share` takes the rows between two fractions of each class.
     """
     seq_length, share = check_whole("seq_length", seq_length, 1), check_share(share)
-    if tokenizer is None:
-        raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
+    check_tokenizer(tokenizer, source)
     columns = [text_column] if isinstance(text_column, str) else text_column
     if columns is not None and not 1 <= len(columns) <= 2:
         raise ConfigError(f"text_column is {text_column!r}. Name one column, or two for pairs.")
@@ -130,7 +129,7 @@ class LabelledSamples(Samples):
 
     def _choose(self, folder: Path, entry: Entry, share: tuple[float, float]) -> dict[str, Any]:
         """Each class is shared out by itself, so that a file sorted by label gives no share of one class."""
-        wanted = [range(*(_cut(fraction, count) for fraction in share)) for count in entry.facts["counts"]]
+        wanted = [span_of(share, count) for count in entry.facts["counts"]]
         seen, truncated, is_cut = [itertools.count() for _ in wanted], 0, entry.array("truncated", "u1")
         with open(folder / "rows", "wb") as output:
             for start, stop in ranges(0, len(self._labels)):
@@ -157,9 +156,3 @@ class LabelledSamples(Samples):
             f"{self._name}: {counted(len(self), 'sample')} with {counted(len(self.label_names), 'label')} "
             f"({listing(self.label_names, 5)}), {self._truncated:,} truncated to {self._length} tokens"
         )
-
-
-def _cut(fraction: float, count: int) -> int:
-    """A class of two rows or more has some on both sides of a cut. A single row goes with the larger side."""
-    nearest = int(fraction * count + 0.5)
-    return min(max(nearest, 1), count - 1) if 0 < fraction < 1 and count > 1 else nearest

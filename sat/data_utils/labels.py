@@ -13,7 +13,7 @@ _INTEGER = re.compile(r"-?\d{1,18}")
 
 
 def names_in(paths: Iterable[Path], column: str | None) -> tuple[str, ...]:
-    """In numeric order if all are integers, and sorted otherwise. Letter case does not make another class."""
+    """Letter case does not make another class."""
     found: dict[str, str] = {}
     places: dict[str, str] = {}
     for path in paths:
@@ -24,8 +24,13 @@ def names_in(paths: Iterable[Path], column: str | None) -> tuple[str, ...]:
             if len(found) > _MAX_CLASSES:
                 raise DataError(f"{path} has over {_MAX_CLASSES:,} different labels. Check label_column.")
     _warn_of_strays(places)
-    numeric = all(map(_INTEGER.fullmatch, found))
-    return tuple(found[key] for key in sorted(found, key=int if numeric else str))
+    return in_class_order(found)
+
+
+def in_class_order(spellings: dict[str, str]) -> tuple[str, ...]:
+    """The values, by their keys: in numeric order if all are integers, and sorted otherwise."""
+    numeric = all(map(_INTEGER.fullmatch, spellings))
+    return tuple(spellings[key] for key in sorted(spellings, key=int if numeric else str))
 
 
 def _warn_of_strays(places: dict[str, str]) -> None:

@@ -14,7 +14,7 @@ from sat.data_utils.formats.fields import check_text
 from sat.data_utils.formats.sources import Source, detect
 from sat.data_utils.formats.turns import joined, prompt_of
 from sat.data_utils.records import Records
-from sat.data_utils.samples import IGNORED, Samples, check_whole, counted
+from sat.data_utils.samples import IGNORED, Samples, check_tokenizer, check_whole, counted
 from sat.data_utils.storage.cache import Cache
 from sat.data_utils.storage.reading import json_lines
 from sat.data_utils.storage.store import Piece
@@ -44,8 +44,7 @@ def preference_samples(
     Each line of the JSONL has `chosen` and `rejected`: answers to its `prompt`, whole texts, or lists of messages.
     `response_prefix` goes before an answer that starts without white space.
     """
-    if tokenizer is None:
-        raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
+    check_tokenizer(tokenizer, source)
     encoder = AnswerEncoder(tokenizer, check_whole("seq_length", seq_length, 4))
 
     def read(path: Path, notes: dict[str, int]) -> Iterator[Piece]:
@@ -97,7 +96,7 @@ class AnswerEncoder:
     def __init__(self, tokenizer: "Tokenizer", length: int) -> None:
         encoder = Encoder(tokenizer)
         # An encoder such as BERT has no end token, but closes a text with one of its own.
-        closing = encoder._closing[-1] if encoder._closing else None
+        closing = encoder.closing[-1] if encoder.closing else None
         end = closing if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self._dialogue, self._opening, self._length = DialogueEncoder(tokenizer, end), len(encoder.opening), length
 

@@ -12,8 +12,8 @@ from sat.data_utils.formats.encoding import Encoder
 from sat.data_utils.formats.fields import check_text
 from sat.data_utils.formats.sources import Source, detect
 from sat.data_utils.formats.turns import joined, prompt_of
-from sat.data_utils.records import Records, span_of
-from sat.data_utils.samples import Samples, check_share, check_whole, counted
+from sat.data_utils.records import Records
+from sat.data_utils.samples import Samples, check_share, check_tokenizer, check_whole, counted, span_of
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.reading import json_lines, lines
 from sat.data_utils.storage.store import Piece
@@ -51,8 +51,7 @@ def prompt_samples(
     `source` has a prompt on each line, or is JSONL with `prompt`, `messages` or `text`, or is "generated". `cut` keeps
     the first so many tokens of each. One that is then over `max_length` is an error.
     """
-    if tokenizer is None:
-        raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
+    check_tokenizer(tokenizer, source)
     max_length, cut = check_whole("max_length", max_length, 1), None if cut is None else check_whole("cut", cut, 1)
     encoder = Encoder(tokenizer)
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sat.data_utils.formats.encoding import tokenizer_digest
 from sat.data_utils.formats.sources import Source, find_files, name_of
-from sat.data_utils.labelled import _cut
-from sat.data_utils.samples import Samples, check_share, position_in
+from sat.data_utils.samples import Samples, check_share, position_in, span_of
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.store import Piece, Stored, write_pieces
 from sat.errors import DataError
@@ -60,7 +59,3 @@ class Records(Samples):
         at = self._span[position_in(len(self), index)]
         file = bisect.bisect_right(self._firsts, at) - 1
         return self._files[file], 2 * (at - self._firsts[file])
-
-
-def span_of(share: tuple[float, float], count: int) -> range:
-    return range(*(_cut(fraction, count) for fraction in share))

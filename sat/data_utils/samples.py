@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from sat.errors import ConfigError
+from sat.errors import ConfigError, DataError
 
 #: The label that a loss skips.
 IGNORED = -100
@@ -51,6 +51,21 @@ def check_share(share: Sequence[float]) -> tuple[float, float]:
     if not is_pair or not 0 <= share[0] < share[1] <= 1 + 1e-9:  # a sum of fractions may overshoot
         raise ConfigError(f"share is {share!r}. Give two rising fractions from 0 to 1, such as (0.0, 0.9).")
     return round(float(share[0]), 9), round(float(share[1]), 9)
+
+
+def span_of(share: tuple[float, float], count: int) -> range:
+    """The items in a share. Two or more have some on both sides of a cut. A single one goes with the larger side."""
+
+    def cut(fraction: float) -> int:
+        nearest = int(fraction * count + 0.5)
+        return min(max(nearest, 1), count - 1) if 0 < fraction < 1 and count > 1 else nearest
+
+    return range(*map(cut, share))
+
+
+def check_tokenizer(tokenizer: object, source: object) -> None:
+    if tokenizer is None:
+        raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
 
 
 def counted(number: int, noun: str) -> str:

@@ -18,8 +18,6 @@ from sat.model.official.mae_model import MAE
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["reconstruct"]
-
 #: The title of a further panel for a model with normalised targets, and what stands under the grid.
 _STATISTICS = "true means alone"
 LEAK = (

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from sat.data_utils.samples import counted
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -21,8 +23,8 @@ class Result:
         return {"metric": self.metric, "method": self.method, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
-        counted = self._counted() + ("; the limit left out the rest" if self.partial else "")
-        lines = {"metric": self.metric, "reading": self.reading, "method": self.method, "counted": counted}
+        tally = self._counted() + ("; the limit left out the rest" if self.partial else "")
+        lines = {"metric": self.metric, "reading": self.reading, "method": self.method, "counted": tally}
         return "\n".join(f"{name:<12}{text}" for name, text in (lines | self._figures()).items() if text)
 
     def _counted(self) -> str:
@@ -51,7 +53,7 @@ class PerplexityResult(Result):
         return f"exp of the mean loss per token; window {self.window}, stride {self.stride}; each document on its own"
 
     def _counted(self) -> str:
-        where = f"{_several(self.windows, 'window')} of {_several(self.documents, 'document')}"
+        where = f"{counted(self.windows, 'window')} of {counted(self.documents, 'document')}"
         return f"{self.scored_tokens:,} of {self.tokens:,} tokens scored, in {where}"
 
     def _figures(self) -> dict[str, str]:
@@ -75,7 +77,7 @@ class LambadaResult(Result):
 
     def _counted(self) -> str:
         cut = f"; {self.truncated:,} cut to the last {self.window} tokens" if self.truncated else ""
-        return f"{self.correct:,} of {_several(self.passages, 'passage')} right{cut}"
+        return f"{self.correct:,} of {counted(self.passages, 'passage')} right{cut}"
 
     def _figures(self) -> dict[str, str]:
         return {"accuracy": f"{self.accuracy:.4f}", "perplexity": f"{self.perplexity:.2f}"}
@@ -93,11 +95,7 @@ class AccuracyResult(Result):
         return "right if the label's class has the highest score"
 
     def _counted(self) -> str:
-        return f"{self.correct:,} of {_several(self.samples, 'sample')} right"
+        return f"{self.correct:,} of {counted(self.samples, 'sample')} right"
 
     def _figures(self) -> dict[str, str]:
         return {"accuracy": f"{self.accuracy:.4f}"}
-
-
-def _several(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

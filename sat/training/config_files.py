@@ -1,4 +1,4 @@
-"""A run's settings as users write them: a YAML file or a dict, and `key=value` on the command line."""
+"""A run's settings as users write them: a YAML or JSON file, or a dict, and `key=value` on the command line."""
 
 import os
 import re
@@ -9,12 +9,20 @@ from typing import Any
 import yaml
 
 from sat.errors import CheckpointError, ConfigError
-from sat.textfiles import read_text
+from sat.paths import user_path
+from sat.textfiles import read_json, read_text, stray_in
 from sat.training.config import RIVALS
 
 _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
 #: Other names that users reach for. They mean just what ours does.
 _SYNONYMS = {"tokenizer": "tokenizer_type", "learning_rate": "lr", "tensor_parallel_size": "model_parallel_size"}
+_DATA = ("train_data", "valid_data", "test_data")
+#: Settings that name files or folders.
+_PATHS = ("model", "tokenizer_type", *_DATA, "deepspeed_config", "save", "load", "summary_dir")
+_ENCLOSED = re.compile(r"""\[.*\]|\{.*\}|".*"|'.*'""", re.DOTALL)
+_ESCAPED = re.compile("[\0-\x1f\x85\u2028\u2029]")
+_CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
+_TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,29 +45,32 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 1e-4 as text, and a folder such as 2024-05-01 as a date.
+# YAML 1.1 reads 1e-4 as text, a folder such as 2024-05-01 as a date, 010 as 8, and 90:10 as 5410.
 _Loader.yaml_implicit_resolvers = {
-    first: [pair for pair in resolvers if not pair[0].endswith(":timestamp")]
+    first: [pair for pair in resolvers if pair[0] not in (f"{_TAG}timestamp", f"{_TAG}int")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?[0-9]+(_[0-9]+)*$"), list("-+0123456789"))
+_Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
 
 
 def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Plain values. In `overrides`, a dot in the key leads into a mapping: `mixins.lora.r=4`."""
-    content = source if isinstance(source, Mapping) else _read_file(Path(source).expanduser())
+    content = source if isinstance(source, Mapping) else _read_file(user_path(source))
     values: dict[str, Any] = {}
     for key, value in _plain(content, [_MAX_VALUES]).items():
         if _canonical(key) in values:
             raise ConfigError(f"The config sets {_canonical(key)!r} twice, once as {key!r}. Keep one.")
         values[_canonical(key)] = value
+    if not isinstance(source, Mapping):
+        _check_paths(values, os.fspath(source))
     of_file = set(values)
     for override in overrides:
         key, is_pair, text = override.partition("=")
         if not (is_pair and key):
-            raise ConfigError(f"{override!r} is not key=value, as in lr=3e-4 or model.num_layers=2.")
+            hint = " A config file goes first, and there can be only one." if os.path.isfile(override) else ""
+            raise ConfigError(f"{override!r} is not key=value, as in lr=3e-4 or model.num_layers=2.{hint}")
         first, *inner = key.lstrip("-").split(".")
         holder, name = values, _canonical(first)
         of_file -= {name}
@@ -71,8 +82,49 @@ def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides:
             if not isinstance(holder.setdefault(name, {}), dict):
                 raise ConfigError(f"{override!r} leads into {name!r}, which is no mapping.")
             holder, name = holder[name], part
-        holder[name] = _plain(_parse(text, override), [_MAX_VALUES])
+        holder[name] = _typed(text, override, is_path=not inner and name in _PATHS)
+    _check_apart(values)
     return values
+
+
+def _typed(text: str, place: str, is_path: bool) -> Any:
+    """The shell has taken the quotes off already, so `runs #2` and `*.txt` are text, and no comment or alias."""
+    if _ENCLOSED.fullmatch(text):
+        return _plain(_parse(text, place), [_MAX_VALUES])
+    kind = _Loader("").resolve(yaml.ScalarNode, text, (True, False)).removeprefix(_TAG)
+    if kind == "null" or (kind in ("bool", "int", "float") and not is_path):
+        return _parse(text, place)
+    return text
+
+
+def _check_paths(values: Mapping[str, Any], place: str) -> None:
+    """These mistakes are valid YAML and JSON, and would have a run saved under a name that nobody meant."""
+    for key in _PATHS:
+        for path in _texts(values.get(key)):
+            if _ESCAPED.search(path):
+                raise ConfigError(
+                    f"{place}: {key} is {path!r}, with a control character. In double quotes a backslash starts an "
+                    "escape, so write the path with /."
+                )
+            if _CURLY_QUOTED.fullmatch(path):
+                raise ConfigError(f"{place}: {key} is {path}, in curly quotes. Type straight ones, or none.")
+
+
+def _check_apart(values: Mapping[str, Any]) -> None:
+    if not isinstance(save := values.get("save"), str):
+        return
+    for key in _DATA:
+        for source in _texts(values.get(key)):
+            folder = user_path(source)
+            if source and folder.is_dir() and user_path(save).resolve().is_relative_to(folder.resolve()):
+                raise ConfigError(
+                    f"save is {save}, within {key}, {source}, so the run would read its own files as data. "
+                    "Save elsewhere, or narrow the data with a glob."
+                )
+
+
+def _texts(value: Any) -> list[str]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
 
 
 def _canonical(key: Any) -> str:
@@ -82,13 +134,17 @@ def _canonical(key: Any) -> str:
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     if not path.is_file():
-        raise ConfigError(f"There is no config file {path}. Pass a YAML file, such as one in examples/configs.")
+        cause = f"{path} is a folder" if path.is_dir() else f"There is no config file {path}"
+        raise ConfigError(f"{cause}. Pass a YAML file, or settings such as model=gpt2 train_data=notes.txt.")
     try:
+        if path.suffix.lower() == ".json":  # YAML would refuse its tabs, and leave an escaped emoji in halves
+            return read_json(path, _MAX_BYTES)
         content = _parse(read_text(path, _MAX_BYTES), str(path))
     except CheckpointError as error:
         raise ConfigError(str(error)) from None
     if not isinstance(content, dict):
-        raise ConfigError(f"{path} should hold lines such as `lr: 1e-4`, with a space after each colon.")
+        start = f"{path} is empty. It" if content is None else path
+        raise ConfigError(f"{start} should hold lines such as `lr: 1e-4`, with a space after each colon.")
     return content
 
 
@@ -98,9 +154,10 @@ def _parse(text: str, place: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise ConfigError(
-            f"{place}{where}: {error.problem}. Indent with spaces, and put a glob or a Windows path in single quotes."
-        ) from None
+        # A key that lacks its plain space is noticed only on the next line.
+        near = text.splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+        advice = stray_in("\n".join(near)) or "Indent with spaces, and put a glob or a Windows path in single quotes."
+        raise ConfigError(f"{place}{where}: {error.problem}. {advice}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{place} cannot be read as YAML ({type(error).__name__}).") from None
 

@@ -39,6 +39,7 @@ def rows(dataset):
         "sentence\tlabel\nfine, café\t1\nbad\t0\n",
         "Sentence\tLabel\r\nfine, café\t1\r\n\r\nbad\t0".encode("utf-16"),
         '\ufeffid,TEXT , label\n7, "fine, café", 1.0\n,,\n8,bad,0.0\n',
+        "text;label\nfine, café;1.00E+00\nbad;0E+00\n",
         "sep=;\nlabel;text;;\n1;fine, café;;\nlabel;text;;\n0;bad;;\n",
         "Reviews, by class\n\n|review|class\n0|fine, café|1\n1|bad|0\n",
         '{"Text": "fine, café", "label": 1}\n\n{"label": "0", "text": "bad"}',
@@ -57,6 +58,10 @@ def test_whatever_a_spreadsheet_quotes_comes_back(separator):
         expected = [("".join(rng.choices('a",;\t\n ', k=4)).strip() or "b", n) for n in range(3)]
         csv.writer(output := io.StringIO(), delimiter=separator).writerows([("text", "label"), *expected])
         assert rows(load(output.getvalue())) == expected
+
+
+def test_a_text_may_be_the_word_total():
+    assert rows(load("text,label\na,0\nsum,1\ntotal,0\n")) == [("a", 0), ("sum", 1), ("total", 0)]
 
 
 def test_a_quote_in_an_unquoted_tsv_is_a_character():
@@ -79,6 +84,8 @@ def test_a_quote_in_an_unquoted_tsv_is_a_character():
         ("text,label\nfine, really,1\n", "line 2 has 3 cells"),
         ("text\tlabel\na\t1\nb 0\n", "line 3 has 1 cell"),
         ('text,label\n"open,1\nb,0\n', "line 2: a quoted cell"),
+        ("text,label\na,1\nb,#DIV/0!\n", "line 3: the label is #DIV/0!"),
+        ("text,label\na,1\nb,0\nc,1\nTotal,2\n,\n", "line 5: this is a row of totals"),
         ("text,label\n", "no labelled row"),
         (b"PK\x03\x04", "xlsx"),
     ],

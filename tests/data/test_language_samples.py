@@ -213,6 +213,14 @@ def test_conversations_go_through_the_chat_template():
     assert texts(samples("a", tokenizer=tokenizer), "labels") == ["b<|endoftext|>d<|endoftext|>"]
     tokenizer.chat_template = template.replace("END", "")
     assert texts(samples("a", tokenizer=tokenizer), "labels") == ["bd<|endoftext|>"]
+    typed = [
+        turn | {"role": role} for turn, role in zip(turns, ["USER", "Assistant ", "user", "assistant"], strict=True)
+    ]
+    assert rows(samples(jsonl("c", [{"messages": typed}]), tokenizer=tokenizer)) == rows(
+        samples("a", tokenizer=tokenizer)
+    )
+    with pytest.raises(DataError, match=r"line 1: 'messages' has the role 'user\.'"):
+        samples(jsonl("c", [{"messages": [turns[0] | {"role": "user."}, turns[1]]}]), tokenizer=tokenizer)
     with pytest.raises(DataError, match="nothing to learn"):
         samples(jsonl("b", [{"messages": turns[:1]}]), tokenizer=tokenizer)
     tokenizer.chat_template = "{{ messages | length }}" + template

@@ -13,6 +13,7 @@ import pytest
 from sat.data_utils import language_samples, open_tokens
 from sat.errors import DataError, SatWarning
 from support import SHARED
+from tfrecords import checksum, framed, nested, record
 
 DOCUMENTS = [[5, 300, 7], [], [65000, 0, 128, 127], [9]]
 
@@ -29,38 +30,6 @@ def read(path, **options):
 def put(path, content):
     path.write_bytes(content)
     return path
-
-
-def checksum(data):
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-
-def varint(value):
-    value %= 2**64
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
-
-
-def nested(number, content):
-    return varint(number << 3 | 2) + varint(len(content)) + content
-
-
-def framed(payload):
-    length = struct.pack("<Q", len(payload))
-    return length + checksum(length) + payload + checksum(payload)
-
-
-def record(packed=True, **features):
-    entries = b""
-    for name, ids in features.items():
-        values = nested(1, b"".join(map(varint, ids))) if packed else b"".join(b"\x08" + varint(i) for i in ids)
-        entries += nested(1, nested(1, name.encode()) + nested(2, nested(3, values)))
-    return framed(nested(1, entries))
 
 
 RECORDS = [record(input_ids=document) for document in DOCUMENTS]
@@ -241,9 +210,25 @@ def test_pickles(tmp_path, protocol):
         (square, square.tolist()),
         (square.T, square.T.tolist()),
         ({"input_ids": DOCUMENTS}, DOCUMENTS),
+        ({"shape": (4, (1,)), 7: None, "input_ids": tuple(map(tuple, DOCUMENTS))}, DOCUMENTS),
+        ([list(range(30_000))], [list(range(30_000))]),
     ]:
         assert read(put(tmp_path / "a", pickle.dumps(content, protocol))) == expected
     assert read(put(tmp_path / "a", gzip.compress(pickle.dumps([1, 2], protocol) * 2))) == [[1, 2], [1, 2]]
+
+
+def test_an_array_as_python_2_pickled_it(tmp_path):
+    content = b"cnumpy.core.multiarray\n_reconstruct\n(cnumpy\nndarray\n(I0\ntS'b'\ntR(I1\n(I2\ntcnumpy\ndtype\n"
+    content += b"(S'u1'\nI0\nI1\ntR(I3\nS'|'\nNNNI-1\nI-1\nI0\ntbI00\nS'\\x05\\xff'\ntb."
+    assert read(put(tmp_path / "a", content)) == [[5, 255]]
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_no_tuple_is_hashed(tmp_path, protocol):
+    pair = (1, (2,))
+    for extra in [{pair: 1}, {"a": pair, "b": 2, pair: 3}, *[{pair}, {frozenset([1]): 1}] * (protocol >= 4)]:
+        with pytest.raises(DataError, match="as a key, or in a set"):
+            read(put(tmp_path / "a", pickle.dumps({"input_ids": [1], "extra": extra}, protocol)))
 
 
 def test_a_pickle_runs_no_code(tmp_path):
@@ -270,6 +255,7 @@ def test_a_pickle_runs_no_code(tmp_path):
         (b'{"input_ids": [1], "input_ids": [2]}', "twice"),
         (b'{"input_id": [1]}', "Did you mean 'input_id'"),
         (b"Some words", "sat tokenize"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\r", "is an image"),
         (b"PAR1\x15\x04", "Parquet"),
         (b"", "empty"),
     ],
@@ -293,3 +279,12 @@ def test_npy_and_jsonl(tmp_path):
             read(path)
     path.write_text("\n".join(json.dumps({"ids": ids}) for ids in DOCUMENTS))
     assert read(path, key="ids") == DOCUMENTS
+
+
+def test_a_folder_gives_each_file_once_and_none_of_windows_own(tmp_path):
+    (folder := tmp_path / "data/inner").mkdir(parents=True)
+    put(folder / "a.pkl", pickle.dumps(DOCUMENTS))
+    put(folder / "desktop.ini", "[.ShellClassInfo]".encode("utf-16"))
+    put(folder / "~$a.xlsx", b"owner")
+    (folder / "up").symlink_to(folder.parent)
+    assert read(folder.parent) == DOCUMENTS

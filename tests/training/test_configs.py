@@ -1,5 +1,7 @@
 """A config as people write it, and what is refused before any work."""
 
+import json
+import re
 import subprocess
 import sys
 
@@ -33,6 +35,21 @@ def test_yaml_reads_as_it_is_meant(encoding, tmp_path):
     )
     assert (config.split, config.train_data) == ((0.98, 0.02, 0), ("a.txt", "b*.txt"))
     assert (config.model, config.mixins) == ({"name": "gpt2", "hidden_dropout": 0}, {"lora": {"r": 4}})
+
+
+def test_numbers_are_decimal_and_json_is_read_as_json(tmp_path):
+    (tmp_path / "run.yaml").write_text("seed: 010\ntrain_iters: 10_000\nsave: 12:30\n")
+    config = read_config(tmp_path / "run.yaml")
+    assert (config.seed, config.train_iters, config.save) == (10, 10_000, "12:30")
+    (tmp_path / "run.json").write_text(json.dumps({"save": "runs \U0001f600", "lr": 1e-5}, indent="\t"))
+    config = read_config(tmp_path / "run.json")
+    assert (config.save, config.lr) == ("runs \U0001f600", 1e-5)
+
+
+@pytest.mark.parametrize("text", ["runs #2", "*.txt", "%a", "[v2] runs", "a: b", "007", "1e3", "no", r"C:\new", "&b"])
+def test_a_path_on_the_command_line_is_taken_as_typed(text):
+    config = read_config({"load": "old"}, [f"save={text}", f"train_data={text}", "load="])
+    assert (config.save, config.train_data, config.load) == (text, (text,), None)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.name)
@@ -70,6 +87,11 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
         ("train_data: *.txt\n", "line 1.*single quotes"),
         ("model:\n\tname: gpt2\n", "line 2.*Indent with spaces"),
         ("lr:1e-4\n", "a space after each colon"),
+        ("", "run.yaml is empty"),
+        ("```yaml\nlr: 1\n```\n", "line 1.*code fence"),
+        ("task:\u00a0lm\nlr: 1\n", "no-break space"),
+        ('save: "runs\\new"\n', "save is .* with a control character"),
+        ("train_data: [\u201ca.txt\u201d]\n", "train_data is .* in curly quotes"),
         ("lr: 0,001\n", "lr must be float, but it is '0,001'"),
         ("lr: !!python/object/apply:os.getcwd []\n", "line 1"),
         (
@@ -80,9 +102,7 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_file_gets_one_plain_message(text, message, tmp_path, capsys):
-    import re
-
-    (tmp_path / "run.yaml").write_text(text)
+    (tmp_path / "run.yaml").write_text(text, encoding="utf-8")
     assert main(["train", str(tmp_path / "run.yaml")]) == 1
     error = capsys.readouterr().err
     assert re.search(message, error) and error.count("\n") == 1
@@ -171,6 +191,22 @@ def test_a_deepspeed_json_sets_what_the_trainer_decides_and_keeps_the_rest():
         read_config({"deepspeed_config": {"flops_profiler": {"enabled": True}}})
     with pytest.warns(SatWarning, match="zero_optimisation.stage in deepspeed_config has no effect"):
         read_config({"deepspeed_config": {"zero_optimisation": {"stage": 2}}})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\r\n", "ds.json is empty"),
+        ("```json\n{}\n```", "line 1, column 1.*code fence"),
+        ('{"a":\u00a01}', "column 6.*no-break space"),
+        ('{"a": "C:\\data"}', "each backslash twice"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_json_that_does_not_parse_is_told_why(text, message, tmp_path):
+    (tmp_path / "ds.json").write_text(text, encoding="utf-8")
+    with pytest.raises(ConfigError, match=message):
+        read_config({"deepspeed_config": tmp_path / "ds.json"})
 
 
 def test_only_asking_for_deepspeed_needs_it(monkeypatch):

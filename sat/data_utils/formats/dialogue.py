@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sat.data_utils.formats.encoding import Encoder
 from sat.data_utils.formats.fields import check_text, field, text_field
+from sat.data_utils.formats.turns import turns_of
 from sat.data_utils.storage.reading import json_lines
 from sat.data_utils.storage.store import Piece
 from sat.errors import DataError, SatError
@@ -54,6 +55,7 @@ class DialogueEncoder:
 
 def _conversation(record: Mapping[str, Any], tokenizer: "Tokenizer", place: str) -> tuple[list[int], list[bool]]:
     messages = field(record, "messages", place)
+    messages = turns_of(messages, "messages", place) if isinstance(messages, list) else messages
     variables = {"tools": record["tools"]} if record.get("tools") else {}
 
     def render(turns: Any, prompting: bool = False) -> str:

@@ -57,7 +57,7 @@ class Encoder:
         probe = self._backend.encode("a")
         own = [position for position, owner in enumerate(probe.sequence_ids) if owner is not None]
         self.opening: list[int] = probe.ids[: own[0]] if own else []
-        self._closing: list[int] = probe.ids[own[-1] + 1 :] if own else []
+        self.closing: list[int] = probe.ids[own[-1] + 1 :] if own else []
 
     def plain(self, text: str) -> list[int]:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -71,7 +71,7 @@ class Encoder:
                 ids = encoding.ids[skipped:]
                 if last is None and not ids:
                     continue
-                ids = (self.opening if last is None else []) + ids + (self._closing if is_last else [])
+                ids = (self.opening if last is None else []) + ids + (self.closing if is_last else [])
                 last = ids[-1] if ids else last
                 if is_last:
                     ids, last = ids + ([] if end in (None, last) else [end]), None

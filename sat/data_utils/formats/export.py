@@ -60,6 +60,8 @@ class Export:
         paths = [path for source in sources for path in find_files(source)]
         # The folder that is read may hold the output of an earlier run.
         self._inputs = [(path, detect(path)) for path in paths if path.resolve() != self.index.resolve()]
+        if paths and not self._inputs:
+            raise DestinationExistsError(f"{self.bin} is both the input and the output. Give text or JSONL.")
         for path, form in self._inputs:
             self._check_input(path, form)
 

@@ -8,8 +8,10 @@ from typing import Literal
 
 from sat.data_utils.formats import megatron, tfrecord
 from sat.data_utils.storage import pairs
-from sat.data_utils.storage.reading import encoding_of, open_bytes
+from sat.data_utils.storage.reading import open_bytes
 from sat.errors import DataError, did_you_mean
+from sat.paths import split_existing, user_path
+from sat.textfiles import encoding_of
 
 Source = str | os.PathLike[str]
 Format = Literal["megatron", "tfrecord", "npy", "pickle", "jsonl", "text"]
@@ -27,15 +29,17 @@ _FOREIGN = {
     rb"(?s).{257}ustar[\0 ]": "a tar archive",
     rb"%PDF-": "a PDF",
 }
-_NOT_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|(README|LICEN[CS]E)(\..*)?", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|~\$.*|(README|LICEN[CS]E)(\..*)?", re.IGNORECASE
+)
 
 
 def find_files(source: Source) -> list[Path]:
     """The data files, sorted. A Megatron pair is listed once, as its index."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise DataError(f"{source!r} is not a data source. Give one path, folder or glob.")
-    path = Path(source).expanduser()
-    for folder in [path.parent, *map(Path, glob.glob(str(path.parent), recursive=True))]:
+    path = user_path(source)
+    for folder in _matches(path.parent):
         pairs.finish_interrupted(folder)
     if path.is_file():
         return [megatron.index_for(path) or path]
@@ -45,14 +49,14 @@ def find_files(source: Source) -> list[Path]:
         found = _below(path)
     elif path.exists():
         raise DataError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    elif glob.has_magic(str(path)):
-        matches = [Path(name) for name in glob.glob(str(path), recursive=True)]
-        found = [file for match in matches for file in (_below(match) if match.is_dir() else [match])]
     elif Path(f"{path}.bin").is_file():
         raise DataError(f"{path}.bin has no {index.name} beside it. Megatron data is the pair: copy the index too.")
     else:
-        names = os.listdir(path.parent) if path.parent.is_dir() else []
-        raise DataError(f"{path}: there is no such file, folder or Megatron prefix.{did_you_mean(path.name, names)}")
+        root, parts = split_existing(path)
+        if not any(map(glob.has_magic, parts)):
+            hint = did_you_mean(parts[0], os.listdir(root) if root.is_dir() else [])
+            raise DataError(f"{path}: there is no such file, folder or Megatron prefix.{hint}")
+        found = [file for match in _matches(path) for file in _below(match)]
     files = {megatron.index_for(file) or file for file in found}
     files -= {index for file in files for index in tfrecord.index_names(file) if not megatron.is_index(index)}
     if not files:
@@ -60,10 +64,23 @@ def find_files(source: Source) -> list[Path]:
     return sorted(files, key=str)
 
 
-def _below(folder: Path) -> list[Path]:
-    pairs.finish_interrupted(folder)
-    children = [child for child in folder.iterdir() if not _NOT_DATA.fullmatch(child.name)]
-    return [file for child in children for file in (_below(child) if child.is_dir() else [child])]
+def _matches(path: Path) -> list[Path]:
+    root, parts = split_existing(path)
+    if not parts:
+        return [root]
+    return [root / name for name in glob.glob(os.path.join(*parts), root_dir=root, recursive=True)]
+
+
+def _below(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """The files of a folder, or the file itself."""
+    if not path.is_dir():
+        return [path]
+    real = path.resolve()
+    if any(earlier.is_relative_to(real) for earlier in above):  # a link back up would repeat every file
+        return []
+    pairs.finish_interrupted(path)
+    children = [child for child in path.iterdir() if not _NOT_DATA.fullmatch(child.name)]
+    return [file for child in children for file in _below(child, (*above, real))]
 
 
 def name_of(source: Source, files: list[Path]) -> str:
@@ -98,6 +115,10 @@ def detect(path: Path) -> Format:
 
 
 def _why_unknown(path: Path, head: bytes) -> str:
+    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        return f"{path} is an image, where text or token ids are wanted. Only the tasks mae and classify read images."
+    if path.suffix == ".safetensors":
+        return f"{path} holds a model's weights, not data. Check the order of the arguments."
     if path.suffix == ".bin":
         index = path.with_suffix(".idx")
         cause = "is damaged: it does not begin as a Megatron index does" if index.exists() else "is missing"

@@ -30,6 +30,8 @@ _SEPARATORS = "\t,;|"
 # A title or notes may stand above the header, in at most this many lines.
 _HEADER_WITHIN = 20
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_SHEET_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 class Row(NamedTuple):
@@ -60,11 +62,15 @@ def _label_text(cell: Any, place: str) -> str:
         if cell is None
         else plain_label(check_text(cell, "label", place) if isinstance(cell, str) else json.dumps(cell))
     )
+    if _SHEET_ERROR.fullmatch(text):
+        raise DataError(f"{place}: the label is {text}, the error of a spreadsheet's formula. Correct the cell.")
     return "" if text in ("NaN", "#N/A") else text  # how pandas and spreadsheets write an empty cell
 
 
 def plain_label(text: str) -> str:
-    """A column of whole numbers comes back from pandas and spreadsheets as 1.0 or 1,00."""
+    """A column of whole numbers comes back from pandas and spreadsheets as 1.0, 1,00 or 1.00E+00."""
+    if re.fullmatch(r"[+-]?\d(\.\d{1,18})?[eE]\+0\d", text.strip()) and float(text).is_integer():
+        return str(int(float(text)))
     whole = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]00?)?", text.strip())
     return str(int(whole[1])) if whole else unicodedata.normalize("NFC", " ".join(text.split()))
 
@@ -111,6 +117,7 @@ def _table_cells(path: Path, texts: Sequence[str] | None, label: str | None) -> 
     columns = _choose(header, texts, label, f"{path}, line {start}")
     names = [header[column] for column in columns]
     width = max(column for column, name in enumerate(header) if name) + 1
+    labels, totals = set(), None
     for line, cells in _records(path, start, separator, width):
         if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
             continue  # the header comes again where files were joined
@@ -119,7 +126,13 @@ def _table_cells(path: Path, texts: Sequence[str] | None, label: str | None) -> 
                 f"{path}, line {line} has {counted(len(cells), 'cell')}, and the header {len(header)}. "
                 f"Give each row every column, and put a text that holds {separator!r} in double quotes."
             )
+        value = cells[columns[-1]].strip()
+        is_sum = bool(labels) and value not in labels and _key(cells[0]).rstrip(":") in _TOTALS
+        totals = line if is_sum and plain_label(value).isdecimal() else None
+        labels.add(value)
         yield line, names, [cells[column] for column in columns]
+    if totals:
+        raise DataError(f"{path}, line {totals}: this is a row of totals, and its sum would be a class. Remove it.")
 
 
 def _find_header(path: Path, label: str | None) -> tuple[int, str, list[str]]:

@@ -1,5 +1,6 @@
 """Chat messages as the readers of prompts and of comparisons take them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from sat.data_utils.formats.fields import check_text
 from sat.errors import DataError
 
 _SHAPE = '{"role": "user", "content": "..."}'
+_ROLE = re.compile("[a-z0-9_-]+")
 
 
 def turns_of(value: list[Any], key: str, place: str) -> list[dict[str, Any]]:
@@ -14,7 +16,7 @@ def turns_of(value: list[Any], key: str, place: str) -> list[dict[str, Any]]:
     if not all(isinstance(turn, Mapping) and isinstance(turn.get("role"), str) for turn in value):
         raise DataError(f"{place}: {key!r} should hold messages, each like {_SHAPE}.")
     turns = [{**turn, "role": turn["role"].strip().lower()} for turn in value]
-    for role in (turn["role"] for turn in turns if not (turn["role"].isascii() and turn["role"].isidentifier())):
+    for role in (turn["role"] for turn in turns if not _ROLE.fullmatch(turn["role"])):
         raise DataError(f"{place}: {key!r} has the role {role!r}. Use one such as system, user or assistant.")
     return turns
 

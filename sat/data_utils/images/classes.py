@@ -9,7 +9,7 @@ import numpy as np
 from sat.data_utils.formats.sources import Source
 from sat.data_utils.formats.tables import plain_label
 from sat.data_utils.images.sources import Images, open_images, printable
-from sat.data_utils.labels import _INTEGER, Classes
+from sat.data_utils.labels import Classes, in_class_order
 from sat.data_utils.samples import counted
 from sat.errors import DataError, listing
 
@@ -23,8 +23,7 @@ def read_image_classes(sources: Sequence[Source]) -> tuple[str, ...]:
     if not sources:
         raise DataError("There is no source to read classes from. Give a folder of class folders.")
     names = sorted(name for source in sources for name in _class_folders(open_images(source), ()))
-    found = {name.casefold(): name for name in names}
-    return tuple(found[key] for key in sorted(found, key=int if all(map(_INTEGER.fullmatch, found)) else str))
+    return in_class_order({name.casefold(): name for name in names})
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

@@ -13,9 +13,8 @@ import torch
 from sat.data_utils.formats.sources import Source
 from sat.data_utils.images.classes import folder_labels
 from sat.data_utils.images.sources import Images, open_images, printable
-from sat.data_utils.labelled import _cut
 from sat.data_utils.labels import Classes
-from sat.data_utils.samples import Samples, check_share, check_whole, counted, position_in
+from sat.data_utils.samples import Samples, check_share, check_whole, counted, position_in, span_of
 from sat.data_utils.storage.cache import digest_of
 from sat.errors import ConfigError, DataError, InputError, listing
 from sat.images import ImageProcessor
@@ -125,4 +124,5 @@ def _choose(groups: np.ndarray, share: tuple[float, float], pools_singles: bool)
     # In a fixed random order, since names are often sorted by subject. NumPy keeps raw bits the same across releases.
     order = np.lexsort((np.random.PCG64(0).random_raw(len(groups)), groups))
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-    return np.sort(np.concatenate([part[slice(*(_cut(end, len(part)) for end in share))] for part in members]))
+    spans = (span_of(share, len(part)) for part in members)
+    return np.sort(np.concatenate([part[span.start : span.stop] for part, span in zip(members, spans, strict=True)]))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sat.data_utils.formats.sources import Source
 from sat.errors import DataError, did_you_mean
+from sat.paths import split_existing, user_path
 
 _SUFFIXES = "jpg jpeg jpe jfif png apng webp avif gif bmp tif tiff ppm pgm pbm pnm jp2 tga qoi heic heif jxl"
 _IMAGE_SUFFIXES = frozenset(_SUFFIXES.encode().split())
@@ -40,10 +41,8 @@ class Search:
         """`most_entries` limits how much of each folder is looked at."""
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise DataError(f"{source!r} is not a source of images. Give one folder, glob or file.")
-        path = Path(source).expanduser()
-        # What exists is taken literally, so brackets in a folder's name are no pattern.
-        self.root = next((place for place in (path, *path.parents) if os.path.exists(place)), Path())
-        parts = path.parts[len(self.root.parts) :]
+        path = user_path(source)
+        self.root, parts = split_existing(path)
         if parts and not (self.root.is_dir() and any(map(glob.has_magic, parts))):
             names = os.listdir(self.root) if self.root.is_dir() else []
             raise DataError(f"{path}: there is no such file or folder.{did_you_mean(parts[0], names)}")

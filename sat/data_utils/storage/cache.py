@@ -14,11 +14,12 @@ from filelock import FileLock
 from sat.checkpoint.staging import staged
 from sat.data_utils.storage.mapped import Mapped
 from sat.errors import DataError
+from sat.paths import user_path
 from sat.resources.disk import read_json
 from sat.resources.home import home_folder
 
 # Raise it when the same input would give other files.
-_VERSION = 1
+_VERSION = 2
 _MANIFEST = "entry.json"
 # Below this size, hashing again costs little, and catches an edit within one tick of the file system's clock.
 _REMEMBER_FROM = 32 << 20
@@ -39,7 +40,7 @@ class Entry:
 
 class Cache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        base = home_folder(None) / ".data-cache" if folder is None else Path(folder).expanduser().absolute()
+        base = home_folder(None) / ".data-cache" if folder is None else user_path(folder).absolute()
         self._root = base / f"v{_VERSION}"
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
@@ -72,12 +73,12 @@ class Cache:
         """Of the file's content. A large file is read again only when its size or dates change."""
         status = path.stat()
         if status.st_size < _REMEMBER_FROM:
-            return _hash(path)
+            return file_digest(path)
         stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        return str(self.entry("digest", stamp, lambda _: {"digest": _hash(path)}).facts["digest"])
+        return str(self.entry("digest", stamp, lambda _: {"digest": file_digest(path)}).facts["digest"])
 
 
-def _hash(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

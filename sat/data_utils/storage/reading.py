@@ -1,6 +1,5 @@
 """Reads files a part at a time: gzipped or not, and text in the ways that editors save it."""
 
-import codecs
 import gzip
 import io
 import json
@@ -14,17 +13,11 @@ from typing import IO, Any, cast
 from tqdm import tqdm
 
 from sat.errors import DataError
+from sat.textfiles import encoding_of, why_not_json
 
 #: The longest line, in characters, or record, in bytes.
 MAX_RECORD = 64 << 20
 _BLOCK = 1 << 14
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -54,10 +47,6 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file) if is_gzip(path) else file)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise DataError(f"{path}: the gzip stream is cut short or damaged ({error}). Copy it again.") from None
-
-
-def encoding_of(head: bytes) -> str:
-    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
 
 
 @contextmanager
@@ -124,10 +113,7 @@ def _parse(line: str, place: str) -> dict[str, Any]:
     try:
         record = _DECODER.decode(line)
     except json.JSONDecodeError as error:
-        raise DataError(
-            f"{place}, column {error.colno}: this is not valid JSON ({error.msg}). {fix}, with straight double quotes "
-            "and no comments or trailing commas."
-        ) from None
+        raise DataError(f"{place}, column {error.colno}: {why_not_json(error)} {fix}.") from None
     except RecursionError:
         raise DataError(f"{place} is nested too deeply to be a record. {fix}.") from None
     except ValueError as error:

@@ -1,6 +1,5 @@
 """Documents in the cache, where every format that cannot be mapped as it is goes once."""
 
-import hashlib
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sat.data_utils.storage.cache import Cache, Entry, digest_of
+from sat.data_utils.storage.cache import Cache, Entry, digest_of, file_digest
 from sat.data_utils.storage.documents import Documents
 from sat.errors import DataError
 
@@ -70,11 +69,7 @@ def write_pieces(folder: Path, pieces: Iterable[Piece]) -> dict[str, Any]:
             if piece.is_last:
                 edges.write(struct.pack("<q", total))
                 numbers.write(struct.pack("<q", piece.number))
-    digests = []
-    for name in names[:3]:
-        with open(folder / name, "rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return {"digest": digest_of(digests), "marked": bool(marked)}
+    return {"digest": digest_of([file_digest(folder / name) for name in names[:3]]), "marked": bool(marked)}
 
 
 def as_ids(values: Any, place: str) -> np.ndarray:
