@@ -1,5 +1,6 @@
 import io
 import json
+import shlex
 import sys
 
 import pytest
@@ -86,6 +87,14 @@ def test_import_makes_a_users_mixin_known(model, tmp_path):
         ("generate ckpt Hi --temperature -1", "at least 0"),
         ("generate ckpt Hi --device abacus", "Use 'cpu'"),
         ("generate ckpt Hi --mp 2", "torchrun"),
+        ("train model=ckpt --lr 1", "'--lr' is not key=value"),
+        ("train lr=1 broken.py", "A config file goes first"),
+        ("train model=ckpt train_data=. save=out", "would read its own files as data"),
+        ("generate broken.py ckpt", "The order is: sat generate MODEL PROMPT"),
+        ("eval broken.py gpt2", "The order is: sat eval MODEL DATA"),
+        ("tokenize broken.py --out broken.py/out --tokenizer ckpt", "broken.py is a file, so nothing can be put"),
+        ("tokenize ckpt/1/*.safetensors --out out", "holds a model's weights"),
+        ("train ckpt", "ckpt is a folder"),
         ("inspect ckpt --import none.py", "no such Python file"),
         ("inspect ckpt --import broken.py", "broken.py, line 2: ZeroDivisionError"),
     ],
@@ -95,6 +104,21 @@ def test_bad_input_gets_one_plain_message(model, tmp_path, capsys, command, mess
     assert main(command.split()) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1 and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("generate ckpt Hi --max_new_tokens 5", "Did you mean --max-new-tokens?"),
+        ("eval ckpt a.txt --batchsize=5", "Did you mean --batch-size?"),
+        ("generate ckpt Once upon a time", "in quotes"),
+        ("export ckpt '' --overwrite", "DST: it is empty"),
+    ],
+)
+def test_arguments_that_do_not_parse_get_a_hint(capsys, command, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(shlex.split(command))
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["", "generate", "inspect", "export", "split-mp"])

@@ -1,21 +1,29 @@
 """`sat-split-mp` and `sat export`."""
 
 import argparse
-from pathlib import Path
 
-from sat.cli.options import Command, add_source, location, size_text
+from sat.cli.options import Command, add_source, load_model, location, size_text
 from sat.errors import InputError, listing
+from sat.paths import user_path
+
+
+def _named(folder: str) -> str:
+    if not folder:  # as an unset shell variable leaves it
+        raise argparse.ArgumentTypeError("it is empty. Name a folder.")
+    return folder
 
 
 def _add_shared(parser: argparse.ArgumentParser, source: str) -> None:
     add_source(parser, source)
-    parser.add_argument("destination", metavar="DST", help="the folder to write")
+    parser.add_argument("destination", type=_named, metavar="DST", help="the folder to write")
     parser.add_argument("--dtype", help="cast the weights: float32, bfloat16 or float16 (default: as stored)")
     parser.add_argument("--dry-run", action="store_true", help="check everything, and write nothing")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST, keeping other files")
     group = parser.add_argument_group("tensors that neither a manifest, a known class nor their names explain")
     group.add_argument("--replicate", action="append", default=[], metavar="GLOB", help="each rank holds these whole")
-    group.add_argument("--spec", metavar="FILE", help='JSON from globs to specs: {"mixins.x.weight": {"dim": 0}}')
+    group.add_argument(
+        "--spec", type=user_path, metavar="FILE", help='JSON from globs to specs: {"mixins.x.weight": {"dim": 0}}'
+    )
 
 
 def _add_split(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +55,10 @@ def _export(args: argparse.Namespace) -> None:
         )
     from sat.checkpoint.staging import check_destination
     from sat.model.assembly import parts
-    from sat.model.auto import AutoModel
     from sat.model.mixins import LoraMixin
 
-    check_destination(Path(args.destination).expanduser(), args.overwrite)
-    options = {"dtype": args.dtype or "auto", "mixins": dict.fromkeys(args.without), **location(args)}
-    model, _ = AutoModel.from_pretrained(args.model, specific_iteration=args.iteration, **options)
+    check_destination(user_path(args.destination), args.overwrite)
+    model = load_model(args, dtype=args.dtype or "auto", mixins=dict.fromkeys(args.without))
     loras = [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, LoraMixin)]
     if (args.merge_lora and not loras) or (args.format == "peft" and not args.mixin and len(loras) != 1):
         raise InputError(

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 
-from sat.cli.options import Command, add_source, location
+from sat.cli.options import Command, add_placement, add_source, load_model
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +49,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("running")
     group.add_argument("--batch-size", type=int, metavar="N", help="default: by the number of tokens")
-    group.add_argument(
-        "--dtype", default="float32", help="float32 (default), bfloat16, float16, or auto for the stored type"
-    )
-    group.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
+    add_placement(group)
     group.add_argument(
         "--mp",
         type=int,
@@ -65,15 +62,12 @@ def _run(args: argparse.Namespace) -> None:
     from sat.data_utils import holds_images
     from sat.data_utils.formats.sources import find_files
     from sat.evaluation import evaluate
-    from sat.model.auto import AutoModel
     from sat.mpu.initialize import global_rank, initialize_model_parallel
 
     if not holds_images(args.data):
         find_files(args.data)  # a mistyped path should not wait for a download
     initialize_model_parallel(int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp)
-    model, _ = AutoModel.from_pretrained(
-        args.model, specific_iteration=args.iteration, dtype=args.dtype, device=args.device, **location(args)
-    )
+    model = load_model(args, dtype=args.dtype, device=args.device)
     names = ("metric", "window", "stride", "limit", "read_as", "key", "text_column", "label_column", "label_names")
     options = {name: getattr(args, name) for name in names}
     result = evaluate(model, args.data, **options, batch_size=args.batch_size, progress=True, data_parallel=True)

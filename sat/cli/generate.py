@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 
-from sat.cli.options import Command, add_source, location
+from sat.cli.options import Command, add_placement, add_source, load_model
 from sat.errors import InputError
 from sat.generation.options import GenerationOptions
 
@@ -15,10 +15,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the text to continue; - reads it from standard input")
     parser.add_argument("--chat", action="store_true", help="send PROMPT as a user's message, in the chat template")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
-    parser.add_argument(
-        "--dtype", default="float32", help="float32 (default), bfloat16, float16, or auto for the stored type"
-    )
-    parser.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
+    add_placement(parser)
     parser.add_argument("--mp", type=int, metavar="N", help="under torchrun, ranks that share the model (default: all)")
     parser.add_argument("--draft", metavar="MODEL", help="a smaller model that guesses ahead, or the word prompt")
     GenerationOptions.add_flags(parser)
@@ -33,9 +30,7 @@ def _run(args: argparse.Namespace) -> None:
     initialize_model_parallel(size)
     prompt = world_group().together(lambda: _read_stdin() if args.prompt == "-" and global_rank() == 0 else args.prompt)
     prompt = world_group().gather_objects(prompt)[0]
-    model, _ = AutoModel.from_pretrained(
-        args.model, specific_iteration=args.iteration, dtype=args.dtype, device=args.device, **location(args)
-    )
+    model = load_model(args, dtype=args.dtype, device=args.device)
     model._check_predicts_tokens()  # for such a model, a tokenizer would not help
     if model.tokenizer is None:
         raise InputError(
@@ -48,8 +43,6 @@ def _run(args: argparse.Namespace) -> None:
     pieces = (
         [model.generate(prompt, **vars(options))] if options.num_beams > 1 else model.stream(prompt, **vars(options))
     )
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character
     for piece in pieces:
         if global_rank() == 0:
             print(piece, end="", flush=True)

@@ -23,6 +23,20 @@ def add_source(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
     group.add_argument("--sha256", help="the archive's digest")
 
 
+def add_placement(parser: argparse._ActionsContainer, dtype: bool = True) -> None:
+    if dtype:
+        types = "float32 (default), bfloat16, float16, or auto for the stored type"
+        parser.add_argument("--dtype", default="float32", help=types)
+    parser.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
+
+
+def load_model(args: argparse.Namespace, **options: Any) -> Any:
+    """The model that the flags of `add_source` name."""
+    from sat.model.auto import AutoModel
+
+    return AutoModel.from_pretrained(args.model, specific_iteration=args.iteration, **location(args), **options)[0]
+
+
 def location(args: argparse.Namespace) -> dict[str, Any]:
     return {"revision": args.revision, "url": args.url, "sha256": args.sha256}
 

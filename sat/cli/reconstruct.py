@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from sat.cli.options import Command, add_source, location
+from sat.cli.options import Command, add_placement, add_source, load_model
 from sat.errors import InputError
+from sat.paths import user_path
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,15 +18,14 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--mask-ratio", type=float, help="the share of the patches to hide (default: the model's)")
     parser.add_argument("--seed", type=int, default=0, help="decides which")
-    parser.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
+    add_placement(parser, dtype=False)
 
 
 def _run(args: argparse.Namespace) -> None:
     from sat.data_utils.images.sources import open_images
     from sat.evaluation.reconstruction import LEAK, check_png, reconstruct, write_png
-    from sat.model.auto import AutoModel
 
-    out = Path(args.out).expanduser()
+    out = user_path(args.out)
     check_png(out, args.overwrite)
     if not 1 <= args.limit <= 1024 or args.seed < 0:
         raise InputError("--limit must be from 1 to 1024, and --seed from 0.")
@@ -35,9 +34,7 @@ def _run(args: argparse.Namespace) -> None:
     sources = [open_images(source) for source in args.images]
     count = sum(map(len, sources))
     changes = {} if args.mask_ratio is None else {"mask_ratio": args.mask_ratio}
-    model, _ = AutoModel.from_pretrained(
-        args.model, specific_iteration=args.iteration, device=args.device, overwrite_args=changes, **location(args)
-    )
+    model = load_model(args, device=args.device, overwrite_args=changes)
     images, size = [], getattr(model.config, "image_size", (224, 224))
     for place in (turn * count // min(count, args.limit) for turn in range(min(count, args.limit))):
         for source in sources:

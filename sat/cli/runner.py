@@ -14,7 +14,8 @@ from typing import Any
 from sat import __version__
 from sat.cli import convert, evaluate, generate, inspect, reconstruct, tokenize, train
 from sat.cli.options import Command
-from sat.errors import InputError, SatError, SatWarning
+from sat.errors import InputError, ModelNotFoundError, SatError, SatWarning, closest
+from sat.paths import split_existing, user_path
 
 _COMMANDS = {
     "generate": generate.COMMAND,
@@ -66,11 +67,28 @@ def _prepare(parser: argparse.ArgumentParser, command: Command) -> None:
         metavar="FILE.py",
         help="load your own models and mixins first",
     )
-    parser.set_defaults(run=command.run)
+    parser.set_defaults(run=command.run, parser=parser)
+
+
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    args, unknown = parser.parse_known_args(argv)
+    if "overrides" in args:  # argparse does not know settings that follow a flag, or are written as --lr=1
+        args.overrides += unknown
+    elif unknown:
+        flags = {flag.replace("-", "_"): flag for action in args.parser._actions for flag in action.option_strings}
+        if not unknown[0].startswith("-"):
+            hint = " Put a text or a path that has spaces in quotes."
+        else:
+            match = closest(unknown[0].partition("=")[0], flags, cutoff=0.7)
+            hint = f" Did you mean {flags[match]}?" if match else ""
+        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+    return args
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
-    args = parser.parse_args(argv)
+    args = _parse(parser, argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character of a text or path
     _ask_for_huge_pages()
     show_others = warnings.showwarning
 
@@ -84,14 +102,14 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     terminate = signal.signal(signal.SIGTERM, _exit_cleanly)
     try:
         for path in args.imports:
-            _import_file(Path(path))
+            _import_file(user_path(path))
         args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (SatError, OSError) as error:
-        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        print(f"{parser.prog}: error: {_explain(error, args)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -99,6 +117,17 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         warnings.showwarning = show_others
         signal.signal(signal.SIGTERM, terminate)
     return 0
+
+
+def _explain(error: Exception, args: argparse.Namespace) -> str:
+    if isinstance(error, NotADirectoryError | FileExistsError) and isinstance(error.filename, str | os.PathLike):
+        place = split_existing(Path(error.filename))[0]
+        if place.is_file():
+            return f"{place} is a file, so nothing can be put inside it. Choose another folder."
+    order = [action.metavar for action in args.parser._actions if not action.option_strings]
+    if "model" in args and len(order) > 1 and (isinstance(error, ModelNotFoundError) or os.path.isfile(args.model)):
+        return f"{error} (The order is: {args.parser.prog} {' '.join(order)}.)"
+    return str(error)
 
 
 def _ask_for_huge_pages() -> None:

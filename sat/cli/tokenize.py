@@ -1,11 +1,11 @@
 """`sat tokenize`."""
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sat.cli.options import Command, size_text
 from sat.errors import InputError
+from sat.paths import user_path
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
@@ -29,7 +29,7 @@ def _load_tokenizer(name: str) -> "Tokenizer":
     from sat.resources import locate
     from sat.tokenization import Tokenizer
 
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     folder = folder if folder.is_dir() else locate(name, weights=False)  # a folder need not hold a model
     if (tokenizer := Tokenizer.from_folder(folder)) is None:
         raise InputError(
