@@ -238,6 +238,10 @@ def _read_config(path: Path) -> dict[str, Any]:
     for key, default in defaults.items():
         if not isinstance(config[key], int | float if type(default) in (int, float) else type(default)):
             raise CheckpointError(f"{path}: {key} is {config[key]!r}, but should be like {default!r}.")
+    for key in ("lora_alpha", "rank_pattern", "alpha_pattern"):
+        values = config[key].values() if isinstance(config[key], dict) else [config[key]]
+        if not all(type(value) in (int, float) and abs(value) < math.inf for value in values):
+            raise CheckpointError(f"{path}: {key} is {config[key]!r}, but should hold only finite numbers.")
     if refused:
         raise CheckpointError(
             f"{path} sets {listing((f'{key}={config[key]!r}' for key in refused), 4)}, which sat does not implement."
