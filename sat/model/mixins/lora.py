@@ -75,6 +75,8 @@ class LoraMixin(BaseMixin):
             raise ConfigError("use_rslora, use_dora, split_fused and cross_attention must each be True or False.")
         if not 0 <= lora_dropout < 1:
             raise ConfigError(f"lora_dropout must be at least 0 and under 1, but it is {lora_dropout!r}.")
+        if not (isinstance(targets, Iterable | None) and isinstance(layer_range, Iterable | None)):
+            raise ConfigError(f"targets and layer_range take lists, not {targets!r} and {layer_range!r}.")
         if qlora:
             raise ConfigError("In place of qlora=True, add QuantizeMixin(bits=4) before or after this mixin.")
         self.r, self.lora_alpha, self.lora_dropout = r, lora_alpha, lora_dropout
