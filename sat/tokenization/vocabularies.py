@@ -46,6 +46,9 @@ def byte_level(folder: Path, settings: dict[str, Any], kind: Kind) -> Any:
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     vocabulary, options = read_json(folder / "vocab.json"), {}
+    if wrong := [token for token, number in vocabulary.items() if type(number) is not int]:
+        place = folder / "vocab.json"
+        raise CheckpointError(f"{place}: the id of {wrong[0]!r} is {vocabulary[wrong[0]]!r}, not a whole number.")
     if kind is KINDS["clip"]:
         unknown = content(settings.get("unk_token")) or kind.tokens["unk_token"]
         options = {"end_of_word_suffix": WORD_END, "unk_token": unknown}
