@@ -132,6 +132,7 @@ def test_a_bad_file_gets_one_plain_message(text, message, tmp_path, capsys):
         ({"deepspeed_config": {"scheduler": {"type": "WarmupLR"}}}, "sets scheduler"),
         ({"deepspeed_config": {"gradient_clipping": 3}}, "clip_grad=0.5, but deepspeed_config gives 3"),
         ({"deepspeed_config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}, "to 'nvme'"),
+        ({"deepspeed_config": {"fp16": {"enabled": "true"}}}, "deepspeed_config: fp16.enabled is 'true'"),
         ({"deepspeed_config": {"train_batch_size": 5}}, "train_batch_size 5"),
         ({"deepspeed_config": {"optimizer": {"type": "OneBitAdam"}}}, "optimizer must be one of"),
     ],
@@ -146,6 +147,7 @@ def test_a_config_that_cannot_be_right_is_refused_before_any_work(change, messag
     ("change", "message"),
     [
         ({"seq_length": 17}, "at most 16 tokens"),
+        ({"mixins": {"lora": {"class": "LoraMixin", "layer_range": 2}}}, "take lists"),
         ({"freeze": "*"}, "Every parameter is frozen"),
         ({"train_only": "lroa", "mixins": {"lora": {"class": "LoraMixin"}}}, "Did you mean 'lora'"),
         ({"model": MODEL | {"model_class": "BertModel"}}, "BertModel is none"),

@@ -1,5 +1,6 @@
 """A user's DeepSpeed JSON. What the trainer decides is taken out of it, and the rest goes to DeepSpeed as it is."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,9 @@ def absorb(values: dict[str, Any], data_parallel_size: int, *, json_wins: bool =
             f"{key}.enabled", True
         ):
             raise ConfigError(f"{place} sets {key}, which sat does not hand to DeepSpeed. {fix}")
+    for key in (key for key in _OURS if key in flat):
+        if not (isinstance(flat[key], int | float) and abs(flat[key]) < math.inf):
+            raise ConfigError(f'{place}: {key} is {flat[key]!r}. Give a number, true or false, unquoted, or "auto".')
     told = {ours: flat.pop(theirs) for theirs, ours in _OURS.items() if theirs in flat} | _derived(flat, place)
     if not told.get("fp16", values.get("fp16")):
         told.pop("loss_scale", None)
