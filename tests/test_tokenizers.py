@@ -280,6 +280,7 @@ def test_files_saved_on_windows_read_like_clean_ones(files, encoding, tmp_path):
         (wordpiece_files(added_tokens_decoder={"x": {}}), "added_tokens_decoder"),
         (wordpiece_files() | {"added_tokens.json": {"<new>": 99}}, "added_tokens.json.*'<new>' does not follow on"),
         (bpe_files("gpt2", []) | {"merges.txt": "#version\na b c\n"}, "merges.txt, line 2.*two tokens"),
+        (bpe_files("gpt2", []) | {"vocab.json": {"<|endoftext|>": "0"}}, "vocab.json: the id of .* is '0'"),
         (bpe_files("gpt2", []) | {"merges.txt": "q q\n"}, "merges.txt, line 1: vocab.json has no 'qq'"),
         (bpe_files("gpt2", []) | {"merges.txt": ""}, "merges.txt is empty"),
         (bpe_files("roberta", []), "sep_token around each text"),
