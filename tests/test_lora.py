@@ -313,3 +313,13 @@ def test_what_trains_may_be_fp32_on_a_bf16_backbone():
     loss, heads = model.loss(ids(), with_heads=True)
     (loss + heads["value"].mean()).backward()
     assert all(p.grad.dtype == torch.float32 and p.grad.any() for p in trained)
+
+
+@pytest.mark.parametrize("change", [{"lora_alpha": float("nan")}, {"alpha_pattern": {"c_attn": "n/a"}}])
+def test_a_peft_config_with_no_number_for_alpha_is_refused(tmp_path, change):
+    model = tiny()
+    model.add_mixin("lora", LoraMixin(r=2))
+    model.save_mixin("lora", tmp_path, "peft")
+    edit_json(tmp_path / "adapter_config.json", **change)
+    with pytest.raises(CheckpointError, match=r"adapter_config\.json: .* finite numbers"):
+        tiny().load_mixin("lora", tmp_path)
