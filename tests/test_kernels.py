@@ -50,6 +50,8 @@ def test_the_rules_follow_the_cpu_and_the_switch():
     rules = {name: machine.rules_for(cpu, "auto", True) for name, cpu in CPUS.items()}
     assert [name for name in rules if rules[name].takes_onednn(torch.float32, 1)] == ["zen2", "zen4"]
     assert [name for name in rules if rules[name].takes_onednn(torch.float32, 16)] == ["skylake", "zen2", "zen4"]
+    assert [name for name in rules if rules[name].takes_dots(torch.float32, 1)] == ["zen2", "zen4"]
+    assert [name for name in rules if rules[name].takes_dots(torch.bfloat16, 1)] == ["zen4"]
     assert [name for name in rules if rules[name].onednn_gradients] == ["zen4"]
     assert [name for name in rules if torch.bfloat16 in rules[name].emulated] == ["skylake", "zen2"]
     assert not machine.rules_for(CPUS["zen4"], "auto", False).takes_onednn(torch.float32, 16)
@@ -65,7 +67,7 @@ def test_linear_and_its_gradients_equal_torchs_for_any_rows_and_strides(monkeypa
     monkeypatch.setattr(products, "_SLICE", 100_000)
     draw = random.Random(0)
     torch.manual_seed(0)
-    for rows in (0, 1, 5, 8, 17, 60, 128, 135, 160):
+    for rows in (0, 1, 2, 3, 5, 8, 17, 60, 128, 135, 160):
         for dtype, tolerance in ((torch.float32, 2e-6), (draw.choice([torch.bfloat16] * 3 + [torch.float16]), 2e-2)):
             weight, bias = torch.randn(520, 512).to(dtype), draw.choice([None, torch.randn(520).to(dtype)])
             whole = torch.randn(512, rows, 2).to(dtype)
@@ -97,13 +99,26 @@ def test_the_chosen_kernels_run_see_new_weights_and_obey_the_switch(monkeypatch)
         with Operations() as operations:
             (result := linear(x, weight)).sum().backward()
         near(result, F.linear(x, weight), 2e-6)
-        assert (operations.count("_linear_pointwise"), operations.count("convolution_backward")) == (1, 2)
+        for kernel in ("_linear_pointwise", "convolution_backward", "linear_backward_weights"):
+            assert operations.count(kernel) == 1
+        with Operations() as operations, torch.no_grad():
+            near(linear(x[:3], weight), result[:3].detach(), 2e-6)
+        assert operations.count("per_sample_weights") == 1
     assert "oneDNN for gradients" in wide_model().explain()
     monkeypatch.setattr(machine, "RULES", PLAIN)
     with Operations() as operations:
         linear(x, weight).sum().backward()
     assert operations.count("_linear_pointwise") + operations.count("convolution") == 0
     assert "linear layers: torch\n" in wide_model().explain() + "\n"
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_row_of_bf16_leaves_torchs_switch_as_it_was(monkeypatch, enabled):
+    use(monkeypatch, "zen4")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+    x, weight = torch.randn(1, 512).bfloat16(), torch.randn(600, 512).bfloat16()
+    near(linear(x, weight), F.linear(x.double(), weight.double()).bfloat16(), 1e-2)
+    assert torch.backends.mkldnn.enabled is enabled
 
 
 @pytest.mark.parametrize("cpu", ["skylake", "zen4"])

@@ -19,11 +19,16 @@ class Rules:
     #: The types and numbers of rows whose products go through oneDNN.
     onednn_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
     onednn_gradients: bool = False
+    #: The types and numbers of rows whose products are plain dot products. This comes before oneDNN.
+    dotted_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
     #: The half types that the CPU has no instructions for. Their products are several times faster in fp32.
     emulated: frozenset[torch.dtype] = frozenset()
 
     def takes_onednn(self, dtype: torch.dtype, rows: int) -> bool:
         return rows in self.onednn_rows.get(dtype, ())
+
+    def takes_dots(self, dtype: torch.dtype, rows: int) -> bool:
+        return rows in self.dotted_rows.get(dtype, ())
 
 
 ANY_ROWS = range(1, 1 << 62)
@@ -51,8 +56,13 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
         rows[torch.float32] = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
     if has_onednn and has_avx512 and torch.bfloat16 in emulated:
         rows[torch.bfloat16] = range(1, WIDENED_ROWS)
+    dotted: dict[torch.dtype, range] = {}
+    if is_amd and choice == "auto":  # both libraries read the weights at half the bandwidth there
+        dotted[torch.float32] = range(1, 4)
+        if cpu.get("avx512_bf16"):
+            dotted[torch.bfloat16] = range(1, 3)
     # oneDNN's gradients need reordering, which pays only where MKL leaves half of each register unused.
-    return Rules(True, rows, choice == "onednn" or (has_onednn and is_amd and has_avx512), emulated)
+    return Rules(True, rows, choice == "onednn" or (has_onednn and is_amd and has_avx512), dotted, emulated)
 
 
 RULES = rules_for(
@@ -79,8 +89,9 @@ def are_plain(*tensors: torch.Tensor | None) -> bool:
 def describe() -> str:
     """The rules in force, in words."""
     parts = [
-        f"oneDNN for {_name(dtype)}" + ("" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows")
-        for dtype, rows in RULES.onednn_rows.items()
+        f"{kernel} for {_name(dtype)}" + ("" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows")
+        for kernel, table in (("dot products", RULES.dotted_rows), ("oneDNN", RULES.onednn_rows))
+        for dtype, rows in table.items()
     ]
     parts += ["oneDNN for gradients"] * RULES.onednn_gradients
     parts += [f"{' and '.join(sorted(map(_name, RULES.emulated)))} summed by the fp32 kernel"] * bool(RULES.emulated)

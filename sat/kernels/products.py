@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sat.kernels import machine
+from sat.kernels import dots, machine
 from sat.kernels.machine import WIDENED_ROWS
 from sat.kernels.memory import empty_result
 
@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or not weight.is_cpu or weight.numel() < MIN_WEIGHTS:
         return F.linear(x, weight, bias)
     rules, rows = machine.RULES, x.numel() // weight.size(-1)
-    if rows < WIDENED_ROWS and not rules.takes_onednn(weight.dtype, rows):
+    if rows < WIDENED_ROWS and not (rules.takes_dots(weight.dtype, rows) or rules.takes_onednn(weight.dtype, rows)):
         return F.linear(x, weight, bias)
     if not (rules.enabled and machine.are_plain(x, weight, bias) and _is_well_formed(x, weight, bias)):
         return F.linear(x, weight, bias)
@@ -74,8 +74,8 @@ def input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
     if _is_widened(upstream, weight):
         parts = (input_gradient(upstream[:, at].float(), weight[at].float()) for at in _slices(weight))
         return sum(parts, next(parts)).to(upstream.dtype)
-    if _takes_convolution(upstream, weight):
-        return _convolution_backward(upstream, upstream.new_empty(len(upstream), weight.size(1)), weight, 0)
+    if _takes_onednn(upstream, weight):
+        return _onednn_input_gradient(upstream, weight)
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not machine.are_plain(upstream, weight):
         return upstream @ weight
     return torch.mm(upstream, weight, out=empty_result(upstream, len(upstream), weight.size(1)))
@@ -85,11 +85,10 @@ def weight_gradient(upstream: Tensor, x: Tensor, add_to: Tensor | None = None) -
     """`upstream.T @ x`, from [rows, outputs] and [rows, inputs], or `add_to` with that added in place."""
     if _is_widened(upstream, x):
         result = weight_gradient(upstream.float(), x.float()).to(x.dtype)
-    elif _takes_convolution(upstream, x):
-        result = _convolution_backward(upstream, x, x.new_empty(upstream.size(1), x.size(1)), 1)
-    else:
-        return upstream.T @ x if add_to is None else add_to.addmm_(upstream.T, x)
-    return result if add_to is None else add_to.add_(result)
+        return result if add_to is None else add_to.add_(result)
+    if _takes_onednn(upstream, x) and not torch.is_grad_enabled():
+        return _onednn_weight_gradient(upstream, x, add_to)
+    return upstream.T @ x if add_to is None else add_to.addmm_(upstream.T, x)
 
 
 def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -99,6 +98,8 @@ def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    if machine.RULES.takes_dots(x.dtype, rows):
+        return dots.linear(x, weight, bias, rows)
     if machine.RULES.takes_onednn(x.dtype, rows):
         onednn = torch.ops.mkldnn._linear_pointwise.default
         if rows not in _SWAPPED_ROWS:
@@ -131,7 +132,7 @@ def _is_widened(upstream: Tensor, other: Tensor) -> bool:
     return is_emulated(upstream) and len(upstream) >= WIDENED_ROWS and upstream.size(1) * other.size(1) >= MIN_WEIGHTS
 
 
-def _takes_convolution(upstream: Tensor, other: Tensor) -> bool:
+def _takes_onednn(upstream: Tensor, other: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and machine.RULES.onednn_gradients
@@ -142,13 +143,29 @@ def _takes_convolution(upstream: Tensor, other: Tensor) -> bool:
     )
 
 
-def _convolution_backward(upstream: Tensor, x: Tensor, weight: Tensor, wanted: int) -> Tensor:
-    """A 1 x 1 convolution is a linear layer, and the one whose gradients torch gives to oneDNN without transposing."""
-    images = math.gcd(len(x), 16)  # on one thread, torch keeps a smaller batch from oneDNN
+def _onednn_input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
+    """A 1 x 1 convolution is a linear layer, and the one whose gradient torch gives to oneDNN without a copy."""
+    images, x = math.gcd(len(upstream), 16), upstream.new_empty(len(upstream), weight.size(1))
+    # On one thread, torch keeps a batch of fewer images from oneDNN.
     upstream, image = (t.contiguous().view(images, 1, -1, t.size(1)).permute(0, 3, 1, 2) for t in (upstream, x))
-    geometry = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [wanted == 0, wanted == 1, False])
-    result = torch.ops.aten.convolution_backward(upstream, image, weight[:, :, None, None], *geometry)[wanted]
-    return result.permute(0, 2, 3, 1).reshape((x, weight)[wanted].shape)
+    geometry = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, False, False])
+    result = torch.ops.aten.convolution_backward(upstream, image, weight[:, :, None, None], *geometry)[0]
+    return result.permute(0, 2, 3, 1).reshape(x.shape)
+
+
+def _onednn_weight_gradient(upstream: Tensor, x: Tensor, add_to: Tensor | None) -> Tensor:
+    """In slices, because this kernel copies all that it takes and gives."""
+    inputs = x.to_mkldnn()
+
+    def part(at: slice) -> Tensor:
+        return torch.mkldnn_linear_backward_weights(upstream[:, at].to_mkldnn(), inputs, x, False)[0]
+
+    if add_to is None and upstream.size(1) * x.size(1) <= _SLICE:
+        return part(slice(None))
+    result = x.new_zeros(upstream.size(1), x.size(1)) if add_to is None else add_to
+    for at in _slices(result):
+        result[at] += part(at)
+    return result
 
 
 def _recipe_of(x: Tensor) -> tuple[Callable[..., Tensor] | None, tuple[Tensor, ...]]:
