@@ -231,7 +231,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         "rank_pattern": {},
         "alpha_pattern": {},
     }
-    config = defaults | {key: value for key, value in read_json(path).items() if value is not None}
+    config: dict[str, Any] = defaults | {key: value for key, value in read_json(path).items() if value is not None}
     refused = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
     allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_INITS}
     refused = [key for key, values in allowed.items() if config.get(key, values[0]) not in values] + refused
