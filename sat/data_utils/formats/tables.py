@@ -117,7 +117,7 @@ def _table_cells(path: Path, texts: Sequence[str] | None, label: str | None) -> 
     columns = _choose(header, texts, label, f"{path}, line {start}")
     names = [header[column] for column in columns]
     width = max(column for column, name in enumerate(header) if name) + 1
-    labels, totals = set(), None
+    labels, totals = set[str](), None
     for line, cells in _records(path, start, separator, width):
         if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == header:
             continue  # the header comes again where files were joined
