@@ -95,7 +95,7 @@ def test_text_is_tokenized_and_evaluated(place, capsys):
     real(f"{saved}.csv").write_text("text,label\na,yes\nb,no\n")
     assert read_label_names([f"{place}/*.csv"]) == ("no", "yes")
     real(f"{place}/notes").touch()
-    with pytest.raises(DataError, match="Did you mean .notes."):
+    with pytest.raises(DataError, match="Did you mean 'notes'"):
         open_tokens(f"{place}/note")
 
 
