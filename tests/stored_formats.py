@@ -14,15 +14,21 @@ from pathlib import Path
 import torch
 
 import sat
-from runs import BASE, MODEL, lines
+from runs import BASE, MODEL, figures, lines
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin, QuantizeMixin
 from sat.resources.home import write_record
 from sat.resources.source import Source
-from support import randomize, tiny
+from sat.tokenization import Tokenizer
+from support import byte_tokenizer, randomize, tiny
 
 SIZES = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 16, "max_sequence_length": 16}
 RUN = BASE | {"model": MODEL | SIZES, "train_data": "tokens.jsonl", "seq_length": 6}
+#: Its checkpoint also has the critic, the reference, the adapted KL penalty and the place in the pretraining text.
+PPO = {"task": "ppo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 3}
+PPO |= {"num_rollouts": 4, "batch_size": 2, "train_iters": 3, "lora_rank": 2, "lr": 1e-2, "adam_eps": 1e-3}
+PPO |= {"kl_target": 0.01, "kl_horizon": 8, "ptx_data": "tokens.jsonl", "text_length": 6}
+PPO |= {"samples": 0, "tensorboard": False}
 TOKENS = torch.tensor([[3, 1, 4, 15, 9]])
 URL = "https://example.com/model.zip"
 
@@ -30,6 +36,26 @@ URL = "https://example.com/model.zip"
 def logits(model):
     with torch.no_grad():
         return model(TOKENS)[0][0, -1].tolist()
+
+
+def half_run(config, name):
+    """Leaves two steps of the run under `name`. Returns the model of the whole run, which is in "finished"."""
+    sat.train(config | {"save": name, "exit_interval": 2})
+    for spare in [*Path(name).glob("*.png"), *Path(name).glob(".lock")]:
+        spare.unlink()
+    shutil.rmtree(Path(name, "logs"))
+    return sat.train(config | {"save": "finished"})
+
+
+def write_ppo():
+    policy = tiny(**SIZES | {"vocab_size": 257, "hidden_size": 4})
+    policy.tokenizer = Tokenizer(byte_tokenizer().backend, {"eos_token": "<|endoftext|>"})
+    policy.save_pretrained("policy")
+    Path("prompts.txt").write_text("a\nbb\nccc\ndd\ne\n")
+    expected = {"ppo": logits(half_run(PPO, "ppo")), "last_round": figures(Path("finished"))[-1]}
+    for spare in ("finished", "policy"):
+        shutil.rmtree(spare)
+    return expected
 
 
 def main(folder):
@@ -52,14 +78,10 @@ def main(folder):
     Path("tokens.jsonl").write_text(
         "".join(json.dumps({"input_ids": row}) + "\n" for row in torch.randint(16, (8, 6)).tolist())
     )
-    sat.train(RUN | {"save": "run", "exit_interval": 2})
-    model = sat.train(RUN | {"save": "finished"})
+    model = half_run(RUN, "run")
     expected |= {"run": logits(model), "losses": [line["loss"] for line in lines(Path("finished"))]}
-    for spare in ("finished", "run/logs"):
-        shutil.rmtree(spare)
-    for spare in ("run/loss.png", "run/.lock"):
-        Path(spare).unlink(missing_ok=True)
-    Path("expected.json").write_text(json.dumps(expected) + "\n")
+    shutil.rmtree("finished")
+    Path("expected.json").write_text(json.dumps(expected | write_ppo()) + "\n")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import sat
-from runs import lines
+from runs import figures, lines
 from sat.checkpoint import checksums
 from sat.checkpoint.verification import verify
 from sat.errors import ConfigError
 from sat.resources import locate
-from stored_formats import RUN, URL, logits
+from stored_formats import PPO, RUN, URL, logits
 from support import ROOT
 
 
@@ -41,6 +41,13 @@ def test_a_run_resumes_to_the_end_that_it_had(expected, capsys, has_checksums):
     assert "Resuming from step 2" in capsys.readouterr().err
     assert [line["loss"] for line in lines(Path("run"))] == pytest.approx(expected["losses"], abs=1e-5)
     assert logits(model) == pytest.approx(expected["run"], abs=1e-4)
+
+
+def test_ppo_resumes_with_its_critic_and_its_penalty(expected, capsys):
+    model = sat.train(PPO | {"save": "ppo"})
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert figures(Path("ppo"))[-1] == pytest.approx(expected["last_round"], abs=1e-4)
+    assert logits(model) == pytest.approx(expected["ppo"], abs=1e-4)
 
 
 def test_a_download_still_knows_where_it_came_from(expected):
