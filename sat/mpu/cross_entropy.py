@@ -7,8 +7,6 @@ from sat.errors import InputError
 from sat.mpu.initialize import current_group
 from sat.mpu.mappings import reduce_from_model_parallel_region
 
-__all__ = ["vocab_parallel_cross_entropy"]
-
 
 def vocab_parallel_cross_entropy(vocab_parallel_logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """The loss [...] of each `target` [...] under this rank's logits [..., vocabulary / ranks]. -100 gives 0."""

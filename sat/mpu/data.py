@@ -8,8 +8,6 @@ from sat.errors import InputError
 from sat.mpu.group import current_accelerator
 from sat.mpu.initialize import current_group
 
-__all__ = ["broadcast_data"]
-
 
 def broadcast_data(
     keys: Sequence[str], data: Mapping[str, torch.Tensor] | None, datatype: torch.dtype

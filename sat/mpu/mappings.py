@@ -8,13 +8,6 @@ from sat.mpu.group import Group
 from sat.mpu.initialize import current_group
 from sat.sharding import ShardSpec
 
-__all__ = [
-    "copy_to_model_parallel_region",
-    "gather_from_model_parallel_region",
-    "reduce_from_model_parallel_region",
-    "scatter_to_model_parallel_region",
-]
-
 
 def copy_to_model_parallel_region(x: torch.Tensor, group: Group | None = None) -> torch.Tensor:
     """Hand a tensor that every rank holds to work that differs by rank. Backward sums the gradients."""

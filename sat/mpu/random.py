@@ -14,8 +14,6 @@ import torch.utils.checkpoint
 from sat.mpu.group import Group, current_accelerator
 from sat.mpu.initialize import current_group
 
-__all__ = ["checkpoint", "get_cuda_rng_tracker", "per_rank_rng"]
-
 
 def shared_seed(group: Group) -> int:
     """A seed from the first rank's generator, the same on all."""

@@ -6,8 +6,6 @@ from typing import ClassVar, Literal
 from sat.config import setting
 from sat.training.config import Names, TrainConfig
 
-__all__ = ["PPOConfig"]
-
 _ROUNDS = 50
 
 

@@ -16,8 +16,6 @@ from sat.model.mixins import ScoreHeadMixin
 from sat.model.modes import evaluating
 from sat.rlhf.published import PublishedScoreMixin, load_role
 
-__all__ = ["register_reward", "score"]
-
 #: A prompt is text, or a list of messages.
 Function = Callable[[list[Any], list[str]], Any]
 _F = TypeVar("_F", bound=Function)
