@@ -9,6 +9,7 @@ import torch
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.storage import loading
+from sat.resources import locate
 
 _HEAD = "score.weight"
 
@@ -23,11 +24,12 @@ class PublishedScoreMixin(ScoreHeadMixin):
 
 def load_role(name: str | os.PathLike[str], **changes: Any) -> BaseModel:
     """`from_pretrained` in the stored type. Such a classifier gets its head as the mixin `score`."""
-    stored = loading.open_stored(name)
+    folder = locate(name)  # once, since it may ask the hub
+    stored = loading.open_stored(folder)
     if stored.hugging_face is None or _HEAD not in stored.shards[0]:
-        return loading.from_pretrained(None, name, overwrite_args=changes, dtype="auto")[0]
+        return loading.from_pretrained(None, folder, overwrite_args=changes, dtype="auto")[0]
     changes |= {"tie_word_embeddings": True}  # it has no language head
-    model = loading.from_pretrained(None, name, overwrite_args=changes, dtype="auto", _elsewhere=(_HEAD,))[0]
+    model = loading.from_pretrained(None, folder, overwrite_args=changes, dtype="auto", _elsewhere=(_HEAD,))[0]
     weight, config = stored.shards[0][_HEAD].read(), stored.folder.config
     names = [(config.get("id2label") or {}).get(str(number), str(number)) for number in range(len(weight))]
     model.add_mixin("score", head := PublishedScoreMixin(model.config.hidden_size, names, config.get("problem_type")))

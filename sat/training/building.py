@@ -48,8 +48,9 @@ def build_model(config: TrainConfig, task: Task, ranks: int) -> BaseModel:
     spec = _model_spec(config)
     if "name" in spec:
         options = {key: spec.pop(key) for key in _LOADING if key in spec}
-        name, finding = str(options.pop("name")), {key: options[key] for key in _FINDING if key in options}
-        stored = loading.open_stored(name, options.get("specific_iteration"), **finding)
+        name, finding = str(options.pop("name")), {key: options.pop(key) for key in _FINDING if key in options}
+        folder = locate(name, tag=options.get("specific_iteration"), **finding)  # once, since it may ask the hub
+        stored = loading.open_stored(folder, options.get("specific_iteration"))
 
         def load(cls: type[BaseModel], changes: Mapping[str, Any], **more: Any) -> BaseModel:
             known = [*cls.config_class.field_names(), *settings.declared_defaults(cls), *stored.settings]
@@ -62,7 +63,7 @@ def build_model(config: TrainConfig, task: Task, ranks: int) -> BaseModel:
                 "model_parallel_size": ranks,
             }
             more = {"_new": (), **options, **more}
-            return loading.from_pretrained(cls, name, overwrite_args=values, **more)[0]
+            return loading.from_pretrained(cls, folder, overwrite_args=values, **more)[0]
 
         return task._load_model(stored, spec, load)
     cls, tokenizer = _known(model_registry, spec.pop("model_class"), "model"), _tokenizer_for_new(config, spec)
