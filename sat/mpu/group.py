@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from sat.errors import SatError
+from sat.mpu.failures import RankError, cause_of, waiting_after
 
 _T = TypeVar("_T")
+#: The attribute of an error that counts the ranks which raise for it.
+_KNOWN_TO = "_sat_ranks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +66,32 @@ class Group:
 
     def together(self, action: Callable[[], _T]) -> _T:
         """Run `action` on every rank and wait for all. If one fails all raise, so that none waits forever."""
+        if self.size == 1:
+            return action()
         try:
             result = action()
         except Exception as error:
-            self.gather_objects(f"{type(error).__name__}: {error}")
+            with waiting_after(error):
+                self._causes(cause_of(error, dist.get_rank()))
+            vars(error)[_KNOWN_TO] = self.size
             raise
-        for rank, failure in enumerate(self.gather_objects("")):
-            if failure:
-                raise SatError(f"Rank {rank} failed. {failure}")
+        if causes := self._causes(""):
+            failure = RankError(causes[0])
+            vars(failure)[_KNOWN_TO] = self.size
+            raise failure
         return result
+
+    def on_first(self, action: Callable[[], _T]) -> _T:
+        """Run `action` on the first rank. All get its result, or all raise."""
+        return cast(_T, self.gather_objects(self.together(lambda: None if self.rank else action()))[0])
+
+    def agrees_on(self, error: BaseException | None) -> bool:
+        """Whether every rank is raising for this failure, at one place, so that they can still act together."""
+        return self.size == 1 or getattr(error, _KNOWN_TO, 1) == self.size
+
+    def _causes(self, own: str) -> list[str]:
+        failed = self.all_reduce(torch.tensor([int(bool(own))], device=self.device))
+        return [cause for cause in self.gather_objects(own) if cause] if failed else []
 
 
 #: The group of a model that is not split.

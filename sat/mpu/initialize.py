@@ -127,7 +127,7 @@ def get_data_parallel_world_size() -> int:
 
 def get_node_rank() -> int:
     """This process's rank within its node."""
-    return int(os.environ.get("LOCAL_RANK", global_rank()))
+    return int(os.environ.get("LOCAL_RANK", global_rank() if _is_running() else os.environ.get("RANK", 0)))
 
 
 def global_rank() -> int:
@@ -171,13 +171,19 @@ def own_group(groups: list[list[int]]) -> Group:
     return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0]) if ranks else WHOLE
 
 
+def own_device_index(current: int, count: int) -> int:
+    """A process starts on device 0, so any other is the program's own choice. A launcher may show a rank only one."""
+    return current or get_node_rank() % count
+
+
 def start_distributed(timeout: datetime.timedelta | None = None) -> None:
     """From a launcher's variables, or as a world of one."""
     accelerator, backend = current_accelerator().type, "gloo"
-    local_world = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    count = 0 if accelerator == "cpu" else torch.accelerator.device_count()
+    if count:
+        torch.accelerator.set_device_index(own_device_index(torch.accelerator.current_device_index(), count))
     # NCCL and its kin refuse two ranks on one device; gloo serves those, and models that stay on the CPU.
-    if accelerator != "cpu" and torch.accelerator.device_count() >= local_world:
-        torch.accelerator.set_device_index(get_node_rank())
+    if count >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         backend = f"cpu:gloo,{accelerator}:{dist.get_default_backend_for_device(accelerator)}"
     _state.timeout, options = timeout, dict[str, Any]()
     if "WORLD_SIZE" not in os.environ:

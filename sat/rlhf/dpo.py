@@ -1,7 +1,6 @@
 """Direct preference optimisation."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,6 @@ from sat.rlhf import roles
 from sat.rlhf.maths import dpo_loss
 from sat.rlhf.pairs import PairsConfig, PairsTask
 from sat.training.batches import MicroBatch
-from sat.training.layout import Layout
 from sat.training.tasks.text import Batch
 
 
@@ -34,13 +32,7 @@ class DPOTask(PairsTask):
         self._roles["reference"] = roles.reference_for(model, self.config.reference_model, self.config, shares=True)
         return [roles.describe(model, self._roles)]
 
-    def _updates(self, batches: list[MicroBatch]) -> list[list[MicroBatch]]:
-        return [list(map(self._with_reference, batches))]
-
-    def evaluation_batches(self, part: str, limit: int | None, layout: Layout) -> Iterator[MicroBatch]:
-        return map(self._with_reference, super().evaluation_batches(part, limit, layout))
-
-    def _with_reference(self, batch: MicroBatch) -> MicroBatch:
+    def _prepared(self, batch: MicroBatch) -> MicroBatch:
         reference = self.run.infer(lambda _, data: _log_probs(self._roles["reference"], data), batch.data)
         return dataclasses.replace(batch, data=batch.data | {"reference": reference})
 

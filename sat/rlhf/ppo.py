@@ -75,6 +75,7 @@ class PPOTask(Task):
         config, shares = self.config, self.config.roles == "shared"
         if config.lr is None:
             config._force(lr=_FULL_RATE if any(p.requires_grad for p in ownership._backbone(model)) else _ADAPTER_RATE)
+            config._check_rates()
         reference = self._roles["reference"] = roles.reference_for(model, config.reference_model, config, shares)
         self._policy = self._critic = model
         if config.critic == "own":
@@ -157,13 +158,16 @@ class PPOTask(Task):
 
     # A round
 
+    def _read(self, stream: Stream, places: range) -> list[Any]:
+        return self.run.layout.world.together(lambda: [stream[at] for at in places])
+
     def _collect(self, policy: BaseModel, critic: BaseModel | None, samples: Sequence[Any], name: Any) -> Experience:
         rollouts = Rollouts(self.config, self.run, self._roles["reference"], self._reward, self._stops)
         return rollouts.collect(policy, critic, samples, name)
 
     def _updates(self, batches: list[MicroBatch]) -> Iterator[list[MicroBatch]]:
         config, places = self.config, batches[0].data
-        store = self._collect(self._policy, self._critic, [self.streams["train"][at] for at in places], places.start)
+        store = self._collect(self._policy, self._critic, self._read(self.streams["train"], places), places.start)
         store.columns["rewards"] = maths.token_rewards(
             store["score"], store["log_probs"], store["reference_log_probs"], store["mask"], self._kl_coef
         )
@@ -272,7 +276,7 @@ class PPOTask(Task):
 
     def _first(self, part: str, count: int | None) -> list[Any]:
         stream = Stream(self.datasets[part], seed=self.config.seed)
-        return [stream[at] for at in range(min(stream.epoch_size, count or stream.epoch_size))]
+        return self._read(stream, range(min(stream.epoch_size, count or stream.epoch_size)))
 
     def _scores(self, part: str) -> dict[str, float]:
         config, scores = self.config, {}
@@ -295,7 +299,7 @@ class PPOTask(Task):
         if "before" not in self._known:
             self._known["before"] = self._collect(self._roles["reference"], None, samples, "table")
         table = samples_table(self._known["before"], self._collect(self._policy, None, samples, "table"), step)
-        layout.world.together(lambda: replace_text(folder / "samples.md", table) if layout.is_first else None)
+        layout.world.on_first(lambda: replace_text(folder / "samples.md", table))
         if step == self.run.steps:
             self.run.say(table)
 

@@ -18,7 +18,7 @@ from sat.rlhf.experience import Experience, log_probs_of, sequences, values_of
 from sat.rlhf.maths import response_mask
 from sat.rlhf.ppo_config import PPOConfig
 from sat.tokenization.batches import pad_rows
-from sat.training.run import AgreedError, Run
+from sat.training.run import RewardError, Run
 from sat.training.seeding import derive_seed, seed_all
 
 
@@ -119,7 +119,7 @@ class Rollouts:
         try:
             return self.run.layout.world.together(action)
         except SatError as error:
-            raise AgreedError(str(error)) from error.__cause__
+            raise RewardError(str(error)) from error.__cause__
 
 
 def draw_tokens(logits: Tensor, temperature: float, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:

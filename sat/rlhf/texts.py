@@ -1,6 +1,7 @@
 """PPO's use of plain text: the pretraining loss that it mixes in, and the perplexity that it watches."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.rlhf.ppo_config import PPOConfig
+from sat.training.batches import in_step
 from sat.training.run import Run
 from sat.training.tasks.language import LanguageConfig, LanguageTask
 
@@ -31,7 +33,7 @@ def open_text(sources: Any, config: PPOConfig, model: BaseModel) -> LanguageTask
 def perplexity(text: LanguageTask, model: BaseModel, samples: int, run: Run) -> float:
     """Of the same samples each time."""
     totals = torch.zeros(2, dtype=torch.float64, device=run.layout.device)
-    for batch in text.evaluation_batches("train", samples, run.layout):
+    for batch in chain.from_iterable(in_step(text.evaluation_batches("train", samples, run.layout), run.layout)):
         totals[0] += run.infer(lambda _, data: -model.log_probs(**data).sum(), batch.data)
         totals[1] += text.weight(batch.data)
     loss, count = run.layout.data.all_reduce(totals).tolist()

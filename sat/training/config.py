@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from sat.config import Config, TransformerConfig, setting
 from sat.errors import ConfigError
-
-__all__ = ["TrainConfig"]
+from sat.paths import user_path
 
 Names = tuple[str, ...] | str
 #: Settings that take a list, and also one item alone.
@@ -112,8 +112,7 @@ class TrainConfig(Config):
             raise ConfigError(
                 f"train_data_weights needs a positive number for each of the {len(self.train_data)} train_data."
             )
-        if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
-            raise ConfigError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}.")
+        self._check_rates()
         self._force(split=_shares(self.split))
         if self.split and ((self.split[1] and self.valid_data) or (self.split[2] and self.test_data)):
             raise ConfigError("split sets aside data that valid_data or test_data already names. Drop one.")
@@ -123,6 +122,15 @@ class TrainConfig(Config):
     @property
     def stages(self) -> int:
         return self.pipeline_parallel_size or len(self.layers_per_stage or (0,))
+
+    @property
+    def _folder(self) -> Path | None:
+        return None if self.save is None else user_path(self.save)
+
+    def _check_rates(self) -> None:
+        """A task that chooses `lr` itself calls this again."""
+        if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
+            raise ConfigError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}. Lower it, or set a higher lr.")
 
     def _wrong_combination(self) -> str | None:
         layers, zero = self.layers_per_stage, self.zero_stage

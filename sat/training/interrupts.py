@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 # A launcher may pass one signal on twice in quick succession.
@@ -42,9 +43,18 @@ def shield_worker(worker: int) -> None:
     if hasattr(os, "setpgid"):  # Ctrl-C and torchrun signal the whole process group
         os.setpgid(0, 0)
     parent = multiprocessing.parent_process()
-    if hasattr(signal, "sigwaitinfo") and parent is not None:  # Slurm and systemd signal every process
+    if parent is None:
+        return
+    if hasattr(signal, "sigwaitinfo"):  # Slurm and systemd signal every process
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=_end_when_told, args=(parent.pid,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: BaseProcess) -> None:
+    """A worker holds copies of its rank's sockets and lock, which would hide from the others that the rank is dead."""
+    parent.join()
+    os._exit(0)
 
 
 def _end_when_told(parent: int) -> None:

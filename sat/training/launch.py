@@ -1,9 +1,10 @@
 """From a config to a trained model: the checks, the model, the data, and a run to resume."""
 
 import dataclasses
+import datetime
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,17 @@ from sat.errors import CheckpointError, ConfigError, listing
 from sat.model.base_model import BaseModel
 from sat.model.storage import weights
 from sat.model.storage.stored import Stored
+from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
+from sat.paths import user_path
 from sat.training import building, layout
 from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings
 from sat.training.engines import deepspeed_json
 from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
 from sat.training.engines.stages import layer_spans
+from sat.training.interrupts import leave
 from sat.training.members import Members
 from sat.training.records import checkpoints, run_folder
 from sat.training.records.console import Console
@@ -31,8 +35,6 @@ from sat.training.schedule import LossScale
 from sat.training.seeding import seed_all
 from sat.training.tasks.task import Task, task_class
 from sat.training.trainer import Trainer
-
-__all__ = ["train"]
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 #: A run whose checkpoint has other values of these is another run.
@@ -111,64 +113,77 @@ def _with_rate(cls: type[TrainConfig], values: dict[str, Any], replicas: int) ->
     return {key: value for key, value in values.items() if key != "base_lr"} | {"lr": rate}
 
 
-def run(task: Task, model: BaseModel | None, *, gather: bool = True, first_step: int = 0) -> BaseModel:
-    """Without `gather`, what ZeRO-3 or a pipeline has divided stays so, and the returned model cannot run."""
+def run(
+    task: Task, model: BaseModel | None, *, gather: bool = True, first_step: int = 0, loaded: Resumption | None = None
+) -> BaseModel:
+    """Without `gather`, what ZeRO-3 or a pipeline has divided stays so, and the returned model cannot run.
+
+    `loaded` is the checkpoint that the config's `load` names, from a caller that has verified it already.
+    """
     config = task.config
     building.check_recipes(config, model is not None)
     check_sinks(config)
-    ranks = layout.start(config, _tensor_size(config, model))
-    if config.zero_stage:
-        import_deepspeed(config, ranks.device)
-    folder = None if config.save is None else Path(config.save).expanduser()
-    identity = {key: getattr(config, key) for key in (*_IDENTITY, *task._identity)}
-    with ExitStack() as stack:
-
-        def on_first_rank(action: Callable[[], Any]) -> Any:
-            return ranks.world.gather_objects(ranks.world.together(lambda: action() if ranks.is_first else None))[0]
-
-        on_first_rank(lambda: folder and stack.enter_context(run_folder.claimed(folder)))
+    ranks, folder = layout.start(config, _tensor_size(config, model)), config._folder
+    # The watch ends first, so that the others hear of a failure at once, and the log gets its true cause.
+    with ExitStack() as stack, watching(datetime.timedelta(seconds=config.distributed_timeout)) as watch:
+        if config.zero_stage:
+            import_deepspeed(config, ranks.device)
+        ranks.world.on_first(lambda: folder and stack.enter_context(run_folder.claimed(folder)))
         console = stack.enter_context(Console(folder, ranks.world.rank))
-        resumption = on_first_rank(lambda: _find_resumption(folder, config.load))
-        if resumption is not None:
-            resumption.check_same(identity)
-        is_built = model is None
-        model = _ready_model(task, model, ranks, resumption)
-        if config.stages > 1:
-            layer_spans(model, config)  # refuses what cannot be cut, before the data is read
-        ranks.world.together(lambda: task.open_data(model))
-        roles = task._add_roles(model)
-        identity["data"] = task.fingerprints()
-        progress = Progress(first_step, scale=LossScale.start(config))
-        if resumption is not None:
-            resumption.check_same(identity)
-            progress = _stored_progress(resumption, task, ranks.is_first)
-            members = Members(model, task._roles, task._unsaved)
-            ranks.world.together(
-                lambda: checkpoints.restore_roles(members, resumption.folder, resumption.tag, ranks.tensor)
-            )
-        summary = _describe(model, task, ranks) + roles
-        summary += model._origin.describe(model) if model._origin and resumption is None and is_built else []
-        is_saved = resumption is not None and resumption.folder == folder
-        trainer = Trainer(model, task, ranks, console, progress, identity, is_saved)
-        if resumption is not None:
-            ranks.world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
-            summary += _describe_resumption(resumption, trainer)
-            summary += [
-                f"Warning: step {tag} is damaged, so the run goes back to step {resumption.tag}: {faults}."
-                for tag, faults in resumption.damaged.items()
-            ]
-            if is_saved and (names := on_first_rank(resumption.set_damaged_aside)):
-                summary += [f"The damaged steps are kept as {listing(names)}."]
-        summary += [f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak rate of {config.lr:.3g}."]
-        console.say("\n".join(summary))
-        on_first_rank(lambda: run_folder.mark(folder, vars(config)) if folder else None)
-        if is_saved and folder is not None:  # a run that was killed after its last save may not have done this
-            on_first_rank(lambda: run_folder.prune(folder, progress.step, config.keep_last))
-        trainer.run()
-        trainer.release(gather)
-        if folder is not None and progress.step:
-            console.say(f"Step {progress.step} is in {folder}.")
-    return model
+        if watch is not None:
+            watch.log = console.note
+        resumption = ranks.world.on_first(lambda: _find_resumption(folder, config.load, loaded))
+        trainer = _ready_trainer(task, model, ranks, console, resumption, first_step)
+        stack.callback(trainer.close)
+        if not (received := trainer.run()):
+            trainer.release(gather)
+            if folder is not None and trainer.progress.step:
+                console.say(f"Step {trainer.progress.step} is in {folder}.")
+    if received:
+        leave(received)
+    return trainer.model
+
+
+def _ready_trainer(
+    task: Task,
+    model: BaseModel | None,
+    ranks: layout.Layout,
+    console: Console,
+    resumption: Resumption | None,
+    first_step: int,
+) -> Trainer:
+    config, folder, world, is_built = task.config, task.config._folder, ranks.world, model is None
+    identity = {key: getattr(config, key) for key in (*_IDENTITY, *task._identity)}
+    if resumption is not None:
+        resumption.check_same(identity)
+    model = _ready_model(task, model, ranks, resumption)
+    if config.stages > 1:
+        layer_spans(model, config)  # refuses what cannot be cut, before the data is read
+    world.together(lambda: task.open_data(model))
+    roles = task._add_roles(model)
+    identity["data"] = task.fingerprints()
+    progress = Progress(first_step, scale=LossScale.start(config))
+    if resumption is not None:
+        resumption.check_same(identity)
+        progress = _stored_progress(resumption, task, ranks.is_first)
+        members = Members(model, task._roles, task._unsaved)
+        world.together(lambda: checkpoints.restore_roles(members, resumption.folder, resumption.tag, ranks.tensor))
+    summary = _describe(model, task, ranks) + roles
+    summary += model._origin.describe(model) if model._origin and resumption is None and is_built else []
+    is_saved = resumption is not None and resumption.folder == folder
+    trainer = Trainer(model, task, ranks, console, progress, identity, is_saved)
+    if resumption is not None:
+        world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
+        summary += _describe_resumption(resumption, trainer)
+        if is_saved and (names := world.on_first(resumption.set_damaged_aside)):
+            summary += [f"The damaged steps are kept as {listing(names)}."]
+    summary += [f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak rate of {config.lr:.3g}."]
+    console.say("\n".join(summary))
+    if folder is not None:
+        world.on_first(lambda: run_folder.mark(folder, vars(config)))
+        if is_saved:  # a run that was killed after its last save may not have done this
+            world.on_first(lambda: run_folder.prune(folder, progress.step, config.keep_last))
+    return trainer
 
 
 def _tensor_size(config: TrainConfig, model: BaseModel | None) -> int:
@@ -181,10 +196,12 @@ def _tensor_size(config: TrainConfig, model: BaseModel | None) -> int:
     return own or config.model_parallel_size or 1
 
 
-def _find_resumption(folder: Path | None, load: str | None) -> Resumption | None:
+def _find_resumption(folder: Path | None, load: str | None, loaded: Resumption | None) -> Resumption | None:
+    if folder is not None and loaded is not None and loaded.is_last_of(folder):
+        return dataclasses.replace(loaded, folder=folder)
     found = None if folder is None else run_folder.find_resumption(folder)
     if found is None and load is not None:
-        found = run_folder.loaded_run(Path(load).expanduser())
+        found = loaded or run_folder.loaded_run(user_path(load))
     return found
 
 
@@ -257,8 +274,12 @@ def _describe_resumption(resumption: Resumption, trainer: Trainer) -> list[str]:
     changes = [f"{key} {before[key]!r} -> {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]]
     if resumption.state.get("global_batch") != trainer.global_batch:
         changes.insert(0, f"the global batch {resumption.state.get('global_batch')} -> {trainer.global_batch}")
-    done = " The run is already finished." if not trainer.positions else ""
+    done = "" if trainer.positions or trainer.progress.unreported else " The run is already finished."
     return [
         f"Resuming from step {resumption.tag} of {resumption.folder}.{done}",
         *([f"Changed: {'; '.join(changes)}."] if changes else []),
+        *(
+            f"Warning: step {tag} is damaged, so the run goes back to step {resumption.tag}: {faults}."
+            for tag, faults in resumption.damaged.items()
+        ),
     ]

@@ -9,8 +9,8 @@ from sat.errors import TrainingError
 from sat.training.layout import Layout
 
 
-class AgreedError(TrainingError):
-    """Raised on every rank at once, between steps, so that they can still save together."""
+class RewardError(TrainingError):
+    """Raised on every rank at once, between steps. The run saves first, even if it has yet to take a step."""
 
 
 @dataclass(frozen=True)

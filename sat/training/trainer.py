@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import operator
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,18 @@ import torch.distributed as dist
 from sat.errors import ConfigError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.model.modes import evaluating
-from sat.training.batches import MicroBatch
+from sat.training.batches import MicroBatch, in_step
 from sat.training.engines.engine import TaskModule
 from sat.training.engines.pipeline import Pipeline
 from sat.training.engines.plain import TorchEngine
 from sat.training.engines.zero import ZeroEngine
-from sat.training.interrupts import Interrupts, leave
+from sat.training.interrupts import Interrupts
 from sat.training.layout import Layout
 from sat.training.records import checkpoints, run_folder
 from sat.training.records.console import Console
 from sat.training.records.metrics import Metrics
 from sat.training.records.progress import Progress
-from sat.training.run import AgreedError, Run
+from sat.training.run import RewardError, Run
 from sat.training.schedule import Schedule
 from sat.training.tasks.task import Task
 
@@ -51,7 +53,7 @@ class Trainer:
         self.model, self.task, self.layout, self.console = model, task, layout, console
         self.config = config = task.config
         self.progress, self._identity, self._saved_at = progress, identity, progress.step if is_saved else 0
-        self.folder = None if config.save is None else Path(config.save).expanduser()
+        self.folder = config._folder
         self.global_batch = task._samples_per_step(layout)
         self.positions = self._positions()
         self.steps = progress.step + -(-len(self.positions) // self.global_batch)
@@ -64,6 +66,7 @@ class Trainer:
         self.engine = (ZeroEngine if config.zero_stage else TorchEngine)(module, config, *stage)
         self._parameters = [id(parameter) for parameter in model.parameters()]
         self._named: set[str] = set()
+        self._metrics: Metrics | None = None
         task.run = Run(layout, self.folder, self.steps, console.say, self._infer, progress.add)
 
     def _positions(self) -> range:
@@ -75,38 +78,42 @@ class Trainer:
             raise ConfigError("This data has no length, so epochs mean nothing. Set train_iters.")
         return range(progress.samples, math.ceil((config.epochs or 1) * size))
 
-    def run(self) -> None:
-        interrupts, first = Interrupts(), self.layout.is_first
-        self._metrics = self.layout.world.together(
-            lambda: Metrics(self.config, self.folder, self.progress.step) if first else None
-        )
-        self.console.start(self.progress.step, self.steps)
-        self.task.reached(self.progress.step)
+    def run(self) -> int:
+        """Returns the signal that stopped the run, or 0. Call `close` afterwards, whatever happens."""
+        interrupts, progress, world = Interrupts(), self.progress, self.layout.world
+        logged = progress.step - (progress.unreported is not None)
+        self._metrics = world.together(lambda: None if world.rank else Metrics(self.config, self.folder, logged))
+        self.console.start(progress.step, self.steps)
+        self.task.reached(progress.step)
         self._plotted_at, self._work = time.monotonic(), {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
-        try:
-            with interrupts.deferred(), closing(self.task.steps(self.positions, self.layout)) as steps:  # type: ignore[type-var]
-                received = self._loop(steps, interrupts)
-                self.save()
-                if self._metrics is not None:
-                    self._metrics.plot(self.task._plots)
-                received = received or self._agree(interrupts.received)[0]  # during the last step or save
-        finally:
-            self.model.eval()
+        with interrupts.deferred(), closing(self.task.steps(self.positions, self.layout)) as steps:  # type: ignore[type-var]
+            if progress.unreported is not None:
+                self._work = progress.unreported["work"]
+                self._report(progress.unreported["line"])
+                self._saved_at = -1  # the checkpoint still says that this is to do
+            received = self._loop(steps, interrupts)
+            self.save()
             if self._metrics is not None:
-                self._metrics.close()
+                self._metrics.plot(self.task._plots)
+            received = self._agree(received or interrupts.received)[0]  # it may come during the last step or save
         if received:
             self.console.say(
-                f"Stopped by {signal.Signals(received).name} at step {self.progress.step}."
+                f"Stopped by {signal.Signals(received).name} at step {progress.step}."
                 + " The same command resumes." * bool(self.folder)
             )
-            leave(received)
+        return received
+
+    def close(self) -> None:
+        self.model.eval()
+        if self._metrics is not None:
+            self._metrics.close()
 
     def _loop(self, steps: Iterator[list[MicroBatch]], interrupts: Interrupts) -> int:
         """Returns the signal that ended it, or 0."""
         config, progress, began = self.config, self.progress, time.perf_counter()
         while True:
             with self._saving_on_error():
-                batches = next(steps, None)
+                batches = self.layout.world.together(lambda: next(steps, None))
             if batches is None:
                 break
             tokens, unread = sum(self.task.tokens(b.data) for b in batches), sum(map(self._count_unread, batches))
@@ -124,8 +131,7 @@ class Trainer:
                 self._work[key] += amount
             self.console.advance()
             self.task.reached(progress.step)
-            with self._saving_on_error():
-                self._report(line)
+            self._report(line)
             if config.save_interval and progress.step % config.save_interval == 0:
                 self.save()
             if config.exit_interval and progress.step % config.exit_interval == 0:
@@ -139,11 +145,11 @@ class Trainer:
         try:
             yield
         except Exception as error:
-            # A save takes every rank, and the others may not know of this error.
-            is_agreed = isinstance(error, AgreedError)
-            if is_agreed and not self.progress.step:
+            is_reward = isinstance(error, RewardError)
+            if is_reward and not self.progress.step:
                 self._saved_at = -1
-            if (is_agreed or self.layout.world.size == 1) and self.folder and self._saved_at != self.progress.step:
+            is_agreed = is_reward or self.layout.world.agrees_on(error)  # a save takes every rank
+            if is_agreed and self.folder and self._saved_at != self.progress.step:
                 self.save()
                 self.console.say(f"Step {self.progress.step} is saved in {self.folder}, before the error below.")
             raise
@@ -211,6 +217,12 @@ class Trainer:
             )
 
     def _report(self, line: dict[str, Any]) -> None:
+        self.progress.unreported = {"line": line, "work": self._work}
+        with self._saving_on_error():
+            self._validate_and_log(line)
+        self.progress.unreported = None
+
+    def _validate_and_log(self, line: dict[str, Any]) -> None:
         config, progress, is_scored = self.config, self.progress, self.task._is_scored
         is_last, interval = progress.step == self.steps, config.eval_interval or max(1, self.steps // 10)
         is_due = is_last or progress.step % interval == 0
@@ -240,17 +252,27 @@ class Trainer:
     def evaluate(self, part: str, prefix: str) -> dict[str, float]:
         if (own := self.task._scores(part)) is not None:
             return {prefix + key: value for key, value in own.items()}
-        limit, results = self.config.eval_iters * self.global_batch if part == "valid" else None, []
-        unread = 0
+        limit = self.config.eval_iters * self.global_batch if part == "valid" else None
+        layout, is_divided, results, unread = self.layout, self.config.zero_stage == 3, [], 0
+        # A rank that fails in a pass which others take part in cannot tell them so.
+        guarded = layout.world.together if layout.replica.size == 1 and not is_divided else operator.call
         with evaluating(self._module), torch.no_grad():
-            for batch in self.task.evaluation_batches(part, limit, self.layout):
-                result, unread = (self.pipeline or self.engine).evaluate(batch), unread + self._count_unread(batch)
-                results += [result] if result is not None and batch.count and self.layout.tensor.rank == 0 else []
-        rounds = zip_longest(*self.layout.world.gather_objects(results))  # the ranks took the batches in turn
+            for batches in in_step(self.task.evaluation_batches(part, limit, layout), layout, fills=is_divided):
+                results += guarded(partial(self._results, batches))
+                unread += sum(self._count_unread(batch) for batch in batches if batch.count)
+        rounds = zip_longest(*layout.world.gather_objects(results))  # the ranks took the batches in turn
         pooled = [result for of_round in rounds for result in of_round if result is not None]
         unread = int(self._agree(0, unread)[1][0])
-        scores = self.task.summarise(pooled) | ({"skipped_samples": unread} if unread else {})
-        return {prefix + key: value for key, value in scores.items()}
+        scores = layout.world.together(lambda: self.task.summarise(pooled))
+        return {
+            prefix + key: value for key, value in (scores | ({"skipped_samples": unread} if unread else {})).items()
+        }
+
+    def _results(self, batches: list[MicroBatch]) -> list[dict[str, Any]]:
+        """Those that are this rank's to report."""
+        prepared = list(map(self.task._prepared, batches))
+        pairs = [(batch, (self.pipeline or self.engine).evaluate(batch)) for batch in prepared]
+        return [result for batch, result in pairs if result is not None and batch.count and not self.layout.tensor.rank]
 
     def _infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
         with evaluating(self._module), torch.no_grad():
@@ -271,15 +293,17 @@ class Trainer:
         )
         self._saved_at = progress.step
         self.console.note(f"Saved step {progress.step}.")
-        if self._metrics is not None:
-            run_folder.prune(self.folder, progress.step, self.config.keep_last)
-            if time.monotonic() - self._plotted_at > _PLOT_SECONDS:
-                self._metrics.plot(self.task._plots)
-                self._plotted_at = time.monotonic()
+        self.layout.world.on_first(partial(self._tidy, self.folder))
+
+    def _tidy(self, folder: Path) -> None:
+        run_folder.prune(folder, self.progress.step, self.config.keep_last)
+        if self._metrics is not None and time.monotonic() - self._plotted_at > _PLOT_SECONDS:
+            self._metrics.plot(self.task._plots)
+            self._plotted_at = time.monotonic()
 
     def release(self, gather: bool) -> None:
         self.engine.release(gather)
         if self.pipeline is not None:
             self.pipeline.release(gather)
-        if self.layout.world.size > 1:  # the others must not load a checkpoint that is still being pruned
+        if self.layout.world.size > 1:  # no rank leaves the watch for failures while another may still fail
             dist.barrier()

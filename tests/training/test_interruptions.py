@@ -14,8 +14,8 @@ CONFIG = BASE | {"model": DROPOUT, "train_iters": 9, "save_interval": 2, "keep_l
 #: Loaded with --import. It sends this process a signal at the place that the environment names, once.
 SABOTAGE = """
 import os, pathlib, sys
-from sat.checkpoint import staging
-from sat.training import checkpoints, run_folder, trainer
+from sat.training import trainer
+from sat.training.records import checkpoints
 
 def sabotage(owner, name, number, call):
     original, calls = getattr(owner, name), []

@@ -239,6 +239,19 @@ def test_a_failing_reward_stops_the_run_with_a_checkpoint_that_resumes(fault, me
     close(sat.train(settings | {"save": "run"}).state_dict(), sat.train(settings).state_dict(), 0)
 
 
+def test_min_lr_may_not_pass_the_rate_that_ppo_chooses():
+    with pytest.raises(ConfigError, match=r"min_lr 0\.0001 is above lr 3e-05"):
+        sat.train(RUN | {"roles": "separate", "min_lr": 1e-4})
+
+
+def test_each_model_is_looked_up_once(monkeypatch, tmp_path):
+    """A look-up may ask the hub, and two could find different revisions."""
+    asked = []
+    monkeypatch.setattr("sat.resources.search._Search.archive", lambda s: asked.append(s.name) or tmp_path / s.name[4:])
+    sat.train(RUN | {"model": "our-policy", "reward": "our-judge", "train_iters": 1})
+    assert asked == ["our-policy", "our-judge"]
+
+
 def test_a_classifier_scores_the_text_with_its_own_tokenizer(rounds):
     judge = tiny(BertModel, vocab_size=257, task_head="sequence_classification", num_labels=3)
     judge.tokenizer = byte_tokenizer()

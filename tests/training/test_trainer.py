@@ -408,6 +408,50 @@ def test_an_error_between_steps_does_not_cost_the_weights(place, saved, tmp_path
     assert (tmp_path / "latest").read_text() == saved
 
 
+@pytest.mark.parametrize("failed", [2, 4])
+def test_a_validation_that_failed_is_repeated_on_resuming_and_only_once(failed, tmp_path, monkeypatch):
+    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    broken, validated = [], []
+
+    class Flaky(Numbers):
+        name = "flaky"
+
+        def reached(self, step):
+            self.step = step
+
+        def summarise(self, results):
+            if self.step in broken:
+                raise DataError("bad")
+            validated.append(self.step)
+            return super().summarise(results)
+
+    config = GIVEN | {"task": "flaky", "valid_data": "x", "eval_interval": 2, "eval_iters": 1, "log_interval": 3}
+    sat.train(config | {"save": tmp_path / "whole"}, tiny())
+    broken.append(failed)
+    with pytest.raises(DataError, match="bad"):
+        sat.train(config | {"save": tmp_path / "run"}, tiny())
+    broken.clear()
+    for _ in range(2):
+        sat.train(config | {"save": tmp_path / "run"}, tiny())
+    assert validated == [2, 4, 2, 4]
+    exactly(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_workers_batches_are_pinned_for_a_gpu():
+    pinned = []
+
+    class Noting(sat.training.tasks.task.task_class("lm")):
+        name = "noting"
+
+        def tokens(self, batch):
+            pinned.append(batch["input_ids"].is_pinned())
+            return 0
+
+    close(sat.train(BASE | {"task": "noting", "num_workers": 1}).state_dict(), sat.train(BASE).state_dict(), 1e-4)
+    assert pinned == [True] * 4
+
+
 def test_ctrl_c_in_the_last_step_saves_and_still_stops_the_program(tmp_path):
     class Interrupted(Numbers):
         name = "interrupted"

@@ -11,6 +11,7 @@ from sat import AutoModel, get_args
 from sat.errors import ConfigError, TrainingError
 from sat.model import GPT2Model
 from sat.model.mixins import LoraMixin
+from sat.mpu.initialize import own_device_index
 from sat.training import save_checkpoint
 from sat.training.deepspeed_training import training_main
 from sat_style_training import create_dataset, forward_step, main
@@ -48,6 +49,21 @@ def test_get_args_has_sats_defaults_and_none_of_our_further_names():
     )
     assert (args.rank, args.world_size, args.local_rank, args.deepspeed, args.train_data) == (0, 1, 0, False, None)
     assert not {"task", "model", "optimizer", "mixins"} & set(vars(args))
+
+
+@pytest.mark.parametrize(
+    ("variables", "current", "count", "index"),
+    [
+        ({"RANK": "6", "LOCAL_RANK": "2"}, 0, 4, 2),
+        ({"RANK": "6", "LOCAL_RANK": "2"}, 3, 4, 3),  # the program has called set_device
+        ({"RANK": "6", "LOCAL_RANK": "2"}, 0, 1, 0),  # the launcher shows each rank one device
+        ({"RANK": "5"}, 0, 4, 1),
+    ],
+)
+def test_each_rank_takes_its_own_device(variables, current, count, index, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert own_device_index(current, count) == index
 
 
 @pytest.mark.parametrize("iterable", [False, True])

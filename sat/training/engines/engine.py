@@ -44,8 +44,7 @@ class TaskModule(nn.Module):
         """The loss times `factor` with the metrics, "loss" among them; or without a factor, the evaluation."""
         seed_all(batch.seed + self.layout.pipe.rank)
         device = self.layout.device
-        # Not only tensors have `to`: so do containers that pytree cannot open, such as a tokenizer's output.
-        data = _pytree.tree_map(lambda x: x.to(device) if callable(getattr(x, "to", None)) else x, batch.data)
+        data = batch.data_on(device)
         with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
             if factor is None:
                 return (batch.call or self.task.evaluate)(self.model, data)

@@ -59,7 +59,12 @@ class Pipeline:
             if turn not in self._schedules:
                 self._schedules[turn] = self._make_schedule(self._batches[0]), self._keys
             schedule, self._keys = self._schedules[turn]
-            schedule.step(number=numbers, target=numbers if self._is_last else None, return_outputs=False)
+            try:
+                schedule.step(number=numbers, target=numbers if self._is_last else None, return_outputs=False)
+            except RuntimeError as error:  # torch wraps what a stage raises in a list of its tensors
+                if error.__cause__ is None or "failed to run" not in str(error).lower():
+                    raise
+                raise error.__cause__ from error.__cause__.__cause__
             for total, metrics in zip(totals, self._metrics, strict=True):
                 total |= metrics | {"loss": total.get("loss", 0) + metrics["loss"]}
         self._sum_shared_gradients()

@@ -1,7 +1,6 @@
 """Plain torch: fp32 weights under autocast, and DistributedDataParallel."""
 
 import math
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -36,11 +35,7 @@ class TorchEngine(Engine):
                 tensor.data.copy_(self.layout.data.broadcast(tensor))
 
     def backward(self, batch: MicroBatch, factor: float, is_last: bool) -> dict[str, Any]:
-        with (
-            nullcontext() if is_last or self._replicas is None else self._replicas.no_sync(),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
+        with nullcontext() if is_last or self._replicas is None else self._replicas.no_sync():
             loss, metrics = (self.module if self._replicas is None else self._replicas)(batch, factor)
             loss.backward()
         return metrics

@@ -53,23 +53,20 @@ class Saver:
             files[_file("role", rank)] = [(name, None) for name in own if name.startswith(members.saved_roles)]
         with ExitStack() as commit:
 
-            def open_stage() -> Path | None:
-                if not layout.is_first:
-                    return None
+            def open_stage() -> Path:
                 stage = commit.enter_context(staged(folder, True, _outdated))
                 for place in {tag, *(f"{tag}/{number}" for number in range(layout.pipe.size) if layout.pipe.size > 1)}:
                     (stage / place).mkdir(parents=True, exist_ok=True)
                 return stage
 
-            stage = world.gather_objects(world.together(open_stage))[0]
-            assert stage is not None
+            stage = world.on_first(open_stage)
             place = stage / tag / str(layout.pipe.rank) if layout.pipe.size > 1 else stage / tag
             for file, items in files.items():
                 world.together(lambda: _write(engine, items, place / file if is_writer else None))  # noqa: B023
             if layout.pipe.size > 1:
                 joined = list(files) if is_writer and layout.pipe.rank == 0 else []
                 world.together(lambda: _join(stage / tag, joined, layout.pipe.size))
-            world.together(lambda: self._finish(stage, tag, engine, state, commit) if layout.is_first else None)
+            world.on_first(lambda: self._finish(stage, tag, engine, state, commit))
 
     def _finish(self, stage: Path, tag: str, engine: Engine, state: dict[str, Any], commit: ExitStack) -> None:
         model, ranks = self._model, engine.layout.tensor.size
@@ -174,7 +171,7 @@ def _in_turn(engine: Engine, items: list[Item]) -> Iterator[dict[str, LazyTensor
 
     try:
         yield {_label(item): lazy(item) for item in items}
-    except (OSError, CheckpointError):  # the other replicas are waiting for the rest
+    except Exception:  # the other replicas are waiting for the rest
         deque(pending, 0)
         raise
     deque(pending, 0)

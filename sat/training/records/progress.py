@@ -21,6 +21,8 @@ class Progress:
     scale: LossScale = field(default_factory=LossScale)
     #: For each metric since the last line of the log: its weighted sum, and the weight. Each rank has its own part.
     window: dict[str, list[float]] = field(default_factory=dict)
+    #: What the step's line of the log needs, until that is written. A resumed run repeats a validation that failed.
+    unreported: dict[str, Any] | None = None
 
     def add(self, metrics: Mapping[str, Any], weight: float) -> None:
         """Each is a mean of that weight, or a sum paired with a weight of its own."""

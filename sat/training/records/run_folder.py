@@ -33,6 +33,10 @@ class Resumption:
     #: The later steps, each with what is wrong with it.
     damaged: dict[str, str] = field(default_factory=dict)
 
+    def is_last_of(self, folder: Path) -> bool:
+        """Whether it is still what `find_resumption` would give: no run has saved there since."""
+        return folder.samefile(self.folder) and SatFolder(folder).tag == next(iter(self.damaged), self.tag)
+
     def set_damaged_aside(self) -> list[str]:
         """Keep the damaged steps under other names, since the run is about to write theirs again. Returns those."""
         if self.damaged:

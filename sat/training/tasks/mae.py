@@ -93,7 +93,8 @@ class MAETask(ImageTask):
         if self.run.folder is None or not self.config.reconstructions:
             return
         stream = Stream(self.datasets["valid"] or self.datasets["train"], seed=self.config.seed)
-        samples = [stream[at] for at in range(min(self.config.reconstructions, stream.epoch_size))]
+        places = range(min(self.config.reconstructions, stream.epoch_size))
+        samples = self.run.layout.world.together(lambda: [stream[at] for at in places])
         if not (samples := [sample for sample in samples if not sample["problem"]]):
             return
 
@@ -101,10 +102,8 @@ class MAETask(ImageTask):
             return panels_of(model, self.processor.normalize(batch["pixels"]), batch["noise"])
 
         panels = self.run.infer(predict, self.collate(samples, len(samples)))
-        path, layout = self.run.folder / "reconstructions" / f"step_{step:06d}.png", self.run.layout
-        layout.world.together(
-            lambda: write_png(picture_of(panels, self.processor), path, True) if layout.is_first else None
-        )
+        path = self.run.folder / "reconstructions" / f"step_{step:06d}.png"
+        self.run.layout.world.on_first(lambda: write_png(picture_of(panels, self.processor), path, True))
 
 
 def _summed(errors: torch.Tensor, hidden: torch.Tensor, real: torch.Tensor) -> torch.Tensor:

@@ -1,14 +1,12 @@
 """A linear probe: a classifier on the standardised features of a frozen ViT."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from sat.errors import ConfigError
 from sat.training.batches import MicroBatch, micro_batches
-from sat.training.layout import Layout
 from sat.training.tasks.classify_images import ImageClassifyTask
 from sat.training.tasks.images import Batch
 
@@ -38,13 +36,7 @@ class ProbeTask(ImageClassifyTask):
     def collate(self, samples: list[Any], count: int) -> Batch:
         return super().collate(samples, count) | {"names": [sample["name"] for sample in samples]}
 
-    def _updates(self, batches: list[MicroBatch]) -> list[list[MicroBatch]]:
-        return [list(map(self._with_features, batches))]
-
-    def evaluation_batches(self, part: str, limit: int | None, layout: Layout) -> Iterator[MicroBatch]:
-        return map(self._with_features, super().evaluation_batches(part, limit, layout))
-
-    def _with_features(self, batch: MicroBatch) -> MicroBatch:
+    def _prepared(self, batch: MicroBatch) -> MicroBatch:
         data, known = dict(batch.data), {} if self.config.augment else self._known
         pixels, names = data.pop("pixels"), range(len(data["real"])) if self.config.augment else data["names"]
         if new := [row for row, name in enumerate(names) if name not in known]:
@@ -71,7 +63,7 @@ class ProbeTask(ImageClassifyTask):
         )
         positions = range(min(_SAMPLES, stream.epoch_size))
         batches = map(
-            self._with_features, micro_batches(stream, positions, config.batch_size, 1, self.collate, config, layout)
+            self._prepared, micro_batches(stream, positions, config.batch_size, 1, self.collate, config, layout)
         )
         own = torch.cat([batch.data["features"][batch.data["real"], 0] for batch in batches])
         features = norm(torch.cat(layout.data.gather_objects(own)).to(norm.weight)).float()

@@ -16,8 +16,6 @@ from sat.training.config import TrainConfig
 from sat.training.layout import Layout
 from sat.training.run import Run
 
-__all__ = ["Task"]
-
 _BUILT_IN = {"lm": "sat.training.tasks.language", "classify": "sat.training.tasks.classify"}
 _BUILT_IN |= {"mae": "sat.training.tasks.mae"} | {name: f"sat.rlhf.{name}" for name in ("reward", "dpo", "ppo")}
 _TASKS: "dict[str, type[Task]]" = {}
@@ -143,7 +141,11 @@ class Task:
 
     def _updates(self, batches: list[MicroBatch]) -> Iterable[list[MicroBatch]]:
         """The micro-batches of each optimizer update in one of `steps`."""
-        return [batches]
+        return [list(map(self._prepared, batches))]
+
+    def _prepared(self, batch: MicroBatch) -> MicroBatch:
+        """With what `run.infer` adds to it, for training and for evaluation. Reading a batch takes no other rank."""
+        return batch
 
     def _scores(self, part: str) -> dict[str, float] | None:
         """The metrics of "valid" or "test", if the task takes them itself and not batch by batch."""
