@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist load
 # Compiling only the modules that get imported saves minutes, if Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-install lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,13 @@ test: lint
 
 test-all: lint
 	$(PYTEST)
+
+# As a stranger installs it: with the newest versions that pyproject.toml admits, and away from the source.
+test-install:
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; $(PYTHON) -m venv "$$away/venv"; \
+	"$$away/venv/bin/pip" install --quiet --no-compile --constraint constraints.txt torch; \
+	"$$away/venv/bin/pip" install --quiet --no-compile .; \
+	cp examples/demo.py "$$away"; cd "$$away"; venv/bin/python demo.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

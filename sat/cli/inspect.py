@@ -15,14 +15,14 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    if args.verify:
+        return _verify(args)
     from sat.model.convert import skeleton
     from sat.model.storage import weights
     from sat.model.storage.loading import open_stored
     from sat.mpu.group import WHOLE
 
     stored = open_stored(args.model, args.iteration, **location(args))
-    if args.verify:
-        return _verify(stored.folder)
     sections = {
         "Checkpoint": _files(stored),
         "Config": [f"{key}: {json.dumps(value)}" for key, value in stored.settings.items()],
@@ -42,21 +42,12 @@ def _run(args: argparse.Namespace) -> None:
         print(f"\n{report}")
 
 
-def _verify(folder: Any) -> None:
-    from sat.checkpoint import checksums
-    from sat.checkpoint.folders import LATEST, SatFolder
+def _verify(args: argparse.Namespace) -> None:
+    from sat.checkpoint.verification import verify
+    from sat.resources import locate
 
-    if not checksums.has_checksums(folder.place):
-        raise CheckpointError(
-            f"{folder.place} has no {checksums.FILE_NAME}, so it cannot be verified. Only sat's own layout has one."
-        )
-    # A later save may rightly have replaced the config and the tokenizer.
-    is_latest = folder.iteration is None or (
-        (folder.root / LATEST).is_file() and SatFolder(folder.root).tag == folder.tag
-    )
-    if faults := checksums.faults(folder.place, shared=is_latest):
-        raise CheckpointError(f"{listing(faults)}. Unless you edited it yourself, restore it or use another iteration.")
-    print(f"{folder.place} is as it was written.")
+    folder = locate(args.model, tag=args.iteration, **location(args))
+    print(f"{verify(folder, args.iteration)} is as it was written.")
 
 
 def _files(stored: Any) -> list[str]:
