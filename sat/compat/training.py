@@ -13,6 +13,7 @@ from sat.compat.forward_step import ForwardStepTask, Wrapped
 from sat.compat.model_io import load_checkpoint
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
+from sat.mpu.failures import watching
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
 from sat.paths import user_path
 from sat.training import launch
@@ -49,34 +50,35 @@ def training_main(
     initialize_model_parallel(
         model_cls.transformer.parallel_group.size if is_built else getattr(args, "model_parallel_size", 1)
     )
-    load = getattr(args, "load", None)
-    continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
-    source = user_path(str(load))
-    is_run = continues and any((source / name).is_file() for name in (run_folder.RUN_FILE, run_folder.STATE_FILE))
-    resumed_step = int(run_folder.loaded_run(source).tag) if is_run else 0
-    task = ForwardStepTask(
-        _config(args, continues, is_run),
-        args,
-        forward_step=forward_step_function,
-        create_dataset=create_dataset_function,
-        handle_metrics=handle_metrics_function,
-        collate=collate_fn,
-        forward_step_eval=forward_step_eval,
-    )
-    task.create_datasets()
-    model = _check_model(model_cls if is_built else model_cls(args))
-    args.iteration = load_checkpoint(model, args) if load and not is_run else resumed_step
-    if not is_run and args.iteration >= (task.config.train_iters or math.inf):
-        raise ConfigError(
-            f"{load} is at iteration {args.iteration}, so --train-iters {task.config.train_iters} leaves nothing to "
-            "do. Raise it, or count from 0 with --mode finetune."
+    with watching():  # the script's own functions may fail on one rank before the run starts
+        load = getattr(args, "load", None)
+        continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
+        source = user_path(str(load))
+        is_run = continues and any((source / name).is_file() for name in (run_folder.RUN_FILE, run_folder.STATE_FILE))
+        run = world_group().on_first(lambda: run_folder.loaded_run(source)) if is_run else None
+        task = ForwardStepTask(
+            _config(args, continues, is_run),
+            args,
+            forward_step=forward_step_function,
+            create_dataset=create_dataset_function,
+            handle_metrics=handle_metrics_function,
+            collate=collate_fn,
+            forward_step_eval=forward_step_eval,
         )
-    if init_function is not None:
-        init_function(args, model)
-    if is_run:  # only now, since the run's checkpoint has what init_function adds
-        load_checkpoint(model, args)
-    model.disable_untrainable_params()
-    return Wrapped(launch.run(task, model, first_step=args.iteration)).eval()
+        task.create_datasets()
+        model = _check_model(model_cls if is_built else model_cls(args))
+        args.iteration = int(run.tag) if run else load_checkpoint(model, args) if load else 0
+        if not is_run and args.iteration >= (task.config.train_iters or math.inf):
+            raise ConfigError(
+                f"{load} is at iteration {args.iteration}, so --train-iters {task.config.train_iters} leaves nothing "
+                "to do. Raise it, or count from 0 with --mode finetune."
+            )
+        if init_function is not None:
+            init_function(args, model)
+        if run:  # only now, since the run's checkpoint has what init_function adds
+            load_checkpoint(model, args, specific_iteration=run.tag)
+        model.disable_untrainable_params()
+        return Wrapped(launch.run(task, model, first_step=args.iteration, loaded=run)).eval()
 
 
 def _check_model(model: Any) -> BaseModel:

@@ -8,6 +8,7 @@ import torch
 
 from runs import figures, lines, weights
 from sat import AutoModel, get_args
+from sat.checkpoint import checksums
 from sat.errors import ConfigError, TrainingError
 from sat.model import GPT2Model
 from sat.model.mixins import LoraMixin
@@ -148,6 +149,17 @@ def test_a_run_resumes_with_the_mixins_that_init_function_adds(tmp_path):
     whole, half = run(""), run("--exit-interval 2")
     assert half.iteration == 2 and run(f"--load {half.save}").iteration == 4
     close(weights(half.save), weights(whole.save), 0)
+
+
+def test_resuming_verifies_each_step_once_and_goes_back_past_a_damaged_one(tmp_path, monkeypatch):
+    flags, verified, faults = f"--train-iters 2 --save-interval 1 --save {tmp_path}", [], checksums.faults
+    training_main(args := parsed(flags), GPT2Model, forward_step, create_dataset)
+    whole = {name: tensor.clone() for name, tensor in weights(args.save).items()}
+    Path(args.save, "2/mp_rank_00_model_states.safetensors").write_bytes(b"damaged")
+    monkeypatch.setattr(checksums, "faults", lambda place: verified.append(place.name) or faults(place))
+    training_main(parsed(f"{flags} --load {args.save}"), GPT2Model, forward_step, create_dataset)
+    assert verified == ["2", "1"]
+    close(weights(args.save), whole, 0)
 
 
 def test_a_checkpoint_past_the_last_iteration_is_not_taken_for_a_finished_run(tmp_path):

@@ -18,7 +18,7 @@ from sat.checkpoint.source import Box, LazyTensor
 from sat.checkpoint.staging import staged
 from sat.errors import CheckpointError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import saving, settings
+from sat.model.storage import saving
 from sat.model.storage.stored import Stored
 from sat.model.storage.weights import find_ties
 from sat.mpu.group import Group
@@ -74,12 +74,7 @@ class Saver:
             shutil.rmtree(part)
         writer.write_description(dataclasses.replace(self._description, tag=tag), stage, ranks, "safetensors")
         write_json(state, stage / tag / STATE_FILE)
-        for processor in (model.tokenizer, model.image_processor):
-            if processor is not None:
-                processor.save_pretrained(stage)
-        if model._source is not None:
-            saving.copy_companions(model._source, settings.companions(model).values(), stage)
-        checksums.seal(stage, tag)
+        saving.complete(model, stage, tag, "safetensors")
         commit.close()
 
 

@@ -15,7 +15,7 @@ from sat.checkpoint import checksums
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.checkpoint.writer import hugging_face_weights
-from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full
+from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full, refuse_newer
 from sat.textfiles import COMPANION_FILES, read_json
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
@@ -122,10 +122,7 @@ def find_resumption(folder: Path) -> Resumption | None:
             "Name it as the model of a new run."
         )
     state = read_json(path)
-    if type(state.get("version")) is int and state["version"] > VERSION:
-        raise CheckpointError(
-            f"{path} has format version {state['version']}; this sat reads up to {VERSION}. Upgrade sat."
-        )
+    refuse_newer(path, state.get("version"), VERSION)
     if state.get("format") != "sat-trainer" or not all(
         isinstance(state.get(key), dict) for key in ("identity", "progress", "task", "config")
     ):
