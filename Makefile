@@ -18,7 +18,7 @@ test: lint
 test-all: lint
 	$(PYTEST)
 
-# As a stranger installs it: with the newest versions that pyproject.toml admits, and away from the source.
+# As a stranger installs it: away from the source, with the newest that pyproject.toml admits of all but torch.
 test-install:
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; $(PYTHON) -m venv "$$away/venv"; \
 	"$$away/venv/bin/pip" install --quiet --no-compile --constraint constraints.txt torch; \

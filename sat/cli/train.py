@@ -16,6 +16,8 @@ def _run(args: argparse.Namespace) -> None:
 
     has_file = "=" not in args.config or os.path.isfile(args.config)
     config = launch.read_config(args.config if has_file else {}, [*[args.config] * (not has_file), *args.overrides])
+    if config.save is None and os.environ.get("RANK", "0") == "0":
+        print("save is not set, so nothing of this run will be kept.", flush=True)
     launch.run(launch.make_task(config), None, gather=False)
 
 

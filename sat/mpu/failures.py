@@ -39,6 +39,7 @@ class Watch:
         #: Is given the cause as soon as it arrives, since a launcher may end the process before that is raised.
         self.log: Callable[[str], None] = lambda _: None
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._timeout = None if timeout is None else timeout.total_seconds()
         self._ring = dist.new_group(backend="gloo", timeout=timeout)
         self._cause: str | None = None
         self._lock, self._heard, self._ended = threading.Lock(), threading.Event(), threading.Event()
@@ -87,7 +88,7 @@ class Watch:
         if is_echo := _is_from_transport(error):
             self._heard.wait(_GRACE_SECONDS)
         is_first = self.tell("" if error is None else cause_of(error, self._rank))
-        self._heard.wait(_GRACE_SECONDS)
+        self._heard.wait(self._timeout if error is None else _GRACE_SECONDS)  # a healthy rank may be slow to leave
         if self._heard.is_set():  # a thread that is still running when Python exits can abort the process
             self._listener.join()
             dist.destroy_process_group(self._ring)

@@ -19,6 +19,7 @@ _SYNONYMS = {"tokenizer": "tokenizer_type", "learning_rate": "lr", "tensor_paral
 _DATA = ("train_data", "valid_data", "test_data")
 #: Settings that name files or folders.
 _PATHS = ("model", "tokenizer_type", *_DATA, "deepspeed_config", "save", "load", "summary_dir")
+_MODEL_NAMES = tuple(f"model.{key}" for key in ("name", "revision", "sha256", "home_path", "cache_dir"))
 _ENCLOSED = re.compile(r"""\[.*\]|\{.*\}|".*"|'.*'""", re.DOTALL)
 _ESCAPED = re.compile("[\0-\x1f\x85\u2028\u2029]")
 _CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
@@ -74,7 +75,9 @@ def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides:
         first, *inner = key.lstrip("-").split(".")
         holder, name = values, _canonical(first)
         of_file -= {name}
-        for rival in of_file & {key for keys in (*RIVALS, ("lr", "base_lr")) if name in keys for key in keys}:
+        value = _typed(text, override, is_name=".".join([name, *inner]) in (*_PATHS, *_MODEL_NAMES))
+        rivals = {key for keys in (*RIVALS, ("lr", "base_lr")) if name in keys for key in keys}
+        for rival in of_file & rivals if value is not None else ():
             values.pop(rival, None)  # train_iters=5 beats the file's epochs
         for part in inner:
             if name == "model" and isinstance(holder.get(name), str):
@@ -82,17 +85,19 @@ def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides:
             if not isinstance(holder.setdefault(name, {}), dict):
                 raise ConfigError(f"{override!r} leads into {name!r}, which is no mapping.")
             holder, name = holder[name], part
-        holder[name] = _typed(text, override, is_path=not inner and name in _PATHS)
+        holder[name] = value
     _check_apart(values)
     return values
 
 
-def _typed(text: str, place: str, is_path: bool) -> Any:
+def _typed(text: str, place: str, is_name: bool) -> Any:
     """The shell has taken the quotes off already, so `runs #2` and `*.txt` are text, and no comment or alias."""
+    if not text.strip():
+        raise ConfigError(f"{place!r} has no value; is a shell variable unset? To clear it, write {place.strip()}null.")
     if _ENCLOSED.fullmatch(text):
         return _plain(_parse(text, place), [_MAX_VALUES])
     kind = _Loader("").resolve(yaml.ScalarNode, text, (True, False)).removeprefix(_TAG)
-    if kind == "null" or (kind in ("bool", "int", "float") and not is_path):
+    if kind == "null" or (kind in ("bool", "int", "float") and not is_name):
         return _parse(text, place)
     return text
 
@@ -113,6 +118,8 @@ def _check_paths(values: Mapping[str, Any], place: str) -> None:
 def _check_apart(values: Mapping[str, Any]) -> None:
     if not isinstance(save := values.get("save"), str):
         return
+    if not save.strip():
+        raise ConfigError("save is empty. Name the run's folder, or set it to null to keep nothing.")
     for key in _DATA:
         for source in _texts(values.get(key)):
             folder = user_path(source)

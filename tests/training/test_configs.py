@@ -48,8 +48,20 @@ def test_numbers_are_decimal_and_json_is_read_as_json(tmp_path):
 
 @pytest.mark.parametrize("text", ["runs #2", "*.txt", "%a", "[v2] runs", "a: b", "007", "1e3", "no", r"C:\new", "&b"])
 def test_a_path_on_the_command_line_is_taken_as_typed(text):
-    config = read_config({"load": "old"}, [f"save={text}", f"train_data={text}", "load="])
+    config = read_config({"load": "old"}, [f"save={text}", f"train_data={text}", "load=null"])
     assert (config.save, config.train_data, config.load) == (text, (text,), None)
+
+
+def test_an_override_changes_only_what_it_says(capsys):
+    assert read_config({"epochs": 3, "lr": 1e-5}, ["train_iters=null", "base_lr=null"]) == read_config(
+        {"epochs": 3, "lr": 1e-5}
+    )
+    config = read_config({}, ["model.name=007", "model.revision=0123456", "model.num_layers=02"])
+    assert config.model == {"name": "007", "revision": "0123456", "num_layers": 2}
+    with pytest.raises(ConfigError, match="'save=' has no value"):
+        read_config({"save": "runs"}, ["save="])
+    main(["train", "model=null"])
+    assert "nothing of this run will be kept" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.name)
@@ -116,6 +128,8 @@ def test_a_bad_file_gets_one_plain_message(text, message, tmp_path, capsys):
         ({"lr_decay_style": "cosin"}, "Did you mean 'cosine'"),
         ({"model": MODEL | {"num_layer": 2}}, "Did you mean 'num_layers'"),
         ({"model": {"model_class": "GPT2"}}, "Did you mean 'GPT2Model'"),
+        ({"model": {"name": "gpt2", "revision": 123456}}, "revision is 123456, but must be text"),
+        ({"save": ""}, "save is empty"),
         ({"model": None}, "model must be"),
         ({"mixins": {"lora": {"class": "LoraMixin", "lora_alfa": 4}}}, "Did you mean 'lora_alpha'"),
         ({"mixins": {"lora": "LoraMixin"}}, "mixins must be like"),

@@ -103,3 +103,9 @@ def test_the_cause_reaches_ranks_that_share_no_group_with_it(fault):
 )
 def test_no_rank_waits_for_one_whose_sockets_stay_open(fault, settings):
     check("plain", settings, fault, 1)
+
+
+@slow
+def test_a_rank_that_is_only_slow_fails_none():
+    result = torchrun(3, SCRIPT.with_name("late.py"))
+    assert result.returncode == 0, result.stderr
