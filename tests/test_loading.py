@@ -375,3 +375,13 @@ def test_untying_copies_the_embedding(hf, tmp_path):
 def test_shards_beside_their_config_load(original):
     (original / "1/mp_rank_00_model_states.pt").rename(original / "mp_rank_00_model_states.pt")
     same_weights(load(original), tiny())
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+@pytest.mark.parametrize("inner", ["", "1"])
+def test_a_folder_of_zero3_partitions_is_named_as_that(original, has_config, inner):
+    (original / "1/mp_rank_00_model_states.pt").rename(original / "1/z3_rank_00_model_states.pt")
+    if not has_config:
+        (original / "model_config.json").unlink()
+    with pytest.raises(CheckpointError, match="only ZeRO-3 partitions"):
+        load(original / inner)

@@ -46,6 +46,7 @@ SAT_NAMES = {
     "sat.model.finetune.lora2": "LoraMixin",
     "sat.model.finetune.prompt_tuning": "PTuningV2Mixin",
     "sat.model.mixins": "BaseMixin CachedAutoregressiveMixin MLPHeadMixin PrefixTuningMixin",
+    "sat.model.official": "CachedAutoregressiveModel GPT2Model LLaMAModel ViTModel",
     "sat.model.official.bert_model": "BertModel",
     "sat.model.official.clip_model": "CLIP",
     "sat.model.official.llama_model": "LLaMAModel",

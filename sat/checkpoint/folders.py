@@ -59,6 +59,8 @@ class SatFolder:
             tag = tags[0]
         if tag in tags or (tag == "." and shard_names(self.root)):
             return tag
+        if not tags:
+            _refuse_partitions(self.root)
         if tag is None:
             cause = f"{self.root} has no `latest` file to say which iteration to load."
         elif self.iteration is None:
@@ -177,9 +179,8 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
         child for child in sorted(path.iterdir()) if any((child / name).is_file() for name in (SAT_CONFIG, HF_CONFIG))
     ]
     hint = f" These look like checkpoints: {listing(inner)}." if inner else f" It holds {_contents(path)}."
-    if any(path.glob("*/z3_rank_*")):
-        hint = " It holds ZeRO-3 partitions, which DeepSpeed's zero_to_fp32.py must gather first."
-    elif is_adapter(path):
+    _refuse_partitions(path)
+    if is_adapter(path):
         hint = " It holds an adapter: load its base, and call load_mixin(name, folder) on that."
     raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
 
@@ -198,6 +199,14 @@ def shard_names(folder: Path) -> list[str]:
 def iteration_names(root: Path) -> list[str]:
     names = [child.name for child in root.iterdir() if not child.name.startswith(".") and shard_names(child)]
     return sorted(names, key=lambda name: (len(name), name))
+
+
+def _refuse_partitions(folder: Path) -> None:
+    if any(folder.glob("*/z3_rank_*")) or any(folder.glob("z3_rank_*")):
+        raise CheckpointError(
+            f"{folder} holds only ZeRO-3 partitions (z3_rank_*), which sat cannot open. "
+            "Gather the weights in the program that wrote them, and save them whole."
+        )
 
 
 def _contents(folder: Path) -> str:

@@ -6,6 +6,7 @@ from sat._lazy import lazy_exports
 from sat.model.registry import FAMILIES
 
 if TYPE_CHECKING:
+    from sat.model.mixins.cached import CachedAutoregressiveModel
     from sat.model.official.bert_model import BertModel
     from sat.model.official.bloom_model import BloomModel
     from sat.model.official.clip_model import CLIP
@@ -29,6 +30,7 @@ __all__ = [
     "MAE",
     "BertModel",
     "BloomModel",
+    "CachedAutoregressiveModel",
     "DeiTModel",
     "DistilBertModel",
     "EncoderDecoderModel",
@@ -45,7 +47,7 @@ __all__ = [
     "ViTModel",
 ]
 
-_HOMES: dict[str, list[str]] = {}
+_HOMES: dict[str, list[str]] = {"sat.model.mixins.cached": ["CachedAutoregressiveModel"]}
 for _name, (_module, _) in FAMILIES.items():
     _HOMES.setdefault(f"{__name__}.{_module}", []).append(_name)
 
