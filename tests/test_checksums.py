@@ -94,11 +94,12 @@ def test_what_cannot_be_verified_says_so_and_no_name_leads_outside(tmp_path, cap
     assert verify(tmp_path / "ours") == 1 and "lacks ../../hf/config.json" in capsys.readouterr().err
 
 
-def test_a_run_goes_back_to_its_last_sound_step_and_ends_as_if_unharmed(tmp_path, capsys):
+@pytest.mark.parametrize("harm", [lambda path: flip(path, 200_000), lambda path: path.unlink()], ids=["bit", "file"])
+def test_a_run_goes_back_to_its_last_sound_step_and_ends_as_if_unharmed(tmp_path, capsys, harm):
     config, whole, hurt = BASE | {"save_interval": 1}, tmp_path / "whole", tmp_path / "hurt"
     sat.train(config | {"save": whole})
     shutil.copytree(whole, hurt)
-    flip(hurt / "4/mp_rank_00_model_states.safetensors", 200_000)
+    harm(hurt / "4/mp_rank_00_model_states.safetensors")
     (hurt / "3/mp_rank_00_optimizer_states.safetensors").write_bytes(b"")
     damaged = tree(hurt / "4")
     capsys.readouterr()

@@ -137,15 +137,23 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
         near(ours, theirs, 2e-5)
 
 
-@pytest.mark.parametrize("edit", [None, "in place", "through data", "new data"])
+EDITS = {
+    "in place": lambda x: x[5, 7].fill_(100),
+    "one value": lambda x: x.data[5, 7].fill_(100),
+    "scale": lambda x: x.data.mul_(0.5),
+    "sign": lambda x: x.data.neg_(),
+    "order": lambda x: x.data.copy_(x.data.flip(0)),
+    "new data": lambda x: setattr(x, "data", x.data.flip(0)),
+}
+
+
+@pytest.mark.parametrize("edit", [None, *EDITS])
 def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch, edit):
     use(monkeypatch, "skylake")
     x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
     inner = products.remakable(F.gelu(x), F.gelu, x)
-    if edit == "new data":
-        inner.data = inner.data.flip(0)
-    elif edit:
-        (inner if edit == "in place" else inner.data)[5, 7] = 100
+    if edit:
+        EDITS[edit](inner)
     result, expected = linear(inner, weight), inner.detach().sum(0).expand(512, -1)
     assert any(saved is inner for saved in result.grad_fn.saved_tensors) == bool(edit)
     close(torch.autograd.grad(result.sum(), weight)[0], expected, 1e-3)

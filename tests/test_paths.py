@@ -136,3 +136,15 @@ def test_a_terminal_that_lacks_the_characters_shows_escapes(tmp_path, monkeypatc
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "cp1252"))
     run("export", str(tmp_path / "model"), str(tmp_path / NAME))
     assert rb"\u6a21\u578b" in output.getvalue()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows itself drops the name before ..")
+def test_two_dots_after_a_link_lead_where_the_system_goes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("disk/runs").mkdir(parents=True)
+    Path("runs").symlink_to("disk/runs")
+    kept, other = tiny(), tiny(num_layers=1)
+    kept.save_pretrained("keep")
+    other.save_pretrained("runs/../keep", overwrite=True)
+    for folder, model in (("keep", kept), ("disk/keep", other), ("runs/../keep", other)):
+        same_weights(AutoModel.from_pretrained(folder)[0], model)

@@ -202,3 +202,15 @@ def test_what_another_mixin_trains_whole_stays_floats_and_a_shared_transformer_d
     model.add_mixin("small", QuantizeMixin())
     with pytest.raises(CheckpointError, match="another model on this transformer"):
         other.save_pretrained(tmp_path / "other")
+
+
+@pytest.mark.parametrize("unaligned", ["input", "codes"])
+def test_the_int8_kernel_takes_tensors_at_any_address(unaligned):
+    model = rounded(8, num_layers=1, hidden_size=256).bfloat16()
+    layer, x = model.transformer.layers[0].mlp.dense_h_to_4h, torch.randn(1, 1, 257).bfloat16()[..., 1:]
+    with torch.no_grad():
+        expected = layer(x.clone())
+        if unaligned == "codes":
+            x, codes = x.clone(), next(buffer for buffer in layer.buffers() if buffer.dtype is torch.int8)
+            codes.data = F.pad(codes.flatten(), (1, 0))[1:].view_as(codes)
+        assert (layer(x) - expected).abs().max() <= 0.02 * expected.abs().max()

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full
+from sat.paths import absolute
 
 _STAGE, _COMMIT = ".sat-stage-", ".sat-commit"
 
@@ -40,7 +41,7 @@ def staged(
     Files replace those at the same paths. Given the destination and the finished stage, `outdated` names the further
     files that must go.
     """
-    destination = Path(os.path.abspath(destination))
+    destination = absolute(destination)
     check_destination(destination, overwrite)
     existed = destination.is_dir()
     home = destination if existed else destination.parent
@@ -143,7 +144,7 @@ def _check_paths(folder: Path, names: Iterable[str]) -> None:
 
 
 def _prefix(destination: Path) -> str:
-    return f"{_STAGE}{Path(os.path.abspath(destination)).name[:100]}-"
+    return f"{_STAGE}{absolute(destination).name[:100]}-"
 
 
 def remove_abandoned(destination: Path) -> None:

@@ -21,12 +21,15 @@ def fits(x: torch.Tensor, codes: torch.Tensor) -> bool:
         and x.dtype in (torch.float32, torch.bfloat16)
         and 0 < x.numel() <= _ROWS * codes.size(1)
         and is_offered(codes)
+        and (torch.compiler.is_compiling() or codes.data_ptr() % 32 == 0)
     )
 
 
 def linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`F.linear` with `codes * scales[:, None]`. The input and the sums are rounded to bf16, the kernel's fast type."""
-    rows, shape = x.reshape(-1, x.size(-1)).bfloat16().contiguous(), (*x.shape[:-1], -1)
+    # Always a copy: the kernel crashes on an address that is not aligned, as a slice's may be.
+    rows = x.reshape(-1, x.size(-1)).to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
+    shape = (*x.shape[:-1], -1)
     if scales.dtype is torch.bfloat16:
         y = torch._weight_int8pack_mm(rows, codes, scales)
         return (y if bias is None else y + bias).to(x.dtype).view(shape)

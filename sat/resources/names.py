@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sat.errors import ModelNotFoundError
+from sat.paths import absolute, user_path
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 
@@ -38,7 +39,7 @@ def missing_path(name: str | os.PathLike[str], has_url: bool) -> ModelNotFoundEr
             "A URL is not a model's name. For a zip archive pass a name of your choice and url=; "
             "for a hub repository pass 'org/name'."
         )
-    message = f"There is no folder {os.path.abspath(os.path.expanduser(text))}.{suggestion(text)}"
+    message = f"There is no folder {absolute(user_path(text))}.{suggestion(text)}"
     if has_url or not (os.path.isabs(text) or text.startswith((".", "~"))):
         message += (
             " It was taken as a path: a name to download is a str such as 'name' or 'org/name', "

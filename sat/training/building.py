@@ -34,9 +34,9 @@ def check_recipes(config: TrainConfig, has_model: bool) -> None:
             "model must be a name or folder, {name: ..., settings}, or {model_class: GPT2Model, num_layers: ...} "
             f"for a new one. It is {config.model!r}."
         )
-    for key in (key for key in ("name", "revision", "sha256") if key in spec):
-        if not (isinstance(spec[key], str) or (spec[key] is None and key != "name")):
-            raise ConfigError(f"model: {key} is {spec[key]!r}, but must be text. Put it in quotes.")
+    for option in ("name", "revision", "sha256"):
+        if option in spec and not (isinstance(spec[option], str) or (spec[option] is None and option != "name")):
+            raise ConfigError(f"model: {option} is {spec[option]!r}, but must be text. Put it in quotes.")
     if "model_class" in spec:
         cls = _known(model_registry, spec["model_class"], "model")
         known = ["model_class", *cls.config_class.field_names(), *settings.declared_defaults(cls)]

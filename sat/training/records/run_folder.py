@@ -16,7 +16,7 @@ from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, ite
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.checkpoint.writer import hugging_face_weights
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full, refuse_newer
-from sat.textfiles import COMPANION_FILES, read_json
+from sat.textfiles import COMPANION_FILES, read_json, read_text
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
 VERSION = 1
@@ -35,7 +35,7 @@ class Resumption:
 
     def is_last_of(self, folder: Path) -> bool:
         """Whether it is still what `find_resumption` would give: no run has saved there since."""
-        return folder.samefile(self.folder) and SatFolder(folder).tag == next(iter(self.damaged), self.tag)
+        return folder.samefile(self.folder) and _latest(folder) == next(iter(self.damaged), self.tag)
 
     def set_damaged_aside(self) -> list[str]:
         """Keep the damaged steps under other names, since the run is about to write theirs again. Returns those."""
@@ -132,7 +132,7 @@ def find_resumption(folder: Path) -> Resumption | None:
 
 def _last_sound(folder: Path) -> tuple[str, dict[str, str]]:
     """The last step that passes its checksums, and the faults of those after it."""
-    latest, damaged = SatFolder(folder).tag, dict[str, str]()
+    latest, damaged = _latest(folder), dict[str, str]()
     earlier = [tag for tag in _steps(folder) if latest.isdecimal() and int(tag) < int(latest)]
     for tag in [latest, *reversed(earlier)]:
         if not (faults := checksums.faults(folder / tag)):
@@ -143,6 +143,12 @@ def _last_sound(folder: Path) -> tuple[str, dict[str, str]]:
         f"them on purpose, delete that step's {checksums.FILE_NAME}; to go on from its weights alone, name the run as "
         "the model of a new one."
     )
+
+
+def _latest(folder: Path) -> str:
+    """A step that has lost its weights is no iteration to a reader, but its checksums can still say so."""
+    tag = read_text(folder / LATEST).strip() if (folder / LATEST).is_file() else ""
+    return tag if tag.isdecimal() and len(tag) < 20 and checksums.has_checksums(folder / tag) else SatFolder(folder).tag
 
 
 def _steps(folder: Path) -> list[str]:
