@@ -9,7 +9,9 @@ from sat.sharding import ShardSpec
 from sat.textfiles import read_json, write_json
 
 FILE_NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+#: Version 1 lacks these fields, and reads as if they were empty.
+_SINCE_VERSION_2 = ("bases", "frozen")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Manifest:
     undescribed: list[str] = field(default_factory=list)
     model_parallel_size: int = 1
     weights_format: str = "safetensors"
+    #: The checkpoints that the model's weights came from, so that an adapter's export can name its base.
+    bases: list[dict[str, Any]] = field(default_factory=list)
+    #: The parameters that did not train.
+    frozen: list[str] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         specs = {name: spec.to_dict() for name, spec in self.specs.items()}
@@ -41,6 +47,8 @@ class Manifest:
         if content.get("format") != "sat-checkpoint" or type(version) is not int:
             raise CheckpointError(f"{path} is not the manifest of a sat checkpoint: it has no format and version.")
         refuse_newer(path, version, VERSION)
+        if version == 1:
+            content |= {name: getattr(cls(), name) for name in _SINCE_VERSION_2}
         values: dict[str, Any] = {name: content.get(name) for name in vars(cls())}
         damaged = [name for name, default in vars(cls()).items() if type(values[name]) is not type(default)]
         for name, is_sound in _SOUND.items():
@@ -74,6 +82,8 @@ _SOUND: dict[str, Any] = {
     "mixins": lambda recipes: all(map(is_recipe, recipes)),
     "removed_mixins": lambda names: all(isinstance(name, str) for name in names),
     "undescribed": lambda names: all(isinstance(name, str) for name in names),
+    "bases": lambda bases: all(isinstance(base, dict) for base in bases),
+    "frozen": lambda names: all(isinstance(name, str) for name in names),
     "ties": lambda ties: all(isinstance(name, str) and name not in ties for name in ties.values()),
     "model_parallel_size": lambda size: size >= 1,
     "weights_format": lambda name: name in ("safetensors", "pt"),

@@ -8,7 +8,7 @@ from sat.checkpoint import writer
 from sat.checkpoint.folders import open_folder
 from sat.errors import ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.model.base_model import BaseModel
-from sat.model.storage import mismatch, saving, weights
+from sat.model.storage import bases, mismatch, saving, weights
 from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group, world_group
 from sat.paths import user_path
@@ -57,6 +57,8 @@ def load_checkpoint(
         _warn_of_differences(model, stored)
     match.copy()
     mismatch.finish_partial_load(model, match, args)
+    if isinstance(model, BaseModel) and not prefix:
+        bases.note_loaded(model, stored)
     if mode == "inference":
         model.eval()
     tag = getattr(stored.folder, "tag", "")

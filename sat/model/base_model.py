@@ -115,6 +115,8 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         #: The folder that the model was loaded from, and the settings there.
         self._source: Path | None = None
         self._kept_settings: dict[str, Any] = {}
+        #: The checkpoints that its weights came from, as `storage.bases` records them.
+        self._bases: list[dict[str, Any]] = []
         self._entries: dict[str, stack.Entry] = {}
         #: The constructor's mixins that were deleted, each with whether it had been merged first.
         self._removed: dict[str, bool] = {}

@@ -13,7 +13,7 @@ from sat.errors import CheckpointError, ConfigError, MixinError, listing, warn
 from sat.images import ImageProcessor
 from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
-from sat.model.storage import placement, weights
+from sat.model.storage import bases, placement, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
@@ -149,8 +149,21 @@ def _load(
         finish_partial_load(model, match, args)
     elif match.missing and new is None:
         warn(f"The task head is new, and needs training: {listing(match.missing)}.")
+    if not blueprint.is_partial:
+        _restore_frozen(model, stored)
+        bases.note_loaded(model, stored)
     _leave_out(model, blueprint)
+    if None in blueprint.mixins.values() and not any(p.requires_grad for p in model.parameters()):
+        model.requires_grad_(True)  # all that trained was left out
     return model, args
+
+
+def _restore_frozen(model: "BaseModel", stored: Stored) -> None:
+    """Freeze what was frozen when the checkpoint was saved. A parameter that it lacks is new, and trains."""
+    frozen, saved = stored.frozen, stored.shards[0]
+    for name, parameter in model.named_parameters() if frozen else ():
+        if name in saved and parameter.is_floating_point():
+            parameter.requires_grad_(name not in frozen)
 
 
 def _refuse_renamed(blueprint: Blueprint, lacking: list[str]) -> None:

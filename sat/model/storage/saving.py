@@ -19,7 +19,7 @@ from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
 from sat.model.assembly import parts
 from sat.model.assembly.ownership import foreign_wrappers
-from sat.model.storage import settings
+from sat.model.storage import bases, settings
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.recipes import describe_unrecorded, recipe_for, stack_recipe
 from sat.model.storage.stored import Stored
@@ -72,6 +72,7 @@ def save(
             cleanup.close()
 
         group.together(finish)
+    bases.note_saved(model, destination, None if format == "hf" else tag)
 
 
 def complete(model: "BaseModel", stage: Path, tag: str, format: str) -> None:
@@ -113,6 +114,9 @@ def manifest_of(model: "BaseModel") -> Manifest:
         removed_mixins=[*parts.removed(model), *(name for name in spent if name not in added)],
         ties=find_ties(live_tensors(model)),
         specs=shard_specs(model, model.transformer.parallel_group.size),
+        bases=bases.record(model),
+        # What was frozen for the sake of an adapter has no reason to stay so once that is merged.
+        frozen=[] if spent else [name for name, p in model.named_parameters() if not p.requires_grad],
     )
 
 

@@ -106,6 +106,11 @@ class Stored:
         stored = self.shards[0]
         return {alias: main for alias, main in self.names.ties.items() if alias not in stored and main in stored}
 
+    @cached_property
+    def frozen(self) -> set[str]:
+        """The names of the parameters that did not train."""
+        return set(self.manifest.frozen) if self.manifest else set()
+
     def is_spare(self, name: str) -> bool:
         """Whether the file may hold this tensor although the model has no place for it."""
         return self.names is not None and name.startswith(self.names.spare)

@@ -1,0 +1,66 @@
+"""Which files belong to a model besides its config and weights: its tokenizer, processor, generation settings, licence.
+
+They go wherever the weights go: in a download, a save or a conversion. They are known by name, because a model's
+folder may also be someone's working folder, whose data and secrets must not follow the model into an export.
+"""
+
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+GENERATION_CONFIG = "generation_config.json"
+#: The files that `sat.tokenization` reads.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "chat_template.jinja",
+)
+#: Globs for each kind of file. They match in any letter case.
+KINDS: dict[str, tuple[str, ...]] = {
+    "generation": (GENERATION_CONFIG,),
+    "tokenizer": (
+        *TOKENIZER_FILES,
+        "chat_template.json",
+        "additional_chat_templates/*.jinja",
+        "tokenizer.model*",
+        "spiece.model",
+        "sentencepiece*.model",
+        "spm.model",
+        "ice_text.model",
+        "*.spm",
+        "*.tiktoken",
+        "tekken.json",
+        "bpe.codes",
+    ),
+    "processor": ("*processor_config.json",),
+    "sentence-transformers": (
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "*_pooling/config.json",
+    ),
+    "papers": ("readme.md", "licen[sc]e", "licen[sc]e.md", "licen[sc]e.txt", "notice", "notice.txt", "use_policy.md"),
+}
+
+
+def kind_of(name: str) -> str | None:
+    """The kind of companion that a file is, by its path from the model's folder; None if it is not one."""
+    parts = PurePosixPath(name.lower()).parts
+    if any(part.startswith(".") or "\\" in part or ":" in part for part in parts) or name.startswith("/"):
+        return None
+    for kind, globs in KINDS.items():
+        for glob in globs:
+            if glob.count("/") == len(parts) - 1 and fnmatchcase("/".join(parts), glob):
+                return kind
+    return None
+
+
+def companions_in(folder: Path) -> list[str]:
+    """The names of the companion files that a folder has, in order."""
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*"), *folder.glob("*_Pooling/*")]
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    return sorted(name for name in names if kind_of(name) and (folder / name).is_file())
