@@ -15,14 +15,15 @@ from sat.checkpoint import checksums
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.checkpoint.writer import hugging_face_weights
+from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full, refuse_newer
-from sat.textfiles import COMPANION_FILES, read_json, read_text
+from sat.textfiles import read_json, read_text
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
 VERSION = 1
 _DOOMED = ".sat-removed-"
 _SAMPLES = ("reconstructions", "samples.md", "reward_kl.png")
-_WRITTEN = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, *_SAMPLES, *COMPANION_FILES)
+_WRITTEN = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, *_SAMPLES)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def claimed(folder: Path) -> Iterator[None]:
         raise DestinationExistsError(f"{folder} exists and is not a folder. Set save to another name.")
     if folder.is_dir() and not _is_run(folder):
         taken = [name for name in _WRITTEN if os.path.lexists(folder / name)] + iteration_names(folder)
+        # A save never replaces papers, such as a README.
+        taken += [name for name in companions_in(folder) if kind_of(name) != "papers"]
         if taken:
             raise DestinationExistsError(
                 f"{folder} is no run, and holds {listing(taken, 4)}, which a run would replace. "
