@@ -62,7 +62,7 @@ def peak_bytes(device: str = "cpu") -> int:
     import torch
 
     if device != "cpu":
-        return torch.accelerator.max_memory_allocated()
+        return torch.get_device_module(device).max_memory_allocated()
     if sys.platform == "linux":  # getrusage would count the parent's peak too
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     import resource
@@ -77,6 +77,8 @@ def spread(values: list[float], digits: int = 2) -> str:
 def machine(*packages: str) -> str:
     import torch
 
-    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()})"
+    from sat.kernels.machine import cpu_capabilities
+
+    cpu = f"{cpu_capabilities().get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()})"
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))
     return f"{cpu}, {torch.get_num_threads()} threads; {versions}"

@@ -1,6 +1,7 @@
 """Each special kernel against torch's plain one, under the rules of several CPUs, whichever this one is."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,6 +60,28 @@ def test_the_rules_follow_the_cpu_and_the_switch():
     for choice, has_onednn in (("mkl", True), ("onednn", False)):
         with pytest.raises(ConfigError, match="SAT_MATMUL"):
             machine.rules_for(CPUS["zen4"], choice, has_onednn)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "cpuinfo"),
+    [
+        ("skylake", "model name\t: Intel(R) Xeon(R)\nflags\t\t: fpu avx2 avx512f avx512dq avx512bw avx512vl"),
+        ("zen2", "model name\t: AMD EPYC 7R32\nflags\t\t: fpu avx avx2"),
+        ("zen4", "model name\t: AMD EPYC\nflags\t\t: avx2 avx512dq avx512bw avx512vl avx512_bf16"),
+        ("arm", "Features\t: fp asimd bf16\nCPU part\t: 0xd40"),
+    ],
+    ids=lambda value: value if value in CPUS else "",
+)
+def test_linux_describes_a_cpu_as_torch_does(cpu, cpuinfo):
+    described = machine.capabilities_from_cpuinfo(f"processor\t: 0\n{cpuinfo}\n\nprocessor\t: 1\n{cpuinfo}\n")
+    assert machine.rules_for(described, "auto", True) == machine.rules_for(CPUS[cpu], "auto", True)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
+def test_a_torch_that_cannot_describe_the_cpu_gets_the_same_rules(monkeypatch):
+    expected = machine.rules_for(machine.cpu_capabilities(), "auto", True)
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert machine.rules_for(machine.cpu_capabilities(), "auto", True) == expected
 
 
 @pytest.mark.parametrize("cpu", CPUS)

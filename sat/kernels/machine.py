@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,8 +37,36 @@ ANY_ROWS = range(1, 1 << 62)
 WIDENED_ROWS = 8
 
 
+def cpu_capabilities() -> Mapping[str, Any]:
+    """This CPU's name and instruction sets, as `torch.cpu.get_capabilities` gives them.
+
+    An older torch lacks that call. There Linux tells us, and on other systems torch's default kernels run.
+    """
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.exists():
+        return {}
+    return capabilities_from_cpuinfo(cpuinfo.read_text())
+
+
+def capabilities_from_cpuinfo(text: str) -> dict[str, Any]:
+    """The first processor in Linux's /proc/cpuinfo, under torch's names for what `rules_for` reads."""
+    fields = {}
+    for line in text.partition("\n\n")[0].splitlines():
+        name, _, value = line.partition(":")
+        fields[name.strip()] = value.strip()
+    flags = fields.get("flags", "").split()
+    capabilities: dict[str, Any] = {"cpu_name": fields.get("model name", "")}
+    for name in ("avx2", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_fp16"):
+        capabilities[name] = name in flags
+    for part in ("bw", "vl", "dq"):
+        capabilities[f"avx512_{part}"] = f"avx512{part}" in flags
+    return capabilities
+
+
 def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
-    """`cpu` is what `torch.cpu.get_capabilities` gives."""
+    """`cpu` is what `cpu_capabilities` gives."""
     if choice not in ("auto", "torch", "onednn"):
         raise ConfigError(f"SAT_MATMUL is {choice!r}. Set it to auto, torch or onednn.")
     if choice == "onednn" and not has_onednn:
@@ -66,7 +95,7 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
 
 
 RULES = rules_for(
-    torch.cpu.get_capabilities(),
+    cpu_capabilities(),
     os.environ.get("SAT_MATMUL", "auto").strip().lower() or "auto",
     torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"),
 )

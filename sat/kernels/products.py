@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import google_crc32c
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -60,7 +60,7 @@ def remakable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor |
     if torch.compiler.is_compiling() or not machine.RULES.enabled or not machine.are_plain(result):
         return result
     is_large = result.shape[:-1].numel() >= _MANY_ROWS and result.is_contiguous() and result.dtype in _TYPES
-    if is_large and google_crc32c.implementation == "c" and not _is_saving_hooked():
+    if is_large and not _is_saving_hooked():
         _RECIPES[result] = (function, inputs, _fingerprint(result))
     return result
 
@@ -182,7 +182,7 @@ def _is_saving_hooked() -> bool:
 
 def _fingerprint(x: Tensor) -> tuple[int, ...]:
     """An edit through `.data` leaves the version alone, and a sum misses a change of sign, scale or order."""
-    return x._version, x.data_ptr(), google_crc32c.value(x.detach().view(-1).view(torch.uint8).numpy())
+    return x._version, x.data_ptr(), xxhash.xxh3_64_intdigest(x.detach().view(-1).view(torch.uint8).numpy())
 
 
 class _Linear(torch.autograd.Function):
