@@ -1,20 +1,20 @@
 """Models on the Hugging Face hub.
 
-Importing the client takes longer than anything else here, so it waits until a request is really needed.
+Only the hub's client talks to the hub, so its proxies, tokens and certificates apply to every request. Importing it
+takes longer than anything else here, so that waits until a request is really needed.
 """
 
-import json
+import glob
 import logging
 import os
 import re
-import sys
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from sat.errors import DownloadError, ModelNotFoundError, listing, warn
 from sat.resources.hub_cache import CachedRepo, is_commit
-from sat.resources.layouts import NoCheckpointError, needed_files
+from sat.resources.layouts import NoCheckpointError, carried_files, needed_files
 
 _GATED = "it is gated; accept its terms on its hub page, then pass token= or set HF_TOKEN"
 
@@ -52,11 +52,8 @@ class HubModel:
             if folder := self._cached(offline_because):
                 return folder
             raise NotOnHubError(f"the hub cache {self.cache}: no copy, and the hub was not asked ({offline_because})")
-        revision = self.repo.revision
-        if is_commit(revision) and (files := self.repo.listed(revision)):  # a commit never changes
-            return self._complete(revision, files)
-        if (commit := self.repo.commit()) and (files := self.repo.listed(commit)) and self._is_current(commit):
-            return self._complete(commit, files)
+        if is_commit(self.repo.revision) and self._is_fully_cached(self.repo.revision):  # a commit never changes
+            return self.repo.snapshot(self.repo.revision)
         try:
             commit, files = self._ask()
         except (NotOnHubError, HubUnreachableError) as error:
@@ -66,23 +63,16 @@ class HubModel:
             return folder
         return self._complete(commit, files)
 
-    def _is_current(self, commit: str) -> bool:
-        """Whether a public repository's revision still names `commit`, learnt without importing the client.
-
-        Anything but a quick yes is left to the client. So is everything once the user may have set it up.
-        """
-        if self.token or "@" in constants.ENDPOINT or "huggingface_hub.utils._http" in sys.modules:
+    def _is_fully_cached(self, commit: str) -> bool:
+        """Whether a download of this commit would fetch nothing."""
+        files = self.repo.listed(commit)
+        if files is None or self._absent(commit, carried_files(files)):
             return False
-        from http.client import HTTPException
-        from urllib.parse import quote
-        from urllib.request import urlopen
-
-        url = f"{constants.ENDPOINT}/api/models/{quote(self.name)}/revision/{quote(self.repo.revision, safe='')}"
         try:
-            with urlopen(url, timeout=2) as answer:
-                return bool(json.load(answer)["sha"] == commit)
-        except (OSError, HTTPException, ValueError, LookupError, TypeError):
+            self._require_cached(commit)
+        except NoCheckpointError:
             return False
+        return True
 
     def _ask(self) -> tuple[str, list[str]]:
         """The commit that the revision names now, and its files."""
@@ -113,58 +103,81 @@ class HubModel:
         return info.sha, sorted(sibling.rfilename for sibling in info.siblings)
 
     def _complete(self, commit: str, files: list[str]) -> Path:
+        """Fetch what the snapshot of `commit` lacks. `files` are all that the commit has."""
+        snapshot = self.repo.snapshot(commit)
+
         def fetch(filename: str) -> Path:
-            path = self.repo.snapshot(commit) / filename
-            return path if path.is_file() else self._download(commit, filename)
+            self._download(commit, [filename])
+            return snapshot / filename
 
         try:
             needed = needed_files(files, fetch, label=self.label, weights=self.weights, tag=self.tag)
         except NoCheckpointError as error:
             raise NotOnHubError(str(error)) from None
         try:
-            for filename in needed:
-                fetch(filename)
+            self._download(commit, needed)
         finally:
-            if self.repo.snapshot(commit).is_dir():  # the hub's tools call a repository without snapshots corrupt
+            if snapshot.is_dir():  # the hub's tools call a repository without snapshots corrupt
                 self.repo.remember_files(commit, files)
-        self.repo.remember_commit(commit)  # last, so that an interrupted update leaves the old copy in use offline
-        return self.repo.snapshot(commit)
-
-    def _download(self, commit: str, filename: str) -> Path:
-        from huggingface_hub import errors, hf_hub_download
-
         try:
-            return Path(hf_hub_download(self.name, filename, revision=commit, cache_dir=self.cache, token=self.token))
+            self._download(commit, carried_files(files))
+        except DownloadError as error:  # as with a read-only cache, or a mirror that serves only some files
+            warn(f"Using {self.name!r} without some files that it does not need to run. {error}")
+        self.repo.remember_commit(commit)  # last, so that an interrupted update leaves the old copy in use offline
+        return snapshot
+
+    def _download(self, commit: str, filenames: list[str]) -> None:
+        absent = self._absent(commit, filenames)
+        if not absent:
+            return
+        from huggingface_hub import errors, snapshot_download
+
+        patterns = [glob.escape(filename) for filename in absent]
+        cause = "the hub did not send it"  # the client returns a partial snapshot when it cannot list the commit
+        try:
+            snapshot_download(
+                self.name, revision=commit, allow_patterns=patterns, cache_dir=self.cache, token=self.token
+            )
         except errors.GatedRepoError:
-            raise DownloadError(f"Cannot download {filename} from {self.label}: {_GATED}.") from None
+            raise DownloadError(f"Cannot download {listing(absent)} from {self.label}: {_GATED}.") from None
         except Exception as error:
+            cause = self._cause(error)
+        if absent := self._absent(commit, absent):
             raise DownloadError(
-                f"Cannot download {filename} from {self.label} into {self.cache}: {self._cause(error)}. "
+                f"Cannot download {listing(absent)} from {self.label} into {self.cache}: {cause}. "
                 "Check the network, the token and the disk, then run it again; finished files are kept."
-            ) from None
+            )
+
+    def _absent(self, commit: str, filenames: list[str]) -> list[str]:
+        return [filename for filename in filenames if not (self.repo.snapshot(commit) / filename).is_file()]
 
     def _cached(self, why: str) -> Path | None:
-        """The cached snapshot if it is whole, None if there is none."""
+        """The cached snapshot if the model can run from it, None if there is none."""
         commit = self.repo.commit()
-        if commit is None or not (present := self.repo.present(commit)):
+        if commit is None or not self.repo.present(commit):
             return None
-        snapshot, label = self.repo.snapshot(commit), f"the cached copy of {self.name!r}"
-
-        def require(*filenames: str) -> Path:
-            if absent := [filename for filename in filenames if filename not in present]:
-                raise NoCheckpointError(f"{label} lacks {listing(absent)}")
-            return snapshot / filenames[0]
-
+        snapshot = self.repo.snapshot(commit)
         try:
-            # Of a snapshot that another library fetched, only what is on disk is known.
-            files = self.repo.listed(commit) or present
-            require(*needed_files(files, require, label=label, weights=self.weights, tag=self.tag))
+            self._require_cached(commit)
         except NoCheckpointError as error:
             raise DownloadError(
                 f"{snapshot} is incomplete: {error}. The rest cannot be fetched now ({why}). "
                 "Run it once with access to the hub."
             ) from None
         return snapshot
+
+    def _require_cached(self, commit: str) -> None:
+        """Raise NoCheckpointError unless every needed file is on disk."""
+        label = f"the cached copy of {self.name!r}"
+
+        def require(*filenames: str) -> Path:
+            if absent := self._absent(commit, list(filenames)):
+                raise NoCheckpointError(f"{label} lacks {listing(absent)}")
+            return self.repo.snapshot(commit) / filenames[0]
+
+        # Of a snapshot that another library fetched, only what is on disk is known.
+        files = self.repo.listed(commit) or self.repo.present(commit)
+        require(*needed_files(files, require, label=label, weights=self.weights, tag=self.tag))
 
     def _cause(self, error: BaseException) -> str:
         """One line about an error of the client, whose messages can quote signed URLs and headers."""

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, kind_of
 from sat.errors import ConfigError, DownloadError, ModelNotFoundError, listing
 from sat.resources.disk import read_json
-from sat.textfiles import COMPANION_FILES
 
 CONFIGS = ("model_config.json", "config.json", "adapter_config.json")
 # In order of preference: only the first that exists is fetched.
@@ -22,8 +22,11 @@ _ADAPTER_WEIGHTS = (
     "adapter_model.bin",
     "adapter_model.bin.index.json",
 )
+# Without one of these, a model that has it would silently read other inputs or generate otherwise.
+_NEEDED_COMPANIONS = (GENERATION_CONFIG, "preprocessor_config.json", *TOKENIZER_FILES)
 _BESIDE_SHARDS = ("manifest.json", "model_config.json", "checksums.json")
 _RANK_FILE = re.compile(r"(\w[\w.-]*)/mp_rank_\d+_model_states\.(safetensors|pt)")
+_FROZEN_FILE = re.compile(r"frozen/\w[\w.-]*\.safetensors")
 
 Fetch = Callable[[str], Path]
 
@@ -32,12 +35,17 @@ class NoCheckpointError(ModelNotFoundError):
     """The files are not those of a model, or not all of them."""
 
 
+def carried_files(files: Collection[str]) -> list[str]:
+    """The companion files that a download brings, though a cached copy opens without them."""
+    return [name for name in sorted(files) if kind_of(name) and name not in _NEEDED_COMPANIONS]
+
+
 def needed_files(
     files: Collection[str], fetch: Fetch, *, label: str, weights: bool, tag: str | None = None
 ) -> list[str]:
     """The names to have on disk, small ones first. `fetch` is called for those that name others."""
     ranks = [match for name in sorted(files) if (match := _RANK_FILE.fullmatch(name))]
-    needed = [name for name in COMPANION_FILES if name in files]
+    needed = [name for name in _NEEDED_COMPANIONS if name in files]
     if "model_config.json" in files and (ranks or "latest" in files or "config.json" not in files):
         return [*needed, "model_config.json", *_sat_files(files, ranks, fetch, label, weights, tag)]
     if tag is not None:
@@ -91,4 +99,19 @@ def _sat_files(
     if weights:
         shards = [match for match in ranks if match[1] == tag]
         needed += [match[0] for match in [match for match in shards if match[2] == "safetensors"] or shards]
+        needed += _frozen_files(f"{tag}/manifest.json", files, fetch, label)
     return needed
+
+
+def _frozen_files(manifest: str, files: Collection[str], fetch: Fetch, label: str) -> list[str]:
+    """The files of frozen weights that an iteration shares with the others of its run."""
+    if manifest not in files:
+        return []
+    names = (read_json(fetch(manifest)) or {}).get("frozen_files", [])
+    if not isinstance(names, list) or not all(_FROZEN_FILE.fullmatch(str(name)) for name in names):
+        raise DownloadError(
+            f"{manifest} in {label} is damaged: frozen_files must list frozen/*.safetensors. Try another revision=."
+        )
+    if absent := [name for name in names if name not in files]:
+        raise NoCheckpointError(f"{label} lacks {listing(absent)}, which {manifest} names")
+    return names

@@ -144,6 +144,10 @@ class Transfer:
             raise self._error(detail, "For a private certificate authority, set REQUESTS_CA_BUNDLE.") from None
         if isinstance(error, requests.exceptions.ChunkedEncodingError):
             return _TransientError(f"the connection was cut after {self._size():,} bytes")
+        if isinstance(error, requests.exceptions.ProxyError):
+            return _TransientError(f"the connection to the proxy failed: {detail}")
+        if isinstance(error, requests.exceptions.InvalidSchema) and "SOCKS" in str(error):
+            raise self._error("the proxy is a SOCKS proxy", "Run: pip install 'requests[socks]'") from None
         if isinstance(error, requests.ConnectionError):
             return _TransientError(f"the connection failed: {detail}")
         if isinstance(error, requests.TooManyRedirects):

@@ -89,7 +89,7 @@ class Server(ThreadingHTTPServer):
 
 
 class Hub(Server):
-    """The two routes of the hub that a model download uses."""
+    """The routes of the hub that a model download uses. It also answers as a proxy, for any address."""
 
     def __init__(self):
         super().__init__()
@@ -107,8 +107,9 @@ class Hub(Server):
         return [request for request in self.requests if "/revision/" in request.route or "/resolve/" in request.route]
 
     def reply(self, request):
+        listing = "/tree/" if "/tree/" in request.route else "/revision/"
         if request.route.startswith("/api/models/"):
-            name, _, revision = request.route.removeprefix("/api/models/").partition("/revision/")
+            name, _, revision = request.route.removeprefix("/api/models/").partition(listing)
             filename = None
         else:
             name, _, rest = request.route[1:].partition("/resolve/")
@@ -121,6 +122,9 @@ class Hub(Server):
         if filename in self.refusals:
             return Reply(**self.refusals[filename])
         commit, files = self.revisions[name, revision]
+        if listing == "/tree/":
+            tree = [{"type": "file", "path": file, "size": len(files[file].encode()), "oid": "0"} for file in files]
+            return Reply(200, json.dumps(tree).encode())
         if filename is None:
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return Reply(200, json.dumps(info).encode())
@@ -134,6 +138,12 @@ class Hub(Server):
 def server():
     with contextlib.closing(Server()) as server:
         yield server
+
+
+@pytest.fixture
+def other_hub():
+    with contextlib.closing(Hub()) as hub:
+        yield hub
 
 
 @pytest.fixture

@@ -12,7 +12,12 @@ from support import python
 
 NAME = "org/model"
 PLAIN = ["config.json", "tokenizer.json", "model.safetensors"]
-CLUTTER = ["README.md", "modeling.py", "tf_model.h5", "flax_model.msgpack", "onnx/config.json", "training_args.bin"]
+CLUTTER = ["notes.md", "modeling.py", "tf_model.h5", "flax_model.msgpack", "onnx/config.json", "training_args.bin"]
+
+COMPANIONS = [
+    *("README.md", "LICENSE", "generation_config.json", "tokenizer.model", "tokenizer.model.v3", "[x].tiktoken"),
+    *("processor_config.json", "additional_chat_templates/tool_use.jinja", "modules.json", "1_Pooling/config.json"),
+]
 
 
 def index(*shards):
@@ -42,6 +47,37 @@ class TestWhatIsFetched:
         hub.publish(small | named(*CLUTTER) | {key: text for files in FORMATS[best:] for key, text in files.items()})
         assert files_in(locate(NAME, weights=False)) == set(small)
         assert files_in(locate(NAME)) == {*small, *FORMATS[best]}
+
+    def test_every_companion_file(self, hub, files_in):
+        hub.publish([*PLAIN, *COMPANIONS, *CLUTTER, "onnx/tokenizer.json"])
+        assert files_in(locate(NAME)) == {*PLAIN, *COMPANIONS}
+
+    def test_a_model_card_alone_is_no_tokenizer(self, hub):
+        hub.publish(["README.md"])
+        with pytest.raises(ModelNotFoundError, match="none of model_config"):
+            locate(NAME, weights=False)
+
+    def test_the_frozen_weights_that_an_iteration_lists(self, hub, files_in):
+        small = {"model_config.json": "{}", "latest": "2"}
+        small["2/manifest.json"] = json.dumps({"frozen_files": ["frozen/a.safetensors"]})
+        large = named("2/mp_rank_00_model_states.safetensors", "frozen/a.safetensors")
+        hub.publish(small | large | named("frozen/b.safetensors"))
+        assert files_in(locate(NAME, weights=False)) == set(small)
+        folder = locate(NAME)
+        assert files_in(folder) == {*small, *large}
+        (folder / "frozen/a.safetensors").unlink()
+        with pytest.raises(DownloadError, match="lacks frozen/a"):
+            locate(NAME, local_files_only=True)
+
+    @pytest.mark.parametrize(
+        ("listed", "cause"),
+        [(["frozen/gone.safetensors"], "lacks frozen/gone"), (["run.py"], "damaged"), (3, "damaged")],
+    )
+    def test_frozen_weights_that_cannot_be_fetched(self, listed, cause, hub):
+        files = named("model_config.json", "2/mp_rank_00_model_states.safetensors", "run.py")
+        hub.publish(files | {"2/manifest.json": json.dumps({"frozen_files": listed})})
+        with pytest.raises((DownloadError, ModelNotFoundError), match=cause):
+            locate(NAME)
 
     def test_an_adapter(self, hub, files_in):
         hub.publish(["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
@@ -138,6 +174,23 @@ class TestCache:
         assert str(locate(NAME, **options) / "b.safetensors") == path
         assert len(hub.model_requests) == 1
 
+    @pytest.mark.parametrize("pinned", [False, True])
+    def test_a_copy_without_the_files_that_sat_only_carries(self, pinned, hub, files_in):
+        """As an earlier release left it: with the list of all files, but with only those that it read."""
+        commit = hub.publish([*PLAIN, *COMPANIONS])
+        options = {"revision": commit} if pinned else {}
+        folder = locate(NAME, **options)
+        carried = set(COMPANIONS) - {"generation_config.json"}
+        for name in carried:
+            (folder / name).resolve().unlink()
+            (folder / name).unlink()
+        assert locate(NAME, local_files_only=True, **options) == folder
+        hub.refusals["LICENSE"] = {"status": 403}
+        with pytest.warns(SatWarning, match="without.*LICENSE.*403"):
+            assert locate(NAME, **options) == folder
+        hub.refusals.clear()
+        assert files_in(locate(NAME, **options)) == {*PLAIN, *COMPANIONS}
+
     def test_the_hub_client_can_use_our_cache(self, hub):
         hub.publish(PLAIN)
         folder = locate(NAME)
@@ -183,10 +236,23 @@ def test_the_real_hub(tmp_path, files_in, monkeypatch):
 
 
 @pytest.mark.usefixtures("home")
-def test_a_new_process_skips_the_client_only_while_the_cache_is_current(hub):
-    program = f"import sys, sat.resources as r; print(r.locate({NAME!r}).name, 'huggingface_hub.hf_api' in sys.modules)"
-    first = hub.publish(PLAIN)
+def test_a_cached_copy_starts_without_the_client_where_no_request_is_needed(hub):
+    commit = hub.publish([*PLAIN, *COMPANIONS])
     locate(NAME)
-    assert python("-c", program).stdout.split() == [first, "False"]
-    second = hub.publish([*PLAIN, "README.md"])
-    assert python("-c", program).stdout.split() == [second, "True"]
+    program = (
+        f"import sys; from sat.resources import locate; locate({NAME!r}, local_files_only=True); "
+        f"print(locate({NAME!r}, revision={commit!r}).name, 'huggingface_hub.hf_api' in sys.modules)"
+    )
+    assert python("-c", program).stdout.split() == [commit, "False"]
+
+
+@pytest.mark.usefixtures("home")
+def test_every_request_to_the_hub_goes_through_the_proxy(hub, other_hub, spawn):
+    proxy = other_hub
+    hub.publish(PLAIN)
+    proxy.publish(PLAIN)
+    folder = locate(NAME)
+    hub.requests.clear()
+    child = spawn(f"print(locate({NAME!r}))", ALL_PROXY=proxy.url, NO_PROXY="", no_proxy="")
+    assert child.communicate() == (f"{folder}\n", "")
+    assert len(proxy.model_requests) == 1 and not hub.requests

@@ -208,3 +208,33 @@ def test_a_run_keeps_no_secret_of_its_models_url_and_resumes_under_a_new_signatu
     said = capsys.readouterr().err
     assert "Resuming from step 1" in said and "hunter" not in said
     assert [name for name, content in tree(tmp_path / "run").items() if b"hunter" in content] == []
+
+
+@pytest.mark.usefixtures("home")
+class TestProxies:
+    @pytest.fixture
+    def origin(self, hub, monkeypatch):
+        """An address on a loopback server that holds no archive, so that only the proxy can supply it."""
+        for variable in ("NO_PROXY", "no_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"):
+            monkeypatch.delenv(variable, raising=False)
+        return f"{hub.url}/m.zip"
+
+    @pytest.mark.parametrize("variable", ["ALL_PROXY", "HTTP_PROXY", "http_proxy"])
+    def test_an_archive_comes_through_the_proxy(self, variable, origin, hub, server, archive, monkeypatch):
+        server.put(archive)
+        monkeypatch.setenv(variable, server.url)
+        assert (locate("m", url=origin) / "latest").read_text() == "1"
+        assert not hub.requests
+
+    def test_no_proxy(self, origin, hub, server, archive, monkeypatch):
+        monkeypatch.setenv("ALL_PROXY", hub.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        locate("m", url=server.put(archive))
+        assert not hub.requests
+
+    def test_a_proxy_that_is_down_is_named_and_not_bypassed(self, origin, hub, server, monkeypatch):
+        server.close()
+        monkeypatch.setenv("ALL_PROXY", server.url)
+        with pytest.raises(DownloadError, match="connection to the proxy failed"):
+            locate("m", url=origin)
+        assert not hub.requests
