@@ -51,7 +51,7 @@ class Corpus:
         return {}
 
     def document_at(self, position: int) -> int:
-        return int(np.searchsorted(self.starts[:], position, "right")) - 1
+        return self.starts.count_up_to(position) - 1
 
     def cut(self, fraction: float) -> int:
         """Where shares meet. It depends on the fraction alone, so shares that meet neither overlap nor leave a gap."""
@@ -77,13 +77,15 @@ class Corpus:
             number = bisect.bisect_right(self._firsts, document) - 1
             file, first, beyond = self._files[number], self._firsts[number], min(last + 1, self._firsts[number + 1])
             edges = file.edges(document - first, beyond - first).tolist()
-            tokens, marks = file.tokens[:], None if file.marks is None else file.marks[:]
-            for begin, (low, high) in zip(
-                self.starts[document:beyond].tolist(), itertools.pairwise(edges), strict=True
-            ):
+            begins = self.starts[document:beyond].tolist()
+            # Only the window is read, as a document may be a whole book.
+            offset = edges[0] + max(start - begins[0], 0)
+            window = slice(offset, min(offset + stop - start, edges[-1]))
+            tokens, marks = file.tokens[window], None if file.marks is None else file.marks[window]
+            for begin, (low, high) in zip(begins, itertools.pairwise(edges), strict=True):
                 skipped = max(start - begin, 0)
                 count = max(min(high - low, stop - begin) - skipped, 0)
-                source = slice(low + skipped, low + skipped + count)
+                source = slice(low + skipped - offset, low + skipped - offset + count)
                 target = slice(begin + skipped - start, begin + skipped - start + count)
                 ids[target] = tokens[source] - file.shift
                 if marks is not None:

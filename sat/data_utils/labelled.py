@@ -15,7 +15,8 @@ from sat.data_utils.formats.sources import Source, find_files, name_of
 from sat.data_utils.formats.tables import read_rows
 from sat.data_utils.labels import Classes, names_in
 from sat.data_utils.samples import Samples, check_share, check_tokenizer, check_whole, counted, position_in, span_of
-from sat.data_utils.storage.cache import Cache, Entry, digest_of
+from sat.data_utils.storage.cache import Cache, digest_of
+from sat.data_utils.storage.entries import Entry
 from sat.data_utils.storage.mapped import ranges
 from sat.data_utils.storage.store import Piece, Stored, write_pieces
 from sat.errors import ConfigError, DataError, InputError, listing

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import struct
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -100,6 +101,7 @@ class Export:
         except Timeout:
             raise DestinationExistsError(f"Another process is writing {self.bin}. Wait for it to end.") from None
         try:
+            self._create_files(stage)
             written = _write_pair(stage, self._pieces(Encoder(tokenizer), end), code)
             if not written.tokens:
                 raise DataError(f"There is no text in {listing(path for path, _ in self._inputs) or 'the input'}.")
@@ -113,11 +115,37 @@ class Export:
             if not (stage / "commit").exists():
                 shutil.rmtree(stage, ignore_errors=True)
 
+    def _create_files(self, stage: Path) -> None:
+        """Ids give away the text, so from the start they are closed to anyone who cannot read every input."""
+        mode = 0o666
+        for path, _ in self._inputs:
+            mode &= _mode_for_copy(path, stage)
+        for name in ("bin", "idx"):
+            (stage / name).unlink(missing_ok=True)
+            (stage / name).touch(mode)
+
     def _pieces(self, encoder: Encoder, end: int | None) -> Iterator[Piece]:
         for path, form in self._inputs:
             is_plain = form == "text"
             texts = plain_texts(path, self._split or "file") if is_plain else jsonl_texts(path, self._key or "text")
             yield from encoder.pieces(texts, path, end)
+
+
+def _mode_for_copy(source: Path, folder: Path) -> int:
+    """The widest mode for a new file in `folder` that shows it to nobody from whom `source` is hidden."""
+    source, folder = source.resolve(), folder.resolve()
+    # A closed folder hides the source too, but says nothing if the new file is also inside it.
+    needs = {source: stat.S_IROTH} | {above: stat.S_IXOTH for above in source.parents if above not in folder.parents}
+    mode = 0o666
+    for path, for_others in needs.items():
+        status = path.stat()
+        others_may = status.st_mode & for_others
+        group_may = status.st_mode & (for_others << 3)
+        if not others_may:
+            mode &= ~stat.S_IRWXO
+        if not group_may or (not others_may and status.st_gid != folder.stat().st_gid):
+            mode &= ~stat.S_IRWXG
+    return mode
 
 
 def _write_pair(folder: Path, pieces: Iterable[Piece], code: int) -> Written:

@@ -3,10 +3,8 @@
 import itertools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import google_crc32c
 
 from sat.data_utils.formats.megatron import is_index
 from sat.data_utils.storage.reading import MAX_RECORD, is_gzip, lines, open_bytes
@@ -15,15 +13,29 @@ from sat.textfiles import encoding_of
 
 INDEX_SUFFIXES = (".index", ".tfindex", ".idx")
 _HEADER, _FOOTER = 12, 4
+_CASTAGNOLI = 0x82F63B78
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
+def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def is_header(data: bytes) -> bool:
-    return data[8:_HEADER] == _checksum(data[:8])
+    """Every data file is asked this, so its eight bytes are summed here: only TFRecords need google-crc32c."""
+    crc = 0xFFFFFFFF
+    for byte in data[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (_CASTAGNOLI * (crc & 1))
+    return data[8:_HEADER] == _masked(crc ^ 0xFFFFFFFF)
+
+
+def _load_crc32c(path: Path) -> Callable[[bytes], int]:
+    try:
+        import google_crc32c
+    except ImportError:
+        raise DataError(f"{path} is a TFRecord, whose checksums need a package: pip install google-crc32c") from None
+    return google_crc32c.value  # type: ignore[no-any-return]
 
 
 def index_names(path: Path) -> list[Path]:
@@ -50,17 +62,18 @@ def _lists_offsets(index: Path, path: Path) -> bool:
 
 def records(path: Path, index_paths: list[Path]) -> Iterator[bytes]:
     """Each payload. Records are found by their framing; an index only has to agree, which shows a lost tail."""
+    crc32c = _load_crc32c(path)
     indexes = {index: _entries(index) for index in index_paths}
     offset = 0
     with open_bytes(path) as file:
         for number in itertools.count():
             header = file.read(_HEADER)
             place = f"{path}, record {number} (counting from 0) at byte {offset}"
-            size = _payload_size(header, place) if header else 0
+            size = _payload_size(header, place, crc32c) if header else 0
             payload, footer = file.read(size), file.read(_FOOTER)
             if header and len(footer) < _FOOTER:
                 raise DataError(f"{place}: the file is truncated inside this record. Copy it again.")
-            if header and footer != _checksum(payload):
+            if header and footer != _masked(crc32c(payload)):
                 raise DataError(f"{place}: the data fails its CRC, so the file is corrupt. Copy it again.")
             actual = (offset, _HEADER + size + _FOOTER) if header else None
             for index, entries in indexes.items():
@@ -72,10 +85,10 @@ def records(path: Path, index_paths: list[Path]) -> Iterator[bytes]:
             yield payload
 
 
-def _payload_size(header: bytes, place: str) -> int:
+def _payload_size(header: bytes, place: str, crc32c: Callable[[bytes], int]) -> int:
     if len(header) < _HEADER:
         raise DataError(f"{place}: the file is truncated inside this record. Copy it again.")
-    if not is_header(header):
+    if header[8:] != _masked(crc32c(header[:8])):
         raise DataError(f"{place}: the length fails its CRC, so the file is corrupt. Copy it again.")
     if (size := int.from_bytes(header[:8], "little")) > MAX_RECORD:
         raise DataError(f"{place} has {size:,} bytes, over the limit of {MAX_RECORD:,}. Write shorter records.")

@@ -5,22 +5,18 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from sat.checkpoint.staging import staged
-from sat.data_utils.storage.mapped import Mapped
-from sat.errors import DataError
+from sat.data_utils.storage.entries import MANIFEST, Entry, intact_facts, seal
+from sat.data_utils.storage.eviction import Lease, evict, private_lock, size_bound, size_on_disk
+from sat.errors import DataError, named_if_full
 from sat.paths import user_path
-from sat.resources.disk import read_json
 from sat.resources.home import home_folder
 
 # Raise it when the same input would give other files.
-_VERSION = 2
-_MANIFEST = "entry.json"
+_VERSION = 3
 # Below this size, hashing again costs little, and catches an edit within one tick of the file system's clock.
 _REMEMBER_FROM = 32 << 20
 
@@ -29,45 +25,68 @@ def digest_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-@dataclass(frozen=True)
-class Entry:
-    folder: Path
-    facts: dict[str, Any]
-
-    def array(self, name: str, dtype: str = "<i8") -> Mapped:
-        return Mapped(self.folder / name, dtype)
-
-
 class Cache:
+    """Only its owner can read it, since tokens give away the text. Users who share a folder each have their own."""
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         base = home_folder(None) / ".data-cache" if folder is None else user_path(folder).absolute()
-        self._root = base / f"v{_VERSION}"
+        user = 0 if os.name == "nt" else os.geteuid()
+        self._root = base / f"v{_VERSION}-user{user}"
+        self._bound = size_bound()
+        self._lease: Lease | None = None
+        self._room = 0.0  # bytes that may be written before the cache's size is measured again
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
-        """The entry for `key`. If there is none, one process calls `build` to fill a folder, and the others wait."""
+        """The entry for `key`. If it is absent or damaged, one process calls `build` on a folder while others wait."""
         folder = self._root / f"{kind}-{digest_of(key)}"
-        if found := _intact(folder):
-            return found
-        lock = FileLock(folder.with_suffix(".lock"))
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            self._lease = self._lease or self._open()
+            self._lease.add(folder.name)
         except OSError as error:
+            if (facts := intact_facts(folder)) is not None:  # a full cache may be read-only
+                return Entry(folder, facts, None)
             raise DataError(
                 f"The data cache {self._root} cannot be written ({error.strerror}). "
                 "Set SAT_HOME, or pass cache_dir, to a folder that can."
             ) from error
+        facts = intact_facts(folder)
+        if facts is None:
+            with private_lock(folder.with_suffix(".lock")):
+                facts = intact_facts(folder)
+                if facts is None:
+                    facts = self._build(folder, build)
+        os.utime(folder)  # eviction goes by this date
+        return Entry(folder, facts, self._lease)
+
+    def _open(self) -> Lease:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._root.stat().st_mode & 0o077:
+            self._root.chmod(0o700)
+        for earlier in (self._root.with_name(f"v{version}") for version in range(1, _VERSION)):
+            with suppress(OSError):  # it may be another user's
+                if any(earlier.glob(f"*-*/{MANIFEST}")):
+                    earlier.chmod(0o700)
+        return Lease(self._root)
+
+    def _build(self, folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+        stage = folder.with_suffix(".new")
+        shutil.rmtree(stage, ignore_errors=True)
         try:
-            if found := _intact(folder):
-                return found
-            shutil.rmtree(folder, ignore_errors=True)
-            with staged(folder) as stage:
-                facts = build(stage)
-                manifest = {"facts": facts, "sizes": {path.name: path.stat().st_size for path in stage.iterdir()}}
-                (stage / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-            return Entry(folder, facts)
+            stage.mkdir(mode=0o700)
+            facts = build(stage)
+            seal(stage, facts)
+            # File by file and the manifest last, so that a job which reads a damaged entry never finds a file gone.
+            folder.mkdir(mode=0o700, exist_ok=True)
+            for path in sorted(stage.iterdir(), key=lambda path: path.name == MANIFEST):
+                path.replace(folder / path.name)
+        except OSError as error:
+            raise named_if_full(error, folder)  # noqa: B904
         finally:
-            lock.release()
+            shutil.rmtree(stage, ignore_errors=True)
+        self._room -= size_on_disk(folder)
+        if self._room < 0:
+            self._room = evict(self._root, self._bound)
+        return facts
 
     def digest(self, path: Path) -> str:
         """Of the file's content. A large file is read again only when its size or dates change."""
@@ -81,13 +100,3 @@ class Cache:
 def file_digest(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _intact(folder: Path) -> Entry | None:
-    try:
-        manifest = read_json(folder / _MANIFEST)
-        if manifest and all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
-            return Entry(folder, manifest["facts"])
-    except (OSError, KeyError):
-        pass
-    return None

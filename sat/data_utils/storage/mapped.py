@@ -27,8 +27,15 @@ class Mapped:
         return self._count
 
     def __getitem__(self, where: Any) -> Any:
+        return self._items()[where]
+
+    def _items(self) -> np.ndarray:
         buffer = _map(self.path, *self._identity) if self._count else b""
-        return np.frombuffer(buffer, self.dtype, self._count, self._offset if self._count else 0)[where]
+        return np.frombuffer(buffer, self.dtype, self._count, self._offset if self._count else 0)
+
+    def count_up_to(self, value: int) -> int:
+        """How many items of a sorted array are at most `value`."""
+        return int(np.searchsorted(self._items(), value, "right"))
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A copy, for passes over the whole array: mapped pages would stay in the process's resident size."""

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sat.data_utils.storage.cache import Cache, Entry, digest_of, file_digest
+from sat.data_utils.storage.cache import Cache, digest_of, file_digest
 from sat.data_utils.storage.documents import Documents
+from sat.data_utils.storage.entries import Entry
 from sat.errors import DataError
 
 _LIMIT = 1 << 31
