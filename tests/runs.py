@@ -114,3 +114,19 @@ def weights(folder):
 def optimizer_state(folder):
     tag = (folder / "latest").read_text()
     return [load_file(path) for path in sorted((folder / tag).glob("*_states.*")) if "model" not in path.name]
+
+
+def as_version_1(run):
+    """Make a run of today into one that the first release could have written: it recorded much less."""
+    for step in (path.parent for path in run.glob("*/trainer.json")):
+        state, manifest = (json.loads((step / name).read_text()) for name in ("trainer.json", "manifest.json"))
+        state["identity"] = {key: value for key, value in state["identity"].items() if key != "fingerprints"}
+        state = {key: value for key, value in state.items() if key != "stretches"} | {"version": 1}
+        for recipe in manifest["mixins"]:
+            recipe["kwargs"] = {
+                k: v for k, v in recipe["kwargs"].items() if k not in ("label_names", "response_prefix")
+            }
+        (step / "trainer.json").write_text(json.dumps(state))
+        (step / "manifest.json").write_text(json.dumps(manifest | {"frozen": []}))
+        (step / "checksums.json").unlink()
+    (run / "run.json").write_text(json.dumps({"format": "sat-run", "version": 1, "config": state["config"]}))

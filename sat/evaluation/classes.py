@@ -54,8 +54,9 @@ def is_classifier(model: BaseModel) -> bool:
 
 def class_names(model: BaseModel, given: Sequence[str] | None) -> Sequence[str]:
     """The name of each class, in the order of the model's scores."""
-    count = _head(model)[1]
-    names = given or getattr(model.config, "label_names", None) or [str(number) for number in range(count)]
+    head, count = _head(model)
+    owner = model.config if head is None else model.mixins[head]
+    names = given or getattr(owner, "label_names", None) or [str(number) for number in range(count)]
     if len(names) != count:
         raise ConfigError(f"There are {len(names)} label_names, but the model has {count} classes. Name each once.")
     return names

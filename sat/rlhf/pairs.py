@@ -27,11 +27,12 @@ class PairsTask(TextTask):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self._drops_out = config.dropout
+        self._response_prefix = config.response_prefix
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
         if model.tokenizer is None:
             raise ConfigError(f"task: {self.name} reads text, but the model has no tokenizer. Set tokenizer.")
-        options = {"seq_length": self.seq_length, "response_prefix": self.config.response_prefix}
+        options = {"seq_length": self.seq_length, "response_prefix": self._response_prefix}
         return preference_samples(source, tokenizer=model.tokenizer, share=share, **options)
 
     def collate(self, samples: list[Any], count: int) -> Batch:

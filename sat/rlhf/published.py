@@ -18,8 +18,8 @@ class PublishedScoreMixin(ScoreHeadMixin):
     """Its model reads a text as transformers gives it: with no end token added."""
 
     def __init__(self, hidden_size: int, label_names: Sequence[str], problem_type: str | None) -> None:
-        super().__init__(hidden_size, len(label_names), "last", bias=False)
-        self.label_names, self.problem_type = tuple(label_names), problem_type
+        super().__init__(hidden_size, len(label_names), "last", bias=False, label_names=label_names)
+        self.problem_type = problem_type
 
 
 def load_role(name: str | os.PathLike[str], **changes: Any) -> BaseModel:

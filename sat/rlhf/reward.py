@@ -29,6 +29,7 @@ class RewardTask(PairsTask):
     name, config_class = "reward", RewardConfig
     #: The head's gain while it trains. The loss keeps it when a finished run, whose gain is another, is extended.
     _gain: float | None = None
+    _has_begun = False
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
         return {"task_head": "none"} if "num_labels" in cls._head_settings else {}
@@ -45,7 +46,9 @@ class RewardTask(PairsTask):
                 f"The model's head 'score' is a {type(head).__name__}, not a RewardHeadMixin. "
                 "Call model.del_mixin('score') to get a new head."
             )
-        self._head = head
+        if self._response_prefix:
+            head._set_argument("response_prefix", self._response_prefix)
+        self._head, self._response_prefix = head, head.response_prefix
         return ["score"]
 
     def open_data(self, model: BaseModel) -> None:
@@ -61,8 +64,10 @@ class RewardTask(PairsTask):
 
     def reached(self, step: int) -> None:
         is_first = self._gain is None
-        if self.config.normalize and (is_first or step == self.run.steps):
+        # A run that is finished when it begins keeps the scale that it saved.
+        if self.config.normalize and (is_first or (self._has_begun and step == self.run.steps)):
             self._normalize()
+        self._has_begun = True
         self._gain = float(self._head.gain) if is_first else self._gain
 
     def _normalize(self) -> None:

@@ -60,7 +60,7 @@ class Scorer:
         head = dict(model.mixins.items()).get("score")
         self._is_side_head = isinstance(head, ScoreHeadMixin)
         self._is_published = isinstance(head, PublishedScoreMixin)
-        config = vars(head) if self._is_published else config
+        config = vars(head) if self._is_side_head else config
         if isinstance(head, ScoreHeadMixin):
             self._classes = head.linear.out_features
         elif config.get("task_head") == "sequence_classification":
@@ -74,6 +74,7 @@ class Scorer:
             raise ConfigError("The reward model has no tokenizer. Put its tokenizer.json in its folder.")
         self._class = _class_number(label, config.get("label_names") or (), self._classes)
         self._are_exclusive = config.get("problem_type") != "multi_label_classification"
+        self._response_prefix = config.get("response_prefix", "")
         self._room = model._longest_input() or 1 << 30
         self._encoder = AnswerEncoder(model.tokenizer, self._room)
 
@@ -83,6 +84,8 @@ class Scorer:
 
     def _ids(self, prompt: Any, response: str) -> list[int]:
         if self._is_side_head and self._classes == 1 and not self._is_published:
+            if prompt and isinstance(prompt, str) and not response[:1].isspace():
+                response = self._response_prefix + response
             whole = self._encoder.encode(prompt, response, "The reward model")
             ids, length = self._encoder.fitted([whole])[0][0], len(whole[0])
         else:

@@ -503,4 +503,4 @@ def test_a_classifiers_head_trains_whatever_is_frozen_and_must_fit_the_classes(t
     sat.train(config | {"label_names": ["cat", "dog", "eel"]}, model)
     assert all(p.requires_grad == name.startswith("mixins.score") for name, p in model.named_parameters())
     with pytest.raises(ConfigError, match="has 3 classes"):
-        sat.train(config, model)
+        sat.train(config | {"label_names": ["cat", "dog"]}, model)

@@ -1,6 +1,7 @@
 """Heads on the final hidden states."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,8 @@ from sat.hooks import hook, tokenwise
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import innermost
+from sat.model.storage.recipes import named_arguments
+from sat.model.storage.version1_heads import score_head_arguments
 from sat.ops.precision import at_least_fp32
 
 
@@ -45,16 +48,48 @@ class ScoreHeadMixin(_Head):
     """A score for each sequence, read at its last or first real token: [batch], or [batch, num_labels] for several.
 
     The real tokens are those of the attention mask, so an end token that doubles as padding does no harm.
+    `label_names` names the classes in order, and is enough to give their number.
     """
 
-    def __init__(self, hidden_size: int, num_labels: int = 1, pooling: str = "last", bias: bool = True) -> None:
+    def __init__(
+        self,
+        hidden_size: int,
+        num_labels: int = 1,
+        pooling: str = "last",
+        bias: bool = True,
+        *,
+        label_names: Sequence[str] | None = None,
+    ) -> None:
         super().__init__(hidden_size)
+        if isinstance(label_names, str):
+            raise ConfigError(f"label_names is {label_names!r}. Give a list, with a name for each class.")
+        self.label_names = None if label_names is None else tuple(map(str, label_names))
+        if self.label_names is not None:
+            if num_labels not in (1, len(self.label_names)):
+                raise ConfigError(f"There are {len(self.label_names)} label_names, but num_labels is {num_labels}.")
+            num_labels = len(self.label_names)
         if pooling not in ("last", "first") or num_labels < 1:
             raise ConfigError(
                 f"pooling must be 'last' or 'first', and num_labels 1 or more, not {pooling!r} and {num_labels!r}."
             )
         self.pooling = pooling
         self.linear = new_linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
+
+    def attach(self, edit: Editor) -> None:
+        super().attach(edit)
+        model = edit.model
+        is_loading = model._origin is None and dict(model.mixins.items()).get("score") is self
+        if is_loading and model._source is not None:
+            for name, value in score_head_arguments(model._source).items():
+                if value and not getattr(self, name, True):
+                    self._set_argument(name, value)
+
+    def _set_argument(self, name: str, value: Any) -> None:
+        """Set an attribute as if the constructor had been given it, so that a checkpoint builds the head with it."""
+        setattr(self, name, value)
+        if name in inspect.signature(type(self).__init__).parameters:
+            args, kwargs = named_arguments(type(self), *self._constructor_call)
+            self._constructor_call = (tuple(args), kwargs | {name: value})
 
     @hook
     def head_forward(
@@ -71,13 +106,17 @@ class ScoreHeadMixin(_Head):
 
 
 class RewardHeadMixin(ScoreHeadMixin):
-    """One score for each sequence, times `gain` plus `offset`. Those two do not train: they set the score's scale."""
+    """One score for each sequence, times `gain` plus `offset`. Those two do not train: they set the score's scale.
+
+    `response_prefix` is what training put before each answer that started without white space. Scoring does the same.
+    """
 
     gain: torch.Tensor
     offset: torch.Tensor
 
-    def __init__(self, hidden_size: int, pooling: str = "last") -> None:
+    def __init__(self, hidden_size: int, pooling: str = "last", *, response_prefix: str = "") -> None:
         super().__init__(hidden_size, 1, pooling, bias=False)
+        self.response_prefix = response_prefix
         self.register_buffer("gain", torch.ones(()))
         self.register_buffer("offset", torch.zeros(()))
 

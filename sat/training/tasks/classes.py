@@ -1,5 +1,6 @@
 """What classifying text and classifying images share: the classes, the head that has them, and the loss."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,6 +43,11 @@ class ClassesTask(Task):
         super().__init__(config)
         for key in (key for key in self._foreign if getattr(config, key) != getattr(ClassifyConfig, key)):
             raise ConfigError(f"{key} has no meaning for {self._kind}, which train_data holds. Leave it out.")
+        #: The head's classes in order, if the config or a run that resumes has settled them.
+        self._ordered_names: Sequence[str] | None = config.label_names
+
+    def _recall(self, state: Mapping[str, Any]) -> None:
+        self._ordered_names = self._ordered_names or state.get("label_names")
 
     def _read_names(self) -> Sequence[str]:
         raise NotImplementedError
@@ -51,18 +57,20 @@ class ClassesTask(Task):
 
     @cached_property
     def label_names(self) -> tuple[str, ...]:
-        names = self.config.label_names or self._read_names()
-        if len(names) < 2:
-            raise ConfigError(
-                f"To classify there must be two classes or more, but there is only {listing(names) or 'none'}."
-            )
-        return tuple(names)
+        return tuple(self._ordered_names or self._read_names())
+
+    def _check_two_classes(self) -> None:
+        """For a new head. One that the model has may go on learning from a single one of its classes."""
+        if len(self.label_names) < 2:
+            found = listing(self.label_names) or "none"
+            raise ConfigError(f"To classify there must be two classes or more, but there is only {found}.")
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
         if self._count not in cls._head_settings:
             return {}
         head = self._asked_head()
         if not self._fits(stored):
+            self._check_two_classes()
             return {"task_head": head, self._count: len(self.label_names), "label_names": self.label_names}
         # Whatever the head learnt before, it now picks one class.
         return {"problem_type": "single_label_classification"} if stored.get("problem_type") else {}
@@ -87,26 +95,51 @@ class ClassesTask(Task):
     def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         cls = stored.model_class()
         renews = self._count in cls._head_settings and not self._fits({**stored.settings, **changes})
-        return load(cls, changes, _renews_head=renews)
+        model = load(cls, changes, _renews_head=renews)
+        if renews and stored.settings.get("task_head") in (self._head, *self._other_heads):
+            for name, parameter in model.named_parameters():
+                is_classifier = name.startswith(cls._head_prefix) and name.split(".")[-2].endswith("classifier")
+                if is_classifier and name in stored.shards[0]:
+                    self._copy_known_rows(stored.settings.get("label_names"), stored.shards[0][name].read(), parameter)
+        return model
+
+    @torch.no_grad()
+    def _copy_known_rows(self, old_names: Sequence[str] | None, old: torch.Tensor, new: torch.Tensor) -> None:
+        """In a new head, a class that the old head had too starts with what it had learnt."""
+        rows = {str(name).casefold(): row for row, name in enumerate(old_names or ())}
+        for row, name in enumerate(self.label_names):
+            if name.casefold() in rows:
+                new[row] = old[rows[name.casefold()]]
 
     def _fits(self, settings: Mapping[str, Any]) -> bool:
-        """Whether the model has a head for these classes. If so, its names hold, and their order unless one is set."""
-        theirs, ours = settings.get("label_names"), self.label_names
-        if settings.get("task_head") not in (self._head, *self._other_heads) or settings.get(self._count) != len(ours):
+        """Whether a model of these settings has a head of its own that serves."""
+        if settings.get("task_head") not in (self._head, *self._other_heads):
             return False
-        are_numbers = ours == tuple(map(str, range(len(ours))))
-        own, wanted = ([str(name).lower() for name in names] for names in (theirs or (), ours))
-        # Data with class numbers means them in the order of label_names.
-        if theirs and (are_numbers or (own == wanted if self.config.label_names else set(own) == set(wanted))):
-            self.label_names = tuple(theirs)
-        return not theirs or self.label_names == tuple(theirs)
+        return self._take_classes(settings.get(self._count), settings.get("label_names"))
 
-    def _own_head(self, model: BaseModel) -> list[str]:
+    def _take_classes(self, count: int | None, names: Sequence[str] | None) -> bool:
+        """Whether a head of `count` classes has all of the data's. If so, the run takes its names, in its order."""
+        if not names:
+            return count == len(self.label_names) > 1
+        own, wanted = ([str(name).casefold() for name in listed] for listed in (names, self.label_names))
+        if wanted == [str(number) for number in range(len(own))] and not all(name.isdecimal() for name in own):
+            serves = True  # the data has class numbers, which mean the head's classes in order
+        elif self._ordered_names:
+            serves = own == wanted
+        else:
+            serves = own == wanted or all(own.count(name) == 1 for name in wanted)
+        if serves:
+            self.label_names = tuple(names)
+        return serves
+
+    def _own_head(self, model: Any) -> list[str]:
         if not self._fits(vars(model.config)):
+            self._check_two_classes()
             raise ConfigError(
                 f"The model has no head for the classes {listing(self.label_names)}. Load it with "
                 f"task_head={self._head!r} and {self._count}={len(self.label_names)}."
             )
+        model.config = dataclasses.replace(model.config, label_names=self.label_names)
         return [model._head_prefix.rstrip(".")]
 
     def weight(self, batch: Any) -> float:

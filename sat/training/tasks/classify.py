@@ -1,6 +1,7 @@
 """A class for each text, from an encoder's own head or from a score head on a decoder."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import PatchConfig
+from sat.model.storage.stored import Stored
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.classify_images import ImageClassifyTask
 from sat.training.tasks.probe import ProbeTask
@@ -35,6 +37,30 @@ class ClassifyTask(ClassesTask, TextTask):
     def _read_names(self) -> Sequence[str]:
         return read_label_names(list(self.config.train_data), self.config.label_column)
 
+    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+        """A decoder's head for other classes makes way for a new one, as an encoder's does."""
+        model = super()._load_model(stored, changes, load)
+        old = dict(model.mixins.items()).get("score")
+        if self._count in model._head_settings or not isinstance(old, ScoreHeadMixin):
+            return model
+        if not self._take_classes(old.linear.out_features, old.label_names):
+            model.del_mixin("score")
+            new = self._add_head(model, old.pooling)
+            self._copy_known_rows(old.label_names, old.linear.weight, new.linear.weight)
+            if old.linear.bias is not None:
+                self._copy_known_rows(old.label_names, old.linear.bias, new.linear.bias)
+            if model._origin is not None:
+                loaded = frozenset(name for name in model._origin.loaded if not name.startswith("mixins.score."))
+                unused = (*model._origin.unused, "mixins.score")
+                model._origin = dataclasses.replace(model._origin, loaded=loaded, unused=unused)
+        return model
+
+    def _add_head(self, model: BaseModel, pooling: str) -> ScoreHeadMixin:
+        self._check_two_classes()
+        head = ScoreHeadMixin(model.config.hidden_size, len(self.label_names), pooling, label_names=self.label_names)
+        model.add_mixin("score", head)
+        return head
+
     def prepare_model(self, model: BaseModel) -> list[str]:
         if self._count in model._head_settings:
             return self._own_head(model)
@@ -46,13 +72,17 @@ class ClassifyTask(ClassesTask, TextTask):
         if model._parts or not model._predicts_tokens:
             raise ConfigError(f"task: classify reads text with one transformer, which {type(model).__name__} does not.")
         if "score" not in model.mixins:
-            pooling = "last" if model.config.is_causal else "first"
-            model.add_mixin("score", ScoreHeadMixin(model.config.hidden_size, len(self.label_names), pooling))
+            self._add_head(model, "last" if model.config.is_causal else "first")
         head = model.mixins["score"]
-        if isinstance(head, ScoreHeadMixin) and (classes := head.linear.out_features) != len(self.label_names):
+        if not isinstance(head, ScoreHeadMixin):
+            self._check_two_classes()
+        elif self._take_classes(head.linear.out_features, head.label_names):
+            head._set_argument("label_names", self.label_names)
+        else:
+            names = f" ({listing(head.label_names)})" if head.label_names else ""
             raise ConfigError(
-                f"The model's head 'score' has {classes} classes, but the data has {listing(self.label_names)}. "
-                "Set label_names, or call model.del_mixin('score') to get a new head."
+                f"The model's head 'score' has {head.linear.out_features} classes{names}, but the data has "
+                f"{listing(self.label_names)}. Set label_names, or call model.del_mixin('score') to get a new head."
             )
         return ["score"]
 

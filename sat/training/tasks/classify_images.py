@@ -1,6 +1,5 @@
 """A class for each image in class folders, from a ViT or from an MAE's encoder."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -43,7 +42,6 @@ class ImageClassifyTask(ClassesTask, ImageTask):
     def prepare_model(self, model: Any) -> list[str]:
         _checked(type(model))
         needed = self._own_head(model)
-        model.config = dataclasses.replace(model.config, label_names=self.label_names)
         self._prepare_processor(model)
         return needed
 

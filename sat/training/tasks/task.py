@@ -125,6 +125,9 @@ class Task:
         """`load` takes a class, the settings to change and options of `from_pretrained`."""
         return load(stored.model_class(), changes)
 
+    def _recall(self, state: Mapping[str, Any]) -> None:
+        """Gets the `state_dict` of a run that resumes, before there is a model."""
+
     def _take_reward(self, reward: Any) -> None:
         raise ConfigError(f"task: {self.name} takes no reward. Leave it out, or set task: ppo.")
 
