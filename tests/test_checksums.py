@@ -1,19 +1,26 @@
 """A flipped bit is found, and a run goes back past it."""
 
+import os
 import random
 import shutil
 
 import pytest
 import torch
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import sat
 from runs import BASE, figures, optimizer_state, weights
-from sat.checkpoint import checksums, verification
+from sat.checkpoint import verification
+from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
+from sat.checkpoint.source import LazyTensor
 from sat.cli import main
-from sat.errors import CheckpointError
+from sat.errors import CheckpointError, SatError
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin
-from support import byte_tokenizer, edit_json, tiny, tree
+from sat.training.model_io import load_checkpoint
+from support import ROOT, byte_tokenizer, edit_json, ids, randomize, tiny, tree
 
 
 def flip(path, bit):
@@ -26,8 +33,107 @@ def verify(folder, *more):
     return main(["inspect", str(folder), "--verify", *more])
 
 
-def test_the_checksum_is_crc32c():
-    assert checksums.extend(checksums.extend(0, b"1234"), b"56789") == 0xE3069283
+def weights_file(folder):
+    return max((path for path in folder.rglob("*") if path.suffix in (".pt", ".safetensors")), key=os.path.getsize)
+
+
+def flip_in(path, tensor, chance):
+    """One bit among the bytes of `tensor`, wherever the file holds them."""
+    data = tensor.detach().numpy().tobytes()
+    bit = 8 * path.read_bytes().index(data) + chance.randrange(8 * len(data))
+    flip(path, bit)
+    return bit
+
+
+@pytest.mark.parametrize("format", ["safetensors", "pt", "hf"])
+def test_every_reader_finds_a_flipped_bit_and_names_the_file(tmp_path, format):
+    model, chance, folder = tiny(), random.Random(0), tmp_path / "saved"
+    model.save_pretrained(folder, format)
+    path = weights_file(folder)
+    readers = [
+        lambda: sat.AutoModel.from_pretrained(folder),
+        lambda: sat.AutoModel.from_pretrained(folder, dtype="bfloat16", strict=False),
+        lambda: load_checkpoint(tiny(), None, folder),
+        lambda: convert_checkpoint(folder, tmp_path / "copy", model_parallel_size=2),
+        lambda: convert_checkpoint(folder, tmp_path / "copy", format="hf"),
+        lambda: sat.train(BASE | {"model": str(folder)}),
+    ]
+    for read in readers:
+        tensor = chance.choice([p for name, p in model.named_parameters() if p.dim() == 1 or "embeddings" in name])
+        bit = flip_in(path, tensor, chance)
+        with pytest.raises(CheckpointError, match=f"{path.name} is damaged"):
+            read()
+        flip(path, bit)
+    assert not (tmp_path / "copy").exists()
+
+
+@pytest.mark.parametrize("format", ["safetensors", "pt"])
+@pytest.mark.filterwarnings("ignore:.*SwissArmyTransformer")
+def test_no_flipped_bit_of_a_shard_or_manifest_gives_another_model(tmp_path, format):
+    model, chance = tiny(num_layers=1, hidden_size=8), random.Random(1)
+    model.add_mixin("lora", LoraMixin(r=2, lora_alpha=16))
+    randomize(model).save_pretrained(tmp_path / "whole")
+    convert_checkpoint(tmp_path / "whole", tmp_path / "split", model_parallel_size=2, format=format)
+    refused = 0
+    for path in sorted((tmp_path / "split/1").iterdir()):
+        for bit in chance.sample(range(8 * path.stat().st_size), 25):
+            flip(path, bit)
+            try:
+                loaded = sat.AutoModel.from_pretrained(tmp_path / "split")[0]
+                assert torch.equal(loaded(ids())[0], model(ids())[0]), (path, bit)  # padding, say, is never read
+            except SatError:
+                refused += 1
+            flip(path, bit)
+    assert refused > 50
+
+
+def test_a_changed_manifest_and_a_shard_of_another_save_are_refused_until_the_checksums_go(tmp_path):
+    for seed in (0, 1):
+        model = tiny(seed=seed)
+        model.add_mixin("lora", LoraMixin(lora_alpha=16))
+        model.save_pretrained(tmp_path / str(seed))
+    manifest = tmp_path / "0/1/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"lora_alpha": 16', '"lora_alpha": 17'))
+    with pytest.raises(CheckpointError, match=r"manifest.json fails its checksum.* delete .*checksums.json"):
+        sat.AutoModel.from_pretrained(tmp_path / "0")
+    shutil.copyfile(weights_file(tmp_path / "0"), weights_file(tmp_path / "1"))
+    with pytest.raises(CheckpointError, match=r"model_states.safetensors fails its checksum"):
+        sat.AutoModel.from_pretrained(tmp_path / "1")
+    (tmp_path / "0/1/checksums.json").unlink()
+    assert sat.AutoModel.from_pretrained(tmp_path / "0")[0].get_mixin("lora").lora_alpha == 17
+
+
+@pytest.mark.parametrize("name", ["pt", "split"])
+def test_a_checkpoint_of_version_1_is_checked_too(tmp_path, name):
+    folder = shutil.copytree(ROOT / "tests/fixtures/v1" / name, tmp_path / name)
+    path = weights_file(folder)
+    flip(path, 4 * path.stat().st_size + 8000)
+    with pytest.raises(CheckpointError, match=path.name):
+        convert_checkpoint(folder, tmp_path / "copy")
+
+
+def test_a_read_checks_the_blocks_under_it_once_and_no_others(tmp_path, monkeypatch):
+    rows, path = torch.randn(2500, 1000), tmp_path / "large.safetensors"  # blocks end inside rows 1048 and 2097
+    write_safetensors({"rows": LazyTensor.of(rows), "empty": LazyTensor.of(rows[:0])}, path)
+    assert torch.equal(load_file(path)["rows"], rows)
+    flip(path, 8 * path.stat().st_size - 1)
+    hashed, digest = [], xxhash.xxh3_64_hexdigest
+    monkeypatch.setattr(xxhash, "xxh3_64_hexdigest", lambda data, seed: hashed.append(len(data)) or digest(data, seed))
+    stored = read_safetensors(path)["rows"]
+    for box in [(slice(0, 2097), slice(500, 1000)), (slice(1000, 2000), slice(0, 1000))]:
+        assert torch.equal(stored.fetch(box), rows[box])
+    assert hashed == [4 << 20] * 2
+    with pytest.raises(CheckpointError, match="rows fails its checksum"):
+        stored.fetch((slice(2097, 2098), slice(0, 1)))
+
+
+def test_an_export_that_a_script_has_edited_still_opens(tmp_path):
+    tiny().save_pretrained(tmp_path, "hf")
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        metadata, tensors = file.metadata(), {name: 2 * file.get_tensor(name) for name in file.offset_keys()}
+    save_file(tensors, tmp_path / "model.safetensors", metadata)
+    loaded = sat.AutoModel.from_pretrained(tmp_path)[0]
+    assert torch.equal(loaded.transformer.final_layernorm.bias, 2 * tiny().transformer.final_layernorm.bias)
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "pt", "split", "run"])
@@ -41,7 +147,7 @@ def test_one_flipped_bit_in_any_file_is_found(tmp_path, capsys, kind):
         convert_checkpoint(tmp_path / "whole", folder, model_parallel_size=2)
     else:
         model.save_pretrained(folder, kind)
-    assert verify(folder) == 0 and not list(folder.rglob("*.crc32c"))
+    assert verify(folder) == 0
     for path in [
         *(folder / "1").iterdir(),
         folder / "model_config.json",

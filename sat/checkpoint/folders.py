@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sat.checkpoint import checksums
 from sat.checkpoint.manifest import FILE_NAME, Manifest
 from sat.checkpoint.safetensors_io import read_safetensors
 from sat.checkpoint.source import LazyTensor, TensorSource
@@ -25,6 +26,11 @@ _SHARD = re.compile(r"mp_rank_(\d+)_model_states\.(pt|safetensors)")
 
 def shard_name(rank: int, weights_format: str) -> str:
     return f"mp_rank_{rank:02d}_model_states.{weights_format}"
+
+
+def frozen_prefix(rank: int, kind: str) -> str:
+    """What the names of a rank's files in a run's folder of frozen weights start with."""
+    return f"mp_rank_{rank:02d}_{kind}_"
 
 
 @dataclass
@@ -106,9 +112,23 @@ class SatFolder:
 
     @cached_property
     def shards(self) -> list[TensorSource]:
-        return [
-            read_torch(path, "module") if path.suffix == ".pt" else read_safetensors(path) for path in self.shard_files
-        ]
+        return [self.read(path, rank, "model") for rank, path in enumerate(self.shard_files)]
+
+    def read(self, path: Path, rank: int, kind: str) -> dict[str, LazyTensor]:
+        """The tensors of one of this iteration's files, with those of the same rank and kind that a run stores once."""
+        frozen = self.manifest.frozen_files if self.manifest else []
+        paths = [self.place.parent / name for name in frozen if Path(name).name.startswith(frozen_prefix(rank, kind))]
+        if absent := [path for path in paths if not path.is_file()]:
+            raise CheckpointError(
+                f"{self.place} needs {listing(absent)}, where its run stores the weights that do not train. "
+                f"Copy the run's folder {checksums.FROZEN_FOLDER} too."
+            )
+        if self.manifest is None:  # SwissArmyTransformer's files have no checksums
+            return read_torch(path, "module")
+        tensors: dict[str, LazyTensor] = {}
+        for file in (*paths, path):
+            tensors |= checksums.read_weights(file, self.place / checksums.FILE_NAME, self.place / FILE_NAME)
+        return tensors
 
 
 @dataclass

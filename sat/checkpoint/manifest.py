@@ -1,5 +1,6 @@
 """`manifest.json`: what a checkpoint knows beyond SwissArmyTransformer's files."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from sat.textfiles import read_json, write_json
 
 FILE_NAME = "manifest.json"
 VERSION = 2
+FROZEN_FILE = re.compile(r"frozen/mp_rank_\d+_[a-z]+_[0-9a-f]{32}\.safetensors")
 #: Version 1 lacks these fields, and reads as if they were empty.
-_SINCE_VERSION_2 = ("bases", "frozen")
+_SINCE_VERSION_2 = ("bases", "frozen", "frozen_files")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Manifest:
     bases: list[dict[str, Any]] = field(default_factory=list)
     #: The parameters that did not train.
     frozen: list[str] = field(default_factory=list)
+    #: In a run, the files that hold their values for all steps, as paths from the run's folder.
+    frozen_files: list[str] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         specs = {name: spec.to_dict() for name, spec in self.specs.items()}
@@ -84,6 +88,7 @@ _SOUND: dict[str, Any] = {
     "undescribed": lambda names: all(isinstance(name, str) for name in names),
     "bases": lambda bases: all(isinstance(base, dict) for base in bases),
     "frozen": lambda names: all(isinstance(name, str) for name in names),
+    "frozen_files": lambda names: all(isinstance(name, str) and FROZEN_FILE.fullmatch(name) for name in names),
     "ties": lambda ties: all(isinstance(name, str) and name not in ties for name in ties.values()),
     "model_parallel_size": lambda size: size >= 1,
     "weights_format": lambda name: name in ("safetensors", "pt"),

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import BinaryIO
 import torch
 from safetensors import SafetensorError, safe_open
 
-from sat.checkpoint import checksums
-from sat.checkpoint.source import Box, LazyTensor, TensorSource, raw
+from sat.checkpoint import block_checksums
+from sat.checkpoint.source import Box, LazyTensor, TensorSource
 from sat.errors import CheckpointError
 
 _DTYPES = {
@@ -34,12 +35,20 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_COPY_AGAIN = "Copy or download it again."
+#: The library refuses a longer header.
+_MAX_HEADER_BYTES = 100_000_000
 
 
-def read_safetensors(path: Path) -> dict[str, LazyTensor]:
+def read_safetensors(path: Path, fix: str | None = _COPY_AGAIN) -> dict[str, LazyTensor]:
+    """The file's tensors. If sat wrote it they are checked as they are read, and `fix` is the advice for damage.
+
+    With `fix=None` they are not checked.
+    """
     tensors, stamp = {}, _stamp(path)
     try:
         with safe_open(path, "pt") as file:
+            table = (file.metadata() or {}).get(block_checksums.KEY)
             for name in file.offset_keys():
                 entry = file.get_slice(name)
                 if entry.get_dtype() not in _DTYPES:
@@ -48,40 +57,67 @@ def read_safetensors(path: Path) -> dict[str, LazyTensor]:
                 tensors[name] = LazyTensor(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], fetch)
     except SafetensorError as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error}). {damage_hint(path)}") from None
-    return tensors
+    if fix is None or table is None or _was_rewritten(path):
+        return tensors
+    return block_checksums.checked(tensors, table, path, fix)
 
 
-def write_safetensors(tensors: TensorSource, path: Path) -> int:
-    """Write a block at a time, and return the file's checksum. The library's writer wants every tensor in memory."""
-    # Widest types first, so that each tensor starts at a multiple of its element size.
-    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
+def write_safetensors(tensors: TensorSource, path: Path) -> None:
+    """Write a few rows at a time, with their checksums. The library's writer wants every tensor in memory."""
+    placeholders = {name: block_checksums.placeholder(tensor) for name, tensor in tensors.items()}
+    with open(path, "xb") as file:
+
+        def write(data: memoryview) -> None:
+            _start_writeback(file, file.write(data))
+
+        file.write(header_for(tensors, placeholders))
+        table = {name: block_checksums.stream(tensors[name], write) for name in _in_file_order(tensors)}
+        file.seek(0)
+        file.write(header_for(tensors, table))
+
+
+def header_for(tensors: TensorSource, table: Mapping[str, str]) -> bytes:
+    """What comes before the values in the file of `tensors`, whose checksums are `table`."""
+    header: dict[str, object] = {}
+    names, offset = _in_file_order(tensors), 0
     for name in names:
         tensor = tensors[name]
         if tensor.dtype not in _CODES:
             raise CheckpointError(f"{name} has the type {tensor.dtype}, which a checkpoint cannot hold.")
         span = [offset, offset + tensor.nbytes]
         header[name], offset = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}, span[1]
+    checksums = block_checksums.to_text({name: table[name] for name in names})
+    header["__metadata__"] = {"format": "pt", block_checksums.KEY: checksums}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    head = struct.pack("<Q", len(text)) + text
-    checksum = checksums.extend(0, head)
-    with open(path, "xb") as file:
-        file.write(head)
-        for name in names:
-            for box in tensors[name].blocks():
-                block = raw(tensors[name].fetch(box)).numpy()
-                checksum = checksums.extend(checksum, block)
-                _start_writeback(file, file.write(block.data))
-    return checksum
+    return struct.pack("<Q", len(text)) + text
+
+
+def read_header(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        length = file.read(8)
+        return length + file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+
+
+def _in_file_order(tensors: TensorSource) -> list[str]:
+    """Widest types first, so that each tensor starts at a multiple of its element size."""
+    return sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+
+
+def _was_rewritten(path: Path) -> bool:
+    """Whether the safetensors library wrote the file: it puts the metadata first, and we put it last.
+
+    A script that edits weights often passes the metadata on, and our checksums in it no longer describe the file.
+    """
+    with open(path, "rb") as file:
+        return file.read(64)[8:].startswith(b'{"__metadata__"')
 
 
 def damage_hint(path: Path) -> str:
     with open(path, "rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             return "It is a Git LFS pointer: run `git lfs pull` in that folder."
-    return "Copy or download it again."
+    return _COPY_AGAIN
 
 
 def _start_writeback(file: BinaryIO, size: int) -> None:

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from sat.checkpoint import block_checksums
 from sat.checkpoint.safetensors_io import damage_hint
-from sat.checkpoint.source import LazyTensor, TensorSource, raw
+from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.errors import CheckpointError, listing
 
 
@@ -33,9 +34,13 @@ _NUMPY_NAMES = ["numpy.ndarray", "numpy.dtype"] + [
 _ALLOWED: list[Any] = [argparse.Namespace, *((_Unread, name) for name in _NUMPY_NAMES)]
 
 
-def read_torch(path: Path, key: str | None = None) -> dict[str, LazyTensor]:
-    """The tensors in the file, or under its `key`."""
+def read_torch(path: Path, key: str | None = None, fix: str | None = None) -> dict[str, LazyTensor]:
+    """The tensors in the file, or under its `key`.
+
+    Pass `fix`, the advice for damage, for a file that `write_torch` wrote. They are then checked as they are read.
+    """
     content = _load(path)
+    table = content.get(block_checksums.KEY) if isinstance(content, dict) else None
     if key is not None:
         if not isinstance(content, dict) or key not in content:
             raise CheckpointError(f"{path} has no {key!r} entry. Save it as torch.save({{{key!r}: state_dict}}, ...).")
@@ -46,27 +51,30 @@ def read_torch(path: Path, key: str | None = None) -> dict[str, LazyTensor]:
         name for name, value in content.items() if not isinstance(value, torch.Tensor) or not isinstance(name, str)
     ]:
         raise CheckpointError(f"{path} is not a plain state dict: {listing(odd)} should be tensors.")
-    return {name: LazyTensor.of(tensor) for name, tensor in content.items()}
+    tensors = {name: LazyTensor.of(tensor) for name, tensor in content.items()}
+    return tensors if fix is None else block_checksums.checked(tensors, table, path, fix)
 
 
 def write_torch(tensors: TensorSource, path: Path, extra: Mapping[str, Any]) -> None:
-    """Write `{"module": tensors, **extra}`. Names with the same lazy tensor share their storage."""
+    """Write `{"module": tensors, **extra}` and checksums. Names with the same lazy tensor share their storage."""
     # torch.save wants all tensors at once. Spooling them to a mapped file keeps them out of private memory.
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         offsets: dict[int, int] = {}
+        checksums: dict[int, str] = {}
         for tensor in tensors.values():
             if id(tensor) not in offsets:
                 offsets[id(tensor)] = spool.tell()
-                for box in tensor.blocks():
-                    spool.write(raw(tensor.fetch(box)).numpy().data)
+                checksums[id(tensor)] = block_checksums.stream(tensor, spool.write)
                 spool.write(bytes(64 - spool.tell() % 64))
         spool.write(b"\0")
         spool.flush()
         pages = mmap.mmap(spool.fileno(), 0)
         views = {id(tensor): _view(pages, offsets[id(tensor)], tensor) for tensor in tensors.values()}
+        module = {name: views[id(tensor)] for name, tensor in tensors.items()}
+        table = block_checksums.to_text({name: checksums[id(tensor)] for name, tensor in tensors.items()})
         with open(path, "xb") as file:
             try:
-                torch.save({"module": {name: views[id(tensor)] for name, tensor in tensors.items()}, **extra}, file)
+                torch.save({"module": module, **extra, block_checksums.KEY: table}, file)
             except RuntimeError as error:  # it tries to end the archive after a failed write, and reports only that
                 raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint import checksums
 from sat.checkpoint import manifest as manifest_file
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, iteration_names, shard_name, shard_names
 from sat.checkpoint.manifest import Manifest
@@ -69,7 +68,7 @@ def write_shard(tensors: TensorSource, checkpoint: Checkpoint, folder: Path, ran
     if weights_format == "pt":
         write_torch(tensors, path, checkpoint.extra)
     else:
-        checksums.note(path, write_safetensors(tensors, path))
+        write_safetensors(tensors, path)
 
 
 def write_shards(shards: Sequence[TensorSource], checkpoint: Checkpoint, folder: Path, weights_format: str) -> None:

@@ -166,7 +166,9 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
     tensors = {
         name: t for name, t in stored.whole_tensors(specs).items() if name in names and name not in manifest.ties
     }
-    return Checkpoint(config, tensors, dataclasses.replace(manifest, specs=specs, undescribed=leftover), tag)
+    return Checkpoint(
+        config, tensors, dataclasses.replace(manifest, specs=specs, undescribed=leftover, frozen_files=[]), tag
+    )
 
 
 def _check_fit(model: BaseModel, stored: Stored, allow_extra: bool = False) -> None:

@@ -75,8 +75,11 @@ def save(
     bases.note_saved(model, destination, None if format == "hf" else tag)
 
 
-def complete(model: "BaseModel", stage: Path, tag: str, format: str) -> None:
-    """Add what travels with the weights, and then the checksums. Nothing may be written to the stage after this."""
+def complete(model: "BaseModel", stage: Path, tag: str, format: str, frozen: Iterable[Path] = ()) -> None:
+    """Add what travels with the weights, and then the checksums. Nothing may be written to the stage after this.
+
+    `frozen` are the files of a run that hold further weights of this iteration.
+    """
     for processor in (model.tokenizer, model.image_processor):
         if processor is not None:
             processor.save_pretrained(stage)
@@ -84,7 +87,7 @@ def complete(model: "BaseModel", stage: Path, tag: str, format: str) -> None:
         return
     if model._source is not None:
         copy_companions(model._source, settings.companions(model).values(), stage)
-    checksums.seal(stage, tag)
+    checksums.seal(stage, tag, frozen)
 
 
 def describe(model: "BaseModel") -> Checkpoint:

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
+from torch import nn
 
-from sat.checkpoint import checksums, writer
-from sat.checkpoint.folders import SatFolder, shard_name
+from sat.checkpoint import block_checksums, checksums, writer
+from sat.checkpoint.folders import SatFolder, frozen_prefix, iteration_names, shard_name
+from sat.checkpoint.manifest import FROZEN_FILE, Manifest
 from sat.checkpoint.reshard import merged, shard_of
-from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
+from sat.checkpoint.safetensors_io import header_for, read_header, read_safetensors, write_safetensors
 from sat.checkpoint.source import Box, LazyTensor
 from sat.checkpoint.staging import staged
 from sat.errors import CheckpointError, listing
@@ -22,6 +25,7 @@ from sat.model.storage import saving
 from sat.model.storage.stored import Stored
 from sat.model.storage.weights import find_ties
 from sat.mpu.group import Group
+from sat.ops.quantized import quantized_buffers
 from sat.textfiles import write_json
 from sat.training.engines.engine import Engine
 from sat.training.engines.optim import MOMENTS
@@ -51,6 +55,7 @@ class Saver:
         }
         if members.saved_roles:
             files[_file("role", rank)] = [(name, None) for name in own if name.startswith(members.saved_roles)]
+        frozen = _take_frozen(engine, files, rank)
         with ExitStack() as commit:
 
             def open_stage() -> Path:
@@ -66,16 +71,30 @@ class Saver:
             if layout.pipe.size > 1:
                 joined = list(files) if is_writer and layout.pipe.rank == 0 else []
                 world.together(lambda: _join(stage / tag, joined, layout.pipe.size))
-            world.on_first(lambda: self._finish(stage, tag, engine, state, commit))
+            shared = [name for kind in frozen for name in _store_once(engine, frozen[kind], kind, folder, stage)]
+            world.on_first(lambda: self._finish(folder, stage, tag, engine, state, shared, commit))
 
-    def _finish(self, stage: Path, tag: str, engine: Engine, state: dict[str, Any], commit: ExitStack) -> None:
+    def _finish(
+        self,
+        folder: Path,
+        stage: Path,
+        tag: str,
+        engine: Engine,
+        state: dict[str, Any],
+        frozen_files: list[str],
+        commit: ExitStack,
+    ) -> None:
         model, ranks = self._model, engine.layout.tensor.size
         for part in [path for path in (stage / tag).iterdir() if path.is_dir()]:
             shutil.rmtree(part)
-        writer.write_description(dataclasses.replace(self._description, tag=tag), stage, ranks, "safetensors")
+        manifest = dataclasses.replace(self._description.manifest, frozen_files=frozen_files)
+        description = dataclasses.replace(self._description, tag=tag, manifest=manifest)
+        writer.write_description(description, stage, ranks, "safetensors")
         write_json(state, stage / tag / STATE_FILE)
-        saving.complete(model, stage, tag, "safetensors")
+        paths = [stage / name if (stage / name).is_file() else folder / name for name in frozen_files]
+        saving.complete(model, stage, tag, "safetensors", paths)
         commit.close()
+        _remove_unused_frozen(folder)
 
 
 def restore(engine: Engine, folder: Path, tag: str) -> None:
@@ -120,7 +139,7 @@ def _read(kind: str, stored: Stored, members: Members) -> dict[str, LazyTensor]:
         )
     specs = members.specs() | stored.manifest.specs
     specs |= {f"{name}/{key}": spec for name, spec in specs.items() for key in MOMENTS}
-    return merged([read_safetensors(path) for path in paths], specs, str(place))
+    return merged([stored.folder.read(path, rank, kind) for rank, path in enumerate(paths)], specs, str(place))
 
 
 def _file(kind: str, rank: int) -> str:
@@ -138,16 +157,78 @@ def _outdated(folder: Path, stage: Path) -> list[str]:
     ]
 
 
+def _take_frozen(engine: Engine, files: dict[str, list[Item]], rank: int) -> dict[str, list[Item]]:
+    """Remove the weights that do not train from `files`, and return them by the kind of their file.
+
+    Buffers stay with each step, since a pass may change them. Those that hold quantised weights do not.
+    """
+    quantized = {id(buffer) for buffer in quantized_buffers(engine.module)}
+    names = {
+        name
+        for name, tensor in engine.tensors.items()
+        if name not in engine.trained and (isinstance(tensor, nn.Parameter) or id(tensor) in quantized)
+    }
+    frozen = {}
+    for kind in ("model", "role"):
+        if (file := _file(kind, rank)) in files:
+            frozen[kind] = [item for item in files[file] if item[0] in names]
+            files[file] = [item for item in files[file] if item[0] not in names]
+    return frozen
+
+
+def _store_once(engine: Engine, items: list[Item], kind: str, folder: Path, stage: Path) -> list[str]:
+    """Write each rank's frozen weights, unless the run has a sound file of them. Returns the names of those files.
+
+    A file is named by its content, so a weight that changes although it is frozen, as a moving average does, gets
+    a new one.
+    """
+    layout, is_writer = engine.layout, engine.layout.data.rank == 0 and bool(items)
+
+    def name_and_need() -> tuple[str | None, bool]:
+        with _in_turn(engine, _widest_first(engine, items)) as tensors:
+            if not is_writer:
+                return None, False
+            header = header_for(tensors, {key: block_checksums.stream(tensor) for key, tensor in tensors.items()})
+        prefix, digest = frozen_prefix(layout.tensor.rank, kind), xxhash.xxh3_128_hexdigest(header)
+        name = f"{checksums.FROZEN_FOLDER}/{prefix}{digest}.safetensors"
+        path = folder / name
+        is_stored = path.is_file() and read_header(path) == header and checksums.has_sound_tensors(path)
+        return name, not is_stored
+
+    name, is_needed = layout.world.together(name_and_need)
+    everyones = layout.world.gather_objects((name, is_needed))
+    if any(needed for _, needed in everyones):
+        layout.world.on_first(lambda: (stage / checksums.FROZEN_FOLDER).mkdir(exist_ok=True))
+        layout.world.together(lambda: _write(engine, items, stage / name if name and is_needed else None))
+    return sorted(name for name, _ in everyones if name)
+
+
+def _remove_unused_frozen(folder: Path) -> None:
+    """Delete the files of frozen weights that no step of the run needs any longer."""
+    try:
+        used = {name for tag in iteration_names(folder) for name in Manifest.read(folder / tag).frozen_files}
+    except (CheckpointError, OSError):  # a damaged step may need any of them once it is restored
+        return
+    for path in (folder / checksums.FROZEN_FOLDER).glob("*"):
+        name = path.relative_to(folder).as_posix()
+        if FROZEN_FILE.fullmatch(name) and name not in used:
+            path.unlink()
+
+
+def _widest_first(engine: Engine, items: list[Item]) -> list[Item]:
+    """In the order that a safetensors file holds them."""
+    return sorted(items, key=lambda item: -engine.dtype_of(*item).itemsize)
+
+
 def _write(engine: Engine, items: list[Item], path: Path | None) -> None:
     """Under ZeRO each read is a collective, so the replicas that write nothing still read, in the writer's order."""
-    items = sorted(items, key=lambda item: -engine.dtype_of(*item).itemsize)
-    with _in_turn(engine, items) as tensors:
+    with _in_turn(engine, _widest_first(engine, items)) as tensors:
         if path is not None and not path.parent.is_dir():
             raise CheckpointError(
                 f"Rank {engine.layout.world.rank} cannot see {path.parent}. Save to a folder that all nodes share."
             )
         if path is not None:
-            checksums.note(path, write_safetensors(tensors, path))
+            write_safetensors(tensors, path)
 
 
 @contextmanager
@@ -176,4 +257,4 @@ def _join(place: Path, files: list[str], stages: int) -> None:
     for file in files:
         parts = [read_safetensors(place / str(stage) / file) for stage in range(stages)]
         joined = {name: tensor for part in parts for name, tensor in part.items()}
-        checksums.note(place / file, write_safetensors(joined, place / file))
+        write_safetensors(joined, place / file)
