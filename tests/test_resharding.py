@@ -187,6 +187,7 @@ def test_copies_that_drifted_by_rounding_load_with_a_warning(tmp_path):
     second = split(tmp_path / "whole", tmp_path / "split", 2, format="pt")[1]
     second["transformer.final_layernorm.bias"] += 1e-6
     torch.save({"module": second}, tmp_path / "split/1/mp_rank_01_model_states.pt")
+    (tmp_path / "split/1/checksums.json").unlink()
     with pytest.warns(SatWarning, match="final_layernorm.bias differ slightly"):
         same_weights(AutoModel.from_pretrained(tmp_path / "split")[0], tiny())
 

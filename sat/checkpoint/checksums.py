@@ -4,6 +4,8 @@ Version 2 has an XXH3 of each file. Of a safetensors file it covers only the hea
 the tensors. Version 1 has a CRC-32C of each whole file.
 """
 
+import json
+import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -25,6 +27,9 @@ FILE_NAME, VERSION = "checksums.json", 2
 MIXIN_FILE_NAME = "mixin_checksums.json"
 #: The folder, beside a run's steps, with the weights that they share because those do not train.
 FROZEN_FOLDER = "frozen"
+#: The files that say what the weights mean.
+_DESCRIPTIONS = ("manifest.json", "mixin.json")
+_CODE_NAME = re.compile(r'"(class|module)": "[^"]*"')
 
 
 def seal(stage: Path, tag: str, frozen: Iterable[Path] = ()) -> None:
@@ -76,20 +81,21 @@ def read_weights(path: Path, record_path: Path, description: Path) -> dict[str, 
     if path.name not in entries:
         raise CheckpointError(f"{path} is not among the files that {record_path} lists. {fix}")
 
-    def refuse_changed(file: Path, read_tensors: bool) -> None:
-        if fault := _fault(file.parent, file.name, entries[file.name], read_tensors):
+    def refuse_if_changed() -> None:
+        if fault := _fault(path.parent, path.name, entries[path.name], read_tensors=False):
             raise CheckpointError(f"{fault}. {fix}")
 
-    def before_first_read() -> None:
-        if description.name in entries:
-            refuse_changed(description, read_tensors=False)
-        if record["version"] == 1:  # it has nothing finer than the whole file
-            refuse_changed(path, read_tensors=True)
+    def refuse_other_description() -> None:
+        entry = entries.get(description.name)
+        if isinstance(entry, dict) and entry.get("content_xxh3") != _content_digest(description):
+            raise CheckpointError(f"{description} fails its checksum. {fix}")
 
-    tensors = _open(path, None if record["version"] == 1 else fix)
-    if record["version"] > 1 and path.suffix == ".safetensors":
-        refuse_changed(path, read_tensors=False)
-    return _after(before_first_read, tensors)
+    if record["version"] == 1:  # it has nothing finer than the whole file
+        return _after(refuse_if_changed, _open(path, None))
+    tensors = _open(path, fix)
+    if path.suffix == ".safetensors":
+        refuse_if_changed()
+    return _after(refuse_other_description, tensors)
 
 
 def _open(path: Path, fix: str | None) -> dict[str, LazyTensor]:
@@ -182,7 +188,22 @@ def _entry(path: Path) -> dict[str, Any]:
         return {"bytes": size, "header_xxh3": xxhash.xxh3_64_hexdigest(read_header(path))}
     digest = xxhash.xxh3_64()
     _read_through(path, digest.update)
-    return {"bytes": size, "xxh3": digest.hexdigest()}
+    entry = {"bytes": size, "xxh3": digest.hexdigest()}
+    if path.name in _DESCRIPTIONS:
+        entry["content_xxh3"] = _content_digest(path)
+    return entry
+
+
+def _content_digest(path: Path) -> str | None:
+    """The checksum of what a JSON file says, whatever its encoding and line ends.
+
+    The names of classes and modules do not count: users edit them when their code moves, and a wrong one is an error.
+    """
+    try:
+        text = json.dumps(read_json(path))
+    except CheckpointError:
+        return None
+    return xxhash.xxh3_64_hexdigest(_CODE_NAME.sub("", text).encode())
 
 
 def _crc32c(path: Path) -> str:

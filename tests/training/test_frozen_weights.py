@@ -83,7 +83,7 @@ def test_a_damaged_frozen_file_is_named_and_a_live_run_mends_it(tmp_path):
 @pytest.mark.parametrize("format", ["safetensors", "pt"])
 @pytest.mark.filterwarnings("ignore:.*SwissArmyTransformer")
 def test_a_checkpoint_remembers_what_was_frozen_until_the_adapter_is_gone(tmp_path, format):
-    model = tiny()
+    model, everything = tiny(tie_word_embeddings=True), trainable(tiny(tie_word_embeddings=True))
     model.add_mixin("lora", LoraMixin())
     model.train_only("lora").save_pretrained(tmp_path / "tuned")
     convert_checkpoint(tmp_path / "tuned", tmp_path / "split", model_parallel_size=2, format=format)
@@ -91,5 +91,5 @@ def test_a_checkpoint_remembers_what_was_frozen_until_the_adapter_is_gone(tmp_pa
     assert trainable(loaded) == trainable(model) != set()
     loaded.get_mixin("lora").merge_lora()
     loaded.save_pretrained(tmp_path / "merged")
-    assert trainable(AutoModel.from_pretrained(tmp_path / "merged")[0]) == trainable(tiny())
-    assert trainable(AutoModel.from_pretrained(tmp_path / "tuned", mixins={"lora": None})[0]) == trainable(tiny())
+    assert trainable(AutoModel.from_pretrained(tmp_path / "merged")[0]) == everything
+    assert trainable(AutoModel.from_pretrained(tmp_path / "tuned", mixins={"lora": None})[0]) == everything

@@ -160,7 +160,7 @@ def _load(
 
 def _restore_frozen(model: "BaseModel", stored: Stored) -> None:
     """Freeze what was frozen when the checkpoint was saved. A parameter that it lacks is new, and trains."""
-    frozen, saved = stored.frozen, stored.shards[0]
+    frozen, saved = stored.frozen, {*stored.shards[0], *stored.ties}
     for name, parameter in model.named_parameters() if frozen else ():
         if name in saved and parameter.is_floating_point():
             parameter.requires_grad_(name not in frozen)

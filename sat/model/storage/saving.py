@@ -111,6 +111,7 @@ def manifest_of(model: "BaseModel") -> Manifest:
     added = [name for name in mixins if name not in entries or not entries[name].from_constructor]
     extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
     spent = [name for name, mixin in mixins.items() if getattr(mixin, "_spent", False)]
+    frozen = [name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
     return Manifest(
         model=recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {"settings": extras},
         mixins=[stack_recipe(model, name) for name in added if name not in spent],
@@ -119,7 +120,7 @@ def manifest_of(model: "BaseModel") -> Manifest:
         specs=shard_specs(model, model.transformer.parallel_group.size),
         bases=bases.record(model),
         # What was frozen for the sake of an adapter has no reason to stay so once that is merged.
-        frozen=[] if spent else [name for name, p in model.named_parameters() if not p.requires_grad],
+        frozen=[] if spent else frozen,
     )
 
 
