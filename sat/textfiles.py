@@ -7,18 +7,6 @@ from typing import Any
 
 from sat.errors import CheckpointError
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "chat_template.jinja",
-)
-#: What goes wherever a model's weights go: in a download, a save or a conversion.
-COMPANION_FILES = ("generation_config.json", "preprocessor_config.json", *TOKENIZER_FILES)
 _MAX_BYTES = 64 << 20
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {

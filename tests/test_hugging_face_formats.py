@@ -206,3 +206,14 @@ def test_mixtral_opens_with_its_experts_stacked(published, tmp_path):
     assert state["model.layers.0.mlp.experts.gate_up_proj"].dim() == 3
     torch.save(state, tmp_path / "pytorch_model.bin")
     same_weights(*(AutoModel.from_pretrained(folder)[0] for folder in (tmp_path, published("mixtral"))))
+
+
+@pytest.mark.parametrize(("name", "is_causal"), [("llama", False), ("gpt2", False), ("bert", True), ("t5", False)])
+def test_a_config_that_switches_the_attention_mask_is_refused(published, tmp_path, name, is_causal):
+    folder = shutil.copytree(published(name), tmp_path / name)
+    edit_json(folder / "config.json", is_causal=is_causal)
+    with pytest.raises(CheckpointError, match=f"is_causal={is_causal}"):
+        AutoModel.from_pretrained(folder)
+    if name != "t5":
+        edit_json(folder / "config.json", is_causal=not is_causal)
+        assert bool(AutoModel.from_pretrained(folder)[0].config.is_causal) != is_causal

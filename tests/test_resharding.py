@@ -216,3 +216,25 @@ def test_a_glob_cannot_override_a_better_spec(tmp_path, with_mixin, spec, messag
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     with pytest.raises(CheckpointError, match=message):
         split(tmp_path / "whole", tmp_path / "split", 2, spec_file=tmp_path / "spec.json")
+
+
+@pytest.mark.parametrize("kind", ["ours", "unknown class", "SAT's"])
+@pytest.mark.parametrize("layers", [2, 4])
+def test_a_config_that_does_not_describe_the_weights_is_refused_before_writing(tmp_path, kind, layers):
+    tiny(num_layers=3).save_pretrained(tmp_path / "whole", "pt")
+    edit_json(tmp_path / "whole/model_config.json", num_layers=layers)
+    if kind == "unknown class":
+        edit_json(tmp_path / "whole/model_config.json", model_class="TheirModel")
+    if kind == "SAT's":
+        (tmp_path / "whole/1/manifest.json").unlink()
+    with pytest.raises(CheckpointError, match=f"num_layers to {layers}, but the weights have 3"):
+        split(tmp_path / "whole", tmp_path / "split", 2)
+    assert not (tmp_path / "split").exists()
+
+
+@pytest.mark.parametrize("change", [{"use_bias": False}, {"vocab_size": 96}, {"is_gated_mlp": True}])
+def test_any_other_setting_that_would_stop_the_copy_from_opening_is_refused(tmp_path, change):
+    tiny().save_pretrained(tmp_path / "whole")
+    edit_json(tmp_path / "whole/model_config.json", **change)
+    with pytest.raises(CheckpointError, match=r"does not (fit the model|describe these weights)"):
+        split(tmp_path / "whole", tmp_path / "split", 2)

@@ -18,7 +18,7 @@ import xxhash
 from sat.checkpoint.safetensors_io import read_header, read_safetensors
 from sat.checkpoint.source import Box, LazyTensor
 from sat.checkpoint.torch_io import read_torch
-from sat.companions import companions_in
+from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, refuse_newer
 from sat.textfiles import read_json, write_json
 
@@ -34,7 +34,8 @@ _CODE_NAME = re.compile(r'"(class|module)": "[^"]*"')
 
 def seal(stage: Path, tag: str, frozen: Iterable[Path] = ()) -> None:
     """Record the files of the iteration `tag`, those beside its folder, and the `frozen` ones that it relies on."""
-    shared = {name: _entry(stage / name) for name in (*_files_in(stage), *companions_in(stage)) if name != "latest"}
+    beside = [name for name in (*_files_in(stage), *companions_in(stage)) if name != "latest"]
+    shared = {name: _entry(stage / name) for name in beside if kind_of(name) != "papers"}  # those are the user's
     _write(stage / tag / FILE_NAME, _entries(stage / tag), shared, {path.name: _entry(path) for path in frozen})
 
 

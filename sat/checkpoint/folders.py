@@ -16,6 +16,10 @@ from sat.errors import CheckpointError, listing
 from sat.textfiles import read_json, read_text
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
+#: What marks the folder of a training run.
+RUN_FILE = "run.json"
+#: The key of `config.json` for what a manifest keeps as `leftovers`.
+HF_LEFTOVERS = "sat_leftovers"
 #: What describes a saved mixin, in our format and in PEFT's.
 MIXIN_CONFIG, PEFT_CONFIG = "mixin.json", "adapter_config.json"
 #: What is taken from `generation_config.json`.
@@ -89,6 +93,11 @@ class SatFolder:
         """None for a checkpoint that SwissArmyTransformer wrote."""
         return Manifest.read(self.place) if self.has_weights and (self.place / FILE_NAME).is_file() else None
 
+    @property
+    def leftovers(self) -> dict[str, str]:
+        """The companion files in the folder that are an earlier model's, with their checksums."""
+        return self.manifest.leftovers if self.manifest else {}
+
     @cached_property
     def shard_files(self) -> list[Path]:
         found = set(shard_names(self.place))
@@ -152,6 +161,11 @@ class HuggingFaceFolder:
     @property
     def place(self) -> Path:
         return self.root
+
+    @property
+    def leftovers(self) -> dict[str, str]:
+        listed = self.config.get(HF_LEFTOVERS)
+        return listed if isinstance(listed, dict) else {}
 
     @property
     def has_weights(self) -> bool:

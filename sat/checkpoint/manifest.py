@@ -13,7 +13,7 @@ FILE_NAME = "manifest.json"
 VERSION = 2
 FROZEN_FILE = re.compile(r"frozen/mp_rank_\d+_[a-z]+_[0-9a-f]{32}\.safetensors")
 #: Version 1 lacks these fields, and reads as if they were empty.
-_SINCE_VERSION_2 = ("bases", "frozen", "frozen_files")
+_SINCE_VERSION_2 = ("bases", "frozen", "frozen_files", "leftovers")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Manifest:
     frozen: list[str] = field(default_factory=list)
     #: In a run, the files that hold their values for all steps, as paths from the run's folder.
     frozen_files: list[str] = field(default_factory=list)
+    #: The checksums of companion files, such as a tokenizer's, that an earlier model left in the folder.
+    leftovers: dict[str, str] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         specs = {name: spec.to_dict() for name, spec in self.specs.items()}

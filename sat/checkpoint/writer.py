@@ -1,16 +1,12 @@
 """Writes whole tensors as a checkpoint of any shard count, one block of one tensor at a time."""
 
 import dataclasses
-import filecmp
-import re
-import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint import manifest as manifest_file
-from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, iteration_names, shard_name, shard_names
+from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, shard_name
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import check_splittable, shard_of
 from sat.checkpoint.safetensors_io import write_safetensors
@@ -21,7 +17,6 @@ from sat.sharding import ShardSpec
 from sat.textfiles import write_json
 
 FORMATS = ("safetensors", "pt", "hf")
-_HF_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 
 
 @dataclass(frozen=True)
@@ -104,28 +99,3 @@ def reporting(tensors: TensorSource, advance: Callable[[int], Any]) -> dict[str,
 
     watchers = {id(tensor): watched(tensor) for tensor in tensors.values()}
     return {name: watchers[id(tensor)] for name, tensor in tensors.items()}
-
-
-def hugging_face_weights(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if _HF_WEIGHTS.fullmatch(path.name))
-
-
-def make_way(folder: Path, stage: Path, companions: Iterable[str] = ()) -> list[str]:
-    """The files of an old checkpoint that would be loaded with, or in place of, the staged one.
-
-    Other iterations stay. If the config that they share is about to change, each gets its own copy of it.
-    """
-    shared, new, outdated = folder / SAT_CONFIG, stage / SAT_CONFIG, []
-    for tag in iteration_names(folder):
-        if (stage / tag).is_dir():
-            outdated += [f"{tag}/{name}" for name in (*shard_names(folder / tag), SAT_CONFIG, manifest_file.FILE_NAME)]
-        elif (
-            shared.is_file()
-            and not (folder / tag / SAT_CONFIG).exists()
-            and not (new.is_file() and filecmp.cmp(shared, new, False))
-        ):
-            (stage / tag).mkdir()
-            shutil.copyfile(shared, stage / tag / SAT_CONFIG)
-    if (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
-        outdated += [*hugging_face_weights(folder), HF_CONFIG, *companions]
-    return outdated + ([SAT_CONFIG, LATEST, *companions] if shared.is_file() else [])

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint import writer
+from sat.checkpoint import overwriting
 from sat.checkpoint.folders import open_folder
 from sat.errors import ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.model.base_model import BaseModel
@@ -67,11 +67,11 @@ def load_checkpoint(
 
 def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
     """Nobody asked to overwrite, so only the config, `latest` and this iteration's shards may change."""
-    if theirs := writer.hugging_face_weights(folder):
+    if theirs := overwriting.hugging_face_weights(folder):
         raise DestinationExistsError(
             f"{folder} holds a Hugging Face model ({listing(theirs, 3)}). Set args.save to another folder."
         )
-    return writer.make_way(folder, stage)
+    return overwriting.make_way(folder, stage)
 
 
 def _warn_of_differences(model: Any, stored: Stored) -> None:

@@ -32,6 +32,7 @@ from sat.model.output import ModelOutput
 from sat.model.registry import MetaModel
 from sat.model.stepping import Stepper
 from sat.model.storage import loading, mixin_files, placement, saving, settings
+from sat.model.storage.companion_files import Companions
 from sat.model.storage.origin import Origin
 from sat.model.transformer import BaseTransformer, default_positions
 from sat.mpu.initialize import current_group, set_override, using_group
@@ -117,6 +118,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         self._kept_settings: dict[str, Any] = {}
         #: The checkpoints that its weights came from, as `storage.bases` records them.
         self._bases: list[dict[str, Any]] = []
+        self._companions = Companions()
         self._entries: dict[str, stack.Entry] = {}
         #: The constructor's mixins that were deleted, each with whether it had been merged first.
         self._removed: dict[str, bool] = {}

@@ -2,36 +2,38 @@
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from sat.checkpoint import checksums, writer
-from sat.checkpoint.folders import GENERATION_TOKENS, SatFolder
+from sat.checkpoint import checksums, overwriting, writer
+from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.naming_rules import matching, specs_from_file
 from sat.checkpoint.original import lost_on_original
 from sat.checkpoint.source import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
+from sat.companions import kind_of
 from sat.errors import CheckpointError, ShardingError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import placement, saving, settings, weights
+from sat.model.storage import companion_files, placement, saving, settings, weights
 from sat.model.storage.blueprint import Blueprint, check_size
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.loading import open_stored
-from sat.model.storage.stored import Stored
+from sat.model.storage.stored import ADAPTER_NAME, Stored
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 from sat.paths import user_path
 from sat.sharding import ShardSpec
-from sat.textfiles import COMPANION_FILES, read_json, write_json
+
+_LAYER = re.compile(r"transformer\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,14 @@ def convert_checkpoint(
         )
     check_destination(destination, overwrite)
     stored = open_stored(source, specific_iteration, **location)
+    if stored.adapter is not None:
+        raise CheckpointError(
+            f"{stored.place} has a PEFT adapter beside its weights, which is a part of that model. First load it with "
+            f"from_pretrained and save it, or run sat export with --merge-lora or --without {ADAPTER_NAME}."
+        )
+    companions = companion_files.files_of_checkpoint(stored)
     checkpoint = _read(stored, world, spec_file, [replicate] if isinstance(replicate, str) else replicate)
+    checkpoint = saving.for_folder(checkpoint, destination, {str(kind_of(name)) for name in companions})
     if dtype is not None:
         cast = placement.as_dtype(dtype)
         tensors = {k: t.cast(cast) if t.dtype.is_floating_point else t for k, t in checkpoint.tensors.items()}
@@ -91,14 +100,15 @@ def convert_checkpoint(
         )
     sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
     if not dry_run:
-        with staged(destination, overwrite, saving.outdated_files) as stage, _progress_bar(sum(sizes)) as bar:
+        with staged(destination, overwrite, overwriting.make_way) as stage, _progress_bar(sum(sizes)) as bar:
             shards = [writer.reporting(shard, bar.update) for shard in shards]
             if format == "hf":
                 writer.write_hugging_face(config, shards[0], stage)
-                _copy_companions(stored, stage)
             else:
                 writer.write_shards(shards, checkpoint, stage, format)
-                _copy_companions(stored, stage)
+            companion_files.write(companions, stored.settings, stage)
+            saving.copy_named_paths(stored.folder.root, settings.inner_paths(stored.settings).values(), stage)
+            if format != "hf":
                 checksums.seal(stage, checkpoint.tag)
     return Conversion(len(stored.shards), len(checkpoint.tensors), sizes)
 
@@ -128,7 +138,10 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
     tag = stored.folder.tag if isinstance(stored.folder, SatFolder) and stored.folder.tag != "." else "1"
     manifest, config, names = stored.manifest, stored.settings, stored.shards[0]
     known: dict[str, ShardSpec | None]
+    _check_layer_count(stored)
     if manifest is not None:
+        if not manifest.undescribed:
+            _check_recorded_fit(stored)
         known = {
             name: manifest.specs.get(name) for name in (*names, *manifest.ties) if name not in manifest.undescribed
         }
@@ -178,12 +191,22 @@ def _check_fit(model: BaseModel, stored: Stored, allow_extra: bool = False) -> N
         raise CheckpointError(f"{report} The config does not describe these weights.")
 
 
-def _copy_companions(stored: Stored, stage: Path) -> None:
-    """The tokenizer, and what the config refers to inside its folder."""
-    saving.copy_companions(
-        stored.folder.root, [*COMPANION_FILES, *settings.inner_paths(stored.settings).values()], stage
-    )
-    generation = stage / "generation_config.json"
-    if generation.is_file():  # its tokens beat the config's, which the user may have edited since
-        tokens = {key: stored.settings[key] for key in GENERATION_TOKENS if key in stored.settings}
-        write_json(read_json(generation) | tokens, generation)
+def _check_recorded_fit(stored: Stored) -> None:
+    """Refuse one of our own checkpoints if it would not open. That takes its classes, so without them it passes."""
+    assert stored.manifest is not None
+    try:
+        model = skeleton(stored)
+    except (CheckpointError, RuntimeError):  # a class is not imported, or needs real weights or an argument
+        return
+    _check_fit(model, stored)
+
+
+def _check_layer_count(stored: Stored) -> None:
+    """The one check of a config that needs none of the model's code."""
+    numbers = {int(match[1]) for name in stored.shards[0] if (match := _LAYER.match(name))}
+    count = stored.settings.get("num_layers")
+    if numbers and isinstance(count, int) and max(numbers) + 1 != count:
+        raise CheckpointError(
+            f"{stored.config_file} sets num_layers to {count}, but the weights have {max(numbers) + 1} layers. "
+            "Correct it."
+        )

@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from sat.checkpoint.folders import HF_LEFTOVERS
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing
@@ -43,7 +44,10 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
             f"transformers' {family.architecture} has no place for {listing(uncovered)}. Use another format."
         )
     largest = max(tensors.values(), key=lambda tensor: tensor.numel)
-    return theirs | {"dtype": str(largest.dtype).removeprefix("torch.")}, tensors
+    theirs["dtype"] = str(largest.dtype).removeprefix("torch.")
+    if checkpoint.manifest.leftovers:
+        theirs[HF_LEFTOVERS] = checkpoint.manifest.leftovers
+    return theirs, tensors
 
 
 def _differences(model: "BaseModel") -> list[str]:

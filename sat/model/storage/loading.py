@@ -10,21 +10,19 @@ import torch
 
 from sat.checkpoint.folders import open_folder
 from sat.errors import CheckpointError, ConfigError, MixinError, listing, warn
-from sat.images import ImageProcessor
 from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
-from sat.model.storage import bases, placement, weights
+from sat.model.storage import bases, companion_files, placement, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
-from sat.model.storage.stored import Stored
+from sat.model.storage.stored import ADAPTER_NAME, Stored
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 from sat.ops.rotary import RotaryEmbedding
 from sat.resources import locate
-from sat.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -68,7 +66,10 @@ def from_pretrained(
     if "torch_dtype" in kwargs:
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
     stored = open_stored(name, specific_iteration, not build_only, **location)
-    changes = dict(overwrite_args or {}), _checked_mixins(mixins)
+    mixins, adapter = _checked_mixins(mixins), stored.adapter
+    if adapter is not None and mixins.get(ADAPTER_NAME, adapter) is None:
+        adapter = mixins.pop(ADAPTER_NAME)
+    changes = dict(overwrite_args or {}), mixins
     recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into, _renews_head)
     asked = argparse.Namespace(**recipe.values)
     device = placement.device_from_args(asked) if device is None else placement.as_device(device)
@@ -76,7 +77,7 @@ def from_pretrained(
         raise ConfigError("The meta device cannot hold weights. Pass build_only=True, or a real device.")
     dtype = dtype or kwargs.get("params_dtype") or placement.dtype_from_args(asked) or torch.float32
     dtype = None if dtype == "auto" else placement.as_dtype(dtype)
-    tokenizer = Tokenizer.from_folder(stored.folder.root)
+    companions = companion_files.load(stored)
     size = recipe.values["model_parallel_size"]
     if size not in (1, current_group().size):
         initialize_model_parallel(size)
@@ -86,10 +87,13 @@ def from_pretrained(
         _check_family(model, stored)
     if build_only:
         model.to(device=device, dtype=dtype)
+    model._companions = companions
     if model.tokenizer is None:
-        model.tokenizer = tokenizer
+        model.tokenizer = companions.tokenizer
     if model.image_processor is None:
-        model.image_processor = ImageProcessor.from_folder(stored.folder.root)
+        model.image_processor = companions.image_processor
+    if adapter is not None and not build_only:
+        model.load_mixin(ADAPTER_NAME, adapter)
     if not build_only and getattr(args, "mode", "inference") == "inference":
         model.eval()
     return model, args

@@ -4,12 +4,12 @@ import dataclasses
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.checkpoint import checksums, writer
+from sat.checkpoint import checksums, overwriting, writer
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.original import lost_on_original
@@ -19,7 +19,7 @@ from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
 from sat.model.assembly import parts
 from sat.model.assembly.ownership import foreign_wrappers
-from sat.model.storage import bases, settings
+from sat.model.storage import bases, companion_files, settings
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.recipes import describe_unrecorded, recipe_for, stack_recipe
 from sat.model.storage.stored import Stored
@@ -27,7 +27,6 @@ from sat.model.storage.weights import find_ties, live_tensors
 from sat.mpu.initialize import global_rank
 from sat.mpu.sharded import shard_specs
 from sat.paths import user_path
-from sat.textfiles import COMPANION_FILES
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -47,16 +46,17 @@ def save(
     group = model.transformer.parallel_group
     if global_rank() >= group.size:
         return
+    destination = user_path(folder)
     checkpoint = dataclasses.replace(describe(model), tag=tag, extra=extra or {})
+    checkpoint = group.together(lambda: for_folder(checkpoint, destination, companion_files.kinds_of_model(model)))
     if group.rank == 0:
         warn_of_losses(model, checkpoint, format)
     with ExitStack() as cleanup:
-        destination = user_path(folder)
         opened = group.together(
             lambda: (
                 None
                 if group.rank
-                else cleanup.enter_context(staged(destination, overwrite, outdated or outdated_files))
+                else cleanup.enter_context(staged(destination, overwrite, outdated or overwriting.make_way))
             )
         )
         stage = group.gather_objects(opened)[0]
@@ -83,10 +83,11 @@ def complete(model: "BaseModel", stage: Path, tag: str, format: str, frozen: Ite
     for processor in (model.tokenizer, model.image_processor):
         if processor is not None:
             processor.save_pretrained(stage)
+    companion_files.write(companion_files.files_of_model(model), vars(model.config), stage)
     if format == "hf":
         return
     if model._source is not None:
-        copy_companions(model._source, settings.companions(model).values(), stage)
+        copy_named_paths(model._source, settings.companions(model).values(), stage)
     checksums.seal(stage, tag, frozen)
 
 
@@ -124,12 +125,15 @@ def manifest_of(model: "BaseModel") -> Manifest:
     )
 
 
-def outdated_files(folder: Path, stage: Path) -> list[str]:
-    """What must not outlive the checkpoint that is being replaced."""
-    return writer.make_way(folder, stage, COMPANION_FILES)
+def for_folder(checkpoint: Checkpoint, destination: Path, companion_kinds: Collection[str]) -> Checkpoint:
+    """The checkpoint as it is to be written over whatever `destination` holds, unless that is a training run."""
+    overwriting.refuse_run(destination)
+    leftovers = overwriting.leftovers(destination, companion_kinds)
+    return dataclasses.replace(checkpoint, manifest=dataclasses.replace(checkpoint.manifest, leftovers=leftovers))
 
 
-def copy_companions(root: Path, names: Iterable[str], stage: Path) -> None:
+def copy_named_paths(root: Path, names: Iterable[str], stage: Path) -> None:
+    """Copy the files and folders that the config's `*_path` settings name."""
     for name in names:
         source, target = root / name, stage / name
         if source.exists() and not target.exists():

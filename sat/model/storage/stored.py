@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.checkpoint.folders import Folder, HuggingFaceFolder, SatFolder
+from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.name_map import NameMap
@@ -21,6 +21,9 @@ from sat.sharding import ShardSpec
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
+#: The mixin's name for a PEFT adapter that is loaded together with its base.
+ADAPTER_NAME = "lora"
+
 
 class Stored:
     def __init__(self, folder: Folder, reads_weights: bool = True) -> None:
@@ -32,6 +35,12 @@ class Stored:
     @property
     def place(self) -> str:
         return str(self.folder.root)
+
+    @property
+    def adapter(self) -> Path | None:
+        """The folder, if a PEFT adapter lies beside its weights. transformers takes that for a part of the model."""
+        has_adapter = isinstance(self.folder, HuggingFaceFolder) and (self.folder.root / PEFT_CONFIG).is_file()
+        return self.folder.root if has_adapter else None
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -46,6 +55,7 @@ class Stored:
         assert cls.hugging_face is not None
         tensors = self.folder.tensors if self._reads_weights and self.folder.has_weights else ()
         settings = cls.hugging_face.read_config(self.folder.config, str(self.config_file), tensors)
+        _refuse_other_causality(self.folder, cls.architecture_defaults.get("is_causal", False), bool(cls._parts))
         return {"model_class": cls.__name__, **cls.architecture_defaults, **settings}
 
     @property
@@ -142,3 +152,14 @@ class Stored:
         """A tensor's name, with the one that it has in the file if that differs."""
         found = self.names and self.names.of_ours(name)
         return f"{name} ({' + '.join(found.theirs)})" if found else name
+
+
+def _refuse_other_causality(folder: HuggingFaceFolder, is_causal: bool, has_parts: bool) -> None:
+    """transformers 5 takes `is_causal` in any config, nested ones too, as a switch for the attention mask."""
+    nested = [value for value in folder.config.values() if isinstance(value, dict)]
+    for config in (folder.config, *nested):
+        if "is_causal" in config and (has_parts or bool(config["is_causal"]) != bool(is_causal)):
+            raise CheckpointError(
+                f"{folder.config_file} sets is_causal={config['is_causal']!r}, which sat does not implement for "
+                f"{folder.config.get('model_type')}. Remove it, and choose the attention with attention_mask=."
+            )

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint import block_checksums, checksums, writer
+from sat.checkpoint import block_checksums, checksums, overwriting, writer
 from sat.checkpoint.folders import SatFolder, frozen_prefix, iteration_names, shard_name
 from sat.checkpoint.manifest import FROZEN_FILE, Manifest
 from sat.checkpoint.reshard import merged, shard_of
@@ -152,7 +152,7 @@ def _label(item: Item) -> str:
 
 def _outdated(folder: Path, stage: Path) -> list[str]:
     again = [child.name for child in stage.iterdir() if (child / STATE_FILE).is_file()]
-    return writer.make_way(folder, stage) + [
+    return overwriting.make_way(folder, stage) + [
         f"{tag}/{path.name}" for tag in again for path in (folder / tag).glob("mp_rank_*")
     ]
 

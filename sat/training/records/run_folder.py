@@ -13,8 +13,8 @@ from typing import Any
 
 from sat.checkpoint import checksums
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
+from sat.checkpoint.overwriting import hugging_face_weights
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
-from sat.checkpoint.writer import hugging_face_weights
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full, refuse_newer
 from sat.textfiles import read_json, read_text

@@ -1,0 +1,155 @@
+"""What happens to a folder's files when another model is saved over the one there.
+
+A save deletes only weights and the files that describe them, which it replaces. Everything else is kept, though not
+always under a name that would be read as the new model's.
+"""
+
+import filecmp
+import itertools
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from sat.checkpoint import checksums
+from sat.checkpoint import manifest as manifest_file
+from sat.checkpoint.folders import (
+    GENERATION_TOKENS,
+    HF_CONFIG,
+    LATEST,
+    PEFT_CONFIG,
+    RUN_FILE,
+    SAT_CONFIG,
+    SatFolder,
+    iteration_names,
+    open_folder,
+    shard_names,
+)
+from sat.companions import GENERATION_CONFIG, companions_in, kind_of
+from sat.errors import CheckpointError, DestinationExistsError
+from sat.textfiles import read_json, write_json
+
+_HF_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+#: The kinds of companion whose files make sense only together, and only for their own model.
+_SETS = ("tokenizer", "processor", "sentence-transformers")
+
+
+def hugging_face_weights(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if _HF_WEIGHTS.fullmatch(path.name))
+
+
+def refuse_run(destination: Path) -> None:
+    """Only the trainer writes to a run. Any other save would replace a step or `latest`, and end its resuming."""
+    for folder in (destination, destination.parent) if shard_names(destination) else (destination,):
+        try:
+            is_run = (folder / RUN_FILE).is_file() and read_json(folder / RUN_FILE).get("format") == "sat-run"
+        except CheckpointError:
+            is_run = False
+        if is_run and iteration_names(folder):
+            raise DestinationExistsError(
+                f"{folder} is a training run, which could no longer resume after this save. Choose another folder. "
+                f"To give up resuming it, delete its {RUN_FILE} first."
+            )
+
+
+def leftovers(folder: Path, kinds: Collection[str]) -> dict[str, str]:
+    """The files that came with the model in `folder`, of the kinds that the next model lacks, each with its checksum.
+
+    They stay, since they may be all that the user has of them. The next model's checkpoint lists them as not its own.
+    `kinds` are those that it has.
+    """
+    try:
+        old = open_folder(folder) if folder.is_dir() else None
+        if old is None or not old.has_weights:
+            return {}
+        if isinstance(old, SatFolder):
+            names = [*checksums.written_beside(old.place), *old.leftovers]
+        else:
+            names = companions_in(folder)
+    except CheckpointError:  # no model, or none that opens
+        return {}
+    lacking = set(_SETS) - set(kinds)
+    return {
+        name: _digest(folder / name) for name in companions_in(folder) if name in names and kind_of(name) in lacking
+    }
+
+
+def own_companions(folder: Path, leftovers: Mapping[str, Any]) -> list[str]:
+    """The folder's companion files, less each kind that is still just as an earlier model left it."""
+    names = companions_in(folder)
+    kinds = {kind_of(name) for name in names if name not in leftovers or leftovers[name] != _digest(folder / name)}
+    return [name for name in names if kind_of(name) in kinds]
+
+
+def with_tokens(generation: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Generation settings with the special tokens of `config`. Readers prefer theirs, so the two must agree."""
+    tokens = [key for key in GENERATION_TOKENS if generation.get(key) is not None and key in config]
+    return dict(generation) | {key: list(config[key]) if type(config[key]) is tuple else config[key] for key in tokens}
+
+
+def make_way(folder: Path, stage: Path) -> list[str]:
+    """The files in `folder` that the staged checkpoint replaces under other names.
+
+    It also adds to the stage whatever must be kept in another form.
+    """
+    outdated = [*_replaced_iterations(folder, stage), *set_companions_aside(folder, stage)]
+    _update_generation_tokens(folder, stage)
+    if (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
+        outdated += [*hugging_face_weights(folder), HF_CONFIG]
+        if (folder / PEFT_CONFIG).is_file():  # readers would put the old model's adapter on the new one
+            outdated += [_set_aside(folder, stage, PEFT_CONFIG)]
+    if (folder / SAT_CONFIG).is_file():
+        outdated += [SAT_CONFIG, LATEST]
+    return outdated
+
+
+def set_companions_aside(folder: Path, stage: Path) -> list[str]:
+    """Keep the rest of a tokenizer or processor that the stage replaces, as NAME.old. Returns the old names.
+
+    The folder's own README and licence win over the staged ones.
+    """
+    staged, outdated = companions_in(stage), []
+    replaced = {kind_of(name) for name in staged} & set(_SETS)
+    for name in companions_in(folder):
+        if name in staged and kind_of(name) == "papers":
+            (stage / name).unlink()
+        elif name not in staged and kind_of(name) in replaced:
+            outdated.append(_set_aside(folder, stage, name))
+    return outdated
+
+
+def _replaced_iterations(folder: Path, stage: Path) -> list[str]:
+    """Other iterations stay. If the config that they share is about to change, each gets its own copy of it."""
+    shared, new, outdated = folder / SAT_CONFIG, stage / SAT_CONFIG, []
+    changes = shared.is_file() and not (new.is_file() and filecmp.cmp(shared, new, shallow=False))
+    for tag in iteration_names(folder):
+        if (stage / tag).is_dir():
+            outdated += [f"{tag}/{name}" for name in (*shard_names(folder / tag), SAT_CONFIG, manifest_file.FILE_NAME)]
+        elif changes and not (folder / tag / SAT_CONFIG).exists():
+            (stage / tag).mkdir()
+            shutil.copyfile(shared, stage / tag / SAT_CONFIG)
+    return outdated
+
+
+def _update_generation_tokens(folder: Path, stage: Path) -> None:
+    """Generation settings that stay in the folder must not give an export the old model's end token."""
+    kept, staged = folder / GENERATION_CONFIG, stage / GENERATION_CONFIG
+    if kept.is_file() and not staged.exists() and (stage / HF_CONFIG).is_file():
+        settings = read_json(kept)
+        if (updated := with_tokens(settings, read_json(stage / HF_CONFIG))) != settings:
+            write_json(updated, staged)
+
+
+def _set_aside(folder: Path, stage: Path, name: str) -> str:
+    choices = (f"{name}.old{number or ''}" for number in itertools.count())
+    target = stage / next(choice for choice in choices if not (folder / choice).exists())
+    target.parent.mkdir(exist_ok=True)
+    shutil.copyfile(folder / name, target)
+    return name
+
+
+def _digest(path: Path) -> str:
+    return xxhash.xxh3_64_hexdigest(path.read_bytes())

@@ -1,0 +1,98 @@
+"""Carries a model's companion files from the folder that it was loaded from to every folder that it is saved to."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sat.checkpoint.folders import HuggingFaceFolder
+from sat.checkpoint.overwriting import own_companions, with_tokens
+from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, kind_of
+from sat.errors import CheckpointError
+from sat.images import ImageProcessor
+from sat.model.storage.stored import Stored
+from sat.textfiles import read_json, write_json
+from sat.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from sat.model.base_model import BaseModel
+
+_MAX_BYTES = 256 << 20
+#: Before transformers had `generation_config.json`, `config.json` held these.
+_OLD_GENERATION_SETTINGS = """
+    bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
+    exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id length_penalty max_length max_new_tokens
+    min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences repetition_penalty suppress_tokens
+    temperature top_k top_p typical_p
+""".split()  # noqa: SIM905
+_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+@dataclass
+class Companions:
+    """What came with a model. The files are held in memory, since their folder may be gone by the time of a save."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    #: The objects that were read from them. A model that has others by now leaves that kind of file behind.
+    tokenizer: Tokenizer | None = None
+    image_processor: ImageProcessor | None = None
+
+
+def load(stored: Stored) -> Companions:
+    root, names = stored.folder.root, own_companions(stored.folder.root, stored.folder.leftovers)
+    kinds = {kind_of(name) for name in names}
+    tokenizer = Tokenizer.from_folder(root) if "tokenizer" in kinds else None
+    processor = ImageProcessor.from_folder(root) if "processor" in kinds else None
+    if tokenizer is not None:  # it writes these itself
+        names = [name for name in names if name not in TOKENIZER_FILES]
+    return Companions(_read(stored, names), tokenizer, processor)
+
+
+def files_of_checkpoint(stored: Stored) -> dict[str, bytes]:
+    return _read(stored, own_companions(stored.folder.root, stored.folder.leftovers))
+
+
+def files_of_model(model: "BaseModel") -> dict[str, bytes]:
+    """The files to save besides those that the model's tokenizer and image processor write."""
+    companions = model._companions
+    replaced = {
+        "tokenizer": model.tokenizer is not companions.tokenizer,
+        "processor": model.image_processor is not companions.image_processor,
+    }
+    return {name: content for name, content in companions.files.items() if not replaced.get(str(kind_of(name)))}
+
+
+def kinds_of_model(model: "BaseModel") -> set[str]:
+    objects = {"tokenizer": model.tokenizer, "processor": model.image_processor}
+    kinds = {kind for kind, value in objects.items() if value is not None}
+    return kinds | {str(kind_of(name)) for name in files_of_model(model)}
+
+
+def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) -> None:
+    """Add the files that the stage lacks. The generation settings get the special tokens of `config`."""
+    for name, content in files.items():
+        if not (stage / name).exists():
+            (stage / name).parent.mkdir(exist_ok=True)
+            (stage / name).write_bytes(content)
+    if GENERATION_CONFIG in files:
+        settings = read_json(stage / GENERATION_CONFIG)
+        if (updated := with_tokens(settings, config)) != settings:
+            write_json(updated, stage / GENERATION_CONFIG)
+
+
+def _read(stored: Stored, names: list[str]) -> dict[str, bytes]:
+    files = {}
+    for name in names:
+        path = stored.folder.root / name
+        if path.stat().st_size > _MAX_BYTES:
+            raise CheckpointError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, the limit for a file of this kind.")
+        files[name] = path.read_bytes()
+    if GENERATION_CONFIG in files:
+        read_json(stored.folder.root / GENERATION_CONFIG)  # damage is an error now, and not at the end of a run
+    elif isinstance(stored.folder, HuggingFaceFolder):
+        config = {key: value for key, value in stored.folder.config.items() if value is not None}
+        if settings := {key: config[key] for key in _OLD_GENERATION_SETTINGS if key in config}:
+            settings |= {key: config[key] for key in _TOKENS if key in config}
+            files[GENERATION_CONFIG] = (json.dumps(settings, indent=2) + "\n").encode()
+    return files
