@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sat.model.mixin import BaseMixin
     from sat.ops.kv_cache import KVCache
     from sat.sharding import ShardSpec
+    from sat.tokenization import get_tokenizer
     from sat.training.launch import train
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "TransformerConfig",
     "get_args",
     "get_model",
+    "get_tokenizer",
     "hook",
     "non_conflict",
     "post_cache",
@@ -48,6 +50,7 @@ __getattr__ = lazy_exports(
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.mixin": ["BaseMixin"],
         "sat.ops.kv_cache": ["KVCache"],
+        "sat.tokenization": ["get_tokenizer"],
         "sat.sharding": ["ShardSpec"],
     },
 )

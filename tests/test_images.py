@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from sat.errors import ConfigError, DownloadError, InputError, ModelNotFoundError
+from sat.errors import CheckpointError, ConfigError, DownloadError, InputError, ModelNotFoundError
 from sat.images import ImageProcessor, load_image
 from sat.resources import locate
 from support import SHARED, python
@@ -267,3 +267,43 @@ def test_normalize_takes_only_a_batch_of_bytes_and_keeps_its_device():
     for wrong in (pixels.float(), pixels[0], pixels[:, :1], pixels.numpy()):
         with pytest.raises(InputError, match=r"uint8 \[batch, 3"):
             processor.normalize(wrong)
+
+
+class TestSettingsInsideProcessorConfig:
+    """Where transformers 5 saves them for CLIP."""
+
+    NESTED = CLIP | {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
+
+    def folder(self, path, nested=NESTED):
+        path.mkdir(exist_ok=True)
+        content = {"processor_class": "CLIPProcessor", "patch_size": 14, "image_processor": nested}
+        (path / "processor_config.json").write_text(json.dumps(content))
+        return path
+
+    @pytest.mark.parametrize("beside_an_older_file", [False, True])
+    def test_they_are_read_and_saved(self, beside_an_older_file, tmp_path):
+        if beside_an_older_file:
+            folder_with(tmp_path / "in", CLIP)
+        ours = ImageProcessor.from_folder(self.folder(tmp_path / "in"))
+        agree(ours(PICTURES), oracle(tmp_path / "in"))
+        for name, processor in {"same": ours, "resized": ours.resized(16)}.items():
+            processor.save_pretrained(tmp_path / name)
+            agree(processor(PICTURES), oracle(tmp_path / name))
+            assert json.loads((tmp_path / name / "processor_config.json").read_text())["patch_size"] == 14
+
+    def test_a_save_replaces_them_and_keeps_the_rest(self, tmp_path):
+        ours = ImageProcessor.for_size(24)
+        ours.save_pretrained(self.folder(tmp_path))
+        agree(ours(PICTURES), oracle(tmp_path))
+        assert torch.equal(ImageProcessor.from_folder(tmp_path)(PICTURES)["image"], ours(PICTURES)["image"])
+        assert json.loads((tmp_path / "processor_config.json").read_text())["patch_size"] == 14
+
+    def test_a_file_without_them_leaves_the_older_file_in_force(self, tmp_path):
+        (folder_with(tmp_path, DEIT) / "processor_config.json").write_text('{"processor_class": "CLIPProcessor"}')
+        agree(ImageProcessor.from_folder(tmp_path)(PICTURES), oracle(tmp_path))
+
+    def test_faults_name_the_file(self, tmp_path):
+        with pytest.raises(ConfigError, match=r"processor_config\.json, image_processor: the option do_pad"):
+            ImageProcessor.from_folder(self.folder(tmp_path, CLIP | {"do_pad": True}))(PICTURES)
+        with pytest.raises(CheckpointError, match=r"processor_config\.json: image_processor should be"):
+            ImageProcessor.from_folder(self.folder(tmp_path, "CLIP"))

@@ -31,7 +31,7 @@ with tempfile.TemporaryDirectory() as folder:
 """
 
 SAT_NAMES = {
-    "sat": "AutoModel BaseMixin BaseModel get_args mpu non_conflict replacable training_main",
+    "sat": "AutoModel BaseMixin BaseModel get_args get_tokenizer mpu non_conflict replacable training_main",
     "sat.arguments": "add_data_args add_evaluation_args add_model_config_args add_training_args get_args "
     "overwrite_args_by_dict reset_random_seed set_random_seed update_args_with_file",
     "sat.helpers": "check_if_zero3 get_free_port print_all print_parser print_rank0",
@@ -66,11 +66,12 @@ SAT_NAMES = {
     "sat.quantization.kernels": "quantize",
     "sat.resources": "auto_create",
     "sat.resources.urls": "MODEL_URLS",
+    "sat.tokenization": "get_tokenizer",
     "sat.training.deepspeed_training": "training_main",
     "sat.training.model_io": "load_checkpoint save_checkpoint",
     "sat.transformer_defaults": "ARGS_DEFAULT HOOKS_DEFAULT attention_fn_default standard_attention",
 }
-UNSUPPORTED = ("get_tokenizer", "ChatGLMModel", "load_hf_dataset", "generate_continually", "timed_name")
+UNSUPPORTED = ("ChatGLMModel", "load_hf_dataset", "generate_continually", "timed_name")
 
 
 def test_everything_imports_quietly_and_runs_without_deepspeed_or_the_oracles():

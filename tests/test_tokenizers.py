@@ -28,6 +28,7 @@ TEXTS = [
     "x" * 120,
     "",
 ]
+ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 MASKED = "Paris is the <mask> of  <mask>."
 
 
@@ -109,6 +110,11 @@ def bpe_files(model_type, special, suffix=""):
     }
 
 
+def complete_file(files, tmp_path):
+    """The content of the `tokenizer.json` for a bare vocabulary."""
+    return json.loads(Tokenizer.from_folder(write(tmp_path / "bare", files)).backend.to_str())
+
+
 @pytest.mark.parametrize(
     "name",
     [BERT, ROBERTA, "dslim/bert-base-NER", DISTILBERT, T5, "google/flan-t5-small", SMOL, "EleutherAI/gpt-neo-125m"],
@@ -123,6 +129,55 @@ def test_bare_vocabularies_give_the_published_tokenizer(name, tmp_path):
         if path.name in ("vocab.txt", "vocab.json", "merges.txt", "config.json"):
             shutil.copy(path, tmp_path)
     agree(Tokenizer.from_folder(tmp_path), oracle(published(name)), [*TEXTS, MASKED])
+
+
+@pytest.mark.parametrize("name", ["facebook/bart-large-cnn", "FacebookAI/xlm-roberta-base"])
+def test_special_tokens_that_only_the_model_type_implies(name):
+    """BART's vocabulary holds GPT-2's end token too, which is not its own."""
+    agree(ours_for(name), oracle(published(name)))
+
+
+def test_a_file_with_its_own_rule_for_words_is_saved_so_that_transformers_keeps_the_rule(tmp_path):
+    file = complete_file(bpe_files("gpt2", ["<|endoftext|>"]), tmp_path)
+    file["pre_tokenizer"] = {
+        "type": "Sequence",
+        "pretokenizers": [{"type": "Digits", "individual_digits": True}, file["pre_tokenizer"]],
+    }
+    files = {"tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}, "config.json": {"model_type": "llama"}}
+    ours = Tokenizer.from_folder(write(tmp_path / "in", files | {"tokenizer.json": file}))
+    assert ours.encode(TEXTS[4]) == tokenizers.Tokenizer.from_str(json.dumps(file)).encode(TEXTS[4]).ids
+    ours.save_pretrained(tmp_path / "in")
+    agree(ours, oracle(tmp_path / "in"))
+
+
+GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<|endoftext|>"}
+GPT2_FILES, ROBERTA_FILES = bpe_files("gpt2", ["<|endoftext|>"]), bpe_files("roberta", ROBERTA_TOKENS)
+TRUNCATION = {"direction": "Left", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+
+
+@pytest.mark.parametrize(
+    ("files", "changes", "settings"),
+    [
+        (GPT2_FILES, {}, GENERIC | {"add_prefix_space": True}),
+        (GPT2_FILES, {"truncation": TRUNCATION}, GENERIC),
+        (GPT2_FILES, {"dropout": 0.5}, {}),
+        (GPT2_FILES, {}, {"model_specific_special_tokens": {"image_token": "<new>"}}),
+        (GPT2_FILES, {}, {"clean_up_tokenization_spaces": True, TIDY_BPE: True}),
+        (bpe_files("qwen2", []), {}, {"add_prefix_space": True}),
+        (ROBERTA_FILES, {"post_processor": None}, {}),
+        (ROBERTA_FILES, {}, {"tokenizer_class": "BartTokenizer"}),
+        (wordpiece_files(), {"post_processor": None}, {}),
+        (wordpiece_files(), {}, {"tokenizer_class": "ElectraTokenizer", "do_lower_case": False}),
+        (wordpiece_files(), {}, {"model_input_names": ["input_ids", "attention_mask"]}),
+    ],
+)
+def test_what_settings_change_in_a_complete_file(files, changes, settings, tmp_path):
+    file = complete_file(files, tmp_path)
+    for key, value in changes.items():
+        (file if key in file else file["model"])[key] = value
+    files = {"config.json": files["config.json"], "tokenizer.json": file, "tokenizer_config.json": settings}
+    agree_after_saving(write(tmp_path / "in", files), tmp_path / "out")
 
 
 def test_digits_are_split_as_the_published_file_says():
@@ -169,10 +224,14 @@ def test_the_kinds_of_byte_level_vocabulary(model_type, special, suffix, setting
         ("llama", {"add_prefix_space": False}),
         ("llama", {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "add_bos_token": False}),
         ("mistral", {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_eos_token": True}),
+        ("mixtral", {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "legacy": True}),
+        ("phi3", {"bos_token": "<s>", "eos_token": "</s>", "legacy": False}),
+        ("llama", {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True, "fill_token": None}),
     ],
 )
 def test_llama_style_tokenizers(model_type, settings, tmp_path):
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdet", "▁a", "▁t", "▁▁"]
+    tokens += ["▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>"]  # Code Llama's
     vocabulary, merges = {token: i for i, token in enumerate(tokens)}, [("▁", "a"), ("▁", "t"), ("▁", "▁")]
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -234,8 +293,8 @@ def test_single_tokens_and_ids():
 
 
 def test_the_kind_comes_from_the_class_then_the_model_and_is_never_guessed(tmp_path):
-    files = bpe_files("bart", ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>"])
-    with pytest.warns(SatWarning, match="for bart.*RobertaTokenizer"):
+    files = bpe_files("led", ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>"])
+    with pytest.warns(SatWarning, match="for led.*RobertaTokenizer"):
         assert Tokenizer.from_folder(write(tmp_path, files)) is None
     (tmp_path / "config.json").unlink()
     with pytest.warns(SatWarning, match="nothing says which kind"):
@@ -262,6 +321,13 @@ def test_a_save_is_not_mixed_with_what_the_folder_held(tmp_path):
     assert (len(tokenizer), tokenizer.eos_token_id, tokenizer.chat_template) == (257, 256, None)
 
 
+def test_a_save_deletes_no_file(tmp_path):
+    for text in ("first", "second"):
+        byte_tokenizer().save_pretrained(write(tmp_path, {"chat_template.jinja": text}))
+    assert (tmp_path / "chat_template.jinja.old").read_text() == "first"
+    assert (tmp_path / "chat_template.jinja.old2").read_text() == "second"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("files", [wordpiece_files(do_lower_case=False), bpe_files("qwen2", [])], ids=["txt", "json"])
 def test_files_saved_on_windows_read_like_clean_ones(files, encoding, tmp_path):
@@ -276,6 +342,8 @@ def test_files_saved_on_windows_read_like_clean_ones(files, encoding, tmp_path):
     [
         (wordpiece_files() | {"vocab.txt": "<html>\n"}, r"vocab.txt has no line '\[UNK\]'"),
         (wordpiece_files(do_lower_case="false"), "tokenizer_config.json.*do_lower_case is 'false'.*true or false"),
+        (wordpiece_files(fast_tokenizer_files=["tokenizer.4.0.json"]), "fast_tokenizer_files.*rename"),
+        (wordpiece_files(model_input_names=3), "model_input_names is 3.*list of names"),
         (wordpiece_files(pad_token=0), "pad_token is 0.*token's text"),
         (wordpiece_files(added_tokens_decoder={"x": {}}), "added_tokens_decoder"),
         (wordpiece_files() | {"added_tokens.json": {"<new>": 99}}, "added_tokens.json.*'<new>' does not follow on"),

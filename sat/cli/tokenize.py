@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from sat.cli.options import Command, size_text
 from sat.errors import InputError
-from sat.paths import user_path
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
@@ -26,14 +25,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _load_tokenizer(name: str) -> "Tokenizer":
-    from sat.resources import locate
-    from sat.tokenization import Tokenizer
+    from sat.tokenization.named import read_named
 
-    folder = user_path(name)
-    folder = folder if folder.is_dir() else locate(name, weights=False)  # a folder need not hold a model
-    if (tokenizer := Tokenizer.from_folder(folder)) is None:
+    if (tokenizer := read_named(name)) is None:
         raise InputError(
-            f"--tokenizer {name}: {folder} has no tokenizer.json, vocab.txt, or vocab.json with merges.txt. "
+            f"--tokenizer {name} has no tokenizer.json, vocab.txt, or vocab.json with merges.txt. "
             "Name the model that it was made from."
         )
     return tokenizer

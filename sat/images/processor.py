@@ -5,12 +5,13 @@ import math
 import os
 from collections.abc import Sequence
 from fractions import Fraction
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 
-from sat.errors import ConfigError, InputError
+from sat.errors import CheckpointError, ConfigError, InputError
 from sat.images.loading import MAX_PIXELS, as_rgb, load_image
 from sat.images.recipe import Recipe, class_for_model, is_length, named_class, parse_recipe
 from sat.paths import user_path
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FILE = "preprocessor_config.json"
+# transformers 5 saves the settings of a model with several inputs together, and reads these first.
+_COMBINED_FILE, _SECTION = "processor_config.json", "image_processor"
 _Source: TypeAlias = "str | os.PathLike[str] | Image"
 _Size: TypeAlias = tuple[int, int]
 # ImageNet's mean and standard deviation, by the number of channels. Grey takes the average of the colours.
@@ -36,16 +39,21 @@ class ImageProcessor:
         self._class = named_class(settings)
         self._place = "The image processor's settings"
         self._text: str | None = None
+        self._combined: dict[str, Any] | None = None  # the `processor_config.json` that held the settings
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor | None":
-        """From `preprocessor_config.json`. None if the folder has none."""
-        path = user_path(folder) / _FILE
-        if not path.is_file():
+        """From `processor_config.json` if it has them, else `preprocessor_config.json`. None if neither does."""
+        folder = user_path(folder)
+        if combined := _read_combined(folder):
+            processor = cls(combined[_SECTION])
+            processor._place, processor._combined = f"{folder / _COMBINED_FILE}, {_SECTION}", combined
+        elif (folder / _FILE).is_file():
+            processor = cls(read_json(folder / _FILE))
+            processor._place, processor._text = str(folder / _FILE), read_text(folder / _FILE)
+        else:
             return None
-        processor = cls(read_json(path))
-        processor._class = processor._class or class_for_model(path.parent)
-        processor._place, processor._text = str(path), read_text(path)
+        processor._class = processor._class or class_for_model(folder)
         return processor
 
     @classmethod
@@ -68,7 +76,7 @@ class ImageProcessor:
             if resize := _steps((1, 1), recipe, final)[0]:
                 changes["size"] = {"shortest_edge": resize[0]} if isinstance(recipe.resize, int) else _sides(resize)
         processor = ImageProcessor(self._settings | changes)
-        processor._class = self._class
+        processor._class, processor._combined = self._class, self._combined
         return processor
 
     @property
@@ -77,11 +85,21 @@ class ImageProcessor:
         return len(self._recipe().mean)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write `preprocessor_config.json` into `folder`, replacing any that is there."""
+        """Write `preprocessor_config.json` into `folder`, replacing any that is there.
+
+        A `processor_config.json` would win over it, so one that is there or that the settings came from gets them too.
+        """
+        folder = user_path(folder)
+        combined = _read_combined(folder) or self._combined
         # The class that the model's config implied is written down, since the next folder may have no such config.
         added = {"image_processor_type": self._class} if not named_class(self._settings) and self._is_usable() else {}
         text = self._text if self._text and not added else json.dumps(self._settings | added, indent=2) + "\n"
-        write_atomically(user_path(folder) / _FILE, text)
+        write_atomically(folder / _FILE, text)
+        if combined:
+            if (folder / _COMBINED_FILE).is_file():
+                combined = read_json(folder / _COMBINED_FILE)
+            content = combined | {_SECTION: self._settings | added}
+            write_atomically(folder / _COMBINED_FILE, json.dumps(content, indent=2) + "\n")
 
     def __call__(
         self,
@@ -141,6 +159,17 @@ class ImageProcessor:
         except ConfigError:
             return False
         return True
+
+
+def _read_combined(folder: Path) -> dict[str, Any] | None:
+    """The folder's `processor_config.json`, if that holds an image processor's settings."""
+    path = folder / _COMBINED_FILE
+    content = read_json(path) if path.is_file() else {}
+    if content.get(_SECTION) is None:
+        return None
+    if not isinstance(content[_SECTION], dict):
+        raise CheckpointError(f"{path}: {_SECTION} should be an object of settings, {{...}}. Correct or remove it.")
+    return content
 
 
 def _column(values: tuple[float, ...]) -> torch.Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 
 from sat.errors import CheckpointError, listing, warn
 from sat.textfiles import read_json, read_text
-from sat.tokenization.kinds import END_OF_TEXT, GENERIC, KINDS, Kind, identify, kind_named
+from sat.tokenization.kinds import END_OF_TEXT, GENERIC, KINDS, Kind, identify, is_generic, kind_named
 from sat.tokenization.settings import add_tokens, read_settings
-from sat.tokenization.vocabularies import add_template, byte_level, wordpiece
+from sat.tokenization.vocabularies import add_template, byte_level, splits_words_as_its_class, wordpiece
 
 _BARE = {"wordpiece": ("vocab.txt",), "bytes": ("vocab.json", "merges.txt")}
 _BERT_OPTIONS = {
@@ -34,6 +34,8 @@ def read_tokenizer(folder: Path) -> tuple[Any, dict[str, Any]] | None:
                 "padding_side": padding["direction"],
                 "pad_token": padding["pad_token"] if known else None,
             } | settings
+        if truncation := backend.truncation:
+            settings.setdefault("truncation_side", truncation["direction"])
     else:
         if kind is None and name is None and "bytes" in bare and _is_gpt2(read_json(folder / "vocab.json")):
             kind = KINDS["gpt2"]
@@ -42,13 +44,18 @@ def read_tokenizer(folder: Path) -> tuple[Any, dict[str, Any]] | None:
             return None
         backend = (wordpiece if kind.algorithm == "wordpiece" else byte_level)(folder, settings, kind)
     if kind:
+        if complete and hasattr(backend.pre_tokenizer, "add_prefix_space"):
+            settings.setdefault("add_prefix_space", backend.pre_tokenizer.add_prefix_space)
         _fill_in(settings, kind, backend)
     elif kind_named(name):  # the name does not describe this file, and would mislead the next reader
         settings["tokenizer_class"] = GENERIC
     _configure(backend, settings, kind)
     add_tokens(backend, settings, folder)
-    if kind and not complete:
+    if kind and (not complete or _lacks_its_template(backend, kind)):
         add_template(backend, settings, kind, folder)
+    if kind and not splits_words_as_its_class(backend, kind, settings):
+        # The model learnt from the file's rule. Under the class's name, transformers would replace that rule.
+        settings["tokenizer_class"] = GENERIC
     return backend, settings
 
 
@@ -58,6 +65,12 @@ def algorithm_of(backend: Any) -> str:
     if model != "BPE":
         return model.lower()
     return "pieces" if backend.model.byte_fallback or backend.token_to_id(_SPACE) is not None else "bytes"
+
+
+def _lacks_its_template(backend: Any, kind: Kind) -> bool:
+    """Whether the file puts nothing around a text, though models of this kind always expect it."""
+    always_has_one = kind.algorithm == "wordpiece" or kind in (KINDS["roberta"], KINDS["clip"])
+    return always_has_one and not backend.num_special_tokens_to_add(False)
 
 
 def _read_backend(path: Path) -> Any:
@@ -105,8 +118,14 @@ def _configure(backend: Any, settings: dict[str, Any], kind: Kind | None) -> Non
     """Lay the settings over the backend, as transformers does."""
     from tokenizers import decoders, normalizers, pre_tokenizers
 
-    if isinstance(settings.get("add_prefix_space"), bool) and hasattr(backend.pre_tokenizer, "add_prefix_space"):
-        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
+    if isinstance(settings.get("add_prefix_space"), bool) and not is_generic(settings.get("tokenizer_class")):
+        splitter = backend.pre_tokenizer
+        if kind is KINDS["qwen2"] and isinstance(splitter, pre_tokenizers.Sequence):
+            splitter = list(splitter)[-1]
+        if hasattr(splitter, "add_prefix_space"):
+            splitter.add_prefix_space = settings["add_prefix_space"]
+    if kind and getattr(backend.model, "dropout", None):  # left from training; it would give other ids at each call
+        backend.model.dropout = None
     if kind and isinstance(backend.normalizer, normalizers.BertNormalizer):
         for key, attribute in _BERT_OPTIONS.items():
             if settings.get(key) is not None:
@@ -116,10 +135,14 @@ def _configure(backend: Any, settings: dict[str, Any], kind: Kind | None) -> Non
         # SentencePiece drops spaces at the ends and before a sentinel; some conversions to tokenizer.json keep them.
         marker = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="always")
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marker])
-    if kind is KINDS["llama"]:
+    if kind and kind.algorithm == "pieces":
         # Older files put a space after every special token. That is right only for models marked as legacy.
         prefix = settings.get("add_prefix_space") is not False
-        scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
+        scheme = "first"
+        if not prefix:
+            scheme = "never"
+        elif settings.get("legacy") and kind is KINDS["llama"]:
+            scheme = "always"
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

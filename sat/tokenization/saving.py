@@ -31,8 +31,17 @@ def write_tokenizer(
             Path(stage, name).write_bytes(data)
         for name in files:
             os.replace(Path(stage, name), folder / name)
-    if TEMPLATE_FILE not in files:  # an earlier one would be read as this tokenizer's
-        (folder / TEMPLATE_FILE).unlink(missing_ok=True)
+    if TEMPLATE_FILE not in files and (folder / TEMPLATE_FILE).exists():  # it would be read as this tokenizer's
+        _set_aside(folder / TEMPLATE_FILE)
+
+
+def _set_aside(path: Path) -> None:
+    """Rename a file to `<name>.old`, or to `<name>.old2` and so on if that is taken."""
+    target, number = path.with_name(f"{path.name}.old"), 1
+    while os.path.lexists(target):
+        number += 1
+        target = path.with_name(f"{path.name}.old{number}")
+    path.rename(target)
 
 
 def _marked(value: Any) -> Any:

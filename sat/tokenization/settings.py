@@ -26,9 +26,10 @@ def content(token: Any) -> Any:
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, Any]:
     """The special tokens that have a name: the usual roles first, and then a model's own, such as `image_token`."""
-    extra = settings.get("extra_special_tokens")
     named = dict.fromkeys(ROLES) | {key: token for key, token in settings.items() if key.endswith("_token")}
-    named |= extra if isinstance(extra, dict) else {}
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(settings.get(key), dict):
+            named |= settings[key]
     return {key: token for key, token in named.items() if _is_token(token) and content(token)}
 
 
@@ -101,6 +102,10 @@ def _fault(key: str, value: Any) -> str | None:
         return "the token's text"
     if key in _LISTS and not (isinstance(value, dict) or (isinstance(value, list) and all(map(_is_token, value)))):
         return "a list of tokens"
+    if key == "model_input_names" and not isinstance(value, list):
+        return "a list of names"
+    if key == "fast_tokenizer_files" and value not in ([], ["tokenizer.json"]):
+        return "absent, as sat does not choose a file by transformers' version: rename the newest to tokenizer.json"
     if key in _SWITCHES and not isinstance(value, bool):
         return "true or false"
     if key in ("padding_side", "truncation_side") and value not in ("left", "right"):

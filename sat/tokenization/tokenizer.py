@@ -19,6 +19,7 @@ from sat.tokenization.vocabularies import WORD_END
 
 _Ids = Iterable[int] | torch.Tensor
 _BEFORE_MARK, _BEFORE_SUFFIX = re.compile(" (?=[.?!,])"), re.compile(" (?=n't|'m|'s|'ve|'re)")
+_TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _NO_LIMIT = 10**9  # files say "no limit" with a huge number
 
 
@@ -45,7 +46,7 @@ class Tokenizer:
         """`settings` are those of `tokenizer_config.json`, such as `eos_token`."""
         self.backend = backend
         self._settings = dict(settings or {})
-        if has_gpt2_ends(self._settings.get("tokenizer_class")) and backend.token_to_id(END_OF_TEXT) is not None:
+        if has_gpt2_ends(self._settings.get("tokenizer_class"), backend):
             self._settings = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT} | self._settings
         self.chat_template = chat.template_from_settings(self._settings.pop("chat_template", None), "settings")
         self._carried: dict[str, bytes] = {}
@@ -74,7 +75,7 @@ class Tokenizer:
         return tokenizer
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write the tokenizer's files into `folder`, replacing any of the same names."""
+        """Write the tokenizer's files into `folder`, replacing any of the same names and deleting none."""
         write_tokenizer(user_path(folder), self.backend, self._settings, self._template, self._carried)
 
     def __len__(self) -> int:
@@ -94,7 +95,7 @@ class Tokenizer:
 
     @property
     def _tidies_spaces(self) -> bool:
-        is_exact = type(self.backend.model).__name__ == "BPE"
+        is_exact = type(self.backend.model).__name__ == "BPE" and not self._settings.get(_TIDY_BPE)
         return bool(self._settings.get("clean_up_tokenization_spaces")) and not is_exact
 
     def _is_unsettled(self, text: str) -> bool:
@@ -204,10 +205,13 @@ class Tokenizer:
 
     def _has_segments(self) -> bool:
         # The library numbers the second text 1 for most tokenizers, whether or not their models can take it.
+        names = self._settings.get("model_input_names")
+        if names and "token_type_ids" not in names:
+            return False
         if kind := kind_named(self._settings.get("tokenizer_class")):
             return kind.segments
-        if names := self._settings.get("model_input_names"):
-            return "token_type_ids" in names
+        if names:
+            return True
         return algorithm_of(self.backend) == "wordpiece" and any(self.backend.encode("", "").type_ids)
 
 

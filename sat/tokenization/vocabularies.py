@@ -21,6 +21,8 @@ _QWEN_WORDS = [
     r"\s+(?!\S)",
     r"\s+",
 ]
+# Text on which the published rules for splitting words disagree.
+_PROBE = "It's THEY'LL camelCase x =  12345 ½a (b) _c.\n\n\t/d 北京e\u0301 कि!!  "
 
 
 def wordpiece(folder: Path, settings: dict[str, Any], kind: Kind) -> Any:
@@ -65,12 +67,31 @@ def byte_level(folder: Path, settings: dict[str, Any], kind: Kind) -> Any:
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False)])
     elif kind is KINDS["qwen2"]:
         backend.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(Regex("|".join(_QWEN_WORDS)), "isolated")
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+        backend.pre_tokenizer = word_splitter(kind, settings)
     else:
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.pre_tokenizer = word_splitter(kind, settings)
     return backend
+
+
+def word_splitter(kind: Kind, settings: dict[str, Any]) -> Any:
+    """The pre-tokenizer of GPT-2's, RoBERTa's or Qwen's class."""
+    from tokenizers import Regex, pre_tokenizers
+
+    prefix = bool(settings.get("add_prefix_space"))
+    if kind is not KINDS["qwen2"]:
+        return pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    words = pre_tokenizers.Split(Regex("|".join(_QWEN_WORDS)), "isolated")
+    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)])
+
+
+def splits_words_as_its_class(backend: Any, kind: Kind, settings: dict[str, Any]) -> bool:
+    """False for a `tokenizer.json` with a rule of its own, as SmolLM2's has for digits."""
+    if kind.algorithm != "bytes" or kind is KINDS["clip"]:
+        return True
+    if backend.pre_tokenizer is None:
+        return False
+    expected = word_splitter(kind, settings).pre_tokenize_str(_PROBE)
+    return bool(backend.pre_tokenizer.pre_tokenize_str(_PROBE) == expected)
 
 
 def add_template(backend: Any, settings: dict[str, Any], kind: Kind, folder: Path) -> None:
