@@ -116,7 +116,7 @@ def test_adapters_for_the_real_gpt2_in_both_directions(tmp_path, gpt2_folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"bias": "all"}, "bias='all'"),
+        ({"lora_bias": True}, "lora_bias=True"),
         ({"modules_to_save": ["wpe"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
@@ -323,3 +323,15 @@ def test_a_peft_config_with_no_number_for_alpha_is_refused(tmp_path, change):
     edit_json(tmp_path / "adapter_config.json", **change)
     with pytest.raises(CheckpointError, match=r"adapter_config\.json: .* finite numbers"):
         tiny().load_mixin("lora", tmp_path)
+
+
+def test_an_optimizer_from_before_a_merge_goes_on_training_the_merged_weights():
+    model = adapted(tiny()).requires_grad_(True)
+    twin, optimizer = model.fork(), torch.optim.SGD(model.parameters(), 0.1)
+    expected = twin(ids())[0]
+    model.get_mixin("lora").merge_lora()
+    close(twin(ids())[0], expected)
+    merged = model.transformer.layers[0].attention.dense.weight.clone()
+    gradients(model, model.loss(ids()))
+    optimizer.step()
+    assert differ(model.transformer.layers[0].attention.dense.weight, merged)

@@ -1,6 +1,7 @@
 """`sat-split-mp` and `sat export`."""
 
 import argparse
+from typing import Any
 
 from sat.cli.options import Command, add_source, load_model, location, size_text
 from sat.errors import InputError, listing
@@ -39,13 +40,14 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=["hf", "peft", "pt", "safetensors"], default="hf", help=formats)
     parser.add_argument("--merge-lora", action="store_true", help="fold each LoRA into the weights first")
     parser.add_argument("--mixin", metavar="NAME", help="for peft: which LoRA, if there are several")
+    parser.add_argument("--base", metavar="MODEL", help="for peft: the adapter's base (default: the recorded one)")
     parser.add_argument("--without", action="append", default=[], metavar="NAME", help="leave this mixin out")
     parser.set_defaults(mp=1)
 
 
 def _export(args: argparse.Namespace) -> None:
-    if args.mixin and args.format != "peft":
-        raise InputError("--mixin goes with --format peft.")
+    if (args.mixin or args.base) and args.format != "peft":
+        raise InputError(f"{'--mixin' if args.mixin else '--base'} goes with --format peft.")
     if not (args.merge_lora or args.without or args.format == "peft"):
         return _run(args)
     if args.dry_run or args.spec or args.replicate or (args.merge_lora and args.format == "peft"):
@@ -58,7 +60,9 @@ def _export(args: argparse.Namespace) -> None:
     from sat.model.mixins import LoraMixin
 
     check_destination(user_path(args.destination), args.overwrite)
-    model = load_model(args, dtype=args.dtype or "auto", mixins=dict.fromkeys(args.without))
+    # A merge casts afterwards, so that each weight is rounded once.
+    dtype = "auto" if args.merge_lora else args.dtype or "auto"
+    model = load_model(args, dtype=dtype, mixins=dict.fromkeys(args.without))
     loras = [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, LoraMixin)]
     if (args.merge_lora and not loras) or (args.format == "peft" and not args.mixin and len(loras) != 1):
         raise InputError(
@@ -66,12 +70,40 @@ def _export(args: argparse.Namespace) -> None:
             + (f" Choose one with --mixin: {listing(loras)}." if loras else "")
         )
     if args.format == "peft":
-        model.save_mixin(args.mixin or loras[0], args.destination, "peft", overwrite=args.overwrite)
-    else:
-        for name in loras if args.merge_lora else ():
-            model.get_mixin(name).merge_lora()
-        model.save_pretrained(args.destination, args.format, overwrite=args.overwrite)
+        return _export_adapter(model, args.mixin or loras[0], args)
+    if args.merge_lora:
+        _merge(model, loras, args.dtype)
+    model.save_pretrained(args.destination, args.format, overwrite=args.overwrite)
     print(f"Wrote {args.destination}, as {args.format}.")
+
+
+def _export_adapter(model: Any, name: str, args: argparse.Namespace) -> None:
+    from sat.model.storage.mixin_files import base_of
+
+    model.save_mixin(name, args.destination, "peft", overwrite=args.overwrite, base=args.base)
+    print(f"Wrote {args.destination}, as peft.")
+    base = base_of(user_path(args.destination))
+    if base is None:
+        print(f"It names no base, since the model came from none. To write one, export with --without {name}.")
+    elif base.format == "hf":
+        print(f"Its base is {base}.")
+    else:
+        print(f"Its base is {base}, which transformers cannot open. Export that too, and name the result with --base.")
+
+
+def _merge(model: Any, loras: list[str], dtype_name: str | None) -> None:
+    import torch
+
+    from sat.model.storage.placement import as_dtype
+
+    dtype = None if dtype_name is None else as_dtype(dtype_name)
+    layers = [layer for name in loras for layer in model.get_mixin(name).layers().values()]
+    if dtype is not None and (len(loras) > 1 or any(layer.original.weight.dtype != dtype for layer in layers)):
+        model.to(torch.promote_types(dtype, torch.float32))
+    for name in loras:
+        model.get_mixin(name).merge_lora()
+    if dtype is not None:
+        model.to(dtype)
 
 
 def _run(args: argparse.Namespace) -> None:

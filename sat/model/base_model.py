@@ -355,14 +355,26 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         saving.save(self, folder, format, overwrite)
 
     def save_mixin(
-        self, name: str, folder: str | os.PathLike[str], format: str = "safetensors", *, overwrite: bool = False
+        self,
+        name: str,
+        folder: str | os.PathLike[str],
+        format: str = "safetensors",
+        *,
+        overwrite: bool = False,
+        base: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Write one mixin's recipe and weights. `format="peft"` writes a LoRA as PEFT does."""
-        mixin_files.save_mixin(self, name, folder, format, overwrite)
+        """Write one mixin, with the weights that differ from its base's. `format="peft"` writes a LoRA as PEFT does.
 
-    def load_mixin(self, name: str, folder: str | os.PathLike[str], **location: Any) -> None:
-        """Load what `save_mixin` or PEFT wrote, adding the mixin if it is absent. A hub name finds a PEFT adapter."""
-        mixin_files.load_mixin(self, name, folder, location)
+        `base` names the checkpoint to compare with. By default it is one that the model was loaded from or saved to.
+        """
+        mixin_files.save_mixin(self, name, folder, format, overwrite, base)
+
+    def load_mixin(self, name: str, folder: str | os.PathLike[str], *, strict: bool = True, **location: Any) -> None:
+        """Load what `save_mixin` or PEFT wrote, adding the mixin if it is absent. A hub name finds a PEFT adapter.
+
+        With `strict=False`, the model need not have the weights and settings of the base that the files describe.
+        """
+        mixin_files.load_mixin(self, name, folder, location, strict)
 
 
 def models_on(transformer: BaseTransformer) -> list[BaseModel]:

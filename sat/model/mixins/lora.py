@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import numbers
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import nn
 from sat.errors import ConfigError, MixinError
 from sat.model.assembly import parts
 from sat.model.assembly.ownership import is_quantized
-from sat.model.edits import Editor
+from sat.model.edits import Editor, place_like
 from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.mpu.layers import VocabParallelHead
+from sat.mpu.sharded import is_skipping_init
 
 _DEFAULT_TARGETS = ("transformer.layers.*.attention", "transformer.layers.*.cross_attention")
 _IN_MIXIN = re.compile(r"mixins\.(?![^.]+\.lm_head$).*")
@@ -38,7 +40,9 @@ class LoraMixin(BaseMixin):
         use_dora: also learn the length of each output's weights.
         split_fused: give Q, K and V a pair of matrices each. Otherwise they share one, as in PEFT.
         rank_pattern, alpha_pattern: `r` and `lora_alpha` for the layers that each name or glob matches.
-        modules_to_save: linear layers, such as "classifier", that this mixin trains and saves whole, as copies.
+        modules_to_save: layers, such as "classifier" or "word_embeddings", that this mixin trains and saves whole, as
+            copies. A name stands for the linear layers that it matches, or else for embeddings and norms.
+        ensure_weight_tying: also copy the layers that are tied to those, and keep the copies tied.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class LoraMixin(BaseMixin):
         rank_pattern: Mapping[str, int] | None = None,
         alpha_pattern: Mapping[str, float] | None = None,
         modules_to_save: str | Sequence[str] = (),
+        ensure_weight_tying: bool = False,
     ) -> None:
         super().__init__()
         self.modules_to_save = [modules_to_save] if isinstance(modules_to_save, str) else list(modules_to_save)
@@ -73,6 +78,8 @@ class LoraMixin(BaseMixin):
             )
         if not all(flag in (True, False) for flag in (use_rslora, use_dora, split_fused, cross_attention)):
             raise ConfigError("use_rslora, use_dora, split_fused and cross_attention must each be True or False.")
+        if ensure_weight_tying not in (True, False):
+            raise ConfigError(f"ensure_weight_tying must be True or False, but it is {ensure_weight_tying!r}.")
         if not 0 <= lora_dropout < 1:
             raise ConfigError(f"lora_dropout must be at least 0 and under 1, but it is {lora_dropout!r}.")
         if not (isinstance(targets, Iterable | None) and isinstance(layer_range, Iterable | None)):
@@ -85,14 +92,21 @@ class LoraMixin(BaseMixin):
         )
         self.cross_attention, self.targets = cross_attention, [targets] if isinstance(targets, str) else targets
         self.use_rslora, self.use_dora, self.split_fused = use_rslora, use_dora, split_fused
+        self.ensure_weight_tying = ensure_weight_tying
         self._edit: Editor | None = None
+        #: Whether the layers that it copied hold real weights. A checkpoint stores only the copies.
+        self._has_originals = True
+        #: The default head's layer, if it has one. In a list, so that it is no child of this mixin.
+        self._head: list[nn.Module] = []
+        #: The name of a score head that came with its PEFT files, and leaves with it.
+        self._brought_head: str | None = None
 
     def attach(self, edit: Editor) -> None:
         if self._edit is not None and self._edit.model is not edit.model and self in self._edit.model.mixins.values():
             raise MixinError("This LoraMixin is in another model. Make a new one, or use model.fork().")
         earlier = self.layers()  # it was deleted, as at the end of `using`, and comes back with what it has learnt
         copies, self._edit, self._spent = self.copies(), edit, False
-        if any(target.rpartition(".")[2] == "lm_head" for target in self.targets or ()):
+        if any(name.rpartition(".")[2] == "lm_head" for name in (*(self.targets or ()), *self.modules_to_save)):
             _expose_default_head(edit)
         chosen = self._choose(edit.model)
         for pattern in (*self.rank_pattern, *self.alpha_pattern):
@@ -104,20 +118,65 @@ class LoraMixin(BaseMixin):
             )
             scaling = alpha / (r**0.5 if self.use_rslora else r)
             layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, adapted, self.use_dora)
+            edit._replace(path, layer)
+            layer.widen()
+            layer.reset_magnitude()
             if earlier:
                 if earlier.keys() != chosen.keys():
                     raise MixinError(
                         "This LoraMixin holds weights for other layers than this model has. Make a new one."
                     )
                 layer.take_over(earlier[path])
-            edit._replace(path, layer)
-        layers = finding.linear_layers(edit.model)
-        for path in dict.fromkeys(path for name in self.modules_to_save for path in finding.find(name, layers)):
-            if layers[path] is not finding.innermost(layers[path]) or path.endswith((".lm_head", ".lm_head.decoder")):
-                raise MixinError(f"modules_to_save cannot hold {path}, which is adapted or is the language head.")
+        self._copy_layers(edit, copies)
+
+    def _copy_layers(self, edit: Editor, earlier: dict[str, nn.Module]) -> None:
+        """Put copies in the place of the layers in `modules_to_save`."""
+        model = edit.model
+        linear, others = finding.linear_layers(model), finding.other_layers(model)
+        layers, paths = linear | others, []
+        for name in self.modules_to_save:
+            paths += [path for path in linear if finding.is_named(path, name)] or finding.find(name, layers)
+        if self.ensure_weight_tying:
+            chosen = {id(parameter) for path in paths for parameter in layers[path].parameters()}
+            paths += [path for path, layer in layers.items() if any(id(p) in chosen for p in layer.parameters())]
+        elif any(layers[path] is getattr(model.transformer, "word_embeddings", None) for path in paths):
+            _expose_default_head(edit)  # so that it keeps the old table, as in PEFT
+        memo: dict[int, Any] = {}
+        for path in dict.fromkeys(paths):
+            if layers[path] is not finding.innermost(layers[path]):
+                raise MixinError(f"modules_to_save cannot hold {path}, which is adapted.")
             if is_quantized(layers[path]):
                 raise MixinError(f"modules_to_save cannot train {path}, which is quantised. Add this LoRA first.")
-            edit._replace(path, copies.get(path) or copy.deepcopy(layers[path]))
+            if path in earlier:
+                edit._replace(path, earlier[path])
+            else:
+                edit._replace(path, copy.deepcopy(layers[path], memo if self.ensure_weight_tying else {}))
+        head = model.transformer.lm_head
+        self._head = [] if head is None else [finding.innermost(head)]
+        awaits_checkpoint = model._source is not None and model._origin is None
+        self._has_originals = not (is_skipping_init() or awaits_checkpoint)
+
+    def _leave(self) -> None:
+        assert self._edit is not None
+        model = self._edit.model
+        for edit in self._edit._journal.replacements:
+            if isinstance(edit.new, LoraLinear):
+                continue
+            if self._has_originals:
+                place_like(edit.old, model.transformer)  # the model may have moved since
+            else:
+                parent, _, name = edit.path.rpartition(".")
+                setattr(model.get_submodule(parent), name, edit.new)
+        if not self._has_originals and self.copies():
+            if model.transformer.lm_head is None and self._head:
+                model.transformer.lm_head = self._head[0]
+            if _has_untied_default_head(model):
+                _untie_in_config(parts.runners(model)[-1])
+            else:
+                model.transformer.lm_head = None
+        if self._brought_head is not None and self._brought_head in model.mixins:
+            model.del_mixin(self._brought_head)
+        self._brought_head = None
 
     def reinit(self, parent_model: Any = None) -> None:
         """Give DoRA's lengths those of the current weights, where the update is still zero."""
@@ -157,12 +216,21 @@ class LoraMixin(BaseMixin):
                 )
             if is_quantized(finding.innermost(layer)):
                 raise MixinError(f"Cannot merge into {path}, which is quantised. Delete the QuantizeMixin first.")
+        uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
         with torch.no_grad():
-            for layer in layers.values():
+            for path, layer in layers.items():
                 base = finding.innermost(layer)
-                base.weight = nn.Parameter(layer.merged_weight(), base.weight.requires_grad)
-        if any(path.endswith(".lm_head") for path in layers):
+                if base.weight.requires_grad and uses[id(base.weight)] == 1 and ".lm_head" not in path:
+                    base.weight.data = layer.merged_weight()  # new storage in the parameter that an optimizer holds
+                else:
+                    base.weight = nn.Parameter(layer.merged_weight(), base.weight.requires_grad)
+        # From now on these differ from the base's on purpose, and `load_mixin` must not take them for another model's.
+        replaced = [setting.module for setting in self._edit._journal.settings if setting.attribute != "config"]
+        for module in (*map(finding.innermost, layers.values()), *self.copies().values(), *replaced):
+            module._holds_merged_adapter = True
+        if any(path.endswith(".lm_head") for path in layers) or _has_untied_default_head(model):
             _untie_in_config(parts.runners(model)[-1])
+        self._brought_head = None
         self._edit._dissolve(keep=self.copies())
         self._spent = True
 
@@ -230,6 +298,13 @@ def _expose_default_head(edit: Editor) -> None:
             raise MixinError("The language head is the quantised word embeddings. Add this LoRA before quantising.")
         head.weight = table.weight
         edit.set(transformer, "lm_head", head)
+
+
+def _has_untied_default_head(model: Any) -> bool:
+    head = model.transformer.lm_head
+    if head is None:
+        return False
+    return finding.innermost(head).weight is not finding.innermost(model.transformer.word_embeddings).weight
 
 
 def _untie_in_config(model: Any) -> None:

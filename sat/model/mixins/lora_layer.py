@@ -130,13 +130,25 @@ class LoraLinear(ShardedModule):
                 tensors[i] = self.spec.join(self.parallel_group.all_gather(tensor))
         return [tensor.to(tensors[0].dtype) for tensor in tensors]
 
+    def own_parameters(self) -> list[nn.Parameter]:
+        """The matrices and any DoRA magnitudes, without the wrapped layer's parameters."""
+        return [*self.matrix_A, *self.matrix_B, *(self.magnitude or ())]
+
+    def widen(self) -> None:
+        """Keep the matrices in fp32 on a half-precision layer, as PEFT does. In bf16, small steps round away."""
+        for parameter in self.own_parameters():
+            if parameter.dtype.itemsize < 4 and not hasattr(parameter, "ds_shape"):  # ZeRO-3 keeps its own fp32 copy
+                parameter.data, parameter.grad = parameter.data.float(), None
+
     def take_over(self, earlier: "LoraLinear") -> None:
         """Use the very parameters of another wrapper."""
         for name in ("matrix_A", "matrix_B", "magnitude"):
             own, theirs = getattr(self, name), getattr(earlier, name)
             if own is not None and [p.shape for p in own] != [p.shape for p in theirs]:
                 raise MixinError("This LoraMixin holds weights of other sizes than this model needs. Make a new one.")
-            setattr(self, name, theirs)
+            if own is not None:
+                like = next(iter(own))
+                setattr(self, name, theirs.to(like.device, like.dtype))
 
     def reset_magnitude(self) -> None:
         """While the update is zero, DoRA's lengths are those of the weight."""
@@ -163,7 +175,7 @@ class LoraLinear(ShardedModule):
         precise = torch.promote_types(weight.dtype, torch.float32)
         first, second = (matrix.to(precise) for matrix in self.matrices())
         with torch.autocast(weight.device.type, enabled=False) if not weight.is_meta else nullcontext():
-            return torch.addmm(weight.to(precise), second, first, alpha=self.scaling)
+            return (second @ first).mul_(self.scaling).add_(weight)  # not addmm, which rounds unlike PEFT's merge
 
     def _norms(self) -> torch.Tensor:
         """The length of each updated row. As in the DoRA paper, no gradient flows through it."""

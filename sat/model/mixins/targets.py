@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean, listing
-from sat.model.assembly.ownership import plain_path
+from sat.model.assembly.ownership import is_quantized, plain_path
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelHead
+from sat.mpu.sharded import ShardedList
 
 _LINEAR = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead, nn.Linear)
 _IN_LAYER = re.compile(r"(?:(?!mixins\.)\w+\.)?transformer\.layers\.(\d+)\.")
@@ -28,6 +29,16 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
         if isinstance(innermost(module), _LINEAR):
             layers.setdefault(id(innermost(module)), (path, module))
     return dict(layers.values())
+
+
+def other_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules with parameters and no children that are not linear, such as embeddings and norms, by path."""
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if not isinstance(module, (*_LINEAR, ShardedList))
+        and (is_quantized(module) or (list(module.parameters()) and not list(module.children())))
+    }
 
 
 def layer_number(path: str) -> int | None:

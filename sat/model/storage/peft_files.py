@@ -1,36 +1,50 @@
-"""LoRA adapters in PEFT's format, in both directions. Module names come from the family's name map."""
+"""Reads LoRA adapters in PEFT's format. Module names come from the family's name map."""
 
 import math
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from sat.checkpoint.folders import PEFT_CONFIG
-from sat.checkpoint.layouts import Rename, Transpose
+from sat.checkpoint.layouts import Either
+from sat.checkpoint.manifest import is_recipe
 from sat.checkpoint.name_map import Counterparts, NameMap
 from sat.checkpoint.safetensors_io import read_safetensors
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.torch_io import read_torch
-from sat.errors import CheckpointError, listing
-from sat.model.assembly import parts
-from sat.model.assembly.ownership import plain_path
+from sat.errors import CheckpointError, listing, refuse_newer
 from sat.model.layers import PART_NAMES
 from sat.model.registry import mixin_registry
-from sat.model.storage.peft_layouts import Update, rearranged, stacked
+from sat.model.storage.base_description import BaseDescription
+from sat.model.storage.base_tensors import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
+from sat.model.storage.bases import Base
+from sat.model.storage.peft_layouts import Update, rearranged
+from sat.model.storage.peft_names import (
+    EXTRAS,
+    EXTRAS_FORMAT,
+    EXTRAS_VERSION,
+    KEY_PREFIX,
+    OUR_SCORE,
+    SCORE_MIXIN,
+    THEIR_SCORE,
+    WEIGHTS,
+    module_of,
+    name_map,
+    shared_tables,
+)
 from sat.model.storage.recipes import Recipe, recipe_for
 from sat.textfiles import read_json
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_PREFIX = "base_model.model."
-_KEY = re.compile(
-    r"base_model\.model\.(.+?)\.((?:lora_[AB]|base_layer)\.weight|lora_magnitude_vector(?:\.weight)?|weight|bias)"
-)
-_THEIR_KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
+_MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
+#: PEFT's task for a new head on a text encoder, and our `task_head` for it.
+_TASK_HEADS = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
 #: Options that we read, that the tensors already show, or that only describe. Any other that is set is refused.
 _UNDERSTOOD = frozenset(
     [
@@ -59,113 +73,213 @@ _UNDERSTOOD = frozenset(
         "megatron_core",
         "qalora_group_size",
         "eva_config",
+        "ensure_weight_tying",
     ]
 )
 #: The other initialisations, such as PiSSA, rewrite the base weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def to_peft(model: "BaseModel", name: str) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """PEFT has one pair of matrices for each layer of transformers, so our three on a layer they fuse become one."""
-    mixin, names = model.get_mixin(name), _names(model)
-    if not isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
-        raise CheckpointError(
-            f"PEFT's format holds LoRA, but {name!r} is a {type(mixin).__name__}. Use the default format."
-        )
-    if mixin._beneath():
-        raise CheckpointError(
-            f"{name!r} is a DoRA over another adapter, and means something else without it. Merge that one first."
-        )
-    part = name.removesuffix(parts.holder(model, name)[1])
-    layers = {f"{part}{plain_path(path)}.weight": layer for path, layer in mixin.layers().items()}
-    updates = _their_updates(layers, names, name)
-    tensors = {
-        f"{_PREFIX}{module}.{key}": tensor
-        for module, update in updates.items()
-        for key, tensor in zip(_THEIR_KEYS, (update.first, update.second, update.lengths), strict=True)
-        if tensor is not None
-    }
-    copied = {}
-    for path, layer in mixin.copies().items():
-        found = _counterparts(names, f"{part}{plain_path(path)}.weight", name)
-        if not isinstance(found.layout, Rename) or getattr(layer, "shard_specs", None):
-            raise CheckpointError(f"Only a task head can be written to PEFT's modules_to_save, not {path}.")
-        copied[module := found.theirs[0].removesuffix(".weight")] = layer
-        tensors |= {f"{_PREFIX}{module}.{key}": tensor for key, tensor in layer.state_dict().items()}
-    alphas = {m: u.scaling * (u.rank**0.5 if mixin.use_rslora else u.rank) for m, u in updates.items()}
-    config = {
-        "peft_type": "LORA",
-        "task_type": ("SEQ_2_SEQ_LM" if model._parts else "CAUSAL_LM") if model._predicts_tokens else None,
-        "target_modules": list(updates),
-        "modules_to_save": list(copied) or None,
-        "r": mixin.r,
-        "lora_alpha": mixin.lora_alpha,
-        "rank_pattern": {module: update.rank for module, update in updates.items() if update.rank != mixin.r},
-        "alpha_pattern": {
-            module: alpha for module, alpha in alphas.items() if not math.isclose(alpha, mixin.lora_alpha)
-        },
-        "lora_dropout": mixin.lora_dropout,
-        "use_rslora": mixin.use_rslora,
-        "use_dora": mixin.use_dora,
-        "fan_in_fan_out": any(isinstance(_counterparts(names, weight, name).layout, Transpose) for weight in layers),
-        "bias": "none",
-    }
-    return config, tensors
+@dataclass(frozen=True)
+class FromPeft:
+    #: The recipe of an equal LoraMixin, and its tensors.
+    recipe: Recipe
+    tensors: dict[str, LazyTensor]
+    #: The base's tensors that the adapter replaces, besides the layers in the recipe's `modules_to_save`.
+    carried: dict[str, LazyTensor]
+    #: The recipe of a score head that the model lacks. Its weight is among the carried tensors.
+    score: Recipe | None
 
 
-def _their_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, Update]:
-    """From our adapted layers, by weight, to the update of each of their modules."""
-    ours = {weight: Update.of(layer) for weight, layer in layers.items()}
-    theirs: dict[str, Update] = {}
-    for weight, layer in layers.items():
-        found = _counterparts(names, weight, name)
-        modules = [names.live_name(other).removesuffix(".weight") for other in found.theirs]
-        if len(found.ours) > 1:
-            if ours[weight].lengths is not None and any(other not in ours for other in found.ours):
-                raise CheckpointError(f"PEFT's DoRA covers all of {modules[0]}, but {name!r} adapts only half.")
-            theirs[modules[0]] = stacked([ours.get(other) for other in found.ours])
-            continue
-        pieces = rearranged(ours[weight], found.layout, to_ours=False)
-        if len(pieces) > 1 and len(layer._part_specs) > 1:
-            theirs |= {modules[at]: pieces[at].narrowed(i * layer.r, layer.r) for i, at in enumerate(layer.parts)}
-        else:
-            theirs |= zip(modules, pieces, strict=True)
-    return theirs
-
-
-def _counterparts(names: NameMap, weight: str, name: str) -> Counterparts:
-    found = names.of_ours(weight)
-    if found is None:
-        path = weight.removesuffix(".weight")
-        raise CheckpointError(
-            f"transformers has no counterpart of {path}, which {name!r} adapts. Use the default format."
-        )
-    return found
-
-
-def from_peft(model: "BaseModel", folder: Path) -> tuple[Recipe, dict[str, LazyTensor]]:
-    """The recipe of an equal LoraMixin, and its tensors."""
-    config, names = _read_config(folder / PEFT_CONFIG), _names(model)
-    matrices, ours = dict[str, dict[str, torch.Tensor]](), dict[str, LazyTensor]()
+def from_peft(model: "BaseModel", folder: Path) -> FromPeft:
+    config, names, slots = _read_config(folder / PEFT_CONFIG), name_map(model), all_slots(model)
+    matrices, others = dict[str, dict[str, torch.Tensor]](), dict[str, LazyTensor]()
     for key, tensor in _read_weights(folder).items():
-        match = _KEY.fullmatch(key)
-        found = match and names.of_theirs(f"{match[1]}.weight")
-        if not (match and found) or (match[2] in ("weight", "bias") and not config.get("modules_to_save")):
+        match = _MATRIX.fullmatch(key)
+        if match and names.of_theirs(f"{match[1]}.weight"):
+            matrices.setdefault(match[1], {})[match[2] or match[3]] = tensor.read()
+        elif "lora_" in key:
             raise CheckpointError(
                 f"{folder} holds {key}, which is not LoRA on a linear layer of {type(model).__name__}."
             )
-        weight, kind = found[0].ours[0], match[2].partition(".")[0]
-        if kind == "base_layer":  # PEFT adds the head's own weight when it adapts the head
-            _check_unchanged(model, weight, tensor, f"{folder}: {key}")
-        elif kind in ("weight", "bias"):
-            ours[weight.removesuffix("weight") + kind] = tensor
         else:
-            matrices.setdefault(match[1], {})[kind] = tensor.read()
-    copied = sorted({key.rpartition(".")[0] for key in ours})
-    if config.get("modules_to_save") and not copied:
+            others[key] = tensor
+    arguments, tensors = _lora_arguments(matrices, names, config, folder)
+
+    # PEFT gives each module in modules_to_save a copy. It loads the rest in place, and so into tied layers too.
+    endings = tuple(config["modules_to_save"])
+    copies = {key: t for key, t in others.items() if any(m.endswith(endings) for m in _modules_above(key))}
+    if endings and not copies:
+        raise CheckpointError(f"{folder / PEFT_CONFIG} sets modules_to_save, but the weights hold no such layer.")
+    in_place = {key.replace(".base_layer.", "."): t for key, t in others.items() if key not in copies}
+    score, score_weight = None, copies.pop(THEIR_SCORE, None)
+    if names.copies:  # T5 never looks a word up in this copy
+        copies.pop("shared.weight", None)
+    carried = _with_tied_names(_to_ours(model, slots, in_place, folder), slots)
+    saved = _to_ours(model, slots, copies, folder)
+    if score_weight is not None:
+        carried[OUR_SCORE] = score_weight
+        score = _new_score_head(model, score_weight, folder)
+
+    adapted = {target.partition(":")[0] for target in arguments["targets"]}
+    layers = _whole_layers(saved, slots, adapted)
+    for key, tensor in saved.items():
+        if module_of(key) in layers:
+            tensors[key] = tensor
+            carried.pop(key, None)
+        else:
+            carried[key] = tensor
+    arguments["modules_to_save"] = [f"^{layer}" for layer in layers]
+    if _stay_tied(saved, slots):
+        arguments["ensure_weight_tying"] = True
+        tensors = {key: tensor for key, tensor in tensors.items() if key in slots or key not in saved}
+        arguments["modules_to_save"] = [f"^{layer}" for layer in layers if f"{layer}.weight" in slots]
+    return FromPeft(recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), tensors, carried, score)
+
+
+def read_description(folder: Path) -> BaseDescription:
+    """The base that PEFT's config names, with what sat adds about it if sat wrote the folder."""
+    config, extras = read_json(folder / PEFT_CONFIG), _read_extras(folder)
+    description = BaseDescription.from_dict(extras.get("base", {}), folder / EXTRAS)
+    name, checkpoint = config.get("base_model_name_or_path"), description.checkpoint
+    if not name:
+        checkpoint = None
+    elif checkpoint is None or (checkpoint.name, checkpoint.revision) != (name, config.get("revision")):
+        checkpoint = Base.from_dict({"name": name, "revision": config.get("revision")}, folder / PEFT_CONFIG)
+    return BaseDescription(checkpoint, description.settings, description.labels, description.samples)
+
+
+def head_settings(folder: Path, cls: "type[BaseModel]") -> dict[str, Any]:
+    """The settings that give a model of class `cls` the classifier that the adapter holds, if it holds one."""
+    tensors, task = _read_weights(folder), read_json(folder / PEFT_CONFIG).get("task_type")
+    classes = next((tensors[key].shape[0] for key in _CLASSIFIERS if key in tensors and tensors[key].shape), None)
+    if classes is not None and "num_classes" in cls._head_settings:
+        return {"task_head": "classification", "num_classes": classes}
+    if classes is not None and "num_labels" in cls._head_settings and str(task) in _TASK_HEADS:
+        return {"task_head": _TASK_HEADS[str(task)], "num_labels": classes}
+    return {}
+
+
+def _read_extras(folder: Path) -> dict[str, Any]:
+    path = folder / EXTRAS
+    if not path.is_file():
+        return {}
+    content = read_json(path)
+    refuse_newer(path, content.get("version"), EXTRAS_VERSION)
+    if content.get("format") != EXTRAS_FORMAT or not (content.get("score") is None or is_recipe(content["score"])):
+        raise CheckpointError(f"{path} is damaged. Restore the file, or delete it and lose the class names.")
+    return content
+
+
+def _modules_above(key: str) -> list[str]:
+    steps = key.split(".")
+    return [".".join(steps[:end]) for end in range(1, len(steps))]
+
+
+def _to_ours(
+    model: "BaseModel", slots: dict[str, Slot], theirs: dict[str, LazyTensor], folder: Path
+) -> dict[str, LazyTensor]:
+    """Translate some of a model's tensors. Where they are only parts of a fused one, the model supplies the rest."""
+    names, ours, tables = name_map(model), dict[str, LazyTensor](), shared_tables(name_map(model))
+    groups, unknown = dict[tuple[str, ...], tuple[Counterparts, dict[int, LazyTensor]]](), {}
+    for key, tensor in theirs.items():
+        if key in tables:
+            ours[tables[key]] = tensor
+        elif place := names.of_theirs(key):
+            groups.setdefault(place[0].ours, (place[0], {}))[1][place[1]] = tensor
+        else:
+            unknown[key] = tensor
+    # What is left are fused experts, tensors that the model has no use for, and mistakes.
+    ours |= {key: tensor for key, tensor in names.to_ours(unknown).items() if key not in names.implied}
+    for found, given in groups.values():
+        pieces = [given[at] for at in sorted(given)]
+        if len(given) < len(found.theirs) and not isinstance(found.layout, Either):
+            if any(key not in slots for key in found.ours):
+                raise CheckpointError(f"{folder} holds {found.theirs[min(given)]}, for which the model has no place.")
+            own = found.layout.to_theirs([LazyTensor.of(slots[key].whole().read().cpu()) for key in found.ours])
+            pieces = [given.get(at, piece).cast(torch.float32) for at, piece in enumerate(own)]
+        try:
+            ours |= zip(found.ours, found.layout.to_ours(pieces), strict=True)
+        except ValueError as error:
+            raise CheckpointError(f"The weights in {folder} do not fit {listing(found.theirs)}: {error}.") from None
+    if lost := [key for key in ours if key not in slots and not key.endswith(DEFAULT_HEAD)]:
+        head = head_settings(folder, type(model))
+        fix = f"Load its base with overwrite_args={head!r}." if head else "Load the base that it was trained on."
+        raise CheckpointError(f"{folder} holds {listing(lost, 4)}, for which this model has no place. {fix}")
+    return ours
+
+
+def _tied_names(key: str, slots: dict[str, Slot]) -> list[str]:
+    """Every name of the tensor `key`. The default head counts as tied, though it may have no layer."""
+    if key not in slots:
+        key = key.replace(DEFAULT_HEAD, WORDS)
+    return [other for other, slot in slots.items() if slot.tensor is slots[key].tensor]
+
+
+def _with_tied_names(tensors: dict[str, LazyTensor], slots: dict[str, Slot]) -> dict[str, LazyTensor]:
+    """The tensors that differ from the model's, each under all of its names."""
+    changed: dict[str, LazyTensor] = {}
+    for key, tensor in tensors.items():
+        tied = _tied_names(key, slots)
+        if differs(slots[tied[0]], tensor):
+            changed |= dict.fromkeys([*tied, *_default_heads(tied, slots)], tensor)
+    return changed
+
+
+def _default_heads(keys: list[str], slots: dict[str, Slot]) -> list[str]:
+    """The names that the default heads over these word embeddings get, if a LoRA gives them a layer."""
+    heads = [key.replace(WORDS, DEFAULT_HEAD) for key in keys if key.endswith(WORDS)]
+    return [head for head in heads if head not in slots]
+
+
+def _stay_tied(saved: dict[str, LazyTensor], slots: dict[str, Slot]) -> bool:
+    """Whether tied layers were saved, all of them and with equal values."""
+    groups = {key: _tied_names(key, slots) for key in saved}
+    groups = {key: tied for key, tied in groups.items() if len(tied) > 1 or key not in slots}
+    if any(head.startswith("decoder.") and head not in saved for head in _default_heads(list(groups), slots)):
+        return False
+    return bool(groups) and all(
+        other in saved and saved[other].equals(saved[key]) for key, tied in groups.items() for other in tied
+    )
+
+
+def _whole_layers(saved: dict[str, LazyTensor], slots: dict[str, Slot], adapted: set[str]) -> list[str]:
+    """The layers that LoraMixin can copy: those with parameters and no children, all of which were saved."""
+    layers = []
+    for layer in dict.fromkeys(map(module_of, saved)):
+        own = {key: slot for key, slot in slots.items() if key.startswith(f"{layer}.")}
+        is_leaf = all(module_of(key) == layer for key in own)
+        is_saved = all(key in saved and isinstance(slot.tensor, torch.nn.Parameter) for key, slot in own.items())
+        if layer and layer not in adapted and is_leaf and is_saved:
+            layers.append(layer)
+    return layers
+
+
+def _new_score_head(model: "BaseModel", weight: LazyTensor, folder: Path) -> Recipe | None:
+    """The recipe of the head for PEFT's `score`, unless the model has one that computes the same."""
+    if model._parts or not model._predicts_tokens or len(weight.shape) != 2:
+        raise CheckpointError(f"{folder} holds {THEIR_SCORE}, a decoder's head, which does not fit this model.")
+    kind = mixin_registry.get("ScoreHeadMixin", "sat")
+    if SCORE_MIXIN not in model.mixins:
+        own = recipe_for(kind, [model.config.hidden_size, weight.shape[0]], {"bias": False})
+        recipe = _read_extras(folder).get("score") or own
+        return recipe | {"name": SCORE_MIXIN}
+    head = model.get_mixin(SCORE_MIXIN)
+    neutral = {"linear.bias": 0, "offset": 0, "gain": 1}
+    is_plain = all((tensor == neutral[key]).all() for key, tensor in head.state_dict().items() if key in neutral)
+    if not (isinstance(head, kind) and head.pooling == "last" and is_plain):
         raise CheckpointError(
-            f"{folder / PEFT_CONFIG} sets modules_to_save, but the weights hold no such linear layer."
+            f"{folder} holds a score head, and the model's {SCORE_MIXIN!r} is of another kind. "
+            f"Call del_mixin({SCORE_MIXIN!r}) first."
         )
+    return None
+
+
+def _lora_arguments(
+    matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
+) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    """The arguments of a LoraMixin with these matrices, and the matrices under its names."""
+    ours: dict[str, LazyTensor] = {}
     updates, is_split = _our_updates(matrices, names, config, folder)
     targets, ranks, alphas = [], {}, {}
     for path, by_part in updates.items():
@@ -183,9 +297,8 @@ def from_peft(model: "BaseModel", folder: Path) -> tuple[Recipe, dict[str, LazyT
         "split_fused": is_split,
         "rank_pattern": {path: rank for path, rank in ranks.items() if rank != config["r"]},
         "alpha_pattern": {path: a for path, a in alphas.items() if not math.isclose(a, config["lora_alpha"])},
-        "modules_to_save": copied,
     }
-    return recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), ours
+    return arguments, ours
 
 
 def _our_updates(
@@ -215,12 +328,6 @@ def _our_updates(
     return updates, is_split
 
 
-def _names(model: "BaseModel") -> NameMap:
-    if model.hugging_face is None:
-        raise CheckpointError(f"{type(model).__name__} has no counterpart in transformers, so it has no PEFT format.")
-    return model.hugging_face.names(model.config)
-
-
 def _read_config(path: Path) -> dict[str, Any]:
     defaults = {
         "r": 8,
@@ -230,10 +337,11 @@ def _read_config(path: Path) -> dict[str, Any]:
         "use_dora": False,
         "rank_pattern": {},
         "alpha_pattern": {},
+        "modules_to_save": [],
     }
     config: dict[str, Any] = defaults | {key: value for key, value in read_json(path).items() if value is not None}
     refused = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
-    allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_INITS}
+    allowed = {"peft_type": ("LORA",), "bias": ("none", "all", "lora_only"), "init_lora_weights": _PLAIN_INITS}
     refused = [key for key, values in allowed.items() if config.get(key, values[0]) not in values] + refused
     for key, default in defaults.items():
         if not isinstance(config[key], int | float if type(default) in (int, float) else type(default)):
@@ -242,6 +350,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         values = config[key].values() if isinstance(config[key], dict) else [config[key]]
         if not all(type(value) in (int, float) and abs(value) < math.inf for value in values):
             raise CheckpointError(f"{path}: {key} is {config[key]!r}, but should hold only finite numbers.")
+    if not all(isinstance(name, str) for name in config["modules_to_save"]):
+        raise CheckpointError(f"{path}: modules_to_save is {config['modules_to_save']!r}, but should list names.")
     if refused:
         raise CheckpointError(
             f"{path} sets {listing((f'{key}={config[key]!r}' for key in refused), 4)}, which sat does not implement."
@@ -250,10 +360,24 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _read_weights(folder: Path) -> dict[str, LazyTensor]:
-    for name, read in zip(WEIGHTS, (read_safetensors, read_torch), strict=True):
-        if (folder / name).is_file():
-            return read(folder / name)
-    raise CheckpointError(f"{folder} has {PEFT_CONFIG} but no {WEIGHTS[0]}. Copy the whole folder.")
+    """The tensors under their names in transformers, without the prefixes of PEFT and of torch.compile."""
+    name = next((name for name in WEIGHTS if (folder / name).is_file()), None)
+    if name is None:
+        raise CheckpointError(f"{folder} has {PEFT_CONFIG} but no {WEIGHTS[0]}. Copy the whole folder.")
+    stored = read_safetensors(folder / name) if name == WEIGHTS[0] else read_torch(folder / name)
+    tensors = {}
+    for key, tensor in stored.items():
+        steps = [step for step in key.split(".") if step != "_orig_mod"]
+        if not ".".join(steps).startswith(KEY_PREFIX):
+            raise CheckpointError(f"{folder / name} holds {key}, but PEFT's keys start with {KEY_PREFIX!r}.")
+        if "modules_to_save" not in steps and "original_module" not in steps:
+            tensors[".".join(steps).removeprefix(KEY_PREFIX)] = tensor
+        elif steps[-1] != "bias":  # with bias="all", PEFT repeats a saved module's biases under such keys
+            raise CheckpointError(
+                f"{folder / name} holds {key}: one of its modules_to_save lies inside another, which PEFT cannot "
+                "load either. Save it again with only the outer one."
+            )
+    return tensors
 
 
 def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
@@ -267,18 +391,3 @@ def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> 
         raise CheckpointError(
             f"{folder / PEFT_CONFIG}: a pattern for {option} is no regular expression ({error})."
         ) from None
-
-
-def _check_unchanged(model: "BaseModel", weight: str, stored: LazyTensor, place: str) -> None:
-    group = model.transformer.parallel_group
-    found = [(key, t) for key, t in model.state_dict().items() if plain_path(key) == weight]
-    if not found:
-        raise CheckpointError(f"{place} cannot be checked against a quantised model. Load the adapter first.")
-    path, live = found[0]
-    spec = getattr(model.get_submodule(path.rpartition(".")[0]), "shard_specs", {}).get("weight")
-    whole = spec.join(group.all_gather(live)) if spec else live
-    coarser = min(whole.dtype, stored.dtype, key=lambda dtype: dtype.itemsize)
-    if not torch.equal(whole.to("cpu", coarser), stored.read().to(coarser)):
-        raise CheckpointError(
-            f"{place} differs from the model's own weight. Load the base that this adapter was trained on."
-        )
