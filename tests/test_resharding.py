@@ -139,7 +139,7 @@ class Sharded(BaseMixin):
 def with_mixin(tmp_path):
     model = tiny()
     model.add_mixin("own", Sharded())
-    randomize(model).save_pretrained(tmp_path / "whole", "pt")
+    randomize(model).save_pretrained(tmp_path / "whole", "pt", script_adds="own")
     return model
 
 

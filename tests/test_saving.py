@@ -35,8 +35,8 @@ from support import (
 )
 
 
-def round_trip(model, folder, format="safetensors", **options):
-    model.save_pretrained(folder, format)
+def round_trip(model, folder, format="safetensors", script_adds=(), **options):
+    model.save_pretrained(folder, format, script_adds=script_adds)
     loaded = AutoModel.from_pretrained(folder, **options)[0]
     same_weights(loaded, model)
     assert type(loaded) is type(model) and loaded.hook_origins == model.hook_origins
@@ -119,7 +119,8 @@ def test_a_checkpoint_rebuilds_its_mixins_in_order(tmp_path, format, delete):
         model.del_mixin("gpt2-final")
     model.add_mixin("head", Head(classes=3), replaces=[] if delete else "gpt2-final")
     model.get_mixin("first").steps += 5
-    loaded = round_trip(randomize(model), tmp_path / "a", format)
+    script_adds = [*model.mixins.keys() - {"gpt2-final"}, *(["gpt2-final"] if delete else [])]
+    loaded = round_trip(randomize(model), tmp_path / "a", format, script_adds)
     assert list(round_trip(loaded, tmp_path / "b").mixins) == list(model.mixins)
 
 
@@ -437,10 +438,10 @@ def test_changes_that_a_checkpoint_cannot_hold_are_reported(tmp_path):
         model.save_pretrained(tmp_path, "hf")
     model.add_mixin("nest", Nesting())
     model.get_mixin("nest").inner.add_mixin("late", BaseMixin())
-    with pytest.warns(SatWarning, match=r"record that the mixin 'late' was added to mixins.nest.inner, an MLP's"):
+    with pytest.warns(SatWarning, match=r"record that the mixin 'late' was added to mixins.nest.inner, .*activation_f"):
         model.save_pretrained(tmp_path / "a")
     tiny(hidden_act="relu").save_pretrained(tmp_path / "b")
-    with pytest.warns(SatWarning, match="would not restore hidden_act"):
+    with pytest.raises(CheckpointError, match="would not restore hidden_act"):
         convert_checkpoint(tmp_path / "b", tmp_path / "c", format="pt")
 
 

@@ -13,7 +13,7 @@ FILE_NAME = "manifest.json"
 VERSION = 2
 FROZEN_FILE = re.compile(r"frozen/mp_rank_\d+_[a-z]+_[0-9a-f]{32}\.safetensors")
 #: Version 1 lacks these fields, and reads as if they were empty.
-_SINCE_VERSION_2 = ("bases", "frozen", "frozen_files", "leftovers")
+_SINCE_VERSION_2 = ("bases", "frozen", "frozen_files", "leftovers", "attributes", "unrecorded", "settings")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,12 @@ class Manifest:
     frozen: list[str] = field(default_factory=list)
     #: In a run, the files that hold their values for all steps, as paths from the run's folder.
     frozen_files: list[str] = field(default_factory=list)
+    #: The plain attributes that were changed by hand, by their paths, as JSON.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    #: Those that JSON cannot hold, each with what it was.
+    unrecorded: dict[str, str] = field(default_factory=dict)
+    #: The settings that `model_config.json` leaves out, because SwissArmyTransformer would take them for paths.
+    settings: dict[str, Any] = field(default_factory=dict)
     #: The checksums of companion files, such as a tokenizer's, that an earlier model left in the folder.
     leftovers: dict[str, str] = field(default_factory=dict)
 
@@ -75,6 +81,7 @@ def parse_spec(content: Any, place: str) -> ShardSpec:
 
 def is_recipe(recipe: Any, keys: tuple[str, ...] = ("name", "class", "module")) -> bool:
     kinds = {"kwargs": dict, "unrecorded": dict, "args": list, "replaces": list, "settings": list}
+    kinds |= {"state": dict, "tensors": dict}
     return (
         isinstance(recipe, dict)
         and all(isinstance(recipe.get(key), str) for key in keys)

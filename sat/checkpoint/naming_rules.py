@@ -13,6 +13,8 @@ from sat.errors import CheckpointError
 from sat.sharding import ShardSpec, vocabulary_spec
 from sat.textfiles import read_json
 
+#: SwissArmyTransformer divides this head at any size of the vocabulary.
+LLAMA_HEAD = "mixins.lm.lm_head.weight"
 _LINEAR = re.compile(
     r"transformer\.layers\.\d+\.(?P<layer>(?:attention|cross_attention|mlp)\.[a-z_4]+?)(?:_\d+)?"
     r"\.(?:(?:original\.)?(?P<kind>weight|bias)|matrix_(?P<lora>[AB])\.(?P<part>\d+))"
@@ -36,7 +38,7 @@ def specs_by_name(names: Iterable[str], config: TransformerConfig, model_class: 
             specs[name] = vocabulary_spec(config.vocab_size)
         elif name == "mixins.gpt2-final.lm_head.weight":
             specs[name] = vocabulary_spec(config.vocab_size, whole_in_pt=True)
-        elif model_class == "LLaMAModel" and name == "mixins.lm.lm_head.weight":
+        elif model_class == "LLaMAModel" and name == LLAMA_HEAD:
             specs[name] = ShardSpec(0, (config.vocab_size,), pad=True)
         elif model_class == "LLaMAModel" and re.fullmatch(r"mixins\.mlp\.gate_proj\.\d+\.weight", name):
             specs[name] = linears["mlp.dense_h_to_4h"]

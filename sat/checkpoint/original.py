@@ -1,10 +1,18 @@
-"""What SwissArmyTransformer would make of a checkpoint of ours."""
+"""What the original SwissArmyTransformer (SAT) needs of a `pt` checkpoint, and what it would misread in one.
 
+It reads the config and the weights, and knows nothing of the manifest.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from sat.checkpoint.naming_rules import LLAMA_HEAD
 from sat.checkpoint.writer import Checkpoint
+from sat.errors import CheckpointError, did_you_mean, listing, warn
+from sat.sharding import ShardSpec
 
-#: Our config fields that it would ignore, with the values that it computes by.
+#: Our config fields that SAT would ignore, with the values that it computes by.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": (None, "gelu_tanh"),
     "layernorm_type": (None, "layer"),
@@ -28,21 +36,173 @@ _CLASSES: dict[str, dict[str, tuple[Any, ...]]] = {
         "use_position_table": (False,),
         "sliding_window": (None,),
     },
-    "BertModel": _BERT,
+    "BertModel": _BERT | {"use_token_types": (True,)},
     "RobertaModel": _BERT | {"use_token_types": (False,)},
     "ViTModel": {"hidden_act": ("gelu",), "task_head": ("classification",), "patch_bias": (True,)},
 }
+#: Built-in mixins without which the model computes the same.
+_NEUTRAL_MIXINS = ("CachedAutoregressiveMixin", "RecomputeMixin", "SerializedEmbeddingMixin", "SerializedLinearMixin")
+#: Built-in mixins that SAT has too.
+_SHARED_MIXINS = ("AdapterMixin", "LoraMixin", "MLPHeadMixin", "PrefixTuningMixin")
+#: The arguments of our LoraMixin that SAT's has too, and the values of the others at which the two agree.
+_LORA_ARGUMENTS = ("layer_num", "r", "lora_alpha", "lora_dropout", "layer_range", "cross_attention")
+_LORA_DEFAULTS = {"split_fused": True}
+
+
+def for_original(checkpoint: Checkpoint, world: int, is_export: bool = True) -> Checkpoint:
+    """The checkpoint with its config and shard specs as SAT expects them of `world` shards.
+
+    If it is not an export, a head that the ranks do not divide stays whole, which only sat opens.
+    """
+    # SAT joins the value of every key that ends so to the folder's path, and fails on `drop_path` or None.
+    no_paths = {k: v for k, v in checkpoint.config.items() if k.endswith("_path") and not isinstance(v, str)}
+    config = {key: value for key, value in checkpoint.config.items() if key not in no_paths}
+    specs = dict(checkpoint.manifest.specs)
+    head = checkpoint.tensors.get(checkpoint.manifest.ties.get(LLAMA_HEAD, LLAMA_HEAD))
+    if head is not None and _nearest_class(checkpoint) == "LLaMAModel" and LLAMA_HEAD not in specs:
+        rows = head.shape[0]  # SAT divides this head even where it keeps a small embedding whole
+        if world > 1 and (is_export or rows % world == 0):
+            specs[LLAMA_HEAD] = ShardSpec(0, (rows,), pad=True)
+    manifest = dataclasses.replace(checkpoint.manifest, specs=specs, settings=no_paths)
+    return dataclasses.replace(checkpoint, config=config, manifest=manifest)
+
+
+def check_export(checkpoint: Checkpoint, script_adds: Collection[str], more: Collection[str] = ()) -> None:
+    """Raise unless SAT computes the same model from the checkpoint, once its script has added `script_adds`.
+
+    SAT's scripts always add their own mixins before they load, so one with weights is only named in a warning.
+    `more` are differences that only the live model shows.
+    """
+    needed = _left_to_the_script(checkpoint)
+    for name in script_adds:
+        known = [*needed, *(recipe["name"] for recipe in checkpoint.manifest.mixins)]
+        if name not in known:
+            raise CheckpointError(
+                f"script_adds names {name!r}, which the model does not have.{did_you_mean(name, known)}"
+            )
+    if lost := [*lost_on_original(checkpoint), *_lost_mixins(checkpoint), *more]:
+        raise CheckpointError(
+            f"SwissArmyTransformer would not compute this model: it would not restore {listing(lost)}. "
+            "Remove that with del_mixin (--without NAME) or merge_lora (--merge-lora), or use the safetensors format."
+        )
+    unnamed = [name for name in needed if name not in script_adds]
+    if unseen := [name for name in unnamed if not _shows_in_weights(name, checkpoint)]:
+        raise CheckpointError(
+            f"SwissArmyTransformer would not compute this model: it would not restore "
+            f"{listing(needed[name] for name in unseen)}. If your script does that before it loads the weights, say so "
+            f"with script_adds={unseen} (--script-adds NAME). Otherwise use the safetensors format."
+        )
+    if unnamed:
+        warn(
+            f"SwissArmyTransformer does not restore {listing(needed[name] for name in unnamed)} by itself, so its script "
+            f"must do that before load_checkpoint. To say that it does, pass script_adds={unnamed} (--script-adds NAME)."
+        )
 
 
 def lost_on_original(checkpoint: Checkpoint) -> list[str]:
-    """What it would ignore in this checkpoint, and so compute other results."""
-    name, recipe = str(checkpoint.config.get("model_class")), checkpoint.manifest.model
-    if name not in _CLASSES and str(recipe.get("module")).startswith("sat."):
+    """The class, settings and changed attributes that SAT would ignore, and so compute other results."""
+    config, manifest = checkpoint.config, checkpoint.manifest
+    name = str(config.get("model_class"))
+    if name not in _CLASSES and _is_builtin(manifest.model):
         return [f"the class {name}"]
-    # A user's class most likely extends the built-in one that its settings are nearest to.
-    candidates = [_CLASSES[name]] if name in _CLASSES else _CLASSES.values()
-    lost = (
-        [key for key, values in (_FIXED | own).items() if checkpoint.config.get(key, values[0]) not in values]
-        for own in candidates
-    )
-    return [*min(lost, key=len), *(f"{key}=" for key in recipe.get("kwargs", ()))]
+    lost = [f"{key}={config[key]!r}" for key in _ignored_settings(config, _nearest_class(checkpoint))]
+    is_rotary = config.get("is_rotary_emb") or _nearest_class(checkpoint) == "LLaMAModel"
+    if is_rotary and _has_own_head_size(config):  # it rotates hidden_size / heads elements
+        lost.append(f"hidden_size_per_attention_head={config['hidden_size_per_attention_head']} with rotary positions")
+    changed = [key for key in (*manifest.attributes, *manifest.unrecorded) if not key.endswith("dropout.p")]
+    return [*lost, *(f"the changed {key}" for key in changed)]
+
+
+def adapter_differs(config: Mapping[str, Any]) -> str | None:
+    """The setting under which SAT's AdapterMixin computes something else than ours, if there is one.
+
+    SAT's replaces the whole layer with a post-norm one, whatever the model's own layers are.
+    """
+    if config.get("layernorm_order", "pre") != "post":
+        return f"layernorm_order={config.get('layernorm_order', 'pre')!r}"
+    return "cross attention (is_decoder)" if config.get("is_decoder") else None
+
+
+def _left_to_the_script(checkpoint: Checkpoint) -> dict[str, str]:
+    """What SAT's checkpoints never record, and its scripts supply: by name, each with a description."""
+    manifest = checkpoint.manifest
+    keywords = [*manifest.model.get("kwargs", ()), *manifest.model.get("unrecorded", ())]
+    added = [r for r in manifest.mixins if not (_is_builtin(r) and r["class"] in _NEUTRAL_MIXINS)]
+    return {
+        **{name: f"the keyword {name}=" for name in keywords},
+        **{name: f"the deletion of the mixin {name!r}" for name in manifest.removed_mixins},
+        **{recipe["name"]: f"the mixin {recipe['name']!r}{_lora_call(recipe, checkpoint)}" for recipe in added},
+    }
+
+
+def _shows_in_weights(name: str, checkpoint: Checkpoint) -> bool:
+    """Whether SAT reports missing or extra weights if the script forgets this mixin or its deletion."""
+    is_lora = any(_is_lora(recipe) and recipe["name"] == name for recipe in checkpoint.manifest.mixins)
+    has_weights = any(key.startswith(f"mixins.{name}.") for key in checkpoint.tensors)
+    return is_lora or has_weights or name in checkpoint.manifest.removed_mixins
+
+
+def _lost_mixins(checkpoint: Checkpoint) -> list[str]:
+    """The built-in mixins that no script of SAT's could add."""
+    lost = []
+    for recipe in checkpoint.manifest.mixins:
+        if reason := _why_not(recipe, checkpoint.config):
+            lost.append(f"the mixin {recipe['name']!r} ({reason})")
+    return lost
+
+
+def _why_not(recipe: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    kind = recipe["class"]
+    if recipe.get("state"):
+        return f"with the changed {listing(recipe['state'])}"
+    if not _is_builtin(recipe) or kind in _NEUTRAL_MIXINS:
+        return None
+    if kind not in _SHARED_MIXINS:
+        return f"it has no {kind}"
+    if kind == "AdapterMixin" and (setting := adapter_differs(config)):
+        return f"its AdapterMixin is another function with {setting}"
+    if kind == "LoraMixin":
+        arguments = {key: value for key, value in recipe["kwargs"].items() if key not in _LORA_ARGUMENTS}
+        if own := [key for key, value in arguments.items() if _is_set(value) != _LORA_DEFAULTS.get(key, False)]:
+            return f"its LoraMixin has no {listing(own)}"
+        if _has_own_head_size(config):
+            return "its LoraMixin needs heads that add up to hidden_size"
+    return None
+
+
+def _is_set(value: Any) -> bool:
+    return bool(value) and value != {"$tuple": []}
+
+
+def _lora_call(recipe: Mapping[str, Any], checkpoint: Checkpoint) -> str:
+    """For a LoRA, the call of SAT's constructor, since a wrong alpha would show nowhere."""
+    if not _is_lora(recipe):
+        return ""
+    given = {key: value for key, value in recipe["kwargs"].items() if key in _LORA_ARGUMENTS and value is not None}
+    arguments = {"layer_num": checkpoint.config.get("num_layers"), "r": 8} | given
+    return f" as LoraMixin({', '.join(f'{key}={value}' for key, value in arguments.items())}) with reinit=True"
+
+
+def _nearest_class(checkpoint: Checkpoint) -> str:
+    """The class, if SAT has it. A user's class most likely extends the built-in one whose settings it is nearest to."""
+    name = str(checkpoint.config.get("model_class"))
+    if name in _CLASSES:
+        return name
+    return min(_CLASSES, key=lambda other: len(_ignored_settings(checkpoint.config, other)))
+
+
+def _ignored_settings(config: Mapping[str, Any], class_name: str) -> list[str]:
+    return [key for key, values in (_FIXED | _CLASSES[class_name]).items() if config.get(key, values[0]) not in values]
+
+
+def _has_own_head_size(config: Mapping[str, Any]) -> bool:
+    size = config.get("hidden_size_per_attention_head")
+    return size is not None and size * config["num_attention_heads"] != config["hidden_size"]
+
+
+def _is_builtin(recipe: Mapping[str, Any]) -> bool:
+    return str(recipe.get("module")).startswith("sat.")
+
+
+def _is_lora(recipe: Mapping[str, Any]) -> bool:
+    return _is_builtin(recipe) and recipe["class"] == "LoraMixin"

@@ -31,7 +31,9 @@ def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: An
             f"save_checkpoint takes a BaseModel, not a {type(model).__name__}. Put other modules in a mixin."
         )
     world_group().together(
-        lambda: saving.save(model, folder, "pt", True, str(iteration), {"iteration": iteration}, _only_this_iteration)
+        lambda: saving.save(
+            model, folder, "pt", True, str(iteration), {"iteration": iteration}, _only_this_iteration, None
+        )
     )
 
 

@@ -31,7 +31,7 @@ from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
 from sat.model.registry import MetaModel
 from sat.model.stepping import Stepper
-from sat.model.storage import loading, mixin_files, placement, saving, settings
+from sat.model.storage import attributes, loading, mixin_files, placement, saving, settings
 from sat.model.storage.companion_files import Companions
 from sat.model.storage.origin import Origin
 from sat.model.transformer import BaseTransformer, default_positions
@@ -95,6 +95,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
                 f"transformer= takes a BaseTransformer, such as model.transformer, not a {type(transformer).__name__}."
             )
         self.transformer = transformer
+        attributes.remember_as_built(transformer)
         self._constructor_kwargs |= transformer._functions if transformer._active.shared else {}
         set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
         check_names(self)
@@ -119,6 +120,8 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         #: The checkpoints that its weights came from, as `storage.bases` records them.
         self._bases: list[dict[str, Any]] = []
         self._companions = Companions()
+        #: What the constructor changed in modules after it built them.
+        self._construction = attributes.Step()
         self._entries: dict[str, stack.Entry] = {}
         #: The constructor's mixins that were deleted, each with whether it had been merged first.
         self._removed: dict[str, bool] = {}
@@ -128,6 +131,9 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         self._constructing = False
         self._constructor_args, named = settings.arguments_to_record(self, args, kwargs)
         self._constructor_kwargs |= named
+        construction = attributes.Step()  # new, since it follows the steps of the constructor's mixins
+        attributes.accept(self, construction, stack.steps_of(self))
+        self._construction = construction
         stack.synchronize(self, set())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -261,8 +267,10 @@ class BaseModel(nn.Module, metaclass=MetaModel):
                 (name, self.get_mixin(name)) for name in (parts.mixins(self) if names is None else names)
             ]:
                 holder, own = parts.holder(self, name)
-                mixin.reinit(holder)
-                holder._entries.setdefault(own, stack.Entry()).reinit = True
+                entry = holder._entries.setdefault(own, stack.Entry())
+                with stack.replayed(holder, entry):
+                    mixin.reinit(holder)
+                entry.reinit = True
         stack.collect(self)
 
     def collect_hooks_(self) -> Mapping[str, Callable[..., Any]]:
@@ -345,14 +353,21 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     from_pretrained_base = from_pretrained
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], format: str = "safetensors", *, overwrite: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        format: str = "safetensors",
+        *,
+        overwrite: bool = False,
+        script_adds: str | Sequence[str] = (),
     ) -> None:
-        """Write the config, weights, tokenizer and mixin recipes, all at once or not at all.
+        """Write the config, weights, mixin recipes and companion files, all at once or not at all.
 
-        `format` is "safetensors", "pt" (which SwissArmyTransformer opens) or "hf".
+        `format` is "safetensors", "pt" for SwissArmyTransformer, or "hf". The last two refuse a model that their reader
+        would compute differently. For "pt", `script_adds` names the mixins that the reading script adds itself.
         Every rank of a split model must call this.
         """
-        saving.save(self, folder, format, overwrite)
+        names = [script_adds] if isinstance(script_adds, str) else list(script_adds)
+        saving.save(self, folder, format, overwrite, script_adds=names)
 
     def save_mixin(
         self,

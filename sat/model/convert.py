@@ -10,26 +10,23 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint import checksums, overwriting, writer
+from sat.checkpoint import checksums, original, overwriting, writer
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.naming_rules import matching, specs_from_file
-from sat.checkpoint.original import lost_on_original
 from sat.checkpoint.source import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
 from sat.companions import kind_of
 from sat.errors import CheckpointError, ShardingError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import companion_files, placement, saving, settings, weights
-from sat.model.storage.blueprint import Blueprint, check_size
+from sat.model.storage import attributes, companion_files, placement, saving, settings, weights
+from sat.model.storage.blueprint import Blueprint, check_size, without_weights
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.loading import open_stored
 from sat.model.storage.stored import ADAPTER_NAME, Stored
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
-from sat.mpu.random import forked_rng
-from sat.mpu.sharded import skipping_init
 from sat.paths import user_path
 from sat.sharding import ShardSpec
 
@@ -58,11 +55,13 @@ def convert_checkpoint(
     spec_file: str | os.PathLike[str] | None = None,
     replicate: Sequence[str] = (),
     specific_iteration: int | str | None = None,
+    script_adds: str | Sequence[str] = (),
     **location: Any,
 ) -> Conversion:
     """Write `source`, a name or folder, to `destination` with so many shards. Every check comes before any write.
 
     `spec_file` and `replicate` say how tensors divide that neither a manifest, a known class nor their names explain.
+    For `pt`, `script_adds` names the mixins that SwissArmyTransformer's script adds itself before it loads.
     `location` takes `from_pretrained`'s options for finding a model, such as `url` and `revision`.
     """
     world, destination = model_parallel_size, user_path(destination)
@@ -85,6 +84,9 @@ def convert_checkpoint(
         cast = placement.as_dtype(dtype)
         tensors = {k: t.cast(cast) if t.dtype.is_floating_point else t for k, t in checkpoint.tensors.items()}
         checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
+    if format == "pt":
+        original.check_export(checkpoint, [script_adds] if isinstance(script_adds, str) else script_adds)
+        checkpoint = original.for_original(checkpoint, world)
     config: dict[str, Any] = {}
     shards: Sequence[TensorSource]
     if format == "hf":
@@ -94,10 +96,6 @@ def convert_checkpoint(
         shards = [tensors]
     else:
         shards = writer.plan_shards(checkpoint, world, format)
-    if format == "pt":
-        saving.warn_of_original(
-            [*lost_on_original(checkpoint), *(f"the mixin {r['name']!r}" for r in checkpoint.manifest.mixins)]
-        )
     sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
     if not dry_run:
         with staged(destination, overwrite, overwriting.make_way) as stage, _progress_bar(sum(sizes)) as bar:
@@ -121,16 +119,13 @@ def _progress_bar(size: int) -> Any:
 
 def skeleton(stored: Stored) -> BaseModel:
     """The checkpoint's model, whole and without weights: its structure at no cost in memory."""
-    with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")):
+    with using_group(WHOLE):
         blueprint = Blueprint(stored.model_class(), stored)
         check_size(blueprint)
-        try:
-            with torch.device("meta"):
-                model = blueprint.build()[0]
-        except RuntimeError:  # a constructor that reads values; unset weights take no memory either
-            model = blueprint.build()[0]
-        if stored.manifest is not None:
-            weights.restore_ties(model, stored)
+        model = without_weights(lambda: blueprint.build()[0])
+    if stored.manifest is not None:
+        weights.restore_ties(model, stored)
+        attributes.restore(model, stored.manifest.attributes, stored.place)
     return model
 
 
@@ -180,7 +175,10 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
         name: t for name, t in stored.whole_tensors(specs).items() if name in names and name not in manifest.ties
     }
     return Checkpoint(
-        config, tensors, dataclasses.replace(manifest, specs=specs, undescribed=leftover, frozen_files=[]), tag
+        config,
+        tensors,
+        dataclasses.replace(manifest, specs=specs, undescribed=leftover, frozen_files=[], settings={}),
+        tag,
     )
 
 

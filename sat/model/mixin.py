@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from sat.hooks import marks
 from sat.model.registry import mixin_registry
+from sat.model.storage import attributes
 from sat.model.storage.codec import copied
 from sat.mpu.sharded import ShardedModule
 
@@ -28,6 +29,8 @@ class BaseMixin(ShardedModule):
     cacheable: ClassVar[bool | None] = None
     #: Scalar side heads of this mixin that `model.loss` adds, each with its weight.
     loss_weights: Mapping[str, float] = MappingProxyType({})
+    #: Attributes that a checkpoint leaves out, such as caches. It keeps any other that changes after construction.
+    transient: ClassVar[tuple[str, ...]] = ()
     #: It has been merged into the model, so a checkpoint leaves it out.
     _spent = False
     #: It is built in, but shows the activations to the user's code.
@@ -40,11 +43,17 @@ class BaseMixin(ShardedModule):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         mixin_registry.register(cls)
+        if "__init__" in vars(cls):
+            cls.__init__ = attributes.remembering(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         mixin = super().__new__(cls)
         mixin.__dict__["_constructor_call"] = copied((args, kwargs))  # the caller or the constructor may edit them
         return mixin
+
+    @attributes.remembering
+    def __init__(self) -> None:
+        super().__init__()
 
     def attach(self, edit: "Editor") -> None:
         """Runs when the mixin is added. Changes made through `edit` are undone by `del_mixin`."""

@@ -15,6 +15,7 @@ from sat.model.assembly import parts
 from sat.model.assembly.binding import bind
 from sat.model.edits import Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
+from sat.model.storage import attributes
 from sat.model.storage.recipes import same_construction
 from sat.mpu.initialize import using_group
 from sat.mpu.sharded import is_skipping_init, repartition, synchronize_replicas
@@ -38,6 +39,10 @@ class Entry:
     #: A checkpoint rebuilt it, and the user's script has not yet added it again.
     restored: bool = False
     journal: Journal = field(default_factory=Journal)
+    #: The mixin's attributes that were changed by hand before it was added, for its recipe.
+    state: attributes.Changes = field(default_factory=attributes.Changes)
+    #: The attributes, of the model and of the mixin, that adding it changed.
+    step: attributes.Step = field(default_factory=attributes.Step)
     #: Orders the mixins of a composite's members among one another.
     order: int = field(default_factory=itertools.count(1).__next__)
 
@@ -77,7 +82,10 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
         )
     _check_displaced(model, name, entry, plan)
     existing = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    with _transaction(model, mixin), using_group(model.transformer.parallel_group):
+    attributes.remember_as_built(mixin)
+    entry.state = attributes.changed(mixin, steps_of(mixin))
+    group = model.transformer.parallel_group
+    with _transaction(model, mixin), using_group(group), replayed(model, entry):
         _fit(model, name, mixin)
         model.mixins[name], model._entries[name] = mixin, entry
         mixin.attach(Editor(model, entry.journal))
@@ -86,6 +94,7 @@ def add(model: "BaseModel", name: str, mixin: BaseMixin, reinit: bool, replaces:
         if reinit:
             mixin.reinit(model)
             collect(model)
+    attributes.accept(mixin, entry.step, steps_of(mixin))
     for runner in parts.runners(model):
         runner.transformer._active.journals.append(entry.journal)
     for inner in mixin.modules():
@@ -118,6 +127,7 @@ def delete(model: "BaseModel", name: str) -> None:
             mixin._leave()
     for active in (runner.transformer._active for runner in parts.runners(model)):
         active.journals = [journal for journal in active.journals if journal is not entry.journal]
+    attributes.forget(mixin, entry.step, keep=entry.state.names())
     if entry.from_constructor and not model._constructing:
         model._removed[name] = mixin._spent if isinstance(mixin, BaseMixin) else False
     if not model.transformer._active.shared and not any(mixin is other for other in model.mixins.values()):
@@ -131,6 +141,23 @@ def get(model: "BaseModel", name: str) -> Any:
             f"The model has no mixin {name!r}.{did_you_mean(name, known)} It has: {listing(known) or 'none'}."
         )
     return known[name]
+
+
+@contextmanager
+def replayed(model: "BaseModel", entry: Entry) -> Iterator[None]:
+    """Count what the block changes in the model as the mixin's work, which loading repeats."""
+    known = set(model.modules())
+    with attributes.recording(model, entry.step):
+        yield
+    for module in set(model.modules()) - known:
+        attributes.remember_as_built(module)
+
+
+def steps_of(root: nn.Module) -> list[attributes.Step]:
+    """What loading repeats for the models in `root`: their constructors, and the adding of their mixins."""
+    models: list[Any] = [module for module in root.modules() if hasattr(module, "_entries")]
+    entries = [entry for model in models for entry in model._entries.values()]
+    return [model._construction for model in models] + [entry.step for entry in entries]
 
 
 class UnknownMixinError(MixinError, KeyError):

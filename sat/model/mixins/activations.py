@@ -20,6 +20,7 @@ class ActivationMixin(BaseMixin):
     that is what is kept. "head_forward" captures the final hidden states.
     """
 
+    transient = ("captured",)
     _watches = True
 
     def __init__(

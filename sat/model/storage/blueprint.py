@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ from sat.model.storage import placement, settings, weights
 from sat.model.storage.recipes import build_mixin, describe_unrecorded, recorded_arguments
 from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group
+from sat.mpu.random import forked_rng
+from sat.mpu.sharded import skipping_init
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -203,6 +206,16 @@ class Blueprint:
         kinds = ("LoraMixin", "QuantizeMixin")
         names = [r["name"] for r in self.manifest.mixins if r["class"] in kinds and r["module"].startswith("sat.")]
         return [name for name in names if name in self.mixins and self.mixins[name] is None]
+
+
+def without_weights(build: "Callable[[], BaseModel]") -> "BaseModel":
+    """The model that `build` makes, as a structure only, at no cost in memory or random numbers."""
+    with skipping_init(), forked_rng(torch.device("cpu")):
+        try:
+            with torch.device("meta"):
+                return build()
+        except RuntimeError:  # a constructor that reads values; unset weights take no memory either
+            return build()
 
 
 def check_size(blueprint: Blueprint) -> None:

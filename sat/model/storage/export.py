@@ -1,21 +1,34 @@
 """Puts a checkpoint in Hugging Face's terms, or refuses if transformers would compute anything else from it."""
 
 import argparse
+import inspect
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
 
 from sat.checkpoint.folders import HF_LEFTOVERS
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.writer import Checkpoint
+from sat.config import TransformerConfig
 from sat.errors import CheckpointError, listing
 from sat.model.assembly import parts, routes
 from sat.model.assembly.ownership import is_quantized
 from sat.model.storage import settings
+from sat.model.storage.blueprint import without_weights
+from sat.model.storage.module_views import HOOKS, Child, View, differences, kind_of, view_of
+from sat.mpu.initialize import using_group
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
 
 # Attributes whose change leaves the result alone (sliced work), or shows in the weights (the head).
 _EXPORTABLE_SETTINGS = ("product", "runner", "lookup", "lm_head")
+#: Endings of the attributes that the config follows, or that do not change what a trained model computes.
+_HARMLESS = (
+    *("vocab_size", "max_sequence_length", "num_layers", "untied_head", "layer_id", "_token_id", "loss_weights"),
+    *("dropout", "dropout_prob", "drop_path", "init_method_std", "skip_init", "use_gpu_initialization"),
+)
 
 
 def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
@@ -23,13 +36,13 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
     cls, family = type(model), model.hugging_face
     if family is None:
         raise CheckpointError(f"{cls.__name__} has no counterpart in transformers. Use the safetensors or pt format.")
-    if differences := _differences(model):
+    config = settings.current_config(model)
+    if reasons := _differences(model):
         raise CheckpointError(
-            f"transformers cannot run this model: {'; '.join(differences)}. "
+            f"transformers cannot run this model: {'; '.join(reasons)}. "
             "Remove that with del_mixin (--without NAME) or merge_lora (--merge-lora), "
             "or use the safetensors format, which keeps it."
         )
-    config = settings.current_config(model)
     theirs, names = family.write_config(config), family.names(config)
     ties = checkpoint.manifest.ties.items()
     copies = {alias: checkpoint.tensors[main] for alias, main in ties if names.ties.get(alias) != main}
@@ -39,6 +52,11 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
         raise CheckpointError(f"The weights do not fit transformers' {family.architecture}: {error}.") from None
     returned = argparse.Namespace(**family.read_config(theirs, "The exported config", tensors))
     family.refuse_losses(config, settings.make_config(cls, returned, {}, 1))
+    if reasons := _hand_changes(model, config) or [f"{k} was replaced" for k in checkpoint.manifest.unrecorded]:
+        raise CheckpointError(
+            f"transformers would not run this model as it is: {listing(reasons, 6)}. "
+            "Undo that, or use the safetensors format."
+        )
     if uncovered:
         raise CheckpointError(
             f"transformers' {family.architecture} has no place for {listing(uncovered)}. Use another format."
@@ -53,7 +71,7 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
 def _differences(model: "BaseModel") -> list[str]:
     """How the model departs from its family's own code."""
     # Whoever declared the format vouches for the hooks and the forward of that class.
-    family = next(cls for cls in type(model).__mro__ if "hugging_face" in vars(cls))
+    family = _family(model)
     vouched = (family.__module__,) if family is type(model) else ()
     found = [f"the mixin {name!r} was deleted" for name, merged in parts.removed(model).items() if not merged]
     for prefix, member in parts.members(model).items():
@@ -77,7 +95,60 @@ def _differences(model: "BaseModel") -> list[str]:
         tables = ["word_embeddings", *(["position_embeddings"] * (config.use_position_table is not False))]
         found += [f"it has no {name}" for name in tables if getattr(transformer, name, None) is None]
         found += [f"it was built with {key}=" for key in transformer._functions]
-    return found + settings.unrecorded_changes(model, replays_mixins=False)
+    return found + settings.unrecorded_changes(model)
+
+
+def _family(model: "BaseModel") -> "type[BaseModel]":
+    """The class that declares the model's Hugging Face format."""
+    return next(cls for cls in type(model).__mro__ if "hugging_face" in vars(cls))
+
+
+def _hand_changes(model: "BaseModel", config: TransformerConfig) -> list[str]:
+    """How the model's modules differ from those that its family builds from `config`, apart from their weights."""
+    values = settings.as_dict(model._args) | vars(config) | {"use_gpu_initialization": False}
+    group = model.transformer.parallel_group
+    with using_group(group):
+        plain = without_weights(lambda: _family(model)(argparse.Namespace(**values)))
+    live, found = dict(model.named_modules(remove_duplicate=False)), []
+    for path, built in plain.named_modules(remove_duplicate=False):
+        if path in live and (not path or kind_of(live[path]) == kind_of(built)):  # otherwise its parent tells
+            found += _module_changes(path, live[path], built)
+    for prefix, member in parts.members(model).items():
+        own = parts.members(plain)[prefix].mixins
+        extra = {link.owner for link in member._binding.plan.links} - {"model", *own}
+        found += [f"it has the mixin {prefix + name!r}" for name in sorted(extra)]
+    return found
+
+
+def _module_changes(path: str, module: nn.Module, built: nn.Module) -> list[str]:
+    now, expected, found = view_of(module), view_of(built), []
+    for name in differences(expected, now):
+        if name == HOOKS:
+            found.append(f"{path or 'the model'} has torch forward hooks")
+        elif _matters(module, name, expected, now) and path.rpartition(".")[2] != "mixins":
+            found.append(f"{path}.{name} was replaced".lstrip("."))
+    return found
+
+
+def _matters(module: nn.Module, name: str, expected: View, now: View) -> bool:
+    """Whether a difference in this attribute could change what the model computes."""
+    if name not in expected:  # nothing reads a new attribute, unless it hides a method or extends a sequence
+        return hasattr(type(module), name) or isinstance(module, nn.Sequential)
+    if isinstance(expected[name], Child):
+        return True
+    if kind_of(module) == "dropout" or name.endswith(_HARMLESS):
+        return False
+    return not _is_opaque(expected[name], now.get(name))
+
+
+def _is_opaque(built: Any, now: Any) -> bool:
+    """Whether each constructor makes such an object anew, so that two of them cannot be compared."""
+    if isinstance(built, torch.Tensor):  # on the meta device it has no values
+        return True
+    is_data = isinstance(built, int | float | str | list | tuple | dict | set | Child | None)
+    if inspect.isfunction(built) and inspect.isfunction(now):
+        return built.__code__ is now.__code__
+    return type(built) is type(now) and not is_data and not inspect.isbuiltin(built)
 
 
 def _is_own(model: "BaseModel", owner: str) -> bool:

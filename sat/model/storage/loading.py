@@ -12,7 +12,7 @@ from sat.checkpoint.folders import open_folder
 from sat.errors import CheckpointError, ConfigError, MixinError, listing, warn
 from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
-from sat.model.storage import bases, companion_files, placement, weights
+from sat.model.storage import attributes, bases, companion_files, placement, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
@@ -155,11 +155,32 @@ def _load(
         warn(f"The task head is new, and needs training: {listing(match.missing)}.")
     if not blueprint.is_partial:
         _restore_frozen(model, stored)
+        _restore_attributes(model, blueprint, strict is False or getattr(args, "force_inference", False))
         bases.note_loaded(model, stored)
     _leave_out(model, blueprint)
     if None in blueprint.mixins.values() and not any(p.requires_grad for p in model.parameters()):
         model.requires_grad_(True)  # all that trained was left out
     return model, args
+
+
+def _restore_attributes(model: "BaseModel", blueprint: Blueprint, is_forced: bool) -> None:
+    """Set what was changed by hand before saving. A mixin that the caller passed stays as it was passed."""
+    manifest, place = blueprint.manifest, blueprint.stored.place
+    given = tuple(parts.key_prefix(name) for name in blueprint.mixins)
+    values = {key: value for key, value in manifest.attributes.items() if not key.startswith(given)}
+    attributes.restore(model, values, place, model._first_weight().device)
+    lost = [
+        f"{key} (then {what.removeprefix('now ')})"
+        for key, what in manifest.unrecorded.items()
+        if not key.startswith(given) and not attributes.is_transient(model, key)
+    ]
+    if lost and not is_forced:
+        raise CheckpointError(
+            f"{place} could not record {listing(lost)}, so it would open as another model. Load it with strict=False "
+            "and set that again. If a mixin only keeps a cache there, name the attribute in its `transient`."
+        )
+    if lost:
+        warn(f"{place} could not record {listing(lost)}. Set that again.")
 
 
 def _restore_frozen(model: "BaseModel", stored: Stored) -> None:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from sat.checkpoint.original import adapter_differs
 from sat.errors import CheckpointError, warn
 from sat.model.assembly import parts
 from sat.model.assembly.ownership import owned_tensors
+from sat.model.registry import mixin_registry
 from sat.model.storage import weights
 from sat.model.storage.stored import Stored
 
@@ -27,6 +29,7 @@ def refuse_mismatch(
     model: Any, match: weights.Match, args: Any, strict: bool | None, allow_extra: bool = False
 ) -> None:
     """Raise for missing or extra weights, unless `strict` or SwissArmyTransformer's settings in `args` allow them."""
+    _refuse_other_adapter(model, match.stored)
     mode = getattr(args, "mode", "inference")
     force = "force_inference" if mode == "inference" else "force_train"
     if strict is False or (strict is None and getattr(args, force, False)):
@@ -42,6 +45,22 @@ def refuse_mismatch(
                 0, "If it had mixins that it does not record, use build_only=True, add them, and call load_checkpoint."
             )
         raise CheckpointError(" ".join([match.report(), *_other_head(model, match.stored), *fixes]))
+
+
+def _refuse_other_adapter(model: Any, stored: Stored) -> None:
+    """Raise for an AdapterMixin that SwissArmyTransformer trained with other arithmetic than ours would run it with."""
+    if stored.manifest is not None or stored.hugging_face is not None:
+        return
+    for path, module in model.named_modules():
+        if not (hasattr(module, "ff1") and isinstance(module, mixin_registry.get("AdapterMixin", "sat"))):
+            continue
+        is_stored = any(key.endswith(f"{path}.ff1.0.weight") for key in stored.shards[0])
+        if is_stored and (setting := adapter_differs(vars(module.transformer.config))):
+            raise CheckpointError(
+                f"{stored.place} has an AdapterMixin ({path}) that SwissArmyTransformer ran in post-norm layers of "
+                f"its own, although the model has {setting}. sat would compute another model from it. Write such a "
+                "layer_forward in a mixin of your own, with the lists ff1 to ff4, and load into that."
+            )
 
 
 def _other_head(model: Any, stored: Stored) -> list[str]:

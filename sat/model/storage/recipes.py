@@ -8,6 +8,7 @@ from typing import Any
 from sat.errors import CheckpointError, ConfigError, SatError, listing
 from sat.model.assembly import parts
 from sat.model.registry import mixin_registry
+from sat.model.storage import attributes
 from sat.model.storage.codec import UnencodableError, decode, encode
 
 Recipe = dict[str, Any]
@@ -52,6 +53,14 @@ def stack_recipe(model: Any, name: str) -> Recipe:
     lines = ([*chain.displaced, chain.provider] for chain in chains if chain.provider)
     replaces = {old.owner for line in lines for old, new in pairwise(line) if new.owner == own}
     recipe = recipe_for(type(mixin), *named_arguments(type(mixin), *mixin._constructor_call))
+    if entry is not None and entry.state.values:
+        recipe["state"] = entry.state.values
+    if entry is not None and entry.state.unrecorded:
+        recipe["unrecorded"] = recipe.get("unrecorded", {}) | {
+            f"its attribute {key}": why for key, why in entry.state.unrecorded.items()
+        }
+    if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(mixin)):
+        recipe["tensors"] = tensors  # on several ranks each may have its own
     return {"name": name, **recipe, "reinit": bool(entry and entry.reinit), "replaces": sorted(replaces)}
 
 
@@ -87,9 +96,12 @@ def build_mixin(recipe: Recipe, place: str) -> Any:
             f"Build it and {by_hand}."
         ) from None
     try:
-        return cls(*args, **kwargs)
+        mixin = cls(*args, **kwargs)
     except ConfigError as error:
         raise ConfigError(f"{place}, mixin {name!r}: {error}") from None
+    attributes.restore(mixin, recipe.get("tensors", {}), place, as_built=True)
+    attributes.restore(mixin, recipe.get("state", {}), place)
+    return mixin
 
 
 def same_construction(a: Any, b: Any) -> bool:

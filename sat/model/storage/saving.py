@@ -9,17 +9,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.checkpoint import checksums, overwriting, writer
+from sat.checkpoint import checksums, original, overwriting, writer
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
-from sat.checkpoint.original import lost_on_original
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
-from sat.model.assembly import parts
+from sat.model.assembly import parts, stack
 from sat.model.assembly.ownership import foreign_wrappers
-from sat.model.storage import bases, companion_files, settings
+from sat.model.storage import attributes, bases, companion_files, settings
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.recipes import describe_unrecorded, recipe_for, stack_recipe
 from sat.model.storage.stored import Stored
@@ -40,8 +39,12 @@ def save(
     tag: str = "1",
     extra: dict[str, Any] | None = None,
     outdated: Callable[[Path, Path], list[str]] | None = None,
+    script_adds: Collection[str] | None = (),
 ) -> None:
-    """Only the ranks of the first data-parallel replica write. The others return at once."""
+    """Only the ranks of the first data-parallel replica write. The others return at once.
+
+    With `script_adds=None`, the `pt` format is a script's own checkpoint and not an export, so nothing is refused.
+    """
     writer.check_format(format)
     group = model.transformer.parallel_group
     if global_rank() >= group.size:
@@ -49,8 +52,11 @@ def save(
     destination = user_path(folder)
     checkpoint = dataclasses.replace(describe(model), tag=tag, extra=extra or {})
     checkpoint = group.together(lambda: for_folder(checkpoint, destination, companion_files.kinds_of_model(model)))
+    if format == "pt":
+        group.together(lambda: None if group.rank else _check_for_original(model, checkpoint, script_adds))
     if group.rank == 0:
         warn_of_losses(model, checkpoint, format)
+    is_export = script_adds is not None
     with ExitStack() as cleanup:
         opened = group.together(
             lambda: (
@@ -62,9 +68,9 @@ def save(
         stage = group.gather_objects(opened)[0]
         assert stage is not None
         if group.size == 1:
-            _write(model, checkpoint, stage, format, 1)
+            _write(model, checkpoint, stage, format, 1, is_export)
         else:
-            _write_from_ranks(model, checkpoint, stage, format)
+            _write_from_ranks(model, checkpoint, stage, format, is_export)
 
         def finish() -> None:
             if group.rank == 0:
@@ -113,6 +119,7 @@ def manifest_of(model: "BaseModel") -> Manifest:
     extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
     spent = [name for name, mixin in mixins.items() if getattr(mixin, "_spent", False)]
     frozen = [name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
+    changes = hand_changes(model)
     return Manifest(
         model=recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {"settings": extras},
         mixins=[stack_recipe(model, name) for name in added if name not in spent],
@@ -122,7 +129,15 @@ def manifest_of(model: "BaseModel") -> Manifest:
         bases=bases.record(model),
         # What was frozen for the sake of an adapter has no reason to stay so once that is merged.
         frozen=[] if spent else frozen,
+        attributes=changes.values,
+        unrecorded=changes.unrecorded,
     )
+
+
+def hand_changes(model: "BaseModel") -> attributes.Changes:
+    """The attributes of the model and its mixins that loading would not bring back by itself."""
+    merged = [mixin for mixin in parts.mixins(model).values() if getattr(mixin, "_spent", False)]
+    return attributes.changed(model, stack.steps_of(model), skip=merged)
 
 
 def for_folder(checkpoint: Checkpoint, destination: Path, companion_kinds: Collection[str]) -> Checkpoint:
@@ -141,15 +156,17 @@ def copy_named_paths(root: Path, names: Iterable[str], stage: Path) -> None:
             (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
 
 
-def _write(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, world: int) -> None:
+def _write(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, world: int, is_export: bool) -> None:
     """Write whole tensors from one process."""
+    if format == "pt":
+        checkpoint = original.for_original(checkpoint, world, is_export)
     if format == "hf":
         writer.write_hugging_face(*to_hugging_face(model, checkpoint), stage)
     else:
         writer.write_shards(writer.plan_shards(checkpoint, world, format), checkpoint, stage, format)
 
 
-def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str) -> None:
+def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, format: str, is_export: bool) -> None:
     """Each rank writes its own shard. For another format the first then converts the files, so no rank holds all."""
     group = model.transformer.parallel_group
     scratch = None if group.rank or format == "safetensors" else tempfile.TemporaryDirectory(dir=stage)
@@ -166,7 +183,7 @@ def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, f
             whole = Stored(SatFolder(target)).whole_tensors({})  # raises if the ranks' whole tensors have diverged
             if scratch is not None:
                 with scratch:
-                    _write(model, dataclasses.replace(checkpoint, tensors=whole), stage, format, group.size)
+                    _write(model, dataclasses.replace(checkpoint, tensors=whole), stage, format, group.size, is_export)
 
     group.together(write_own_shard)
     group.together(describe_and_convert)
@@ -188,15 +205,20 @@ def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> N
                 "Its weights are saved; load with "
                 f"mixins={{{recipe['name']!r}: {recipe['class'].rpartition('.')[2]}(...)}}."
             )
-    if changes := settings.unrecorded_changes(model):
+    changes = [*settings.unrecorded_changes(model), *(f"{key} is {what}" for key, what in manifest.unrecorded.items())]
+    if hooked := hand_changes(model).hooked:
+        changes.append(f"{listing(hooked, 3)} has torch forward hooks")
+    if changes:
         warn(
             f"A checkpoint cannot record that {listing(changes)}. Make such changes in a constructor or a mixin, "
-            "or again after loading."
+            "or again after loading with strict=False."
         )
-    if format == "pt":
-        warn_of_original(lost_on_original(checkpoint))
 
 
-def warn_of_original(lost: list[str]) -> None:
-    if lost:
+def _check_for_original(model: "BaseModel", checkpoint: Checkpoint, script_adds: Collection[str] | None) -> None:
+    if script_adds is not None:
+        hooks = [f"that {path} has torch forward hooks" for path in hand_changes(model).hooked]
+        nested = [f"that {change}" for change in settings.unrecorded_changes(model)]
+        original.check_export(checkpoint, script_adds, [*hooks, *nested])
+    elif lost := original.lost_on_original(checkpoint):
         warn(f"SwissArmyTransformer would not restore {listing(lost)} from this checkpoint. sat does.")

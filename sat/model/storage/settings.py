@@ -19,7 +19,6 @@ from sat.model.storage.codec import copied
 from sat.model.storage.recipes import named_arguments
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.mpu.sharded import shape_of
-from sat.ops.activations import get_activation
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
@@ -99,8 +98,8 @@ def current_config(model: "BaseModel") -> TransformerConfig:
     return type(config).from_args(config, **changes)
 
 
-def unrecorded_changes(model: "BaseModel", *, replays_mixins: bool = True) -> list[str]:
-    """Changes made by hand that neither the config nor the weights would bring back."""
+def unrecorded_changes(model: "BaseModel") -> list[str]:
+    """What was done to the mixins of a model inside a mixin, which no recipe would do again."""
     changes, members = [], list(parts.members(model).values())
     inner: Any
     for path, inner in model.named_modules():
@@ -113,20 +112,7 @@ def unrecorded_changes(model: "BaseModel", *, replays_mixins: bool = True) -> li
                 for name, mixin in inner.mixins.items()
                 if getattr(mixin, "_spent", False)
             ]
-    entries = parts.entries(model).values()
-    replayed = replays_mixins and any(entry.reinit or entry.journal.settings for entry in entries)
-    if not replayed and type(model).__init__.__module__.startswith("sat."):
-        replaced = any(_has_other_activation(runner.transformer) for runner in parts.runners(model))
-        changes += ["an MLP's activation_func was replaced"] * replaced
     return changes
-
-
-def _has_other_activation(transformer: Any) -> bool:
-    name = transformer.config.hidden_act or "gelu_tanh"
-    built = transformer._functions.get("activation_func") or get_activation(name)
-    return any(
-        getattr(getattr(layer, "mlp", None), "activation_func", built) is not built for layer in transformer.layers
-    )
 
 
 def saved_config(model: "BaseModel") -> dict[str, Any]:

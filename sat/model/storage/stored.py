@@ -9,7 +9,7 @@ from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFo
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.name_map import NameMap
-from sat.checkpoint.naming_rules import specs_by_name
+from sat.checkpoint.naming_rules import LLAMA_HEAD, specs_by_name
 from sat.checkpoint.reshard import check_replicas, merged
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.checkpoint.writer import stored_specs
@@ -50,7 +50,7 @@ class Stored:
     def settings(self) -> dict[str, Any]:
         """The content of `model_config.json`, or what that would be."""
         if isinstance(self.folder, SatFolder):
-            return dict(self.folder.config)
+            return (self.manifest.settings if self.manifest else {}) | self.folder.config
         cls = self.model_class()
         assert cls.hugging_face is not None
         tensors = self.folder.tensors if self._reads_weights and self.folder.has_weights else ()
@@ -140,6 +140,8 @@ class Stored:
         """`specs` serve when there is no manifest. Only `names`, if given, need be right."""
         weights_format = self.manifest.weights_format if self.manifest else "pt"
         specs = stored_specs(self.manifest.specs if self.manifest else specs, weights_format)
+        if self.manifest is None and self._has_split_head():
+            specs.setdefault(LLAMA_HEAD, ShardSpec(0, (self.settings["vocab_size"],)))
         whole = merged(self.shards, specs, self.place)
         check_replicas(
             [{k: t for k, t in shard.items() if names is None or k in names} for shard in self.shards],
@@ -147,6 +149,11 @@ class Stored:
             self.place,
         )
         return whole
+
+    def _has_split_head(self) -> bool:
+        """Whether SwissArmyTransformer has divided a LLaMA's head, which we keep whole if the vocabulary is small."""
+        head = self.shards[0].get(LLAMA_HEAD) if len(self.shards) > 1 and self.config_file.is_file() else None
+        return head is not None and head.shape[0] * len(self.shards) == self.settings.get("vocab_size")
 
     def describe(self, name: str) -> str:
         """A tensor's name, with the one that it has in the file if that differs."""

@@ -40,6 +40,7 @@ class Saver:
     def __init__(self, model: BaseModel, warns: bool) -> None:
         """Make it before an engine or a pipeline divides the model."""
         self._model, self._description = model, dataclasses.replace(saving.describe(model), tensors={})
+        self._attributes = {module: set(vars(module)) for module in model.modules()}
         if warns:
             saving.warn_of_losses(model, self._description, "safetensors")
 
@@ -87,7 +88,7 @@ class Saver:
         model, ranks = self._model, engine.layout.tensor.size
         for part in [path for path in (stage / tag).iterdir() if path.is_dir()]:
             shutil.rmtree(part)
-        manifest = dataclasses.replace(self._description.manifest, frozen_files=frozen_files)
+        manifest = dataclasses.replace(self._with_mixin_state(), frozen_files=frozen_files)
         description = dataclasses.replace(self._description, tag=tag, manifest=manifest)
         writer.write_description(description, stage, ranks, "safetensors")
         write_json(state, stage / tag / STATE_FILE)
@@ -95,6 +96,30 @@ class Saver:
         saving.complete(model, stage, tag, "safetensors", paths)
         commit.close()
         _remove_unused_frozen(folder)
+
+    def _with_mixin_state(self) -> Manifest:
+        """The manifest, with the present values of the mixins' attributes. Their hooks may change those as they train.
+
+        The attributes that an engine has added to the modules do not count.
+        """
+        manifest, changes = self._description.manifest, saving.hand_changes(self._model)
+
+        def is_in_mixin(key: str) -> bool:
+            return "mixins" in key.split(".")
+
+        def updated(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+            kept = {key: value for key, value in before.items() if not is_in_mixin(key)}
+            return kept | {key: value for key, value in now.items() if is_in_mixin(key) and self._had(key)}
+
+        return dataclasses.replace(
+            manifest,
+            attributes=updated(manifest.attributes, changes.values),
+            unrecorded=manifest.unrecorded | updated({}, changes.unrecorded),
+        )
+
+    def _had(self, key: str) -> bool:
+        path, _, name = key.rpartition(".")
+        return name in self._attributes.get(self._model.get_submodule(path), ())
 
 
 def restore(engine: Engine, folder: Path, tag: str) -> None:

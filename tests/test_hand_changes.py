@@ -1,0 +1,235 @@
+"""Whatever was changed by hand comes back from a checkpoint, or is refused by name."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sat
+from families import FAMILIES
+from runs import BASE, weights
+from sat import AutoModel, BaseMixin, non_conflict
+from sat.errors import CheckpointError, SatWarning
+from sat.model import GPT2Model, convert_checkpoint
+from sat.model.mixins import ActivationMixin, LoraMixin
+from sat.model.official.blocks import SlidingWindowMixin
+from support import close, differ, ids, randomize, tiny
+
+
+class Steering(BaseMixin):
+    def __init__(self, strength=1.0):
+        super().__init__()
+        self.strength, self.layers, self._sign, self.squash = strength, [0], 1, None
+        self.direction = torch.randn(32)  # neither a parameter nor a buffer
+        self.norm = nn.LayerNorm(32)
+
+    def attach(self, edit):
+        self.start = self.strength  # what it was when the mixin was added
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        self.last = output = old_impl(hidden_states, **kw_args)
+        if kw_args["layer_id"] not in self.layers:
+            return output
+        shift = self._sign * (self.strength + self.start) * self.direction + self.norm(output)
+        return output + (self.squash(shift) if self.squash else shift)
+
+
+def steered(mixin=None):
+    model = tiny()
+    model.add_mixin("s", mixin or Steering())
+    return model
+
+
+def load(folder, **options):
+    return AutoModel.from_pretrained(folder, **options)[0]
+
+
+def layer(model):
+    return model.transformer.layers[1]
+
+
+RECORDED = {
+    "a number": lambda model: setattr(model.get_mixin("s"), "strength", 8.0),
+    "a private number": lambda model: setattr(model.get_mixin("s"), "_sign", -1),
+    "a list, in place": lambda model: model.get_mixin("s").layers.append(1),
+    "a tensor, in place": lambda model: model.get_mixin("s").direction.mul_(3),
+    "an activation": lambda model: setattr(model.get_mixin("s"), "squash", F.relu),
+    "inside the mixin": lambda model: setattr(model.get_mixin("s").norm, "eps", 10.0),
+    "inside a layer": lambda model: setattr(layer(model).input_layernorm, "eps", 10.0),
+    "a layer's order": lambda model: setattr(layer(model), "layernorm_order", "post"),
+    "another norm": lambda model: setattr(layer(model), "input_layernorm", nn.LayerNorm(32, eps=10.0)),
+}
+
+
+@pytest.mark.parametrize("change", RECORDED)
+def test_a_changed_attribute_comes_back_through_saves_and_splits(tmp_path, change):
+    model = steered()
+    before = model(ids())[0]
+    RECORDED[change](model)
+    with torch.no_grad():
+        expected = model(ids())[0]
+    assert differ(expected, before)
+    model.fork().save_pretrained(tmp_path / "a")
+    convert_checkpoint(tmp_path / "a", tmp_path / "b", model_parallel_size=2)
+    load(tmp_path / "b").save_pretrained(tmp_path / "c")
+    close(load(tmp_path / "c")(ids())[0], expected)
+
+
+def test_a_change_before_adding_reaches_attach_and_one_after_does_not(tmp_path):
+    mixin = Steering()
+    mixin.strength = 3.0
+    with tiny().using(s=mixin):
+        pass
+    model = steered(mixin)
+    mixin.strength = 5.0
+    model.add_mixin("lora", lora := LoraMixin(r=2))
+    lora.lora_alpha = 64  # its layers have their scale already
+    next(iter(lora.layers().values())).scaling = 7.0
+    randomize(model).save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    assert (loaded.get_mixin("s").start, loaded.get_mixin("s").strength) == (3.0, 5.0)
+    assert torch.equal(loaded(ids())[0], model(ids())[0])
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+UNRECORDED = {
+    "mixins.s.squash": lambda model: setattr(model.get_mixin("s"), "squash", lambda x: 2 * x),
+    "mixins.s.direction": lambda model: setattr(model.get_mixin("s"), "direction", torch.ones(1 << 19)),
+    "layers.1.mlp.forward": lambda model: setattr(layer(model).mlp, "forward", lambda x, **_: x),
+    "mlp.dense_4h_to_h": lambda model: setattr(layer(model).mlp, "dense_4h_to_h", Doubling(128, 32)),
+}
+
+
+@pytest.mark.parametrize("key", UNRECORDED)
+def test_what_cannot_be_recorded_keeps_its_weights_and_is_refused_on_loading(tmp_path, key):
+    UNRECORDED[key](model := steered())
+    with pytest.warns(SatWarning, match=key):
+        model.save_pretrained(tmp_path / "a")
+    convert_checkpoint(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(CheckpointError, match=f"{key}.*strict=False"):
+        load(tmp_path / "b")
+    with pytest.warns(SatWarning, match=key):
+        close(load(tmp_path / "b", strict=False).state_dict(), model.state_dict(), 0)
+
+
+def test_a_cache_is_left_out_if_the_mixin_says_so_even_afterwards(tmp_path, monkeypatch):
+    model = steered()
+    model.add_mixin("probe", ActivationMixin("mlp_forward"))
+    model(ids())
+    model.save_pretrained(tmp_path / "a")
+    assert 'attributes": {}' in (tmp_path / "a/1/manifest.json").read_text()
+    model.get_mixin("s").squash = object()
+    with pytest.warns(SatWarning, match="squash"):
+        model.save_pretrained(tmp_path / "b")
+    monkeypatch.setattr(Steering, "transient", ("squash",))
+    assert load(tmp_path / "b").get_mixin("s").squash is None
+
+
+class Annealed(BaseMixin):
+    def __init__(self):
+        super().__init__()
+        self.strength = 1.0
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        self.strength *= 0.5 if self.training else 1
+        return old_impl(input_ids, **kw_args) * (1 + self.strength)
+
+
+def test_a_run_resumes_with_the_state_that_its_hooks_changed(tmp_path):
+    config = BASE | {"mixins": {"annealed": {"class": "Annealed"}}}
+    sat.train(config | {"save": tmp_path / "whole"})
+    for _ in range(2):
+        sat.train(config | {"save": tmp_path / "parts", "exit_interval": 2})
+    close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), 0)
+    assert load(tmp_path / "parts").get_mixin("annealed").strength == 0.5**4
+
+
+class Windowed(GPT2Model):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        self.add_mixin("window", SlidingWindowMixin(2))
+
+
+class Softer(GPT2Model):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        self.transformer.final_layernorm.eps = 10.0
+
+
+NOT_EXPORTED = {
+    "input_layernorm.eps": RECORDED["inside a layer"],
+    "layernorm_order": RECORDED["a layer's order"],
+    "mlp.forward": UNRECORDED["layers.1.mlp.forward"],
+    "mlp.dense_4h_to_h": UNRECORDED["mlp.dense_4h_to_h"],
+    "mlp has torch forward hooks": lambda model: layer(model).mlp.register_forward_hook(lambda *call: 2 * call[2]),
+}
+
+
+@pytest.mark.parametrize("format", ["hf", "pt"])
+@pytest.mark.parametrize("key", NOT_EXPORTED)
+def test_an_export_names_what_was_changed_by_hand(tmp_path, key, format):
+    NOT_EXPORTED[key](model := tiny())
+    assert differ(model(ids())[0], tiny()(ids())[0])
+    with pytest.raises(CheckpointError, match=key):
+        model.save_pretrained(tmp_path, format)
+
+
+@pytest.mark.parametrize("format", ["hf", "pt"])
+def test_a_conversion_names_it_too(tmp_path, format):
+    RECORDED["inside a layer"](model := tiny())
+    model.save_pretrained(tmp_path / "a")
+    with pytest.raises(CheckpointError, match=r"layers.1.input_layernorm.eps"):
+        convert_checkpoint(tmp_path / "a", tmp_path / "b", format=format)
+
+
+@pytest.mark.parametrize(("cls", "message"), [(Windowed, "the mixin 'window'"), (Softer, "final_layernorm.eps")])
+def test_what_a_subclass_builds_differently_is_saved_and_not_exported(tmp_path, cls, message):
+    (model := tiny(cls)).save_pretrained(tmp_path / "a")
+    assert torch.equal(load(tmp_path / "a")(ids())[0], model(ids())[0])
+    with pytest.raises(CheckpointError, match=message):
+        model.save_pretrained(tmp_path / "b", "hf")
+
+
+def test_changes_that_leave_the_result_alone_are_exported(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    model = tiny()
+    layer(model).mlp.dropout.p, model.transformer.checkpoint_activations, model.note = 0.5, True, object()
+    model.get_mixin("gpt2-final").lm_head = nn.Linear(32, 97, bias=False)
+    layer(model).input_layernorm, layer(model).attention.output_dropout = nn.LayerNorm(32), nn.Identity()
+    model.save_pretrained(tmp_path, "hf")
+    close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids()).logits, model(ids())[0])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_any_number_changed_in_any_family_is_kept_and_never_exported_wrongly(published, tmp_path, name):
+    case, model, chance = FAMILIES[name], load(published(name)), random.Random(name)
+    inputs, places = case.inputs(), []
+    before = case.ours(model, inputs)
+    for module in model.modules():
+        numbers = [key for key, value in vars(module).items() if type(value) in (int, float) and key[0] != "_"]
+        places += [(module, key) for key in numbers]
+    checked = 0
+    for module, key in chance.sample(places, len(places)):
+        old = getattr(module, key)
+        setattr(module, key, old + 1)
+        try:
+            output = case.ours(model, inputs)
+        except (RuntimeError, ValueError, LookupError, AttributeError):  # no model is left to save
+            output = before
+        if output.shape == before.shape and differ(output, before) and checked < 3:
+            checked += 1
+            model.save_pretrained(tmp_path / str(checked))
+            close(case.ours(load(tmp_path / str(checked)), inputs), output)
+            with pytest.raises(CheckpointError, match=key):
+                model.save_pretrained(tmp_path / "hf", "hf")
+        setattr(module, key, old)
+    assert checked
