@@ -1,8 +1,8 @@
 """What every family must do, each against transformers or against its own plain path."""
 
+import argparse
 import copy
 import json
-import warnings
 
 import peft
 import pytest
@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from families import CASES, FAMILIES, WINDOW, gradient_of
 from sat import AutoModel, KVCache
 from sat.cli import split_main
-from sat.errors import SatWarning
 from sat.model.mixins import LoraMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.registry import FAMILIES as BUILT_IN
+from sat.training.model_io import save_checkpoint
 from support import close, differ, randomize, same_weights
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -77,11 +77,13 @@ def test_the_export_holds_the_same_tensors_and_transformers_runs_it(name, publis
 
 @every_family
 @pytest.mark.parametrize("format", ["safetensors", "pt"])
+@pytest.mark.filterwarnings("ignore:SwissArmyTransformer would not")
 def test_a_save_comes_back(name, format, published, tmp_path):
     case, model = CASES[name], load(published(name))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "SwissArmyTransformer would not", SatWarning)
-        model.save_pretrained(tmp_path, format)
+    if format == "pt":  # as a script saves it. An export would refuse most families
+        save_checkpoint(1, model, None, None, argparse.Namespace(save=tmp_path))
+    else:
+        model.save_pretrained(tmp_path)
     loaded = load(tmp_path)
     same_weights(loaded, model)
     assert torch.equal(case.ours(loaded, case.inputs()), case.ours(model, case.inputs()))

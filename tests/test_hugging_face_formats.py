@@ -123,15 +123,6 @@ def test_edited_rotary_frequencies_are_not_exported(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cls", "settings", "lost"),
-    [(MistralModel, {}, "the class MistralModel"), (LLaMAModel, {"rotary_base": 5e5}, "rotary_base")],
-)
-def test_what_the_original_would_misread_is_said(cls, settings, lost, tmp_path):
-    with pytest.warns(SatWarning, match=f"would not restore {lost} from"):
-        tiny(cls, **settings).save_pretrained(tmp_path, "pt")
-
-
-@pytest.mark.parametrize(
     ("layout", "shapes", "expected"),
     [
         (Concat("q", "k", ratios=(3, 1)), [(9, 5), (3, 5)], lambda q, k: [torch.cat([q, k])]),

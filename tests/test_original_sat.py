@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import os
 
 import pytest
 import torch
 
+import sat.model.mixins
 from sat import AutoModel, BaseMixin, BaseModel, non_conflict
 from sat.errors import CheckpointError, SatWarning
-from sat.model import BertModel, GPT2Model, LLaMAModel, MistralModel, convert_checkpoint
+from sat.helpers import get_free_port
+from sat.model import BertModel, GPT2Model, LLaMAModel, MistralModel, RobertaModel, ViTModel, convert_checkpoint
 from sat.model.mixins import (
     AdapterMixin,
     LoraMixin,
@@ -18,7 +21,7 @@ from sat.model.mixins import (
     ValueHeadMixin,
 )
 from sat.training.model_io import load_checkpoint, save_checkpoint
-from support import close, ids, randomize, same_weights, tiny
+from support import ROOT, close, ids, python, randomize, same_weights, tiny
 
 LLAMA = {"use_bias": False, "is_rotary_emb": True, "is_gated_mlp": True}
 HEAD = "mixins.lm.lm_head.weight"
@@ -146,3 +149,59 @@ def test_sats_adapter_loads_only_on_the_post_norm_layers_that_it_assumes(tmp_pat
     else:
         with pytest.raises(CheckpointError, match=r"AdapterMixin \(mixins.mine\).*layernorm_order='pre'"):
             load_checkpoint(model, args, tmp_path)
+
+
+VISION = {"image_size": 12, "patch_size": 4, "num_classes": 5}
+#: For each number of ranks: a class, its settings, and a mixin's class and arguments that a script adds.
+OPENED = {
+    1: [
+        (BaseModel, {"layernorm_order": "sandwich"}, ["MLPHeadMixin", 32, 16, 3]),
+        (GPT2Model, {"drop_path": 0.1, "tie_word_embeddings": True}, []),
+        (GPT2Model, {"is_rotary_emb": True, "is_gated_mlp": True, "num_multi_query_heads": 2}, []),
+        (GPT2Model, {"hidden_size_per_attention_head": 6, "use_bias": False, "use_qkv_bias": True}, []),
+        (GPT2Model, {}, ["LoraMixin", 2, 4, 16]),
+        (GPT2Model, {}, ["PrefixTuningMixin", 2, 8, 4, 3]),
+        (LLaMAModel, LLAMA | {"num_multi_query_heads": 2}, ["LoraMixin", 2, 4, 16]),
+        (LLaMAModel, LLAMA | {"use_bias": True, "layernorm_epsilon": 0.1}, []),
+        (LLaMAModel, {"use_bias": False, "inner_hidden_size": 48}, []),
+        (BertModel, {}, ["AdapterMixin", 2, 32, 8]),
+        (RobertaModel, {}, []),
+        (ViTModel, VISION, []),
+    ],
+    2: [
+        (GPT2Model, {"vocab_size": 1000}, []),
+        (LLaMAModel, LLAMA | {"vocab_size": 90}, []),
+        (LLaMAModel, LLAMA | {"vocab_size": 1000, "num_multi_query_heads": 2}, []),
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("SAT_ORIGINAL" not in os.environ, reason="needs $SAT_ORIGINAL, a path that imports the original")
+@pytest.mark.parametrize("ranks", OPENED)
+def test_the_original_computes_our_logits(tmp_path, ranks):
+    expected = {}
+    for number, (cls, settings, added) in enumerate(OPENED[ranks]):
+        model, folder = tiny(cls, **settings), tmp_path / str(number)
+        if added:
+            randomize(with_mixin(getattr(sat.model.mixins, added[0])(*added[1:]), model))
+        model.save_pretrained(tmp_path / "ours", overwrite=True)
+        convert_checkpoint(
+            tmp_path / "ours", folder, model_parallel_size=ranks, format="pt", script_adds=["mine"] if added else []
+        )
+        inputs = {"input_ids": ids(vocab=90), "position_ids": torch.arange(9).repeat(2, 1)}
+        inputs |= {"attention_mask": torch.ones(1, 1, 9, 9).tril()}
+        if cls is BertModel:
+            inputs["token_type_ids"] = ids() % 2
+        if cls is ViTModel:
+            inputs = {"input_ids": torch.zeros(2, 1, dtype=torch.long), "image": torch.randn(2, 3, 12, 12)}
+            inputs |= {"position_ids": None, "attention_mask": torch.ones(1, 1)}
+        torch.save(inputs, folder / "inputs.pt")
+        (folder / "mixin.txt").write_text(json.dumps(added))
+        expected[folder] = model(**inputs)[0]
+    launch = ["-m", "torch.distributed.run", "--master-port", get_free_port(), "--nproc-per-node", ranks]
+    script, path = ROOT / "tests/in_original_sat.py", {"PYTHONPATH": os.environ["SAT_ORIGINAL"]}
+    result = python(*launch, script, *expected, env=path, cwd=tmp_path)
+    assert result.returncode == 0, [line for line in result.stderr.splitlines() if "Error" in line]
+    for folder, logits in expected.items():
+        close(torch.load(folder / "logits-0.pt"), logits, 1e-5)

@@ -107,11 +107,9 @@ def test_the_int8_kernel_agrees_with_floats(dtype, rows):
 
 
 @pytest.mark.parametrize(("bits", "dtype", "cls"), [(8, torch.bfloat16, GPT2Model), (4, torch.float32, BaseModel)])
-@pytest.mark.parametrize("format", ["safetensors", "pt"])
-@pytest.mark.filterwarnings("ignore:SwissArmyTransformer would not restore")
-def test_a_checkpoint_comes_back_and_reshards(bits, dtype, cls, format, tmp_path):
+def test_a_checkpoint_comes_back_and_reshards(bits, dtype, cls, tmp_path):
     model = rounded(bits, cls, vocab_size=1001, **{"tie_word_embeddings": True} if cls is GPT2Model else {}).to(dtype)
-    model.save_pretrained(tmp_path / "one", format)
+    model.save_pretrained(tmp_path / "one")
     sat.model.convert_checkpoint(tmp_path / "one", tmp_path / "two", model_parallel_size=2)
     for name in ("one", "two"):
         loaded = AutoModel.from_pretrained(tmp_path / name, dtype="auto")[0]

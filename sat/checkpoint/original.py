@@ -80,10 +80,13 @@ def check_export(checkpoint: Checkpoint, script_adds: Collection[str], more: Col
             raise CheckpointError(
                 f"script_adds names {name!r}, which the model does not have.{did_you_mean(name, known)}"
             )
-    if lost := [*lost_on_original(checkpoint), *_lost_mixins(checkpoint), *more]:
+    lost_mixins = _lost_mixins(checkpoint)
+    if lost := [*lost_on_original(checkpoint), *lost_mixins, *more]:
+        fix = "Use the safetensors or hf format."
+        if lost_mixins:
+            fix = "Call del_mixin (--without NAME) or merge_lora (--merge-lora) first, or use the safetensors format."
         raise CheckpointError(
-            f"SwissArmyTransformer would not compute this model: it would not restore {listing(lost)}. "
-            "Remove that with del_mixin (--without NAME) or merge_lora (--merge-lora), or use the safetensors format."
+            f"SwissArmyTransformer would not compute this model: it would not restore {listing(lost)}. {fix}"
         )
     unnamed = [name for name in needed if name not in script_adds]
     if unseen := [name for name in unnamed if not _shows_in_weights(name, checkpoint)]:
@@ -94,8 +97,8 @@ def check_export(checkpoint: Checkpoint, script_adds: Collection[str], more: Col
         )
     if unnamed:
         warn(
-            f"SwissArmyTransformer does not restore {listing(needed[name] for name in unnamed)} by itself, so its script "
-            f"must do that before load_checkpoint. To say that it does, pass script_adds={unnamed} (--script-adds NAME)."
+            f"SwissArmyTransformer would not restore {listing(needed[name] for name in unnamed)} by itself, so its "
+            f"script must, before load_checkpoint. To say that it does, pass script_adds={unnamed} (--script-adds)."
         )
 
 
@@ -105,8 +108,10 @@ def lost_on_original(checkpoint: Checkpoint) -> list[str]:
     name = str(config.get("model_class"))
     if name not in _CLASSES and _is_builtin(manifest.model):
         return [f"the class {name}"]
-    lost = [f"{key}={config[key]!r}" for key in _ignored_settings(config, _nearest_class(checkpoint))]
-    is_rotary = config.get("is_rotary_emb") or _nearest_class(checkpoint) == "LLaMAModel"
+    nearest = _nearest_class(checkpoint)
+    fixed = _FIXED | _CLASSES[nearest]
+    lost = [f"{key}={config[key]!r} (it has {fixed[key][-1]!r})" for key in _ignored_settings(config, nearest)]
+    is_rotary = config.get("is_rotary_emb") or nearest == "LLaMAModel"
     if is_rotary and _has_own_head_size(config):  # it rotates hidden_size / heads elements
         lost.append(f"hidden_size_per_attention_head={config['hidden_size_per_attention_head']} with rotary positions")
     changed = [key for key in (*manifest.attributes, *manifest.unrecorded) if not key.endswith("dropout.p")]

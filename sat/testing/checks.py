@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sat.errors import SatWarning
+from sat.errors import SatWarning, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins import RecomputeMixin
 from sat.model.scoring import loss_terms, with_terms
+from sat.model.storage.attributes import initial_tensors
 from sat.ops.kv_cache import KVCache
 from sat.testing.trial import NAME, Trial, gradients
 
@@ -42,6 +43,7 @@ def save_and_load(trial: Trial) -> None:
     """Keep settings in constructor arguments that can be recorded, and state in parameters or buffers."""
     model = trial.build().train()  # a pass in training moves any running state
     _check_registered(model, trial.outputs(model).values(), trial.keywords)
+    _check_no_random_attributes(trial)
     model.eval()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("error", SatWarning)
@@ -112,6 +114,13 @@ def compiling(trial: Trial) -> None:
     torch.compiler.reset()  # earlier models would count towards the limit on recompiling
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     trial.compare(trial.outputs_and_gradients(model, compiled), trial.outputs_and_gradients(model))
+
+
+def _check_no_random_attributes(trial: Trial) -> None:
+    """A checkpoint of one process keeps a random tensor in a plain attribute, but each rank would draw its own."""
+    first, second = (initial_tensors(trial.add_to(copy.deepcopy(trial.base), seed).get_mixin(NAME)) for seed in (0, 1))
+    if drawn := [key for key in first if first[key] != second.get(key)]:
+        raise AssertionError(f"{listing(drawn)} is drawn at random, but is no parameter or buffer")
 
 
 def _check_registered(model: BaseModel, outputs: Iterable[torch.Tensor], keywords: Mapping[str, Any]) -> None:

@@ -26,8 +26,8 @@ class Trial:
     reinit: bool
     tolerance: float
 
-    def add_to(self, model: BaseModel) -> BaseModel:
-        torch.manual_seed(0)
+    def add_to(self, model: BaseModel, seed: int = 0) -> BaseModel:
+        torch.manual_seed(seed)
         # A class's signature would be that of `BaseMixin.__new__`.
         maker: Any = self.factory
         parameters = inspect.signature(maker.__init__ if inspect.isclass(self.factory) else maker).parameters.values()

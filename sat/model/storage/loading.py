@@ -68,7 +68,8 @@ def from_pretrained(
     stored = open_stored(name, specific_iteration, not build_only, **location)
     mixins, adapter = _checked_mixins(mixins), stored.adapter
     if adapter is not None and mixins.get(ADAPTER_NAME, adapter) is None:
-        adapter = mixins.pop(ADAPTER_NAME)
+        del mixins[ADAPTER_NAME]
+        adapter = None
     changes = dict(overwrite_args or {}), mixins
     recipe = Blueprint(cls or stored.model_class(), stored, args, kwargs, *changes, prefix, _into, _renews_head)
     asked = argparse.Namespace(**recipe.values)
