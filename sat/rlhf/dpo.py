@@ -22,14 +22,14 @@ class DPOConfig(PairsConfig):
 
 
 class DPOTask(PairsTask):
-    name, config_class, _identity = "dpo", DPOConfig, ("reference_model",)
+    name, config_class, _role_words = "dpo", DPOConfig, ("reference_model",)
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         roles.check_continues_text(model, "policy")
         return []
 
     def _add_roles(self, model: BaseModel) -> list[str]:
-        self._roles["reference"] = roles.reference_for(model, self.config.reference_model, self.config, shares=True)
+        self._roles["reference"] = roles.reference_for(model, self, shares=True)
         return [roles.describe(model, self._roles)]
 
     def _prepared(self, batch: MicroBatch) -> MicroBatch:

@@ -16,6 +16,7 @@ from sat.rlhf.ppo_config import PPOConfig
 from sat.rlhf.rollouts import Rollouts
 from sat.rlhf.table import samples_table
 from sat.training.batches import MicroBatch
+from sat.training.fingerprint import Fingerprint
 from sat.training.layout import Layout
 from sat.training.records.run_folder import replace_text
 from sat.training.seeding import derive_seed
@@ -28,7 +29,8 @@ _ADAPTER_RATE, _FULL_RATE = 5e-4, 3e-5
 
 class PPOTask(Task):
     name, config_class = "ppo", PPOConfig
-    _identity = ("roles", "lora_rank", "top_layers", "critic", "critic_model", "reference_model")
+    _identity = ("roles", "lora_rank", "top_layers", "critic")
+    _role_words = ("critic_model", "reference_model")
     _plots: ClassVar[Mapping[str, tuple[str, str]]] = {"reward_kl.png": ("kl", "reward")}
 
     def __init__(self, config: PPOConfig) -> None:
@@ -76,7 +78,7 @@ class PPOTask(Task):
         if config.lr is None:
             config._force(lr=_FULL_RATE if any(p.requires_grad for p in ownership._backbone(model)) else _ADAPTER_RATE)
             config._check_rates()
-        reference = self._roles["reference"] = roles.reference_for(model, config.reference_model, config, shares)
+        reference = self._roles["reference"] = roles.reference_for(model, self, shares)
         self._policy = self._critic = model
         if config.critic == "own":
             self._critic = self._roles["critic"] = self._own_critic(
@@ -91,10 +93,12 @@ class PPOTask(Task):
     def _own_critic(self, policy: BaseModel, reference: BaseModel | None) -> BaseModel:
         config, shares = self.config, self.config.roles == "shared"
         if config.critic_model is None:
+            roles.note_source(self, "critic", None)
             critic = roles.critic_from(policy, reference, shares)
             roles.add_value_head(critic)
             return roles.settled(critic, [], config)
-        critic = roles.load_beside(policy, config.critic_model, "critic")
+        critic = roles.load_beside(policy, config.critic_model, "critic").requires_grad_(True)
+        roles.note_source(self, "critic", critic)
         if config.top_layers:
             roles.train_top_layers(critic, config.top_layers)
         elif shares:
@@ -106,11 +110,13 @@ class PPOTask(Task):
     def _opened_reward(self, policy: BaseModel) -> Any:
         config, reward = self.config, self._reward
         if isinstance(reward, str) and reward in rewards.FUNCTIONS:
-            return rewards.FUNCTIONS[reward]
+            reward = rewards.FUNCTIONS[reward]
         if isinstance(reward, BaseModel):  # the caller's stays as it is, whatever the engine does to ours
             roles.check_apart(reward, "reward model", [policy])
             reward = ownership.copy_with(reward, {p: nn.Parameter(p.detach(), False) for p in reward.parameters()})
         elif callable(reward):
+            source = rewards.describe_function(reward)
+            self._role_fingerprints["reward"] = Fingerprint({"its source": source})
             return reward
         else:
             try:
@@ -120,6 +126,8 @@ class PPOTask(Task):
                 raise ConfigError(
                     f"reward: {error} For a function, use @sat.rlhf.register_reward and --import FILE.py.{hint}"
                 ) from None
+        reading = {key: getattr(config, key) for key in ("reward_label", "reward_output", "reward_text")}
+        roles.note_source(self, "reward", reward, **reading)
         # Not with the other roles, whose own weights a resumed run has yet to restore.
         self._roles["reward"] = roles.settled(reward, [policy] * (config.roles == "shared"), config)
         return rewards.Scorer(reward, config.reward_label, config.reward_output)

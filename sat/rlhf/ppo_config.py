@@ -87,6 +87,10 @@ class PPOConfig(TrainConfig):
     def says_what_trains(self) -> bool:
         return bool(self.train_only or self.freeze or self.freeze_layers)
 
+    @property
+    def _chooses_what_trains(self) -> bool:
+        return bool(self.top_layers) or self.says_what_trains
+
     def _wrong_combination(self) -> str | None:
         is_constrained = self.top_k or self.top_p not in (None, 1) or self.min_new_tokens
         reasons = {

@@ -4,9 +4,12 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import CodeType
 from typing import Any, Literal, TypeVar
 
 import torch
+import xxhash
 
 from sat.data_utils import collate
 from sat.data_utils.preferences import AnswerEncoder
@@ -15,6 +18,7 @@ from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.modes import evaluating
 from sat.rlhf.published import PublishedScoreMixin, load_role
+from sat.training.records.secrets import without_secrets
 
 #: A prompt is text, or a list of messages.
 Function = Callable[[list[Any], list[str]], Any]
@@ -129,6 +133,36 @@ def _class_number(label: str | int | None, names: Sequence[str], count: int) -> 
         return int(wanted)
     choices = f"one of {listing(names)}" if names else f"a number from 0 to {count - 1}"
     raise ConfigError(f"The reward model has no class {wanted!r}. Set reward_label to {choices}.")
+
+
+def describe_function(function: Function) -> str:
+    """What a resumed run knows a reward function by. Its code may be edited, so that is its name.
+
+    A lambda has no name, and is known by the names and literals in it.
+    """
+    if isinstance(function, partial):
+        values = [*function.args, *without_secrets(function.keywords).values()]
+        literals = [repr(value) for value in values if isinstance(value, str | int | float)]
+        return f"{describe_function(function.func)} with the arguments {_hashed(literals)}"
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "<lambda>":
+        return f"the lambda {_hashed(sorted(_words_in(function.__code__)))}"
+    return f"the function {name}"
+
+
+def _hashed(words: list[str]) -> str:
+    """A literal may be a secret, so none is recorded as it is."""
+    return xxhash.xxh32_hexdigest(repr(words).encode())
+
+
+def _words_in(code: CodeType) -> set[str]:
+    words = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            words |= _words_in(constant)
+        elif isinstance(constant, str | int | float):
+            words.add(repr(constant))
+    return words
 
 
 def called(function: Function, prompts: list[Any], responses: list[str]) -> list[Any]:

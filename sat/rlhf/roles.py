@@ -1,6 +1,8 @@
 """Further models that hold the very parameters of the run's own wherever those never change."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +14,8 @@ from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.rlhf.published import load_role
 from sat.training.building import set_precision
 from sat.training.config import TrainConfig
+from sat.training.fingerprint import Fingerprint, fingerprint_of
+from sat.training.tasks.task import Task
 
 #: The names of the mixins that PPO adds.
 LORA, VALUE = "rlhf", "value"
@@ -52,13 +56,27 @@ def add_value_head(model: BaseModel) -> None:
     model.mixins[VALUE].requires_grad_(True)
 
 
-def reference_for(policy: BaseModel, name: str | None, config: TrainConfig, shares: bool) -> BaseModel:
-    """The policy as it now is, or the model of this name, frozen."""
+def note_source(task: Task, role: str, model: BaseModel | None, **facts: Any) -> None:
+    """Record what a role starts as, for a resumed run to compare: a model as it was loaded, or None for the policy."""
+    if task.config.save is None and task.config.load is None:
+        return
+    if model is None:
+        task._role_fingerprints[role] = Fingerprint({"its source": "the policy"})
+        return
+    found = fingerprint_of(model)
+    task._role_fingerprints[role] = dataclasses.replace(found, facts={"its source": "a model"} | found.facts | facts)
+
+
+def reference_for(policy: BaseModel, task: Task, shares: bool) -> BaseModel:
+    """The policy as it now is, or the config's `reference_model`, frozen."""
+    config, name = task.config, task.config.reference_model
     if config.zero_init:
         raise ConfigError(f"task: {config.task} copies the model, which zero_init would have divided. Leave it out.")
     if name is None:
+        note_source(task, "reference", None)
         return ownership.copy_with(policy, {p: p for p in _frozen(policy) if shares}).requires_grad_(False)
     reference = load_beside(policy, name, "reference").requires_grad_(False)
+    note_source(task, "reference", reference)
     return settled(reference, [policy] * shares, config)
 
 

@@ -2,28 +2,36 @@
 
 import argparse
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sat.errors import CheckpointError, ConfigError, did_you_mean
+from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.safetensors_io import read_safetensors
+from sat.companions import companions_in, kind_of
+from sat.errors import CheckpointError, ConfigError, DownloadError, MixinError, ModelNotFoundError, did_you_mean
 from sat.model.assembly import ownership, parts
 from sat.model.base_model import BaseModel
-from sat.model.mixins import RecomputeMixin
+from sat.model.edits import Snapshot
+from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers, layer_number
 from sat.model.registry import mixin_registry, model_registry
 from sat.model.storage import loading, settings
-from sat.model.storage.recipes import same_construction
+from sat.model.storage.stored import Stored
 from sat.resources import locate
 from sat.tokenization import Tokenizer
 from sat.training.config import TrainConfig
+from sat.training.fingerprint import mixin_facts, unique_tensors
+from sat.training.records.run_folder import FIRST_OPTIMIZER_FILE
 from sat.training.tasks.task import Task
 
 _FINDING = ("revision", "url", "sha256", "home_path", "cache_dir", "local_files_only")
 _LOADING = ("name", "dtype", "strict", "specific_iteration", *_FINDING)
 _GPT2_VOCABULARY = 50257
+_HEADS = (MLPHeadMixin, ScoreHeadMixin, ValueHeadMixin)
 
 
 def check_recipes(config: TrainConfig, has_model: bool) -> None:
@@ -47,11 +55,34 @@ def check_recipes(config: TrainConfig, has_model: bool) -> None:
     _mixin_calls(config)
 
 
-def build_model(config: TrainConfig, task: Task, ranks: int) -> BaseModel:
+def is_new_model(config: TrainConfig) -> bool:
+    return "name" not in _model_spec(config)
+
+
+def sources_are_on_disk(config: TrainConfig) -> bool:
+    """Whether the config's model and tokenizer can be opened without a download."""
+    spec = _model_spec(config)
+    if config.tokenizer_type is not None and not _is_tokenizer_on_disk(config.tokenizer_type):
+        return False
+    if "name" not in spec:
+        return True
+    finding = {key: spec[key] for key in _FINDING if key in spec} | {"local_files_only": True}
+    try:
+        return bool(loading.open_stored(spec["name"], spec.get("specific_iteration"), **finding).shards)
+    except (ModelNotFoundError, DownloadError, CheckpointError):
+        return False
+
+
+def build_model(
+    config: TrainConfig, task: Task, ranks: int, *, stays_frozen: bool = True, offline: bool = False
+) -> BaseModel:
+    """With `stays_frozen`, what did not train in a checkpoint does not train now."""
     spec = _model_spec(config)
     if "name" in spec:
         options = {key: spec.pop(key) for key in _LOADING if key in spec}
         name, finding = str(options.pop("name")), {key: options.pop(key) for key in _FINDING if key in options}
+        if offline:
+            finding["local_files_only"] = True
         folder = locate(name, tag=options.get("specific_iteration"), **finding)  # once, since it may ask the hub
         stored = loading.open_stored(folder, options.get("specific_iteration"))
 
@@ -68,7 +99,12 @@ def build_model(config: TrainConfig, task: Task, ranks: int) -> BaseModel:
             more = {"_new": (), **options, **more}
             return loading.from_pretrained(cls, folder, overwrite_args=values, **more)[0]
 
-        return task._load_model(stored, spec, load)
+        model = task._load_model(stored, spec, load)
+        if stays_frozen:
+            _freeze_as_version_1_run(model, stored)
+        else:
+            model.requires_grad_(True)
+        return model
     cls, tokenizer = _known(model_registry, spec.pop("model_class"), "model"), _tokenizer_for_new(config, spec)
     fitted: dict[str, Any] = {"max_sequence_length": config.seq_length} if (config.seq_length or 0) > 512 else {}
     if tokenizer is not None:
@@ -83,23 +119,122 @@ def build_model(config: TrainConfig, task: Task, ranks: int) -> BaseModel:
     return model
 
 
+def trained_in(step: Stored) -> set[str] | None:
+    """The model's parameters that a run's step has optimizer state for. None if it is no such step."""
+    if not isinstance(step.folder, SatFolder):
+        return None
+    path = step.folder.root / step.folder.tag / FIRST_OPTIMIZER_FILE
+    if not path.is_file():
+        return None
+    return {key.rpartition("/")[0] for key in read_safetensors(path)} & step.shards[0].keys()
+
+
+def _freeze_as_version_1_run(model: BaseModel, stored: Stored) -> None:
+    """Its manifest does not say what was frozen, so loading could not restore that."""
+    try:
+        trained = None if stored.frozen else trained_in(stored)
+    except CheckpointError:  # a run whose optimizer state is damaged can still give its weights
+        trained = None
+    if trained is None:
+        return
+    for name, tensor in unique_tensors(model).items():
+        if name in stored.shards[0] and name not in trained:
+            tensor.requires_grad_(False)
+
+
 def load_run(folder: Path, tag: str, ranks: int) -> BaseModel:
     split = {"model_parallel_size": ranks}
     return loading.from_pretrained(None, folder, specific_iteration=tag, dtype="auto", overwrite_args=split)[0]
 
 
-def prepare(model: BaseModel, config: TrainConfig, task: Task) -> None:
+def prepare(model: BaseModel, config: TrainConfig, task: Task, *, adapters_train_alone: bool = True) -> None:
     """Give the model the config's tokenizer and mixins, and freeze what is not to train."""
     if config.tokenizer_type is not None:
         model.tokenizer = _load_tokenizer(config.tokenizer_type)
+    added = []
     for name, (cls, arguments) in _mixin_calls(config).items():
         mixin, present = cls(**arguments), parts.mixins(model).get(name)
-        if present is None or not same_construction(present, mixin):
-            model.add_mixin(name, mixin, reinit=cls.__module__.partition(".")[0] != "sat")
+        if type(present).__qualname__ != cls.__qualname__ or mixin_facts(name, present) != mixin_facts(name, mixin):
+            _add_mixin(model, name, mixin)
+            added.append(name)
+    was_chosen = has_frozen_weights(model, task)
+    needed = _prepare_for_task(model, config, task)
+    adapters = [name for name in config.mixins or () if getattr(model.get_mixin(name), "is_adapter", False)]
+    # A model that came with these adapters, and partly frozen, goes on training what it did.
+    is_settled = was_chosen and not set(adapters) & set(added)
+    if adapters and adapters_train_alone and not config._chooses_what_trains and not is_settled:
+        _train_adapters_alone(model, config.mixins)
+    _freeze(model, config, task, needed)
+
+
+def prepare_resumed(model: BaseModel, config: TrainConfig, task: Task, trained: Collection[str]) -> None:
+    """`prepare` for the model that the run itself gave. It has its mixins and tokenizer, and trains what it did."""
+    if config.tokenizer_type is not None and _is_tokenizer_on_disk(config.tokenizer_type):
+        model.tokenizer = _load_tokenizer(config.tokenizer_type)
+    for name, (cls, arguments) in _mixin_calls(config).items():
+        if name not in parts.mixins(model):  # one that only saves memory may join a run
+            _add_mixin(model, name, cls(**arguments))
+    _prepare_for_task(model, config, task)
+    names = set(trained)
+    for name, tensor in unique_tensors(model).items():
+        if isinstance(tensor, torch.nn.Parameter):
+            tensor.requires_grad_(name in names)
+
+
+def has_frozen_weights(model: BaseModel, task: Task) -> bool:
+    """Besides those that never train in this task."""
+    frozen = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
+    try:
+        return bool(frozen - ownership.select(model, task._fixed))
+    except MixinError:  # it is not this task's kind of model, as the task will say
+        return bool(frozen)
+
+
+@contextmanager
+def undone_on_error(model: BaseModel | None) -> Iterator[None]:
+    """If the block fails, the caller's model gets back its mixins, tokenizer, types and frozen set."""
+    if model is None:
+        yield
+        return
+    snapshot, values = Snapshot(model), [(parameter, parameter.data) for parameter in model.parameters()]
+    journals = [(runner, list(runner.transformer._active.journals)) for runner in parts.runners(model)]
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        for parameter, data in values:
+            parameter.data = data
+        for runner, earlier in journals:
+            runner.transformer._active.journals = earlier
+            runner.transformer._install(runner._binding)
+        raise
+
+
+def _add_mixin(model: BaseModel, name: str, mixin: Any) -> None:
+    model.add_mixin(name, mixin, reinit=type(mixin).__module__.partition(".")[0] != "sat")
+
+
+def _prepare_for_task(model: BaseModel, config: TrainConfig, task: Task) -> list[str]:
+    """Returns what the task needs to train."""
     if config.checkpoint_activations and not any(isinstance(m, RecomputeMixin) for m in model.mixins.values()):
         for runner in parts.runners(model):  # a setting of this run, which the checkpoint does not keep
             runner.transformer.checkpoint_activations = True
-    needed = task.prepare_model(model)
+    return task.prepare_model(model)
+
+
+def _train_adapters_alone(model: BaseModel, mixins: Collection[str]) -> None:
+    """The config's mixins train. So do heads and weights that the checkpoint lacked, unless they are frozen already."""
+    chosen = ownership.select(model, mixins)
+    spared = ownership.select(model, [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, _HEADS)])
+    for name, parameter in model.named_parameters():
+        is_new = model._origin is not None and ownership.plain_path(name) not in model._origin.loaded
+        if id(parameter) in chosen:
+            parameter.requires_grad_(True)
+        elif not is_new and id(parameter) not in spared:
+            parameter.requires_grad_(False)
+
+
+def _freeze(model: BaseModel, config: TrainConfig, task: Task, needed: list[str]) -> None:
     if config.train_only:
         model.train_only(*config.train_only, *needed)
     frozen = ownership.select(model, [*config.freeze, *task._fixed])
@@ -162,6 +297,15 @@ def _tokenizer_for_new(config: TrainConfig, spec: Mapping[str, Any]) -> Tokenize
     is_gpt2 = _model_spec(config)["model_class"] == "GPT2Model"
     fits = 0 <= spec.get("vocab_size", _GPT2_VOCABULARY) - _GPT2_VOCABULARY < 128
     return _load_tokenizer("gpt2") if has_text and is_gpt2 and fits else None
+
+
+def _is_tokenizer_on_disk(name: str) -> bool:
+    try:
+        return any(
+            kind_of(file) == "tokenizer" for file in companions_in(locate(name, weights=False, local_files_only=True))
+        )
+    except (ModelNotFoundError, DownloadError, CheckpointError):
+        return False
 
 
 def _load_tokenizer(name: str) -> Tokenizer:

@@ -27,7 +27,7 @@ class TrainConfig(Config):
     model: Any = setting(None, "a name or folder; {name: ..., settings}; or {model_class: ..., settings} for a new one")
     tokenizer_type: str | None = setting(None, "the model or folder whose tokenizer to use (default: the model's)")
     mixins: Any = setting(None, "mixins to add: {name: {class: ..., arguments}}")
-    train_only: Names = setting((), "the mixins, paths or globs that train (default: all)")
+    train_only: Names = setting((), "the mixins, paths or globs that train (default: an adapter, or all)")
     freeze: Names = setting((), "mixins, paths or globs that do not train")
     freeze_layers: int | tuple[int, ...] = setting(0, "the first so many layers do not train, or these", low=0)
 
@@ -126,6 +126,10 @@ class TrainConfig(Config):
     @property
     def _folder(self) -> Path | None:
         return None if self.save is None else user_path(self.save)
+
+    @property
+    def _chooses_what_trains(self) -> bool:
+        return bool(self.train_only or self.freeze or self.freeze_layers)
 
     def _check_rates(self) -> None:
         """A task that chooses `lr` itself calls this again."""

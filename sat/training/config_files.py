@@ -1,11 +1,13 @@
 """A run's settings as users write them: a YAML or JSON file, or a dict, and `key=value` on the command line."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
 import yaml
 
 from sat.errors import CheckpointError, ConfigError
@@ -56,8 +58,13 @@ _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?[0-9]+(_[0-9]+)*$"
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
 
 
-def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Plain values. In `overrides`, a dot in the key leads into a mapping: `mixins.lora.r=4`."""
+def read_settings(
+    source: Mapping[str, Any] | str | os.PathLike[str], overrides: Iterable[str] = (), *, saves_by_default: bool = False
+) -> dict[str, Any]:
+    """Plain values. In `overrides`, a dot in the key leads into a mapping: `mixins.lora.r=4`.
+
+    With `saves_by_default`, settings that say nothing of `save` get a folder under `runs`.
+    """
     content = source if isinstance(source, Mapping) else _read_file(user_path(source))
     values: dict[str, Any] = {}
     for key, value in _plain(content, [_MAX_VALUES]).items():
@@ -86,8 +93,17 @@ def read_settings(source: Mapping[str, Any] | str | os.PathLike[str], overrides:
                 raise ConfigError(f"{override!r} leads into {name!r}, which is no mapping.")
             holder, name = holder[name], part
         holder[name] = value
+    if saves_by_default and "save" not in values:
+        values["save"] = _default_folder(source, values)
     _check_apart(values)
     return values
+
+
+def _default_folder(source: Mapping[str, Any] | str | os.PathLike[str], values: Mapping[str, Any]) -> str:
+    """The name follows from the settings, so that the same command resumes and any other starts its own run."""
+    name = "run" if isinstance(source, Mapping) else Path(source).stem
+    settings = json.dumps(sorted((key, repr(value)) for key, value in values.items() if value is not None))
+    return f"runs/{name}-{xxhash.xxh32_hexdigest(settings.encode())}"
 
 
 def _typed(text: str, place: str, is_name: bool) -> Any:

@@ -1,7 +1,9 @@
 """From a config to a trained model: the checks, the model, the data, and a run to resume."""
 
+import copy
 import dataclasses
 import datetime
+import gc
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -24,6 +26,7 @@ from sat.training.config_files import read_settings
 from sat.training.engines import deepspeed_json
 from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
 from sat.training.engines.stages import layer_spans
+from sat.training.identity import Identity, note_trained
 from sat.training.interrupts import leave
 from sat.training.members import Members
 from sat.training.records import checkpoints, run_folder
@@ -37,19 +40,6 @@ from sat.training.tasks.task import Task, task_class
 from sat.training.trainer import Trainer
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
-#: A run whose checkpoint has other values of these is another run.
-_IDENTITY = (
-    "task",
-    "model",
-    "mixins",
-    "train_only",
-    "freeze",
-    "freeze_layers",
-    "seed",
-    "shuffle",
-    "train_data_weights",
-    "optimizer",
-)
 
 
 def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: Any = None) -> BaseModel:
@@ -66,7 +56,8 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
         values = vars(config)
         config = {f.name: values[f.name] for f in dataclasses.fields(config) if values[f.name] != f.default}
         config["task"] = values["task"]  # a subclass has its own default
-    settings = read_config(config, tensor_size=1 if model is None else model.transformer.parallel_group.size)
+    tensor_size = 1 if model is None else model.transformer.parallel_group.size
+    settings = read_config(config, tensor_size=tensor_size, saves_by_default=False)
     task = make_task(settings)
     if reward is not None:
         task._take_reward(reward)
@@ -77,9 +68,12 @@ def make_task(config: TrainConfig) -> Task:
     return task_class(config.task)._for(config)
 
 
-def read_config(source: Source, overrides: Iterable[str] = (), tensor_size: int = 1) -> TrainConfig:
-    """`tensor_size` holds if the config names none."""
-    values = {key: value for key, value in read_settings(source, overrides).items() if value is not None}
+def read_config(
+    source: Source, overrides: Iterable[str] = (), tensor_size: int = 1, saves_by_default: bool = True
+) -> TrainConfig:
+    """`tensor_size` holds if the config names none. A command saves by default, since it returns no model."""
+    given = read_settings(source, overrides, saves_by_default=saves_by_default)
+    values = {key: value for key, value in given.items() if value is not None}
     try:
         cls = task_class(values.get("task", "lm")).config_class
         _refuse_model_settings(cls, values)
@@ -135,7 +129,13 @@ def run(
         resumption = ranks.world.on_first(lambda: _find_resumption(folder, config.load, loaded))
         trainer = _ready_trainer(task, model, ranks, console, resumption, first_step)
         stack.callback(trainer.close)
-        if not (received := trainer.run()):
+        try:
+            received = trainer.run()
+        except BaseException:
+            note_trained(trainer.model, failed_in=folder)
+            raise
+        note_trained(trainer.model, failed_in=None)
+        if not received:
             trainer.release(gather)
             if folder is not None and trainer.progress.step:
                 console.say(f"Step {trainer.progress.step} is in {folder}.")
@@ -153,36 +153,40 @@ def _ready_trainer(
     first_step: int,
 ) -> Trainer:
     config, folder, world, is_built = task.config, task.config._folder, ranks.world, model is None
-    identity = {key: getattr(config, key) for key in (*_IDENTITY, *task._identity)}
-    if resumption is not None:
-        resumption.check_same(identity)
-    model = _ready_model(task, model, ranks, resumption)
-    if config.stages > 1:
-        layer_spans(model, config)  # refuses what cannot be cut, before the data is read
-    world.together(lambda: task.open_data(model))
-    roles = task._add_roles(model)
-    identity["data"] = task.fingerprints()
+    identity = Identity(task, ranks, resumption)
     progress = Progress(first_step, scale=LossScale.start(config))
     if resumption is not None:
-        resumption.check_same(identity)
-        progress = _stored_progress(resumption, task, ranks.is_first)
-        members = Members(model, task._roles, task._unsaved)
-        world.together(lambda: checkpoints.restore_roles(members, resumption.folder, resumption.tag, ranks.tensor))
+        task._recall(resumption.state["task"])
+    with building.undone_on_error(model):
+        model = _ready_model(task, model, ranks, resumption, identity)
+        if config.stages > 1:
+            layer_spans(model, config)  # refuses what cannot be cut, before the data is read
+        world.together(lambda: task.open_data(model))
+        identity.take_data()
+        roles = task._add_roles(model)
+        identity.take_roles()
+        if resumption is not None:
+            progress = _stored_progress(resumption, task, ranks.is_first)
+            members = Members(model, task._roles, task._unsaved)
+            world.together(lambda: checkpoints.restore_roles(members, resumption.folder, resumption.tag, ranks.tensor))
+            if not is_built:  # last of all, since nothing can take it back
+                _copy_weights(model, ranks, resumption)
     summary = _describe(model, task, ranks) + roles
-    summary += model._origin.describe(model) if model._origin and resumption is None and is_built else []
+    if is_built and resumption is None:
+        summary += _describe_start(model, task)
     is_saved = resumption is not None and resumption.folder == folder
-    trainer = Trainer(model, task, ranks, console, progress, identity, is_saved)
+    stretches = [] if resumption is None else resumption.stretches
+    trainer = Trainer(model, task, ranks, console, progress, identity, stretches, is_saved)
     if resumption is not None:
         world.together(lambda: checkpoints.restore(trainer.engine, resumption.folder, resumption.tag))
         summary += _describe_resumption(resumption, trainer)
         if is_saved and (names := world.on_first(resumption.set_damaged_aside)):
             summary += [f"The damaged steps are kept as {listing(names)}."]
-    summary += [f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak rate of {config.lr:.3g}."]
+    if not trainer.is_finished:
+        summary += [f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak rate of {config.lr:.3g}."]
     console.say("\n".join(summary))
-    if folder is not None:
-        world.on_first(lambda: run_folder.mark(folder, vars(config)))
-        if is_saved:  # a run that was killed after its last save may not have done this
-            world.on_first(lambda: run_folder.prune(folder, progress.step, config.keep_last))
+    if folder is not None and is_saved:  # a run that was killed after its last save may not have done this
+        world.on_first(lambda: run_folder.prune(folder, progress.step, config.keep_last))
     return trainer
 
 
@@ -205,27 +209,52 @@ def _find_resumption(folder: Path | None, load: str | None, loaded: Resumption |
     return found
 
 
-def _ready_model(task: Task, model: BaseModel | None, ranks: layout.Layout, resumption: Resumption | None) -> BaseModel:
-    config, is_given = task.config, model is not None
-    if config.zero_init and is_given:
+def _ready_model(
+    task: Task, model: BaseModel | None, ranks: layout.Layout, resumption: Resumption | None, identity: Identity
+) -> BaseModel:
+    config = task.config
+    if config.zero_init and model is not None:
         raise ConfigError("zero_init divides a model as it is built, so it needs the model in the config.")
-    zero_init = ZeroInit(config, ranks) if config.zero_init else None
-    seed_all(config.seed)
-    with zero_init.building() if zero_init else ExitStack():
-        if model is None and resumption is not None:
+    if model is None and resumption is not None and identity.needs_configs_model():
+        # It is built only to be compared, so it gets a task of its own, and is gone before the run's is loaded.
+        _starting_model(copy.copy(task), None, ranks, identity, offline=True)
+        gc.collect()
+    if model is None and resumption is not None:
+        zero_init = ZeroInit(config, ranks) if config.zero_init else None
+        seed_all(config.seed)
+        with zero_init.building() if zero_init else ExitStack():
             model = building.load_run(resumption.folder, resumption.tag, ranks.tensor.size)
-        elif model is None:
-            model = building.build_model(config, task, ranks.tensor.size)
-        building.prepare(model, config, task)
+            building.prepare_resumed(model, config, task, identity.trained)
+        identity.check_tokenizer(model)
+    else:
+        model, zero_init = _starting_model(task, model, ranks, identity, offline=False)
     building.set_precision(model, config)
     if zero_init is not None:
         zero_init.check(model)
-    if is_given and resumption is not None:
-        match = weights.match(model, ranks.tensor, Stored(SatFolder(resumption.folder, resumption.tag)))
-        if report := match.report():
-            raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
-        match.copy()
     return model
+
+
+def _starting_model(
+    task: Task, passed: BaseModel | None, ranks: layout.Layout, identity: Identity, offline: bool
+) -> tuple[BaseModel, ZeroInit | None]:
+    """The model as a first start has it, with what has divided it. A resumed run refuses it if it is another."""
+    config, freezes = task.config, not identity.freezes_as_version_1
+    zero_init = ZeroInit(config, ranks) if config.zero_init else None
+    seed_all(config.seed)
+    with zero_init.building() if zero_init else ExitStack():
+        model = passed
+        if model is None:
+            model = building.build_model(config, task, ranks.tensor.size, stays_frozen=freezes, offline=offline)
+        building.prepare(model, config, task, adapters_train_alone=freezes)
+    identity.take_model(model, task, is_passed=passed is not None)
+    return model, zero_init
+
+
+def _copy_weights(model: BaseModel, ranks: layout.Layout, resumption: Resumption) -> None:
+    match = weights.match(model, ranks.tensor, Stored(SatFolder(resumption.folder, resumption.tag)))
+    if report := match.report():
+        raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
+    match.copy()
 
 
 def _stored_progress(resumption: Resumption, task: Task, is_first: bool) -> Progress:
@@ -239,7 +268,9 @@ def _stored_progress(resumption: Resumption, task: Task, is_first: bool) -> Prog
         ) from None
     progress.scale, progress.window = LossScale.start(task.config, scale), progress.window if is_first else {}
     progress.skipped_in_a_row = (
-        0 if state["config"] != run_folder.as_json(vars(task.config)) else progress.skipped_in_a_row
+        0
+        if run_folder.as_record(state["config"]) != run_folder.as_record(vars(task.config))
+        else progress.skipped_in_a_row
     )
     task.load_state_dict(state["task"])
     return progress
@@ -269,15 +300,25 @@ def _describe(model: BaseModel, task: Task, ranks: layout.Layout) -> list[str]:
     ]
 
 
+def _describe_start(model: BaseModel, task: Task) -> list[str]:
+    lines = model._origin.describe(model) if model._origin else []
+    if not task.config._chooses_what_trains and building.has_frozen_weights(model, task):
+        lines.append(
+            "Some weights are frozen, for an adapter or as in the checkpoint. train_only: '*' trains them all."
+        )
+    return lines
+
+
 def _describe_resumption(resumption: Resumption, trainer: Trainer) -> list[str]:
-    before, now = map(run_folder.as_json, (resumption.state["config"], vars(trainer.config)))
+    before, now = map(run_folder.as_record, (resumption.state["config"], vars(trainer.config)))
     changes = [f"{key} {before[key]!r} -> {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]]
     if resumption.state.get("global_batch") != trainer.global_batch:
         changes.insert(0, f"the global batch {resumption.state.get('global_batch')} -> {trainer.global_batch}")
-    done = "" if trainer.positions or trainer.progress.unreported else " The run is already finished."
+    done = " The run is already finished." if trainer.is_finished else ""
+    heading = "Changed" if trainer.positions else "No step is left, so these have no effect"
     return [
         f"Resuming from step {resumption.tag} of {resumption.folder}.{done}",
-        *([f"Changed: {'; '.join(changes)}."] if changes else []),
+        *([f"{heading}: {'; '.join(changes)}."] if changes else []),
         *(
             f"Warning: step {tag} is damaged, so the run goes back to step {resumption.tag}: {faults}."
             for tag, faults in resumption.damaged.items()

@@ -23,6 +23,7 @@ from sat.training.engines.engine import TaskModule
 from sat.training.engines.pipeline import Pipeline
 from sat.training.engines.plain import TorchEngine
 from sat.training.engines.zero import ZeroEngine
+from sat.training.identity import Identity
 from sat.training.interrupts import Interrupts
 from sat.training.layout import Layout
 from sat.training.records import checkpoints, run_folder
@@ -46,14 +47,15 @@ class Trainer:
         layout: Layout,
         console: Console,
         progress: Progress,
-        identity: dict[str, Any],
+        identity: Identity,
+        stretches: list[dict[str, Any]],
         is_saved: bool,
     ) -> None:
-        """`is_saved` tells whether the run's folder has the step that it starts from."""
+        """`stretches` has the settings of the steps so far. `is_saved` tells whether the folder has the last one."""
         self.model, self.task, self.layout, self.console = model, task, layout, console
         self.config = config = task.config
         self.progress, self._identity, self._saved_at = progress, identity, progress.step if is_saved else 0
-        self.folder = config._folder
+        self.folder, self._stretches, self._is_recorded = config._folder, stretches, False
         self.global_batch = task._samples_per_step(layout)
         self.positions = self._positions()
         self.steps = progress.step + -(-len(self.positions) // self.global_batch)
@@ -78,11 +80,18 @@ class Trainer:
             raise ConfigError("This data has no length, so epochs mean nothing. Set train_iters.")
         return range(progress.samples, math.ceil((config.epochs or 1) * size))
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether it had nothing to do from the start."""
+        return not self.positions and self.progress.unreported is None
+
     def run(self) -> int:
         """Returns the signal that stopped the run, or 0. Call `close` afterwards, whatever happens."""
         interrupts, progress, world = Interrupts(), self.progress, self.layout.world
         logged = progress.step - (progress.unreported is not None)
-        self._metrics = world.together(lambda: None if world.rank else Metrics(self.config, self.folder, logged))
+        self._metrics = None if world.rank else Metrics(self.folder)
+        if not self.is_finished:
+            world.together(lambda: self._metrics and self._metrics.open(self.config, logged))
         self.console.start(progress.step, self.steps)
         self.task.reached(progress.step)
         self._plotted_at, self._work = time.monotonic(), {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
@@ -125,6 +134,7 @@ class Trainer:
             progress.step += 1
             progress.skipped_samples += int(unread)
             line = [self._update(update) for update in updates][-1]
+            self._record_settings()
             count = min(self.global_batch, self.positions.stop - progress.samples)
             progress.samples += count
             for key, amount in {"seconds": time.perf_counter() - began, "tokens": tokens, "samples": count}.items():
@@ -139,6 +149,17 @@ class Trainer:
             began = time.perf_counter()
         return 0
 
+    def _record_settings(self) -> None:
+        """Only once a step has run with them, so that a start which fails or has nothing to do leaves no claim."""
+        if self._is_recorded:
+            return
+        self._is_recorded = True
+        settings = {"global_batch": self.global_batch, "config": run_folder.as_record(vars(self.config))}
+        if not self._stretches or any(self._stretches[-1].get(key) != settings[key] for key in settings):
+            self._stretches.append({"first_step": self.progress.step, **settings})
+        if self.folder is not None:
+            self.layout.world.on_first(partial(run_folder.write_record, self.folder, self._stretches))
+
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
         """Between steps the weights are sound, so bad data or a failed evaluation need not cost them."""
@@ -146,7 +167,8 @@ class Trainer:
             yield
         except Exception as error:
             is_reward = isinstance(error, RewardError)
-            if is_reward and not self.progress.step:
+            if is_reward:
+                self._identity.forget_reward()
                 self._saved_at = -1
             is_agreed = is_reward or self.layout.world.agrees_on(error)  # a save takes every rank
             if is_agreed and self.folder and self._saved_at != self.progress.step:
@@ -286,11 +308,21 @@ class Trainer:
         progress.pool(self.layout.world)
         if self._metrics is not None:
             self._metrics.flush()
-        state = {"format": "sat-trainer", "version": run_folder.VERSION, "identity": self._identity}
-        state |= {"progress": dataclasses.asdict(progress), "task": self.task.state_dict(), "config": vars(self.config)}
-        self._saver.save(
-            self.engine, self.folder, progress.step, run_folder.as_json(state | {"global_batch": self.global_batch})
-        )
+        own = {"global_batch": self.global_batch, "config": run_folder.as_record(vars(self.config))}
+        last = self._stretches[-1] if self._stretches else own
+        state = {
+            "format": "sat-trainer",
+            "version": run_folder.VERSION,
+            "progress": dataclasses.asdict(progress),
+            "task": self.task.state_dict(),
+            "config": last["config"],
+            "global_batch": last.get("global_batch"),
+            "stretches": self._stretches,
+            "identity": self._identity.state(),
+        }
+        if not self._is_recorded:  # the steps are those of the run that `load` names
+            self.layout.world.on_first(partial(run_folder.write_record, self.folder, self._stretches))
+        self._saver.save(self.engine, self.folder, progress.step, run_folder.as_json(state))
         self._saved_at = progress.step
         self.console.note(f"Saved step {progress.step}.")
         self.layout.world.on_first(partial(self._tidy, self.folder))

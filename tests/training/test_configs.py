@@ -60,7 +60,7 @@ def test_an_override_changes_only_what_it_says(capsys):
     assert config.model == {"name": "007", "revision": "0123456", "num_layers": 2}
     with pytest.raises(ConfigError, match="'save=' has no value"):
         read_config({"save": "runs"}, ["save="])
-    main(["train", "model=null"])
+    main(["train", "model=null", "save=null"])
     assert "nothing of this run will be kept" in capsys.readouterr().out
 
 

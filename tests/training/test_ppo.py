@@ -392,7 +392,9 @@ def test_the_pretraining_loss_is_logged_whole_when_a_micro_batch_has_no_episode(
 
 def test_resuming_leaves_a_reward_model_that_was_made_from_the_policy_alone(rounds):
     run = RUN | {"save": "run", "lr": 0.05}
-    sat.train(run)
+    calls = iter([letters] * 2)
+    with pytest.raises(TrainingError):  # only a reward that has failed may be replaced
+        sat.train(run | {"train_iters": 3}, reward=lambda p, r: next(calls, fails)(p, r))
     lora = {"mixins": {"own": {"class": "LoraMixin"}}, "train_only": "own"}
     sat.train({"task": "reward", "model": "run", "train_data": "pairs.jsonl", "train_iters": 1, "save": "rm"} | lora)
     sat.train(run | {"train_iters": 3, "reward": "rm"})

@@ -115,8 +115,8 @@ def test_a_stopped_run_resumes_bit_for_bit(settings, tmp_path):
 def test_a_model_that_is_passed_in_resumes_too(tmp_path):
     whole = sat.train(GIVEN | {"save": tmp_path / "whole"}, tiny(hidden_dropout=0.1))
     sat.train(GIVEN | {"save": tmp_path / "run", "exit_interval": 2}, tiny(hidden_dropout=0.1))
-    same_weights(sat.train(GIVEN | {"save": tmp_path / "run"}, tiny(seed=9, hidden_dropout=0.1)), whole)
-    with pytest.raises(CheckpointError, match="another model"):
+    same_weights(sat.train(GIVEN | {"save": tmp_path / "run"}, tiny(hidden_dropout=0.1)), whole)
+    with pytest.raises(ConfigError, match="another model"):
         sat.train(GIVEN | {"save": tmp_path / "run"}, tiny(num_layers=3))
 
 
@@ -167,10 +167,10 @@ def test_the_folder_keeps_the_last_checkpoints_a_plot_logs_and_tensorboards_figu
     ("change", "message"),
     [
         ({"seed": 1}, "seed=1234, not 1"),
-        ({"model": MODEL | {"num_layers": 2}}, "had model="),
+        ({"model": MODEL | {"num_layers": 2}}, "num_layers was 4, not 2"),
         ({"train_data": "generated:101"}, "other training data"),
         ({"seq_length": 10}, "other training data"),
-        ({"freeze_layers": 1}, "freeze_layers=0"),
+        ({"freeze_layers": 1}, "would now be frozen"),
     ],
 )
 def test_another_run_is_not_taken_for_this_one(change, message, tmp_path):
@@ -196,7 +196,7 @@ def test_a_checkpoint_that_cannot_be_resumed_says_why(tmp_path):
     (tmp_path / "1/mp_rank_00_optimizer_states.safetensors").unlink()
     with pytest.raises(CheckpointError, match="lacks mp_rank_00_optimizer_states"):
         sat.train(BASE | {"save": tmp_path})
-    edit_json(tmp_path / "1/trainer.json", version=2)
+    edit_json(tmp_path / "1/trainer.json", version=3)
     (tmp_path / "1/checksums.json").unlink()
     with pytest.raises(CheckpointError, match="Upgrade sat"):
         sat.train(BASE | {"save": tmp_path})
@@ -488,8 +488,7 @@ def test_a_finished_run_that_is_loaded_is_written_to_its_new_folder(tmp_path):
 
 
 def test_a_model_exported_into_a_runs_folder_is_left_alone(tmp_path):
-    with pytest.raises(ConfigError):
-        sat.train(BASE | {"save": tmp_path, "seq_length": 99})
+    sat.train(BASE | {"save": tmp_path, "exit_interval": 1})
     tiny_hf().save_pretrained(tmp_path)
     with pytest.raises(DestinationExistsError, match="Hugging Face"):
         sat.train(BASE | {"save": tmp_path})

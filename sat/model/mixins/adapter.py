@@ -20,6 +20,8 @@ class AdapterMixin(BaseMixin):
     `ff1` and `ff2` follow attention; `ff3` and `ff4` follow the MLP.
     """
 
+    is_adapter = True
+
     def __init__(self, num_layers: int, hidden_size: int, adapter_hidden: int) -> None:
         super().__init__()
         self._sizes = (num_layers, hidden_size)

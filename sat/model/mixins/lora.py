@@ -45,6 +45,8 @@ class LoraMixin(BaseMixin):
         ensure_weight_tying: also copy the layers that are tied to those, and keep the copies tied.
     """
 
+    is_adapter = True
+
     def __init__(
         self,
         layer_num: int | None = None,

@@ -20,6 +20,8 @@ class PrefixTuningMixin(BaseMixin):
     `num_attention_heads` counts the key/value heads of the whole model.
     """
 
+    is_adapter = True
+
     def __init__(
         self, num_layers: int, hidden_size_per_attention_head: int, num_attention_heads: int, prefix_len: int
     ) -> None:

@@ -17,7 +17,7 @@ from sat.errors import ConfigError, MixinError, listing
 from sat.model.base_model import BaseModel
 from sat.mpu.sharded import settling_weights
 from sat.training.config import TrainConfig
-from sat.training.engines import deepspeed_json
+from sat.training.engines import deepspeed_json, unrounded
 from sat.training.layout import Layout
 
 # DeepSpeed's own size for the buffer of gradients, which it allocates however little trains.
@@ -123,7 +123,9 @@ class ZeroInit:
 
     def _divide(self, weight: nn.Parameter) -> None:
         config = self._config
-        weight.data = weight.data.to(torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else torch.float32)
+        dtype = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else torch.float32
+        unrounded.keep(weight, weight.data, dtype, self._layout.data)
+        weight.data = weight.data.to(dtype)
         if self._divider is None:
             self._divider = self._deepspeed.zero.Init(
                 module=nn.Module(),

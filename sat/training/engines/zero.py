@@ -11,6 +11,7 @@ from sat.errors import ConfigError
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import layer_number
 from sat.training.batches import MicroBatch
+from sat.training.engines import unrounded
 from sat.training.engines.deepspeed_setup import engine_config, groups_for, import_deepspeed
 from sat.training.engines.engine import Engine
 from sat.training.engines.optim import new_state
@@ -30,6 +31,7 @@ class ZeroEngine(Engine):
         for name, parameter in self.trained.items():  # or the gradient norm would count them wrongly
             parameter.tensor_model_parallel = name in self.specs  # type: ignore[attr-defined]
             parameter.ds_pipe_replicated = not self.is_counted(name)  # type: ignore[attr-defined]
+        self._keep_unrounded()
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=self.module,
             optimizer=self.optimizer,
@@ -47,6 +49,20 @@ class ZeroEngine(Engine):
                 self._gather_for_hooks(model, hooks)
         else:
             self._zero._lazy_init_hp_params_optimizer_state()
+        for name, parameter in self.trained.items():
+            if unrounded.kept_dtype(parameter) is not None:
+                self.write(name, None, unrounded.exact_values(parameter, layout.data).float())
+                unrounded.forget(parameter)
+
+    def _keep_unrounded(self) -> None:
+        """Of each parameter that a checkpoint holds. `zero_init` has done so for those that it divided."""
+        if not (self.config.bf16 or self.config.fp16):
+            return
+        half, members = torch.bfloat16 if self.config.bf16 else torch.float16, self.module.members
+        for name, tensor in self.tensors.items():
+            is_saved = members.split(name)[0] in ("", *members.saved_roles)
+            if is_saved and isinstance(tensor, nn.Parameter) and tensor.dtype != half and not hasattr(tensor, "ds_id"):
+                unrounded.keep(tensor, self.layout.data.broadcast(tensor.detach()), half, self.layout.data)
 
     def _gather_for_hooks(self, model: nn.Module, earlier: dict[nn.Module, tuple[set[int], set[int]]]) -> None:
         """ZeRO-3 gathers a weight when its own module is called, but a hook uses its mixin's weights without a call.
@@ -89,7 +105,9 @@ class ZeroEngine(Engine):
 
     def dtype_of(self, name: str, key: str | None = None) -> torch.dtype:
         is_master = name in self.trained and not (key == "exp_avg" and self.config.first_moment_dtype != "float32")
-        return torch.float32 if is_master else super().dtype_of(name, key)
+        if is_master:
+            return torch.float32
+        return unrounded.kept_dtype(self.tensors[name]) or super().dtype_of(name, key)
 
     def read(self, name: str, key: str | None = None) -> torch.Tensor:
         tensor, utils = self.tensors[name], self._deepspeed.utils
@@ -99,10 +117,7 @@ class ZeroEngine(Engine):
             return utils.safe_get_full_optimizer_state(tensor, key).to(self.dtype_of(name, key))
         if name in self.trained:
             return utils.safe_get_full_fp32_param(tensor)
-        if not hasattr(tensor, "ds_id"):
-            return tensor.detach()
-        parts = self.layout.data.all_gather(tensor.ds_tensor.to(self.layout.device))
-        return torch.cat(parts)[: tensor.ds_numel].view(tensor.ds_shape)
+        return unrounded.exact_values(tensor, self.layout.data)
 
     def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
         parameter: Any = self.trained[name]
@@ -124,7 +139,9 @@ class ZeroEngine(Engine):
     def release(self, gather: bool) -> None:
         """DeepSpeed has written on every module and parameter. Each goes back to what it was, with its new values."""
         whole = {
-            name: self.read(name).clone() for name, t in self.tensors.items() if gather and isinstance(t, nn.Parameter)
+            name: self.read(name).to(self.layout.device, copy=True)
+            for name, t in self.tensors.items()
+            if gather and isinstance(t, nn.Parameter)
         }
         self._engine.destroy()
         if not gather:

@@ -10,6 +10,8 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from sat.training.records.secrets import without_secrets
+
 
 class Console:
     def __init__(self, folder: Path | None, rank: int) -> None:
@@ -32,6 +34,7 @@ class Console:
     def note(self, message: str) -> None:
         """For this rank's log alone."""
         if self._log is not None:
+            message = without_secrets(message)
             print(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {message}", file=self._log, flush=True)
 
     def say(self, message: str, speaks: bool | None = None) -> None:

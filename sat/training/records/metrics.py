@@ -11,7 +11,7 @@ from typing import Any
 from sat.errors import ConfigError
 from sat.paths import user_path
 from sat.training.config import TrainConfig
-from sat.training.records.run_folder import METRICS_FILE, PLOT_FILE, as_json, replace_text
+from sat.training.records.run_folder import METRICS_FILE, PLOT_FILE, as_record, drop_pictures_after, replace_text
 from sat.training.seeding import derive_seed
 
 
@@ -21,13 +21,18 @@ def check_sinks(config: TrainConfig) -> None:
 
 
 class Metrics:
-    """On the first rank only. What was logged after `step`, by a run that was then lost, is dropped."""
+    """On the first rank only."""
 
-    def __init__(self, config: TrainConfig, folder: Path | None, step: int) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self._folder, self._file = folder, None
         self._board: Any = None
         self._wandb: Any = None
+
+    def open(self, config: TrainConfig, step: int) -> None:
+        """Get ready to log the steps after `step`. What a run that was then lost logged of those is dropped."""
+        folder = self._folder
         if folder is not None:
+            drop_pictures_after(folder, step)
             kept = [json.dumps(line) + "\n" for line in self._lines() if line["step"] <= step]
             replace_text(folder / METRICS_FILE, "".join(kept))
             self._file = open(folder / METRICS_FILE, "a", encoding="utf-8")  # noqa: SIM115
@@ -44,7 +49,7 @@ class Metrics:
                 else {}
             )
             self._wandb = wandb.init(
-                project=config.wandb_project_name, dir=folder, config=as_json(vars(config)), **name
+                project=config.wandb_project_name, dir=folder, config=as_record(vars(config)), **name
             )
 
     def write(self, line: Mapping[str, Any]) -> None:

@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,11 +15,14 @@ from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, ite
 from sat.checkpoint.overwriting import hugging_face_weights
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.companions import companions_in, kind_of
-from sat.errors import CheckpointError, ConfigError, DestinationExistsError, listing, named_if_full, refuse_newer
+from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full, refuse_newer
 from sat.textfiles import read_json, read_text
+from sat.training.records.secrets import without_secrets
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
-VERSION = 1
+FIRST_OPTIMIZER_FILE = "mp_rank_00_optimizer_states.safetensors"
+#: Of run.json and trainer.json. Version 1 lacks the stretches, and the fingerprints of the models.
+VERSION = 2
 _DOOMED = ".sat-removed-"
 _SAMPLES = ("reconstructions", "samples.md", "reward_kl.png")
 _WRITTEN = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, *_SAMPLES)
@@ -48,20 +50,12 @@ class Resumption:
             names.append((self.folder / tag).rename(next(path for path in free if not path.exists())).name)
         return names
 
-    def check_same(self, identity: Mapping[str, Any]) -> None:
-        """`identity` has what must be unchanged for this to be the same run."""
-        before = as_json(self.state["identity"])
-        for key, value in as_json(identity).items():
-            if before.get(key) != value:
-                change = (
-                    "other training data, or cut it otherwise"
-                    if key == "data"
-                    else f"{key}={before.get(key)!r}, not {value!r}"
-                )
-                raise ConfigError(
-                    f"{self.folder} holds a run that had {change}. Set save to another folder; to go on from this "
-                    "run's weights there, name it as the model."
-                )
+    @property
+    def stretches(self) -> list[dict[str, Any]]:
+        """The settings that the steps so far ran with. Version 1 knew the last ones, but not since which step."""
+        state = self.state
+        last = {"first_step": None, "global_batch": state.get("global_batch"), "config": as_record(state["config"])}
+        return list(state.get("stretches", [last]))
 
 
 @contextmanager
@@ -92,26 +86,28 @@ def claimed(folder: Path) -> Iterator[None]:
         raise DestinationExistsError(
             f"Another run is using {folder}. Stop it, or set save to another folder."
         ) from None
+    is_new = not _is_run(folder)
     try:
         finish_interrupted_commit(folder)
         remove_abandoned(folder)
         for doomed in folder.glob(f"{_DOOMED}*"):
             shutil.rmtree(doomed, ignore_errors=True)
-        if not _is_run(folder):
-            mark(folder, {})
+        if is_new:
+            write_record(folder, [])
         yield
     except OSError as error:
         raise named_if_full(error, folder)  # noqa: B904
     finally:
+        if is_new and [name for name in _WRITTEN if os.path.lexists(folder / name)] == [RUN_FILE]:
+            (folder / RUN_FILE).unlink()  # the start was refused, so the folder holds no run
         lock.release()
 
 
-def mark(folder: Path, config: Mapping[str, Any]) -> None:
-    """Say that the folder is a run, and with which settings it was last started."""
-    replace_text(
-        folder / RUN_FILE,
-        json.dumps({"format": "sat-run", "version": VERSION, "config": as_json(config)}, indent=2) + "\n",
-    )
+def write_record(folder: Path, stretches: Sequence[Mapping[str, Any]]) -> None:
+    """Say that the folder is a run, which settings its last step ran with, and which each stretch of steps did."""
+    config = stretches[-1]["config"] if stretches else {}
+    record = {"format": "sat-run", "version": VERSION, "config": config, "stretches": stretches}
+    replace_text(folder / RUN_FILE, json.dumps(record, indent=2) + "\n")
 
 
 def find_resumption(folder: Path) -> Resumption | None:
@@ -126,17 +122,22 @@ def find_resumption(folder: Path) -> Resumption | None:
         )
     state = read_json(path)
     refuse_newer(path, state.get("version"), VERSION)
-    if state.get("format") != "sat-trainer" or not all(
-        isinstance(state.get(key), dict) for key in ("identity", "progress", "task", "config")
-    ):
+    has_parts = all(isinstance(state.get(key), dict) for key in ("identity", "progress", "task", "config"))
+    if state.get("format") != "sat-trainer" or not has_parts or not _are_stretches(state.get("stretches", [])):
         raise CheckpointError(f"{path} is damaged. Restore it, or write an earlier step into {folder / LATEST}.")
     return Resumption(folder, tag, state, damaged)
+
+
+def _are_stretches(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(stretch, dict) and isinstance(stretch.get("config"), dict) for stretch in content
+    )
 
 
 def _last_sound(folder: Path) -> tuple[str, dict[str, str]]:
     """The last step that passes its checksums, and the faults of those after it."""
     latest, damaged = _latest(folder), dict[str, str]()
-    earlier = [tag for tag in _steps(folder) if latest.isdecimal() and int(tag) < int(latest)]
+    earlier = [tag for tag in steps_in(folder) if latest.isdecimal() and int(tag) < int(latest)]
     for tag in [latest, *reversed(earlier)]:
         if not (faults := checksums.faults(folder / tag)):
             return tag, damaged
@@ -154,7 +155,7 @@ def _latest(folder: Path) -> str:
     return tag if tag.isdecimal() and len(tag) < 20 and checksums.has_checksums(folder / tag) else SatFolder(folder).tag
 
 
-def _steps(folder: Path) -> list[str]:
+def steps_in(folder: Path) -> list[str]:
     return [tag for tag in iteration_names(folder) if tag.isdecimal() and (folder / tag / STATE_FILE).is_file()]
 
 
@@ -172,9 +173,17 @@ def loaded_run(folder: Path) -> Resumption:
 
 def prune(folder: Path, step: int, keep: int) -> None:
     """Delete all but the last `keep` of this run's checkpoints."""
-    tags = [tag for tag in _steps(folder) if int(tag) <= step]
+    tags = [tag for tag in steps_in(folder) if int(tag) <= step]
     for tag in tags[:-keep] if keep else ():
         shutil.rmtree((folder / tag).rename(folder / f"{_DOOMED}{tag}"))  # so that a kill leaves no half of one
+
+
+def drop_pictures_after(folder: Path, step: int) -> None:
+    """Delete the reconstructions of steps that were lost, which the run is about to take again."""
+    for path in (folder / "reconstructions").glob("step_*.png"):
+        number = path.stem.removeprefix("step_")
+        if number.isdecimal() and int(number) > step:
+            path.unlink()
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -187,14 +196,13 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def as_json(content: Any) -> Any:
-    """As it would come back from a file. An object counts by its type, and a URL has no password or signature."""
-    text = json.dumps(content, default=lambda value: f"<{type(value).__name__}>")
-    return json.loads(text, object_hook=_without_secrets)
+    """As it would come back from a file. An object counts by its type."""
+    return json.loads(json.dumps(content, default=lambda value: f"<{type(value).__name__}>"))
 
 
-def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    url = values.get("url")
-    return values | {"url": re.sub(r"(?<=://)[^/]*@|\?[^#]*", "", url)} if isinstance(url, str) else values
+def as_record(settings: Any) -> Any:
+    """Settings as a run's files and wandb may show them."""
+    return without_secrets(as_json(settings))
 
 
 def _is_run(folder: Path) -> bool:

@@ -27,6 +27,10 @@ class ClassifyConfig(ImageConfig):
     label_names: tuple[str, ...] | None = setting(None, "the classes, in order (default: those in train_data)")
     probe: bool = setting(False, "on images, train only a linear layer on the encoder's standardised features")
 
+    @property
+    def _chooses_what_trains(self) -> bool:
+        return self.probe or super()._chooses_what_trains
+
 
 class ClassesTask(Task):
     config_class: ClassVar[type[TrainConfig]] = ClassifyConfig

@@ -18,6 +18,7 @@ class ProbeTask(ImageClassifyTask):
     """A batch's "features" are the leading tokens before the final norm. Without `augment` each is computed once."""
 
     _identity = ("probe",)
+    _changes_frozen = ("transformer.final_layernorm",)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

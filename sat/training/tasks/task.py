@@ -13,6 +13,7 @@ from sat.model.base_model import BaseModel
 from sat.model.storage.stored import Stored
 from sat.training.batches import MicroBatch, micro_batches
 from sat.training.config import TrainConfig
+from sat.training.fingerprint import Fingerprint
 from sat.training.layout import Layout
 from sat.training.run import Run
 
@@ -31,6 +32,10 @@ class Task:
     _fixed: ClassVar[tuple[str, ...]] = ()
     #: Further settings that a resumed run must not change.
     _identity: ClassVar[tuple[str, ...]] = ()
+    #: The settings that name further models. Only a version 1 run is known by these, and not by the models.
+    _role_words: ClassVar[tuple[str, ...]] = ()
+    #: Parameters that the task itself sets, although they do not train.
+    _changes_frozen: ClassVar[tuple[str, ...]] = ()
     #: For each further plot's file, the metrics on its two axes.
     _plots: ClassVar[Mapping[str, tuple[str, str]]] = {}
     #: Set by the trainer before the first step.
@@ -51,6 +56,8 @@ class Task:
         self._roles: dict[str, BaseModel] = {}
         #: The roles that never change and come back from the config, so that no checkpoint holds them.
         self._unsaved: tuple[str, ...] = ()
+        #: What each role started as, or is if it never changes. A resumed run must have the same.
+        self._role_fingerprints: dict[str, Fingerprint] = {}
         self._drops_out = True
 
     # What a task writes
@@ -127,6 +134,10 @@ class Task:
 
     def _recall(self, state: Mapping[str, Any]) -> None:
         """Gets the `state_dict` of a run that resumes, before there is a model."""
+
+    def _model_facts(self) -> dict[str, Any]:
+        """What else a resumed run's model must share with the first one, as JSON. Asked after `prepare_model`."""
+        return {}
 
     def _take_reward(self, reward: Any) -> None:
         raise ConfigError(f"task: {self.name} takes no reward. Leave it out, or set task: ppo.")
