@@ -22,7 +22,7 @@ from sat.model.base_model import BaseModel
 from sat.model.mixins import AdapterMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.registry import mixin_registry
-from sat.model.storage import settings
+from sat.model.storage import attributes, saving, settings
 from sat.model.storage.codec import UnencodableError, encode
 from sat.model.storage.recipes import Recipe, named_arguments, recipe_for
 from sat.model.storage.stored import Stored
@@ -60,7 +60,8 @@ class Fingerprint:
     facts: dict[str, Any]
     #: The names of the parameters that train.
     trained: list[str] = field(default_factory=list)
-    #: A hash of each tensor. None for a run that began in version 1, which recorded none.
+    #: A hash of each tensor, and of each attribute that was set by hand. Training may move either.
+    #: None for a run that began in version 1, which recorded none.
     hashes: dict[str, str] | None = field(default_factory=dict)
     #: The tensors that only hold initial values. Another start of the same script may draw others.
     initial: list[str] = field(default_factory=list)
@@ -105,6 +106,8 @@ def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Co
         hashes[name] = _hash(values)
         if _is_zeros_or_ones(values):
             constant.add(name)
+    for key, value in changed_attributes(model).items():
+        hashes[f"the attribute {key}"] = xxhash.xxh3_64_hexdigest(repr(value).encode())
     trained = [name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
     initial = [name for name in _initial(model, tensors, constant) if name not in trained_before]
     return Fingerprint(facts_of(model), trained, hashes, initial)
@@ -142,7 +145,28 @@ def facts_of(model: BaseModel) -> dict[str, Any]:
         is_own = name in entries and entries[name].from_constructor
         (own if is_own else added).append(f"{name}: {type(mixin).__qualname__}")
         facts |= mixin_facts(name, mixin)
+        state = scalar_attributes(entries[name].state.values) if name in entries else {}
+        facts[f"what was set on the mixin {name!r} before it was added"] = without_secrets(state)
     return _as_stored(facts | {"the list of added mixins": added, "the list of its own mixins": own})
+
+
+def changed_attributes(model: BaseModel) -> dict[str, Any]:
+    """The numbers, flags and words that differ from what the constructors set. What a pass adds does not count."""
+    found = {}
+    for key, value in scalar_attributes(saving.hand_changes(model).values).items():
+        path, _, name = key.rpartition(".")
+        module = model.get_submodule(path)
+        if name in vars(module).get(attributes._AS_BUILT, ()) or hasattr(type(module), name):
+            found[key] = value
+    return found
+
+
+def scalar_attributes(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, bool | int | float | str) and key.rpartition(".")[2] not in _FROM_THE_DATA
+    }
 
 
 def mixin_facts(name: str, mixin: Any) -> dict[str, Any]:

@@ -25,8 +25,10 @@ from sat.training import building
 from sat.training.engines.unrounded import exact_values
 from sat.training.fingerprint import (
     Fingerprint,
+    changed_attributes,
     fingerprint_of,
     fingerprint_of_version_1,
+    scalar_attributes,
     tokenizer_hash,
     unique_tensors,
 )
@@ -196,7 +198,12 @@ class Identity:
             return True
         tags = self._layout.world.on_first(lambda: run_folder.steps_in(folder))
         sound = [tag for tag in reversed(tags) if tag not in self._resumption.damaged]
-        return any(self._first_difference(model, tag) is None for tag in sound)
+        for tag in sound:
+            if self._first_difference(model, tag) is not None:
+                continue
+            if self._of_first_rank(_has_attributes_of(model, SatFolder(folder, tag))):
+                return True
+        return False
 
     def _first_difference(
         self, model: BaseModel, tag: str, skipped: Collection[str] = (), allows_rounding: bool = False
@@ -251,6 +258,12 @@ def _version_1_fingerprint(resumption: Resumption) -> Fingerprint:
             "To go on from its weights alone, name it as the model of a new run."
         )
     return fingerprint_of_version_1(step, trained, Tokenizer.from_folder(resumption.folder))
+
+
+def _has_attributes_of(model: BaseModel, step: SatFolder) -> bool:
+    """Whether no attribute was set by hand since the model had this step's."""
+    stored = scalar_attributes(step.manifest.attributes if step.manifest else {})
+    return all(stored.get(key) == value for key, value in changed_attributes(model).items())
 
 
 def _are_equal(own: torch.Tensor, stored: torch.Tensor, allows_rounding: bool) -> bool:

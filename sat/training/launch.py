@@ -14,7 +14,7 @@ from typing import Any
 from sat.checkpoint.folders import SatFolder
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import weights
+from sat.model.storage import attributes, weights
 from sat.model.storage.stored import Stored
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
@@ -251,10 +251,14 @@ def _starting_model(
 
 
 def _copy_weights(model: BaseModel, ranks: layout.Layout, resumption: Resumption) -> None:
-    match = weights.match(model, ranks.tensor, Stored(SatFolder(resumption.folder, resumption.tag)))
+    """Give a passed model the run's weights, and the attributes that its mixins' hooks may have moved."""
+    stored = Stored(SatFolder(resumption.folder, resumption.tag))
+    match = weights.match(model, ranks.tensor, stored)
     if report := match.report():
         raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
     match.copy()
+    if stored.manifest is not None:
+        attributes.restore(model, stored.manifest.attributes, stored.place)
 
 
 def _stored_progress(resumption: Resumption, task: Task, is_first: bool) -> Progress:

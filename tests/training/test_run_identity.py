@@ -36,6 +36,18 @@ class Tuned(GPT2Model):
         self.add_mixin("lora", LoraMixin(r=2, lora_alpha=args.alpha))
 
 
+class Fading(sat.BaseMixin):
+    def __init__(self):
+        super().__init__()
+        self.strength = 1.0
+
+    @sat.non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        self.strength *= 0.9
+        self.last_length = hidden_states.size(1)
+        return old_impl(hidden_states, **kw_args) * self.strength
+
+
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -147,6 +159,25 @@ def test_two_checkpoints_that_were_never_trained_are_two_models():
 def test_the_arguments_of_a_constructors_own_mixin_count():
     sat.train(HALF, tiny(Tuned, alpha=1))
     assert_refused(RUN, tiny(Tuned, alpha=64), "lora_alpha")
+
+
+@pytest.mark.parametrize("again", ["script", "object", "loaded"])
+def test_an_attribute_that_was_set_by_hand_counts_and_one_that_training_moves_resumes(again):
+    def script(before=1.0, after=None):
+        model, mixin = tiny(), Fading()
+        mixin.strength = before
+        model.add_mixin("fade", mixin)
+        mixin.strength = after or before
+        return model
+
+    model = sat.train(HALF, script())
+    assert_refused(RUN, script(before=8.0), "strength")
+    assert_refused(RUN, script(after=8.0), "strength")
+    edited = load("run")
+    edited.get_mixin("fade").strength = 8.0
+    assert_refused(RUN, edited, "another model")
+    model = {"script": script(), "object": model, "loaded": load("run")}[again]
+    same_weights(sat.train(RUN, model), sat.train(RUN | {"save": None}, script()))
 
 
 @pytest.mark.parametrize(("change", "seed"), [({}, 1), ({"train_data": "generated:101"}, 0)])
