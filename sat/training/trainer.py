@@ -91,7 +91,7 @@ class Trainer:
         logged = progress.step - (progress.unreported is not None)
         self._metrics = None if world.rank else Metrics(self.folder)
         if not self.is_finished:
-            world.together(lambda: self._metrics and self._metrics.open(self.config, logged))
+            world.together(lambda: None if self._metrics is None else self._metrics.open(self.config, logged))
         self.console.start(progress.step, self.steps)
         self.task.reached(progress.step)
         self._plotted_at, self._work = time.monotonic(), {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}

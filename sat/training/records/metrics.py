@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from sat.errors import ConfigError
 from sat.paths import user_path
@@ -24,7 +24,8 @@ class Metrics:
     """On the first rank only."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self._file = folder, None
+        self._folder = folder
+        self._file: TextIO | None = None
         self._board: Any = None
         self._wandb: Any = None
 
