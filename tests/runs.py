@@ -122,6 +122,7 @@ def as_version_1(run):
         state, manifest = (json.loads((step / name).read_text()) for name in ("trainer.json", "manifest.json"))
         state["identity"] = {key: value for key, value in state["identity"].items() if key != "fingerprints"}
         state = {key: value for key, value in state.items() if key != "stretches"} | {"version": 1}
+        state["task"].pop("new_head_has_bias", None)
         for recipe in manifest["mixins"]:
             recipe["kwargs"] = {
                 k: v for k, v in recipe["kwargs"].items() if k not in ("label_names", "response_prefix")

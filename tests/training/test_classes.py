@@ -1,11 +1,14 @@
 """A classifier keeps its classes, wherever it goes."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from safetensors.torch import load_file
 
 import sat
 from runs import as_version_1, write_photos
+from sat.cli.runner import main
 from sat.errors import ConfigError
 from sat.evaluation import evaluate
 from sat.model import BertModel, ViTModel, convert_checkpoint
@@ -36,6 +39,12 @@ def base(family, **settings):
     model = tiny(BertModel, vocab_size=257, **settings) if family == "encoder" else tiny(vocab_size=257)
     model.tokenizer = byte_tokenizer()
     return model
+
+
+def train_as_version_1(config):
+    with mock.patch("sat.training.tasks.classify.ClassifyTask._new_head_has_bias", True):
+        sat.train(config)
+    as_version_1(Path(config["save"]))
 
 
 def scores(model):
@@ -116,8 +125,7 @@ def test_an_image_classifier_keeps_its_classes_on_some_of_them(probe):
 
 def test_a_version_1_decoder_gets_its_classes_from_the_runs_record():
     base("decoder").save_pretrained("base")
-    sat.train(LEARN | {"save": "run"})
-    as_version_1(Path("run"))
+    train_as_version_1(LEARN | {"save": "run"})
     load("run").save_pretrained("saved")
     assert evaluate(load("saved"), "ones.csv").accuracy == 1
     assert list(scores(sat.train(LEARN | {"save": "run", "train_iters": 26}))) == ["1", "2", "3"]
@@ -126,4 +134,20 @@ def test_a_version_1_decoder_gets_its_classes_from_the_runs_record():
 def test_a_decoders_class_can_be_named_as_a_reward():
     base("decoder").save_pretrained("base")
     model = sat.train(RUN)
-    assert score(model, ["x"], ["xx"], label="1", output="logit") == pytest.approx([scores(model)["1"][0].item()])
+    close(score(model, ["x"], ["xx"], label="1", output="logit"), [scores(model)["1"][0].item()])
+
+
+def test_a_decoders_new_head_has_no_bias_which_peft_could_not_hold():
+    base("decoder").save_pretrained("base", "hf")
+    sat.train(RUN | {"mixins": {"lora": {"class": "LoraMixin"}}, "save": "run"})
+    assert main(["export", "run", "adapter", "--format", "peft"]) == 0
+    assert any("score" in key for key in load_file("adapter/adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_a_version_1_run_resumes_with_the_bias_that_its_head_had(is_passed):
+    base("decoder").save_pretrained("base")
+    train_as_version_1(RUN | {"save": "run"})
+    for steps in (2, 3):
+        model = sat.train(RUN | {"save": "run", "train_iters": steps}, load("base") if is_passed else None)
+    assert model.get_mixin("score").linear.bias.any()

@@ -1,7 +1,7 @@
 """A class for each text, from an encoder's own head or from a score head on a decoder."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from sat.training.tasks.text import Batch, TextTask
 class ClassifyTask(ClassesTask, TextTask):
     name, _head, _count = "classify", "sequence_classification", "num_labels"
     _kind, _foreign = "text", ("augment", "crop_area", "flip", "bad_images", "probe")
+    #: transformers' score head has none, so one with a bias cannot be exported. Version 1 runs gave theirs one.
+    _new_head_has_bias = False
 
     @classmethod
     def _for(cls, config: Any) -> Task:
@@ -33,6 +35,13 @@ class ClassifyTask(ClassesTask, TextTask):
         for source in (source for source in config.train_data if source.partition(":")[0] != "generated"):
             find_files(source)  # a mistyped folder of images must not pass for text
         return cls(config)
+
+    def _recall(self, state: Mapping[str, Any]) -> None:
+        super()._recall(state)
+        self._new_head_has_bias = state.get("new_head_has_bias", True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"new_head_has_bias": self._new_head_has_bias}
 
     def _read_names(self) -> Sequence[str]:
         return read_label_names(list(self.config.train_data), self.config.label_column)
@@ -45,7 +54,7 @@ class ClassifyTask(ClassesTask, TextTask):
             return model
         if not self._take_classes(old.linear.out_features, old.label_names):
             model.del_mixin("score")
-            new = self._add_head(model, old.pooling)
+            new = self._add_head(model, old.pooling, self._new_head_has_bias or old.linear.bias is not None)
             self._copy_known_rows(old.label_names, old.linear.weight, new.linear.weight)
             if old.linear.bias is not None:
                 self._copy_known_rows(old.label_names, old.linear.bias, new.linear.bias)
@@ -55,9 +64,11 @@ class ClassifyTask(ClassesTask, TextTask):
                 model._origin = dataclasses.replace(model._origin, loaded=loaded, unused=unused)
         return model
 
-    def _add_head(self, model: BaseModel, pooling: str) -> ScoreHeadMixin:
+    def _add_head(self, model: BaseModel, pooling: str, bias: bool) -> ScoreHeadMixin:
         self._check_two_classes()
-        head = ScoreHeadMixin(model.config.hidden_size, len(self.label_names), pooling, label_names=self.label_names)
+        head = ScoreHeadMixin(
+            model.config.hidden_size, len(self.label_names), pooling, bias, label_names=self.label_names
+        )
         model.add_mixin("score", head)
         return head
 
@@ -72,7 +83,7 @@ class ClassifyTask(ClassesTask, TextTask):
         if model._parts or not model._predicts_tokens:
             raise ConfigError(f"task: classify reads text with one transformer, which {type(model).__name__} does not.")
         if "score" not in model.mixins:
-            self._add_head(model, "last" if model.config.is_causal else "first")
+            self._add_head(model, "last" if model.config.is_causal else "first", self._new_head_has_bias)
         head = model.mixins["score"]
         if not isinstance(head, ScoreHeadMixin):
             self._check_two_classes()
