@@ -10,8 +10,9 @@ import sat
 from runs import BASE
 from sat import AutoModel
 from sat.cli import main
-from sat.errors import CheckpointError, DestinationExistsError
+from sat.errors import CheckpointError, DestinationExistsError, ModelNotFoundError, SatWarning
 from sat.model import convert_checkpoint
+from sat.model.mixins import LoraMixin
 from support import byte_tokenizer, close, differ, edit_json, ids, randomize, tiny, tiny_hf, tree
 
 #: A tokenizer that only SentencePiece can run, and other files that sat has no use for itself.
@@ -150,3 +151,20 @@ def test_an_adapter_beside_the_weights_is_applied_as_transformers_does(tmp_path)
     model.save_pretrained(folder, "hf", overwrite=True)  # the adapter must not be applied a second time
     close(AutoModelForCausalLM.from_pretrained(folder)(ids()).logits, expected)
     assert (folder / "adapter_config.json.old").is_file() and (folder / "adapter_model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("format", ["safetensors", "peft"])
+def test_an_adapters_folder_opens_on_its_base_with_its_new_head_and_tokenizer(published, tmp_path, format):
+    base = shutil.copytree(published("bert"), tmp_path / "base")
+    with pytest.warns(SatWarning, match="head is new"):
+        model = load(base, task_head="sequence_classification", num_labels=3, label_names=["a", "b", "c"])
+    model.tokenizer = byte_tokenizer()
+    model.add_mixin("lora", LoraMixin(r=2))
+    randomize(model.train_only("lora", "bert-final"), trainable_only=True)
+    model.save_mixin("lora", tmp_path / "adapter", format)
+    loaded = load(tmp_path / "adapter")
+    close(loaded(ids())[0], model(ids())[0])
+    assert loaded.config.label_names == ("a", "b", "c") and loaded.tokenizer is not None
+    base.rename(tmp_path / "moved")
+    with pytest.raises(ModelNotFoundError, match="holds an adapter, whose base"):
+        load(tmp_path / "adapter")

@@ -208,3 +208,10 @@ def test_a_config_that_switches_the_attention_mask_is_refused(published, tmp_pat
     if name != "t5":
         edit_json(folder / "config.json", is_causal=not is_causal)
         assert bool(AutoModel.from_pretrained(folder)[0].config.is_causal) != is_causal
+
+
+def test_a_config_that_names_another_weights_file_is_refused(published, tmp_path):
+    folder = shutil.copytree(published("llama"), tmp_path / "llama")
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    with pytest.raises(CheckpointError, match="transformers_weights"):
+        AutoModel.from_pretrained(folder)

@@ -29,6 +29,7 @@ _MEANINGFUL: dict[str, Any] = {
     **dict.fromkeys(("rope_scaling", "rope_parameters", "rope_interleaved", "sliding_window", "attention_chunk_size")),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "dual_chunk_attention_config")),
     "partial_rotary_factor": 1,
+    "transformers_weights": "model.safetensors",
     "position_embedding_type": "absolute",
 }
 #: Endings of our fields that do not change what a trained model computes.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sat.checkpoint.folders import HuggingFaceFolder
 from sat.checkpoint.overwriting import own_companions, with_tokens
-from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, kind_of
+from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, companions_in, kind_of
 from sat.errors import CheckpointError
 from sat.images import ImageProcessor
 from sat.model.storage.stored import Stored
@@ -39,18 +39,23 @@ class Companions:
     image_processor: ImageProcessor | None = None
 
 
-def load(stored: Stored) -> Companions:
-    root, names = stored.folder.root, own_companions(stored.folder.root, stored.folder.leftovers)
-    kinds = {kind_of(name) for name in names}
-    tokenizer = Tokenizer.from_folder(root) if "tokenizer" in kinds else None
-    processor = ImageProcessor.from_folder(root) if "processor" in kinds else None
+def load(stored: Stored, adapter: Path | None = None) -> Companions:
+    """Read the checkpoint's companions. Where the folder of its `adapter` has that kind of file, those are taken."""
+    paths = _paths(stored)
+    if adapter is not None and adapter != stored.folder.root:
+        own = {name: adapter / name for name in companions_in(adapter)}
+        kinds = {kind_of(name) for name in own}
+        paths = own | {name: path for name, path in paths.items() if kind_of(name) not in kinds}
+    homes = {kind_of(name): path.parent for name, path in paths.items() if "/" not in name}
+    tokenizer = Tokenizer.from_folder(homes["tokenizer"]) if "tokenizer" in homes else None
+    processor = ImageProcessor.from_folder(homes["processor"]) if "processor" in homes else None
     if tokenizer is not None:  # it writes these itself
-        names = [name for name in names if name not in TOKENIZER_FILES]
-    return Companions(_read(stored, names), tokenizer, processor)
+        paths = {name: path for name, path in paths.items() if name not in TOKENIZER_FILES}
+    return Companions(_read(stored, paths), tokenizer, processor)
 
 
 def files_of_checkpoint(stored: Stored) -> dict[str, bytes]:
-    return _read(stored, own_companions(stored.folder.root, stored.folder.leftovers))
+    return _read(stored, _paths(stored))
 
 
 def files_of_model(model: "BaseModel") -> dict[str, bytes]:
@@ -81,15 +86,19 @@ def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) ->
             write_json(updated, stage / GENERATION_CONFIG)
 
 
-def _read(stored: Stored, names: list[str]) -> dict[str, bytes]:
+def _paths(stored: Stored) -> dict[str, Path]:
+    root = stored.folder.root
+    return {name: root / name for name in own_companions(root, stored.folder.leftovers)}
+
+
+def _read(stored: Stored, paths: Mapping[str, Path]) -> dict[str, bytes]:
     files = {}
-    for name in names:
-        path = stored.folder.root / name
+    for name, path in paths.items():
         if path.stat().st_size > _MAX_BYTES:
             raise CheckpointError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, the limit for a file of this kind.")
         files[name] = path.read_bytes()
     if GENERATION_CONFIG in files:
-        read_json(stored.folder.root / GENERATION_CONFIG)  # damage is an error now, and not at the end of a run
+        read_json(paths[GENERATION_CONFIG])  # damage is an error now, and not at the end of a run
     elif isinstance(stored.folder, HuggingFaceFolder):
         config = {key: value for key, value in stored.folder.config.items() if value is not None}
         if settings := {key: config[key] for key in _OLD_GENERATION_SETTINGS if key in config}:

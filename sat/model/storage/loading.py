@@ -4,15 +4,16 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sat.checkpoint.folders import open_folder
-from sat.errors import CheckpointError, ConfigError, MixinError, listing, warn
+from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter, open_folder
+from sat.errors import CheckpointError, ConfigError, MixinError, ModelNotFoundError, listing, warn
 from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
-from sat.model.storage import attributes, bases, companion_files, placement, weights
+from sat.model.storage import attributes, bases, companion_files, mixin_files, placement, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
@@ -65,8 +66,11 @@ def from_pretrained(
     location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
-    stored = open_stored(name, specific_iteration, not build_only, **location)
-    mixins, adapter = _checked_mixins(mixins), stored.adapter
+    stored, adapter = _open_with_adapter(name, specific_iteration, not build_only, location)
+    mixins = _checked_mixins(mixins)
+    if adapter is not None and adapter != stored.adapter:  # it may need a head that its base lacks, and bring that
+        overwrite_args = mixin_files.base_settings(adapter, cls or stored.model_class()) | dict(overwrite_args or {})
+        _new = _new or ()
     if adapter is not None and mixins.get(ADAPTER_NAME, adapter) is None:
         del mixins[ADAPTER_NAME]
         adapter = None
@@ -78,7 +82,7 @@ def from_pretrained(
         raise ConfigError("The meta device cannot hold weights. Pass build_only=True, or a real device.")
     dtype = dtype or kwargs.get("params_dtype") or placement.dtype_from_args(asked) or torch.float32
     dtype = None if dtype == "auto" else placement.as_dtype(dtype)
-    companions = companion_files.load(stored)
+    companions = companion_files.load(stored, adapter)
     size = recipe.values["model_parallel_size"]
     if size not in (1, current_group().size):
         initialize_model_parallel(size)
@@ -98,6 +102,26 @@ def from_pretrained(
     if not build_only and getattr(args, "mode", "inference") == "inference":
         model.eval()
     return model, args
+
+
+def _open_with_adapter(
+    name: str | os.PathLike[str], iteration: int | str | None, weights: bool, location: Mapping[str, Any]
+) -> tuple[Stored, Path | None]:
+    """The checkpoint, and the folder of an adapter to put on it. An adapter's own folder leads to its base."""
+    folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
+    has_model = any((folder / config).is_file() for config in (SAT_CONFIG, HF_CONFIG))
+    base = mixin_files.base_of(folder) if is_adapter(folder) and not has_model else None
+    if base is None:
+        stored = Stored(open_folder(folder, iteration), weights)
+        return stored, stored.adapter
+    shared = {key: location[key] for key in ("home_path", "token", "cache_dir", "local_files_only") if key in location}
+    try:
+        return open_stored(base.name, base.iteration, weights, revision=base.revision, **shared), folder
+    except ModelNotFoundError as error:
+        raise ModelNotFoundError(
+            f"{folder} holds an adapter, whose base {base} is not there. Load the base from where it is now, "
+            f"and call load_mixin(name, folder) on that. {error}"
+        ) from None
 
 
 def _checked_mixins(mixins: Any) -> dict[str, BaseMixin | None]:
