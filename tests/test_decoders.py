@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from families import CASES, gradient_of
 from sat import AutoModel, BaseMixin
-from sat.errors import ConfigError, InputError, SatWarning
+from sat.errors import ConfigError, InputError
 from sat.generation.autoregressive_sampling import BaseStrategy, filling_sequence
 from sat.model import BloomModel, LLaMAModel, convert_checkpoint
 from sat.model.mixins import CachedAutoregressiveMixin, PrefixTuningMixin, RecomputeMixin
@@ -107,8 +107,7 @@ def test_a_scaling_given_at_load_time_beats_the_stored_frequencies(layout, publi
     assert differ(load(tmp_path)(ids())[0], expected)
     close(load(tmp_path, rotary_scaling={"rope_type": "linear", "factor": 3})(ids())[0], expected)
     edit_json(tmp_path / "model_config.json", rotary_scaling={"rope_type": "linear", "factor": 3})
-    with pytest.warns(SatWarning, match="stores rotary frequencies"):
-        load(tmp_path)
+    close(load(tmp_path)(ids())[0], expected)
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -1,5 +1,6 @@
 """Whatever was changed by hand comes back from a checkpoint, or is refused by name."""
 
+import argparse
 import random
 
 import pytest
@@ -15,7 +16,8 @@ from sat.errors import CheckpointError, SatWarning
 from sat.model import GPT2Model, convert_checkpoint
 from sat.model.mixins import ActivationMixin, LoraMixin
 from sat.model.official.blocks import SlidingWindowMixin
-from support import close, differ, ids, randomize, tiny
+from sat.training.model_io import load_checkpoint
+from support import close, differ, ids, randomize, tiny, tree
 
 
 class Steering(BaseMixin):
@@ -233,3 +235,66 @@ def test_any_number_changed_in_any_family_is_kept_and_never_exported_wrongly(pub
                 model.save_pretrained(tmp_path / "hf", "hf")
         setattr(module, key, old)
     assert checked
+
+
+class Calibrated(BaseMixin):
+    def attach(self, edit):
+        words = self.transformer.word_embeddings.weight.detach()
+        self.scale, self.mean = words.std().item(), words.mean(0)
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) * self.scale + self.mean
+
+
+def test_what_attach_derived_from_the_first_weights_outlives_their_training(tmp_path):
+    model = steered(Calibrated())
+    model.transformer.word_embeddings.weight.data *= 3
+    model.save_pretrained(tmp_path / "a")
+    load(tmp_path / "a").save_pretrained(tmp_path / "b")
+    assert torch.equal(load(tmp_path / "b")(ids())[0], model(ids())[0])
+
+
+class ReadsArgs(GPT2Model):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        self.transformer.final_layernorm.eps = getattr(args, "softness", 1e-5)
+
+    @classmethod
+    def add_model_specific_args(cls, parser):
+        parser.add_argument("--score-type", default=torch.float32)
+        return parser
+
+
+def test_an_undeclared_setting_that_the_constructor_reads_is_kept_and_no_other(tmp_path):
+    model = tiny(ReadsArgs, softness=10.0, api_key="secret", score_type=torch.float32)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(ids())[0], model(ids())[0])
+    assert load(tmp_path, args={"softness": 2.0}).transformer.final_layernorm.eps == 2.0
+    assert not [name for name, content in tree(tmp_path).items() if b"secret" in content]
+
+
+def test_a_setting_that_is_not_json_is_asked_for(tmp_path):
+    with pytest.warns(SatWarning, match="score_type"):
+        tiny(ReadsArgs, score_type=torch.float16).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="score_type"):
+        load(tmp_path)
+    assert AutoModel.from_pretrained(tmp_path, {"score_type": torch.float16})[1].score_type is torch.float16
+
+
+def test_load_checkpoint_restores_attributes_and_refuses_another_alpha_or_head_count(tmp_path):
+    def built(alpha=16, **settings):
+        model = tiny(**settings)
+        model.add_mixin("lora", LoraMixin(lora_alpha=alpha))
+        return model
+
+    saved = randomize(built())
+    RECORDED["inside a layer"](saved)
+    saved.save_pretrained(tmp_path)
+    load_checkpoint(model := built(), None, tmp_path)
+    assert torch.equal(model(ids())[0], saved(ids())[0])
+    for other, message in [(built(alpha=1), "lora_alpha=16"), (built(num_attention_heads=2), "num_attention_heads=4")]:
+        with pytest.raises(CheckpointError, match=message):
+            load_checkpoint(other, None, tmp_path)
+        with pytest.warns(SatWarning, match=message):
+            load_checkpoint(other, argparse.Namespace(force_inference=True), tmp_path)

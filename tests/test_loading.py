@@ -344,7 +344,7 @@ def test_a_setting_that_no_shape_would_betray_is_never_defaulted_in_silence(orig
     path.write_text(json.dumps({key: value for key, value in config.items() if key != "layernorm_order"}))
     with pytest.warns(SatWarning, match="does not set 'layernorm_order'"):
         load(original)
-    with pytest.warns(SatWarning, match="saved with num_attention_heads=4"):
+    with pytest.raises(CheckpointError, match="saved with num_attention_heads=4"):
         load_checkpoint(tiny(num_attention_heads=2), argparse.Namespace(load=original))
 
 
@@ -352,8 +352,15 @@ def test_overwriting_the_rotary_base_changes_the_frequencies(tmp_path):
     tiny(is_rotary_emb=True).save_pretrained(tmp_path)
     same_weights(load(tmp_path, overwrite_args={"rotary_base": 50}), tiny(is_rotary_emb=True, rotary_base=50))
     edit_json(tmp_path / "model_config.json", rotary_base=50)
+    same_weights(load(tmp_path), tiny(is_rotary_emb=True, rotary_base=50))
+
+
+def test_frequencies_that_were_changed_by_hand_beat_the_rotary_base(tmp_path):
+    model = tiny(is_rotary_emb=True)
+    model.transformer.position_embeddings.inv_freq /= 2
+    model.save_pretrained(tmp_path / "ours")
     with pytest.warns(SatWarning, match="differ from its rotary_base"):
-        load(tmp_path)
+        same_weights(load(tmp_path / "ours"), model)
 
 
 def test_untying_copies_the_embedding(hf, tmp_path):

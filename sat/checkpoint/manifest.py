@@ -81,7 +81,7 @@ def parse_spec(content: Any, place: str) -> ShardSpec:
 
 def is_recipe(recipe: Any, keys: tuple[str, ...] = ("name", "class", "module")) -> bool:
     kinds = {"kwargs": dict, "unrecorded": dict, "args": list, "replaces": list, "settings": list}
-    kinds |= {"state": dict, "tensors": dict}
+    kinds |= {"state": dict, "tensors": dict, "derived": dict, "fallbacks": dict, "not_json": list}
     return (
         isinstance(recipe, dict)
         and all(isinstance(recipe.get(key), str) for key in keys)

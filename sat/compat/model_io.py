@@ -6,15 +6,18 @@ from typing import Any
 
 from sat.checkpoint import overwriting
 from sat.checkpoint.folders import open_folder
-from sat.errors import ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
+from sat.errors import CheckpointError, ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
+from sat.model.assembly import parts
 from sat.model.base_model import BaseModel
-from sat.model.storage import bases, mismatch, saving, weights
+from sat.model.storage import attributes, bases, mismatch, saving, weights
+from sat.model.storage.recipes import other_arguments
 from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group, world_group
 from sat.paths import user_path
 
-#: Settings that change results but no tensor's shape.
-_SHAPELESS = ("num_attention_heads", "layernorm_order", "layernorm_epsilon")
+#: Settings that change results but no tensor's shape. Nobody changes the first two for weights that are trained.
+_ARCHITECTURAL = ("num_attention_heads", "layernorm_order")
+_SHAPELESS = (*_ARCHITECTURAL, "layernorm_epsilon", "hidden_act", "sliding_window", "rotary_interleaved")
 
 
 def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: Any, args: Any) -> None:
@@ -55,11 +58,14 @@ def load_checkpoint(
     group = model.transformer.parallel_group if isinstance(model, BaseModel) else current_group()
     match = weights.match(model, group, stored, prefix)
     mismatch.refuse_mismatch(model, match, args, None, allow_extra=True)
-    if not prefix and stored.config_file.is_file():
-        _warn_of_differences(model, stored)
+    is_whole_model = isinstance(model, BaseModel) and not prefix
+    if is_whole_model and stored.config_file.is_file():
+        _check_differences(model, stored, "force_inference" if mode == "inference" else "force_train", args)
     match.copy()
     mismatch.finish_partial_load(model, match, args)
-    if isinstance(model, BaseModel) and not prefix:
+    if is_whole_model:
+        values = stored.manifest.attributes if stored.manifest else {}
+        attributes.restore(model, values, stored.place, model._first_weight().device)
         bases.note_loaded(model, stored)
     if mode == "inference":
         model.eval()
@@ -76,22 +82,26 @@ def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
     return overwriting.make_way(folder, stage)
 
 
-def _warn_of_differences(model: Any, stored: Stored) -> None:
-    """The weights may fit a model that still computes something else."""
-    if not isinstance(model, BaseModel):
-        return
-    found = [
-        f"{key}={stored.settings[key]!r}"
-        for key in _SHAPELESS
-        if stored.settings.get(key) not in (None, getattr(model.config, key))
-    ]
-    found += [
-        f"the mixin {r['name']!r}"
-        for r in (stored.manifest.mixins if stored.manifest else ())
-        if r["name"] not in model.mixins
-    ]
-    if found:
-        warn(f"{stored.place} was saved with {listing(found)}, unlike this model. from_pretrained would restore that.")
+def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) -> None:
+    """The weights may fit a model that still computes something else. `args` may have the setting `force`."""
+    config, saved = vars(model.config), stored.settings
+    settings = [key for key in _SHAPELESS if saved.get(key) is not None and config.get(key) not in (None, saved[key])]
+    mistaken = [f"{key}={saved[key]!r}" for key in settings if key in _ARCHITECTURAL]
+    others = [f"{key}={saved[key]!r}" for key in settings if key not in _ARCHITECTURAL]
+    for recipe in stored.manifest.mixins if stored.manifest else ():
+        mixin = parts.mixins(model).get(recipe["name"])
+        if mixin is None:
+            others.append(f"the mixin {recipe['name']!r}")
+        elif arguments := other_arguments(mixin, recipe):
+            mistaken.append(f"{listing(arguments)} for the mixin {recipe['name']!r}")
+    message = (
+        f"{stored.place} was saved with {listing([*mistaken, *others])}, unlike this model. "
+        "from_pretrained would restore that."
+    )
+    if mistaken and not getattr(args, force, False):
+        raise CheckpointError(f"{message} To load the weights all the same, set args.{force}.")
+    if mistaken or others:
+        warn(message)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -126,12 +126,32 @@ def initial_tensors(root: nn.Module) -> dict[str, Any]:
     }
 
 
+def derived_floats(mixin: nn.Module, step: Step, with_tensors: bool) -> dict[str, Any]:
+    """The floats that adding the mixin set on it. They may come from weights that have trained since.
+
+    Whole numbers are left to be worked out again: they are mostly sizes, which depend on the number of ranks.
+    """
+    found = {}
+    for path, module in mixin.named_modules():
+        for name, value in step.changes.get(module, {}).items():
+            is_tensor = type(value) is torch.Tensor and value.is_floating_point() and not value.is_meta
+            if type(value) is float or (with_tensors and is_tensor):
+                found[_key(path, name)] = encode(value)
+    return found
+
+
 def restore(
-    root: nn.Module, values: Mapping[str, Any], place: str, device: torch.device | None = None, as_built: bool = False
+    root: nn.Module,
+    values: Mapping[str, Any],
+    place: str,
+    device: torch.device | None = None,
+    *,
+    keep_shapes: bool = False,
+    as_built: bool = False,
 ) -> None:
     """Set the attributes of the modules that `root` has. A tensor goes to `device`, or else to the old one's.
 
-    `as_built` takes them for what the constructor made. A tensor then replaces only one of its own shape.
+    With `keep_shapes`, a tensor replaces only one of its own shape. `as_built` takes the values for the constructor's.
     """
     modules = dict(root.named_modules(remove_duplicate=False))
     for key, content in values.items():
@@ -147,7 +167,7 @@ def restore(
         is_plain = name not in vars(module) or name in view_of(module)
         if not is_plain or name.startswith("__") or name in module._modules or name in module._parameters:
             continue
-        if as_built and getattr(old, "shape", None) != getattr(value, "shape", None):
+        if keep_shapes and getattr(old, "shape", None) != getattr(value, "shape", None):
             continue
         target = device or getattr(old, "device", None)
         vars(module)[name] = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(target), value)  # noqa: B023

@@ -12,7 +12,7 @@ from sat.checkpoint.manifest import Manifest
 from sat.config import misspellings
 from sat.errors import CheckpointError, ConfigError, SatError, did_you_mean, listing, warn
 from sat.model.assembly import parts
-from sat.model.storage import placement, settings, weights
+from sat.model.storage import attributes, placement, settings, weights
 from sat.model.storage.recipes import build_mixin, describe_unrecorded, recorded_arguments
 from sat.model.storage.stored import Stored
 from sat.mpu.initialize import current_group
@@ -99,6 +99,7 @@ class Blueprint:
         """Lowest first: defaults, the caller's args, the checkpoint, constructor keywords, `overwrite_args`."""
         fields = self.cls.config_class.field_names()
         values = vars(self.cls.config_class()) | settings.declared_defaults(self.cls)
+        values = self.manifest.model.get("fallbacks", {}) | values
         values |= {"model_parallel_size": current_group().size} | settings.as_dict(self.args)
         saved = settings.with_full_paths(self.stored_settings, self.stored.folder.root)
         saved.pop("model_parallel_size", None)  # how the files are divided says nothing of how to run
@@ -159,6 +160,12 @@ class Blueprint:
     def build(self, with_weights: bool = False) -> "tuple[BaseModel, argparse.Namespace]":
         args = argparse.Namespace(**settings.as_dict(self.values))
         positional, keywords = self._constructor_arguments()
+        given = {*settings.as_dict(self.args), *self.asked}
+        if lost := [name for name in self.manifest.model.get("not_json", ()) if name not in given]:
+            raise CheckpointError(
+                f"{self.stored.place} could not record the settings {listing(lost)}, which are not JSON. "
+                "Pass them in args or overwrite_args."
+            )
         model = self.cls(args, *positional, **keywords)
         config = vars(model.config)
         asked = {key: value for key, value in self.asked.items() if key in config}
@@ -199,6 +206,8 @@ class Blueprint:
         replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in holder.mixins]
         holder.add_mixin(own, mixin, reinit=bool(recipe.get("reinit")), replaces=replaces)
         holder._entries[own].restored = is_new and name not in self.mixins
+        if is_built:
+            attributes.restore(mixin, recipe.get("derived", {}), self.stored.place, keep_shapes=True)
 
     @property
     def leaving(self) -> list[str]:

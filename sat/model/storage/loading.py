@@ -291,8 +291,10 @@ def _settle_rotary(model: "BaseModel", match: weights.Match, blueprint: Blueprin
     """Rotary frequencies are both stored and implied by the settings, and the two may disagree."""
     table, mixin = getattr(model.transformer, "position_embeddings", None), dict(model.mixins.items()).get("rotary")
     builtin = [module for module in (table, getattr(mixin, "rotary_emb", None)) if type(module) is RotaryEmbedding]
+    configured = [model.config.to_dict().get(key) for key in ROTARY_SETTINGS]
+    was_edited = blueprint.manifest.model.get("rotary", configured) != configured
     for computed, stored in [pair for pair in match.pairs if any(pair[0] is module.inv_freq for module in builtin)]:
-        if any(key in blueprint.asked for key in ROTARY_SETTINGS):
+        if was_edited or any(key in blueprint.asked for key in ROTARY_SETTINGS):
             match.pairs = [pair for pair in match.pairs if pair[0] is not computed]
         elif "rotary_base" in blueprint.stored.settings and not torch.allclose(
             stored.read().float(), computed.cpu(), 1e-2, 1e-7

@@ -59,8 +59,11 @@ def stack_recipe(model: Any, name: str) -> Recipe:
         recipe["unrecorded"] = recipe.get("unrecorded", {}) | {
             f"its attribute {key}": why for key, why in entry.state.unrecorded.items()
         }
-    if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(mixin)):
-        recipe["tensors"] = tensors  # on several ranks each may have its own
+    is_split = model.transformer.parallel_group.size > 1  # each rank may then have tensors of its own
+    if not is_split and (tensors := attributes.initial_tensors(mixin)):
+        recipe["tensors"] = tensors
+    if entry is not None and (derived := attributes.derived_floats(mixin, entry.step, with_tensors=not is_split)):
+        recipe["derived"] = derived
     return {"name": name, **recipe, "reinit": bool(entry and entry.reinit), "replaces": sorted(replaces)}
 
 
@@ -99,7 +102,7 @@ def build_mixin(recipe: Recipe, place: str) -> Any:
         mixin = cls(*args, **kwargs)
     except ConfigError as error:
         raise ConfigError(f"{place}, mixin {name!r}: {error}") from None
-    attributes.restore(mixin, recipe.get("tensors", {}), place, as_built=True)
+    attributes.restore(mixin, recipe.get("tensors", {}), place, keep_shapes=True, as_built=True)
     attributes.restore(mixin, recipe.get("state", {}), place)
     return mixin
 
@@ -111,3 +114,18 @@ def same_construction(a: Any, b: Any) -> bool:
     calls = [named_arguments(type(x), x._constructor_call[0], x._constructor_call[1], defaults=True) for x in (a, b)]
     recipes = [recipe_for(type(a), *call) for call in calls]
     return all(recipes[0][key] == recipes[1][key] for key in ("args", "kwargs"))
+
+
+def other_arguments(mixin: Any, recipe: Recipe) -> list[str]:
+    """The numbers in the recipe, such as LoRA's alpha, that the mixin was built with other values of. Not dropout."""
+    if type(mixin).__qualname__ != recipe["class"]:
+        return []
+    own = named_arguments(type(mixin), *mixin._constructor_call, defaults=True)[1]
+    parameters = inspect.signature(type(mixin).__init__).parameters.values()
+    saved = {parameter.name: parameter.default for parameter in parameters} | recipe.get("kwargs", {})
+    return [
+        f"{key}={value!r}"
+        for key, value in saved.items()
+        if isinstance(value, int | float) and isinstance(own.get(key), int | float)
+        if value != own[key] and "dropout" not in key
+    ]

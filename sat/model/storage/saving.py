@@ -19,6 +19,7 @@ from sat.errors import CheckpointError, listing, warn
 from sat.model.assembly import parts, stack
 from sat.model.assembly.ownership import foreign_wrappers
 from sat.model.storage import attributes, bases, companion_files, settings
+from sat.model.storage.blueprint import ROTARY_SETTINGS
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.recipes import describe_unrecorded, recipe_for, stack_recipe
 from sat.model.storage.stored import Stored
@@ -120,8 +121,14 @@ def manifest_of(model: "BaseModel") -> Manifest:
     spent = [name for name, mixin in mixins.items() if getattr(mixin, "_spent", False)]
     frozen = [name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
     changes = hand_changes(model)
+    recipe = recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {
+        "settings": extras,
+        "not_json": sorted(settings.unsaved_settings(model)),
+        "fallbacks": settings.undeclared_settings(model),
+        "rotary": [model.config.to_dict().get(key) for key in ROTARY_SETTINGS],
+    }
     return Manifest(
-        model=recipe_for(type(model), model._constructor_args, model._constructor_kwargs) | {"settings": extras},
+        model=recipe,
         mixins=[stack_recipe(model, name) for name in added if name not in spent],
         removed_mixins=[*parts.removed(model), *(name for name in spent if name not in added)],
         ties=find_ties(live_tensors(model)),
@@ -130,7 +137,7 @@ def manifest_of(model: "BaseModel") -> Manifest:
         # What was frozen for the sake of an adapter has no reason to stay so once that is merged.
         frozen=[] if spent else frozen,
         attributes=changes.values,
-        unrecorded=changes.unrecorded,
+        unrecorded=changes.unrecorded | dict.fromkeys(settings.late_mixins(model), "added by hand"),
     )
 
 
@@ -205,8 +212,13 @@ def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> N
                 "Its weights are saved; load with "
                 f"mixins={{{recipe['name']!r}: {recipe['class'].rpartition('.')[2]}(...)}}."
             )
-    changes = [*settings.unrecorded_changes(model), *(f"{key} is {what}" for key, what in manifest.unrecorded.items())]
-    if hooked := hand_changes(model).hooked:
+    if names := manifest.model["not_json"]:
+        warn(
+            f"The settings {listing(names)} are not JSON and are not saved. Pass them in args when you load the model."
+        )
+    by_hand = hand_changes(model)
+    changes = [*settings.unrecorded_changes(model), *(f"{key} is {what}" for key, what in by_hand.unrecorded.items())]
+    if hooked := by_hand.hooked:
         changes.append(f"{listing(hooked, 3)} has torch forward hooks")
     if changes:
         warn(

@@ -5,13 +5,13 @@ import inspect
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from sat.config import Config, TransformerConfig, warn_of_misspellings
-from sat.errors import warn
 from sat.model.assembly import parts
 from sat.model.assembly.ownership import is_head_weight, plain_path
 from sat.model.keywords import FIELD_ALIASES
@@ -22,6 +22,12 @@ from sat.mpu.sharded import shape_of
 
 if TYPE_CHECKING:
     from sat.model.base_model import BaseModel
+
+#: Attributes of `args` that say how this process runs a model, and not what the model is.
+_OF_THE_PROCESS = (
+    *("mode", "device", "fp16", "bf16", "rank", "local_rank", "world_size", "force_inference", "force_train"),
+    *("save", "load", "token", "tokenizer_type"),
+)
 
 
 def parser_for(cls: "type[BaseModel]") -> argparse.ArgumentParser:
@@ -115,20 +121,61 @@ def unrecorded_changes(model: "BaseModel") -> list[str]:
     return changes
 
 
+def late_mixins(model: "BaseModel") -> list[str]:
+    """The paths of the mixins that were added to a model which was already inside a mixin."""
+    members, inner = list(parts.members(model).values()), dict[str, Any](model.named_modules())
+    nested = {path: module for path, module in inner.items() if hasattr(module, "_entries") and module not in members}
+    return [
+        f"{path}.mixins.{name}"
+        for path, module in nested.items()
+        for name, entry in module._entries.items()
+        if entry.is_late and not module.mixins[name]._spent
+    ]
+
+
 def saved_config(model: "BaseModel") -> dict[str, Any]:
     """The config's fields, and each setting that the model or a part of it declares or was loaded with."""
-    declarers = {type(module) for module in model.modules() if hasattr(module, "add_model_specific_args")}
-    names = (
-        {name for cls in declarers for name in declared_defaults(cls)} | set(model._kept_settings) | {"tokenizer_type"}
-    )
-    extras = {}
-    for name in sorted(names - {"model_class", *model.config.field_names()}):
-        if hasattr(model._args, name) and (name, getattr(model._args, name)) != ("tokenizer_type", "fake"):
-            try:
-                extras[name] = json.loads(json.dumps(getattr(model._args, name), default=os.fspath))
-            except (TypeError, ValueError):
-                warn(f"The setting {name!r} is not JSON and is not saved. Pass it in args when you load the model.")
+    extras = _as_json(_extra_settings(model))
     return {"model_class": type(model).__name__} | current_config(model).to_dict() | extras | companions(model)
+
+
+def unsaved_settings(model: "BaseModel") -> list[str]:
+    """The declared settings that are not JSON, and that loading would not get from their defaults."""
+    extras, defaults = _extra_settings(model), declared_defaults(type(model))
+    return [name for name in extras.keys() - _as_json(extras).keys() if extras[name] is not defaults.get(name)]
+
+
+def undeclared_settings(model: "BaseModel") -> dict[str, Any]:
+    """The attributes of `args` that a user's constructors name although no class declares them.
+
+    Loading falls back on them where the caller has no value. The rest of `args` stays out of the checkpoint, since it
+    describes a run and may hold secrets.
+    """
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    own = [cls for cls in classes if cls.__module__.partition(".")[0] not in ("sat", "torch", "builtins")]
+    codes = [getattr(inspect.unwrap(cls.__init__), "__code__", None) for cls in own]  # type: ignore[misc]
+    named = {name for code in codes if code for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    named -= {*model.config.field_names(), *_extra_settings(model), *_OF_THE_PROCESS}
+    return _as_json({name: value for name, value in as_dict(model._args).items() if name in named})
+
+
+def _extra_settings(model: "BaseModel") -> dict[str, Any]:
+    declarers = {type(module) for module in model.modules() if hasattr(module, "add_model_specific_args")}
+    names = {name for cls in declarers for name in declared_defaults(cls)} | {*model._kept_settings, "tokenizer_type"}
+    names -= {"model_class", *model.config.field_names()}
+    extras = {name: getattr(model._args, name) for name in sorted(names) if hasattr(model._args, name)}
+    if extras.get("tokenizer_type") == "fake":
+        del extras["tokenizer_type"]
+    return extras
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that JSON can hold, as a file would give them back."""
+    kept = {}
+    for name, value in values.items():
+        with suppress(TypeError, ValueError):
+            kept[name] = json.loads(json.dumps(value, default=os.fspath))
+    return kept
 
 
 def companions(model: "BaseModel") -> dict[str, str]:
