@@ -14,7 +14,7 @@ import sat
 from families import CASES, FAMILIES, for_transformers
 from runs import BASE
 from sat import AutoModel, BaseMixin, non_conflict
-from sat.cli import main
+from sat.cli import main, split_main
 from sat.errors import CheckpointError, MixinError, SatWarning
 from sat.model import GPT2Model, convert_checkpoint
 from sat.model.mixins import (
@@ -408,9 +408,29 @@ def test_a_second_file_under_one_name_takes_back_what_the_first_carried(base, tm
 
 @both_formats
 def test_the_tokenizer_travels_but_does_not_replace_a_checkpoints(base, tmp_path, format):
+    (base / "README.md").write_text("The base's card")
     model = tuned(load(base))
     model.tokenizer = byte_tokenizer()
     model.save_mixin("lora", tmp_path / "adapter", format)
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "adapter")) == 257
+    (tmp_path / "adapter/README.md").write_text("The adapter's card")
+    model.save_mixin("lora", tmp_path / "adapter", format, overwrite=True)
+    assert (tmp_path / "adapter/README.md").read_text() == "The adapter's card"
     model.save_mixin("lora", base, format, overwrite=True)
     assert not (base / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize(
+    "command", [["export"], ["export", "--dtype", "bf16", "--without", "value"], ["split", "--mp", "1"]]
+)
+def test_the_commands_take_the_mixins_that_a_script_adds(tmp_path, command):
+    model = tiny()
+    model.add_mixin("lora", LoraMixin(r=2))
+    if "value" in command:
+        model.add_mixin("value", ValueHeadMixin(32))
+    model.save_pretrained(tmp_path / "run")
+    run = split_main if command[0] == "split" else lambda rest: main(["export", *rest])
+    arguments = [str(tmp_path / "run"), str(tmp_path / "out"), "--format", "pt", *command[1:]]
+    with pytest.raises(SatWarning, match="--script-adds"):  # the tests make our warnings errors
+        run(arguments)
+    assert run([*arguments, "--script-adds", "lora"]) == 0

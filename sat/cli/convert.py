@@ -20,6 +20,8 @@ def _add_shared(parser: argparse.ArgumentParser, source: str) -> None:
     parser.add_argument("--dtype", help="cast the weights: float32, bfloat16 or float16 (default: as stored)")
     parser.add_argument("--dry-run", action="store_true", help="check everything, and write nothing")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST, keeping other files")
+    script_adds = "for pt: the SwissArmyTransformer script adds this mixin before it loads the weights"
+    parser.add_argument("--script-adds", action="append", default=[], metavar="NAME", help=script_adds)
     group = parser.add_argument_group("tensors that neither a manifest, a known class nor their names explain")
     group.add_argument("--replicate", action="append", default=[], metavar="GLOB", help="each rank holds these whole")
     group.add_argument(
@@ -73,7 +75,7 @@ def _export(args: argparse.Namespace) -> None:
         return _export_adapter(model, args.mixin or loras[0], args)
     if args.merge_lora:
         _merge(model, loras, args.dtype)
-    model.save_pretrained(args.destination, args.format, overwrite=args.overwrite)
+    model.save_pretrained(args.destination, args.format, overwrite=args.overwrite, script_adds=args.script_adds)
     print(f"Wrote {args.destination}, as {args.format}.")
 
 
@@ -119,6 +121,7 @@ def _run(args: argparse.Namespace) -> None:
         dry_run=args.dry_run,
         spec_file=args.spec,
         replicate=args.replicate,
+        script_adds=args.script_adds,
         specific_iteration=args.iteration,
         **location(args),
     )

@@ -86,6 +86,9 @@ def save_mixin(
             # A checkpoint in the same folder has its own tokenizer, which must stay.
             if not any((destination / config).is_file() for config in (SAT_CONFIG, HF_CONFIG)):
                 saving.complete(model, stage, "1", "hf")
+                for path in list(stage.iterdir()):
+                    if path.name.lower() == "readme.md":  # the base's model card, which must not replace the adapter's
+                        path.unlink()
             for file, content in configs.items():
                 write_json(content, stage / file)
             write_safetensors({key: LazyTensor.of(tensor) for key, tensor in tensors.items()}, stage / weights_file)
