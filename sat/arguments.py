@@ -22,6 +22,7 @@ __all__ = [
     "add_evaluation_args",
     "add_model_config_args",
     "add_text_generate_args",
+    "add_tokenization_args",
     "add_training_args",
     "get_args",
     "overwrite_args_by_dict",
@@ -43,12 +44,14 @@ _SAMPLING = {
     "--output-path": "./samples",
     "--max-inference-batch-size": 12,
 }
+#: Settings of the model whose flags are in the training group.
+_RECOMPUTE = ("checkpoint_activations", "checkpoint_num_layers", "checkpoint_skip_layers")
 _last_seed: int | None = None
 
 
 def add_model_config_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add the transformer's flags."""
-    return TransformerConfig.add_flags(parser)
+    return TransformerConfig.add_flags(parser, skip=_RECOMPUTE)
 
 
 def add_training_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -56,11 +59,13 @@ def add_training_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     group = _add_settings(
         parser,
         "training",
-        "seed train_iters epochs batch_size gradient_accumulation_steps fp16 bf16 zero_stage exit_interval lr "
+        "seed train_iters batch_size gradient_accumulation_steps fp16 bf16 zero_stage exit_interval lr "
         "lr_decay_style lr_decay_iters lr_decay_ratio warmup weight_decay save_interval log_interval summary_dir wandb "
         "wandb_project_name",
     )
     group.set_defaults(warmup=0.01, save_interval=5000, log_interval=50)
+    group.set_defaults(summary_dir="", wandb_project_name="default_project")
+    group.add_argument("--epochs", type=_number, help="passes over the data, in place of --train-iters")
     group.add_argument(
         "--mode", default="pretrain", choices=["pretrain", "finetune", "inference"], help="finetune restarts at step 0"
     )
@@ -68,23 +73,38 @@ def add_training_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     group.add_argument("--save", help="where to make the run's folder")
     group.add_argument("--load", help="a checkpoint to start or resume from")
     group.add_argument("--force-train", action="store_true", help="load a checkpoint that lacks some weights")
-    group.add_argument("--deepspeed_config", "--deepspeed-config", help="its batch size, precision, rate and decay win")
-    group.add_argument("--device", type=int, help="the accelerator's number (default: the local rank)")
-    group.add_argument("--local_rank", "--local-rank", type=int, help="set by the launcher")
+    group.add_argument(
+        "--resume-dataloader", action="store_true", help="pass over the data of the loaded checkpoint's iterations"
+    )
+    group.add_argument("--local_rank", type=int, help="set by the launcher")
     group.add_argument("--distributed-backend", default="nccl", help="no effect: the backend follows from the device")
-    for flag in ("--deepspeed", "--no-save-rng", "--no-load-rng", "--resume-dataloader", "--save-args"):
+    group.add_argument("--profiling", type=int, default=-1, help="accepted for old scripts; no effect")
+    for flag in ("--no-save-rng", "--no-load-rng", "--save-args"):
         group.add_argument(flag, action="store_true", help="accepted for old scripts; no effect")
-    return parser
+    others = set(TransformerConfig.field_names()) - set(_RECOMPUTE)
+    return TransformerConfig.add_flags(parser, skip=others, title="recompute")
 
 
 def add_data_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add the flags of the data."""
-    group = _add_settings(
-        parser, "data", "train_data train_data_weights valid_data test_data split num_workers prefetch_factor"
+    group = _add_settings(parser, "data", "train_data split num_workers prefetch_factor")
+    group.set_defaults(train_data=None, split="1000,1,1", num_workers=1)
+    group.add_argument("--train-data-weights", nargs="+", type=_number, help="the share of each entry in the mixture")
+    group.add_argument("--valid-data", nargs="*", help="validation data")
+    group.add_argument("--test-data", nargs="*", help="data that is evaluated once, at the end")
+    group.add_argument("--iterable-dataset", nargs="?", const=True, default=False, help="the datasets have no length")
+    group.add_argument(
+        "--iterable-dataset-eval", default="", choices=["", "True", "False"], help="default: as --iterable-dataset"
     )
-    group.set_defaults(train_data=None, valid_data=None, test_data=None, split="1000,1,1", num_workers=1)
-    group.add_argument("--iterable-dataset", action="store_true", help="the datasets have no length")
-    group.add_argument("--tokenizer-type", default="fake", help="the name of a tokenizer, for the script's own use")
+    group.add_argument("--batch-from-same-dataset", action="store_true", help="refused with several --train-data")
+    group.add_argument("--block-size", type=int, default=10000, help="no effect: each epoch is shuffled whole")
+    return parser
+
+
+def add_tokenization_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flag that `get_tokenizer` reads."""
+    group = parser.add_argument_group("tokenization")
+    group.add_argument("--tokenizer-type", default="fake", help="a folder or a model's name, for get_tokenizer")
     return parser
 
 
@@ -100,7 +120,17 @@ def add_text_generate_args(parser: argparse.ArgumentParser) -> argparse.Argument
     group = parser.add_argument_group("sampling", "for the script's own use")
     for flag, default in _SAMPLING.items():
         group.add_argument(flag, type=type(default), default=default)
+    group.add_argument("--with-id", action="store_true", help="each line of the input starts with an id")
+    group.add_argument("--device", type=int, default=-1, help="the accelerator's number (default: the local rank)")
     return parser
+
+
+def _add_launcher_args(parser: argparse.ArgumentParser) -> None:
+    """These are in no group, because a script that combines the groups takes them from DeepSpeed or adds its own."""
+    group = parser.add_argument_group("launcher")
+    group.add_argument("--deepspeed", action="store_true", help="no effect: --zero-stage decides")
+    group.add_argument("--deepspeed_config", "--deepspeed-config", help="its batch size, precision, rate and decay win")
+    group.add_argument("--local-rank", type=int, help="set by the launcher")
 
 
 def get_args(
@@ -108,9 +138,18 @@ def get_args(
 ) -> argparse.Namespace:
     """Parse SwissArmyTransformer's flags, start torch.distributed under a launcher, and seed."""
     parser = parser or argparse.ArgumentParser(description="sat")
-    for add in (add_model_config_args, add_training_args, add_evaluation_args, add_data_args, add_text_generate_args):
-        add(parser)
+    add_model_config_args(parser)
+    add_training_args(parser)
+    add_evaluation_args(parser)
+    add_data_args(parser)
+    add_tokenization_args(parser)
+    add_text_generate_args(parser)
+    _add_launcher_args(parser)
     args = parser.parse_args(args_list)
+    if args.iterable_dataset_eval == "":
+        args.iterable_dataset_eval = args.iterable_dataset
+    else:
+        args.iterable_dataset_eval = args.iterable_dataset_eval == "True"
     initialize_model_parallel(args.model_parallel_size)
     world, accelerator = world_group(), current_accelerator()
     args.rank, args.world_size, args.local_rank = world.rank, world.size, get_node_rank()
@@ -118,14 +157,19 @@ def get_args(
         accelerator.type == "cuda",
         args.deepspeed or bool(args.zero_stage or args.deepspeed_config),
     )
-    if accelerator.type == "cpu" or (args.device is not None and args.device < 0):
+    if accelerator.type == "cpu":
         args.device = "cpu"
-    elif args.device is None:
+    elif args.device < 0:
         args.device = accelerator.index
     else:
         torch.accelerator.set_device_index(args.device)
     set_random_seed(args.seed)
     return args
+
+
+def _number(text: str) -> int | float:
+    """An int, as in SwissArmyTransformer, unless it has a fraction."""
+    return int(text) if text.isdecimal() else float(text)
 
 
 def _add_settings(parser: argparse.ArgumentParser, title: str, names: str) -> Any:

@@ -33,6 +33,7 @@ with tempfile.TemporaryDirectory() as folder:
 SAT_NAMES = {
     "sat": "AutoModel BaseMixin BaseModel get_args get_tokenizer mpu non_conflict replacable training_main",
     "sat.arguments": "add_data_args add_evaluation_args add_model_config_args add_training_args get_args "
+    "add_text_generate_args add_tokenization_args "
     "overwrite_args_by_dict reset_random_seed set_random_seed update_args_with_file",
     "sat.helpers": "check_if_zero3 get_free_port print_all print_parser print_rank0",
     "sat.model": "AutoModel BaseMixin BaseModel GPT2Model ViTModel",

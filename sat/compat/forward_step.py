@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
+from sat.compat.plain_module import as_given
 from sat.compat.timers import Timers
 from sat.errors import ConfigError, DataError, TrainingError
 from sat.model.base_model import BaseModel
@@ -28,7 +29,7 @@ _NO_VALUE = -100
 class Wrapped(nn.Module):
     """The model as scripts expect it from DeepSpeed: itself in every way, and also at `.module`."""
 
-    def __init__(self, module: BaseModel) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
 
@@ -47,6 +48,14 @@ class ForwardStepTask(Task):
         self._args, self._timers = args, Timers()
         self._callbacks: dict[str, Any] = callbacks
         self._made: dict[str, Any] = {}
+        #: Samples to pass over, which the iterations of a checkpoint from outside this run have seen.
+        self.skipped = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self.skipped} if self.skipped else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.skipped = state.get("skipped", 0)
 
     def create_datasets(self) -> None:
         """Once for each path, and before the model, since a script may set the vocabulary's size meanwhile."""
@@ -88,6 +97,7 @@ class ForwardStepTask(Task):
         return float(batch[1])
 
     def steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
+        positions = range(positions.start + self.skipped, positions.stop + self.skipped)
         return self._iterated_steps(positions, layout) if self._is_iterable else super().steps(positions, layout)
 
     def reached(self, step: int) -> None:
@@ -162,7 +172,7 @@ class ForwardStepTask(Task):
 
 
 def _wrapped(model: BaseModel) -> Wrapped:
-    wrapper = Wrapped(model)
+    wrapper = Wrapped(as_given(model))
     wrapper.training = model.training
     return wrapper
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from sat.checkpoint import overwriting
 from sat.checkpoint.folders import open_folder
+from sat.compat import optimizer_state
+from sat.compat.plain_module import as_model
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.model.assembly import parts
 from sat.model.base_model import BaseModel
@@ -21,23 +23,23 @@ _SHAPELESS = (*_ARCHITECTURAL, "layernorm_epsilon", "hidden_act", "sliding_windo
 
 
 def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: Any, args: Any) -> None:
-    """Write the weights to `<args.save>/<iteration>` and point `latest` there. Every rank must call this."""
+    """Write the weights to `<args.save>/<iteration>` and point `latest` there. Every rank must call this.
+
+    The state of an optimizer and a scheduler goes to `optimizer_rank_NN.pt` beside the weights.
+    """
     if not getattr(args, "save", None):
         raise ConfigError("args.save is not set. Set it to the folder for checkpoints.")
     if type(iteration) is not int or iteration < 0:
         raise ConfigError(f"The iteration must be a whole number, but it is {iteration!r}.")
-    if optimizer is not None or lr_scheduler is not None:
-        warn("save_checkpoint writes the model alone. The state of the optimizer and the scheduler is not saved.")
-    folder, model = user_path(args.save), _unwrapped(model)
-    if not isinstance(model, BaseModel):
-        raise ConfigError(
-            f"save_checkpoint takes a BaseModel, not a {type(model).__name__}. Put other modules in a mixin."
-        )
+    folder, model = user_path(args.save), as_model(_unwrapped(model), "save_checkpoint")
+    state = optimizer_state.state_of(optimizer, lr_scheduler)
     world_group().together(
         lambda: saving.save(
             model, folder, "pt", True, str(iteration), {"iteration": iteration}, _only_this_iteration, None
         )
     )
+    ranks = model.transformer.parallel_group.size
+    world_group().together(lambda: optimizer_state.write_state(state, optimizer, folder / str(iteration), ranks))
 
 
 def load_checkpoint(
@@ -105,7 +107,17 @@ def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) 
 
 
 def _unwrapped(model: Any) -> Any:
-    """The model inside DistributedDataParallel, a DeepSpeed engine or torch.compile."""
-    for attribute in ("_orig_mod", "module", "_orig_mod"):
-        model = model if isinstance(model, BaseModel) else getattr(model, attribute, model)
+    """The model inside DistributedDataParallel, a DeepSpeed engine or torch.compile.
+
+    A user's module is no such wrapper just because it has a child named `module`.
+    """
+    libraries = ("torch.nn.parallel.", "torch.distributed.", "torch._dynamo.", "deepspeed.", "sat.compat.")
+    while any(cls.__module__.startswith(libraries) for cls in type(model).__mro__):
+        children = vars(model).get("_modules", {})
+        if "_orig_mod" in children:
+            model = children["_orig_mod"]
+        elif not isinstance(model, BaseModel) and hasattr(model, "module"):
+            model = model.module
+        else:
+            break
     return model

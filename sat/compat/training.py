@@ -11,8 +11,8 @@ from torch import nn
 
 from sat.compat.forward_step import ForwardStepTask, Wrapped
 from sat.compat.model_io import load_checkpoint
+from sat.compat.plain_module import as_model, models_in, parallel_size
 from sat.errors import ConfigError
-from sat.model.base_model import BaseModel
 from sat.mpu.failures import watching
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
 from sat.paths import user_path
@@ -40,16 +40,16 @@ def training_main(
     collate_fn: Callable[..., Any] | None = None,
     forward_step_eval: Callable[..., Any] | None = None,
 ) -> Wrapped:
-    """Train `model_cls`, a class or a built model. The result is the model, which is also at `.module`."""
+    """Train `model_cls`, a class or any built module. The result is the model, which is also at `.module`."""
     if getattr(args, "mode", "pretrain") == "inference":
         raise ConfigError("--mode is inference, so there is nothing to train. Use pretrain or finetune.")
+    _refuse_other_batches(args)
     model_cls = model_cls.module if isinstance(model_cls, Wrapped) else model_cls
     is_built = isinstance(model_cls, nn.Module)
-    if is_built:
-        _check_model(model_cls)
-    initialize_model_parallel(
-        model_cls.transformer.parallel_group.size if is_built else getattr(args, "model_parallel_size", 1)
-    )
+    if is_built and models_in(model_cls):
+        initialize_model_parallel(parallel_size(model_cls))
+    else:
+        initialize_model_parallel(getattr(args, "model_parallel_size", 1))
     with watching():  # the script's own functions may fail on one rank before the run starts
         load = getattr(args, "load", None)
         continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
@@ -66,33 +66,45 @@ def training_main(
             forward_step_eval=forward_step_eval,
         )
         task.create_datasets()
-        model = _check_model(model_cls if is_built else model_cls(args))
-        args.iteration = int(run.tag) if run else load_checkpoint(model, args) if load else 0
+        module = model_cls if is_built else model_cls(args)
+        model = as_model(module, "training_main")
+        args.iteration = int(run.tag) if run else load_checkpoint(module, args) if load else 0
+        if not is_run and getattr(args, "resume_dataloader", False):
+            samples_per_step = args.batch_size * args.gradient_accumulation_steps * get_data_parallel_world_size()
+            task.skipped = args.iteration * samples_per_step
         if not is_run and args.iteration >= (task.config.train_iters or math.inf):
             raise ConfigError(
                 f"{load} is at iteration {args.iteration}, so --train-iters {task.config.train_iters} leaves nothing "
                 "to do. Raise it, or count from 0 with --mode finetune."
             )
         if init_function is not None:
-            init_function(args, model)
+            init_function(args, module)
         if run:  # only now, since the run's checkpoint has what init_function adds
-            load_checkpoint(model, args, specific_iteration=run.tag)
-        model.disable_untrainable_params()
-        return Wrapped(launch.run(task, model, first_step=args.iteration, loaded=run)).eval()
+            load_checkpoint(module, args, specific_iteration=run.tag)
+        if hasattr(module, "disable_untrainable_params"):
+            module.disable_untrainable_params()
+        launch.run(task, model, first_step=args.iteration, loaded=run)
+        return Wrapped(module).eval()
 
 
-def _check_model(model: Any) -> BaseModel:
-    if not isinstance(model, BaseModel):
+def _refuse_other_batches(args: argparse.Namespace) -> None:
+    if getattr(args, "iterable_dataset", False) == "custom":
         raise ConfigError(
-            f"training_main takes a BaseModel, not a {type(model).__name__}. Put other modules in a mixin."
+            "--iterable-dataset custom is not supported. Have the dataset yield samples, and pass --iterable-dataset."
         )
-    return model
+    if getattr(args, "batch_from_same_dataset", False) and len(getattr(args, "train_data", None) or ()) > 1:
+        raise ConfigError(
+            "--batch-from-same-dataset is not supported: a batch mixes all of --train-data. Drop the flag, or build "
+            "the batches in one iterable dataset."
+        )
 
 
 def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainConfig:
     """This also brings `args` up to date, since scripts read the folder and the precision there."""
     values = {name: getattr(args, name) for name in _SAME.split() if getattr(args, name, None) is not None}
     values |= {"clip_grad": 0.1, "load": args.load if is_run else None}
+    if "seed" in values:  # scripts add the rank to it, but the ranks must agree on the order of the data
+        values["seed"] = world_group().gather_objects(values["seed"])[0]
     if "train_iters" not in values and "epochs" not in values:
         values["train_iters"] = args.train_iters = 10000
     if not (values.get("valid_data") or getattr(args, "iterable_dataset", False)):

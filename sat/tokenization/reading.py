@@ -121,7 +121,7 @@ def _configure(backend: Any, settings: dict[str, Any], kind: Kind | None) -> Non
     if isinstance(settings.get("add_prefix_space"), bool) and not is_generic(settings.get("tokenizer_class")):
         splitter = backend.pre_tokenizer
         if kind is KINDS["qwen2"] and isinstance(splitter, pre_tokenizers.Sequence):
-            splitter = list(splitter)[-1]
+            splitter = list(backend.pre_tokenizer)[-1]
         if hasattr(splitter, "add_prefix_space"):
             splitter.add_prefix_space = settings["add_prefix_space"]
     if kind and getattr(backend.model, "dropout", None):  # left from training; it would give other ids at each call

@@ -183,8 +183,6 @@ def test_a_whole_evaluation_keeps_the_order_of_the_data():
     assert torch.equal(seen[0], torch.stack([row["tokens"] for row in create_dataset("9", args)]))
 
 
-def test_the_model_may_be_an_earlier_result_but_no_plain_module():
+def test_the_model_may_be_an_earlier_result():
     first = training_main(parsed("--train-iters 1"), GPT2Model, forward_step, create_dataset)
     assert training_main(parsed("--train-iters 1"), first, forward_step, create_dataset).module is first.module
-    with pytest.raises(ConfigError, match="not a Linear"):
-        training_main(parsed(""), torch.nn.Linear(2, 2), forward_step, create_dataset)

@@ -35,7 +35,7 @@ def _load_crc32c(path: Path) -> Callable[[bytes], int]:
         import google_crc32c
     except ImportError:
         raise DataError(f"{path} is a TFRecord, whose checksums need a package: pip install google-crc32c") from None
-    return google_crc32c.value  # type: ignore[no-any-return]
+    return google_crc32c.value
 
 
 def index_names(path: Path) -> list[Path]:
