@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
-from sat.compat.plain_module import as_given
+from sat.compat.plain_module import PlainModule, as_given, models_in
 from sat.compat.timers import Timers
 from sat.errors import ConfigError, DataError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
+from sat.training.fingerprint import facts_of
 from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
 from sat.training.seeding import derive_seed, seed_all
@@ -50,6 +51,16 @@ class ForwardStepTask(Task):
         self._made: dict[str, Any] = {}
         #: Samples to pass over, which the iterations of a checkpoint from outside this run have seen.
         self.skipped = 0
+        self._inner_facts: dict[str, Any] = {}
+
+    def prepare_model(self, model: BaseModel) -> list[str]:
+        if isinstance(model, PlainModule):  # it has no settings of its own, so those of its models tell it from others
+            for path, inner in models_in(model.module).items():
+                self._inner_facts |= {f"{name} in {path}": value for name, value in facts_of(inner).items()}
+        return []
+
+    def _model_facts(self) -> dict[str, Any]:
+        return self._inner_facts
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": self.skipped} if self.skipped else {}

@@ -93,6 +93,14 @@ def test_it_saves_under_its_own_keys_and_resumes_exactly(tmp_path):
         AutoModel.from_pretrained(whole)
 
 
+def test_it_does_not_resume_with_another_model_inside(tmp_path):
+    args = parsed(f"--train-iters 2 --save {tmp_path} --exit-interval 1")
+    training_main(args, Engine, engine_step, create_dataset)
+    other = parsed(f"--train-iters 2 --save {tmp_path} --load {args.save} --num-attention-heads 4")
+    with pytest.raises(ConfigError, match=r"num_attention_heads in transformer\.network was 2, not 4"):
+        training_main(other, Engine, engine_step, create_dataset)
+
+
 def test_a_module_with_no_transformer_at_all():
     def step(data_iterator, model, args, timers):
         return (model(next(data_iterator)["tokens"].float()) - 1).square().mean(), {}
