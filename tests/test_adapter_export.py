@@ -434,3 +434,30 @@ def test_the_commands_take_the_mixins_that_a_script_adds(tmp_path, command):
     with pytest.raises(SatWarning, match="--script-adds"):  # the tests make our warnings errors
         run(arguments)
     assert run([*arguments, "--script-adds", "lora"]) == 0
+
+
+def test_a_checkpoints_lora_stays_fp32_when_its_base_is_loaded_in_bf16(base, tmp_path):
+    (model := tuned(load(base))).save_pretrained(tmp_path / "tuned")
+    loaded, key = load(tmp_path / "tuned", dtype="bf16"), "transformer.layers.0.attention.dense.matrix_A.0"
+    assert torch.equal(loaded.state_dict()[key], model.state_dict()[key]) and loaded(ids())[0].dtype == torch.bfloat16
+
+
+def test_a_split_passes_its_source_on_as_the_base_and_a_full_run_becomes_it(base, tmp_path):
+    tiny_hf(vocab_size=1003).save_pretrained(base)
+    convert_checkpoint(base, tmp_path / "split", model_parallel_size=2)
+    tuned(load(tmp_path / "split")).save_mixin("lora", tmp_path / "first", "peft")
+    assert config_of(tmp_path / "first")["base_model_name_or_path"] == str(base)
+    model = sat.train(BASE | {"model": str(base), "save": str(tmp_path / "run")})
+    tuned(model).save_mixin("lora", tmp_path / "second", "peft")
+    assert config_of(tmp_path / "second")["base_model_name_or_path"] == str(tmp_path / "run")
+
+
+def test_a_decoder_that_was_trained_to_classify_opens_in_peft(tmp_path):
+    model = tiny(vocab_size=257, pad_token_id=256, tie_word_embeddings=True)
+    model.tokenizer = sat.tokenization.Tokenizer(byte_tokenizer().backend, {"eos_token": "<|endoftext|>"})
+    model.save_pretrained(tmp_path / "base", "hf")
+    (tmp_path / "data.tsv").write_text("text\tlabel\n" + "".join(f"w{i}\t{'abc'[i % 3]}\n" for i in range(12)))
+    config = {"task": "classify", "model": str(tmp_path / "base"), "mixins": {"lora": {"class": "LoraMixin"}}}
+    model = sat.train(BASE | config | {"train_data": str(tmp_path / "data.tsv"), "save": tmp_path / "run"})
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "adapter"), "--format", "peft"]) == 0
+    close(open_in_peft(tmp_path / "adapter", num_labels=3)(ids()).logits, model.side_heads(ids())["score"], 1e-4)

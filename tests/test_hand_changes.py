@@ -298,3 +298,39 @@ def test_load_checkpoint_restores_attributes_and_refuses_another_alpha_or_head_c
             load_checkpoint(other, None, tmp_path)
         with pytest.warns(SatWarning, match=message):
             load_checkpoint(other, argparse.Namespace(force_inference=True), tmp_path)
+
+
+@pytest.mark.parametrize("change", RECORDED)
+def test_a_mixins_files_hold_its_own_changes_and_name_the_bases(tmp_path, change):
+    tiny().save_pretrained(tmp_path / "base")
+    model = load(tmp_path / "base")
+    model.add_mixin("s", Steering())
+    RECORDED[change](model)
+    if "layer" in change or "norm" in change:
+        with pytest.raises(CheckpointError, match=r"changes to its base: transformer.layers.1"):
+            model.save_mixin("s", tmp_path / "mixin")
+        plain = load(tmp_path / "base")
+        RECORDED[change](plain)
+        plain.save_pretrained(tmp_path / "base", overwrite=True)
+    model.save_mixin("s", tmp_path / "mixin")
+    close(load(tmp_path / "mixin")(ids())[0], model(ids())[0])
+
+
+@pytest.mark.parametrize("format", ["safetensors", "peft"])
+def test_a_scale_set_on_a_loras_layer_reaches_its_files(tmp_path, format):
+    tiny().save_pretrained(tmp_path / "base", "hf")
+    model = load(tmp_path / "base")
+    model.add_mixin("lora", LoraMixin(r=2))
+    next(iter(model.get_mixin("lora").layers().values())).scaling = 7.0
+    randomize(model.train_only("lora"), trainable_only=True).save_mixin("lora", tmp_path / "adapter", format)
+    close(load(tmp_path / "adapter")(ids())[0], model(ids())[0])
+
+
+@pytest.mark.parametrize("key", NOT_EXPORTED)
+def test_peft_is_refused_what_transformers_is(tmp_path, key):
+    tiny().save_pretrained(tmp_path / "base", "hf")
+    model = load(tmp_path / "base")
+    model.add_mixin("lora", LoraMixin(r=2))
+    NOT_EXPORTED[key](model.train_only("lora"))
+    with pytest.raises(CheckpointError, match=key):
+        model.save_mixin("lora", tmp_path / "adapter", "peft")

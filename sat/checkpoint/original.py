@@ -30,6 +30,7 @@ _CLASSES: dict[str, dict[str, tuple[Any, ...]]] = {
     "BaseModel": {},
     "CachedAutoregressiveModel": {},
     "GPT2Model": {},
+    "PlainModule": {},
     "LLaMAModel": {
         "hidden_act": ("silu",),
         "layernorm_type": ("rms",),

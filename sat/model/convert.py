@@ -20,7 +20,7 @@ from sat.checkpoint.writer import Checkpoint
 from sat.companions import kind_of
 from sat.errors import CheckpointError, ShardingError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import attributes, companion_files, placement, saving, settings, weights
+from sat.model.storage import attributes, bases, companion_files, placement, saving, settings, weights
 from sat.model.storage.blueprint import Blueprint, check_size, without_weights
 from sat.model.storage.export import to_hugging_face
 from sat.model.storage.loading import open_stored
@@ -143,6 +143,7 @@ def _read(stored: Stored, world: int, spec_file: str | os.PathLike[str] | None, 
     elif stored.class_is_known:
         model = skeleton(stored)
         _check_fit(model, stored, allow_extra=stored.hugging_face is None)
+        bases.note_loaded(model, stored)
         manifest = saving.manifest_of(model)
         ties = {alias: main for alias, main in manifest.ties.items() if main in names}
         manifest = dataclasses.replace(manifest, ties=ties)

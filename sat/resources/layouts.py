@@ -54,6 +54,8 @@ def needed_files(
     if not configs and (weights or not needed):  # a tokenizer alone will do when no weights are wanted
         raise NoCheckpointError(f"{label} has none of {listing(CONFIGS)} at its root")
     needed += configs
+    if "sat_adapter.json" in files:  # what sat knows of an adapter beyond PEFT's config
+        needed.append("sat_adapter.json")
     if weights:
         found = [name for kind in (_MODEL_WEIGHTS, _ADAPTER_WEIGHTS) for name in _weights(kind, files, fetch, label)]
         if not found:

@@ -10,13 +10,12 @@ from torch import nn
 from sat.checkpoint.folders import HF_LEFTOVERS
 from sat.checkpoint.source import LazyTensor
 from sat.checkpoint.writer import Checkpoint
-from sat.config import TransformerConfig
 from sat.errors import CheckpointError, listing
 from sat.model.assembly import parts, routes
-from sat.model.assembly.ownership import is_quantized
+from sat.model.assembly.ownership import is_quantized, plain_path
 from sat.model.storage import settings
 from sat.model.storage.blueprint import without_weights
-from sat.model.storage.module_views import HOOKS, Child, View, differences, kind_of, view_of
+from sat.model.storage.module_views import HOOKS, Child, View, differences, is_lora_layer, kind_of, view_of
 from sat.mpu.initialize import using_group
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
     if family is None:
         raise CheckpointError(f"{cls.__name__} has no counterpart in transformers. Use the safetensors or pt format.")
     config = settings.current_config(model)
-    if reasons := _differences(model):
+    if reasons := other_code(model):
         raise CheckpointError(
             f"transformers cannot run this model: {'; '.join(reasons)}. "
             "Remove that with del_mixin (--without NAME) or merge_lora (--merge-lora), "
@@ -52,7 +51,7 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
         raise CheckpointError(f"The weights do not fit transformers' {family.architecture}: {error}.") from None
     returned = argparse.Namespace(**family.read_config(theirs, "The exported config", tensors))
     family.refuse_losses(config, settings.make_config(cls, returned, {}, 1))
-    if reasons := _hand_changes(model, config) or [f"{k} was replaced" for k in checkpoint.manifest.unrecorded]:
+    if reasons := changed_modules(model) or [f"{k} was replaced" for k in checkpoint.manifest.unrecorded]:
         raise CheckpointError(
             f"transformers would not run this model as it is: {listing(reasons, 6)}. "
             "Undo that, or use the safetensors format."
@@ -68,7 +67,7 @@ def to_hugging_face(model: "BaseModel", checkpoint: Checkpoint) -> tuple[dict[st
     return theirs, tensors
 
 
-def _differences(model: "BaseModel") -> list[str]:
+def other_code(model: "BaseModel") -> list[str]:
     """How the model departs from its family's own code."""
     # Whoever declared the format vouches for the hooks and the forward of that class.
     family = _family(model)
@@ -103,13 +102,16 @@ def _family(model: "BaseModel") -> "type[BaseModel]":
     return next(cls for cls in type(model).__mro__ if "hugging_face" in vars(cls))
 
 
-def _hand_changes(model: "BaseModel", config: TransformerConfig) -> list[str]:
-    """How the model's modules differ from those that its family builds from `config`, apart from their weights."""
-    values = settings.as_dict(model._args) | vars(config) | {"use_gpu_initialization": False}
-    group = model.transformer.parallel_group
-    with using_group(group):
+def changed_modules(model: "BaseModel") -> list[str]:
+    """How the model's modules differ from those that its family builds from its config, apart from weights and LoRA."""
+    values = settings.as_dict(model._args) | vars(settings.current_config(model)) | {"use_gpu_initialization": False}
+    with using_group(model.transformer.parallel_group):
         plain = without_weights(lambda: _family(model)(argparse.Namespace(**values)))
-    live, found = dict(model.named_modules(remove_duplicate=False)), []
+    found, live = [], {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        live[plain_path(path)] = module  # the layer inside a LoRA comes last
+        if is_lora_layer(module) and view_of(module)[HOOKS]:
+            found.append(f"{path} has torch forward hooks")
     for path, built in plain.named_modules(remove_duplicate=False):
         if path in live and (not path or kind_of(live[path]) == kind_of(built)):  # otherwise its parent tells
             found += _module_changes(path, live[path], built)

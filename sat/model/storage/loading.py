@@ -13,6 +13,7 @@ from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter, open_folde
 from sat.errors import CheckpointError, ConfigError, MixinError, ModelNotFoundError, listing, warn
 from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
+from sat.model.registry import mixin_registry
 from sat.model.storage import attributes, bases, companion_files, mixin_files, placement, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
@@ -174,6 +175,7 @@ def _load(
     else:
         match.copy(dtype := dtype or match.stored_dtype(), device)
     model.to(device=device, dtype=dtype)
+    _widen_loras(model, match)
     if lacking or match.unexpected:
         finish_partial_load(model, match, args)
     elif match.missing and new is None:
@@ -206,6 +208,18 @@ def _restore_attributes(model: "BaseModel", blueprint: Blueprint, is_forced: boo
         )
     if lost:
         warn(f"{place} could not record {listing(lost)}. Set that again.")
+
+
+def _widen_loras(model: "BaseModel", match: weights.Match) -> None:
+    """Keep LoRA's matrices in fp32 on a half-precision model, so that a merge rounds once."""
+    sources = {id(target): source for target, source in match.pairs}
+    for mixin in parts.mixins(model).values():
+        if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
+            for layer in mixin.layers().values():
+                layer.widen()
+                for parameter in layer.own_parameters():
+                    if id(parameter) in sources:
+                        sources[id(parameter)].copy_to(parameter.detach())
 
 
 def _restore_frozen(model: "BaseModel", stored: Stored) -> None:

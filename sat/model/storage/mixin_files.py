@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
-from sat.checkpoint import checksums
+from sat.checkpoint import checksums, overwriting
 from sat.checkpoint.folders import HF_CONFIG, MIXIN_CONFIG, PEFT_CONFIG, SAT_CONFIG
 from sat.checkpoint.manifest import is_recipe
 from sat.checkpoint.reshard import shard_of
-from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
+from sat.checkpoint.safetensors_io import write_safetensors
 from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit, staged
 from sat.errors import CheckpointError, MixinError, did_you_mean, listing, refuse_newer, warn
-from sat.model.assembly import parts
-from sat.model.assembly.ownership import owned_tensors
+from sat.model.assembly import parts, stack
+from sat.model.assembly.ownership import owned_tensors, plain_path
 from sat.model.registry import mixin_registry
-from sat.model.storage import carried, peft_export, peft_files, peft_names, saving
+from sat.model.storage import attributes, carried, peft_export, peft_files, peft_names, saving
 from sat.model.storage.base_changes import Changes, describe_unopened, find_changes
 from sat.model.storage.base_description import BaseDescription
 from sat.model.storage.bases import Base
@@ -52,6 +53,8 @@ class _Saved:
     #: The base's tensors that it replaces. Tied ones are one object under several names.
     carried: TensorSource = field(default_factory=dict)
     beneath: Any = None
+    #: For each of `_own_modules`, the attributes that were changed by hand.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
     #: The recipe of a score head to add with it.
     score: Recipe | None = None
 
@@ -82,7 +85,7 @@ def save_mixin(
         if group.rank != 0:
             return
         destination = user_path(folder)
-        with staged(destination, overwrite, lambda *_: _FILES) as stage:
+        with staged(destination, overwrite, _outdated) as stage:
             # A checkpoint in the same folder has its own tokenizer, which must stay.
             if not any((destination / config).is_file() for config in (SAT_CONFIG, HF_CONFIG)):
                 saving.complete(model, stage, "1", "hf")
@@ -96,6 +99,10 @@ def save_mixin(
                 checksums.seal_mixin(stage)
 
     group.together(write)
+
+
+def _outdated(folder: Path, stage: Path) -> list[str]:
+    return [*_FILES, *overwriting.set_companions_aside(folder, stage)]
 
 
 def load_mixin(
@@ -126,6 +133,7 @@ def load_mixin(
         if strict:
             description.check_weights(model, name, folder)
         _fill(model, name, saved, description.labels)
+        _restore_attributes(model, name, saved, str(folder))
     except BaseException:
         for one in reversed(added):
             model.del_mixin(one)
@@ -170,6 +178,12 @@ def _own_content(
     """As `_peft_content`, for our own format."""
     holder, own = parts.holder(model, name)
     recipe, specs, group = stack_recipe(holder, own), _specs(holder), model.transformer.parallel_group
+    changed = {}
+    for label, (module, inside) in _own_modules(model, name).items():
+        by_hand = attributes.changed(module, stack.steps_of(model), skip=inside)
+        changed[label] = by_hand.values
+        for key, what in by_hand.unrecorded.items():
+            recipe.setdefault("unrecorded", {})[f"its attribute {key}"] = what
     if unrecorded := describe_unrecorded(recipe):
         warn(f"These arguments of {own!r} cannot be recorded: {unrecorded}. Add the mixin yourself before load_mixin.")
     tensors = {
@@ -177,6 +191,7 @@ def _own_content(
         for key, tensor in owned_tensors(holder, own).items()
     }
     changes = find_changes(model, name, base, prefers_hf=False, check=_refuse_quantized)
+    _refuse_changed_base(model, changes)
     ties = find_ties({key: slot.tensor for key, slot in changes.tensors.items()})
     tensors |= {_CARRIED + key: slot.whole().read() for key, slot in changes.tensors.items() if key not in ties}
     config = {
@@ -186,9 +201,49 @@ def _own_content(
         "base": {key: getattr(holder.config, key) for key in _BASE},
         "beneath": model.get_mixin(name)._beneath(),
         "ties": ties,
+        "attributes": {label: values for label, values in changed.items() if values},
         "base_description": BaseDescription.of(model, name, changes).to_dict(),
     }
     return {MIXIN_CONFIG: config}, tensors, changes
+
+
+def _own_modules(model: "BaseModel", name: str) -> dict[str, tuple[nn.Module, set[nn.Module]]]:
+    """The mixin and each wrapper that it has put into the model, with the base's modules inside that wrapper."""
+    entry = parts.entries(model).get(name)
+    edits = entry.journal.replacements if entry else []
+    wrappers = {plain_path(edit.path): (edit.new, set(edit.old.modules())) for edit in edits}
+    return {"mixin": (model.get_mixin(name), set()), **wrappers}
+
+
+def _refuse_changed_base(model: "BaseModel", changes: Changes) -> None:
+    """Raise for attributes that were changed by hand outside the added mixins, unless the base has them so too."""
+    added = [name for name, entry in parts.entries(model).items() if not entry.from_constructor]
+    theirs = {
+        module
+        for name in added
+        for root, inside in _own_modules(model, name).values()
+        for module in set(root.modules()) - inside
+    }
+    by_hand = attributes.changed(model, stack.steps_of(model), skip=theirs)
+    names = [key for key in by_hand.names() if not key.endswith("dropout.p")]
+    if names and changes.base is not None and (manifest := changes.base.open().manifest):
+        stored = {plain_path(key): value for key, value in (manifest.attributes | manifest.unrecorded).items()}
+        own = by_hand.values | by_hand.unrecorded
+        names = [key for key in names if plain_path(key) not in stored or stored[plain_path(key)] != own[key]]
+    if names:
+        raise CheckpointError(
+            f"A mixin's files cannot hold these changes to its base: {listing(names, 6)}. Use save_pretrained, "
+            "or name a checkpoint that has them with base=."
+        )
+
+
+def _restore_attributes(model: "BaseModel", name: str, saved: _Saved, place: str) -> None:
+    mixin, modules = model.get_mixin(name), _own_modules(model, name)
+    attributes.restore(mixin, saved.recipe.get("tensors", {}), place, keep_shapes=True, as_built=True)
+    attributes.restore(mixin, saved.recipe.get("derived", {}), place, keep_shapes=True)
+    for label, values in saved.attributes.items():
+        if label in modules:
+            attributes.restore(modules[label][0], values, place, model._first_weight().device)
 
 
 def _refuse_quantized(changes: Changes) -> None:
@@ -221,13 +276,16 @@ def _read_config(path: Path) -> dict[str, Any]:
     content = read_json(path)
     refuse_newer(path, content.get("version"), _VERSION)
     if content.get("version") == 1:
-        content |= {"ties": {}, "base_description": {}}
+        content |= {"ties": {}, "base_description": {}, "attributes": {}}
     if (
         content.get("format") != "sat-mixin"
         or not is_recipe(content.get("recipe"))
-        or not all(isinstance(content.get(key), dict) for key in ("base", "ties"))
+        or not all(isinstance(content.get(key), dict) for key in ("base", "ties", "attributes"))
+        or not all(isinstance(values, dict) for values in content["attributes"].values())
     ):
-        raise CheckpointError(f"{path} is damaged: it lacks its format, recipe, base or ties. Restore the file.")
+        raise CheckpointError(
+            f"{path} is damaged: it lacks its format, recipe, base, ties or attributes. Restore the file."
+        )
     return content
 
 
@@ -242,14 +300,14 @@ def _read(model: "BaseModel", folder: Path) -> _Saved:
         raise CheckpointError(f"The mixin in {folder} was made for a model with {listing(other)}. Load its own base.")
     if not (folder / _WEIGHTS).is_file():
         raise CheckpointError(f"{folder} lacks {_WEIGHTS}. Copy the whole folder.")
-    stored = read_safetensors(folder / _WEIGHTS)
+    stored = checksums.read_weights(folder / _WEIGHTS, folder / checksums.MIXIN_FILE_NAME, folder / MIXIN_CONFIG)
     own = {key: tensor for key, tensor in stored.items() if not key.startswith(_CARRIED)}
     changed = {key.removeprefix(_CARRIED): tensor for key, tensor in stored.items() if key not in own}
     for alias, main in content["ties"].items():
         if not isinstance(main, str) or main not in changed:
             raise CheckpointError(f"{folder / _WEIGHTS} lacks {main}, to which {alias} is tied. Copy the whole folder.")
         changed[alias] = changed[main]
-    return _Saved(content["recipe"], own, changed, content.get("beneath"))
+    return _Saved(content["recipe"], own, changed, content.get("beneath"), content["attributes"])
 
 
 def _add_or_match(model: "BaseModel", recipe: Recipe, folder: Path) -> None:

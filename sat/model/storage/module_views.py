@@ -57,9 +57,13 @@ class LargeTensor:
     version: int
 
 
+def is_lora_layer(module: nn.Module) -> bool:
+    return hasattr(module, "merged_weight")
+
+
 def kind_of(module: nn.Module) -> str:
     """The module's class, or one name for classes that compute the same."""
-    if hasattr(module, "merged_weight"):  # a LoRA layer, which merging turns back into what it wraps
+    if is_lora_layer(module):  # merging turns it back into what it wraps
         return kind_of(module.get_submodule("original"))
     for kind, classes in _EQUIVALENT.items():
         if type(module) in classes:

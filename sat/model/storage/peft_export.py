@@ -138,11 +138,12 @@ def _task(model: "BaseModel", score: str | None) -> dict[str, Any]:
 def _refuse_other_code(model: "BaseModel") -> None:
     """Refuse mixins and hooks that change the logits, since PEFT would run without them."""
     harmless = [repr(name) for name in parts.mixins(model) if _can_stay_behind(model, name)]
-    differences = [text for text in export._differences(model) if not text.endswith(tuple(harmless))]
+    differences = [text for text in export.other_code(model) if not text.endswith(tuple(harmless))]
+    differences = differences or [text for text in export.changed_modules(model) if not text.endswith(tuple(harmless))]
     if differences:
         raise CheckpointError(
-            f"PEFT cannot run this model: {'; '.join(differences)}. Remove that with del_mixin (--without NAME), "
-            "or save each mixin in the default format."
+            f"PEFT cannot run this model: {'; '.join(differences)}. Remove a mixin with del_mixin (--without NAME), "
+            "undo the change, or use the default format."
         )
 
 

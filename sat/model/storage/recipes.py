@@ -120,7 +120,8 @@ def other_arguments(mixin: Any, recipe: Recipe) -> list[str]:
     """The numbers in the recipe, such as LoRA's alpha, that the mixin was built with other values of. Not dropout."""
     if type(mixin).__qualname__ != recipe["class"]:
         return []
-    own = named_arguments(type(mixin), *mixin._constructor_call, defaults=True)[1]
+    args, kwargs = mixin._constructor_call
+    own = named_arguments(type(mixin), args, kwargs, defaults=True)[1]
     parameters = inspect.signature(type(mixin).__init__).parameters.values()
     saved = {parameter.name: parameter.default for parameter in parameters} | recipe.get("kwargs", {})
     return [

@@ -77,6 +77,11 @@ class Stored:
     def model_class(self) -> "type[BaseModel]":
         if isinstance(self.folder, HuggingFaceFolder):
             return class_for_model_type(self.folder.config.get("model_type"), str(self.config_file))
+        if "module_class" in self.settings:
+            raise CheckpointError(
+                f"{self.place} holds a {self.settings['module_class']}, which is no BaseModel. "
+                "Build it yourself, and call load_checkpoint."
+            )
         name, module = self.class_name, None
         recipe = self.manifest.model if self.manifest else {}
         if str(recipe.get("class")).rpartition(".")[2] == name:  # unless the user has edited the config

@@ -21,7 +21,7 @@ from sat.checkpoint.source import Box, LazyTensor
 from sat.checkpoint.staging import staged
 from sat.errors import CheckpointError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import saving
+from sat.model.storage import bases, saving
 from sat.model.storage.stored import Stored
 from sat.model.storage.weights import find_ties
 from sat.mpu.group import Group
@@ -74,6 +74,7 @@ class Saver:
                 world.together(lambda: _join(stage / tag, joined, layout.pipe.size))
             shared = [name for kind in frozen for name in _store_once(engine, frozen[kind], kind, folder, stage)]
             world.on_first(lambda: self._finish(folder, stage, tag, engine, state, shared, commit))
+        bases.note_saved(self._model, folder, tag)
 
     def _finish(
         self,
