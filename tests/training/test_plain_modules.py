@@ -113,7 +113,6 @@ def test_a_module_with_no_transformer_at_all():
         training_main(parsed(), lambda args: {}, step, create_dataset)
 
 
-@pytest.mark.filterwarnings("ignore:.*the class PlainModule")
 def test_save_checkpoint_takes_a_plain_module(tmp_path):
     args = parsed(f"--save {tmp_path}")
     engine, random_state = Engine(args), torch.get_rng_state()
