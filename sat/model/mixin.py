@@ -29,6 +29,8 @@ class BaseMixin(ShardedModule):
     cacheable: ClassVar[bool | None] = None
     #: Scalar side heads of this mixin that `model.loss` adds, each with its weight.
     loss_weights: Mapping[str, float] = MappingProxyType({})
+    #: It is meant to train on a frozen model. In a training config it then trains alone, with the heads.
+    is_adapter: ClassVar[bool] = False
     #: Attributes that a checkpoint leaves out, such as caches. It keeps any other that changes after construction.
     transient: ClassVar[tuple[str, ...]] = ()
     #: It has been merged into the model, so a checkpoint leaves it out.

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.folders import SatFolder
-from sat.checkpoint.safetensors_io import read_safetensors
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, ConfigError, DownloadError, MixinError, ModelNotFoundError, did_you_mean
 from sat.model.assembly import ownership, parts
@@ -20,12 +18,10 @@ from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, Value
 from sat.model.mixins.targets import checked_layers, layer_number
 from sat.model.registry import mixin_registry, model_registry
 from sat.model.storage import loading, settings
-from sat.model.storage.stored import Stored
 from sat.resources import locate
 from sat.tokenization import Tokenizer
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import mixin_facts, unique_tensors
-from sat.training.records.run_folder import FIRST_OPTIMIZER_FILE
 from sat.training.tasks.task import Task
 
 _FINDING = ("revision", "url", "sha256", "home_path", "cache_dir", "local_files_only")
@@ -100,9 +96,7 @@ def build_model(
             return loading.from_pretrained(cls, folder, overwrite_args=values, **more)[0]
 
         model = task._load_model(stored, spec, load)
-        if stays_frozen:
-            _freeze_as_version_1_run(model, stored)
-        else:
+        if not stays_frozen:
             model.requires_grad_(True)
         return model
     cls, tokenizer = _known(model_registry, spec.pop("model_class"), "model"), _tokenizer_for_new(config, spec)
@@ -117,29 +111,6 @@ def build_model(
     model = cls(argparse.Namespace(**own_flags | values))
     model.tokenizer = tokenizer
     return model
-
-
-def trained_in(step: Stored) -> set[str] | None:
-    """The model's parameters that a run's step has optimizer state for. None if it is no such step."""
-    if not isinstance(step.folder, SatFolder):
-        return None
-    path = step.folder.root / step.folder.tag / FIRST_OPTIMIZER_FILE
-    if not path.is_file():
-        return None
-    return {key.rpartition("/")[0] for key in read_safetensors(path)} & step.shards[0].keys()
-
-
-def _freeze_as_version_1_run(model: BaseModel, stored: Stored) -> None:
-    """Its manifest does not say what was frozen, so loading could not restore that."""
-    try:
-        trained = None if stored.frozen else trained_in(stored)
-    except CheckpointError:  # a run whose optimizer state is damaged can still give its weights
-        trained = None
-    if trained is None:
-        return
-    for name, tensor in unique_tensors(model).items():
-        if name in stored.shards[0] and name not in trained:
-            tensor.requires_grad_(False)
 
 
 def load_run(folder: Path, tag: str, ranks: int) -> BaseModel:

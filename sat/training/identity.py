@@ -15,6 +15,7 @@ from torch import nn
 
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.reshard import shard_of
+from sat.checkpoint.version1_runs import FIRST_OPTIMIZER_FILE, trained_in
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model.assembly import ownership
 from sat.model.base_model import BaseModel
@@ -251,10 +252,10 @@ class Identity:
 
 def _version_1_fingerprint(resumption: Resumption) -> Fingerprint:
     step = Stored(SatFolder(resumption.folder, resumption.tag))
-    trained = building.trained_in(step)
+    trained = trained_in(SatFolder(resumption.folder, resumption.tag))
     if trained is None:
         raise CheckpointError(
-            f"{resumption.folder / resumption.tag} lacks {run_folder.FIRST_OPTIMIZER_FILE}, so the run cannot resume. "
+            f"{resumption.folder / resumption.tag} lacks {FIRST_OPTIMIZER_FILE}, so the run cannot resume. "
             "To go on from its weights alone, name it as the model of a new run."
         )
     return fingerprint_of_version_1(step, trained, Tokenizer.from_folder(resumption.folder))

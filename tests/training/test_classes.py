@@ -126,6 +126,8 @@ def test_an_image_classifier_keeps_its_classes_on_some_of_them(probe):
 def test_a_version_1_decoder_gets_its_classes_from_the_runs_record():
     base("decoder").save_pretrained("base")
     train_as_version_1(LEARN | {"save": "run"})
+    sat.model.convert_checkpoint("run", "split", model_parallel_size=2)
+    assert sat.AutoModel.from_pretrained("split")[0].get_mixin("score").label_names is not None
     load("run").save_pretrained("saved")
     assert evaluate(load("saved"), "ones.csv").accuracy == 1
     assert list(scores(sat.train(LEARN | {"save": "run", "train_iters": 26}))) == ["1", "2", "3"]

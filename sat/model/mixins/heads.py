@@ -15,7 +15,6 @@ from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import innermost
 from sat.model.storage.recipes import named_arguments
-from sat.model.storage.version1_heads import score_head_arguments
 from sat.ops.precision import at_least_fp32
 
 
@@ -74,15 +73,6 @@ class ScoreHeadMixin(_Head):
             )
         self.pooling = pooling
         self.linear = new_linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
-
-    def attach(self, edit: Editor) -> None:
-        super().attach(edit)
-        model = edit.model
-        is_loading = model._origin is None and dict(model.mixins.items()).get("score") is self
-        if is_loading and model._source is not None:
-            for name, value in score_head_arguments(model._source).items():
-                if value and not getattr(self, name, True):
-                    self._set_argument(name, value)
 
     def _set_argument(self, name: str, value: Any) -> None:
         """Set an attribute as if the constructor had been given it, so that a checkpoint builds the head with it."""

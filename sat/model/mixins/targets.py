@@ -36,7 +36,7 @@ def other_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {
         path: module
         for path, module in model.named_modules()
-        if not isinstance(module, (*_LINEAR, ShardedList))
+        if not isinstance(innermost(module), (*_LINEAR, ShardedList))
         and (is_quantized(module) or (list(module.parameters()) and not list(module.children())))
     }
 

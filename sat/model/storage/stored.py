@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sat.checkpoint import version1_runs
 from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.checkpoint.manifest import Manifest
@@ -44,7 +45,9 @@ class Stored:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        return self.folder.manifest if isinstance(self.folder, SatFolder) else None
+        if not isinstance(self.folder, SatFolder) or self.folder.manifest is None:
+            return None
+        return version1_runs.completed(self.folder.manifest, self.folder)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

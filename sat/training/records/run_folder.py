@@ -20,7 +20,6 @@ from sat.textfiles import read_json, read_text
 from sat.training.records.secrets import without_secrets
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
-FIRST_OPTIMIZER_FILE = "mp_rank_00_optimizer_states.safetensors"
 #: Of run.json and trainer.json. Version 1 lacks the stretches, and the fingerprints of the models.
 VERSION = 2
 _DOOMED = ".sat-removed-"

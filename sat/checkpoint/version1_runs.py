@@ -1,0 +1,53 @@
+"""Completes the manifest of a step that release 1 of the trainer wrote, from the step's other files.
+
+Such a manifest says neither what was frozen nor what a score head's classes are.
+"""
+
+import dataclasses
+from typing import Any
+
+from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.safetensors_io import read_safetensors
+from sat.errors import CheckpointError
+from sat.textfiles import read_json
+
+FIRST_OPTIMIZER_FILE = "mp_rank_00_optimizer_states.safetensors"
+
+
+def completed(manifest: Manifest, step: SatFolder) -> Manifest:
+    """The manifest as a later release would have written it. Any other than a version 1 run's comes back as it is."""
+    if not (step.place / "trainer.json").is_file():
+        return manifest
+    try:
+        state = read_json(step.place / "trainer.json")
+        if state.get("version") != 1:
+            return manifest
+        mixins = [_with_head_arguments(recipe, state) for recipe in manifest.mixins]
+        manifest = dataclasses.replace(manifest, mixins=mixins)
+        trained = trained_in(step)
+    except CheckpointError:  # a run whose trainer's files are damaged can still give its weights
+        return manifest
+    if trained is None or manifest.frozen:
+        return manifest
+    names = [*step.shards[0], *manifest.ties]
+    return dataclasses.replace(manifest, frozen=[key for key in names if manifest.ties.get(key, key) not in trained])
+
+
+def trained_in(step: SatFolder) -> set[str] | None:
+    """The model's parameters that a run's step has optimizer state for. None if it has no such file."""
+    path = step.place / FIRST_OPTIMIZER_FILE
+    if not path.is_file():
+        return None
+    return {key.rpartition("/")[0] for key in read_safetensors(path)} & step.shards[0].keys()
+
+
+def _with_head_arguments(recipe: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    config, task, kwargs = state.get("config"), state.get("task"), dict(recipe.get("kwargs", {}))
+    if recipe["name"] != "score" or not isinstance(config, dict) or not isinstance(task, dict):
+        return recipe
+    if (config.get("task"), recipe["class"]) == ("classify", "ScoreHeadMixin") and task.get("label_names"):
+        kwargs.setdefault("label_names", task["label_names"])
+    if (config.get("task"), recipe["class"]) == ("reward", "RewardHeadMixin") and config.get("response_prefix"):
+        kwargs.setdefault("response_prefix", config["response_prefix"])
+    return recipe | {"kwargs": kwargs}
