@@ -1,7 +1,8 @@
 """Writes a tiny sample of each format, with what it must give. When a format's version rises, run this on a new folder:
 
-    python tests/stored_formats.py tests/fixtures/v2
+    python tests/stored_formats.py /tmp/v3 && mv /tmp/v3 tests/fixtures
 
+A manifest records where its base was, so write them in a place whose name says nothing of you.
 The old folders stay as they are, for every later release to open.
 """
 
@@ -29,6 +30,8 @@ PPO = {"task": "ppo", "model": "policy", "train_data": "prompts.txt", "reward": 
 PPO |= {"num_rollouts": 4, "batch_size": 2, "train_iters": 3, "lora_rank": 2, "lr": 1e-2, "adam_eps": 1e-3}
 PPO |= {"kl_target": 0.01, "kl_horizon": 8, "ptx_data": "tokens.jsonl", "text_length": 6}
 PPO |= {"samples": 0, "tensorboard": False}
+#: Its frozen weights are stored once, and its base has a companion file and an attribute that was changed by hand.
+LORA = RUN | {"model": "edited", "mixins": {"lora": {"class": "LoraMixin", "r": 2}}}
 TOKENS = torch.tensor([[3, 1, 4, 15, 9]])
 URL = "https://example.com/model.zip"
 
@@ -58,6 +61,28 @@ def write_ppo():
     return expected
 
 
+def write_lora_run():
+    model = tiny(**SIZES)
+    model.transformer.final_layernorm.eps = 0.5
+    model.save_pretrained("edited")
+    Path("edited/generation_config.json").write_text('{"temperature": 0.6}')
+    expected = {"lora-run": logits(half_run(LORA, "lora-run"))}
+    for spare in ("finished", "edited"):
+        shutil.rmtree(spare)
+    return expected
+
+
+def write_adapters():
+    """Each carries an embedding that has trained beside the LoRA."""
+    tiny(**SIZES).save_pretrained("hf", "hf")
+    model = sat.AutoModel.from_pretrained("hf")[0]
+    model.add_mixin("lora", LoraMixin(r=2))
+    randomize(model.train_only("lora", "transformer.word_embeddings"), seed=1, trainable_only=True)
+    model.save_mixin("lora", "carrying")
+    model.save_mixin("lora", "peft", "peft")
+    return {"carrying": logits(model)}
+
+
 def main(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
@@ -81,7 +106,7 @@ def main(folder):
     model = half_run(RUN, "run")
     expected |= {"run": logits(model), "losses": [line["loss"] for line in lines(Path("finished"))]}
     shutil.rmtree("finished")
-    Path("expected.json").write_text(json.dumps(expected | write_ppo()) + "\n")
+    Path("expected.json").write_text(json.dumps(expected | write_ppo() | write_lora_run() | write_adapters()) + "\n")
 
 
 if __name__ == "__main__":

@@ -12,13 +12,16 @@ from sat.checkpoint import checksums
 from sat.checkpoint.verification import verify
 from sat.errors import ConfigError
 from sat.resources import locate
-from stored_formats import PPO, RUN, URL, logits
+from stored_formats import LORA, PPO, RUN, URL, logits
 from support import ROOT
 
+VERSIONS = sorted(path.name for path in (ROOT / "tests/fixtures").iterdir())
+since_version_2 = pytest.mark.parametrize("expected", VERSIONS[1:], indirect=True)
 
-@pytest.fixture(params=sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda path: path.name)
+
+@pytest.fixture(params=VERSIONS)
 def expected(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "old"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "old"))
     return json.loads(Path("expected.json").read_text())
 
 
@@ -48,6 +51,24 @@ def test_ppo_resumes_with_its_critic_and_its_penalty(expected, capsys):
     assert "Resuming from step 2" in capsys.readouterr().err
     assert figures(Path("ppo"))[-1] == pytest.approx(expected["last_round"], abs=1e-4)
     assert logits(model) == pytest.approx(expected["ppo"], abs=1e-4)
+
+
+@since_version_2
+def test_a_lora_run_resumes_on_its_frozen_weights_and_keeps_what_its_base_had(expected, capsys):
+    assert verify(Path("lora-run")) == Path("lora-run/2")
+    model = sat.train(LORA | {"save": "lora-run"})
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert logits(model) == pytest.approx(expected["lora-run"], abs=1e-4)
+    assert model.transformer.final_layernorm.eps == 0.5 and not model.transformer.word_embeddings.weight.requires_grad
+    assert json.loads(Path("lora-run/generation_config.json").read_text()) == {"temperature": 0.6}
+
+
+@since_version_2
+@pytest.mark.parametrize("name", ["carrying", "peft"])
+def test_an_adapter_brings_the_embedding_that_trained_with_it(expected, name):
+    model = sat.AutoModel.from_pretrained("hf")[0]
+    model.load_mixin("lora", name)
+    assert logits(model) == pytest.approx(expected["carrying"], abs=1e-5)
 
 
 def test_a_download_still_knows_where_it_came_from(expected):
