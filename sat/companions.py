@@ -43,6 +43,8 @@ KINDS: dict[str, tuple[str, ...]] = {
         "sentence_bert_config.json",
         "config_sentence_transformers.json",
         "*_pooling/config.json",
+        "*_dense/config.json",
+        "*_dense/model.safetensors",
     ),
     "papers": ("readme.md", "licen[sc]e", "licen[sc]e.md", "licen[sc]e.txt", "notice", "notice.txt", "use_policy.md"),
 }
@@ -62,6 +64,6 @@ def kind_of(name: str) -> str | None:
 
 def companions_in(folder: Path) -> list[str]:
     """The names of the companion files that a folder has, in order."""
-    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*"), *folder.glob("*_Pooling/*")]
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*"), *folder.glob("[0-9]_*/*")]
     names = [path.relative_to(folder).as_posix() for path in paths]
     return sorted(name for name in names if kind_of(name) and (folder / name).is_file())

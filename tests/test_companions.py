@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ FILES = {
     "chat_template.jinja": b"{{ messages }}",
     "additional_chat_templates/rag.jinja": b"{{ documents }}",
     "1_Pooling/config.json": b"{}",
+    "2_Dense/config.json": b"{}",
     "LICENSE": b"Keep this notice.",
     "README.md": b"A model card.",
 }
@@ -114,7 +116,6 @@ def test_an_earlier_models_tokenizer_stays_but_is_not_taken_for_the_new_ones(tmp
     convert_checkpoint(folder, tmp_path / "copy")
     assert not (tmp_path / "copy/tokenizer.json").exists()
     assert json.loads((tmp_path / "copy/generation_config.json").read_text()) == {"top_k": 7, "eos_token_id": 9}
-    first.tokenizer.chat_template = "{{ messages }}"
     first.tokenizer.save_pretrained(folder)
     assert load(folder).tokenizer is not None
 
@@ -168,3 +169,29 @@ def test_an_adapters_folder_opens_on_its_base_with_its_new_head_and_tokenizer(pu
     base.rename(tmp_path / "moved")
     with pytest.raises(ModelNotFoundError, match="holds an adapter, whose base"):
         load(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("format", ["safetensors", "hf"])
+@pytest.mark.parametrize("tokenizer_first", [False, True])
+def test_a_script_that_saves_the_tokenizer_itself_can_run_again(tmp_path, format, tokenizer_first):
+    saves = [
+        lambda: tiny().save_pretrained(tmp_path, format, overwrite=True),
+        lambda: byte_tokenizer().save_pretrained(tmp_path),
+    ]
+    for _ in range(3):
+        for save in reversed(saves) if tokenizer_first else saves:
+            time.sleep(0.02)  # the file system's clock ticks in milliseconds
+            save()
+        assert load(tmp_path).tokenizer is not None
+
+
+def test_a_merged_model_saved_over_its_adapter_does_not_get_it_twice(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    tiny().save_pretrained(tmp_path / "base", "hf")
+    model = load(tmp_path / "base")
+    model.add_mixin("lora", LoraMixin(r=2))
+    randomize(model.train_only("lora"), trainable_only=True).save_mixin("lora", tmp_path / "out", "peft")
+    model.get_mixin("lora").merge_lora()
+    model.save_pretrained(tmp_path / "out", "hf", overwrite=True)
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids()).logits, model(ids())[0])

@@ -1,8 +1,11 @@
 """Whatever was changed by hand comes back from a checkpoint, or is refused by name."""
 
 import argparse
+import dataclasses
+import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,6 +59,10 @@ def layer(model):
 RECORDED = {
     "a number": lambda model: setattr(model.get_mixin("s"), "strength", 8.0),
     "a private number": lambda model: setattr(model.get_mixin("s"), "_sign", -1),
+    "a NumPy number": lambda model: setattr(model.get_mixin("s"), "_sign", np.float64(-2)),
+    "a vector from the weights": lambda model: setattr(
+        model.get_mixin("s"), "direction", 9 * model.transformer.word_embeddings.weight[5]
+    ),
     "a list, in place": lambda model: model.get_mixin("s").layers.append(1),
     "a tensor, in place": lambda model: model.get_mixin("s").direction.mul_(3),
     "an activation": lambda model: setattr(model.get_mixin("s"), "squash", F.relu),
@@ -74,7 +81,7 @@ def test_a_changed_attribute_comes_back_through_saves_and_splits(tmp_path, chang
     with torch.no_grad():
         expected = model(ids())[0]
     assert differ(expected, before)
-    model.fork().save_pretrained(tmp_path / "a")
+    model.save_pretrained(tmp_path / "a")
     convert_checkpoint(tmp_path / "a", tmp_path / "b", model_parallel_size=2)
     load(tmp_path / "b").save_pretrained(tmp_path / "c")
     close(load(tmp_path / "c")(ids())[0], expected)
@@ -137,12 +144,17 @@ def test_a_cache_is_left_out_if_the_mixin_says_so_even_afterwards(tmp_path, monk
 class Annealed(BaseMixin):
     def __init__(self):
         super().__init__()
-        self.strength = 1.0
+        self.strength, self.last = 1.0, None
 
     @non_conflict
     def word_embedding_forward(self, input_ids, old_impl, **kw_args):
-        self.strength *= 0.5 if self.training else 1
-        return old_impl(input_ids, **kw_args) * (1 + self.strength)
+        words = old_impl(input_ids, **kw_args)
+        if self.training:
+            self.strength *= 0.5
+            self.passes = getattr(self, "passes", 0) + 1
+            self.mean = 0.5 * getattr(self, "mean", 0) + words.detach().mean((0, 1))
+            self.last = words.detach().repeat(1, 1000, 1)  # too large to record
+        return words * (1 + self.strength + getattr(self, "passes", 0)) + getattr(self, "mean", 0)
 
 
 def test_a_run_resumes_with_the_state_that_its_hooks_changed(tmp_path):
@@ -334,3 +346,110 @@ def test_peft_is_refused_what_transformers_is(tmp_path, key):
     NOT_EXPORTED[key](model.train_only("lora"))
     with pytest.raises(CheckpointError, match=key):
         model.save_mixin("lora", tmp_path / "adapter", "peft")
+
+
+class Masks(BaseMixin):
+    def __init__(self, make):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Module() for _ in range(8))
+        for block in self.blocks:
+            block.mask = getattr(torch, make)(256, 512)
+        self.table = getattr(torch, make)(1024, 512)
+
+
+def test_large_plain_tensors_are_not_stored_but_a_random_one_is_noticed(tmp_path):
+    model = steered(Masks("ones"))
+    for number, twin in enumerate([model, model.fork(), pickle.loads(pickle.dumps(model))]):
+        twin.save_pretrained(tmp_path / str(number))
+        assert (tmp_path / str(number) / "1/manifest.json").stat().st_size < 2 << 20
+        assert load(tmp_path / str(number)).get_mixin("s").table.all()
+    steered(Masks("randn")).save_pretrained(tmp_path / "random")
+    with pytest.raises(CheckpointError, match="draws it at random"):
+        load(tmp_path / "random")
+
+
+class Steered(GPT2Model):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        self.args = args
+        self.add_mixin("s", Steering())
+
+
+def test_a_constructors_random_tensor_is_kept_and_the_scripts_args_are_not(tmp_path):
+    model = tiny(Steered, lr=1, api_key="secret")
+    model.args.iteration = 5
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(ids())[0], model(ids())[0])
+    assert load(tmp_path, args={"lr": 2}).args.lr == 2
+    assert not [name for name, content in tree(tmp_path).items() if b"secret" in content]
+
+
+@dataclasses.dataclass(eq=False)
+class Scaled(BaseMixin):
+    strength: float = 1.0
+
+    def __post_init__(self):
+        super().__init__()
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return self.strength * old_impl(hidden_states, **kw_args)
+
+
+def test_a_change_before_adding_comes_back_through_every_way_of_loading(tmp_path):
+    mixin = Scaled()
+    mixin.strength = 8.0
+    model = steered(mixin)
+    model.save_pretrained(tmp_path / "whole")
+    model.save_mixin("s", tmp_path / "mixin")
+    steered(Scaled()).save_mixin("s", tmp_path / "plain")
+    load_checkpoint(built := steered(Scaled()), None, tmp_path / "whole")
+    (existing := steered(Scaled())).load_mixin("s", tmp_path / "mixin")
+    assert [one.get_mixin("s").strength for one in (load(tmp_path / "whole"), built, existing)] == [8.0] * 3
+    existing.load_mixin("s", tmp_path / "plain")
+    assert existing.get_mixin("s").strength == 1.0
+
+
+def test_load_checkpoint_asks_for_a_change_that_could_not_be_recorded(tmp_path):
+    change = UNRECORDED["mixins.s.squash"]
+    change(saved := steered())
+    with pytest.warns(SatWarning, match="squash"):
+        saved.save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"a changed mixins.s.squash"):
+        load_checkpoint(model := steered(), None, tmp_path)
+    change(model)
+    load_checkpoint(model, None, tmp_path)
+    assert torch.equal(model(ids())[0], saved(ids())[0])
+
+
+def test_an_adapter_names_no_base_that_has_more_than_its_model(tmp_path):
+    with_mixin, softened = steered(Scaled(8.0)), tiny()
+    RECORDED["inside a layer"](softened)
+    with_mixin.save_pretrained(tmp_path / "with")
+    softened.save_pretrained(tmp_path / "soft")
+    without, reverted = load(tmp_path / "with"), load(tmp_path / "soft")
+    without.del_mixin("s")
+    layer(reverted).input_layernorm.eps = 1e-5
+    for model in (without, reverted):
+        model.add_mixin("lora", LoraMixin(r=2))
+    without.save_mixin("lora", tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match="It holds an adapter"):
+        load(tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match=r"input_layernorm.eps"):
+        reverted.save_mixin("lora", tmp_path / "other")
+
+
+def test_a_second_adapter_is_refused_on_the_base_without_the_first(tmp_path):
+    model = tiny()
+    for name in ("first", "second"):
+        model.add_mixin(name, LoraMixin(r=2))
+        randomize(model.train_only(name), trainable_only=True).save_mixin(name, tmp_path / name)
+        model.get_mixin(name).merge_lora()
+        model.save_pretrained(tmp_path / f"with-{name}")
+    with pytest.raises(CheckpointError, match="was made for"):
+        tiny().load_mixin("second", tmp_path / "second")
+
+
+def test_a_hook_that_stashes_its_output_compiles_whole():
+    model = steered()
+    close(torch.compile(model, fullgraph=True, backend="eager")(ids())[0], model(ids())[0])

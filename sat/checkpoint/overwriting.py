@@ -23,6 +23,7 @@ from sat.checkpoint.folders import (
     PEFT_CONFIG,
     RUN_FILE,
     SAT_CONFIG,
+    Folder,
     SatFolder,
     iteration_names,
     open_folder,
@@ -65,22 +66,26 @@ def leftovers(folder: Path, kinds: Collection[str]) -> dict[str, str]:
         old = open_folder(folder) if folder.is_dir() else None
         if old is None or not old.has_weights:
             return {}
-        if isinstance(old, SatFolder):
-            names = [*checksums.written_beside(old.place), *old.leftovers]
-        else:
-            names = companions_in(folder)
+        is_ours = isinstance(old, SatFolder)
+        names = [*checksums.written_beside(old.place), *old.leftovers] if is_ours else companions_in(folder)
+        last = _written_last(old)
     except CheckpointError:  # no model, or none that opens
         return {}
-    lacking = set(_SETS) - set(kinds)
-    return {
-        name: _digest(folder / name) for name in companions_in(folder) if name in names and kind_of(name) in lacking
-    }
+    lacking = {*_SETS, "generation"} - set(kinds)
+    names = [name for name in companions_in(folder) if name in names and kind_of(name) in lacking]
+    return {name: _digest(folder / name) for name in names if not _is_newer(folder / name, last)}
 
 
-def own_companions(folder: Path, leftovers: Mapping[str, Any]) -> list[str]:
-    """The folder's companion files, less each kind that is still just as an earlier model left it."""
-    names = companions_in(folder)
-    kinds = {kind_of(name) for name in names if name not in leftovers or leftovers[name] != _digest(folder / name)}
+def own_companions(folder: Folder) -> list[str]:
+    """The checkpoint's companion files, less each kind that an earlier model left and nobody has written since."""
+    root, listed, names = folder.root, folder.leftovers, companions_in(folder.root)
+
+    def is_left_over(name: str) -> bool:
+        if name not in listed or _is_newer(root / name, _written_last(folder)):
+            return False
+        return listed[name] == _digest(root / name)
+
+    kinds = {kind_of(name) for name in names if not is_left_over(name)}
     return [name for name in names if kind_of(name) in kinds]
 
 
@@ -99,8 +104,8 @@ def make_way(folder: Path, stage: Path) -> list[str]:
     _update_generation_tokens(folder, stage)
     if (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
         outdated += [*hugging_face_weights(folder), HF_CONFIG]
-        if (folder / PEFT_CONFIG).is_file():  # readers would put the old model's adapter on the new one
-            outdated += [_set_aside(folder, stage, PEFT_CONFIG)]
+    if (stage / HF_CONFIG).is_file() and (folder / PEFT_CONFIG).is_file():
+        outdated += [_set_aside(folder, stage, PEFT_CONFIG)]  # readers would put it on the new model, merged or not
     if (folder / SAT_CONFIG).is_file():
         outdated += [SAT_CONFIG, LATEST]
     return outdated
@@ -149,6 +154,15 @@ def _set_aside(folder: Path, stage: Path, name: str) -> str:
     target.parent.mkdir(exist_ok=True)
     shutil.copyfile(folder / name, target)
     return name
+
+
+def _written_last(folder: Folder) -> Path:
+    """The file that a save ends with."""
+    return folder.place / checksums.FILE_NAME if isinstance(folder, SatFolder) else folder.config_file
+
+
+def _is_newer(path: Path, other: Path) -> bool:
+    return other.is_file() and path.stat().st_mtime_ns > other.stat().st_mtime_ns
 
 
 def _digest(path: Path) -> str:

@@ -66,8 +66,7 @@ def load_checkpoint(
     match.copy()
     mismatch.finish_partial_load(model, match, args)
     if is_whole_model:
-        values = stored.manifest.attributes if stored.manifest else {}
-        attributes.restore(model, values, stored.place, model._first_weight().device)
+        _restore_attributes(model, stored)
         bases.note_loaded(model, stored)
     if mode == "inference":
         model.eval()
@@ -84,6 +83,16 @@ def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
     return overwriting.make_way(folder, stage)
 
 
+def _restore_attributes(model: BaseModel, stored: Stored) -> None:
+    if stored.manifest is None:
+        return
+    mixins = parts.mixins(model)
+    for recipe in stored.manifest.mixins:
+        if recipe["name"] in mixins:
+            attributes.restore_recipe(mixins[recipe["name"]], recipe, stored.place)
+    attributes.restore(model, stored.manifest.attributes, stored.place, model._first_weight().device)
+
+
 def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) -> None:
     """The weights may fit a model that still computes something else. `args` may have the setting `force`."""
     config, saved = vars(model.config), stored.settings
@@ -96,10 +105,11 @@ def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) 
             others.append(f"the mixin {recipe['name']!r}")
         elif arguments := other_arguments(mixin, recipe):
             mistaken.append(f"{listing(arguments)} for the mixin {recipe['name']!r}")
-    message = (
-        f"{stored.place} was saved with {listing([*mistaken, *others])}, unlike this model. "
-        "from_pretrained would restore that."
-    )
+    if stored.manifest and stored.manifest.unrecorded:
+        own = saving.manifest_of(model).unrecorded
+        lost = [key for key in stored.manifest.unrecorded if key not in own and not attributes.is_transient(model, key)]
+        mistaken += [f"a changed {key}" for key in lost]
+    message = f"{stored.place} was saved with {listing([*mistaken, *others])}, unlike this model. Build it alike."
     if mistaken and not getattr(args, force, False):
         raise CheckpointError(f"{message} To load the weights all the same, set args.{force}.")
     if mistaken or others:

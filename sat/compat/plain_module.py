@@ -12,6 +12,7 @@ from torch import nn
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
+from sat.model.storage import attributes
 from sat.mpu.initialize import current_group
 
 
@@ -45,6 +46,7 @@ class PlainModule(BaseModel):
         sizes = {"num_layers": 1, "hidden_size": ranks, "num_attention_heads": ranks, "model_parallel_size": ranks}
         adapter = cls(cls.get_args(**sizes, module_class=type(module).__qualname__))
         adapter.module = module
+        attributes.remember_as_built(module)  # the caller builds it again, so what it has by now is no change
         adapter.training = module.training
         return adapter
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
+
 from sat.hooks import marks
 from sat.model.registry import mixin_registry
 from sat.model.storage import attributes
@@ -49,6 +51,8 @@ class BaseMixin(ShardedModule):
             cls.__init__ = attributes.remembering(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if not attributes.is_remembering(cls.__init__):  # it comes from a decorator such as dataclass, or another base
+            cls.__init__ = attributes.remembering(cls.__init__)  # type: ignore[method-assign]
         mixin = super().__new__(cls)
         mixin.__dict__["_constructor_call"] = copied((args, kwargs))  # the caller or the constructor may edit them
         return mixin
@@ -56,6 +60,11 @@ class BaseMixin(ShardedModule):
     @attributes.remembering
     def __init__(self) -> None:
         super().__init__()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not torch.compiler.is_compiling():
+            attributes.note_assignment(self, name)
+        super().__setattr__(name, value)
 
     def attach(self, edit: "Editor") -> None:
         """Runs when the mixin is added. Changes made through `edit` are undone by `del_mixin`."""

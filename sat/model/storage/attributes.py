@@ -4,12 +4,17 @@ Loading runs the constructors again, and each mixin's `attach` and `reinit`. So 
 it was built, and each of those later steps remembers what it did. Whatever else differs was changed by hand.
 """
 
+import copy
 import functools
 import itertools
 import json
+import math
+import numbers
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,11 +22,16 @@ from torch import nn
 from torch.utils import _pytree
 
 from sat.errors import CheckpointError
+from sat.hooks.points import HOOK_POINTS
 from sat.model.storage.codec import UnencodableError, decode, encode
-from sat.model.storage.module_views import HOOKS, Child, View, differences, kind_of, view_of
+from sat.model.storage.module_views import HOOKS, Child, LargeTensor, View, differences, kind_of, sketch_of, view_of
 
 _AS_BUILT = "_as_built"
-_MAX_JSON_BYTES = 4 << 20
+#: The names of a mixin's attributes that a hook assigned last.
+_SET_BY_HOOKS = "_set_by_hooks"
+#: For all the changed values together, and for all of a constructor's tensors.
+_MAX_JSON_BYTES, _MAX_INITIAL_BYTES = 16 << 20, 1 << 20
+_DATA = (numbers.Real, str, type(None), torch.Tensor)
 #: Stands in a `Step` for an attribute that it deleted.
 _DELETED = "<deleted>"
 
@@ -44,6 +54,7 @@ class Changes:
     unrecorded: dict[str, str] = field(default_factory=dict)
     #: The paths of the modules that have had torch forward hooks added.
     hooked: list[str] = field(default_factory=list)
+    json_bytes: int = 0
 
     def names(self) -> list[str]:
         return [*self.values, *self.unrecorded]
@@ -66,6 +77,24 @@ def remembering(constructor: Callable[..., None]) -> Callable[..., None]:
             remember_as_built(self)
 
     return wrapper
+
+
+def is_remembering(constructor: Callable[..., None]) -> bool:
+    return getattr(getattr(constructor, "__code__", None), "co_qualname", "") == "remembering.<locals>.wrapper"
+
+
+def note_assignment(mixin: nn.Module, name: str) -> None:
+    """Remember whether a hook is assigning this attribute. That tells a stashed activation from a steering vector."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in HOOK_POINTS:
+        frame = frame.f_back
+    names = vars(mixin).get(_SET_BY_HOOKS, frozenset())
+    if (frame is not None) != (name in names):
+        vars(mixin)[_SET_BY_HOOKS] = names ^ {name}
+
+
+def was_set_by_hook(module: nn.Module, name: str) -> bool:
+    return name in vars(module).get(_SET_BY_HOOKS, ())
 
 
 @contextmanager
@@ -116,14 +145,52 @@ def changed(root: nn.Module, steps: Iterable[Step] = (), skip: Collection[nn.Mod
     return found
 
 
-def initial_tensors(root: nn.Module) -> dict[str, Any]:
-    """The small tensors that a constructor made, and that are neither parameters nor buffers. They may be random."""
-    return {
-        _key(path, name): encode(value)
-        for path, module in root.named_modules()
-        for name, value in vars(module).get(_AS_BUILT, {}).items()
-        if type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided
-    }
+def reset(root: nn.Module, steps: Iterable[Step] = (), skip: Collection[nn.Module] = ()) -> None:
+    """Put back the numbers, texts and small tensors that were changed by hand."""
+    for module, _, expected in list(_expectations(root, steps)):
+        for name in differences(expected, view_of(module)) if module not in skip else ():
+            built = expected.get(name, Child("absent"))
+            is_data = all(isinstance(leaf, _DATA) for leaf in _pytree.tree_leaves(built))
+            if name in vars(module) and is_data:
+                vars(module)[name] = _placed(copy.deepcopy(built), getattr(vars(module)[name], "device", None))
+
+
+def initial_tensors(root: nn.Module, skip: Collection[nn.Module] = ()) -> dict[str, Any]:
+    """The tensors that constructors made, and that are neither parameters nor buffers, as JSON. They may be random.
+
+    Past a limit there is only a sketch of each, by which loading can tell whether the constructor made it again.
+    """
+    found, room = {}, _MAX_INITIAL_BYTES
+    for path, module in root.named_modules():
+        for name, value in vars(module).get(_AS_BUILT, {}).items() if module not in skip else ():
+            if isinstance(value, LargeTensor):
+                found[_key(path, name)] = value.sketch
+            elif type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided:
+                room -= value.nbytes
+                found[_key(path, name)] = encode(value) if room >= 0 else sketch_of(value)
+    return found
+
+
+def restore_initial(root: nn.Module, tensors: Mapping[str, Any], place: str) -> None:
+    """Put back what `initial_tensors` gave. Raises if a constructor has drawn other values than a sketch shows."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    for key, content in tensors.items():
+        path, _, name = key.rpartition(".")
+        built = vars(modules[path]).get(name) if path in modules else None
+        if type(built) is not torch.Tensor or built.is_meta:
+            continue
+        if not (isinstance(content, dict) and "shape" in content):
+            restore(root, {key: content}, place, keep_shapes=True)
+            module = modules[path]
+            vars(module)[_AS_BUILT] = vars(module).get(_AS_BUILT, {}) | {name: view_of(module).get(name)}
+            continue
+        sketch = sketch_of(built)
+        pairs = zip(sketch["values"], content.get("values", ()), strict=False)
+        if sketch["shape"] == content["shape"] and not all(math.isclose(*pair, abs_tol=1e-3) for pair in pairs):
+            raise CheckpointError(
+                f"{place} could not record {key}: it is large, its constructor draws it at random, and it is neither a "
+                "parameter nor a buffer. Build it with the seed that it had, and pass that mixin in mixins=."
+            )
 
 
 def derived_floats(mixin: nn.Module, step: Step, with_tensors: bool) -> dict[str, Any]:
@@ -147,11 +214,10 @@ def restore(
     device: torch.device | None = None,
     *,
     keep_shapes: bool = False,
-    as_built: bool = False,
 ) -> None:
     """Set the attributes of the modules that `root` has. A tensor goes to `device`, or else to the old one's.
 
-    With `keep_shapes`, a tensor replaces only one of its own shape. `as_built` takes the values for the constructor's.
+    With `keep_shapes`, a tensor replaces only one of its own shape.
     """
     modules = dict(root.named_modules(remove_duplicate=False))
     for key, content in values.items():
@@ -169,10 +235,14 @@ def restore(
             continue
         if keep_shapes and getattr(old, "shape", None) != getattr(value, "shape", None):
             continue
-        target = device or getattr(old, "device", None)
-        vars(module)[name] = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(target), value)  # noqa: B023
-        if as_built and _AS_BUILT in vars(module):
-            vars(module)[_AS_BUILT] = vars(module)[_AS_BUILT] | {name: view_of(module)[name]}
+        vars(module)[name] = _placed(value, device or getattr(old, "device", None))
+
+
+def restore_recipe(mixin: nn.Module, recipe: Mapping[str, Any], place: str) -> None:
+    """Give a mixin that is in a model already the attributes that its recipe records."""
+    restore_initial(mixin, recipe.get("tensors", {}), place)
+    restore(mixin, recipe.get("state", {}), place)
+    restore(mixin, recipe.get("derived", {}), place, keep_shapes=True)
 
 
 def is_transient(root: nn.Module, key: str) -> bool:
@@ -191,12 +261,14 @@ def _note(found: Changes, key: str, module: nn.Module, name: str, expected: View
     elif isinstance(view[name], Child) or isinstance(expected.get(name), Child):
         if is_read:
             found.unrecorded[key] = f"now a {view[name].kind}" if isinstance(view[name], Child) else "removed"
-    elif not _has_activations(vars(module)[name]):
+    elif not _is_activation(module, name, expected.get(name)):
         try:
             content = encode(vars(module)[name])
-            if len(json.dumps(content)) > _MAX_JSON_BYTES:
-                raise UnencodableError(f"more than {_MAX_JSON_BYTES >> 20} MiB")
+            size = len(json.dumps(content))
+            if found.json_bytes + size > _MAX_JSON_BYTES:
+                raise UnencodableError(f"past the {_MAX_JSON_BYTES >> 20} MiB that a checkpoint records")
             found.values[key] = content
+            found.json_bytes += size
         except (UnencodableError, RecursionError) as error:
             if is_read:
                 found.unrecorded[key] = f"now {error}"
@@ -238,6 +310,18 @@ def _is_container(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
 
 
-def _has_activations(value: Any) -> bool:
-    """Whether a forward pass left this behind, which its place in the autograd graph shows."""
-    return any(isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None for leaf in _pytree.tree_leaves(value))
+def _placed(value: Any, device: torch.device | None) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+
+def _is_activation(module: nn.Module, name: str, built: Any) -> bool:
+    """Whether a forward pass left this behind. A vector that a hook keeps, such as a running mean, is state."""
+    value = vars(module)[name]
+    tensors = [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    if not hasattr(module, "_constructor_call") or not (
+        isinstance(value, torch.Tensor) or was_set_by_hook(module, name)
+    ):
+        return any(tensor.grad_fn is not None for tensor in tensors)  # nothing else tells who put it there
+    keeps_shape = isinstance(built, torch.Tensor) and getattr(value, "shape", None) == built.shape
+    is_batch = any(tensor.squeeze().dim() > 1 or tensor.grad_fn is not None for tensor in tensors)
+    return was_set_by_hook(module, name) and is_batch and not keeps_shape

@@ -119,8 +119,10 @@ class _Search:
     def groups(self, prefers_hf: bool) -> list[list[Base]]:
         """The checkpoints to try, oldest first. A later group is only for when no earlier one has a base."""
         groups: dict[tuple[bool, bool], list[Base]] = {}
+        unmerged = {name for name, mixin in parts.mixins(self.model).items() if not getattr(mixin, "_spent", False)}
         for base in bases.known(self.model):
-            if base not in self.holders:
+            # One with a mixin that the model no longer has would bring that back.
+            if base not in self.holders and set(base.mixins) <= unmerged:
                 needs_download = any(self.group.gather_objects(base.needs_download()))
                 groups.setdefault((prefers_hf and base.format != "hf", needs_download), []).append(base)
         return [groups[key] for key in sorted(groups)]

@@ -76,6 +76,8 @@ class BaseDescription:
     def check_weights(self, model: "BaseModel", name: str, folder: Path) -> None:
         """Raise if the model, which has the mixin `name` by now, is not a copy, cast or reshard of the base."""
         slots, other = _comparable(model, name), []
+        # Adapters of one base can be merged one after another.
+        slots = {key: slot for key, slot in slots.items() if not getattr(slot.module, "_holds_merged_adapter", False)}
         for key, values in self.samples.items():
             pairs = zip(values, _first_values(slots[key]), strict=False) if key in slots else ()
             if not all(math.isclose(theirs, ours, **_TOLERANCE) for theirs, ours in pairs):
@@ -89,7 +91,7 @@ class BaseDescription:
 
 
 def _comparable(model: "BaseModel", name: str) -> dict[str, Slot]:
-    """The parameters that should still be the base's: not the head, nor what other adapters brought or merged."""
+    """The parameters that should still be the base's: not the head, nor what other adapters brought."""
     slots = base_slots(model, name)
     replaced = set(carried.replaced_names(model, slots))
     return {
@@ -99,7 +101,6 @@ def _comparable(model: "BaseModel", name: str) -> dict[str, Slot]:
         and slot.tensor.dim() > 0
         and slot.tensor.numel() > 0
         and key not in replaced
-        and not getattr(slot.module, "_holds_merged_adapter", False)
         and not (model._head_prefix and key.startswith(model._head_prefix))
     }
 

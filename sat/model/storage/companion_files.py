@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.checkpoint.folders import HuggingFaceFolder
+from sat.checkpoint.folders import HF_CONFIG, HuggingFaceFolder
 from sat.checkpoint.overwriting import own_companions, with_tokens
 from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, companions_in, kind_of
 from sat.errors import CheckpointError
@@ -84,11 +84,13 @@ def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) ->
         settings = read_json(stage / GENERATION_CONFIG)
         if (updated := with_tokens(settings, config)) != settings:
             write_json(updated, stage / GENERATION_CONFIG)
+    if (stage / HF_CONFIG).is_file():
+        (stage / HF_CONFIG).touch()  # a companion that is newer than this was put there by the user
 
 
 def _paths(stored: Stored) -> dict[str, Path]:
     root = stored.folder.root
-    return {name: root / name for name in own_companions(root, stored.folder.leftovers)}
+    return {name: root / name for name in own_companions(stored.folder)}
 
 
 def _read(stored: Stored, paths: Mapping[str, Path]) -> dict[str, bytes]:

@@ -14,7 +14,7 @@ from sat.errors import CheckpointError, ConfigError, MixinError, ModelNotFoundEr
 from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
 from sat.model.registry import mixin_registry
-from sat.model.storage import attributes, bases, companion_files, mixin_files, placement, weights
+from sat.model.storage import attributes, bases, companion_files, mixin_files, placement, settings, weights
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
@@ -195,6 +195,8 @@ def _restore_attributes(model: "BaseModel", blueprint: Blueprint, is_forced: boo
     manifest, place = blueprint.manifest, blueprint.stored.place
     given = tuple(parts.key_prefix(name) for name in blueprint.mixins)
     values = {key: value for key, value in manifest.attributes.items() if not key.startswith(given)}
+    if "tensors" in manifest.model and manifest.model.get("built_from") == settings.digest(model):
+        attributes.restore_initial(model, manifest.model["tensors"], place)  # other settings may rightly give others
     attributes.restore(model, values, place, model._first_weight().device)
     lost = [
         f"{key} (then {what.removeprefix('now ')})"

@@ -24,6 +24,7 @@ from sat.model.storage import attributes, carried, peft_export, peft_files, peft
 from sat.model.storage.base_changes import Changes, describe_unopened, find_changes
 from sat.model.storage.base_description import BaseDescription
 from sat.model.storage.bases import Base
+from sat.model.storage.module_views import differences
 from sat.model.storage.recipes import Recipe, build_mixin, describe_unrecorded, same_construction, stack_recipe
 from sat.model.storage.weights import find_ties
 from sat.mpu.initialize import global_rank, using_group
@@ -133,7 +134,7 @@ def load_mixin(
         if strict:
             description.check_weights(model, name, folder)
         _fill(model, name, saved, description.labels)
-        _restore_attributes(model, name, saved, str(folder))
+        _restore_attributes(model, name, saved, is_new, str(folder))
     except BaseException:
         for one in reversed(added):
             model.del_mixin(one)
@@ -225,11 +226,12 @@ def _refuse_changed_base(model: "BaseModel", changes: Changes) -> None:
         for module in set(root.modules()) - inside
     }
     by_hand = attributes.changed(model, stack.steps_of(model), skip=theirs)
-    names = [key for key in by_hand.names() if not key.endswith("dropout.p")]
-    if names and changes.base is not None and (manifest := changes.base.open().manifest):
-        stored = {plain_path(key): value for key, value in (manifest.attributes | manifest.unrecorded).items()}
-        own = by_hand.values | by_hand.unrecorded
-        names = [key for key in names if plain_path(key) not in stored or stored[plain_path(key)] != own[key]]
+    own = {plain_path(key): value for key, value in (by_hand.values | by_hand.unrecorded).items()}
+    manifest = changes.base.open().manifest if changes.base is not None else None
+    stored = manifest.attributes | manifest.unrecorded if manifest else {}
+    in_mixins = tuple(parts.key_prefix(name) for name in added)
+    based = {plain_path(key): value for key, value in stored.items() if not key.startswith(in_mixins)}
+    names = [key for key in differences(based, own) if not key.endswith("dropout.p")]
     if names:
         raise CheckpointError(
             f"A mixin's files cannot hold these changes to its base: {listing(names, 6)}. Use save_pretrained, "
@@ -237,10 +239,12 @@ def _refuse_changed_base(model: "BaseModel", changes: Changes) -> None:
         )
 
 
-def _restore_attributes(model: "BaseModel", name: str, saved: _Saved, place: str) -> None:
+def _restore_attributes(model: "BaseModel", name: str, saved: _Saved, is_new: bool, place: str) -> None:
     mixin, modules = model.get_mixin(name), _own_modules(model, name)
-    attributes.restore(mixin, saved.recipe.get("tensors", {}), place, keep_shapes=True, as_built=True)
-    attributes.restore(mixin, saved.recipe.get("derived", {}), place, keep_shapes=True)
+    if not is_new and not describe_unrecorded(saved.recipe):  # otherwise the caller has had to set it up
+        for module, inside in modules.values():
+            attributes.reset(module, stack.steps_of(model), skip=inside)
+    attributes.restore_recipe(mixin, saved.recipe | ({"state": {}} if is_new else {}), place)
     for label, values in saved.attributes.items():
         if label in modules:
             attributes.restore(modules[label][0], values, place, model._first_weight().device)

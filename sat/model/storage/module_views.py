@@ -5,13 +5,16 @@ Two descriptions of one module tell what was changed by hand, which neither the 
 
 import argparse
 import inspect
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
+from sat.checkpoint.source import raw
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
 from sat.ops.layernorm import LayerNorm
 
@@ -38,8 +41,8 @@ _EQUIVALENT = {
     "LayerNorm": (nn.LayerNorm, LayerNorm),
     "dropout": (nn.Dropout, nn.Identity),
 }
-_SCALARS = (bool, int, float, str, type(None))
-_MAX_COPIED_BYTES = 1 << 20
+_SCALARS = (numbers.Real, str, type(None))
+_MAX_COPIED_BYTES, _SKETCHED_VALUES = 1 << 20, 31
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,17 @@ class Child:
 
 @dataclass(frozen=True)
 class LargeTensor:
-    """A tensor that is too large to copy, with the count of its changes in place."""
+    """Stands for a tensor that is too large to copy."""
 
-    tensor: torch.Tensor
-    version: int
+    checksum: int
+    sketch: dict[str, Any]
+
+
+def sketch_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The shape and a few values, as JSON. Unlike a checksum, it can be compared across machines that round apart."""
+    flat = tensor.detach().flatten()
+    values = flat[:: len(flat) // _SKETCHED_VALUES + 1].real.float().nan_to_num()
+    return {"shape": list(tensor.shape), "values": values.tolist()}
 
 
 def is_lora_layer(module: nn.Module) -> bool:
@@ -79,9 +89,11 @@ def view_of(module: nn.Module) -> View:
             continue
         if type(module) in (*_LINEAR, *_EMBEDDING) and name != "forward":
             continue
+        if isinstance(value, argparse.Namespace):  # a script's `args`, which the script owns and which may hold secrets
+            continue
         if name == "forward" and _wraps_own_forward(module, value):
             continue
-        if not name.startswith("_") or (is_mixin and type(value) in _SCALARS):
+        if not name.startswith("_") or (is_mixin and isinstance(value, _SCALARS)):
             view[name] = _snapshot(value)
     for name, child in module._modules.items():
         if name != "lm_head" or is_mixin:  # a LoRA gives the transformer one, and the config tells of it
@@ -99,20 +111,16 @@ def same(a: Any, b: Any) -> bool:
     """Plain data is compared by value, and any other object by identity."""
     if a is b:
         return True
-    if isinstance(a, LargeTensor) and isinstance(b, LargeTensor):
-        return a.tensor is b.tensor and a.version == b.version
     if type(a) is not type(b):
         return False
     if isinstance(a, torch.Tensor):
         is_comparable = (a.shape, a.dtype) == (b.shape, b.dtype) and not (a.is_meta or b.is_meta)
         return is_comparable and torch.allclose(a.cpu(), b.cpu(), rtol=0, atol=0, equal_nan=True)
-    if type(a) is argparse.Namespace:
-        return same(vars(a), vars(b))
     if isinstance(a, dict):
         return not differences(a, b)
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
-    if isinstance(a, (*_SCALARS, set, Child)) or inspect.ismethod(a):
+    if isinstance(a, (*_SCALARS, set, Child, LargeTensor)) or inspect.ismethod(a):
         return bool(a == b) or (a != a and b != b)  # NaN differs from itself
     return False
 
@@ -122,9 +130,7 @@ def _snapshot(value: Any) -> Any:
     if type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided:
         if value.nbytes <= _MAX_COPIED_BYTES:
             return value.detach().to("cpu", copy=True)
-        return LargeTensor(value, 0 if value.is_inference() else value._version)
-    if type(value) is argparse.Namespace:
-        return argparse.Namespace(**_snapshot(vars(value)))
+        return LargeTensor(xxhash.xxh3_64_intdigest(raw(value.detach()).numpy().data), sketch_of(value))
     if type(value) is dict:
         return {key: _snapshot(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):

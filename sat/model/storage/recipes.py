@@ -102,7 +102,7 @@ def build_mixin(recipe: Recipe, place: str) -> Any:
         mixin = cls(*args, **kwargs)
     except ConfigError as error:
         raise ConfigError(f"{place}, mixin {name!r}: {error}") from None
-    attributes.restore(mixin, recipe.get("tensors", {}), place, keep_shapes=True, as_built=True)
+    attributes.restore_initial(mixin, recipe.get("tensors", {}), place)
     attributes.restore(mixin, recipe.get("state", {}), place)
     return mixin
 

@@ -127,6 +127,9 @@ def manifest_of(model: "BaseModel") -> Manifest:
         "fallbacks": settings.undeclared_settings(model),
         "rotary": [model.config.to_dict().get(key) for key in ROTARY_SETTINGS],
     }
+    later = {module for name in added for module in mixins[name].modules()}
+    if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(model, skip=later)):
+        recipe |= {"tensors": tensors, "built_from": settings.digest(model)}
     return Manifest(
         model=recipe,
         mixins=[stack_recipe(model, name) for name in added if name not in spent],

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xxhash
 from torch import nn
 
 from sat.config import Config, TransformerConfig, warn_of_misspellings
@@ -137,6 +138,12 @@ def saved_config(model: "BaseModel") -> dict[str, Any]:
     """The config's fields, and each setting that the model or a part of it declares or was loaded with."""
     extras = _as_json(_extra_settings(model))
     return {"model_class": type(model).__name__} | current_config(model).to_dict() | extras | companions(model)
+
+
+def digest(model: "BaseModel") -> str:
+    """A checksum of the settings that the model is built from, whatever the number of ranks."""
+    values = saved_config(model) | {"model_parallel_size": 1}
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 def unsaved_settings(model: "BaseModel") -> list[str]:

@@ -19,9 +19,9 @@ from sat.checkpoint.reshard import merged, shard_of
 from sat.checkpoint.safetensors_io import header_for, read_header, read_safetensors, write_safetensors
 from sat.checkpoint.source import Box, LazyTensor
 from sat.checkpoint.staging import staged
-from sat.errors import CheckpointError, listing
+from sat.errors import CheckpointError, listing, warn
 from sat.model.base_model import BaseModel
-from sat.model.storage import bases, saving
+from sat.model.storage import attributes, bases, saving
 from sat.model.storage.stored import Stored
 from sat.model.storage.weights import find_ties
 from sat.mpu.group import Group
@@ -41,6 +41,7 @@ class Saver:
         """Make it before an engine or a pipeline divides the model."""
         self._model, self._description = model, dataclasses.replace(saving.describe(model), tensors={})
         self._attributes = {module: set(vars(module)) for module in model.modules()}
+        self._named: set[str] = set()
         if warns:
             saving.warn_of_losses(model, self._description, "safetensors")
 
@@ -110,17 +111,25 @@ class Saver:
 
         def updated(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
             kept = {key: value for key, value in before.items() if not is_in_mixin(key)}
-            return kept | {key: value for key, value in now.items() if is_in_mixin(key) and self._had(key)}
+            return kept | {key: value for key, value in now.items() if is_in_mixin(key) and self._is_models(key)}
 
+        if lost := [key for key in updated({}, changes.unrecorded) if key not in {*manifest.unrecorded, *self._named}]:
+            self._named.update(lost)
+            warn(
+                f"A checkpoint cannot record {listing(lost)}, so loading it will ask for strict=False. "
+                "If the mixin only keeps a cache there, name the attribute in its `transient`."
+            )
         return dataclasses.replace(
             manifest,
             attributes=updated(manifest.attributes, changes.values),
             unrecorded=manifest.unrecorded | updated({}, changes.unrecorded),
         )
 
-    def _had(self, key: str) -> bool:
+    def _is_models(self, key: str) -> bool:
+        """Whether the attribute was there before the run, or a hook made it."""
         path, _, name = key.rpartition(".")
-        return name in self._attributes.get(self._model.get_submodule(path), ())
+        module = self._model.get_submodule(path)
+        return name in self._attributes.get(module, ()) or attributes.was_set_by_hook(module, name)
 
 
 def restore(engine: Engine, folder: Path, tag: str) -> None:
