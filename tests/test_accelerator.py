@@ -1,5 +1,6 @@
-"""Runs where there is a GPU."""
+"""Runs where there is a GPU, as the first part of `make check-gpu`. Nothing here downloads."""
 
+import importlib.util
 import json
 
 import pytest
@@ -74,15 +75,6 @@ def test_each_task_follows_the_cpus_run(settings, tmp_path, monkeypatch):
     assert losses == pytest.approx(expected, rel=1e-2, abs=1e-3)
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "seed": 0}])
-def test_cuda_graphs_and_drafts_change_no_token(options):
-    model, options = tiny().cuda(), options | {"attention_mask": MASK, "max_new_tokens": 20}
-    expected = model.generate(ids(), **options)
-    for more in ({"compile": True}, {"compile": True}, {"draft": "prompt"}, {"draft": tiny(seed=1).cuda()}):
-        assert torch.equal(model.generate(ids(), **options, **more), expected)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-
-
 def test_a_bad_index_is_an_error_that_the_process_survives():
     model = tiny().cuda()
     for inputs in ([ids() + 97], [-ids()], [ids(), torch.full((2, 9), 48)]):
@@ -115,6 +107,7 @@ def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
+        (1, {}),
         (1, {"zero_stage": 2}),
         (1, {"zero_stage": 3, "zero_init": True}),
         (2, {"batch_size": 1}),
@@ -127,6 +120,8 @@ def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
 def test_each_layout_follows_the_cpus_run_and_resumes(ranks, layout, tmp_path):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} CUDA devices")
+    if "zero_stage" in layout and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
     tiny(**{key: MODEL[key] for key in MODEL if key != "model_class"}, is_rotary_emb=True).save_pretrained(
         tmp_path / "m"
     )
@@ -140,3 +135,13 @@ def test_each_layout_follows_the_cpus_run_and_resumes(ranks, layout, tmp_path):
         assert result.returncode == 0, result.stderr
     losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("gpu", "cpu"))
     assert losses == pytest.approx(expected, rel=1e-2)
+
+
+# Last, since compiling takes longest: if time runs out, the other tests have run.
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "seed": 0}])
+def test_cuda_graphs_and_drafts_change_no_token(options):
+    model, options = tiny().cuda(), options | {"attention_mask": MASK, "max_new_tokens": 20}
+    expected = model.generate(ids(), **options)
+    for more in ({"compile": True}, {"compile": True}, {"draft": "prompt"}, {"draft": tiny(seed=1).cuda()}):
+        assert torch.equal(model.generate(ids(), **options, **more), expected)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -64,8 +64,7 @@ class Transformers:
             config.update({name: 0.0 for name in DROPOUTS["transformers"] if hasattr(config, name)})
         options = {"config": config, "dtype": _stored_dtype(job), "attn_implementation": "sdpa"}
         self.model = getattr(transformers, config.architectures[0]).from_pretrained(job.model, **options)
-        if job.kind != "train":
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+        self._name = job.model
         if job.lora:
             from peft import LoraConfig, get_peft_model
 
@@ -81,7 +80,9 @@ class Transformers:
             self._options |= {"cache_implementation": "static", "compile_config": compiling}
 
     def encode(self, text):
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._name).encode(text, add_special_tokens=False)
 
     def generate(self, ids, count):
         counts = {"max_new_tokens": count, "min_new_tokens": count}
