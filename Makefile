@@ -1,13 +1,15 @@
-# Each target makes the virtual environment that it needs, with the versions in constraints.txt.
+# Each target but check-gpu makes the virtual environment that it needs. .venv has the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
+FLOORS_VENV ?= .venv-floors
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST_FLAGS := --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
 # Compiling only the modules that get imported saves minutes, if Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install lint bench
+.PHONY: demo test test-all test-install test-floors check-gpu lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -24,6 +26,17 @@ test-install:
 	"$$away/venv/bin/pip" install --quiet --no-compile --constraint constraints.txt torch; \
 	"$$away/venv/bin/pip" install --quiet --no-compile .; \
 	cp examples/demo.py "$$away"; cd "$$away"; venv/bin/python demo.py
+
+# The quick tests, on the oldest versions that pyproject.toml admits. transformers refuses the oldest of two
+# packages, so those lie in a folder of their own, and get a second run of tests that do not import it.
+test-floors: $(FLOORS_VENV)/.installed-floors
+	OMP_NUM_THREADS=1 $(FLOORS_VENV)/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
+	PYTHONPATH=$(abspath $(FLOORS_VENV))/oldest OMP_NUM_THREADS=1 $(FLOORS_VENV)/bin/python -m pytest $(PYTEST_FLAGS) \
+		-m "not slow" tests/resources tests/test_checksums.py tests/test_stored_formats.py
+
+# Installs and downloads nothing: a GPU machine often has its own torch, and no network.
+check-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.check_gpu
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -50,4 +63,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(FLOORS_VENV)/.installed-floors: pyproject.toml constraints-floors.txt
+	test -x $(FLOORS_VENV)/bin/python || $(PYTHON) -m venv $(FLOORS_VENV)
+	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints-floors.txt torch
+	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints-floors.txt \
+		--editable . pytest pytest-xdist transformers peft psutil
+	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(FLOORS_VENV)/oldest \
+		safetensors==0.6.1 huggingface_hub==0.34.0
 	touch $@

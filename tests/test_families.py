@@ -199,7 +199,8 @@ def test_the_model_compiles_into_one_graph(name, published):
     torch.compiler.reset()
     case, model = CASES[name], load(published(name))
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    close(*(gradient_of(model, case.ours(runner, case.inputs())) for runner in (compiled, model)))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):  # for experts; torch 2.8 must be told
+        close(*(gradient_of(model, case.ours(runner, case.inputs())) for runner in (compiled, model)))
 
 
 @pytest.mark.parametrize("name", GENERATING)

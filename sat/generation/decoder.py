@@ -9,7 +9,7 @@ import torch
 from sat.errors import CacheError, InputError, warn
 from sat.generation.protocol import LanguageModel
 from sat.ops.kv_cache import KVCache
-from sat.ops.precision import at_least_fp32
+from sat.ops.precision import at_least_fp32, is_tf32_enabled
 
 #: A compiled step's cache has a multiple of this many positions, so that similar requests share a graph.
 _CAPACITY_STEP = 128
@@ -209,11 +209,7 @@ def _rows_of(value: Any, rows: torch.Tensor) -> Any:
 
 
 def logits_agree(logits: torch.Tensor, expected: torch.Tensor, is_rounded: bool = False) -> bool:
-    exact = (
-        not is_rounded
-        and logits.dtype.itemsize >= 4
-        and (logits.is_cpu or torch.backends.cuda.matmul.fp32_precision != "tf32")
-    )
+    exact = not is_rounded and logits.dtype.itemsize >= 4 and (logits.is_cpu or not is_tf32_enabled())
     rounding = 5e-5 if exact else 2 * max(torch.finfo(logits.dtype).eps, 1e-3)
     logits, expected = (x.float().nan_to_num(neginf=0) for x in (logits, expected))
     # GPT-2's logits sit near -100, which says nothing of how far apart they are.

@@ -116,7 +116,9 @@ class _Attention(_LayerPart):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, kw_args: dict[str, Any]
     ) -> torch.Tensor:
         kw_args.setdefault("layer_id", self.layer_id)
-        attention_fn = self.hooks.get("attention_fn") or self.transformer._active.binding.table["attention_fn"]
+        attention_fn = self.hooks.get("attention_fn")
+        if attention_fn is None:  # not `or`: torch 2.8 cannot compile the truth of a partial
+            attention_fn = self.transformer._active.binding.table["attention_fn"]
         context = attention_fn(query, key, value, mask, self.attention_dropout if self.training else None, **kw_args)
         output = self.dense(context.transpose(1, 2).flatten(2))
         return self.output_dropout(output) if self.training else output
