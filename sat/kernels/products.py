@@ -182,7 +182,7 @@ def _is_saving_hooked() -> bool:
 
 def _fingerprint(x: Tensor) -> tuple[int, ...]:
     """An edit through `.data` leaves the version alone, and a sum misses a change of sign, scale or order."""
-    return x._version, x.data_ptr(), xxhash.xxh3_64_intdigest(x.detach().view(-1).view(torch.uint8).numpy())
+    return x._version, x.data_ptr(), xxhash.xxh3_64_intdigest(x.detach().view(-1).view(torch.uint8).numpy().data)
 
 
 class _Linear(torch.autograd.Function):
