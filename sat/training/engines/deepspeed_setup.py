@@ -32,7 +32,7 @@ def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:
         import deepspeed
     except ImportError:
         raise ConfigError(
-            "zero_stage needs DeepSpeed: pip install 'deepspeed>=0.19.5,<0.21'. Or set it to 0."
+            "zero_stage needs DeepSpeed: pip install 'deepspeed>=0.20.3,<0.21'. Or set it to 0."
         ) from None
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes, or fail to
     deepspeed.utils.logger.setLevel(max(deepspeed.utils.logger.level, logging.WARNING))
