@@ -1,5 +1,6 @@
 """What came with a model travels with it, and a save deletes nothing that it does not replace."""
 
+import argparse
 import json
 import shutil
 import time
@@ -14,7 +15,8 @@ from sat.cli import main
 from sat.errors import CheckpointError, DestinationExistsError, ModelNotFoundError, SatWarning
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin
-from support import byte_tokenizer, close, differ, edit_json, ids, randomize, tiny, tiny_hf, tree
+from sat.training.model_io import save_checkpoint
+from support import byte_tokenizer, close, differ, edit_json, ids, randomize, same_weights, tiny, tiny_hf, tree
 
 #: A tokenizer that only SentencePiece can run, and other files that sat has no use for itself.
 FILES = {
@@ -166,6 +168,10 @@ def test_an_adapters_folder_opens_on_its_base_with_its_new_head_and_tokenizer(pu
     loaded = load(tmp_path / "adapter")
     close(loaded(ids())[0], model(ids())[0])
     assert loaded.config.label_names == ("a", "b", "c") and loaded.tokenizer is not None
+    assert (
+        not loaded.transformer.word_embeddings.weight.requires_grad
+        and loaded.get_mixin("bert-final").classifier.weight.requires_grad
+    )
     base.rename(tmp_path / "moved")
     with pytest.raises(ModelNotFoundError, match="holds an adapter, whose base"):
         load(tmp_path / "adapter")
@@ -195,3 +201,14 @@ def test_a_merged_model_saved_over_its_adapter_does_not_get_it_twice(tmp_path):
     model.get_mixin("lora").merge_lora()
     model.save_pretrained(tmp_path / "out", "hf", overwrite=True)
     close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids()).logits, model(ids())[0])
+
+
+def test_a_script_may_save_beside_its_runs_steps_and_the_run_still_resumes(tmp_path):
+    config, args = BASE | {"save": tmp_path / "run", "exit_interval": 2}, argparse.Namespace(save=tmp_path / "run")
+    model = sat.train(config)
+    with pytest.raises(DestinationExistsError, match=r"has saved step 2 itself.*args.save"):
+        save_checkpoint(2, model, None, None, args)
+    save_checkpoint(99, randomize(model), None, None, args)
+    same_weights(load(tmp_path / "run"), model)
+    same_weights(sat.train(config), sat.train(BASE))
+    same_weights(load(tmp_path / "run/99"), model)

@@ -42,17 +42,27 @@ def hugging_face_weights(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if _HF_WEIGHTS.fullmatch(path.name))
 
 
-def refuse_run(destination: Path) -> None:
-    """Only the trainer writes to a run. Any other save would replace a step or `latest`, and end its resuming."""
+def refuse_run(destination: Path, new_iteration: str | None = None) -> None:
+    """Only the trainer writes to a run, since another save would replace a step or the files that the steps share.
+
+    A script may add a `new_iteration` of its own beside the steps.
+    """
     for folder in (destination, destination.parent) if shard_names(destination) else (destination,):
         try:
             is_run = (folder / RUN_FILE).is_file() and read_json(folder / RUN_FILE).get("format") == "sat-run"
         except CheckpointError:
             is_run = False
-        if is_run and iteration_names(folder):
+        if not (is_run and iteration_names(folder)):
+            continue
+        if new_iteration is None or folder != destination:
             raise DestinationExistsError(
                 f"{folder} is a training run, which could no longer resume after this save. Choose another folder. "
                 f"To give up resuming it, delete its {RUN_FILE} first."
+            )
+        if (folder / new_iteration / "trainer.json").is_file():
+            raise DestinationExistsError(
+                f"{folder} is a training run, and has saved step {new_iteration} itself, with what it needs to resume. "
+                "Pass another iteration, or set args.save to another folder."
             )
 
 

@@ -71,6 +71,7 @@ def convert_checkpoint(
             f"Cannot write {world} shards: the count must be {'1 for hf' if format == 'hf' else '1 or more'}."
         )
     check_destination(destination, overwrite)
+    overwriting.refuse_run(destination)
     stored = open_stored(source, specific_iteration, **location)
     if stored.adapter is not None:
         raise CheckpointError(

@@ -15,6 +15,7 @@ from sat.model.assembly import parts
 from sat.model.mixin import BaseMixin
 from sat.model.registry import mixin_registry
 from sat.model.storage import attributes, bases, companion_files, mixin_files, placement, settings, weights
+from sat.model.storage.base_changes import has_task_head
 from sat.model.storage.blueprint import ROTARY_SETTINGS, Blueprint, check_size
 from sat.model.storage.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.storage.origin import Origin
@@ -99,7 +100,7 @@ def from_pretrained(
     if model.image_processor is None:
         model.image_processor = companions.image_processor
     if adapter is not None and not build_only:
-        model.load_mixin(ADAPTER_NAME, adapter)
+        _load_adapter(model, adapter)
     if not build_only and getattr(args, "mode", "inference") == "inference":
         model.eval()
     return model, args
@@ -123,6 +124,15 @@ def _open_with_adapter(
             f"{folder} holds an adapter, whose base {base} is not there. Load the base from where it is now, "
             f"and call load_mixin(name, folder) on that. {error}"
         ) from None
+
+
+def _load_adapter(model: "BaseModel", folder: Path) -> None:
+    """Put the folder's mixin on the model. An adapter then trains alone, with a head, as in the run that made it."""
+    before = set(parts.mixins(model))
+    model.load_mixin(ADAPTER_NAME, folder)
+    if model.get_mixin(ADAPTER_NAME).is_adapter:
+        head = [model._head_prefix.rstrip(".")] if has_task_head(model) else []
+        model.train_only(*(parts.mixins(model).keys() - before), ADAPTER_NAME, *head)
 
 
 def _checked_mixins(mixins: Any) -> dict[str, BaseMixin | None]:

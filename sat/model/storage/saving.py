@@ -50,14 +50,14 @@ def save(
     group = model.transformer.parallel_group
     if global_rank() >= group.size:
         return
-    destination = user_path(folder)
+    destination, is_export = user_path(folder), script_adds is not None
+    group.together(lambda: overwriting.refuse_run(destination, None if is_export else tag))
     checkpoint = dataclasses.replace(describe(model), tag=tag, extra=extra or {})
     checkpoint = group.together(lambda: for_folder(checkpoint, destination, companion_files.kinds_of_model(model)))
     if format == "pt":
         group.together(lambda: None if group.rank else _check_for_original(model, checkpoint, script_adds))
     if group.rank == 0:
         warn_of_losses(model, checkpoint, format)
-    is_export = script_adds is not None
     with ExitStack() as cleanup:
         opened = group.together(
             lambda: (
@@ -151,8 +151,7 @@ def hand_changes(model: "BaseModel") -> attributes.Changes:
 
 
 def for_folder(checkpoint: Checkpoint, destination: Path, companion_kinds: Collection[str]) -> Checkpoint:
-    """The checkpoint as it is to be written over whatever `destination` holds, unless that is a training run."""
-    overwriting.refuse_run(destination)
+    """The checkpoint as it is to be written over whatever `destination` holds."""
     leftovers = overwriting.leftovers(destination, companion_kinds)
     return dataclasses.replace(checkpoint, manifest=dataclasses.replace(checkpoint.manifest, leftovers=leftovers))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.checkpoint import checksums
-from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names
+from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names, shard_names
 from sat.checkpoint.overwriting import hugging_face_weights
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.companions import companions_in, kind_of
@@ -151,7 +151,14 @@ def _last_sound(folder: Path) -> tuple[str, dict[str, str]]:
 def _latest(folder: Path) -> str:
     """A step that has lost its weights is no iteration to a reader, but its checksums can still say so."""
     tag = read_text(folder / LATEST).strip() if (folder / LATEST).is_file() else ""
+    if tag.isdecimal() and len(tag) < 20 and _is_scripts_own(folder / tag) and steps_in(folder):
+        return steps_in(folder)[-1]
     return tag if tag.isdecimal() and len(tag) < 20 and checksums.has_checksums(folder / tag) else SatFolder(folder).tag
+
+
+def _is_scripts_own(place: Path) -> bool:
+    """Whether `save_checkpoint` put this iteration beside the run's steps. The trainer writes no `.pt` files."""
+    return any(name.endswith(".pt") for name in shard_names(place))
 
 
 def steps_in(folder: Path) -> list[str]:
