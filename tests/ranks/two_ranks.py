@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ranks.harness import gathered, on_first_rank, run_checks
 from sat import AutoModel, BaseMixin, BaseModel, ShardSpec, mpu, non_conflict, tokenwise
-from sat.checkpoint import safetensors_io
+from sat.checkpoint import checksums, writer
 from sat.errors import CheckpointError, DestinationExistsError, InputError, SatError, SatWarning
 from sat.model import GPT2Model, convert_checkpoint
 from sat.mpu import operation
@@ -214,16 +214,16 @@ def check_each_rank_reads_only_its_own_slices(folder):
     model = whole(vocab_size=5001)
     model.save_pretrained(folder / "1")
     on_first_rank(lambda: convert_checkpoint(folder / "1", folder / "4", model_parallel_size=4))
-    fetch, expected = safetensors_io._fetch, halves(model)
+    read, expected = checksums.read_weights, halves(model)
     for count in ("1", "4"):
         sizes = []
-        safetensors_io._fetch = lambda *args, sizes=sizes: (block := fetch(*args), sizes.append(block.numel()))[0]
+        checksums.read_weights = lambda *args, sizes=sizes: writer.reporting(read(*args), sizes.append)
         try:
             split = load(folder / count, 2)
         finally:
-            safetensors_io._fetch = fetch
+            checksums.read_weights = read
         same_weights(split, expected)
-        assert 0.99 < sum(sizes) / sum(p.numel() for p in split.parameters()) <= 1
+        assert 0.99 < sum(sizes) / sum(p.nbytes for p in split.parameters()) <= 1
 
 
 def check_a_split_model_saves_in_every_format(folder):

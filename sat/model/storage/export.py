@@ -118,6 +118,8 @@ def changed_modules(model: "BaseModel") -> list[str]:
     for prefix, member in parts.members(model).items():
         own = parts.members(plain)[prefix].mixins
         extra = {link.owner for link in member._binding.plan.links} - {"model", *own}
+        if member is model:  # a part that is exported alone: what its composite added serves only that
+            extra -= {name for name, entry in member._entries.items() if entry.from_composite}
         found += [f"it has the mixin {prefix + name!r}" for name in sorted(extra)]
     return found
 

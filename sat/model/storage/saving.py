@@ -198,7 +198,7 @@ def _write_from_ranks(model: "BaseModel", checkpoint: Checkpoint, stage: Path, f
     group.together(describe_and_convert)
 
 
-def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> None:
+def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str, is_run: bool = False) -> None:
     if format == "hf":  # refuses whatever it cannot hold
         return
     manifest = checkpoint.manifest
@@ -220,8 +220,8 @@ def warn_of_losses(model: "BaseModel", checkpoint: Checkpoint, format: str) -> N
         )
     by_hand = hand_changes(model)
     changes = [*settings.unrecorded_changes(model), *(f"{key} is {what}" for key, what in by_hand.unrecorded.items())]
-    if hooked := by_hand.hooked:
-        changes.append(f"{listing(hooked, 3)} has torch forward hooks")
+    if by_hand.hooked and not is_run:  # those of a run mostly watch it
+        changes.append(f"{listing(by_hand.hooked, 3)} has torch forward hooks")
     if changes:
         warn(
             f"A checkpoint cannot record that {listing(changes)}. Make such changes in a constructor or a mixin, "

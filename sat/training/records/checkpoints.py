@@ -43,7 +43,7 @@ class Saver:
         self._attributes = {module: set(vars(module)) for module in model.modules()}
         self._named: set[str] = set()
         if warns:
-            saving.warn_of_losses(model, self._description, "safetensors")
+            saving.warn_of_losses(model, self._description, "safetensors", is_run=True)
 
     def save(self, engine: Engine, folder: Path, step: int, state: dict[str, Any]) -> None:
         """The folder gets the whole checkpoint or nothing. Every rank must call this."""
