@@ -12,13 +12,15 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.training import launch
+    from sat.training import config_files, launch
 
     has_file = "=" not in args.config or os.path.isfile(args.config)
-    config = launch.read_config(args.config if has_file else {}, [*[args.config] * (not has_file), *args.overrides])
+    source, overrides = (args.config, args.overrides) if has_file else ({}, [args.config, *args.overrides])
+    config = launch.read_config(source, overrides)
+    has_default_folder = "save" not in config_files.read_settings(source, overrides)
     if config.save is None and os.environ.get("RANK", "0") == "0":
         print("save is not set, so nothing of this run will be kept.", flush=True)
-    launch.run(launch.make_task(config), None, gather=False)
+    launch.run(launch.make_task(config), None, gather=False, numbers_folder=has_default_folder)
 
 
 COMMAND = Command(

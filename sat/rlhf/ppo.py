@@ -68,7 +68,11 @@ class PPOTask(Task):
         if config.top_layers:
             roles.train_top_layers(model, config.top_layers)
         elif config.roles == "shared" and not is_chosen:
-            model.train_only(*own) if own else roles.add_lora(model, config.lora_rank)
+            step = self._version_1_step
+            if own:
+                model.train_only(*own)
+            elif step is None or any(recipe["name"] == roles.LORA for recipe in step.mixins):
+                roles.add_lora(model, config.lora_rank)
         if config.critic == "policy":
             roles.add_value_head(model)
         return [roles.VALUE] * (config.critic == "policy")

@@ -1,6 +1,7 @@
 """The model that a config describes: built or loaded, with its mixins, and with only the right parts training."""
 
 import argparse
+import dataclasses
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 
+from sat.checkpoint.folders import PEFT_CONFIG
+from sat.checkpoint.manifest import Manifest
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, ConfigError, DownloadError, MixinError, ModelNotFoundError, did_you_mean
 from sat.model.assembly import ownership, parts
@@ -17,7 +20,8 @@ from sat.model.edits import Snapshot
 from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers, layer_number
 from sat.model.registry import mixin_registry, model_registry
-from sat.model.storage import loading, settings
+from sat.model.storage import loading, mixin_files, settings
+from sat.model.storage.stored import ADAPTER_NAME
 from sat.resources import locate
 from sat.tokenization import Tokenizer
 from sat.training.config import TrainConfig
@@ -64,15 +68,12 @@ def sources_are_on_disk(config: TrainConfig) -> bool:
         return True
     finding = {key: spec[key] for key in _FINDING if key in spec} | {"local_files_only": True}
     try:
-        return bool(loading.open_stored(spec["name"], spec.get("specific_iteration"), **finding).shards)
+        return bool(loading._open_with_adapter(spec["name"], spec.get("specific_iteration"), True, finding)[0].shards)
     except (ModelNotFoundError, DownloadError, CheckpointError):
         return False
 
 
-def build_model(
-    config: TrainConfig, task: Task, ranks: int, *, stays_frozen: bool = True, offline: bool = False
-) -> BaseModel:
-    """With `stays_frozen`, what did not train in a checkpoint does not train now."""
+def build_model(config: TrainConfig, task: Task, ranks: int, *, offline: bool = False) -> BaseModel:
     spec = _model_spec(config)
     if "name" in spec:
         options = {key: spec.pop(key) for key in _LOADING if key in spec}
@@ -80,7 +81,13 @@ def build_model(
         if offline:
             finding["local_files_only"] = True
         folder = locate(name, tag=options.get("specific_iteration"), **finding)  # once, since it may ask the hub
-        stored = loading.open_stored(folder, options.get("specific_iteration"))
+        # An adapter's folder leads to a base, which has yet to be found.
+        for_base = {key: value for key, value in finding.items() if key not in ("revision", "url", "sha256")}
+        stored, adapter = loading._open_with_adapter(folder, options.get("specific_iteration"), True, for_base)
+        if adapter is not None and task._version_1_step is not None:  # version 1 ignored one beside the weights
+            options["mixins"], adapter = {ADAPTER_NAME: None}, None
+        if adapter is not None and adapter != stored.adapter:  # the task must know of a head that it brings
+            spec = mixin_files.base_settings(adapter, stored.model_class()) | spec
 
         def load(cls: type[BaseModel], changes: Mapping[str, Any], **more: Any) -> BaseModel:
             known = [*cls.config_class.field_names(), *settings.declared_defaults(cls), *stored.settings]
@@ -92,12 +99,12 @@ def build_model(
                 **task.model_settings(cls, {**stored.settings, **changes}),
                 "model_parallel_size": ranks,
             }
-            more = {"_new": (), **options, **more}
+            more = {"_new": (), **for_base, **options, **more}
             return loading.from_pretrained(cls, folder, overwrite_args=values, **more)[0]
 
         model = task._load_model(stored, spec, load)
-        if not stays_frozen:
-            model.requires_grad_(True)
+        if adapter is not None:
+            _note_adapter_loaded(model)
         return model
     cls, tokenizer = _known(model_registry, spec.pop("model_class"), "model"), _tokenizer_for_new(config, spec)
     fitted: dict[str, Any] = {"max_sequence_length": config.seq_length} if (config.seq_length or 0) > 512 else {}
@@ -111,6 +118,20 @@ def build_model(
     model = cls(argparse.Namespace(**own_flags | values))
     model.tokenizer = tokenizer
     return model
+
+
+def _note_adapter_loaded(model: BaseModel) -> None:
+    assert model._origin is not None
+    names = map(ownership.plain_path, ownership.owned_tensors(model, ADAPTER_NAME))
+    model._origin = dataclasses.replace(model._origin, loaded=model._origin.loaded | set(names))
+
+
+def as_version_1_loaded(model: BaseModel, step: Manifest) -> None:
+    """Take back what `from_pretrained` did not do when the run of `step` began: freezing, and an adjacent adapter."""
+    has_adjacent = model._source is not None and (model._source / PEFT_CONFIG).is_file()
+    if has_adjacent and ADAPTER_NAME in model.mixins and all(recipe["name"] != ADAPTER_NAME for recipe in step.mixins):
+        model.del_mixin(ADAPTER_NAME)
+    model.requires_grad_(True)
 
 
 def load_run(folder: Path, tag: str, ranks: int) -> BaseModel:
@@ -146,6 +167,10 @@ def prepare_resumed(model: BaseModel, config: TrainConfig, task: Task, trained: 
         if name not in parts.mixins(model):  # one that only saves memory may join a run
             _add_mixin(model, name, cls(**arguments))
     _prepare_for_task(model, config, task)
+    train_exactly(model, trained)
+
+
+def train_exactly(model: BaseModel, trained: Collection[str]) -> None:
     names = set(trained)
     for name, tensor in unique_tensors(model).items():
         if isinstance(tensor, torch.nn.Parameter):
@@ -194,14 +219,12 @@ def _prepare_for_task(model: BaseModel, config: TrainConfig, task: Task) -> list
 
 
 def _train_adapters_alone(model: BaseModel, mixins: Collection[str]) -> None:
-    """The config's mixins train. So do heads and weights that the checkpoint lacked, unless they are frozen already."""
-    chosen = ownership.select(model, mixins)
-    spared = ownership.select(model, [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, _HEADS)])
+    """Freeze all but the config's mixins, the heads, and weights that the checkpoint lacked. Unfreeze nothing."""
+    heads = [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, _HEADS)]
+    spared = ownership.select(model, [*mixins, *heads])
     for name, parameter in model.named_parameters():
         is_new = model._origin is not None and ownership.plain_path(name) not in model._origin.loaded
-        if id(parameter) in chosen:
-            parameter.requires_grad_(True)
-        elif not is_new and id(parameter) not in spared:
+        if not is_new and id(parameter) not in spared:
             parameter.requires_grad_(False)
 
 

@@ -5,7 +5,7 @@ A fingerprint is the same in every parallel layout, and in every floating-point 
 
 import inspect
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,16 +15,14 @@ import xxhash
 from torch import nn
 
 from sat.checkpoint.manifest import Manifest
-from sat.checkpoint.source import LazyTensor, raw
 from sat.errors import CheckpointError, listing
 from sat.model.assembly import ownership, parts
 from sat.model.base_model import BaseModel
 from sat.model.mixins import AdapterMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.registry import mixin_registry
-from sat.model.storage import attributes, saving, settings
-from sat.model.storage.codec import UnencodableError, encode
-from sat.model.storage.recipes import Recipe, named_arguments, recipe_for
+from sat.model.storage import settings
+from sat.model.storage.recipes import named_arguments, recorded_arguments
 from sat.model.storage.stored import Stored
 from sat.model.storage.weights import find_ties, live_tensors
 from sat.mpu.group import WHOLE, Group
@@ -32,6 +30,9 @@ from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.layernorm import LayerNorm, RMSNorm
 from sat.ops.quantized import QuantizedWeight
 from sat.tokenization import Tokenizer
+from sat.training import run_attributes
+from sat.training.comparable import comparable, has_fields, names_in_code, tensor_hash
+from sat.training.config import TrainConfig
 from sat.training.engines.unrounded import exact_values
 from sat.training.records.secrets import without_secrets
 
@@ -45,10 +46,15 @@ _LAYOUT_SETTINGS = (
 )
 #: Mixins that only save memory.
 _MEMORY_MIXINS = [cls.__name__ for cls in (RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin)]
-#: A task writes these into the model. The fingerprint of the data has them.
-_FROM_THE_DATA = ("label_names", "response_prefix")
-#: Arguments that may hold a whole script's flags, or a device, which differ from one start to the next.
-_UNSTABLE_KINDS = ("$namespace", "$config", "$device")
+#: Flags that describe a run or a process. They may differ from one start to the next.
+_OF_THE_RUN = (
+    *TrainConfig.field_names(),
+    *settings._OF_THE_PROCESS,
+    *_LAYOUT_SETTINGS,
+    *("iteration", "experiment_name", "master_ip", "master_port"),
+)
+#: Starts the name of an attribute among the hashes.
+_ATTRIBUTE = "the attribute "
 _NORMS = (LayerNorm, RMSNorm, nn.LayerNorm, nn.RMSNorm)
 
 
@@ -88,7 +94,20 @@ class Fingerprint:
         """The names of the tensors that differ by more than another draw of their initial values."""
         before, after = self.hashes or {}, now.hashes or {}
         redrawn = set(self.initial) & set(now.initial)
-        return [name for name in before | after if name not in redrawn and before.get(name) != after.get(name)]
+        names = [name for name in before | after if name not in redrawn and not name.startswith(_ATTRIBUTE)]
+        return [name for name in names if before.get(name) != after.get(name)]
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """The hashes of the attributes that were set by hand."""
+        hashes = self.hashes or {}
+        return {name.removeprefix(_ATTRIBUTE): hashes[name] for name in hashes if name.startswith(_ATTRIBUTE)}
+
+    def other_attributes(self, now: "Fingerprint") -> list[str]:
+        if self.hashes is None:
+            return []
+        before, after = self.attributes, now.attributes
+        return [key for key in before | after if before.get(key) != after.get(key)]
 
 
 def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Collection[str] = ()) -> Fingerprint:
@@ -103,11 +122,11 @@ def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Co
         values = exact_values(tensor, replicas)
         if name in specs and group.size > 1:
             values = specs[name].join(group.all_gather(values.to(group.device)))
-        hashes[name] = _hash(values)
-        if _is_zeros_or_ones(values):
+        hashes[name] = tensor_hash(values)
+        if _is_constant(values):
             constant.add(name)
-    for key, value in changed_attributes(model).items():
-        hashes[f"the attribute {key}"] = xxhash.xxh3_64_hexdigest(repr(value).encode())
+    for key, digest in run_attributes.hashes_of(run_attributes.set_by_hand(model)).items():
+        hashes[_ATTRIBUTE + key] = digest
     trained = [name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
     initial = [name for name in _initial(model, tensors, constant) if name not in trained_before]
     return Fingerprint(facts_of(model), trained, hashes, initial)
@@ -122,7 +141,10 @@ def fingerprint_of_version_1(step: Stored, trained: Collection[str], tokenizer: 
     for recipe in added:
         with suppress(CheckpointError):  # the class is not imported, so this model has no such mixin
             cls = mixin_registry.get(recipe["class"], recipe["module"])
-            facts |= _argument_facts(f"the mixin {recipe['name']!r}", cls, recipe)
+            args, kwargs = recorded_arguments(recipe, step.place)
+            arguments = _arguments(cls, args, kwargs)
+            known = {name: arguments[name] for name in arguments if name not in recipe.get("unrecorded", ())}
+            facts |= _argument_facts(f"the mixin {recipe['name']!r}", known, [cls])
     return Fingerprint(_as_stored(facts), sorted(trained), hashes=None)
 
 
@@ -136,8 +158,8 @@ def unique_tensors(model: BaseModel) -> dict[str, torch.Tensor]:
 def facts_of(model: BaseModel) -> dict[str, Any]:
     facts = _setting_facts(settings.saved_config(model))
     facts |= {"tokenizer": tokenizer_hash(model.tokenizer), "the tied weights": find_ties(live_tensors(model))}
-    call = recipe_for(type(model), model._constructor_args, model._constructor_kwargs)
-    facts |= _argument_facts("the model", type(model), call)
+    arguments = _arguments(type(model), model._constructor_args, model._constructor_kwargs)
+    facts |= _argument_facts("the model", _without_initial_values(arguments, model), _classes_in(model))
     added, own, entries = list[str](), list[str](), parts.entries(model)
     for name, mixin in parts.mixins(model).items():
         if getattr(mixin, "_spent", False) or type(mixin).__qualname__ in _MEMORY_MIXINS:
@@ -145,35 +167,15 @@ def facts_of(model: BaseModel) -> dict[str, Any]:
         is_own = name in entries and entries[name].from_constructor
         (own if is_own else added).append(f"{name}: {type(mixin).__qualname__}")
         facts |= mixin_facts(name, mixin)
-        state = scalar_attributes(entries[name].state.values) if name in entries else {}
-        facts[f"what was set on the mixin {name!r} before it was added"] = without_secrets(state)
     return _as_stored(facts | {"the list of added mixins": added, "the list of its own mixins": own})
-
-
-def changed_attributes(model: BaseModel) -> dict[str, Any]:
-    """The numbers, flags and words that differ from what the constructors set. What a pass adds does not count."""
-    found = {}
-    for key, value in scalar_attributes(saving.hand_changes(model).values).items():
-        path, _, name = key.rpartition(".")
-        module = model.get_submodule(path)
-        if name in vars(module).get(attributes._AS_BUILT, ()) or hasattr(type(module), name):
-            found[key] = value
-    return found
-
-
-def scalar_attributes(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in values.items()
-        if isinstance(value, bool | int | float | str) and key.rpartition(".")[2] not in _FROM_THE_DATA
-    }
 
 
 def mixin_facts(name: str, mixin: Any) -> dict[str, Any]:
     """The arguments that it was built with, defaults included."""
     cls = type(mixin)
     call = named_arguments(cls, *mixin._constructor_call) if hasattr(mixin, "_constructor_call") else ([], {})
-    return _argument_facts(f"the mixin {name!r}", cls, recipe_for(cls, *call))
+    arguments = _without_initial_values(_arguments(cls, *call), mixin)
+    return _argument_facts(f"the mixin {name!r}", arguments, _classes_in(mixin))
 
 
 def tokenizer_hash(tokenizer: Any) -> str | None:
@@ -186,7 +188,7 @@ def tokenizer_hash(tokenizer: Any) -> str | None:
 
 
 def _setting_facts(config: Mapping[str, Any]) -> dict[str, Any]:
-    skipped = (*_LAYOUT_SETTINGS, *_FROM_THE_DATA, "tokenizer_type")
+    skipped = (*_LAYOUT_SETTINGS, *run_attributes.FROM_THE_DATA, "tokenizer_type")
     return {
         f"the setting {key}": value
         for key, value in without_secrets(config).items()
@@ -194,21 +196,41 @@ def _setting_facts(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _argument_facts(owner: str, cls: Any, recipe: Recipe) -> dict[str, Any]:
-    arguments = {}
-    for name, parameter in inspect.signature(cls.__init__).parameters.items():
-        with suppress(UnencodableError):  # also for a parameter that has no default
-            arguments[name] = encode(parameter.default)
-    arguments |= {f"argument {number}": value for number, value in enumerate(recipe.get("args", ()), 1)}
-    arguments |= without_secrets(recipe.get("kwargs", {}))
-    facts = {}
+def _arguments(cls: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments by name, defaults included."""
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}
+    return defaults | {f"argument {number}": value for number, value in enumerate(args, 1)} | dict(kwargs)
+
+
+def _without_initial_values(arguments: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
+    """A tensor in the shape of a parameter that trains is taken for its start, and is compared as weights are."""
+    shapes = [shape_of(parameter) for parameter in module.parameters() if parameter.requires_grad]
+    return {
+        name: value
+        for name, value in arguments.items()
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.shape in shapes)
+    }
+
+
+def _classes_in(module: nn.Module) -> list[type]:
+    """Its own class comes first."""
+    return list(dict.fromkeys(type(inner) for inner in module.modules()))
+
+
+def _argument_facts(owner: str, arguments: Mapping[str, Any], classes: Sequence[type]) -> dict[str, Any]:
+    """`classes` are those that may read the arguments, the owner's first."""
+    skipped = {*run_attributes.FROM_THE_DATA, *getattr(classes[0], "transient", ())}
+    facts: dict[str, Any] = {}
     for name, value in arguments.items():
-        kind = next(iter(value), None) if isinstance(value, dict) else None
-        if name in _FROM_THE_DATA or name in recipe.get("unrecorded", ()) or kind in _UNSTABLE_KINDS:
+        if name in skipped or isinstance(value, torch.device):
             continue
-        if kind == "$tensor":
-            value = f"the tensor {xxhash.xxh3_64_hexdigest(json.dumps(value).encode())}"
-        facts[f"{name} of {owner}"] = value[kind] if kind == "$tuple" else value  # a YAML file has only lists
+        if has_fields(value):
+            read = names_in_code(classes) - skipped - set(_OF_THE_RUN)
+            fields = {key: comparable(item) for key, item in vars(value).items() if key in read}
+            facts |= {f"{name}.{key} of {owner}": item for key, item in without_secrets(fields).items()}
+        else:
+            facts[f"{name} of {owner}"] = without_secrets({name: comparable(value)})[name]
     return facts
 
 
@@ -216,32 +238,23 @@ def _as_stored(facts: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(facts)))
 
 
-def _hash(values: torch.Tensor) -> str:
-    state, lazy = xxhash.xxh3_64(repr(tuple(values.shape)).encode()), LazyTensor.of(values)
-    for box in lazy.blocks():
-        block = lazy.fetch(box).cpu()
-        state.update(raw(block.float() if block.is_floating_point() else block).numpy().data)
-    return state.hexdigest()
-
-
-def _is_zeros_or_ones(values: torch.Tensor) -> bool:
-    first = values.flatten()[:1]
-    return bool(((first == 0) | (first == 1)).all() and (values == first).all())
+def _is_constant(values: torch.Tensor) -> bool:
+    """Whether it was filled with one number. A single number may have been drawn."""
+    return values.numel() > 1 and bool((values == values.flatten()[0]).all())
 
 
 def _initial(model: BaseModel, tensors: Mapping[str, torch.Tensor], constant: Collection[str]) -> list[str]:
     """The tensors that were drawn or computed when the model was built, and that nothing has set since.
 
-    What a checkpoint gave is not among them. Of other weights only their neighbours can tell: the backbone, or a
-    mixin, is as new for as long as all that starts at zero or one in it is still so.
+    What `from_pretrained` gave is not among them. Weights that came by other means, such as `load_state_dict`, show
+    by their neighbours: a norm or a LoRA's B starts as one number throughout, and only training makes it vary.
     """
     loaded = model._origin.loaded if model._origin else frozenset()
     candidates = {name: tensor for name, tensor in tensors.items() if ownership.plain_path(name) not in loaded}
-    backbone = ownership._backbone(model)
     owners = {id(t): name for name in parts.mixins(model) for t in ownership.owned_tensors(model, name).values()}
-    owners |= dict.fromkeys(map(id, backbone), "")
+    owners |= dict.fromkeys(map(id, ownership._backbone(model)), "")
 
-    markers = {id(parameter) for parameter in backbone if len(shape_of(parameter)) == 1}
+    markers = set[int]()
     computed = {id(buffer) for buffer in model.buffers() if buffer.is_floating_point()}
     for module in model.modules():
         if isinstance(module, _NORMS):
@@ -250,8 +263,6 @@ def _initial(model: BaseModel, tensors: Mapping[str, torch.Tensor], constant: Co
             markers.update(map(id, module.matrix_B.parameters()))
         elif isinstance(module, AdapterMixin):
             markers.update(map(id, [*module.ff2.parameters(), *module.ff4.parameters()]))
-        elif isinstance(module, nn.Conv2d):  # torch draws its bias at random
-            markers.discard(id(module.bias))
         elif isinstance(module, QuantizedWeight) and module.means is not None:
             computed.add(id(module.codes))  # they follow from sums, which each layout rounds in its own way
 

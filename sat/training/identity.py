@@ -14,22 +14,22 @@ import torch
 from torch import nn
 
 from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.version1_runs import FIRST_OPTIMIZER_FILE, trained_in
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model.assembly import ownership
 from sat.model.base_model import BaseModel
+from sat.model.storage.codec import decode
 from sat.model.storage.stored import Stored
 from sat.mpu.sharded import shard_specs
 from sat.tokenization import Tokenizer
-from sat.training import building
+from sat.training import building, run_attributes
 from sat.training.engines.unrounded import exact_values
 from sat.training.fingerprint import (
     Fingerprint,
-    changed_attributes,
     fingerprint_of,
     fingerprint_of_version_1,
-    scalar_attributes,
     tokenizer_hash,
     unique_tensors,
 )
@@ -44,6 +44,18 @@ _SETTINGS = ("task", "seed", "shuffle", "train_data_weights", "optimizer")
 _MODEL_WORDS = ("model", "mixins", "train_only", "freeze", "freeze_layers")
 #: Version 1 saved frozen weights rounded to a half type if the run used ZeRO.
 _HALF_RTOL, _HALF_ATOL = 2**-8, 2**-24
+_IF_RANDOM = "If the script draws these at random, seed the script, or pass from_pretrained(run) as the model."
+_IF_TRANSIENT = (
+    "If an argument or attribute of a mixin may differ, as a log file's name may, list it in the mixin's `transient`."
+)
+
+
+class OtherRunError(ConfigError):
+    """The folder holds another run than the one that is starting."""
+
+    def __init__(self, finding: str, advice: str = "") -> None:
+        super().__init__(f"{finding} {advice}")
+        self.finding = finding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +63,8 @@ class _Trace:
     """What the last run left in a model that this process still holds."""
 
     trained: frozenset[str]
+    #: The hashes of its attributes at the end.
+    attributes: dict[str, str]
     #: If that run failed, and so may be ahead of its checkpoints: its folder, and the parameters' version counters.
     unsaved: tuple[Path, list[tuple[int, int]]] | None
 
@@ -62,7 +76,8 @@ def note_trained(model: BaseModel, failed_in: Path | None) -> None:
     """Remember that a run has trained the model. `failed_in` is the run's folder, if it ended with an error."""
     trained = frozenset(name for name, tensor in unique_tensors(model).items() if tensor.requires_grad)
     earlier = _TRACES[model].trained if model in _TRACES else frozenset()
-    _TRACES[model] = _Trace(trained | earlier, None if failed_in is None else (failed_in.resolve(), _versions(model)))
+    unsaved = None if failed_in is None else (failed_in.resolve(), _versions(model))
+    _TRACES[model] = _Trace(trained | earlier, run_attributes.hashes_of(run_attributes.set_by_hand(model)), unsaved)
 
 
 def _versions(model: BaseModel) -> list[tuple[int, int]]:
@@ -126,6 +141,12 @@ class Identity:
         """Then neither an adapter nor a checkpoint froze anything, and such a run must go on as it began."""
         return self._model is not None and self._model.hashes is None and self.has_same_words
 
+    def version_1_step(self) -> Manifest | None:
+        """The manifest of the step to resume from, if the run began in version 1."""
+        if self._resumption is None or self._model is None or self._model.hashes is not None:
+            return None
+        return SatFolder(self._resumption.folder, self._resumption.tag).manifest
+
     def needs_configs_model(self) -> bool:
         """Whether a resumed run must build the config's model, to compare it. If not, the words have been compared."""
         config = self._task.config
@@ -152,10 +173,43 @@ class Identity:
         if not changes and (is_passed or not self.has_same_words):
             changes = self._model.other_frozen_set(now)
         if changes:
-            self._refuse("model", changes)
-        others = self._model.other_weights(now) if self._model.hashes is not None else self._other_frozen(model, now)
-        if others and not self._is_from_this_run(model):
-            self._refuse("model", [f"it started from other weights, such as {listing(others, 2)}"])
+            advice = [_IF_TRANSIENT] if any("of the mixin" in change for change in changes) else []
+            advice += [_IF_RANDOM] if any("the tensor" in change for change in changes) else []
+            self._refuse("model", changes, *advice)
+        self._check_values(model, now)
+        if not is_passed and self._model.hashes is not None:  # if its folder is deleted, these words must do
+            self._recorded |= {key: self._words[key] for key in _MODEL_WORDS}
+
+    def _check_values(self, model: BaseModel, now: Fingerprint) -> None:
+        """The weights and attributes must be those that the run started with, or those that it has come to."""
+        assert self._model is not None
+        first = self._model
+        weights = first.other_weights(now) if first.hashes is not None else self._other_frozen(model, now)
+        keys = self._of_first_rank([key for key in first.other_attributes(now) if run_attributes.counts(model, key)])
+        if not (weights or keys) or self._is_ahead_of_checkpoints(model):
+            return
+        tag = self._step_with_weights_of(model)
+        if tag is not None:
+            keys = self._layout.world.on_first(lambda: self._not_moved_by_run(model, keys, tag))
+        elif weights:
+            self._refuse("model", [f"it started from other weights, such as {listing(weights, 2)}"], _IF_RANDOM)
+        if keys:
+            self._refuse("model", [f"it had another value of {listing(keys, 3)}"], _IF_TRANSIENT, _IF_RANDOM)
+
+    def _not_moved_by_run(self, model: BaseModel, keys: list[str], tag: str) -> list[str]:
+        """Those of the attributes that were set by hand after the run gave the model the weights of step `tag`."""
+        assert self._resumption is not None and self._model is not None
+        stored = (SatFolder(self._resumption.folder, tag).manifest or Manifest()).attributes
+        later = run_attributes.hashes_of({key: decode(stored[key]) for key in keys if key in stored})
+        later = (_TRACES[model].attributes if model in _TRACES else {}) | later
+        first, values = self._model.attributes, run_attributes.set_by_hand(model)
+        found = []
+        for key, digest in run_attributes.hashes_of({key: values[key] for key in keys if key in values}).items():
+            # A list that grew during the run grows in any later pass too, and no assignment shows that.
+            grows = not run_attributes.is_scalar(values[key]) and key in later and later[key] != first.get(key)
+            if digest != later.get(key) and not grows:
+                found.append(key)
+        return found
 
     def check_tokenizer(self, model: BaseModel) -> None:
         """For a model that the run itself gave, and that may have got the config's tokenizer since."""
@@ -178,6 +232,8 @@ class Identity:
                 self._refuse(name, changes)
             if others := before.other_weights(now):
                 self._refuse(name, [f"it had other weights, such as {listing(others, 2)}"])
+            if keys := before.other_attributes(now):
+                self._refuse(name, [f"it had another value of {listing(keys, 3)}"])
 
     def _of_first_rank(self, value: Any) -> Any:
         """Replicas may have drawn different initial values. They all go on with the first one's."""
@@ -191,20 +247,20 @@ class Identity:
         different = self._first_difference(model, self._resumption.tag, unknown, allows_rounding=True)
         return [] if different is None else [different]
 
-    def _is_from_this_run(self, model: BaseModel) -> bool:
-        """Whether the run itself has given the model its weights: by training it in place, or by a checkpoint."""
+    def _is_ahead_of_checkpoints(self, model: BaseModel) -> bool:
+        """Whether this run failed while it trained the model in place, and nothing has changed the weights since."""
         assert self._resumption is not None
         folder, trace = self._resumption.folder, _TRACES.get(model)
-        if self._of_first_rank(trace is not None and trace.unsaved == (folder.resolve(), _versions(model))):
-            return True
-        tags = self._layout.world.on_first(lambda: run_folder.steps_in(folder))
-        sound = [tag for tag in reversed(tags) if tag not in self._resumption.damaged]
-        for tag in sound:
-            if self._first_difference(model, tag) is not None:
-                continue
-            if self._of_first_rank(_has_attributes_of(model, SatFolder(folder, tag))):
-                return True
-        return False
+        return bool(self._of_first_rank(trace is not None and trace.unsaved == (folder.resolve(), _versions(model))))
+
+    def _step_with_weights_of(self, model: BaseModel) -> str | None:
+        """The last step that holds just these weights, as one does if the run trained the model or it was loaded."""
+        assert self._resumption is not None
+        folder = self._resumption.folder
+        for tag in reversed(self._layout.world.on_first(lambda: run_folder.steps_in(folder))):
+            if tag not in self._resumption.damaged and self._first_difference(model, tag) is None:
+                return tag
+        return None
 
     def _first_difference(
         self, model: BaseModel, tag: str, skipped: Collection[str] = (), allows_rounding: bool = False
@@ -239,15 +295,13 @@ class Identity:
                 )
                 self._raise(f"a run that had {change}")
 
-    def _refuse(self, role: str, changes: list[str]) -> NoReturn:
-        self._raise(f"a run of another {role}: {'; '.join(changes[:3])}")
+    def _refuse(self, role: str, changes: list[str], *advice: str) -> NoReturn:
+        self._raise(f"a run of another {role}: {'; '.join(changes[:3])}", *advice)
 
-    def _raise(self, what: str) -> NoReturn:
+    def _raise(self, what: str, *advice: str) -> NoReturn:
         assert self._resumption is not None
-        raise ConfigError(
-            f"{self._resumption.folder} holds {what}. Set save to another folder; to go on from this run's weights "
-            "there, name it as the model."
-        )
+        always = "Set save to another folder; to go on from this run's weights there, name it as the model."
+        raise OtherRunError(f"{self._resumption.folder} holds {what}.", " ".join([always, *advice]))
 
 
 def _version_1_fingerprint(resumption: Resumption) -> Fingerprint:
@@ -259,12 +313,6 @@ def _version_1_fingerprint(resumption: Resumption) -> Fingerprint:
             "To go on from its weights alone, name it as the model of a new run."
         )
     return fingerprint_of_version_1(step, trained, Tokenizer.from_folder(resumption.folder))
-
-
-def _has_attributes_of(model: BaseModel, step: SatFolder) -> bool:
-    """Whether no attribute was set by hand since the model had this step's."""
-    stored = scalar_attributes(step.manifest.attributes if step.manifest else {})
-    return all(stored.get(key) == value for key, value in changed_attributes(model).items())
 
 
 def _are_equal(own: torch.Tensor, stored: torch.Tensor, allows_rounding: bool) -> bool:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import datetime
 import gc
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -14,19 +15,19 @@ from typing import Any
 from sat.checkpoint.folders import SatFolder
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import attributes, weights
+from sat.model.storage import weights
 from sat.model.storage.stored import Stored
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
 from sat.paths import user_path
-from sat.training import building, layout
+from sat.training import building, layout, run_attributes
 from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings
 from sat.training.engines import deepspeed_json
 from sat.training.engines.deepspeed_setup import ZeroInit, import_deepspeed
 from sat.training.engines.stages import layer_spans
-from sat.training.identity import Identity, note_trained
+from sat.training.identity import Identity, OtherRunError, note_trained
 from sat.training.interrupts import leave
 from sat.training.members import Members
 from sat.training.records import checkpoints, run_folder
@@ -108,26 +109,42 @@ def _with_rate(cls: type[TrainConfig], values: dict[str, Any], replicas: int) ->
 
 
 def run(
-    task: Task, model: BaseModel | None, *, gather: bool = True, first_step: int = 0, loaded: Resumption | None = None
+    task: Task,
+    model: BaseModel | None,
+    *,
+    gather: bool = True,
+    first_step: int = 0,
+    loaded: Resumption | None = None,
+    numbers_folder: bool = False,
 ) -> BaseModel:
     """Without `gather`, what ZeRO-3 or a pipeline has divided stays so, and the returned model cannot run.
 
     `loaded` is the checkpoint that the config's `load` names, from a caller that has verified it already.
+    With `numbers_folder`, if `save` holds another run, this one tries the same name with -2, -3 and so on.
     """
-    config = task.config
+    config = copy.copy(task.config)  # as it is before the task settles anything
     building.check_recipes(config, model is not None)
     check_sinks(config)
-    ranks, folder = layout.start(config, _tensor_size(config, model)), config._folder
+    ranks = layout.start(config, _tensor_size(config, model))
     # The watch ends first, so that the others hear of a failure at once, and the log gets its true cause.
     with ExitStack() as stack, watching(datetime.timedelta(seconds=config.distributed_timeout)) as watch:
         if config.zero_stage:
             import_deepspeed(config, ranks.device)
-        ranks.world.on_first(lambda: folder and stack.enter_context(run_folder.claimed(folder)))
-        console = stack.enter_context(Console(folder, ranks.world.rank))
-        if watch is not None:
-            watch.log = console.note
-        resumption = ranks.world.on_first(lambda: _find_resumption(folder, config.load, loaded))
-        trainer = _ready_trainer(task, model, ranks, console, resumption, first_step)
+        for number in itertools.count(2):
+            folder = task.config._folder
+            console, resumption = _open_folder(task.config, ranks, stack, loaded)
+            if watch is not None:
+                watch.log = console.note
+            try:
+                trainer = _ready_trainer(task, model, ranks, console, resumption, first_step)
+                break
+            except OtherRunError as error:
+                if not numbers_folder or resumption is None or resumption.folder != folder:
+                    raise
+                console.say(f"{error.finding} So this run goes to {config.save}-{number}.")
+            stack.close()
+            task = make_task(copy.copy(config))
+            task.config._force(save=f"{config.save}-{number}")
         stack.callback(trainer.close)
         try:
             received = trainer.run()
@@ -144,6 +161,16 @@ def run(
     return trainer.model
 
 
+def _open_folder(
+    config: TrainConfig, ranks: layout.Layout, stack: ExitStack, loaded: Resumption | None
+) -> tuple[Console, Resumption | None]:
+    """Claim the run's folder and open its log, both until `stack` closes, and find the step to resume from."""
+    folder = config._folder
+    ranks.world.on_first(lambda: folder and stack.enter_context(run_folder.claimed(folder)))
+    console = stack.enter_context(Console(folder, ranks.world.rank))
+    return console, ranks.world.on_first(lambda: _find_resumption(folder, config.load, loaded))
+
+
 def _ready_trainer(
     task: Task,
     model: BaseModel | None,
@@ -157,6 +184,7 @@ def _ready_trainer(
     progress = Progress(first_step, scale=LossScale.start(config))
     if resumption is not None:
         task._recall(resumption.state["task"])
+        task._version_1_step = identity.version_1_step()
     with building.undone_on_error(model):
         model = _ready_model(task, model, ranks, resumption, identity)
         if config.stages > 1:
@@ -238,14 +266,20 @@ def _starting_model(
     task: Task, passed: BaseModel | None, ranks: layout.Layout, identity: Identity, offline: bool
 ) -> tuple[BaseModel, ZeroInit | None]:
     """The model as a first start has it, with what has divided it. A resumed run refuses it if it is another."""
-    config, freezes = task.config, not identity.freezes_as_version_1
+    config, as_version_1 = task.config, identity.freezes_as_version_1
+    is_built_anew = passed is None and building.is_new_model(config)  # its random weights must all train
     zero_init = ZeroInit(config, ranks) if config.zero_init else None
     seed_all(config.seed)
     with zero_init.building() if zero_init else ExitStack():
         model = passed
         if model is None:
-            model = building.build_model(config, task, ranks.tensor.size, stays_frozen=freezes, offline=offline)
-        building.prepare(model, config, task, adapters_train_alone=freezes)
+            model = building.build_model(config, task, ranks.tensor.size, offline=offline)
+        step = task._version_1_step if as_version_1 and model._origin is not None else None
+        if step is not None:
+            building.as_version_1_loaded(model, step)
+        building.prepare(model, config, task, adapters_train_alone=not (as_version_1 or is_built_anew))
+        if step is not None:
+            building.train_exactly(model, identity.trained)
     identity.take_model(model, task, is_passed=passed is not None)
     return model, zero_init
 
@@ -256,9 +290,9 @@ def _copy_weights(model: BaseModel, ranks: layout.Layout, resumption: Resumption
     match = weights.match(model, ranks.tensor, stored)
     if report := match.report():
         raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
+    if stored.manifest is not None and resumption.state.get("version") != 1:  # that recorded no attributes
+        run_attributes.take_from_step(model, stored.manifest, stored.place)
     match.copy()
-    if stored.manifest is not None:
-        attributes.restore(model, stored.manifest.attributes, stored.place)
 
 
 def _stored_progress(resumption: Resumption, task: Task, is_first: bool) -> Progress:

@@ -1,5 +1,6 @@
 """In a config an adapter trains alone, and a run that starts from another goes on training what that one did."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 import sat
 from runs import BASE, as_version_1, weights, write_photos, write_preferences
-from support import close
+from sat.model.mixins import LoraMixin
+from support import close, ids, randomize
 
 LORA = {"lora": {"class": "LoraMixin", "r": 2}}
 PREFIX = {"num_layers": 4, "hidden_size_per_attention_head": 8, "num_attention_heads": 4, "prefix_len": 2}
@@ -33,6 +35,12 @@ class Shift(sat.BaseMixin):
 
 class ShiftAdapter(Shift):
     is_adapter = True
+
+
+class FixedShift(Shift):
+    def __init__(self):
+        super().__init__()
+        self.shift.requires_grad_(False)
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +131,81 @@ def test_a_version_1_run_that_trained_every_weight_beside_its_lora_resumes_so(is
     for stop in (2, None):
         assert "backbone" in trained(train(save="run", exit_interval=stop))
     close(weights("run"), whole.state_dict(), 0)
+
+
+def load(name, **options):
+    return sat.AutoModel.from_pretrained(name, **options)[0]
+
+
+def test_an_adapter_does_not_unfreeze_what_another_mixin_froze():
+    assert trained(sat.train(RUN | {"mixins": LORA | {"shift": {"class": "FixedShift"}}})) == {"lora"}
+
+
+def test_a_model_that_the_config_builds_anew_trains_whole_beside_its_lora():
+    model = sat.train(BASE | {"mixins": LORA, "train_iters": 1})
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def write_adapter(format="peft"):
+    """A base that transformers could open, and a LoRA on it. Returns the two together."""
+    load("policy").save_pretrained("base", format="hf")
+    model = load("base")
+    model.add_mixin("lora", LoraMixin(r=2))
+    randomize(model.train_only("lora"), trainable_only=True).save_mixin("lora", "adapter", format)
+    return model
+
+
+@pytest.mark.parametrize("format", ["peft", "safetensors"])
+def test_an_adapters_folder_as_the_model_opens_on_its_base_and_resumes(format, capsys):
+    logits, settings = write_adapter(format).eval()(ids())[0], RUN | {"model": "adapter", "train_iters": 2}
+    close(sat.train(settings | {"lr": 1e-12})(ids())[0], logits)
+    assert "New: nothing" in capsys.readouterr().err
+    sat.train(settings | {"save": "run", "exit_interval": 1})
+    resumed = sat.train(settings | {"save": "run"})
+    assert trained(resumed) == {"lora"}
+    close(resumed.state_dict(), sat.train(settings).state_dict(), 0)
+
+
+def assert_resumes_from_version_1(settings, as_released, as_today):
+    """Both are functions that give the model to pass: as the first release loaded it, and as it loads now."""
+    settings = RUN | settings | {"train_iters": 3}
+    whole = sat.train(settings, as_released())
+    sat.train(settings | {"save": "run", "exit_interval": 1}, as_released())
+    as_version_1(Path("run"))
+    for stop in (2, None):
+        resumed = sat.train(settings | {"save": "run", "exit_interval": stop}, as_today())
+    close(resumed.state_dict(), whole.state_dict(), 0)
+    return resumed
+
+
+@pytest.mark.parametrize("task", ["lm", "ppo"])
+@pytest.mark.parametrize("script", [lambda model: model, lambda model: model.train_only("lora")], ids=["all", "lora"])
+def test_a_version_1_run_of_a_loaded_lora_run_trains_what_it_did(task, script):
+    sat.train(RUN | {"mixins": LORA, "save": "first"})
+    assert_resumes_from_version_1(
+        TASKS[task], lambda: script(load("first").requires_grad_(True)), lambda: script(load("first"))
+    )
+
+
+def test_a_version_1_run_keeps_the_names_that_it_gave_a_loaded_head():
+    def without_names():
+        model = load("first")
+        model.get_mixin("score")._set_argument("label_names", None)
+        return model
+
+    sat.train(RUN | TASKS["classify"] | {"save": "first"})
+    Path("pets.csv").write_text("text,label\nx,ant\ny,bee\n")
+    model = assert_resumes_from_version_1(TASKS["classify"], without_names, lambda: load("first"))
+    assert model.get_mixin("score").label_names == ("ant", "bee")
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_a_version_1_run_goes_on_without_the_adapter_beside_its_base(is_passed):
+    def with_adapter_beside():
+        for path in Path("adapter").glob("adapter_*"):
+            shutil.copy(path, "base")
+        return load("base") if is_passed else None
+
+    write_adapter()
+    model = assert_resumes_from_version_1({"model": "base"}, lambda: load("base"), with_adapter_beside)
+    assert "lora" not in model.mixins

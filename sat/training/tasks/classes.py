@@ -123,7 +123,7 @@ class ClassesTask(Task):
 
     def _take_classes(self, count: int | None, names: Sequence[str] | None) -> bool:
         """Whether a head of `count` classes has all of the data's. If so, the run takes its names, in its order."""
-        if not names:
+        if not names or self._version_1_step is not None:  # such a run kept any head of the right size, and renamed it
             return count == len(self.label_names) > 1
         own, wanted = ([str(name).casefold() for name in listed] for listed in (names, self.label_names))
         if wanted == [str(number) for number in range(len(own))] and not all(name.isdecimal() for name in own):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from sat.checkpoint.manifest import Manifest
 from sat.data_utils import Stream
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.model.base_model import BaseModel
@@ -58,6 +59,8 @@ class Task:
         self._unsaved: tuple[str, ...] = ()
         #: What each role started as, or is if it never changes. A resumed run must have the same.
         self._role_fingerprints: dict[str, Fingerprint] = {}
+        #: For a run that began in version 1, the step that it resumes from. Such a run goes on by the rules it had.
+        self._version_1_step: Manifest | None = None
         self._drops_out = True
 
     # What a task writes
