@@ -18,6 +18,8 @@ _BLOCK = 1 << 20
 _MIN_SCORES, _MIN_QUERIES = 1 << 20, 16
 #: Dropout compares 16 random bits with a threshold, which is six times as fast as `bernoulli_`.
 _LEVELS = 1 << 16
+#: The widest head that FlashAttention takes.
+_FLASH_WIDTH = 256
 
 
 def attention(
@@ -37,15 +39,40 @@ def attention(
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             with torch.autocast("cpu", enabled=False):
                 return attention(query.float(), key.float(), value.float(), mask, rate, causal, scale).to(dtype)
-    # On a GPU, only the kernel that keeps every weight takes such groups, or a mask that is strided along its keys.
-    if query.is_cuda and grouped and query.size(2) > 1 and (mask is not None or query.dtype is torch.float32):
-        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
-        grouped = False
-    if mask is not None and mask.is_cuda:
-        mask = mask.expand(*mask.shape[:-1], key.size(2)).contiguous()
+    if query.is_cuda:
+        return fused_attention(query, key, value, mask, rate, causal, scale)
     return F.scaled_dot_product_attention(
         query, key, value, mask, rate, is_causal=causal, scale=scale, enable_gqa=grouped
     )
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, causal: bool, scale: float
+) -> Tensor:
+    """SDPA, with its arguments in a form that a fused CUDA kernel accepts. torch's fallback keeps every weight.
+
+    Only FlashAttention takes grouped heads everywhere, and it takes no mask, no fp32 and no wide heads. The
+    memory-efficient kernel takes those, if each query head has its own keys and the mask is dense along them.
+    """
+    heads, groups, is_folded = query.size(1), key.size(1), False
+    fits_flash = mask is None and query.dtype is not torch.float32 and value.size(3) == query.size(3) <= _FLASH_WIDTH
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())]
+    if heads != groups and not fits_flash:
+        if query.size(2) == 1 and not causal:
+            # A group's heads become the queries of one head, so that a decoding step does not copy the cache.
+            query, is_folded = query.unflatten(1, (groups, -1)).squeeze(3), True
+            if mask is not None and mask.size(1) > 1:
+                mask = mask.unflatten(1, (groups, -1)).squeeze(3)
+        else:
+            key, value = (x.repeat_interleave(heads // groups, 1) for x in (key, value))
+    if mask is not None:
+        mask = mask.expand(*mask.shape[:-1], key.size(2)).contiguous()
+    grouped = query.size(1) != key.size(1)
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, rate, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
+    return output.flatten(1, 2)[:, :, None] if is_folded else output
 
 
 def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:

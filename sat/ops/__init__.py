@@ -1,8 +1,10 @@
 """Attention, masks, norms, rotary positions, the KV cache and chunked log-probabilities, on plain tensors."""
 
 from sat.ops.activations import register_activation
+from sat.ops.biases import alibi_bias, lazy_bias, relative_bias, with_bias
 from sat.ops.kv_cache import KVCache
 from sat.ops.layernorm import LayerNorm, RMSNorm
+from sat.ops.masks import with_prefix, with_window
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.serialized import SerializedEmbedding, SerializedLinear
 
@@ -13,5 +15,11 @@ __all__ = [
     "RotaryEmbedding",
     "SerializedEmbedding",
     "SerializedLinear",
+    "alibi_bias",
+    "lazy_bias",
     "register_activation",
+    "relative_bias",
+    "with_bias",
+    "with_prefix",
+    "with_window",
 ]

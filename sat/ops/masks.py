@@ -1,16 +1,25 @@
-"""Attention masks: what a caller's mask means, and what the kernel may assume about it.
+"""Attention masks as hooks see them, and the functions that change one without writing it out.
 
-Hooks see a tensor in which 1 attends and 0 blocks. What is known about it is worked out once for each
-forward pass and travels beside it as a `Mask`, so that no layer looks at its values.
+A hook's mask is a tensor in which 1 attends and 0 blocks. Unless the caller gave a tensor of their own, it is a
+`LazyTensor` that carries its description. Compiled code has plain tensors instead, so there the description travels
+beside the mask, in the keyword `known_masks`.
 """
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from sat.errors import InputError, warn
+from sat.ops.biases import DescribedBias, described_bias, is_short, lazy_bias
+from sat.ops.lazy import LazyTensor, can_defer, description_of, edit_count
+from sat.ops.mask_spec import DescribedMask, MaskSpec, kernel_form, simplified, with_layout
+
+Padding = MaskSpec
 
 
 class Omitted(enum.Enum):
@@ -25,44 +34,141 @@ class Omitted(enum.Enum):
 OMITTED = Omitted.OMITTED
 
 
-@dataclass(frozen=True)
-class Padding:
-    """Which keys are real tokens ([batch, keys], bool; None if all are), under a causal or a full mask."""
+class KnownMask:
+    """An entry of `known_masks`: the tensor that hooks get, with what was worked out about it once for the pass."""
 
-    real: torch.Tensor | None
-    causal: bool
-
-
-class Mask:
-    """A mask for hooks, with its form for the kernel."""
-
-    def __init__(
-        self, tensor: torch.Tensor, *, causal: bool = False, full: bool = False, all_see: bool = False
-    ) -> None:
-        """`causal` and `full` vouch for the values; `all_see` that every query has a key."""
-        compiling = torch.compiler.is_compiling()
-        if not compiling and tensor.is_inference():
-            with torch.inference_mode(False):  # inference tensors do not count their edits
-                tensor = tensor.clone()
-        self.tensor, self.causal, self.full = tensor, causal, full
-        self._version = 0 if compiling else tensor._version
-        self.allowed: torch.Tensor | None = None
-        self.sees: torch.Tensor | None = None
-        if not (causal or full):
-            self.allowed, self.sees = kernel_form(tensor, all_see)
+    def __init__(self, tensor: Tensor, description: DescribedMask | None) -> None:
+        self._edits = 0
+        if not (isinstance(tensor, LazyTensor) or torch.compiler.is_compiling()):
+            if tensor.is_inference():
+                with torch.inference_mode(False):  # inference tensors do not count their edits
+                    tensor = tensor.clone()
+            self._edits = edit_count(tensor)
+        self.tensor, self.description = tensor, description
+        self.kernel_form = kernel_form(tensor) if description is None else None
 
     def describes(self, mask: object) -> bool:
         """Whether a hook passed this very tensor on, unedited."""
-        return mask is self.tensor and (torch.compiler.is_compiling() or self.tensor._version == self._version)
+        if mask is not self.tensor:
+            return False
+        if isinstance(mask, LazyTensor):
+            return mask.description.is_current
+        return torch.compiler.is_compiling() or edit_count(self.tensor) == self._edits
 
 
-def kernel_form(mask: torch.Tensor, all_see: bool = False) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The mask as bools, with wholly blocked rows opened, and which rows [..., queries, 1] were not blocked."""
-    allowed = mask if mask.dtype is torch.bool else mask != 0
-    if all_see:
-        return allowed, None
-    sees = allowed.any(-1, keepdim=True)
-    return allowed | ~sees, sees
+Mask = KnownMask
+
+
+def described_mask(mask: object, known_masks: Sequence[KnownMask] = ()) -> DescribedMask | None:
+    """The description of a mask, if it has one and has not been edited."""
+    if isinstance(mask, LazyTensor):
+        description = description_of(mask)
+        return description if isinstance(description, DescribedMask) else None
+    for known in known_masks:
+        if known.describes(mask):
+            return known.description
+    return None
+
+
+def with_window(mask: Tensor, window: int, queries: int, keys: int) -> Tensor:
+    """The mask, with each query seeing no further back than `window` keys, its own among them.
+
+    `keys` counts the cached keys too, as `kw_args["key_positions"].size(1)` does.
+    """
+    if window < 1:
+        raise InputError(f"The window is {window}, but must hold at least the query's own key.")
+    known = described_mask(mask)
+    if known is not None and (known.queries, known.keys) == (queries, keys):
+        narrowest = min(window, known.spec.window or window)
+        return _derived(known, ("window", window), keys, lambda spec: replace(spec, window=narrowest))
+    if keys <= window:
+        return mask
+    return mask * mask.new_ones(queries, keys).triu_(keys - queries - window + 1)
+
+
+def window_of(mask: Tensor | None, kw_args: Mapping[str, Any]) -> int | None:
+    """The window that `with_window` gave a mask, even if the text is still shorter.
+
+    None if there is no window, if a hook has changed the mask in another way, and in compiled code.
+    """
+    known = described_mask(mask, kw_args.get("known_masks", ()))
+    return None if known is None or known.spec.prefix else known.spec.window
+
+
+def with_prefix(mask: Tensor, bias: Tensor | None, count: int, keys: int) -> tuple[Tensor, Tensor | None]:
+    """The mask and `log_attention_weights` for `count` more keys after the `keys` there are. All queries see those."""
+    known = described_mask(mask)
+    if known is not None and known.keys + known.spec.prefix == keys:
+        mask = _derived(known, ("prefix", count), known.keys, lambda spec: replace(spec, prefix=spec.prefix + count))
+    else:
+        mask = F.pad(mask.expand(*mask.shape[:-1], keys), (0, count), value=1)
+    if (lazy := described_bias(bias)) is not None:
+        bias = DescribedBias(lazy.function, lazy.tensors, lazy.queries, lazy.keys, lazy.prefix + count).tensor()
+    elif bias is not None:
+        bias = F.pad(bias.expand(*bias.shape[:-1], keys), (0, count))
+    return mask, bias
+
+
+def last_keys(x: Any, count: int) -> Any:
+    """A mask, a bias or `key_positions`, cut to its last `count` keys. A lazy one stays lazy, and None stays None."""
+    mask = described_mask(x)
+    if mask is not None and not mask.spec.prefix and count >= mask.queries:
+        if count >= mask.keys:
+            return x
+        return _derived(mask, ("last", count), count, lambda spec: _last_of_spec(spec, count))
+    if x is None or x.dim() == 0 or x.size(-1) <= count:
+        return x
+    bias = described_bias(x)
+    if bias is None or bias.prefix:
+        return x[..., -count:]
+    function, dropped = bias.function, bias.keys - count
+
+    def block(queries: slice, keys: slice, *tensors: Tensor) -> Tensor:
+        return function(queries, slice(keys.start + dropped, keys.stop + dropped), *tensors)
+
+    return lazy_bias(block, bias.queries, count, *bias.tensors)
+
+
+def _last_of_spec(spec: MaskSpec, count: int) -> MaskSpec:
+    real, documents = (None if x is None else x[:, -count:] for x in (spec.real, spec.documents))
+    return replace(spec, real=real, documents=documents, layout=None)
+
+
+def _derived(mask: DescribedMask, name: tuple[str, int], keys: int, change: Callable[[MaskSpec], MaskSpec]) -> Tensor:
+    """A lazy mask with a changed spec. The layers of a pass share it, unless one of them edits it."""
+    found = mask.derived.get(name)
+    if found is None or not found.description.is_current:
+        found = LazyTensor(DescribedMask(change(mask.spec), mask.queries, keys, mask.dtype, mask.device))
+        mask.derived[name] = found
+    return found
+
+
+def mask_from(spec: MaskSpec, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> KnownMask:
+    """The mask that `spec` describes. This waits for the device at most once, and never for a few cached tokens."""
+    real, documents = (None if x is None else x.to(device) for x in (spec.real, spec.documents))
+    if real is not spec.real or documents is not spec.documents:
+        spec = replace(spec, real=real, documents=documents)
+    if can_defer() and (real is not None or documents is not None):
+        if spec.layout is None and queries > 1 and (queries == keys or not is_short(queries, keys)):
+            spec = with_layout(spec)
+        spec = simplified(spec)
+    description = DescribedMask(spec, queries, keys, dtype, device)
+    return KnownMask(LazyTensor(description) if can_defer() else description.build(), description)
+
+
+def mask_from_tensor(mask: Tensor, queries: int, keys: int) -> KnownMask:
+    """A caller's own tensor. If it is full or causal, the kernel is told so and need not read it."""
+    if not can_defer():
+        return KnownMask(mask, None)
+    is_full = mask.all()
+    if mask.shape[-2:] == (queries, keys):
+        is_causal = (mask == mask.new_ones(queries, keys).tril_(keys - queries)).all()
+    else:
+        is_causal = torch.zeros_like(is_full)
+    full, causal = torch.stack([is_full, is_causal]).tolist()
+    if not (full or causal) or mask.size(-1) not in (1, keys) or mask.size(-2) not in (1, queries):
+        return KnownMask(mask, None)
+    return KnownMask(mask, DescribedMask(MaskSpec(causal=not full), queries, keys, mask.dtype, mask.device))
 
 
 def read_mask(
@@ -112,7 +218,7 @@ def read_mask(
 def build_mask(meaning: Padding | torch.Tensor, queries: int, past: int, like: torch.Tensor) -> Mask:
     """The mask for hooks, with the type and device of `like`."""
     if isinstance(meaning, torch.Tensor):
-        return _classify(meaning.to(like), queries, past)
+        return mask_from_tensor(meaning.to(like), queries, past + queries)
     keys, real = past + queries, meaning.real
     if real is not None and real.size(1) != keys:
         raise InputError(
@@ -120,14 +226,7 @@ def build_mask(meaning: Padding | torch.Tensor, queries: int, past: int, like: t
             + (f", of which {past} are in the cache." if past else ".")
             + " If a hook adds positions, the mask must cover them, and generate must take one prompt at a time."
         )
-    if real is not None and not torch.compiler.is_compiling() and bool(real.all()):
-        real = None
-    if real is not None:
-        allowed = padding_pattern(Padding(real.to(like.device), meaning.causal), queries)
-        return Mask(allowed.to(like.dtype), all_see=meaning.causal)
-    if not meaning.causal:
-        return Mask(like.new_ones(1, 1), full=True)
-    return Mask(like.new_ones(1, 1, queries, keys).tril_(past), causal=True)
+    return mask_from(meaning, queries, keys, like.dtype, like.device)
 
 
 def build_cross_mask(mask: torch.Tensor, batch: int, queries: int, like: torch.Tensor) -> Mask:
@@ -143,7 +242,8 @@ def build_cross_mask(mask: torch.Tensor, batch: int, queries: int, like: torch.T
             )
         mask = mask[:, None, None]
     full = not torch.compiler.is_compiling() and bool(mask.all())
-    return Mask(mask.to(like), full=full)
+    described = DescribedMask(MaskSpec(causal=False), queries, mask.size(-1), like.dtype, like.device)
+    return KnownMask(mask.to(like), described if full else None)
 
 
 def padding_pattern(padding: Padding, queries: int) -> torch.Tensor:
@@ -171,15 +271,6 @@ def default_positions(meaning: Padding | torch.Tensor, queries: int, past: int, 
     if isinstance(meaning, Padding) and meaning.real is not None and meaning.real.size(1) >= queries:
         return (meaning.real.cumsum(-1) - 1).clamp_(min=0)[:, -queries:].to(device)
     return torch.arange(past, past + queries, device=device)[None]
-
-
-def _classify(mask: torch.Tensor, queries: int, past: int) -> Mask:
-    if torch.compiler.is_compiling():
-        return Mask(mask)
-    if bool(mask.all()):
-        return Mask(mask, full=True)
-    square = mask.shape[-2:] == (queries, past + queries)
-    return Mask(mask, causal=square and bool((mask == mask.new_ones(mask.shape[-2:]).tril_(past)).all()))
 
 
 def _agree(mask: torch.Tensor, padding: Padding, queries: int) -> bool:

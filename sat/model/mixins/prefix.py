@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from sat.errors import MixinError
 from sat.hooks import post_cache
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.mpu.sharded import ShardedList
+from sat.ops import with_prefix
 from sat.sharding import ShardSpec
 
 
@@ -21,6 +21,8 @@ class PrefixTuningMixin(BaseMixin):
     """
 
     is_adapter = True
+    cacheable = True
+    supports_tensor_parallel = True
 
     def __init__(
         self, num_layers: int, hidden_size_per_attention_head: int, num_attention_heads: int, prefix_len: int
@@ -55,13 +57,11 @@ class PrefixTuningMixin(BaseMixin):
         old_impl: Callable[..., torch.Tensor],
         **kw_args: Any,
     ) -> torch.Tensor:
-        def extended(scores: torch.Tensor, value: float) -> torch.Tensor:
-            return F.pad(scores.expand(*scores.shape[:-1], k.size(2)), (0, self.prefix_len), value=value)
-
-        if kw_args.get("log_attention_weights") is not None:
-            kw_args["log_attention_weights"] = extended(kw_args["log_attention_weights"], 0)
+        mask, bias = with_prefix(mask, kw_args.get("log_attention_weights"), self.prefix_len, k.size(2))
+        if bias is not None:
+            kw_args["log_attention_weights"] = bias
         keys, values = self.prefix[kw_args["layer_id"]].to(k.dtype)[:, None].expand(-1, len(k), -1, -1, -1)
-        return old_impl(q, torch.cat([k, keys], 2), torch.cat([v, values], 2), extended(mask, 1), dropout_fn, **kw_args)
+        return old_impl(q, torch.cat([k, keys], 2), torch.cat([v, values], 2), mask, dropout_fn, **kw_args)
 
 
 PTuningV2Mixin = PrefixTuningMixin

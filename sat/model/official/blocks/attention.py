@@ -15,6 +15,7 @@ from sat.errors import ConfigError
 from sat.hooks import pre_cache
 from sat.model.mixin import BaseMixin
 from sat.mpu.mappings import copy_to_model_parallel_region
+from sat.ops import alibi_bias, with_bias, with_window
 from sat.ops.layernorm import RMSNorm, rms_norm
 from sat.ops.rotary import RotaryEmbedding
 
@@ -23,6 +24,10 @@ Inner = Callable[..., Tensor]
 
 class RotaryMixin(BaseMixin):
     """Rotary positions by the config's `rotary_*` settings. Unlike `is_rotary_emb`, it lets a mixin run first."""
+
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -37,6 +42,10 @@ class RotaryMixin(BaseMixin):
 
 class QKNormMixin(BaseMixin):
     """An RMS norm over each head of the queries and of the keys."""
+
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
 
     def __init__(self, num_layers: int, head_size: int, eps: float = 1e-6) -> None:
         super().__init__()
@@ -59,6 +68,10 @@ class QKNormMixin(BaseMixin):
 class SlidingWindowMixin(BaseMixin):
     """In `layers`, or in all, a query sees only the last `window` keys, its own among them."""
 
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
+
     def __init__(self, window: int, layers: Iterable[int] | None = None) -> None:
         super().__init__()
         if type(window) is not int or window < 1:
@@ -71,36 +84,37 @@ class SlidingWindowMixin(BaseMixin):
     ) -> Tensor:
         keys, queries = kw_args["key_positions"].size(1), q.size(2)
         applies = not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers)
-        if applies and keys > self.window:  # otherwise the kernel keeps what it knows about the mask
-            mask = mask * mask.new_ones(queries, keys).triu_(keys - queries - self.window + 1)
+        if applies:
+            mask = with_window(mask, self.window, queries, keys)
         return old_impl(q, k, v, mask, *args, **kw_args)
 
 
 class ALiBiMixin(BaseMixin):
     """Lowers each score by the distance to the key, at a slope of each head's own."""
 
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
+
     @pre_cache
     def attention_fn(self, q: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
         if kw_args.get("cross_attention"):
             return old_impl(q, *args, **kw_args)
-        positions, group = kw_args["key_positions"], self.parallel_group
-        distances = (positions[:, None, :] - positions[:, -q.size(2) :, None]).float()
+        group = self.parallel_group
         slopes = _slopes(self.transformer.config.num_attention_heads, q.device).chunk(group.size)[group.rank]
-        return old_impl(q, *args, **with_bias(kw_args, slopes[:, None, None] * distances[:, None]))
+        return old_impl(q, *args, **with_bias(kw_args, alibi_bias(slopes, kw_args["key_positions"], q.size(2))))
 
 
 class UnscaledAttentionMixin(BaseMixin):
     """Scores are not divided by the root of the head size."""
 
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
+
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
         return old_impl(*args, **kw_args | {"scaling_attention_score": False})
-
-
-def with_bias(kw_args: dict[str, Any], bias: Tensor) -> dict[str, Any]:
-    """The keywords, with `bias` on the scores besides any that the caller gave."""
-    given = kw_args.get("log_attention_weights")
-    return kw_args | {"log_attention_weights": bias if given is None else bias + given}
 
 
 def _slopes(heads: int, device: torch.device) -> Tensor:

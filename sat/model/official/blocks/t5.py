@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 from sat.hooks import non_conflict, pre_cache, tokenwise
 from sat.model.mixin import BaseMixin
-from sat.model.official.blocks.attention import with_bias
 from sat.mpu.sharded import ShardedModule
+from sat.ops import relative_bias, with_bias
 from sat.sharding import ShardSpec
 
 
 class T5AttentionMixin(BaseMixin):
     """Unscaled scores, with a learnt bias for each head and bucket of distances. One table serves every layer."""
+
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
 
     def __init__(
         self, buckets: int, heads: int, max_distance: int, bidirectional: bool, init_std: float = 0.02
@@ -34,7 +38,7 @@ class T5AttentionMixin(BaseMixin):
             diagonals = self.relative_attention_bias.weight[
                 self._bucket(torch.arange(1 - keys, queries, device=q.device))
             ]
-            kw_args = with_bias(kw_args, diagonals.T.unfold(1, keys, 1).flip(1)[None])
+            kw_args = with_bias(kw_args, relative_bias(diagonals.T, queries))
         return old_impl(q, *args, **kw_args | {"scaling_attention_score": False})
 
     def _bucket(self, offsets: Tensor) -> Tensor:
@@ -48,6 +52,10 @@ class T5AttentionMixin(BaseMixin):
 
 class T5OutputMixin(BaseMixin):
     """Dropout and a scale between the final norm and the head."""
+
+    cacheable = True
+    supports_tensor_parallel = True
+    is_backbone = True
 
     def __init__(self, dropout: float, scale: float = 1.0) -> None:
         super().__init__()
