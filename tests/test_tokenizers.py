@@ -363,3 +363,21 @@ def test_settings_change_a_complete_wordpiece_file(tmp_path):
     Tokenizer.from_folder(write(tmp_path, wordpiece_files())).save_pretrained(tmp_path)
     edit_json(tmp_path / "tokenizer_config.json", do_lower_case=False)
     assert Tokenizer.from_folder(tmp_path).encode("Héllo") == oracle(tmp_path).encode("Héllo") == [2, 7, 3]
+
+
+def test_settings_that_are_assigned_take_effect_and_are_saved(tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer, texts = byte_tokenizer(), ["a", "bcdef"]
+    tokenizer.eos_token_id = 256
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.padding_side = tokenizer.truncation_side = "left"
+    tokenizer.model_max_length = 3
+    expected = [[256, 256, *tokenizer.encode("a")], tokenizer.encode("def")]
+    assert tokenizer(texts, truncation=True)["input_ids"].tolist() == expected
+    tokenizer.save_pretrained(tmp_path)
+    assert Tokenizer.from_folder(tmp_path)(texts, truncation=True)["input_ids"].tolist() == expected
+    assert AutoTokenizer.from_pretrained(tmp_path)(texts, truncation=True, padding=True)["input_ids"] == expected
+    for name, wrong in {"padding_side": "start", "pad_token": "<new>", "model_max_length": 0}.items():
+        with pytest.raises(InputError, match=name):
+            setattr(tokenizer, name, wrong)

@@ -23,24 +23,58 @@ _TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_ou
 _NO_LIMIT = 10**9  # files say "no limit" with a huge number
 
 
-def _id_of(role: str) -> Any:
-    def get(self: "Tokenizer") -> int | None:
-        token = content(self._settings.get(role))
+def _special_token(role: str) -> tuple[Any, Any]:
+    """Two properties: the text of a special token, and its id. Setting either gives the role to a known token."""
+
+    def text(self: "Tokenizer") -> str | None:
+        return content(self._settings.get(role))
+
+    def set_text(self: "Tokenizer", token: str | None) -> None:
+        if token is not None and self.backend.token_to_id(_checked(token)) is None:
+            raise InputError(f"{role} cannot be {token!r}, which is not a token of this vocabulary.")
+        self._settings[role] = token
+
+    def number(self: "Tokenizer") -> int | None:
+        token = text(self)
         return None if token is None else self.backend.token_to_id(token)
 
-    return property(get, doc=f"The id of the {role}, or None if there is none.")
+    def set_number(self: "Tokenizer", token_id: int | None) -> None:
+        set_text(self, None if token_id is None else self.convert_ids_to_tokens(token_id))
+
+    return (
+        property(text, set_text, doc=f"The {role}, or None if there is none."),
+        property(number, set_number, doc=f"The id of the {role}, or None if there is none."),
+    )
+
+
+def _side(name: str) -> Any:
+    def get(self: "Tokenizer") -> str:
+        return self._settings.get(name) or "right"
+
+    def set_side(self: "Tokenizer", side: str) -> None:
+        self._settings[name] = _checked_side(name, side)
+
+    return property(get, set_side, doc="'left' or 'right'.")
+
+
+def _checked_side(name: str, side: str) -> str:
+    if side not in ("left", "right"):
+        raise InputError(f"{name} is {side!r}. Use 'left' or 'right'.")
+    return side
 
 
 class Tokenizer:
     """A published tokenizer. `backend` is the `tokenizers.Tokenizer` that does the work."""
 
-    bos_token_id: int | None = _id_of("bos_token")
-    eos_token_id: int | None = _id_of("eos_token")
-    pad_token_id: int | None = _id_of("pad_token")
-    unk_token_id: int | None = _id_of("unk_token")
-    cls_token_id: int | None = _id_of("cls_token")
-    sep_token_id: int | None = _id_of("sep_token")
-    mask_token_id: int | None = _id_of("mask_token")
+    bos_token, bos_token_id = _special_token("bos_token")
+    eos_token, eos_token_id = _special_token("eos_token")
+    pad_token, pad_token_id = _special_token("pad_token")
+    unk_token, unk_token_id = _special_token("unk_token")
+    cls_token, cls_token_id = _special_token("cls_token")
+    sep_token, sep_token_id = _special_token("sep_token")
+    mask_token, mask_token_id = _special_token("mask_token")
+    padding_side = _side("padding_side")
+    truncation_side = _side("truncation_side")
 
     def __init__(self, backend: Any, settings: dict[str, Any] | None = None) -> None:
         """`settings` are those of `tokenizer_config.json`, such as `eos_token`."""
@@ -138,9 +172,7 @@ class Tokenizer:
 
         A text over `max_length` is an error unless `truncation` is set. Padding goes on the tokenizer's own side.
         """
-        side = padding_side or self._settings.get("padding_side") or "right"
-        if side not in ("left", "right"):
-            raise InputError(f"padding_side is {side!r}. Use 'left' or 'right'.")
+        side = _checked_side("padding_side", padding_side or self.padding_side)
         limit = self._limit(truncation, max_length)
         encodings = self.backend.encode_batch_fast(_inputs(text, text_pair), add_special_tokens=add_special_tokens)
         rows, segments = [row.ids for row in encodings], [row.type_ids for row in encodings]
@@ -149,7 +181,7 @@ class Tokenizer:
                 continue
             if not truncation:
                 raise InputError(f"Text {i} has {len(encoding)} tokens, over max_length={limit}. Pass truncation=True.")
-            kept = kept_positions(encoding, limit, left=self._settings.get("truncation_side") == "left")
+            kept = kept_positions(encoding, limit, left=self.truncation_side == "left")
             rows[i], segments[i] = [rows[i][j] for j in kept], [segments[i][j] for j in kept]
         filler = next((token for token in (self.pad_token_id, self.eos_token_id) if token is not None), 0)
         input_ids, real = pad_rows(rows, filler, left=side == "left")
@@ -157,6 +189,18 @@ class Tokenizer:
         if text_pair is not None and self._has_segments():
             batch["token_type_ids"] = pad_rows(segments, 0, left=side == "left")[0]
         return {name: tensor.to(device) for name, tensor in batch.items()}
+
+    @property
+    def model_max_length(self) -> int | None:
+        """What `truncation=True` cuts to. None if there is no limit."""
+        own = self._settings.get("model_max_length") or self._settings.get("max_len") or _NO_LIMIT
+        return int(own) if 0 < own < _NO_LIMIT else None
+
+    @model_max_length.setter
+    def model_max_length(self, length: int | None) -> None:
+        if length is not None and (type(length) is not int or length < 1):
+            raise InputError(f"model_max_length is {length!r}. Use a whole number above 0, or None.")
+        self._settings["model_max_length"] = int(1e30) if length is None else length  # transformers' "no limit"
 
     @property
     def chat_template(self) -> chat.ChatTemplate | None:
@@ -198,10 +242,9 @@ class Tokenizer:
             raise InputError(f"max_length is {max_length!r}. Use a whole number above 0.")
         if max_length is not None or not truncation:
             return max_length
-        own = self._settings.get("model_max_length") or self._settings.get("max_len") or _NO_LIMIT
-        if not 0 < own < _NO_LIMIT:
+        if self.model_max_length is None:
             raise InputError("This tokenizer's files give no model_max_length to truncate to. Pass max_length.")
-        return int(own)
+        return self.model_max_length
 
     def _has_segments(self) -> bool:
         # The library numbers the second text 1 for most tokenizers, whether or not their models can take it.
