@@ -33,9 +33,9 @@ TASKS = [
 def load(name):
     """Our model, and theirs from the same files."""
     ours = AutoModel.from_pretrained(name)[0]
-    config = transformers.AutoConfig.from_pretrained(ours._source)
-    theirs = getattr(transformers, config.architectures[0]).from_pretrained(ours._source, dtype=torch.float32)
-    return ours, theirs, ours._source
+    config = transformers.AutoConfig.from_pretrained(ours.provenance.source)
+    theirs = getattr(transformers, config.architectures[0]).from_pretrained(ours.provenance.source, dtype=torch.float32)
+    return ours, theirs, ours.provenance.source
 
 
 def gap(ours, theirs):

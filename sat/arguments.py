@@ -10,7 +10,7 @@ import torch
 
 from sat.config import TransformerConfig, warn_of_misspellings
 from sat.errors import ConfigError
-from sat.model.storage.settings import with_full_paths
+from sat.model.pretrained.settings import with_full_paths
 from sat.mpu.group import current_accelerator
 from sat.mpu.initialize import get_node_rank, initialize_model_parallel, world_group
 from sat.textfiles import read_json

@@ -57,13 +57,13 @@ def layer_forward_default(self: Any, hidden_states: torch.Tensor, mask: torch.Te
 def attention_forward_default(
     self: Any, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any
 ) -> torch.Tensor:
-    return stock_part(_layer(self, kw_args), "attention").unhooked(hidden_states, mask, **kw_args)
+    return stock_part(_layer(self, kw_args), "attention").compute(hidden_states, mask, **kw_args)
 
 
 def cross_attention_forward_default(
     self: Any, hidden_states: torch.Tensor, cross_attention_mask: torch.Tensor, encoder_outputs: Any, **kw_args: Any
 ) -> torch.Tensor:
-    return stock_part(_layer(self, kw_args), "cross_attention").unhooked(
+    return stock_part(_layer(self, kw_args), "cross_attention").compute(
         hidden_states, cross_attention_mask, encoder_outputs, **kw_args
     )
 
@@ -75,7 +75,7 @@ def routing_forward_default(
 
 
 def mlp_forward_default(self: Any, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
-    return stock_part(_layer(self, kw_args), "mlp").unhooked(hidden_states, expert_id)
+    return stock_part(_layer(self, kw_args), "mlp").compute(hidden_states, expert_id)
 
 
 def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
@@ -86,9 +86,9 @@ def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> to
 def stock_part(layer: Any, name: str) -> Any:
     """A layer's attention, cross attention or MLP, from inside any wrappers around it or the layer."""
     part = layer._modules.get(name)  # attribute lookups on a module are slow, and this runs in every hooked layer
-    if hasattr(type(part), "unhooked"):
+    if hasattr(type(part), "compute"):
         return part
-    return _inside(getattr(_inside(layer, name), name, None), "unhooked")
+    return _inside(getattr(_inside(layer, name), name, None), "compute")
 
 
 def _inside(module: Any, attribute: str) -> Any:

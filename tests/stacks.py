@@ -7,7 +7,6 @@ from torch.nn.utils import parametrize
 
 from sat import BaseModel
 from sat.model import GPT2Model
-from sat.model.assembly.ownership import owned_tensors, plain_path
 from sat.model.mixins import (
     ActivationMixin,
     AdapterMixin,
@@ -21,6 +20,7 @@ from sat.model.mixins import (
     SerializedLinearMixin,
     ValueHeadMixin,
 )
+from sat.model.ownership import owned_tensors, plain_path
 from sat.mpu import VocabParallelHead
 from support import ids, randomize, tiny
 

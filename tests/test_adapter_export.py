@@ -26,7 +26,7 @@ from sat.model.mixins import (
     ScoreHeadMixin,
     ValueHeadMixin,
 )
-from sat.model.storage import mixin_files
+from sat.model.pretrained import mixin_files
 from support import byte_tokenizer, close, differ, edit_json, ids, randomize, same_weights, tiny, tiny_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The task head is new")

@@ -122,7 +122,9 @@ class Chain:
 
         self.model.save_mixin("lora", folder := next(self.folders), "peft")
         base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
-        if AutoModel.from_pretrained(base)[0]._bases[-1]["format"] != "hf":  # it is in our format, so export it too
+        if (
+            AutoModel.from_pretrained(base)[0].provenance.bases[-1]["format"] != "hf"
+        ):  # it is in our format, so export it too
             convert_checkpoint(base, base := next(self.folders), format="hf")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)

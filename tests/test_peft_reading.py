@@ -11,7 +11,7 @@ from sat import AutoModel
 from sat.cli import main
 from sat.errors import CheckpointError
 from sat.model.mixins import LoraMixin, QuantizeMixin
-from sat.model.storage import mixin_files
+from sat.model.pretrained import mixin_files
 from support import close, ids, randomize, same_weights, tiny, tiny_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The task head is new")

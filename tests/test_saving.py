@@ -16,8 +16,8 @@ from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatE
 from sat.model import GPT2Model, convert_checkpoint
 from sat.model.convert import skeleton
 from sat.model.mixins import LoraMixin, SerializedEmbeddingMixin, SerializedLinearMixin
-from sat.model.storage import codec
-from sat.model.storage.loading import open_stored
+from sat.model.pretrained.loading import open_stored
+from sat.model.recording import codec
 from sat.ops import RMSNorm
 from sat.training.model_io import save_checkpoint
 from support import (

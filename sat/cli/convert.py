@@ -58,14 +58,13 @@ def _export(args: argparse.Namespace) -> None:
             "--spec or --replicate; and a merged LoRA leaves no adapter."
         )
     from sat.checkpoint.staging import check_destination
-    from sat.model.assembly import parts
     from sat.model.mixins import LoraMixin
 
     check_destination(user_path(args.destination), args.overwrite)
     # A merge casts afterwards, so that each weight is rounded once.
     dtype = "auto" if args.merge_lora else args.dtype or "auto"
     model = load_model(args, dtype=dtype, mixins=dict.fromkeys(args.without))
-    loras = [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, LoraMixin)]
+    loras = [name for name, mixin in model.named_mixins().items() if isinstance(mixin, LoraMixin)]
     if (args.merge_lora and not loras) or (args.format == "peft" and not args.mixin and len(loras) != 1):
         raise InputError(
             f"{args.model} has {len(loras)} LoRA mixins."
@@ -80,7 +79,7 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _export_adapter(model: Any, name: str, args: argparse.Namespace) -> None:
-    from sat.model.storage.mixin_files import base_of
+    from sat.model.pretrained.mixin_files import base_of
 
     model.save_mixin(name, args.destination, "peft", overwrite=args.overwrite, base=args.base)
     print(f"Wrote {args.destination}, as peft.")
@@ -96,7 +95,7 @@ def _export_adapter(model: Any, name: str, args: argparse.Namespace) -> None:
 def _merge(model: Any, loras: list[str], dtype_name: str | None) -> None:
     import torch
 
-    from sat.model.storage.placement import as_dtype
+    from sat.model.pretrained.placement import as_dtype
 
     dtype = None if dtype_name is None else as_dtype(dtype_name)
     layers = [layer for name in loras for layer in model.get_mixin(name).layers().values()]

@@ -72,7 +72,7 @@ def _run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in names}
     result = evaluate(model, args.data, **options, batch_size=args.batch_size, progress=True, data_parallel=True)
     if global_rank() == 0:
-        dtype = str(model._first_weight().dtype).removeprefix("torch.")
+        dtype = str(model.dtype).removeprefix("torch.")
         described = {"model": args.model, "dtype": dtype, "data": args.data} | result.as_dict()
         print(json.dumps(described) if args.json else result)
 

@@ -31,7 +31,7 @@ def _run(args: argparse.Namespace) -> None:
     prompt = world_group().together(lambda: _read_stdin() if args.prompt == "-" and global_rank() == 0 else args.prompt)
     prompt = world_group().gather_objects(prompt)[0]
     model = load_model(args, dtype=args.dtype, device=args.device)
-    model._check_predicts_tokens()  # for such a model, a tokenizer would not help
+    model.check_predicts_tokens()  # for such a model, a tokenizer would not help
     if model.tokenizer is None:
         raise InputError(
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."

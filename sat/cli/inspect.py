@@ -18,8 +18,8 @@ def _run(args: argparse.Namespace) -> None:
     if args.verify:
         return _verify(args)
     from sat.model.convert import skeleton
-    from sat.model.storage import weights
-    from sat.model.storage.loading import open_stored
+    from sat.model.pretrained import weights
+    from sat.model.pretrained.loading import open_stored
     from sat.mpu.group import WHOLE
 
     stored = open_stored(args.model, args.iteration, **location(args))

@@ -10,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from sat.compat.strategies import Mems, check_number
 from sat.errors import InputError, listing, warn
 from sat.generation.decoder import logits_agree
-from sat.model.assembly import routes
-from sat.model.assembly.binding import unmarked_behind_cache
+from sat.model import fast_paths
 from sat.model.base_model import BaseModel
+from sat.model.binding import unmarked_behind_cache
+from sat.model.loss import checked_logits
 from sat.model.mixins.cached import CachedAutoregressiveMixin
 from sat.model.modes import evaluating
-from sat.model.scoring import checked_logits
 from sat.ops.precision import at_least_fp32
 
 
@@ -50,18 +50,18 @@ class Unwrapped:
             if isinstance(model, DistributedDataParallel):
                 self._called = inner  # its forward waits for all replicas, which stop at different lengths
             model = inner
-        if model._parts:
-            model._check_predicts_tokens()
+        if model.part_names:
+            model.check_predicts_tokens()
             raise InputError(
                 f"{type(model).__name__} has several transformers. Use model.generate or model.log_probs, or pass "
                 "model.decoder, with encoder_outputs=model.encode(input_ids)."
             )
         self.core: BaseModel = model
-        self.device, self.group = model._first_weight().device, model.transformer.parallel_group
+        self.device, self.group = model.first_weight().device, model.transformer.parallel_group
 
     def caching(self) -> AbstractContextManager[Any]:
         """A cache mixin that is added last stands where the KV cache does."""
-        if self.core._binding.reads_mems:
+        if self.core.mixin_stack.binding.reads_mems:
             return nullcontext()
         return self.core.using(**{"filling-sequence-cache": CachedAutoregressiveMixin()})
 
@@ -92,14 +92,16 @@ class Passes:
         self._keywords, self._encoded = keywords, keywords.get("encoder_outputs")
         #: For each position that has run, the first key that was still in memory.
         self._oldest: list[int] = []
-        self._caching, binding = True, model.core._binding
+        self._caching, binding = True, model.core.mixin_stack.binding
         # Whoever adds the mixin has chosen its place. Where we add it, unmarked hooks may not expect a cache.
         self._doubtful = [] if binding.reads_mems else unmarked_behind_cache(binding.plan)
         # A hook or a forward that reads encoder_outputs would not expect keys and values in their place.
-        self._reuses_cross = not routes.own_forward(model.core) and all(
-            link.builtin or link.point == "attention_fn" for link in binding.plan.links
+        self._reuses_cross = not fast_paths.own_forward(model.core) and all(
+            link.point not in ("layer_forward", "cross_attention_forward")
+            and (link.traits.is_backbone or link.point == "attention_fn")
+            for link in binding.plan.links
         )
-        if reason := routes.cache_refusal(model.core):
+        if reason := fast_paths.cache_refusal(model.core):
             self._drop_cache(reason)
 
     def resume(self, mems: Mems, prompt_length: int, batch_size: int) -> Mems:

@@ -9,11 +9,11 @@ from sat.checkpoint.folders import open_folder
 from sat.compat import optimizer_state
 from sat.compat.plain_module import as_model
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
-from sat.model.assembly import parts
 from sat.model.base_model import BaseModel
-from sat.model.storage import attributes, bases, mismatch, saving, weights
-from sat.model.storage.recipes import other_arguments
-from sat.model.storage.stored import Stored
+from sat.model.pretrained import bases, mismatch, saving, weights
+from sat.model.pretrained.recipes import other_arguments
+from sat.model.pretrained.stored import Stored
+from sat.model.recording import attributes
 from sat.mpu.initialize import current_group, world_group
 from sat.paths import user_path
 
@@ -86,11 +86,11 @@ def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
 def _restore_attributes(model: BaseModel, stored: Stored) -> None:
     if stored.manifest is None:
         return
-    mixins = parts.mixins(model)
+    mixins = model.named_mixins()
     for recipe in stored.manifest.mixins:
         if recipe["name"] in mixins:
             attributes.restore_recipe(mixins[recipe["name"]], recipe, stored.place)
-    attributes.restore(model, stored.manifest.attributes, stored.place, model._first_weight().device)
+    attributes.restore(model, stored.manifest.attributes, stored.place, model.first_weight().device)
 
 
 def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) -> None:
@@ -100,7 +100,7 @@ def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) 
     mistaken = [f"{key}={saved[key]!r}" for key in settings if key in _ARCHITECTURAL]
     others = [f"{key}={saved[key]!r}" for key in settings if key not in _ARCHITECTURAL]
     for recipe in stored.manifest.mixins if stored.manifest else ():
-        mixin = parts.mixins(model).get(recipe["name"])
+        mixin = model.named_mixins().get(recipe["name"])
         if mixin is None:
             others.append(f"the mixin {recipe['name']!r}")
         elif arguments := other_arguments(mixin, recipe):

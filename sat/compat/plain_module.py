@@ -12,7 +12,7 @@ from torch import nn
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
-from sat.model.storage import attributes
+from sat.model.recording import attributes
 from sat.mpu.initialize import current_group
 
 

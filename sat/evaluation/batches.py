@@ -65,7 +65,7 @@ def run_batches(
 
 
 def device_of(model: BaseModel) -> torch.device:
-    return model._first_weight().device
+    return model.first_weight().device
 
 
 def _by_length(lengths: Sequence[int], batch_size: int | None, budget: int) -> Iterator[list[int]]:

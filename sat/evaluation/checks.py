@@ -8,11 +8,11 @@ import torch
 from sat.errors import ConfigError, DataError, InputError
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.bert import RobertaPositionsMixin
-from sat.model.storage import settings
+from sat.model.pretrained import settings
 
 
 def check_causal(model: BaseModel) -> None:
-    if not model._predicts_tokens or model._parts:
+    if not model.predicts_tokens or model.part_names:
         raise InputError(
             f"{type(model).__name__} is not a causal language model, so it gives no probability to a text. "
             "Use a model such as gpt2, or the metric accuracy for a classifier."
@@ -57,5 +57,5 @@ def check_vocabulary(ids: np.ndarray, size: int, place: str) -> None:
 def check_numbers(model: BaseModel, output: torch.Tensor) -> None:
     """A NaN would otherwise count as a wrong answer, or as a vote for the first class."""
     if output.isnan().any():
-        fix = "Use float32 or bfloat16" if model._first_weight().dtype == torch.float16 else "Check its weights"
+        fix = "Use float32 or bfloat16" if model.dtype == torch.float16 else "Check its weights"
         raise InputError(f"The model's output is NaN. {fix}.")

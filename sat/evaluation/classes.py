@@ -13,7 +13,7 @@ from sat.evaluation.results import AccuracyResult
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import ViTConfig
-from sat.model.storage import settings
+from sat.model.pretrained import settings
 
 
 def accuracy(

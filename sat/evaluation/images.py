@@ -15,7 +15,7 @@ from sat.evaluation.classes import class_names, is_classifier
 from sat.evaluation.results import AccuracyResult
 from sat.model.base_model import BaseModel
 from sat.model.official.vit_model import PatchConfig
-from sat.model.storage import settings
+from sat.model.pretrained import settings
 
 
 def reads_images(model: BaseModel) -> bool:

@@ -14,7 +14,7 @@ from sat.evaluation.checks import check_causal, check_count, check_vocabulary, t
 from sat.evaluation.results import LambadaResult, PerplexityResult
 from sat.evaluation.spans import Span, continuation_span, encode_pair, score_spans, sliding_windows
 from sat.model.base_model import BaseModel
-from sat.model.storage import settings
+from sat.model.pretrained import settings
 
 #: Text or token ids, with the words that name it in a message.
 Placed = Iterable[tuple[str, Any]]

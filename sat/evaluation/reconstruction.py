@@ -45,7 +45,7 @@ def reconstruct(model: MAE, images: Any, *, seed: int = 0, batch_size: int = 8) 
     sources, sequence = list(images) if isinstance(images, list | tuple) else [images], sequence_of(model.encoder)
     if not sources:
         raise InputError("The list of images is empty.")
-    device, parts = model._first_weight().device, []
+    device, parts = model.first_weight().device, []
     noise = mask_noise([(seed, place) for place in range(len(sources))], sequence.num_patches).to(device)
     with evaluating(model), torch.no_grad():
         for start in range(0, len(sources), batch_size):

@@ -9,9 +9,9 @@ import torch
 from sat.errors import InputError
 from sat.evaluation.batches import Running, device_of, run_batches
 from sat.evaluation.checks import check_causal, check_numbers
-from sat.model import scoring
-from sat.model.assembly import routes
+from sat.model import fast_paths
 from sat.model.base_model import BaseModel
+from sat.model.loss import check_targets, checked_logits, full_pass
 from sat.ops.log_probs import chunk_spans
 from sat.ops.masks import Padding
 from sat.ops.precision import at_least_fp32
@@ -92,14 +92,16 @@ def _predict(
         states, values, hits = states[scored], [], []
         for rows in chunk_spans(len(states), model.config.vocab_size, states.device) or [slice(0)]:
             logits, wanted = at_least_fp32(head(states[rows])), targets[rows]
-            scoring.check_targets(wanted, logits.size(-1))
+            check_targets(wanted, logits.size(-1))
             values.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
             hits.append(logits.argmax(-1) == wanted)
         return torch.cat(values), torch.cat(hits)
 
     def project(hidden: torch.Tensor) -> torch.Tensor:
-        return scoring.checked_logits(model, transformer.head(hidden[None], {"parallel_output": False}))[0]
+        return checked_logits(model, transformer.head(hidden[None], {"parallel_output": False}))[0]
 
-    if routes.needs_all_positions(model):
-        return pick(scoring.full_pass(model, ids, None, padding, {})[0], lambda logits: logits)
-    return transformer._call_as(model._binding, lambda: pick(transformer.encode(ids, None, padding, {})[0], project))
+    if fast_paths.needs_all_positions(model):
+        return pick(full_pass(model, ids, None, padding, {})[0], lambda logits: logits)
+    return transformer.run_pass(
+        model.mixin_stack.binding, lambda: pick(transformer.encode(ids, None, padding, {})[0], project)
+    )

@@ -37,7 +37,7 @@ class Decoder:
         self._real = None if bool(real.all()) else torch.nn.functional.pad(real, (0, new_tokens), value=True)
         step = _CAPACITY_STEP if compiles else 1
         self._cache = KVCache(-(-(self.length + new_tokens) // step) * step) if use_cache else None
-        self._compiles, self._is_cleared, self._is_compile_trusted = compiles, False, model.is_unwatched
+        self._compiles, self._is_cleared, self._is_compile_trusted = compiles, False, model.is_architecture_only
         #: The rows that the cache holds, if it has dropped any.
         self._live: torch.Tensor | None = None
         self._doubt: str | None = None
@@ -146,7 +146,9 @@ class Decoder:
         return self._pass(cache, self.length)[:, 0]
 
     def _step(self, cache: KVCache) -> torch.Tensor:
-        is_first = cache.length == self.prompt_length and not self.model.is_unwatched  # it checks the cache itself
+        is_first = (
+            cache.length == self.prompt_length and not self.model.is_architecture_only
+        )  # it checks the cache itself
         if is_first or not (self._compiles and self.length == cache.length + 1):
             return self._pass(cache, self.length)[:, 0]
         if not self._is_cleared:

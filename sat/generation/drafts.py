@@ -29,7 +29,7 @@ class Speculation(Decoder):
         self._drafter, self._count = drafter, count
         #: The logits after the tokens so far, then after each guess.
         self._ahead: list[torch.Tensor] = []
-        self._is_trusted, self.width = self.model.is_unwatched, 0
+        self._is_trusted, self.width = self.model.is_architecture_only, 0
         self.done = torch.zeros_like(self._tokens[:, 0], dtype=torch.bool)
 
     @torch.no_grad()

@@ -29,6 +29,8 @@ class LanguageModel(Protocol):
     cache_refusal: str | None
     #: Whether nothing but our own code sees the rows and the steps, so that those may be dropped, shared or joined.
     is_unwatched: bool
+    #: Whether only the architecture's own code runs, so that drafts and the compiled step need no check.
+    is_architecture_only: bool
     #: Whether a step may round as half precision does, whatever the logits' type.
     is_rounded: bool
     #: For a model that reads the prompt with an encoder: the token that its decoder starts from.

@@ -181,10 +181,10 @@ def _draft_model(model: LanguageModel, draft: Any) -> LanguageModel | None:
         raise InputError(f"This model takes no draft: {refusal}.")
     if draft is None or draft == "prompt":
         return None
-    if not hasattr(draft, "_stepper"):
+    if not hasattr(draft, "make_stepper"):
         found = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
         raise InputError(f'draft is {found}. Pass "prompt" or a model; from_pretrained returns (model, args).')
-    small: LanguageModel = draft._stepper()
+    small: LanguageModel = draft.make_stepper()
     probe, ours, theirs = "Drafts share 1,024 tokens: é.", model.tokenizer, small.tokenizer
     faults = {
         f"is on {small.device}, and the model on {model.device}": small.device != model.device,

@@ -8,6 +8,7 @@ from typing import Any
 from sat.errors import MixinError, closest, did_you_mean, warn
 from sat.hooks.marks import Marks, marks_of
 from sat.hooks.points import HOOK_POINTS, HookPoint
+from sat.hooks.traits import Traits, traits_of
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,15 @@ class Link:
     owner: str
     function: Callable[..., Any]
     marks: Marks
+    #: What the owner declares about itself.
+    traits: Traits
+    #: The function's name, file and line.
+    place: str
 
     @property
-    def place(self) -> str:
-        return place_of(self.function)
-
-    @property
-    def builtin(self) -> bool:
-        return getattr(self.function, "__module__", "").partition(".")[0] == "sat"
+    def is_declared(self) -> bool:
+        """Whether its author promises that it is right with the cache, with drafts and with any choice of rows."""
+        return self.marks.tokenwise or self.traits.cacheable
 
 
 def place_of(function: Callable[..., Any]) -> str:
@@ -37,14 +39,14 @@ def place_of(function: Callable[..., Any]) -> str:
 
 def find_links(owner: str, holder: object) -> list[Link]:
     """The hooks of `holder`, a model or a mixin called `owner`."""
-    links = []
+    links, traits = [], traits_of(holder)
     for point in HOOK_POINTS.values():
         function = getattr(holder, point.name, None)
         if function is None:
             continue
         marks = marks_of(function)
         if marks is not None or not point.needs_mark:
-            links.append(Link(point.name, owner, function, marks or Marks()))
+            links.append(Link(point.name, owner, function, marks or Marks(), traits, place_of(function)))
             _check_signature(point, links[-1])
     return links
 

@@ -63,7 +63,7 @@ def post_cache(function: _F) -> _F:
 
 
 def tokenwise(function: _F) -> _F:
-    """Promise that a `final_forward` treats each position alone, so that it can run on a few at a time."""
+    """Promise that a hook treats each position alone, so that it can run on any few of them at a time."""
     return mark(function, tokenwise=True)
 
 

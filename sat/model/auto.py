@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sat.model.mixin import BaseMixin
-from sat.model.storage import loading
+from sat.model.pretrained import loading
 
 
 class AutoModel:

@@ -6,10 +6,6 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from pathlib import Path
-from types import MappingProxyType
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -18,25 +14,23 @@ from torch import nn
 from sat._lazy import lazy_exports
 from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.config import TransformerConfig, warn_of_misspellings
-from sat.errors import ConfigError, InputError, MixinError
+from sat.errors import ConfigError
 from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.links import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import scoring
-from sat.model.assembly import explain, ownership, parts, stack
-from sat.model.assembly.binding import Binding
+from sat.model import explain, ownership
+from sat.model import loss as scoring
+from sat.model.core import HookedModel
 from sat.model.keywords import split_constructor_keywords
 from sat.model.mixin import BaseMixin
-from sat.model.output import ModelOutput
+from sat.model.pretrained import loading, mixin_files, placement, saving, settings
+from sat.model.recording import attributes
 from sat.model.registry import MetaModel
-from sat.model.stepping import Stepper
-from sat.model.storage import attributes, loading, mixin_files, placement, saving, settings
-from sat.model.storage.companion_files import Companions
-from sat.model.storage.origin import Origin
-from sat.model.transformer import BaseTransformer, default_positions
-from sat.mpu.initialize import current_group, set_override, using_group
-from sat.ops.masks import OMITTED, Padding
+from sat.model.stepper import Stepper
+from sat.model.transformer import BaseTransformer
+from sat.mpu.initialize import current_group, set_override
+from sat.ops.masks import OMITTED
 
 __all__ = ["BaseMixin", "BaseModel", "get_model", "non_conflict", "replacable"]
 
@@ -48,31 +42,15 @@ _PER_MODEL_FIELDS = ("is_causal", "bos_token_id", "eos_token_id", "pad_token_id"
 _MODELS: "weakref.WeakSet[BaseModel]" = weakref.WeakSet()
 
 
-class BaseModel(nn.Module, metaclass=MetaModel):
+class BaseModel(HookedModel, metaclass=MetaModel):
     """`args` is a Namespace with any of the config's fields, or a config. A field given as a keyword wins.
 
     The other keywords are `activation_func`, `layernorm`, `init_method` and `device`. With `transformer=`, the model
     shares another's transformer, and each call runs under the hooks of the model that was called.
     """
 
-    config_class: ClassVar[type[TransformerConfig]] = TransformerConfig
-    #: What the config's fields mean for this architecture when they are None.
-    architecture_defaults: ClassVar[Mapping[str, Any]] = {}
+    #: A subclass that transformers also has says here how to read and write its checkpoints.
     hugging_face: ClassVar[HuggingFaceFormat | None] = None
-    #: The settings that choose the task head, and what the keys of the head's mixin start with.
-    _head_settings: ClassVar[tuple[str, ...]] = ()
-    _head_prefix: ClassVar[str] = ""
-    #: The attributes that hold a composite's models.
-    _parts: ClassVar[tuple[str, ...]] = ()
-    #: The layers that a mixin of the composite around this model asks to recompute.
-    _recomputed_from_above: frozenset[int] = frozenset()
-    _predicts_tokens: ClassVar[bool] = True
-    _is_nested = False
-    _origin: Origin | None = None
-    config: TransformerConfig
-    transformer: BaseTransformer
-    _binding: Binding
-    _overrides: dict[str, Callable[..., Any]]
 
     def __init__(
         self,
@@ -89,81 +67,37 @@ class BaseModel(nn.Module, metaclass=MetaModel):
             self.config = dataclasses.replace(
                 self.config, **{name: getattr(transformer.config, name) for name in shared}
             )
-            transformer._active.shared = True
+            transformer.is_shared = True
         else:
             raise ConfigError(
                 f"transformer= takes a BaseTransformer, such as model.transformer, not a {type(transformer).__name__}."
             )
         self.transformer = transformer
         attributes.remember_as_built(transformer)
-        self._constructor_kwargs |= transformer._functions if transformer._active.shared else {}
+        self.provenance.constructor_kwargs |= transformer.given_functions if transformer.is_shared else {}
         set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
         check_names(self)
-        stack.collect(self)
+        self.mixin_stack.resolve(self)
 
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Set up all but the transformer, and return the keywords that are meant for that."""
-        super().__init__()
-        _MODELS.add(self)
-        self._args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
+        args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
         fields, options = split_constructor_keywords(kwargs, self.config_class.field_names())
-        self.config = settings.make_config(type(self), self._args, fields, current_group().size)
-        self.tokenizer: Any = None
-        self.image_processor: Any = None
-        self.mixins = nn.ModuleDict()
-        self._constructing = True
-        self._constructor_args: list[Any] = []
-        self._constructor_kwargs: dict[str, Any] = {}
-        #: The folder that the model was loaded from, and the settings there.
-        self._source: Path | None = None
-        self._kept_settings: dict[str, Any] = {}
-        #: The checkpoints that its weights came from, as `storage.bases` records them.
-        self._bases: list[dict[str, Any]] = []
-        self._companions = Companions()
-        #: What the constructor changed in modules after it built them.
-        self._construction = attributes.Step()
-        self._entries: dict[str, stack.Entry] = {}
-        #: The constructor's mixins that were deleted, each with whether it had been merged first.
-        self._removed: dict[str, bool] = {}
+        super().__init__(settings.make_config(type(self), args, fields, current_group().size), args)
+        _MODELS.add(self)
         return options
 
-    def _finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._constructing = False
-        self._constructor_args, named = settings.arguments_to_record(self, args, kwargs)
-        self._constructor_kwargs |= named
-        construction = attributes.Step()  # new, since it follows the steps of the constructor's mixins
-        attributes.accept(self, construction, stack.steps_of(self))
-        self._construction = construction
-        stack.synchronize(self, set())
+    def finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Runs when the outermost constructor has returned, with the arguments that it was given."""
+        self.provenance.constructor_args, named = settings.arguments_to_record(self, args, kwargs)
+        self.provenance.constructor_kwargs |= named
+        self.mixin_stack.finish_construction(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _MODELS.add(self)
 
     # Running
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.transformer._active.shared:  # a subclass's forward may call the transformer itself
-            return self.transformer._under(self._binding, partial(super().__call__, *args, **kwargs))
-        return super().__call__(*args, **kwargs)
-
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        position_ids: torch.Tensor | None = None,
-        attention_mask: Any = OMITTED,
-        *,
-        output_hidden_states: bool = False,
-        **kw_args: Any,
-    ) -> ModelOutput:
-        """From `input_ids` [batch, length] to a list: the logits, then a dict for each layer.
-
-        `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal; omitted, it
-        is the architecture's default. Every other keyword, `kv_cache` among them, goes to the hooks.
-        """
-        inputs = (input_ids, position_ids, attention_mask)
-        call = partial(self.transformer, *inputs, output_hidden_states=output_hidden_states, **kw_args)
-        return self.transformer._call_as(self._binding, call)
 
     def loss(
         self,
@@ -180,7 +114,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         `labels` line up with `input_ids`, which they default to. Padding and labels of -100 are skipped.
         `with_heads` gives a pair, here and in `log_probs`: the result, and the side heads from the same pass.
         """
-        self._check_predicts_tokens()
+        self.check_predicts_tokens()
         return scoring.loss(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
 
     def log_probs(
@@ -194,7 +128,7 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         **kw_args: Any,
     ) -> Any:
         """The log-probability [batch, length - 1] of each token after the first; 0 wherever `loss` skips."""
-        self._check_predicts_tokens()
+        self.check_predicts_tokens()
         return scoring.log_probs(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
 
     def side_heads(
@@ -212,39 +146,15 @@ class BaseModel(nn.Module, metaclass=MetaModel):
 
         `options` are the fields of `sat.generation.GenerationOptions`. Other keywords go to the hooks.
         """
-        return Request(self._stepper(), input_ids, attention_mask, options).generate()
+        return Request(self.make_stepper(), input_ids, attention_mask, options).generate()
 
     def stream(
         self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any
     ) -> Iterator[Any]:
         """`generate`, yielding as it goes: pieces of text, a list of pieces for a list, or each step's ids [batch]."""
-        return Request(self._stepper(), input_ids, attention_mask, options).stream()
+        return Request(self.make_stepper(), input_ids, attention_mask, options).stream()
 
     # Mixins
-
-    def add_mixin(
-        self, name: str, new_mixin: BaseMixin, reinit: bool = False, *, replaces: str | Sequence[str] = ()
-    ) -> None:
-        """Add a mixin, or raise and leave the model as it was. Its plain hooks displace those of `replaces`."""
-        stack.add(self, name, new_mixin, reinit, replaces)
-
-    def del_mixin(self, name: str) -> None:
-        """Remove a mixin, with its hooks and the edits that it made in `attach`."""
-        stack.delete(self, name)
-
-    def get_mixin(self, name: str) -> Any:
-        return stack.get(self, name)
-
-    @contextmanager
-    def using(self, **mixins: BaseMixin) -> Iterator[Self]:
-        """Add the mixins for the length of a `with` block."""
-        with ExitStack() as cleanup:
-            for name, mixin in mixins.items():
-                if name in parts.mixins(self):
-                    raise MixinError(f"The model already has a mixin {name!r}. Use another name.")
-                self.add_mixin(name, mixin)
-                cleanup.callback(self.del_mixin, name)
-            yield self
 
     def train_only(self, *names: str) -> Self:
         """Freeze everything but these mixins, and the parameters under these paths or globs."""
@@ -259,35 +169,6 @@ class BaseModel(nn.Module, metaclass=MetaModel):
         """A separate model over the same backbone storage, with its own mixins and its own of what `copy` names."""
         return ownership.fork(self, [copy] if isinstance(copy, str) else copy)
 
-    def reinit(self, mixin_names: Iterable[str] | str | None = None) -> None:
-        """Run `reinit` of the named mixins, or of all."""
-        names = [mixin_names] if isinstance(mixin_names, str) else mixin_names
-        with using_group(self.transformer.parallel_group):
-            for name, mixin in [
-                (name, self.get_mixin(name)) for name in (parts.mixins(self) if names is None else names)
-            ]:
-                holder, own = parts.holder(self, name)
-                entry = holder._entries.setdefault(own, stack.Entry())
-                with stack.replayed(holder, entry):
-                    mixin.reinit(holder)
-                entry.reinit = True
-        stack.collect(self)
-
-    def collect_hooks_(self) -> Mapping[str, Callable[..., Any]]:
-        """Resolve the hooks again. Adding and deleting mixins does this already."""
-        stack.collect(self)
-        return self.hooks
-
-    @property
-    def hooks(self) -> Mapping[str, Callable[..., Any]]:
-        """The callable at each overridden point."""
-        return MappingProxyType(self._overrides)
-
-    @property
-    def hook_origins(self) -> dict[str, str]:
-        """The owners at each overridden point, outermost first: `b -> a -> default`."""
-        return {point: chain.origin for point, chain in self._binding.plan.chains.items()}
-
     def explain(self) -> str:
         """The hook chains and their owners, the module edits, and which fast paths are on or lost."""
         return explain.explain(self)
@@ -295,35 +176,11 @@ class BaseModel(nn.Module, metaclass=MetaModel):
     def disable_untrainable_params(self) -> None:
         """A place for a subclass to freeze parameters before training. It does nothing here."""
 
-    def _first_weight(self) -> torch.Tensor:
-        return next(self.transformer.parameters())
-
-    def _current_config(self) -> TransformerConfig:
-        """The config, with whatever this class knows to have changed since."""
-        return self.config
-
-    def _longest_input(self) -> int:
-        """The most tokens that fit the positions; 0 for any number."""
-        table: Any = getattr(self.transformer, "position_embeddings", None)
-        if "position_ids_forward" not in self._overrides or not isinstance(table, nn.Embedding):
-            return self.config.max_sequence_length
-        token = torch.full((1, 1), self.config.vocab_size - 1)  # the hook may start the count later
-        return table.num_embeddings - int(default_positions(self._overrides, token, Padding(None, False), 0, {}))
-
-    def _stepper(self) -> Stepper:
-        self._check_predicts_tokens()
+    def make_stepper(self) -> Stepper:
+        self.check_predicts_tokens()
         return Stepper(self)
 
-    def _check_predicts_tokens(self) -> None:
-        if not self._predicts_tokens:
-            raise InputError(f"{type(self).__name__} does not predict the next token. Call the model for its output.")
-
     # Settings
-
-    @classmethod
-    def add_model_specific_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Add this class's own flags. Checkpoints keep the settings that are declared here."""
-        return cls.config_class.add_flags(parser, skip=TransformerConfig.flag_names())
 
     @classmethod
     def get_args(cls, **overrides: Any) -> argparse.Namespace:

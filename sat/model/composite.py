@@ -11,12 +11,9 @@ import torch
 from sat.config import TransformerConfig
 from sat.errors import ConfigError, MixinError, listing
 from sat.hooks.links import check_names, find_links
-from sat.hooks.plan import HookPlan
-from sat.model.assembly import parts
-from sat.model.assembly.binding import bind
 from sat.model.base_model import BaseModel
-from sat.model.scoring import loss_terms, with_terms
-from sat.model.storage import settings
+from sat.model.loss import loss_terms, with_terms
+from sat.model.pretrained import settings
 from sat.model.transformer import BaseTransformer
 from sat.mpu.initialize import group_of_size, set_override
 
@@ -66,11 +63,11 @@ class CompositeModel(BaseModel):
     parts: ClassVar[Mapping[str, str]] = {}
     config: CompositeConfig
     config_class: ClassVar[type[TransformerConfig]] = CompositeConfig
-    _predicts_tokens = False
+    predicts_tokens = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._parts = tuple(cls.parts)
+        cls.part_names = tuple(cls.parts)
 
     def __init__(self, args: Any, params_dtype: torch.dtype = torch.float, **kwargs: Any) -> None:
         if kwargs.pop("transformer", None) is not None:  # SwissArmyTransformer's subclasses pass on a None
@@ -83,31 +80,32 @@ class CompositeModel(BaseModel):
                 f"{type(self).__name__} defines {listing(points)}, but it has several transformers. "
                 f"Put each hook in a mixin, and add that to {' or '.join(f'self.{part}' for part in self.parts)}."
             )
-        self._binding, self._overrides = bind(HookPlan({}), None, False), {}
         set_override(group_of_size(self.config.model_parallel_size))  # until `MetaModel.__call__` returns
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self.part_names and isinstance(value, BaseModel):
+            stacks = self.mixin_stack.parts | {name: value.mixin_stack}
+            self.mixin_stack.parts = {part: stacks[part] for part in self.part_names if part in stacks}
 
     @property
     def transformer(self) -> BaseTransformer:  # type: ignore[override]
         """That of the last part, which gives the output."""
-        return parts.runners(self)[-1].transformer
+        return self.leaf_models()[-1].transformer
 
     def part_args(self, name: str, **fixed: Any) -> argparse.Namespace:
         """The settings of one part, with `fixed` laid over them."""
         return argparse.Namespace(**settings.as_dict(self.config.of_part(self.parts[name]) | fixed))
 
-    def _finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name in self.parts:
             part = getattr(self, name, None)
-            if not isinstance(part, BaseModel) or part._parts:
+            if not isinstance(part, BaseModel) or part.part_names:
                 raise ConfigError(f"{type(self).__name__}.{name} must be a BaseModel with a transformer of its own.")
-            vars(part)["_removed_by_composite"], part._removed = parts.removed(part), {}
-            for entry in part._entries.values():
-                entry.from_composite |= not entry.from_constructor
-                entry.from_constructor = True
         self._built = {name: settings.current_config(getattr(self, name)) for name in self.parts}
-        super()._finish_construction(args, kwargs)
+        super().finish_construction(args, kwargs)
 
-    def _current_config(self) -> TransformerConfig:
+    def current_config(self) -> TransformerConfig:
         changes: dict[str, Any] = {}
         for name, prefix in self.parts.items():
             now, then = vars(settings.current_config(getattr(self, name))), vars(self._built[name])
@@ -119,7 +117,7 @@ class CompositeModel(BaseModel):
         known = self.config.field_names()
         return dataclasses.replace(self.config, **{key: value for key, value in changes.items() if key in known})
 
-    def _with_terms(self, loss: torch.Tensor, heads: dict[str, Any]) -> torch.Tensor:
+    def with_loss_terms(self, loss: torch.Tensor, heads: dict[str, Any]) -> torch.Tensor:
         """`heads` are as `_joined_heads` names them."""
         for part in self.parts:
             terms = loss_terms(getattr(self, part))

@@ -20,11 +20,12 @@ from sat.checkpoint.writer import Checkpoint
 from sat.companions import kind_of
 from sat.errors import CheckpointError, ShardingError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import attributes, bases, companion_files, placement, saving, settings, weights
-from sat.model.storage.blueprint import Blueprint, check_size, without_weights
-from sat.model.storage.export import to_hugging_face
-from sat.model.storage.loading import open_stored
-from sat.model.storage.stored import ADAPTER_NAME, Stored
+from sat.model.pretrained import bases, companion_files, placement, saving, settings, weights
+from sat.model.pretrained.blueprint import Blueprint, check_size, without_weights
+from sat.model.pretrained.export import to_hugging_face
+from sat.model.pretrained.loading import open_stored
+from sat.model.pretrained.stored import ADAPTER_NAME, Stored
+from sat.model.recording import attributes
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
 from sat.paths import user_path

@@ -1,18 +1,18 @@
 """Changes to a model's modules that can be taken back."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean
-from sat.model.assembly import parts
 
-if TYPE_CHECKING:
-    from sat.model.base_model import BaseModel
+
+class Bookkeeping:
+    """State that a module keeps in an object of its own, and that a `Snapshot` of the module covers."""
 
 
 @dataclass
@@ -72,8 +72,8 @@ class Journal:
 class Editor:
     """Handed to `BaseMixin.attach`. Paths are from the model, as in `model.named_modules()`."""
 
-    def __init__(self, model: "BaseModel", journal: Journal) -> None:
-        self.model, self._journal = model, journal
+    def __init__(self, model: Any, journal: Journal) -> None:
+        self.model, self.journal = model, journal
 
     def wrap(self, path: str, factory: Callable[[Any], nn.Module]) -> None:
         """Put `factory(module)` in the place of each outermost module whose path matches the glob `path`."""
@@ -81,7 +81,7 @@ class Editor:
         matches = _matching(path, modules, "module")
         # `*` also matches dots, and so everything inside a match.
         for match in [match for match in matches if not any(match.startswith(f"{outer}.") for outer in matches)]:
-            self._replace(match, factory(modules[match]))
+            self.replace(match, factory(modules[match]))
 
     def set(self, module: nn.Module, attribute: str, value: Any) -> None:
         """Give an existing attribute of one of the model's modules another value."""
@@ -91,41 +91,42 @@ class Editor:
             )
         if isinstance(getattr(module, attribute), nn.Module):
             raise MixinError(f"{attribute!r} is a module. Replace it with edit.wrap.")
-        self._journal.settings.append(Setting(module, attribute, getattr(module, attribute)))
+        self.journal.settings.append(Setting(module, attribute, getattr(module, attribute)))
         setattr(module, attribute, value)
 
     def freeze(self, *patterns: str) -> None:
         """Stop training each parameter whose name, or whose module's path, matches one of the globs."""
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        done = {id(parameter) for parameter, _ in self._journal.frozen}
+        done = {id(parameter) for parameter, _ in self.journal.frozen}
         for pattern in patterns:
             inside = [name for name in parameters if fnmatchcase(name, f"{pattern}.*")]
             for name in inside or _matching(pattern, parameters, "parameter"):
                 if id(parameters[name]) not in done:
                     done.add(id(parameters[name]))
-                    self._journal.frozen.append((parameters[name], parameters[name].requires_grad))
+                    self.journal.frozen.append((parameters[name], parameters[name].requires_grad))
                     parameters[name].requires_grad_(False)
 
-    def _replace(self, path: str, new: nn.Module) -> None:
+    def replace(self, path: str, new: nn.Module) -> None:
+        """Put `new` in the place of the module at exactly this path."""
         if not isinstance(new, nn.Module):
             raise MixinError(f"The factory for {path} returned {new!r}. It must return a module.")
         old = self.model.get_submodule(path)
         place_like(new, self.model.transformer, skip=old)
         self.model.set_submodule(path, new.train(old.training))
-        self._journal.replacements.append(Replacement(path, old, new))
+        self.journal.replacements.append(Replacement(path, old, new))
 
-    def _dissolve(self, keep: Collection[str] = ()) -> None:
+    def dissolve(self, keep: Collection[str] = ()) -> None:
         """Take this mixin's wrappers off, from under any later ones too, and keep its other edits for good."""
-        inner = {id(edit.new): edit.old for edit in self._journal.replacements if edit.path not in keep}
+        inner = {id(edit.new): edit.old for edit in self.journal.replacements if edit.path not in keep}
         for module in list(self.model.modules()):
             for name, child in list(module.named_children()):
                 if id(child) in inner:
                     setattr(module, name, inner[id(child)])
-        for entry in parts.entries(self.model).values():
+        for entry in self.model.mixin_stack.all_entries().values():
             for edit in entry.journal.replacements:
                 edit.old = inner.get(id(edit.old), edit.old)
-        self._journal.replacements.clear()
-        self._journal.settings.clear()
+        self.journal.replacements.clear()
+        self.journal.settings.clear()
 
 
 def place_like(module: nn.Module, transformer: nn.Module, skip: nn.Module | None = None) -> None:
@@ -143,9 +144,7 @@ class Snapshot:
     """Every module's children, parameters, buffers and attributes. It does not copy the tensors' values."""
 
     def __init__(self, *roots: nn.Module) -> None:
-        modules = [module for root in roots for module in root.modules()]
-        tables = [vars(module) for module in modules]
-        tables += [value for module in modules for value in vars(module).values() if isinstance(value, dict)]
+        tables = [table for root in roots for module in root.modules() for table in _tables(module)]
         self._tables = [(table, dict(table)) for table in tables]
         self._trainable = [(parameter, parameter.requires_grad) for root in roots for parameter in root.parameters()]
 
@@ -155,6 +154,17 @@ class Snapshot:
             table.update(content)
         for parameter, trainable in self._trainable:
             parameter.requires_grad_(trainable)
+
+
+def _tables(holder: object) -> Iterator[dict[Any, Any]]:
+    """The dicts in which `holder` keeps its state."""
+    yield vars(holder)
+    for value in vars(holder).values():
+        if isinstance(value, dict):
+            yield value
+        for inner in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(inner, Bookkeeping):
+                yield from _tables(inner)
 
 
 def _matching(pattern: str, names: Iterable[str], kind: str) -> list[str]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from sat.config import TransformerConfig
 from sat.errors import InputError
+from sat.kernels.memory import release_freed_memory
 from sat.kernels.products import remakable
 from sat.model.modes import is_watched
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
@@ -18,11 +19,10 @@ from sat.mpu.sharded import ShardedModule
 from sat.ops.activations import is_worth_remaking
 from sat.transformer_defaults import layer_at, stock_part
 
-if TYPE_CHECKING:
-    from sat.model.transformer import BaseTransformer
-
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "SelfAttention"]
 
+#: A `BaseTransformer`, which is built of these layers.
+Transformer = Any
 #: The parts of each fused projection, by letter.
 PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
 
@@ -66,9 +66,9 @@ class Parts:
 
 
 class _LayerPart(ShardedModule):
-    transformer: "BaseTransformer"
+    transformer: Transformer
 
-    def __init__(self, transformer: "BaseTransformer", layer_id: int) -> None:
+    def __init__(self, transformer: Transformer, layer_id: int) -> None:
         super().__init__()
         self.layer_id = layer_id
         self.__dict__["transformer"] = transformer  # a parent must not be registered as a child
@@ -87,7 +87,7 @@ class _LayerPart(ShardedModule):
 class _Attention(_LayerPart):
     dense: RowParallelLinear
 
-    def __init__(self, transformer: "BaseTransformer", layer_id: int, head_size: int, key_heads: int) -> None:
+    def __init__(self, transformer: Transformer, layer_id: int, head_size: int, key_heads: int) -> None:
         super().__init__(transformer, layer_id)
         config = transformer.config
         self.hidden_size, self.num_attention_heads = config.hidden_size, config.num_attention_heads
@@ -118,14 +118,16 @@ class _Attention(_LayerPart):
         kw_args.setdefault("layer_id", self.layer_id)
         attention_fn = self.hooks.get("attention_fn")
         if attention_fn is None:  # not `or`: torch 2.8 cannot compile the truth of a partial
-            attention_fn = self.transformer._active.binding.table["attention_fn"]
+            attention_fn = self.transformer.frame.binding.table["attention_fn"]
         context = attention_fn(query, key, value, mask, self.attention_dropout if self.training else None, **kw_args)
         output = self.dense(context.transpose(1, 2).flatten(2))
         return self.output_dropout(output) if self.training else output
 
 
 class SelfAttention(_Attention):
-    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+    cacheable = True
+
+    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
         config = parts.config
         super().__init__(transformer, layer_id, config.head_size, config.num_multi_query_heads)
         heads, size = self.num_attention_heads, config.head_size
@@ -144,11 +146,11 @@ class SelfAttention(_Attention):
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         hook = self.hooks.get("attention_forward")
         if hook is None:
-            return self.unhooked(hidden_states, mask, **kw_args)
+            return self.compute(hidden_states, mask, **kw_args)
         self._name_own_layer("attention", kw_args)
         return hook(hidden_states, mask, **kw_args)
 
-    def unhooked(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+    def compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         heads = self.num_attention_heads_per_partition
         key_heads = self.num_multi_query_heads_per_partition or heads
         fused, sizes = self.query_key_value(hidden_states), (heads, key_heads, key_heads)
@@ -163,7 +165,9 @@ class SelfAttention(_Attention):
 
 
 class CrossAttention(_Attention):
-    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+    cacheable = True
+
+    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
         config = parts.config
         size = config.cross_hidden_size_per_attention_head or config.hidden_size // config.num_attention_heads
         super().__init__(transformer, layer_id, size, config.cross_num_multi_query_heads)
@@ -183,11 +187,11 @@ class CrossAttention(_Attention):
         mask = hidden_states.new_ones(1, 1) if cross_attention_mask is None else cross_attention_mask
         hook = self.hooks.get("cross_attention_forward")
         if hook is None:
-            return self.unhooked(hidden_states, mask, encoder_outputs, **kw_args)
+            return self.compute(hidden_states, mask, encoder_outputs, **kw_args)
         self._name_own_layer("cross_attention", kw_args)
         return hook(hidden_states, mask, encoder_outputs, **kw_args)
 
-    def unhooked(
+    def compute(
         self, hidden_states: torch.Tensor, mask: torch.Tensor, encoder_outputs: Any, **kw_args: Any
     ) -> torch.Tensor:
         """`encoder_outputs` is [batch, keys, width], or a (keys, values) pair for each layer."""
@@ -206,7 +210,9 @@ class CrossAttention(_Attention):
 class MLP(_LayerPart):
     """Expert e has the projections of expert 0 with `_e` after their names."""
 
-    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+    cacheable = True
+
+    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
         super().__init__(transformer, layer_id)
         config = parts.config
         self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
@@ -226,7 +232,7 @@ class MLP(_LayerPart):
         output = self._expert(hidden_states, kw_args) if self.num_experts == 1 else self._mix(hidden_states, kw_args)
         return self.dropout(output) if self.training else output
 
-    def unhooked(self, hidden_states: torch.Tensor, expert_id: int = 0) -> torch.Tensor:
+    def compute(self, hidden_states: torch.Tensor, expert_id: int = 0) -> torch.Tensor:
         if self.runner is None:
             return self._project(expert_id, hidden_states)
         return self.runner(partial(self._project, expert_id), hidden_states)
@@ -257,7 +263,7 @@ class MLP(_LayerPart):
     def _expert(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
         hook = self.hooks.get("mlp_forward")
         if hook is None:
-            return self.unhooked(hidden_states, kw_args["expert_id"] if self.num_experts > 1 else 0)
+            return self.compute(hidden_states, kw_args["expert_id"] if self.num_experts > 1 else 0)
         self._name_own_layer("mlp", kw_args)
         return hook(hidden_states, **kw_args)
 
@@ -286,7 +292,9 @@ def _projection_names(expert: int) -> tuple[str, str, str]:
 class BaseTransformerLayer(_LayerPart):
     """Calling a layer skips the `layer_forward` hook, so that the hook can call it."""
 
-    def __init__(self, transformer: "BaseTransformer", layer_id: int, parts: Parts) -> None:
+    cacheable = True
+
+    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
         super().__init__(transformer, layer_id)
         config = parts.config
         self.layernorm_order, self.drop_path = config.layernorm_order, config.drop_path
@@ -303,6 +311,8 @@ class BaseTransformerLayer(_LayerPart):
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """[batch, length, hidden] to the same."""
+        if self.layer_id % 4 == 3 and kw_args.get("kv_cache") is None:
+            release_freed_memory(hidden_states, self)  # not in every layer: released pages must be faulted in again
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
         normed = _normed(self.input_layernorm, hidden_states)
         branch = self.attention(normed, mask, **kw_args)

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from sat.hooks import marks
+from sat.model.edits import Editor
+from sat.model.recording import attributes
+from sat.model.recording.codec import copied
 from sat.model.registry import mixin_registry
-from sat.model.storage import attributes
-from sat.model.storage.codec import copied
+from sat.model.transformer import BaseTransformer
 from sat.mpu.sharded import ShardedModule
-
-if TYPE_CHECKING:
-    from sat.model.edits import Editor
-    from sat.model.transformer import BaseTransformer
 
 
 class BaseMixin(ShardedModule):
@@ -25,10 +23,19 @@ class BaseMixin(ShardedModule):
     """
 
     #: Set by `add_mixin`. It is no child, so it adds no keys to the state dict.
-    transformer: "BaseTransformer"
-    #: False if a hook mixes positions outside `attention_fn`: generation then runs without the cache. True if the
-    #: hooks are known to be right with it: generation then skips its own check of them.
-    cacheable: ClassVar[bool | None] = None
+    transformer: BaseTransformer
+    #: True promises that the hooks and edits give the same with the cache, and keep nothing for a row or a position
+    #: outside `layer_state`. Generation then skips its check of them. False makes it run without the cache.
+    cacheable: bool | None = None
+    #: It records what passes, so it must see every row and token, and no guess. A pass that only checks the cache has
+    #: the keyword `verifying`, by which it can tell not to record that.
+    observes: ClassVar[bool] = False
+    #: It is written for split models: its head sums its own gradient, and the first rank's start serves all ranks.
+    supports_parallelism: ClassVar[bool] = False
+    #: It is a part of an architecture. If the model's constructor adds it, forks share its weights.
+    is_backbone: ClassVar[bool] = False
+    #: `attach` and `reinit` read no weight of the model for good, so loading may run them before the weights are in.
+    ignores_weights: ClassVar[bool] = False
     #: Scalar side heads of this mixin that `model.loss` adds, each with its weight.
     loss_weights: Mapping[str, float] = MappingProxyType({})
     #: It is meant to train on a frozen model. In a training config it then trains alone, with the heads.
@@ -36,10 +43,8 @@ class BaseMixin(ShardedModule):
     #: Attributes that a checkpoint leaves out, such as caches. It keeps any other that changes after construction.
     transient: ClassVar[tuple[str, ...]] = ()
     #: It has been merged into the model, so a checkpoint leaves it out.
-    _spent = False
-    #: It is built in, but shows the activations to the user's code.
-    _watches = False
-    _constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
+    is_merged = False
+    constructor_call: tuple[tuple[Any, ...], dict[str, Any]]
 
     non_conflict = staticmethod(marks.non_conflict)
     replacable = staticmethod(marks.replacable)
@@ -54,7 +59,7 @@ class BaseMixin(ShardedModule):
         if not attributes.is_remembering(cls.__init__):  # it comes from a decorator such as dataclass, or another base
             cls.__init__ = attributes.remembering(cls.__init__)  # type: ignore[method-assign]
         mixin = super().__new__(cls)
-        mixin.__dict__["_constructor_call"] = copied((args, kwargs))  # the caller or the constructor may edit them
+        mixin.__dict__["constructor_call"] = copied((args, kwargs))  # the caller or the constructor may edit them
         return mixin
 
     @attributes.remembering
@@ -66,20 +71,26 @@ class BaseMixin(ShardedModule):
             attributes.note_assignment(self, name)
         super().__setattr__(name, value)
 
-    def attach(self, edit: "Editor") -> None:
+    def attach(self, edit: Editor) -> None:
         """Runs when the mixin is added. Changes made through `edit` are undone by `del_mixin`."""
 
     def reinit(self, parent_model: Any = None) -> None:
         """Runs on `add_mixin(..., reinit=True)` and `model.reinit()`, to set weights from the rest of the model."""
 
-    def _leave(self) -> None:
+    def on_delete(self) -> None:
         """Runs when it is deleted, to take back what no journal holds."""
 
-    def _beneath(self) -> dict[str, int]:
+    def wrappers_beneath(self) -> dict[str, int]:
+        """For each layer where its weights hold only over the wrappers that they were learnt on, their count."""
         return {}
 
-    def _recomputed_layers(self, count: int) -> Iterable[int]:
+    def recomputed_layers(self, count: int) -> Iterable[int]:
+        """Which of the `count` layers are to run again in the backward pass, in place of keeping their activations."""
         return ()
+
+    def overrides(self, method: str) -> bool:
+        """Whether this mixin has a `method` of its own, in place of the one here that does nothing."""
+        return getattr(getattr(self, method), "__func__", None) is not getattr(BaseMixin, method)
 
 
 mixin_registry.register(BaseMixin)

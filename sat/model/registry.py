@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sat.errors import CheckpointError, did_you_mean, listing
-from sat.model.storage.codec import copied
+from sat.model.recording.codec import copied
 from sat.mpu.initialize import current_group, using_group
 
 __all__ = ["MetaModel", "model_registry"]
@@ -149,6 +149,6 @@ class MetaModel(type):
         with using_group(current_group()):
             given = copied((args, kwargs))
             model = super().__call__(*args, **kwargs)
-            if hasattr(model, "_finish_construction"):
-                model._finish_construction(*given)
+            if hasattr(model, "finish_construction"):
+                model.finish_construction(*given)
         return model

@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,12 +33,16 @@ class _State:
     def __init__(self) -> None:
         self.model: Group | None = None
         self.data: Group | None = None
-        #: The group of a model that is being built or run, where it is not `model`.
-        self.override: Group | None = None
         self.timeout: datetime.timedelta | None = None
 
 
-_state = _State()
+class _Override(threading.local):
+    def __init__(self) -> None:
+        #: The group of the model that this thread is building or running, where it is not the process's own.
+        self.group: Group | None = None
+
+
+_state, _override = _State(), _Override()
 
 
 def initialize_model_parallel(model_parallel_size: int) -> None:
@@ -60,7 +65,7 @@ def model_parallel_is_initialized() -> bool:
 
 
 def current_group() -> Group:
-    return _state.override or _state.model or WHOLE
+    return _override.group or _state.model or WHOLE
 
 
 def group_of_size(size: int) -> Group:
@@ -81,7 +86,7 @@ def group_of_size(size: int) -> Group:
 
 def set_override(group: Group | None) -> Group | None:
     """Make `group` current in place of the process's own. Returns what it replaces, to be put back."""
-    previous, _state.override = _state.override, group
+    previous, _override.group = _override.group, group
     return previous
 
 

@@ -72,6 +72,8 @@ class ColumnParallelLinear(_ParallelLinear):
     separately. A rank's share of a part is a multiple of `unit`.
     """
 
+    cacheable = True
+
     def __init__(
         self,
         input_size: int,
@@ -110,6 +112,8 @@ class ColumnParallelLinear(_ParallelLinear):
 
 class RowParallelLinear(_ParallelLinear):
     """A linear layer whose inputs are divided among the ranks. The bias is whole, and added once."""
+
+    cacheable = True
 
     def __init__(
         self,
@@ -198,6 +202,8 @@ class VocabularyModule(ShardedModule):
 class VocabParallelEmbedding(VocabularyModule):
     """An embedding table whose rows are divided among the ranks."""
 
+    cacheable = True
+
     def __init__(
         self,
         num_embeddings: int,
@@ -241,6 +247,8 @@ class VocabParallelEmbedding(VocabularyModule):
 
 class VocabParallelHead(VocabularyModule):
     """An output projection that is divided like `VocabParallelEmbedding`, and so can share its weight."""
+
+    cacheable = True
 
     def __init__(
         self,

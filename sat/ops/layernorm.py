@@ -14,6 +14,8 @@ LayerNorm = nn.LayerNorm
 class RMSNorm(nn.Module):
     """Divides by the root mean square, taken in at least fp32, and applies a gain."""
 
+    cacheable = True
+
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(hidden_size))

@@ -27,6 +27,7 @@ class RotaryEmbedding(nn.Module):
     `scaling` is like the `rope_scaling` of transformers, with a `rope_type` of linear, dynamic, llama3 or yarn.
     """
 
+    cacheable = True
     inv_freq: torch.Tensor
 
     def __init__(

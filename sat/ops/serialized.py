@@ -94,6 +94,8 @@ class SlicedRun(_Sliced):
 class SerializedLinear(nn.Linear):
     """An `nn.Linear` that computes in `factor` slices. `mode` is "output", "rows" or "reduce"."""
 
+    cacheable = True
+
     def __init__(
         self,
         in_features: int,

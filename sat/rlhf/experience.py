@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.model import scoring
+from sat.model import loss as scoring
 from sat.model.base_model import BaseModel
 from sat.rlhf.roles import VALUE
 from sat.tokenization.batches import pad_rows

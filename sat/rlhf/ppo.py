@@ -8,7 +8,7 @@ from torch import nn
 
 from sat.data_utils import Stream, prompt_samples
 from sat.errors import ConfigError, ModelNotFoundError, did_you_mean
-from sat.model.assembly import ownership
+from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.rlhf import maths, rewards, roles, texts
 from sat.rlhf.experience import Batch, Experience, log_probs_of, sequences, values_of
@@ -80,7 +80,9 @@ class PPOTask(Task):
     def _add_roles(self, model: BaseModel) -> list[str]:
         config, shares = self.config, self.config.roles == "shared"
         if config.lr is None:
-            config._force(lr=_FULL_RATE if any(p.requires_grad for p in ownership._backbone(model)) else _ADAPTER_RATE)
+            config._force(
+                lr=_FULL_RATE if any(p.requires_grad for p in ownership.backbone_parameters(model)) else _ADAPTER_RATE
+            )
             config._check_rates()
         reference = self._roles["reference"] = roles.reference_for(model, self, shares)
         self._policy = self._critic = model
@@ -139,7 +141,7 @@ class PPOTask(Task):
     # The data
 
     def open_data(self, model: BaseModel) -> None:
-        config, context = self.config, model._longest_input()
+        config, context = self.config, model.longest_input()
         length = config.seq_length or context or 1 << 30
         if length > (context or length) or length <= config.max_new_tokens:
             raise ConfigError(

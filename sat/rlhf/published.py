@@ -8,7 +8,7 @@ import torch
 
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
-from sat.model.storage import loading
+from sat.model.pretrained import loading
 from sat.resources import locate
 
 _HEAD = "score.weight"

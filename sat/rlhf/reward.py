@@ -32,11 +32,11 @@ class RewardTask(PairsTask):
     _has_begun = False
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
-        return {"task_head": "none"} if "num_labels" in cls._head_settings else {}
+        return {"task_head": "none"} if "num_labels" in cls.head_settings else {}
 
     def prepare_model(self, model: BaseModel) -> list[str]:
-        is_text = model._predicts_tokens or "num_labels" in model._head_settings
-        if model._parts or model.config.is_decoder or not is_text:
+        is_text = model.predicts_tokens or "num_labels" in model.head_settings
+        if model.part_names or model.config.is_decoder or not is_text:
             raise ConfigError(f"task: reward reads text with one transformer, which {type(model).__name__} does not.")
         if "score" not in model.mixins:
             pooling = "last" if model.config.is_causal else "first"
@@ -47,7 +47,7 @@ class RewardTask(PairsTask):
                 "Call model.del_mixin('score') to get a new head."
             )
         if self._response_prefix:
-            head._set_argument("response_prefix", self._response_prefix)
+            head.set_argument("response_prefix", self._response_prefix)
         self._head, self._response_prefix = head, head.response_prefix
         return ["score"]
 

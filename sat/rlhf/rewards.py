@@ -48,7 +48,7 @@ def score(
     if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
         raise InputError("score takes a list of prompts, and a list of as many responses.")
     model = model if isinstance(model, BaseModel) else load_role(model)
-    scorer, device, scores = Scorer(model, label, output), model._first_weight().device, []
+    scorer, device, scores = Scorer(model, label, output), model.first_weight().device, []
     with evaluating(model), torch.no_grad():
         for start in range(0, len(prompts), batch_size):
             batch = scorer.encode(prompts[start : start + batch_size], responses[start : start + batch_size])
@@ -79,7 +79,7 @@ class Scorer:
         self._class = _class_number(label, config.get("label_names") or (), self._classes)
         self._are_exclusive = config.get("problem_type") != "multi_label_classification"
         self._response_prefix = config.get("response_prefix", "")
-        self._room = model._longest_input() or 1 << 30
+        self._room = model.longest_input() or 1 << 30
         self._encoder = AnswerEncoder(model.tokenizer, self._room)
 
     def encode(self, prompts: Sequence[Any], responses: Sequence[str]) -> dict[str, torch.Tensor]:

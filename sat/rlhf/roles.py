@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError
-from sat.model.assembly import ownership, parts
+from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.rlhf.published import load_role
@@ -22,7 +22,7 @@ LORA, VALUE = "rlhf", "value"
 
 
 def check_continues_text(model: BaseModel, role: str) -> None:
-    if model._parts or not model._predicts_tokens or model.config.is_decoder:
+    if model.part_names or not model.predicts_tokens or model.config.is_decoder:
         raise ConfigError(f"The {role} must be a model that continues text, and {type(model).__name__} is none.")
 
 
@@ -138,8 +138,8 @@ def describe(policy: BaseModel, roles: Mapping[str, BaseModel]) -> str:
 
 
 def recompute_like(policy: BaseModel, model: BaseModel) -> None:
-    recomputes = policy.transformer.checkpoint_activations or bool(policy._binding.recomputed)
-    for runner in parts.runners(model):
+    recomputes = policy.transformer.checkpoint_activations or bool(policy.mixin_stack.binding.recomputed)
+    for runner in model.leaf_models():
         runner.transformer.checkpoint_activations = recomputes
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sat.errors import InputError, SatError
 from sat.generation.decoder import Decoder
 from sat.model.base_model import BaseModel
-from sat.model.stepping import Stepper
+from sat.model.stepper import Stepper
 from sat.ops.quantized import rounds_inputs
 from sat.rlhf import rewards
 from sat.rlhf.experience import Experience, log_probs_of, sequences, values_of

@@ -20,8 +20,8 @@ def open_text(sources: Any, config: PPOConfig, model: BaseModel) -> LanguageTask
     """The language task on these sources, as its training data."""
     if not sources:
         return None
-    length = config.text_length or min(_LENGTH, model._longest_input() or _LENGTH)
-    if length > (context := model._longest_input() or length):
+    length = config.text_length or min(_LENGTH, model.longest_input() or _LENGTH)
+    if length > (context := model.longest_input() or length):
         raise ConfigError(f"text_length is {length}, but the model's context is {context}. Lower it.")
     same = ("seed", "gradient_accumulation_steps", "pipeline_parallel_size", "layers_per_stage")
     settings: dict[str, Any] = {key: getattr(config, key) for key in same} | {"batch_size": config.ptx_batch_size}

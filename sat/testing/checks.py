@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from sat.errors import SatWarning, listing
 from sat.model.base_model import BaseModel
+from sat.model.loss import loss_terms, with_terms
 from sat.model.mixins import RecomputeMixin
-from sat.model.scoring import loss_terms, with_terms
-from sat.model.storage.attributes import initial_tensors
+from sat.model.recording.attributes import initial_tensors
 from sat.ops.kv_cache import KVCache
 from sat.testing.trial import NAME, Trial, gradients
 
@@ -48,7 +48,7 @@ def save_and_load(trial: Trial) -> None:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("error", SatWarning)
         model.save_pretrained(folder)
-        weight = model._first_weight()
+        weight = model.first_weight()
         loaded = type(model).from_pretrained(folder, dtype=weight.dtype, device=weight.device)[0]
     trial.compare(trial.outputs(loaded.eval()), trial.outputs(model))
 
@@ -97,7 +97,7 @@ def chunked_loss(trial: Trial) -> None:
     model, (ids, _) = trial.build(), trial.batch()
     output = model(ids, attention_mask=-1, **trial.keywords)
     logits = output[0]
-    if not (model._predicts_tokens and isinstance(logits, torch.Tensor) and logits.dim() == 3):  # no loss to take
+    if not (model.predicts_tokens and isinstance(logits, torch.Tensor) and logits.dim() == 3):  # no loss to take
         return
     labels = torch.randint(logits.size(-1), logits.shape[:2], device=ids.device)
     expected = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())

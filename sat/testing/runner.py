@@ -59,7 +59,7 @@ def check_mixin(
     for name in skipped - _CHECKS.keys():
         raise ConfigError(f"There is no check {name!r}.{did_you_mean(name, _CHECKS)}")
     failures, first_error = {}, None
-    with forked_rng(torch.device("cpu") if model is None else model._first_weight().device), torch.enable_grad():
+    with forked_rng(torch.device("cpu") if model is None else model.first_weight().device), torch.enable_grad():
         trial = Trial(factory, _tiny_model() if model is None else model, keywords or {}, reinit, tolerance)
         trial.outputs(trial.build())  # a mixin that cannot run at all gets its own error
         for name, check in _CHECKS.items():

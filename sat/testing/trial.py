@@ -11,9 +11,9 @@ import torch
 from torch.utils import _pytree
 
 from sat.errors import ConfigError
-from sat.model.assembly.ownership import owned_tensors
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
+from sat.model.ownership import owned_tensors
 
 NAME = "checked"
 
@@ -34,14 +34,14 @@ class Trial:
         required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL and p.name != "self"]
         if len(required) > 1 or (required and inspect.isclass(maker) and required[0].name not in ("args", "config")):
             raise ConfigError(f"The factory may take only the model's args. Pass `lambda args: {maker.__name__}(...)`.")
-        args = argparse.Namespace(**getattr(model._args, "__dict__", {}) | vars(model.config))
+        args = argparse.Namespace(**getattr(model.provenance.args, "__dict__", {}) | vars(model.config))
         mixin = self.factory(args) if required else self.factory()
         # The architecture's own head would conflict with any other, which says nothing about the mixin.
-        head = model._binding.plan.chain("final_forward").provider
+        head = model.mixin_stack.binding.plan.chain("final_forward").provider
         own = getattr(mixin, "final_forward", None)
         displaces = (
             head is not None
-            and head.builtin
+            and head.traits.is_backbone
             and own is not None
             and "old_impl" not in inspect.signature(own).parameters
         )
@@ -63,7 +63,7 @@ class Trial:
 
     def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids, and a mask that pads the first row on the left."""
-        config, device = self.base.config, self.base._first_weight().device
+        config, device = self.base.config, self.base.device
         length = min(12, config.max_sequence_length or 12)
         ids = torch.randint(config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
         return ids, torch.arange(length, device=device) >= torch.tensor([[length // 4], [0]], device=device)

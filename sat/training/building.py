@@ -14,14 +14,14 @@ from sat.checkpoint.folders import PEFT_CONFIG
 from sat.checkpoint.manifest import Manifest
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, ConfigError, DownloadError, MixinError, ModelNotFoundError, did_you_mean
-from sat.model.assembly import ownership, parts
+from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.edits import Snapshot
 from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers, layer_number
+from sat.model.pretrained import loading, mixin_files, settings
+from sat.model.pretrained.stored import ADAPTER_NAME
 from sat.model.registry import mixin_registry, model_registry
-from sat.model.storage import loading, mixin_files, settings
-from sat.model.storage.stored import ADAPTER_NAME
 from sat.resources import locate
 from sat.tokenization import Tokenizer
 from sat.training.config import TrainConfig
@@ -121,14 +121,16 @@ def build_model(config: TrainConfig, task: Task, ranks: int, *, offline: bool = 
 
 
 def _note_adapter_loaded(model: BaseModel) -> None:
-    assert model._origin is not None
+    assert model.provenance.origin is not None
     names = map(ownership.plain_path, ownership.owned_tensors(model, ADAPTER_NAME))
-    model._origin = dataclasses.replace(model._origin, loaded=model._origin.loaded | set(names))
+    model.provenance.origin = dataclasses.replace(
+        model.provenance.origin, loaded=model.provenance.origin.loaded | set(names)
+    )
 
 
 def as_version_1_loaded(model: BaseModel, step: Manifest) -> None:
     """Take back what `from_pretrained` did not do when the run of `step` began: freezing, and an adjacent adapter."""
-    has_adjacent = model._source is not None and (model._source / PEFT_CONFIG).is_file()
+    has_adjacent = model.provenance.source is not None and (model.provenance.source / PEFT_CONFIG).is_file()
     if has_adjacent and ADAPTER_NAME in model.mixins and all(recipe["name"] != ADAPTER_NAME for recipe in step.mixins):
         model.del_mixin(ADAPTER_NAME)
     model.requires_grad_(True)
@@ -145,7 +147,7 @@ def prepare(model: BaseModel, config: TrainConfig, task: Task, *, adapters_train
         model.tokenizer = _load_tokenizer(config.tokenizer_type)
     added = []
     for name, (cls, arguments) in _mixin_calls(config).items():
-        mixin, present = cls(**arguments), parts.mixins(model).get(name)
+        mixin, present = cls(**arguments), model.named_mixins().get(name)
         if type(present).__qualname__ != cls.__qualname__ or mixin_facts(name, present) != mixin_facts(name, mixin):
             _add_mixin(model, name, mixin)
             added.append(name)
@@ -164,7 +166,7 @@ def prepare_resumed(model: BaseModel, config: TrainConfig, task: Task, trained: 
     if config.tokenizer_type is not None and _is_tokenizer_on_disk(config.tokenizer_type):
         model.tokenizer = _load_tokenizer(config.tokenizer_type)
     for name, (cls, arguments) in _mixin_calls(config).items():
-        if name not in parts.mixins(model):  # one that only saves memory may join a run
+        if name not in model.named_mixins():  # one that only saves memory may join a run
             _add_mixin(model, name, cls(**arguments))
     _prepare_for_task(model, config, task)
     train_exactly(model, trained)
@@ -193,37 +195,35 @@ def undone_on_error(model: BaseModel | None) -> Iterator[None]:
         yield
         return
     snapshot, values = Snapshot(model), [(parameter, parameter.data) for parameter in model.parameters()]
-    journals = [(runner, list(runner.transformer._active.journals)) for runner in parts.runners(model)]
     try:
         yield
     except BaseException:
         snapshot.restore()
         for parameter, data in values:
             parameter.data = data
-        for runner, earlier in journals:
-            runner.transformer._active.journals = earlier
-            runner.transformer._install(runner._binding)
         raise
 
 
 def _add_mixin(model: BaseModel, name: str, mixin: Any) -> None:
-    model.add_mixin(name, mixin, reinit=type(mixin).__module__.partition(".")[0] != "sat")
+    model.add_mixin(name, mixin, reinit=mixin.overrides("reinit"))
 
 
 def _prepare_for_task(model: BaseModel, config: TrainConfig, task: Task) -> list[str]:
     """Returns what the task needs to train."""
     if config.checkpoint_activations and not any(isinstance(m, RecomputeMixin) for m in model.mixins.values()):
-        for runner in parts.runners(model):  # a setting of this run, which the checkpoint does not keep
+        for runner in model.leaf_models():  # a setting of this run, which the checkpoint does not keep
             runner.transformer.checkpoint_activations = True
     return task.prepare_model(model)
 
 
 def _train_adapters_alone(model: BaseModel, mixins: Collection[str]) -> None:
     """Freeze all but the config's mixins, the heads, and weights that the checkpoint lacked. Unfreeze nothing."""
-    heads = [name for name, mixin in parts.mixins(model).items() if isinstance(mixin, _HEADS)]
+    heads = [name for name, mixin in model.named_mixins().items() if isinstance(mixin, _HEADS)]
     spared = ownership.select(model, [*mixins, *heads])
     for name, parameter in model.named_parameters():
-        is_new = model._origin is not None and ownership.plain_path(name) not in model._origin.loaded
+        is_new = (
+            model.provenance.origin is not None and ownership.plain_path(name) not in model.provenance.origin.loaded
+        )
         if not is_new and id(parameter) not in spared:
             parameter.requires_grad_(False)
 
@@ -233,7 +233,7 @@ def _freeze(model: BaseModel, config: TrainConfig, task: Task, needed: list[str]
         model.train_only(*config.train_only, *needed)
     frozen = ownership.select(model, [*config.freeze, *task._fixed])
     kept = ownership.select(model, needed)
-    depth = max(len(runner.transformer.layers) for runner in parts.runners(model))
+    depth = max(len(runner.transformer.layers) for runner in model.leaf_models())
     chosen = range(config.freeze_layers) if isinstance(config.freeze_layers, int) else config.freeze_layers
     layers = checked_layers(chosen, depth, "freeze_layers")
     for name, parameter in model.named_parameters():

@@ -13,7 +13,7 @@ from torch import nn
 
 from sat.checkpoint.source import LazyTensor, raw
 from sat.config import Config
-from sat.model.storage.codec import UnencodableError, encode
+from sat.model.recording.codec import UnencodableError, encode
 
 _MAX_DEPTH = 16
 

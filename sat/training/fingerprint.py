@@ -16,15 +16,16 @@ from torch import nn
 
 from sat.checkpoint.manifest import Manifest
 from sat.errors import CheckpointError, listing
-from sat.model.assembly import ownership, parts
+from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.mixins import AdapterMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.mixins.lora_layer import LoraLinear
+from sat.model.pretrained import settings
+from sat.model.pretrained.recipes import recorded_arguments
+from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.weights import find_ties, live_tensors
+from sat.model.recording.calls import named_arguments
 from sat.model.registry import mixin_registry
-from sat.model.storage import settings
-from sat.model.storage.recipes import named_arguments, recorded_arguments
-from sat.model.storage.stored import Stored
-from sat.model.storage.weights import find_ties, live_tensors
 from sat.mpu.group import WHOLE, Group
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.layernorm import LayerNorm, RMSNorm
@@ -158,11 +159,11 @@ def unique_tensors(model: BaseModel) -> dict[str, torch.Tensor]:
 def facts_of(model: BaseModel) -> dict[str, Any]:
     facts = _setting_facts(settings.saved_config(model))
     facts |= {"tokenizer": tokenizer_hash(model.tokenizer), "the tied weights": find_ties(live_tensors(model))}
-    arguments = _arguments(type(model), model._constructor_args, model._constructor_kwargs)
+    arguments = _arguments(type(model), model.provenance.constructor_args, model.provenance.constructor_kwargs)
     facts |= _argument_facts("the model", _without_initial_values(arguments, model), _classes_in(model))
-    added, own, entries = list[str](), list[str](), parts.entries(model)
-    for name, mixin in parts.mixins(model).items():
-        if getattr(mixin, "_spent", False) or type(mixin).__qualname__ in _MEMORY_MIXINS:
+    added, own, entries = list[str](), list[str](), model.mixin_stack.all_entries()
+    for name, mixin in model.named_mixins().items():
+        if getattr(mixin, "is_merged", False) or type(mixin).__qualname__ in _MEMORY_MIXINS:
             continue
         is_own = name in entries and entries[name].from_constructor
         (own if is_own else added).append(f"{name}: {type(mixin).__qualname__}")
@@ -173,7 +174,7 @@ def facts_of(model: BaseModel) -> dict[str, Any]:
 def mixin_facts(name: str, mixin: Any) -> dict[str, Any]:
     """The arguments that it was built with, defaults included."""
     cls = type(mixin)
-    call = named_arguments(cls, *mixin._constructor_call) if hasattr(mixin, "_constructor_call") else ([], {})
+    call = named_arguments(cls, *mixin.constructor_call) if hasattr(mixin, "constructor_call") else ([], {})
     arguments = _without_initial_values(_arguments(cls, *call), mixin)
     return _argument_facts(f"the mixin {name!r}", arguments, _classes_in(mixin))
 
@@ -249,10 +250,10 @@ def _initial(model: BaseModel, tensors: Mapping[str, torch.Tensor], constant: Co
     What `from_pretrained` gave is not among them. Weights that came by other means, such as `load_state_dict`, show
     by their neighbours: a norm or a LoRA's B starts as one number throughout, and only training makes it vary.
     """
-    loaded = model._origin.loaded if model._origin else frozenset()
+    loaded = model.provenance.origin.loaded if model.provenance.origin else frozenset()
     candidates = {name: tensor for name, tensor in tensors.items() if ownership.plain_path(name) not in loaded}
-    owners = {id(t): name for name in parts.mixins(model) for t in ownership.owned_tensors(model, name).values()}
-    owners |= dict.fromkeys(map(id, ownership._backbone(model)), "")
+    owners = {id(t): name for name in model.named_mixins() for t in ownership.owned_tensors(model, name).values()}
+    owners |= dict.fromkeys(map(id, ownership.backbone_parameters(model)), "")
 
     markers = set[int]()
     computed = {id(buffer) for buffer in model.buffers() if buffer.is_floating_point()}

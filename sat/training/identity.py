@@ -18,10 +18,10 @@ from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.version1_runs import FIRST_OPTIMIZER_FILE, trained_in
 from sat.errors import CheckpointError, ConfigError, listing
-from sat.model.assembly import ownership
+from sat.model import ownership
 from sat.model.base_model import BaseModel
-from sat.model.storage.codec import decode
-from sat.model.storage.stored import Stored
+from sat.model.pretrained.stored import Stored
+from sat.model.recording.codec import decode
 from sat.mpu.sharded import shard_specs
 from sat.tokenization import Tokenizer
 from sat.training import building, run_attributes

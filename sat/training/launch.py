@@ -15,8 +15,9 @@ from typing import Any
 from sat.checkpoint.folders import SatFolder
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage import weights
-from sat.model.storage.stored import Stored
+from sat.model.pretrained import weights
+from sat.model.pretrained.origin import describe_origin
+from sat.model.pretrained.stored import Stored
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
@@ -274,7 +275,7 @@ def _starting_model(
         model = passed
         if model is None:
             model = building.build_model(config, task, ranks.tensor.size, offline=offline)
-        step = task._version_1_step if as_version_1 and model._origin is not None else None
+        step = task._version_1_step if as_version_1 and model.provenance.origin is not None else None
         if step is not None:
             building.as_version_1_loaded(model, step)
         building.prepare(model, config, task, adapters_train_alone=not (as_version_1 or is_built_anew))
@@ -339,7 +340,7 @@ def _describe(model: BaseModel, task: Task, ranks: layout.Layout) -> list[str]:
 
 
 def _describe_start(model: BaseModel, task: Task) -> list[str]:
-    lines = model._origin.describe(model) if model._origin else []
+    lines = describe_origin(model, model.provenance.origin) if model.provenance.origin else []
     if not task.config._chooses_what_trains and building.has_frozen_weights(model, task):
         lines.append(
             "Some weights are frozen, for an adapter or as in the checkpoint. train_only: '*' trains them all."

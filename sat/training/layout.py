@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sat.errors import ShardingError
-from sat.model.storage import placement
+from sat.model.pretrained import placement
 from sat.mpu import initialize
 from sat.mpu.group import WHOLE, Group
 from sat.training.config import TrainConfig

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from sat.model.base_model import BaseModel
-from sat.model.storage.weights import live_tensors
+from sat.model.pretrained.weights import live_tensors
 from sat.mpu.sharded import shard_specs
 from sat.sharding import ShardSpec
 

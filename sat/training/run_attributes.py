@@ -10,10 +10,12 @@ import xxhash
 from torch import nn
 
 from sat.checkpoint.manifest import Manifest
-from sat.model.assembly import parts, stack
+from sat.model import mixin_stack
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
-from sat.model.storage import attributes, saving
+from sat.model.mixin_stack import key_prefix
+from sat.model.pretrained import saving
+from sat.model.recording import attributes
 from sat.training.comparable import comparable, names_in_code
 from sat.training.records.secrets import without_secrets
 
@@ -24,8 +26,8 @@ FROM_THE_DATA = ("label_names", "response_prefix")
 def set_by_hand(model: BaseModel) -> dict[str, Any]:
     """The attributes that a script has given other values than the constructors did, with their present values."""
     keys = [key for key in saving.hand_changes(model).names() if _is_read(*_place(model, key))]
-    for name, entry in parts.entries(model).items():
-        for key in (parts.key_prefix(name) + own for own in entry.state.names()):  # set before the mixin was added
+    for name, entry in model.mixin_stack.all_entries().items():
+        for key in (key_prefix(name) + own for own in entry.state.names()):  # set before the mixin was added
             if counts(model, key) and (not entry.from_constructor or is_scalar(_value(model, key))):
                 keys.append(key)
     return {key: _value(model, key) for key in keys if counts(model, key)}
@@ -56,13 +58,13 @@ def take_from_step(model: BaseModel, step: Manifest, place: str) -> None:
 
     What no checkpoint can hold stays as it is.
     """
-    changes, mixins = saving.hand_changes(model), parts.mixins(model)
+    changes, mixins = saving.hand_changes(model), model.named_mixins()
     outdated = [key for key in changes.values if key not in step.attributes and "mixins" in key.split(".")]
     for key in outdated:
         _reset(model, key)
     left = set(changes.names()) - set(outdated)
     for recipe in (recipe for recipe in step.mixins if recipe["name"] in mixins):
-        prefix, recorded = parts.key_prefix(recipe["name"]), {}
+        prefix, recorded = key_prefix(recipe["name"]), {}
         for kind in ("tensors", "state", "derived"):
             recorded[kind] = {key: value for key, value in recipe.get(kind, {}).items() if prefix + key not in left}
         attributes.restore_recipe(mixins[recipe["name"]], recorded, place)
@@ -74,7 +76,7 @@ def _reset(model: BaseModel, key: str) -> None:
     module, name = _place(model, key)
     if name in vars(module).get(attributes._AS_BUILT, ()):
         others = {other: value for other, value in vars(module).items() if other != name}
-        attributes.reset(module, stack.steps_of(model), skip=set(module.modules()) - {module})
+        attributes.reset(module, mixin_stack.steps_of(model), skip=set(module.modules()) - {module})
         vars(module).update(others)
     elif attributes.was_set_by_hook(module, name):
         del vars(module)[name]

@@ -190,7 +190,7 @@ def test_a_version_1_run_of_a_loaded_lora_run_trains_what_it_did(task, script):
 def test_a_version_1_run_keeps_the_names_that_it_gave_a_loaded_head():
     def without_names():
         model = load("first")
-        model.get_mixin("score")._set_argument("label_names", None)
+        model.get_mixin("score").set_argument("label_names", None)
         return model
 
     sat.train(RUN | TASKS["classify"] | {"save": "first"})

@@ -21,7 +21,7 @@ class ActivationMixin(BaseMixin):
     """
 
     transient = ("captured",)
-    _watches = True
+    observes = ignores_weights = True
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class ActivationMixin(BaseMixin):
         if layers is not None and not HOOK_POINTS[point].per_layer:
             raise ConfigError(f"{point} runs once, outside the layers. Leave layers out.")
         self.point, self.patch, self.detach = point, patch, detach
+        self.cacheable = True if patch is None else None
         self._layers = None if layers is None else [layers] if isinstance(layers, int) else list(layers)
         self.captured: dict[int | None, list[Any]] = {}
         setattr(
@@ -67,7 +68,8 @@ class ActivationMixin(BaseMixin):
             output = self.patch(output, layer)
             if output is None and self.point != "position_embedding_forward":
                 raise InputError(f"The patch for {self.point} returned None. It must return the new output.")
-        self._keep(output, layer)
+        if not kw_args.get("verifying"):
+            self._keep(output, layer)
         return output
 
     @post_cache
@@ -76,7 +78,8 @@ class ActivationMixin(BaseMixin):
 
     @hook
     def _beside(self, hidden_states: torch.Tensor, **kw_args: Any) -> dict[str, Any]:
-        self._keep(hidden_states, None)
+        if not kw_args.get("verifying"):
+            self._keep(hidden_states, None)
         return {}
 
     def _keep(self, output: Any, layer: int | None) -> None:

@@ -20,6 +20,7 @@ class AdapterMixin(BaseMixin):
     `ff1` and `ff2` follow attention; `ff3` and `ff4` follow the MLP.
     """
 
+    cacheable = supports_parallelism = ignores_weights = True
     is_adapter = True
 
     def __init__(self, num_layers: int, hidden_size: int, adapter_hidden: int) -> None:

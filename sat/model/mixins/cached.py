@@ -23,6 +23,8 @@ class CachedAutoregressiveMixin(BaseMixin):
     [layers, batch or 1, cached length, the same width]. With `kv_cache=` this mixin does nothing.
     """
 
+    cacheable = ignores_weights = True
+
     def attach(self, edit: Editor) -> None:
         for name, mixin in edit.model.mixins.items():
             if mixin is not self and isinstance(mixin, CachedAutoregressiveMixin):

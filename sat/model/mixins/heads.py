@@ -14,7 +14,7 @@ from sat.hooks import hook, tokenwise
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import innermost
-from sat.model.storage.recipes import named_arguments
+from sat.model.recording.calls import named_arguments
 from sat.ops.precision import at_least_fp32
 
 
@@ -34,6 +34,8 @@ class _Head(BaseMixin):
 class ValueHeadMixin(_Head):
     """A value [batch, length] for each position, in `out.heads` under the mixin's name. It starts at zero."""
 
+    cacheable = supports_parallelism = ignores_weights = True
+
     def __init__(self, hidden_size: int, init_std: float = 0.0) -> None:
         super().__init__(hidden_size)
         self.linear = new_linear(hidden_size, 1, std=init_std)
@@ -49,6 +51,8 @@ class ScoreHeadMixin(_Head):
     The real tokens are those of the attention mask, so an end token that doubles as padding does no harm.
     `label_names` names the classes in order, and is enough to give their number.
     """
+
+    cacheable = supports_parallelism = ignores_weights = True
 
     def __init__(
         self,
@@ -74,12 +78,12 @@ class ScoreHeadMixin(_Head):
         self.pooling = pooling
         self.linear = new_linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
 
-    def _set_argument(self, name: str, value: Any) -> None:
+    def set_argument(self, name: str, value: Any) -> None:
         """Set an attribute as if the constructor had been given it, so that a checkpoint builds the head with it."""
         setattr(self, name, value)
         if name in inspect.signature(type(self).__init__).parameters:
-            args, kwargs = named_arguments(type(self), *self._constructor_call)
-            self._constructor_call = (tuple(args), kwargs | {name: value})
+            args, kwargs = named_arguments(type(self), *self.constructor_call)
+            self.constructor_call = (tuple(args), kwargs | {name: value})
 
     @hook
     def head_forward(
@@ -101,6 +105,7 @@ class RewardHeadMixin(ScoreHeadMixin):
     `response_prefix` is what training put before each answer that started without white space. Scoring does the same.
     """
 
+    cacheable = supports_parallelism = ignores_weights = True
     gain: torch.Tensor
     offset: torch.Tensor
 
@@ -119,6 +124,8 @@ class RewardHeadMixin(ScoreHeadMixin):
 
 class MLPHeadMixin(_Head):
     """An MLP over every position, in place of the language head. The activation stands between its layers only."""
+
+    cacheable = supports_parallelism = ignores_weights = True
 
     def __init__(
         self,

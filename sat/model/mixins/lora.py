@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError, MixinError
-from sat.model.assembly import parts
-from sat.model.assembly.ownership import is_quantized
 from sat.model.edits import Editor, place_like
 from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
 from sat.model.mixins.lora_layer import LoraLinear
+from sat.model.ownership import is_quantized
 from sat.mpu.layers import VocabParallelHead
 from sat.mpu.sharded import is_skipping_init
 
@@ -45,6 +44,7 @@ class LoraMixin(BaseMixin):
         ensure_weight_tying: also copy the layers that are tied to those, and keep the copies tied.
     """
 
+    cacheable = supports_parallelism = ignores_weights = True
     is_adapter = True
 
     def __init__(
@@ -101,13 +101,13 @@ class LoraMixin(BaseMixin):
         #: The default head's layer, if it has one. In a list, so that it is no child of this mixin.
         self._head: list[nn.Module] = []
         #: The name of a score head that came with its PEFT files, and leaves with it.
-        self._brought_head: str | None = None
+        self.brought_head: str | None = None
 
     def attach(self, edit: Editor) -> None:
         if self._edit is not None and self._edit.model is not edit.model and self in self._edit.model.mixins.values():
             raise MixinError("This LoraMixin is in another model. Make a new one, or use model.fork().")
         earlier = self.layers()  # it was deleted, as at the end of `using`, and comes back with what it has learnt
-        copies, self._edit, self._spent = self.copies(), edit, False
+        copies, self._edit, self.is_merged = self.copies(), edit, False
         if any(name.rpartition(".")[2] == "lm_head" for name in (*(self.targets or ()), *self.modules_to_save)):
             _expose_default_head(edit)
         chosen = self._choose(edit.model)
@@ -120,7 +120,7 @@ class LoraMixin(BaseMixin):
             )
             scaling = alpha / (r**0.5 if self.use_rslora else r)
             layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, adapted, self.use_dora)
-            edit._replace(path, layer)
+            edit.replace(path, layer)
             layer.widen()
             layer.reset_magnitude()
             if earlier:
@@ -150,18 +150,18 @@ class LoraMixin(BaseMixin):
             if is_quantized(layers[path]):
                 raise MixinError(f"modules_to_save cannot train {path}, which is quantised. Add this LoRA first.")
             if path in earlier:
-                edit._replace(path, earlier[path])
+                edit.replace(path, earlier[path])
             else:
-                edit._replace(path, copy.deepcopy(layers[path], memo if self.ensure_weight_tying else {}))
+                edit.replace(path, copy.deepcopy(layers[path], memo if self.ensure_weight_tying else {}))
         head = model.transformer.lm_head
         self._head = [] if head is None else [finding.innermost(head)]
-        awaits_checkpoint = model._source is not None and model._origin is None
+        awaits_checkpoint = model.provenance.source is not None and model.provenance.origin is None
         self._has_originals = not (is_skipping_init() or awaits_checkpoint)
 
-    def _leave(self) -> None:
+    def on_delete(self) -> None:
         assert self._edit is not None
         model = self._edit.model
-        for edit in self._edit._journal.replacements:
+        for edit in self._edit.journal.replacements:
             if isinstance(edit.new, LoraLinear):
                 continue
             if self._has_originals:
@@ -173,12 +173,12 @@ class LoraMixin(BaseMixin):
             if model.transformer.lm_head is None and self._head:
                 model.transformer.lm_head = self._head[0]
             if _has_untied_default_head(model):
-                _untie_in_config(parts.runners(model)[-1])
+                _untie_in_config(model.leaf_models()[-1])
             else:
                 model.transformer.lm_head = None
-        if self._brought_head is not None and self._brought_head in model.mixins:
-            model.del_mixin(self._brought_head)
-        self._brought_head = None
+        if self.brought_head is not None and self.brought_head in model.mixins:
+            model.del_mixin(self.brought_head)
+        self.brought_head = None
 
     def reinit(self, parent_model: Any = None) -> None:
         """Give DoRA's lengths those of the current weights, where the update is still zero."""
@@ -187,15 +187,15 @@ class LoraMixin(BaseMixin):
 
     def layers(self) -> dict[str, LoraLinear]:
         """The adapted layers by path; none once they are merged."""
-        replacements = self._edit._journal.replacements if self._edit else []
+        replacements = self._edit.journal.replacements if self._edit else []
         return {edit.path: edit.new for edit in replacements if isinstance(edit.new, LoraLinear)}
 
     def copies(self) -> dict[str, nn.Module]:
         """The layers of `modules_to_save`, by path."""
-        replacements = self._edit._journal.replacements if self._edit else []
+        replacements = self._edit.journal.replacements if self._edit else []
         return {edit.path: edit.new for edit in replacements if not isinstance(edit.new, LoraLinear)}
 
-    def _beneath(self) -> dict[str, int]:
+    def wrappers_beneath(self) -> dict[str, int]:
         """DoRA's lengths hold only over the adapters that they were learnt on. Their count under each such layer."""
         counts = {
             path: sum(isinstance(m, LoraLinear) for m in layer.original.modules())
@@ -227,19 +227,19 @@ class LoraMixin(BaseMixin):
                 else:
                     base.weight = nn.Parameter(layer.merged_weight(), base.weight.requires_grad)
         # From now on these differ from the base's on purpose, and `load_mixin` must not take them for another model's.
-        replaced = [setting.module for setting in self._edit._journal.settings if setting.attribute != "config"]
+        replaced = [setting.module for setting in self._edit.journal.settings if setting.attribute != "config"]
         for module in (*map(finding.innermost, layers.values()), *self.copies().values(), *replaced):
-            module._holds_merged_adapter = True
+            module.holds_merged_adapter = True
         if any(path.endswith(".lm_head") for path in layers) or _has_untied_default_head(model):
-            _untie_in_config(parts.runners(model)[-1])
-        self._brought_head = None
-        self._edit._dissolve(keep=self.copies())
-        self._spent = True
+            _untie_in_config(model.leaf_models()[-1])
+        self.brought_head = None
+        self._edit.dissolve(keep=self.copies())
+        self.is_merged = True
 
     def _choose(self, model: Any) -> dict[str, list[int] | None]:
         """The parts to adapt in each chosen layer; None for one pair over all."""
         layers = finding.linear_layers(model)
-        count = max(len(runner.transformer.layers) for runner in parts.runners(model))
+        count = max(len(runner.transformer.layers) for runner in model.leaf_models())
         kept = (
             range(count)
             if self.layer_range is None
@@ -250,15 +250,13 @@ class LoraMixin(BaseMixin):
             crosses = self.cross_attention and any(finding.is_named(path, _DEFAULT_TARGETS[1]) for path in layers)
             targets = _DEFAULT_TARGETS[: 1 + crosses]
         # Only a target that starts with `mixins` reaches into mixins, the language head aside.
-        inner = [path for path in layers if not _IN_MIXIN.fullmatch(parts.within_member(model, path))]
+        inner = [path for path in layers if not _IN_MIXIN.fullmatch(model.holder_of(path)[1])]
         chosen: dict[str, set[int]] = {}
         for target in targets:
             name, _, letters = target.partition(":")
             paths = [
                 path
-                for path in finding.find(
-                    name, layers if parts.within_member(model, name).startswith("mixins") else inner
-                )
+                for path in finding.find(name, layers if model.holder_of(name)[1].startswith("mixins") else inner)
                 if finding.layer_number(path) in (None, *kept)
             ]
             if not paths and (self.targets is not None or target == targets[0]):
@@ -292,7 +290,7 @@ def _expose_default_head(edit: Editor) -> None:
     transformer = edit.model.transformer
     if (
         transformer.lm_head is None
-        and parts.runners(edit.model)[-1]._binding.plan.chain("final_forward").provider is None
+        and edit.model.leaf_models()[-1].mixin_stack.binding.plan.chain("final_forward").provider is None
     ):
         table = finding.innermost(transformer.word_embeddings)
         head = VocabParallelHead(table.embedding_dim, table.num_embeddings, skip_init=True, device="meta")

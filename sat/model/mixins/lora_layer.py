@@ -26,6 +26,8 @@ class LoraLinear(ShardedModule):
     With `parts=None`, one pair serves all the outputs.
     """
 
+    cacheable = True
+
     def __init__(
         self,
         original: nn.Module,
@@ -45,7 +47,7 @@ class LoraLinear(ShardedModule):
         specs: list[ShardSpec | None] = [by_output]
         if parts is not None and by_output and len(by_output.segments) > 1:
             specs = [ShardSpec(0, (size,), by_output.unit) for size in by_output.segments]
-        self.parts, self._part_specs, self._outputs = tuple(parts or (0,)), specs, outputs
+        self.parts, self.part_specs, self._outputs = tuple(parts or (0,)), specs, outputs
         self.matrix_A, self.matrix_B = ShardedList(), ShardedList()
         self.magnitude = ShardedList() if dora else None
         for module in (self, self.matrix_A, self.matrix_B, self.magnitude):
@@ -59,7 +61,7 @@ class LoraLinear(ShardedModule):
             self.matrix_B.register_sharded(str(part), base.weight.new_zeros(rows, r), spec)
             if self.magnitude is not None:
                 self.magnitude.register_sharded(str(part), base.weight.new_zeros(rows), spec)
-        self._lengths_are_stale = False
+        self.lengths_are_stale = False
         if dora:
             self.reset_magnitude()
             self.register_load_state_dict_post_hook(_refresh_lengths)
@@ -105,7 +107,7 @@ class LoraLinear(ShardedModule):
 
     def matrices(self) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's A [rank, inputs] and B [outputs, rank] for the whole layer: the parts' B on a diagonal."""
-        if len(self._part_specs) == 1:
+        if len(self.part_specs) == 1:
             return self.matrix_A[0], self.matrix_B[0]
         blocks, total = [], self.r * len(self.parts)
         for part, rows in enumerate(self._own_rows()):
@@ -166,7 +168,7 @@ class LoraLinear(ShardedModule):
         return not any(self.parallel_group.gather_objects(any(bool(second.any()) for second in self.matrix_B)))
 
     def _own_rows(self) -> list[int]:
-        return [sum(spec.shares(self.parallel_group.size)) if spec else self._outputs for spec in self._part_specs]
+        return [sum(spec.shares(self.parallel_group.size)) if spec else self._outputs for spec in self.part_specs]
 
     def _gathered(self, x: torch.Tensor) -> torch.Tensor:
         return mappings.gather_from_model_parallel_region(x, self.parallel_group, self.spec)
@@ -211,10 +213,10 @@ class LoraLinear(ShardedModule):
         for name in ("weight", "bias"):  # a checkpoint from before LoRA was added
             if prefix + name in state_dict:
                 state_dict[f"{prefix}original.{name}"] = state_dict.pop(prefix + name)
-        self._lengths_are_stale = not any(key.startswith(f"{prefix}magnitude.") for key in state_dict)
+        self.lengths_are_stale = not any(key.startswith(f"{prefix}magnitude.") for key in state_dict)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _refresh_lengths(layer: LoraLinear, report: object) -> None:
-    if layer._lengths_are_stale:
+    if layer.lengths_are_stale:
         layer.reset_magnitude()

@@ -3,18 +3,19 @@
 from collections.abc import Iterable, Sequence
 
 from sat.errors import ConfigError, MixinError
-from sat.model.assembly import parts
-from sat.model.assembly.ownership import is_quantized
 from sat.model.edits import Editor
 from sat.model.layers import MLP
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import targets as finding
+from sat.model.ownership import is_quantized
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.ops.serialized import SlicedLookup, SlicedProduct, SlicedRun
 
 
 class RecomputeMixin(BaseMixin):
     """Runs layers again in the backward pass instead of keeping their activations: `layers`, or each `every`-th."""
+
+    cacheable = True
 
     def __init__(self, layers: Iterable[int] | None = None, every: int = 1) -> None:
         super().__init__()
@@ -24,7 +25,7 @@ class RecomputeMixin(BaseMixin):
             )
         self.layers, self.every = None if layers is None else list(layers), every
 
-    def _recomputed_layers(self, count: int) -> Iterable[int]:
+    def recomputed_layers(self, count: int) -> Iterable[int]:
         return (
             range(0, count, self.every) if self.layers is None else finding.checked_layers(self.layers, count, "layers")
         )
@@ -38,6 +39,8 @@ class SerializedLinearMixin(BaseMixin):
     over slices of the vocabulary.
     """
 
+    cacheable = ignores_weights = True
+
     def __init__(self, factor: int = 4, mode: str = "output", targets: str | Sequence[str] | None = None) -> None:
         super().__init__()
         self.product, self.targets = SlicedProduct(factor, mode), [targets] if isinstance(targets, str) else targets
@@ -45,7 +48,7 @@ class SerializedLinearMixin(BaseMixin):
     def attach(self, edit: Editor) -> None:
         layers = finding.linear_layers(edit.model)
         for path, table in edit.model.named_modules():
-            if parts.within_member(edit.model, path) == "transformer.word_embeddings" and hasattr(table, "product"):
+            if edit.model.holder_of(path)[1] == "transformer.word_embeddings" and hasattr(table, "product"):
                 layers[f"{path}.lm_head"] = table  # the default head
         if self.targets is None:
             paths = [
@@ -63,7 +66,7 @@ class SerializedLinearMixin(BaseMixin):
                 raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
             if not is_quantized(layer):  # a quantised one works in slices anyway
                 edit.set(layer, "product", self.product)
-        modules = (module for runner in parts.runners(edit.model) for module in runner.transformer.modules())
+        modules = (module for runner in edit.model.leaf_models() for module in runner.transformer.modules())
         for mlp in (module for module in modules if isinstance(module, MLP)):
             if all(id(finding.innermost(layer)) in chosen for layer in finding.linear_layers(mlp).values()):
                 edit.set(mlp, "runner", SlicedRun(self.product.factor))
@@ -72,12 +75,14 @@ class SerializedLinearMixin(BaseMixin):
 class SerializedEmbeddingMixin(BaseMixin):
     """Looks words up in `factor` slices of the table."""
 
+    cacheable = ignores_weights = True
+
     def __init__(self, factor: int = 4) -> None:
         super().__init__()
         self.lookup = SlicedLookup(factor)
 
     def attach(self, edit: Editor) -> None:
-        for runner in parts.runners(edit.model):
+        for runner in edit.model.leaf_models():
             table = getattr(runner.transformer, "word_embeddings", None)
             if table is None or not isinstance(finding.innermost(table), VocabParallelEmbedding):
                 raise MixinError(

@@ -20,9 +20,8 @@ class PrefixTuningMixin(BaseMixin):
     `num_attention_heads` counts the key/value heads of the whole model.
     """
 
+    cacheable = supports_parallelism = ignores_weights = True
     is_adapter = True
-    cacheable = True
-    supports_tensor_parallel = True
 
     def __init__(
         self, num_layers: int, hidden_size_per_attention_head: int, num_attention_heads: int, prefix_len: int

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from sat.errors import ConfigError, MixinError, warn
-from sat.model.assembly import parts
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
+from sat.model.mixin_stack import key_prefix
 from sat.model.mixins import targets as finding
 from sat.mpu.layers import VocabParallelEmbedding, VocabularyModule
 from sat.ops import quantized
@@ -24,6 +24,8 @@ class QuantizeMixin(BaseMixin):
             parallel layers, the word embeddings and the language head. Whatever is tied to a target goes with it.
         group_size: with 4 bits, the neighbours that share a scale; its largest divisor that fits a layer is taken.
     """
+
+    cacheable = ignores_weights = True
 
     def __init__(self, bits: int = 8, *, targets: str | Sequence[str] | None = None, group_size: int = 64) -> None:
         super().__init__()
@@ -48,12 +50,12 @@ class QuantizeMixin(BaseMixin):
                 edit.set(layer, "lookup", quantized.lookup)
 
     def _choose(self, model: Any, layers: dict[str, Any]) -> list[str]:
-        entries = parts.entries(model)
+        entries = model.mixin_stack.all_entries()
         copies = [edit.new for entry in entries.values() for edit in entry.journal.replacements]
         if self.targets is not None:
             paths = [path for target in self.targets for path in finding.find(target, layers)]
         else:
-            own = ("transformer.", *(parts.key_prefix(name) for name in entries if entries[name].from_constructor))
+            own = ("transformer.", *(key_prefix(name) for name in entries if entries[name].from_constructor))
             paths = [path for path in layers if path.startswith(own) or finding.is_named(path, "transformer.layers")]
             paths += [path for path in layers if isinstance(layers[path], VocabularyModule)]
             paths = [path for path in paths if hasattr(layers[path], "product") and layers[path] not in copies]
@@ -77,7 +79,7 @@ class QuantizeMixin(BaseMixin):
             weight, bits, self.group_size, layer.shard_specs.get("weight"), layer.parallel_group, tokens
         )
 
-    def _leave(self) -> None:
+    def on_delete(self) -> None:
         floats = {weight: nn.Parameter(weight.dense(), False) for weight in {layer.weight for layer in self._layers}}
         for layer in self._layers:
             _put(layer, floats[layer.weight])

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean, listing
-from sat.model.assembly.ownership import is_quantized, plain_path
+from sat.model.ownership import is_quantized, plain_path
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelHead
 from sat.mpu.sharded import ShardedList
 

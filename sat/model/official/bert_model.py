@@ -123,7 +123,7 @@ class BertModel(TaskModel):
         _names,
         settings={"layernorm_order": "post"},
     )
-    _head_settings, _head_prefix = ("task_head", "num_labels"), FINAL
+    head_settings, head_prefix = ("task_head", "num_labels"), FINAL
     _pooler_activation: ClassVar[str] = "tanh"
 
     def _add_mixins(self, config: Any) -> None:

@@ -60,7 +60,7 @@ class CLIP(CompositeModel):
         self.image_encoder.add_mixin("embedding-norm", EmbeddingNormMixin(config.hidden_size, config.layernorm_epsilon))
         self.text_encoder = BaseModel(self.part_args("text_encoder", is_causal=True), **self.part_options)
         self.text_encoder.add_mixin("final", HiddenStatesMixin())
-        weight = self._first_weight()
+        weight = self.first_weight()
         self.visual_projection, self.text_projection = (
             new_linear(width, config.projection_dim, std=width**-0.5, bias=False).to(weight)
             for width in (config.hidden_size, config.text_hidden_size)
@@ -91,7 +91,9 @@ class CLIP(CompositeModel):
             raise InputError(f"The loss takes pairs, but got {len(input_ids)} texts and {len(image)} images.")
         output = self(input_ids, image, **kw_args)
         logits, pairs = at_least_fp32(output[0]), torch.arange(len(image), device=output[0].device)
-        loss = self._with_terms((F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2, output.heads)
+        loss = self.with_loss_terms(
+            (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2, output.heads
+        )
         return (loss, output.heads) if with_heads else loss
 
     def _image(self, image: Tensor, kw_args: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:

@@ -24,6 +24,8 @@ class DeiTConfig(ViTConfig):
 class _DistilledMixin(BaseMixin):
     """The mean of two classifiers, one on each leading token."""
 
+    is_backbone = supports_parallelism = True
+
     def __init__(self, hidden_size: int, num_classes: int) -> None:
         super().__init__()
         self.classifier, self.distillation_classifier = (

@@ -13,10 +13,10 @@ from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError, InputError
 from sat.model.base_model import BaseModel
 from sat.model.composite import CompositeConfig, CompositeModel
+from sat.model.loss import IGNORED, loss_terms, with_terms
 from sat.model.official.blocks import HiddenStatesMixin
 from sat.model.output import EncoderDecoderOutput, ModelOutput
-from sat.model.scoring import IGNORED, loss_terms, with_terms
-from sat.model.stepping import EncoderDecoderStepper, Stepper
+from sat.model.stepper import EncoderDecoderStepper, Stepper
 from sat.ops.masks import OMITTED
 
 __all__ = ["EncoderDecoderConfig", "EncoderDecoderModel"]
@@ -52,10 +52,11 @@ class EncoderDecoderConfig(CompositeConfig):
 class EncoderDecoderModel(CompositeModel):
     """`encoder` and `decoder` are built from `args` unless they are given. A given decoder keeps its own table."""
 
+    cacheable = True
     config: EncoderDecoderConfig
     config_class = EncoderDecoderConfig
     parts: ClassVar[Mapping[str, str]] = {"encoder": "", "decoder": "dec_"}
-    _predicts_tokens = True
+    predicts_tokens = True
 
     def __init__(
         self,
@@ -175,7 +176,7 @@ class EncoderDecoderModel(CompositeModel):
         positions = given.pop("enc_position_ids", given.pop("position_ids", None))
         keywords, heads = self._read(input_ids, positions, given.pop("enc_attention_mask", None), given)
         fed = F.pad(
-            labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0)), (1, 0), value=self._start_token()
+            labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0)), (1, 0), value=self.start_token()
         )
         result = score(fed, F.pad(labels, (1, 0), value=IGNORED), with_heads=with_heads, **keywords)
         if with_heads:
@@ -198,18 +199,18 @@ class EncoderDecoderModel(CompositeModel):
             states = self.encode(input_ids, position_ids, mask, heads_into=heads, **own)
         return kw_args | {"encoder_outputs": states, "cross_attention_mask": cross}, heads
 
-    def _start_token(self) -> int:
+    def start_token(self) -> int:
         return next(
             token for token in (self.config.decoder_start_token_id, self.config.bos_token_id, 0) if token is not None
         )
 
-    def _stepper(self) -> Stepper:
+    def make_stepper(self) -> Stepper:
         return EncoderDecoderStepper(self)
 
-    def _current_config(self) -> TransformerConfig:
+    def current_config(self) -> TransformerConfig:
         tables = [getattr(side.transformer, "word_embeddings", None) for side in (self.encoder, self.decoder)]
         tied = tables[0] is not None and tables[0].weight is getattr(tables[1], "weight", None)
-        return dataclasses.replace(super()._current_config(), tie_word_embeddings=tied)  # type: ignore[call-arg]
+        return dataclasses.replace(super().current_config(), tie_word_embeddings=tied)  # type: ignore[call-arg]
 
 
 def _in_sats_terms(kw_args: dict[str, Any]) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class MAE(CompositeModel):
         hidden = at_least_fp32(output.heads["mask"])
         if not torch.compiler.is_compiling() and not bool(hidden.any()):
             raise InputError("No patch is hidden, so there is no loss. Raise mask_ratio.")
-        loss = self._with_terms((self.patch_errors(output[0], image) * hidden).sum() / hidden.sum(), output.heads)
+        loss = self.with_loss_terms((self.patch_errors(output[0], image) * hidden).sum() / hidden.sum(), output.heads)
         return (loss, output.heads) if with_heads else loss
 
     def targets(self, image: Tensor) -> Tensor:
@@ -135,10 +135,10 @@ class MAE(CompositeModel):
         pixels = patches.unflatten(2, (side, side, -1)).unflatten(1, grid)
         return pixels.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
 
-    def _current_config(self) -> TransformerConfig:
+    def current_config(self) -> TransformerConfig:
         size = sequence_of(self.decoder).image_size  # each part's position table can be resized without the other's
         own = None if size == self._sequence.image_size else size
-        return dataclasses.replace(super()._current_config(), dec_image_size=own)  # type: ignore[call-arg]
+        return dataclasses.replace(super().current_config(), dec_image_size=own)  # type: ignore[call-arg]
 
     @property
     def _sequence(self) -> ViTProperty:

@@ -48,6 +48,7 @@ class T5Config(EncoderDecoderConfig):
 
 
 class T5Model(EncoderDecoderModel):
+    cacheable = True
     config: T5Config
     config_class = T5Config
     architecture_defaults: ClassVar[Mapping[str, Any]] = {"layernorm_type": "rms", "use_position_table": False}

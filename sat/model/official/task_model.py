@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from sat.checkpoint import Derived, Options
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError, InputError
+from sat.model.loss import IGNORED, check_targets, loss_terms, with_terms
 from sat.model.official.blocks import HiddenStatesMixin
 from sat.model.official.family import FamilyModel
-from sat.model.scoring import IGNORED, check_targets, loss_terms, with_terms
 from sat.ops.precision import at_least_fp32
 
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
@@ -32,14 +32,14 @@ class TaskConfig(TransformerConfig):
 
 class TaskModel(FamilyModel):
     config: TaskConfig
-    _predicts_tokens = False
+    predicts_tokens = False
 
     def loss(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
         """The mean loss of the head. `labels` has a class for each sequence or token; -100 and padding are skipped.
 
         Float labels give the squared error for one output, and otherwise a yes-or-no loss for each class.
         """
-        head = self._binding.plan.chain("final_forward").provider
+        head = self.mixin_stack.binding.plan.chain("final_forward").provider
         if head is not None and isinstance(getattr(head.function, "__self__", None), HiddenStatesMixin):
             raise InputError(f"This {type(self).__name__} has no task head. Load it with task_head=, or add a mixin.")
         if not isinstance(labels, torch.Tensor):

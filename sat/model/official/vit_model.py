@@ -77,7 +77,7 @@ class ViTModel(TaskModel):
     config_class = ViTConfig
     architecture_defaults: ClassVar[Mapping[str, Any]] = {"is_causal": False, "hidden_act": "gelu"}
     hugging_face = vit_format("ViT", ("cls_token",), {})
-    _head_settings, _head_prefix = ("task_head", "num_classes"), "mixins.cls."
+    head_settings, head_prefix = ("task_head", "num_classes"), "mixins.cls."
 
     def _add_mixins(self, config: Any) -> None:
         vars(self.transformer)["property"] = sequence = config.sequence
@@ -108,5 +108,5 @@ class ViTModel(TaskModel):
             input_ids = torch.arange(count, device=image.device).expand(len(image), -1)
         return super().forward(input_ids, position_ids, attention_mask, **kw_args)
 
-    def _current_config(self) -> TransformerConfig:
+    def current_config(self) -> TransformerConfig:
         return dataclasses.replace(self.config, image_size=vars(self.transformer)["property"].image_size)

@@ -12,7 +12,7 @@ from torch.utils import _pytree
 
 from sat.errors import TrainingError
 from sat.model.base_model import BaseModel
-from sat.model.storage.weights import find_ties
+from sat.model.pretrained.weights import find_ties
 from sat.mpu.sharded import shape_of
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils import _pytree
 
 from sat.errors import ConfigError, MixinError, listing
-from sat.model.transformer import HandOver, Stage
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines.engine import TaskModule
+from sat.training.engines.stage_share import HandOver, StageShare
 from sat.training.engines.stages import holders, layer_spans
 
 
@@ -27,9 +27,7 @@ class Pipeline:
         self._group, self._count = module.layout.pipe, config.gradient_accumulation_steps
         self._is_last = self._group.rank == self._group.size - 1
         spans = {prefix: layer_spans(model, config, bool(prefix)) for prefix, model in models.items()}
-        self._stages = [Stage(spans[prefix][self._group.rank]) for prefix in models]
-        for model, stage in zip(models.values(), self._stages, strict=True):
-            model.transformer._stage = stage
+        self._stages = [StageShare(m.transformer, spans[prefix][self._group.rank]) for prefix, m in models.items()]
         self._tensors = module.members.tensors()
         self._holders = holders(module.members, spans)
         self._freed = {}
@@ -89,8 +87,8 @@ class Pipeline:
         return _pytree.tree_unflatten(values, structure)
 
     def release(self, gather: bool) -> None:
-        for model in self._module.members.models.values():
-            model.transformer._stage = None
+        for stage in self._stages:
+            stage.release()
         live = self._module.members.tensors()  # an engine may have replaced the parameters
         for name, stages in self._holders.items() if gather else ():
             tensor, source = live[name], dist.get_global_rank(self._group.handle, stages[0])

@@ -5,16 +5,16 @@ from itertools import accumulate
 
 from sat.errors import ConfigError, listing
 from sat.model.base_model import BaseModel
+from sat.model.loss import loss_terms
 from sat.model.mixins.targets import layer_number
-from sat.model.scoring import loss_terms
-from sat.model.storage.weights import find_ties
+from sat.model.pretrained.weights import find_ties
 from sat.training.config import TrainConfig
 from sat.training.members import Members
 
 
 def layer_spans(model: BaseModel, config: TrainConfig, is_role: bool = False) -> list[range]:
     """The layers of each stage. This raises for a model that cannot be cut. A role of another depth is cut evenly."""
-    if model._parts:
+    if model.part_names:
         raise ConfigError(f"{type(model).__name__} has several transformers, and a pipeline cuts only one. Use ZeRO.")
     if terms := loss_terms(model):
         raise ConfigError(
@@ -46,13 +46,13 @@ def holders(members: Members, spans: Mapping[str, list[range]]) -> dict[str, tup
 
 def _users(model: BaseModel, spans: list[range]) -> Callable[[str], set[int]]:
     """From a key to the stages that use it. What a mixin might use anywhere is on all."""
-    first, last, links = 0, len(spans) - 1, model._binding.plan.links
-    head = model._binding.plan.chain("final_forward").provider
+    first, last, links = 0, len(spans) - 1, model.mixin_stack.binding.plan.links
+    head = model.mixin_stack.binding.plan.chain("final_forward").provider
     is_head = {link.owner for link in links} - {
         link.owner for link in links if link.point not in ("final_forward", "head_forward")
     }
     reads_table = (head is None and model.transformer.lm_head is None) or any(
-        link.owner in is_head and not link.builtin for link in links
+        link.owner in is_head and not link.traits.supports_parallelism for link in links
     )
 
     def stages_of(name: str) -> set[int]:

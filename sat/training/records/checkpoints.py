@@ -21,9 +21,10 @@ from sat.checkpoint.source import Box, LazyTensor
 from sat.checkpoint.staging import staged
 from sat.errors import CheckpointError, listing, warn
 from sat.model.base_model import BaseModel
-from sat.model.storage import attributes, bases, saving
-from sat.model.storage.stored import Stored
-from sat.model.storage.weights import find_ties
+from sat.model.pretrained import bases, saving
+from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.weights import find_ties
+from sat.model.recording import attributes
 from sat.mpu.group import Group
 from sat.ops.quantized import quantized_buffers
 from sat.textfiles import write_json

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from sat.config import setting
 from sat.errors import ConfigError, listing
 from sat.model.base_model import BaseModel
-from sat.model.scoring import IGNORED
-from sat.model.storage.stored import Stored
+from sat.model.loss import IGNORED
+from sat.model.pretrained.stored import Stored
 from sat.ops.precision import at_least_fp32
 from sat.training.config import TrainConfig
 from sat.training.tasks.images import ImageConfig
@@ -70,7 +70,7 @@ class ClassesTask(Task):
             raise ConfigError(f"To classify there must be two classes or more, but there is only {found}.")
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
-        if self._count not in cls._head_settings:
+        if self._count not in cls.head_settings:
             return {}
         head = self._asked_head()
         if not self._fits(stored):
@@ -98,11 +98,11 @@ class ClassesTask(Task):
 
     def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         cls = stored.model_class()
-        renews = self._count in cls._head_settings and not self._fits({**stored.settings, **changes})
+        renews = self._count in cls.head_settings and not self._fits({**stored.settings, **changes})
         model = load(cls, changes, _renews_head=renews)
         if renews and stored.settings.get("task_head") in (self._head, *self._other_heads):
             for name, parameter in model.named_parameters():
-                is_classifier = name.startswith(cls._head_prefix) and name.split(".")[-2].endswith("classifier")
+                is_classifier = name.startswith(cls.head_prefix) and name.split(".")[-2].endswith("classifier")
                 if is_classifier and name in stored.shards[0]:
                     self._copy_known_rows(stored.settings.get("label_names"), stored.shards[0][name].read(), parameter)
         return model
@@ -144,7 +144,7 @@ class ClassesTask(Task):
                 f"task_head={self._head!r} and {self._count}={len(self.label_names)}."
             )
         model.config = dataclasses.replace(model.config, label_names=self.label_names)
-        return [model._head_prefix.rstrip(".")]
+        return [model.head_prefix.rstrip(".")]
 
     def weight(self, batch: Any) -> float:
         return int((batch["labels"] != IGNORED).sum())

@@ -12,7 +12,7 @@ from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import PatchConfig
-from sat.model.storage.stored import Stored
+from sat.model.pretrained.stored import Stored
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.classify_images import ImageClassifyTask
 from sat.training.tasks.probe import ProbeTask
@@ -50,7 +50,7 @@ class ClassifyTask(ClassesTask, TextTask):
         """A decoder's head for other classes makes way for a new one, as an encoder's does."""
         model = super()._load_model(stored, changes, load)
         old = dict(model.mixins.items()).get("score")
-        if self._count in model._head_settings or not isinstance(old, ScoreHeadMixin):
+        if self._count in model.head_settings or not isinstance(old, ScoreHeadMixin):
             return model
         if not self._take_classes(old.linear.out_features, old.label_names):
             model.del_mixin("score")
@@ -58,10 +58,12 @@ class ClassifyTask(ClassesTask, TextTask):
             self._copy_known_rows(old.label_names, old.linear.weight, new.linear.weight)
             if old.linear.bias is not None:
                 self._copy_known_rows(old.label_names, old.linear.bias, new.linear.bias)
-            if model._origin is not None:
-                loaded = frozenset(name for name in model._origin.loaded if not name.startswith("mixins.score."))
-                unused = (*model._origin.unused, "mixins.score")
-                model._origin = dataclasses.replace(model._origin, loaded=loaded, unused=unused)
+            if model.provenance.origin is not None:
+                loaded = frozenset(
+                    name for name in model.provenance.origin.loaded if not name.startswith("mixins.score.")
+                )
+                unused = (*model.provenance.origin.unused, "mixins.score")
+                model.provenance.origin = dataclasses.replace(model.provenance.origin, loaded=loaded, unused=unused)
         return model
 
     def _add_head(self, model: BaseModel, pooling: str, bias: bool) -> ScoreHeadMixin:
@@ -73,14 +75,14 @@ class ClassifyTask(ClassesTask, TextTask):
         return head
 
     def prepare_model(self, model: BaseModel) -> list[str]:
-        if self._count in model._head_settings:
+        if self._count in model.head_settings:
             return self._own_head(model)
         if isinstance(model.config, PatchConfig):
             raise DataError(
                 f"{type(model).__name__} reads images, but train_data ({listing(self.config.train_data) or 'not set'}) "
                 "holds no image. Name a folder of class folders, or generated-images."
             )
-        if model._parts or not model._predicts_tokens:
+        if model.part_names or not model.predicts_tokens:
             raise ConfigError(f"task: classify reads text with one transformer, which {type(model).__name__} does not.")
         if "score" not in model.mixins:
             self._add_head(model, "last" if model.config.is_causal else "first", self._new_head_has_bias)
@@ -88,7 +90,7 @@ class ClassifyTask(ClassesTask, TextTask):
         if not isinstance(head, ScoreHeadMixin):
             self._check_two_classes()
         elif self._take_classes(head.linear.out_features, head.label_names):
-            head._set_argument("label_names", self.label_names)
+            head.set_argument("label_names", self.label_names)
         else:
             names = f" ({listing(head.label_names)})" if head.label_names else ""
             raise ConfigError(
@@ -106,4 +108,4 @@ class ClassifyTask(ClassesTask, TextTask):
 
     def _logits(self, model: Any, batch: Batch) -> torch.Tensor:
         inputs = {key: value for key, value in batch.items() if key != "labels"}
-        return model(**inputs)[0] if self._count in model._head_settings else model.side_heads(**inputs)["score"]
+        return model(**inputs)[0] if self._count in model.head_settings else model.side_heads(**inputs)["score"]

@@ -10,10 +10,10 @@ from sat.data_utils import read_image_classes
 from sat.data_utils.images.classes import distinct_names
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
+from sat.model.loss import IGNORED
 from sat.model.official.mae_model import MAE
 from sat.model.official.vit_model import ViTModel
-from sat.model.scoring import IGNORED
-from sat.model.storage.stored import Stored
+from sat.model.pretrained.stored import Stored
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.images import Batch, ImageTask, check_conversion
 

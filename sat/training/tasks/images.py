@@ -11,10 +11,9 @@ from sat.config import setting
 from sat.data_utils import image_samples
 from sat.errors import ConfigError, warn
 from sat.images import ImageProcessor
-from sat.model.assembly import parts
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.patches import sequence_of
-from sat.model.storage.stored import Stored
+from sat.model.pretrained.stored import Stored
 from sat.training.config import TrainConfig
 from sat.training.tasks.task import Task
 
@@ -52,14 +51,15 @@ class ImageTask(Task):
 
     def _prepare_processor(self, model: Any) -> None:
         """The model's own preprocessing, or for a new one ImageNet's. It is saved with the model."""
-        self.size = sequence_of(parts.runners(model)[0]).image_size
+        self.size = sequence_of(model.leaf_models()[0]).image_size
         channels = model.config.in_channels
         if channels not in (1, 3):
             raise ConfigError(f"Images are read with 1 channel or 3, but the model's in_channels is {channels}.")
         if model.image_processor is None:
-            if model._origin is not None:
+            if model.provenance.origin is not None:
                 warn(
-                    f"{model._origin.place} has no preprocessor_config.json, so images get ImageNet's mean and "
+                    f"{model.provenance.origin.place} has no preprocessor_config.json, "
+                    "so images get ImageNet's mean and "
                     "standard deviation. If the model was trained with others, add that file."
                 )
             model.image_processor = ImageProcessor.for_size(self.size, channels)
@@ -98,7 +98,7 @@ class ImageTask(Task):
     def _at_size(self, changes: dict[str, Any], load: Callable[[dict[str, Any]], BaseModel]) -> BaseModel:
         """A checkpoint is loaded at its own `image_size`. For another, its positions are then interpolated."""
         model = load({key: value for key, value in changes.items() if key != "image_size"})
-        for runner in parts.runners(model) if "image_size" in changes else ():
+        for runner in model.leaf_models() if "image_size" in changes else ():
             sequence = dataclasses.replace(sequence_of(runner), image_size=changes["image_size"])
             runner.get_mixin("pos_embedding").reinit(property=sequence)
         return model

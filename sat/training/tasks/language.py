@@ -9,8 +9,8 @@ import torch
 from sat.config import setting
 from sat.data_utils import language_samples
 from sat.errors import ConfigError
-from sat.model import scoring
 from sat.model.base_model import BaseModel
+from sat.model.loss import IGNORED, log_probs_and_hits, loss_terms
 from sat.training.config import TrainConfig
 from sat.training.tasks.text import Batch, TextTask
 
@@ -28,7 +28,7 @@ class LanguageTask(TextTask):
     name, config_class = "lm", LanguageConfig
 
     def prepare_model(self, model: BaseModel) -> list[str]:
-        if model._parts or not model._predicts_tokens or model.config.is_decoder:
+        if model.part_names or not model.predicts_tokens or model.config.is_decoder:
             raise ConfigError(f"task: lm trains a model that continues text, and {type(model).__name__} is none.")
         return []
 
@@ -46,18 +46,16 @@ class LanguageTask(TextTask):
         )
 
     def weight(self, batch: Batch) -> float:
-        return int((batch["labels"][:, 1:] != scoring.IGNORED).sum())
+        return int((batch["labels"][:, 1:] != IGNORED).sum())
 
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
         # Padding is on the right and has no labels, so a causal model needs no mask. A router's statistics do.
-        mask = batch["attention_mask"] if scoring.loss_terms(model) or not model.config.is_causal else None
+        mask = batch["attention_mask"] if loss_terms(model) or not model.config.is_causal else None
         mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask)
-        return mean * (batch["labels"][:, 1:] != scoring.IGNORED).sum(), {}
+        return mean * (batch["labels"][:, 1:] != IGNORED).sum(), {}
 
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:
-        log_probs, hits = scoring.log_probs_and_hits(
-            model, batch["input_ids"], batch["labels"], batch["attention_mask"]
-        )
+        log_probs, hits = log_probs_and_hits(model, batch["input_ids"], batch["labels"], batch["attention_mask"])
         return {"weight": self.weight(batch), "loss": -float(log_probs.sum()), "accuracy": float(hits.sum())}
 
     def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:

@@ -11,12 +11,12 @@ from sat.config import setting
 from sat.data_utils import Stream
 from sat.errors import ConfigError
 from sat.evaluation.reconstruction import mask_noise, panels_of, picture_of, write_png
-from sat.model.assembly.ownership import plain_path
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.patches import sequence_of
 from sat.model.official.mae_model import MAE, MAEConfig
 from sat.model.official.vit_model import ViTModel
-from sat.model.storage.stored import Stored
+from sat.model.ownership import plain_path
+from sat.model.pretrained.stored import Stored
 from sat.training.tasks.images import Batch, ImageConfig, ImageTask, check_conversion
 
 
@@ -56,9 +56,14 @@ class MAETask(ImageTask):
         """Only by now is it settled what trains."""
         weights = {plain_path(name): parameter for name, parameter in model.named_parameters()}
         last = "decoder.mixins.mask_forward.decoder_pred.weight"
-        if model._origin and last in weights and last not in model._origin.loaded and not weights[last].requires_grad:
+        if (
+            model.provenance.origin
+            and last in weights
+            and last not in model.provenance.origin.loaded
+            and not weights[last].requires_grad
+        ):
             raise ConfigError(
-                f"The decoder is new, since {model._origin.place} has none, and it would stay random. "
+                f"The decoder is new, since {model.provenance.origin.place} has none, and it would stay random. "
                 "Add decoder to train_only, or take it out of freeze."
             )
         super().open_data(model)
@@ -86,7 +91,7 @@ class MAETask(ImageTask):
         output = model(image, noise=batch["noise"])
         hidden, real = output.heads["mask"].float(), batch["real"]
         total = _summed(model.patch_errors(output[0], image), hidden, real)
-        return total + model._with_terms(total.new_zeros(()), output.heads) * real.sum(), image, hidden
+        return total + model.with_loss_terms(total.new_zeros(()), output.heads) * real.sum(), image, hidden
 
     def illustrate(self, step: int) -> None:
         """The same images under the same masks each time: from the validation data, if there is any."""

@@ -11,7 +11,7 @@ from sat.checkpoint.manifest import Manifest
 from sat.data_utils import Stream
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.model.base_model import BaseModel
-from sat.model.storage.stored import Stored
+from sat.model.pretrained.stored import Stored
 from sat.training.batches import MicroBatch, micro_batches
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import Fingerprint

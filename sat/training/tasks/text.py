@@ -7,7 +7,7 @@ import torch
 from sat.data_utils import collate
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
-from sat.model.scoring import IGNORED
+from sat.model.loss import IGNORED
 from sat.training.tasks.task import Task
 
 Batch = dict[str, torch.Tensor]
@@ -16,7 +16,7 @@ _DEFAULT_LENGTH = 1024
 
 class TextTask(Task):
     def open_data(self, model: BaseModel) -> None:
-        config, context = model.config, model._longest_input()
+        config, context = model.config, model.longest_input()
         self.seq_length = self.config.seq_length or min(context or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
         if context and self.seq_length > context:
             raise ConfigError(

@@ -25,9 +25,7 @@ Inner = Callable[..., Tensor]
 class RotaryMixin(BaseMixin):
     """Rotary positions by the config's `rotary_*` settings. Unlike `is_rotary_emb`, it lets a mixin run first."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = True
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -43,9 +41,7 @@ class RotaryMixin(BaseMixin):
 class QKNormMixin(BaseMixin):
     """An RMS norm over each head of the queries and of the keys."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = supports_parallelism = True
 
     def __init__(self, num_layers: int, head_size: int, eps: float = 1e-6) -> None:
         super().__init__()
@@ -68,9 +64,7 @@ class QKNormMixin(BaseMixin):
 class SlidingWindowMixin(BaseMixin):
     """In `layers`, or in all, a query sees only the last `window` keys, its own among them."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = True
 
     def __init__(self, window: int, layers: Iterable[int] | None = None) -> None:
         super().__init__()
@@ -92,9 +86,7 @@ class SlidingWindowMixin(BaseMixin):
 class ALiBiMixin(BaseMixin):
     """Lowers each score by the distance to the key, at a slope of each head's own."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = True
 
     @pre_cache
     def attention_fn(self, q: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
@@ -108,9 +100,7 @@ class ALiBiMixin(BaseMixin):
 class UnscaledAttentionMixin(BaseMixin):
     """Scores are not divided by the root of the head size."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = True
 
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:

@@ -19,6 +19,8 @@ from sat.ops.layernorm import LayerNorm
 class BertTypeMixin(BaseMixin):
     """Adds an embedding of the keyword `token_type_ids`, which is all zeros if it is left out."""
 
+    is_backbone = cacheable = True
+
     def __init__(self, num_types: int, hidden_size: int) -> None:
         super().__init__()
         self.type_embeddings = nn.Embedding.from_pretrained(0.02 * torch.randn(num_types, hidden_size), freeze=False)
@@ -43,6 +45,8 @@ class BertTypeMixin(BaseMixin):
 class BertPositionsMixin(BaseMixin):
     """Positions count from the first real token, and go on through later padding as they do in transformers."""
 
+    is_backbone = True
+
     @replacable
     def position_ids_forward(self, position_ids: Tensor, real_tokens: Tensor | None, **kw_args: Any) -> Tensor:
         if real_tokens is None:
@@ -53,6 +57,8 @@ class BertPositionsMixin(BaseMixin):
 
 class RobertaPositionsMixin(BaseMixin):
     """Padding has the position `pad_token_id`, and real tokens count on from there."""
+
+    is_backbone = True
 
     def __init__(self, pad_token_id: int) -> None:
         super().__init__()
@@ -69,6 +75,8 @@ class RobertaPositionsMixin(BaseMixin):
 
 class BertFinalMixin(BaseMixin):
     """The masked-LM head: `lm_head.dense`, an activation, `lm_head.layer_norm` and `lm_head.decoder`."""
+
+    is_backbone = cacheable = supports_parallelism = True
 
     def __init__(self, config: TransformerConfig, activation: str, eps: float, tied: bool) -> None:
         super().__init__()

@@ -13,6 +13,8 @@ from sat.ops.layernorm import LayerNorm
 class EmbeddingNormMixin(BaseMixin):
     """A layer norm before the first layer."""
 
+    is_backbone = cacheable = supports_parallelism = True
+
     def __init__(self, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.layernorm = LayerNorm(hidden_size, eps=eps)

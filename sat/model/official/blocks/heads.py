@@ -17,6 +17,7 @@ from sat.ops.activations import get_activation
 class LMHeadMixin(BaseMixin):
     """An output matrix with a row for each token."""
 
+    is_backbone = cacheable = supports_parallelism = True
     _whole_in_pt = False
 
     def __init__(self, vocab_size: int, hidden_size: int, *, init_std: float = 0.02, skip_init: bool = False) -> None:
@@ -48,7 +49,8 @@ class LMHeadMixin(BaseMixin):
 class HiddenStatesMixin(BaseMixin):
     """No head: the output is the hidden states. With `pooler_size`, the side head "pooled" sums up the first token."""
 
-    _is_headless = True
+    is_backbone = cacheable = supports_parallelism = True
+    returns_hidden_states = True
 
     def __init__(self, pooler_size: int | None = None) -> None:
         super().__init__()
@@ -71,6 +73,8 @@ class ClassifierMixin(BaseMixin):
 
     `pooler` names an activation. A square layer with that activation then stands before the classifier.
     """
+
+    is_backbone = supports_parallelism = True
 
     def __init__(
         self,

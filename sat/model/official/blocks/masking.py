@@ -15,6 +15,8 @@ from sat.model.official.blocks.patches import ViTProperty, sequence_of
 class PatchMaskingMixin(BaseMixin):
     """Keeps the special tokens and the patches that the keyword `visible` [batch, kept] numbers. Without it, all."""
 
+    is_backbone = True
+
     @non_conflict
     def embedding_forward(self, hidden_states: Tensor, old_impl: Callable[..., Tensor], **kw_args: Any) -> Tensor:
         hidden, visible = old_impl(hidden_states, **kw_args), kw_args.get("visible")
@@ -26,6 +28,8 @@ class PatchMaskingMixin(BaseMixin):
 
 class MaskForwardMixin(BaseMixin):
     """Puts the keyword `encoder_outputs` back in place among mask tokens, and predicts each patch's pixels."""
+
+    is_backbone = supports_parallelism = True
 
     def __init__(self, encoder_size: int, hidden_size: int, patch_values: int) -> None:
         super().__init__()

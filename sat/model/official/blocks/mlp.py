@@ -22,6 +22,8 @@ class OuterGateMixin(BaseMixin):
     The activation goes on this projection if `activated`, and otherwise on the MLP's own.
     """
 
+    is_backbone = cacheable = supports_parallelism = True
+
     def __init__(self, config: TransformerConfig, attribute: str, activated: bool) -> None:
         super().__init__()
         self.attribute, self.activated = attribute, activated
@@ -47,6 +49,8 @@ class RouterMixin(BaseMixin):
     The side head "balancing_loss" is `top_k` when the load is even, and grows as it gathers on few experts.
     `model.loss` adds it with the weight `loss_weight`.
     """
+
+    is_backbone = cacheable = supports_parallelism = True
 
     def __init__(
         self, num_layers: int, hidden_size: int, num_experts: int, top_k: int = 2, loss_weight: float = 0.0

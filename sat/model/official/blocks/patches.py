@@ -74,6 +74,8 @@ def sequence_of(owner: Any) -> ViTProperty:
 class ImagePatchEmbeddingMixin(BaseMixin):
     """Embeds the keyword `image` [batch, channels, height, width] between the special tokens in `input_ids`."""
 
+    is_backbone = supports_parallelism = True
+
     def __init__(self, in_channels: int, hidden_size: int, property: ViTProperty, *, bias: bool = True) -> None:
         super().__init__()
         self.property = property
@@ -95,6 +97,8 @@ class ImagePatchEmbeddingMixin(BaseMixin):
 
 class InterpolatedPositionEmbeddingMixin(BaseMixin):
     """Adds the whole position table, resized bicubically if the keyword `image` has another size."""
+
+    is_backbone = ignores_weights = True
 
     def position_embedding_forward(self, position_ids: Tensor, **kw_args: Any) -> Tensor:
         shape = sequence_of(self)

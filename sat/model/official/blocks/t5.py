@@ -17,9 +17,7 @@ from sat.sharding import ShardSpec
 class T5AttentionMixin(BaseMixin):
     """Unscaled scores, with a learnt bias for each head and bucket of distances. One table serves every layer."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = True
 
     def __init__(
         self, buckets: int, heads: int, max_distance: int, bidirectional: bool, init_std: float = 0.02
@@ -53,9 +51,7 @@ class T5AttentionMixin(BaseMixin):
 class T5OutputMixin(BaseMixin):
     """Dropout and a scale between the final norm and the head."""
 
-    cacheable = True
-    supports_tensor_parallel = True
-    is_backbone = True
+    is_backbone = cacheable = supports_parallelism = True
 
     def __init__(self, dropout: float, scale: float = 1.0) -> None:
         super().__init__()

@@ -1,0 +1,115 @@
+"""A model's hooks as the callables that its transformer runs, and which of them each thread is running under."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from sat.hooks.links import Link
+from sat.hooks.marks import Stage
+from sat.hooks.plan import HookPlan
+from sat.ops.kv_cache import cache_link, watch_link
+from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
+
+Hooks = dict[str, Callable[..., Any]]
+
+
+class Token:
+    """Stands for an object where a reference to it would make a cycle. A deep copy of both has a new one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One state of a model's mixins. Adding or deleting a mixin makes a new one, and a running call keeps the old."""
+
+    plan: HookPlan
+    #: The overridden points, and always `attention_fn`, through which the cache runs.
+    table: Hooks
+    causal: bool
+    #: The same in all the bindings of one model.
+    owner: Token
+    #: The layers that mixins ask to recompute.
+    recomputed: frozenset[int]
+    #: Whether `final_forward` has a link that may leave it to us to sum its gradient over the model-parallel ranks.
+    head_needs_reduction: bool
+    #: Whether a mixin puts the keyword `mems` in front of the keys.
+    reads_mems: bool
+    #: Whether `final_forward` looks across positions, and so is told which are real.
+    pools: bool
+    #: Whether there are hooks besides those of the architecture.
+    has_added_hooks: bool
+
+
+def bind(
+    plan: HookPlan, transformer: object, causal: bool, owner: Token, recomputed: frozenset[int] = frozenset()
+) -> Binding:
+    table: Hooks = {
+        point: chain.build(partial(HOOKS_DEFAULT[point], transformer))
+        for point, chain in plan.chains.items()
+        if point != "attention_fn"
+    }
+    fixed: list[tuple[float, Callable[..., Any]]] = [(Stage.CACHE, cache_link)]
+    if unmarked_behind_cache(plan):
+        fixed.append((Stage.POST_CACHE - 1, watch_link))
+    table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, fixed)
+    head = plan.chain("final_forward").links
+    return Binding(
+        plan,
+        table,
+        causal,
+        owner,
+        recomputed,
+        head_needs_reduction=any(not link.traits.supports_parallelism for link in head),
+        reads_mems=any(stage is Stage.CACHE for stage, _ in plan.chain("attention_fn").wrappers),
+        pools=any(not link.marks.tokenwise for link in head),
+        has_added_hooks=any(not link.traits.is_backbone for link in plan.links),
+    )
+
+
+def unmarked_behind_cache(plan: HookPlan) -> list[Link]:
+    """The `attention_fn` hooks that meet cached keys without having said that they expect to."""
+    chain = plan.chain("attention_fn")
+    links = [link for stage, link in chain.wrappers if stage is Stage.POST_CACHE and link.marks.stage is None]
+    return [link for link in (*links, chain.provider) if link is not None and not link.is_declared]
+
+
+class Frame:
+    """A binding in effect on a transformer. `outer` is the frame of the call that this one runs within."""
+
+    def __init__(self, binding: Binding, transformer: object = None, outer: "Frame | None" = None) -> None:
+        self.binding, self.transformer, self.outer = binding, transformer, outer
+        #: What `transformer.hooks` shows. It is a copy, since code made for SwissArmyTransformer edits it.
+        self.hooks = dict(binding.table)
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.frame: Frame | None = None
+
+
+#: This thread's innermost frame.
+running = _Running()
+
+
+def running_frames() -> Iterator[Frame]:
+    frame = running.frame
+    while frame is not None:
+        yield frame
+        frame = frame.outer
+
+
+class OpenCall(Protocol):
+    """A call that has begun and goes on later, such as a stream."""
+
+    def finish(self) -> None:
+        """Compute the rest now and keep it for the reader, because the model's modules are about to change."""
+
+
+_OPEN_CALLS: "weakref.WeakKeyDictionary[object, weakref.WeakSet[OpenCall]]" = weakref.WeakKeyDictionary()
+
+
+def open_calls(transformer: object) -> "weakref.WeakSet[OpenCall]":
+    """The unfinished calls on a transformer. Each adds and discards itself."""
+    return _OPEN_CALLS.setdefault(transformer, weakref.WeakSet())

@@ -1,0 +1,212 @@
+"""A config, a transformer and a stack of mixins: the model as the loss, generation and loading take it."""
+
+import argparse
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+from sat.checkpoint.hugging_face import HuggingFaceFormat
+from sat.config import TransformerConfig
+from sat.errors import InputError, MixinError, did_you_mean, listing
+from sat.model.binding import Binding
+from sat.model.inputs import default_positions
+from sat.model.mixin import BaseMixin
+from sat.model.mixin_stack import MixinStack
+from sat.model.output import ModelOutput
+from sat.model.provenance import Provenance
+from sat.model.transformer import BaseTransformer
+from sat.ops.masks import OMITTED, Padding
+
+__all__ = ["HookedModel"]
+
+
+class UnknownMixinError(MixinError, KeyError):
+    """Also a KeyError, which is what SwissArmyTransformer's users catch."""
+
+    __str__ = MixinError.__str__
+
+
+class HookedModel(nn.Module):
+    """Runs a transformer under the hooks of its mixins. `BaseModel` adds building, scoring, generating and saving."""
+
+    config_class: ClassVar[type[TransformerConfig]] = TransformerConfig
+    #: What the config's fields mean for this architecture when they are None.
+    architecture_defaults: ClassVar[Mapping[str, Any]] = {}
+    hugging_face: ClassVar[HuggingFaceFormat | None] = None
+    #: The settings that choose the task head, and what the keys of the head's mixin start with.
+    head_settings: ClassVar[tuple[str, ...]] = ()
+    head_prefix: ClassVar[str] = ""
+    #: The attributes that hold a composite's models.
+    part_names: ClassVar[tuple[str, ...]] = ()
+    predicts_tokens: ClassVar[bool] = True
+    #: As on a mixin, for the model's own hooks and its `forward`.
+    cacheable: ClassVar[bool | None] = None
+    transformer: BaseTransformer
+
+    def __init__(self, config: TransformerConfig, args: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.tokenizer: Any = None
+        self.image_processor: Any = None
+        self.mixins = nn.ModuleDict()
+        self.mixin_stack = MixinStack()
+        self.provenance = Provenance(args)
+
+    # Running
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.transformer.is_shared:  # a subclass's forward may call the transformer itself
+            return self.transformer.running(self.binding, partial(super().__call__, *args, **kwargs))
+        return super().__call__(*args, **kwargs)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor | None = None,
+        attention_mask: Any = OMITTED,
+        *,
+        output_hidden_states: bool = False,
+        **kw_args: Any,
+    ) -> ModelOutput:
+        """From `input_ids` [batch, length] to a list: the logits, then a dict for each layer.
+
+        `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal; omitted, it
+        is the architecture's default. Every other keyword, `kv_cache` among them, goes to the hooks.
+        """
+        inputs = (input_ids, position_ids, attention_mask)
+        call = partial(self.transformer, *inputs, output_hidden_states=output_hidden_states, **kw_args)
+        return self.transformer.run_pass(self.binding, call)
+
+    @property
+    def binding(self) -> Binding:
+        """The hooks that a call would run: inside a call of this model, those that it began with."""
+        latest, running = self.mixin_stack.binding, self.transformer.frame.binding
+        return running if running.owner is latest.owner else latest
+
+    @property
+    def device(self) -> Any:
+        """Where the transformer's weights are."""
+        return vars(self)["device"] if "device" in vars(self) else self.first_weight().device
+
+    @device.setter
+    def device(self, value: Any) -> None:
+        vars(self)["device"] = value  # models made for SwissArmyTransformer keep one of their own
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the transformer's weights."""
+        return vars(self)["dtype"] if "dtype" in vars(self) else self.first_weight().dtype
+
+    @dtype.setter
+    def dtype(self, value: Any) -> None:
+        vars(self)["dtype"] = value
+
+    def first_weight(self) -> torch.Tensor:
+        return next(self.transformer.parameters())
+
+    def current_config(self) -> TransformerConfig:
+        """The config, with whatever this class knows to have changed since."""
+        return self.config
+
+    def longest_input(self) -> int:
+        """The most tokens that fit the positions; 0 for any number."""
+        table: Any = getattr(self.transformer, "position_embeddings", None)
+        if "position_ids_forward" not in self.hooks or not isinstance(table, nn.Embedding):
+            return self.config.max_sequence_length
+        token = torch.full((1, 1), self.config.vocab_size - 1)  # the hook may start the count later
+        return table.num_embeddings - int(default_positions(self.binding.table, token, Padding(None, False), 0, {}))
+
+    def check_predicts_tokens(self) -> None:
+        if not self.predicts_tokens:
+            raise InputError(f"{type(self).__name__} does not predict the next token. Call the model for its output.")
+
+    @classmethod
+    def add_model_specific_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add this class's own flags. Checkpoints keep the settings that are declared here."""
+        return cls.config_class.add_flags(parser, skip=TransformerConfig.flag_names())
+
+    # The model and its parts
+
+    def submodels(self) -> dict[str, Any]:
+        """A composite's parts and then the model itself, each under the prefix of its keys."""
+        return {f"{name}.": getattr(self, name) for name in self.part_names} | {"": self}
+
+    def leaf_models(self) -> list[Any]:
+        """The submodels that have a transformer of their own."""
+        return [getattr(self, name) for name in self.part_names] or [self]
+
+    def holder_of(self, name: str) -> tuple[Any, str]:
+        """The submodel that a mixin's name or a module's path leads to, and the name there."""
+        part, _, rest = name.partition(".") if isinstance(name, str) else ("", "", "")
+        return (getattr(self, part), rest) if rest and part in self.part_names else (self, name)
+
+    # Mixins
+
+    def named_mixins(self) -> dict[str, Any]:
+        """Every submodel's mixins, in the order that they were added. "encoder.lora" is the encoder's "lora"."""
+        found = {prefix + name: one for prefix, model in self.submodels().items() for name, one in model.mixins.items()}
+        entries = self.mixin_stack.all_entries() if self.part_names else {}
+        return {name: found[name] for name in sorted(found, key=lambda n: entries[n].order if n in entries else 0)}
+
+    def get_mixin(self, name: str) -> Any:
+        known = self.named_mixins()
+        if name not in known:
+            raise UnknownMixinError(
+                f"The model has no mixin {name!r}.{did_you_mean(name, known)} It has: {listing(known) or 'none'}."
+            )
+        return known[name]
+
+    def add_mixin(
+        self, name: str, new_mixin: BaseMixin, reinit: bool = False, *, replaces: str | Sequence[str] = ()
+    ) -> None:
+        """Add a mixin, or raise and leave the model as it was. Its plain hooks displace those of `replaces`."""
+        holder, own = self.holder_of(name)
+        holder.mixin_stack.add(holder, own, new_mixin, reinit, replaces)
+
+    def del_mixin(self, name: str) -> None:
+        """Remove a mixin, with its hooks and the edits that it made in `attach`."""
+        self.get_mixin(name)
+        holder, own = self.holder_of(name)
+        holder.mixin_stack.delete(holder, own)
+
+    @contextmanager
+    def using(self, **mixins: BaseMixin) -> Iterator[Self]:
+        """Add the mixins for the length of a `with` block."""
+        with ExitStack() as cleanup:
+            for name, mixin in mixins.items():
+                if name in self.named_mixins():
+                    raise MixinError(f"The model already has a mixin {name!r}. Use another name.")
+                self.add_mixin(name, mixin)
+                cleanup.callback(self.del_mixin, name)
+            yield self
+
+    def reinit(self, mixin_names: Iterable[str] | str | None = None) -> None:
+        """Run `reinit` of the named mixins, or of all."""
+        chosen = self.named_mixins() if mixin_names is None else mixin_names
+        names = [chosen] if isinstance(chosen, str) else list(chosen)
+        for name in names:
+            self.get_mixin(name)
+        for holder, own in map(self.holder_of, names):
+            holder.mixin_stack.reinit(holder, own)
+        self.mixin_stack.resolve(self)
+
+    def collect_hooks_(self) -> Mapping[str, Callable[..., Any]]:
+        """Resolve the hooks again. Adding and deleting mixins does this already."""
+        self.mixin_stack.resolve(self)
+        return self.hooks
+
+    @property
+    def hooks(self) -> Mapping[str, Callable[..., Any]]:
+        """The callable at each overridden point."""
+        binding = self.binding
+        return MappingProxyType({point: binding.table[point] for point in binding.plan.chains})
+
+    @property
+    def hook_origins(self) -> dict[str, str]:
+        """The owners at each overridden point, outermost first: `b -> a -> default`."""
+        return {point: chain.origin for point, chain in self.binding.plan.chains.items()}

@@ -1,0 +1,123 @@
+"""From the arguments of a call to what its layers are given: positions, masks and keywords."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from sat.errors import InputError
+from sat.model.binding import Binding, Hooks
+from sat.model.keywords import Keywords, warn_of_slips
+from sat.mpu.group import WHOLE
+from sat.mpu.layers import VocabParallelEmbedding
+from sat.mpu.sharded import shape_of
+from sat.ops import masks
+
+
+class PassInputs:
+    """One pass's inputs, checked, with what the caller left out filled in.
+
+    The mask comes in a second step, since only the embedding hooks' result shows how many positions there are.
+    """
+
+    def __init__(
+        self,
+        binding: Binding,
+        hooks: Hooks,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor | None,
+        attention_mask: Any,
+        extra: Keywords,
+    ) -> None:
+        _check_ids(input_ids)
+        if extra and not torch.compiler.is_compiling():
+            warn_of_slips(tuple(extra), binding.has_added_hooks)
+        self._hooks, self._causal, self._mask, self._extra = hooks, binding.causal, attention_mask, extra
+        self._batch, self._length = input_ids.shape[:2]
+        self._cache = extra.get("kv_cache")
+        #: How many positions came before this pass's.
+        self.past = 0 if self._cache is None else self._cache.length
+        if self._cache is None and binding.reads_mems and extra.get("mems") is not None:
+            self.past = extra["mems"].size(2)
+        #: What the mask says.
+        self.meaning: Any = None
+        self._positions_given = position_ids is not None
+        if position_ids is None:
+            self.meaning = self._read_mask(self._batch, self._length)
+            position_ids = default_positions(hooks, input_ids, self.meaning, self.past, extra)
+        self.position_ids = position_ids
+
+    def check_context(self, table: Any) -> None:
+        """On an accelerator a bad index is no exception but the end of the process, so look before it happens."""
+        keys = self.past + self._length
+        is_stock = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self._hooks
+        if self._positions_given or not is_stock or table.weight.numel() == 0:  # another stage or ZeRO-3 may hold it
+            return
+        may_overrun = keys > len(table.weight) or "position_ids_forward" in self._hooks
+        if may_overrun and not torch.compiler.is_compiling() and int(self.position_ids.max()) >= len(table.weight):
+            raise InputError(
+                f"The input has {keys} positions, numbered up to {int(self.position_ids.max())}, but the context "
+                f"length is {len(table.weight)} (max_sequence_length). Shorten it."
+            )
+
+    def begin(self) -> None:
+        """Tell the cache that a pass begins. It keeps the pass's keys only if `end` follows."""
+        if self._cache is not None:
+            self._cache._begin(self._length)
+
+    def end(self) -> None:
+        if self._cache is not None:
+            self._cache._commit()
+
+    def for_layers(self, hidden: torch.Tensor) -> tuple[torch.Tensor, Keywords]:
+        """The mask, and the keywords that every layer gets, for the embedded input `hidden`."""
+        extra, past = self._extra, self.past
+        if hidden.size(1) == 0:
+            raise InputError(f"input_ids has shape [{self._batch}, {self._length}]. Give it at least one token.")
+        if self.meaning is None:
+            self.meaning = self._read_mask(hidden.size(0), hidden.size(1))
+        mask = masks.build_mask(self.meaning, hidden.size(1), past, hidden)
+        key_positions = masks.default_positions(self.meaning, past + hidden.size(1), 0, hidden.device)
+        shared = extra | {"position_ids": self.position_ids, "key_positions": key_positions, "known_masks": (mask,)}
+        if extra.get("cross_attention_mask") is not None:
+            cross = masks.build_cross_mask(extra["cross_attention_mask"], hidden.size(0), hidden.size(1), hidden)
+            shared |= {"cross_attention_mask": cross.tensor, "known_masks": (mask, cross)}
+        return mask.tensor, shared
+
+    def _read_mask(self, batch: int, queries: int) -> Any:
+        given = self._positions_given
+        return masks.read_mask(
+            self._mask, positions_given=given, causal=self._causal, batch=batch, queries=queries, past=self.past
+        )
+
+
+def default_positions(
+    hooks: Hooks, input_ids: torch.Tensor, meaning: masks.Padding | torch.Tensor, past: int, extra: Keywords
+) -> torch.Tensor:
+    """The `position_ids` of a call that gives none."""
+    position_ids = masks.default_positions(meaning, input_ids.size(1), past, input_ids.device)
+    if "position_ids_forward" not in hooks:
+        return position_ids
+    told = {"input_ids": input_ids, "real_tokens": masks.real_tokens(meaning, input_ids)}
+    return hooks["position_ids_forward"](position_ids, **extra | told)
+
+
+def in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
+    """Raise as the CPU does. On an accelerator a bad index would end the process, before anything could be saved."""
+    is_stock = type(table) in (nn.Embedding, VocabParallelEmbedding)
+    if is_stock and not (ids.is_cpu or ids.is_meta or torch.compiler.is_compiling()):
+        rows = table.num_embeddings if getattr(table, "parallel_group", WHOLE).size > 1 else shape_of(table.weight)[0]
+        if bool(((ids < 0) | (ids >= rows)).any()):
+            raise IndexError
+    return ids
+
+
+def _check_ids(input_ids: object) -> None:
+    if not isinstance(input_ids, torch.Tensor):
+        raise InputError(
+            f"input_ids must be a tensor of shape [batch, length], but it is a {type(input_ids).__name__}."
+        )
+    if input_ids.dim() < 2 or input_ids.size(0) == 0:
+        raise InputError(
+            f"input_ids must be a tensor of shape [batch, length], but it has shape {list(input_ids.shape)}."
+        )

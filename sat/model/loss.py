@@ -1,0 +1,249 @@
+"""Next-token loss and log-probabilities, by the cheapest route that a model's hooks allow."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+
+from sat.errors import InputError, MixinError, warn
+from sat.model import fast_paths
+from sat.model.core import HookedModel
+from sat.model.inputs import default_positions
+from sat.ops import masks
+from sat.ops.log_probs import chunk_spans, target_log_probs
+from sat.ops.precision import at_least_fp32
+
+IGNORED = -100
+
+
+def loss(
+    model: HookedModel,
+    input_ids: torch.Tensor,
+    labels: torch.Tensor | None,
+    position_ids: Any,
+    mask: Any,
+    extra: dict[str, Any],
+    with_heads: bool,
+) -> Any:
+    terms = loss_terms(model)
+    total, targets, heads = _score(model, input_ids, labels, position_ids, mask, extra, True, with_heads or bool(terms))
+    mean = with_terms(-total / (targets >= 0).sum().clamp(min=1), terms, heads)
+    return (mean, heads) if with_heads else mean
+
+
+def loss_terms(model: HookedModel) -> dict[str, float]:
+    """The side heads that count in the loss, with their weights."""
+    return {k: v for mixin in model.mixins.values() for k, v in getattr(mixin, "loss_weights", {}).items()}
+
+
+def with_terms(loss: torch.Tensor, terms: dict[str, float], heads: dict[str, Any]) -> torch.Tensor:
+    for name, weight in terms.items():
+        if name not in heads or not isinstance(heads[name], torch.Tensor) or heads[name].dim():
+            raise MixinError(
+                f"A mixin has {name!r} in loss_weights, but no head_forward returns a scalar of that name."
+            )
+        loss = loss + weight * heads[name]
+    return loss
+
+
+def log_probs(
+    model: HookedModel,
+    input_ids: torch.Tensor,
+    labels: torch.Tensor | None,
+    position_ids: Any,
+    mask: Any,
+    extra: dict[str, Any],
+    with_heads: bool,
+    temperature: float = 1.0,
+) -> Any:
+    values, _, heads = _score(model, input_ids, labels, position_ids, mask, extra, False, with_heads, None, temperature)
+    return (values, heads) if with_heads else values
+
+
+def log_probs_and_hits(
+    model: HookedModel, input_ids: torch.Tensor, labels: torch.Tensor, mask: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`log_probs`, and 1 where the label is the model's first choice."""
+    values = _score(model, input_ids, labels, None, mask, {}, False, False, _pick_and_judge)[0]
+    return values[..., 0], values[..., 1]
+
+
+def side_heads(
+    model: HookedModel, input_ids: torch.Tensor, position_ids: Any, mask: Any, extra: dict[str, Any]
+) -> dict[str, Any]:
+    if fast_paths.own_forward(model):
+        given = {"position_ids": position_ids} | ({} if mask is masks.OMITTED else {"attention_mask": mask})
+        return dict(model(input_ids, **given, **extra).heads)
+
+    def run() -> dict[str, Any]:
+        return model.transformer.side_heads(*model.transformer.encode(input_ids, position_ids, mask, extra), extra)
+
+    return model.transformer.run_pass(model.binding, run)
+
+
+def full_pass(
+    model: HookedModel, input_ids: torch.Tensor, position_ids: Any, meaning: Any, extra: dict[str, Any]
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Logits [batch, length, vocabulary] and side heads, by calling the model as its user would."""
+    cache, length = extra.get("kv_cache"), input_ids.size(1)
+    past = 0 if cache is None else cache.length
+    if position_ids is None:
+        position_ids = default_positions(model.binding.table, input_ids, meaning, past, extra)
+    if isinstance(meaning, masks.Padding) and meaning.real is not None:
+        meaning = masks.padding_pattern(meaning, length) & meaning.real[:, None, None]
+    elif (
+        isinstance(meaning, masks.Padding) and fast_paths.own_forward(model) and not fast_paths.embeds_for_itself(model)
+    ):
+        # An override may not know -1.
+        meaning = torch.ones(1, 1, length, past + length, dtype=torch.bool, device=input_ids.device).tril_(past)
+    elif isinstance(meaning, masks.Padding):
+        meaning = -1
+    if model.transformer.parallel_output:
+        extra = extra | {"parallel_output": False}
+    output = model(input_ids, position_ids=position_ids, attention_mask=meaning, **extra)
+    return checked_logits(model, output if isinstance(output, torch.Tensor) else output[0]), getattr(
+        output, "heads", {}
+    )
+
+
+def checked_logits(model: HookedModel, logits: Any) -> torch.Tensor:
+    if not isinstance(logits, torch.Tensor) or logits.dim() != 3:
+        found = f"shape {list(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+        raise InputError(
+            f"Predicting tokens needs logits [batch, length, vocabulary], but final_forward gives {found}."
+        )
+    # A head that gathers the sharded embedding for itself also gathers the padding rows.
+    true_size, ranks = model.config.vocab_size, model.transformer.parallel_group.size
+    return logits[..., :true_size] if logits.size(-1) == true_size + -true_size % ranks else logits
+
+
+def _score(
+    model: HookedModel,
+    input_ids: torch.Tensor,
+    labels: torch.Tensor | None,
+    position_ids: Any,
+    mask: Any,
+    extra: dict[str, Any],
+    summed: bool,
+    with_heads: bool,
+    pick: Callable[..., torch.Tensor] | None = None,
+    temperature: float = 1.0,
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    """The log-probabilities [batch, length - 1] or their sum, the targets, and the side heads.
+
+    `pick` takes something else from the logits and the targets.
+    """
+    if not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2:
+        raise InputError("input_ids must be a tensor of shape [batch, length].")
+    cache, (batch, length) = extra.get("kv_cache"), input_ids.shape
+    # Predicting the next token makes sense only under a causal mask, whatever the architecture's default.
+    meaning = masks.read_mask(
+        masks.OMITTED if mask is None else mask,
+        positions_given=position_ids is not None,
+        causal=True,
+        batch=batch,
+        queries=length,
+        past=0 if cache is None else cache.length,
+    )
+    if (
+        isinstance(meaning, torch.Tensor)
+        and meaning.dim() == 4
+        and meaning.shape[1:3] == (1, 1)
+        and meaning.size(3) > 1
+    ):
+        meaning = masks.Padding((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
+    targets = _targets(input_ids if labels is None else labels, meaning, batch)
+    choose = pick or partial(_pick, temperature=temperature)
+    if reason := fast_paths.needs_all_positions(model):
+        if not torch.compiler.is_compiling():
+            warn(f"The loss is holding the full logits, because {reason}.")
+        logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
+        values = choose(_predicting(logits, targets), targets)
+        return values.sum() if summed else values, targets, heads
+
+    def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, meaning, extra)
+        heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
+        if pick is None and (projection := fast_paths.bare_projection(model)):
+            check_targets(targets, projection.vocab_size)
+            if temperature != 1:
+                bias = None if projection.bias is None else projection.bias / temperature
+                hidden, projection = hidden / temperature, dataclasses.replace(projection, bias=bias)
+            return _fused(_predicting(hidden, targets), targets, projection, summed), targets, heads
+        values = _chunked(model, _predicting(hidden, targets), targets, extra | {"parallel_output": False}, choose)
+        return values.sum() if summed else values, targets, heads
+
+    return model.transformer.run_pass(model.binding, run)
+
+
+def _targets(labels: torch.Tensor, meaning: Any, batch: int) -> torch.Tensor:
+    if not isinstance(labels, torch.Tensor) or labels.dim() != 2 or len(labels) != batch or labels.is_floating_point():
+        raise InputError(f"labels must be token ids of shape [{batch}, length], lined up with input_ids.")
+    targets = labels[:, 1:].long()
+    if isinstance(meaning, masks.Padding) and meaning.real is not None and meaning.real.size(1) >= labels.size(1):
+        real = meaning.real[:, -labels.size(1) :].to(targets.device)
+        targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)  # a pad neither predicts nor is predicted
+    return targets
+
+
+def _predicting(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    if states.size(1) != targets.size(1) + 1:
+        raise InputError(
+            f"The model gives {states.size(1)} positions for {targets.size(1) + 1} labels. Pass a label for each "
+            "position, unshifted, with -100 for any that a mixin adds."
+        )
+    return states[:, :-1]
+
+
+def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabulary") -> None:
+    if not torch.compiler.is_compiling():
+        wrong = targets[(targets >= vocab_size) | ((targets < 0) & (targets != IGNORED))]
+        if len(wrong):
+            raise InputError(
+                f"The label {int(wrong[0])} is outside the {kind} of {vocab_size}. Use -100 to skip a position."
+            )
+
+
+def _fused(hidden: torch.Tensor, targets: torch.Tensor, projection: Any, summed: bool) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # a count of rows that depends on the data would break the graph
+        values = target_log_probs(hidden.flatten(0, 1), targets.flatten(), projection, summed=summed)
+        return values if summed else values.view_as(targets)
+    kept = targets != IGNORED
+    values = target_log_probs(hidden[kept], targets[kept], projection, summed=summed)
+    return values if summed else values.new_zeros(targets.shape).masked_scatter(kept, values)
+
+
+def _chunked(
+    model: HookedModel,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    extra: dict[str, Any],
+    pick: Callable[..., torch.Tensor],
+) -> torch.Tensor:
+    """Run the real `final_forward` chain on a few positions at a time, and again for the backward pass."""
+    transformer = model.transformer
+
+    def score(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        return pick(checked_logits(model, transformer.head(states, extra)), wanted)
+
+    bound = partial(transformer.running, model.binding, score)
+    spans = chunk_spans(targets.size(1), model.config.vocab_size, hidden.device, len(hidden))
+    chunks = [(hidden[:, span], targets[:, span]) for span in spans or [slice(0)]]
+    if not torch.is_grad_enabled():
+        return torch.cat([score(*chunk) for chunk in chunks], 1)
+    return torch.cat([torch.utils.checkpoint.checkpoint(bound, *chunk, use_reentrant=False) for chunk in chunks], 1)
+
+
+def _pick(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+    check_targets(targets, logits.size(-1))
+    precise = at_least_fp32(logits).flatten(0, 1)
+    precise = precise if temperature == 1 else precise / temperature
+    return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)
+
+
+def _pick_and_judge(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return torch.stack([_pick(logits, targets), logits.argmax(-1) == targets], -1)

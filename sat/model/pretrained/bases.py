@@ -1,0 +1,161 @@
+"""The checkpoints that a model was loaded from or saved to, one of which is the base of its adapters."""
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sat.checkpoint.folders import SatFolder, open_folder
+from sat.errors import CheckpointError, SatError
+from sat.model.core import HookedModel
+from sat.model.pretrained.stored import Stored
+from sat.paths import absolute
+from sat.resources import locate
+from sat.textfiles import read_json
+
+_HUB_SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
+#: How many checkpoints of one format and one set of mixins are remembered, besides the very first.
+_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Base:
+    """Where a checkpoint is. It never holds a URL, which could have credentials in it."""
+
+    #: A hub repository, or an absolute folder.
+    name: str
+    #: The commit, for a hub repository.
+    revision: str | None = None
+    iteration: str | None = None
+    #: The hub's cache, if it is not the default one.
+    cache_dir: str | None = None
+    #: "hf" if transformers can open it, otherwise "sat".
+    format: str = "hf"
+    #: The mixins that had been added. A checkpoint is no base for a mixin that it holds.
+    mixins: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.revision is not None:
+            return f"{self.name} at revision {self.revision}"
+        return self.name if self.iteration is None else f"{self.name} at iteration {self.iteration}"
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Base":
+        root = absolute(stored.folder.root)
+        base = cls(str(root))
+        if snapshot := _HUB_SNAPSHOT.fullmatch(root.as_posix()):
+            cache = Path(snapshot["cache"])
+            cache_dir = None if cache == _default_cache() else str(cache)
+            base = cls(snapshot["name"].replace("--", "/"), snapshot["commit"], cache_dir=cache_dir)
+        if isinstance(stored.folder, SatFolder):
+            recipes = stored.manifest.mixins if stored.manifest else []
+            iteration = None if stored.folder.tag == "." else stored.folder.tag
+            mixins = tuple(recipe["name"] for recipe in recipes)
+            base = dataclasses.replace(base, iteration=iteration, format="sat", mixins=mixins)
+        return base
+
+    @classmethod
+    def from_dict(cls, content: Any, place: object) -> "Base":
+        """Read what `to_dict` wrote into the file `place`."""
+        if isinstance(content, dict) and content.get("name"):
+            keys = ("name", "revision", "iteration", "cache_dir", "format")
+            texts = {key: content[key] for key in keys if content.get(key) is not None}
+            mixins = content.get("mixins", [])
+            if isinstance(mixins, list) and all(isinstance(text, str) for text in (*texts.values(), *mixins)):
+                return cls(**texts, mixins=tuple(mixins))
+        raise CheckpointError(f"{place} is damaged: {content!r:.200} does not name a base. Restore the file.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in (vars(self) | {"mixins": list(self.mixins)}).items() if value}
+
+    def open(self) -> Stored:
+        """Open the checkpoint. Only a commit that the hub's cache lacks is downloaded."""
+        return Stored(open_folder(self._locate(local_files_only=not self.needs_download()), self.iteration))
+
+    def needs_download(self) -> bool:
+        if self.revision is None:
+            return False
+        try:
+            self._locate(local_files_only=True)
+        except (SatError, OSError):
+            return True
+        return False
+
+    def _locate(self, local_files_only: bool) -> Path:
+        options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir, "tag": self.iteration}
+        return locate(self.name, local_files_only=local_files_only, **options)
+
+
+def open_named(name: str | os.PathLike[str]) -> Stored:
+    """Open a base that the user names."""
+    return Stored(open_folder(locate(name)))
+
+
+def note_loaded(model: HookedModel, stored: Stored) -> None:
+    """Remember that the model's weights come from `stored`, and which bases that checkpoint names."""
+    model.provenance.bases = _shortened([*ancestors(stored), Base.of(stored)])
+
+
+def note_saved(model: HookedModel, folder: Path, tag: str | None) -> None:
+    """Remember that the model was saved to `folder`, as the iteration `tag` unless it was exported."""
+    saved = Base(str(absolute(folder)))
+    if tag is not None:
+        mixins = model.named_mixins()
+        added = [name for name, entry in model.mixin_stack.all_entries().items() if not entry.from_constructor]
+        unmerged = tuple(name for name in added if not mixins[name].is_merged)
+        saved = Base(saved.name, iteration=tag, format="sat", mixins=unmerged)
+    model.provenance.bases = _shortened([*known(model), saved])
+
+
+def record(model: HookedModel) -> list[dict[str, Any]]:
+    """What a manifest keeps of the bases."""
+    return list(model.provenance.bases)
+
+
+def known(model: HookedModel) -> list[Base]:
+    """The model's checkpoints, oldest first."""
+    return [Base.from_dict(content, "The model's record") for content in model.provenance.bases]
+
+
+def ancestors(stored: Stored) -> list[Base]:
+    """The checkpoints that `stored` came from, oldest first."""
+    if stored.manifest is None:
+        return []
+    if stored.manifest.bases:
+        return [Base.from_dict(content, f"The manifest of {stored.place}") for content in stored.manifest.bases]
+    return _named_by_run(stored.folder.root / "run.json")
+
+
+def _named_by_run(path: Path) -> list[Base]:
+    """The model in a run's settings. A version 1 manifest has no record of its own."""
+    try:
+        model = read_json(path)["config"]["model"]
+        if isinstance(model, str):
+            return [Base(model)]
+        location = {key: model.get(key) for key in ("name", "revision", "cache_dir")}
+        if model.get("specific_iteration") is not None:
+            location["iteration"] = str(model["specific_iteration"])
+        return [Base.from_dict(location, path)]
+    except (OSError, CheckpointError, LookupError, TypeError, AttributeError):
+        return []  # it is no run, or began with a new model
+
+
+def _shortened(bases: list[Base]) -> list[dict[str, Any]]:
+    """Drop what a later save has replaced, and all but the last few of a series, such as a training loop writes."""
+    newest_at = {(base.name, base.revision, base.iteration): base for base in bases}
+    current = [base for base in bases if newest_at[base.name, base.revision, base.iteration] is base]
+    kept = current[:1]
+    for at in range(1, len(current)):
+        base = current[at]
+        successors = sum((later.format, later.mixins) == (base.format, base.mixins) for later in current[at + 1 :])
+        if successors < _KEPT:
+            kept.append(base)
+    return [base.to_dict() for base in kept]
+
+
+def _default_cache() -> Path:
+    from huggingface_hub import constants
+
+    return absolute(Path(constants.HF_HUB_CACHE).expanduser())

@@ -1,0 +1,97 @@
+"""Carries a model's companion files from the folder that it was loaded from to every folder that it is saved to."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sat.checkpoint.folders import HF_CONFIG, HuggingFaceFolder
+from sat.checkpoint.overwriting import own_companions, with_tokens
+from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, companions_in, kind_of
+from sat.errors import CheckpointError
+from sat.images import ImageProcessor
+from sat.model.core import HookedModel
+from sat.model.pretrained.stored import Stored
+from sat.model.provenance import Companions
+from sat.textfiles import read_json, write_json
+from sat.tokenization.tokenizer import Tokenizer
+
+_MAX_BYTES = 256 << 20
+#: Before transformers had `generation_config.json`, `config.json` held these.
+_OLD_GENERATION_SETTINGS = """
+    bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
+    exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id length_penalty max_length max_new_tokens
+    min_length no_repeat_ngram_size num_beam_groups num_beams num_return_sequences repetition_penalty suppress_tokens
+    temperature top_k top_p typical_p
+""".split()  # noqa: SIM905
+_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def load(stored: Stored, adapter: Path | None = None) -> Companions:
+    """Read the checkpoint's companions. Where the folder of its `adapter` has that kind of file, those are taken."""
+    paths = _paths(stored)
+    if adapter is not None and adapter != stored.folder.root:
+        own = {name: adapter / name for name in companions_in(adapter)}
+        kinds = {kind_of(name) for name in own}
+        paths = own | {name: path for name, path in paths.items() if kind_of(name) not in kinds}
+    homes = {kind_of(name): path.parent for name, path in paths.items() if "/" not in name}
+    tokenizer = Tokenizer.from_folder(homes["tokenizer"]) if "tokenizer" in homes else None
+    processor = ImageProcessor.from_folder(homes["processor"]) if "processor" in homes else None
+    if tokenizer is not None:  # it writes these itself
+        paths = {name: path for name, path in paths.items() if name not in TOKENIZER_FILES}
+    return Companions(_read(stored, paths), tokenizer, processor)
+
+
+def files_of_checkpoint(stored: Stored) -> dict[str, bytes]:
+    return _read(stored, _paths(stored))
+
+
+def files_of_model(model: HookedModel) -> dict[str, bytes]:
+    """The files to save besides those that the model's tokenizer and image processor write."""
+    companions = model.provenance.companions
+    replaced = {
+        "tokenizer": model.tokenizer is not companions.tokenizer,
+        "processor": model.image_processor is not companions.image_processor,
+    }
+    return {name: content for name, content in companions.files.items() if not replaced.get(str(kind_of(name)))}
+
+
+def kinds_of_model(model: HookedModel) -> set[str]:
+    objects = {"tokenizer": model.tokenizer, "processor": model.image_processor}
+    kinds = {kind for kind, value in objects.items() if value is not None}
+    return kinds | {str(kind_of(name)) for name in files_of_model(model)}
+
+
+def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) -> None:
+    """Add the files that the stage lacks. The generation settings get the special tokens of `config`."""
+    for name, content in files.items():
+        if not (stage / name).exists():
+            (stage / name).parent.mkdir(exist_ok=True)
+            (stage / name).write_bytes(content)
+    if GENERATION_CONFIG in files:
+        settings = read_json(stage / GENERATION_CONFIG)
+        if (updated := with_tokens(settings, config)) != settings:
+            write_json(updated, stage / GENERATION_CONFIG)
+    if (stage / HF_CONFIG).is_file():
+        (stage / HF_CONFIG).touch()  # a companion that is newer than this was put there by the user
+
+
+def _paths(stored: Stored) -> dict[str, Path]:
+    root = stored.folder.root
+    return {name: root / name for name in own_companions(stored.folder)}
+
+
+def _read(stored: Stored, paths: Mapping[str, Path]) -> dict[str, bytes]:
+    files = {}
+    for name, path in paths.items():
+        if path.stat().st_size > _MAX_BYTES:
+            raise CheckpointError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, the limit for a file of this kind.")
+        files[name] = path.read_bytes()
+    if GENERATION_CONFIG in files:
+        read_json(paths[GENERATION_CONFIG])  # damage is an error now, and not at the end of a run
+    elif isinstance(stored.folder, HuggingFaceFolder):
+        config = {key: value for key, value in stored.folder.config.items() if value is not None}
+        if settings := {key: config[key] for key in _OLD_GENERATION_SETTINGS if key in config}:
+            settings |= {key: config[key] for key in _TOKENS if key in config}
+            files[GENERATION_CONFIG] = (json.dumps(settings, indent=2) + "\n").encode()
+    return files

@@ -1,0 +1,374 @@
+"""One mixin as a folder of its own: its recipe, its whole tensors, its base, and what differs from that base."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sat.checkpoint import checksums, overwriting
+from sat.checkpoint.folders import HF_CONFIG, MIXIN_CONFIG, PEFT_CONFIG, SAT_CONFIG
+from sat.checkpoint.manifest import is_recipe
+from sat.checkpoint.reshard import shard_of
+from sat.checkpoint.safetensors_io import write_safetensors
+from sat.checkpoint.source import LazyTensor, TensorSource
+from sat.checkpoint.staging import finish_interrupted_commit, staged
+from sat.errors import CheckpointError, MixinError, did_you_mean, listing, refuse_newer, warn
+from sat.model import mixin_stack
+from sat.model.core import HookedModel
+from sat.model.mixin_stack import key_prefix
+from sat.model.ownership import owned_tensors, plain_path
+from sat.model.pretrained import carried, peft_export, peft_files, peft_names, saving
+from sat.model.pretrained.base_changes import Changes, describe_unopened, find_changes
+from sat.model.pretrained.base_description import BaseDescription
+from sat.model.pretrained.bases import Base
+from sat.model.pretrained.recipes import build_mixin, describe_unrecorded, stack_recipe
+from sat.model.pretrained.weights import find_ties
+from sat.model.recording import attributes
+from sat.model.recording.calls import Recipe, same_construction
+from sat.model.recording.module_views import differences
+from sat.model.registry import mixin_registry
+from sat.mpu.initialize import global_rank, using_group
+from sat.mpu.random import forked_rng
+from sat.mpu.sharded import shard_specs
+from sat.paths import user_path
+from sat.resources import locate
+from sat.sharding import ShardSpec
+from sat.textfiles import read_json, write_json
+
+#: Version 2 added the base's name and samples, and the tensors that differ from the base's.
+_WEIGHTS, _VERSION = "mixin.safetensors", 2
+#: What the keys of those tensors start with.
+_CARRIED = "base/"
+#: The settings on which the meaning of a mixin's weights depends.
+_BASE = ("num_layers", "hidden_size", "num_attention_heads", "head_size", "mlp_size", "layernorm_order", "is_gated_mlp")
+_FILES = (MIXIN_CONFIG, _WEIGHTS, checksums.MIXIN_FILE_NAME, PEFT_CONFIG, peft_names.EXTRAS, *peft_names.WEIGHTS)
+
+
+@dataclass(frozen=True)
+class _Saved:
+    recipe: Recipe
+    tensors: TensorSource
+    #: The base's tensors that it replaces. Tied ones are one object under several names.
+    carried: TensorSource = field(default_factory=dict)
+    beneath: Any = None
+    #: For each of `_own_modules`, the attributes that were changed by hand.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    #: The recipe of a score head to add with it.
+    score: Recipe | None = None
+
+
+def save_mixin(
+    model: HookedModel,
+    name: str,
+    folder: str | os.PathLike[str],
+    format: str,
+    overwrite: bool,
+    base: str | os.PathLike[str] | None = None,
+) -> None:
+    if format not in ("safetensors", "peft"):
+        raise CheckpointError(f"Unknown format {format!r}.{did_you_mean(format, ['peft'])} Use safetensors or peft.")
+    mixin, group = model.get_mixin(name), model.transformer.parallel_group
+    if getattr(mixin, "is_merged", False):
+        raise MixinError(f"{name!r} has been merged into the model, and has nothing left to save. Use save_pretrained.")
+    if global_rank() >= group.size:
+        return
+    if format == "peft":
+        weights_file, (configs, tensors, changes) = peft_names.WEIGHTS[0], _peft_content(model, name, base)
+    else:
+        weights_file, (configs, tensors, changes) = _WEIGHTS, _own_content(model, name, base)
+    if changes.base is None and changes.unopened and group.rank == 0:
+        warn(f"{describe_unopened(changes.unopened)} Without it, only what is known to have trained is saved.")
+
+    def write() -> None:
+        if group.rank != 0:
+            return
+        destination = user_path(folder)
+        with staged(destination, overwrite, _outdated) as stage:
+            # A checkpoint in the same folder has its own tokenizer, which must stay.
+            if not any((destination / config).is_file() for config in (SAT_CONFIG, HF_CONFIG)):
+                saving.complete(model, stage, "1", "hf")
+                for path in list(stage.iterdir()):
+                    if path.name.lower() == "readme.md":  # the base's model card, which must not replace the adapter's
+                        path.unlink()
+            for file, content in configs.items():
+                write_json(content, stage / file)
+            write_safetensors({key: LazyTensor.of(tensor) for key, tensor in tensors.items()}, stage / weights_file)
+            if format != "peft":
+                checksums.seal_mixin(stage)
+
+    group.together(write)
+
+
+def _outdated(folder: Path, stage: Path) -> list[str]:
+    return [*_FILES, *overwriting.set_companions_aside(folder, stage)]
+
+
+def load_mixin(
+    model: HookedModel, name: str, source: str | os.PathLike[str], location: Mapping[str, Any], strict: bool = True
+) -> None:
+    folder, (holder, own) = locate(source, **location), model.holder_of(name)
+    description = _read_description(folder)
+    if strict:
+        description.check_settings(model, folder)
+    if (folder / MIXIN_CONFIG).is_file():
+        saved = _read(holder, folder)
+    else:
+        theirs = peft_files.from_peft(holder, folder)
+        saved = _Saved(theirs.recipe, theirs.tensors, theirs.carried, score=theirs.score)
+    is_new = own not in holder.mixins
+    _add_or_match(holder, saved.recipe | {"name": own}, folder)
+    added = [name] if is_new else []
+    try:
+        if model.get_mixin(name).wrappers_beneath() != (saved.beneath or {}):
+            raise CheckpointError(
+                f"The DoRA in {folder} was learnt over other adapters than this model has on those layers. "
+                "Load them in their first order."
+            )
+        if saved.score is not None:
+            _add_or_match(model, saved.score, folder)
+            added.append(saved.score["name"])
+        _check_fit(model, name, saved, folder)
+        if strict:
+            description.check_weights(model, name, folder)
+        _fill(model, name, saved, description.labels)
+        _restore_attributes(model, name, saved, is_new, str(folder))
+    except BaseException:
+        for one in reversed(added):
+            model.del_mixin(one)
+        raise
+    if saved.score is not None:
+        model.get_mixin(name).brought_head = saved.score["name"]
+
+
+def base_of(folder: Path) -> Base | None:
+    """The base that the adapter in `folder` names, in either format: its `name`, `revision` and `iteration`."""
+    return _read_description(folder).checkpoint
+
+
+def base_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
+    """The settings to overwrite when the adapter's base, of class `cls`, is loaded: its task head, for example."""
+    settings = _read_description(folder).settings
+    if (folder / MIXIN_CONFIG).is_file() or (folder / peft_names.EXTRAS).is_file():
+        return settings
+    return peft_files.head_settings(folder, cls)
+
+
+def _peft_content(
+    model: HookedModel, name: str, base: str | os.PathLike[str] | None
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], Changes]:
+    """The JSON files by name, the tensors, and the changes to the base that those include."""
+    adapter = peft_export.to_peft(model, name, base)
+    description = BaseDescription.of(model, name, adapter.changes)
+    named = description.checkpoint
+    place = {"base_model_name_or_path": named and named.name, "revision": named and named.revision}
+    extras = {
+        "format": peft_names.EXTRAS_FORMAT,
+        "version": peft_names.EXTRAS_VERSION,
+        "base": description.to_dict(),
+        "score": adapter.score,
+    }
+    return {PEFT_CONFIG: place | adapter.config, peft_names.EXTRAS: extras}, adapter.tensors, adapter.changes
+
+
+def _own_content(
+    model: HookedModel, name: str, base: str | os.PathLike[str] | None
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], Changes]:
+    """As `_peft_content`, for our own format."""
+    holder, own = model.holder_of(name)
+    recipe, specs, group = stack_recipe(holder, own), _specs(holder), model.transformer.parallel_group
+    changed = {}
+    for label, (module, inside) in _own_modules(model, name).items():
+        by_hand = attributes.changed(module, mixin_stack.steps_of(model), skip=inside)
+        changed[label] = by_hand.values
+        for key, what in by_hand.unrecorded.items():
+            recipe.setdefault("unrecorded", {})[f"its attribute {key}"] = what
+    if unrecorded := describe_unrecorded(recipe):
+        warn(f"These arguments of {own!r} cannot be recorded: {unrecorded}. Add the mixin yourself before load_mixin.")
+    tensors = {
+        key: specs[id(tensor)].join(group.all_gather(tensor.detach())) if id(tensor) in specs else tensor
+        for key, tensor in owned_tensors(holder, own).items()
+    }
+    changes = find_changes(model, name, base, prefers_hf=False, check=_refuse_quantized)
+    _refuse_changed_base(model, changes)
+    ties = find_ties({key: slot.tensor for key, slot in changes.tensors.items()})
+    tensors |= {_CARRIED + key: slot.whole().read() for key, slot in changes.tensors.items() if key not in ties}
+    config = {
+        "format": "sat-mixin",
+        "version": _VERSION,
+        "recipe": recipe,
+        "base": {key: getattr(holder.config, key) for key in _BASE},
+        "beneath": model.get_mixin(name).wrappers_beneath(),
+        "ties": ties,
+        "attributes": {label: values for label, values in changed.items() if values},
+        "base_description": BaseDescription.of(model, name, changes).to_dict(),
+    }
+    return {MIXIN_CONFIG: config}, tensors, changes
+
+
+def _own_modules(model: HookedModel, name: str) -> dict[str, tuple[nn.Module, set[nn.Module]]]:
+    """The mixin and each wrapper that it has put into the model, with the base's modules inside that wrapper."""
+    entry = model.mixin_stack.all_entries().get(name)
+    edits = entry.journal.replacements if entry else []
+    wrappers = {plain_path(edit.path): (edit.new, set(edit.old.modules())) for edit in edits}
+    return {"mixin": (model.get_mixin(name), set()), **wrappers}
+
+
+def _refuse_changed_base(model: HookedModel, changes: Changes) -> None:
+    """Raise for attributes that were changed by hand outside the added mixins, unless the base has them so too."""
+    added = [name for name, entry in model.mixin_stack.all_entries().items() if not entry.from_constructor]
+    theirs = {
+        module
+        for name in added
+        for root, inside in _own_modules(model, name).values()
+        for module in set(root.modules()) - inside
+    }
+    by_hand = attributes.changed(model, mixin_stack.steps_of(model), skip=theirs)
+    own = {plain_path(key): value for key, value in (by_hand.values | by_hand.unrecorded).items()}
+    manifest = changes.base.open().manifest if changes.base is not None else None
+    stored = manifest.attributes | manifest.unrecorded if manifest else {}
+    in_mixins = tuple(key_prefix(name) for name in added)
+    based = {plain_path(key): value for key, value in stored.items() if not key.startswith(in_mixins)}
+    names = [key for key in differences(based, own) if not key.endswith("dropout.p")]
+    if names:
+        raise CheckpointError(
+            f"A mixin's files cannot hold these changes to its base: {listing(names, 6)}. Use save_pretrained, "
+            "or name a checkpoint that has them with base=."
+        )
+
+
+def _restore_attributes(model: HookedModel, name: str, saved: _Saved, is_new: bool, place: str) -> None:
+    mixin, modules = model.get_mixin(name), _own_modules(model, name)
+    if not is_new and not describe_unrecorded(saved.recipe):  # otherwise the caller has had to set it up
+        for module, inside in modules.values():
+            attributes.reset(module, mixin_stack.steps_of(model), skip=inside)
+    attributes.restore_recipe(mixin, saved.recipe | ({"state": {}} if is_new else {}), place)
+    for label, values in saved.attributes.items():
+        if label in modules:
+            attributes.restore(modules[label][0], values, place, model.first_weight().device)
+
+
+def _refuse_quantized(changes: Changes) -> None:
+    if quantized := [key for key, slot in changes.tensors.items() if slot.is_quantized]:
+        raise CheckpointError(
+            f"A mixin's files cannot hold these weights, which differ from {changes.base or 'the base'} and were then "
+            f"quantised: {listing(quantized, 6)}. Use save_pretrained, or name their own checkpoint with base=."
+        )
+
+
+def _specs(model: HookedModel) -> dict[int, ShardSpec]:
+    state = model.state_dict(keep_vars=True)
+    return {id(state[key]): spec for key, spec in shard_specs(model, model.transformer.parallel_group.size).items()}
+
+
+def _read_description(folder: Path) -> BaseDescription:
+    finish_interrupted_commit(folder)
+    if (folder / MIXIN_CONFIG).is_file():
+        content = _read_config(folder / MIXIN_CONFIG)
+        return BaseDescription.from_dict(content.get("base_description"), folder / MIXIN_CONFIG)
+    if (folder / PEFT_CONFIG).is_file():
+        return peft_files.read_description(folder)
+    raise CheckpointError(
+        f"{folder} holds no mixin: it has neither {MIXIN_CONFIG} nor {PEFT_CONFIG}. For a whole model, "
+        "use from_pretrained."
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    refuse_newer(path, content.get("version"), _VERSION)
+    if content.get("version") == 1:
+        content |= {"ties": {}, "base_description": {}, "attributes": {}}
+    if (
+        content.get("format") != "sat-mixin"
+        or not is_recipe(content.get("recipe"))
+        or not all(isinstance(content.get(key), dict) for key in ("base", "ties", "attributes"))
+        or not all(isinstance(values, dict) for values in content["attributes"].values())
+    ):
+        raise CheckpointError(
+            f"{path} is damaged: it lacks its format, recipe, base, ties or attributes. Restore the file."
+        )
+    return content
+
+
+def _read(model: HookedModel, folder: Path) -> _Saved:
+    content = _read_config(folder / MIXIN_CONFIG)
+    base = {key: value for key, value in content["base"].items() if key in _BASE}
+    if other := [
+        f"{key} {value!r}, not {getattr(model.config, key)!r}"
+        for key, value in base.items()
+        if getattr(model.config, key) != value
+    ]:
+        raise CheckpointError(f"The mixin in {folder} was made for a model with {listing(other)}. Load its own base.")
+    if not (folder / _WEIGHTS).is_file():
+        raise CheckpointError(f"{folder} lacks {_WEIGHTS}. Copy the whole folder.")
+    stored = checksums.read_weights(folder / _WEIGHTS, folder / checksums.MIXIN_FILE_NAME, folder / MIXIN_CONFIG)
+    own = {key: tensor for key, tensor in stored.items() if not key.startswith(_CARRIED)}
+    changed = {key.removeprefix(_CARRIED): tensor for key, tensor in stored.items() if key not in own}
+    for alias, main in content["ties"].items():
+        if not isinstance(main, str) or main not in changed:
+            raise CheckpointError(f"{folder / _WEIGHTS} lacks {main}, to which {alias} is tied. Copy the whole folder.")
+        changed[alias] = changed[main]
+    return _Saved(content["recipe"], own, changed, content.get("beneath"), content["attributes"])
+
+
+def _add_or_match(model: HookedModel, recipe: Recipe, folder: Path) -> None:
+    """Add the recipe's mixin, or make sure that the one of that name was built alike."""
+    name = recipe["name"]
+    is_new = name not in model.mixins
+    if not is_new and model.get_mixin(name).is_merged:
+        raise MixinError(
+            f"{name!r} has been merged into the model. To load another on top, call del_mixin({name!r}) first."
+        )
+    unrecorded = describe_unrecorded(recipe)
+    if unrecorded and is_new:
+        raise CheckpointError(
+            f"{folder} could not record these arguments: {unrecorded}. Add the {recipe['class']} as {name!r} first."
+        )
+    with forked_rng(model.first_weight().device), using_group(model.transformer.parallel_group):
+        mixin: Any = None if unrecorded else build_mixin(recipe, str(folder))
+        if is_new:
+            replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in model.mixins]
+            model.add_mixin(name, mixin, bool(recipe.get("reinit")), replaces=replaces)
+        elif mixin is not None and not same_construction(model.mixins[name], mixin):
+            raise MixinError(
+                f"The model's {name!r} was built with other arguments than the one in {folder}. "
+                f"Call del_mixin({name!r}) first."
+            )
+
+
+def _check_fit(model: HookedModel, name: str, saved: _Saved, folder: Path) -> None:
+    live, specs = owned_tensors(*model.holder_of(name)), _specs(model)
+    problems = [f"{key} is missing" for key in live if key not in saved.tensors]
+    problems += [f"{key} has no place" for key in saved.tensors if key not in live]
+    for key, tensor in live.items():
+        shape = specs[id(tensor)].whole_shape(tensor.shape) if id(tensor) in specs else tuple(tensor.shape)
+        if key in saved.tensors and saved.tensors[key].shape != shape:
+            problems.append(f"{key} is {list(saved.tensors[key].shape)}, not {list(shape)}")
+    problems += carried.problems(model, saved.carried)
+    if problems:
+        raise CheckpointError(f"The weights in {folder} do not fit {name!r} in this model: {listing(problems, 6)}.")
+
+
+def _fill(model: HookedModel, name: str, saved: _Saved, labels: Mapping[str, Any]) -> None:
+    """Everything is read before the model changes, so that a damaged file leaves it as it was."""
+    live, specs, group = owned_tensors(*model.holder_of(name)), _specs(model), model.transformer.parallel_group
+
+    def read() -> tuple[dict[str, torch.Tensor], dict[Any, torch.Tensor]]:
+        own = {}
+        for key, tensor in live.items():
+            shard = shard_of(saved.tensors[key], specs.get(id(tensor)), group.rank, group.size)
+            own[key] = shard.copy_to(torch.empty(shard.shape, dtype=shard.dtype))
+        return own, carried.read(model, saved.carried)
+
+    own, replacements = group.together(read)
+    carried.put(model, name, replacements, labels)
+    mixin = model.get_mixin(name)
+    if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
+        for layer in mixin.layers().values():
+            layer.widen()
+    for key, tensor in live.items():
+        tensor.detach().copy_(own[key])

@@ -1,0 +1,391 @@
+"""Reads LoRA adapters in PEFT's format. Module names come from the family's name map."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from sat.checkpoint.folders import PEFT_CONFIG
+from sat.checkpoint.layouts import Either
+from sat.checkpoint.manifest import is_recipe
+from sat.checkpoint.name_map import Counterparts, NameMap
+from sat.checkpoint.safetensors_io import read_safetensors
+from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.torch_io import read_torch
+from sat.errors import CheckpointError, listing, refuse_newer
+from sat.model.core import HookedModel
+from sat.model.layers import PART_NAMES
+from sat.model.pretrained.base_description import BaseDescription
+from sat.model.pretrained.base_tensors import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
+from sat.model.pretrained.bases import Base
+from sat.model.pretrained.peft_layouts import Update, rearranged
+from sat.model.pretrained.peft_names import (
+    EXTRAS,
+    EXTRAS_FORMAT,
+    EXTRAS_VERSION,
+    KEY_PREFIX,
+    OUR_SCORE,
+    SCORE_MIXIN,
+    THEIR_SCORE,
+    WEIGHTS,
+    module_of,
+    name_map,
+    shared_tables,
+)
+from sat.model.recording.calls import Recipe, recipe_for
+from sat.model.registry import mixin_registry
+from sat.textfiles import read_json
+
+_MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
+#: PEFT's task for a new head on a text encoder, and our `task_head` for it.
+_TASK_HEADS = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
+#: Options that we read, that the tensors already show, or that only describe. Any other that is set is refused.
+_UNDERSTOOD = frozenset(
+    [
+        "peft_type",
+        "r",
+        "lora_alpha",
+        "lora_dropout",
+        "use_rslora",
+        "use_dora",
+        "rank_pattern",
+        "alpha_pattern",
+        "bias",
+        "init_lora_weights",
+        "target_modules",
+        "modules_to_save",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "fan_in_fan_out",
+        "task_type",
+        "inference_mode",
+        "base_model_name_or_path",
+        "revision",
+        "auto_mapping",
+        "peft_version",
+        "megatron_core",
+        "qalora_group_size",
+        "eva_config",
+        "ensure_weight_tying",
+    ]
+)
+#: The other initialisations, such as PiSSA, rewrite the base weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class FromPeft:
+    #: The recipe of an equal LoraMixin, and its tensors.
+    recipe: Recipe
+    tensors: dict[str, LazyTensor]
+    #: The base's tensors that the adapter replaces, besides the layers in the recipe's `modules_to_save`.
+    carried: dict[str, LazyTensor]
+    #: The recipe of a score head that the model lacks. Its weight is among the carried tensors.
+    score: Recipe | None
+
+
+def from_peft(model: HookedModel, folder: Path) -> FromPeft:
+    config, names, slots = _read_config(folder / PEFT_CONFIG), name_map(model), all_slots(model)
+    matrices, others = dict[str, dict[str, torch.Tensor]](), dict[str, LazyTensor]()
+    for key, tensor in _read_weights(folder).items():
+        match = _MATRIX.fullmatch(key)
+        if match and names.of_theirs(f"{match[1]}.weight"):
+            matrices.setdefault(match[1], {})[match[2] or match[3]] = tensor.read()
+        elif "lora_" in key:
+            raise CheckpointError(
+                f"{folder} holds {key}, which is not LoRA on a linear layer of {type(model).__name__}."
+            )
+        else:
+            others[key] = tensor
+    arguments, tensors = _lora_arguments(matrices, names, config, folder)
+
+    # PEFT gives each module in modules_to_save a copy. It loads the rest in place, and so into tied layers too.
+    endings = tuple(config["modules_to_save"])
+    copies = {key: t for key, t in others.items() if any(m.endswith(endings) for m in _modules_above(key))}
+    if endings and not copies:
+        raise CheckpointError(f"{folder / PEFT_CONFIG} sets modules_to_save, but the weights hold no such layer.")
+    in_place = {key.replace(".base_layer.", "."): t for key, t in others.items() if key not in copies}
+    score, score_weight = None, copies.pop(THEIR_SCORE, None)
+    if names.copies:  # T5 never looks a word up in this copy
+        copies.pop("shared.weight", None)
+    carried = _with_tied_names(_to_ours(model, slots, in_place, folder), slots)
+    saved = _to_ours(model, slots, copies, folder)
+    if score_weight is not None:
+        carried[OUR_SCORE] = score_weight
+        score = _new_score_head(model, score_weight, folder)
+
+    adapted = {target.partition(":")[0] for target in arguments["targets"]}
+    layers = _whole_layers(saved, slots, adapted)
+    for key, tensor in saved.items():
+        if module_of(key) in layers:
+            tensors[key] = tensor
+            carried.pop(key, None)
+        else:
+            carried[key] = tensor
+    arguments["modules_to_save"] = [f"^{layer}" for layer in layers]
+    if _stay_tied(saved, slots):
+        arguments["ensure_weight_tying"] = True
+        tensors = {key: tensor for key, tensor in tensors.items() if key in slots or key not in saved}
+        arguments["modules_to_save"] = [f"^{layer}" for layer in layers if f"{layer}.weight" in slots]
+    return FromPeft(recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), tensors, carried, score)
+
+
+def read_description(folder: Path) -> BaseDescription:
+    """The base that PEFT's config names, with what sat adds about it if sat wrote the folder."""
+    config, extras = read_json(folder / PEFT_CONFIG), _read_extras(folder)
+    description = BaseDescription.from_dict(extras.get("base", {}), folder / EXTRAS)
+    name, checkpoint = config.get("base_model_name_or_path"), description.checkpoint
+    if not name:
+        checkpoint = None
+    elif checkpoint is None or (checkpoint.name, checkpoint.revision) != (name, config.get("revision")):
+        checkpoint = Base.from_dict({"name": name, "revision": config.get("revision")}, folder / PEFT_CONFIG)
+    return BaseDescription(checkpoint, description.settings, description.labels, description.samples)
+
+
+def head_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
+    """The settings that give a model of class `cls` the classifier that the adapter holds, if it holds one."""
+    tensors, task = _read_weights(folder), read_json(folder / PEFT_CONFIG).get("task_type")
+    classes = next((tensors[key].shape[0] for key in _CLASSIFIERS if key in tensors and tensors[key].shape), None)
+    if classes is not None and "num_classes" in cls.head_settings:
+        return {"task_head": "classification", "num_classes": classes}
+    if classes is not None and "num_labels" in cls.head_settings and str(task) in _TASK_HEADS:
+        return {"task_head": _TASK_HEADS[str(task)], "num_labels": classes}
+    return {}
+
+
+def _read_extras(folder: Path) -> dict[str, Any]:
+    path = folder / EXTRAS
+    if not path.is_file():
+        return {}
+    content = read_json(path)
+    refuse_newer(path, content.get("version"), EXTRAS_VERSION)
+    if content.get("format") != EXTRAS_FORMAT or not (content.get("score") is None or is_recipe(content["score"])):
+        raise CheckpointError(f"{path} is damaged. Restore the file, or delete it and lose the class names.")
+    return content
+
+
+def _modules_above(key: str) -> list[str]:
+    steps = key.split(".")
+    return [".".join(steps[:end]) for end in range(1, len(steps))]
+
+
+def _to_ours(
+    model: HookedModel, slots: dict[str, Slot], theirs: dict[str, LazyTensor], folder: Path
+) -> dict[str, LazyTensor]:
+    """Translate some of a model's tensors. Where they are only parts of a fused one, the model supplies the rest."""
+    names, ours, tables = name_map(model), dict[str, LazyTensor](), shared_tables(name_map(model))
+    groups, unknown = dict[tuple[str, ...], tuple[Counterparts, dict[int, LazyTensor]]](), {}
+    for key, tensor in theirs.items():
+        if key in tables:
+            ours[tables[key]] = tensor
+        elif place := names.of_theirs(key):
+            groups.setdefault(place[0].ours, (place[0], {}))[1][place[1]] = tensor
+        else:
+            unknown[key] = tensor
+    # What is left are fused experts, tensors that the model has no use for, and mistakes.
+    ours |= {key: tensor for key, tensor in names.to_ours(unknown).items() if key not in names.implied}
+    for found, given in groups.values():
+        pieces = [given[at] for at in sorted(given)]
+        if len(given) < len(found.theirs) and not isinstance(found.layout, Either):
+            if any(key not in slots for key in found.ours):
+                raise CheckpointError(f"{folder} holds {found.theirs[min(given)]}, for which the model has no place.")
+            own = found.layout.to_theirs([LazyTensor.of(slots[key].whole().read().cpu()) for key in found.ours])
+            pieces = [given.get(at, piece).cast(torch.float32) for at, piece in enumerate(own)]
+        try:
+            ours |= zip(found.ours, found.layout.to_ours(pieces), strict=True)
+        except ValueError as error:
+            raise CheckpointError(f"The weights in {folder} do not fit {listing(found.theirs)}: {error}.") from None
+    if lost := [key for key in ours if key not in slots and not key.endswith(DEFAULT_HEAD)]:
+        head = head_settings(folder, type(model))
+        fix = f"Load its base with overwrite_args={head!r}." if head else "Load the base that it was trained on."
+        raise CheckpointError(f"{folder} holds {listing(lost, 4)}, for which this model has no place. {fix}")
+    return ours
+
+
+def _tied_names(key: str, slots: dict[str, Slot]) -> list[str]:
+    """Every name of the tensor `key`. The default head counts as tied, though it may have no layer."""
+    if key not in slots:
+        key = key.replace(DEFAULT_HEAD, WORDS)
+    return [other for other, slot in slots.items() if slot.tensor is slots[key].tensor]
+
+
+def _with_tied_names(tensors: dict[str, LazyTensor], slots: dict[str, Slot]) -> dict[str, LazyTensor]:
+    """The tensors that differ from the model's, each under all of its names."""
+    changed: dict[str, LazyTensor] = {}
+    for key, tensor in tensors.items():
+        tied = _tied_names(key, slots)
+        if differs(slots[tied[0]], tensor):
+            changed |= dict.fromkeys([*tied, *_default_heads(tied, slots)], tensor)
+    return changed
+
+
+def _default_heads(keys: list[str], slots: dict[str, Slot]) -> list[str]:
+    """The names that the default heads over these word embeddings get, if a LoRA gives them a layer."""
+    heads = [key.replace(WORDS, DEFAULT_HEAD) for key in keys if key.endswith(WORDS)]
+    return [head for head in heads if head not in slots]
+
+
+def _stay_tied(saved: dict[str, LazyTensor], slots: dict[str, Slot]) -> bool:
+    """Whether tied layers were saved, all of them and with equal values."""
+    groups = {key: _tied_names(key, slots) for key in saved}
+    groups = {key: tied for key, tied in groups.items() if len(tied) > 1 or key not in slots}
+    if any(head.startswith("decoder.") and head not in saved for head in _default_heads(list(groups), slots)):
+        return False
+    return bool(groups) and all(
+        other in saved and saved[other].equals(saved[key]) for key, tied in groups.items() for other in tied
+    )
+
+
+def _whole_layers(saved: dict[str, LazyTensor], slots: dict[str, Slot], adapted: set[str]) -> list[str]:
+    """The layers that LoraMixin can copy: those with parameters and no children, all of which were saved."""
+    layers = []
+    for layer in dict.fromkeys(map(module_of, saved)):
+        own = {key: slot for key, slot in slots.items() if key.startswith(f"{layer}.")}
+        is_leaf = all(module_of(key) == layer for key in own)
+        is_saved = all(key in saved and isinstance(slot.tensor, torch.nn.Parameter) for key, slot in own.items())
+        if layer and layer not in adapted and is_leaf and is_saved:
+            layers.append(layer)
+    return layers
+
+
+def _new_score_head(model: HookedModel, weight: LazyTensor, folder: Path) -> Recipe | None:
+    """The recipe of the head for PEFT's `score`, unless the model has one that computes the same."""
+    if model.part_names or not model.predicts_tokens or len(weight.shape) != 2:
+        raise CheckpointError(f"{folder} holds {THEIR_SCORE}, a decoder's head, which does not fit this model.")
+    kind = mixin_registry.get("ScoreHeadMixin", "sat")
+    if SCORE_MIXIN not in model.mixins:
+        own = recipe_for(kind, [model.config.hidden_size, weight.shape[0]], {"bias": False})
+        recipe = _read_extras(folder).get("score") or own
+        return recipe | {"name": SCORE_MIXIN}
+    head = model.get_mixin(SCORE_MIXIN)
+    neutral = {"linear.bias": 0, "offset": 0, "gain": 1}
+    is_plain = all((tensor == neutral[key]).all() for key, tensor in head.state_dict().items() if key in neutral)
+    if not (isinstance(head, kind) and head.pooling == "last" and is_plain):
+        raise CheckpointError(
+            f"{folder} holds a score head, and the model's {SCORE_MIXIN!r} is of another kind. "
+            f"Call del_mixin({SCORE_MIXIN!r}) first."
+        )
+    return None
+
+
+def _lora_arguments(
+    matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
+) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    """The arguments of a LoraMixin with these matrices, and the matrices under its names."""
+    ours: dict[str, LazyTensor] = {}
+    updates, is_split = _our_updates(matrices, names, config, folder)
+    targets, ranks, alphas = [], {}, {}
+    for path, by_part in updates.items():
+        ranks[path], scaling = max(update.rank for update in by_part.values()), by_part[min(by_part)].scaling
+        alphas[path] = scaling * (ranks[path] ** 0.5 if config["use_rslora"] else ranks[path])
+        letters = PART_NAMES.get(path.rpartition(".")[2], "") if is_split else ""
+        targets.append(f"{path}:{''.join(letters[at] for at in sorted(by_part))}" if letters else path)
+        for at, update in by_part.items():
+            update = update.restated(ranks[path], scaling)
+            values = {"matrix_A": update.first, "matrix_B": update.second, "magnitude": update.lengths}
+            ours |= {f"{path}.{key}.{at}": LazyTensor.of(value) for key, value in values.items() if value is not None}
+    arguments = {
+        **{key: config[key] for key in ("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")},
+        "targets": sorted(targets),
+        "split_fused": is_split,
+        "rank_pattern": {path: rank for path, rank in ranks.items() if rank != config["r"]},
+        "alpha_pattern": {path: a for path, a in alphas.items() if not math.isclose(a, config["lora_alpha"])},
+    }
+    return arguments, ours
+
+
+def _our_updates(
+    matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
+) -> tuple[dict[str, dict[int, Update]], bool]:
+    """The update of each part of each of our layers, and whether transformers keeps a fused layer's parts apart."""
+    updates, is_split = dict[str, dict[int, Update]](), False
+    for module, stored in matrices.items():
+        rank, alpha = (_setting(config, option, module, folder) for option in ("r", "lora_alpha"))
+        first, second = stored.get("lora_A"), stored.get("lora_B")
+        if first is None or second is None or (first.shape[:-1], second.shape[1:]) != ((rank,), (rank,)) or not rank:
+            shapes = listing(f"{kind} {list(tensor.shape)}" for kind, tensor in stored.items())
+            raise CheckpointError(
+                f"The weights in {folder} do not fit {PEFT_CONFIG}: {module} needs lora_A and lora_B of rank {rank}, "
+                f"but has {shapes}."
+            )
+        scaling = alpha / (rank**0.5 if config["use_rslora"] else rank)
+        found, at = cast(tuple[Counterparts, int], names.of_theirs(f"{module}.weight"))
+        is_split |= len(found.theirs) > 1
+        update = Update(first, second, stored.get("lora_magnitude_vector"), scaling)
+        try:
+            pieces = rearranged(update, found.layout, to_ours=True)
+        except ValueError as error:
+            raise CheckpointError(f"The weights in {folder} do not fit {module}: {error}.") from None
+        for weight, piece in zip(found.ours, pieces, strict=True):
+            updates.setdefault(weight.removesuffix(".weight"), {})[at] = piece
+    return updates, is_split
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    defaults = {
+        "r": 8,
+        "lora_alpha": 8,
+        "lora_dropout": 0.0,
+        "use_rslora": False,
+        "use_dora": False,
+        "rank_pattern": {},
+        "alpha_pattern": {},
+        "modules_to_save": [],
+    }
+    config: dict[str, Any] = defaults | {key: value for key, value in read_json(path).items() if value is not None}
+    refused = [key for key, value in config.items() if value and key not in _UNDERSTOOD]
+    allowed = {"peft_type": ("LORA",), "bias": ("none", "all", "lora_only"), "init_lora_weights": _PLAIN_INITS}
+    refused = [key for key, values in allowed.items() if config.get(key, values[0]) not in values] + refused
+    for key, default in defaults.items():
+        if not isinstance(config[key], int | float if type(default) in (int, float) else type(default)):
+            raise CheckpointError(f"{path}: {key} is {config[key]!r}, but should be like {default!r}.")
+    for key in ("lora_alpha", "rank_pattern", "alpha_pattern"):
+        values = config[key].values() if isinstance(config[key], dict) else [config[key]]
+        if not all(type(value) in (int, float) and abs(value) < math.inf for value in values):
+            raise CheckpointError(f"{path}: {key} is {config[key]!r}, but should hold only finite numbers.")
+    if not all(isinstance(name, str) for name in config["modules_to_save"]):
+        raise CheckpointError(f"{path}: modules_to_save is {config['modules_to_save']!r}, but should list names.")
+    if refused:
+        raise CheckpointError(
+            f"{path} sets {listing((f'{key}={config[key]!r}' for key in refused), 4)}, which sat does not implement."
+        )
+    return config
+
+
+def _read_weights(folder: Path) -> dict[str, LazyTensor]:
+    """The tensors under their names in transformers, without the prefixes of PEFT and of torch.compile."""
+    name = next((name for name in WEIGHTS if (folder / name).is_file()), None)
+    if name is None:
+        raise CheckpointError(f"{folder} has {PEFT_CONFIG} but no {WEIGHTS[0]}. Copy the whole folder.")
+    stored = read_safetensors(folder / name) if name == WEIGHTS[0] else read_torch(folder / name)
+    tensors = {}
+    for key, tensor in stored.items():
+        steps = [step for step in key.split(".") if step != "_orig_mod"]
+        if not ".".join(steps).startswith(KEY_PREFIX):
+            raise CheckpointError(f"{folder / name} holds {key}, but PEFT's keys start with {KEY_PREFIX!r}.")
+        if "modules_to_save" not in steps and "original_module" not in steps:
+            tensors[".".join(steps).removeprefix(KEY_PREFIX)] = tensor
+        elif steps[-1] != "bias":  # with bias="all", PEFT repeats a saved module's biases under such keys
+            raise CheckpointError(
+                f"{folder / name} holds {key}: one of its modules_to_save lies inside another, which PEFT cannot "
+                "load either. Save it again with only the outer one."
+            )
+    return tensors
+
+
+def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
+    """PEFT's patterns are regular expressions for the end of a module's name."""
+    patterns = config["rank_pattern" if option == "r" else "alpha_pattern"]
+    try:
+        return next(
+            (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), config[option]
+        )
+    except re.error as error:
+        raise CheckpointError(
+            f"{folder / PEFT_CONFIG}: a pattern for {option} is no regular expression ({error})."
+        ) from None
