@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sat.model.base_model import BaseModel, get_model
     from sat.model.mixin import BaseMixin
     from sat.ops.kv_cache import KVCache
+    from sat.ops.state import last_positions, layer_state
     from sat.sharding import ShardSpec
     from sat.tokenization import get_tokenizer
     from sat.training.launch import train
@@ -29,6 +30,8 @@ __all__ = [
     "get_model",
     "get_tokenizer",
     "hook",
+    "last_positions",
+    "layer_state",
     "non_conflict",
     "post_cache",
     "pre_cache",
@@ -50,6 +53,7 @@ __getattr__ = lazy_exports(
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.mixin": ["BaseMixin"],
         "sat.ops.kv_cache": ["KVCache"],
+        "sat.ops.state": ["last_positions", "layer_state"],
         "sat.tokenization": ["get_tokenizer"],
         "sat.sharding": ["ShardSpec"],
     },

@@ -31,3 +31,12 @@ def _own_data_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SAT_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture
+def graphs():
+    """Traces as `compile=True` does, but runs each graph as it is."""
+    seen = []
+    torch._dynamo.reset()
+    with torch.compiler.set_stance(force_backend=lambda graph, _: seen.append(graph) or graph):
+        yield seen

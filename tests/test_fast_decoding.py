@@ -30,13 +30,12 @@ class Steer(BaseMixin):
         return old_impl(hidden_states, mask, **kw_args) + 0.1 * torch.arange(32).sin()
 
 
-class SteerTheLast(BaseMixin):
-    cacheable = True  # which it is not
+class SteerLongPasses(BaseMixin):
+    """Of all passes, only those with guesses are this long."""
 
     @non_conflict
     def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
-        output = old_impl(hidden_states, mask, **kw_args)
-        return torch.cat([output[:, :-1], output[:, -1:] + torch.arange(32).sin()], 1)
+        return old_impl(hidden_states, mask, **kw_args) + (1 < hidden_states.size(1) < 9) * torch.arange(32).sin()
 
 
 class BiasByIndex(BaseMixin):
@@ -66,15 +65,6 @@ def passes(model, monkeypatch):
     seen, encode = [], model.transformer.encode
     monkeypatch.setattr(model.transformer, "encode", lambda ids, *rest: seen.append(ids.shape) or encode(ids, *rest))
     return seen
-
-
-@pytest.fixture
-def graphs():
-    """Traces as `compile=True` does, but runs each graph as it is."""
-    seen = []
-    torch._dynamo.reset()
-    with torch.compiler.set_stance(force_backend=lambda graph, _: seen.append(graph) or graph):
-        yield seen
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -156,7 +146,7 @@ def test_the_default_backend_compiles_the_step():
 
 def test_a_hook_that_a_fast_path_would_change_turns_it_off_aloud(graphs):
     model = tiny(num_layers=1)
-    cases = {SteerTheLast(): {"draft": tiny()}, BiasByIndex(): {"compile": True, "draft": "prompt"}}
+    cases = {SteerLongPasses(): {"draft": tiny()}, BiasByIndex(): {"compile": True, "draft": "prompt"}}
     for mixin, options in (cases | {TableOfBiases(): {"compile": True}}).items():
         with model.using(odd=mixin), pytest.warns(SatWarning, match=f"without (the )?{next(iter(options))}"):
             fast = model.generate(ids(), max_new_tokens=9, **options)
@@ -178,9 +168,8 @@ def test_drafts_that_cannot_work_are_refused():
             model.generate("a", draft=draft)
     with pytest.raises(ConfigError, match="Beam search takes no draft"):
         model.generate("a", draft="prompt", num_beams=2)
-    for mixin in (TableOfBiases(), ActivationMixin("mlp_forward")):
-        with model.using(own=mixin), pytest.raises(InputError, match=r"'own' has hooks.*cacheable = True"):
-            model.generate("a", draft="prompt")
+    with model.using(own=ActivationMixin("mlp_forward")), pytest.raises(InputError, match="'own' observes"):
+        model.generate("a", draft="prompt")
     scaling = {"rope_type": "dynamic", "factor": 2, "original_max_position_embeddings": 8}
     with pytest.raises(InputError, match="dynamic rotary"):
         tiny(is_rotary_emb=True, rotary_scaling=scaling).generate(ids(), draft="prompt")

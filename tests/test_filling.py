@@ -92,7 +92,7 @@ def test_greedy_filling_equals_the_plain_loop_and_generate(settings, explicit):
     model.register_forward_pre_hook(lambda _, __, kw: shapes.append(kw["input_ids"].shape), with_kwargs=True)
     tokens, mems = fill(model, batch_size=3)
     assert torch.equal(tokens, expected.expand(3, -1)) and list(model.mixins) == names
-    assert mems.shape == (2, 3, 13, 32 if settings else 64) and shapes == [(1, 6)] + [(3, 1)] * 7
+    assert mems.shape == (2, 3, 13, 32 if settings else 64) and shapes == [(1, 6), *[(3, 1)] * 7, (3, 13)]
 
 
 def test_mems_have_sats_layout_and_one_row_serves_a_batch():

@@ -76,6 +76,8 @@ def test_a_cache_fed_in_any_pieces_gives_the_uncached_logits(capacity):
 
 
 class Watch(BaseMixin):
+    cacheable = True
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -209,10 +211,10 @@ class TokenShift(BaseMixin):
     [
         (UnmarkedRotate, "@pre_cache"),
         (IgnoresTheMask, "obey the mask"),
-        (EditsInPlace, "edited in place"),
+        (EditsInPlace, "EditsInPlace"),
         (AddsFirstValues, "fewer queries"),
         (LateWindow, "LateWindow"),
-        (Bypass, "Layer 0 did not write"),
+        (Bypass, "Bypass.*layer_state"),
         (SoftPrompt, "9 new tokens into 11 keys"),
         (TokenShift, "not cacheable"),
     ],
@@ -364,13 +366,6 @@ def test_logits_that_are_not_finite_stop_generation():
     model.transformer.final_layernorm.bias.data[0] = torch.nan
     with pytest.raises(InputError, match="not finite"):
         model.generate(ids())
-
-
-def test_a_stream_that_turns_out_wrong_says_so():
-    model = tiny()
-    model.add_mixin("window", LateWindow())
-    with pytest.warns(SatWarning), pytest.raises(CacheError, match="use_cache=False"):
-        list(model.stream(ids(), max_new_tokens=10))
 
 
 def test_a_keyword_as_long_as_the_beam_is_not_taken_for_rows():

@@ -135,13 +135,11 @@ def test_the_chosen_kernels_run_see_new_weights_and_obey_the_switch(monkeypatch)
     assert "linear layers: torch\n" in wide_model().explain() + "\n"
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_a_row_of_bf16_leaves_torchs_switch_as_it_was(monkeypatch, enabled):
+def test_a_row_of_bf16_flips_no_switch_of_the_process(monkeypatch):
     use(monkeypatch, "zen4")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+    monkeypatch.delattr(torch._C, "_set_mkldnn_enabled")
     x, weight = torch.randn(1, 512).bfloat16(), torch.randn(600, 512).bfloat16()
     near(linear(x, weight), F.linear(x.double(), weight.double()).bfloat16(), 1e-2)
-    assert torch.backends.mkldnn.enabled is enabled
 
 
 @pytest.mark.parametrize("cpu", ["skylake", "zen4"])

@@ -1,7 +1,9 @@
 """SwissArmyTransformer's generation loop, which fills the -1s of a sequence and keeps its cache in `mems`."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +13,18 @@ from sat.compat.mems import Passes, Unwrapped
 from sat.compat.mems import update_mems as update_mems
 from sat.compat.strategies import BaseStrategy, ConstrainedStrategy, Mems, Strategy, check_number, ruled_out
 from sat.errors import InputError
+from sat.generation.attributes import SavedAttributes
+from sat.generation.open_call import OpenCall
+from sat.generation.verification import steps_to_next_check
+from sat.model.binding import open_calls
 from sat.mpu.random import shared_rng
 from sat.ops.precision import at_least_fp32
 
 Layout = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
 Step = tuple[torch.Tensor, Mems]
+
+#: A stream verifies its steps early, rather than hold more copies of mems than this.
+_MOST_MEMS_HELD = 8
 
 _OWN_KEYWORDS = {
     "input_ids": "Pass the tokens as seq.",
@@ -50,10 +59,8 @@ def filling_sequence(
     """
     strategy = BaseStrategy() if strategy is None else strategy
     options = (max_memory_length, log_attention_weights, get_masks_and_position_ids, mems)
-    steps = stream_filling_sequence(model, seq, batch_size, strategy, *options, **kw_args)
-    with Unwrapped(model).caching():  # once, where a stream has to do it for each step
-        last = deque(steps, maxlen=1).pop()
-    return strategy.finalize(*last)
+    filling, start = _begin(model, seq, batch_size, strategy, *options, kw_args)
+    return strategy.finalize(*next(filling.as_open_call(filling.last_step(start))))
 
 
 def stream_filling_sequence(
@@ -66,20 +73,37 @@ def stream_filling_sequence(
     get_masks_and_position_ids: Layout = get_masks_and_position_ids_default,
     mems: Mems = None,
     **kw_args: Any,
-) -> Generator[Step, None, None]:
+) -> Iterator[Step]:
     """`filling_sequence`, yielding (tokens, mems) for each place that it fills. It does not finalize."""
-    strategy, runner = BaseStrategy() if strategy is None else strategy, Unwrapped(model)
+    strategy = BaseStrategy() if strategy is None else strategy
+    options = (max_memory_length, log_attention_weights, get_masks_and_position_ids, mems)
+    filling, start = _begin(model, seq, batch_size, strategy, *options, kw_args)
+    # Not a generator itself, so that bad arguments are reported by this call.
+    return filling.as_open_call(filling.stream(start))
+
+
+def _begin(
+    model: nn.Module,
+    seq: torch.Tensor,
+    batch_size: int,
+    strategy: Strategy,
+    max_memory_length: int,
+    log_attention_weights: torch.Tensor | None,
+    layout: Layout,
+    mems: Mems,
+    kw_args: dict[str, Any],
+) -> tuple["_Filling", Step]:
+    """Check the call. Returns its loop, and the prompt with its `mems`."""
+    runner = Unwrapped(model)
     _check_call(seq, batch_size, strategy, max_memory_length, kw_args)
     seq = seq.to(runner.device, torch.long)
     holes: list[int] = (seq < 0).nonzero()[:, 0].tolist()
     start = holes[0] if holes else len(seq)
-    tokens, mask, positions = _laid_out(get_masks_and_position_ids, seq, start)
+    tokens, mask, positions = _laid_out(layout, seq, start)
     if log_attention_weights is not None:
         log_attention_weights = _square("log_attention_weights", log_attention_weights, seq)
     passes = Passes(runner, mask, positions, log_attention_weights, max_memory_length, kw_args)
-    mems = passes.resume(mems, start, batch_size)
-    # Not a generator itself, so that bad arguments are reported by this call.
-    return _fill(passes, seq, holes, tokens, mems, batch_size, strategy)
+    return _Filling(passes, seq, holes, batch_size, strategy), (tokens, passes.resume(mems, start, batch_size))
 
 
 def evaluate_perplexity(
@@ -106,7 +130,7 @@ def evaluate_perplexity(
             "and a loss_mask [batch or 1, length] that lines up with them."
         )
     positions = None if position_ids is None else torch.atleast_2d(position_ids.to(runner.device))
-    logits, _ = runner(input_ids=tokens, position_ids=positions, attention_mask=attention_mask)
+    logits, _ = runner(runner.binding, input_ids=tokens, position_ids=positions, attention_mask=attention_mask)
     log_probs = ruled_out(at_least_fp32(logits[:, :-1]), invalid_slices).log_softmax(-1)
     weights = weights[:, 1:].to(log_probs.dtype)
     picked = log_probs.gather(-1, (tokens[:, 1:].long() * (weights != 0))[..., None])[..., 0]
@@ -116,35 +140,81 @@ def evaluate_perplexity(
     return losses if reduction == "none" else losses.sum(-1) / (weights.sum(-1) if reduction == "mean" else 1)
 
 
-def _fill(
-    passes: "Passes",
-    seq: torch.Tensor,
-    holes: list[int],
-    tokens: torch.Tensor,
-    mems: Mems,
-    batch_size: int,
-    strategy: Strategy,
-) -> Generator[Step, None, None]:
-    if isinstance(strategy, ConstrainedStrategy):
-        strategy._reset()  # a stream or an error leaves it unfinalized
-    if not holes:
-        yield _widened(tokens, passes.catch_up(tokens, mems), batch_size)
-    for hole, following in zip(holes, [*holes[1:], len(seq)], strict=False):
-        logits, mems = passes.step(tokens, mems)
-        if not bool(logits.amax(-1).isfinite().all()):
-            raise InputError(
-                f"The logits for place {hole} are not finite. Check the weights and the mixins; in fp16, try bf16."
-            )
-        if hole == holes[0]:  # the prompt ran once for all samples
-            logits, (tokens, mems) = logits.expand(batch_size, -1).clone(), _widened(tokens, mems, batch_size)
-        tokens, mems, done = _choose(passes.model, strategy, logits, tokens, mems)
-        if not done:
-            tokens = torch.cat([tokens, seq[hole + 1 : following].expand(len(tokens), -1)], 1)
-        if tokens.size(1) == len(seq):
-            mems = passes.catch_up(tokens, mems)
-        yield tokens, mems
-        if done:
-            return
+@dataclass
+class _Filling:
+    """The loop over the `holes` of `seq`. Under undeclared hooks it gives out no step before that is verified."""
+
+    passes: Passes
+    seq: torch.Tensor
+    holes: list[int]
+    batch_size: int
+    strategy: Strategy
+
+    def as_open_call(self, steps: Generator[Step, None, None]) -> OpenCall[Step]:
+        return OpenCall(steps, [open_calls(self.passes.model.core.transformer)])
+
+    def last_step(self, start: Step) -> Generator[Step, None, None]:
+        def fill() -> Step:
+            return deque(self._steps(start, 0), maxlen=1).pop()[0]
+
+        yield self.passes.verified(fill, self.strategy) if self.passes.needs_verifying else fill()
+
+    def stream(self, step: Step) -> Generator[Step, None, None]:
+        filled, is_done = 0, False
+        while self.passes.needs_verifying and not is_done:
+            held, is_done = self.passes.verified(partial(self._held_steps, step, filled), self.strategy)
+            filled += len(held)
+            for tokens, mems, strategy_then in held:
+                strategy_then.restore()  # the reader may ask it whether it is done
+                step = (tokens, None if mems is None else mems.contiguous())
+                yield step
+        if not is_done:
+            yield from (step for step, _ in self._steps(step, filled))
+
+    def _held_steps(self, start: Step, filled: int) -> tuple[list[tuple[torch.Tensor, Mems, SavedAttributes]], bool]:
+        """The steps up to a stream's next check, and whether they are the last."""
+        held: list[tuple[torch.Tensor, Mems, SavedAttributes]] = []
+        count, first_shared, copies = steps_to_next_check(filled, start[0].size(1)), 0, 0
+        for (tokens, mems), is_last in self._steps(start, filled):
+            # Each step has its own mems. Those that only grew can be views of the latest.
+            if held and mems is not None and _begins_with(mems, held[-1][1]):
+                for at, (own, earlier, attributes) in enumerate(held[first_shared:], first_shared):
+                    held[at] = (own, None if earlier is None else mems[:, :, : earlier.size(2)], attributes)
+            elif mems is not None:
+                first_shared, copies = len(held), copies + 1
+            held.append((tokens, mems, SavedAttributes([self.strategy])))
+            if is_last or len(held) == count or copies == _MOST_MEMS_HELD:
+                break
+        return held, is_last
+
+    def _steps(self, start: Step, filled: int) -> Iterator[tuple[Step, bool]]:
+        """Each step after the first `filled`, with whether it is the last."""
+        passes, seq, (tokens, mems) = self.passes, self.seq, start
+        if filled == 0 and isinstance(self.strategy, ConstrainedStrategy):
+            self.strategy._reset()  # a stream or an error leaves it unfinalized
+        if not self.holes:
+            yield _widened(tokens, passes.catch_up(tokens, mems), self.batch_size), True
+        for hole, following in zip(self.holes[filled:], [*self.holes[filled + 1 :], len(seq)], strict=False):
+            logits, mems = passes.step(tokens, mems)
+            if not bool(logits.amax(-1).isfinite().all()):
+                raise InputError(
+                    f"The logits for place {hole} are not finite. Check the weights and the mixins; in fp16, try bf16."
+                )
+            if hole == self.holes[0]:  # the prompt ran once for all samples
+                logits = logits.expand(self.batch_size, -1).clone()
+                tokens, mems = _widened(tokens, mems, self.batch_size)
+            tokens, mems, done = _choose(passes.model, self.strategy, at_least_fp32(logits), tokens, mems)
+            if not done:
+                tokens = torch.cat([tokens, seq[hole + 1 : following].expand(len(tokens), -1)], 1)
+            if tokens.size(1) == len(seq):
+                mems = passes.catch_up(tokens, mems)
+            yield (tokens, mems), done or hole == self.holes[-1]
+            if done:
+                return
+
+
+def _begins_with(mems: torch.Tensor, earlier: Mems) -> bool:
+    return earlier is not None and torch.equal(mems[:, :, : earlier.size(2)], earlier)
 
 
 def _choose(

@@ -1,22 +1,29 @@
 """The model's passes for `filling_sequence`: cached in `mems` where that is right, and plain where it is not."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from sat.compat.strategies import Mems, check_number
-from sat.errors import InputError, listing, warn
-from sat.generation.decoder import logits_agree
+from sat.compat.strategies import Mems, Strategy, check_number
+from sat.errors import CacheError, InputError, warn
+from sat.generation.attributes import SavedAttributes
+from sat.generation.verification import are_rounding_errors, cache_advice, epsilon_of, fault_of, relative_errors
+from sat.hooks.links import find_links
+from sat.hooks.marks import Stage
 from sat.model import fast_paths
 from sat.model.base_model import BaseModel
-from sat.model.binding import unmarked_behind_cache
+from sat.model.binding import Binding, bind
 from sat.model.loss import checked_logits
 from sat.model.mixins.cached import CachedAutoregressiveMixin
 from sat.model.modes import evaluating
-from sat.ops.precision import at_least_fp32
+from sat.model.stepper import hook_owners
+from sat.ops.state import StateInMemsError
+
+_T = TypeVar("_T")
 
 
 def update_mems(hiddens: Sequence[torch.Tensor] | None, mems: Mems, max_memory_length: int) -> Mems:
@@ -58,22 +65,31 @@ class Unwrapped:
             )
         self.core: BaseModel = model
         self.device, self.group = model.first_weight().device, model.transformer.parallel_group
+        #: The hooks that the call began with.
+        self.binding = model.binding
 
-    def caching(self) -> AbstractContextManager[Any]:
-        """A cache mixin that is added last stands where the KV cache does."""
-        if self.core.mixin_stack.binding.reads_mems:
-            return nullcontext()
-        return self.core.using(**{"filling-sequence-cache": CachedAutoregressiveMixin()})
-
-    def __call__(self, **keywords: Any) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+    def __call__(self, binding: Binding, /, **keywords: Any) -> tuple[torch.Tensor, list[dict[str, Any]]]:
         if keywords.get("parallel_output") and self.group.size > 1:
             raise InputError("Choosing a token needs the whole vocabulary's logits. Leave out parallel_output=True.")
         if self.core.transformer.parallel_output:
             keywords["parallel_output"] = False
         with torch.no_grad(), evaluating(self.core):
-            output = self._called(**keywords)
+            output = self.core.transformer.running(binding, partial(self._called, **keywords))
         logits, *layers = [output] if isinstance(output, torch.Tensor) else output
         return checked_logits(self.core, logits), [layer if isinstance(layer, dict) else {} for layer in layers]
+
+
+def _with_mems(model: BaseModel) -> Binding:
+    """The model's hooks, with a cache mixin where the KV cache stands. The model stays as it is for other calls."""
+    binding = model.binding
+    if binding.reads_mems:
+        return binding
+    mixin, chain = CachedAutoregressiveMixin(), binding.plan.chain("attention_fn")
+    vars(mixin)["transformer"] = model.transformer
+    wrappers = [*chain.wrappers, *((Stage.CACHE, link) for link in find_links("mems", mixin))]
+    chain = dataclasses.replace(chain, wrappers=tuple(sorted(wrappers, key=lambda pair: -pair[0])))
+    plan = dataclasses.replace(binding.plan, chains=binding.plan.chains | {"attention_fn": chain})
+    return bind(plan, model.transformer, binding.causal, binding.owner, binding.recomputed)
 
 
 class Passes:
@@ -90,11 +106,14 @@ class Passes:
     ) -> None:
         self.model, self._mask, self._positions, self._bias, self._memory = model, mask, positions, bias, memory
         self._keywords, self._encoded = keywords, keywords.get("encoder_outputs")
-        #: For each position that has run, the first key that was still in memory.
-        self._oldest: list[int] = []
-        self._caching, binding = True, model.core.mixin_stack.binding
-        # Whoever adds the mixin has chosen its place. Where we add it, unmarked hooks may not expect a cache.
-        self._doubtful = [] if binding.reads_mems else unmarked_behind_cache(binding.plan)
+        #: For each position that has run, the keys that its pass could see.
+        self._visible: list[range] = []
+        self._caching, binding = True, model.binding
+        self._undeclared = fast_paths.of(model.core).undeclared
+        self._with_mems = _with_mems(model.core)
+        self._hook_owners = hook_owners(model.core)
+        #: Inside `verified`: each cached step's tokens and logits.
+        self._log: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         # A hook or a forward that reads encoder_outputs would not expect keys and values in their place.
         self._reuses_cross = not fast_paths.own_forward(model.core) and all(
             link.point not in ("layer_forward", "cross_attention_forward")
@@ -103,6 +122,10 @@ class Passes:
         )
         if reason := fast_paths.cache_refusal(model.core):
             self._drop_cache(reason)
+
+    @property
+    def needs_verifying(self) -> bool:
+        return self._caching and bool(self._undeclared)
 
     def resume(self, mems: Mems, prompt_length: int, batch_size: int) -> Mems:
         """Take `mems` as the cache of the prompt's first tokens."""
@@ -120,80 +143,129 @@ class Passes:
             )
         if length == self._memory < prompt_length - 1:
             raise InputError("mems is as long as max_memory_length, so it may have lost its start. Pass mems=None.")
-        self._oldest = [0] * length
+        self._visible = [range(length)] * length
         return mems[:, :, max(0, length - self._memory) :].to(self.model.device)
 
     def catch_up(self, tokens: torch.Tensor, mems: Mems) -> Mems:
         """The cache of all but the last token, which given tokens at the end have left behind."""
         if not self._caching:
             return None
-        return self.step(tokens[:, :-1], mems)[1] if len(self._oldest) < tokens.size(1) - 1 else mems
+        return self.step(tokens[:, :-1], mems)[1] if len(self._visible) < tokens.size(1) - 1 else mems
 
     def step(self, tokens: torch.Tensor, mems: Mems) -> tuple[torch.Tensor, Mems]:
         """The logits [batch, vocabulary] after `tokens` [batch, length], and the cache of them all."""
-        start = len(self._oldest)
-        self._oldest += [max(0, start - self._memory)] * (tokens.size(1) - start)
+        start, length = len(self._visible), tokens.size(1)
+        self._visible += [range(max(0, start - self._memory), length)] * (length - start)
         rows = max(len(tokens), 1 if start else _rows(self._encoded), 1 if mems is None else mems.size(1))
         tokens = tokens.expand(rows, -1)
         if self._caching and start and (mems is None or mems.size(2) > start):
             self._drop_cache("The strategy did not return the mems that it was given.")
         if not self._caching:
             return self._uncached(tokens), None
-        if self._doubtful and start:
-            return self._verified(tokens, start, mems)
-        return self._cached(tokens, start, mems)
+        try:
+            logits, mems = self._cached(tokens, start, mems)
+        except StateInMemsError as error:
+            self._drop_cache(str(error))
+            return self._uncached(tokens), None
+        if self._log is not None and self._caching and start:
+            self._log.append((tokens.clone(), logits.clone()))  # a strategy may edit both
+        return logits, mems
+
+    def verified(self, fill: Callable[[], _T], strategy: Strategy) -> _T:
+        """What `fill`, which takes steps, returns when they are uncached ones.
+
+        One uncached pass checks the cached steps. On a mismatch `fill` runs again without the cache, with the hooks,
+        the strategy and torch's random numbers as they were.
+        """
+        attributes, start = SavedAttributes([strategy, *self._hook_owners]), len(self._visible)
+        device, self._log = self.model.device, []
+        devices = [] if device.type == "cpu" else [device]
+        random_states = [torch.get_rng_state(), *(torch.get_device_module(at).get_rng_state(at) for at in devices)]
+        try:
+            result = fill()
+            if self._matches_uncached(self._log):
+                return result
+            fault = "gives another result than an uncached pass"
+        except CacheError:  # the caller's mems do not fit
+            raise
+        except Exception as error:  # if the cache is not to blame, the uncached run raises it again
+            fault = fault_of(error)
+        finally:
+            self._log = None
+        attributes.restore()
+        torch.set_rng_state(random_states[0])
+        for at, state in zip(devices, random_states[1:], strict=True):
+            torch.get_device_module(at).set_rng_state(state, at)
+        del self._visible[start:]
+        self._caching = False
+        result = fill()
+        self._drop_cache(cache_advice(fault, self._undeclared))
+        return result
+
+    def _matches_uncached(self, log: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+        if not log:
+            return True
+        tokens, attributes = log[-1][0], SavedAttributes(self._hook_owners)
+        whole, keys = slice(0, tokens.size(1)), torch.arange(tokens.size(1), device=tokens.device)
+        ends = tokens.new_tensor([visible.stop for visible in self._visible[whole]])
+        mask = self._mask_of_memory(tokens) * (keys < ends[:, None])  # a step could not see later tokens
+        expected = self._call(self.model.binding, tokens, whole, whole, mask, None, verifying=True)[0]
+        attributes.restore()
+        epsilon, errors = epsilon_of(self.model.core, self.model.core.first_weight()), []
+        for earlier, logits in log:
+            # A strategy may have reordered the rows, so each one's earlier self is found by its tokens.
+            is_start = (tokens[:, None, : earlier.size(1)] == earlier).all(-1)
+            own_row = torch.eye(*is_start.shape, device=tokens.device)
+            rows = (is_start * (1 + own_row)).argmax(1)
+            place = earlier.size(1) - tokens.size(1) - 1
+            errors.append(relative_errors(logits[rows], expected[:, place], epsilon).where(is_start.any(1), torch.inf))
+        return all(self.model.group.gather_objects(are_rounding_errors(torch.cat(errors), epsilon)))
 
     def _cached(self, tokens: torch.Tensor, start: int, mems: Mems) -> tuple[torch.Tensor, Mems]:
         queries, keys = (
             slice(start, tokens.size(1)),
             slice(start - (0 if mems is None else mems.size(2)), tokens.size(1)),
         )
-        with self.model.caching():
-            logits, layers = self._call(tokens, queries, keys, self._mask[..., queries, keys], mems)
+        logits, layers = self._call(self._with_mems, tokens, queries, keys, self._mask[..., queries, keys], mems)
         new: list[Any] = [layer.get("mem_kv") for layer in layers]
         if reason := _unusable(new, tokens.size(1) - start):
             self._drop_cache(reason)
-            return self._uncached(tokens) if start else logits, None
+            return self._uncached(tokens) if start else logits[:, -1], None
         if self._reuses_cross and isinstance(self._encoded, torch.Tensor):
             self._encoded = [layer.get("mem_cross") for layer in layers]
-        return logits, update_mems(new, mems, self._memory)
+        return logits[:, -1], update_mems(new, mems, self._memory)
 
     def _uncached(self, tokens: torch.Tensor) -> torch.Tensor:
         whole = slice(0, tokens.size(1))
-        mask = self._mask[..., whole, whole]
-        if self._oldest[-1]:  # hide what a cache would have forgotten
-            mask = mask * (torch.arange(whole.stop, device=mask.device) >= tokens.new_tensor(self._oldest)[:, None])
-        return self._call(tokens, whole, whole, mask, None)[0]
+        return self._call(self.model.binding, tokens, whole, whole, self._mask_of_memory(tokens), None)[0][:, -1]
 
-    def _verified(self, tokens: torch.Tensor, start: int, mems: Mems) -> tuple[torch.Tensor, Mems]:
-        """A hook can be right on the prompt and wrong on one query against many keys. One plain pass tells."""
-        expected, doubtful, self._doubtful = self._uncached(tokens), self._doubtful, []
-        try:
-            logits, mems = self._cached(tokens, start, mems)
-            if not self._caching or logits_agree(logits, expected):
-                return logits, mems
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, InputError):
-            pass
-        hooks = listing(f"{link.owner!r} ({link.place})" for link in doubtful)
-        self._drop_cache(
-            f"The result changes with the cache under {hooks}. Mark a wrapper that works on new positions @pre_cache."
-        )
-        return expected, None
+    def _mask_of_memory(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The mask over all `tokens`, hiding what a cache would have forgotten."""
+        length = tokens.size(1)
+        mask, starts = self._mask[..., :length, :length], [visible.start for visible in self._visible[:length]]
+        if starts[-1] == 0:
+            return mask
+        return mask * (torch.arange(length, device=mask.device) >= tokens.new_tensor(starts)[:, None])
 
     def _call(
-        self, tokens: torch.Tensor, queries: slice, keys: slice, mask: torch.Tensor, mems: Mems
+        self,
+        binding: Binding,
+        tokens: torch.Tensor,
+        queries: slice,
+        keys: slice,
+        mask: torch.Tensor,
+        mems: Mems,
+        **more: Any,
     ) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-        logits, layers = self.model(
+        return self.model(
+            binding,
             input_ids=tokens[:, queries].contiguous(),
             position_ids=self._positions[..., queries],
             attention_mask=mask,
             mems=mems,
             log_attention_weights=None if self._bias is None else self._bias[..., queries, keys],
-            **self._keywords | {"encoder_outputs": _for_rows(self._encoded, len(tokens))},
+            **self._keywords | {"encoder_outputs": _for_rows(self._encoded, len(tokens))} | more,
         )
-        return at_least_fp32(logits[:, -1]), layers
 
     def _drop_cache(self, reason: str) -> None:
         warn(f"Generating without the cache, which is slower, and mems is neither read nor returned. {reason}")

@@ -1,24 +1,33 @@
 """The growing batch of tokens, and the model's logits for its next step, cached where that is right."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from sat.errors import CacheError, InputError, warn
-from sat.generation.protocol import LanguageModel
+from sat.errors import CacheError, InputError, listing, warn
+from sat.generation.attributes import SavedAttributes
+from sat.generation.protocol import LanguageModel, Prediction
+from sat.generation.verification import StepLog, are_rounding_errors, cache_advice, fault_of, relative_errors
 from sat.ops.kv_cache import KVCache
-from sat.ops.precision import at_least_fp32, is_tf32_enabled
+from sat.ops.precision import at_least_fp32
+
+_T = TypeVar("_T")
 
 #: A compiled step's cache has a multiple of this many positions, so that similar requests share a graph.
 _CAPACITY_STEP = 128
 #: Dropping rows copies the cache, so it waits until at most this share is left.
 _WORTH_COPYING = 0.75
 
+_WITHOUT_CACHE = "Generating without the KV cache, which is slower."
+_COMPILE_ADVICE = "Let each hook obey the mask, and take positions from position_ids and key_positions."
+
 
 class Decoder:
-    """`tokens` [batch, length] are padded on the left, where `real` is false."""
+    """`tokens` [batch, length] are padded on the left, where `real` is false.
+
+    Declared hooks are trusted. Under undeclared ones, only what is decoded inside `verified` is known to be right.
+    """
 
     def __init__(
         self,
@@ -30,20 +39,28 @@ class Decoder:
         keywords: dict[str, Any],
         *,
         compiles: bool = False,
+        skips_rows: bool = True,
     ) -> None:
         self.model, self.keywords = model, keywords
         self.length = self.prompt_length = tokens.size(1)
         self._tokens = torch.nn.functional.pad(tokens, (0, new_tokens))
         self._real = None if bool(real.all()) else torch.nn.functional.pad(real, (0, new_tokens), value=True)
-        step = _CAPACITY_STEP if compiles else 1
-        self._cache = KVCache(-(-(self.length + new_tokens) // step) * step) if use_cache else None
-        self._compiles, self._is_cleared, self._is_compile_trusted = compiles, False, model.is_architecture_only
-        #: The rows that the cache holds, if it has dropped any.
-        self._live: torch.Tensor | None = None
-        self._doubt: str | None = None
-        #: The length at the latest cached step that a doubt hangs over, and its logits.
-        self._unconfirmed: tuple[int, torch.Tensor] | None = None
         self._per_row = [key for key, value in keywords.items() if _has_rows(value, len(tokens))]
+        step = _CAPACITY_STEP if compiles else 1
+        self._capacity = -(-(self.length + new_tokens) // step) * step
+        self._cache = KVCache(self._capacity) if use_cache else None
+        self._compiles, self._is_compile_checked = compiles, model.is_architecture_only
+        self._skips_rows = skips_rows and not model.needs_all_rows
+        #: The rows that the cache holds, if it has dropped any, and their keywords.
+        self._live: torch.Tensor | None = None
+        self._live_keywords: dict[str, Any] = {}
+        #: False for the rows whose logits a shortcut has spoilt, since nothing more is wanted of them.
+        self._wanted: torch.Tensor | None = None
+        #: The shortcuts beyond the cache that have been taken, each with what it asks of hooks.
+        self._shortcuts: dict[str, str] = {}
+        # Inside `verified`: the steps to check, and the hooks' attributes before them.
+        self._log: StepLog | None = None
+        self._attributes: SavedAttributes | None = None
         if use_cache and model.cache_refusal:
             self._drop_cache(model.cache_refusal)
 
@@ -55,6 +72,21 @@ class Decoder:
     def real(self) -> torch.Tensor | None:
         return None if self._real is None else self._real[:, : self.length]
 
+    @property
+    def needs_verifying(self) -> bool:
+        return self._cache is not None and bool(self.model.undeclared)
+
+    def logits(self) -> torch.Tensor:
+        """Logits [batch, vocabulary] for the next token, in at least fp32."""
+        with torch.no_grad():
+            logits = self._pass(None, self.length)[0][:, 0] if self._cache is None else self._cached(self._cache)
+        if not bool(logits.amax(-1).isfinite().all()):
+            raise InputError(
+                f"The logits for new token {self.length - self.prompt_length + 1} are not finite. "
+                "Check the weights and the mixins; in fp16, try bf16 or fp32."
+            )
+        return at_least_fp32(logits)
+
     def append(self, tokens: torch.Tensor) -> None:
         self._tokens[:, self.length] = tokens
         self.length += 1
@@ -63,139 +95,182 @@ class Decoder:
         """Make row i a copy of row `rows[i]`. Keyword tensors with a row for each sample follow."""
         self._tokens = self._tokens[rows]
         self._real = None if self._real is None else self._real[rows]
-        self._select(rows)
+        self.keywords = self._keywords_of(rows)
+        if self._cache is not None:
+            self._cache.reorder(rows)
+        if self._log is not None:
+            self._log.reorder(rows)
 
     def retire(self, done: Sequence[bool]) -> None:
         """Nothing more is wanted of these rows, so their logits may be zeros from now on."""
-        is_ours = not self.keywords or (self.model.start_token is not None and not self.model.takes_keywords)
-        if self._cache is None or self._compiles or not (any(done) and self.model.is_unwatched and is_ours):
+        if self._cache is None or self._compiles or not (self._skips_rows and any(done)):
             return
         live = range(len(done)) if self._live is None else self._live.tolist()
         kept = [at for at, row in enumerate(live) if not done[row]]
-        if 0 < len(kept) <= len(live) * _WORTH_COPYING:
+        if 0 < len(kept) <= len(live) * _WORTH_COPYING and not self._hooks_keep_records():
+            self._note_skipped_rows()
             self._live = self._tokens.new_tensor([live[at] for at in kept])
-            self._select(self._tokens.new_tensor(kept))
+            self._live_keywords = self._keywords_of(self._live)
+            self._wanted = ~self._tokens.new_tensor(done, dtype=torch.bool)
+            self._cache.reorder(self._tokens.new_tensor(kept))
 
-    def logits(self) -> torch.Tensor:
-        """Logits [batch, vocabulary] for the next token, in at least fp32."""
-        with torch.no_grad():
-            logits = self._uncached() if self._cache is None else self._cached(self._cache)
-        if not bool(logits.amax(-1).isfinite().all()):
-            raise InputError(
-                f"The logits for new token {self.length - self.prompt_length + 1} are not finite. "
-                "Check the weights and the mixins; in fp16, try bf16 or fp32."
-            )
-        return at_least_fp32(logits)
+    # Verification
 
-    def confirm(self) -> bool:
-        """Whether doubtful hooks were still right at the last step. A window, say, fails only once it is full."""
-        if self._unconfirmed is None:
+    def verified(self, decode: Callable[[], _T]) -> _T:
+        """What `decode`, which takes steps with this decoder, returns when every step is an uncached one.
+
+        It first runs on the fast paths, and one uncached pass checks its steps. On a mismatch they are taken back and
+        it runs again, first without the shortcuts beyond the cache and then without the cache. So each run of `decode`
+        must start from the same state.
+        """
+        start, warning = (self.length, self._tokens, self._real, self.keywords), None
+        while self.needs_verifying:
+            attributes = SavedAttributes(self.model.hook_owners)
+            self._log, self._attributes = StepLog(self.model.epsilon), attributes
+            try:
+                result = decode()
+                if self._matches_uncached(self._log):
+                    break
+                warning = self._slow_down("gives another result than an uncached pass")
+            except Exception as error:  # if the cache is not to blame, the uncached run raises it again
+                warning = self._slow_down(fault_of(error), str(error) if isinstance(error, CacheError) else None)
+            finally:
+                self._log = self._attributes = None
+            self.length, self._tokens, self._real, self.keywords = start
+            attributes.restore()
+        else:
+            result = decode()
+        if warning is not None:
+            warn(warning)
+        return result
+
+    def _matches_uncached(self, log: StepLog) -> bool:
+        if not log:
             return True
-        with torch.no_grad():
-            return self._agrees(self._unconfirmed[1], self._uncached(self._unconfirmed[0]))
-
-    def _select(self, rows: torch.Tensor) -> None:
-        if self._cache is not None:
-            self._cache.reorder(rows)
-        self.keywords = self.keywords | {key: _rows_of(self.keywords[key], rows) for key in self._per_row}
-        self._is_cleared = False
-
-    def _pass(self, cache: KVCache | None, end: int, count: int = 1) -> torch.Tensor:
-        """Logits [batch, count, vocabulary], from the tokens up to `end` that `cache` lacks."""
-        rows = slice(None) if self._live is None else self._live
-        ids, real = self._tokens[rows, 0 if cache is None else cache.length : end].contiguous(), self._real
-        logits = self.model.last_logits(ids, None if real is None else real[rows, :end], cache, self.keywords, count)
-        if self._live is None:
-            return logits
-        return logits.new_zeros(len(self._tokens), *logits.shape[1:]).index_copy_(0, self._live, logits)
-
-    def _uncached(self, length: int | None = None) -> torch.Tensor:
-        return self._pass(None, length or self.length)[:, 0]
-
-    def _cached(self, cache: KVCache) -> torch.Tensor:
-        is_first = cache.length == self.prompt_length
+        attributes = SavedAttributes(self.model.hook_owners)
+        real = None if self._real is None else self._real[:, : log.length]
+        keywords = self.keywords | {"verifying": True}
         try:
-            if is_first:
-                self._doubt = self.model.cache_doubt(cache)
-            logits = self._step(cache) if cache.length else self._prefill(cache)
-        except CacheError as error:
-            self._drop_cache(str(error))
-            return self._uncached()
-        except (RuntimeError, InputError) as error:
-            if not (is_first and self._doubt) or isinstance(error, torch.OutOfMemoryError):
-                raise
-            self._drop_cache(self._advice())
-            return self._uncached()
-        if self._doubt and is_first:
-            # Such a hook can be right on the prompt and wrong on one query against many keys. A plain pass tells.
-            expected = self._uncached()
-            return logits if self._agrees(logits, expected) else expected
-        self._unconfirmed = (self.length, logits) if self._doubt else None
-        return logits
+            with torch.no_grad():
+                expected = self.model.outputs(self._tokens[:, : log.length].contiguous(), real, keywords, len(log))
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"This pass verifies {listing(self.model.undeclared)}. cacheable = True spares it.")
+            raise
+        attributes.restore()
+        return self.model.on_all_ranks(log.agrees_with(expected))
 
-    def _prefill(self, cache: KVCache) -> torch.Tensor:
-        """A prompt that several rows have is read once."""
-        ids, real = self.tokens, self.real
-        if len(ids) > 1 and self.model.is_unwatched and not self.keywords:
-            distinct, rows = (ids if real is None else ids.masked_fill(~real, -1)).unique(dim=0, return_inverse=True)
-            if len(distinct) < len(ids):
-                real = None if real is None else distinct >= 0
-                logits = self.model.last_logits(distinct.clamp(min=0), real, cache, {}, 1)
-                cache.reorder(rows)
-                return logits[rows, 0]
-        return self._pass(cache, self.length)[:, 0]
+    def _slow_down(self, fault: str, cause: str | None = None) -> str:
+        """Give up the shortcuts, or the cache if none was taken. Returns the warning that says so."""
+        shortcuts, undeclared = self._shortcuts, self.model.undeclared
+        self._give_up_shortcuts()
+        if shortcuts:
+            self._cache = KVCache(self._capacity)
+            advice = " ".join(shortcuts.values())
+            return f"Generating without {' or '.join(shortcuts)}: a step {fault} under {listing(undeclared)}. {advice}"
+        self._cache = None
+        return f"{_WITHOUT_CACHE} {cause or cache_advice(fault, undeclared)}"
 
-    def _step(self, cache: KVCache) -> torch.Tensor:
-        is_first = (
-            cache.length == self.prompt_length and not self.model.is_architecture_only
-        )  # it checks the cache itself
-        if is_first or not (self._compiles and self.length == cache.length + 1):
-            return self._pass(cache, self.length)[:, 0]
-        if not self._is_cleared:
-            cache._clear_rest()
-        self._is_cleared, ids = True, self._tokens[:, self.length - 1].clone()[:, None]
-        compiled = partial(self.model.compiled_logits, ids, self.real, cache, self.keywords)
-        if self._is_compile_trusted:
-            return compiled()[:, 0]
-        advice = "Let it obey the mask, and take positions from position_ids and key_positions."
-        self._is_compile_trusted = self._compiles = self._is_right(compiled, cache, "compile", advice)
-        return self._pass(cache, self.length)[:, 0]
+    def _give_up_shortcuts(self) -> None:
+        self._compiles = self._skips_rows = False
+        self._live, self._wanted, self._shortcuts = None, None, {}
 
-    def _is_right(self, fast: Callable[[], torch.Tensor], cache: KVCache, option: str, advice: str) -> bool:
-        """Whether a fast pass gives the logits of single steps, under the user's hooks. The cache is left as it was."""
-        start, fault = cache.length, "gives another result"
-        try:
-            logits = fast()
-        except (RuntimeError, IndexError, InputError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            logits, fault = None, f"fails ({str(error).strip().splitlines()[0]})"
-        cache.truncate(start)
-        steps = [self._pass(cache, self.length + ahead) for ahead in range(0 if logits is None else logits.size(1))]
-        cache.truncate(start)
-        if logits is not None and self._same_on_all_ranks(logits, torch.cat(steps, 1)):
-            return True
-        warn(f"Generating without {option}, since the pass {fault} under your hooks. {advice}")
-        return False
+    def _hooks_keep_records(self) -> bool:
+        """An undeclared hook that writes to its mixin may be recording every row, which no check would notice."""
+        if self._attributes is not None and not self.model.on_all_ranks(not self._attributes.have_changed()):
+            self._skips_rows = False
+        return not self._skips_rows
 
-    def _same_on_all_ranks(self, logits: torch.Tensor, expected: torch.Tensor) -> bool:
-        return all(self.model.group.gather_objects(logits_agree(logits, expected, self.model.is_rounded)))
-
-    def _agrees(self, logits: torch.Tensor, expected: torch.Tensor) -> bool:
-        if self._same_on_all_ranks(logits, expected):
-            return True
-        self._drop_cache(self._advice())
-        return False
-
-    def _advice(self) -> str:
-        return (
-            f"The result changes with the cache under {self._doubt}. Mark a wrapper that works on new positions with "
-            "@pre_cache; otherwise allow for fewer queries than keys, and obey the mask."
+    def _note_skipped_rows(self) -> None:
+        self._shortcuts["skipping repeated or finished rows"] = (
+            "To give a hook a value for each row, pass it to generate as a keyword."
         )
 
+    # Passes
+
+    def _pass(self, cache: KVCache | None, end: int, count: int = 1, **more: Any) -> Prediction:
+        """For the last `count` positions, from the tokens up to `end` that `cache` lacks."""
+        live = self._live
+        rows, keywords = (slice(None), self.keywords) if live is None else (live, self._live_keywords)
+        ids = self._tokens[rows, 0 if cache is None else cache.length : end].contiguous()
+        real = None if self._real is None else self._real[rows, :end]
+        prediction = self.model.predict(ids, real, cache, keywords | more, count)
+        if live is None:
+            return prediction
+        logits, outputs = (x.new_zeros(len(self._tokens), *x.shape[1:]).index_copy_(0, live, x) for x in prediction)
+        return logits, outputs
+
+    def _cached(self, cache: KVCache) -> torch.Tensor:
+        is_prefill = cache.length == 0
+        cache.checks_layers = self._log is None
+        try:
+            logits, outputs = self._prefill(cache) if is_prefill else self._step(cache)
+        except CacheError as error:
+            if self._log is not None:
+                raise
+            self._drop_cache(str(error))
+            return self._pass(None, self.length)[0][:, 0]
+        # A plain prefill is an uncached pass itself.
+        if self._log is not None and (len(self._log) or self._shortcuts or not is_prefill):
+            self._log.add(self.length, outputs[:, 0], self._wanted)
+        return logits[:, 0]
+
+    def _prefill(self, cache: KVCache) -> Prediction:
+        """A prompt that several rows have is read once."""
+        ids, real = self.tokens, self.real
+        if len(ids) > 1 and self._skips_rows and not self.keywords:
+            distinct, rows = (ids if real is None else ids.masked_fill(~real, -1)).unique(dim=0, return_inverse=True)
+            if len(distinct) < len(ids):
+                self._note_skipped_rows()
+                real = None if real is None else distinct >= 0
+                logits, outputs = self.model.predict(distinct.clamp(min=0), real, cache, {}, 1)
+                if self._attributes is None or not self._hooks_keep_records():
+                    cache.reorder(rows)
+                    return logits[rows], outputs[rows]
+                self._attributes.restore()
+                self._shortcuts.clear()
+                cache.truncate(0)
+        return self._pass(cache, self.length)
+
+    def _step(self, cache: KVCache) -> Prediction:
+        if not (self._compiles and self.length == cache.length + 1):
+            return self._pass(cache, self.length)
+        if self._log is not None:
+            self._shortcuts["compile"] = _COMPILE_ADVICE
+        elif not self._is_compile_checked:
+            return self._first_compiled_step(cache)
+        return self._compiled_step(cache)
+
+    def _compiled_step(self, cache: KVCache) -> Prediction:
+        ids = self._tokens[:, self.length - 1].clone()[:, None]
+        return self.model.predict_compiled(ids, self.real, cache, self.keywords)
+
+    def _first_compiled_step(self, cache: KVCache) -> Prediction:
+        """It shows hooks the unused room as padding, which `cacheable` says nothing of. So a plain step checks it."""
+        self._is_compile_checked = True
+        start, attributes = cache.snapshot(), SavedAttributes(self.model.hook_owners)
+        expected = self._pass(cache, self.length, verifying=True)[1]
+        cache.restore(start)
+        attributes.restore()
+        try:
+            logits, outputs = self._compiled_step(cache)
+            errors = relative_errors(outputs[:, 0], expected[:, 0], self.model.epsilon)
+            if self.model.on_all_ranks(are_rounding_errors(errors, self.model.epsilon)):
+                return logits, outputs
+            fault = "gives another result than a plain one"
+        except Exception as error:
+            fault = fault_of(error)
+        warn(f"Generating without compile: a step {fault}. {_COMPILE_ADVICE}")
+        self._compiles = False
+        cache.restore(start)
+        attributes.restore()
+        return self._pass(cache, self.length)
+
+    def _keywords_of(self, rows: torch.Tensor) -> dict[str, Any]:
+        return self.keywords | {key: _rows_of(self.keywords[key], rows) for key in self._per_row}
+
     def _drop_cache(self, reason: str) -> None:
-        warn(f"Generating without the KV cache, which is slower. {reason}")
-        self._cache = self._unconfirmed = None
+        warn(f"{_WITHOUT_CACHE} {reason}")
+        self._cache = None
 
 
 def _has_rows(value: Any, prompts: int) -> bool:
@@ -208,12 +283,3 @@ def _rows_of(value: Any, rows: torch.Tensor) -> Any:
     if isinstance(value, torch.Tensor):
         return value[rows.to(value.device)]
     return type(value)(_rows_of(item, rows) for item in value)
-
-
-def logits_agree(logits: torch.Tensor, expected: torch.Tensor, is_rounded: bool = False) -> bool:
-    exact = not is_rounded and logits.dtype.itemsize >= 4 and (logits.is_cpu or not is_tf32_enabled())
-    rounding = 5e-5 if exact else 2 * max(torch.finfo(logits.dtype).eps, 1e-3)
-    logits, expected = (x.float().nan_to_num(neginf=0) for x in (logits, expected))
-    # GPT-2's logits sit near -100, which says nothing of how far apart they are.
-    spread = 0 if exact else 3e-2 * (expected - expected.mean(-1, keepdim=True)).abs().max()
-    return bool((logits - expected).abs().max() <= rounding * expected.abs().max() + spread)

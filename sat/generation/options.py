@@ -3,32 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sat.config import Config, misspellings, setting
-from sat.errors import ConfigError, InputError, did_you_mean
+from sat.config import Config, setting
+from sat.errors import ConfigError
 
 __all__ = ["GenerationOptions"]
 
 DEFAULT_NEW_TOKENS = 64
-
-#: Keywords from transformers that would otherwise go to the hooks and do nothing.
-_FOREIGN = {
-    "do_sample": "Sampling is on when temperature, top_k or top_p is given.",
-    "max_length": "Use max_new_tokens.",
-    "min_length": "Use min_new_tokens.",
-    "stop_strings": "Use stop.",
-    "stopping_criteria": "Use stop, or model.stream.",
-    "streamer": "Use model.stream.",
-    "num_return_sequences": "Repeat the prompt.",
-    "position_ids": "Positions follow from attention_mask.",
-    "decoder_input_ids": "The decoder starts from decoder_start_token_id.",
-    "assistant_model": "Use draft.",
-    "prompt_lookup_num_tokens": 'Use draft="prompt" and draft_tokens.',
-    "kv_cache": "Generation makes its own.",
-    **dict.fromkeys(
-        ("generation_config", "logits_processor", "no_repeat_ngram_size", "bad_words_ids", "min_p", "typical_p"), ""
-    ),
-    **dict.fromkeys(("early_stopping", "return_dict_in_generate", "output_scores", "past_key_values"), ""),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,16 +58,3 @@ class GenerationOptions(Config):
     @property
     def stops(self) -> tuple[str | int | tuple[int, ...], ...]:
         return self.stop if isinstance(self.stop, tuple) else (self.stop,)
-
-
-def split_keywords(keywords: dict[str, Any], hooks_take_keywords: bool) -> tuple[GenerationOptions, dict[str, Any]]:
-    """The options, and the keywords that are meant for hooks. None means an option's default."""
-    known = GenerationOptions.field_names()
-    extra = {key: value for key, value in keywords.items() if key not in known}
-    for key in extra:
-        if key in _FOREIGN:
-            raise InputError(f"generate has no option {key!r}. {_FOREIGN[key]}".strip())
-        if misspellings([key], [*known, "attention_mask"]) or not hooks_take_keywords:
-            raise InputError(f"generate has no option {key!r}.{did_you_mean(key, [*known, 'attention_mask'])}")
-    given = {key: value for key, value in keywords.items() if key in known and value is not None}
-    return GenerationOptions(**given), extra

@@ -1,6 +1,6 @@
 """What generation needs of a model."""
 
-from collections.abc import Sequence
+from collections.abc import MutableSet, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -8,6 +8,9 @@ import torch
 from sat.config import TransformerConfig
 from sat.mpu.group import Group
 from sat.ops.kv_cache import KVCache
+
+#: For some last positions: the logits [batch, count, vocabulary], and the `outputs` that they come from.
+Prediction = tuple[torch.Tensor, torch.Tensor]
 
 
 class TextCodec(Protocol):
@@ -23,16 +26,22 @@ class LanguageModel(Protocol):
     group: Group
     #: None if a hook embeds the ids, and may know others.
     vocab_size: int | None
-    #: Whether any code that is not ours could read further keywords.
-    takes_keywords: bool
     #: Why the model cannot be cached, if that is known beforehand.
     cache_refusal: str | None
-    #: Whether nothing but our own code sees the rows and the steps, so that those may be dropped, shared or joined.
-    is_unwatched: bool
-    #: Whether only the architecture's own code runs, so that drafts and the compiled step need no check.
+    #: Why several new tokens in one pass might give other logits than one at a time, if they might.
+    draft_refusal: str | None
+    #: Whether something counts on seeing every row, so that none may be dropped or shared.
+    needs_all_rows: bool
+    #: The hooks and modules that have not promised to be right with the cache.
+    undeclared: Sequence[str]
+    #: Whether only the architecture's own code runs, so that the compiled step needs no check.
     is_architecture_only: bool
-    #: Whether a step may round as half precision does, whatever the logits' type.
-    is_rounded: bool
+    #: The modules in whose attributes hooks might keep something.
+    hook_owners: Sequence[torch.nn.Module]
+    #: For each of its transformers, the calls that must finish before its modules change.
+    open_calls: Sequence[MutableSet[Any]]
+    #: The relative precision of the coarsest type that it computes in.
+    epsilon: float
     #: For a model that reads the prompt with an encoder: the token that its decoder starts from.
     start_token: int | None
 
@@ -40,27 +49,36 @@ class LanguageModel(Protocol):
         """With a `start_token`: the keywords through which the decoder sees these prompts."""
         ...
 
-    def last_logits(
+    def predict(
         self,
         input_ids: torch.Tensor,
         real: torch.Tensor | None,
         cache: KVCache | None,
         keywords: dict[str, Any],
         count: int,
-    ) -> torch.Tensor:
-        """Logits [batch, count, vocabulary] after the last ids. `real` is false for pads, cached ones too."""
+    ) -> Prediction:
+        """What follows each of the last `count` ids. `real` is false for pads, cached ones too."""
         ...
 
-    def compiled_logits(
+    def predict_compiled(
         self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
-    ) -> torch.Tensor:
+    ) -> Prediction:
         """The same for one id in each row, from a graph of fixed shapes."""
         ...
 
-    def draft_refusal(self) -> str | None:
-        """Why several new tokens in one pass might give other logits than one at a time, if they might."""
+    def outputs(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, keywords: dict[str, Any], count: int
+    ) -> torch.Tensor:
+        """What verification compares, from an uncached pass: [batch, count, width] at the last `count` ids.
+
+        That is the head's input if the head treats each position alone, and otherwise the logits.
+        """
         ...
 
-    def cache_doubt(self, cache: KVCache) -> str | None:
-        """After a prefill: the hooks, if any, that may assume as many queries as keys. The same on every rank."""
+    def named_keywords(self) -> set[str]:
+        """The keywords that the model or a hook is known to read."""
+        ...
+
+    def on_all_ranks(self, condition: bool) -> bool:
+        """Whether `condition` holds on every rank that must make the same passes."""
         ...

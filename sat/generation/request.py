@@ -1,23 +1,32 @@
 """One call of `generate` or `stream`: its prompts checked and aligned, and its results in the caller's form."""
 
-import dataclasses
+import copy
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from sat.errors import CacheError, InputError
+from sat.errors import InputError
 from sat.generation import drafts
+from sat.generation.attributes import SavedAttributes
 from sat.generation.decoder import Decoder
-from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, split_keywords
+from sat.generation.keywords import check_keywords_are_read, split_keywords
+from sat.generation.open_call import OpenCall
+from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from sat.generation.protocol import LanguageModel
 from sat.generation.rows import Row, Stops
 from sat.generation.search import choose_tokens, search_beams
+from sat.generation.verification import steps_to_next_check
+from sat.mpu.random import shared_seed
 from sat.tokenization.tokenizer import pad_rows
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Conversation | Sequence[str | Conversation] | torch.Tensor
+#: Each row's token, and the text that has become final with it.
+Step = tuple[list[int], list[str]]
+_T = TypeVar("_T")
 _D = TypeVar("_D", bound=Decoder)
 
 
@@ -26,7 +35,7 @@ class Request:
         self, model: LanguageModel, inputs: Prompts, attention_mask: torch.Tensor | None, keywords: dict[str, Any]
     ) -> None:
         self.model, self.inputs = model, inputs
-        self.options, self.keywords = split_keywords(keywords, model.takes_keywords)
+        self.options, self.keywords = split_keywords(keywords)
         self.is_text = not isinstance(inputs, torch.Tensor)
         self.is_single = isinstance(inputs, str) or _is_conversation(inputs)
         self.stops = _stops(model, self.options)
@@ -42,24 +51,18 @@ class Request:
         #: What the decoder continues.
         self.starts = self.prompts if model.start_token is None else [[model.start_token]] * len(self.prompts)
         self.steps = _steps(model, self.starts, self.options)
-        self._decoder: Decoder | None = None
         self._draft = _draft_model(model, self.options.draft)
         self.pad = _pad_token(model, self.options, self.stops)
+        if self.keywords and self.prompts:
+            check_keywords_are_read(self.keywords, model.named_keywords(), self._trial_pass)
 
     def generate(self) -> Any:
-        result = self._collect()
-        if self._decoder is None or self._decoder.confirm():
-            return result
-        self.options = dataclasses.replace(self.options, use_cache=False, draft=None, compile=False)
-        return self._collect()
-
-    def _collect(self) -> Any:
+        steps = list(self._open(self._run(is_streaming=False)))
         if self.is_text:
-            steps = [texts for _, texts in self._run()]
-            texts = ["".join(step[i] for step in steps) for i in range(len(self.prompts))]
+            texts = ["".join(pieces[i] for _, pieces in steps) for i in range(len(self.prompts))]
             return texts[0] if self.is_single else texts
         assert isinstance(self.inputs, torch.Tensor)
-        new = [self._as_tensor(tokens)[..., None] for tokens, _ in self._run() if tokens]
+        new = [self._as_tensor(tokens)[..., None] for tokens, _ in steps if tokens]
         start = self.model.start_token
         return torch.cat(
             [self.inputs if start is None else self._as_tensor([start] * len(self.starts))[..., None], *new], -1
@@ -68,52 +71,106 @@ class Request:
     def stream(self) -> Iterator[Any]:
         if self.options.num_beams > 1:
             raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
-        return self._pieces()
+        return self._open(self._pieces())
 
-    def _pieces(self) -> Iterator[Any]:
-        for tokens, texts in self._run():
+    def _open(self, steps: Generator[_T, None, None]) -> OpenCall[_T]:
+        return OpenCall(steps, [*self.model.open_calls, *(() if self._draft is None else self._draft.open_calls)])
+
+    def _pieces(self) -> Generator[Any, None, None]:
+        for tokens, texts in self._run(is_streaming=True):
             if not self.is_text and tokens:
                 yield self._as_tensor(tokens)
             elif self.is_text and any(texts):
                 yield texts[0] if self.is_single else texts
-        if self._decoder is not None and not self._decoder.confirm():
-            raise CacheError("What was streamed is not what the model gives without the cache. Pass use_cache=False.")
 
-    def _run(self) -> Iterator[tuple[list[int], list[str]]]:
+    def _run(self, is_streaming: bool) -> Generator[Step, None, None]:
         """Yield each step's tokens and text, then the text that was held back."""
         rows = self._rows()
-        for tokens in self._tokens() if rows else ():
-            shown = [self.pad if row.done else token for row, token in zip(rows, tokens, strict=True)]
-            yield shown, [row.push(token) for row, token in zip(rows, tokens, strict=True)]
-            if all(row.done for row in rows):
-                break
-            if self._decoder is not None and self.options.num_beams == 1:
-                self._decoder.retire([row.done for row in rows])
+        if rows and self.options.num_beams > 1:
+            yield from self._best_beams(rows)
+        elif rows:
+            yield from self._chosen_tokens(rows, is_streaming)
         yield [], [row.finish() for row in rows]
 
+    def _best_beams(self, rows: list[Row]) -> Iterator[Step]:
+        decoder = self._decoder()
+        best = decoder.verified(lambda: search_beams(decoder, self.options, self.stops, self.steps, self._rows()))
+        for tokens in pad_rows(best, self.pad, left=False)[0].T.tolist():
+            yield self._push(rows, tokens)
+
+    def _chosen_tokens(self, rows: list[Row], is_streaming: bool) -> Iterator[Step]:
+        """No step is yielded before it is verified, if the model needs that."""
+        decoder, generator, made = self._decoder(), self._generator(), 0
+        while decoder.needs_verifying and made < self.steps and not all(row.done for row in rows):
+            count = steps_to_next_check(made, decoder.length) if is_streaming else self.steps
+            count = min(count, self.steps - made)
+            steps, rows[:], generator = decoder.verified(partial(self._attempt, decoder, rows, generator, count))
+            made += count
+            yield from steps
+        if not all(row.done for row in rows):
+            yield from self._advance(decoder, rows, generator, self.steps - made)
+
+    def _attempt(
+        self, decoder: Decoder, rows: list[Row], generator: torch.Generator | None, count: int
+    ) -> tuple[list[Step], list[Row], torch.Generator | None]:
+        """`_advance` on copies of the rows and the generator, so that it can be tried again."""
+        rows = [copy.copy(row) for row in rows]
+        if generator is not None:
+            generator = torch.Generator(generator.device).set_state(generator.get_state())
+        return list(self._advance(decoder, rows, generator, count)), rows, generator
+
+    def _advance(
+        self, decoder: Decoder, rows: list[Row], generator: torch.Generator | None, count: int
+    ) -> Iterator[Step]:
+        for tokens in choose_tokens(decoder, self.options, self.stops, count, generator):
+            yield self._push(rows, tokens)
+            if all(row.done for row in rows):
+                return
+            decoder.retire([row.done for row in rows])
+
+    def _push(self, rows: list[Row], tokens: list[int]) -> Step:
+        shown = [self.pad if row.done else token for row, token in zip(rows, tokens, strict=True)]
+        return shown, [row.push(token) for row, token in zip(rows, tokens, strict=True)]
+
+    def _generator(self) -> torch.Generator | None:
+        if not self.options.samples:
+            return None
+        seed = shared_seed(self.model.group) if self.options.seed is None else self.options.seed
+        return torch.Generator(self.model.device).manual_seed(seed)
+
     def _start(self, kind: type[_D], model: LanguageModel, keywords: dict[str, Any], **options: Any) -> _D:
+        # A keyword may hold something for each row in a form that cannot follow the rows.
+        options |= {"compiles": self.options.compile, "skips_rows": not keywords}
+        ids, real, keywords = self._first_inputs(model, keywords)
+        return kind(model, ids, real, self.steps, self.options.use_cache, keywords, **options)
+
+    def _first_inputs(
+        self, model: LanguageModel, keywords: dict[str, Any]
+    ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         if model.start_token is not None:
             keywords = model.read(*self._padded(self.prompts, left=False), keywords)
-        ids, real = self._padded(self.starts, left=True)
-        compiles = self.options.compile
-        return kind(model, ids, real, self.steps, self.options.use_cache, keywords, compiles=compiles, **options)
+        return *self._padded(self.starts, left=True), keywords
+
+    def _trial_pass(self, keywords: dict[str, Any]) -> None:
+        """A pass over the prompts that leaves no trace in the hooks."""
+        attributes = SavedAttributes(self.model.hook_owners)
+        try:
+            with torch.no_grad():
+                ids, real, keywords = self._first_inputs(self.model, keywords | {"verifying": True})
+                self.model.predict(ids, None if bool(real.all()) else real, None, keywords, 1)
+        finally:
+            attributes.restore()
 
     def _drafter(self) -> drafts.Drafter:
         if self._draft is not None:
             return self._start(drafts.ModelDraft, self._draft, {})
         return drafts.from_prompt([[]] * len(self.prompts) if self.model.start_token is None else self.prompts)
 
-    def _tokens(self) -> Iterator[list[int]]:
+    def _decoder(self) -> Decoder:
         if self.options.draft is None:
-            decoder = self._start(Decoder, self.model, self.keywords)
-        else:
-            guessing = {"drafter": self._drafter(), "count": self.options.draft_tokens}
-            decoder = self._start(drafts.Speculation, self.model, self.keywords, **guessing)
-        self._decoder = decoder
-        if self.options.num_beams == 1:
-            return choose_tokens(decoder, self.options, self.stops, self.steps)
-        best = search_beams(decoder, self.options, self.stops, self.steps, self._rows())
-        return iter(pad_rows(best, self.pad, left=False)[0].T.tolist())
+            return self._start(Decoder, self.model, self.keywords)
+        guessing = {"drafter": self._drafter(), "count": self.options.draft_tokens}
+        return self._start(drafts.Speculation, self.model, self.keywords, **guessing)
 
     def _padded(self, rows: list[list[int]], left: bool) -> tuple[torch.Tensor, torch.Tensor]:
         ids, real = pad_rows(rows, 0, left=left)
@@ -177,7 +234,7 @@ def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:
 
 
 def _draft_model(model: LanguageModel, draft: Any) -> LanguageModel | None:
-    if draft is not None and (refusal := model.draft_refusal()):
+    if draft is not None and (refusal := model.draft_refusal):
         raise InputError(f"This model takes no draft: {refusal}.")
     if draft is None or draft == "prompt":
         return None

@@ -12,15 +12,13 @@ from sat.generation.drafts import Speculation
 from sat.generation.options import GenerationOptions
 from sat.generation.rows import Row, Stops
 from sat.generation.sampling import penalize_repetition, sample
-from sat.mpu.random import shared_seed
 
 
-def choose_tokens(decoder: Decoder, options: GenerationOptions, stops: Stops, steps: int) -> Iterator[list[int]]:
+def choose_tokens(
+    decoder: Decoder, options: GenerationOptions, stops: Stops, steps: int, generator: torch.Generator | None
+) -> Iterator[list[int]]:
     """Yield each step's token for every row, greedy or sampled."""
-    model, generator = decoder.model, None
-    if options.samples:
-        seed = shared_seed(model.group) if options.seed is None else options.seed
-        generator = torch.Generator(model.device).manual_seed(seed)
+    model = decoder.model
 
     def choose(logits: torch.Tensor, after: Decoder, source: torch.Generator | None) -> torch.Tensor:
         logits = _constrained(logits, after, options, stops)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from sat.hooks.links import Link
 from sat.hooks.marks import Stage
 from sat.hooks.plan import HookPlan
-from sat.ops.kv_cache import cache_link, watch_link
+from sat.ops.kv_cache import cache_link
 from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
 
 Hooks = dict[str, Callable[..., Any]]
@@ -40,6 +39,8 @@ class Binding:
     pools: bool
     #: Whether there are hooks besides those of the architecture.
     has_added_hooks: bool
+    #: Whether the hooks that could stand in for attention have all promised to need nothing of earlier positions.
+    may_skip_attention: bool
 
 
 def bind(
@@ -50,11 +51,9 @@ def bind(
         for point, chain in plan.chains.items()
         if point != "attention_fn"
     }
-    fixed: list[tuple[float, Callable[..., Any]]] = [(Stage.CACHE, cache_link)]
-    if unmarked_behind_cache(plan):
-        fixed.append((Stage.POST_CACHE - 1, watch_link))
-    table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, fixed)
+    table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, [(Stage.CACHE, cache_link)])
     head = plan.chain("final_forward").links
+    around = [link for point in ("layer_forward", "attention_forward") for link in plan.chain(point).links]
     return Binding(
         plan,
         table,
@@ -65,14 +64,8 @@ def bind(
         reads_mems=any(stage is Stage.CACHE for stage, _ in plan.chain("attention_fn").wrappers),
         pools=any(not link.marks.tokenwise for link in head),
         has_added_hooks=any(not link.traits.is_backbone for link in plan.links),
+        may_skip_attention=bool(around) and all(link.marks.tokenwise for link in around),
     )
-
-
-def unmarked_behind_cache(plan: HookPlan) -> list[Link]:
-    """The `attention_fn` hooks that meet cached keys without having said that they expect to."""
-    chain = plan.chain("attention_fn")
-    links = [link for stage, link in chain.wrappers if stage is Stage.POST_CACHE and link.marks.stage is None]
-    return [link for link in (*links, chain.provider) if link is not None and not link.is_declared]
 
 
 class Frame:

@@ -85,8 +85,9 @@ class HookedModel(nn.Module):
     @property
     def binding(self) -> Binding:
         """The hooks that a call would run: inside a call of this model, those that it began with."""
-        latest, running = self.mixin_stack.binding, self.transformer.frame.binding
-        return running if running.owner is latest.owner else latest
+        latest, frame = self.mixin_stack.binding, self.transformer.frame
+        is_in_own_call = frame.transformer is not None and frame.binding.owner is latest.owner
+        return frame.binding if is_in_own_call else latest
 
     @property
     def device(self) -> Any:

@@ -78,14 +78,13 @@ def _edits(model: HookedModel) -> list[str]:
 def _fast_paths(model: HookedModel, whole: HookedModel) -> list[str]:
     reason, plan = fast_paths.needs_all_positions(model), model.mixin_stack.binding.plan
     loss = "fused with the head" if fast_paths.bare_projection(model) else "in chunks, through final_forward"
-    replaced = [link for point in ("layer_forward", "attention_forward") if (link := plan.chain(point).provider)]
-    if refusal := fast_paths.cache_refusal(model):
-        cache = f"LOST. {refusal}"
-    elif foreign := [repr(link.owner) for link in replaced if not link.is_declared]:
-        cache = f"on, provided that {listing(foreign)} goes through hooks['attention_fn']"
+    paths = fast_paths.of(model)
+    if paths.cache_refusal:
+        cache = f"LOST. {paths.cache_refusal}"
+    elif paths.undeclared:
+        cache = f"on, and verified by an uncached pass, for what is not declared cacheable: {listing(paths.undeclared)}"
     else:
-        checked = ", and checked against uncached passes if a hook changes attention"
-        cache = "on" + (checked if fast_paths.cache_suspects(model) else "")
+        cache = "on"
     kernel = plan.chain("attention_fn").provider
     recomputed = [
         i for layers, again in model.transformer.blocks(range(len(model.transformer.layers))) if again for i in layers
@@ -93,7 +92,7 @@ def _fast_paths(model: HookedModel, whole: HookedModel) -> list[str]:
     is_tuned = machine.RULES.enabled and model.first_weight().is_cpu
     stock = "SDPA, and in blocks when it has dropout" if is_tuned else "SDPA"
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
-    watcher = fast_paths.of(model).needs_all_rows
+    watcher = paths.needs_all_rows
     decoding = [
         f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
         f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",

@@ -7,10 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from sat.hooks.links import Link
 from sat.hooks.traits import promises
 from sat.kernels import linear
-from sat.model.binding import unmarked_behind_cache
 from sat.model.core import HookedModel
 from sat.model.modes import is_watched
 from sat.model.transformer import BaseTransformer
@@ -40,7 +38,7 @@ class FastPaths:
     draft_refusal: str | None
     #: Why the head cannot run on a few positions at a time.
     needs_all_positions: str | None
-    #: Whether only the architecture's own code runs. Otherwise the first draft and compiled step are checked.
+    #: Whether only the architecture's own code runs. Otherwise the first compiled step is checked.
     is_architecture_only: bool
 
 
@@ -51,22 +49,19 @@ def of(model: HookedModel) -> FastPaths:
     # A side head feeds nothing, and generation does not run it.
     hooks = [link for link in links if not link.is_declared and link.point != "head_forward"]
     others = list(dict.fromkeys(_undeclared_besides_hooks(model)))
-    reasons = [*(f"{name!r} has hooks" for name in (*observers, *(link.owner for link in hooks))), *others]
-    # A head that treats each position alone may still differ by row, as one with a bias for each prompt does.
+    # Verification reaches neither a hook's records nor a head that treats each position alone, which may still differ
+    # by row, as one with a bias for each prompt does.
     heads = [link for link in model.binding.plan.chain("final_forward").links if not link.traits.cacheable]
-    row_reasons = [*reasons, *(f"{link.owner!r} has hooks" for link in heads)]
-    advice = (
-        ", and would see guesses that are then taken back. "
-        "If a mixin keeps no state and treats every position alike, set cacheable = True on it"
-    )
+    row_reasons = [*(f"{name!r} has hooks" for name in (*observers, *(link.owner for link in heads))), *others]
+    sees_guesses = f"{observers[0]!r} observes, and would see guesses that are then taken back" if observers else None
     return FastPaths(
         undeclared=(*(f"{link.owner!r} ({link.place})" for link in hooks), *others),
         observers=observers,
         cache_refusal=cache_refusal(model),
         needs_all_rows=row_reasons[0] if row_reasons else _follows_length(model),
-        draft_refusal=reasons[0] + advice if reasons else _follows_length(model),
+        draft_refusal=sees_guesses or _follows_length(model),
         needs_all_positions=needs_all_positions(model),
-        is_architecture_only=not (row_reasons or model.binding.has_added_hooks),
+        is_architecture_only=not (hooks or row_reasons or model.binding.has_added_hooks),
     )
 
 
@@ -118,19 +113,6 @@ def cache_refusal(model: HookedModel) -> str | None:
     if names:
         return f"The mixin {names[0]!r} is not cacheable."
     return f"{type(model).__name__} is not cacheable." if model.cacheable is False else None
-
-
-def cache_suspects(model: HookedModel) -> dict[str, list[Link]]:
-    """The hooks that could be wrong with the cache, under what they would have to be seen doing ("" for nothing)."""
-    plan = model.binding.plan
-    behind = unmarked_behind_cache(plan)
-    around = [link for point in ("layer_forward", "attention_forward") for link in plan.chain(point).links]
-    suspects = {
-        "": [link for link in behind if not link.marks.wrapper],
-        "attention": behind,
-        "mask": [link for link in around if not link.is_declared],
-    }
-    return {sign: links for sign, links in suspects.items() if links}
 
 
 def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:

@@ -44,6 +44,9 @@ class PassInputs:
         self._positions_given = position_ids is not None
         if position_ids is None:
             self.meaning = self._read_mask(self._batch, self._length)
+        if self._cache is not None:
+            self._cache.begin_pass(self._length, self._batch)
+        if position_ids is None:
             position_ids = default_positions(hooks, input_ids, self.meaning, self.past, extra)
         self.position_ids = position_ids
 
@@ -60,14 +63,10 @@ class PassInputs:
                 f"length is {len(table.weight)} (max_sequence_length). Shorten it."
             )
 
-    def begin(self) -> None:
-        """Tell the cache that a pass begins. It keeps the pass's keys only if `end` follows."""
-        if self._cache is not None:
-            self._cache._begin(self._length)
-
     def end(self) -> None:
+        """The cache keeps a pass's keys only if this follows."""
         if self._cache is not None:
-            self._cache._commit()
+            self._cache.end_pass()
 
     def for_layers(self, hidden: torch.Tensor) -> tuple[torch.Tensor, Keywords]:
         """The mask, and the keywords that every layer gets, for the embedded input `hidden`."""
@@ -79,6 +78,7 @@ class PassInputs:
         mask = masks.build_mask(self.meaning, hidden.size(1), past, hidden)
         key_positions = masks.default_positions(self.meaning, past + hidden.size(1), 0, hidden.device)
         shared = extra | {"position_ids": self.position_ids, "key_positions": key_positions, "known_masks": (mask,)}
+        shared.setdefault("real_tokens", masks.real_tokens(self.meaning, hidden))
         if extra.get("cross_attention_mask") is not None:
             cross = masks.build_cross_mask(extra["cross_attention_mask"], hidden.size(0), hidden.size(1), hidden)
             shared |= {"cross_attention_mask": cross.tensor, "known_masks": (mask, cross)}

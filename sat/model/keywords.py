@@ -26,6 +26,7 @@ _THEIRS = {
 
 
 def warn_of_slips(keywords: tuple[str, ...], has_users_hooks: bool) -> None:
+    keywords = tuple(map(str, keywords))  # generation watches who reads a name, and this is no reading
     for key in () if has_users_hooks else _THEIRS.keys() & keywords:
         warn(f"The model ignores the keyword {key!r}, and has no hook of yours that could read it. {_THEIRS[key]}")
     for key, match in _slips(keywords).items():

@@ -1,22 +1,26 @@
 """A model as generation sees it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, MutableSet, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from sat.errors import CacheError, InputError, listing, warn
+from sat.errors import InputError, warn
+from sat.generation.keywords import keywords_named_in
+from sat.generation.protocol import Prediction
+from sat.generation.verification import epsilon_of
 from sat.hooks.traits import promises
 from sat.model import fast_paths
+from sat.model.binding import open_calls
 from sat.model.core import HookedModel
 from sat.model.loss import checked_logits, full_pass
 from sat.model.pretrained import settings
-from sat.ops.kv_cache import FixedStep, KVCache
+from sat.ops.cache_slots import StateSlot
+from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
 from sat.ops.masks import Padding
-from sat.ops.quantized import rounds_inputs
 from sat.transformer_defaults import stock_part
 
 
@@ -27,7 +31,17 @@ def is_headless(model: HookedModel) -> bool:
     return getattr(mixin, "returns_hidden_states", False) and all(link.traits.is_backbone for link in chain.links)
 
 
-def _last_logits(
+def hook_owners(model: HookedModel) -> list[torch.nn.Module]:
+    """The modules in whose attributes hooks might keep something."""
+    owners = [model, *model.mixins.modules()]
+    for name, entry in model.mixin_stack.entries.items():
+        if name in model.mixins and not promises(model.mixins[name], "cacheable"):
+            for edit in entry.journal.replacements:
+                owners += set(edit.new.modules()) - set(edit.old.modules())
+    return owners
+
+
+def _predict(
     model: HookedModel,
     projects_all: bool,
     input_ids: torch.Tensor,
@@ -35,15 +49,19 @@ def _last_logits(
     cache: KVCache | None,
     keywords: dict[str, Any],
     count: int,
-) -> torch.Tensor:
+    needs_logits: bool = True,
+) -> Prediction:
     transformer, padding = model.transformer, Padding(real, causal=True)
     extra = keywords if cache is None else keywords | {"kv_cache": cache}
     if projects_all:
-        return full_pass(model, input_ids, None, padding, extra)[0][:, -count:]
+        logits = full_pass(model, input_ids, None, padding, extra)[0][:, -count:]
+        return logits, logits
 
-    def last_positions() -> torch.Tensor:
-        hidden = transformer.encode(input_ids, None, padding, extra)[0]
-        return checked_logits(model, transformer.head(hidden[:, -count:], extra | {"parallel_output": False}))
+    def last_positions() -> Prediction:
+        hidden = transformer.encode(input_ids, None, padding, extra)[0][:, -count:]
+        if not needs_logits:
+            return hidden, hidden
+        return checked_logits(model, transformer.head(hidden, extra | {"parallel_output": False})), hidden
 
     return transformer.run_pass(model.binding, last_positions)
 
@@ -53,15 +71,23 @@ def _fixed_step(
     projects_all: bool,
     input_ids: torch.Tensor,
     real: torch.Tensor,
-    slots: list[list[torch.Tensor]],
-    place: torch.Tensor,
+    slots: dict[Hashable, FixedSlot],
+    states: dict[Hashable, StateSlot],
     keywords: dict[str, Any],
-) -> torch.Tensor:
-    return _last_logits(model, projects_all, input_ids, real, FixedStep(slots, place), keywords, 1)
+) -> Prediction:
+    return _predict(model, projects_all, input_ids, real, FixedStep(real.size(1), slots, states), keywords, 1)
+
+
+def _named_keywords(model: HookedModel) -> set[str]:
+    functions = [link.function for link in model.binding.plan.links]
+    if fast_paths.own_forward(model):
+        functions.append(model.forward)
+    names = {"encoder_outputs", "cross_attention_mask"} if model.config.is_decoder else set()
+    return names.union(*map(keywords_named_in, functions))
 
 
 @functools.cache
-def _compiled_step(on_cuda: bool) -> Callable[..., torch.Tensor]:
+def _compiled_step(on_cuda: bool) -> Callable[..., Prediction]:
     return torch.compile(_fixed_step, mode="reduce-overhead" if on_cuda else None)
 
 
@@ -77,17 +103,21 @@ class Stepper:
             )
         self._model, self.config, self.tokenizer = model, model.config, model.tokenizer
         self.device, self.group = model.first_weight().device, model.transformer.parallel_group
-        self._paths = fast_paths.of(model)
-        self.cache_refusal = self._paths.cache_refusal
-        has_own_forward = bool(fast_paths.own_forward(model))
-        self.takes_keywords = bool(model.config.is_decoder) or has_own_forward or model.binding.has_added_hooks
+        paths = fast_paths.of(model)
+        self.cache_refusal, self.draft_refusal = paths.cache_refusal, paths.draft_refusal
+        self.needs_all_rows, self.is_architecture_only = bool(paths.needs_all_rows), paths.is_architecture_only
+        self.undeclared: Sequence[str] = paths.undeclared
+        self.hook_owners: Sequence[torch.nn.Module] = hook_owners(model)
+        self.open_calls: Sequence[MutableSet[Any]] = [open_calls(model.transformer)]
         has_own_words = (
-            has_own_forward or fast_paths.embeds_for_itself(model) or "word_embedding_forward" in model.hooks
+            fast_paths.own_forward(model)
+            or fast_paths.embeds_for_itself(model)
+            or "word_embedding_forward" in model.hooks
         )
         self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
-        self.is_unwatched = not self._paths.needs_all_rows
-        self.is_architecture_only = self._paths.is_architecture_only
-        self.is_rounded = rounds_inputs(model)
+        #: The hooks that the call began with.
+        self._binding = model.binding
+        self.epsilon = epsilon_of(model, model.first_weight())
         self._projects_all = bool(fast_paths.needs_all_positions(model))
         self._whole: Any = model
         self._training = [module for module in model.modules() if module.training]
@@ -95,54 +125,52 @@ class Stepper:
     def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
 
-    def last_logits(
+    def predict(
         self,
         input_ids: torch.Tensor,
         real: torch.Tensor | None,
         cache: KVCache | None,
         keywords: dict[str, Any],
         count: int,
-    ) -> torch.Tensor:
-        # Our own code needs no record of views and edits, and keeping one is a twentieth of a small model's step.
-        is_bare = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        with self._evaluating(), torch._C._AutoDispatchBelowADInplaceOrView() if is_bare else nullcontext():
-            return _last_logits(self._model, self._projects_all, input_ids, real, cache, keywords, count)
+    ) -> Prediction:
+        return self._run(lambda: _predict(self._model, self._projects_all, input_ids, real, cache, keywords, count))
 
-    def compiled_logits(
-        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+    def outputs(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, keywords: dict[str, Any], count: int
     ) -> torch.Tensor:
+        inputs = (input_ids, real, None, keywords, count)
+        return self._run(lambda: _predict(self._model, self._projects_all, *inputs, needs_logits=False))[1]
+
+    def predict_compiled(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+    ) -> Prediction:
         if real is None:
             real = input_ids.new_ones(len(input_ids), cache.length + 1, dtype=torch.bool)
         real = F.pad(real, (cache.capacity - real.size(1), 0))
-        place, step = input_ids.new_full((1,), cache.length), _compiled_step(self.device.type == "cuda")
+        slots, step = cache.begin_fixed_step(), _compiled_step(self.device.type == "cuda")
         if self.device.type == "cuda":  # CUDA graphs write in place only to buffers that stay where they are
-            for buffer in (buffer for slot in cache._slots for buffer in slot):
+            for buffer in (buffer for slot in slots.values() for buffer in slot[:2]):
                 torch._dynamo.mark_static_address(buffer, guard=False)
             torch.compiler.cudagraph_mark_step_begin()
         # Each model and stack of mixins is a further graph of the one function.
         limits = torch._dynamo.config.patch(recompile_limit=256, capture_dynamic_output_shape_ops=True)
+        inputs = (self._model, self._projects_all, input_ids, real, slots, cache.state_slots, keywords)
         with self._evaluating(), limits:
-            logits = step(self._model, self._projects_all, input_ids, real, cache._slots, place, keywords).clone()
-        cache.length += 1
-        return logits
+            logits, outputs = self._model.transformer.running(self._binding, step, *inputs)
+        cache.end_fixed_step()
+        return logits.clone(), outputs.clone()
 
-    def draft_refusal(self) -> str | None:
-        return self._paths.draft_refusal
+    def named_keywords(self) -> set[str]:
+        return _named_keywords(self._model)
 
-    def cache_doubt(self, cache: KVCache) -> str | None:
-        suspects = fast_paths.cache_suspects(self._model)
-        if not suspects:
-            return None
-        # A wrapper that passed everything on unchanged only watches, and should see each token once.
-        seen = {""}.union(*self.group.gather_objects(cache._seen))
-        doubtful = dict.fromkeys(
-            f"{link.owner!r} ({link.place})" for sign in suspects if sign in seen for link in suspects[sign]
-        )
-        if "in place" in seen:
-            raise CacheError(
-                f"Cached keys or values were edited in place under {listing(doubtful)}. Edit a copy, or use @pre_cache."
-            )
-        return listing(doubtful) or None
+    def on_all_ranks(self, condition: bool) -> bool:
+        return all(self.group.gather_objects(condition))
+
+    def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
+        # Our own code needs no record of views and edits, and keeping one is a twentieth of a small model's step.
+        is_bare = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        with self._evaluating(), torch._C._AutoDispatchBelowADInplaceOrView() if is_bare else nullcontext():
+            return self._model.transformer.running(self._binding, one_pass)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -166,15 +194,20 @@ class EncoderDecoderStepper(Stepper):
         self._whole, self.tokenizer, self.start_token = model, model.tokenizer, model.start_token()
         self._training = [module for module in model.modules() if module.training]
         source = Stepper(model.encoder, only_reads=True)
-        self.vocab_size = source.vocab_size
-        self.takes_keywords = source.takes_keywords or model.decoder.binding.has_added_hooks
+        self.vocab_size, self._encoder_binding = source.vocab_size, model.encoder.binding
+        self.hook_owners = [*self.hook_owners, *source.hook_owners]
+        self.open_calls = [*self.open_calls, *source.open_calls]
         if reason := fast_paths.own_forward(model, like=type(model) if promises(model, "cacheable") else HookedModel):
             warn(f"{reason}, but generation calls only its encode and its decoder.")
 
+    def named_keywords(self) -> set[str]:
+        return super().named_keywords() | _named_keywords(self._whole.encoder)
+
     def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
-        layers, plan = self._model.transformer.layers, self._model.binding.plan
+        layers, plan = self._model.transformer.layers, self._binding.plan
+        encode = functools.partial(self._whole.encode, input_ids, attention_mask=real, **keywords)
         with torch.no_grad(), self._evaluating():
-            states = self._whole.encode(input_ids, attention_mask=real, **keywords)
+            states = self._whole.encoder.transformer.running(self._encoder_binding, encode)
             # Each layer's keys and values are the same at every step. But a hook may want the states themselves.
             if not any(plan.chain(point).links for point in ("layer_forward", "cross_attention_forward")):
                 crosses = [stock_part(layer, "cross_attention") for layer in layers]

@@ -157,7 +157,6 @@ class BaseTransformer(ShardedModule):
         frame = self.frame
         inputs = PassInputs(frame.binding, frame.hooks, input_ids, position_ids, attention_mask, extra)
         inputs.check_context(getattr(self, "position_embeddings", None))
-        inputs.begin()
         hidden, carried = self.embed(input_ids, inputs.position_ids, extra)
         mask, shared = inputs.for_layers(hidden)
         layers = range(len(self.layers))
@@ -243,12 +242,13 @@ class BaseTransformer(ShardedModule):
             own: Keywords = {}
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
+            keywords["layer_states"] = {}  # what `layer_state` gives without a cache, new for a recomputation too
             result = (layer_at(self, layer_id) if hook is None else hook)(hidden, mask, **keywords)
             hidden, carried = result[0] if isinstance(result, tuple) else result, onward
             if hidden is None:
                 raise MixinError(f"layer_forward returned None in layer {layer_id}. It must return the hidden states.")
             if cache is not None:
-                cache._end_layer(layer_id)
+                cache.end_layer(layer_id, self.frame.binding.may_skip_attention)
             outputs.append(own | {"hidden_states": hidden} if keep_hidden else own)
         return hidden, carried, outputs
 

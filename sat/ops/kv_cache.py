@@ -1,181 +1,388 @@
-"""The key/value cache, and the links that put it into the `attention_fn` chain."""
+"""The cache of earlier positions, and the link that puts it into the `attention_fn` chain."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sat.errors import CacheError
+from sat.ops import masks
+from sat.ops.attention import attention
+from sat.ops.cache_slots import SPARE_POSITIONS, KeySlot, StateSlot
 
 __all__ = ["KVCache"]
 
+#: The keywords of `attention_fn` whose last dimension runs along the keys.
 _ALONG_KEYS = ("attention_mask", "log_attention_weights", "key_positions")
+
+#: A slot as a compiled graph takes it: the keys, the values, and where the new token goes [1].
+FixedSlot = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """What `KVCache.restore` needs. It shares the keys with the cache, and has its own copy of the state."""
+
+    length: int
+    batch: int
+    key_slots: dict[Hashable, KeySlot]
+    state_slots: dict[Hashable, StateSlot]
 
 
 class KVCache:
-    """The keys and values of earlier positions. The caller owns it and passes it to the model as `kv_cache=`.
+    """What a model needs of earlier positions: keys, values and `layer_state`. Pass it to the model as `kv_cache=`.
 
     Room for `capacity` positions is allocated at the first write, from the keys' own shape and type, so grouped
-    heads and tensor parallelism need no settings. Past the capacity it doubles. It is written in place, so no
-    gradient flows from one pass to an earlier one.
+    heads and tensor parallelism need no settings. Past the capacity it doubles. A layer with a sliding window keeps
+    little more than its window, unless `keep_all` is set. No gradient flows from one pass to an earlier one.
     """
 
-    def __init__(self, capacity: int = 0) -> None:
-        self.capacity = capacity
-        #: The number of cached positions.
-        self.length = 0
-        #: What hooks have been seen to do: change the "mask" before the cache, or behind it change attention's
-        #: inputs or output ("attention"), or edit the cached tensors "in place".
-        self._seen: set[str] = set()
-        # A slot for each attention call of a pass, in order: a layer may attend twice, or run twice.
-        self._slots: list[list[torch.Tensor]] = []
-        self._start = self._new = self._written = self._checked = 0
-        self._handed_on: tuple[object, ...] = ()
-        self._handed_back: Any = None
+    def __init__(self, capacity: int = 0, *, keep_all: bool = False) -> None:
+        self.capacity, self.keep_all = capacity, keep_all
+        #: The numbers of cached positions and of rows.
+        self.length = self.batch = 0
+        #: Whether a layer that leaves nothing here is an error. Generation checks the result instead.
+        self.checks_layers = True
+        #: A slot for each attention call of a pass, by its number or its name: a layer may attend twice, or run twice.
+        self.key_slots: dict[Hashable, KeySlot] = {}
+        self.state_slots: dict[Hashable, StateSlot] = {}
+        self._snapshots: list[weakref.ref[Snapshot]] = []
+        # The pass that is running, or the last one.
+        self._start = self._new = self._written = 0
+        self._is_running = self._is_layer_cached = False
+        self._shared: dict[str, tuple[Tensor, Tensor]] = {}
+        self._calls: dict[Hashable, int] = {}
 
-    def reorder(self, rows: torch.Tensor | Sequence[int]) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_snapshots": []}
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the keys, the values and the state take."""
+        tensors = [x for slot in self.key_slots.values() for x in (slot.keys, slot.values)]
+
+        def collect(x: Tensor) -> Tensor:
+            tensors.append(x)
+            return x
+
+        for state in self.state_slots.values():
+            state.mapped(collect)
+        return sum(x.nbytes for x in tensors)
+
+    # Rows
+
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Make row i a copy of row `rows[i]`. The batch may grow or shrink."""
-        for slot in self._slots:
-            for i, buffer in enumerate(slot):
-                kept = buffer[:, :, : self.length].index_select(0, torch.as_tensor(rows, device=buffer.device))
-                if len(rows) != len(buffer):
-                    slot[i] = buffer = buffer.new_empty(len(rows), *buffer.shape[1:])
-                buffer[:, :, : self.length] = kept
+        rows = torch.as_tensor(rows)
+        self.state_slots = {name: slot.selected(rows, self.batch) for name, slot in self.state_slots.items()}
+        for slot in self.key_slots.values():
+            slot.select(rows, self.length)
+        self.batch, self._snapshots = len(rows), []
 
     def expand(self, copies: int) -> None:
         """Repeat each row, so that one prefill serves many samples."""
-        if self._slots:
-            keys = self._slots[0][0]
-            self.reorder(torch.arange(len(keys), device=keys.device).repeat_interleave(copies))
+        self.reorder(torch.arange(self.batch).repeat_interleave(copies))
+
+    @staticmethod
+    def join(caches: Sequence["KVCache"]) -> "KVCache":
+        """A new cache with the rows of all `caches`. Shorter ones are padded on the left, as later masks must say."""
+        if not caches or any(cache.length == 0 for cache in caches):
+            raise CacheError("Cannot join an empty cache. Run each prompt through the model first.")
+        first, lengths, batches = caches[0], [cache.length for cache in caches], [cache.batch for cache in caches]
+        for cache in caches:
+            if cache.key_slots.keys() != first.key_slots.keys() or cache.state_slots.keys() != first.state_slots.keys():
+                raise CacheError("Cannot join caches that different models or mixins have filled.")
+        joined = KVCache(max(cache.capacity for cache in caches), keep_all=first.keep_all)
+        joined.length, joined.batch = max(lengths), sum(batches)
+        for name in first.key_slots:
+            joined.key_slots[name] = KeySlot.join([cache.key_slots[name] for cache in caches], lengths, joined.capacity)
+        for name in first.state_slots:
+            joined.state_slots[name] = StateSlot.join([cache.state_slots[name] for cache in caches], batches)
+        return joined
+
+    # Going back
+
+    def can_truncate(self, length: int) -> bool:
+        return self._truncation_refusal(length) is None
 
     def truncate(self, length: int) -> None:
         """Forget all positions from `length` on."""
-        if not 0 <= length <= self.length:
-            raise CacheError(f"Cannot truncate a cache of {self.length} positions to {length}.")
-        self.length = length
-        if length == 0:
-            self._slots = []
+        if reason := self._truncation_refusal(length):
+            raise CacheError(f"Cannot truncate a cache of {self.length} positions to {length}. {reason}")
+        self._go_back(length)
 
-    def _clear_rest(self) -> None:
-        """A `FixedStep` reads the unused room too, and no mask hides a NaN there."""
-        for slot in self._slots:
-            for buffer in slot:
-                buffer[:, :, self.length :] = 0
+    def snapshot(self) -> Snapshot:
+        """A point that `restore` can go back to, until the rows change or the cache goes back further."""
+        for slot in self.key_slots.values():
+            slot.is_pinned = True
+        snapshot = Snapshot(self.length, self.batch, *_copied(self.key_slots, self.state_slots))
+        self._snapshots = [known for known in self._snapshots if known() is not None] + [weakref.ref(snapshot)]
+        return snapshot
 
-    def _begin(self, new: int) -> None:
-        self._start, self._new, self._written, self._checked = self.length, new, 0, 0
-        if self.length == 0:
-            self._slots = []
-
-    def _write(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if key.size(2) != self._new:
-            raise CacheError(f"A hook turned {self._new} new tokens into {key.size(2)} keys, which cannot be cached.")
-        end = self.length + self._new
-        if self._written == len(self._slots):
-            if self.length:
-                raise CacheError("This pass attends more often than the pass that filled the cache.")
-            self._slots.append([x.new_empty(*x.shape[:2], max(self.capacity, end), x.size(3)) for x in (key, value)])
-        slot = self._slots[self._written]
-        self._written += 1
-        if slot[0].shape[:2] != key.shape[:2]:
+    def restore(self, snapshot: Snapshot) -> None:
+        if not any(known() is snapshot for known in self._snapshots):
             raise CacheError(
-                f"The cache holds [batch, heads] {list(slot[0].shape[:2])}, but the new keys have "
-                f"{list(key.shape[:2])}. Use a new KVCache, or its expand or reorder."
+                "This snapshot is of another cache, or the cache has since been reordered or has gone back further. "
+                "Take a new snapshot after each of those, or keep a copy.deepcopy of the cache."
             )
-        if end > slot[0].size(2):
-            slot[:] = [torch.cat([x, x.new_empty(*x.shape[:2], end, x.size(3))], dim=2) for x in slot]
-        if slot[0].requires_grad:  # the earlier pass's graph keeps the buffers that it saw
-            slot[:] = [x.detach().clone() for x in slot]
-        slot[0].narrow(2, self.length, self._new).copy_(key)
-        slot[1].narrow(2, self.length, self._new).copy_(value)
-        return slot[0].narrow(2, 0, end), slot[1].narrow(2, 0, end)
+        self.key_slots, self.state_slots = _copied(snapshot.key_slots, snapshot.state_slots)
+        self.batch, self._is_running = snapshot.batch, False
+        self._go_back(snapshot.length)
 
-    def _end_layer(self, layer_id: int) -> None:
-        if self._written == self._checked:
+    def _truncation_refusal(self, length: int) -> str | None:
+        if not 0 <= length <= self.length:
+            return f"Pass a length from 0 to {self.length}."
+        if length in (0, self.length):
+            return None
+        for state in self.state_slots.values():
+            if state.values:
+                return (
+                    f"The layer_state of {state.owner} cannot be wound back. "
+                    "Take cache.snapshot() at that length, and go back with cache.restore(snapshot)."
+                )
+        for slot in self.key_slots.values():
+            if slot.first_needed(length) < slot.start:
+                return (
+                    f"A sliding window of {slot.window} has dropped the keys before position {slot.start}. "
+                    f"To go back more than {SPARE_POSITIONS} positions, use KVCache(keep_all=True) or cache.snapshot()."
+                )
+        return None
+
+    def _go_back(self, length: int) -> None:
+        self.length = self._start = length
+        self._snapshots = [known for known in self._snapshots if (kept := known()) and kept.length <= length]
+        if length == 0:
+            self.key_slots, self.state_slots, self._is_running = {}, {}, False
+
+    # A compiled step
+
+    def begin_fixed_step(self) -> dict[Hashable, FixedSlot]:
+        """Make room for one more position, and return the slots for a `FixedStep`."""
+        slots, places = {}, {}
+        for name, slot in self.key_slots.items():
+            slot.make_room(self.length, 1)
+            slot.clear_unused(self.length)
+            layout = (slot.window, slot.start)
+            if layout not in places:
+                places[layout] = slot.keys.new_full((1,), self.length - slot.start, dtype=torch.long)
+            slots[name] = (slot.keys, slot.values, places[layout])
+        return slots
+
+    def end_fixed_step(self) -> None:
+        """The state is copied, because a CUDA graph overwrites its outputs when it next runs."""
+        self.state_slots = _copied({}, self.state_slots)[1]
+        self.length += 1
+
+    # What the transformer and its hooks call during a pass
+
+    def begin_pass(self, new: int, batch: int) -> None:
+        if self._is_running and self.length == 0:  # the last pass failed
+            self.key_slots, self.state_slots = {}, {}
+        if self._is_running and self.state_slots:
+            raise CacheError(
+                "The last pass with this cache did not finish, so its layer_state is half updated. "
+                "Restore a snapshot, or use a new KVCache. A model that a hook calls needs a cache of its own."
+            )
+        if self.state_slots and batch != self.batch and self.length:
+            raise CacheError(
+                f"The cache holds {self.batch} rows, but the input has {batch}. "
+                "Use a new KVCache, or its expand or reorder."
+            )
+        self._start, self._new, self._written = self.length, new, 0
+        self._is_running, self._is_layer_cached = True, False
+        self._shared, self._calls = {}, {}
+        if self.length == 0:
+            self.batch = batch
+        elif self.state_slots and torch.is_grad_enabled():
+            self.state_slots = _copied({}, self.state_slots)[1]
+
+    def end_layer(self, layer_id: int, is_declared: bool = False) -> None:
+        """`is_declared` says that the layer's hooks have promised to need nothing else of earlier positions."""
+        if self.checks_layers and not (self._is_layer_cached or is_declared):
             raise CacheError(
                 f"Layer {layer_id} did not write to the KV cache. A hook that replaces attention must call "
-                "self.transformer.hooks['attention_fn'] and pass **kw_args on."
+                "self.transformer.hooks['attention_fn'] and pass **kw_args on, or keep what it needs of earlier "
+                "positions in layer_state. If it needs nothing of them, mark it @tokenwise."
             )
-        self._checked = self._written
+        self._is_layer_cached = False
 
-    def _commit(self) -> None:
-        if self._written != len(self._slots):
-            raise CacheError("This pass attends less often than the pass that filled the cache.")
+    def end_pass(self) -> None:
         if self.length != self._start:
             raise CacheError("A hook passed kv_cache on to another model, which needs a cache of its own.")
+        if self._written + len(self._shared) != len(self.key_slots):
+            raise CacheError("This pass attends less often than the pass that filled the cache.")
+        if self.length == 0:
+            for state in self.state_slots.values():
+                state.check_rows(self.batch)
         self.length += self._new
-        self._handed_on, self._handed_back = (), None
+        self._is_running, self._shared = False, {}
+
+    def state(self, owner: object, layer_id: int | None) -> dict[Any, Any]:
+        """The dict behind `layer_state`."""
+        if layer_id is not None:
+            self._is_layer_cached = True
+        slot = self.state_slots.get((id(owner), layer_id))
+        if slot is None:
+            name = type(owner).__name__ if layer_id is None else f"{type(owner).__name__} in layer {layer_id}"
+            if self._start:
+                raise CacheError(
+                    f"{name} uses layer_state now, but did not in the pass that filled the cache. "
+                    "Call layer_state in every pass, and use a new KVCache for another model or after adding a mixin."
+                )
+            slot = self.state_slots[id(owner), layer_id] = StateSlot(name, {})
+        return slot.values
+
+    def count_call(self, name: Hashable) -> int:
+        """How often this pass has counted `name` before."""
+        count = self._calls.get(name, 0)
+        self._calls[name] = count + 1
+        return count
+
+    def attend(
+        self,
+        inner: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        args: tuple[Any, ...],
+        kw_args: dict[str, Any],
+    ) -> Tensor:
+        """Store the new keys and values, and call the rest of the chain with all that the queries can see."""
+        if kw_args.get("cross_attention"):
+            return inner(query, key, value, *args, **kw_args)
+        if key.size(2) != self._new:
+            raise CacheError(f"A hook turned {self._new} new tokens into {key.size(2)} keys, which cannot be cached.")
+        self._is_layer_cached, window = True, None
+        if inner is attention and args and not self.keep_all:  # a hook behind the cache may need every key
+            window = masks.window_of(args[0], kw_args)
+        name = kw_args.get("cache_slot")
+        if name is None:
+            key, value = self._write(self._written, key, value, window)
+            self._written += 1
+        else:
+            key, value = self._write_shared(name, key, value, window)
+        if window is not None and key.size(2) < self.length + self._new:
+            args, kw_args = _along_keys(args, kw_args, lambda x: masks.last_keys(x, key.size(2)))
+        return inner(query, key, value, *args, **kw_args)
+
+    def _write(self, name: Hashable, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+        slot = self.key_slots.get(name)
+        if slot is None:
+            if self.length:
+                raise CacheError("This pass attends more often than the pass that filled the cache.")
+            slot = self.key_slots[name] = KeySlot.for_keys(key, value, self.capacity, window)
+        elif slot.window is not None:
+            if _is_wider(window, slot.window):
+                slot.window = window
+            if slot.first_needed(self.length) < slot.start:
+                raise _dropped_too_much(slot)
+        return slot.write(key, value, self.length)
+
+    def _write_shared(self, name: Any, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+        """The first call that names a slot writes it. The others pass the same new keys, and get what it got."""
+        if not isinstance(name, str):
+            raise CacheError(f"cache_slot is {name!r}. Name a shared slot with a string.")
+        if name in self._shared and _is_wider(window, self.key_slots[name].window):
+            if self.length:
+                raise _dropped_too_much(self.key_slots[name])
+            del self._shared[name], self.key_slots[name]
+        if name not in self._shared:
+            self._shared[name] = self._write(name, key, value, window)
+        return self._shared[name]
 
 
 class FixedStep(KVCache):
-    """One token's pass over a cache's whole capacity, so that no shape follows the length.
+    """One token's pass over a cache's whole room, so that no shape follows the length.
 
-    The model sees the unused room as padding on the left, though it lies on the right. Attention does not mind the
-    order of its keys, so only what goes along them is turned.
+    The model sees the unused room as padding on the left, though it lies on the right. The attention kernel does not
+    mind the order of its keys, so for it only the mask and the bias are turned. A hook gets the keys in order.
     """
 
-    def __init__(self, slots: list[list[torch.Tensor]], place: torch.Tensor) -> None:
-        """`place` [1] is where the new token goes."""
-        super().__init__(slots[0][0].size(2))
-        self._slots, self._place, self.length = slots, place, self.capacity - 1
-        self._order = (torch.arange(self.capacity, device=place.device) - place - 1) % self.capacity
+    def __init__(self, capacity: int, slots: dict[Hashable, FixedSlot], states: dict[Hashable, StateSlot]) -> None:
+        super().__init__(capacity)
+        self.length = self._start = capacity - 1
+        self._fixed, self.state_slots = slots, states
 
-    def as_stored(self, along_keys: Any) -> Any:
-        is_along = isinstance(along_keys, torch.Tensor) and along_keys.shape[-1:] == self._order.shape
-        return along_keys[..., self._order] if is_along else along_keys
+    # The plain pass that filled the cache has made these checks.
 
-    def _write(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = self._slots[self._written]
-        self._written += 1
-        keys[:, :, self._place], values[:, :, self._place] = key, value
-        return keys, values
+    def begin_pass(self, new: int, batch: int) -> None:
+        pass
+
+    def end_layer(self, layer_id: int, is_declared: bool = False) -> None:
+        pass
+
+    def end_pass(self) -> None:
+        pass
+
+    def attend(
+        self,
+        inner: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        args: tuple[Any, ...],
+        kw_args: dict[str, Any],
+    ) -> Tensor:
+        if kw_args.get("cross_attention"):
+            return inner(query, key, value, *args, **kw_args)
+        name = kw_args.get("cache_slot")
+        if name is None:
+            name = self.count_call("attend")
+        keys, values, place = self._fixed[name]
+        if self.count_call(("write", name)) == 0:
+            keys[:, :, place], values[:, :, place] = key, value
+        room = keys.size(2)
+        steps = torch.arange(room, device=place.device)
+        if inner is not attention:
+            in_order = (steps + place + 1) % room
+            return inner(query, keys[:, :, in_order], values[:, :, in_order], *args, **kw_args)
+        as_stored = (steps - place - 1) % room + (self.capacity - room)
+        args, kw_args = _along_keys(args, kw_args, lambda x: x[..., as_stored])
+        return inner(query, keys, values, *args, **kw_args)
 
 
 def cache_link(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    /,
-    *args: Any,
-    old_impl: Callable[..., torch.Tensor],
-    **kw_args: Any,
-) -> torch.Tensor:
-    """Store the new keys and values, and hand on all of them."""
+    query: Tensor, key: Tensor, value: Tensor, /, *args: Any, old_impl: Callable[..., Tensor], **kw_args: Any
+) -> Tensor:
+    """The cache's place in the `attention_fn` chain."""
     cache = kw_args.get("kv_cache")
-    if cache is None or kw_args.get("cross_attention"):
+    if cache is None:
         return old_impl(query, key, value, *args, **kw_args)
-    key, value = cache._write(key, value)
-    if isinstance(cache, FixedStep):
-        args = (*map(cache.as_stored, args[:1]), *args[1:])
-        kw_args |= {name: cache.as_stored(kw_args[name]) for name in _ALONG_KEYS if name in kw_args}
-    if args and not any(known.describes(args[0]) for known in kw_args.get("known_masks", ())):
-        cache._seen.add("mask")
-    if getattr(old_impl, "func", None) is None:  # no link lies between here and the kernel, so none is to be watched
-        return old_impl(query, key, value, *args, **kw_args)
-    inputs = (query, key, value, *args[:1])
-    cache._handed_on, cache._handed_back, edits = (*inputs, kw_args.get("log_attention_weights")), None, _edits(inputs)
-    output = old_impl(query, key, value, *args, **kw_args)
-    if cache._handed_back is not None:  # `watch_link` is in the chain
-        if _edits(inputs)[1:3] != edits[1:3]:
-            cache._seen.add("in place")
-        if _edits(inputs) != edits or cache._handed_back[0] is not output or cache._handed_back[1] != _edits([output]):
-            cache._seen.add("attention")
-    return output
+    return cache.attend(old_impl, query, key, value, args, kw_args)
 
 
-def watch_link(*args: Any, old_impl: Callable[..., torch.Tensor], **kw_args: Any) -> torch.Tensor:
-    """Stands before the kernel, to note whether the hooks between it and the cache changed anything."""
-    cache, output = kw_args.get("kv_cache"), old_impl(*args, **kw_args)
-    if cache is not None and not kw_args.get("cross_attention"):
-        arrived = (*args[:4], kw_args.get("log_attention_weights"))
-        if any(a is not b for a, b in zip(arrived, cache._handed_on, strict=False)):
-            cache._seen.add("attention")
-        cache._handed_back = (output, _edits([output]))
-    return output
+def _along_keys(
+    args: tuple[Any, ...], kw_args: dict[str, Any], change: Callable[[Tensor], Tensor]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments after the values, with `change` of the mask and of all else that has an entry for each key."""
+
+    def changed(x: Any) -> Any:
+        return change(x) if isinstance(x, Tensor) and x.dim() and x.size(-1) > 1 else x
+
+    args = (*map(changed, args[:1]), *args[1:])
+    return args, kw_args | {name: changed(kw_args[name]) for name in _ALONG_KEYS if name in kw_args}
 
 
-def _edits(tensors: Sequence[Any]) -> list[int]:
-    """How often each has been changed in place, where torch counts that."""
-    if torch.compiler.is_compiling():
-        return []
-    return [x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in tensors]
+def _copied(
+    keys: dict[Hashable, KeySlot], states: dict[Hashable, StateSlot]
+) -> tuple[dict[Hashable, KeySlot], dict[Hashable, StateSlot]]:
+    """Slots over the same keys, and over a copy of the state, which hooks may edit in place."""
+    return (
+        {name: dataclasses.replace(slot) for name, slot in keys.items()},
+        {name: slot.mapped(lambda x: x.detach().clone()) for name, slot in states.items()},
+    )
+
+
+def _is_wider(window: int | None, other: int | None) -> bool:
+    return other is not None and (window is None or window > other)
+
+
+def _dropped_too_much(slot: KeySlot) -> CacheError:
+    return CacheError(
+        f"This pass needs keys from before position {slot.start}, which the cache has dropped for a sliding window. "
+        "If the window or the hooks change between passes, use KVCache(keep_all=True)."
+    )

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.errors import InputError, SatError
+from sat.errors import SatError
 from sat.generation.decoder import Decoder
+from sat.generation.protocol import Prediction
 from sat.model.base_model import BaseModel
 from sat.model.stepper import Stepper
 from sat.ops.quantized import rounds_inputs
@@ -84,19 +85,26 @@ class Rollouts:
         config, layout, steps = self.config, self.run.layout, self.config.max_new_tokens
         draws = torch.stack([torch.rand(steps, generator=torch.Generator().manual_seed(seed)) for seed in seeds], 1)
         ids, real = (x.to(layout.device) for x in pad_rows(queries, 0, left=True))
-        decoder = Decoder(_Stepper(policy, self.run), ids, real, steps, True, {})
-        stops, done, drawn = ids.new_tensor(self.stops), torch.zeros_like(real[:, 0]), []
-        for draw in draws.to(layout.device):
-            token, log_prob, entropy = draw_tokens(decoder.logits(), config.temperature, draw)
-            decoder.append(token := layout.replica.broadcast(token))
-            drawn.append((token, log_prob, entropy))
-            done |= torch.isin(token, stops)
-            # Under ZeRO-3 every pass takes all the replicas.
-            if not (layout.data.all_reduce((~done).sum()) if config.zero_stage == 3 else (~done).sum()):
-                break
-            decoder.retire(done.tolist())
-        if not decoder.confirm():
-            raise InputError("The policy samples otherwise with the KV cache. Set cacheable = False on that mixin.")
+        # Under ZeRO-3 every pass takes all the replicas.
+        is_lockstep = config.zero_stage == 3
+        stepper = _Stepper(policy, self.run, is_lockstep)
+        if config.bf16 or config.fp16:  # the engine's autocast shows only inside a pass
+            stepper.epsilon = max(stepper.epsilon, torch.finfo(torch.bfloat16 if config.bf16 else torch.float16).eps)
+        decoder = Decoder(stepper, ids, real, steps, True, {}, skips_rows=not is_lockstep)
+
+        def decode() -> list[tuple[Tensor, Tensor, Tensor]]:
+            stops, done, drawn = ids.new_tensor(self.stops), torch.zeros_like(real[:, 0]), []
+            for draw in draws.to(layout.device):
+                token, log_prob, entropy = draw_tokens(decoder.logits(), config.temperature, draw)
+                decoder.append(token := layout.replica.broadcast(token))
+                drawn.append((token, log_prob, entropy))
+                done |= torch.isin(token, stops)
+                if not (layout.data.all_reduce((~done).sum()) if is_lockstep else (~done).sum()):
+                    break
+                decoder.retire(done.tolist())
+            return drawn
+
+        drawn = decoder.verified(decode)
         columns = (F.pad(torch.stack(column, 1).cpu(), (0, steps - len(drawn))) for column in zip(*drawn, strict=True))
         return dict(zip(("response", "log_probs", "entropy"), columns, strict=True))
 
@@ -137,13 +145,17 @@ def draw_tokens(logits: Tensor, temperature: float, draws: Tensor) -> tuple[Tens
 class _Stepper(Stepper):
     """Takes each step through the engine, which may have spread the model over ranks."""
 
-    def __init__(self, model: BaseModel, run: Run) -> None:
+    def __init__(self, model: BaseModel, run: Run, is_lockstep: bool) -> None:
         super().__init__(model)
         self._infer, self.device, self.group, self._training = run.infer, run.layout.device, run.layout.replica, []
+        self._in_step = run.layout.world if is_lockstep else run.layout.replica
 
-    def last_logits(self, *arguments: Any) -> Tensor:
-        step = super().last_logits
-        return self._infer(lambda *_: step(*arguments), None)
+    def on_all_ranks(self, condition: bool) -> bool:
+        return all(self._in_step.gather_objects(condition))
+
+    def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
+        run = super()._run
+        return self._infer(lambda *_: run(one_pass), None)
 
 
 def _text(tokenizer: Any, query: list[int], response: list[int]) -> str:

@@ -1,0 +1,98 @@
+"""How a hook carries something from one position to the next, so that it is right with the cache."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sat.errors import CacheError, InputError
+
+__all__ = ["last_positions", "layer_state"]
+
+
+class StateInMemsError(CacheError):
+    """A hook needs `layer_state` in a pass whose earlier positions are in `mems`."""
+
+
+def layer_state(owner: object, kw_args: Mapping[str, Any]) -> dict[Any, Any]:
+    """A dict for `owner`, a mixin or a module, in the layer that is running. Hooks outside the layers share one.
+
+    It is empty at the start of a sequence, and in every pass without a cache. With a cache it lasts from pass to pass.
+    Its tensors must have the batch first. They then follow beams, repeated prompts, dropped rows and drafts.
+    """
+    cache = kw_args.get("kv_cache")
+    if cache is not None:
+        return cache.state(owner, _layer_of(kw_args))
+    if kw_args.get("mems") is not None:
+        raise StateInMemsError(
+            f"{type(owner).__name__} uses layer_state, which mems cannot carry. Use model.generate, or kv_cache=."
+        )
+    states = kw_args.get("layer_states")
+    if states is None:
+        return {}
+    return states.setdefault(id(owner), {})
+
+
+def last_positions(owner: object, x: Tensor, k: int, kw_args: Mapping[str, Any], name: str = "") -> Tensor:
+    """From `x` [batch, length, ...], the last `k` positions at each position: [batch, length, k, ...].
+
+    A position's own entry is last. Padding is skipped, and there are zeros before the start of a document. Positions of
+    earlier passes come from `layer_state`. Several calls in one layer are told apart by their order, so only a call
+    that some passes leave out needs a `name`.
+    """
+    if type(k) is not int or k < 1:
+        raise InputError(f"last_positions needs a whole number of positions from 1, but k is {k!r}.")
+    if kw_args.get("expert_id") is not None:
+        raise InputError("An expert sees only the tokens routed to it. Call last_positions from layer_forward.")
+    real, documents = kw_args.get("real_tokens"), kw_args.get("document_ids")
+    lengths = [marks.size(1) for marks in (real, documents) if marks is not None]
+    if x.dim() < 2 or any(length != x.size(1) for length in lengths):
+        raise InputError(
+            f"last_positions needs x as [batch, {lengths[0] if lengths else 'length'}, ...], but it has shape "
+            f"{list(x.shape)}. Put the positions second."
+        )
+    state, cache = layer_state(owner, kw_args), kw_args.get("kv_cache")
+    if k == 1:
+        return x[:, :, None]
+    entry, history = None, None
+    if cache is not None:
+        entry = ("last_positions", name, cache.count_call((id(owner), _layer_of(kw_args), name)))
+        history = state.get(entry)
+    if history is None:
+        history = x.new_zeros(len(x), k - 1, *x.shape[2:])
+
+    if real is None and documents is None:
+        joined = torch.cat([history, x], 1)
+        windows, history = joined.unfold(1, k, 1).movedim(-1, 2), joined[:, x.size(1) :]
+    else:
+        earlier = _earlier_positions(history, x, real, documents)
+        windows, history = torch.cat([earlier[:, :-1], x[:, :, None]], 2), earlier[:, -1]
+    if entry is not None:
+        state[entry] = history.detach().clone()  # a view would keep the whole prompt's tensor alive
+    return windows
+
+
+def _earlier_positions(history: Tensor, x: Tensor, real: Tensor | None, documents: Tensor | None) -> Tensor:
+    """[batch, length + 1, k - 1, ...]: the real positions before each position, and those before the next pass."""
+    (batch, length), count = x.shape[:2], history.size(1)
+    real = x.new_ones(batch, length, dtype=torch.bool) if real is None else real.expand(batch, -1)
+    rows = torch.arange(batch, device=x.device)[:, None]
+    real_first = (~real).int().argsort(dim=1, stable=True)
+    # A position with n real ones before it finds those that it needs at n to n + count, behind the history.
+    before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
+    places = before[:, :, None] + torch.arange(count, device=x.device)
+    earlier = torch.cat([history, x[rows, real_first]], 1)[rows[:, :, None], places]
+    if documents is None:
+        return earlier
+    documents = documents.expand(batch, -1)
+    of_real = documents[rows, real_first]
+    of_real = torch.cat([of_real[:, :1].expand(-1, count), of_real], 1)  # the first document goes on from the history
+    own = torch.cat([documents, of_real[rows, places[:, -1, -1:]]], 1)  # and the next pass from the last one
+    is_same = of_real[rows[:, :, None], places] == own[:, :, None]
+    return torch.where(is_same.view(*is_same.shape, *[1] * (x.dim() - 2)), earlier, 0)
+
+
+def _layer_of(kw_args: Mapping[str, Any]) -> int | None:
+    layer_id = kw_args.get("layer_id")
+    return None if layer_id is None else int(layer_id)

@@ -1,0 +1,323 @@
+"""Generation gives the uncached result under any hook, and each call equals the same call alone."""
+
+import random
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sat import BaseMixin, non_conflict, tokenwise
+from sat.errors import InputError, SatWarning
+from sat.generation.autoregressive_sampling import filling_sequence, stream_filling_sequence
+from sat.generation.sampling_strategies import BaseStrategy, BeamSearchStrategy
+from sat.model.mixins import ActivationMixin, CachedAutoregressiveMixin, LoraMixin
+from support import greedy, ids, randomize, tiny
+from user_mixins import CHANGES, NOT_CACHEABLE, STATEFUL, TOKENWISE, Changes
+
+MASK = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7, [0] + [1] * 6])
+TRAIN = False
+QUICK = (0, 4, 5, 9, 13, 14)
+POINTS = ["mlp_forward", "attention_forward", "layer_forward"]
+SEQ = torch.cat([ids(1, 7)[0], torch.full((14,), -1)])
+
+
+def hooked(*specs, **settings):
+    model = tiny(**settings)
+    for number, spec in enumerate(specs):
+        model.add_mixin(f"hook{number}", Changes(*spec))
+    return model
+
+
+def draw_hooks(seed):
+    """One or two hooks. The first goes through every kind in turn."""
+    draw = random.Random(seed)
+    changes = [list(CHANGES)[seed % len(CHANGES)], *draw.sample([*TOKENWISE, *STATEFUL], draw.randrange(2))]
+    promises = dict.fromkeys(TOKENWISE, ("tokenwise", "cacheable")) | dict.fromkeys(STATEFUL, ("cacheable",))
+    return [(change, draw.choice(POINTS), draw.choice([None, *promises.get(change, ())])) for change in changes]
+
+
+def with_warnings(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return call(), [str(warning.message) for warning in caught if warning.category is SatWarning]
+
+
+def streamed(model, prompts, **options):
+    return torch.cat([prompts, torch.stack(list(model.stream(prompts, **options)), 1)], 1)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(i, marks=[pytest.mark.slow] * (i not in QUICK)) for i in range(68)])
+def test_every_way_to_generate_gives_the_uncached_result_under_any_hooks(seed):
+    specs, rows = draw_hooks(seed), [0, 1, 2, 1][: 4 if seed % 3 else 1]
+    prompts, common = ids(3, 7, seed=seed)[rows], {"attention_mask": MASK[rows], "max_new_tokens": 12}
+    sampled = {"temperature": 1.5, "seed": seed, "eos_token_id": list(range(6))}
+    draft = {"draft": random.Random(seed).choice(["prompt", tiny(), hooked(*specs)])}
+    for options, ways in (({}, [{}, draft]), (sampled, [{}, draft, "stream"]), ({"num_beams": 2}, [{}])):
+        expected = hooked(*specs).generate(prompts, use_cache=False, **common, **options)
+        for way in ways:
+            model, more = hooked(*specs), draft if way == "stream" and seed % 2 else {}
+            generate = (lambda *a, **k: streamed(model, *a, **k)) if way == "stream" else model.generate  # noqa: B023
+            given = common | options | (more if way == "stream" else way)
+            result, warned = with_warnings(lambda: generate(prompts, **given))  # noqa: B023
+            assert torch.equal(result, expected), (specs, options, way)
+            if specs[0][0] in TOKENWISE | STATEFUL:
+                assert not warned
+            elif specs[0][0] in NOT_CACHEABLE and not options:
+                assert "without the KV cache" in warned[-1]
+
+
+@pytest.mark.parametrize("spec", [("shift", "mlp_forward"), ("first two", "layer_forward")])
+def test_a_hook_that_mixes_positions_gives_the_plain_loops_text_and_is_told_how_to_be_fast(spec):
+    model = hooked(spec)
+    with pytest.warns(SatWarning, match="without the KV cache.*'hook0'.*last_positions.*layer_state") as caught:
+        assert torch.equal(model.generate(ids(), max_new_tokens=10), greedy(model, ids(), 10))
+    assert len(caught) == 1 and "verified by an uncached pass" in model.explain()
+
+
+class Records(BaseMixin):
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+        self.register_buffer("tokens", torch.zeros(()))
+
+    @non_conflict
+    def embedding_forward(self, hidden_states, old_impl, **kw_args):
+        self.shapes.append(tuple(hidden_states.shape[:2]))
+        self.tokens += hidden_states.size(1)
+        return old_impl(hidden_states, **kw_args)
+
+
+def passes_of(model, monkeypatch):
+    seen, encode = [], model.transformer.encode
+    monkeypatch.setattr(model.transformer, "encode", lambda x, *rest: seen.append(tuple(x.shape)) or encode(x, *rest))
+    return seen
+
+
+@pytest.mark.parametrize(("declared", "checks"), [(None, [(2, 12)]), ("tokenwise", []), ("cacheable", [])])
+def test_a_declared_hook_is_trusted_and_an_undeclared_one_costs_one_pass(declared, checks, monkeypatch):
+    model = hooked(("halve", "mlp_forward", declared))
+    seen = passes_of(model, monkeypatch)
+    model.generate(ids(1).repeat(2, 1), max_new_tokens=4)
+    assert seen == [(1, 9), (2, 1), (2, 1), (2, 1), *checks]
+
+
+def test_a_stream_verifies_at_growing_intervals_before_it_yields(monkeypatch):
+    model = hooked(("halve",))
+    seen = passes_of(model, monkeypatch)
+    for made, _ in enumerate(model.stream(ids(1, 4), max_new_tokens=20)):
+        assert max(length for _, length in seen) >= 4 + made
+    assert [length for _, length in seen if length > 1] == [4, 5, 7, 11, 19, 23]
+
+
+def test_a_hook_that_records_sees_every_row_and_each_token_once():
+    model, records, probe = tiny(), Records(), ActivationMixin("mlp_forward", layers=[0])
+    options = {"max_new_tokens": 9, "temperature": 2.0, "seed": 0, "eos_token_id": list(range(12))}
+    with model.using(records=records):
+        steps = model.generate(ids(1).repeat(8, 1), **options).size(1) - 10
+    assert records.shapes == [(8, 9)] + [(8, 1)] * steps and records.tokens == 9 + steps
+    with model.using(probe=probe, halve=Changes("halve")):
+        model.generate(ids(), max_new_tokens=3)
+    assert [x.size(1) for x in probe.captured[0]] == [9, 1, 1]
+
+
+def test_a_hook_with_a_value_for_each_row_loses_the_shortcut_and_keeps_the_cache(monkeypatch):
+    model, prompts = hooked(("by row",)), ids(1).repeat(3, 1)
+    expected, seen = greedy(model, prompts, 5), passes_of(model, monkeypatch)
+    with pytest.warns(SatWarning, match="without skipping repeated or finished rows"):
+        assert torch.equal(model.generate(prompts, max_new_tokens=5), expected)
+    assert seen[-6:] == [(3, 9), *[(3, 1)] * 4, (3, 13)]
+
+
+def test_a_mismatch_draws_the_same_samples_again():
+    model = hooked(("shift",))
+    expected = torch.manual_seed(5) and model.generate(ids(), max_new_tokens=8, temperature=1.0, use_cache=False)
+    with pytest.warns(SatWarning):
+        assert torch.equal(torch.manual_seed(5) and model.generate(ids(), max_new_tokens=8, temperature=1.0), expected)
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self, original):
+        super().__init__()
+        self.original = original
+
+    def forward(self, x):
+        return self.original(x.cumsum(1))
+
+
+class BansByLength(BaseMixin):
+    @non_conflict
+    def final_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args).index_fill(-1, torch.tensor(hidden_states.size(1)), -torch.inf)
+
+
+@pytest.mark.parametrize("kind", ["module", "torch hook", "head"])
+def test_modules_torch_hooks_and_heads_are_verified_too(kind):
+    model = tiny()
+    mlp = model.transformer.layers[0].mlp
+    if kind == "module":
+        mlp.dense_h_to_4h = Shifted(mlp.dense_h_to_4h)
+    elif kind == "torch hook":
+        mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    else:
+        model.add_mixin("bans", BansByLength())
+    with pytest.warns(SatWarning, match="without the KV cache"):
+        assert torch.equal(model.generate(ids(), max_new_tokens=8), greedy(model, ids(), 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_tells_rounding_from_a_mismatch(dtype):
+    hooked(("halve",)).to(dtype).generate(ids(), max_new_tokens=20)
+    with pytest.warns(SatWarning, match="without the KV cache"):
+        hooked(("shift",)).to(dtype).generate(ids(), max_new_tokens=20)
+
+
+def test_an_error_of_the_hooks_own_is_raised_without_a_word_on_the_cache():
+    with pytest.raises(IndexError):
+        hooked(("second position",)).generate(ids(1, 1), max_new_tokens=3)
+
+
+@pytest.mark.parametrize("mark", [tokenwise, lambda hook: hook])
+def test_a_layer_that_is_skipped_is_cached(mark, monkeypatch):
+    class Skips(BaseMixin):
+        @mark
+        @non_conflict
+        def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+            return old_impl(hidden_states, mask, **kw_args) if kw_args["layer_id"] else hidden_states
+
+    model = tiny()
+    model.add_mixin("skips", Skips())
+    expected, seen = greedy(model, ids(), 5), passes_of(model, monkeypatch)
+    assert torch.equal(model.generate(ids(), max_new_tokens=5), expected) and seen.count((2, 1)) == 4
+
+
+# SwissArmyTransformer's loop
+
+
+def without_cache(model):
+    model.get_mixin("hook0").cacheable = False
+    return model
+
+
+@pytest.mark.parametrize("change", ["halve", "convolution", "shift", "far shift", "second position", "counter"])
+def test_filling_gives_the_uncached_result_under_any_hook(change):
+    def fill(model, strategy):
+        torch.manual_seed(0)
+        return filling_sequence(model, SEQ, 2, strategy())[0]
+
+    def stream(model, strategy):
+        torch.manual_seed(0)
+        chosen = strategy()
+        return [(tokens.tolist(), chosen.is_done) for tokens, _ in stream_filling_sequence(model, SEQ, 2, chosen)]
+
+    for run, strategy in ((fill, BaseStrategy), (stream, lambda: BeamSearchStrategy(2)), (stream, BaseStrategy)):
+        model = hooked((change,))
+        if run is stream:
+            model.add_mixin("cache", CachedAutoregressiveMixin())
+        expected = with_warnings(lambda: run(without_cache(hooked((change,))), strategy))[0]  # noqa: B023
+        result, warned = with_warnings(lambda: run(model, strategy))  # noqa: B023
+        assert torch.equal(result, expected) if run is fill else result == expected
+        assert len(warned) == (change != "halve")
+
+
+def test_a_verified_stream_gives_each_step_its_own_mems():
+    steps = (stream_filling_sequence(hooked(("halve", "mlp_forward", declared)), SEQ, 1, BaseStrategy(top_k=1))
+             for declared in (None, "tokenwise"))  # fmt: skip
+    torch.testing.assert_close(*map(list, steps), atol=0, rtol=0)
+
+
+# Keywords
+
+
+def _gain(kw_args):
+    return kw_args.get(f"gain_{kw_args['layer_id']}", 1)
+
+
+class Reads(BaseMixin):
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, offset=0, **kw_args):
+        return old_impl(hidden_states, **kw_args) * _gain(kw_args) * self.scale(kw_args) + offset
+
+    def scale(self, kw_args):
+        return kw_args["scale"] if kw_args.get("scales") else 1
+
+
+@pytest.mark.parametrize("keyword", ["max_tokens", "prefix_allowed_tokens_fn", "gain_2"])
+def test_a_keyword_that_nothing_reads_is_an_error(keyword):
+    model = tiny()
+    model.add_mixin("reads", Reads())
+    model(ids(), **{keyword: 5})
+    for call in (model.generate, model.stream, tiny().generate):
+        with pytest.raises(InputError, match=f"no option '{keyword}'"):
+            call(ids(), **{keyword: 5})
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"offset": 0.5}, {"gain_1": -3}, {"scale": 2}, {"scaling_attention_score": False}]
+)
+def test_a_keyword_that_something_reads_reaches_it(keywords):
+    model = tiny()
+    model.add_mixin("reads", Reads())
+    assert torch.equal(model.generate(ids(), max_new_tokens=6, **keywords), greedy(model, ids(), 6, **keywords))
+
+
+# Calls that overlap
+
+
+def new_lora(model):
+    model.add_mixin("steer", LoraMixin())
+    randomize(model.train_only("steer"), trainable_only=True)
+
+
+@pytest.mark.parametrize("add", [new_lora, lambda model: model.add_mixin("steer", Changes("convolution"))])
+@pytest.mark.parametrize("read_before", [0, 2])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_stream_keeps_the_mixins_that_it_began_with(add, read_before, is_shared):
+    model = tiny()
+    model = type(model)(model.config, transformer=model.transformer).eval() if is_shared else model
+    plain, early = greedy(model, ids(), 8), model.stream(ids(), max_new_tokens=8)
+    add(model)
+    expected, stream = greedy(model, ids(), 8), model.stream(ids(), max_new_tokens=8)
+    steps = [next(stream) for _ in range(read_before)]
+    model.del_mixin("steer")
+    assert torch.equal(torch.stack(list(early), 1), plain[:, 9:]) and not torch.equal(plain, expected)
+    assert torch.equal(torch.stack([*steps, *stream], 1), expected[:, 9:])
+    assert torch.equal(greedy(model, ids(), 8), plain)
+
+
+def test_a_stream_of_filling_keeps_its_mixins_too():
+    model = tiny()
+    with model.using(steer=Changes("steer")):
+        expected, stream = (
+            greedy(model, SEQ[None, :7], 14),
+            stream_filling_sequence(model, SEQ, 1, BaseStrategy(top_k=1)),
+        )
+    assert torch.equal(list(stream)[-1][0], expected)
+
+
+def test_a_mixin_that_edits_modules_waits_for_a_call_in_another_thread():
+    model, has_begun = tiny(), threading.Event()
+    expected = greedy(model, ids(), 30)
+    model.transformer.layers[0].register_forward_hook(lambda *_: has_begun.set())
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(model.generate, ids(), max_new_tokens=30)
+        has_begun.wait()
+        new_lora(model)
+        assert torch.equal(result.result(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_calls_in_four_threads_equal_the_same_calls_alone(dtype):
+    model = hooked(("convolution",), hidden_dropout=0.5).to(dtype).train(TRAIN)
+
+    def call(seed):
+        if seed % 3:
+            return model.generate(ids(seed=seed), max_new_tokens=8, temperature=1.0, seed=seed)
+        return filling_sequence(plain, SEQ, 1, BaseStrategy(top_k=1))[0]
+
+    plain = tiny(hidden_dropout=0.5).to(dtype).train(TRAIN)
+    expected = [call(seed) for seed in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(call, range(12)), expected))
+    assert all(module.training is TRAIN for module in (*model.modules(), *plain.modules()))
