@@ -99,7 +99,7 @@ def test_mems_have_sats_layout_and_one_row_serves_a_batch():
     model, tokens = tiny(CachedAutoregressiveModel, is_causal=True, num_multi_query_heads=2), ids(3, 2)
     _, *layers = model(PROMPT)
     first = model.transformer.layers[0]
-    embedded = model.transformer.embed(PROMPT, torch.arange(6)[None], {})[0]
+    embedded = model.transformer.embed(PROMPT, torch.arange(6)[None], {}, lambda x: {})[0]
     close(layers[0]["mem_kv"], first.attention.query_key_value(first.input_layernorm(embedded))[..., 32:])
     mems = update_mems([layer["mem_kv"] for layer in layers], None, 100)
     assert not layers[0]["mem_kv"].requires_grad

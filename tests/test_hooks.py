@@ -169,7 +169,7 @@ def test_each_point_gets_the_documented_arguments():
 
     def spy(point):
         def wrapper(self, *args, old_impl, **kw_args):
-            seen.setdefault(point, (len(args), set(kw_args) - {"known_masks"}))
+            seen.setdefault(point, (len(args), set(kw_args) - {"known_masks", "layer_states"}))
             return old_impl(*args, **kw_args)
 
         return non_conflict(wrapper)
@@ -177,10 +177,10 @@ def test_each_point_gets_the_documented_arguments():
     model = tiny(is_decoder=True, num_experts=2)
     model.add_mixin("spy", mixin_with(**{point: spy(point) for point in HOOKS_DEFAULT}))
     model(ids(), encoder_outputs=torch.randn(2, 3, 32), labels=1, output_hidden_states=True)
-    extra = {"encoder_outputs", "labels"}
+    extra = {"encoder_outputs", "labels", "real_tokens", "document_ids"}
     layer = extra | {"layer_id", "position_ids", "key_positions", "output_this_layer", "output_cross_layer"}
     assert seen == {
-        "position_ids_forward": (1, extra | {"input_ids", "real_tokens"}),
+        "position_ids_forward": (1, extra | {"input_ids"}),
         "word_embedding_forward": (1, extra | {"output_cross_layer"}),
         "position_embedding_forward": (1, extra | {"output_cross_layer"}),
         "embedding_forward": (1, extra | {"output_cross_layer", "position_ids"}),
@@ -190,7 +190,7 @@ def test_each_point_gets_the_documented_arguments():
         "cross_attention_forward": (3, layer - {"encoder_outputs"}),
         "routing_forward": (1, layer),
         "mlp_forward": (1, layer | {"expert_id"}),
-        "final_forward": (1, extra | {"parallel_output", "real_tokens"}),
+        "final_forward": (1, extra | {"parallel_output"}),
     }
     assert list(seen) == list(HOOK_POINTS)[:-1]
 

@@ -13,7 +13,7 @@ from sat.model import fast_paths
 from sat.model.base_model import BaseModel
 from sat.model.loss import check_targets, checked_logits, full_pass
 from sat.ops.log_probs import chunk_spans
-from sat.ops.masks import Padding
+from sat.ops.mask_spec import MaskSpec
 from sat.ops.precision import at_least_fp32
 from sat.tokenization.batches import pad_rows
 
@@ -70,7 +70,7 @@ def _score_batch(model: BaseModel, spans: list[Span]) -> list[Score]:
     counts, reads = [span.scored for span in spans], real[:, 1:]
     left_to_read = reads.flip(1).cumsum(1).flip(1)
     scored = reads & (left_to_read <= ids.new_tensor(counts)[:, None])
-    padding = Padding(None if reads.all() else reads, causal=True)
+    padding = MaskSpec(None if reads.all() else reads, causal=True)
     values, hits = _predict(model, ids[:, :-1], padding, scored, ids[:, 1:][scored])
     check_numbers(model, values)
     rows = zip(values.cpu().double().split(counts), hits.cpu().split(counts), strict=True)
@@ -78,7 +78,7 @@ def _score_batch(model: BaseModel, spans: list[Span]) -> list[Score]:
 
 
 def _predict(
-    model: BaseModel, ids: torch.Tensor, padding: Padding, scored: torch.Tensor, targets: torch.Tensor
+    model: BaseModel, ids: torch.Tensor, padding: MaskSpec, scored: torch.Tensor, targets: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each target's log-probability, and whether it is the first choice. Only `scored` positions are projected.
 

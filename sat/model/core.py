@@ -20,7 +20,8 @@ from sat.model.mixin_stack import MixinStack
 from sat.model.output import ModelOutput
 from sat.model.provenance import Provenance
 from sat.model.transformer import BaseTransformer
-from sat.ops.masks import OMITTED, Padding
+from sat.ops.mask_spec import MaskSpec
+from sat.ops.masks import OMITTED
 
 __all__ = ["HookedModel"]
 
@@ -76,7 +77,8 @@ class HookedModel(nn.Module):
         """From `input_ids` [batch, length] to a list: the logits, then a dict for each layer.
 
         `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal; omitted, it
-        is the architecture's default. Every other keyword, `kv_cache` among them, goes to the hooks.
+        is the architecture's default, and `position_ids` that start again begin a new document. Every other keyword,
+        `kv_cache` among them, goes to the hooks.
         """
         inputs = (input_ids, position_ids, attention_mask)
         call = partial(self.transformer, *inputs, output_hidden_states=output_hidden_states, **kw_args)
@@ -120,7 +122,7 @@ class HookedModel(nn.Module):
         if "position_ids_forward" not in self.hooks or not isinstance(table, nn.Embedding):
             return self.config.max_sequence_length
         token = torch.full((1, 1), self.config.vocab_size - 1)  # the hook may start the count later
-        return table.num_embeddings - int(default_positions(self.binding.table, token, Padding(None, False), 0, {}))
+        return table.num_embeddings - int(default_positions(self.binding.table, token, MaskSpec(), 0, {}))
 
     def check_predicts_tokens(self) -> None:
         if not self.predicts_tokens:

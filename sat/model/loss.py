@@ -15,6 +15,8 @@ from sat.model.core import HookedModel
 from sat.model.inputs import default_positions
 from sat.ops import masks
 from sat.ops.log_probs import chunk_spans, target_log_probs
+from sat.ops.mask_arguments import as_pattern, read_mask
+from sat.ops.mask_spec import MaskSpec
 from sat.ops.precision import at_least_fp32
 
 IGNORED = -100
@@ -93,15 +95,12 @@ def full_pass(
     past = 0 if cache is None else cache.length
     if position_ids is None:
         position_ids = default_positions(model.binding.table, input_ids, meaning, past, extra)
-    if isinstance(meaning, masks.Padding) and meaning.real is not None:
-        meaning = masks.padding_pattern(meaning, length) & meaning.real[:, None, None]
-    elif (
-        isinstance(meaning, masks.Padding) and fast_paths.own_forward(model) and not fast_paths.embeds_for_itself(model)
-    ):
-        # An override may not know -1.
-        meaning = torch.ones(1, 1, length, past + length, dtype=torch.bool, device=input_ids.device).tril_(past)
-    elif isinstance(meaning, masks.Padding):
-        meaning = -1
+    if isinstance(meaning, MaskSpec) and fast_paths.own_forward(model):  # an override may know only tensors
+        is_plain = meaning.real is None and meaning.documents is None
+        if is_plain and fast_paths.embeds_for_itself(model):  # its hooks may add positions
+            meaning = -1
+        else:
+            meaning = as_pattern(meaning, length, past + length, input_ids.device)
     if model.transformer.parallel_output:
         extra = extra | {"parallel_output": False}
     output = model(input_ids, position_ids=position_ids, attention_mask=meaning, **extra)
@@ -141,13 +140,14 @@ def _score(
         raise InputError("input_ids must be a tensor of shape [batch, length].")
     cache, (batch, length) = extra.get("kv_cache"), input_ids.shape
     # Predicting the next token makes sense only under a causal mask, whatever the architecture's default.
-    meaning = masks.read_mask(
+    meaning = read_mask(
         masks.OMITTED if mask is None else mask,
-        positions_given=position_ids is not None,
+        position_ids,
         causal=True,
         batch=batch,
         queries=length,
         past=0 if cache is None else cache.length,
+        is_cached=cache is not None,
     )
     if (
         isinstance(meaning, torch.Tensor)
@@ -155,7 +155,7 @@ def _score(
         and meaning.shape[1:3] == (1, 1)
         and meaning.size(3) > 1
     ):
-        meaning = masks.Padding((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
+        meaning = MaskSpec((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
     targets = _targets(input_ids if labels is None else labels, meaning, batch)
     choose = pick or partial(_pick, temperature=temperature)
     if reason := fast_paths.needs_all_positions(model):
@@ -184,9 +184,11 @@ def _targets(labels: torch.Tensor, meaning: Any, batch: int) -> torch.Tensor:
     if not isinstance(labels, torch.Tensor) or labels.dim() != 2 or len(labels) != batch or labels.is_floating_point():
         raise InputError(f"labels must be token ids of shape [{batch}, length], lined up with input_ids.")
     targets = labels[:, 1:].long()
-    if isinstance(meaning, masks.Padding) and meaning.real is not None and meaning.real.size(1) >= labels.size(1):
+    if isinstance(meaning, MaskSpec) and meaning.real is not None and meaning.real.size(1) >= labels.size(1):
         real = meaning.real[:, -labels.size(1) :].to(targets.device)
         targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)  # a pad neither predicts nor is predicted
+    if isinstance(meaning, MaskSpec) and meaning.documents is not None and meaning.documents.size(1) == labels.size(1):
+        targets = targets.masked_fill(meaning.documents.to(targets.device).diff() != 0, IGNORED)  # nor a first token
     return targets
 
 

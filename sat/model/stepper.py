@@ -20,7 +20,7 @@ from sat.model.loss import checked_logits, full_pass
 from sat.model.pretrained import settings
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
-from sat.ops.masks import Padding
+from sat.ops.mask_spec import MaskSpec
 from sat.transformer_defaults import stock_part
 
 
@@ -51,7 +51,7 @@ def _predict(
     count: int,
     needs_logits: bool = True,
 ) -> Prediction:
-    transformer, padding = model.transformer, Padding(real, causal=True)
+    transformer, padding = model.transformer, MaskSpec(real, causal=True)
     extra = keywords if cache is None else keywords | {"kv_cache": cache}
     if projects_all:
         logits = full_pass(model, input_ids, None, padding, extra)[0][:, -count:]

@@ -15,7 +15,7 @@ from sat.errors import InputError, MixinError
 from sat.hooks.plan import HookPlan
 from sat.kernels import linear
 from sat.model.binding import Binding, Frame, Hooks, Token, bind, running, running_frames
-from sat.model.inputs import PassInputs, in_range
+from sat.model.inputs import PassInputs, in_range, token_marks
 from sat.model.keywords import FIELD_ALIASES, Keywords
 from sat.model.layers import BaseTransformerLayer, Parts
 from sat.model.output import ModelOutput
@@ -28,6 +28,7 @@ from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.ops import masks
 from sat.ops.activations import get_activation
 from sat.ops.layernorm import LayerNorm, RMSNorm
+from sat.ops.mask_arguments import Meaning
 from sat.ops.rotary import RotaryEmbedding
 from sat.transformer_defaults import layer_at, standard_attention
 
@@ -142,7 +143,7 @@ class BaseTransformer(ShardedModule):
             input_ids, position_ids, attention_mask, kw_args, output_hidden_states
         )
         heads = self.side_heads(hidden, layer_outputs, meaning, kw_args)
-        told = {"real_tokens": masks.real_tokens(meaning, hidden)} if self.frame.binding.pools else {}
+        told = token_marks(meaning, hidden, kw_args) if self.frame.binding.pools else {}
         return ModelOutput([self.head(hidden, kw_args | told), *layer_outputs], heads)
 
     def encode(
@@ -152,12 +153,12 @@ class BaseTransformer(ShardedModule):
         attention_mask: Any,
         extra: Keywords,
         output_hidden_states: bool = False,
-    ) -> tuple[torch.Tensor, list[Keywords], masks.Padding | torch.Tensor]:
+    ) -> tuple[torch.Tensor, list[Keywords], Meaning]:
         """The hidden states [batch, length, hidden] after the final norm, each layer's side outputs, and the mask."""
         frame = self.frame
         inputs = PassInputs(frame.binding, frame.hooks, input_ids, position_ids, attention_mask, extra)
         inputs.check_context(getattr(self, "position_embeddings", None))
-        hidden, carried = self.embed(input_ids, inputs.position_ids, extra)
+        hidden, carried = self.embed(input_ids, inputs.position_ids, extra, inputs.for_tokens)
         mask, shared = inputs.for_layers(hidden)
         layers = range(len(self.layers))
         hidden, _, outputs = self.run_layers(layers, hidden, mask, shared, carried, output_hidden_states)
@@ -165,15 +166,25 @@ class BaseTransformer(ShardedModule):
         return self.final_layernorm(hidden) if self.use_final_layernorm else hidden, outputs, inputs.meaning
 
     def embed(
-        self, input_ids: torch.Tensor, position_ids: torch.Tensor, extra: Keywords
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        extra: Keywords,
+        marks: Callable[[torch.Tensor], Keywords],
     ) -> tuple[torch.Tensor, Keywords]:
-        """The first layer's input, and the keywords that the embedding hooks left for it."""
+        """The first layer's input, and the keywords that the embedding hooks left for it.
+
+        `marks` gives `real_tokens` and `document_ids` for a tensor, whose length a hook may have changed.
+        """
         hooks = self.hooks
         carried: Keywords = {}
         keywords = extra | {"output_cross_layer": carried}
         words, positions = hooks.get("word_embedding_forward"), hooks.get("position_embedding_forward")
-        hidden = self.embed_words(input_ids) if words is None else words(input_ids, **keywords)
-        added = self.embed_positions(position_ids) if positions is None else positions(position_ids, **keywords)
+        hidden = self.embed_words(input_ids) if words is None else words(input_ids, **keywords | marks(input_ids))
+        if positions is None:
+            added = self.embed_positions(position_ids)
+        else:
+            added = positions(position_ids, **keywords | marks(hidden))
         if added is not None:
             if added.dim() > 1 and added.size(-2) not in (1, hidden.size(1)):
                 raise InputError(
@@ -182,7 +193,7 @@ class BaseTransformer(ShardedModule):
                 )
             hidden = hidden + added
         if "embedding_forward" in hooks:
-            hidden = hooks["embedding_forward"](hidden, **keywords | {"position_ids": position_ids})
+            hidden = hooks["embedding_forward"](hidden, **keywords | marks(hidden) | {"position_ids": position_ids})
         return self.embedding_dropout(hidden) if self.training else hidden, carried
 
     def embed_words(self, input_ids: torch.Tensor) -> torch.Tensor:
@@ -269,12 +280,12 @@ class BaseTransformer(ShardedModule):
         return table.project(hidden, parallel_output) if hasattr(table, "project") else linear(hidden, table.weight)
 
     def side_heads(
-        self, hidden: torch.Tensor, layer_outputs: list[Keywords], mask: masks.Padding | torch.Tensor, extra: Keywords
+        self, hidden: torch.Tensor, layer_outputs: list[Keywords], mask: Meaning, extra: Keywords
     ) -> Keywords:
         """Each `head_forward`'s output, under its owner's name or under the keys of the dict that it returns."""
         heads: Keywords = {}
         links = self.frame.binding.plan.heads
-        told = {"real_tokens": masks.real_tokens(mask, hidden), "layer_outputs": layer_outputs} if links else {}
+        told = token_marks(mask, hidden, extra) | {"layer_outputs": layer_outputs} if links else {}
         for link in links:
             result = link.function(hidden, **extra | told)
             for name, value in (result if isinstance(result, dict) else {link.owner: result}).items():

@@ -51,6 +51,11 @@ def can_defer() -> bool:
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
+def can_read(x: Tensor) -> bool:
+    """Whether Python may choose a branch by the values of `x`: not in compiled code, nor under `torch.vmap`."""
+    return can_defer() and not x.is_meta and torch.func.debug_unwrap(x) is x
+
+
 def _getters(names: str) -> set[Any]:
     return {getattr(Tensor, name).__get__ for name in names.split()}
 

@@ -46,6 +46,12 @@ class MaskSpec:
     #: Set by `with_layout`.
     layout: Layout | None = None
 
+    def to(self, device: torch.device) -> "MaskSpec":
+        real, documents = (None if x is None else x.to(device) for x in (self.real, self.documents))
+        return (
+            self if real is self.real and documents is self.documents else replace(self, real=real, documents=documents)
+        )
+
 
 def to_host(*tensors: Tensor | None) -> list[Tensor | None]:
     """The tensors on the CPU, for one wait for the device and not one each."""

@@ -17,6 +17,7 @@ from sat.model.loss import IGNORED, loss_terms, with_terms
 from sat.model.official.blocks import HiddenStatesMixin
 from sat.model.output import EncoderDecoderOutput, ModelOutput
 from sat.model.stepper import EncoderDecoderStepper, Stepper
+from sat.ops.mask_arguments import refuse_mask_as_positions
 from sat.ops.masks import OMITTED
 
 __all__ = ["EncoderDecoderConfig", "EncoderDecoderModel"]
@@ -98,6 +99,8 @@ class EncoderDecoderModel(CompositeModel):
         **kw_args: Any,
     ) -> Tensor:
         """The encoder's hidden states [batch, length, hidden]. Its side heads are put in `heads_into`."""
+        if attention_mask is None and isinstance(input_ids, Tensor) and input_ids.dim() == 2:
+            refuse_mask_as_positions(position_ids, input_ids.size(1))
         output = self.encoder(input_ids, position_ids, attention_mask, **kw_args)
         if heads_into is not None:
             heads_into.update(getattr(output, "heads", {}))
@@ -118,7 +121,9 @@ class EncoderDecoderModel(CompositeModel):
         rows = [len(x) for x in (encoder_outputs, input_ids) if isinstance(x, Tensor) and x.dim() > 1 and len(x) != 1]
         if len(rows) == 2 and rows[0] != rows[1]:
             raise InputError(f"The encoder has {rows[0]} texts and the decoder {rows[1]}. Pass one for each source.")
-        mask = attention_mask if attention_mask is not None else OMITTED if self.decoder.config.is_causal else -1
+        mask = attention_mask
+        if mask is None:  # cross attention knows no documents, so positions do not pack a decoder's row
+            mask = OMITTED if self.decoder.config.is_causal and position_ids is None else -1
         keywords = kw_args | {"encoder_outputs": encoder_outputs, "cross_attention_mask": cross_attention_mask}
         return self.decoder(input_ids, position_ids, mask, **keywords)
 
@@ -137,6 +142,8 @@ class EncoderDecoderModel(CompositeModel):
         """
         logits_first = "decoder_input_ids" in kw_args
         given = _in_sats_terms(kw_args)
+        if dec_input_ids is not None and "dec_input_ids" in given:
+            raise InputError("The decoder's tokens were given twice. If one is a mask, pass it as attention_mask=mask.")
         source, target = given.pop("enc_input_ids", enc_input_ids), given.pop("dec_input_ids", dec_input_ids)
         if target is None:
             raise InputError("Pass the decoder's tokens as decoder_input_ids=, or call generate, loss or encode.")

@@ -106,6 +106,8 @@ class ViTModel(TaskModel):
                     "Pass image=, of shape [batch, channels, height, width]. model.image_processor makes it."
                 )
             input_ids = torch.arange(count, device=image.device).expand(len(image), -1)
+        if attention_mask is OMITTED and not self.config.is_causal:
+            attention_mask = None  # an image is one document, whatever the positions that it ignores
         return super().forward(input_ids, position_ids, attention_mask, **kw_args)
 
     def current_config(self) -> TransformerConfig:
