@@ -48,6 +48,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python benchmarks/mixins.py
 	$(BIN)/python benchmarks/hooks.py
+	$(BIN)/python benchmarks/masks.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/scaling.py
