@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sat import copy_on_write
 from sat.errors import ShardingError, listing
 from sat.model.base_model import BaseModel
 from sat.model.transformer import BaseTransformer
@@ -50,10 +51,10 @@ def _split(model: BaseModel, full: nn.Module | None) -> None:
     specs, whole = shard_specs(model, group.size), world.together(lambda: _whole_state(model, full))
     if not world.gather_objects(full is not None)[0]:
         raise ShardingError("Rank 0 must call mp_split_model_rank0, with the whole model.")
-    for name, tensor in model.state_dict().items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         shape = specs[name].whole_shape(tensor.shape) if name in specs else tensor.shape
         value = world.broadcast(whole[name].to(tensor) if world.rank == 0 else tensor.new_empty(shape))
-        tensor.copy_(specs[name].split(value, group.rank, group.size) if name in specs else value)
+        copy_on_write.overwrite(tensor, specs[name].split(value, group.rank, group.size) if name in specs else value)
 
 
 @torch.no_grad()
@@ -63,13 +64,13 @@ def _merge(model: BaseModel, full: nn.Module | None) -> None:
     for name, tensor in model.state_dict().items():
         value = specs[name].join(group.all_gather(tensor)) if name in specs else tensor
         if full is not None:
-            whole[name].copy_(value)
+            copy_on_write.overwrite(whole[name], value)
 
 
 def _whole_state(model: BaseModel, full: nn.Module | None) -> dict[str, Any]:
     if full is None:
         return {}
-    specs, whole = shard_specs(model, model.transformer.parallel_group.size), full.state_dict()
+    specs, whole = shard_specs(model, model.transformer.parallel_group.size), full.state_dict(keep_vars=True)
     wanted = {
         (k, specs[k].whole_shape(t.shape) if k in specs else tuple(t.shape)) for k, t in model.state_dict().items()
     }

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from sat import copy_on_write
 from sat.errors import MixinError, did_you_mean, listing
 from sat.hooks.traits import promises
 from sat.model.core import HookedModel
@@ -98,9 +99,8 @@ def train_only(model: HookedModel, names: Iterable[str]) -> None:
 def fork(model: _M, copied: Iterable[str]) -> _M:
     copied = list(copied)
     private = select(model, copied)
-    # A Parameter of its own over the same storage: freezing or casting it touches no other fork.
-    aliases = {p: nn.Parameter(p.detach(), p.requires_grad) for p in backbone_parameters(model) if id(p) not in private}
-    twin = copy_with(model, aliases)
+    shared = [p for p in dict.fromkeys(backbone_parameters(model)) if id(p) not in private]
+    twin = copy_with(model, {p: copy_on_write.alias(p) for p in shared})
     for path, module in twin.named_modules():
         if isinstance(module, QuantizedWeight) and any(_fits(path, name) for name in copied):
             module._apply(torch.Tensor.clone)
@@ -114,10 +114,11 @@ def _fits(key: str, name: str) -> bool:
 def copy_with(model: _M, replacements: Mapping[nn.Parameter, nn.Parameter]) -> _M:
     """A copy that has these very parameters in place of the model's."""
     memo: dict[int, object] = {id(shared): shared for shared in (model.tokenizer, model.image_processor)}
-    memo |= {id(buffer): buffer for buffer in quantized_buffers(model)}  # they never change
+    memo |= {id(buffer): copy_on_write.alias(buffer) for buffer in quantized_buffers(model)}
     memo |= {id(old): new for old, new in replacements.items()}
     for runner in model.leaf_models():
         runner.transformer.install(runner.mixin_stack.binding)  # not that of another model on this transformer
+    copy_on_write.guard_loading(model)  # and so the copy's too
     twin = copy.deepcopy(model, memo)
     for runner in twin.leaf_models():
         runner.transformer.is_shared = False

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sat import copy_on_write
 from sat.errors import ShardingError
 from sat.mpu.group import WHOLE, Group
 from sat.mpu.initialize import current_group
@@ -152,5 +153,6 @@ def synchronize_replicas(model: nn.Module, group: Group, skip: set[int]) -> list
             first = group.broadcast(tensor)
             if not torch.equal(first, tensor):
                 differed.append(name)
+                copy_on_write.unshare(tensor)
                 tensor.data.copy_(first)
     return sorted({name for names in group.gather_objects(differed) for name in names})

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from sat import copy_on_write
 from sat.data_utils import Stream, prompt_samples
 from sat.errors import ConfigError, ModelNotFoundError, did_you_mean
 from sat.model import ownership
@@ -118,8 +119,7 @@ class PPOTask(Task):
         if isinstance(reward, str) and reward in rewards.FUNCTIONS:
             reward = rewards.FUNCTIONS[reward]
         if isinstance(reward, BaseModel):  # the caller's stays as it is, whatever the engine does to ours
-            roles.check_apart(reward, "reward model", [policy])
-            reward = ownership.copy_with(reward, {p: nn.Parameter(p.detach(), False) for p in reward.parameters()})
+            reward = ownership.copy_with(reward, {p: copy_on_write.alias(p, False) for p in reward.parameters()})
         elif callable(reward):
             source = rewards.describe_function(reward)
             self._role_fingerprints["reward"] = Fingerprint({"its source": source})

@@ -1,7 +1,7 @@
 """Further models that hold the very parameters of the run's own wherever those never change."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -116,15 +116,6 @@ def settled(model: BaseModel, others: Iterable[BaseModel], config: TrainConfig) 
         for key, parameter in module._parameters.items():
             module._parameters[key] = parameter if parameter is None else same.get(parameter, parameter)
     return model
-
-
-def check_apart(fixed: BaseModel, role: str, trained: Collection[BaseModel]) -> None:
-    moving = {p.untyped_storage().data_ptr() for model in trained for p in model.parameters() if p.requires_grad}
-    for name in (name for name, p in fixed.named_parameters() if p.untyped_storage().data_ptr() in moving):
-        raise ConfigError(
-            f"The {role} shares {name} with the policy, which trains it, so the {role} would change as well. "
-            "Freeze it, or give the fork a copy with fork(copy=...)."
-        )
 
 
 def describe(policy: BaseModel, roles: Mapping[str, BaseModel]) -> str:

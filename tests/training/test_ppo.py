@@ -342,13 +342,14 @@ def test_what_cannot_work_is_refused(changes, message):
         sat.train(RUN | changes)
 
 
-def test_a_reward_model_over_weights_that_train_is_refused():
+def test_a_reward_model_forked_from_the_policy_does_not_train_with_it():
     model = load()
     judge = model.fork()
     judge.add_mixin("score", sat.model.mixins.RewardHeadMixin(32))
-    with pytest.raises(ConfigError, match=r"shares \S+weight with the policy"):
-        sat.train(RUN | {"roles": "separate"}, model, judge)
-    sat.train(RUN, model, judge)
+    before = copy.deepcopy(judge)
+    sat.train(RUN | {"roles": "separate", "lr": 0.01}, model, judge)
+    close(judge.state_dict(), before.state_dict(), 0)
+    assert differ(model(ids())[0], judge(ids())[0])
 
 
 def test_tensorflows_epsilon_softens_the_first_steps():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sat import copy_on_write
 from sat.checkpoint import checksums, overwriting
 from sat.checkpoint.folders import HF_CONFIG, MIXIN_CONFIG, PEFT_CONFIG, SAT_CONFIG
 from sat.checkpoint.manifest import is_recipe
@@ -371,4 +372,4 @@ def _fill(model: HookedModel, name: str, saved: _Saved, labels: Mapping[str, Any
         for layer in mixin.layers().values():
             layer.widen()
     for key, tensor in live.items():
-        tensor.detach().copy_(own[key])
+        copy_on_write.overwrite(tensor, own[key])

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from sat import copy_on_write
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, listing
@@ -100,7 +101,9 @@ class Match:
                 target.data = empty_weight(
                     target.shape, source.dtype if dtype == "stored" else dtype, device or target.device
                 )
-            if settle is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
+            if copy_on_write.is_shared(target):  # with a fork, which must not change
+                copy_on_write.overwrite(target, source.copy_to(torch.empty_like(target)))
+            elif settle is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
                 source.copy_to(target.detach())
                 settle(target)
             elif is_weight or not _is_rounded(target, source):

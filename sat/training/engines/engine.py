@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
+from sat import copy_on_write
 from sat.errors import TrainingError
 from sat.model.base_model import BaseModel
 from sat.model.pretrained.weights import find_ties
@@ -78,9 +79,19 @@ class Engine(ABC):
         self.tensors: dict[str, Any] = {name: t for name, t in live.items() if name not in ties and is_held(name)}
         self.shapes = {name: shape_of(tensor) for name, tensor in self.tensors.items()}
         self.trained = {name: t for name, t in self.tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad}
+        self._leave_forks_alone()
         self.specs = module.members.specs(self.layout.tensor.size)
         sharded = {id(parameter) for name, parameter in self.trained.items() if name in self.specs}
         self.optimizer = make_optimizer(self.trained, config, sharded, self.layout.tensor)
+
+    def _leave_forks_alone(self) -> None:
+        """Unshare what the run will write to: what trains, and what differs from the first replica's."""
+        for parameter in self.trained.values():
+            copy_on_write.unshare(parameter)
+        if self.layout.data.size > 1:
+            own = [name for name, tensor in self.tensors.items() if copy_on_write.is_shared(tensor)]
+            for name in sorted({name for names in self.layout.data.gather_objects(own) for name in names}):
+                copy_on_write.overwrite(self.tensors[name], self.layout.data.broadcast(self.tensors[name].detach()))
 
     def refresh_buffers(self) -> None:
         """A parameter stays the same object, but a buffer is replaced when it is moved, cast or assigned to."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree
 
+from sat import copy_on_write
 from sat.errors import ConfigError, MixinError, listing
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
@@ -37,7 +38,7 @@ class Pipeline:
                 self._freed[name] = tensor.shape, tensor.requires_grad
                 tensor.requires_grad_(False).data = tensor.new_empty(0)
             elif self._group.rank in stages and len(stages) > 1:
-                tensor.data.copy_(self._group_of(stages).broadcast(tensor))
+                copy_on_write.overwrite(tensor, self._group_of(stages).broadcast(tensor))
         #: For each of the task's passes, its schedule and the names of what this stage receives.
         self._schedules: dict[int, tuple[Any, list[str]]] = {}
         self._keys: list[str] = []

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sat import copy_on_write
 from sat.errors import ConfigError
 from sat.training.batches import MicroBatch, micro_batches
 from sat.training.tasks.classify_images import ImageClassifyTask
@@ -70,8 +71,9 @@ class ProbeTask(ImageClassifyTask):
         features = norm(torch.cat(layout.data.gather_objects(own)).to(norm.weight)).float()
         variance, mean = torch.var_mean(features, 0, correction=0)
         spread = (variance + 1e-6).sqrt()
-        norm.weight.copy_(norm.weight / spread)
-        norm.bias.copy_((norm.bias - mean) / spread)
+        copy_on_write.overwrite(norm.weight, norm.weight / spread)
+        copy_on_write.overwrite(norm.bias, (norm.bias - mean) / spread)
         for layer in (m for m in self._model.mixins["cls"].children() if isinstance(m, torch.nn.Linear)):
+            copy_on_write.unshare(layer.bias)
             layer.bias.add_(layer.weight @ mean)  # so that a head which was loaded still gives what it gave
             layer.weight.mul_(spread)

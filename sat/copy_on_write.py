@@ -1,0 +1,104 @@
+"""Tensors that lie in one storage until one of them is written to, as the weights of forks do.
+
+The writer moves to a copy first. sat's own writes ask for that here, and hooks do it for gradients, optimizers and
+`load_state_dict`. Torch has a copy-on-write of its own, which would also catch an edit in place. But it copies as soon
+as anything takes the data's address, as some matrix kernels do only to read, and it refuses mapped files.
+"""
+
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+#: Each tensor's family: itself, and all that have lain in one storage with it, by id.
+_FAMILIES: Any = WeakIdKeyDictionary()
+_GUARDED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def alias(tensor: Tensor, requires_grad: bool | None = None) -> Any:
+    """Another tensor, or parameter, over the same storage. Freezing, casting or training it leaves `tensor` alone."""
+    # A weight that is a slice of an optimizer's flat buffer is written through the buffer, and could not leave it.
+    is_slice = tensor.requires_grad and tensor.untyped_storage().nbytes() > tensor.nbytes
+    twin = tensor.data.clone() if is_slice else tensor.data
+    if isinstance(tensor, nn.Parameter):
+        twin = nn.Parameter(twin, tensor.requires_grad if requires_grad is None else requires_grad)
+    family = _FAMILIES.get(tensor, weakref.WeakValueDictionary())
+    for member in (tensor, twin):
+        if member not in _FAMILIES:
+            _FAMILIES[member], family[id(member)] = family, member
+            _unshare_on_gradient(member)
+    _guard_optimizers()
+    return twin
+
+
+def is_shared(tensor: Tensor) -> bool:
+    others = [other for other in _FAMILIES.get(tensor, {}).values() if other is not tensor]
+    return any(other.untyped_storage() is tensor.untyped_storage() for other in others)
+
+
+def unshare(tensor: Tensor) -> None:
+    """Give `tensor` a storage of its own, if it has none. Call this before writing to it."""
+    if is_shared(tensor):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.data.clone()
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """`tensor.copy_(values)`, for this tensor alone. If they are the values that it has, it stays shared."""
+    if _would_change_others(tensor, values):
+        unshare(tensor)
+    if not is_shared(tensor):
+        tensor.detach().copy_(values.detach())
+
+
+def guard_loading(model: nn.Module) -> None:
+    """Make `load_state_dict` unshare what it changes, whether it is called on `model` or on a module within."""
+    for module in model.modules():
+        if module not in _GUARDED and (module is model or _tensors_of(module, recurse=False)):
+            _GUARDED.add(module)
+            module.register_load_state_dict_pre_hook(_before_loading)
+
+
+def _would_change_others(tensor: Tensor, values: Any) -> bool:
+    if not (isinstance(values, Tensor) and is_shared(tensor)):
+        return False
+    return values.is_meta or values.shape != tensor.shape or not torch.equal(tensor, values.to(tensor))
+
+
+def _tensors_of(module: nn.Module, recurse: bool) -> list[tuple[str, Tensor]]:
+    options: dict[str, Any] = {"recurse": recurse, "remove_duplicate": False}
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]
+
+
+def _before_loading(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    # The module that was called looks at all its tensors, since one added after the fork may be tied to a shared one.
+    for name, tensor in _tensors_of(module, recurse=not prefix):
+        if _would_change_others(tensor, state.get(prefix + name)):
+            unshare(tensor)
+
+
+def _unshare_on_gradient(tensor: Tensor) -> None:
+    """Whatever applies a gradient, be it a loop written by hand, then finds the weight unshared."""
+    if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.is_inference():
+        trains = tensor.requires_grad
+        tensor.requires_grad_(True).register_post_accumulate_grad_hook(unshare)  # a frozen weight may train later
+        tensor.requires_grad_(trains)
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    """For gradients that were assigned and not accumulated. This is registered once, at the first fork."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if _FAMILIES:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        unshare(parameter)
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
