@@ -36,7 +36,9 @@ def position_ids_forward_default(self: Any, position_ids: torch.Tensor, **kw_arg
     return position_ids
 
 
-def word_embedding_forward_default(self: Any, input_ids: torch.Tensor, *_: Any, **kw_args: Any) -> torch.Tensor:
+def word_embedding_forward_default(self: Any, input_ids: torch.Tensor | None, *_: Any, **kw_args: Any) -> torch.Tensor:
+    if input_ids is None and kw_args.get("inputs_embeds") is not None:
+        return kw_args["inputs_embeds"]
     return self.transformer.embed_words(input_ids)
 
 

@@ -355,7 +355,7 @@ def test_a_forward_copied_from_sat_keeps_its_hooks_and_the_cache():
         assert torch.equal(model.generate(ids(), max_new_tokens=5), expected)
 
 
-@pytest.mark.parametrize("keyword", ["past_key_values", "inputs_embeds"])
+@pytest.mark.parametrize("keyword", ["past_key_values"])
 def test_a_keyword_of_transformers_that_nothing_reads_is_reported(keyword):
     with pytest.warns(SatWarning, match=f"ignores the keyword '{keyword}'"):
         tiny()(ids(), **{keyword: torch.ones(1)})

@@ -19,11 +19,13 @@ from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.links import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, ownership
+from sat.model import explain, labelled, ownership
 from sat.model import loss as scoring
+from sat.model.call import Call
 from sat.model.core import HookedModel
 from sat.model.keywords import split_constructor_keywords
 from sat.model.mixin import BaseMixin
+from sat.model.output import ModelOutput
 from sat.model.pretrained import loading, mixin_files, placement, saving, settings
 from sat.model.recording import attributes
 from sat.model.registry import MetaModel
@@ -99,9 +101,12 @@ class BaseModel(HookedModel, metaclass=MetaModel):
 
     # Running
 
+    def run_with_labels(self, call: Call) -> ModelOutput:
+        return labelled.with_token_loss(self, call)
+
     def loss(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         *,
         attention_mask: Any = None,
@@ -119,7 +124,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
 
     def log_probs(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         *,
         attention_mask: Any = None,
@@ -133,7 +138,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
 
     def side_heads(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         attention_mask: Any = OMITTED,
         **kw_args: Any,

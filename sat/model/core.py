@@ -14,6 +14,7 @@ from sat.checkpoint.hugging_face import HuggingFaceFormat
 from sat.config import TransformerConfig
 from sat.errors import InputError, MixinError, did_you_mean, listing
 from sat.model.binding import Binding
+from sat.model.call import Call, to_device
 from sat.model.inputs import default_positions
 from sat.model.mixin import BaseMixin
 from sat.model.mixin_stack import MixinStack
@@ -67,7 +68,7 @@ class HookedModel(nn.Module):
 
     def forward(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         attention_mask: Any = OMITTED,
         *,
@@ -77,12 +78,30 @@ class HookedModel(nn.Module):
         """From `input_ids` [batch, length] to a list: the logits, then a dict for each layer.
 
         `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal; omitted, it
-        is the architecture's default, and `position_ids` that start again begin a new document. Every other keyword,
-        `kv_cache` among them, goes to the hooks.
+        is the architecture's default, and `position_ids` that start again begin a new document. `inputs_embeds`
+        [batch, length, hidden] may stand in for the ids. With `labels`, the output also has the `loss`. These two go to
+        the hooks as well, as does every other keyword.
         """
-        inputs = (input_ids, position_ids, attention_mask)
-        call = partial(self.transformer, *inputs, output_hidden_states=output_hidden_states, **kw_args)
-        return self.transformer.run_pass(self.binding, call)
+        input_ids, position_ids, kw_args = self.on_device(input_ids, position_ids, kw_args)
+        call = Call(input_ids, position_ids, attention_mask, kw_args, output_hidden_states)
+        return self.run_call(call) if kw_args.get("labels") is None else self.run_with_labels(call)
+
+    def run_call(self, call: Call) -> ModelOutput:
+        """One pass of the transformer, under this model's hooks."""
+        inputs = (call.input_ids, call.position_ids, call.attention_mask)
+        run = partial(self.transformer, *inputs, output_hidden_states=call.output_hidden_states, **call.keywords)
+        return self.transformer.run_pass(self.binding, run)
+
+    def run_with_labels(self, call: Call) -> ModelOutput:
+        """`run_call`, and the loss that this kind of model has."""
+        raise NotImplementedError
+
+    def on_device(self, *inputs: Any) -> list[Any]:
+        """`inputs`, with any tensor that is on the CPU moved to the weights' device. A dict stands for keywords."""
+        weight = next(self.transformer.parameters(), None)
+        if weight is None or weight.is_cpu or weight.is_meta:
+            return list(inputs)
+        return [to_device(value, weight.device) for value in inputs]
 
     @property
     def binding(self) -> Binding:

@@ -8,6 +8,7 @@ from torch import nn
 
 from sat.errors import InputError
 from sat.model.binding import Binding, Hooks
+from sat.model.call import check_embeddings, tokens_of
 from sat.model.keywords import Keywords, warn_of_slips
 from sat.mpu.group import WHOLE
 from sat.mpu.layers import VocabParallelEmbedding
@@ -35,16 +36,16 @@ class PassInputs:
         self,
         binding: Binding,
         hooks: Hooks,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None,
         position_ids: torch.Tensor | None,
         attention_mask: Any,
         extra: Keywords,
     ) -> None:
-        _check_ids(input_ids)
+        check_embeddings(binding.plan, input_ids, extra)
         if extra and not torch.compiler.is_compiling():
             warn_of_slips(tuple(extra), binding.has_added_hooks)
         self._hooks, self._causal, self._mask, self._extra = hooks, binding.causal, attention_mask, extra
-        self._batch, self._length = input_ids.shape[:2]
+        self._batch, self._length = tokens_of(input_ids, extra).shape[:2]
         self._cache = extra.get("kv_cache")
         #: How many positions came before this pass's.
         self.past = 0 if self._cache is None else self._cache.length
@@ -132,13 +133,14 @@ def token_marks(meaning: Meaning, x: torch.Tensor, extra: Keywords) -> Keywords:
 
 
 def default_positions(
-    hooks: Hooks, input_ids: torch.Tensor, meaning: Meaning, past: int, extra: Keywords
+    hooks: Hooks, input_ids: torch.Tensor | None, meaning: Meaning, past: int, extra: Keywords
 ) -> torch.Tensor:
     """The `position_ids` of a call that gives none."""
-    position_ids = count_positions(meaning, input_ids.size(1), past, input_ids.device)
+    tokens = tokens_of(input_ids, extra)
+    position_ids = count_positions(meaning, tokens.size(1), past, tokens.device)
     if "position_ids_forward" not in hooks:
         return position_ids
-    told = {"input_ids": input_ids} | token_marks(meaning, input_ids, extra)
+    told = {"input_ids": input_ids} | token_marks(meaning, tokens, extra)
     return hooks["position_ids_forward"](position_ids, **extra | told)
 
 
@@ -150,14 +152,3 @@ def in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
         if bool(((ids < 0) | (ids >= rows)).any()):
             raise IndexError
     return ids
-
-
-def _check_ids(input_ids: object) -> None:
-    if not isinstance(input_ids, torch.Tensor):
-        raise InputError(
-            f"input_ids must be a tensor of shape [batch, length], but it is a {type(input_ids).__name__}."
-        )
-    if input_ids.dim() < 2 or input_ids.size(0) == 0:
-        raise InputError(
-            f"input_ids must be a tensor of shape [batch, length], but it has shape {list(input_ids.shape)}."
-        )

@@ -12,7 +12,7 @@ Keywords = dict[str, Any]
 _READ = (
     *("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache", "token_type_ids"),
     *("enc_attention_mask", "dec_attention_mask", "decoder_attention_mask", "cross_attention_mask"),
-    "output_attentions",
+    *("output_attentions", "inputs_embeds", "shift_labels"),
 )
 
 #: SwissArmyTransformer's constructor keywords for two config fields.
@@ -23,7 +23,6 @@ FIELD_ALIASES = {"attention_dropout_prob": "attention_dropout", "output_dropout_
 _THEIRS = {
     "past_key_values": "Pass kv_cache=sat.KVCache().",
     "document_ids": "To pack documents into a row, pass position_ids that start again with each.",
-    "inputs_embeds": "Supply embeddings from a word_embedding_forward hook.",
 }
 
 

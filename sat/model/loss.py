@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 
 from sat.errors import InputError, MixinError, warn
 from sat.model import fast_paths
+from sat.model.call import tokens_of
 from sat.model.core import HookedModel
 from sat.model.inputs import default_positions
 from sat.ops import masks
@@ -24,7 +25,7 @@ IGNORED = -100
 
 def loss(
     model: HookedModel,
-    input_ids: torch.Tensor,
+    input_ids: torch.Tensor | None,
     labels: torch.Tensor | None,
     position_ids: Any,
     mask: Any,
@@ -33,8 +34,13 @@ def loss(
 ) -> Any:
     terms = loss_terms(model)
     total, targets, heads = _score(model, input_ids, labels, position_ids, mask, extra, True, with_heads or bool(terms))
-    mean = with_terms(-total / (targets >= 0).sum().clamp(min=1), terms, heads)
+    mean = with_terms(mean_loss(total, targets), terms, heads)
     return (mean, heads) if with_heads else mean
+
+
+def mean_loss(total: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """From the sum of the targets' log-probabilities."""
+    return -total / (targets >= 0).sum().clamp(min=1)
 
 
 def loss_terms(model: HookedModel) -> dict[str, float]:
@@ -54,7 +60,7 @@ def with_terms(loss: torch.Tensor, terms: dict[str, float], heads: dict[str, Any
 
 def log_probs(
     model: HookedModel,
-    input_ids: torch.Tensor,
+    input_ids: torch.Tensor | None,
     labels: torch.Tensor | None,
     position_ids: Any,
     mask: Any,
@@ -67,7 +73,7 @@ def log_probs(
 
 
 def log_probs_and_hits(
-    model: HookedModel, input_ids: torch.Tensor, labels: torch.Tensor, mask: Any
+    model: HookedModel, input_ids: torch.Tensor | None, labels: torch.Tensor, mask: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`log_probs`, and 1 where the label is the model's first choice."""
     values = _score(model, input_ids, labels, None, mask, {}, False, False, _pick_and_judge)[0]
@@ -75,8 +81,9 @@ def log_probs_and_hits(
 
 
 def side_heads(
-    model: HookedModel, input_ids: torch.Tensor, position_ids: Any, mask: Any, extra: dict[str, Any]
+    model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, mask: Any, extra: dict[str, Any]
 ) -> dict[str, Any]:
+    input_ids, position_ids, extra = model.on_device(input_ids, position_ids, extra)
     if fast_paths.own_forward(model):
         given = {"position_ids": position_ids} | ({} if mask is masks.OMITTED else {"attention_mask": mask})
         return dict(model(input_ids, **given, **extra).heads)
@@ -88,10 +95,11 @@ def side_heads(
 
 
 def full_pass(
-    model: HookedModel, input_ids: torch.Tensor, position_ids: Any, meaning: Any, extra: dict[str, Any]
+    model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, meaning: Any, extra: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """Logits [batch, length, vocabulary] and side heads, by calling the model as its user would."""
-    cache, length = extra.get("kv_cache"), input_ids.size(1)
+    tokens = tokens_of(input_ids, extra)
+    cache, length = extra.get("kv_cache"), tokens.size(1)
     past = 0 if cache is None else cache.length
     if position_ids is None:
         position_ids = default_positions(model.binding.table, input_ids, meaning, past, extra)
@@ -100,7 +108,7 @@ def full_pass(
         if is_plain and fast_paths.embeds_for_itself(model):  # its hooks may add positions
             meaning = -1
         else:
-            meaning = as_pattern(meaning, length, past + length, input_ids.device)
+            meaning = as_pattern(meaning, length, past + length, tokens.device)
     if model.transformer.parallel_output:
         extra = extra | {"parallel_output": False}
     output = model(input_ids, position_ids=position_ids, attention_mask=meaning, **extra)
@@ -122,7 +130,7 @@ def checked_logits(model: HookedModel, logits: Any) -> torch.Tensor:
 
 def _score(
     model: HookedModel,
-    input_ids: torch.Tensor,
+    input_ids: torch.Tensor | None,
     labels: torch.Tensor | None,
     position_ids: Any,
     mask: Any,
@@ -136,9 +144,10 @@ def _score(
 
     `pick` takes something else from the logits and the targets.
     """
-    if not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2:
+    input_ids, labels, position_ids, extra = model.on_device(input_ids, labels, position_ids, extra)
+    if input_ids is not None and (not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2):
         raise InputError("input_ids must be a tensor of shape [batch, length].")
-    cache, (batch, length) = extra.get("kv_cache"), input_ids.shape
+    cache, (batch, length) = extra.get("kv_cache"), tokens_of(input_ids, extra).shape[:2]
     # Predicting the next token makes sense only under a causal mask, whatever the architecture's default.
     meaning = read_mask(
         masks.OMITTED if mask is None else mask,
@@ -156,31 +165,48 @@ def _score(
         and meaning.size(3) > 1
     ):
         meaning = MaskSpec((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
-    targets = _targets(input_ids if labels is None else labels, meaning, batch)
-    choose = pick or partial(_pick, temperature=temperature)
+    targets = next_tokens(input_ids if labels is None else labels, meaning, batch)
     if reason := fast_paths.needs_all_positions(model):
         if not torch.compiler.is_compiling():
             warn(f"The loss is holding the full logits, because {reason}.")
         logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
+        choose = pick or partial(from_logits, temperature=temperature)
         values = choose(_predicting(logits, targets), targets)
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, meaning, extra)
         heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
-        if pick is None and (projection := fast_paths.bare_projection(model)):
-            check_targets(targets, projection.vocab_size)
-            if temperature != 1:
-                bias = None if projection.bias is None else projection.bias / temperature
-                hidden, projection = hidden / temperature, dataclasses.replace(projection, bias=bias)
-            return _fused(_predicting(hidden, targets), targets, projection, summed), targets, heads
-        values = _chunked(model, _predicting(hidden, targets), targets, extra | {"parallel_output": False}, choose)
-        return values.sum() if summed else values, targets, heads
+        states = _predicting(hidden, targets)
+        if pick is None:
+            return from_hidden(model, states, targets, extra, summed, temperature), targets, heads
+        return _chunked(model, states, targets, extra, pick), targets, heads
 
     return model.transformer.run_pass(model.binding, run)
 
 
-def _targets(labels: torch.Tensor, meaning: Any, batch: int) -> torch.Tensor:
+def from_hidden(
+    model: HookedModel,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    extra: dict[str, Any],
+    summed: bool,
+    temperature: float = 1.0,
+) -> torch.Tensor:
+    """The log-probability of each position's target, or their sum, without ever holding all the logits."""
+    projection = fast_paths.bare_projection(model)
+    if projection is None:
+        values = _chunked(model, hidden, targets, extra, partial(from_logits, temperature=temperature))
+        return values.sum() if summed else values
+    check_targets(targets, projection.vocab_size)
+    if temperature != 1:
+        bias = None if projection.bias is None else projection.bias / temperature
+        hidden, projection = hidden / temperature, dataclasses.replace(projection, bias=bias)
+    return _fused(hidden, targets, projection, summed)
+
+
+def next_tokens(labels: Any, meaning: Any, batch: int) -> torch.Tensor:
+    """The targets [batch, length - 1] of all positions but the last, with -100 where there is none."""
     if not isinstance(labels, torch.Tensor) or labels.dim() != 2 or len(labels) != batch or labels.is_floating_point():
         raise InputError(f"labels must be token ids of shape [{batch}, length], lined up with input_ids.")
     targets = labels[:, 1:].long()
@@ -227,7 +253,7 @@ def _chunked(
     pick: Callable[..., torch.Tensor],
 ) -> torch.Tensor:
     """Run the real `final_forward` chain on a few positions at a time, and again for the backward pass."""
-    transformer = model.transformer
+    transformer, extra = model.transformer, extra | {"parallel_output": False}
 
     def score(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         return pick(checked_logits(model, transformer.head(states, extra)), wanted)
@@ -240,7 +266,8 @@ def _chunked(
     return torch.cat([torch.utils.checkpoint.checkpoint(bound, *chunk, use_reentrant=False) for chunk in chunks], 1)
 
 
-def _pick(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+def from_logits(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
+    """The log-probability of each position's target; 0 for -100."""
     check_targets(targets, logits.size(-1))
     precise = at_least_fp32(logits).flatten(0, 1)
     precise = precise if temperature == 1 else precise / temperature
@@ -248,4 +275,4 @@ def _pick(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0)
 
 
 def _pick_and_judge(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return torch.stack([_pick(logits, targets), logits.argmax(-1) == targets], -1)
+    return torch.stack([from_logits(logits, targets), logits.argmax(-1) == targets], -1)

@@ -15,6 +15,7 @@ from sat.errors import InputError, MixinError
 from sat.hooks.plan import HookPlan
 from sat.kernels import linear
 from sat.model.binding import Binding, Frame, Hooks, Token, bind, running, running_frames
+from sat.model.call import tokens_of
 from sat.model.inputs import PassInputs, in_range, token_marks
 from sat.model.keywords import FIELD_ALIASES, Keywords
 from sat.model.layers import BaseTransformerLayer, Parts
@@ -131,7 +132,7 @@ class BaseTransformer(ShardedModule):
 
     def forward(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         attention_mask: Any = masks.OMITTED,
         *,
@@ -148,7 +149,7 @@ class BaseTransformer(ShardedModule):
 
     def encode(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None,
         position_ids: torch.Tensor | None,
         attention_mask: Any,
         extra: Keywords,
@@ -167,7 +168,7 @@ class BaseTransformer(ShardedModule):
 
     def embed(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None,
         position_ids: torch.Tensor,
         extra: Keywords,
         marks: Callable[[torch.Tensor], Keywords],
@@ -180,7 +181,10 @@ class BaseTransformer(ShardedModule):
         carried: Keywords = {}
         keywords = extra | {"output_cross_layer": carried}
         words, positions = hooks.get("word_embedding_forward"), hooks.get("position_embedding_forward")
-        hidden = self.embed_words(input_ids) if words is None else words(input_ids, **keywords | marks(input_ids))
+        if words is None:
+            hidden = extra["inputs_embeds"] if input_ids is None else self.embed_words(input_ids)
+        else:
+            hidden = words(input_ids, **keywords | marks(tokens_of(input_ids, extra)))
         if positions is None:
             added = self.embed_positions(position_ids)
         else:
@@ -196,7 +200,9 @@ class BaseTransformer(ShardedModule):
             hidden = hooks["embedding_forward"](hidden, **keywords | marks(hidden) | {"position_ids": position_ids})
         return self.embedding_dropout(hidden) if self.training else hidden, carried
 
-    def embed_words(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def embed_words(self, input_ids: torch.Tensor | None) -> torch.Tensor:
+        if input_ids is None:
+            raise InputError("A hook embeds input_ids, but this call has none. It should use kw_args['inputs_embeds'].")
         try:
             return self.word_embeddings(in_range(input_ids, self.word_embeddings))
         except IndexError as error:

@@ -101,6 +101,7 @@ class CLIP(CompositeModel):
         return F.normalize(apply_in_own_type(self.visual_projection, output[0][:, 0]), dim=-1), output.heads
 
     def _text(self, input_ids: Tensor, mask: Tensor | None, kw_args: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        input_ids, mask = self.on_device(input_ids, mask)
         output, end = self.text_encoder(input_ids, None, mask, **kw_args), self.config.eos_token_id
         ids = input_ids if mask is None or mask.shape != input_ids.shape else input_ids.masked_fill(mask == 0, -1)
         if end not in (_HIGHEST_ID, None):

@@ -12,10 +12,13 @@ from torch import Tensor
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError, InputError
 from sat.model.base_model import BaseModel
+from sat.model.call import has_embedding_hook
 from sat.model.composite import CompositeConfig, CompositeModel
+from sat.model.deferred_logits import leading_to
+from sat.model.labelled import are_token_ids
 from sat.model.loss import IGNORED, loss_terms, with_terms
 from sat.model.official.blocks import HiddenStatesMixin
-from sat.model.output import EncoderDecoderOutput, ModelOutput
+from sat.model.output import EncoderDecoderOutput, LabelledEncoderDecoderOutput, LabelledOutput, ModelOutput
 from sat.model.stepper import EncoderDecoderStepper, Stepper
 from sat.ops.mask_arguments import refuse_mask_as_positions
 from sat.ops.masks import OMITTED
@@ -29,6 +32,7 @@ _KEYWORDS = {
     "decoder_input_ids": "dec_input_ids",
     "decoder_attention_mask": "dec_attention_mask",
 }
+_DECODERS_OWN = ("cross_attention_mask", "kv_cache", "mems")
 _NAMES = (*_KEYWORDS, *_KEYWORDS.values())
 
 
@@ -139,28 +143,40 @@ class EncoderDecoderModel(CompositeModel):
 
         The masks are `enc_attention_mask`, `dec_attention_mask` and `cross_attention_mask`, which follows the first.
         A call with `decoder_input_ids`, as for transformers, leaves the encoder's output out: `out[0]` is the logits.
+        So does one with only `labels`, the answers, from which the decoder's input is then made.
         """
-        logits_first = "decoder_input_ids" in kw_args
-        given = _in_sats_terms(kw_args)
+        logits_first = "decoder_input_ids" in kw_args or "decoder_inputs_embeds" in kw_args
+        given = self.on_device(_in_sats_terms(kw_args))[0]
         if dec_input_ids is not None and "dec_input_ids" in given:
             raise InputError("The decoder's tokens were given twice. If one is a mask, pass it as attention_mask=mask.")
         source, target = given.pop("enc_input_ids", enc_input_ids), given.pop("dec_input_ids", dec_input_ids)
-        if target is None:
-            raise InputError("Pass the decoder's tokens as decoder_input_ids=, or call generate, loss or encode.")
+        labels = given.get("labels")
+        if target is None and given.get("decoder_inputs_embeds") is None:
+            if labels is None:
+                raise InputError("Pass the decoder's tokens as decoder_input_ids=, or the answers as labels=.")
+            target, logits_first = self._decoder_input(labels)[:, :-1], True
         mask = given.pop("dec_attention_mask", None)
         keywords, heads = self._read(source, enc_position_ids, given.pop("enc_attention_mask", None), given)
+        if labels is not None:
+            keywords["shift_labels"] = labels  # each answer's token belongs to the position that predicts it
         output = self.decode(target, dec_position_ids, mask, **keywords)
-        heads = self._joined_heads(heads, output.heads)
-        if logits_first:
-            return ModelOutput(output, heads)
-        return EncoderDecoderOutput([keywords["encoder_outputs"], *output], heads)
+        items = output[:] if logits_first else [keywords["encoder_outputs"], *output[:]]
+        joined = self._joined_heads(heads, output.heads)
+        if not isinstance(output, LabelledOutput):
+            return (ModelOutput if logits_first else EncoderDecoderOutput)(items, joined)
+        terms = loss_terms(self.encoder) if given.get("encoder_outputs") is None else {}
+        result = output.result
+        if terms and isinstance(result, Tensor):
+            result = with_terms(result, terms, heads)
+            items[0] = leading_to(result, items[0])
+        return (LabelledOutput if logits_first else LabelledEncoderDecoderOutput)(items, joined, result)
 
-    def loss(self, input_ids: Tensor, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
+    def loss(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
         """The mean loss of the answers `labels` [batch, length], which are padded with -100."""
         terms = loss_terms(self.encoder) if kw_args.get("encoder_outputs") is None else {}
         return self._score(self.decoder.loss, input_ids, labels, with_heads, kw_args, terms)
 
-    def log_probs(self, input_ids: Tensor, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
+    def log_probs(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
         """The log-probability [batch, length] of each token of `labels`; 0 at -100."""
         return self._score(self.decoder.log_probs, input_ids, labels, with_heads, kw_args, {})
 
@@ -174,21 +190,24 @@ class EncoderDecoderModel(CompositeModel):
         terms: dict[str, float],
     ) -> Any:
         """`terms` are the encoder's side heads to add. The decoder's loss adds its own."""
-        if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.is_floating_point():
-            raise InputError("labels must be the answers' token ids, of shape [batch, length], padded with -100.")
+        fed = self._decoder_input(labels)
         given = _in_sats_terms(kw_args)
         for key in kw_args:
             if _KEYWORDS.get(key, key) in ("dec_input_ids", "dec_position_ids", "dec_attention_mask"):
                 raise InputError(f"The decoder's input is made from labels, padded with -100. Leave out {key}.")
         positions = given.pop("enc_position_ids", given.pop("position_ids", None))
         keywords, heads = self._read(input_ids, positions, given.pop("enc_attention_mask", None), given)
-        fed = F.pad(
-            labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0)), (1, 0), value=self.start_token()
-        )
         result = score(fed, F.pad(labels, (1, 0), value=IGNORED), with_heads=with_heads, **keywords)
         if with_heads:
             return with_terms(result[0], terms, heads), self._joined_heads(heads, result[1])
         return with_terms(result, terms, heads)
+
+    def _decoder_input(self, labels: Any) -> Tensor:
+        """The start token, and then the answers."""
+        if not are_token_ids(labels):
+            raise InputError("labels must be the answers' token ids, of shape [batch, length], padded with -100.")
+        answers = labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0))
+        return F.pad(answers, (1, 0), value=self.start_token())
 
     def _read(
         self, input_ids: Any, position_ids: Any, mask: Any, kw_args: dict[str, Any]
@@ -199,12 +218,23 @@ class EncoderDecoderModel(CompositeModel):
         if cross is None and isinstance(mask, Tensor) and mask.numel() > 1:  # a pad is a key that no query sees
             is_padding = mask.dim() == 2 and (position_ids is None or mask.size(0) != mask.size(1))
             cross = mask[:, None, None] if is_padding else (mask if mask.dim() == 4 else mask[None, None]).amax(2, True)
+        own, kw_args = self._keywords_by_side(input_ids, kw_args)
         if states is None:
-            own = {
-                key: value for key, value in kw_args.items() if key not in ("cross_attention_mask", "kv_cache", "mems")
-            }
             states = self.encode(input_ids, position_ids, mask, heads_into=heads, **own)
         return kw_args | {"encoder_outputs": states, "cross_attention_mask": cross}, heads
+
+    def _keywords_by_side(self, input_ids: Any, kw_args: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The encoder's keywords, and the decoder's."""
+        encoders = {key: value for key, value in kw_args.items() if key not in _DECODERS_OWN}
+        decoders = dict(kw_args)
+        # Beside ids, `inputs_embeds` is meant for a hook, which may be on either side.
+        if input_ids is None or not has_embedding_hook(self.decoder.binding.plan):
+            decoders.pop("inputs_embeds", None)
+        elif not has_embedding_hook(self.encoder.binding.plan):
+            encoders.pop("inputs_embeds", None)
+        if kw_args.get("decoder_inputs_embeds") is not None:
+            decoders["inputs_embeds"] = kw_args["decoder_inputs_embeds"]
+        return encoders, decoders
 
     def start_token(self) -> int:
         return next(

@@ -82,7 +82,7 @@ class MAE(CompositeModel):
         `mask` [batch, patches] is 1 where a patch is hidden. Without it the patches with the highest `noise` are, by
         default at random.
         """
-        image = take_image(image, kw_args)
+        (image,) = self.on_device(take_image(image, kw_args))
         rows, columns = self._sequence.grid_of(image, self.config.in_channels)
         visible = self._visible((len(image), rows * columns), mask, noise, image.device)
         encoded = self.encoder(image=image, visible=visible, **kw_args)
@@ -93,7 +93,7 @@ class MAE(CompositeModel):
 
     def loss(self, image: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:  # type: ignore[override]
         """The mean squared error over the hidden patches."""
-        image = take_image(image, kw_args)
+        (image,) = self.on_device(take_image(image, kw_args))
         output = self(image, **kw_args)
         hidden = at_least_fp32(output.heads["mask"])
         if not torch.compiler.is_compiling() and not bool(hidden.any()):

@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from sat.checkpoint import Derived, Options
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError, InputError
+from sat.model import labelled
+from sat.model.call import Call
 from sat.model.loss import IGNORED, check_targets, loss_terms, with_terms
 from sat.model.official.blocks import HiddenStatesMixin
 from sat.model.official.family import FamilyModel
+from sat.model.output import ModelOutput
 from sat.ops.precision import at_least_fp32
 
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
@@ -39,15 +42,42 @@ class TaskModel(FamilyModel):
 
         Float labels give the squared error for one output, and otherwise a yes-or-no loss for each class.
         """
+        self._check_task(labels)
+        output = self(input_ids, **kw_args | {"parallel_output": False})
+        loss = self._loss_of(output[0], labels, kw_args.get("attention_mask"))
+        loss = with_terms(loss, loss_terms(self), output.heads)
+        return (loss, output.heads) if with_heads else loss
+
+    def run_with_labels(self, call: Call) -> ModelOutput:
+        labels = call.keywords["labels"]
+        if getattr(self.config, "task_head", None) == "masked_lm" and labelled.are_token_ids(labels):
+            real = _real_tokens(call.attention_mask, labels.shape, labels.device)
+            return labelled.with_token_loss(self, call, targets=labels.masked_fill(~real, IGNORED))
+
+        def loss_of(logits: Any) -> torch.Tensor:
+            self._check_task(labels)
+            return self._loss_of(logits, labels, call.attention_mask)
+
+        return labelled.with_loss(self, self.run_call(call), loss_of)
+
+    def _check_task(self, labels: Any) -> None:
         head = self.mixin_stack.binding.plan.chain("final_forward").provider
         if head is not None and isinstance(getattr(head.function, "__self__", None), HiddenStatesMixin):
             raise InputError(f"This {type(self).__name__} has no task head. Load it with task_head=, or add a mixin.")
         if not isinstance(labels, torch.Tensor):
             raise InputError(f"{type(self).__name__}.loss needs labels, as a tensor.")
-        output = self(input_ids, **kw_args | {"parallel_output": False})
-        loss = _task_loss(at_least_fp32(output[0]), labels, kw_args.get("attention_mask"), self.config.problem_type)
-        loss = with_terms(loss, loss_terms(self), output.heads)
-        return (loss, output.heads) if with_heads else loss
+
+    def _loss_of(self, logits: Any, labels: torch.Tensor, mask: Any) -> torch.Tensor:
+        if not isinstance(logits, torch.Tensor) or logits.dim() < 2:
+            raise InputError("The loss needs logits [batch, ..., classes] from final_forward.")
+        return _task_loss(at_least_fp32(logits), labels.to(logits.device), mask, self.config.problem_type)
+
+
+def _real_tokens(mask: Any, shape: torch.Size, device: torch.device) -> torch.Tensor:
+    """Bools of `shape`. If that is [batch, length] and `mask` says which tokens are padding, they are False."""
+    if len(shape) == 2 and isinstance(mask, torch.Tensor) and mask.numel() == shape.numel() and len(mask) == shape[0]:
+        return mask.reshape(shape).to(device) != 0
+    return torch.ones(shape, dtype=torch.bool, device=device)
 
 
 def _task_loss(logits: torch.Tensor, labels: torch.Tensor, mask: Any, problem: Problem | None) -> torch.Tensor:
@@ -55,17 +85,16 @@ def _task_loss(logits: torch.Tensor, labels: torch.Tensor, mask: Any, problem: P
         problem = "regression" if logits.size(-1) == 1 else "multi_label_classification"
     by_class = problem in (None, "single_label_classification")
     wanted = logits.shape[:-1] if by_class or (logits.size(-1) == 1 and labels.dim() < logits.dim()) else logits.shape
+    if labels.shape == (*wanted, 1) and len(wanted) == 1:  # a column, as some collators give
+        labels = labels[:, 0]
     if labels.shape != wanted or (by_class and labels.is_floating_point()):
         kind = "class numbers" if by_class else "values"
         raise InputError(f"labels must be {kind} of shape {list(wanted)}, but are {labels.dtype} {list(labels.shape)}.")
-    real = torch.ones_like(logits[..., 0], dtype=torch.bool)
-    if logits.dim() == 3 and isinstance(mask, torch.Tensor) and mask.numel() == real.numel() and len(mask) == len(real):
-        real = mask.reshape(real.shape) != 0
+    real = _real_tokens(mask, logits.shape[:-1], logits.device)
     if by_class:
         targets = labels.long().masked_fill(~real, IGNORED)
         check_targets(targets, logits.size(-1), "head's range")
-        total = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORED, reduction="sum")
-        return total / (targets != IGNORED).sum().clamp(min=1)
+        return labelled.cross_entropy(logits, targets)
     measure = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
     errors = measure(logits, labels.reshape(logits.shape).to(logits.dtype), reduction="none").mean(-1)
     return (errors * real).sum() / real.sum().clamp(min=1)

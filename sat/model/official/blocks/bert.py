@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sat.config import TransformerConfig
 from sat.errors import InputError
 from sat.hooks import non_conflict, replacable, tokenwise
+from sat.model.call import tokens_of
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import new_linear
 from sat.mpu.layers import VocabParallelHead, normal_init
@@ -27,13 +28,16 @@ class BertTypeMixin(BaseMixin):
 
     @non_conflict
     @tokenwise
-    def word_embedding_forward(self, input_ids: Tensor, old_impl: Callable[..., Tensor], **kw_args: Any) -> Tensor:
+    def word_embedding_forward(
+        self, input_ids: Tensor | None, old_impl: Callable[..., Tensor], **kw_args: Any
+    ) -> Tensor:
         types, table = kw_args.get("token_type_ids"), self.type_embeddings
         if types is None:
             return old_impl(input_ids, **kw_args) + table.weight[0]
-        if not isinstance(types, Tensor) or types.is_floating_point() or types.shape[-1:] != input_ids.shape[-1:]:
+        shape = tokens_of(input_ids, kw_args).shape[:2]
+        if not isinstance(types, Tensor) or types.is_floating_point() or types.shape[-1:] != shape[-1:]:
             found = f"{types.dtype} {list(types.shape)}" if isinstance(types, Tensor) else f"a {type(types).__name__}"
-            raise InputError(f"token_type_ids must be integers like input_ids, {list(input_ids.shape)}, not {found}.")
+            raise InputError(f"token_type_ids must be integers like input_ids, {list(shape)}, not {found}.")
         if not torch.compiler.is_compiling() and bool(((types < 0) | (types >= len(table.weight))).any()):
             raise InputError(
                 f"token_type_ids run from {int(types.min())} to {int(types.max())}, but the model has "
@@ -66,9 +70,9 @@ class RobertaPositionsMixin(BaseMixin):
 
     @replacable
     def position_ids_forward(
-        self, position_ids: Tensor, input_ids: Tensor, real_tokens: Tensor | None, **kw_args: Any
+        self, position_ids: Tensor, input_ids: Tensor | None, real_tokens: Tensor | None, **kw_args: Any
     ) -> Tensor:
-        real = input_ids != self.pad_token_id
+        real = torch.ones_like(position_ids, dtype=torch.bool) if input_ids is None else input_ids != self.pad_token_id
         real = real if real_tokens is None else real & real_tokens
         return (position_ids[:, :1] + real.cumsum(-1)) * real + self.pad_token_id
 

@@ -1,0 +1,44 @@
+"""Run as a script, with the stand-in device on the path: inputs on the CPU must follow the model."""
+
+import fake_cuda  # noqa: F401
+import torch
+
+from sat.model import CLIP, MAE, BertModel, T5Model, ViTModel
+from sat.model.mixins import ScoreHeadMixin
+from support import close, ids, tiny
+
+text = {"input_ids": ids(), "attention_mask": (torch.arange(9) >= torch.tensor([[3], [0]])).long()}
+image, classes, small = torch.randn(2, 3, 8, 8), torch.tensor([1, 0]), {"image_size": 8, "patch_size": 4}
+decoder = tiny()
+decoder.add_mixin("score", ScoreHeadMixin(32))
+for model, calls in [
+    (
+        decoder,
+        [
+            lambda m: m.loss(**text),
+            lambda m: m.log_probs(**text),
+            lambda m: m.side_heads(**text)["score"],
+            lambda m: m(**text)[0],
+            lambda m: m(**text, labels=ids()).loss,
+            lambda m: m(**text, labels=ids()).logits,
+            lambda m: m(inputs_embeds=torch.ones(2, 9, 32))[0],
+            lambda m: m.loss(ids(), position_ids=torch.arange(9)[None] % 5),
+            lambda m: m(ids(), torch.arange(9)[None], torch.ones(1, 1, 9, 9).tril(), labels=ids()).loss,
+        ],
+    ),
+    (
+        tiny(BertModel),
+        [lambda m: m.loss(**text, labels=ids(), token_type_ids=ids() % 2), lambda m: m(**text, labels=ids()).loss],
+    ),
+    (tiny(BertModel, task_head="sequence_classification"), [lambda m: m(**text, labels=classes).loss]),
+    (tiny(T5Model), [lambda m: m.loss(**text, labels=ids()), lambda m: m(**text, labels=ids()).loss]),
+    (tiny(ViTModel, num_classes=2, **small), [lambda m: m.loss(image, classes), lambda m: m(pixel_values=image)[0]]),
+    (
+        tiny(MAE, dec_hidden_size=32, dec_num_attention_heads=4, dec_num_layers=1, **small),
+        [lambda m: m.loss(image, noise=torch.eye(2, 4))],
+    ),
+    (tiny(CLIP, text_vocab_size=97, eos_token_id=None, **small), [lambda m: m.loss(**text, image=image)]),
+]:
+    expected = [call(model) for call in calls]
+    assert model.cuda().device.type == "cuda"
+    close([call(model).cpu() for call in calls], expected)
