@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from families import FAMILIES, VOCABULARY
-from sat import BaseMixin, KVCache, hook, non_conflict
+from sat import BaseMixin, KVCache, hook, last_positions, non_conflict
 from sat.errors import InputError, SatWarning
 from sat.evaluation import perplexity
 from sat.kernels import attention as kernel
-from sat.model import AutoModel, EncoderDecoderModel, GPT2Model
+from sat.model import AutoModel, EncoderDecoderModel, GPT2Model, T5Model
 from sat.model.mixins import PrefixTuningMixin, ScoreHeadMixin
 from sat.model.official.blocks import ALiBiMixin, SlidingWindowMixin
 from sat.ops import attention_blocks, biases
@@ -168,6 +168,17 @@ def test_hooks_are_told_of_padding_and_documents(route, given, real, documents):
     close(marks.seen, dict.fromkeys(["words", "embedding", "mlp", "head"], (real, documents)))
 
 
+@pytest.mark.parametrize("point", ["word_embedding_forward", "embedding_forward", "mlp_forward"])
+def test_a_token_shift_stops_at_documents_and_skips_padding(point):
+    def shift(self, *args, old_impl, **kw_args):
+        return last_positions(self, old_impl(*args, **kw_args), 2, kw_args).sum(2)
+
+    model, tokens = tiny(), ids()
+    model.add_mixin("shift", type("Shift", (BaseMixin,), {point: non_conflict(shift)})())
+    close(model(tokens, PACKED)[0][:, 4:], model(tokens[:, 4:])[0])
+    close(model(tokens, attention_mask=LEFT_PADDED)[0][:1, 3:], model(tokens[:1, 3:])[0])
+
+
 def test_the_marks_cover_the_positions_that_a_hook_adds_and_not_those_in_the_cache():
     model, marks, cache = tiny(), Marks(added=2), KVCache()
     model.add_mixin("marks", marks)
@@ -301,6 +312,12 @@ def test_evaluating_and_generating_hold_no_value_for_each_pair_of_tokens():
     assert largest_tensor(lambda: perplexity(model, [tokens[0], tokens[1, 500:]])) < LONG**2 / 3
     real = torch.arange(LONG) >= torch.tensor([[0], [500]])
     assert largest_tensor(lambda: model.generate(tokens, attention_mask=real, max_new_tokens=2)) < LONG**2 / 3
+
+
+def test_an_encoder_decoder_holds_no_value_for_each_pair_of_tokens():
+    model = tiny(T5Model, hidden_size=8, num_attention_heads=1, num_layers=1, vocab_size=16, max_sequence_length=0)
+    tokens, real = ids(1, LONG, 16), torch.arange(LONG)[None] < 1500
+    assert largest_tensor(lambda: model.loss(tokens, tokens, attention_mask=real).backward()) < LONG**2 / 3
 
 
 def test_right_padding_needs_no_mask_in_the_kernel(monkeypatch):
