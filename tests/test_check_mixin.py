@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sat import BaseMixin, hook, non_conflict, tokenwise
-from sat.model import mixins
+from sat import BaseMixin, hook, last_positions, layer_state, non_conflict, tokenwise
+from sat.errors import ConfigError
+from sat.model import CLIP, MAE, BertModel, RobertaModel, T5Model, ViTModel, mixins
 from sat.testing import MixinCheckError, check_mixin
 from support import same_weights, tiny
 
@@ -102,24 +103,143 @@ class BranchesOnValues(BaseMixin):
         return old_impl(hidden_states, **kw_args) if hidden_states.isfinite().all() else hidden_states
 
 
+class Shift(BaseMixin):
+    """Right in every way. Each subclass breaks it in one."""
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states + self.earlier(hidden_states, kw_args), **kw_args)
+
+    def earlier(self, x, kw_args):
+        return last_positions(self, x, 2, kw_args)[:, :, 0]
+
+
+class IgnoresPadding(Shift):
+    def earlier(self, x, kw_args):
+        return super().earlier(x, kw_args | {"real_tokens": None})
+
+
+class IgnoresDocuments(Shift):
+    def earlier(self, x, kw_args):
+        return super().earlier(x, kw_args | {"document_ids": None})
+
+
+class ReadsTheNextToken(Shift):
+    cacheable = False
+
+    def earlier(self, x, kw_args):
+        flipped = {
+            key: None if kw_args[key] is None else kw_args[key].flip(1) for key in ("real_tokens", "document_ids")
+        }
+        return super().earlier(x.flip(1), flipped).flip(1)
+
+
+class KeepsItsOwnState(Shift):
+    """Right for one unpadded sequence after another, which is all that a first test tries."""
+
+    transient = ("last",)
+
+    def __init__(self):
+        super().__init__()
+        self.last = {}
+
+    def earlier(self, x, kw_args):
+        cache, layer = kw_args.get("kv_cache"), kw_args["layer_id"]
+        first = self.last[layer] if cache is not None and cache.length else torch.zeros_like(x[:, :1])
+        self.last[layer] = x[:, -1:].detach()
+        return torch.cat([first, x[:, :-1]], 1)
+
+
+class HidesRowsFromTheCache(Shift):
+    def earlier(self, x, kw_args):
+        state = layer_state(self, kw_args)
+        first = torch.tensor(state["last"]) if state else torch.zeros_like(x[:, :1])
+        state["last"] = x[:, -1:].tolist()
+        return torch.cat([first, x[:, :-1]], 1)
+
+
+class PoolsPadding(BaseMixin):
+    @hook
+    def head_forward(self, hidden_states, **kw_args):
+        return hidden_states.mean(1)
+
+
+CACHED, MIXING = ["cache", "beams", "drafts"], ["padding", "packed documents"]
+
+
+def failures(*arguments, **options):
+    with pytest.raises(MixinCheckError) as caught:
+        check_mixin(*arguments, **options)
+    assert all(f"  {name}: " in str(caught.value) for name in caught.value.failures)
+    return list(caught.value.failures)
+
+
 @pytest.mark.parametrize(
-    ("cls", "check"),
+    ("cls", "checks"),
     [
-        (EditsBehindOurBack, "add and delete"),
-        (KeepsStateInAnAttribute, "save and load"),
-        (KeepsLayersInAList, "save and load"),
-        (RaisesDropoutForGood, "add and delete"),
-        (HeadMixesPositions, "cache"),
-        (MixesPositions, "cache"),
-        (CountsCalls, "recompute"),
-        (FalselyTokenwise, "chunked loss"),
-        (BranchesOnValues, "compile"),
+        (EditsBehindOurBack, ["add and delete"]),
+        (KeepsStateInAnAttribute, ["save and load"]),
+        (KeepsLayersInAList, ["save and load"]),
+        (RaisesDropoutForGood, ["add and delete"]),
+        (ReadsTheNextToken, ["causality"]),
+        (IgnoresPadding, ["padding"]),
+        (PoolsPadding, ["padding"]),
+        (IgnoresDocuments, ["packed documents"]),
+        (HeadMixesPositions, [*MIXING, *CACHED]),
+        (MixesPositions, [*MIXING, *CACHED]),
+        (KeepsItsOwnState, [*MIXING, "beams", "drafts"]),
+        (HidesRowsFromTheCache, [*MIXING, "beams"]),
+        (CountsCalls, ["recompute"]),
+        (FalselyTokenwise, [*MIXING, "chunked loss"]),
+        (BranchesOnValues, ["compile"]),
     ],
 )
-def test_each_check_catches_its_own_fault_and_no_other(cls, check):
-    with pytest.raises(MixinCheckError, match=f"  {check}: ") as caught:
-        check_mixin(cls, skip=[] if check == "compile" else ["compile"])
-    assert list(caught.value.failures) == [check]
+def test_each_check_catches_its_own_fault_and_no_other(cls, checks):
+    assert failures(cls, skip=[] if checks == ["compile"] else ["compile"]) == checks
+
+
+def test_a_mixin_that_keeps_its_state_rightly_passes_with_keywords_for_each_row_and_position():
+    class Scaled(Shift):
+        def earlier(self, x, kw_args):
+            return super().earlier(x, kw_args) * kw_args["by_row"][:, None, None] * kw_args["by_position"][..., None]
+
+    check_mixin(Scaled, skip="compile", keywords={"by_row": torch.tensor([1.0, 2]), "by_position": torch.rand(2, 12)})
+
+
+PATCHES = {"image_size": 8, "patch_size": 4}
+OTHER_KINDS = {
+    "bert": lambda: tiny(BertModel),
+    "t5": lambda: tiny(T5Model),
+    "roberta": lambda: tiny(RobertaModel, task_head="sequence_classification", max_sequence_length=12),
+    "vit": lambda: tiny(ViTModel, num_classes=3, **PATCHES),
+    "mae": lambda: tiny(MAE, dec_hidden_size=32, dec_num_attention_heads=4, dec_num_layers=1, **PATCHES),
+    "clip": lambda: tiny(CLIP, text_vocab_size=97, text_num_layers=1, text_hidden_size=32, eos_token_id=5, **PATCHES),
+}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "bert")) for k in OTHER_KINDS])
+def test_encoders_and_composites_are_checked(kind):
+    model = OTHER_KINDS[kind]()
+    check_mixin(Shift, model, skip="compile")
+    check_mixin(lambda: mixins.LoraMixin(r=2), model, skip="compile")
+    assert failures(CountsCalls, model, skip="compile") == ["recompute"]
+
+
+def test_each_part_gets_the_checks_of_its_kind():
+    t5, bert, quick = tiny(T5Model), tiny(BertModel), {"skip": ["compile", "save and load", "recompute"]}
+    assert failures(ReadsTheNextToken, t5, **quick) == ["causality"]
+    assert failures(HidesRowsFromTheCache, t5, **quick) == [*MIXING, "beams"]
+    check_mixin(ReadsTheNextToken, t5, part="encoder", **quick)
+    assert failures(IgnoresDocuments, t5, part="encoder", **quick) == ["packed documents"]
+    assert failures(PoolsPadding, bert, **quick) == ["padding"]
+    assert failures(FalselyTokenwise, bert, **quick) == ["packed documents", "chunked loss"]
+    with pytest.raises(ConfigError, match="It has: encoder"):
+        check_mixin(Shift, t5, part="text")
+
+
+@pytest.mark.slow
+def test_a_composite_is_compiled_and_split():
+    check_mixin(Shift, tiny(T5Model, num_layers=1), tensor_parallel=True)
 
 
 def test_a_whole_parameter_on_a_ranks_own_heads_is_caught():

@@ -14,8 +14,8 @@ from sat.model.base_model import BaseModel
 from sat.model.loss import loss_terms, with_terms
 from sat.model.mixins import RecomputeMixin
 from sat.model.recording.attributes import initial_tensors
-from sat.ops.kv_cache import KVCache
-from sat.testing.trial import NAME, Trial, gradients
+from sat.testing import samples
+from sat.testing.trial import Trial, gradients
 
 
 def add_and_delete(trial: Trial) -> None:
@@ -33,7 +33,7 @@ def add_and_delete(trial: Trial) -> None:
 
     before, expected = structure(), outputs()
     trial.outputs(trial.add_to(model))
-    model.del_mixin(NAME)
+    model.del_mixin(trial.name)
     if changed := sorted(entry[0] for entry in before ^ structure()):
         raise AssertionError(f"{changed[0]} is not as it was")
     trial.compare(outputs(), expected)
@@ -53,38 +53,6 @@ def save_and_load(trial: Trial) -> None:
     trial.compare(trial.outputs(loaded.eval()), trial.outputs(model))
 
 
-@torch.no_grad()
-def kv_cache(trial: Trial) -> None:
-    """Obey the mask, take positions from position_ids, mark key changes @pre_cache, or set cacheable = False."""
-    model, (ids, real) = trial.build(), trial.batch()
-    if model.get_mixin(NAME).cacheable is False or not model.config.is_causal:
-        return
-
-    def per_position(output: Any) -> dict[str, torch.Tensor]:
-        values = {"out[0]": output[0], **getattr(output, "heads", {})}
-        return {name: x for name, x in values.items() if isinstance(x, torch.Tensor) and x.dim() >= 2}
-
-    for mask in (torch.ones_like(real), real):
-        expected = per_position(model(ids, attention_mask=mask, **trial.keywords))
-        expected = {
-            name: x for name, x in expected.items() if x.shape[:2] == ids.shape or (name == "out[0]" and x.dim() == 3)
-        }
-        cache, length = KVCache(), ids.size(1)
-        ends = [length // 2, length // 2 + 2, *range(length // 2 + 3, length + 1)] if expected else []
-        steps = [
-            per_position(
-                model(ids[:, cache.length : end], attention_mask=mask[:, :end], kv_cache=cache, **trial.keywords)
-            )
-            for end in ends
-        ]
-        # A head that gives one row a sequence can have the length as its width by chance.
-        names = [name for name in expected if steps[-1][name].size(1) == 1]
-        trial.compare(
-            {name: torch.cat([step[name] for step in steps], 1)[mask] for name in names},
-            {name: expected[name][mask] for name in names},
-        )
-
-
 def recompute(trial: Trial) -> None:
     """A hook runs twice: keep no state between calls, and draw random numbers from torch's own generator."""
     plain, model = trial.build().train(), trial.build().train()
@@ -94,18 +62,21 @@ def recompute(trial: Trial) -> None:
 
 def chunked_loss(trial: Trial) -> None:
     """Mark final_forward @tokenwise only if it treats each position alone."""
-    model, (ids, _) = trial.build(), trial.batch()
-    output = model(ids, attention_mask=-1, **trial.keywords)
-    logits = output[0]
-    if not (model.predicts_tokens and isinstance(logits, torch.Tensor) and logits.dim() == 3):  # no loss to take
-        return
-    labels = torch.randint(logits.size(-1), logits.shape[:2], device=ids.device)
-    expected = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-    expected = with_terms(expected, loss_terms(model), getattr(output, "heads", {}))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SatWarning)  # the full logits cost memory, but are right
-        loss = model.loss(ids, labels, **trial.keywords)
-    trial.compare({"the loss": loss} | gradients(model, loss), {"the loss": expected} | gradients(model, expected))
+    for model in trial.text_models(trial.build()):
+        ids, keywords = samples.token_batch(model)[0], samples.source_for(model) | dict(trial.keywords)
+        is_masked = getattr(model.config, "task_head", None) == "masked_lm"
+        output = model(ids, attention_mask=None if is_masked else -1, **keywords)
+        logits = output[0]
+        if not ((model.predicts_tokens or is_masked) and isinstance(logits, torch.Tensor) and logits.dim() == 3):
+            continue  # no loss is taken in chunks
+        labels = torch.randint(logits.size(-1), logits.shape[:2], device=ids.device)
+        scored, targets = (logits, labels) if is_masked else (logits[:, :-1], labels[:, 1:])
+        expected = F.cross_entropy(scored.flatten(0, 1).float(), targets.flatten())
+        expected = with_terms(expected, loss_terms(model), getattr(output, "heads", {}))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SatWarning)  # the full logits cost memory, but are right
+            loss = model(ids, labels=labels, **keywords).loss if is_masked else model.loss(ids, labels, **keywords)
+        trial.compare({"the loss": loss} | gradients(model, loss), {"the loss": expected} | gradients(model, expected))
 
 
 def compiling(trial: Trial) -> None:
@@ -118,7 +89,9 @@ def compiling(trial: Trial) -> None:
 
 def _check_no_random_attributes(trial: Trial) -> None:
     """A checkpoint of one process keeps a random tensor in a plain attribute, but each rank would draw its own."""
-    first, second = (initial_tensors(trial.add_to(copy.deepcopy(trial.base), seed).get_mixin(NAME)) for seed in (0, 1))
+    first, second = (
+        initial_tensors(trial.add_to(copy.deepcopy(trial.base), seed).get_mixin(trial.name)) for seed in (0, 1)
+    )
     if drawn := [key for key in first if first[key] != second.get(key)]:
         raise AssertionError(f"{listing(drawn)} is drawn at random, but is no parameter or buffer")
 

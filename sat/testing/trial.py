@@ -14,6 +14,7 @@ from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
 from sat.model.ownership import owned_tensors
+from sat.testing import samples
 
 NAME = "checked"
 
@@ -25,9 +26,23 @@ class Trial:
     keywords: Mapping[str, Any]
     reinit: bool
     tolerance: float
+    #: The part of a composite that gets the mixin, or "" for the model itself.
+    part: str = ""
 
-    def add_to(self, model: BaseModel, seed: int = 0) -> BaseModel:
-        torch.manual_seed(seed)
+    @property
+    def name(self) -> str:
+        """The mixin's name in the whole model."""
+        return f"{self.part}.{NAME}" if self.part else NAME
+
+    def holder(self, model: BaseModel) -> BaseModel:
+        return getattr(model, self.part) if self.part else model
+
+    def text_models(self, model: BaseModel) -> list[BaseModel]:
+        """The models with one transformer that the mixin affects and that read tokens."""
+        return [leaf for leaf in self.holder(model).leaf_models() if samples.reads_text(leaf)]
+
+    def new_mixin(self, whole: BaseModel) -> BaseMixin:
+        model = self.holder(whole)
         # A class's signature would be that of `BaseMixin.__new__`.
         maker: Any = self.factory
         parameters = inspect.signature(maker.__init__ if inspect.isclass(self.factory) else maker).parameters.values()
@@ -35,7 +50,11 @@ class Trial:
         if len(required) > 1 or (required and inspect.isclass(maker) and required[0].name not in ("args", "config")):
             raise ConfigError(f"The factory may take only the model's args. Pass `lambda args: {maker.__name__}(...)`.")
         args = argparse.Namespace(**getattr(model.provenance.args, "__dict__", {}) | vars(model.config))
-        mixin = self.factory(args) if required else self.factory()
+        return self.factory(args) if required else self.factory()
+
+    def add_to(self, whole: BaseModel, seed: int = 0) -> BaseModel:
+        torch.manual_seed(seed)
+        model, mixin = self.holder(whole), self.new_mixin(whole)
         # The architecture's own head would conflict with any other, which says nothing about the mixin.
         head = model.mixin_stack.binding.plan.chain("final_forward").provider
         own = getattr(mixin, "final_forward", None)
@@ -46,34 +65,25 @@ class Trial:
             and "old_impl" not in inspect.signature(own).parameters
         )
         model.add_mixin(NAME, mixin, self.reinit, replaces=[head.owner] if head and displaces else [])
-        return model
+        return whole
 
     def build(self) -> BaseModel:
         """A new model with the mixin, whose weights are disturbed: at a start of zero many faults change nothing."""
         model = self.add_to(copy.deepcopy(self.base))
-        shared = (
-            {id(p) for p in model.transformer.word_embeddings.parameters()}
-            if getattr(model.transformer, "word_embeddings", None)
-            else set()
-        )
-        for tensor in owned_tensors(model, NAME).values():
+        tables = [getattr(leaf.transformer, "word_embeddings", None) for leaf in model.leaf_models()]
+        shared = {id(p) for table in tables if table is not None for p in table.parameters()}
+        for tensor in owned_tensors(self.holder(model), NAME).values():
             if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and id(tensor) not in shared:
                 tensor.data += 0.1 * torch.randn_like(tensor)
         return model.eval()
 
-    def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Ids, and a mask that pads the first row on the left."""
-        config, device = self.base.config, self.base.device
-        length = min(12, config.max_sequence_length or 12)
-        ids = torch.randint(config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
-        return ids, torch.arange(length, device=device) >= torch.tensor([[length // 4], [0]], device=device)
-
     def outputs(self, model: Callable[..., Any]) -> dict[str, torch.Tensor]:
         """Every tensor of `out[0]` and the side heads, from a plain batch and a padded one."""
-        ids, mask = self.batch()
         results: dict[str, torch.Tensor] = {}
-        for label, padding in (("", None), ("padded ", mask)):
-            output = model(ids, attention_mask=padding, **self.keywords)
+        for label in ("", "padded "):
+            inputs = samples.inputs_for(self.base, is_padded=bool(label)) | dict(self.keywords)
+            first = [inputs.pop("input_ids")] if "input_ids" in inputs else []  # a subclass may name it otherwise
+            output = model(*first, **inputs)
             for name, value in {"out[0]": output[0], **getattr(output, "heads", {})}.items():
                 tensors = [x for x in _pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
                 results |= {f"{label}{name}" + f" #{i}" * bool(i): x for i, x in enumerate(tensors)}

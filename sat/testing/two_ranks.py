@@ -1,6 +1,7 @@
 """The tensor-parallel check. It starts two processes on the CPU."""
 
 import copy
+import dataclasses
 import datetime
 import os
 import pickle
@@ -23,13 +24,8 @@ _TIMEOUT = 300
 
 def tensor_parallel(trial: Trial) -> None:
     """Use register_sharded for what belongs to a rank's heads, or pass it through copy_to_model_parallel_region."""
-    on_cpu = Trial(
-        trial.factory,
-        copy.deepcopy(trial.base).cpu(),
-        {k: v.cpu() if torch.is_tensor(v) else v for k, v in trial.keywords.items()},
-        trial.reinit,
-        trial.tolerance,
-    )
+    keywords = {k: v.cpu() if torch.is_tensor(v) else v for k, v in trial.keywords.items()}
+    on_cpu = dataclasses.replace(trial, base=copy.deepcopy(trial.base).cpu(), keywords=keywords)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # By value, so that a class from a notebook or a test function reaches the new processes.
