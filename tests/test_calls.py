@@ -106,6 +106,7 @@ def test_a_training_step_holds_no_full_logits_even_in_accelerates_wrapper(kind):
     with Operations() as seen:
         output = model(tokens, labels=tokens)
         output.loss.backward()
+        assert all(parameter.grad is not None for parameter in model.parameters())
         torch.optim.SGD(model.parameters(), 0.1).step()
     assert seen.largest(1001) < tokens.numel() * 1001 / 2
     assert output.logits.shape == (4, 40, 1001) and output.logits.dtype is torch.float32

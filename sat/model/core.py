@@ -98,10 +98,11 @@ class HookedModel(nn.Module):
 
     def on_device(self, *inputs: Any) -> list[Any]:
         """`inputs`, with any tensor that is on the CPU moved to the weights' device. A dict stands for keywords."""
-        weight = next(self.transformer.parameters(), None)
-        if weight is None or weight.is_cpu or weight.is_meta:
-            return list(inputs)
-        return [to_device(value, weight.device) for value in inputs]
+        for weight in self.transformer.parameters():  # FSDP may have taken them all away
+            if weight.device.type in ("cpu", "meta"):
+                break
+            return [to_device(value, weight.device) for value in inputs]
+        return list(inputs)
 
     @property
     def binding(self) -> Binding:

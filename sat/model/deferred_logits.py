@@ -38,13 +38,13 @@ class DeferredHead(Description):
         self._head, self.hidden = head, hidden
         self._tracks_gradients = torch.is_grad_enabled()
         kind = hidden.device.type
-        self._autocast: Any = partial(
-            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        )
+        dtype, is_on = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        # A cast that autocast kept from a run without gradients would cut the weight out of later graphs.
+        self._autocast = partial(torch.autocast, kind, dtype, is_on, cache_enabled=False)
         #: The state of each weight that the head reads, and a copy of those that an optimizer may be about to change.
         self._states: dict[Tensor, object] = {}
         self._copies: dict[Tensor, Tensor] = {}
-        with torch.no_grad(), _OnParameters(self._note):
+        with torch.no_grad(), self._autocast(), _OnParameters(self._note):
             sample = head(hidden[:, :1])
         if not isinstance(sample, Tensor) or sample.shape[:-1] != (len(hidden), 1):
             raise InputError("The head does not give logits for each position.")

@@ -55,7 +55,8 @@ def check_accelerate_in_mixed_precision(folder):
             loss = sum(model.loss(half, half) for half in BATCH.chunk(2)) / 2
         expected = gradients(model, loss)
         model.zero_grad()
-        output = accelerator.prepare(model)(mine(), labels=mine())
+        wrapped = accelerator.prepare(model)
+        output = wrapped(mine(), labels=mine())
         accelerator.backward(output.loss)
         close({name: p.grad for name, p in model.named_parameters()}, expected, 4e-3)
         assert output.logits.dtype is torch.float32
