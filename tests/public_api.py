@@ -27,6 +27,21 @@ class _Text(str):
     __repr__ = str.__str__
 
 
+#: Methods that only other parts of sat call. They have no underscore, but are no promise to users.
+INTERNAL = {
+    "KVCache": (
+        "attend",
+        "begin_fixed_step",
+        "begin_pass",
+        "count_call",
+        "end_fixed_step",
+        "end_layer",
+        "end_pass",
+        "state",
+    ),
+}
+
+
 def members(cls):
     """What the class and its private bases define. A public base has lines of its own."""
     owners = [c for c in reversed(cls.__mro__) if c is cls or (c.__module__.startswith("sat.") and c not in PUBLIC)]
@@ -36,6 +51,8 @@ def members(cls):
         yield from (f"{field.name} = {shown(field.default)}" for field in dataclasses.fields(cls) if field.name in own)
         found.pop("__init__", None)
     for name, value in found.items():
+        if name in INTERNAL.get(cls.__name__, ()):
+            continue
         function = getattr(value, "__func__", value)
         if inspect.isfunction(function) and (name in ("__init__", "__call__") or not name.startswith("_")):
             yield name + signature(function)

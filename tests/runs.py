@@ -22,6 +22,15 @@ BASE |= {"lr": 1e-2, "adam_eps": 1e-4, "clip_grad": 0.5, "weight_decay": 0.1, "l
 DROPOUT = MODEL | {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 
 
+class RunningSum(BaseMixin):
+    """Mixes positions and keeps no state, so a cached step is another function."""
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        output, real = old_impl(hidden_states, **kw_args), kw_args["real_tokens"]
+        return output + 0.3 * (output if real is None else output * real[..., None]).cumsum(1)
+
+
 class Relay(BaseMixin):
     """Has a weight that every layer uses, and hands tensors from each layer to the next."""
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sat import BaseMixin, non_conflict, tokenwise
+from sat import AutoModel, BaseMixin, non_conflict, tokenwise
 from sat.errors import InputError, SatWarning
 from sat.generation.autoregressive_sampling import filling_sequence, stream_filling_sequence
 from sat.generation.sampling_strategies import BaseStrategy, BeamSearchStrategy
@@ -74,6 +74,26 @@ def test_a_hook_that_mixes_positions_gives_the_plain_loops_text_and_is_told_how_
     with pytest.warns(SatWarning, match="without the KV cache.*'hook0'.*last_positions.*layer_state") as caught:
         assert torch.equal(model.generate(ids(), max_new_tokens=10), greedy(model, ids(), 10))
     assert len(caught) == 1 and "verified by an uncached pass" in model.explain()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["halve", "convolution", "shift", "counter", "own memory"])
+def test_the_compiled_step_is_verified_too(change, graphs):
+    expected = hooked((change,), num_layers=1).generate(ids(), max_new_tokens=8, use_cache=False)
+    model = hooked((change,), num_layers=1)
+    result, warned = with_warnings(lambda: model.generate(ids(), max_new_tokens=8, compile=True))
+    assert torch.equal(result, expected) and graphs and bool(warned) == (change in NOT_CACHEABLE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["convolution", "shift"])
+def test_an_encoder_decoder_is_verified_too(change, published):
+    model = AutoModel.from_pretrained(published("t5"))[0]
+    model.add_mixin("decoder.hook", Changes(change))
+    options = {"attention_mask": MASK.flip(1), "max_new_tokens": 8, "temperature": 1.0, "seed": 0}
+    result, warned = with_warnings(lambda: model.generate(ids(3, 7), **options))
+    assert torch.equal(result, model.generate(ids(3, 7), use_cache=False, **options))
+    assert bool(warned) == (change == "shift")
 
 
 class Records(BaseMixin):

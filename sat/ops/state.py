@@ -16,7 +16,7 @@ class StateInMemsError(CacheError):
 
 
 def layer_state(owner: object, kw_args: Mapping[str, Any]) -> dict[Any, Any]:
-    """A dict for `owner`, a mixin or a module, in the layer that is running. Hooks outside the layers share one.
+    """A dict for `owner`, a mixin or a module, in the layer that is running, or outside the layers.
 
     It is empty at the start of a sequence, and in every pass without a cache. With a cache it lasts from pass to pass.
     Its tensors must have the batch first. They then follow beams, repeated prompts, dropped rows and drafts.

@@ -85,6 +85,7 @@ MIXED = PPO | {
     "perplexity_samples": 3,
     "reward": "judge",
 }
+UNCACHEABLE = PPO | {"mixins": {"sum": {"class": "RunningSum"}}, "roles": "separate", "train_iters": 2}
 SEPARATE = MIXED | {"roles": "separate", "whiten_rewards": True, "checkpoint_activations": True}
 #: Rounding decides whether a token at the edge of the range is clipped.
 UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
@@ -139,6 +140,8 @@ RUNS = {
         "ppo-zero2-offload": {"zero_stage": 2, "offload_optimizer": True, **MIXED, "top_layers": 1},
         "ppo-zero2-bf16+": {"zero_stage": 2, "bf16": True, **MIXED, **UNCLIPPED, "critic_model": "judge"},
         "ppo-zero3+": {"zero_stage": 3, **MIXED},
+        "ppo-zero3-uncacheable": {"zero_stage": 3, **UNCACHEABLE},
+        "ppo-pipeline-uncacheable": {"pipeline_parallel_size": 2, **UNCACHEABLE},
         "reward-zero3": {"zero_stage": 3, "task": "reward", **PAIRS},
         "reward-pipeline": {"pipeline_parallel_size": 2, "task": "reward", **PAIRS},
         "dpo-ddp+": {"task": "dpo", **PAIRS},
@@ -179,7 +182,9 @@ def train(settings):
         return (draws * logits.size(1)).long(), *draw_tokens(logits, temperature, draws)[1:]
 
     is_half = settings.get("bf16") or settings.get("fp16")
-    with mock.patch("sat.rlhf.rollouts.draw_tokens", fixed if is_half else draw_tokens):
+    with mock.patch("sat.rlhf.rollouts.draw_tokens", fixed if is_half else draw_tokens), warnings.catch_warnings():
+        if settings.get("mixins") == UNCACHEABLE["mixins"]:
+            warnings.filterwarnings("ignore", "Generating without the KV cache")
         return sat.train(settings)
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ranks.harness import gathered, on_first_rank, run_checks
+from runs import RunningSum
 from sat import AutoModel, BaseMixin, BaseModel, ShardSpec, mpu, non_conflict, tokenwise
 from sat.checkpoint import checksums, writer
 from sat.errors import CheckpointError, DestinationExistsError, InputError, SatError, SatWarning
@@ -16,6 +17,7 @@ from sat.model import GPT2Model, convert_checkpoint
 from sat.mpu import operation
 from sat.training.model_io import save_checkpoint
 from support import close, differ, gradients, ids, plain_loss, randomize, same_weights, tiny, tiny_args
+from user_mixins import ShortConvolution
 
 VOCAB = 1001  # divided, with a row of padding
 TOKENS = torch.cat([ids(vocab=VOCAB), torch.tensor([[0, 500, 501, 1000, 0, 500, 501, 1000, 7]])])
@@ -153,6 +155,17 @@ def check_a_hook_that_acts_on_one_rank_does_not_hang_generation(folder):
     model = whole()
     model.add_mixin("ablate", AblatesFirstHead())
     assert torch.equal(halves(model).generate(TOKENS, max_new_tokens=4), model.generate(TOKENS, max_new_tokens=4))
+
+
+def check_split_generation_keeps_state_and_falls_back_together(folder):
+    model = whole()
+    model.add_mixin("convolution", ShortConvolution())
+    expected = model.generate(TOKENS, max_new_tokens=6, num_beams=2, use_cache=False)
+    assert torch.equal(halves(model).generate(TOKENS, max_new_tokens=6, num_beams=2), expected)
+    model.add_mixin("sum", RunningSum())
+    expected = model.generate(TOKENS, max_new_tokens=6, use_cache=False)[:, -6:]
+    with pytest.warns(SatWarning, match="without the KV cache"):
+        assert torch.equal(torch.stack(list(halves(model).stream(TOKENS, max_new_tokens=6)), 1), expected)
 
 
 def train(model, steps):

@@ -14,7 +14,7 @@ from runs import figures, letters, lines, optimizer_state, weights, write_prefer
 from sat import AutoModel, BaseMixin, non_conflict
 from sat.cli.runner import main
 from sat.data_utils import Stream, collate, language_samples
-from sat.errors import ConfigError, DataError, TrainingError
+from sat.errors import ConfigError, DataError, SatWarning, TrainingError
 from sat.model import BertModel
 from sat.model.mixins import LoraMixin
 from sat.rlhf import score
@@ -214,6 +214,14 @@ def test_chunks_and_micro_batches_change_nothing(tmp_path):
     sat.train(RUN | {"save": "whole"})
     sat.train(RUN | {"chunk_size": 3, "batch_size": 2, "gradient_accumulation_steps": 4, "save": "parts"})
     close(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
+
+
+def test_rollouts_are_the_policys_own_under_a_hook_that_mixes_positions(rounds):
+    run = RUN | {"mixins": {"sum": {"class": "RunningSum"}}, "roles": "separate", "train_iters": 1}
+    with pytest.warns(SatWarning, match="without the KV cache.*RunningSum"):
+        sat.train(run)
+    store = rounds[-1][1]  # before any update, the reference's whole pass is the policy's
+    close(store["log_probs"][store["mask"]], store["reference_log_probs"][store["mask"]], 1e-4)
 
 
 def fails(prompts, responses):
