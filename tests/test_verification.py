@@ -327,6 +327,33 @@ def test_a_mixin_that_edits_modules_waits_for_a_call_in_another_thread():
         assert torch.equal(result.result(), expected)
 
 
+def test_open_streams_run_ahead_in_the_order_of_their_making_as_ranks_need():
+    model, records = tiny(), Records()
+    model.add_mixin("records", records)
+    streams = [model.stream(ids(1, length), max_new_tokens=1) for length in range(1, 10)]
+    streams.pop().close()
+    new_lora(model)
+    assert records.shapes == [(1, length) for length in range(1, 9)]
+
+
+def test_taking_steps_back_leaves_what_another_thread_has_set():
+    model = hooked(("shift",))
+    mixin = model.get_mixin("hook0")
+
+    def set_from_outside(*_):
+        if not hasattr(mixin, "was_set"):
+            thread = threading.Thread(target=setattr, args=(mixin, "was_set", object()))
+            thread.start()
+            thread.join()
+            values.append(mixin.was_set)
+
+    values = []
+    model.transformer.layers[0].register_forward_hook(set_from_outside)
+    with pytest.warns(SatWarning):
+        model.generate(ids(), max_new_tokens=3)
+    assert values == [mixin.was_set]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_calls_in_four_threads_equal_the_same_calls_alone(dtype):
     model = hooked(("convolution",), hidden_dropout=0.5).to(dtype).train(TRAIN)

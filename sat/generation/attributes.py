@@ -1,5 +1,7 @@
 """A record of objects' attributes, for taking back what hooks did to them in passes that do not count."""
 
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +13,13 @@ from torch import nn
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers"}
 #: A larger tensor is taken to be a table that no pass edits in place.
 _MOST_ELEMENTS_COPIED = 1 << 20
+#: For each mixin, the thread that last assigned each of its attributes.
+_WRITERS: "weakref.WeakKeyDictionary[nn.Module, dict[str, int]]" = weakref.WeakKeyDictionary()
+
+
+def note_writer(module: nn.Module, name: str) -> None:
+    """Call when assigning an attribute, so that one thread does not take back what another has set."""
+    _WRITERS.setdefault(module, {})[name] = threading.get_ident()
 
 
 class SavedAttributes:
@@ -41,11 +50,15 @@ class SavedAttributes:
     def restore(self) -> None:
         """It writes only what has changed, since other threads may be using the rest."""
         for owner, saved in self._owners:
-            for name in _attributes_of(owner).keys() - saved.keys():
-                del vars(owner)[name]
-            for name, value in saved.items():
-                if name not in vars(owner) or vars(owner)[name] is not value:
-                    vars(owner)[name] = value
+            writers = _WRITERS.get(owner, {}) if isinstance(owner, nn.Module) else {}
+            now, thread = _attributes_of(owner), threading.get_ident()
+            for name in now.keys() | saved.keys():
+                if writers.get(name, thread) != thread:
+                    continue
+                if name not in saved:
+                    del vars(owner)[name]
+                elif name not in now or now[name] is not saved[name]:
+                    vars(owner)[name] = saved[name]
         for container, contents in self._containers.values():
             if not _are_same(_contents(container), contents):
                 _refill(container, contents)

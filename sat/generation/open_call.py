@@ -18,7 +18,7 @@ class OpenCall(Iterator[_T]):
     def __init__(self, steps: Generator[_T, None, None], registries: Sequence[MutableSet[Any]]) -> None:
         self._steps, self._registries = steps, registries
         self._ready: deque[_T] = deque()
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._lock, self._is_stepping = threading.RLock(), False
         for registry in registries:
             registry.add(self)
@@ -40,8 +40,10 @@ class OpenCall(Iterator[_T]):
                     self._ready.append(self._step())
             except StopIteration:
                 pass
-            except Exception as error:
+            except BaseException as error:
                 self._error = error
+                if not isinstance(error, Exception):  # an interrupt ends the change of the model too
+                    raise
 
     def close(self) -> None:
         """Give up the rest, as with a generator."""

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSet
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -100,9 +100,31 @@ class OpenCall(Protocol):
         """Compute the rest now and keep it for the reader, because the model's modules are about to change."""
 
 
-_OPEN_CALLS: "weakref.WeakKeyDictionary[object, weakref.WeakSet[OpenCall]]" = weakref.WeakKeyDictionary()
+class OpenCalls(MutableSet[OpenCall]):
+    """A weak set that threads may share. It keeps its order, so that all ranks finish their calls in the same one."""
+
+    def __init__(self) -> None:
+        self._calls: weakref.WeakKeyDictionary[OpenCall, None] = weakref.WeakKeyDictionary()
+
+    def __iter__(self) -> Iterator[OpenCall]:
+        return (call for reference in self._calls.keyrefs() if (call := reference()) is not None)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __contains__(self, call: object) -> bool:
+        return call in self._calls
+
+    def add(self, call: OpenCall) -> None:
+        self._calls[call] = None
+
+    def discard(self, call: OpenCall) -> None:
+        self._calls.pop(call, None)
 
 
-def open_calls(transformer: object) -> "weakref.WeakSet[OpenCall]":
+_OPEN_CALLS: "weakref.WeakKeyDictionary[object, OpenCalls]" = weakref.WeakKeyDictionary()
+
+
+def open_calls(transformer: object) -> OpenCalls:
     """The unfinished calls on a transformer. Each adds and discards itself."""
-    return _OPEN_CALLS.setdefault(transformer, weakref.WeakSet())
+    return _OPEN_CALLS.setdefault(transformer, OpenCalls())

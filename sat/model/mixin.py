@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from sat.generation.attributes import note_writer
 from sat.hooks import marks
 from sat.model.edits import Editor
 from sat.model.recording import attributes
@@ -69,6 +70,7 @@ class BaseMixin(ShardedModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if not torch.compiler.is_compiling():
             attributes.note_assignment(self, name)
+            note_writer(self, name)
         super().__setattr__(name, value)
 
     def attach(self, edit: Editor) -> None:
