@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from sat import BaseMixin, KVCache, last_positions, layer_state, non_conflict
 from sat.errors import CacheError, InputError
 from sat.model.official.blocks.attention import ALiBiMixin, SlidingWindowMixin
-from support import close, ids, tiny
-from user_mixins import Recurrence, ShortConvolution
+from support import close, greedy, ids, tiny
+from user_mixins import Changes, Recurrence, ShortConvolution
 
 MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9, [0] + [1] * 8])
 
@@ -95,7 +95,22 @@ def test_a_sliding_window_keeps_only_its_window():
         close(model(tokens[:, length:], kv_cache=kept)[0], model(tokens)[0][:, length:], 1e-4)
 
 
-@pytest.mark.parametrize("build", [stateful, pytest.param(windowed, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("point", ["embedding_forward", "layer_forward", "mlp_forward", "final_forward"])
+@pytest.mark.parametrize("has_torch_hook", [False, True])
+def test_a_convolution_at_any_point_treats_padded_rows_and_packed_documents_as_if_alone(point, has_torch_hook):
+    model, tokens = tiny(), ids(3)
+    model.add_mixin("convolution", Changes("convolution", point, "cacheable"))
+    if has_torch_hook:  # generation then calls the model as its user would
+        model.register_forward_hook(lambda *_: None)
+    texts = model.generate(tokens, attention_mask=MASK, max_new_tokens=5)
+    for text, row, real in zip(texts, tokens, MASK.bool(), strict=True):
+        assert torch.equal(text[-5:], greedy(model, row[real][None], 5)[0, -5:])
+    packed = model(tokens, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]))[0]
+    close(packed, torch.cat([model(part)[0] for part in tokens.split([4, 5], 1)], 1), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [stateful, windowed])
 def test_every_way_to_generate_gives_the_uncached_text(build, graphs):
     model, prompts = build(), ids(3)[[0, 1, 2, 0, 1, 2]]
     common = {"attention_mask": MASK.repeat(2, 1), "max_new_tokens": 30}
