@@ -123,7 +123,7 @@ class TransformerConfig(Config):
     max_sequence_length: int = setting(512, "context length (0: any), and rows of the position table", low=0)
     layernorm_order: Literal["pre", "post", "sandwich"] = setting("pre", "where the norms stand")
     layernorm_epsilon: float = setting(1e-5, "epsilon of every norm", low=0)
-    layernorm_type: Literal["layer", "rms"] | None = setting(None, "the norm (default: by model)", flag=False)
+    layernorm_type: str | None = setting(None, "the norm, by name (default: by model)", flag=False)
     use_final_layernorm: bool = setting(True, "apply a norm after the last layer", flag=False)
 
     hidden_size_per_attention_head: int | None = setting(None, "head size (default: width / heads)", low=1)

@@ -77,7 +77,8 @@ def routing_forward_default(
 
 
 def mlp_forward_default(self: Any, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
-    return stock_part(_layer(self, kw_args), "mlp").compute(hidden_states, expert_id)
+    chosen = {"expert_id": expert_id} if expert_id else {}
+    return stock_part(_layer(self, kw_args), "mlp").compute(hidden_states, **chosen, **kw_args)
 
 
 def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
@@ -88,9 +89,9 @@ def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> to
 def stock_part(layer: Any, name: str) -> Any:
     """A layer's attention, cross attention or MLP, from inside any wrappers around it or the layer."""
     part = layer._modules.get(name)  # attribute lookups on a module are slow, and this runs in every hooked layer
-    if hasattr(type(part), "compute"):
+    if hasattr(type(part), "hook_point"):
         return part
-    return _inside(getattr(_inside(layer, name), name, None), "compute")
+    return _inside(getattr(_inside(layer, name), name, None), "hook_point")
 
 
 def _inside(module: Any, attribute: str) -> Any:

@@ -115,6 +115,8 @@ def lost_on_original(checkpoint: Checkpoint) -> list[str]:
     is_rotary = config.get("is_rotary_emb") or nearest == "LLaMAModel"
     if is_rotary and _has_own_head_size(config):  # it rotates hidden_size / heads elements
         lost.append(f"hidden_size_per_attention_head={config['hidden_size_per_attention_head']} with rotary positions")
+    if manifest.model.get("varies_layers"):
+        lost.append(f"the layer_spec of {name}")
     changed = [key for key in (*manifest.attributes, *manifest.unrecorded) if not key.endswith("dropout.p")]
     return [*lost, *(f"the changed {key}" for key in changed)]
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sat.model.composite import CompositeConfig, CompositeModel
     from sat.model.convert import Conversion, convert_checkpoint
     from sat.model.edits import Editor
+    from sat.model.layer_spec import LayerBuilder, LayerSpec
+    from sat.model.layers import FeedForward, TokenMixer
     from sat.model.mixin import BaseMixin
     from sat.model.mixins.cached import CachedAutoregressiveModel
     from sat.model.official import (
@@ -52,10 +54,13 @@ __all__ = [
     "DistilBertModel",
     "Editor",
     "EncoderDecoderModel",
+    "FeedForward",
     "GLM4Model",
     "GPT2Model",
     "GPTNeoModel",
     "LLaMAModel",
+    "LayerBuilder",
+    "LayerSpec",
     "MistralModel",
     "MixtralModel",
     "ModelOutput",
@@ -63,6 +68,7 @@ __all__ = [
     "Qwen3Model",
     "RobertaModel",
     "T5Model",
+    "TokenMixer",
     "ViTModel",
     "convert_checkpoint",
     "get_model",
@@ -76,6 +82,8 @@ __getattr__ = lazy_exports(
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.convert": ["Conversion", "convert_checkpoint"],
         "sat.model.edits": ["Editor"],
+        "sat.model.layer_spec": ["LayerBuilder", "LayerSpec"],
+        "sat.model.layers": ["FeedForward", "TokenMixer"],
         "sat.model.mixin": ["BaseMixin"],
         "sat.model.mixins.cached": ["CachedAutoregressiveModel"],
         "sat.model.composite": ["CompositeConfig", "CompositeModel"],

@@ -24,6 +24,7 @@ from sat.model import loss as scoring
 from sat.model.call import Call
 from sat.model.core import HookedModel
 from sat.model.keywords import split_constructor_keywords
+from sat.model.layer_spec import LayerSpec
 from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
 from sat.model.pretrained import loading, mixin_files, placement, saving, settings
@@ -63,7 +64,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
     ) -> None:
         options = self._begin(args, kwargs)
         if transformer is None:
-            transformer = BaseTransformer(self.config, params_dtype=params_dtype, **options)
+            transformer = BaseTransformer(self.config, params_dtype=params_dtype, layer_spec=self.layer_spec, **options)
         elif isinstance(transformer, BaseTransformer):
             shared = [name for name in TransformerConfig.field_names() if name not in _PER_MODEL_FIELDS]
             self.config = dataclasses.replace(
@@ -80,6 +81,10 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
         check_names(self)
         self.mixin_stack.resolve(self)
+
+    def layer_spec(self, spec: LayerSpec) -> LayerSpec:
+        """What one layer is made of. An architecture whose layers differ returns `spec.replace(...)` for some."""
+        return spec
 
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Set up all but the transformer, and return the keywords that are meant for that."""

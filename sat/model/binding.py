@@ -9,14 +9,11 @@ from typing import Any, Protocol
 
 from sat.hooks.marks import Stage
 from sat.hooks.plan import HookPlan
+from sat.model.weak import OnTransformer, Token
 from sat.ops.kv_cache import cache_link
 from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
 
 Hooks = dict[str, Callable[..., Any]]
-
-
-class Token:
-    """Stands for an object where a reference to it would make a cycle. A deep copy of both has a new one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +43,10 @@ class Binding:
 def bind(
     plan: HookPlan, transformer: object, causal: bool, owner: Token, recomputed: frozenset[int] = frozenset()
 ) -> Binding:
+    holder = OnTransformer()  # a default takes anything that has a `transformer`
+    holder.set_transformer(transformer)
     table: Hooks = {
-        point: chain.build(partial(HOOKS_DEFAULT[point], transformer))
+        point: chain.build(partial(HOOKS_DEFAULT[point], holder))
         for point, chain in plan.chains.items()
         if point != "attention_fn"
     }

@@ -21,6 +21,8 @@ from sat.model.mixin_stack import MixinStack
 from sat.model.output import ModelOutput
 from sat.model.provenance import Provenance
 from sat.model.transformer import BaseTransformer
+from sat.model.weak import copy_with_references
+from sat.mpu.mode import ThreadModeModule
 from sat.ops.mask_spec import MaskSpec
 from sat.ops.masks import OMITTED
 
@@ -33,7 +35,7 @@ class UnknownMixinError(MixinError, KeyError):
     __str__ = MixinError.__str__
 
 
-class HookedModel(nn.Module):
+class HookedModel(ThreadModeModule):
     """Runs a transformer under the hooks of its mixins. `BaseModel` adds building, scoring, generating and saving."""
 
     config_class: ClassVar[type[TransformerConfig]] = TransformerConfig
@@ -58,6 +60,9 @@ class HookedModel(nn.Module):
         self.mixins = nn.ModuleDict()
         self.mixin_stack = MixinStack()
         self.provenance = Provenance(args)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        return copy_with_references(self, memo)
 
     # Running
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean
+from sat.model.weak import Weak
 
 
 class Bookkeeping:
@@ -22,11 +23,17 @@ class Replacement:
     new: nn.Module
 
 
-@dataclass
 class Setting:
-    module: nn.Module
-    attribute: str
-    old: Any
+    """An attribute that was given another value, with the one before."""
+
+    def __init__(self, module: nn.Module, attribute: str, old: Any) -> None:
+        self._module, self.attribute, self.old = Weak(module), attribute, old
+
+    @property
+    def module(self) -> nn.Module:
+        """If it has left the model and is gone, an empty one stands in."""
+        module = self._module()
+        return nn.Module() if module is None else module
 
 
 @dataclass
@@ -73,7 +80,17 @@ class Editor:
     """Handed to `BaseMixin.attach`. Paths are from the model, as in `model.named_modules()`."""
 
     def __init__(self, model: Any, journal: Journal) -> None:
-        self.model, self.journal = model, journal
+        self._model, self.journal = Weak(model), journal
+
+    @property
+    def model(self) -> Any:
+        if self._model() is None:
+            raise MixinError("The model that this mixin was added to has been deleted. Keep the model.")
+        return self._model()
+
+    def holds(self, mixin: nn.Module) -> bool:
+        """Whether the model still exists and has this mixin."""
+        return self._model() is not None and mixin in self.model.mixins.values()
 
     def wrap(self, path: str, factory: Callable[[Any], nn.Module]) -> None:
         """Put `factory(module)` in the place of each outermost module whose path matches the glob `path`."""

@@ -129,7 +129,7 @@ def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
             continue
         modules += added
         for setting in entry.journal.settings:
-            if callable(getattr(setting.module, setting.attribute)):
+            if callable(getattr(setting.module, setting.attribute, None)):
                 yield f"{name!r} sets {setting.attribute} to code of its own"
     for module in modules:
         is_container = type(module).forward is nn.Module.forward

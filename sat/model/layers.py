@@ -1,25 +1,28 @@
-"""One layer of the transformer: attention, cross attention, the MLP and their norms."""
+"""One layer of the transformer: a token mixer such as attention, cross attention, the MLP and their norms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from sat.config import TransformerConfig
-from sat.errors import InputError
+from sat.errors import ConfigError, InputError
 from sat.kernels.memory import release_freed_memory
 from sat.kernels.products import remakable
+from sat.model.binding import running
+from sat.model.layer_spec import LayerBuilder
 from sat.model.modes import is_watched
-from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
+from sat.model.weak import OnTransformer
+from sat.mpu.layers import RowParallelLinear
+from sat.mpu.mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
 from sat.ops.activations import is_worth_remaking
+from sat.ops.rotary import RotaryEmbedding, rotary_settings
 from sat.transformer_defaults import layer_at, stock_part
 
-__all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "SelfAttention"]
+__all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
 
 #: A `BaseTransformer`, which is built of these layers.
 Transformer = Any
@@ -27,51 +30,17 @@ Transformer = Any
 PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
 
 
-@dataclass(frozen=True)
-class Parts:
-    """Makes the norms and linear layers of one transformer."""
-
-    config: TransformerConfig
-    dtype: torch.dtype
-    device: Any
-    layernorm: Callable[..., nn.Module]
-    activation: Callable[[torch.Tensor], torch.Tensor]
-    init_method: InitMethod | None
-
-    def norm(self) -> nn.Module:
-        norm = self.layernorm(self.config.hidden_size, eps=self.config.layernorm_epsilon)
-        return norm.to(device=self.device, dtype=self.dtype)
-
-    def column(self, owner: nn.Module, name: str, inputs: int, outputs: int, **options: Any) -> ColumnParallelLinear:
-        options = self._options(owner, name, self.config.init_method_std) | options
-        return ColumnParallelLinear(inputs, outputs, gather_output=False, **options)
-
-    def row(self, owner: nn.Module, name: str, inputs: int, **options: Any) -> RowParallelLinear:
-        # These add to the residual stream, whose variance would otherwise grow with depth.
-        std = self.config.init_method_std / (2 * self.config.num_layers) ** 0.5
-        return RowParallelLinear(
-            inputs, self.config.hidden_size, input_is_parallel=True, **self._options(owner, name, std), **options
-        )
-
-    def _options(self, owner: nn.Module, name: str, std: float) -> dict[str, Any]:
-        return {
-            "bias": self.config.has_bias(name),
-            "init_method": self.init_method or partial(normal_init, std=std),
-            "params_dtype": self.dtype,
-            "device": self.device,
-            "skip_init": self.config.skip_init,
-            "module": owner,
-            "name": name,
-        }
-
-
-class _LayerPart(ShardedModule):
-    transformer: Transformer
-
-    def __init__(self, transformer: Transformer, layer_id: int) -> None:
+class _LayerPart(OnTransformer, ShardedModule):
+    def __init__(self, build: LayerBuilder) -> None:
         super().__init__()
-        self.layer_id = layer_id
-        self.__dict__["transformer"] = transformer  # a parent must not be registered as a child
+        self.layer_id = build.spec.layer_id
+        self.set_transformer(build.transformer)
+
+    def find_transformer(self) -> Transformer:
+        """A layer that was moved out of a model which is now gone serves the transformer that runs it."""
+        if running.frame is None:
+            raise InputError(f"The model of this {type(self).__name__} was deleted. Keep the model to call its layers.")
+        return running.frame.transformer
 
     @property
     def hooks(self) -> dict[str, Callable[..., Any]]:
@@ -84,17 +53,67 @@ class _LayerPart(ShardedModule):
             kw_args["layer_id"] = self.layer_id
 
 
+class TokenMixer(_LayerPart):
+    """What carries information between positions in a layer: attention, a convolution, a recurrence.
+
+    A subclass is built from a `LayerBuilder`, and writes `compute`. It becomes the layer's `attention`, and
+    `attention_forward` hooks wrap it. What it needs of earlier positions it keeps in `layer_state`.
+    """
+
+    hook_point = "attention_forward"
+
+    def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        hook = self.hooks.get("attention_forward")
+        if hook is None:
+            return self.compute(hidden_states, mask, **kw_args)
+        self._name_own_layer("attention", kw_args)
+        return hook(hidden_states, mask, **kw_args)
+
+    def compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """From the normed hidden states [batch, length, hidden] to what is added to the residual stream."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, mask, **kw_args).")
+
+
+class FeedForward(_LayerPart):
+    """What a layer does to each position by itself.
+
+    A subclass is built from a `LayerBuilder`, and writes `compute`. It becomes the layer's `mlp`, and `mlp_forward`
+    hooks wrap it.
+    """
+
+    hook_point = "mlp_forward"
+
+    def __init__(self, build: LayerBuilder) -> None:
+        super().__init__(build)
+        self.dropout = Dropout(build.config.hidden_dropout)
+
+    def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        output = self.through_hooks(hidden_states, kw_args)
+        return self.dropout(output) if self.training else output
+
+    def through_hooks(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
+        hook = self.hooks.get("mlp_forward")
+        if hook is None:
+            return self.compute(hidden_states, **kw_args)
+        self._name_own_layer("mlp", kw_args)
+        return hook(hidden_states, **kw_args)
+
+    def compute(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """From the normed hidden states [batch, length, hidden] to what is added to the residual stream."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, **kw_args).")
+
+
 class _Attention(_LayerPart):
     dense: RowParallelLinear
 
-    def __init__(self, transformer: Transformer, layer_id: int, head_size: int, key_heads: int) -> None:
-        super().__init__(transformer, layer_id)
-        config = transformer.config
+    def __init__(self, build: LayerBuilder, head_size: int, key_heads: int) -> None:
+        super().__init__(build)
+        config = build.config
         self.hidden_size, self.num_attention_heads = config.hidden_size, config.num_attention_heads
         self.hidden_size_per_attention_head, self.num_multi_query_heads = head_size, key_heads
         self.inner_hidden_size = self.num_attention_heads * head_size
-        self.attention_dropout = nn.Dropout(config.attention_dropout)
-        self.output_dropout = nn.Dropout(config.hidden_dropout)
+        self.attention_dropout = Dropout(config.attention_dropout)
+        self.output_dropout = Dropout(config.hidden_dropout)
 
     @property
     def num_attention_heads_per_partition(self) -> int:
@@ -124,31 +143,31 @@ class _Attention(_LayerPart):
         return self.output_dropout(output) if self.training else output
 
 
-class SelfAttention(_Attention):
+class SelfAttention(_Attention, TokenMixer):
     cacheable = True
 
-    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
-        config = parts.config
-        super().__init__(transformer, layer_id, config.head_size, config.num_multi_query_heads)
+    def __init__(self, build: LayerBuilder) -> None:
+        config = build.config
+        super().__init__(build, config.head_size, config.num_multi_query_heads)
         heads, size = self.num_attention_heads, config.head_size
         stride = [heads, *[self.num_multi_query_heads or heads] * 2]
-        self.query_key_value = parts.column(
+        self.query_key_value = build.column(
             self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size
         )
-        self.dense = parts.row(self, "dense", self.inner_hidden_size, unit=size)
+        self.dense = build.row(self, "dense", self.inner_hidden_size, unit=size)
+        model = build.transformer.config
+        self._follows_model = (config.is_rotary_emb, rotary_settings(config)) == (
+            model.is_rotary_emb,
+            rotary_settings(model),
+        )
+        if config.is_rotary_emb and not self._follows_model:
+            self.rotary_emb = RotaryEmbedding.from_config(config, build.device)
 
     @property
     def stride(self) -> int | list[int]:
         """The parts of the fused projection: three equal ones, or this rank's head counts."""
         key_heads = self.num_multi_query_heads_per_partition
         return [self.num_attention_heads_per_partition, key_heads, key_heads] if key_heads else 3
-
-    def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        hook = self.hooks.get("attention_forward")
-        if hook is None:
-            return self.compute(hidden_states, mask, **kw_args)
-        self._name_own_layer("attention", kw_args)
-        return hook(hidden_states, mask, **kw_args)
 
     def compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         heads = self.num_attention_heads_per_partition
@@ -159,23 +178,30 @@ class SelfAttention(_Attention):
             query, key, value = (part.transpose(1, 2) for part in fused.split_with_sizes(sizes, 2))
         else:
             query, key, value = fused.transpose(1, 2).split_with_sizes(sizes, 1)
-        if self.transformer.is_rotary_emb:
-            query, key = self.transformer.position_embeddings(query, key, kw_args["position_ids"])
+        if (rotary := self._rotary()) is not None:
+            query, key = rotary(query, key, kw_args["position_ids"])
         return self._attend(query, key, value, mask, kw_args)
+
+    def _rotary(self) -> Any:
+        if not self._follows_model:
+            return self._modules.get("rotary_emb")
+        transformer = self.transformer
+        return transformer.position_embeddings if transformer.is_rotary_emb else None
 
 
 class CrossAttention(_Attention):
+    hook_point = "cross_attention_forward"
     cacheable = True
 
-    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
-        config = parts.config
+    def __init__(self, build: LayerBuilder) -> None:
+        config = build.config
         size = config.cross_hidden_size_per_attention_head or config.hidden_size // config.num_attention_heads
-        super().__init__(transformer, layer_id, size, config.cross_num_multi_query_heads)
+        super().__init__(build, size, config.cross_num_multi_query_heads)
         keys = (self.num_multi_query_heads or self.num_attention_heads) * size
         width = config.cross_attn_hidden_size or config.hidden_size
-        self.query = parts.column(self, "query", config.hidden_size, self.inner_hidden_size, unit=size)
-        self.key_value = parts.column(self, "key_value", width, 2 * keys, stride=2, unit=size)
-        self.dense = parts.row(self, "dense", self.inner_hidden_size, unit=size)
+        self.query = build.column(self, "query", config.hidden_size, self.inner_hidden_size, unit=size)
+        self.key_value = build.column(self, "key_value", width, 2 * keys, stride=2, unit=size)
+        self.dense = build.row(self, "dense", self.inner_hidden_size, unit=size)
 
     def forward(
         self,
@@ -207,32 +233,33 @@ class CrossAttention(_Attention):
         return key, value
 
 
-class MLP(_LayerPart):
+class MLP(FeedForward):
     """Expert e has the projections of expert 0 with `_e` after their names."""
 
     cacheable = True
 
-    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
-        super().__init__(transformer, layer_id)
-        config = parts.config
+    def __init__(self, build: LayerBuilder) -> None:
+        super().__init__(build)
+        config = build.config
         self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
         self.is_gated_mlp, self.num_experts = config.is_gated_mlp, config.num_experts
-        self.activation_func = parts.activation
+        self.activation_func = build.activation
         #: If set, it is given the projections as a function of single positions, and the input.
         self.runner: Callable[..., torch.Tensor] | None = None
-        self.dropout, self.activation_dropout = nn.Dropout(config.hidden_dropout), config.activation_dropout
+        self.activation_dropout = config.activation_dropout
         for expert in range(config.num_experts):
             up, gate, down = _projection_names(expert)
-            self.add_module(up, parts.column(self, "dense_h_to_4h", config.hidden_size, config.mlp_size))
-            self.add_module(down, parts.row(self, "dense_4h_to_h", config.mlp_size))
+            self.add_module(up, build.column(self, "dense_h_to_4h", config.hidden_size, config.mlp_size))
+            self.add_module(down, build.row(self, "dense_4h_to_h", config.mlp_size))
             if config.is_gated_mlp:
-                self.add_module(gate, parts.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size))
+                self.add_module(gate, build.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size))
 
     def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        output = self._expert(hidden_states, kw_args) if self.num_experts == 1 else self._mix(hidden_states, kw_args)
+        output = (self.through_hooks if self.num_experts == 1 else self._mix)(hidden_states, kw_args)
         return self.dropout(output) if self.training else output
 
-    def compute(self, hidden_states: torch.Tensor, expert_id: int = 0) -> torch.Tensor:
+    def compute(self, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
+        expert_id = expert_id if self.num_experts > 1 else 0  # otherwise that keyword is the caller's own
         if self.runner is None:
             return self._project(expert_id, hidden_states)
         return self.runner(partial(self._project, expert_id), hidden_states)
@@ -260,13 +287,6 @@ class MLP(_LayerPart):
         scores, experts = self.parallel_group.broadcast(scores).topk(min(2, self.num_experts))
         return scores.softmax(-1).to(hidden_states.dtype), experts
 
-    def _expert(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
-        hook = self.hooks.get("mlp_forward")
-        if hook is None:
-            return self.compute(hidden_states, kw_args["expert_id"] if self.num_experts > 1 else 0)
-        self._name_own_layer("mlp", kw_args)
-        return hook(hidden_states, **kw_args)
-
     def _mix(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
         self._name_own_layer("mlp", kw_args)
         router = self.hooks.get("routing_forward")
@@ -275,7 +295,7 @@ class MLP(_LayerPart):
         mixed = torch.zeros_like(tokens)
         for expert in range(self.num_experts):
             rows, choices = torch.where(experts == expert)
-            output = self._expert(tokens[rows], kw_args | {"expert_id": expert}) * weights[rows, choices, None]
+            output = self.through_hooks(tokens[rows], kw_args | {"expert_id": expert}) * weights[rows, choices, None]
             mixed.index_add_(0, rows, output.to(mixed.dtype))
         return mixed.view_as(hidden_states)
 
@@ -294,20 +314,24 @@ class BaseTransformerLayer(_LayerPart):
 
     cacheable = True
 
-    def __init__(self, transformer: Transformer, layer_id: int, parts: Parts) -> None:
-        super().__init__(transformer, layer_id)
-        config = parts.config
+    def __init__(self, build: LayerBuilder) -> None:
+        super().__init__(build)
+        config = build.config
         self.layernorm_order, self.drop_path = config.layernorm_order, config.drop_path
-        self.is_decoder = config.is_decoder[layer_id] if isinstance(config.is_decoder, tuple) else config.is_decoder
-        self.input_layernorm = parts.norm()
-        self.attention = SelfAttention(transformer, layer_id, parts)
-        self.post_attention_layernorm = parts.norm()
+        self.is_decoder = (
+            config.is_decoder[self.layer_id] if isinstance(config.is_decoder, tuple) else config.is_decoder
+        )
+        #: The model's config, with this layer's own values.
+        self.config = config
+        self.input_layernorm = build.norm("input_layernorm")
+        self.attention = _built(build, "mixer", TokenMixer) if build.spec.mixer else SelfAttention(build)
+        self.post_attention_layernorm = build.norm("post_attention_layernorm")
         if config.layernorm_order == "sandwich":
-            self.third_layernorm, self.fourth_layernorm = parts.norm(), parts.norm()
+            self.third_layernorm, self.fourth_layernorm = build.norm("third_layernorm"), build.norm("fourth_layernorm")
         if self.is_decoder:
-            self.cross_attention = CrossAttention(transformer, layer_id, parts)
-            self.post_cross_attention_layernorm = parts.norm()
-        self.mlp = MLP(transformer, layer_id, parts)
+            self.cross_attention = CrossAttention(build)
+            self.post_cross_attention_layernorm = build.norm("post_cross_attention_layernorm")
+        self.mlp = _built(build, "mlp", FeedForward) if build.spec.mlp else MLP(build)
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """[batch, length, hidden] to the same."""
@@ -332,6 +356,17 @@ class BaseTransformerLayer(_LayerPart):
             return branch
         keep = 1 - self.drop_path
         return branch * (branch.new_empty(len(branch), 1, 1).bernoulli_(keep) / keep)
+
+
+def _built(build: LayerBuilder, part: str, base: type[nn.Module]) -> Any:
+    """The spec's own `part`. Whatever plain torch layers it has follow the model's device and type."""
+    module = getattr(build.spec, part)(build)
+    if not isinstance(module, base):
+        raise ConfigError(
+            f"The {part} of layer {build.spec.layer_id} is a {type(module).__name__}. Derive it from {base.__name__}, "
+            "so that hooks reach it."
+        )
+    return build.place(module)
 
 
 def _normed(norm: nn.Module, x: torch.Tensor) -> torch.Tensor:

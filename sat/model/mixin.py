@@ -12,19 +12,17 @@ from sat.model.edits import Editor
 from sat.model.recording import attributes
 from sat.model.recording.codec import copied
 from sat.model.registry import mixin_registry
-from sat.model.transformer import BaseTransformer
+from sat.model.weak import OnTransformer
 from sat.mpu.sharded import ShardedModule
 
 
-class BaseMixin(ShardedModule):
+class BaseMixin(OnTransformer, ShardedModule):
     """Hooks, parameters and module edits that extend a model. A method named after a hook point is a hook.
 
     Subclassing registers the class, and the constructor's arguments are recorded, so that a checkpoint can
-    rebuild the mixin.
+    rebuild the mixin. From `add_mixin` on, `self.transformer` is the model's.
     """
 
-    #: Set by `add_mixin`. It is no child, so it adds no keys to the state dict.
-    transformer: BaseTransformer
     #: True promises that the hooks and edits give the same with the cache, and keep nothing for a row or a position
     #: outside `layer_state`. Generation then skips its check of them. False makes it run without the cache.
     cacheable: bool | None = None

@@ -4,6 +4,7 @@ The stack does not refer to its model, so that a deleted model is freed at once.
 """
 
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,12 +17,13 @@ from sat.errors import MixinError, did_you_mean, listing, warn
 from sat.hooks.links import Link, check_names, find_links
 from sat.hooks.plan import HookPlan, resolve
 from sat.hooks.traits import promises
-from sat.model.binding import Token, bind, open_calls
+from sat.model.binding import bind, open_calls
 from sat.model.edits import Bookkeeping, Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
 from sat.model.recording import attributes
 from sat.model.recording.calls import same_construction
 from sat.model.transformer import BaseTransformer
+from sat.model.weak import Token, WeakMethod
 from sat.mpu.initialize import using_group
 from sat.mpu.sharded import is_skipping_init, repartition, synchronize_replicas
 
@@ -174,8 +176,8 @@ class MixinStack(Bookkeeping):
         if entry.from_constructor and not self.is_constructing:
             self.removed[name] = is_mixin and mixin.is_merged
         is_in_use = model.transformer.is_shared or open_calls(model.transformer) or mixin in model.mixins.values()
-        if not is_in_use:
-            vars(mixin).pop("transformer", None)
+        if is_mixin and not is_in_use:
+            mixin.set_transformer(None)
 
     def reinit(self, model: Model, name: str) -> None:
         """Run the mixin's `reinit`, and note that loading must run it too."""
@@ -186,7 +188,7 @@ class MixinStack(Bookkeeping):
         entry.reinit = True
 
     def _plan(self, model: Model, *newcomers: tuple[str, BaseMixin, Entry]) -> HookPlan:
-        links: list[Link] = find_links("model", model)
+        links = [_held_weakly(link, model) for link in find_links("model", model)]
         for name, mixin, *_ in [*model.mixins.items(), *newcomers]:
             links += find_links(name, mixin)
         entries = self.entries | {name: entry for name, _, entry in newcomers}
@@ -195,10 +197,10 @@ class MixinStack(Bookkeeping):
     def _fit(self, model: Model, name: str, mixin: BaseMixin) -> None:
         """Give the mixin the model's transformer, ranks, mode, device and type."""
         transformer = model.transformer
-        if vars(mixin).get("transformer", transformer) is not transformer:
-            warn(f"The mixin {name!r} came from another model, whose copy of it will now use this model's transformer.")
         mixin._modules.pop("transformer", None)
-        vars(mixin)["transformer"] = transformer
+        if getattr(mixin, "transformer", transformer) is not transformer:
+            warn(f"The mixin {name!r} came from another model, whose copy of it will now use this model's transformer.")
+        mixin.set_transformer(transformer)
         inner = [part for part in mixin.modules() if isinstance(part, BaseTransformer) or _stack_of(part)]
         nested = {part for module in inner for part in module.modules()}
         repartition((part for part in mixin.modules() if part not in nested), transformer.parallel_group)
@@ -236,6 +238,12 @@ def finish_open_calls(model: Model) -> None:
     for leaf in model.leaf_models():
         for call in list(open_calls(leaf.transformer)):
             call.finish()
+
+
+def _held_weakly(link: Link, model: Model) -> Link:
+    if not (inspect.ismethod(link.function) and link.function.__self__ is model):
+        return link
+    return dataclasses.replace(link, function=WeakMethod(model, link.function.__func__))
 
 
 def _stack_of(module: nn.Module) -> MixinStack | None:

@@ -1,8 +1,8 @@
 """A model as generation sees it."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, MutableSet, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, MutableSet, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from sat.model import fast_paths
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
 from sat.model.loss import checked_logits, full_pass
+from sat.model.modes import Evaluation
 from sat.model.pretrained import settings
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
@@ -120,7 +121,8 @@ class Stepper:
         self.epsilon = epsilon_of(model, model.first_weight())
         self._projects_all = bool(fast_paths.needs_all_positions(model))
         self._whole: Any = model
-        self._training = [module for module in model.modules() if module.training]
+        #: It is entered for each step only, so that the caller finds the model as it was between a stream's steps.
+        self._evaluation = Evaluation(model)
 
     def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
@@ -155,7 +157,7 @@ class Stepper:
         # Each model and stack of mixins is a further graph of the one function.
         limits = torch._dynamo.config.patch(recompile_limit=256, capture_dynamic_output_shape_ops=True)
         inputs = (self._model, self._projects_all, input_ids, real, slots, cache.state_slots, keywords)
-        with self._evaluating(), limits:
+        with self._evaluation.mode(), limits:
             logits, outputs = self._model.transformer.running(self._binding, step, *inputs)
         cache.end_fixed_step()
         return logits.clone(), outputs.clone()
@@ -169,21 +171,8 @@ class Stepper:
     def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
         # Our own code needs no record of views and edits, and keeping one is a twentieth of a small model's step.
         is_bare = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        with self._evaluating(), torch._C._AutoDispatchBelowADInplaceOrView() if is_bare else nullcontext():
+        with self._evaluation.mode(), torch._C._AutoDispatchBelowADInplaceOrView() if is_bare else nullcontext():
             return self._model.transformer.running(self._binding, one_pass)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Dropout is off for each step only, so that the caller finds the model as it was between a stream's steps."""
-        if self._training or self._whole.training:
-            self._training = [module for module in self._whole.modules() if module.training]
-        for module in self._training:
-            vars(module)["training"] = False
-        try:
-            yield
-        finally:
-            for module in self._training:
-                vars(module)["training"] = True
 
 
 class EncoderDecoderStepper(Stepper):
@@ -192,7 +181,7 @@ class EncoderDecoderStepper(Stepper):
     def __init__(self, model: Any) -> None:
         super().__init__(model.decoder)
         self._whole, self.tokenizer, self.start_token = model, model.tokenizer, model.start_token()
-        self._training = [module for module in model.modules() if module.training]
+        self._evaluation = Evaluation(model)
         source = Stepper(model.encoder, only_reads=True)
         self.vocab_size, self._encoder_binding = source.vocab_size, model.encoder.binding
         self.hook_owners = [*self.hook_owners, *source.hook_owners]
@@ -206,7 +195,7 @@ class EncoderDecoderStepper(Stepper):
     def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         layers, plan = self._model.transformer.layers, self._binding.plan
         encode = functools.partial(self._whole.encode, input_ids, attention_mask=real, **keywords)
-        with torch.no_grad(), self._evaluating():
+        with torch.no_grad(), self._evaluation.mode():
             states = self._whole.encoder.transformer.running(self._encoder_binding, encode)
             # Each layer's keys and values are the same at every step. But a hook may want the states themselves.
             if not any(plan.chain(point).links for point in ("layer_forward", "cross_attention_forward")):

@@ -4,31 +4,33 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
 
 from sat.config import TransformerConfig
-from sat.errors import InputError, MixinError
+from sat.errors import ConfigError, InputError, MixinError
 from sat.hooks.plan import HookPlan
 from sat.kernels import linear
-from sat.model.binding import Binding, Frame, Hooks, Token, bind, running, running_frames
+from sat.model.binding import Binding, Frame, Hooks, bind, running, running_frames
 from sat.model.call import tokens_of
 from sat.model.inputs import PassInputs, in_range, token_marks
 from sat.model.keywords import FIELD_ALIASES, Keywords
-from sat.model.layers import BaseTransformerLayer, Parts
+from sat.model.layer_spec import LayerBuilder, LayerSpec
+from sat.model.layers import BaseTransformerLayer
 from sat.model.output import ModelOutput
+from sat.model.weak import Token, copy_with_references
 from sat.mpu.group import current_accelerator
 from sat.mpu.initialize import current_group, group_of_size, set_override, using_group
 from sat.mpu.layers import InitMethod, VocabParallelEmbedding, VocabParallelHead, normal_init
 from sat.mpu.mappings import sum_gradient_if_partial
+from sat.mpu.mode import Dropout
 from sat.mpu.random import shared_rng
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.ops import masks
-from sat.ops.activations import get_activation
-from sat.ops.layernorm import LayerNorm, RMSNorm
+from sat.ops.layernorm import get_norm
 from sat.ops.mask_arguments import Meaning
 from sat.ops.rotary import RotaryEmbedding
 from sat.transformer_defaults import layer_at, standard_attention
@@ -63,6 +65,7 @@ class BaseTransformer(ShardedModule):
         activation_func: Callable[[torch.Tensor], torch.Tensor] | None = None,
         init_method: InitMethod | None = None,
         hooks: Hooks | None = None,
+        layer_spec: Callable[[LayerSpec], LayerSpec] | None = None,
         **fields: Any,
     ) -> None:
         super().__init__()
@@ -79,38 +82,45 @@ class BaseTransformer(ShardedModule):
         self.journals: tuple[Any, ...] = ()
         if device is None and config.use_gpu_initialization:
             device = current_accelerator()
-        norm = RMSNorm if config.layernorm_type == "rms" else LayerNorm
+        norm = get_norm(config.layernorm_type or "layer")
         functions = {"activation_func": activation_func, "layernorm": None if layernorm is norm else layernorm}
         #: The constructor's functions that the config cannot name.
         self.given_functions = {name: function for name, function in functions.items() if function is not None}
-        activation = activation_func or get_activation(config.hidden_act or "gelu_tanh")
+        plain = [LayerSpec(layer_id, config) for layer_id in range(config.num_layers)]
+        specs = plain if layer_spec is None else [_checked_spec(layer_spec(spec)) for spec in plain]
+        #: The layers that are not as the config alone would have them.
+        self.varied_layers = tuple(spec.layer_id for spec, usual in zip(specs, plain, strict=True) if spec != usual)
         with using_group(self.parallel_group):
-            self._build(Parts(config, params_dtype, device, layernorm or norm, activation, init_method))
+            builder = LayerBuilder(self, plain[0], params_dtype, device, layernorm, activation_func, init_method)
+            self._build(builder, specs)
 
-    def _build(self, parts: Parts) -> None:
-        config = parts.config
+    def _build(self, build: LayerBuilder, specs: list[LayerSpec]) -> None:
+        config = build.config
         init = partial(normal_init, std=config.init_method_std)
         dropout = config.embedding_dropout_prob
-        self.embedding_dropout = nn.Dropout(config.hidden_dropout if dropout is None else dropout)
+        self.embedding_dropout = Dropout(config.hidden_dropout if dropout is None else dropout)
         self.word_embeddings = VocabParallelEmbedding(
-            config.vocab_size, config.hidden_size, parts.dtype, init, config.skip_init, parts.device
+            config.vocab_size, config.hidden_size, build.dtype, init, config.skip_init, build.device
         )
         if config.is_rotary_emb:
-            self.position_embeddings = RotaryEmbedding.from_config(config, parts.device)
+            self.position_embeddings = RotaryEmbedding.from_config(config, build.device)
         elif config.use_position_table is False:
             self.register_module("position_embeddings", None)
         else:
-            table = torch.empty(config.max_sequence_length, config.hidden_size, dtype=parts.dtype, device=parts.device)
+            table = torch.empty(config.max_sequence_length, config.hidden_size, dtype=build.dtype, device=build.device)
             if not (config.skip_init or is_skipping_init()):
                 init(table)
             self.position_embeddings = nn.Embedding.from_pretrained(table, freeze=False)
-        self.layers = nn.ModuleList(BaseTransformerLayer(self, i, parts) for i in range(config.num_layers))
+        self.layers = nn.ModuleList(BaseTransformerLayer(dataclasses.replace(build, spec=spec)) for spec in specs)
         if config.use_final_layernorm:
-            self.final_layernorm = parts.norm()
+            self.final_layernorm = build.norm()
         self.register_module("lm_head", None)
         if config.untied_head:
-            options = {"params_dtype": parts.dtype, "skip_init": config.skip_init, "device": parts.device}
+            options = {"params_dtype": build.dtype, "skip_init": config.skip_init, "device": build.device}
             self.lm_head = VocabParallelHead(config.hidden_size, config.vocab_size, init_method=init, **options)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        return copy_with_references(self, memo)
 
     @property
     def transformer(self) -> "BaseTransformer":
@@ -328,7 +338,7 @@ class BaseTransformer(ShardedModule):
         """Dropout on whole tensors must agree across ranks, whatever each has drawn or been seeded with."""
         config = self.config
         drops = config.hidden_dropout or config.embedding_dropout_prob or config.attention_dropout or config.drop_path
-        drops = drops or config.activation_dropout
+        drops = drops or config.activation_dropout or len(self.varied_layers)
         if not self.training or (torch.compiler.is_compiling() and not drops):
             return nullcontext()
         return shared_rng(self.parallel_group, next(self.parameters()).device)
@@ -358,3 +368,9 @@ class BaseTransformer(ShardedModule):
         for frame in running_frames():
             if frame.binding.owner is binding.owner:
                 frame.binding, frame.hooks = binding, dict(binding.table)
+
+
+def _checked_spec(spec: object) -> LayerSpec:
+    if not isinstance(spec, LayerSpec):
+        raise ConfigError(f"layer_spec returned {spec!r}. It must return its spec, or spec.replace(...).")
+    return spec

@@ -12,6 +12,7 @@ from sat import copy_on_write
 from sat.errors import ShardingError
 from sat.mpu.group import WHOLE, Group
 from sat.mpu.initialize import current_group
+from sat.mpu.mode import ThreadModeModule
 from sat.sharding import ShardSpec
 
 _skipping_init = ContextVar("skipping_init", default=False)
@@ -51,7 +52,7 @@ def is_skipping_init() -> bool:
     return _skipping_init.get()
 
 
-class ShardedModule(nn.Module):
+class ShardedModule(ThreadModeModule):
     """A module whose parameters may be divided among the ranks of `parallel_group`."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from sat.ops.activations import register_activation
 from sat.ops.biases import alibi_bias, lazy_bias, relative_bias, with_bias
 from sat.ops.kv_cache import KVCache
-from sat.ops.layernorm import LayerNorm, RMSNorm
+from sat.ops.layernorm import LayerNorm, RMSNorm, register_norm
 from sat.ops.masks import with_prefix, with_window
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.serialized import SerializedEmbedding, SerializedLinear
@@ -18,6 +18,7 @@ __all__ = [
     "alibi_bias",
     "lazy_bias",
     "register_activation",
+    "register_norm",
     "relative_bias",
     "with_bias",
     "with_prefix",

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sat.errors import InputError
 from sat.kernels import attention as kernel
 from sat.mpu.mappings import gather_from_model_parallel_region
+from sat.mpu.mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.ops.attention_blocks import by_blocks, by_segments, has_plain_segments, plan_blocks
 from sat.ops.biases import cut, described_bias, is_short
@@ -43,14 +44,14 @@ def attention(
     mask = _read(attention_mask, known_masks, query.size(2), key.size(2))
     scale, dropout = query.size(-1) ** -0.5 if scaling_attention_score else 1.0, attention_dropout
     is_reported = kwargs.get("output_attentions") and "output_this_layer" in kwargs
-    if is_reported or not (dropout is None or type(dropout) is nn.Dropout):
+    if is_reported or not (dropout is None or type(dropout) in (nn.Dropout, Dropout)):
         # SDPA takes only a dropout rate, and gives no weights.
         weights = _weights(query, key, mask, bias, scale, dropout)
         if is_reported:
             name = "cross_attentions" if kwargs.get("cross_attention") else "attentions"
             kwargs["output_this_layer"][name] = gather_from_model_parallel_region(weights.movedim(1, -1)).movedim(-1, 1)
         return (weights.unflatten(1, (key.size(1), -1)) @ value[:, :, None]).flatten(1, 2)
-    if dropout is None or not (dropout.training and dropout.p):
+    if not isinstance(dropout, nn.Dropout) or not (dropout.training and dropout.p):
         return _attend(query, key, value, mask, bias, 0.0, scale)
     with per_rank_rng(query.device):
         return _attend(query, key, value, mask, bias, dropout.p, scale)
@@ -166,7 +167,7 @@ def _weights(
     weights = scores.softmax(-1)
     if edit is None:
         return weights
-    if type(edit) is not nn.Dropout:
+    if type(edit) not in (nn.Dropout, Dropout):
         return edit(weights)
     with per_rank_rng(query.device):
         return edit(weights)

@@ -1,17 +1,21 @@
 """Norms. Each class is a factory that a model calls as `layernorm(width, eps=...)`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sat.errors import ConfigError, did_you_mean
+from sat.mpu.mode import ThreadModeModule
 from sat.ops.precision import at_least_fp32
 
-__all__ = ["LayerNorm", "RMSNorm"]
+__all__ = ["LayerNorm", "RMSNorm", "register_norm"]
 
 LayerNorm = nn.LayerNorm
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(ThreadModeModule):
     """Divides by the root mean square, taken in at least fp32, and applies a gain."""
 
     cacheable = True
@@ -30,3 +34,22 @@ class RMSNorm(nn.Module):
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
     return gain * F.rms_norm(at_least_fp32(x), x.shape[-1:], eps=eps).to(x.dtype)
+
+
+NormFactory = Callable[..., nn.Module]
+NORMS: dict[str, NormFactory] = {"layer": LayerNorm, "rms": RMSNorm}
+
+
+def register_norm(name: str, factory: NormFactory) -> None:
+    """Make `factory(width, eps=...)` available as `layernorm_type`, and in a `LayerSpec`'s `norms`."""
+    if NORMS.setdefault(name, factory) is not factory:
+        raise ConfigError(f"A norm called {name!r} already exists. Choose another name.")
+
+
+def get_norm(name: str) -> NormFactory:
+    if name not in NORMS:
+        raise ConfigError(
+            f"Unknown norm {name!r}.{did_you_mean(name, NORMS)} Known: {', '.join(NORMS)}. "
+            "Add your own with sat.ops.register_norm."
+        )
+    return NORMS[name]

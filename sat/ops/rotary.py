@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from sat.errors import ConfigError, listing
+from sat.mpu.mode import ThreadModeModule
 
 __all__ = ["RotaryEmbedding"]
 
@@ -21,7 +21,7 @@ _SCALINGS = {
 }
 
 
-class RotaryEmbedding(nn.Module):
+class RotaryEmbedding(ThreadModeModule):
     """Rotates the first `dim` elements of each head. Element i pairs with i + dim/2, or i + 1 if `interleaved`.
 
     `scaling` is like the `rope_scaling` of transformers, with a `rope_type` of linear, dynamic, llama3 or yarn.
@@ -135,3 +135,8 @@ def check_scaling(scaling: Mapping[str, Any], name: str = "rotary_scaling") -> N
     for key in (*needed, *(key for key in optional if key in scaling and key != "truncate")):
         if not (type(scaling.get(key)) in (int, float) and 0 < scaling[key] < math.inf):
             raise ConfigError(f"{name} of the type {kind} needs a positive {key}, but has {scaling.get(key)!r}.")
+
+
+def rotary_settings(config: Any) -> tuple[Any, ...]:
+    """All that `RotaryEmbedding.from_config` reads. Layers that agree in these can share one."""
+    return config.rotary_size, config.rotary_base, config.rotary_interleaved, config.rotary_scaling

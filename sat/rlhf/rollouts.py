@@ -147,7 +147,7 @@ class _Stepper(Stepper):
 
     def __init__(self, model: BaseModel, run: Run, is_lockstep: bool) -> None:
         super().__init__(model)
-        self._infer, self.device, self.group, self._training = run.infer, run.layout.device, run.layout.replica, []
+        self._infer, self.device, self.group = run.infer, run.layout.device, run.layout.replica
         self._in_step = run.layout.world if is_lockstep else run.layout.replica
 
     def on_all_ranks(self, condition: bool) -> bool:

@@ -5,6 +5,7 @@ import math
 import operator
 import signal
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 from sat.errors import ConfigError, TrainingError
 from sat.model.base_model import BaseModel
-from sat.model.modes import evaluating
+from sat.model.modes import switched_to_eval
 from sat.training.batches import MicroBatch, in_step
 from sat.training.engines.engine import TaskModule
 from sat.training.engines.pipeline import Pipeline
@@ -69,7 +70,9 @@ class Trainer:
         self._parameters = [id(parameter) for parameter in model.parameters()]
         self._named: set[str] = set()
         self._metrics: Metrics | None = None
-        task.run = Run(layout, self.folder, self.steps, console.say, self._infer, progress.add)
+        # Weakly, since a cycle would keep the optimizer's state in memory after the run.
+        infer = partial(type(self)._infer, weakref.proxy(self))
+        task.run = Run(layout, self.folder, self.steps, console.say, infer, progress.add)
 
     def _positions(self) -> range:
         """The part of the data that is still to come."""
@@ -278,7 +281,7 @@ class Trainer:
         layout, is_divided, results, unread = self.layout, self.config.zero_stage == 3, [], 0
         # A rank that fails in a pass which others take part in cannot tell them so.
         guarded = layout.world.together if layout.replica.size == 1 and not is_divided else operator.call
-        with evaluating(self._module), torch.no_grad():
+        with switched_to_eval(self._module), torch.no_grad():
             for batches in in_step(self.task.evaluation_batches(part, limit, layout), layout, fills=is_divided):
                 results += guarded(partial(self._results, batches))
                 unread += sum(self._count_unread(batch) for batch in batches if batch.count)
@@ -297,7 +300,7 @@ class Trainer:
         return [result for batch, result in pairs if result is not None and batch.count and not self.layout.tensor.rank]
 
     def _infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
-        with evaluating(self._module), torch.no_grad():
+        with switched_to_eval(self._module), torch.no_grad():
             result = (self.pipeline or self.engine).evaluate(MicroBatch(data, 0, self.config.seed, function))
         return self.pipeline.shared(result) if self.pipeline else result
 

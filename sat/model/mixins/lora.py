@@ -104,7 +104,7 @@ class LoraMixin(BaseMixin):
         self.brought_head: str | None = None
 
     def attach(self, edit: Editor) -> None:
-        if self._edit is not None and self._edit.model is not edit.model and self in self._edit.model.mixins.values():
+        if self._edit is not None and self._edit.holds(self) and self._edit.model is not edit.model:
             raise MixinError("This LoraMixin is in another model. Make a new one, or use model.fork().")
         earlier = self.layers()  # it was deleted, as at the end of `using`, and comes back with what it has learnt
         copies, self._edit, self.is_merged = self.copies(), edit, False
@@ -208,7 +208,7 @@ class LoraMixin(BaseMixin):
 
         A tied head gets a weight of its own, so the embedding is as it was. Forks keep theirs too.
         """
-        if self._edit is None or self not in self._edit.model.mixins.values():
+        if self._edit is None or not self._edit.holds(self):
             raise MixinError("This LoraMixin is in no model, so there is nothing to merge into.")
         layers, model = self.layers(), self._edit.model
         for path, layer in layers.items():

@@ -14,6 +14,7 @@ from sat.model.mixins.targets import innermost
 from sat.mpu import mappings
 from sat.mpu.group import WHOLE
 from sat.mpu.layers import VocabParallelHead
+from sat.mpu.mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_of
 from sat.ops.quantized import QuantizedWeight
@@ -39,7 +40,7 @@ class LoraLinear(ShardedModule):
     ) -> None:
         super().__init__()
         self.original, self.r, self.scaling = original, r, scaling
-        self.lora_dropout = nn.Dropout(dropout)
+        self.lora_dropout = Dropout(dropout)
         base = innermost(original)
         self.spec: ShardSpec | None = getattr(base, "shard_specs", {}).get("weight")
         outputs, inputs = self.spec.whole_shape(shape_of(base.weight)) if self.spec else shape_of(base.weight)

@@ -88,6 +88,9 @@ def other_code(model: HookedModel) -> list[str]:
             wraps = any(type(edit.new) is not type(edit.old) for edit in entry.journal.replacements)
             if name in foreign or (not entry.from_constructor and (has_hooks or sets or wraps)):
                 found.append(f"it has the mixin {prefix + name!r}")
+        has_own_spec = built is None or type(member).layer_spec is not type(built).layer_spec
+        if has_own_spec and member.transformer.varied_layers:
+            found.append(f"{type(member).__name__} has layers of its own")
         if "model" in foreign:
             found.append(f"{type(member).__name__} has hooks of its own")
         if reason := fast_paths.own_forward(member, like=type(built) if built else HookedModel):

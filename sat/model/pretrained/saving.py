@@ -127,6 +127,8 @@ def manifest_of(model: HookedModel) -> Manifest:
         "fallbacks": settings.undeclared_settings(model),
         "rotary": [model.config.to_dict().get(key) for key in ROTARY_SETTINGS],
     }
+    if any(leaf.transformer.varied_layers for leaf in model.leaf_models()):
+        recipe["varies_layers"] = True
     later = {module for name in added for module in mixins[name].modules()}
     if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(model, skip=later)):
         recipe |= {"tensors": tensors, "built_from": settings.digest(model)}

@@ -25,8 +25,9 @@ from sat.errors import CheckpointError
 from sat.hooks.points import HOOK_POINTS
 from sat.model.recording.codec import UnencodableError, decode, encode
 from sat.model.recording.module_views import HOOKS, Child, LargeTensor, View, differences, kind_of, sketch_of, view_of
+from sat.model.weak import Token
 
-_AS_BUILT = "_as_built"
+_AS_BUILT, _TOKEN = "_as_built", "_step_token"
 #: The names of a mixin's attributes that a hook assigned last.
 _SET_BY_HOOKS = "_set_by_hooks"
 #: For all the changed values together, and for all of a constructor's tensors.
@@ -40,8 +41,17 @@ _DELETED = "<deleted>"
 class Step:
     """What a step that loading repeats, such as adding a mixin, changed in modules that were built before it."""
 
-    changes: dict[nn.Module, View] = field(default_factory=dict)
+    #: By a token for each module: the model that holds this step may be one of them.
+    changes: dict[Token, View] = field(default_factory=dict)
     order: int = field(default_factory=itertools.count().__next__)
+
+    def changes_in(self, module: nn.Module) -> View:
+        return self.changes.get(vars(module).get(_TOKEN), {})  # type: ignore[arg-type]
+
+    def note(self, module: nn.Module, names: Iterable[str], view: View) -> None:
+        """Count the values that these attributes have in `view` as this step's work."""
+        token = vars(module).setdefault(_TOKEN, Token())
+        self.changes.setdefault(token, {}).update({name: view.get(name, _DELETED) for name in names})
 
 
 @dataclass
@@ -109,8 +119,7 @@ def recording(root: nn.Module, step: Step) -> Iterator[None]:
         if len(module._forward_hooks) + len(module._forward_pre_hooks) != hook_counts[module]:
             assigned.append(HOOKS)
         if assigned:
-            view = view_of(module)
-            step.changes.setdefault(module, {}).update({name: view.get(name, _DELETED) for name in assigned})
+            step.note(module, assigned, view_of(module))
 
 
 def accept(root: nn.Module, step: Step, steps: Iterable[Step] = ()) -> None:
@@ -119,14 +128,14 @@ def accept(root: nn.Module, step: Step, steps: Iterable[Step] = ()) -> None:
     for module, _, expected in _expectations(root, steps):
         view = view_of(module)
         if changed := differences(expected, view):
-            step.changes.setdefault(module, {}).update({name: view.get(name, _DELETED) for name in changed})
+            step.note(module, changed, view)
 
 
 def forget(mixin: nn.Module, step: Step, keep: Collection[str]) -> None:
     """Treat what `step` did inside a deleted mixin as a part of building it, but for the changes named in `keep`."""
     for path, module in mixin.named_modules():
-        if module in step.changes and _AS_BUILT in vars(module):
-            changes = {name: value for name, value in step.changes[module].items() if _key(path, name) not in keep}
+        if _AS_BUILT in vars(module):
+            changes = {name: value for name, value in step.changes_in(module).items() if _key(path, name) not in keep}
             vars(module)[_AS_BUILT] = _applied(vars(module)[_AS_BUILT], changes)
 
 
@@ -200,7 +209,7 @@ def derived_floats(mixin: nn.Module, step: Step, with_tensors: bool) -> dict[str
     """
     found = {}
     for path, module in mixin.named_modules():
-        for name, value in step.changes.get(module, {}).items():
+        for name, value in step.changes_in(module).items():
             is_tensor = type(value) is torch.Tensor and value.is_floating_point() and not value.is_meta
             if type(value) is float or (with_tensors and is_tensor):
                 found[_key(path, name)] = encode(value)
@@ -282,7 +291,7 @@ def _expectations(root: nn.Module, steps: Iterable[Step]) -> Iterator[tuple[nn.M
         if expected is None:  # put in by hand
             expected = _stand_in(module, is_root=not path)
         for step in steps:
-            expected = _applied(expected, step.changes.get(module, {}))
+            expected = _applied(expected, step.changes_in(module))
         yield module, path, expected
 
 

@@ -15,7 +15,7 @@ from sat.checkpoint.source import raw
 from sat.config import Config
 from sat.mpu.initialize import current_group
 from sat.ops.activations import ACTIVATIONS
-from sat.ops.layernorm import LayerNorm, RMSNorm
+from sat.ops.layernorm import NORMS, LayerNorm, RMSNorm, get_norm
 
 _MAX_TENSOR_BYTES = 1 << 20
 #: A constructor may make a list of a range.
@@ -66,7 +66,7 @@ def encode(value: Any) -> Any:
         return {"$config": [type(value).__name__, encode(vars(value))]}
     if isinstance(value, torch.Tensor):
         return _encode_tensor(value)
-    for tag, table in (("$activation", ACTIVATIONS), ("$norm", _NORMS)):
+    for tag, table in (("$activation", ACTIVATIONS), ("$norm", _NORMS | NORMS)):
         for name, known in table.items():
             if known is value:
                 return {tag: name}
@@ -152,5 +152,5 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$config": lambda parts: _config(*parts),
     "$tensor": lambda parts: _tensor(*parts),
     "$activation": _activation,
-    "$norm": _NORMS.__getitem__,
+    "$norm": lambda name: _NORMS.get(name) or get_norm(name),
 }

@@ -16,6 +16,7 @@ from torch import nn
 
 from sat.checkpoint.source import raw
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
+from sat.mpu.mode import Dropout
 from sat.ops.layernorm import LayerNorm
 
 #: From each attribute's name to a copy of its value.
@@ -41,7 +42,7 @@ _EQUIVALENT = {
     "linear layer": _LINEAR,
     "embedding": _EMBEDDING,
     "LayerNorm": (nn.LayerNorm, LayerNorm),
-    "dropout": (nn.Dropout, nn.Identity),
+    "dropout": (nn.Dropout, Dropout, nn.Identity),
 }
 _SCALARS = (numbers.Real, str, type(None))
 _MAX_COPIED_BYTES, _SKETCHED_VALUES = 1 << 20, 31

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from sat.config import TransformerConfig
 from sat.errors import ConfigError
 from sat.hooks import pre_cache
+from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.mpu.mappings import copy_to_model_parallel_region
 from sat.ops import alibi_bias, with_bias, with_window
 from sat.ops.layernorm import RMSNorm, rms_norm
-from sat.ops.rotary import RotaryEmbedding
+from sat.ops.rotary import RotaryEmbedding, rotary_settings
 
 Inner = Callable[..., Tensor]
 
@@ -25,16 +26,26 @@ Inner = Callable[..., Tensor]
 class RotaryMixin(BaseMixin):
     """Rotary positions by the config's `rotary_*` settings. Unlike `is_rotary_emb`, it lets a mixin run first."""
 
-    is_backbone = cacheable = True
+    is_backbone = cacheable = ignores_weights = True
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.rotary_emb = RotaryEmbedding.from_config(config)
 
+    def attach(self, edit: Editor) -> None:
+        """A layer whose spec has other rotary settings than the model gets frequencies of its own."""
+        layers, usual = self.transformer.layers, rotary_settings(self.transformer.config)
+        own = {
+            i: layers[i].config for i in self.transformer.varied_layers if rotary_settings(layers[i].config) != usual
+        }
+        if own:
+            self.by_layer = nn.ModuleDict({str(i): RotaryEmbedding.from_config(config) for i, config in own.items()})
+
     @pre_cache
     def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention"):
-            q, k = self.rotary_emb(q, k, kw_args["position_ids"])
+            own = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
+            q, k = own(q, k, kw_args["position_ids"])
         return old_impl(q, k, *args, **kw_args)
 
 

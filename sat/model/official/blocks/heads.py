@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sat.config import TransformerConfig
 from sat.hooks import hook, replacable, tokenwise
@@ -11,6 +11,7 @@ from sat.hooks.marks import projects_with
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.mpu.layers import VocabParallelHead, normal_init
+from sat.mpu.mode import Dropout
 from sat.ops.activations import get_activation
 
 
@@ -87,7 +88,7 @@ class ClassifierMixin(BaseMixin):
         init_std: float = 0.02,
     ) -> None:
         super().__init__()
-        self.per_token, self.dropout = per_token, nn.Dropout(dropout)
+        self.per_token, self.dropout = per_token, Dropout(dropout)
         self.activation = get_activation(pooler) if pooler else None
         self.pooler = new_linear(hidden_size, hidden_size, std=init_std) if pooler else None
         self.classifier = new_linear(hidden_size, num_classes, std=init_std)

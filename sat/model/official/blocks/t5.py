@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sat.hooks import non_conflict, pre_cache, tokenwise
 from sat.model.mixin import BaseMixin
+from sat.mpu.mode import Dropout
 from sat.mpu.sharded import ShardedModule
 from sat.ops import relative_bias, with_bias
 from sat.sharding import ShardSpec
@@ -55,7 +56,7 @@ class T5OutputMixin(BaseMixin):
 
     def __init__(self, dropout: float, scale: float = 1.0) -> None:
         super().__init__()
-        self.dropout, self.scale = nn.Dropout(dropout), scale
+        self.dropout, self.scale = Dropout(dropout), scale
 
     @non_conflict
     @tokenwise
