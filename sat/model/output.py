@@ -73,7 +73,7 @@ class LabelledOutput(ModelOutput):
         return iter(self[:])
 
     def __getitem__(self, index: Any) -> Any:
-        item = list.__getitem__(self, index)
+        item = super().__getitem__(index)
         if isinstance(item, LazyTensor):  # logits that nobody has read
             item = self[index] = item.description.dense()
         return item

@@ -161,7 +161,7 @@ class DescribedMask(Description):
             self._whole = whole
         return whole
 
-    def block(self, queries: slice, keys: slice, rows: slice = EVERY_ROW) -> Tensor:
+    def block(self, queries: slice, keys: slice, rows: slice | None = None) -> Tensor:
         """[rows or 1, 1, queries or 1, keys + prefix], bool: whether each of `queries` sees each of `keys`."""
         spec, past = self.spec, self.keys - self.queries
         if self.is_per_key and spec.real is None:
@@ -187,5 +187,5 @@ class DescribedMask(Description):
         return F.pad(allowed, (0, spec.prefix), value=True) if spec.prefix else allowed
 
 
-def _rows(x: Tensor, rows: slice) -> Tensor:
-    return x if rows is EVERY_ROW or len(x) == 1 else x[rows]
+def _rows(x: Tensor, rows: slice | None) -> Tensor:
+    return x if rows is None or len(x) == 1 else x[rows]
