@@ -7,8 +7,8 @@ import torch
 
 from sat.errors import ConfigError, DataError, InputError
 from sat.model.base_model import BaseModel
+from sat.model.live_config import live_config
 from sat.model.official.blocks.bert import RobertaPositionsMixin
-from sat.model.pretrained import settings
 
 
 def check_causal(model: BaseModel) -> None:
@@ -31,7 +31,7 @@ def tokenizer_of(model: BaseModel) -> Any:
 def window_for(model: BaseModel, window: int | None) -> int:
     """The most tokens to give the model at once: its context length, unless the caller asks for fewer."""
     check_count("window", window, low=2)
-    context = settings.current_config(model).max_sequence_length
+    context = live_config(model).max_sequence_length
     # RoBERTa's positions start after the padding id, so the first rows of its table hold no token.
     context -= sum(m.pad_token_id + 1 for m in model.mixins.values() if isinstance(m, RobertaPositionsMixin))
     if window is None and not context:

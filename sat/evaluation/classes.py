@@ -11,9 +11,9 @@ from sat.evaluation.batches import Running, device_of, run_batches
 from sat.evaluation.checks import check_count, check_numbers, check_vocabulary
 from sat.evaluation.results import AccuracyResult
 from sat.model.base_model import BaseModel
+from sat.model.live_config import live_config
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import ViTConfig
-from sat.model.pretrained import settings
 
 
 def accuracy(
@@ -29,7 +29,7 @@ def accuracy(
     chosen = [samples[i] for i in range(len(samples))[:limit]]
     if not chosen:
         raise DataError("There are no samples. Give at least one.")
-    size = settings.current_config(model).vocab_size
+    size = live_config(model).vocab_size
     for i, sample in enumerate(chosen):
         check_vocabulary(np.asarray(sample["input_ids"]), size, f"samples[{i}]")
         if not 0 <= sample["labels"] < count:

@@ -14,8 +14,8 @@ from sat.evaluation.checks import check_count, check_numbers
 from sat.evaluation.classes import class_names, is_classifier
 from sat.evaluation.results import AccuracyResult
 from sat.model.base_model import BaseModel
+from sat.model.live_config import live_config
 from sat.model.official.vit_model import PatchConfig
-from sat.model.pretrained import settings
 
 
 def reads_images(model: BaseModel) -> bool:
@@ -26,7 +26,7 @@ def image_accuracy(
     model: BaseModel, source: Source, label_names: Sequence[str] | None, limit: int | None, **running: Unpack[Running]
 ) -> AccuracyResult:
     check_count("limit", limit)
-    config, processor = settings.current_config(model), model.image_processor
+    config, processor = live_config(model), model.image_processor
     if not isinstance(config, PatchConfig) or not is_classifier(model):
         raise InputError(
             f"This {type(model).__name__} does not classify images, so it has no accuracy on {source}. "

@@ -14,7 +14,7 @@ from sat.evaluation.checks import check_causal, check_count, check_vocabulary, t
 from sat.evaluation.results import LambadaResult, PerplexityResult
 from sat.evaluation.spans import Span, continuation_span, encode_pair, score_spans, sliding_windows
 from sat.model.base_model import BaseModel
-from sat.model.pretrained import settings
+from sat.model.live_config import live_config
 
 #: Text or token ids, with the words that name it in a message.
 Placed = Iterable[tuple[str, Any]]
@@ -100,7 +100,7 @@ def placed_lambada(
 ) -> LambadaResult:
     check_causal(model)
     check_count("limit", limit)
-    window, tokenizer, size = window_for(model, window), tokenizer_of(model), settings.current_config(model).vocab_size
+    window, tokenizer, size = window_for(model, window), tokenizer_of(model), live_config(model).vocab_size
     spans, truncated, rest = [], 0, iter(passages)
     for place, passage in islice(rest, limit):
         # An editor's space or newline at the end would otherwise be the word to predict.
@@ -130,7 +130,7 @@ def placed_lambada(
 
 
 def _token_rows(model: BaseModel, documents: Placed) -> Iterator[Any]:
-    size = settings.current_config(model).vocab_size
+    size = live_config(model).vocab_size
     for place, document in documents:
         if isinstance(document, str):
             document = tokenizer_of(model).encode(document)

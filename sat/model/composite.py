@@ -12,6 +12,7 @@ from sat.config import TransformerConfig
 from sat.errors import ConfigError, MixinError, listing
 from sat.hooks.links import check_names, find_links
 from sat.model.base_model import BaseModel
+from sat.model.live_config import live_config
 from sat.model.loss import loss_terms, with_terms
 from sat.model.pretrained import settings
 from sat.model.transformer import BaseTransformer
@@ -102,13 +103,13 @@ class CompositeModel(BaseModel):
             part = getattr(self, name, None)
             if not isinstance(part, BaseModel) or part.part_names:
                 raise ConfigError(f"{type(self).__name__}.{name} must be a BaseModel with a transformer of its own.")
-        self._built = {name: settings.current_config(getattr(self, name)) for name in self.parts}
+        self._built = {name: live_config(getattr(self, name)) for name in self.parts}
         super().finish_construction(args, kwargs)
 
     def current_config(self) -> TransformerConfig:
         changes: dict[str, Any] = {}
         for name, prefix in self.parts.items():
-            now, then = vars(settings.current_config(getattr(self, name))), vars(self._built[name])
+            now, then = vars(live_config(getattr(self, name))), vars(self._built[name])
             for key in (key for key in now if now[key] != then[key]):
                 # Another part that followed this setting must keep the value that it has.
                 followers = [other + key for other in self.parts.values() if other and not prefix]

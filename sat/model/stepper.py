@@ -16,9 +16,9 @@ from sat.hooks.traits import promises
 from sat.model import fast_paths
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
+from sat.model.live_config import live_config
 from sat.model.loss import checked_logits, full_pass
 from sat.model.modes import Evaluation
-from sat.model.pretrained import settings
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
 from sat.ops.mask_spec import MaskSpec
@@ -115,7 +115,7 @@ class Stepper:
             or fast_paths.embeds_for_itself(model)
             or "word_embedding_forward" in model.hooks
         )
-        self.vocab_size = None if has_own_words else settings.current_config(model).vocab_size
+        self.vocab_size = None if has_own_words else live_config(model).vocab_size
         #: The hooks that the call began with.
         self._binding = model.binding
         self.epsilon = epsilon_of(model, model.first_weight())

@@ -11,6 +11,7 @@ from sat.checkpoint.source import LazyTensor
 from sat.config import TransformerConfig
 from sat.errors import CheckpointError, SatError
 from sat.model.core import HookedModel
+from sat.model.live_config import live_config
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import owned_tensors, plain_path
 from sat.model.pretrained import bases, carried, settings
@@ -235,7 +236,7 @@ def _on_all_ranks(model: HookedModel, slots: dict[str, Slot], own: Changes) -> C
 
 
 def _changed_settings(model: HookedModel, stored: Stored) -> dict[str, Any]:
-    config = settings.current_config(model)
+    config = live_config(model)
     ours = _spelt_out(config)
     theirs = _spelt_out(settings.make_config(type(model), argparse.Namespace(**stored.settings), {}, 1))
     ignored = set(model.hugging_face.free if model.hugging_face else ())

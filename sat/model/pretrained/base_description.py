@@ -10,7 +10,8 @@ from torch import nn
 
 from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel
-from sat.model.pretrained import carried, settings
+from sat.model.live_config import live_config
+from sat.model.pretrained import carried
 from sat.model.pretrained.base_changes import Changes, has_task_head
 from sat.model.pretrained.base_tensors import Slot, base_slots
 from sat.model.pretrained.bases import Base
@@ -64,7 +65,7 @@ class BaseDescription:
         return vars(self) | {"checkpoint": self.checkpoint.to_dict() if self.checkpoint else None}
 
     def check_settings(self, model: HookedModel, folder: Path) -> None:
-        config = settings.current_config(model)
+        config = live_config(model)
         if any(_as_json(getattr(config, key, None)) != value for key, value in self.settings.items()):
             raise CheckpointError(
                 f"The adapter in {folder} was made for a model with other settings. "

@@ -14,6 +14,7 @@ from sat.errors import CheckpointError, listing
 from sat.hooks.links import Link
 from sat.model import fast_paths
 from sat.model.core import HookedModel
+from sat.model.live_config import live_config
 from sat.model.ownership import is_quantized, plain_path
 from sat.model.pretrained import settings
 from sat.model.pretrained.blueprint import without_weights
@@ -34,7 +35,7 @@ def to_hugging_face(model: HookedModel, checkpoint: Checkpoint) -> tuple[dict[st
     cls, family = type(model), model.hugging_face
     if family is None:
         raise CheckpointError(f"{cls.__name__} has no counterpart in transformers. Use the safetensors or pt format.")
-    config = settings.current_config(model)
+    config = live_config(model)
     if reasons := other_code(model):
         raise CheckpointError(
             f"transformers cannot run this model: {'; '.join(reasons)}. "
@@ -161,7 +162,7 @@ def _is_opaque(built: Any, now: Any) -> bool:
 
 def _plain_build(model: HookedModel) -> HookedModel:
     """What the model's family builds from its config, without weights."""
-    values = settings.as_dict(model.provenance.args) | vars(settings.current_config(model))
+    values = settings.as_dict(model.provenance.args) | vars(live_config(model))
     with using_group(model.transformer.parallel_group):
         return without_weights(lambda: _family(model)(argparse.Namespace(**values | {"use_gpu_initialization": False})))
 

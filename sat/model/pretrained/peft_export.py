@@ -13,9 +13,10 @@ from sat.checkpoint.name_map import Counterparts, NameMap
 from sat.checkpoint.source import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel
+from sat.model.live_config import live_config
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import plain_path
-from sat.model.pretrained import export, settings
+from sat.model.pretrained import export
 from sat.model.pretrained.base_changes import (
     Changes,
     describe_unopened,
@@ -136,7 +137,7 @@ def _task(model: HookedModel, score: str | None) -> dict[str, Any]:
         return {"task_type": "SEQ_2_SEQ_LM" if model.part_names else "CAUSAL_LM"}
     if head in _TASK_TYPES:
         return {"task_type": _TASK_TYPES[head]}
-    architecture = model.hugging_face.write_config(settings.current_config(model))["architectures"][0]
+    architecture = model.hugging_face.write_config(live_config(model))["architectures"][0]
     return {"task_type": None, "auto_mapping": {"base_model_class": architecture, "parent_library": "transformers"}}
 
 

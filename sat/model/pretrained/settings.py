@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from torch import nn
 
 from sat.config import Config, TransformerConfig, warn_of_misspellings
 from sat.model.core import HookedModel
 from sat.model.keywords import FIELD_ALIASES
-from sat.model.ownership import is_head_weight, plain_path
+from sat.model.live_config import live_config
 from sat.model.recording.calls import named_arguments
 from sat.model.recording.codec import copied
-from sat.mpu.layers import VocabParallelEmbedding
-from sat.mpu.sharded import shape_of
 
 #: Attributes of `args` that say how this process runs a model, and not what the model is.
 _OF_THE_PROCESS = (
@@ -81,27 +78,6 @@ def arguments_to_record(
     return positional, {key: value for key, value in named.items() if key not in told}
 
 
-def current_config(model: HookedModel) -> TransformerConfig:
-    """The config, brought up to date with tables that were resized, layers that were cut and a head that was tied."""
-    config, transformer, changes = model.current_config(), model.transformer, dict[str, Any]()
-    if model.part_names:
-        return config
-    for name, attribute in (("vocab_size", "word_embeddings"), ("max_sequence_length", "position_embeddings")):
-        table = getattr(transformer, attribute, None)
-        if isinstance(table, nn.Embedding | VocabParallelEmbedding):
-            is_split = isinstance(table, VocabParallelEmbedding) and table.group_of("weight").size > 1
-            changes[name] = table.num_embeddings if is_split else shape_of(table.weight)[0]
-    if len(transformer.layers) != config.num_layers and not isinstance(config.is_decoder, tuple):
-        changes["num_layers"] = len(transformer.layers)
-    weights = {plain_path(name): p for name, p in model.named_parameters(remove_duplicate=False)}
-    heads = [p for name, p in weights.items() if name.startswith("mixins.") and is_head_weight(name)]
-    if heads and hasattr(config, "tie_word_embeddings"):
-        changes["tie_word_embeddings"] = heads[0] is weights.get("transformer.word_embeddings.weight")
-    if transformer.config.untied_head:  # a merge through another model on this transformer
-        changes["untied_head"] = True
-    return type(config).from_args(config, **changes)
-
-
 def unrecorded_changes(model: HookedModel) -> list[str]:
     """What was done to the mixins of a model inside a mixin, which no recipe would do again."""
     changes, members = [], list(model.submodels().values())
@@ -138,7 +114,7 @@ def late_mixins(model: HookedModel) -> list[str]:
 def saved_config(model: HookedModel) -> dict[str, Any]:
     """The config's fields, and each setting that the model or a part of it declares or was loaded with."""
     extras = _as_json(_extra_settings(model))
-    return {"model_class": type(model).__name__} | current_config(model).to_dict() | extras | companions(model)
+    return {"model_class": type(model).__name__} | live_config(model).to_dict() | extras | companions(model)
 
 
 def digest(model: HookedModel) -> str:
