@@ -56,7 +56,7 @@ class Config:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field, hints[field.name], getattr(self, field.name)))
 
-    def _force(self, **values: Any) -> None:
+    def force_fields(self, **values: Any) -> None:
         """For `__post_init__`: set fields that follow from others, or that the architecture fixes."""
         vars(self).update(values)
 
@@ -220,7 +220,7 @@ class TransformerConfig(Config):
             return layer in self.biased_layers
         return (self.use_bias and layer != "dense_h_to_4h_gate") or (self.use_qkv_bias and layer == "query_key_value")
 
-    def _spelt_out(self) -> dict[str, Any]:
+    def spelt_out(self) -> dict[str, Any]:
         """The fields whose default stands for some value, with that value."""
         return {
             "hidden_size_per_attention_head": self.head_size,

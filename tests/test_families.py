@@ -72,7 +72,7 @@ def test_the_export_holds_the_same_tensors_and_transformers_runs_it(name, publis
     assert changed == ["cls.predictions.bias"] * (name == "bert-untied")  # which that model does not use
     close(case.theirs(load_theirs(name, tmp_path), case.inputs()), case.ours(model, case.inputs()), 1e-4)
     returned = load(tmp_path).config
-    assert vars(returned) | returned._spelt_out() == vars(model.config) | model.config._spelt_out()
+    assert vars(returned) | returned.spelt_out() == vars(model.config) | model.config.spelt_out()
 
 
 @every_family
@@ -246,7 +246,7 @@ def test_every_option_of_transformers_is_read_or_known_to_be_harmless(name, publ
     config, common = CASES[name].cls.config_class(), transformers.PretrainedConfig().to_dict()
     theirs = {key for key in config.to_dict() if key not in config.sub_configs}
     theirs |= {f"{part}.{key}" for part in config.sub_configs for key in getattr(config, part).to_dict()}
-    known = {*options._read, *family.fixed, *hugging_face._MEANINGFUL}
+    known = {*options.keys_read, *family.fixed, *hugging_face._MEANINGFUL}
     assert not [
         key
         for key in theirs - known

@@ -50,11 +50,11 @@ class Options:
     """The content of a `config.json`. A dot in a key leads into a nested config."""
 
     def __init__(self, content: Mapping[str, Any], tensors: Collection[str]) -> None:
-        self._content, self._read, self._refused = content, set[str](), dict[str, Any]()
+        self._content, self.keys_read, self.refused = content, set[str](), dict[str, Any]()
         self._tensors = tensors
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
+        self.keys_read.add(key)
         *outer, name = key.split(".")
         content = self._content
         for part in outer:  # files from transformers 4 may hold a nested config twice, and the `_dict` counts
@@ -63,7 +63,7 @@ class Options:
 
     def refuse(self, key: str) -> None:
         """Have the file refused for its value of `key`."""
-        self._refused[key] = self.get(key)
+        self.refused[key] = self.get(key)
 
     def stores(self, ending: str, default: bool) -> bool:
         """Whether a tensor's name ends so, for what a config does not tell. `default` serves without weights."""
@@ -100,7 +100,7 @@ class Field:
     def write(self, config: Any) -> dict[str, Any]:
         value = getattr(config, self.ours)
         if value is None and (self.explicit or self.values):
-            value = config._spelt_out().get(self.ours)
+            value = config.spelt_out().get(self.ours)
         if self.values is not None:
             value = next((name for name, ours in self.values.items() if ours == value), self.default)
         return {self.theirs: value}
@@ -134,22 +134,22 @@ class HuggingFaceFormat:
     def read_config(self, theirs: Mapping[str, Any], place: str, tensors: Collection[str] = ()) -> dict[str, Any]:
         options, ours = Options(theirs, tensors), dict(self.settings)
         for entry in self.fields:
-            before = set(options._read)
+            before = set(options.keys_read)
             try:
                 ours |= entry.read(options)
             except ConfigError as error:
                 raise CheckpointError(f"{place}: {error}") from None
             except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
-                keys = " or ".join(sorted(options._read - before)) or "an option"
+                keys = " or ".join(sorted(options.keys_read - before)) or "an option"
                 raise CheckpointError(f"{place}: {keys} is malformed ({error!r}). Correct it.") from None
         for key, value in self.fixed.items():
             if options.get(key, value) != value:
                 options.refuse(key)
         for key, off in _MEANINGFUL.items():
-            if key not in options._read and theirs.get(key) and theirs[key] != off:
+            if key not in options.keys_read and theirs.get(key) and theirs[key] != off:
                 options.refuse(key)
-        if options._refused:
-            settings = ", ".join(f"{key}={value!r}" for key, value in options._refused.items())
+        if options.refused:
+            settings = ", ".join(f"{key}={value!r}" for key, value in options.refused.items())
             raise CheckpointError(f"{place} sets {settings}, which sat does not implement for {self.model_type}.")
         return ours
 
@@ -175,5 +175,5 @@ def _meaning(config: TransformerConfig) -> dict[str, Any]:
     """The fields that decide what a model computes, with what their defaults stand for spelt out."""
     kept = [own.name for own in dataclasses.fields(config) if own.metadata.get("saved", "always") == "always"]
     layers = [name for name in LINEAR_LAYERS if name not in ("query", "key_value") and config.has_bias(name)]
-    values = {name: getattr(config, name) for name in kept} | config._spelt_out() | {"biased_layers": layers}
+    values = {name: getattr(config, name) for name in kept} | config.spelt_out() | {"biased_layers": layers}
     return {name: value for name, value in values.items() if not name.endswith(_IRRELEVANT)}

@@ -84,11 +84,11 @@ class BeamSearchStrategy(ConstrainedStrategy):
             for score, row in zip(self._scores, tokens, strict=False):
                 self._keep(score, row)
         best = [row for _, row in self._finished]
-        self._reset()
+        self.start_anew()
         return best, None
 
-    def _reset(self) -> None:
-        super()._reset()
+    def start_anew(self) -> None:
+        super().start_anew()
         self._scores = [0.0]
         self._finished: list[tuple[float, torch.Tensor]] = []
         self._changed_at = 0

@@ -191,7 +191,7 @@ class _Filling:
         """Each step after the first `filled`, with whether it is the last."""
         passes, seq, (tokens, mems) = self.passes, self.seq, start
         if filled == 0 and isinstance(self.strategy, ConstrainedStrategy):
-            self.strategy._reset()  # a stream or an error leaves it unfinalized
+            self.strategy.start_anew()  # a stream or an error leaves it unfinalized
         if not self.holes:
             yield _widened(tokens, passes.catch_up(tokens, mems), self.batch_size), True
         for hole, following in zip(self.holes[filled:], [*self.holes[filled + 1 :], len(seq)], strict=False):

@@ -59,7 +59,7 @@ class ForwardStepTask(Task):
                 self._inner_facts |= {f"{name} in {path}": value for name, value in facts_of(inner).items()}
         return []
 
-    def _model_facts(self) -> dict[str, Any]:
+    def model_facts(self) -> dict[str, Any]:
         return self._inner_facts
 
     def state_dict(self) -> dict[str, Any]:

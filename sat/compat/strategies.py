@@ -76,13 +76,13 @@ class ConstrainedStrategy:
         self.end_tokens: list[Any] = [token.tolist() if isinstance(token, torch.Tensor) else token for token in ends]
         for token in self.end_tokens:
             check_number("An entry of end_tokens", token, whole=True)
-        self._reset()
+        self.start_anew()
 
     @property
     def is_done(self) -> bool:
         return self._is_done
 
-    def _reset(self) -> None:
+    def start_anew(self) -> None:
         self._is_done = False
         #: The columns that this strategy filled. Given tokens may lie between them.
         self._filled: list[int] = []
@@ -139,7 +139,7 @@ class BaseStrategy(ConstrainedStrategy):
         return torch.cat([tokens, chosen[:, None]], 1), mems
 
     def finalize(self, tokens: torch.Tensor, mems: Mems) -> tuple[torch.Tensor, Mems]:
-        self._reset()
+        self.start_anew()
         return tokens, mems
 
 

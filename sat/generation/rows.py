@@ -65,7 +65,7 @@ class Row:
             return ""
         before, text = self._tokenizer.decode(self._context), self._tokenizer.decode(self._context + pending)
         # The rest of a character's bytes may follow, or a mark that swallows a space.
-        if not final and (text.endswith(_INCOMPLETE) or getattr(self._tokenizer, "_is_unsettled", _never)(text)):
+        if not final and (text.endswith(_INCOMPLETE) or getattr(self._tokenizer, "is_unsettled", _never)(text)):
             return ""
         self._decoded, self._context = end, pending
         return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(pending)

@@ -68,7 +68,7 @@ class ImageProcessor:
 
     def resized(self, size: int | _Size) -> "ImageProcessor":
         """The same recipe, ending at (height, width). A resize before a crop grows with the crop."""
-        recipe, final = self._recipe(), _final_size(size)
+        recipe, final = self.recipe(), _final_size(size)
         changes: dict[str, Any] = {"do_resize": True, "size": _sides(final)}
         if recipe.crop:
             changes = {"crop_size": _sides(final)}
@@ -82,7 +82,7 @@ class ImageProcessor:
     @property
     def channels(self) -> int:
         """3 for colour, 1 for grey."""
-        return len(self._recipe().mean)
+        return len(self.recipe().mean)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write `preprocessor_config.json` into `folder`, replacing any that is there.
@@ -109,7 +109,7 @@ class ImageProcessor:
         device: torch.device | str | None = None,
     ) -> dict[str, torch.Tensor]:
         """`image`, float32 [batch, channels, height, width]. `size` is another final side, or (height, width)."""
-        recipe, final = self._recipe(), None if size is None else _final_size(size)
+        recipe, final = self.recipe(), None if size is None else _final_size(size)
         sources = images if isinstance(images, list | tuple) else [images]
         if not sources:
             raise InputError("The list of images is empty.")
@@ -126,7 +126,7 @@ class ImageProcessor:
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         """From uint8 [batch, channels, height, width] to the model's float32 input, on the same device."""
-        recipe = self._recipe()
+        recipe = self.recipe()
         is_tensor = isinstance(pixels, torch.Tensor)
         if not is_tensor or (pixels.dtype, pixels.dim()) != (torch.uint8, 4) or pixels.size(1) != len(recipe.mean):
             found = f"{pixels.dtype} {list(pixels.shape)}" if is_tensor else type(pixels).__name__
@@ -140,7 +140,7 @@ class ImageProcessor:
         """Undo the normalisation of [batch, channels, height, width], or of one image. Values out of range clip."""
         from PIL import Image
 
-        recipe = self._recipe()
+        recipe = self.recipe()
         if not isinstance(tensor, torch.Tensor) or tensor.dim() not in (3, 4) or tensor.size(-3) != len(recipe.mean):
             found = list(tensor.shape) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
             raise InputError(f"to_images takes a tensor [batch, {len(recipe.mean)}, height, width], but got {found}.")
@@ -150,12 +150,12 @@ class ImageProcessor:
         levels = ((batch * _column(recipe.std) + _column(recipe.mean)) / recipe.scale).round().clamp(0, 255).byte()
         return [Image.fromarray(row.permute(1, 2, 0).squeeze(2).numpy()) for row in levels]
 
-    def _recipe(self) -> Recipe:
+    def recipe(self) -> Recipe:
         return parse_recipe(self._settings, self._class, self._place)
 
     def _is_usable(self) -> bool:
         try:
-            self._recipe()
+            self.recipe()
         except ConfigError:
             return False
         return True

@@ -21,7 +21,7 @@ class CentreView:
     """The processor's own resize and centre crop."""
 
     def __init__(self, processor: ImageProcessor, size: tuple[int, int]) -> None:
-        self._recipe = recipe = processor._recipe()
+        self._recipe = recipe = processor.recipe()
         self.channels, self.size = processor.channels, size
         #: All that decides the pixels.
         self.key = self.channels, size, recipe.resize, recipe.resample, recipe.crop

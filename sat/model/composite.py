@@ -46,11 +46,11 @@ class CompositeConfig(TransformerConfig):
     def _base_config(self, prefix: str) -> TransformerConfig:
         return TransformerConfig.from_args(argparse.Namespace(**self.of_part(prefix)))
 
-    def _spelt_out(self) -> dict[str, Any]:
-        values = super()._spelt_out()
+    def spelt_out(self) -> dict[str, Any]:
+        values = super().spelt_out()
         for prefix in self._prefixes:
             part = self._base_config(prefix)
-            values |= {prefix + k: v for k, v in (vars(part) | part._spelt_out()).items() if hasattr(self, prefix + k)}
+            values |= {prefix + k: v for k, v in (vars(part) | part.spelt_out()).items() if hasattr(self, prefix + k)}
         return values
 
 

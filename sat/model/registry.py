@@ -51,6 +51,10 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self._builtin, *(cls.__name__ for cls in self._classes.values())})
 
+    def imported(self) -> list[type]:
+        """The classes that are defined so far."""
+        return list(self._classes.values())
+
     def __contains__(self, name: str) -> bool:
         return name.rpartition(".")[2] in self.names()
 
@@ -126,7 +130,7 @@ mixin_registry = Registry(
 def class_for_model_type(kind: object, place: str) -> Any:
     """The built-in class for a Hugging Face `model_type`, or else the latest imported one that declares it."""
     builtin = {model_type: name for name, (_, model_type) in FAMILIES.items() if model_type}
-    formats = {cls: vars(cls).get("hugging_face") for cls in model_registry._classes.values()}
+    formats = {cls: vars(cls).get("hugging_face") for cls in model_registry.imported()}
     own = {found.model_type: cls for cls, found in formats.items() if found}
     if isinstance(kind, str) and kind in builtin | own:
         return model_registry.get(builtin[kind], "sat") if kind in builtin else own[kind]

@@ -154,7 +154,7 @@ class StateSlot:
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "StateSlot":
         """A copy, with `function` of each tensor."""
-        return StateSlot(self.owner, self._combine([self.values], "", lambda tensors, _: function(tensors[0])))
+        return StateSlot(self.owner, _combine(self.owner, [self.values], "", lambda tensors, _: function(tensors[0])))
 
     def check_rows(self, batch: int) -> None:
         """Raise unless the state can follow the rows. A scalar, or a tensor of one row, is shared by all."""
@@ -167,7 +167,7 @@ class StateSlot:
                 )
             return tensors[0]
 
-        self._combine([self.values], "", checked)
+        _combine(self.owner, [self.values], "", checked)
 
     def selected(self, rows: Tensor, batch: int) -> "StateSlot":
         self.check_rows(batch)
@@ -179,46 +179,48 @@ class StateSlot:
             if all(x.dim() == 0 and bool(x == tensors[0]) for x in tensors):
                 return tensors[0].clone()
             if any(x.dim() == 0 or x.shape[1:] != tensors[0].shape[1:] for x in tensors):
-                raise slots[0]._differs(path)
+                raise _differs(slots[0].owner, path)
             return torch.cat([x.expand(rows, *x.shape[1:]) for x, rows in zip(tensors, batches, strict=True)])
 
         for slot, batch in zip(slots, batches, strict=True):
             slot.check_rows(batch)
-        return cls(slots[0].owner, slots[0]._combine([slot.values for slot in slots], "", joined))
+        return cls(slots[0].owner, _combine(slots[0].owner, [slot.values for slot in slots], "", joined))
 
-    def _combine(self, values: Sequence[Any], path: str, function: Callable[[Sequence[Tensor], str], Tensor]) -> Any:
-        """Walk alike nests of dicts, lists and tuples together, and build one with `function` of their tensors."""
-        first = values[0]
-        if all(isinstance(value, Tensor) for value in values):
-            return function(values, path)
-        if any(type(value) is not type(first) for value in values):
-            raise self._differs(path)
-        if isinstance(first, _IMMUTABLE):
-            if any(value is not first and value != first for value in values):
-                raise self._differs(path)
-            return first
-        if isinstance(first, dict):
-            if any(value.keys() != first.keys() for value in values):
-                raise self._differs(path)
-            result = first.copy()
-            for key in first:
-                result[key] = self._combine([value[key] for value in values], f"{path}[{key!r}]", function)
-            return result
-        if isinstance(first, list | tuple):
-            if any(len(value) != len(first) for value in values):
-                raise self._differs(path)
-            items = [self._combine(same, f"{path}[{i}]", function) for i, same in enumerate(zip(*values, strict=True))]
-            return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-        raise CacheError(
-            f"layer_state{path} of {self.owner} is a {type(first).__name__}, which cannot follow the rows. "
-            "Keep tensors, numbers and strings there, alone or in dicts, lists and tuples."
-        )
 
-    def _differs(self, path: str) -> CacheError:
-        return CacheError(
-            f"Cannot join the caches, because layer_state{path} of {self.owner} differs between them. "
-            "Keep what differs between rows in tensors that have the batch first and are otherwise of a fixed shape."
-        )
+def _combine(owner: str, values: Sequence[Any], path: str, function: Callable[[Sequence[Tensor], str], Tensor]) -> Any:
+    """Walk alike nests of dicts, lists and tuples together, and build one with `function` of their tensors."""
+    first = values[0]
+    if all(isinstance(value, Tensor) for value in values):
+        return function(values, path)
+    if any(type(value) is not type(first) for value in values):
+        raise _differs(owner, path)
+    if isinstance(first, _IMMUTABLE):
+        if any(value is not first and value != first for value in values):
+            raise _differs(owner, path)
+        return first
+    if isinstance(first, dict):
+        if any(value.keys() != first.keys() for value in values):
+            raise _differs(owner, path)
+        result = first.copy()
+        for key in first:
+            result[key] = _combine(owner, [value[key] for value in values], f"{path}[{key!r}]", function)
+        return result
+    if isinstance(first, list | tuple):
+        if any(len(value) != len(first) for value in values):
+            raise _differs(owner, path)
+        items = [_combine(owner, same, f"{path}[{i}]", function) for i, same in enumerate(zip(*values, strict=True))]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    raise CacheError(
+        f"layer_state{path} of {owner} is a {type(first).__name__}, which cannot follow the rows. "
+        "Keep tensors, numbers and strings there, alone or in dicts, lists and tuples."
+    )
+
+
+def _differs(owner: str, path: str) -> CacheError:
+    return CacheError(
+        f"Cannot join the caches, because layer_state{path} of {owner} differs between them. "
+        "Keep what differs between rows in tensors that have the batch first and are otherwise of a fixed shape."
+    )
 
 
 def _most_room(window: int) -> int:

@@ -22,18 +22,18 @@ class DPOConfig(PairsConfig):
 
 
 class DPOTask(PairsTask):
-    name, config_class, _role_words = "dpo", DPOConfig, ("reference_model",)
+    name, config_class, role_settings = "dpo", DPOConfig, ("reference_model",)
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         roles.check_continues_text(model, "policy")
         return []
 
-    def _add_roles(self, model: BaseModel) -> list[str]:
-        self._roles["reference"] = roles.reference_for(model, self, shares=True)
-        return [roles.describe(model, self._roles)]
+    def add_roles(self, model: BaseModel) -> list[str]:
+        self.role_models["reference"] = roles.reference_for(model, self, shares=True)
+        return [roles.describe(model, self.role_models)]
 
-    def _prepared(self, batch: MicroBatch) -> MicroBatch:
-        reference = self.run.infer(lambda _, data: _log_probs(self._roles["reference"], data), batch.data)
+    def prepare_micro_batch(self, batch: MicroBatch) -> MicroBatch:
+        reference = self.run.infer(lambda _, data: _log_probs(self.role_models["reference"], data), batch.data)
         return dataclasses.replace(batch, data=batch.data | {"reference": reference})
 
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:

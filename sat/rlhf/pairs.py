@@ -26,7 +26,7 @@ class PairsTask(TextTask):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._drops_out = config.dropout
+        self.uses_dropout = config.dropout
         self._response_prefix = config.response_prefix
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:

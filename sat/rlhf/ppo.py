@@ -30,13 +30,13 @@ _ADAPTER_RATE, _FULL_RATE = 5e-4, 3e-5
 
 class PPOTask(Task):
     name, config_class = "ppo", PPOConfig
-    _identity = ("roles", "lora_rank", "top_layers", "critic")
-    _role_words = ("critic_model", "reference_model")
-    _plots: ClassVar[Mapping[str, tuple[str, str]]] = {"reward_kl.png": ("kl", "reward")}
+    resume_settings = ("roles", "lora_rank", "top_layers", "critic")
+    role_settings = ("critic_model", "reference_model")
+    extra_plots: ClassVar[Mapping[str, tuple[str, str]]] = {"reward_kl.png": ("kl", "reward")}
 
     def __init__(self, config: PPOConfig) -> None:
         super().__init__(config)
-        self._drops_out, self._unsaved = config.dropout, ("reward",)
+        self.uses_dropout, self.unsaved_roles = config.dropout, ("reward",)
         self._kl_coef, self._ptx_position = config.kl_coef, 0
         self._is_warned = False
         self._reward: Any = config.reward
@@ -45,7 +45,7 @@ class PPOTask(Task):
 
     # The roles
 
-    def _take_reward(self, reward: Any) -> None:
+    def take_reward(self, reward: Any) -> None:
         if not (callable(reward) or isinstance(reward, str) or hasattr(reward, "__fspath__")):
             raise ConfigError(
                 f"reward must be a function, a model or a name, not a {type(reward).__name__}. "
@@ -69,7 +69,7 @@ class PPOTask(Task):
         if config.top_layers:
             roles.train_top_layers(model, config.top_layers)
         elif config.roles == "shared" and not is_chosen:
-            step = self._version_1_step
+            step = self.version_1_step
             if own:
                 model.train_only(*own)
             elif step is None or any(recipe["name"] == roles.LORA for recipe in step.mixins):
@@ -78,24 +78,24 @@ class PPOTask(Task):
             roles.add_value_head(model)
         return [roles.VALUE] * (config.critic == "policy")
 
-    def _add_roles(self, model: BaseModel) -> list[str]:
+    def add_roles(self, model: BaseModel) -> list[str]:
         config, shares = self.config, self.config.roles == "shared"
         if config.lr is None:
-            config._force(
+            config.force_fields(
                 lr=_FULL_RATE if any(p.requires_grad for p in ownership.backbone_parameters(model)) else _ADAPTER_RATE
             )
-            config._check_rates()
-        reference = self._roles["reference"] = roles.reference_for(model, self, shares)
+            config.check_rates()
+        reference = self.role_models["reference"] = roles.reference_for(model, self, shares)
         self._policy = self._critic = model
         if config.critic == "own":
-            self._critic = self._roles["critic"] = self._own_critic(
+            self._critic = self.role_models["critic"] = self._own_critic(
                 model, None if config.reference_model else reference
             )
         for parameter in (self._critic if config.critic == "own" else model.mixins[roles.VALUE]).parameters():
             if parameter.requires_grad:
                 vars(parameter)["lr_scale"] = config.critic_lr_scale
         self._reward = self._opened_reward(model)
-        return [roles.describe(model, self._roles)]
+        return [roles.describe(model, self.role_models)]
 
     def _own_critic(self, policy: BaseModel, reference: BaseModel | None) -> BaseModel:
         config, shares = self.config, self.config.roles == "shared"
@@ -122,7 +122,7 @@ class PPOTask(Task):
             reward = ownership.copy_with(reward, {p: copy_on_write.alias(p, False) for p in reward.parameters()})
         elif callable(reward):
             source = rewards.describe_function(reward)
-            self._role_fingerprints["reward"] = Fingerprint({"its source": source})
+            self.role_fingerprints["reward"] = Fingerprint({"its source": source})
             return reward
         else:
             try:
@@ -135,7 +135,7 @@ class PPOTask(Task):
         reading = {key: getattr(config, key) for key in ("reward_label", "reward_output", "reward_text")}
         roles.note_source(self, "reward", reward, **reading)
         # Not with the other roles, whose own weights a resumed run has yet to restore.
-        self._roles["reward"] = roles.settled(reward, [policy] * (config.roles == "shared"), config)
+        self.role_models["reward"] = roles.settled(reward, [policy] * (config.roles == "shared"), config)
         return rewards.Scorer(reward, config.reward_label, config.reward_output)
 
     # The data
@@ -162,7 +162,7 @@ class PPOTask(Task):
     def fingerprints(self) -> list[str]:
         return super().fingerprints() + (self._ptx.fingerprints() if self._ptx else [])
 
-    def _samples_per_step(self, layout: Layout) -> int:
+    def samples_in_step(self, layout: Layout) -> int:
         return int(self.config.num_rollouts)
 
     def steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
@@ -176,10 +176,10 @@ class PPOTask(Task):
         return self.run.layout.world.together(lambda: [stream[at] for at in places])
 
     def _collect(self, policy: BaseModel, critic: BaseModel | None, samples: Sequence[Any], name: Any) -> Experience:
-        rollouts = Rollouts(self.config, self.run, self._roles["reference"], self._reward, self._stops)
+        rollouts = Rollouts(self.config, self.run, self.role_models["reference"], self._reward, self._stops)
         return rollouts.collect(policy, critic, samples, name)
 
-    def _updates(self, batches: list[MicroBatch]) -> Iterator[list[MicroBatch]]:
+    def updates_of_step(self, batches: list[MicroBatch]) -> Iterator[list[MicroBatch]]:
         config, places = self.config, batches[0].data
         store = self._collect(self._policy, self._critic, self._read(self.streams["train"], places), places.start)
         store.columns["rewards"] = maths.token_rewards(
@@ -211,7 +211,7 @@ class PPOTask(Task):
         self._is_warned = kl > limit or (self._is_warned and kl > limit / 2)
 
     def _minibatches(self, store: Experience, start: int) -> Iterator[list[MicroBatch]]:
-        size = Task._samples_per_step(self, self.run.layout)
+        size = Task.samples_in_step(self, self.run.layout)
         for epoch in range(self.config.ppo_epochs):
             generator = torch.Generator().manual_seed(derive_seed(self.config.seed, "order", start, epoch))
             for turn, rows in enumerate(torch.randperm(len(store), generator=generator).split(size)):
@@ -241,7 +241,7 @@ class PPOTask(Task):
         config, layout, ptx = self.config, self.run.layout, self._ptx
         if ptx is None:
             return [{}] * config.gradient_accumulation_steps
-        places = range(self._ptx_position, self._ptx_position + ptx._samples_per_step(layout))
+        places = range(self._ptx_position, self._ptx_position + ptx.samples_in_step(layout))
         batches, self._ptx_position = [batch.data for batch in next(ptx.steps(places, layout))], places.stop
         tokens = sum(layout.data.gather_objects(sum(map(ptx.weight, batches))))
         return [{"ptx": batch, "ptx_scale": int(minibatch["mask"].sum()) / max(tokens, 1)} for batch in batches]
@@ -251,12 +251,12 @@ class PPOTask(Task):
     def weight(self, batch: Batch) -> float:
         return int(batch["mask"].sum())
 
-    def _passes(self) -> list[Callable[[Any, Any], Any]]:
+    def pipeline_passes(self) -> list[Callable[[Any, Any], Any]]:
         further = [(self._critic_term, self._critic is not self._policy), (self._ptx_term, self._ptx is not None)]
         return [self._policy_term, *(term for term, applies in further if applies)]
 
     def loss(self, model: BaseModel, batch: Batch) -> Term:
-        totals, metrics = zip(*(term(model, batch) for term in self._passes()), strict=True)
+        totals, metrics = zip(*(term(model, batch) for term in self.pipeline_passes()), strict=True)
         return torch.stack(totals).sum(), {key: value for part in metrics for key, value in part.items()}
 
     def _policy_term(self, model: BaseModel, batch: Batch) -> Term:
@@ -285,21 +285,21 @@ class PPOTask(Task):
 
     # What the user sees
 
-    def _is_scored(self, part: str) -> bool:
+    def is_scored(self, part: str) -> bool:
         return part in self.streams or (part == "valid" and self._held_out is not None)
 
     def _first(self, part: str, count: int | None) -> list[Any]:
         stream = Stream(self.datasets[part], seed=self.config.seed)
         return self._read(stream, range(min(stream.epoch_size, count or stream.epoch_size)))
 
-    def _scores(self, part: str) -> dict[str, float]:
+    def own_scores(self, part: str) -> dict[str, float]:
         config, scores = self.config, {}
         if part in self.streams:
             count = config.eval_iters * config.num_rollouts if part == "valid" else None
             scores = self._collect(self._policy, None, self._first(part, count), part).summary()
         if part == "valid" and (text := self._held_out) is not None:
             if "perplexity" not in self._known:
-                reference = self._roles["reference"]
+                reference = self.role_models["reference"]
                 self._known["perplexity"] = texts.perplexity(text, reference, config.perplexity_samples, self.run)
             scores["perplexity"] = texts.perplexity(text, self._policy, config.perplexity_samples, self.run)
             scores["reference_perplexity"] = self._known["perplexity"]
@@ -311,7 +311,7 @@ class PPOTask(Task):
             return
         samples = self._first("valid" if "valid" in self.streams else "train", self.config.samples)
         if "before" not in self._known:
-            self._known["before"] = self._collect(self._roles["reference"], None, samples, "table")
+            self._known["before"] = self._collect(self.role_models["reference"], None, samples, "table")
         table = samples_table(self._known["before"], self._collect(self._policy, None, samples, "table"), step)
         layout.world.on_first(lambda: replace_text(folder / "samples.md", table))
         if step == self.run.steps:

@@ -13,7 +13,7 @@ _ROUNDS = 50
 class PPOConfig(TrainConfig):
     """A step is a round: `num_rollouts` episodes, and then `ppo_epochs` passes over them in minibatches."""
 
-    _steps_past_end: ClassVar[int] = 1  # or the last round would teach nothing
+    steps_past_end: ClassVar[int] = 1  # or the last round would teach nothing
 
     task: str = setting("ppo", "what to train")
     reward: str | None = setting(None, "a registered function, a reward model, or a classifier")
@@ -77,9 +77,9 @@ class PPOConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         if self.epochs is None and self.train_iters is None:
-            self._force(train_iters=_ROUNDS)
+            self.force_fields(train_iters=_ROUNDS)
         super().__post_init__()
-        self._force(
+        self.force_fields(
             **{key: (v,) for key in ("ptx_data", "perplexity_data") if isinstance(v := getattr(self, key), str)}
         )
 
@@ -88,7 +88,7 @@ class PPOConfig(TrainConfig):
         return bool(self.train_only or self.freeze or self.freeze_layers)
 
     @property
-    def _chooses_what_trains(self) -> bool:
+    def chooses_what_trains(self) -> bool:
         return bool(self.top_layers) or self.says_what_trains
 
     def _wrong_combination(self) -> str | None:

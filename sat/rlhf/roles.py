@@ -61,10 +61,10 @@ def note_source(task: Task, role: str, model: BaseModel | None, **facts: Any) ->
     if task.config.save is None and task.config.load is None:
         return
     if model is None:
-        task._role_fingerprints[role] = Fingerprint({"its source": "the policy"})
+        task.role_fingerprints[role] = Fingerprint({"its source": "the policy"})
         return
     found = fingerprint_of(model)
-    task._role_fingerprints[role] = dataclasses.replace(found, facts={"its source": "a model"} | found.facts | facts)
+    task.role_fingerprints[role] = dataclasses.replace(found, facts={"its source": "a model"} | found.facts | facts)
 
 
 def reference_for(policy: BaseModel, task: Task, shares: bool) -> BaseModel:

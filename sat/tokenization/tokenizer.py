@@ -132,7 +132,7 @@ class Tokenizer:
         is_exact = type(self.backend.model).__name__ == "BPE" and not self._settings.get(_TIDY_BPE)
         return bool(self._settings.get("clean_up_tokenization_spaces")) and not is_exact
 
-    def _is_unsettled(self, text: str) -> bool:
+    def is_unsettled(self, text: str) -> bool:
         """Whether further tokens could make `decode` drop a space near the end of `text`."""
         return self._tidies_spaces and text.endswith((" ", " '", " n", " n'", " 'v", " 'r"))
 

@@ -68,7 +68,7 @@ def sources_are_on_disk(config: TrainConfig) -> bool:
         return True
     finding = {key: spec[key] for key in _FINDING if key in spec} | {"local_files_only": True}
     try:
-        return bool(loading._open_with_adapter(spec["name"], spec.get("specific_iteration"), True, finding)[0].shards)
+        return bool(loading.open_with_adapter(spec["name"], spec.get("specific_iteration"), True, finding)[0].shards)
     except (ModelNotFoundError, DownloadError, CheckpointError):
         return False
 
@@ -83,8 +83,8 @@ def build_model(config: TrainConfig, task: Task, ranks: int, *, offline: bool = 
         folder = locate(name, tag=options.get("specific_iteration"), **finding)  # once, since it may ask the hub
         # An adapter's folder leads to a base, which has yet to be found.
         for_base = {key: value for key, value in finding.items() if key not in ("revision", "url", "sha256")}
-        stored, adapter = loading._open_with_adapter(folder, options.get("specific_iteration"), True, for_base)
-        if adapter is not None and task._version_1_step is not None:  # version 1 ignored one beside the weights
+        stored, adapter = loading.open_with_adapter(folder, options.get("specific_iteration"), True, for_base)
+        if adapter is not None and task.version_1_step is not None:  # version 1 ignored one beside the weights
             options["mixins"], adapter = {ADAPTER_NAME: None}, None
         if adapter is not None and adapter != stored.adapter:  # the task must know of a head that it brings
             spec = mixin_files.base_settings(adapter, stored.model_class()) | spec
@@ -102,7 +102,7 @@ def build_model(config: TrainConfig, task: Task, ranks: int, *, offline: bool = 
             more = {"_new": (), **for_base, **options, **more}
             return loading.from_pretrained(cls, folder, overwrite_args=values, **more)[0]
 
-        model = task._load_model(stored, spec, load)
+        model = task.load_stored_model(stored, spec, load)
         if adapter is not None:
             _note_adapter_loaded(model)
         return model
@@ -156,7 +156,7 @@ def prepare(model: BaseModel, config: TrainConfig, task: Task, *, adapters_train
     adapters = [name for name in config.mixins or () if getattr(model.get_mixin(name), "is_adapter", False)]
     # A model that came with these adapters, and partly frozen, goes on training what it did.
     is_settled = was_chosen and not set(adapters) & set(added)
-    if adapters and adapters_train_alone and not config._chooses_what_trains and not is_settled:
+    if adapters and adapters_train_alone and not config.chooses_what_trains and not is_settled:
         _train_adapters_alone(model, config.mixins)
     _freeze(model, config, task, needed)
 
@@ -183,7 +183,7 @@ def has_frozen_weights(model: BaseModel, task: Task) -> bool:
     """Besides those that never train in this task."""
     frozen = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
     try:
-        return bool(frozen - ownership.select(model, task._fixed))
+        return bool(frozen - ownership.select(model, task.never_trained))
     except MixinError:  # it is not this task's kind of model, as the task will say
         return bool(frozen)
 
@@ -231,7 +231,7 @@ def _train_adapters_alone(model: BaseModel, mixins: Collection[str]) -> None:
 def _freeze(model: BaseModel, config: TrainConfig, task: Task, needed: list[str]) -> None:
     if config.train_only:
         model.train_only(*config.train_only, *needed)
-    frozen = ownership.select(model, [*config.freeze, *task._fixed])
+    frozen = ownership.select(model, [*config.freeze, *task.never_trained])
     kept = ownership.select(model, needed)
     depth = max(len(runner.transformer.layers) for runner in model.leaf_models())
     chosen = range(config.freeze_layers) if isinstance(config.freeze_layers, int) else config.freeze_layers

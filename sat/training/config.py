@@ -21,7 +21,7 @@ class TrainConfig(Config):
     #: Its fields belong under `model`, and a message says so.
     _model_config: ClassVar[type[Config]] = TransformerConfig
     #: By default the rate reaches its end so many steps after the last.
-    _steps_past_end: ClassVar[int] = 0
+    steps_past_end: ClassVar[int] = 0
 
     task: str = setting("lm", "what to train")
     model: Any = setting(None, "a name or folder; {name: ..., settings}; or {model_class: ..., settings} for a new one")
@@ -103,7 +103,7 @@ class TrainConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._force(**{name: (value,) for name in _LISTS if isinstance(value := getattr(self, name), str)})
+        self.force_fields(**{name: (value,) for name in _LISTS if isinstance(value := getattr(self, name), str)})
         for rivals in RIVALS:
             if len(given := [name for name in rivals if getattr(self, name) is not None]) > 1:
                 raise ConfigError(f"{given[0]} and {given[1]} say the same thing. Set only one.")
@@ -112,8 +112,8 @@ class TrainConfig(Config):
             raise ConfigError(
                 f"train_data_weights needs a positive number for each of the {len(self.train_data)} train_data."
             )
-        self._check_rates()
-        self._force(split=_shares(self.split))
+        self.check_rates()
+        self.force_fields(split=_shares(self.split))
         if self.split and ((self.split[1] and self.valid_data) or (self.split[2] and self.test_data)):
             raise ConfigError("split sets aside data that valid_data or test_data already names. Drop one.")
         if reason := self._wrong_combination():
@@ -124,14 +124,14 @@ class TrainConfig(Config):
         return self.pipeline_parallel_size or len(self.layers_per_stage or (0,))
 
     @property
-    def _folder(self) -> Path | None:
+    def run_folder(self) -> Path | None:
         return None if self.save is None else user_path(self.save)
 
     @property
-    def _chooses_what_trains(self) -> bool:
+    def chooses_what_trains(self) -> bool:
         return bool(self.train_only or self.freeze or self.freeze_layers)
 
-    def _check_rates(self) -> None:
+    def check_rates(self) -> None:
         """A task that chooses `lr` itself calls this again."""
         if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
             raise ConfigError(f"min_lr {self.min_lr:g} is above lr {self.lr:g}. Lower it, or set a higher lr.")

@@ -50,7 +50,7 @@ _MEMORY_MIXINS = [cls.__name__ for cls in (RecomputeMixin, SerializedEmbeddingMi
 #: Flags that describe a run or a process. They may differ from one start to the next.
 _OF_THE_RUN = (
     *TrainConfig.field_names(),
-    *settings._OF_THE_PROCESS,
+    *settings.OF_THE_PROCESS,
     *_LAYOUT_SETTINGS,
     *("iteration", "experiment_name", "master_ip", "master_port"),
 )

@@ -92,7 +92,7 @@ class Identity:
 
     def __init__(self, task: Task, layout: Layout, resumption: Resumption | None) -> None:
         self._task, self._layout, self._resumption = task, layout, resumption
-        keys = (*_SETTINGS, *_MODEL_WORDS, *task._identity, *task._role_words)
+        keys = (*_SETTINGS, *_MODEL_WORDS, *task.resume_settings, *task.role_settings)
         self._words = run_folder.as_record({key: getattr(task.config, key) for key in keys})
         #: What the first start of the run recorded, or what this one has so far.
         self._recorded = dict(self._words)
@@ -102,7 +102,7 @@ class Identity:
         if resumption is not None:
             self._recorded = run_folder.as_record(resumption.state["identity"])
             self._read_fingerprints(resumption)
-            self._check_words([*_SETTINGS, *task._identity])
+            self._check_words([*_SETTINGS, *task.resume_settings])
 
     def _read_fingerprints(self, resumption: Resumption) -> None:
         stored = resumption.state["identity"].get("fingerprints")
@@ -165,7 +165,7 @@ class Identity:
             return
         trained_before = _TRACES[model].trained if model in _TRACES else ()
         now = fingerprint_of(model, self._layout.data, trained_before)
-        now = self._of_first_rank(dataclasses.replace(now, facts=now.facts | task._model_facts()))
+        now = self._of_first_rank(dataclasses.replace(now, facts=now.facts | task.model_facts()))
         if self._model is None:
             self._model, self._was_passed = now, is_passed
             return
@@ -225,8 +225,8 @@ class Identity:
 
     def take_roles(self) -> None:
         if self._resumption is not None and "fingerprints" not in self._recorded:
-            self._check_words(self._task._role_words)
-        for name, now in self._of_first_rank(self._task._role_fingerprints).items():
+            self._check_words(self._task.role_settings)
+        for name, now in self._of_first_rank(self._task.role_fingerprints).items():
             before = self._roles.setdefault(name, now)
             if changes := before.other_facts(now):
                 self._refuse(name, changes)
@@ -242,7 +242,7 @@ class Identity:
     def _other_frozen(self, model: BaseModel, now: Fingerprint) -> list[str]:
         """Without hashes, the frozen weights are all that is left of the model that the run started with."""
         assert self._resumption is not None
-        changed, tensors = ownership.select(model, self._task._changes_frozen), unique_tensors(model)
+        changed, tensors = ownership.select(model, self._task.changes_frozen), unique_tensors(model)
         unknown = {*self.trained, *now.initial, *(name for name, tensor in tensors.items() if id(tensor) in changed)}
         different = self._first_difference(model, self._resumption.tag, unknown, allows_rounding=True)
         return [] if different is None else [different]

@@ -62,12 +62,12 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
     settings = read_config(config, tensor_size=tensor_size, saves_by_default=False)
     task = make_task(settings)
     if reward is not None:
-        task._take_reward(reward)
+        task.take_reward(reward)
     return run(task, model)
 
 
 def make_task(config: TrainConfig) -> Task:
-    return task_class(config.task)._for(config)
+    return task_class(config.task).for_config(config)
 
 
 def read_config(
@@ -132,7 +132,7 @@ def run(
         if config.zero_stage:
             import_deepspeed(config, ranks.device)
         for number in itertools.count(2):
-            folder = task.config._folder
+            folder = task.config.run_folder
             console, resumption = _open_folder(task.config, ranks, stack, loaded)
             if watch is not None:
                 watch.log = console.note
@@ -145,7 +145,7 @@ def run(
                 console.say(f"{error.finding} So this run goes to {config.save}-{number}.")
             stack.close()
             task = make_task(copy.copy(config))
-            task.config._force(save=f"{config.save}-{number}")
+            task.config.force_fields(save=f"{config.save}-{number}")
         stack.callback(trainer.close)
         try:
             received = trainer.run()
@@ -166,7 +166,7 @@ def _open_folder(
     config: TrainConfig, ranks: layout.Layout, stack: ExitStack, loaded: Resumption | None
 ) -> tuple[Console, Resumption | None]:
     """Claim the run's folder and open its log, both until `stack` closes, and find the step to resume from."""
-    folder = config._folder
+    folder = config.run_folder
     ranks.world.on_first(lambda: folder and stack.enter_context(run_folder.claimed(folder)))
     console = stack.enter_context(Console(folder, ranks.world.rank))
     return console, ranks.world.on_first(lambda: _find_resumption(folder, config.load, loaded))
@@ -180,23 +180,23 @@ def _ready_trainer(
     resumption: Resumption | None,
     first_step: int,
 ) -> Trainer:
-    config, folder, world, is_built = task.config, task.config._folder, ranks.world, model is None
+    config, folder, world, is_built = task.config, task.config.run_folder, ranks.world, model is None
     identity = Identity(task, ranks, resumption)
     progress = Progress(first_step, scale=LossScale.start(config))
     if resumption is not None:
-        task._recall(resumption.state["task"])
-        task._version_1_step = identity.version_1_step()
+        task.recall_state(resumption.state["task"])
+        task.version_1_step = identity.version_1_step()
     with building.undone_on_error(model):
         model = _ready_model(task, model, ranks, resumption, identity)
         if config.stages > 1:
             layer_spans(model, config)  # refuses what cannot be cut, before the data is read
         world.together(lambda: task.open_data(model))
         identity.take_data()
-        roles = task._add_roles(model)
+        roles = task.add_roles(model)
         identity.take_roles()
         if resumption is not None:
             progress = _stored_progress(resumption, task, ranks.is_first)
-            members = Members(model, task._roles, task._unsaved)
+            members = Members(model, task.role_models, task.unsaved_roles)
             world.together(lambda: checkpoints.restore_roles(members, resumption.folder, resumption.tag, ranks.tensor))
             if not is_built:  # last of all, since nothing can take it back
                 _copy_weights(model, ranks, resumption)
@@ -275,7 +275,7 @@ def _starting_model(
         model = passed
         if model is None:
             model = building.build_model(config, task, ranks.tensor.size, offline=offline)
-        step = task._version_1_step if as_version_1 and model.provenance.origin is not None else None
+        step = task.version_1_step if as_version_1 and model.provenance.origin is not None else None
         if step is not None:
             building.as_version_1_loaded(model, step)
         building.prepare(model, config, task, adapters_train_alone=not (as_version_1 or is_built_anew))
@@ -341,7 +341,7 @@ def _describe(model: BaseModel, task: Task, ranks: layout.Layout) -> list[str]:
 
 def _describe_start(model: BaseModel, task: Task) -> list[str]:
     lines = describe_origin(model, model.provenance.origin) if model.provenance.origin else []
-    if not task.config._chooses_what_trains and building.has_frozen_weights(model, task):
+    if not task.config.chooses_what_trains and building.has_frozen_weights(model, task):
         lines.append(
             "Some weights are frozen, for an adapter or as in the checkpoint. train_only: '*' trains them all."
         )

@@ -74,7 +74,7 @@ def take_from_step(model: BaseModel, step: Manifest, place: str) -> None:
 def _reset(model: BaseModel, key: str) -> None:
     """Put one attribute back as it was built. One that a hook made goes."""
     module, name = _place(model, key)
-    if name in vars(module).get(attributes._AS_BUILT, ()):
+    if attributes.was_built_with(module, name):
         others = {other: value for other, value in vars(module).items() if other != name}
         attributes.reset(module, mixin_stack.steps_of(model), skip=set(module.modules()) - {module})
         vars(module).update(others)
@@ -84,7 +84,7 @@ def _reset(model: BaseModel, key: str) -> None:
 
 def _is_read(module: nn.Module, name: str) -> bool:
     """An attribute that an engine or a pass has only left on the module is not."""
-    if name in vars(module).get(attributes._AS_BUILT, ()) or hasattr(type(module), name):
+    if attributes.was_built_with(module, name) or hasattr(type(module), name):
         return True
     return isinstance(module, BaseMixin) and name in names_in_code([type(module)])
 

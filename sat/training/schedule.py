@@ -19,7 +19,7 @@ class Schedule:
 
     @property
     def last_step(self) -> int:
-        return self.config.lr_decay_iters or self.steps + self.config._steps_past_end
+        return self.config.lr_decay_iters or self.steps + self.config.steps_past_end
 
     @property
     def warmup_steps(self) -> int:

@@ -56,8 +56,8 @@ class Trainer:
         self.model, self.task, self.layout, self.console = model, task, layout, console
         self.config = config = task.config
         self.progress, self._identity, self._saved_at = progress, identity, progress.step if is_saved else 0
-        self.folder, self._stretches, self._is_recorded = config._folder, stretches, False
-        self.global_batch = task._samples_per_step(layout)
+        self.folder, self._stretches, self._is_recorded = config.run_folder, stretches, False
+        self.global_batch = task.samples_in_step(layout)
         self.positions = self._positions()
         self.steps = progress.step + -(-len(self.positions) // self.global_batch)
         self.schedule = Schedule(config, self.steps, task.epoch_size and task.epoch_size / self.global_batch)
@@ -71,7 +71,7 @@ class Trainer:
         self._named: set[str] = set()
         self._metrics: Metrics | None = None
         # Weakly, since a cycle would keep the optimizer's state in memory after the run.
-        infer = partial(type(self)._infer, weakref.proxy(self))
+        infer = partial(type(self).infer, weakref.proxy(self))
         task.run = Run(layout, self.folder, self.steps, console.say, infer, progress.add)
 
     def _positions(self) -> range:
@@ -106,7 +106,7 @@ class Trainer:
             received = self._loop(steps, interrupts)
             self.save()
             if self._metrics is not None:
-                self._metrics.plot(self.task._plots)
+                self._metrics.plot(self.task.extra_plots)
             received = self._agree(received or interrupts.received)[0]  # it may come during the last step or save
         if received:
             self.console.say(
@@ -133,7 +133,7 @@ class Trainer:
             if received:
                 return received
             with self._saving_on_error():
-                updates = self.task._updates(batches)
+                updates = self.task.updates_of_step(batches)
             progress.step += 1
             progress.skipped_samples += int(unread)
             line = [self._update(update) for update in updates][-1]
@@ -248,7 +248,7 @@ class Trainer:
         self.progress.unreported = None
 
     def _validate_and_log(self, line: dict[str, Any]) -> None:
-        config, progress, is_scored = self.config, self.progress, self.task._is_scored
+        config, progress, is_scored = self.config, self.progress, self.task.is_scored
         is_last, interval = progress.step == self.steps, config.eval_interval or max(1, self.steps // 10)
         is_due = is_last or progress.step % interval == 0
         scores = self.evaluate("valid", "val_") if is_scored("valid") and is_due else {}
@@ -275,7 +275,7 @@ class Trainer:
         progress.window, self._work = {}, dict.fromkeys(work, 0.0)
 
     def evaluate(self, part: str, prefix: str) -> dict[str, float]:
-        if (own := self.task._scores(part)) is not None:
+        if (own := self.task.own_scores(part)) is not None:
             return {prefix + key: value for key, value in own.items()}
         limit = self.config.eval_iters * self.global_batch if part == "valid" else None
         layout, is_divided, results, unread = self.layout, self.config.zero_stage == 3, [], 0
@@ -295,11 +295,11 @@ class Trainer:
 
     def _results(self, batches: list[MicroBatch]) -> list[dict[str, Any]]:
         """Those that are this rank's to report."""
-        prepared = list(map(self.task._prepared, batches))
+        prepared = list(map(self.task.prepare_micro_batch, batches))
         pairs = [(batch, (self.pipeline or self.engine).evaluate(batch)) for batch in prepared]
         return [result for batch, result in pairs if result is not None and batch.count and not self.layout.tensor.rank]
 
-    def _infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
+    def infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
         with switched_to_eval(self._module), torch.no_grad():
             result = (self.pipeline or self.engine).evaluate(MicroBatch(data, 0, self.config.seed, function))
         return self.pipeline.shared(result) if self.pipeline else result
@@ -333,7 +333,7 @@ class Trainer:
     def _tidy(self, folder: Path) -> None:
         run_folder.prune(folder, self.progress.step, self.config.keep_last)
         if self._metrics is not None and time.monotonic() - self._plotted_at > _PLOT_SECONDS:
-            self._metrics.plot(self.task._plots)
+            self._metrics.plot(self.task.extra_plots)
             self._plotted_at = time.monotonic()
 
     def release(self, gather: bool) -> None:

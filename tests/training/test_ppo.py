@@ -132,7 +132,7 @@ def test_each_kind_of_roles_learns_and_opens_as_the_policy(roles, tmp_path):
 def test_shared_roles_hold_one_copy_and_fixed_ones_never_move(roles, rounds):
     policy = sat.train(RUN | roles | {"reward": "judge", "lr": 1e-2})
     (task, store), start = rounds[0], load()
-    models = {"policy": policy} | task._roles
+    models = {"policy": policy} | task.role_models
     firsts, lasts = (
         {m.transformer.layers[i].input_layernorm.weight.data_ptr() for m in models.values()} for i in (0, 3)
     )

@@ -39,11 +39,11 @@ class BertConfig(TaskConfig, TiedConfig):
         super().__post_init__()
         self._check_labels("num_labels")
 
-    def _spelt_out(self) -> dict[str, Any]:
+    def spelt_out(self) -> dict[str, Any]:
         classifies, head = self.task_head.endswith("classification"), self.task_head
         used = {"num_labels": classifies, "problem_type": classifies, "use_pooler": head == "none"}
         used |= dict.fromkeys(("head_layernorm_epsilon", "tie_word_embeddings"), head == "masked_lm")
-        return super()._spelt_out() | {name: None for name, is_used in used.items() if not is_used}
+        return super().spelt_out() | {name: None for name, is_used in used.items() if not is_used}
 
 
 def post_norm_names(

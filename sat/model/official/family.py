@@ -64,9 +64,9 @@ class WindowConfig(TiedConfig):
         chosen = range(self.num_layers) if self.sliding_layers is None else self.sliding_layers
         return [self.sliding_window is not None and layer in chosen for layer in range(self.num_layers)]
 
-    def _spelt_out(self) -> dict[str, Any]:
+    def spelt_out(self) -> dict[str, Any]:
         window = self.sliding_window if any(self.windowed) else None
-        return super()._spelt_out() | {"sliding_window": window, "sliding_layers": self.windowed}
+        return super().spelt_out() | {"sliding_window": window, "sliding_layers": self.windowed}
 
 
 def size_fields(

@@ -22,7 +22,7 @@ class MixtralConfig(LLaMALikeConfig):
     balancing_loss_weight: float = setting(0.001, "the weight of that loss", low=0)
 
     def __post_init__(self) -> None:
-        self._force(is_gated_mlp=True)
+        self.force_fields(is_gated_mlp=True)
         super().__post_init__()
 
 

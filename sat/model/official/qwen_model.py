@@ -31,7 +31,7 @@ class Qwen2Config(LLaMALikeConfig):
 @dataclass(frozen=True, kw_only=True)
 class Qwen3Config(LLaMALikeConfig):
     def __post_init__(self) -> None:
-        self._force(is_rotary_emb=False)  # the norm must come before the rotation, so that is a mixin too
+        self.force_fields(is_rotary_emb=False)  # the norm must come before the rotation, so that is a mixin too
         super().__post_init__()
 
 

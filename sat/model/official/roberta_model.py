@@ -28,8 +28,8 @@ class RobertaConfig(BertConfig):
         if self.pad_token_id is None or self.pad_token_id < 0:
             raise ConfigError(f"RoBERTa numbers its positions from pad_token_id, which cannot be {self.pad_token_id}.")
 
-    def _spelt_out(self) -> dict[str, Any]:
-        return super()._spelt_out() | {"num_types": self.num_types if self.use_token_types else 1}
+    def spelt_out(self) -> dict[str, Any]:
+        return super().spelt_out() | {"num_types": self.num_types if self.use_token_types else 1}
 
 
 def _names(config: RobertaConfig) -> NameMap:
@@ -57,9 +57,7 @@ class RobertaModel(BertModel):
         [
             *BERT_FIELDS,
             Field("vocab_size", "vocab_size", 50265),
-            Derived(
-                lambda _: {"use_token_types": True}, lambda own: {"type_vocab_size": own._spelt_out()["num_types"]}
-            ),
+            Derived(lambda _: {"use_token_types": True}, lambda own: {"type_vocab_size": own.spelt_out()["num_types"]}),
             *token_fields(0, 2, 1),
             head_fields("Roberta", HEADS, "num_labels"),
         ],

@@ -33,8 +33,10 @@ class T5Config(EncoderDecoderConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._force(use_bias=False, hidden_act=self.hidden_act or ("gelu_tanh" if self.gated_gelu_mlp else "relu"))
-        self._force(is_gated_mlp=self.is_gated_mlp and not self.gated_gelu_mlp)  # two layouts of one gate
+        self.force_fields(
+            use_bias=False, hidden_act=self.hidden_act or ("gelu_tanh" if self.gated_gelu_mlp else "relu")
+        )
+        self.force_fields(is_gated_mlp=self.is_gated_mlp and not self.gated_gelu_mlp)  # two layouts of one gate
         if self.relative_attention_max_distance <= self.relative_attention_num_buckets // 2:
             raise ConfigError("relative_attention_max_distance must be over half of relative_attention_num_buckets.")
 
@@ -42,9 +44,9 @@ class T5Config(EncoderDecoderConfig):
     def scales_output(self) -> bool:
         return not self.no_share_embeddings if self.scale_decoder_outputs is None else self.scale_decoder_outputs
 
-    def _spelt_out(self) -> dict[str, Any]:
+    def spelt_out(self) -> dict[str, Any]:
         own = {"scale_decoder_outputs": self.scales_output, "is_gated_mlp": self.is_gated_mlp or self.gated_gelu_mlp}
-        return super()._spelt_out() | own
+        return super().spelt_out() | own
 
 
 class T5Model(EncoderDecoderModel):

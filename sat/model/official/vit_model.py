@@ -50,7 +50,7 @@ class PatchConfig(TransformerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._force(image_size=self.sequence.image_size, max_sequence_length=self.sequence.seq_len)
+        self.force_fields(image_size=self.sequence.image_size, max_sequence_length=self.sequence.seq_len)
 
     @property
     def sequence(self) -> ViTProperty:
@@ -67,9 +67,9 @@ class ViTConfig(PatchConfig, TaskConfig):
         super().__post_init__()
         self._check_labels("num_classes")
 
-    def _spelt_out(self) -> dict[str, Any]:
+    def spelt_out(self) -> dict[str, Any]:
         unused = ("num_classes", "problem_type") if self.task_head == "none" else ("use_pooler",)
-        return super()._spelt_out() | dict.fromkeys(unused)
+        return super().spelt_out() | dict.fromkeys(unused)
 
 
 class ViTModel(TaskModel):

@@ -253,6 +253,6 @@ def _changed_settings(model: HookedModel, stored: Stored) -> dict[str, Any]:
 
 def _spelt_out(config: TransformerConfig) -> dict[str, tuple[Any, Any]]:
     """Each saved setting's value, and what that stands for if it is a default such as None."""
-    meanings = config._spelt_out()
+    meanings = config.spelt_out()
     saved = [field.name for field in dataclasses.fields(config) if field.metadata.get("saved", "always") == "always"]
     return {key: (getattr(config, key), meanings.get(key, getattr(config, key))) for key in saved}

@@ -67,7 +67,7 @@ def from_pretrained(
     location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
-    stored, adapter = _open_with_adapter(name, specific_iteration, not build_only, location)
+    stored, adapter = open_with_adapter(name, specific_iteration, not build_only, location)
     mixins = _checked_mixins(mixins)
     if adapter is not None and adapter != stored.adapter:  # it may need a head that its base lacks, and bring that
         overwrite_args = mixin_files.base_settings(adapter, cls or stored.model_class()) | dict(overwrite_args or {})
@@ -105,7 +105,7 @@ def from_pretrained(
     return model, args
 
 
-def _open_with_adapter(
+def open_with_adapter(
     name: str | os.PathLike[str], iteration: int | str | None, weights: bool, location: Mapping[str, Any]
 ) -> tuple[Stored, Path | None]:
     """The checkpoint, and the folder of an adapter to put on it. An adapter's own folder leads to its base."""

@@ -19,7 +19,7 @@ from sat.model.recording.calls import named_arguments
 from sat.model.recording.codec import copied
 
 #: Attributes of `args` that say how this process runs a model, and not what the model is.
-_OF_THE_PROCESS = (
+OF_THE_PROCESS = (
     *("mode", "device", "fp16", "bf16", "rank", "local_rank", "world_size", "force_inference", "force_train"),
     *("save", "load", "token", "tokenizer_type"),
 )
@@ -139,7 +139,7 @@ def undeclared_settings(model: HookedModel) -> dict[str, Any]:
     own = [cls for cls in classes if cls.__module__.partition(".")[0] not in ("sat", "torch", "builtins")]
     codes = [getattr(inspect.unwrap(cls.__init__), "__code__", None) for cls in own]  # type: ignore[misc]
     named = {name for code in codes if code for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
-    named -= {*model.config.field_names(), *_extra_settings(model), *_OF_THE_PROCESS}
+    named -= {*model.config.field_names(), *_extra_settings(model), *OF_THE_PROCESS}
     return _as_json({name: value for name, value in as_dict(model.provenance.args).items() if name in named})
 
 

@@ -103,6 +103,11 @@ def note_assignment(mixin: nn.Module, name: str) -> None:
         vars(mixin)[_SET_BY_HOOKS] = names ^ {name}
 
 
+def was_built_with(module: nn.Module, name: str) -> bool:
+    """Whether the module had this attribute when it was built."""
+    return name in vars(module).get(_AS_BUILT, ())
+
+
 def was_set_by_hook(module: nn.Module, name: str) -> bool:
     return name in vars(module).get(_SET_BY_HOOKS, ())
 

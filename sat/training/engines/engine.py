@@ -30,14 +30,14 @@ class TaskModule(nn.Module):
     def __init__(self, model: BaseModel, task: Task, layout: Layout, autocast: torch.dtype | None) -> None:
         super().__init__()
         self.model, self.task, self.layout, self.autocast = model, task, layout, autocast
-        self.roles = nn.ModuleDict(task._roles)
-        self.members = Members(model, task._roles, task._unsaved)
+        self.roles = nn.ModuleDict(task.role_models)
+        self.members = Members(model, task.role_models, task.unsaved_roles)
         self._loss = torch.compile(task.loss) if task.config.compile else task.loss
         self.train()
 
     def train(self, mode: bool = True) -> Self:
         """Only dropout and the like follow the mode: recomputing does not."""
-        super().train(mode and self.task._drops_out)
+        super().train(mode and self.task.uses_dropout)
         self.roles.eval()
         return self
 

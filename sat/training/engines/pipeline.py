@@ -1,6 +1,7 @@
 """Runs a task with the model's layers spread over stages, on torch.distributed.pipelining."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Pipeline:
     def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
         """The gradients of one step. Only the last stage has metrics."""
         numbers, totals = torch.arange(self._count), [dict[str, Any]() for _ in batches] if self._is_last else []
-        for turn, call in enumerate(self._module.task._passes()):
+        for turn, call in enumerate(self._module.task.pipeline_passes()):
             self._batches = [dataclasses.replace(batch, call=call) for batch in batches]
             self._factor, self._metrics = factor, list[dict[str, Any]]()
             if turn not in self._schedules:
@@ -168,7 +169,7 @@ class Pipeline:
         self._module.train()
         outputs = (output[0],) if self._is_last else tuple(output.values())
         stage = PipelineStage(
-            _StageModule(self),
+            _StageModule(self._module, self._forward),
             self._group.rank,
             self._group.size,
             self._layout.device,
@@ -188,9 +189,9 @@ class Pipeline:
 
 
 class _StageModule(nn.Module):
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, task_module: TaskModule, forward: Callable[..., Any]) -> None:
         super().__init__()
-        self.task_module, self._forward = pipeline._module, pipeline._forward
+        self.task_module, self._forward = task_module, forward
 
     def forward(self, *received: torch.Tensor, number: torch.Tensor) -> Any:
         return self._forward(received, number)

@@ -28,8 +28,8 @@ class ClassifyConfig(ImageConfig):
     probe: bool = setting(False, "on images, train only a linear layer on the encoder's standardised features")
 
     @property
-    def _chooses_what_trains(self) -> bool:
-        return self.probe or super()._chooses_what_trains
+    def chooses_what_trains(self) -> bool:
+        return self.probe or super().chooses_what_trains
 
 
 class ClassesTask(Task):
@@ -50,7 +50,7 @@ class ClassesTask(Task):
         #: The head's classes in order, if the config or a run that resumes has settled them.
         self._ordered_names: Sequence[str] | None = config.label_names
 
-    def _recall(self, state: Mapping[str, Any]) -> None:
+    def recall_state(self, state: Mapping[str, Any]) -> None:
         self._ordered_names = self._ordered_names or state.get("label_names")
 
     def _read_names(self) -> Sequence[str]:
@@ -96,7 +96,7 @@ class ClassesTask(Task):
             )
         return str(head)
 
-    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         cls = stored.model_class()
         renews = self._count in cls.head_settings and not self._fits({**stored.settings, **changes})
         model = load(cls, changes, _renews_head=renews)
@@ -123,7 +123,7 @@ class ClassesTask(Task):
 
     def _take_classes(self, count: int | None, names: Sequence[str] | None) -> bool:
         """Whether a head of `count` classes has all of the data's. If so, the run takes its names, in its order."""
-        if not names or self._version_1_step is not None:  # such a run kept any head of the right size, and renamed it
+        if not names or self.version_1_step is not None:  # such a run kept any head of the right size, and renamed it
             return count == len(self.label_names) > 1
         own, wanted = ([str(name).casefold() for name in listed] for listed in (names, self.label_names))
         if wanted == [str(number) for number in range(len(own))] and not all(name.isdecimal() for name in own):

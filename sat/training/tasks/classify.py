@@ -27,7 +27,7 @@ class ClassifyTask(ClassesTask, TextTask):
     _new_head_has_bias = False
 
     @classmethod
-    def _for(cls, config: Any) -> Task:
+    def for_config(cls, config: Any) -> Task:
         if cls is not ClassifyTask:
             return cls(config)
         if any(map(holds_images, config.train_data)):
@@ -36,8 +36,8 @@ class ClassifyTask(ClassesTask, TextTask):
             find_files(source)  # a mistyped folder of images must not pass for text
         return cls(config)
 
-    def _recall(self, state: Mapping[str, Any]) -> None:
-        super()._recall(state)
+    def recall_state(self, state: Mapping[str, Any]) -> None:
+        super().recall_state(state)
         self._new_head_has_bias = state.get("new_head_has_bias", True)
 
     def state_dict(self) -> dict[str, Any]:
@@ -46,9 +46,9 @@ class ClassifyTask(ClassesTask, TextTask):
     def _read_names(self) -> Sequence[str]:
         return read_label_names(list(self.config.train_data), self.config.label_column)
 
-    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         """A decoder's head for other classes makes way for a new one, as an encoder's does."""
-        model = super()._load_model(stored, changes, load)
+        model = super().load_stored_model(stored, changes, load)
         old = dict(model.mixins.items()).get("score")
         if self._count in model.head_settings or not isinstance(old, ScoreHeadMixin):
             return model

@@ -28,11 +28,11 @@ class ImageClassifyTask(ClassesTask, ImageTask):
     def _label_names(self) -> Sequence[str]:
         return self.label_names if self.config.label_names else distinct_names(self.label_names)
 
-    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         cls = stored.model_class()
         if not issubclass(cls, MAE):
             _checked(cls)
-            return self._at_size(changes, partial(super()._load_model, stored, load=load))
+            return self._at_size(changes, partial(super().load_stored_model, stored, load=load))
         check_conversion(stored, ViTModel, changes)
         return self._at_size(changes, partial(load, ViTModel, prefix="encoder.", _renews_head=True))
 

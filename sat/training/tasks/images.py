@@ -70,7 +70,7 @@ class ImageTask(Task):
             )
         self.processor = model.image_processor = model.image_processor.resized(self.size)
 
-    def _model_facts(self) -> dict[str, Any]:
+    def model_facts(self) -> dict[str, Any]:
         black_and_white = torch.tensor([0, 255], dtype=torch.uint8).expand(1, self.processor.channels, 1, 2)
         levels = self.processor.normalize(black_and_white).flatten().tolist()
         return {"the normalisation of black and white": [round(level, 4) for level in levels]}

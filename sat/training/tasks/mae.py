@@ -29,9 +29,9 @@ class MaskedImageConfig(ImageConfig):
 
 class MAETask(ImageTask):
     name, config_class = "mae", MaskedImageConfig
-    _fixed = ("encoder.transformer.position_embeddings", "decoder.transformer.position_embeddings")
+    never_trained = ("encoder.transformer.position_embeddings", "decoder.transformer.position_embeddings")
 
-    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         """A ViT, or an MAE's encoder that was saved alone, gets a new decoder."""
         cls = stored.model_class()
         if issubclass(cls, ViTModel):

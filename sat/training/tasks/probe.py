@@ -18,8 +18,8 @@ _SAMPLES = 1024
 class ProbeTask(ImageClassifyTask):
     """A batch's "features" are the leading tokens before the final norm. Without `augment` each is computed once."""
 
-    _identity = ("probe",)
-    _changes_frozen = ("transformer.final_layernorm",)
+    resume_settings = ("probe",)
+    changes_frozen = ("transformer.final_layernorm",)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -38,7 +38,7 @@ class ProbeTask(ImageClassifyTask):
     def collate(self, samples: list[Any], count: int) -> Batch:
         return super().collate(samples, count) | {"names": [sample["name"] for sample in samples]}
 
-    def _prepared(self, batch: MicroBatch) -> MicroBatch:
+    def prepare_micro_batch(self, batch: MicroBatch) -> MicroBatch:
         data, known = dict(batch.data), {} if self.config.augment else self._known
         pixels, names = data.pop("pixels"), range(len(data["real"])) if self.config.augment else data["names"]
         if new := [row for row, name in enumerate(names) if name not in known]:
@@ -65,7 +65,8 @@ class ProbeTask(ImageClassifyTask):
         )
         positions = range(min(_SAMPLES, stream.epoch_size))
         batches = map(
-            self._prepared, micro_batches(stream, positions, config.batch_size, 1, self.collate, config, layout)
+            self.prepare_micro_batch,
+            micro_batches(stream, positions, config.batch_size, 1, self.collate, config, layout),
         )
         own = torch.cat([batch.data["features"][batch.data["real"], 0] for batch in batches])
         features = norm(torch.cat(layout.data.gather_objects(own)).to(norm.weight)).float()

@@ -30,15 +30,15 @@ class Task:
     name: ClassVar[str | None] = None
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
     #: Parameters that never train, whatever `train_only` says.
-    _fixed: ClassVar[tuple[str, ...]] = ()
+    never_trained: ClassVar[tuple[str, ...]] = ()
     #: Further settings that a resumed run must not change.
-    _identity: ClassVar[tuple[str, ...]] = ()
+    resume_settings: ClassVar[tuple[str, ...]] = ()
     #: The settings that name further models. Only a version 1 run is known by these, and not by the models.
-    _role_words: ClassVar[tuple[str, ...]] = ()
+    role_settings: ClassVar[tuple[str, ...]] = ()
     #: Parameters that the task itself sets, although they do not train.
-    _changes_frozen: ClassVar[tuple[str, ...]] = ()
+    changes_frozen: ClassVar[tuple[str, ...]] = ()
     #: For each further plot's file, the metrics on its two axes.
-    _plots: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    extra_plots: ClassVar[Mapping[str, tuple[str, str]]] = {}
     #: Set by the trainer before the first step.
     run: Run
 
@@ -54,14 +54,14 @@ class Task:
         #: The datasets behind each.
         self.datasets: dict[str, list[Any]] = {}
         #: Further models, which the engine places and trains as it does the run's own.
-        self._roles: dict[str, BaseModel] = {}
+        self.role_models: dict[str, BaseModel] = {}
         #: The roles that never change and come back from the config, so that no checkpoint holds them.
-        self._unsaved: tuple[str, ...] = ()
+        self.unsaved_roles: tuple[str, ...] = ()
         #: What each role started as, or is if it never changes. A resumed run must have the same.
-        self._role_fingerprints: dict[str, Fingerprint] = {}
+        self.role_fingerprints: dict[str, Fingerprint] = {}
         #: For a run that began in version 1, the step that it resumes from. Such a run goes on by the rules it had.
-        self._version_1_step: Manifest | None = None
-        self._drops_out = True
+        self.version_1_step: Manifest | None = None
+        self.uses_dropout = True
 
     # What a task writes
 
@@ -126,49 +126,51 @@ class Task:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
 
+    # What a task with further models, or with several updates in a step, also writes
+
     @classmethod
-    def _for(cls, config: Any) -> "Task":
+    def for_config(cls, config: Any) -> "Task":
         """The task that `task:` means for this config."""
         return cls(config)
 
-    def _load_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
         """`load` takes a class, the settings to change and options of `from_pretrained`."""
         return load(stored.model_class(), changes)
 
-    def _recall(self, state: Mapping[str, Any]) -> None:
+    def recall_state(self, state: Mapping[str, Any]) -> None:
         """Gets the `state_dict` of a run that resumes, before there is a model."""
 
-    def _model_facts(self) -> dict[str, Any]:
+    def model_facts(self) -> dict[str, Any]:
         """What else a resumed run's model must share with the first one, as JSON. Asked after `prepare_model`."""
         return {}
 
-    def _take_reward(self, reward: Any) -> None:
+    def take_reward(self, reward: Any) -> None:
         raise ConfigError(f"task: {self.name} takes no reward. Leave it out, or set task: ppo.")
 
-    def _add_roles(self, model: BaseModel) -> list[str]:
-        """Fill `_roles`, once the model has its mixins and is frozen as it will train. Returns lines to show."""
+    def add_roles(self, model: BaseModel) -> list[str]:
+        """Fill `role_models`, once the model has its mixins and is frozen as it will train. Returns lines to show."""
         return []
 
-    def _passes(self) -> list[Callable[[Any, Any], Any]]:
+    def pipeline_passes(self) -> list[Callable[[Any, Any], Any]]:
         """`loss` as terms that each pass through one transformer, once. A pipeline runs them in turn."""
         return [self.loss]
 
-    def _samples_per_step(self, layout: Layout) -> int:
+    def samples_in_step(self, layout: Layout) -> int:
         return int(self.config.batch_size * self.config.gradient_accumulation_steps * layout.data.size)
 
-    def _updates(self, batches: list[MicroBatch]) -> Iterable[list[MicroBatch]]:
+    def updates_of_step(self, batches: list[MicroBatch]) -> Iterable[list[MicroBatch]]:
         """The micro-batches of each optimizer update in one of `steps`."""
-        return [list(map(self._prepared, batches))]
+        return [list(map(self.prepare_micro_batch, batches))]
 
-    def _prepared(self, batch: MicroBatch) -> MicroBatch:
+    def prepare_micro_batch(self, batch: MicroBatch) -> MicroBatch:
         """With what `run.infer` adds to it, for training and for evaluation. Reading a batch takes no other rank."""
         return batch
 
-    def _scores(self, part: str) -> dict[str, float] | None:
+    def own_scores(self, part: str) -> dict[str, float] | None:
         """The metrics of "valid" or "test", if the task takes them itself and not batch by batch."""
         return None
 
-    def _is_scored(self, part: str) -> bool:
+    def is_scored(self, part: str) -> bool:
         return part in self.streams
 
     # The data's way to the trainer

@@ -24,7 +24,7 @@ class ViTProperty(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         sides = (self.image_size,) if isinstance(self.image_size, int) else self.image_size
-        self._force(image_size=sides * 2 if len(sides) == 1 else sides)
+        self.force_fields(image_size=sides * 2 if len(sides) == 1 else sides)
         if len(sides) not in (1, 2) or self.patch_size < 1 or any(side < 1 or side % self.patch_size for side in sides):
             raise ConfigError(
                 f"image_size {list(sides)} must be a height and a width that patch_size {self.patch_size} divides."
