@@ -227,6 +227,13 @@ def test_the_stacking_example_learns_and_reloads(gpt2_folder):
 
 
 @pytest.mark.slow
+def test_the_recurrence_example_passes_its_checks_learns_and_reloads(gpt2_folder):
+    result = python(ROOT / "examples/recurrence.py")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("on two ranks too") == result.stdout.count("soup is a spoonful of moonlight") == 2
+
+
+@pytest.mark.slow
 def test_the_vision_language_example_learns_and_reloads(gpt2_folder):
     result = python(ROOT / "examples/vision_language.py")
     assert result.returncode == 0, result.stderr
