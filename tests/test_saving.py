@@ -166,7 +166,8 @@ class MyLora(LoraMixin):
         ({"mixins": ["lora"]}, "should map the names"),
     ],
 )
-def test_a_mixin_that_cannot_be_left_out_says_why(tmp_path, options, message):
+def test_a_mixin_that_cannot_be_left_out_says_why(tmp_path, options, message, monkeypatch):
+    monkeypatch.setattr(MyLora, "renames_weights", False)
     model = tiny(num_layers=1)
     for name, mixin in {"lora": LoraMixin(), "second": LoraMixin(), "mine": MyLora(targets="mlp")}.items():
         model.add_mixin(name, mixin)

@@ -11,18 +11,21 @@ import torch
 
 import stacks
 from families import FAMILIES
-from sat import AutoModel, BaseMixin, non_conflict, tokenwise
-from sat.model import fast_paths, mixins
+from sat import AutoModel, BaseMixin, BaseModel, non_conflict, tokenwise
+from sat.errors import CheckpointError, ConfigError
+from sat.model import BertModel, GPTNeoModel, fast_paths, mixins
 from sat.model.official import blocks
 from sat.model.official.blocks import SlidingWindowMixin
 from sat.model.registry import mixin_registry, model_registry
-from support import tiny
+from support import close, ids, tiny
 
 
 @pytest.fixture
 def pasted(monkeypatch):
     """From a built-in class to the one that its file defines when it is pasted into a user's module."""
     for registry in (mixin_registry, model_registry):
+        for name in registry._builtin:  # one that was first imported during the test would be forgotten after it
+            registry.get(name, "sat")
         monkeypatch.setattr(registry, "_classes", dict(registry._classes))
     modules = {}
 
@@ -166,3 +169,32 @@ def test_a_module_put_in_by_hand_is_undeclared_until_it_declares():
 @pytest.mark.parametrize("seed", range(5))
 def test_no_stack_of_built_in_mixins_needs_a_check(seed):
     assert fast_paths.of(stacks.build(seed)).undeclared == ()
+
+
+def test_a_pasted_lora_can_be_left_out_of_its_checkpoint(pasted, tmp_path):
+    model = tiny()
+    expected = model(ids())[0]
+    model.add_mixin("it", pasted(mixins.LoraMixin)())
+    model.save_pretrained(tmp_path)
+    loaded = AutoModel.from_pretrained(tmp_path, mixins={"it": None})[0]
+    assert "it" not in loaded.mixins
+    close(loaded(ids())[0], expected)
+
+
+def test_a_pasted_family_refuses_what_the_built_in_one_refuses(published, pasted, tmp_path):
+    pasted(GPTNeoModel).from_pretrained(published("gpt-neo"))[0].save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="lacks what its mixins"):
+        BaseModel.from_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="lacks what its mixins"):
+        pasted(BertModel).from_pretrained(published("roberta"))
+    with pytest.raises(ConfigError, match="Did you mean 'num_layers'"):
+        pasted(BertModel).from_pretrained(published("bert"), num_hidden_layers=1)
+
+
+def test_a_constructor_may_take_a_keyword_that_is_also_transformers_name_for_a_setting(published):
+    class Own(BertModel):
+        def __init__(self, args, num_hidden_layers=None, **kwargs):
+            super().__init__(args, **kwargs)
+            self.given = num_hidden_layers
+
+    assert Own.from_pretrained(published("bert"), num_hidden_layers=1)[0].given == 1

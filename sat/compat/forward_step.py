@@ -9,11 +9,11 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from sat.compat.plain_module import PlainModule, as_given, models_in
 from sat.compat.timers import Timers
+from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError, DataError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.training.batches import MicroBatch
@@ -25,20 +25,6 @@ from sat.training.seeding import derive_seed, seed_all
 from sat.training.tasks.task import PARTS, Task
 
 _NO_VALUE = -100
-
-
-class Wrapped(nn.Module):
-    """The model as scripts expect it from DeepSpeed: itself in every way, and also at `.module`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name == "module" else getattr(super().__getattr__("module"), name)
 
 
 class ForwardStepTask(Task):

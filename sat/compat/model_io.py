@@ -1,13 +1,17 @@
 """SwissArmyTransformer's functions for saving and loading the weights of a model that is already built."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from sat.checkpoint import overwriting
 from sat.checkpoint.folders import open_folder
 from sat.compat import optimizer_state
 from sat.compat.plain_module import as_model
+from sat.compat.wrapped import Wrapped
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import bases, mismatch, saving, weights
@@ -20,6 +24,13 @@ from sat.paths import user_path
 #: Settings that change results but no tensor's shape. Nobody changes the first two for weights that are trained.
 _ARCHITECTURAL = ("num_attention_heads", "layernorm_order")
 _SHAPELESS = (*_ARCHITECTURAL, "layernorm_epsilon", "hidden_act", "sliding_window", "rotary_interleaved")
+#: Wrappers that are slow to import. A model can be inside one only if somebody has imported it.
+_SLOW_WRAPPERS = {
+    "torch._dynamo.eval_frame": "OptimizedModule",
+    "torch.distributed.fsdp": "FullyShardedDataParallel",
+    "deepspeed.runtime.engine": "DeepSpeedEngine",
+    "deepspeed.inference.engine": "InferenceEngine",
+}
 
 
 def save_checkpoint(iteration: int, model: Any, optimizer: Any, lr_scheduler: Any, args: Any) -> None:
@@ -121,13 +132,10 @@ def _unwrapped(model: Any) -> Any:
 
     A user's module is no such wrapper just because it has a child named `module`.
     """
-    libraries = ("torch.nn.parallel.", "torch.distributed.", "torch._dynamo.", "deepspeed.", "sat.compat.")
-    while any(cls.__module__.startswith(libraries) for cls in type(model).__mro__):
-        children = vars(model).get("_modules", {})
-        if "_orig_mod" in children:
-            model = children["_orig_mod"]
-        elif not isinstance(model, BaseModel) and hasattr(model, "module"):
-            model = model.module
-        else:
-            break
+    wrappers = [Wrapped, nn.DataParallel, nn.parallel.DistributedDataParallel]
+    wrappers += [getattr(sys.modules[home], name) for home, name in _SLOW_WRAPPERS.items() if home in sys.modules]
+    while isinstance(model, tuple(wrappers)):
+        wrapper: Any = model
+        compiled = dict(wrapper.named_children()).get("_orig_mod")
+        model = wrapper.module if compiled is None else compiled
     return model

@@ -23,7 +23,7 @@ def state_of(optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:
 
 def write_state(state: dict[str, Any], optimizer: Any, folder: Path, model_parallel_size: int) -> None:
     """Replicas of torch's own optimizers are equal, so only the first writes. Another kind may be sharded."""
-    is_replicated = optimizer is None or type(optimizer).__module__.startswith("torch.optim")
+    is_replicated = optimizer is None or type(optimizer) is getattr(torch.optim, type(optimizer).__name__, None)
     if not state or (is_replicated and global_rank() >= model_parallel_size):
         return
     with replacing(folder / f"optimizer_rank_{global_rank():02d}.pt") as file:

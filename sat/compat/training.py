@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from sat.compat.forward_step import ForwardStepTask, Wrapped
+from sat.compat.forward_step import ForwardStepTask
 from sat.compat.model_io import load_checkpoint
 from sat.compat.plain_module import as_model, models_in, parallel_size
+from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError
 from sat.mpu.failures import watching
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group

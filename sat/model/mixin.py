@@ -35,6 +35,8 @@ class BaseMixin(OnTransformer, ShardedModule):
     is_backbone: ClassVar[bool] = False
     #: `attach` and `reinit` read no weight of the model for good, so loading may run them before the weights are in.
     ignores_weights: ClassVar[bool] = False
+    #: Its edits store the model's own weights under other names. To load without it, it is built and then deleted.
+    renames_weights: ClassVar[bool] = False
     #: Scalar side heads of this mixin that `model.loss` adds, each with its weight.
     loss_weights: Mapping[str, float] = MappingProxyType({})
     #: It is meant to train on a frozen model. In a training config it then trains alone, with the heads.

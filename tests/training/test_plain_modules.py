@@ -12,11 +12,12 @@ from torch import nn
 from runs import figures, lines
 from sat import AutoModel, arguments, get_args, training_main
 from sat.checkpoint import checksums
+from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError, SatError
 from sat.model import GPT2Model
 from sat.training import load_checkpoint, save_checkpoint
 from sat_style_training import create_dataset, forward_step
-from support import close
+from support import close, same_weights, tiny
 
 FLAGS = "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --vocab-size 20 --train-data 40 --split 1 "
 FLAGS += "--num-workers 0 --log-interval 1 --lr 1e-2"
@@ -209,3 +210,10 @@ class TestFlags:
         first, run = batches(f"--load {tmp_path}/old --resume-dataloader --save {tmp_path}/new --exit-interval 4")
         rest, _ = batches(f"--load {run} --save {tmp_path}/new")
         assert first + rest == batches("")[0][2:] and lines(Path(run))[-1]["step"] == 6
+
+
+def test_save_checkpoint_finds_the_model_inside_every_wrapper(tmp_path):
+    model = tiny()
+    wrapped = torch.compile(Wrapped(nn.DataParallel(model)), backend="eager")
+    save_checkpoint(1, wrapped, None, None, argparse.Namespace(save=str(tmp_path)))
+    same_weights(AutoModel.from_pretrained(tmp_path)[0], model)

@@ -45,7 +45,7 @@ class LoraMixin(BaseMixin):
     """
 
     cacheable = supports_parallelism = ignores_weights = True
-    is_adapter = True
+    is_adapter = renames_weights = True
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class QuantizeMixin(BaseMixin):
         group_size: with 4 bits, the neighbours that share a scale; its largest divisor that fits a layer is taken.
     """
 
-    cacheable = ignores_weights = True
+    cacheable = ignores_weights = renames_weights = True
 
     def __init__(self, bits: int = 8, *, targets: str | Sequence[str] | None = None, group_size: int = 64) -> None:
         super().__init__()

@@ -18,6 +18,7 @@ from sat.model.pretrained import placement, settings, weights
 from sat.model.pretrained.recipes import build_mixin, describe_unrecorded, recorded_arguments
 from sat.model.pretrained.stored import Stored
 from sat.model.recording import attributes
+from sat.model.registry import mixin_registry
 from sat.mpu.initialize import current_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
@@ -113,8 +114,8 @@ class Blueprint:
         }
         for key, match in slips.items():
             raise ConfigError(f"overwrite_args sets {key!r}, which is not a setting. Did you mean {match!r}?")
-        for key in self.kwargs if self.cls.__module__.startswith("sat.") else ():
-            if key in theirs and key not in values:
+        for key in self.kwargs:
+            if key in theirs and key not in values and not _constructor_names(self.cls, key):
                 raise ConfigError(f"The model has no setting {key!r}. Did you mean {theirs[key]!r}?")
         values |= settings.as_dict(self.overwrites)
         try:
@@ -211,9 +212,22 @@ class Blueprint:
     @property
     def leaving(self) -> list[str]:
         """The mixins to delete only after loading, since they have renamed weights."""
-        kinds = ("LoraMixin", "QuantizeMixin")
-        names = [r["name"] for r in self.manifest.mixins if r["class"] in kinds and r["module"].startswith("sat.")]
-        return [name for name in names if name in self.mixins and self.mixins[name] is None]
+        unwanted = [name for name, mixin in self.mixins.items() if mixin is None]
+        return [r["name"] for r in self.manifest.mixins if r["name"] in unwanted and _renames_weights(r)]
+
+
+def _renames_weights(recipe: dict[str, Any]) -> bool:
+    try:
+        return bool(mixin_registry.get(recipe["class"], recipe["module"]).renames_weights)
+    except CheckpointError:  # a class that is not imported can still be left out
+        return False
+
+
+def _constructor_names(cls: type, keyword: str) -> bool:
+    """Whether a constructor of the class has a parameter of this name, or may look it up in its `**kwargs`."""
+    constructors = [inspect.unwrap(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)]
+    codes = [each.__code__ for each in constructors if inspect.isfunction(each)]
+    return any(keyword in (*code.co_varnames, *code.co_consts) for code in codes)
 
 
 def without_weights(build: Callable[[], Any]) -> Any:

@@ -21,7 +21,7 @@ from sat.model.pretrained.mismatch import finish_partial_load, refuse_mismatch
 from sat.model.pretrained.origin import origin_of
 from sat.model.pretrained.stored import ADAPTER_NAME, Stored
 from sat.model.recording import attributes
-from sat.model.registry import mixin_registry
+from sat.model.registry import mixin_registry, model_registry
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
@@ -30,6 +30,9 @@ from sat.ops.rotary import RotaryEmbedding
 from sat.resources import locate
 
 _LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
+
+#: The classes that are known to add nothing of any family's to the plain transformer.
+_WITHOUT_ARCHITECTURE = ("BaseModel", "CachedAutoregressiveModel", "EncoderDecoderModel")
 
 
 def open_stored(
@@ -242,11 +245,12 @@ def _restore_frozen(model: HookedModel, stored: Stored) -> None:
 
 
 def _refuse_renamed(blueprint: Blueprint, lacking: list[str]) -> None:
-    """A user's mixin that is left out is never built, so the weights that it wrapped go by other names."""
+    """Without `renames_weights`, a mixin that is left out is never built, so what it wrapped has other names."""
     if names := [name for name, mixin in blueprint.mixins.items() if mixin is None and name not in blueprint.leaving]:
         raise CheckpointError(
             f"Without {listing(map(repr, names))}, {blueprint.stored.place} has nothing for {listing(lacking, 3)}. "
-            "A mixin of yours that wraps modules renames their weights: load with it, and then call del_mixin."
+            "A mixin that wraps modules renames their weights: set renames_weights = True on its class, "
+            "or load with it, and then call del_mixin."
         ) from None
 
 
@@ -290,10 +294,13 @@ def _check_family(model: HookedModel, stored: Stored) -> None:
     if (stored.manifest is None and stored.hugging_face is None) or not stored.class_is_known:
         return
     family, cls = stored.model_class(), type(model)
-    if not family.__module__.startswith("sat.model.official.") or family.hugging_face is cls.hugging_face:
+    if _own_model_type(family) is None or family.hugging_face is cls.hugging_face:
         return
-    with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")), torch.device("meta"):
-        own = family(family.config_class.from_args(argparse.Namespace(**stored.settings), model_parallel_size=1))
+    try:
+        with using_group(WHOLE), skipping_init(), forked_rng(torch.device("cpu")), torch.device("meta"):
+            own = family(family.config_class.from_args(argparse.Namespace(**stored.settings), model_parallel_size=1))
+    except (TypeError, AttributeError, RuntimeError):  # its constructor needs more than the settings, or reads values
+        return
     present, deleted = model.named_mixins().values(), stored.manifest.removed_mixins if stored.manifest else ()
     lost = [
         repr(name)
@@ -307,9 +314,16 @@ def _check_family(model: HookedModel, stored: Stored) -> None:
         f"{stored.place} holds a {family.__name__}, and {cls.__name__} lacks what its mixins {listing(lost)} do. "
         f"For that model's results, use AutoModel or {family.__name__}."
     )
-    if cls.__module__.startswith("sat."):
+    is_another_family = _own_model_type(cls) not in (None, _own_model_type(family))
+    if is_another_family or any(cls is model_registry.get(name, "sat") for name in _WITHOUT_ARCHITECTURE):
         raise CheckpointError(message)
-    warn(message)  # a user's class may do the same in its own way
+    warn(message)  # any other class may do the same in its own way
+
+
+def _own_model_type(cls: type) -> str | None:
+    """A family is a class that declares a Hugging Face format itself."""
+    declared = vars(cls).get("hugging_face")
+    return declared.model_type if declared else None
 
 
 def _settle_rotary(model: HookedModel, match: weights.Match, blueprint: Blueprint) -> None:

@@ -176,13 +176,14 @@ def _score_mixin(model: HookedModel) -> str | None:
         return None
     name = SCORE_MIXIN if SCORE_MIXIN in heads else heads[0]
     head = model.get_mixin(name)
+    linear = (kind.head_forward, mixin_registry.get("RewardHeadMixin", "sat").head_forward)
     if len(heads) > 1:
         cause = f"PEFT holds one score head, but the model has {listing(map(repr, heads))}"
     elif model.part_names or not model.predicts_tokens:
         cause = f"transformers has no head like {name!r} for {type(model).__name__}"
     elif head.pooling != "last":
         cause = f"The head {name!r} reads the first token, and transformers' reads the last"
-    elif not head.head_forward.__module__.startswith("sat."):
+    elif getattr(head.head_forward, "__func__", None) not in linear:
         cause = f"The head {name!r} has code of its own, which transformers would not run"
     else:
         for key, tensor in head.state_dict().items():
