@@ -1,13 +1,40 @@
-"""Prints the public surface, a line for each name, method, setting and flag."""
+"""Prints the public surface, a line for each name, method, setting and flag.
+
+A name is public if the README or the manual shows it as code, or if `promised_names.txt` lists it.
+"""
 
 import argparse
 import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
+from pathlib import Path
 
 import sat
 from sat.cli import runner
+
+ROOT = Path(__file__).parent.parent
+
+
+def words_in(code):
+    """Each name and dotted path, the latter also in all its parts. A flag counts as its name with underscores."""
+    code = re.sub(r"--[a-z][\w-]*", lambda flag: flag[0][2:].replace("-", "_"), code)
+    paths = [path.split(".") for path in re.findall(r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*", code)]
+    return {".".join(path[i:j]) for path in paths for j in range(len(path) + 1) for i in range(j)}
+
+
+def code_in(markdown):
+    """Its blocks without their comments, and what stands in backticks."""
+    parts = markdown.split("```")
+    blocks = [re.sub(r"(^|\s)# .*", "", block) for block in parts[1::2]]
+    return "\n".join([*blocks, *re.findall(r"`([^`\n]+)`", "".join(parts[::2]))])
+
+
+def public_words():
+    pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "contributing.md")]
+    promised = re.sub(r"#.*", "", (ROOT / "tests/promised_names.txt").read_text("utf-8"))
+    return words_in("\n".join(code_in(page.read_text("utf-8")) for page in pages)) | set(promised.split())
 
 
 def shown(default):
@@ -27,60 +54,58 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-#: Methods that only other parts of sat call. They have no underscore, but are no promise to users.
-INTERNAL = {
-    "KVCache": (
-        "attend",
-        "begin_fixed_step",
-        "begin_pass",
-        "count_call",
-        "end_fixed_step",
-        "end_layer",
-        "end_pass",
-        "state",
-    ),
-}
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("sat.")
 
 
-def members(cls):
-    """What the class and its private bases define. A public base has lines of its own."""
-    owners = [c for c in reversed(cls.__mro__) if c is cls or (c.__module__.startswith("sat.") and c not in PUBLIC)]
+def exported():
+    """All that an `__all__` lists, by path, the shortest paths first."""
+    modules = [sat, *(importlib.import_module(found.name) for found in pkgutil.walk_packages(sat.__path__, "sat."))]
+    names = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in getattr(m, "__all__", ())}
+    return {path: names[path] for path in sorted(names, key=lambda path: (path.count("."), path))}
+
+
+def members(cls, words, described):
+    """What the class has, apart from what it inherits from one of the `described` classes."""
+    inherited = {base for other in described if other is not cls and issubclass(cls, other) for base in other.__mro__}
+    owners = [owner for owner in reversed(cls.__mro__) if is_ours(owner) and owner not in inherited]
     found = {name: value for owner in owners for name, value in vars(owner).items()}
     if dataclasses.is_dataclass(cls):
-        own = {name for owner in owners for name in inspect.get_annotations(owner)}
+        own = {name for owner in owners for name in inspect.get_annotations(owner)} & words
         yield from (f"{field.name} = {shown(field.default)}" for field in dataclasses.fields(cls) if field.name in own)
         found.pop("__init__", None)
     for name, value in found.items():
-        if name in INTERNAL.get(cls.__name__, ()):
-            continue
         function = getattr(value, "__func__", value)
-        if inspect.isfunction(function) and (name in ("__init__", "__call__") or not name.startswith("_")):
+        if inspect.isfunction(function) and (name in ("__init__", "__call__") or (name in words and name[0] != "_")):
             yield name + signature(function)
-        elif isinstance(value, property) and not name.startswith("_"):
+        elif isinstance(value, property) and name in words:
             yield name
 
 
-NAMES = {
-    f"{module.__name__}.{name}": getattr(module, name)
-    for module in [sat, *(importlib.import_module(found.name) for found in pkgutil.walk_packages(sat.__path__, "sat."))]
-    for name in getattr(module, "__all__", ())
-}
-PUBLIC = {value for value in NAMES.values() if inspect.isclass(value)}
+def names(words):
+    """Each value is described under its shortest path. A longer one counts if its module is shown too."""
+    everything, first = exported(), {}
+    for path, value in everything.items():
+        module, _, name = path.rpartition(".")
+        is_first = first.setdefault(id(value), path) == path
+        if name in words and (is_first or module in words or module.removeprefix("sat.") in words):
+            yield path + (signature(value) if is_first and is_ours(value) and inspect.isfunction(value) else "")
+    classes = {value: first[id(value)] for value in everything.values() if inspect.isclass(value) and is_ours(value)}
+    described = {cls: path for cls, path in classes.items() if path.rpartition(".")[2] in words}
+    # Users write a family's or a task's settings without ever naming its class.
+    described = {cls: f"setting {cls.__name__}" for cls in classes if issubclass(cls, sat.config.Config)} | described
+    for cls, path in described.items():
+        yield from (f"{path}.{member}" for member in members(cls, words, described))
 
 
-def lines():
-    seen = set()
-    for path in sorted(NAMES, key=lambda path: (path.count("."), path)):  # each is described under its shortest path
-        value, is_first = NAMES[path], id(NAMES[path]) not in seen
-        seen.add(id(value))
-        is_ours = is_first and str(getattr(value, "__module__", "")).startswith("sat.")
-        yield path + (signature(value) if is_ours and inspect.isfunction(value) else "")
-        if is_ours and inspect.isclass(value):
-            yield from (f"{path}.{member}" for member in members(value))
+def flags(words):
     for name, command in runner._COMMANDS.items():
         runner._prepare(parser := argparse.ArgumentParser(add_help=False), command)
-        yield from (f"$ sat {name} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest])
+        for action in parser._actions:
+            known = [flag for flag in action.option_strings if flag.lstrip("-").replace("-", "_") in words]
+            yield from (f"$ sat {name} {flag}" for flag in (known if action.option_strings else [action.dest]))
 
 
 if __name__ == "__main__":
-    print("\n".join(sorted(lines())))
+    words = public_words()
+    print("\n".join(sorted([*names(words), *flags(words)])))
