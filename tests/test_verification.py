@@ -17,7 +17,6 @@ from support import greedy, ids, randomize, tiny
 from user_mixins import CHANGES, NOT_CACHEABLE, STATEFUL, TOKENWISE, Changes
 
 MASK = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7, [0] + [1] * 6])
-TRAIN = False
 QUICK = (0, 4, 5, 9, 13, 14)
 POINTS = ["mlp_forward", "attention_forward", "layer_forward"]
 SEQ = torch.cat([ids(1, 7)[0], torch.full((14,), -1)])
@@ -356,15 +355,15 @@ def test_taking_steps_back_leaves_what_another_thread_has_set():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_calls_in_four_threads_equal_the_same_calls_alone(dtype):
-    model = hooked(("convolution",), hidden_dropout=0.5).to(dtype).train(TRAIN)
+    model = hooked(("convolution",), hidden_dropout=0.5).to(dtype).train()
 
     def call(seed):
         if seed % 3:
             return model.generate(ids(seed=seed), max_new_tokens=8, temperature=1.0, seed=seed)
         return filling_sequence(plain, SEQ, 1, BaseStrategy(top_k=1))[0]
 
-    plain = tiny(hidden_dropout=0.5).to(dtype).train(TRAIN)
+    plain = tiny(hidden_dropout=0.5).to(dtype).train()
     expected = [call(seed) for seed in range(12)]
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(call, range(12)), expected))
-    assert all(module.training is TRAIN for module in (*model.modules(), *plain.modules()))
+    assert all(module.training for module in (*model.modules(), *plain.modules()))

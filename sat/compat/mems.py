@@ -85,7 +85,7 @@ def _with_mems(model: BaseModel) -> Binding:
     if binding.reads_mems:
         return binding
     mixin, chain = CachedAutoregressiveMixin(), binding.plan.chain("attention_fn")
-    vars(mixin)["transformer"] = model.transformer
+    mixin.set_transformer(model.transformer)
     wrappers = [*chain.wrappers, *((Stage.CACHE, link) for link in find_links("mems", mixin))]
     chain = dataclasses.replace(chain, wrappers=tuple(sorted(wrappers, key=lambda pair: -pair[0])))
     plan = dataclasses.replace(binding.plan, chains=binding.plan.chains | {"attention_fn": chain})
