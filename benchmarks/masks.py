@@ -124,7 +124,7 @@ def report(folder, work, cases, lengths, env):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[3072, 32768])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES[:-1], help="ALiBi is slow, so not a default")
     parser.add_argument("--works", nargs="+", choices=["prefill", "step"], default=["prefill", "step"])
     parser.add_argument("--keep-freed", action="store_true", help="leave the allocator as it is")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)

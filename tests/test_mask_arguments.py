@@ -81,6 +81,8 @@ def test_no_document_predicts_the_next_ones_first_token(route):
     model, tokens = with_route(route), ids(1)
     alone = (2 * model.loss(tokens[:, :3]) + 4 * model.loss(tokens[:, 4:])) / 6
     close(gradients(model, model.loss(tokens, position_ids=PACKED)), gradients(model, alone))
+    if route != "own forward":  # its None is full attention
+        close(model(tokens, PACKED, labels=tokens).loss, alone)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from sat.ops.mask_spec import EVERY_ROW, DescribedMask
 #: Neighbouring segments share one call, under a mask, up to this length. A call for each would cost more.
 JOINED_LENGTH = 128
 #: The values of mask and bias that a block may hold. A GPU needs larger blocks to be kept busy.
-CPU_BLOCK_VALUES, DEVICE_BLOCK_VALUES = 1 << 22, 1 << 26
+CPU_BLOCK_VALUES, DEVICE_BLOCK_VALUES = 1 << 21, 1 << 26
 MIN_BLOCK_QUERIES, MAX_BLOCK_QUERIES = 32, 256
 
 
