@@ -60,7 +60,7 @@ class Pipeline:
                 self._schedules[turn] = self._make_schedule(self._batches[0]), self._keys
             schedule, self._keys = self._schedules[turn]
             try:
-                schedule.step(number=numbers, target=numbers if self._is_last else None, return_outputs=False)
+                schedule.step(number=numbers, target=numbers if self._is_last else None)
             except RuntimeError as error:  # torch wraps what a stage raises in a list of its tensors
                 if error.__cause__ is None or "failed to run" not in str(error).lower():
                     raise
@@ -167,7 +167,7 @@ class Pipeline:
         self._module.eval()  # a trial pass, which must not move any running state
         inputs, output = self._relay(batch, 1.0)
         self._module.train()
-        outputs = (output[0],) if self._is_last else tuple(output.values())
+        outputs = (_as_row(output[0]),) if self._is_last else tuple(output.values())
         stage = PipelineStage(
             _StageModule(self._module, self._forward),
             self._group.rank,
@@ -178,14 +178,22 @@ class Pipeline:
             group=self._group.handle,
         )
         kind = Schedule1F1B if self._count >= self._group.size else ScheduleGPipe  # the first holds fewer activations
-        return kind(stage, self._count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        return kind(stage, self._count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
 
     def _forward(self, received: tuple[torch.Tensor, ...], number: torch.Tensor) -> Any:
         output = self._run(received, self._batches[int(number)], self._factor)
         if not self._is_last:
             return tuple(output.values())
         self._metrics.append(output[1])
-        return output[0]
+        return _as_row(output[0])
+
+
+def _as_row(loss: torch.Tensor) -> torch.Tensor:
+    """torch concatenates the last stage's outputs, and older releases cannot be told not to. So a scalar will not do.
+
+    It is a copy, because torch frees an output's graph after the backward pass only if the output is no view.
+    """
+    return loss.reshape(1).clone()
 
 
 class _StageModule(nn.Module):
