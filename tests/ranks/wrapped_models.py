@@ -1,4 +1,4 @@
-"""`model(ids, labels=...).loss` under DDP, accelerate, FSDP and tensor parallelism."""
+"""`model(ids, labels=...).loss` under DDP, accelerate, FSDP and tensor parallelism, and a fork in the trainer."""
 
 import copy
 
@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from ranks.harness import run_checks
+import sat
+from ranks.harness import on_first_rank, run_checks
 from sat.compat.repartition import mp_split_model
 from sat.model import BertModel, T5Model
-from support import Operations, close, gradients, ids, tiny
+from support import Operations, byte_tokenizer, close, gradients, ids, same_weights, tiny
 from test_calls import HEADS, Penalty, with_head
 
 BATCH = ids(8, 40)
@@ -73,10 +74,21 @@ def check_fsdp(folder):
     close(output.logits, logits)
 
 
+def check_training_a_fork_leaves_each_ranks_parent_as_it_was(folder):
+    parent = tiny(seed=dist.get_rank(), vocab_size=257)  # the run makes even the frozen weights those of rank 0
+    before, fork = copy.deepcopy(parent), parent.fork().train_only("transformer.layers.1")
+    fork.tokenizer = byte_tokenizer()
+    on_first_rank(lambda: (folder / "text.txt").write_text("some words to learn from. " * 40))
+    run = {"train_data": str(folder / "text.txt"), "train_iters": 1, "batch_size": 2, "seq_length": 16}
+    sat.train(run | {"save": str(folder / "run"), "tensorboard": False}, fork)
+    same_weights(parent, before)
+    same_weights(fork.transformer.layers[0], tiny(vocab_size=257).transformer.layers[0])
+
+
 def check_a_split_model_whose_logits_one_rank_reads(folder):
     model = tiny()
     loss, logits = model.loss(BATCH), model(BATCH)[0]
-    mp_split_model(model, 2)
+    mp_split_model(model, 2)  # later models would be split too, so this check is the last
     close(model(BATCH, labels=BATCH, parallel_output=True).loss, loss)
     output = model(BATCH, labels=BATCH)
     close(output.loss, loss)
