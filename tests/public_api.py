@@ -1,6 +1,8 @@
 """Prints the public surface, a line for each name, method, setting and flag.
 
 A name is public if the README or the manual shows it as code, or if `promised_names.txt` lists it.
+With --all it prints every line that could be pinned. The test looks for the pinned lines among those, so that neither
+a new name nor an edit of the manual fails it.
 """
 
 import argparse
@@ -9,6 +11,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import sat
@@ -35,6 +38,14 @@ def public_words():
     pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "contributing.md")]
     promised = re.sub(r"#.*", "", (ROOT / "tests/promised_names.txt").read_text("utf-8"))
     return words_in("\n".join(code_in(page.read_text("utf-8")) for page in pages)) | set(promised.split())
+
+
+class _AllWords:
+    def __contains__(self, word):
+        return True
+
+
+ALL = _AllWords()
 
 
 def shown(default):
@@ -71,7 +82,7 @@ def members(cls, words, described):
     owners = [owner for owner in reversed(cls.__mro__) if is_ours(owner) and owner not in inherited]
     found = {name: value for owner in owners for name, value in vars(owner).items()}
     if dataclasses.is_dataclass(cls):
-        own = {name for owner in owners for name in inspect.get_annotations(owner)} & words
+        own = {name for owner in owners for name in inspect.get_annotations(owner) if name in words}
         yield from (f"{field.name} = {shown(field.default)}" for field in dataclasses.fields(cls) if field.name in own)
         found.pop("__init__", None)
     for name, value in found.items():
@@ -93,9 +104,13 @@ def names(words):
     classes = {value: first[id(value)] for value in everything.values() if inspect.isclass(value) and is_ours(value)}
     described = {cls: path for cls, path in classes.items() if path.rpartition(".")[2] in words}
     # Users write a family's or a task's settings without ever naming its class.
-    described = {cls: f"setting {cls.__name__}" for cls in classes if issubclass(cls, sat.config.Config)} | described
-    for cls, path in described.items():
-        yield from (f"{path}.{member}" for member in members(cls, words, described))
+    configs = {cls: f"setting {cls.__name__}" for cls in classes if issubclass(cls, sat.config.Config)}
+    if words is ALL:
+        for cls, path in [*configs.items(), *described.items()]:
+            yield from (f"{path}.{member}" for member in members(cls, words, ()))
+    else:
+        for cls, path in (configs | described).items():
+            yield from (f"{path}.{member}" for member in members(cls, words, configs | described))
 
 
 def flags(words):
@@ -107,5 +122,5 @@ def flags(words):
 
 
 if __name__ == "__main__":
-    words = public_words()
+    words = ALL if "--all" in sys.argv else public_words()
     print("\n".join(sorted([*names(words), *flags(words)])))

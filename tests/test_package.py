@@ -91,9 +91,7 @@ def test_the_other_sat_names_are_listed_as_not_supported():
 
 
 def test_the_public_names_signatures_and_flags_that_were_pinned_are_still_there():
-    result = python(ROOT / "tests/public_api.py")
+    result = python(ROOT / "tests/public_api.py", "--all")
     assert result.returncode == 0, result.stderr
     now, pinned = set(result.stdout.splitlines()), set((ROOT / "tests/public_api.txt").read_text("utf-8").splitlines())
-    assert sorted(pinned - now) == [], (
-        "These must stay. List one that the manual no longer shows in promised_names.txt."
-    )
+    assert sorted(pinned - now) == [], "These were released. Only add to them, and then pin them again."
