@@ -301,3 +301,39 @@ def test_inputs_on_the_cpu_follow_the_model_to_its_device():
     path = os.pathsep.join(map(str, [ROOT, SHARED / "fake-cuda"]))
     result = python(ROOT / "tests" / "on_a_stand_in_device.py", env={"PYTHONPATH": path})
     assert result.returncode == 0, result.stderr
+
+
+class Tempered(BaseMixin):
+    def __init__(self):
+        super().__init__()
+        self.temperature = 2.0
+        self.register_buffer("offset", torch.zeros(97))
+
+    @non_conflict
+    @tokenwise
+    def final_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) / self.temperature + self.offset
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.get_mixin("it"), "temperature", 0.5),
+        lambda model: model.get_mixin("it").offset.add_(1),
+        lambda model: model.load_state_dict(tiny(seed=1).state_dict(), strict=False),
+        lambda model: model.half(),
+    ],
+)
+def test_logits_that_are_read_late_are_those_of_the_call(change):
+    model = tiny()
+    model.add_mixin("it", Tempered())
+    with torch.no_grad():
+        expected, output = model(ids())[0], model(ids(), labels=ids())
+    change(model)
+    close(output.logits, expected)
+
+
+def test_a_mask_that_is_the_same_for_every_query_gives_no_next_token_loss():
+    output = tiny()(ids(), attention_mask=torch.ones(2, 1, 1, 9), labels=ids())
+    with pytest.raises(InputError, match="both directions"):
+        output.loss.backward()

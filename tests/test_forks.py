@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import gc
 import pickle
 
 import pytest
@@ -176,7 +175,6 @@ def test_only_what_changes_is_copied():
     same_weights(pickle.loads(pickle.dumps(twin)), twin)
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
     del twin
-    gc.collect()
     step_by_hand(model, None)
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 

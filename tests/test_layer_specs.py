@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from sat import AutoModel, BaseMixin, BaseModel, KVCache, last_positions, non_conflict
-from sat.errors import CheckpointError, ConfigError
+from sat.errors import CheckpointError, ConfigError, MixinError
 from sat.model import FeedForward, GPT2Model, LLaMAModel, TokenMixer, convert_checkpoint, fast_paths
-from sat.model.mixins import LoraMixin, RecomputeMixin
+from sat.model.mixins import LoraMixin, PrefixTuningMixin, RecomputeMixin
+from sat.model.official.blocks import ALiBiMixin, QKNormMixin
 from sat.ops import RMSNorm, register_norm
 from support import close, differ, gradients, greedy, ids, randomize, tiny, tiny_args
 
@@ -175,3 +176,14 @@ def test_no_export_drops_a_layers_own_settings(tmp_path):
 def test_a_wrong_spec_says_what_to_write(changes, message):
     with pytest.raises(ConfigError, match=message):
         tiny(varying(GPT2Model, **changes))
+
+
+def test_blocks_and_prefixes_go_by_each_layers_heads():
+    model = tiny(varying(GPT2Model, hidden_size_per_attention_head=16, num_attention_heads=2))
+    for refused in (QKNormMixin(2, 8), PrefixTuningMixin(2, 8, 4, 3)):
+        with pytest.raises(MixinError, match="ayer 1"):
+            model.add_mixin("refused", refused)
+    with model.using(norm=QKNormMixin(2, [8, 16]), alibi=ALiBiMixin()):
+        assert torch.equal(model.generate(ids(), max_new_tokens=4), greedy(model, ids(), 4))
+    with tiny(Hybrid).using(prefix=PrefixTuningMixin(2, 16, 2, 3)) as hybrid:
+        assert differ(hybrid(ids())[0], tiny(Hybrid)(ids())[0])

@@ -208,3 +208,20 @@ def test_a_users_dropout_stays_off_until_the_last_evaluation_ends():
     assert not dropout.training
     second.__exit__(None, None, None)
     assert dropout.training
+
+
+def test_a_copy_of_two_models_on_one_transformer_leaves_the_original_alone():
+    first = tiny(BaseModel)
+    second = with_mixins(BaseModel(first.config, transformer=first.transformer), twice=Doubling())
+    copy.deepcopy([first, second])[1](ids())[0].sum().backward()
+    assert all(parameter.grad is None for parameter in first.parameters())
+
+
+def test_a_mixin_that_assigns_the_transformer_does_not_own_it():
+    class Assigning(BaseMixin):
+        def reinit(self, parent_model=None):
+            self.gain, self.transformer = torch.nn.Parameter(torch.ones(1)), parent_model.transformer
+
+    model = tiny()
+    model.add_mixin("it", Assigning(), reinit=True)
+    assert [name for name, p in model.train_only("it").named_parameters() if p.requires_grad] == ["mixins.it.gain"]

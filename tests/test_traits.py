@@ -12,12 +12,12 @@ import torch
 import stacks
 from families import FAMILIES
 from sat import AutoModel, BaseMixin, BaseModel, non_conflict, tokenwise
-from sat.errors import CheckpointError, ConfigError
+from sat.errors import CheckpointError, ConfigError, SatWarning
 from sat.model import BertModel, GPTNeoModel, fast_paths, mixins
 from sat.model.official import blocks
 from sat.model.official.blocks import SlidingWindowMixin
 from sat.model.registry import mixin_registry, model_registry
-from support import close, ids, tiny
+from support import close, greedy, ids, tiny
 
 
 @pytest.fixture
@@ -115,6 +115,20 @@ class Halved(BaseMixin):
         return old_impl(hidden_states, **kw_args) / 2
 
 
+class Shift(BaseMixin):
+    mlp_forward = Shifted.mlp_forward
+
+
+class MixedIn(SlidingWindowMixin, Shift):
+    pass
+
+
+class Assigned(SlidingWindowMixin):
+    def __init__(self):
+        super().__init__(8)
+        self.mlp_forward = Shift().mlp_forward
+
+
 class Summing(torch.nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -146,6 +160,8 @@ class Setting(BaseMixin):
         (lambda: Shifted(8), "Shifted.mlp_forward"),
         (lambda: Wrapping("transformer.layers.1.mlp.dense_h_to_4h"), "a Summing"),
         (lambda: Wrapping("mixins.gpt2-final.lm_head"), "a Summing"),
+        (lambda: MixedIn(8), "Shifted.mlp_forward"),
+        (Assigned, "Shifted.mlp_forward"),
         (Setting, "sets activation_func"),
         (lambda: mixins.ActivationMixin("mlp_forward", patch=lambda x, _: x.cumsum(1)), "ActivationMixin"),
     ],
@@ -198,3 +214,14 @@ def test_a_constructor_may_take_a_keyword_that_is_also_transformers_name_for_a_s
             self.given = num_hidden_layers
 
     assert Own.from_pretrained(published("bert"), num_hidden_layers=1)[0].given == 1
+
+
+@pytest.mark.parametrize("kind", ["hook", "activation"])
+def test_code_that_is_assigned_by_hand_is_verified(kind):
+    model = tiny()
+    if kind == "hook":
+        model.transformer.hooks["mlp_forward"] = lambda hidden_states, **_: hidden_states.cumsum(1)
+    else:
+        model.transformer.layers[0].mlp.activation_func = lambda x: x.cumsum(1)
+    with pytest.warns(SatWarning, match="cache"):
+        assert torch.equal(model.generate(ids(), max_new_tokens=8), greedy(model, ids(), 8))

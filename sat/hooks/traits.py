@@ -6,20 +6,25 @@ A trait is a class attribute. sat's own classes declare theirs as anyone would, 
 import inspect
 from dataclasses import dataclass, fields
 
+from sat.hooks.points import HOOK_POINTS
+
 
 def promises(holder: object, trait: str) -> bool:
     """Whether `holder` declares this trait for all the code that it runs.
 
-    A promise is about the methods that its author saw. So a subclass inherits it only if it adds none but `__init__`.
+    A promise is about the methods that its author saw: those of the declaring class and of its bases. So it does not
+    hold for a subclass that adds any but `__init__`, that has another base with methods, or that assigns itself a hook.
     """
     if trait in vars(holder):
         return vars(holder)[trait] is True
-    for cls in type(holder).__mro__:
-        if trait in vars(cls):
-            return getattr(holder, trait) is True
-        if any(inspect.isfunction(value) for name, value in vars(cls).items() if not name.startswith("__")):
-            return False
-    return False
+    if getattr(holder, trait, None) is not True:
+        return False
+    if trait == "cacheable" and not HOOK_POINTS.keys().isdisjoint(vars(holder)):
+        return False
+    classes = type(holder).__mro__
+    seen = {base for cls in classes if vars(cls).get(trait) is True for base in cls.__mro__}
+    methods = (value for cls in classes if cls not in seen for name, value in vars(cls).items() if name[:2] != "__")
+    return not any(map(inspect.isfunction, methods))
 
 
 @dataclass(frozen=True)

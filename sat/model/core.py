@@ -17,7 +17,7 @@ from sat.model.binding import Binding
 from sat.model.call import Call, to_device
 from sat.model.inputs import default_positions
 from sat.model.mixin import BaseMixin
-from sat.model.mixin_stack import MixinStack
+from sat.model.mixin_stack import MixinStack, finish_open_calls
 from sat.model.output import ModelOutput
 from sat.model.provenance import Provenance
 from sat.model.transformer import BaseTransformer
@@ -63,6 +63,14 @@ class HookedModel(ThreadModeModule):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         return copy_with_references(self, memo)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        finish_open_calls(self)  # a stream, or logits that are yet to be read, need the weights as they are
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        finish_open_calls(self)
+        super()._load_from_state_dict(*args, **kwargs)
 
     # Running
 

@@ -5,9 +5,10 @@ hidden states, and runs the head on all of them when the logits are first read.
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from sat.errors import InputError
+from sat.model.recording.module_views import same
 from sat.ops.lazy import Description, LazyTensor, can_defer, edit_count
+
+_MAX_COPIED_BYTES = 1 << 20
 
 
 class _OnParameters(TorchFunctionMode):
@@ -34,8 +38,10 @@ class _OnParameters(TorchFunctionMode):
 class DeferredHead(Description):
     """`head(hidden)` as it would be now, to be computed later. `head` must treat each position alone."""
 
-    def __init__(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
+    def __init__(self, head: Callable[[Tensor], Tensor], hidden: Tensor, owners: Iterable[nn.Module]) -> None:
+        """`owners` have the hooks that `head` runs. Their attributes and buffers, such as a temperature, may change."""
         self._head, self.hidden = head, hidden
+        self._settings = [(table, _settings_in(table)) for owner in owners for table in (vars(owner), owner._buffers)]
         self._tracks_gradients = torch.is_grad_enabled()
         kind = hidden.device.type
         dtype, is_on = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -55,8 +61,20 @@ class DeferredHead(Description):
             return self.run(self.hidden)
 
     def run(self, hidden: Tensor) -> Tensor:
-        with self._autocast(), _OnParameters(self._as_it_was):
+        with self._autocast(), _OnParameters(self._as_it_was), self._with_settings_as_they_were():
             return self._head(hidden)
+
+    @contextmanager
+    def _with_settings_as_they_were(self) -> Iterator[None]:
+        changed = [(table, k, table[k], old) for table, then in self._settings for k, old in then.items() if k in table]
+        changed = [(table, key, now, old) for table, key, now, old in changed if not same(now, old)]
+        for table, key, _, old in changed:
+            table[key] = old
+        try:
+            yield
+        finally:
+            for table, key, now, _ in changed:
+                table[key] = now
 
     def finish(self) -> None:
         """Compute the logits now, because the model's modules are about to change."""
@@ -98,6 +116,13 @@ class DeferredHead(Description):
                 "changed since that call. Read out.logits before changing them."
             )
         return weight
+
+
+def _settings_in(table: dict[str, Any]) -> dict[str, Any]:
+    """The numbers, texts and tensors in a module's table. A small tensor is copied, since it may change in place."""
+    found = {key: value for key, value in table.items() if isinstance(value, Real | str | tuple | Tensor | None)}
+    small = {key for key, value in found.items() if type(value) is Tensor and value.nbytes <= _MAX_COPIED_BYTES}
+    return {key: value.clone() if key in small else value for key, value in found.items()}  # type: ignore[union-attr]
 
 
 def _outside_checkpoints() -> AbstractContextManager[Any]:

@@ -10,12 +10,14 @@ from torch import nn
 from sat.hooks.traits import promises
 from sat.kernels import linear
 from sat.model.core import HookedModel
+from sat.model.layers import MLP
 from sat.model.modes import is_watched
 from sat.model.transformer import BaseTransformer
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
+from sat.ops.activations import ACTIVATIONS
 from sat.ops.log_probs import Projection
 from sat.ops.rotary import RotaryEmbedding
-from sat.ops.serialized import SlicedProduct
+from sat.ops.serialized import SlicedProduct, SlicedRun
 
 #: torch's modules that treat each position alone. They cannot declare it themselves.
 _TOKENWISE_MODULES = (
@@ -120,23 +122,32 @@ def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
         yield reason
     if any(map(is_watched, model.modules())):
         yield "torch forward hooks are registered"
+    frame, table = model.transformer.frame, model.binding.table
+    if frame.binding is model.binding and any(table.get(point) is not hook for point, hook in frame.hooks.items()):
+        yield "transformer.hooks was edited by hand"
     modules, vouched = list(model.transformer.modules()), set[nn.Module]()
     for name, entry in model.mixin_stack.entries.items():
         edits = entry.journal.replacements
         added = [module for edit in edits for module in set(edit.new.modules()) - set(edit.old.modules())]
         if promises(model.mixins[name], "cacheable") if name in model.mixins else False:
-            vouched.update(added)
+            vouched.update(added, (setting.module for setting in entry.journal.settings))
             continue
         modules += added
         for setting in entry.journal.settings:
             if callable(getattr(setting.module, setting.attribute, None)):
                 yield f"{name!r} sets {setting.attribute} to code of its own"
     for module in modules:
-        is_container = type(module).forward is nn.Module.forward
-        if not (
-            is_container or module in vouched or type(module) in _TOKENWISE_MODULES or promises(module, "cacheable")
-        ):
+        if module not in vouched and not _is_declared(module):
             yield f"a {type(module).__name__} runs code of its own"
+
+
+def _is_declared(module: nn.Module) -> bool:
+    if isinstance(module, MLP):  # an activation that is a module is judged as one
+        is_known = isinstance(module.activation_func, nn.Module) or module.activation_func in ACTIVATIONS.values()
+        if not (is_known and isinstance(module.runner, SlicedRun | None)):
+            return False
+    is_container = type(module).forward is nn.Module.forward
+    return is_container or type(module) in _TOKENWISE_MODULES or promises(module, "cacheable")
 
 
 def _follows_length(model: HookedModel) -> str | None:

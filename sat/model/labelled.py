@@ -90,9 +90,11 @@ def _without_logits(model: HookedModel, call: Call, targets: Tensor | None) -> L
     )
     heads = transformer.side_heads(hidden, layers, meaning, keywords)
     head = partial(transformer.running, model.binding, partial(transformer.head, extra=keywords))
+    links = model.binding.plan.chain("final_forward").links
+    owners = [model.named_mixins().get(link.owner, model) for link in links]
     try:
         wanted = _targets(model, call, targets, meaning, hidden.shape[:2])
-        deferred = DeferredHead(head, hidden)
+        deferred = DeferredHead(head, hidden, owners)
         total = scoring.from_hidden(model, hidden, wanted, keywords, summed=True)
         loss = scoring.with_terms(scoring.mean_loss(total, wanted), scoring.loss_terms(model), heads)
     except (SatError, RuntimeError, IndexError) as error:
@@ -134,7 +136,8 @@ def _targets(model: HookedModel, call: Call, targets: Tensor | None, meaning: An
         model.check_predicts_tokens()
         targets = call.keywords.get("shift_labels")
     if targets is None:
-        if isinstance(meaning, MaskSpec) and not meaning.causal:
+        is_same_for_all = isinstance(meaning, Tensor) and meaning.dim() > 1 and meaning.size(-2) == 1 < meaning.size(-1)
+        if is_same_for_all or (isinstance(meaning, MaskSpec) and not meaning.causal):
             raise InputError(
                 "This call attends in both directions, so each position sees the token that it is to predict. "
                 "Pass attention_mask=-1, or build the model with is_causal=True."

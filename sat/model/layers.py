@@ -358,6 +358,16 @@ class BaseTransformerLayer(_LayerPart):
         return branch * (branch.new_empty(len(branch), 1, 1).bernoulli_(keep) / keep)
 
 
+def head_shapes(transformer: Transformer) -> dict[int, tuple[int, int]]:
+    """For each layer that has self attention, its head size and its number of key/value heads over all ranks."""
+    mixers = {i: stock_part(layer, "attention") for i, layer in enumerate(transformer.layers)}
+    return {
+        i: (mixer.hidden_size_per_attention_head, mixer.num_multi_query_heads or mixer.num_attention_heads)
+        for i, mixer in mixers.items()
+        if isinstance(mixer, SelfAttention)
+    }
+
+
 def _built(build: LayerBuilder, part: str, base: type[nn.Module]) -> Any:
     """The spec's own `part`. Whatever plain torch layers it has follow the model's device and type."""
     module = getattr(build.spec, part)(build)

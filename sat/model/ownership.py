@@ -35,7 +35,11 @@ def is_quantized(layer: nn.Module) -> bool:
 
 def owned_tensors(model: HookedModel, name: str) -> dict[str, torch.Tensor]:
     """The state that came with the mixin, under keys that depend neither on its name nor on other mixins."""
-    owned = {f"mixin.{plain_path(key)}": t for key, t in model.get_mixin(name).state_dict(keep_vars=True).items()}
+    mixin = model.get_mixin(name)
+    # `self.transformer = parent_model.transformer` makes that a child of the mixin, but not its own.
+    holds_transformer = dict(mixin.named_children()).get("transformer") is model.holder_of(name)[0].transformer
+    state = mixin.state_dict(keep_vars=True).items()
+    owned = {f"mixin.{plain_path(k)}": t for k, t in state if not (holds_transformer and k.startswith("transformer."))}
     for other, entry in model.mixin_stack.all_entries().items():
         brought = dict(_from_edits(entry.journal))
         if other == name:

@@ -40,7 +40,7 @@ class Weak:
         self.point_at(state[0])
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Weak":
-        twin = Weak(self())
+        twin = Weak(memo.get(id(self()), self()))
         memo.setdefault(_COPIED, []).append(twin)
         return twin
 

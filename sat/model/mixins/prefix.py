@@ -8,6 +8,7 @@ import torch
 from sat.errors import MixinError
 from sat.hooks import post_cache
 from sat.model.edits import Editor
+from sat.model.layers import head_shapes
 from sat.model.mixin import BaseMixin
 from sat.mpu.sharded import ShardedList
 from sat.ops import with_prefix
@@ -34,16 +35,13 @@ class PrefixTuningMixin(BaseMixin):
             self.prefix.register_sharded(str(i), value, ShardSpec(1, (num_attention_heads,)))
 
     def attach(self, edit: Editor) -> None:
-        config = edit.model.config
-        needed = (
-            len(self.transformer.layers),
-            config.head_size,
-            config.num_multi_query_heads or config.num_attention_heads,
-        )
-        if self._sizes != needed:
-            raise MixinError(
-                f"The prefix is for {self._sizes} layers, head size and key/value heads, but the model has {needed}."
-            )
+        for layer_id, shape in head_shapes(self.transformer).items():
+            needed = (len(self.transformer.layers), *shape)
+            if self._sizes != needed:
+                raise MixinError(
+                    f"The prefix is for {self._sizes} layers, head size and key/value heads, but the model has "
+                    f"{needed} in layer {layer_id}."
+                )
 
     @post_cache
     def attention_fn(

@@ -4,18 +4,20 @@ All stand before the cache. What they add to the mask or the scores is then ther
 prefix, to extend.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sat.config import TransformerConfig
-from sat.errors import ConfigError
+from sat.errors import ConfigError, MixinError
 from sat.hooks import pre_cache
 from sat.model.edits import Editor
+from sat.model.layers import head_shapes
 from sat.model.mixin import BaseMixin
 from sat.mpu.mappings import copy_to_model_parallel_region
+from sat.mpu.sharded import shape_of
 from sat.ops import alibi_bias, with_bias, with_window
 from sat.ops.layernorm import RMSNorm, rms_norm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
@@ -52,12 +54,18 @@ class RotaryMixin(BaseMixin):
 class QKNormMixin(BaseMixin):
     """An RMS norm over each head of the queries and of the keys."""
 
-    is_backbone = cacheable = supports_parallelism = True
+    is_backbone = cacheable = supports_parallelism = ignores_weights = True
 
-    def __init__(self, num_layers: int, head_size: int, eps: float = 1e-6) -> None:
+    def __init__(self, num_layers: int, head_size: int | Sequence[int], eps: float = 1e-6) -> None:
         super().__init__()
-        self.query = nn.ModuleList(RMSNorm(head_size, eps) for _ in range(num_layers))
-        self.key = nn.ModuleList(RMSNorm(head_size, eps) for _ in range(num_layers))
+        sizes = head_size if isinstance(head_size, Sequence) else [head_size] * num_layers
+        self.query = nn.ModuleList(RMSNorm(size, eps) for size in sizes)
+        self.key = nn.ModuleList(RMSNorm(size, eps) for size in sizes)
+
+    def attach(self, edit: Editor) -> None:
+        for layer_id, (size, _) in head_shapes(self.transformer).items():
+            if layer_id >= len(self.query) or size != shape_of(self.query.get_parameter(f"{layer_id}.weight"))[0]:
+                raise MixinError(f"Layer {layer_id} has heads of size {size}. Give QKNormMixin each layer's head size.")
 
     @pre_cache
     def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
@@ -104,7 +112,7 @@ class ALiBiMixin(BaseMixin):
         if kw_args.get("cross_attention"):
             return old_impl(q, *args, **kw_args)
         group = self.parallel_group
-        slopes = _slopes(self.transformer.config.num_attention_heads, q.device).chunk(group.size)[group.rank]
+        slopes = _slopes(q.size(1) * group.size, q.device).chunk(group.size)[group.rank]
         return old_impl(q, *args, **with_bias(kw_args, alibi_bias(slopes, kw_args["key_positions"], q.size(2))))
 
 
