@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from sat import BaseMixin, KVCache, last_positions, layer_state, non_conflict
 from sat.errors import CacheError, InputError
 from sat.model.official.blocks.attention import ALiBiMixin, SlidingWindowMixin
-from support import close, greedy, ids, tiny
+from support import close, gradients, greedy, ids, tiny
 from user_mixins import Changes, Recurrence, ShortConvolution
 
 MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9, [0] + [1] * 8])
@@ -134,6 +135,78 @@ def test_state_is_fresh_in_each_uncached_pass_and_under_recomputation():
         model(ids())[0].square().mean().backward()
     for a, b in zip(plain.parameters(), recomputed.parameters(), strict=True):
         close(a.grad, b.grad)
+
+
+class Repeats(BaseMixin):
+    """Runs the rest of the chain at `point` as `how` says."""
+
+    cacheable = True
+
+    def __init__(self, point, how):
+        super().__init__()
+
+        @non_conflict
+        def hook(x, *args, old_impl, **kw_args):
+            inner = self.transformer.layers[kw_args["layer_id"]] if how == "layer" else old_impl
+
+            def run(x):
+                return inner(x, *args, **kw_args)
+
+            if how in ("checkpoint", "reentrant"):
+                return checkpoint(run, x, use_reentrant=how == "reentrant")
+            return run(run(x))
+
+        setattr(self, point, hook)
+
+
+class HandsOn(BaseMixin):
+    """Its attention hook leaves a tensor for its MLP hook, which keeps a running sum."""
+
+    cacheable = True
+
+    @non_conflict
+    def attention_forward(self, hidden_states, mask, old_impl, **kw_args):
+        layer_state(self, kw_args)["gate"] = hidden_states.detach().sigmoid()
+        return old_impl(hidden_states, mask, **kw_args)
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        state = layer_state(self, kw_args)
+        sums = state.get("sum", 0) + (state["gate"] * hidden_states).cumsum(1)
+        layer_state(self, kw_args)["sum"] = sums[:, -1:]
+        return old_impl(0.3 * sums, **kw_args)
+
+
+@pytest.mark.parametrize("point", ["layer_forward", "mlp_forward"])
+@pytest.mark.parametrize("how", ["checkpoint", "reentrant"])
+def test_a_users_checkpoint_around_a_stateful_hook_keeps_the_gradients(point, how):
+    model = tiny()
+    model.add_mixin("state", HandsOn())
+    expected = gradients(model, model.loss(ids()))
+    model.add_mixin("repeats", Repeats(point, how))
+    torch.testing.assert_close(gradients(model, model.loss(ids())), expected)
+
+
+@pytest.mark.parametrize(
+    "repeats",
+    [
+        [("layer_forward", "loop")],
+        [("layer_forward", "layer")],
+        [("mlp_forward", "loop")],
+        [("embedding_forward", "loop")],
+        [("layer_forward", "loop"), ("mlp_forward", "loop")],
+    ],
+)
+@torch.no_grad()
+def test_a_stateful_hook_that_runs_twice_is_causal_and_cached(repeats):
+    model, tokens, cache = tiny(), ids(), KVCache()
+    model.add_mixin("state", HandsOn())
+    model.add_mixin("embedding", Changes("running sum", "embedding_forward"))
+    for point, how in repeats:
+        model.add_mixin(point, Repeats(point, how))
+    expected = model(tokens)[0]
+    close(model(tokens[:, :5])[0], expected[:, :5], 1e-4)
+    close(torch.cat([model(part, kv_cache=cache)[0] for part in tokens.split([5, 1, 3], 1)], 1), expected, 1e-4)
 
 
 class Keeps(BaseMixin):

@@ -30,11 +30,14 @@ class Chain:
         return " -> ".join([link.owner for link in self.links] + ([] if self.provider else ["default"]))
 
     def build(
-        self, default: Callable[..., Any], fixed: Sequence[tuple[float, Callable[..., Any]]] = ()
+        self,
+        default: Callable[..., Any],
+        function_of: Callable[[Link], Callable[..., Any]],
+        fixed: Sequence[tuple[float, Callable[..., Any]]] = (),
     ) -> Callable[..., Any]:
-        """Nest the links into one callable. `fixed` are further wrappers, each with its stage."""
-        wrappers = [*fixed, *((stage, link.function) for stage, link in reversed(self.wrappers))]
-        call = self.provider.function if self.provider else default
+        """Nest `function_of` each link into one callable. `fixed` are further wrappers, each with its stage."""
+        wrappers = [*fixed, *((stage, function_of(link)) for stage, link in reversed(self.wrappers))]
+        call = function_of(self.provider) if self.provider else default
         # Partials, unlike closures, survive deepcopy and pickling with their methods rebound.
         for _, function in sorted(wrappers, key=lambda pair: pair[0]):
             call = partial(function, old_impl=call)

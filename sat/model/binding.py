@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from sat.hooks.links import Link
 from sat.hooks.marks import Stage
 from sat.hooks.plan import HookPlan
 from sat.model.weak import OnTransformer, Token
 from sat.ops.kv_cache import cache_link
+from sat.ops.state import run_with_own_state
 from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
 
 Hooks = dict[str, Callable[..., Any]]
@@ -46,11 +48,13 @@ def bind(
     holder = OnTransformer()  # a default takes anything that has a `transformer`
     holder.set_transformer(transformer)
     table: Hooks = {
-        point: chain.build(partial(HOOKS_DEFAULT[point], holder))
+        point: chain.build(partial(run_with_own_state, point, HOOKS_DEFAULT[point], holder), _with_own_state)
         for point, chain in plan.chains.items()
         if point != "attention_fn"
     }
-    table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, [(Stage.CACHE, cache_link)])
+    table["attention_fn"] = plan.chain("attention_fn").build(
+        attention_fn_default, _with_own_state, [(Stage.CACHE, cache_link)]
+    )
     head = plan.chain("final_forward").links
     around = [link for point in ("layer_forward", "attention_forward") for link in plan.chain(point).links]
     return Binding(
@@ -65,6 +69,10 @@ def bind(
         has_added_hooks=any(not link.traits.is_backbone for link in plan.links),
         may_skip_attention=bool(around) and all(link.marks.tokenwise for link in around),
     )
+
+
+def _with_own_state(link: Link) -> Callable[..., Any]:
+    return partial(run_with_own_state, f"{link.point} of {link.owner}", link.function)
 
 
 class Frame:

@@ -20,6 +20,7 @@ from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
 from sat.ops.activations import is_worth_remaking
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
+from sat.ops.state import run_with_own_state
 from sat.transformer_defaults import layer_at, stock_part
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
@@ -335,6 +336,9 @@ class BaseTransformerLayer(_LayerPart):
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """[batch, length, hidden] to the same."""
+        return run_with_own_state("layer", self._compute, hidden_states, mask, **kw_args)
+
+    def _compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         if self.layer_id % 4 == 3 and kw_args.get("kv_cache") is None:
             release_freed_memory(hidden_states, self)  # not in every layer: released pages must be faulted in again
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"

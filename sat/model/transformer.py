@@ -33,6 +33,7 @@ from sat.ops import masks
 from sat.ops.layernorm import get_norm
 from sat.ops.mask_arguments import Meaning
 from sat.ops.rotary import RotaryEmbedding
+from sat.ops.state import LayerStates
 from sat.transformer_defaults import layer_at, standard_attention
 
 __all__ = ["BaseTransformer", "standard_attention"]
@@ -269,7 +270,7 @@ class BaseTransformer(ShardedModule):
             own: Keywords = {}
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
-            keywords["layer_states"] = {}  # what `layer_state` gives without a cache, new for a recomputation too
+            keywords["layer_states"] = LayerStates((layer_id,))  # new for a recomputation too
             result = (layer_at(self, layer_id) if hook is None else hook)(hidden, mask, **keywords)
             hidden, carried = result[0] if isinstance(result, tuple) else result, onward
             if hidden is None:

@@ -221,11 +221,11 @@ class KVCache:
         self.length += self._new
         self._is_running, self._shared = False, {}
 
-    def state(self, owner: object, layer_id: int | None) -> dict[Any, Any]:
-        """The dict behind `layer_state`."""
+    def state(self, owner: object, layer_id: int | None, run: Hashable = ()) -> dict[Any, Any]:
+        """The dict behind `layer_state`. `run` tells apart the runs of a hook in one pass."""
         if layer_id is not None:
             self._is_layer_cached = True
-        slot = self.state_slots.get((id(owner), layer_id))
+        slot = self.state_slots.get((id(owner), layer_id, run))
         if slot is None:
             name = type(owner).__name__ if layer_id is None else f"{type(owner).__name__} in layer {layer_id}"
             if self._start:
@@ -233,7 +233,7 @@ class KVCache:
                     f"{name} uses layer_state now, but did not in the pass that filled the cache. "
                     "Call layer_state in every pass, and use a new KVCache for another model or after adding a mixin."
                 )
-            slot = self.state_slots[id(owner), layer_id] = StateSlot(name, {})
+            slot = self.state_slots[id(owner), layer_id, run] = StateSlot(name, {})
         return slot.values
 
     def count_call(self, name: Hashable) -> int:

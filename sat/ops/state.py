@@ -1,6 +1,6 @@
 """How a hook carries something from one position to the next, so that it is right with the cache."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -15,23 +15,74 @@ class StateInMemsError(CacheError):
     """A hook needs `layer_state` in a pass whose earlier positions are in `mems`."""
 
 
+class LayerStates:
+    """The dicts behind `layer_state` in one layer of one pass. Hooks pass it on as the keyword `layer_states`.
+
+    A hook may run again: in a looped layer, or when a checkpoint recomputes it. What its first run left describes the
+    end of the sequence, so `run_with_own_state` gives each further run a branch, which starts where the first did.
+    """
+
+    def __init__(self, path: tuple[Hashable, ...], inherited: dict[Hashable, dict[Any, Any]] | None = None) -> None:
+        #: The layer, and then each repeated run that leads here. It is the same in every pass.
+        self._path = path
+        self._inherited = inherited or {}
+        self._dicts: dict[Hashable, dict[Any, Any]] = {}
+        #: For each hook that has run here: how often, and the entries before its first run.
+        self._runs: dict[Hashable, tuple[int, dict[Hashable, dict[Any, Any]]]] = {}
+        self._borrowed: list[tuple[dict[Any, Any], Any, Any]] = []
+
+    def dict_of(self, owner: object, layer_id: int | None, cache: Any) -> dict[Any, Any]:
+        name = (id(owner), layer_id)
+        if name not in self._dicts:
+            state = self._dicts[name] = {} if cache is None else cache.state(owner, layer_id, self._path)
+            for key, value in self._inherited.get(name, {}).items():
+                if key not in state:
+                    state[key] = value
+                    self._borrowed.append((state, key, value))
+        return self._dicts[name]
+
+    def for_run(self, hook: Hashable) -> "LayerStates":
+        """Itself for the first run of `hook`, so that a mixin's hook points share a dict, and else a new branch."""
+        if hook not in self._runs:
+            self._runs[hook] = (1, self._inherited | {name: dict(state) for name, state in self._dicts.items()})
+            return self
+        count, before = self._runs[hook]
+        self._runs[hook] = (count + 1, before)
+        return LayerStates((*self._path, hook, count), before)
+
+    def end_branch(self) -> None:
+        """The cache keeps only what the branch wrote, so that the next pass inherits the rest anew."""
+        for state, key, value in self._borrowed:
+            if key in state and state[key] is value:
+                del state[key]
+
+
+def run_with_own_state(name: str, function: Callable[..., Any], /, *args: Any, **kw_args: Any) -> Any:
+    """Call the hook `function`, known in its layer by `name`, apart from the state of its earlier runs."""
+    outer = kw_args.get("layer_states") or LayerStates((name,))  # outside the layers, each chain has its own
+    expert = kw_args.get("expert_id")  # which experts run differs from pass to pass, so each is counted alone
+    hook = (name, _layer_of(kw_args), expert if isinstance(expert, int) else None)
+    states = kw_args["layer_states"] = outer.for_run(hook)
+    result = function(*args, **kw_args)
+    if states is not outer:
+        states.end_branch()
+    return result
+
+
 def layer_state(owner: object, kw_args: Mapping[str, Any]) -> dict[Any, Any]:
     """A dict for `owner`, a mixin or a module, in the layer that is running, or outside the layers.
 
     It is empty at the start of a sequence, and in every pass without a cache. With a cache it lasts from pass to pass.
     Its tensors must have the batch first. They then follow beams, repeated prompts, dropped rows and drafts.
+    A hook that runs several times in one layer and pass has a dict for each run.
     """
     cache = kw_args.get("kv_cache")
-    if cache is not None:
-        return cache.state(owner, _layer_of(kw_args))
-    if kw_args.get("mems") is not None:
+    if cache is None and kw_args.get("mems") is not None:
         raise StateInMemsError(
             f"{type(owner).__name__} uses layer_state, which mems cannot carry. Use model.generate, or kv_cache=."
         )
-    states = kw_args.get("layer_states")
-    if states is None:
-        return {}
-    return states.setdefault(id(owner), {})
+    states = kw_args.get("layer_states") or LayerStates(())
+    return states.dict_of(owner, _layer_of(kw_args), cache)
 
 
 def last_positions(owner: object, x: Tensor, k: int, kw_args: Mapping[str, Any], name: str = "") -> Tensor:
