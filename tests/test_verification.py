@@ -4,7 +4,11 @@ import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -154,6 +158,97 @@ def test_a_mismatch_draws_the_same_samples_again():
     expected = torch.manual_seed(5) and model.generate(ids(), max_new_tokens=8, temperature=1.0, use_cache=False)
     with pytest.warns(SatWarning):
         assert torch.equal(torch.manual_seed(5) and model.generate(ids(), max_new_tokens=8, temperature=1.0), expected)
+
+
+class EndsAfterARepeat(BaseMixin):
+    """It acts only in beams that then end, and that no later pass holds."""
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        self.repeats = input_ids == torch.nn.functional.pad(input_ids, (1, -1))
+        return old_impl(input_ids, **kw_args)
+
+    @non_conflict
+    def final_forward(self, hidden_states, old_impl, **kw_args):
+        logits = old_impl(hidden_states, **kw_args)
+        return logits + 20 * self.repeats[..., None] * (torch.arange(logits.size(-1)) == 1)
+
+
+@pytest.mark.parametrize("loop", ["generate", "filling"])
+def test_beams_that_end_or_are_pruned_are_verified_too(loop):
+    def search(seed, cacheable):
+        model, prompt = tiny(), ids(1, 5, seed=seed)
+        model.add_mixin("ends", EndsAfterARepeat())
+        model.get_mixin("ends").cacheable = cacheable
+        if loop == "generate":
+            return model.generate(prompt, num_beams=3, max_new_tokens=6, eos_token_id=1).tolist()
+        seq = torch.cat([prompt[0], torch.full((6,), -1)])
+        return [row.tolist() for row in filling_sequence(model, seq, 3, BeamSearchStrategy(3, end_tokens=[1]))[0]]
+
+    for seed in range(12):
+        assert with_warnings(partial(search, seed, None))[0] == with_warnings(partial(search, seed, False))[0]
+
+
+@dataclass(slots=True)
+class Counter:
+    count: int = 0
+
+
+class Draws(BaseMixin):
+    """It scales a vector by `draw(self)`, which gives another number at each call."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.counter, self.nested = draw, Counter(), SimpleNamespace(inner=SimpleNamespace(count=0))
+        self.counts = ([torch.zeros(())], np.zeros(()))
+        self.generators = [torch.Generator().manual_seed(0), np.random.default_rng(0), random.Random(0)]
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) + 9 * (torch.arange(32) * float(self.draw(self))).sin()
+
+
+def counted(counter):
+    counter.count += 1
+    return counter.count
+
+
+DRAWS = {
+    "nested object": lambda mixin: counted(mixin.nested.inner),
+    "slots": lambda mixin: counted(mixin.counter),
+    "nested tensor": lambda mixin: mixin.counts[0][0].add_(1),
+    "array": lambda mixin: np.add(mixin.counts[1], 1, out=mixin.counts[1]),
+    "torch": lambda mixin: torch.rand(()),
+    "numpy": lambda mixin: np.random.rand(),
+    "python": lambda mixin: random.random(),
+    "own torch": lambda mixin: torch.rand((), generator=mixin.generators[0]),
+    "own numpy": lambda mixin: mixin.generators[1].random(),
+    "own python": lambda mixin: mixin.generators[2].random(),
+}
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_steps_go_back_with_what_their_hooks_counted_and_drew(kind):
+    def generate(**options):
+        model, prompts = tiny(), ids()
+        model.add_mixin("draws", Draws(DRAWS[kind]))
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(0)
+        return model.generate(prompts, max_new_tokens=6, **options)
+
+    with pytest.warns(SatWarning, match="without the KV cache"):
+        assert torch.equal(generate(), generate(use_cache=False))
+
+
+def test_threads_keep_each_others_records():
+    def call(seed):
+        model.generate(ids(seed=seed), max_new_tokens=6, use_cache=seed % 4 > 0)
+
+    model, records = tiny(), Records()
+    model.add_mixin("records", records)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(call, range(12)))
+    assert len(records.shapes) == 12 * 6
 
 
 class Shifted(torch.nn.Module):

@@ -1,7 +1,8 @@
 """The model's passes for `filling_sequence`: cached in `mems` where that is right, and plain where it is not."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sat.compat.strategies import Mems, Strategy, check_number
 from sat.errors import CacheError, InputError, warn
-from sat.generation.attributes import SavedAttributes
+from sat.generation.attributes import SavedAttributes, SavedRandomState
+from sat.generation.turns import turns_of
 from sat.generation.verification import are_rounding_errors, cache_advice, epsilon_of, fault_of, relative_errors
 from sat.hooks.links import find_links
 from sat.hooks.marks import Stage
@@ -177,25 +179,22 @@ class Passes:
         One uncached pass checks the cached steps. On a mismatch `fill` runs again without the cache, with the hooks,
         the strategy and torch's random numbers as they were.
         """
-        attributes, start = SavedAttributes([strategy, *self._hook_owners]), len(self._visible)
-        device, self._log = self.model.device, []
-        devices = [] if device.type == "cpu" else [device]
-        random_states = [torch.get_rng_state(), *(torch.get_device_module(at).get_rng_state(at) for at in devices)]
-        try:
-            result = fill()
-            if self._matches_uncached(self._log):
-                return result
-            fault = "gives another result than an uncached pass"
-        except CacheError:  # the caller's mems do not fit
-            raise
-        except Exception as error:  # if the cache is not to blame, the uncached run raises it again
-            fault = fault_of(error)
-        finally:
-            self._log = None
-        attributes.restore()
-        torch.set_rng_state(random_states[0])
-        for at, state in zip(devices, random_states[1:], strict=True):
-            torch.get_device_module(at).set_rng_state(state, at)
+        with turns_of(self._hook_owners).alone():
+            attributes, start = SavedAttributes([strategy, *self._hook_owners]), len(self._visible)
+            random_state, self._log = SavedRandomState(self.model.device), []
+            try:
+                result = fill()
+                if all(self._matches_uncached(self._log[:end]) for end in _ends_of_rows(self._log)):
+                    return result
+                fault = "gives another result than an uncached pass"
+            except CacheError:  # the caller's mems do not fit
+                raise
+            except Exception as error:  # if the cache is not to blame, the uncached run raises it again
+                fault = fault_of(error)
+            finally:
+                self._log = None
+            attributes.restore()
+            random_state.restore()
         del self._visible[start:]
         self._caching = False
         result = fill()
@@ -203,8 +202,6 @@ class Passes:
         return result
 
     def _matches_uncached(self, log: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-        if not log:
-            return True
         tokens, attributes = log[-1][0], SavedAttributes(self._hook_owners)
         whole, keys = slice(0, tokens.size(1)), torch.arange(tokens.size(1), device=tokens.device)
         ends = tokens.new_tensor([visible.stop for visible in self._visible[whole]])
@@ -257,19 +254,29 @@ class Passes:
         mems: Mems,
         **more: Any,
     ) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-        return self.model(
-            binding,
-            input_ids=tokens[:, queries].contiguous(),
-            position_ids=self._positions[..., queries],
-            attention_mask=mask,
-            mems=mems,
-            log_attention_weights=None if self._bias is None else self._bias[..., queries, keys],
-            **self._keywords | {"encoder_outputs": _for_rows(self._encoded, len(tokens))} | more,
-        )
+        with turns_of(self._hook_owners).together():
+            return self.model(
+                binding,
+                input_ids=tokens[:, queries].contiguous(),
+                position_ids=self._positions[..., queries],
+                attention_mask=mask,
+                mems=mems,
+                log_attention_weights=None if self._bias is None else self._bias[..., queries, keys],
+                **self._keywords | {"encoder_outputs": _for_rows(self._encoded, len(tokens))} | more,
+            )
 
     def _drop_cache(self, reason: str) -> None:
         warn(f"Generating without the cache, which is slower, and mems is neither read nor returned. {reason}")
         self._caching = False
+
+
+def _ends_of_rows(log: list[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[int]:
+    """The numbers of steps after which some row does not go on, as a pruned beam. Each needs a check of its own."""
+    for end, ((tokens, _), (later, _)) in enumerate(itertools.pairwise(log), 1):
+        if not bool((later[:, None, : tokens.size(1)] == tokens).all(-1).any(0).all()):
+            yield end
+    if log:
+        yield len(log)
 
 
 def _unusable(reported: list[Any], tokens: int) -> str | None:

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import torch
 
 from sat.errors import CacheError, InputError, listing, warn
-from sat.generation.attributes import SavedAttributes
+from sat.generation.attributes import SavedAttributes, SavedRandomState
 from sat.generation.protocol import LanguageModel, Prediction
+from sat.generation.turns import turns_of
 from sat.generation.verification import StepLog, are_rounding_errors, cache_advice, fault_of, relative_errors
 from sat.ops.kv_cache import KVCache
 from sat.ops.precision import at_least_fp32
@@ -21,6 +22,10 @@ _WORTH_COPYING = 0.75
 
 _WITHOUT_CACHE = "Generating without the KV cache, which is slower."
 _COMPILE_ADVICE = "Let each hook obey the mask, and take positions from position_ids and key_positions."
+
+
+class _MismatchError(Exception):
+    """Ends a run of steps early, because a check has found that they must be taken back."""
 
 
 class Decoder:
@@ -41,7 +46,7 @@ class Decoder:
         compiles: bool = False,
         skips_rows: bool = True,
     ) -> None:
-        self.model, self.keywords = model, keywords
+        self.model, self.keywords, self._turns = model, keywords, turns_of(model.hook_owners)
         self.length = self.prompt_length = tokens.size(1)
         self._tokens = torch.nn.functional.pad(tokens, (0, new_tokens))
         self._real = None if bool(real.all()) else torch.nn.functional.pad(real, (0, new_tokens), value=True)
@@ -78,7 +83,7 @@ class Decoder:
 
     def logits(self) -> torch.Tensor:
         """Logits [batch, vocabulary] for the next token, in at least fp32."""
-        with torch.no_grad():
+        with torch.no_grad(), self._turns.together():
             logits = self._pass(None, self.length)[0][:, 0] if self._cache is None else self._cached(self._cache)
         if not bool(logits.amax(-1).isfinite().all()):
             raise InputError(
@@ -93,6 +98,8 @@ class Decoder:
 
     def reorder(self, rows: torch.Tensor) -> None:
         """Make row i a copy of row `rows[i]`. Keyword tensors with a row for each sample follow."""
+        if self._log:
+            self._verify_dropped_rows(self._log, rows)
         self._tokens = self._tokens[rows]
         self._real = None if self._real is None else self._real[rows]
         self.keywords = self._keywords_of(rows)
@@ -125,39 +132,55 @@ class Decoder:
         """
         start, warning = (self.length, self._tokens, self._real, self.keywords), None
         while self.needs_verifying:
-            attributes = SavedAttributes(self.model.hook_owners)
-            self._log, self._attributes = StepLog(self.model.epsilon), attributes
-            try:
-                result = decode()
-                if self._matches_uncached(self._log):
+            with self._turns.alone():
+                attributes, random_state = SavedAttributes(self.model.hook_owners), SavedRandomState(self.model.device)
+                self._log, self._attributes = StepLog(self.model.epsilon), attributes
+                try:
+                    result = decode()
+                    self._verify(self._log)
                     break
-                warning = self._slow_down("gives another result than an uncached pass")
-            except Exception as error:  # if the cache is not to blame, the uncached run raises it again
-                warning = self._slow_down(fault_of(error), str(error) if isinstance(error, CacheError) else None)
-            finally:
-                self._log = self._attributes = None
-            self.length, self._tokens, self._real, self.keywords = start
-            attributes.restore()
+                except _MismatchError:
+                    warning = self._slow_down("gives another result than an uncached pass")
+                except Exception as error:  # if the cache is not to blame, the uncached run raises it again
+                    warning = self._slow_down(fault_of(error), str(error) if isinstance(error, CacheError) else None)
+                finally:
+                    self._log = self._attributes = None
+                self.length, self._tokens, self._real, self.keywords = start
+                attributes.restore()
+                random_state.restore()
         else:
             result = decode()
         if warning is not None:
             warn(warning)
         return result
 
-    def _matches_uncached(self, log: StepLog) -> bool:
+    def _verify(self, log: StepLog, rows: torch.Tensor | None = None) -> None:
+        """Raise unless an uncached pass gives the steps that led to these rows, or to all."""
         if not log:
-            return True
+            return
         attributes = SavedAttributes(self.model.hook_owners)
-        real = None if self._real is None else self._real[:, : log.length]
-        keywords = self.keywords | {"verifying": True}
+        keywords = (self.keywords if rows is None else self._keywords_of(rows)) | {"verifying": True}
+        if rows is None:
+            rows = torch.arange(len(self._tokens), device=self._tokens.device)
+        real = None if self._real is None else self._real[rows, : log.length]
         try:
             with torch.no_grad():
-                expected = self.model.outputs(self._tokens[:, : log.length].contiguous(), real, keywords, len(log))
+                expected = self.model.outputs(self._tokens[rows, : log.length], real, keywords, len(log))
         except torch.OutOfMemoryError as error:
             error.add_note(f"This pass verifies {listing(self.model.undeclared)}. cacheable = True spares it.")
             raise
         attributes.restore()
-        return self.model.on_all_ranks(log.agrees_with(expected))
+        if not self.model.on_all_ranks(log.agrees_with(expected, rows)):
+            raise _MismatchError
+
+    def _verify_dropped_rows(self, log: StepLog, kept: torch.Tensor) -> None:
+        """A beam that ends or is pruned has steered the search too, and no later pass will show its last steps."""
+        dropped = sorted(set(range(len(self._tokens))) - set(kept.tolist()))
+        if dropped and self._skips_rows:
+            self._note_skipped_rows()
+            self._verify(log, kept.new_tensor(dropped))
+        elif dropped:
+            self._verify(log)
 
     def _slow_down(self, fault: str, cause: str | None = None) -> str:
         """Give up the shortcuts, or the cache if none was taken. Returns the warning that says so."""
@@ -237,7 +260,8 @@ class Decoder:
         if self._log is not None:
             self._shortcuts["compile"] = _COMPILE_ADVICE
         elif not self._is_compile_checked:
-            return self._first_compiled_step(cache)
+            with self._turns.alone():
+                return self._first_compiled_step(cache)
         return self._compiled_step(cache)
 
     def _compiled_step(self, cache: KVCache) -> Prediction:
@@ -248,9 +272,11 @@ class Decoder:
         """It shows hooks the unused room as padding, which `cacheable` says nothing of. So a plain step checks it."""
         self._is_compile_checked = True
         start, attributes = cache.snapshot(), SavedAttributes(self.model.hook_owners)
+        random_state = SavedRandomState(self.model.device)
         expected = self._pass(cache, self.length, verifying=True)[1]
         cache.restore(start)
         attributes.restore()
+        random_state.restore()
         try:
             logits, outputs = self._compiled_step(cache)
             errors = relative_errors(outputs[:, 0], expected[:, 0], self.model.epsilon)
@@ -263,6 +289,7 @@ class Decoder:
         self._compiles = False
         cache.restore(start)
         attributes.restore()
+        random_state.restore()
         return self._pass(cache, self.length)
 
     def _keywords_of(self, rows: torch.Tensor) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class Speculation(Decoder):
             self._shortcuts["the draft"] = "Let each hook treat every position of a pass alike."
             self._tokens[:, self.length : self.length + count] = guesses
             self._before_guesses = cache.snapshot()
-            logits, outputs = self._pass(cache, self.length + count, count + 1)
+            with self._turns.together():
+                logits, outputs = self._pass(cache, self.length + count, count + 1)
             self._ahead = list(zip(logits.split(1, 1), outputs.split(1, 1), strict=True))
 
     def append(self, tokens: torch.Tensor) -> None:

@@ -18,6 +18,7 @@ from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from sat.generation.protocol import LanguageModel
 from sat.generation.rows import Row, Stops
 from sat.generation.search import choose_tokens, search_beams
+from sat.generation.turns import turns_of
 from sat.generation.verification import steps_to_next_check
 from sat.mpu.random import shared_seed
 from sat.tokenization.tokenizer import pad_rows
@@ -135,7 +136,8 @@ class Request:
     def _generator(self) -> torch.Generator | None:
         if not self.options.samples:
             return None
-        seed = shared_seed(self.model.group) if self.options.seed is None else self.options.seed
+        with turns_of(self.model.hook_owners).together():  # or another call might take this draw back
+            seed = shared_seed(self.model.group) if self.options.seed is None else self.options.seed
         return torch.Generator(self.model.device).manual_seed(seed)
 
     def _start(self, kind: type[_D], model: LanguageModel, keywords: dict[str, Any], **options: Any) -> _D:
@@ -148,18 +150,19 @@ class Request:
         self, model: LanguageModel, keywords: dict[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         if model.start_token is not None:
-            keywords = model.read(*self._padded(self.prompts, left=False), keywords)
+            with turns_of(model.hook_owners).together():
+                keywords = model.read(*self._padded(self.prompts, left=False), keywords)
         return *self._padded(self.starts, left=True), keywords
 
     def _trial_pass(self, keywords: dict[str, Any]) -> None:
         """A pass over the prompts that leaves no trace in the hooks."""
-        attributes = SavedAttributes(self.model.hook_owners)
-        try:
-            with torch.no_grad():
+        with turns_of(self.model.hook_owners).alone(), torch.no_grad():
+            attributes = SavedAttributes(self.model.hook_owners)
+            try:
                 ids, real, keywords = self._first_inputs(self.model, keywords | {"verifying": True})
                 self.model.predict(ids, None if bool(real.all()) else real, None, keywords, 1)
-        finally:
-            attributes.restore()
+            finally:
+                attributes.restore()
 
     def _drafter(self) -> drafts.Drafter:
         if self._draft is not None:

@@ -45,11 +45,11 @@ class StepLog:
         if self._steps:
             self._steps[-1].selections.append(rows)
 
-    def agrees_with(self, expected: Tensor) -> bool:
-        """`expected` [batch, steps, width] is from an uncached pass over the rows as they are now."""
-        if expected.size(1) != len(self._steps):
+    def agrees_with(self, expected: Tensor, rows: Tensor) -> bool:
+        """`expected` [rows, steps, width] is from an uncached pass over these `rows`, as they are numbered now."""
+        if expected.shape[:2] != (len(rows), len(self._steps)):
             return False
-        rows, errors, counted = torch.arange(len(expected), device=expected.device), [], []
+        errors, counted = [], []
         for step, uncached in zip(reversed(self._steps), reversed(expected.unbind(1)), strict=True):
             for selection in reversed(step.selections):
                 rows = selection[rows]
