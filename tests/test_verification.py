@@ -1,5 +1,6 @@
 """Generation gives the uncached result under any hook, and each call equals the same call alone."""
 
+import itertools
 import random
 import threading
 import warnings
@@ -160,33 +161,38 @@ def test_a_mismatch_draws_the_same_samples_again():
         assert torch.equal(torch.manual_seed(5) and model.generate(ids(), max_new_tokens=8, temperature=1.0), expected)
 
 
-class EndsAfterARepeat(BaseMixin):
+class EndsAfterAPair(BaseMixin):
     """It acts only in beams that then end, and that no later pass holds."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second = first, second
 
     @non_conflict
     def word_embedding_forward(self, input_ids, old_impl, **kw_args):
-        self.repeats = input_ids == torch.nn.functional.pad(input_ids, (1, -1))
+        self.hits = (input_ids == self.second) & (torch.nn.functional.pad(input_ids, (1, -1)) == self.first)
         return old_impl(input_ids, **kw_args)
 
     @non_conflict
     def final_forward(self, hidden_states, old_impl, **kw_args):
         logits = old_impl(hidden_states, **kw_args)
-        return logits + 20 * self.repeats[..., None] * (torch.arange(logits.size(-1)) == 1)
+        return logits + 20 * self.hits[..., None] * (torch.arange(logits.size(-1)) == 1)
 
 
 @pytest.mark.parametrize("loop", ["generate", "filling"])
 def test_beams_that_end_or_are_pruned_are_verified_too(loop):
-    def search(seed, cacheable):
+    def search(seed, place, cacheable):
         model, prompt = tiny(), ids(1, 5, seed=seed)
-        model.add_mixin("ends", EndsAfterARepeat())
+        likely = model(prompt)[0][0, -1].topk(3).indices.tolist()
+        model.add_mixin("ends", EndsAfterAPair(int(prompt[0, -1]), likely[place]))
         model.get_mixin("ends").cacheable = cacheable
         if loop == "generate":
             return model.generate(prompt, num_beams=3, max_new_tokens=6, eos_token_id=1).tolist()
         seq = torch.cat([prompt[0], torch.full((6,), -1)])
         return [row.tolist() for row in filling_sequence(model, seq, 3, BeamSearchStrategy(3, end_tokens=[1]))[0]]
 
-    for seed in range(12):
-        assert with_warnings(partial(search, seed, None))[0] == with_warnings(partial(search, seed, False))[0]
+    for case in itertools.product(range(5), range(3)):
+        assert with_warnings(partial(search, *case, None))[0] == with_warnings(partial(search, *case, False))[0]
 
 
 @dataclass(slots=True)
