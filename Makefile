@@ -50,6 +50,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/masks.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/checksums.py
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/mae.py

@@ -4,11 +4,14 @@ python benchmarks/checksums.py [--rounds 9] [--folder SCRATCH]
 """
 
 import argparse
+import multiprocessing
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 from measure import machine, run_python, spread
+from sat.model import AutoModel
 
 MAKE = """
 import sys, torch
@@ -21,15 +24,25 @@ llama = dict(num_layers=22, hidden_size=2048, num_attention_heads=32, num_multi_
 llama |= dict(vocab_size=32000, use_bias=False, is_rotary_emb=True, is_gated_mlp=True)
 LLaMAModel(llama, params_dtype=torch.bfloat16).save_pretrained(sys.argv[1] + "/llama")
 """
-# The imports are not timed, so the share is that of the loading alone.
-LOAD = """
-import sys, time
-from sat.model import AutoModel, GPT2Model, LLaMAModel
-start = time.perf_counter()
-AutoModel.from_pretrained(sys.argv[1], dtype=sys.argv[2])
-print(time.perf_counter() - start)
-"""
 CASES = [("gpt2", "float32"), ("gpt2-pt", "float32"), ("llama", "auto"), ("llama", "float32")]
+
+
+def load(folder, dtype):
+    start = time.perf_counter()
+    loaded = AutoModel.from_pretrained(folder, dtype=dtype)
+    seconds = time.perf_counter() - start
+    del loaded
+    return seconds
+
+
+def load_in_a_new_process(folder, dtype):
+    """The process is forked from one that has done the imports, so the share is that of the loading alone."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["sat.model.auto", "sat.model.official.gpt2_model", "sat.model.official.llama_model"]
+    )
+    with context.Pool(1) as pool:
+        return pool.apply(load, (folder, dtype))
 
 
 def main():
@@ -44,9 +57,9 @@ def main():
             record, hidden = Path(root, name, "1/checksums.json"), Path(root, "hidden.json")
             checked, unchecked = [], []
             for _ in range(args.rounds):
-                checked.append(run_python("-c", LOAD, Path(root, name), dtype).result)
+                checked.append(load_in_a_new_process(Path(root, name), dtype))
                 record.rename(hidden)
-                unchecked.append(run_python("-c", LOAD, Path(root, name), dtype).result)
+                unchecked.append(load_in_a_new_process(Path(root, name), dtype))
                 hidden.rename(record)
             share = 1 - statistics.median(unchecked) / statistics.median(checked)
             print(f"{name:9}{dtype:9}checked {spread(checked, 3)}, unchecked {spread(unchecked, 3)}: {share:.0%}")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import sat
 from runs import BASE, figures, optimizer_state, weights
-from sat.checkpoint import verification
+from sat.checkpoint import checksums, safetensors_io, verification
 from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
 from sat.checkpoint.source import LazyTensor
 from sat.cli import main
@@ -125,6 +125,46 @@ def test_a_read_checks_the_blocks_under_it_once_and_no_others(tmp_path, monkeypa
     assert hashed == [4 << 20] * 2
     with pytest.raises(CheckpointError, match="rows fails its checksum"):
         stored.fetch((slice(2097, 2098), slice(0, 1)))
+
+
+@pytest.mark.parametrize("writer", ["sat", "the library"])
+def test_large_tensors_are_read_in_place_where_their_layout_allows(tmp_path, monkeypatch, writer):
+    path = tmp_path / "large.safetensors"
+    tensors = {"odd": torch.randn(3).half(), "wide": torch.randn(1100, 1000), "half": torch.randn(701, 501).bfloat16()}
+    if writer == "sat":
+        write_safetensors({name: LazyTensor.of(tensor) for name, tensor in tensors.items()}, path)
+    else:
+        save_file(tensors, path)
+    stored = read_safetensors(path)
+    for target in (torch.empty(1000, 1100).T, torch.empty(1100, 1000, dtype=torch.float64)):
+        assert torch.equal(stored["wide"].copy_to(target).float(), tensors["wide"])
+    monkeypatch.delattr(safetensors_io, "safe_open")  # nothing may be mapped from here on
+    for name in ("wide", "half"):
+        target = torch.zeros(2, *tensors[name].shape, dtype=tensors[name].dtype)
+        version = target._version
+        stored[name].copy_to(target[1])
+        assert torch.equal(target[1], tensors[name]) and not target[0].any() and target._version > version
+    with torch.inference_mode():
+        assert torch.equal(stored["wide"].copy_to(torch.empty(1100, 1000)), tensors["wide"])
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match="changed while it was being read"):
+        stored["wide"].copy_to(torch.empty(1100, 1000))
+
+
+def test_what_is_read_in_place_is_checked(tmp_path):
+    model, chance = tiny(vocab_size=40_000, hidden_size=32), random.Random(2)  # a table of two blocks
+    model.save_pretrained(tmp_path / "saved")
+    path, table = weights_file(tmp_path / "saved"), model.transformer.word_embeddings.weight
+    assert torch.equal(sat.AutoModel.from_pretrained(tmp_path / "saved")[0].transformer.word_embeddings.weight, table)
+    for row in (0, 20_000, -1):
+        bit = flip_in(path, table[row], chance)
+        with pytest.raises(CheckpointError, match=r"word_embeddings.weight fails its checksum"):
+            sat.AutoModel.from_pretrained(tmp_path / "saved")
+        flip(path, bit)
+    edit_json(path.with_name("manifest.json"), note="edited")
+    stored = checksums.read_weights(path, path.with_name("checksums.json"), path.with_name("manifest.json"))
+    with pytest.raises(CheckpointError, match=r"manifest.json fails its checksum"):
+        stored["transformer.word_embeddings.weight"].copy_to(torch.empty_like(table))
 
 
 def test_an_export_that_a_script_has_edited_still_opens(tmp_path):

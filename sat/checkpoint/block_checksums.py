@@ -1,18 +1,18 @@
 """A checksum for each block of each tensor, which a weights file carries in itself.
 
-A reader checks a block just before it first uses it. So damage is found with no second pass over the file, and a
+A reader checks a block as it first reads it. So damage is found with no second pass over the file, and a
 tensor-parallel rank checks only the part that it reads.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 import xxhash
 
-from sat.checkpoint.source import Box, LazyTensor, TensorSource, raw
+from sat.checkpoint.source import Box, LazyTensor, StoredBytes, TensorSource, raw
 from sat.errors import CheckpointError, refuse_newer
 
 #: The entry that holds the table, in a safetensors file's metadata or a `.pt` file's dict.
@@ -91,7 +91,19 @@ def _checking(tensor: LazyTensor, checksums: str, message: str) -> LazyTensor:
                 unchecked.discard(block)
         return whole[box]
 
-    return replace(tensor, fetch=fetch)
+    stored = tensor.fetch
+    if not isinstance(stored, StoredBytes):
+        return replace(tensor, fetch=fetch)
+
+    def read_into(buffer: memoryview) -> Iterator[memoryview]:
+        hasher = TensorHasher(tensor)
+        for piece in stored.read_into(buffer):
+            hasher.update(piece)
+            yield piece
+        if hasher.checksums() != checksums:
+            raise CheckpointError(message)
+
+    return replace(tensor, fetch=StoredBytes(fetch, read_into))
 
 
 def _blocks_under(tensor: LazyTensor, box: Box) -> range:

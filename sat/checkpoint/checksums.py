@@ -7,7 +7,7 @@ the tensors. Version 1 has a CRC-32C of each whole file.
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from sat.checkpoint.safetensors_io import read_header, read_safetensors
-from sat.checkpoint.source import Box, LazyTensor
+from sat.checkpoint.source import Box, LazyTensor, StoredBytes
 from sat.checkpoint.torch_io import read_torch
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, refuse_newer
@@ -110,16 +110,28 @@ def _after(check: Callable[[], None], tensors: dict[str, LazyTensor]) -> dict[st
     """The same tensors, none of which is read until `check` has passed once."""
     lock, has_passed = threading.Lock(), False
 
-    def guarded(tensor: LazyTensor) -> LazyTensor:
-        def fetch(box: Box) -> torch.Tensor:
-            nonlocal has_passed
-            with lock:
-                if not has_passed:
-                    check()
-                    has_passed = True
-            return tensor.fetch(box)
+    def check_once() -> None:
+        nonlocal has_passed
+        with lock:
+            if not has_passed:
+                check()
+                has_passed = True
 
-        return replace(tensor, fetch=fetch)
+    def guarded(tensor: LazyTensor) -> LazyTensor:
+        stored = tensor.fetch
+
+        def fetch(box: Box) -> torch.Tensor:
+            check_once()
+            return stored(box)
+
+        if not isinstance(stored, StoredBytes):
+            return replace(tensor, fetch=fetch)
+
+        def read_into(buffer: memoryview) -> Iterator[memoryview]:
+            check_once()
+            return stored.read_into(buffer)
+
+        return replace(tensor, fetch=StoredBytes(fetch, read_into))
 
     return {name: guarded(tensor) for name, tensor in tensors.items()}
 

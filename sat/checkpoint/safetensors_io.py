@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sat.checkpoint import block_checksums
-from sat.checkpoint.source import Box, LazyTensor, TensorSource
+from sat.checkpoint.source import PIECE_BYTES, Box, LazyTensor, StoredBytes, TensorSource
 from sat.errors import CheckpointError
 
 _DTYPES = {
@@ -49,12 +49,14 @@ def read_safetensors(path: Path, fix: str | None = _COPY_AGAIN) -> dict[str, Laz
     try:
         with safe_open(path, "pt") as file:
             table = (file.metadata() or {}).get(block_checksums.KEY)
+            offset = len(read_header(path))  # the library has checked that the tensors follow it with no gaps
             for name in file.offset_keys():
                 entry = file.get_slice(name)
                 if entry.get_dtype() not in _DTYPES:
                     raise CheckpointError(f"{path}: {name} has the type {entry.get_dtype()}, which sat cannot read.")
-                fetch = partial(_fetch, path, stamp, name)
+                fetch = StoredBytes(partial(_fetch, path, stamp, name), partial(_read_into, path, stamp, offset))
                 tensors[name] = LazyTensor(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], fetch)
+                offset += tensors[name].nbytes
     except SafetensorError as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error}). {damage_hint(path)}") from None
     if fix is None or table is None or _was_rewritten(path):
@@ -132,9 +134,24 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _fetch(path: Path, stamp: tuple[int, int], name: str, box: Box) -> torch.Tensor:
+def _refuse_if_changed(path: Path, stamp: tuple[int, int]) -> None:
     if _stamp(path) != stamp:
         raise CheckpointError(f"{path} changed while it was being read. Try again when nothing is writing to it.")
+
+
+def _read_into(path: Path, stamp: tuple[int, int], offset: int, buffer: memoryview) -> Iterator[memoryview]:
+    with open(path, "rb") as file:
+        _refuse_if_changed(path, stamp)
+        file.seek(offset)
+        for start in range(0, len(buffer), PIECE_BYTES):
+            piece = buffer[start : start + PIECE_BYTES]
+            if file.readinto(piece) != len(piece):
+                raise CheckpointError(f"{path} was cut short while it was being read. {_COPY_AGAIN}")
+            yield piece
+
+
+def _fetch(path: Path, stamp: tuple[int, int], name: str, box: Box) -> torch.Tensor:
+    _refuse_if_changed(path, stamp)
     # A mapping for each read: the pages it touches leave this process as soon as the result is dropped.
     with safe_open(path, "pt") as file:
         return file.get_tensor(name)[box]

@@ -12,6 +12,24 @@ from sat.errors import CheckpointError
 Box = tuple[slice, ...]
 
 _BLOCK_BYTES = 32 << 20
+#: What is read in place at a time. It fits a core's cache.
+PIECE_BYTES = 512 << 10
+
+
+@dataclass(frozen=True)
+class StoredBytes:
+    """The `fetch` of a tensor whose bytes lie in a file just as they will in memory, so that they can be read in place.
+
+    That is faster than mapping the file and copying from it. A tensor that wraps this one has a plain function as
+    its `fetch`, so no transformation or check is ever bypassed.
+    """
+
+    fetch: Callable[[Box], torch.Tensor]
+    #: Fills a buffer of the tensor's size from the start, and yields each piece while it is still in the CPU's cache.
+    read_into: Callable[[memoryview], Iterator[memoryview]]
+
+    def __call__(self, box: Box) -> torch.Tensor:
+        return self.fetch(box)
 
 
 @dataclass(frozen=True)
@@ -52,9 +70,19 @@ class LazyTensor:
             yield (slice(start, min(start + step, rows)), *self.box[1:])
 
     def copy_to(self, target: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.fetch, StoredBytes) and self._has_the_layout_of(target):
+            torch.autograd.graph.increment_version(target)  # as `copy_` does; caches of derived weights rely on it
+            for _ in self.fetch.read_into(raw(target).numpy().data):
+                pass
+            return target
         for box in self.blocks():
             target[box].copy_(self.fetch(box))
         return target
+
+    def _has_the_layout_of(self, target: torch.Tensor) -> bool:
+        if type(target) is not torch.Tensor or not target.is_cpu or target.requires_grad or self.nbytes < PIECE_BYTES:
+            return False
+        return (tuple(target.shape), target.dtype) == (self.shape, self.dtype) and target.is_contiguous()
 
     def equals(self, other: "LazyTensor") -> bool:
         """Whether the two hold the same bits."""
