@@ -142,6 +142,9 @@ class Decoder:
                 except _MismatchError:
                     warning = self._slow_down("gives another result than an uncached pass")
                 except Exception as error:  # if the cache is not to blame, the uncached run raises it again
+                    if not self.model.can_retry:
+                        error.add_note("If a hook fails only with the KV cache, set cacheable = False on its mixin.")
+                        raise
                     warning = self._slow_down(fault_of(error), str(error) if isinstance(error, CacheError) else None)
                 finally:
                     self._log = self._attributes = None
@@ -228,7 +231,7 @@ class Decoder:
         try:
             logits, outputs = self._prefill(cache) if is_prefill else self._step(cache)
         except CacheError as error:
-            if self._log is not None:
+            if self._log is not None or not self.model.can_retry:
                 raise
             self._drop_cache(str(error))
             return self._pass(None, self.length)[0][:, 0]

@@ -42,6 +42,8 @@ class LanguageModel(Protocol):
     open_calls: Sequence[MutableSet[Any]]
     #: The relative precision of the coarsest type that it computes in.
     epsilon: float
+    #: False if other ranks would still be waiting in a pass that has failed here, as a pipeline's stages do.
+    can_retry: bool
     #: For a model that reads the prompt with an encoder: the token that its decoder starts from.
     start_token: int | None
 

@@ -96,6 +96,7 @@ class Stepper:
     """Implements `sat.generation.protocol.LanguageModel`."""
 
     start_token: int | None = None
+    can_retry = True
 
     def __init__(self, model: HookedModel, *, only_reads: bool = False) -> None:
         if not only_reads and is_headless(model):

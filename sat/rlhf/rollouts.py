@@ -148,6 +148,7 @@ class _Stepper(Stepper):
     def __init__(self, model: BaseModel, run: Run, is_lockstep: bool) -> None:
         super().__init__(model)
         self._infer, self.device, self.group = run.infer, run.layout.device, run.layout.replica
+        self.can_retry = run.layout.pipe.size == 1
         self._in_step = run.layout.world if is_lockstep else run.layout.replica
 
     def on_all_ranks(self, condition: bool) -> bool:

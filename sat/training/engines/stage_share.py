@@ -34,9 +34,14 @@ class StageShare:
     def embed(self, *arguments: Any) -> tuple[torch.Tensor, Keywords]:
         return self.received or type(self._transformer).embed(self._transformer, *arguments)
 
-    def run_layers(self, layers: range, *arguments: Any) -> tuple[torch.Tensor, Keywords, list[Keywords]]:
-        hidden, carried, outputs = type(self._transformer).run_layers(self._transformer, self.layers, *arguments)
+    def run_layers(
+        self, layers: range, hidden: torch.Tensor, mask: torch.Tensor, shared: Keywords, *more: Any
+    ) -> tuple[torch.Tensor, Keywords, list[Keywords]]:
+        run_layers = type(self._transformer).run_layers
+        hidden, carried, outputs = run_layers(self._transformer, self.layers, hidden, mask, shared, *more)
         self.passes += 1
         if self.layers.stop < layers.stop:
+            if shared.get("kv_cache") is not None:  # the transformer will not get as far as that
+                shared["kv_cache"].end_pass()
             raise HandOver(hidden, carried)
         return hidden, carried, outputs
