@@ -103,7 +103,7 @@ class BranchesOnValues(BaseMixin):
         return old_impl(hidden_states, **kw_args) if hidden_states.isfinite().all() else hidden_states
 
 
-class Shift(BaseMixin):
+class TokenShift(BaseMixin):
     """Right in every way. Each subclass breaks it in one."""
 
     @non_conflict
@@ -114,17 +114,17 @@ class Shift(BaseMixin):
         return last_positions(self, x, 2, kw_args)[:, :, 0]
 
 
-class IgnoresPadding(Shift):
+class IgnoresPadding(TokenShift):
     def earlier(self, x, kw_args):
         return super().earlier(x, kw_args | {"real_tokens": None})
 
 
-class IgnoresDocuments(Shift):
+class IgnoresDocuments(TokenShift):
     def earlier(self, x, kw_args):
         return super().earlier(x, kw_args | {"document_ids": None})
 
 
-class ReadsTheNextToken(Shift):
+class ReadsTheNextToken(TokenShift):
     cacheable = False
 
     def earlier(self, x, kw_args):
@@ -134,7 +134,7 @@ class ReadsTheNextToken(Shift):
         return super().earlier(x.flip(1), flipped).flip(1)
 
 
-class KeepsItsOwnState(Shift):
+class KeepsItsOwnState(TokenShift):
     """Right for one unpadded sequence after another, which is all that a first test tries."""
 
     transient = ("last",)
@@ -150,7 +150,7 @@ class KeepsItsOwnState(Shift):
         return torch.cat([first, x[:, :-1]], 1)
 
 
-class HidesRowsFromTheCache(Shift):
+class HidesRowsFromTheCache(TokenShift):
     def earlier(self, x, kw_args):
         state = layer_state(self, kw_args)
         first = torch.tensor(state["last"]) if state else torch.zeros_like(x[:, :1])
@@ -199,7 +199,7 @@ def test_each_check_catches_its_own_fault_and_no_other(cls, checks):
 
 
 def test_a_mixin_that_keeps_its_state_rightly_passes_with_keywords_for_each_row_and_position():
-    class Scaled(Shift):
+    class Scaled(TokenShift):
         def earlier(self, x, kw_args):
             return super().earlier(x, kw_args) * kw_args["by_row"][:, None, None] * kw_args["by_position"][..., None]
 
@@ -220,7 +220,7 @@ OTHER_KINDS = {
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "bert")) for k in OTHER_KINDS])
 def test_encoders_and_composites_are_checked(kind):
     model = OTHER_KINDS[kind]()
-    check_mixin(Shift, model, skip="compile")
+    check_mixin(TokenShift, model, skip="compile")
     check_mixin(lambda: mixins.LoraMixin(r=2), model, skip="compile")
     assert failures(CountsCalls, model, skip="compile") == ["recompute"]
 
@@ -234,12 +234,12 @@ def test_each_part_gets_the_checks_of_its_kind():
     assert failures(PoolsPadding, bert, **quick) == ["padding"]
     assert failures(FalselyTokenwise, bert, **quick) == ["packed documents", "chunked loss"]
     with pytest.raises(ConfigError, match="It has: encoder"):
-        check_mixin(Shift, t5, part="text")
+        check_mixin(TokenShift, t5, part="text")
 
 
 @pytest.mark.slow
 def test_a_composite_is_compiled_and_split():
-    check_mixin(Shift, tiny(T5Model, num_layers=1), tensor_parallel=True)
+    check_mixin(TokenShift, tiny(T5Model, num_layers=1), tensor_parallel=True)
 
 
 def test_a_whole_parameter_on_a_ranks_own_heads_is_caught():

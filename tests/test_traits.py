@@ -115,18 +115,18 @@ class Halved(BaseMixin):
         return old_impl(hidden_states, **kw_args) / 2
 
 
-class Shift(BaseMixin):
+class Rolling(BaseMixin):
     mlp_forward = Shifted.mlp_forward
 
 
-class MixedIn(SlidingWindowMixin, Shift):
+class MixedIn(SlidingWindowMixin, Rolling):
     pass
 
 
 class Assigned(SlidingWindowMixin):
     def __init__(self):
         super().__init__(8)
-        self.mlp_forward = Shift().mlp_forward
+        self.mlp_forward = Rolling().mlp_forward
 
 
 class Summing(torch.nn.Module):
