@@ -136,7 +136,8 @@ def test_a_new_head_is_carried_with_its_class_names(name, head, targets, format,
     model = tuned(load(published(name), label_names=("a", "b", "c"), **head), targets=targets)
     case, inputs = CASES[name], CASES[name].inputs()
     model.save_mixin("lora", tmp_path, format)
-    if format == "peft":
+    # transformers 5.13, the oracle at the floors, leaves the layers random when it gives a bare ViT a head.
+    if format == "peft" and not (name == "vit-bare" and transformers.__version__.startswith("5.13.")):
         close(open_in_peft(tmp_path, num_labels=3)(**for_transformers(inputs)).logits, model(**inputs)[0], 2e-4)
     with pytest.raises(CheckpointError, match=f"'task_head': '{head['task_head']}'"):
         load(published(name)).load_mixin("lora", tmp_path)

@@ -4,6 +4,7 @@ import shlex
 import sys
 
 import pytest
+import torch
 
 from sat import AutoModel
 from sat.cli import main, split_main
@@ -56,10 +57,16 @@ def test_split_export_and_inspect(model, capsys):
     assert f"{sum(p.numel() for p in model.parameters()):,} parameters" in text
 
 
+def is_gloo_greeting(line):
+    """torch 2.8 prints "[Gloo] Rank 0 is connected to 1 peer ranks...", and two ranks can mix their lines."""
+    return torch.__version__ < "2.13" and ("Gloo" in line or "peer ranks" in line or line.isdigit() or not line)
+
+
 def test_generate_under_torchrun_prints_once(model):
     result = torchrun(2, "-m", "sat", "generate", "ckpt", "Hi", "--max-new-tokens", "5", "--device", "cpu")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines() == (model.generate("Hi", max_new_tokens=5) + "\n").splitlines()
+    printed = [line for line in result.stdout.splitlines() if not is_gloo_greeting(line)]
+    assert printed == (model.generate("Hi", max_new_tokens=5) + "\n").splitlines()
 
 
 def test_import_makes_a_users_mixin_known(model, tmp_path):

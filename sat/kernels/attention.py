@@ -20,6 +20,8 @@ _MIN_SCORES, _MIN_QUERIES = 1 << 20, 16
 _LEVELS = 1 << 16
 #: The widest head that FlashAttention takes.
 _FLASH_WIDTH = 256
+#: Given grouped keys on a CPU, torch 2.8 leaves its fused kernel for one that holds every score.
+_CPU_FUSES_GROUPS = torch.__version__ >= "2.9"
 
 
 def attention(
@@ -41,6 +43,9 @@ def attention(
                 return attention(query.float(), key.float(), value.float(), mask, rate, causal, scale).to(dtype)
     if query.is_cuda:
         return fused_attention(query, key, value, mask, rate, causal, scale)
+    if grouped and query.is_cpu and not _CPU_FUSES_GROUPS:
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+        grouped = False
     return F.scaled_dot_product_attention(
         query, key, value, mask, rate, is_causal=causal, scale=scale, enable_gqa=grouped
     )
