@@ -1,6 +1,6 @@
 """What ten pass-through hooks add to a forward pass, and what verifying an undeclared hook adds to generation.
 
-python benchmarks/hooks.py [--model gpt2] [--only passes|generation]
+python benchmarks/hooks.py [--model gpt2] [--only passes|generation] [--cpu-time]
 
 The hooks' cost is far below the noise of a real pass. So it is also timed on a model as deep but 8 wide, where
 the hooks do the same work and little else happens.
@@ -43,7 +43,7 @@ class DeclaredHalveMLPs(HalveMLPs):
     cacheable = True
 
 
-def time_generation(plain, rounds, new_tokens=64):
+def time_generation(plain, rounds, clock, new_tokens=64):
     """Print the median ratio of each case's time to the plain model's in the same round."""
     undeclared, declared = plain.fork(), plain.fork()
     undeclared.add_mixin("halve", HalveMLPs())
@@ -60,9 +60,9 @@ def time_generation(plain, rounds, new_tokens=64):
     seconds = {name: [] for name in cases}
     for i in range(rounds):
         for name in list(cases)[:: 1 if i % 2 else -1]:
-            start = time.perf_counter()
+            start = clock()
             cases[name]()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     print(f"| {new_tokens} new tokens | Seconds | Of the plain model's |\n|---|---|---|")
     for name, times in seconds.items():
         ratios = [a / b for a, b in zip(times, seconds["plain"], strict=True)]
@@ -101,7 +101,10 @@ def main():
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--only", choices=["passes", "generation"])
     parser.add_argument("--rounds", type=int, default=11, help="of generation")
+    parser.add_argument("--cpu-time", action="store_true", help="time generation on one thread, for a busy machine")
     options = parser.parse_args()
+    if options.cpu_time:
+        torch.set_num_threads(1)
     model, args = AutoModel.from_pretrained(options.model)
     print(machine())
     if options.only != "generation":
@@ -109,7 +112,7 @@ def main():
         print()
     if options.only != "passes":
         warnings.simplefilter("error", SatWarning)  # a fallback would time something else
-        time_generation(model, options.rounds)
+        time_generation(model, options.rounds, time.process_time if options.cpu_time else time.perf_counter)
 
 
 if __name__ == "__main__":
