@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import numpy as np
+import PIL
 import pytest
 import torch
 from PIL import Image
@@ -171,6 +172,8 @@ def palette():
     ],
 )
 def test_every_mode_becomes_rgb_whatever_the_file_is_called(image, options, colour, tmp_path):
+    if image.mode == "I;16" and options["format"] != "TIFF" and PIL.__version__.startswith("10."):
+        image = image.convert("I")  # the mode that Pillow 10 writes as 16 bits
     image.save(tmp_path / "picture.jpg", **options)
     assert load_image(tmp_path / "picture.jpg").getpixel((1, 1)) == colour
 

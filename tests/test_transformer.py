@@ -153,6 +153,7 @@ def test_a_llama_shaped_transformer_equals_transformers():
     close(ours(ids())[0], theirs(ids()).logits)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its fused CPU kernel takes no grouped keys")
 def test_grouped_keys_reach_sdpa_without_a_copy():
     with Operations() as operations:
         tiny(num_multi_query_heads=2)(ids())

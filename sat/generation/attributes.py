@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from sat.mpu.mode import ThreadModeModule
 from sat.ops.kv_cache import KVCache
 
 #: What torch keeps in every module, apart from the buffers.
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers"}
+_TORCH_ATTRIBUTES = frozenset(vars(ThreadModeModule())) - {"_buffers"}
 #: A larger tensor is taken to be a table that no pass edits in place.
 _MOST_ELEMENTS_COPIED = 1 << 20
 #: The same for all the tensors and arrays inside containers and objects together, since records grow with each step.

@@ -68,4 +68,4 @@ def switched_to_eval(model: nn.Module) -> Iterator[None]:
 def is_watched(module: nn.Module) -> bool:
     """Whether something, such as ZeRO-3 or a parametrisation, counts on the module being called."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
-    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in vars(module)
+    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__

@@ -171,11 +171,11 @@ class VocabularyModule(ShardedModule):
     def vocab_range(self) -> tuple[int, int]:
         """The ids of this rank's rows. Any further rows are padding."""
         group = self.group_of("weight")
-        return (
-            (0, len(self.weight))
-            if group.size == 1
-            else self.shard_specs["weight"].ranges(group.rank, group.size)[0][:2]
-        )
+        if group.size == 1:
+            return 0, len(self.weight)
+        # Not a slice of the named tuple, which torch 2.8 cannot compile.
+        start, stop, _ = self.shard_specs["weight"].ranges(group.rank, group.size)[0]
+        return start, stop
 
     def project(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
         """[..., hidden] to logits [..., vocabulary]. With `parallel_output`, this rank's, with -inf as padding."""

@@ -143,7 +143,7 @@ def needs_layout(spec: MaskSpec, queries: int, keys: int) -> bool:
     if spec.layout is not None or queries == 1 or (queries < keys and is_short(queries, keys)):
         return False
     marks = [x for x in (spec.real, spec.documents) if x is not None]
-    return bool(marks) and all(map(can_read, marks))
+    return len(marks) > 0 and all(map(can_read, marks))
 
 
 def mask_from(spec: MaskSpec, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> KnownMask:

@@ -16,7 +16,7 @@ from torch import nn
 
 from sat.checkpoint.source import raw
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
-from sat.mpu.mode import Dropout
+from sat.mpu.mode import Dropout, ThreadModeModule
 from sat.ops.layernorm import LayerNorm
 
 #: From each attribute's name to a copy of its value.
@@ -24,7 +24,7 @@ View = dict[str, Any]
 #: The entry of a view that counts the module's torch forward hooks.
 HOOKS = "<forward hooks>"
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(ThreadModeModule()))
 _BOOKKEEPING = ("mixin_stack", "provenance", "journals", "is_shared", "given_functions")
 #: What sat keeps up to date by itself, or saves elsewhere, or what chooses how to compute and not what.
 _MANAGED = frozenset(
