@@ -21,7 +21,7 @@ from sat.model.base_model import BaseModel
 from sat.model.binding import Binding, bind
 from sat.model.loss import checked_logits
 from sat.model.mixins.cached import CachedAutoregressiveMixin
-from sat.model.modes import evaluating
+from sat.model.modes import Evaluation
 from sat.model.stepper import hook_owners
 from sat.ops.state import StateInMemsError
 
@@ -69,13 +69,14 @@ class Unwrapped:
         self.device, self.group = model.first_weight().device, model.transformer.parallel_group
         #: The hooks that the call began with.
         self.binding = model.binding
+        self._evaluation = Evaluation(model)
 
     def __call__(self, binding: Binding, /, **keywords: Any) -> tuple[torch.Tensor, list[dict[str, Any]]]:
         if keywords.get("parallel_output") and self.group.size > 1:
             raise InputError("Choosing a token needs the whole vocabulary's logits. Leave out parallel_output=True.")
         if self.core.transformer.parallel_output:
             keywords["parallel_output"] = False
-        with torch.no_grad(), evaluating(self.core):
+        with torch.no_grad(), self._evaluation.mode():
             output = self.core.transformer.running(binding, partial(self._called, **keywords))
         logits, *layers = [output] if isinstance(output, torch.Tensor) else output
         return checked_logits(self.core, logits), [layer if isinstance(layer, dict) else {} for layer in layers]
@@ -111,7 +112,8 @@ class Passes:
         #: For each position that has run, the keys that its pass could see.
         self._visible: list[range] = []
         self._caching, binding = True, model.binding
-        self._undeclared = fast_paths.of(model.core).undeclared
+        paths = fast_paths.of(model.core)
+        self._undeclared = paths.undeclared
         self._with_mems = _with_mems(model.core)
         self._hook_owners = hook_owners(model.core)
         #: Inside `verified`: each cached step's tokens and logits.
@@ -122,7 +124,7 @@ class Passes:
             and (link.traits.is_backbone or link.point == "attention_fn")
             for link in binding.plan.links
         )
-        if reason := fast_paths.cache_refusal(model.core):
+        if reason := paths.cache_refusal:
             self._drop_cache(reason)
 
     @property

@@ -45,6 +45,10 @@ class Journal:
     #: Each frozen parameter, with whether it was trainable before.
     frozen: list[tuple[nn.Parameter, bool]] = field(default_factory=list)
 
+    def added_modules(self) -> list[nn.Module]:
+        """Those that the replacements brought, without the ones that they wrap."""
+        return [module for edit in self.replacements for module in set(edit.new.modules()) - set(edit.old.modules())]
+
     def undo(self, model: nn.Module, name: str, later: dict[str, "Journal"], others: Iterable["Journal"]) -> None:
         """Take back the edits of the mixin `name`, unless one of the `later` mixins has built on them."""
         for own in self.replacements:

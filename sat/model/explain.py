@@ -76,9 +76,9 @@ def _edits(model: HookedModel) -> list[str]:
 
 
 def _fast_paths(model: HookedModel, whole: HookedModel) -> list[str]:
-    reason, plan = fast_paths.needs_all_positions(model), model.mixin_stack.binding.plan
-    loss = "fused with the head" if fast_paths.bare_projection(model) else "in chunks, through final_forward"
     paths = fast_paths.of(model)
+    reason, plan = paths.needs_all_positions, model.mixin_stack.binding.plan
+    loss = "fused with the head" if fast_paths.bare_projection(model) else "in chunks, through final_forward"
     if paths.cache_refusal:
         cache = f"LOST. {paths.cache_refusal}"
     elif paths.undeclared:

@@ -127,9 +127,8 @@ def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
         yield "transformer.hooks was edited by hand"
     modules, vouched = list(model.transformer.modules()), set[nn.Module]()
     for name, entry in model.mixin_stack.entries.items():
-        edits = entry.journal.replacements
-        added = [module for edit in edits for module in set(edit.new.modules()) - set(edit.old.modules())]
-        if promises(model.mixins[name], "cacheable") if name in model.mixins else False:
+        added = entry.journal.added_modules()
+        if name in model.mixins and promises(model.mixins[name], "cacheable"):
             vouched.update(added, (setting.module for setting in entry.journal.settings))
             continue
         modules += added

@@ -37,8 +37,7 @@ def hook_owners(model: HookedModel) -> list[torch.nn.Module]:
     owners = [model, *model.mixins.modules()]
     for name, entry in model.mixin_stack.entries.items():
         if name in model.mixins and not promises(model.mixins[name], "cacheable"):
-            for edit in entry.journal.replacements:
-                owners += set(edit.new.modules()) - set(edit.old.modules())
+            owners += entry.journal.added_modules()
     return owners
 
 
@@ -120,8 +119,7 @@ class Stepper:
         #: The hooks that the call began with.
         self._binding = model.binding
         self.epsilon = epsilon_of(model, model.first_weight())
-        self._projects_all = bool(fast_paths.needs_all_positions(model))
-        self._whole: Any = model
+        self._projects_all = bool(paths.needs_all_positions)
         #: It is entered for each step only, so that the caller finds the model as it was between a stream's steps.
         self._evaluation = Evaluation(model)
 

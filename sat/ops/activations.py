@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from sat.errors import ConfigError, did_you_mean
+from sat.ops.named import NamedTable
 
 __all__ = ["gelu_tanh", "register_activation"]
 
@@ -20,15 +20,18 @@ def quick_gelu(x: torch.Tensor) -> torch.Tensor:
     return x * torch.sigmoid(1.702 * x)
 
 
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu_tanh": gelu_tanh,
-    "gelu": F.gelu,
-    "quick_gelu": quick_gelu,
-    "relu": F.relu,
-    "silu": F.silu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-}
+ACTIVATIONS = NamedTable[Activation](
+    "activation",
+    {
+        "gelu_tanh": gelu_tanh,
+        "gelu": F.gelu,
+        "quick_gelu": quick_gelu,
+        "relu": F.relu,
+        "silu": F.silu,
+        "tanh": torch.tanh,
+        "sigmoid": torch.sigmoid,
+    },
+)
 
 
 def is_worth_remaking(function: Activation) -> bool:
@@ -38,14 +41,8 @@ def is_worth_remaking(function: Activation) -> bool:
 
 def register_activation(name: str, function: Activation) -> None:
     """Make `function` available as `hidden_act`, and as a constructor argument that checkpoints can record."""
-    if ACTIVATIONS.setdefault(name, function) is not function:
-        raise ConfigError(f"An activation called {name!r} already exists. Choose another name.")
+    ACTIVATIONS.register(name, function)
 
 
 def get_activation(name: str) -> Activation:
-    if name not in ACTIVATIONS:
-        raise ConfigError(
-            f"Unknown activation {name!r}.{did_you_mean(name, ACTIVATIONS)} Known: {', '.join(ACTIVATIONS)}. "
-            "Add your own with sat.ops.register_activation."
-        )
-    return ACTIVATIONS[name]
+    return ACTIVATIONS.find(name)

@@ -252,8 +252,6 @@ class KVCache:
         kw_args: dict[str, Any],
     ) -> Tensor:
         """Store the new keys and values, and call the rest of the chain with all that the queries can see."""
-        if kw_args.get("cross_attention"):
-            return inner(query, key, value, *args, **kw_args)
         if key.size(2) != self._new:
             raise CacheError(f"A hook turned {self._new} new tokens into {key.size(2)} keys, which cannot be cached.")
         self._is_layer_cached, window = True, None
@@ -327,8 +325,6 @@ class FixedStep(KVCache):
         args: tuple[Any, ...],
         kw_args: dict[str, Any],
     ) -> Tensor:
-        if kw_args.get("cross_attention"):
-            return inner(query, key, value, *args, **kw_args)
         name = kw_args.get("cache_slot")
         if name is None:
             name = self.count_call("attend")
@@ -350,7 +346,7 @@ def cache_link(
 ) -> Tensor:
     """The cache's place in the `attention_fn` chain."""
     cache = kw_args.get("kv_cache")
-    if cache is None:
+    if cache is None or kw_args.get("cross_attention"):
         return old_impl(query, key, value, *args, **kw_args)
     return cache.attend(old_impl, query, key, value, args, kw_args)
 

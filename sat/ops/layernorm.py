@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sat.errors import ConfigError, did_you_mean
 from sat.mpu.mode import ThreadModeModule
+from sat.ops.named import NamedTable
 from sat.ops.precision import at_least_fp32
 
 __all__ = ["LayerNorm", "RMSNorm", "register_norm"]
@@ -37,19 +37,13 @@ def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 NormFactory = Callable[..., nn.Module]
-NORMS: dict[str, NormFactory] = {"layer": LayerNorm, "rms": RMSNorm}
+NORMS = NamedTable[NormFactory]("norm", {"layer": LayerNorm, "rms": RMSNorm})
 
 
 def register_norm(name: str, factory: NormFactory) -> None:
     """Make `factory(width, eps=...)` available as `layernorm_type`, and in a `LayerSpec`'s `norms`."""
-    if NORMS.setdefault(name, factory) is not factory:
-        raise ConfigError(f"A norm called {name!r} already exists. Choose another name.")
+    NORMS.register(name, factory)
 
 
 def get_norm(name: str) -> NormFactory:
-    if name not in NORMS:
-        raise ConfigError(
-            f"Unknown norm {name!r}.{did_you_mean(name, NORMS)} Known: {', '.join(NORMS)}. "
-            "Add your own with sat.ops.register_norm."
-        )
-    return NORMS[name]
+    return NORMS.find(name)

@@ -36,7 +36,8 @@ def to_hugging_face(model: HookedModel, checkpoint: Checkpoint) -> tuple[dict[st
     if family is None:
         raise CheckpointError(f"{cls.__name__} has no counterpart in transformers. Use the safetensors or pt format.")
     config = live_config(model)
-    if reasons := other_code(model):
+    plain = plain_build(model)
+    if reasons := other_code(model, plain):
         raise CheckpointError(
             f"transformers cannot run this model: {'; '.join(reasons)}. "
             "Remove that with del_mixin (--without NAME) or merge_lora (--merge-lora), "
@@ -51,7 +52,7 @@ def to_hugging_face(model: HookedModel, checkpoint: Checkpoint) -> tuple[dict[st
         raise CheckpointError(f"The weights do not fit transformers' {family.architecture}: {error}.") from None
     returned = argparse.Namespace(**family.read_config(theirs, "The exported config", tensors))
     family.refuse_losses(config, settings.make_config(cls, returned, {}, 1))
-    if reasons := changed_modules(model) or [f"{k} was replaced" for k in checkpoint.manifest.unrecorded]:
+    if reasons := changed_modules(model, plain) or [f"{k} was replaced" for k in checkpoint.manifest.unrecorded]:
         raise CheckpointError(
             f"transformers would not run this model as it is: {listing(reasons, 6)}. "
             "Undo that, or use the safetensors format."
@@ -67,15 +68,15 @@ def to_hugging_face(model: HookedModel, checkpoint: Checkpoint) -> tuple[dict[st
     return theirs, tensors
 
 
-def other_code(model: HookedModel) -> list[str]:
-    """How the model departs from its family's own code."""
-    plain = _plain_build(model).submodels()  # whoever declared the format vouches for what that class builds
+def other_code(model: HookedModel, plain: HookedModel) -> list[str]:
+    """How the model departs from its family's own code. `plain` is its `plain_build`."""
+    plain_parts = plain.submodels()  # whoever declared the format vouches for what that class builds
     found = [
         f"the mixin {name!r} was deleted" for name, merged in model.mixin_stack.all_removed().items() if not merged
     ]
     for prefix, member in model.submodels().items():
         links = member.mixin_stack.binding.plan.links
-        built = plain.get(prefix)
+        built = plain_parts.get(prefix)
         vouched = {_identity(link) for link in built.mixin_stack.binding.plan.links} if built else set()
         foreign = {
             link.owner for link in links if _identity(link) not in vouched and not _serves_composite(member, link)
@@ -109,9 +110,8 @@ def _family(model: HookedModel) -> Any:
     return next(cls for cls in type(model).__mro__ if "hugging_face" in vars(cls))
 
 
-def changed_modules(model: HookedModel) -> list[str]:
+def changed_modules(model: HookedModel, plain: HookedModel) -> list[str]:
     """How the model's modules differ from those that its family builds from its config, apart from weights and LoRA."""
-    plain = _plain_build(model)
     found, live = [], {}
     for path, module in model.named_modules(remove_duplicate=False):
         live[plain_path(path)] = module  # the layer inside a LoRA comes last
@@ -160,7 +160,7 @@ def _is_opaque(built: Any, now: Any) -> bool:
     return type(built) is type(now) and not is_data and not inspect.isbuiltin(built)
 
 
-def _plain_build(model: HookedModel) -> HookedModel:
+def plain_build(model: HookedModel) -> HookedModel:
     """What the model's family builds from its config, without weights."""
     values = settings.as_dict(model.provenance.args) | vars(live_config(model))
     with using_group(model.transformer.parallel_group):

@@ -144,8 +144,11 @@ def _task(model: HookedModel, score: str | None) -> dict[str, Any]:
 def _refuse_other_code(model: HookedModel) -> None:
     """Refuse mixins and hooks that change the logits, since PEFT would run without them."""
     harmless = [repr(name) for name in model.named_mixins() if _can_stay_behind(model, name)]
-    differences = [text for text in export.other_code(model) if not text.endswith(tuple(harmless))]
-    differences = differences or [text for text in export.changed_modules(model) if not text.endswith(tuple(harmless))]
+    plain = export.plain_build(model)
+    differences = [text for text in export.other_code(model, plain) if not text.endswith(tuple(harmless))]
+    differences = differences or [
+        text for text in export.changed_modules(model, plain) if not text.endswith(tuple(harmless))
+    ]
     if differences:
         raise CheckpointError(
             f"PEFT cannot run this model: {'; '.join(differences)}. Remove a mixin with del_mixin (--without NAME), "

@@ -15,11 +15,8 @@ from sat.model.registry import mixin_registry
 def stack_recipe(model: Any, name: str) -> Recipe:
     """How to build the model's mixin `name` and add it again."""
     model, own = model.holder_of(name)
-    mixin, entry, chains = (
-        model.mixins[own],
-        model.mixin_stack.entries.get(own),
-        model.mixin_stack.binding.plan.chains.values(),
-    )
+    mixin, entry = model.mixins[own], model.mixin_stack.entries.get(own)
+    chains = model.mixin_stack.binding.plan.chains.values()
     # Whom it displaces as the stack now stands: mixins that have come and gone since do not count.
     lines = ([*chain.displaced, chain.provider] for chain in chains if chain.provider)
     replaces = {old.owner for line in lines for old, new in pairwise(line) if new.owner == own}
