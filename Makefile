@@ -32,7 +32,7 @@ test-install:
 test-floors: $(FLOORS_VENV)/.installed-floors
 	OMP_NUM_THREADS=1 $(FLOORS_VENV)/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
 	PYTHONPATH=$(abspath $(FLOORS_VENV))/oldest OMP_NUM_THREADS=1 $(FLOORS_VENV)/bin/python -m pytest $(PYTEST_FLAGS) \
-		-m "not slow" tests/resources tests/test_checksums.py tests/test_stored_formats.py
+		-m "not slow" tests/resources tests/checkpoint/test_checksums.py tests/test_stored_formats.py
 
 # Installs and downloads nothing: a GPU machine often has its own torch, and no network.
 check-gpu:

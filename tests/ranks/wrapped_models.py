@@ -10,11 +10,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import sat
+from model.test_calls import HEADS, Penalty, with_head
 from ranks.harness import on_first_rank, run_checks
 from sat.compat.repartition import mp_split_model
 from sat.model import BertModel, T5Model
 from support import Operations, byte_tokenizer, close, gradients, ids, same_weights, tiny
-from test_calls import HEADS, Penalty, with_head
 
 BATCH = ids(8, 40)
 

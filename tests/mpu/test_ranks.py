@@ -1,16 +1,16 @@
 """The checks in `ranks/`: one launch for each file."""
 
 import functools
-from pathlib import Path
 
 import pytest
 
 from ranks.harness import check_names, launch
+from support import ROOT
 
 RANKS = {"two_ranks": 2, "four_ranks": 4, "stacks_on_two": 2, "families_on_two": 2, "real_gpt2": 2}
 RANKS |= {"uneven_data": 2, "adapters_on_two": 2}
 RANKS |= {"plain_modules": 2, "wrapped_models": 2}
-SCRIPTS = {name: Path(__file__).parent / "ranks" / f"{name}.py" for name in RANKS}
+SCRIPTS = {name: ROOT / "tests/ranks" / f"{name}.py" for name in RANKS}
 CHECKS = [
     pytest.param(name, check, marks=[pytest.mark.slow] * (name not in ("two_ranks", "stacks_on_two")))
     for name in RANKS
