@@ -32,16 +32,20 @@ class Chain:
     def build(
         self,
         default: Callable[..., Any],
-        function_of: Callable[[Link], Callable[..., Any]],
-        fixed: Sequence[tuple[float, Callable[..., Any]]] = (),
+        bind_link: Callable[[Link, Callable[..., Any] | None], Callable[..., Any]],
+        cache_link: Callable[..., Any] | None = None,
     ) -> Callable[..., Any]:
-        """Nest `function_of` each link into one callable. `fixed` are further wrappers, each with its stage."""
-        wrappers = [*fixed, *((stage, function_of(link)) for stage, link in reversed(self.wrappers))]
-        call = function_of(self.provider) if self.provider else default
-        # Partials, unlike closures, survive deepcopy and pickling with their methods rebound.
-        for _, function in sorted(wrappers, key=lambda pair: pair[0]):
-            call = partial(function, old_impl=call)
-        return call
+        """Nest the links into one callable, from the provider outwards.
+
+        `bind_link(link, old_impl)` makes a link's callable; a provider's `old_impl` is None. `cache_link` is one more
+        wrapper, which goes at the KV cache's place in the chain.
+        """
+        call = bind_link(self.provider, None) if self.provider else default
+        for stage, link in reversed(self.wrappers):
+            if cache_link is not None and stage >= Stage.CACHE:
+                call, cache_link = partial(cache_link, old_impl=call), None
+            call = bind_link(link, call)
+        return call if cache_link is None else partial(cache_link, old_impl=call)
 
 
 @dataclass(frozen=True)

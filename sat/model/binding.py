@@ -48,12 +48,12 @@ def bind(
     holder = OnTransformer()  # a default takes anything that has a `transformer`
     holder.set_transformer(transformer)
     table: Hooks = {
-        point: chain.build(partial(run_with_own_state, point, HOOKS_DEFAULT[point], holder), _with_own_state)
+        point: chain.build(partial(run_with_own_state, point, HOOKS_DEFAULT[point], None, holder), _with_own_state)
         for point, chain in plan.chains.items()
         if point != "attention_fn"
     }
     table["attention_fn"] = plan.chain("attention_fn").build(
-        attention_fn_default, _with_own_state, [(Stage.CACHE, cache_link)]
+        attention_fn_default, _with_own_state, cache_link
     )
     head = plan.chain("final_forward").links
     around = [link for point in ("layer_forward", "attention_forward") for link in plan.chain(point).links]
@@ -71,8 +71,10 @@ def bind(
     )
 
 
-def _with_own_state(link: Link) -> Callable[..., Any]:
-    return partial(run_with_own_state, f"{link.point} of {link.owner}", link.function)
+def _with_own_state(link: Link, old_impl: Callable[..., Any] | None) -> Callable[..., Any]:
+    # Partials, unlike closures, survive deepcopy and pickling with their methods rebound. One without keywords is also
+    # faster to call, since it need not merge them with the hook's.
+    return partial(run_with_own_state, f"{link.point} of {link.owner}", link.function, old_impl)
 
 
 class Frame:

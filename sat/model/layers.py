@@ -336,7 +336,7 @@ class BaseTransformerLayer(_LayerPart):
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """[batch, length, hidden] to the same."""
-        return run_with_own_state("layer", self._compute, hidden_states, mask, **kw_args)
+        return run_with_own_state("layer", self._compute, None, hidden_states, mask, **kw_args)
 
     def _compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         if self.layer_id % 4 == 3 and kw_args.get("kv_cache") is None:

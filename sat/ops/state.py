@@ -41,11 +41,14 @@ class LayerStates:
                     self._borrowed.append((state, key, value))
         return self._dicts[name]
 
-    def for_run(self, hook: Hashable) -> "LayerStates":
-        """Itself for the first run of `hook`, so that a mixin's hook points share a dict, and else a new branch."""
+    def branch_for(self, hook: Hashable) -> "LayerStates | None":
+        """Count a run of `hook`. Its first run uses these dicts and gets None; a later one gets a new branch."""
         if hook not in self._runs:
-            self._runs[hook] = (1, self._inherited | {name: dict(state) for name, state in self._dicts.items()})
-            return self
+            before = self._inherited
+            if self._dicts:
+                before = before | {name: dict(state) for name, state in self._dicts.items()}
+            self._runs[hook] = (1, before)
+            return None
         count, before = self._runs[hook]
         self._runs[hook] = (count + 1, before)
         return LayerStates((*self._path, hook, count), before)
@@ -57,15 +60,26 @@ class LayerStates:
                 del state[key]
 
 
-def run_with_own_state(name: str, function: Callable[..., Any], /, *args: Any, **kw_args: Any) -> Any:
-    """Call the hook `function`, known in its layer by `name`, apart from the state of its earlier runs."""
-    outer = kw_args.get("layer_states") or LayerStates((name,))  # outside the layers, each chain has its own
+def run_with_own_state(name: str, function: Callable[..., Any], old_impl: Callable[..., Any] | None, /, *args: Any, **kw_args: Any) -> Any:
+    """Call the hook `function`, known in its layer by `name`, apart from the state of its earlier runs.
+
+    `old_impl` is the rest of the chain if the hook is a wrapper, and otherwise None.
+    """
+    if old_impl is not None:
+        kw_args.setdefault("old_impl", old_impl)
+    # This runs around every hook in every layer, so the usual case, a first run, does as little as it can.
+    states, layer_id = kw_args.get("layer_states"), kw_args.get("layer_id")
+    if states is None:  # outside the layers, each chain has its own
+        states = kw_args["layer_states"] = LayerStates((name,))
+    if type(layer_id) is not int:
+        layer_id = _layer_of(kw_args)
     expert = kw_args.get("expert_id")  # which experts run differs from pass to pass, so each is counted alone
-    hook = (name, _layer_of(kw_args), expert if isinstance(expert, int) else None)
-    states = kw_args["layer_states"] = outer.for_run(hook)
+    branch = states.branch_for((name, layer_id, expert if type(expert) is int else None))
+    if branch is None:
+        return function(*args, **kw_args)
+    kw_args["layer_states"] = branch
     result = function(*args, **kw_args)
-    if states is not outer:
-        states.end_branch()
+    branch.end_branch()
     return result
 
 
