@@ -8,7 +8,10 @@ from typing import Any
 
 
 def lazy_exports(package: str, homes: dict[str, list[str]]) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name in the module that `homes` lists it under."""
+    """Return a module-level `__getattr__` for `package` that imports each exported name on first use.
+
+    `homes` maps a module to the names that it defines. The package's public submodules are imported on first use too.
+    """
     home_of = {name: home for home, names in homes.items() for name in names}
 
     def __getattr__(name: str) -> Any:

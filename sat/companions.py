@@ -1,7 +1,7 @@
-"""Which files belong to a model besides its config and weights: its tokenizer, processor, generation settings, licence.
+"""Recognises a model's companion files: those of its tokenizer, image processor, generation settings and licence.
 
-They go wherever the weights go: in a download, a save or a conversion. They are known by name, because a model's
-folder may also be someone's working folder, whose data and secrets must not follow the model into an export.
+They go wherever the config and weights go: in a download, a save or a conversion. Only the names listed here count,
+because a model's folder may also be someone's working folder, whose data and secrets must not end up in an export.
 """
 
 from fnmatch import fnmatchcase
@@ -51,7 +51,7 @@ KINDS: dict[str, tuple[str, ...]] = {
 
 
 def kind_of(name: str) -> str | None:
-    """The kind of companion that a file is, by its path from the model's folder; None if it is not one."""
+    """Return the key of `KINDS` that a file belongs to, or None. `name` is relative to the model's folder."""
     parts = PurePosixPath(name.lower()).parts
     if any(part.startswith(".") or "\\" in part or ":" in part for part in parts) or name.startswith("/"):
         return None
@@ -63,7 +63,7 @@ def kind_of(name: str) -> str | None:
 
 
 def companions_in(folder: Path) -> list[str]:
-    """The names of the companion files that a folder has, in order."""
+    """Return the sorted relative paths of the tokenizer, processor and other companion files in a model's folder."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*"), *folder.glob("[0-9]_*/*")]
     names = [path.relative_to(folder).as_posix() for path in paths]
     return sorted(name for name in names if kind_of(name) and (folder / name).is_file())

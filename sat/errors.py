@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable
@@ -25,9 +25,24 @@ __all__ = [
     "TrainingError",
 ]
 
+# C0 and C1 control characters except tab and newline, and the Unicode marks that reverse the direction of text.
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    r"""Return `text` with control characters, other than tab and newline, written as escapes such as `\x1b`.
+
+    Labels, keys and names from a user's files end up on the terminal, where a raw escape code could rewrite the screen.
+    Every `SatError` and every warning from `warn` already passes through this.
+    """
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class SatError(Exception):
-    """Bad input, with a message that names the cause and the fix. Commands print it without a traceback."""
+    """The base class of sat's errors. The message names the cause and the fix, so commands print no traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ConfigError(SatError, ValueError):
@@ -47,7 +62,7 @@ class DataError(SatError, ValueError):
 
 
 class TrainingError(SatError, RuntimeError):
-    """A run cannot go on."""
+    """A training run cannot continue."""
 
 
 class MixinError(SatError, ValueError):
@@ -55,11 +70,11 @@ class MixinError(SatError, ValueError):
 
 
 class HookConflictError(MixinError):
-    """Two owners provide the same hook."""
+    """Two mixins, or a mixin and the model, both replace the same hook."""
 
 
 class ShardingError(SatError, ValueError):
-    """A tensor or a launch cannot be divided as asked."""
+    """A tensor cannot be sharded as asked, or the number of processes does not fit the parallel layout."""
 
 
 class CheckpointError(SatError, ValueError):
@@ -71,7 +86,7 @@ class DestinationExistsError(SatError, FileExistsError):
 
 
 class ModelNotFoundError(SatError, FileNotFoundError):
-    """A name is no folder, download or hub repository."""
+    """A model name matches no local folder, no download and no hub repository."""
 
 
 class DownloadError(SatError, OSError):
@@ -79,15 +94,15 @@ class DownloadError(SatError, OSError):
 
 
 class SatWarning(UserWarning):
-    """Something works, but more slowly or otherwise than the caller may expect."""
+    """A call worked, but it was slower, or did something other, than the caller may expect."""
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, however deep inside sat and torch the cause was found."""
+    """Issue a `SatWarning` that points at the user's own line, however deep inside sat or torch the call is."""
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and _is_library(frame):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, SatWarning, stacklevel=level)
+    warnings.warn(printable(message), SatWarning, stacklevel=level)
 
 
 def _is_library(frame: FrameType) -> bool:
@@ -95,32 +110,37 @@ def _is_library(frame: FrameType) -> bool:
 
 
 def named_if_full(error: OSError, destination: object) -> OSError:
-    """The system's error for a full disk names no file. This gives one that does; any other comes back as it is."""
+    """Return a "disk full" error reworded to name `destination`, or any other error unchanged.
+
+    The operating system's error for a failed write names no file.
+    """
     if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "while writing" in str(error.strerror):
         return error
     return OSError(error.errno, f"{error.strerror} while writing {destination}. Free some space, and run it again")
 
 
 def refuse_newer(path: object, version: object, known: int) -> None:
-    """Raise if the file's format `version` is above the last that this release reads."""
+    """Raise if a stored file's format `version` is above `known`, the newest that this release can read."""
     if type(version) is int and version > known:
         raise CheckpointError(f"{path} has format version {version}; this sat reads up to {known}. Upgrade sat.")
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known name most like `name`, if any is alike enough."""
+    """Return the name in `known` that is spelled most like `name`, or None if none is similar enough."""
     spellings = {other.lower(): other for other in known}
     matches = difflib.get_close_matches(name.lower().replace("-", "_"), list(spellings), n=1, cutoff=cutoff)
     return spellings[matches[0]] if matches else None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing."""
+    """Return " Did you mean 'x'?" to append to a message, or "" if no name in `known` is like `name`."""
     match = closest(name, known)
     return f" Did you mean {match!r}?" if match else ""
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:
-    """Items separated by commas, cut short past `limit`."""
-    texts = [os.fspath(item) if isinstance(item, os.PathLike) else str(item) for item in items]
-    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
+    """Join the first `limit` items with commas for a message, and say how many more there are."""
+    texts = [str(item) for item in items]
+    if len(texts) > limit:
+        return f"{', '.join(texts[:limit])} and {len(texts) - limit} more"
+    return ", ".join(texts)

@@ -1,4 +1,4 @@
-"""Small conveniences for scripts that run on several ranks."""
+"""SwissArmyTransformer's helpers for scripts that run on several ranks: printing, free ports and ZeRO settings."""
 
 import argparse
 import json
@@ -7,6 +7,8 @@ import os
 import socket
 import sys
 from typing import Any
+
+from sat.files import read_json, user_path
 
 __all__ = ["check_if_zero3", "get_free_port", "print_all", "print_parser", "print_rank0"]
 
@@ -20,13 +22,13 @@ def print_all(msg: object, level: int | str = logging.INFO, flush: bool = True) 
 
 
 def print_rank0(msg: object, level: int | str = logging.INFO, flush: bool = True) -> None:
-    """`print_all`, on the first rank alone."""
+    """Print `msg` as `print_all` does, but only on global rank 0."""
     if _rank() == 0:
         print_all(msg, level, flush)
 
 
 def print_parser(parser: argparse.ArgumentParser, help_width: int = 32) -> None:
-    """Print each flag with its default and its help."""
+    """Print each of the parser's flags with its default value and its help text."""
     for action in parser._actions:
         if action.option_strings and action.dest != "help":
             flag = f"{action.option_strings[0]} ({action.default!r})"
@@ -34,18 +36,17 @@ def print_parser(parser: argparse.ArgumentParser, help_width: int = 32) -> None:
 
 
 def check_if_zero3(args: Any) -> bool:
-    """Whether `args` asks for ZeRO stage 3, by `zero_stage` or in its DeepSpeed config."""
+    """Return whether `args` asks for ZeRO stage 3, by `zero_stage` or in its DeepSpeed config."""
     config = getattr(args, "deepspeed_config", None)
     if isinstance(config, str | os.PathLike):
-        with open(config, encoding="utf-8-sig") as file:
-            config = json.load(file)
+        config = read_json(user_path(config))
     if config:
         return bool(config.get("zero_optimization", {}).get("stage") == 3)
     return bool(getattr(args, "zero_stage", 0) == 3)
 
 
 def get_free_port() -> int:
-    """A TCP port that was free a moment ago."""
+    """Return a TCP port on this machine that is free now. Another process may take it before the caller does."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

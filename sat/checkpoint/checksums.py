@@ -20,7 +20,7 @@ from sat.checkpoint.source import Box, LazyTensor, StoredBytes
 from sat.checkpoint.torch_io import read_torch
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, refuse_newer
-from sat.textfiles import read_json, write_json
+from sat.files import read_json, write_json
 
 FILE_NAME, VERSION = "checksums.json", 2
 #: A mixin may be saved into a folder that has other checksums.

@@ -13,7 +13,7 @@ from sat.checkpoint.source import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit
 from sat.checkpoint.torch_io import read_torch
 from sat.errors import CheckpointError, listing
-from sat.textfiles import read_json, read_text
+from sat.files import read_json, read_text
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
 #: What marks the folder of a training run.

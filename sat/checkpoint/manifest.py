@@ -7,7 +7,7 @@ from typing import Any
 
 from sat.errors import CheckpointError, ShardingError, refuse_newer
 from sat.sharding import ShardSpec
-from sat.textfiles import read_json, write_json
+from sat.files import read_json, write_json
 
 FILE_NAME = "manifest.json"
 VERSION = 2

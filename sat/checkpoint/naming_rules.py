@@ -11,7 +11,7 @@ from sat.checkpoint.source import TensorSource
 from sat.config import TransformerConfig
 from sat.errors import CheckpointError
 from sat.sharding import ShardSpec, vocabulary_spec
-from sat.textfiles import read_json
+from sat.files import read_json
 
 #: SwissArmyTransformer divides this head at any size of the vocabulary.
 LLAMA_HEAD = "mixins.lm.lm_head.weight"

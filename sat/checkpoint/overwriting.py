@@ -31,7 +31,7 @@ from sat.checkpoint.folders import (
 )
 from sat.companions import GENERATION_CONFIG, companions_in, kind_of
 from sat.errors import CheckpointError, DestinationExistsError
-from sat.textfiles import read_json, write_json
+from sat.files import read_json, write_json
 
 _HF_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 #: The kinds of companion whose files make sense only together, and only for their own model.

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full
-from sat.paths import absolute
+from sat.files import absolute, read_json
 
 _STAGE, _COMMIT = ".sat-stage-", ".sat-commit"
 
@@ -113,7 +113,7 @@ def _roll_forward(folder: Path, journal: Path) -> None:
     if any(path.is_symlink() for path in (journal, old, new)):
         raise CheckpointError(f"{journal} was not written by sat. Remove it.")
     if record.exists():
-        names = json.loads(record.read_text())["names"]
+        names = read_json(record)["names"]
         _check_paths(folder, names)
         old.mkdir(exist_ok=True)
         for name in names:

@@ -10,7 +10,7 @@ from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.safetensors_io import read_safetensors
 from sat.errors import CheckpointError
-from sat.textfiles import read_json
+from sat.files import read_json
 
 FIRST_OPTIMIZER_FILE = "mp_rank_00_optimizer_states.safetensors"
 

@@ -14,7 +14,7 @@ from sat.checkpoint.source import Box, LazyTensor, TensorSource
 from sat.checkpoint.torch_io import write_torch
 from sat.errors import CheckpointError, did_you_mean
 from sat.sharding import ShardSpec
-from sat.textfiles import write_json
+from sat.files import write_json
 
 FORMATS = ("safetensors", "pt", "hf")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sat.cli.options import Command, add_source, load_model, location, size_text
 from sat.errors import InputError, listing
-from sat.paths import user_path
+from sat.files import user_path
 
 
 def _named(folder: str) -> str:

@@ -51,7 +51,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _read_stdin() -> str:
-    from sat.textfiles import decode_text
+    from sat.files import decode_text
 
     # A final newline comes from the editor or `echo`, and would change what the model says next.
     return decode_text(sys.stdin.buffer.read(), "standard input").replace("\r\n", "\n").removesuffix("\n")

@@ -5,7 +5,7 @@ import sys
 
 from sat.cli.options import Command, add_placement, add_source, load_model
 from sat.errors import InputError
-from sat.paths import user_path
+from sat.files import user_path
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:

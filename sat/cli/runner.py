@@ -15,7 +15,7 @@ from sat import __version__
 from sat.cli import convert, evaluate, generate, inspect, reconstruct, tokenize, train
 from sat.cli.options import Command
 from sat.errors import InputError, ModelNotFoundError, SatError, SatWarning, closest
-from sat.paths import split_existing, user_path
+from sat.files import split_existing, user_path
 
 _COMMANDS = {
     "generate": generate.COMMAND,

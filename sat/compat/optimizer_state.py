@@ -7,7 +7,7 @@ import torch
 
 from sat.errors import ConfigError
 from sat.mpu.initialize import global_rank
-from sat.resources.disk import replacing
+from sat.files import atomic_write
 
 
 def state_of(optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:
@@ -26,5 +26,5 @@ def write_state(state: dict[str, Any], optimizer: Any, folder: Path, model_paral
     is_replicated = optimizer is None or type(optimizer) is getattr(torch.optim, type(optimizer).__name__, None)
     if not state or (is_replicated and global_rank() >= model_parallel_size):
         return
-    with replacing(folder / f"optimizer_rank_{global_rank():02d}.pt") as file:
+    with atomic_write(folder / f"optimizer_rank_{global_rank():02d}.pt") as file:
         torch.save(state, file)

@@ -16,7 +16,7 @@ from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError
 from sat.mpu.failures import watching
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
-from sat.paths import user_path
+from sat.files import user_path
 from sat.training import launch
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json

@@ -10,6 +10,7 @@ import torch
 
 from sat.errors import DestinationExistsError, InputError
 from sat.evaluation.checks import check_numbers
+from sat.files import atomic_write
 from sat.images import ImageProcessor
 from sat.model.modes import evaluating
 from sat.model.official.blocks.patches import sequence_of
@@ -115,10 +116,5 @@ def check_png(path: Path, overwrite: bool) -> None:
 
 def write_png(picture: "Image", path: Path, overwrite: bool) -> None:
     check_png(path, overwrite)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        picture.save(draft, "PNG")
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(path) as file:
+        picture.save(file, "PNG")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sat.errors import InputError
-from sat.paths import user_path
+from sat.files import user_path
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -14,9 +14,9 @@ import torch
 from sat.errors import CheckpointError, ConfigError, InputError
 from sat.images.loading import MAX_PIXELS, as_rgb, load_image
 from sat.images.recipe import Recipe, class_for_model, is_length, named_class, parse_recipe
-from sat.paths import user_path
-from sat.resources.disk import write_atomically
-from sat.textfiles import read_json, read_text
+from sat.files import user_path
+from sat.files import write_json, write_text
+from sat.files import read_json, read_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -94,12 +94,12 @@ class ImageProcessor:
         # The class that the model's config implied is written down, since the next folder may have no such config.
         added = {"image_processor_type": self._class} if not named_class(self._settings) and self._is_usable() else {}
         text = self._text if self._text and not added else json.dumps(self._settings | added, indent=2) + "\n"
-        write_atomically(folder / _FILE, text)
+        write_text(folder / _FILE, text)
         if combined:
             if (folder / _COMBINED_FILE).is_file():
                 combined = read_json(folder / _COMBINED_FILE)
             content = combined | {_SECTION: self._settings | added}
-            write_atomically(folder / _COMBINED_FILE, json.dumps(content, indent=2) + "\n")
+            write_json(content, folder / _COMBINED_FILE)
 
     def __call__(
         self,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import ConfigError, did_you_mean, listing
-from sat.textfiles import read_json
+from sat.files import read_json
 
 _VIT: dict[str, Any] = {
     "do_resize": True,

@@ -28,7 +28,7 @@ from sat.model.pretrained.stored import ADAPTER_NAME, Stored
 from sat.model.recording import attributes
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
-from sat.paths import user_path
+from sat.files import user_path
 from sat.sharding import ShardSpec
 
 _LAYER = re.compile(r"transformer\.layers\.(\d+)\.")

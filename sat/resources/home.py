@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from sat.errors import ConfigError, DownloadError
-from sat.resources.disk import read_json, write_atomically
+from sat.files import read_json_or_empty, write_json
 from sat.resources.source import Source
 
 RECORD = ".sat-download.json"
@@ -27,7 +27,7 @@ def is_entry(entry: Path) -> bool:
 
 def write_record(folder: Path, source: Source, sha256: str) -> None:
     record = {"version": _VERSION, "url": source.url, "query_digest": source.query_digest, "sha256": sha256}
-    write_atomically(folder / RECORD, json.dumps(record, indent=2) + "\n")
+    write_json(record, folder / RECORD)
 
 
 def check_origin(entry: Path, source: Source | None, sha256: str | None) -> None:
@@ -36,8 +36,8 @@ def check_origin(entry: Path, source: Source | None, sha256: str | None) -> None
     if not (source or sha256) or not is_downloaded(entry):
         return
     fix = f"Use another name, or delete {entry} to download it again."
-    record = read_json(entry / RECORD)
-    if record is None or record.get("version") != _VERSION:
+    record = read_json_or_empty(entry / RECORD)
+    if record.get("version") != _VERSION:
         raise DownloadError(f"{entry / RECORD} is damaged or was written by a newer version of sat. {fix}")
     if sha256:  # The digest settles it: the same bytes from a mirror are the same model.
         if record.get("sha256") != sha256:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from sat.errors import ConfigError
-from sat.resources.disk import read_json, write_atomically
+from sat.files import read_json_or_empty, write_text
 
 
 def is_commit(revision: str) -> bool:
@@ -42,18 +42,18 @@ class CachedRepo:
 
     def listed(self, commit: str) -> list[str] | None:
         """All the files of a commit, if sat has seen it: offline, this tells 'not fetched' from 'does not exist'."""
-        files = (read_json(self._listing_path(commit)) or {}).get("files")
+        files = read_json_or_empty(self._listing_path(commit)).get("files")
         return [str(name) for name in files] if isinstance(files, list) else None
 
     def remember_files(self, commit: str, files: list[str]) -> None:
         if self.listed(commit) != files:
             with contextlib.suppress(OSError):  # a full cache may be read-only
-                write_atomically(self._listing_path(commit), json.dumps({"files": files}))
+                write_text(self._listing_path(commit), json.dumps({"files": files}))
 
     def remember_commit(self, commit: str) -> None:
         if self.commit() != commit:
             with contextlib.suppress(OSError):
-                write_atomically(self.folder / "refs" / self.revision, commit)
+                write_text(self.folder / "refs" / self.revision, commit)
 
     def _listing_path(self, commit: str) -> Path:
         return self.folder / ".sat" / f"{commit}.json"

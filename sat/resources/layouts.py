@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, kind_of
 from sat.errors import ConfigError, DownloadError, ModelNotFoundError, listing
-from sat.resources.disk import read_json
+from sat.files import read_json_or_empty
 
 CONFIGS = ("model_config.json", "config.json", "adapter_config.json")
 # In order of preference: only the first that exists is fetched.
@@ -68,7 +68,7 @@ def _weights(choices: tuple[str, ...], files: Collection[str], fetch: Fetch, lab
     name = next((name for name in choices if name in files), None)
     if name is None or not name.endswith(".index.json"):
         return [name] if name else []
-    weight_map = (read_json(fetch(name)) or {}).get("weight_map")
+    weight_map = read_json_or_empty(fetch(name)).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise DownloadError(f"{name} in {label} is damaged: it has no weight_map. Try another revision=.")
     shards = sorted({str(shard) for shard in weight_map.values()})
@@ -109,7 +109,7 @@ def _frozen_files(manifest: str, files: Collection[str], fetch: Fetch, label: st
     """The files of frozen weights that an iteration shares with the others of its run."""
     if manifest not in files:
         return []
-    names = (read_json(fetch(manifest)) or {}).get("frozen_files", [])
+    names = read_json_or_empty(fetch(manifest)).get("frozen_files", [])
     if not isinstance(names, list) or not all(_FROZEN_FILE.fullmatch(str(name)) for name in names):
         raise DownloadError(
             f"{manifest} in {label} is damaged: frozen_files must list frozen/*.safetensors. Try another revision=."

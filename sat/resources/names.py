@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sat.errors import ModelNotFoundError
-from sat.paths import absolute, user_path
+from sat.files import absolute, user_path
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 

@@ -13,7 +13,8 @@ import requests
 from tqdm import tqdm
 
 from sat.errors import ConfigError, DownloadError
-from sat.resources.disk import read_json, require_space, write_atomically
+from sat.files import read_json_or_empty, write_json
+from sat.resources.disk import require_space
 from sat.resources.source import Source
 
 FIRST_PAUSE = 0.5  # seconds; doubles with each failure in a row
@@ -69,7 +70,7 @@ class Transfer:
         self.path.unlink(missing_ok=True)
 
     def _attempt(self) -> None:
-        state = read_json(self.state_path) or {}
+        state = read_json_or_empty(self.state_path)
         # Without a validator nothing shows that the rest belongs to the same file.
         resumable = state.get("source") == [self.source.url, self.source.query_digest] and state.get("validator")
         offset = self._size() if resumable else 0
@@ -102,7 +103,7 @@ class Transfer:
             "validator": _validator(response) if total else None,
             "total": total,
         }
-        write_atomically(self.state_path, json.dumps(state))
+        write_json(state, self.state_path)
         return total
 
     def _receive(self, response: requests.Response, offset: int, total: int | None) -> None:

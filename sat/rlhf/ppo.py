@@ -19,7 +19,7 @@ from sat.rlhf.table import samples_table
 from sat.training.batches import MicroBatch
 from sat.training.fingerprint import Fingerprint
 from sat.training.layout import Layout
-from sat.training.records.run_folder import replace_text
+from sat.files import write_text
 from sat.training.seeding import derive_seed
 from sat.training.tasks.task import Task
 
@@ -313,7 +313,7 @@ class PPOTask(Task):
         if "before" not in self._known:
             self._known["before"] = self._collect(self.role_models["reference"], None, samples, "table")
         table = samples_table(self._known["before"], self._collect(self._policy, None, samples, "table"), step)
-        layout.world.on_first(lambda: replace_text(folder / "samples.md", table))
+        layout.world.on_first(lambda: write_text(folder / "samples.md", table))
         if step == self.run.steps:
             self.run.say(table)
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from sat.compat.repartition import mp_split_model
+from sat.files import read_text, write_text
 from sat.mpu.sharded import shard_specs
 from sat.testing.trial import Trial
 
@@ -50,7 +51,7 @@ def tensor_parallel(trial: Trial) -> None:
         if codes != [0, 0]:
             causes = sorted(folder.glob("failure-*"), key=lambda path: path.stat().st_mtime_ns)
             raise AssertionError(
-                causes[0].read_text() if causes else f"the ranks did not finish: {(folder / 'log').read_text()[-500:]}"
+                read_text(causes[0]) if causes else f"the ranks did not finish: {(folder / 'log').read_text()[-500:]}"
             )
 
 
@@ -63,8 +64,7 @@ def _run_rank() -> None:
         dist.destroy_process_group()
     except Exception as error:
         text = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
-        (folder / f"writing-{rank}").write_text(f"on rank {rank}, {text}")
-        (folder / f"writing-{rank}").rename(folder / f"failure-{rank}")
+        write_text(folder / f"failure-{rank}", f"on rank {rank}, {text}")
         raise
 
 

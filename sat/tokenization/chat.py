@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError, InputError, listing
-from sat.textfiles import read_text
+from sat.files import read_text
 
 TEMPLATE_FILE = "chat_template.jinja"
 #: One template, or several by name.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError
-from sat.textfiles import read_json
+from sat.files import read_json
 
 END_OF_TEXT = "<|endoftext|>"
 #: The class that tells transformers to take `tokenizer.json` as it is.

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from sat.errors import ConfigError, InputError
-from sat.paths import user_path
+from sat.files import user_path
 from sat.tokenization.tokenizer import Tokenizer
 
 _OUTER = "outer_tokenizer"

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError, listing, warn
-from sat.textfiles import read_json, read_text
+from sat.files import read_json, read_text
 from sat.tokenization.kinds import END_OF_TEXT, GENERIC, KINDS, Kind, identify, is_generic, kind_named
 from sat.tokenization.settings import add_tokens, read_settings
 from sat.tokenization.vocabularies import add_template, byte_level, splits_words_as_its_class, wordpiece

@@ -2,10 +2,11 @@
 
 import json
 import os
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from sat.files import atomic_write
 from sat.tokenization.chat import TEMPLATE_FILE, ChatTemplate
 from sat.tokenization.kinds import GENERIC
 from sat.tokenization.settings import added_token_table
@@ -25,12 +26,11 @@ def write_tokenizer(
     elif template:
         settings["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
     files["tokenizer_config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".sat-") as stage:
+    with ExitStack() as stack:  # No file is replaced until all are written, so a full disk leaves the old set whole.
         for name, data in files.items():
-            Path(stage, name).write_bytes(data)
-        for name in files:
-            os.replace(Path(stage, name), folder / name)
+            file = stack.enter_context(atomic_write(folder / name))
+            file.write(data)
+            file.flush()
     if TEMPLATE_FILE not in files and (folder / TEMPLATE_FILE).exists():  # it would be read as this tokenizer's
         _set_aside(folder / TEMPLATE_FILE)
 

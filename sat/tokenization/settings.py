@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError
-from sat.textfiles import read_json
+from sat.files import read_json
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")

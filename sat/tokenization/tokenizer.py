@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import torch
 
 from sat.errors import InputError
-from sat.paths import user_path
+from sat.files import user_path
 from sat.tokenization import chat
 from sat.tokenization.batches import kept_positions, pad_rows
 from sat.tokenization.kinds import END_OF_TEXT, has_gpt2_ends, kind_named

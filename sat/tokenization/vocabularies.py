@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError
-from sat.textfiles import read_json, read_text
+from sat.files import read_json, read_text
 from sat.tokenization.kinds import KINDS, Kind
 from sat.tokenization.settings import content
 

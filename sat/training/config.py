@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from sat.config import Config, TransformerConfig, setting
 from sat.errors import ConfigError
-from sat.paths import user_path
+from sat.files import user_path
 
 Names = tuple[str, ...] | str
 #: Settings that take a list, and also one item alone.

@@ -11,8 +11,8 @@ import xxhash
 import yaml
 
 from sat.errors import CheckpointError, ConfigError
-from sat.paths import user_path
-from sat.textfiles import read_json, read_text, stray_in
+from sat.files import user_path
+from sat.files import read_json, read_text
 from sat.training.config import RIVALS
 
 _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
@@ -179,8 +179,8 @@ def _parse(text: str, place: str) -> Any:
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         # A key that lacks its plain space is noticed only on the next line.
         near = text.splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
-        advice = stray_in("\n".join(near)) or "Indent with spaces, and put a glob or a Windows path in single quotes."
-        raise ConfigError(f"{place}{where}: {error.problem}. {advice}") from None
+        advice = "Indent with spaces, and put a glob or a Windows path in single quotes."
+        raise ConfigError(f"{place}{where}: {error.problem}, near {' '.join(near)[:120]!r}. {advice}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{place} cannot be read as YAML ({type(error).__name__}).") from None
 

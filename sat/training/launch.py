@@ -21,7 +21,7 @@ from sat.model.pretrained.stored import Stored
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
-from sat.paths import user_path
+from sat.files import user_path
 from sat.training import building, layout, run_attributes
 from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings

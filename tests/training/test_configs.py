@@ -100,8 +100,8 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
         ("model:\n\tname: gpt2\n", "line 2.*Indent with spaces"),
         ("lr:1e-4\n", "a space after each colon"),
         ("", "run.yaml is empty"),
-        ("```yaml\nlr: 1\n```\n", "line 1.*code fence"),
-        ("task:\u00a0lm\nlr: 1\n", "no-break space"),
+        ("```yaml\nlr: 1\n```\n", "line 1.*```yaml"),
+        ("task:\u00a0lm\nlr: 1\n", r"task:\\xa0lm"),
         ('save: "runs\\new"\n', "save is .* with a control character"),
         ("train_data: [\u201ca.txt\u201d]\n", "train_data is .* in curly quotes"),
         ("lr: 0,001\n", "lr must be float, but it is '0,001'"),
@@ -213,10 +213,10 @@ def test_a_deepspeed_json_sets_what_the_trainer_decides_and_keeps_the_rest():
     ("text", "message"),
     [
         ("\r\n", "ds.json is empty"),
-        ("```json\n{}\n```", "line 1, column 1.*code fence"),
-        ('{"a":\u00a01}', "column 6.*no-break space"),
-        ('{"a": "C:\\data"}', "each backslash twice"),
-        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("```json\n{}\n```", "line 1, column 1.*```json"),
+        ('{"a":\u00a01}', r"column 6.*\\xa01"),
+        ('{"a": "C:\\data"}', r"Invalid \\escape"),
+        ("version https://git-lfs.github.com/spec/v1\n", "version https://git-lfs"),
     ],
 )
 def test_json_that_does_not_parse_is_told_why(text, message, tmp_path):

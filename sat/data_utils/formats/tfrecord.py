@@ -9,7 +9,7 @@ from pathlib import Path
 from sat.data_utils.formats.megatron import is_index
 from sat.data_utils.storage.reading import MAX_RECORD, is_gzip, lines, open_bytes
 from sat.errors import DataError, warn
-from sat.textfiles import encoding_of
+from sat.files import encoding_of
 
 INDEX_SUFFIXES = (".index", ".tfindex", ".idx")
 _HEADER, _FOOTER = 12, 4

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sat.data_utils.formats.sources import Source
 from sat.errors import DataError, did_you_mean
-from sat.paths import split_existing, user_path
+from sat.files import split_existing, user_path
 
 _SUFFIXES = "jpg jpeg jpe jfif png apng webp avif gif bmp tif tiff ppm pgm pbm pnm jp2 tga qoi heic heif jxl"
 _IMAGE_SUFFIXES = frozenset(_SUFFIXES.encode().split())

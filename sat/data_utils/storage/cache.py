@@ -12,7 +12,7 @@ from typing import Any
 from sat.data_utils.storage.entries import MANIFEST, Entry, intact_facts, seal
 from sat.data_utils.storage.eviction import Lease, evict, private_lock, size_bound, size_on_disk
 from sat.errors import DataError, named_if_full
-from sat.paths import user_path
+from sat.files import user_path
 from sat.resources.home import home_folder
 
 # Raise it when the same input would give other files.

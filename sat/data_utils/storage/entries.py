@@ -18,7 +18,7 @@ import xxhash
 from sat.data_utils.storage.eviction import Lease
 from sat.data_utils.storage.mapped import Mapped
 from sat.errors import DataError
-from sat.resources.disk import read_json
+from sat.files import read_json_or_empty
 
 MANIFEST = "entry.json"
 _SUMS = ".sums"
@@ -100,7 +100,7 @@ def seal(folder: Path, facts: dict[str, Any]) -> None:
 
 def intact_facts(folder: Path) -> dict[str, Any] | None:
     """The facts of the entry in `folder`, or None if it is absent or damaged."""
-    manifest = read_json(folder / MANIFEST) or {}
+    manifest = read_json_or_empty(folder / MANIFEST)
     facts, files = manifest.get("facts", {}), manifest.get("files", {})
     if manifest.get("checksum") != _manifest_checksum(facts, files):
         return None

@@ -13,7 +13,7 @@ from typing import IO, Any, cast
 from tqdm import tqdm
 
 from sat.errors import DataError
-from sat.textfiles import encoding_of, why_not_json
+from sat.files import encoding_of, why_not_json
 
 #: The longest line, in characters, or record, in bytes.
 MAX_RECORD = 64 << 20

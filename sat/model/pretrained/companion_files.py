@@ -13,7 +13,7 @@ from sat.images import ImageProcessor
 from sat.model.core import HookedModel
 from sat.model.pretrained.stored import Stored
 from sat.model.provenance import Companions
-from sat.textfiles import read_json, write_json
+from sat.files import read_json, write_json
 from sat.tokenization.tokenizer import Tokenizer
 
 _MAX_BYTES = 256 << 20

@@ -35,10 +35,10 @@ from sat.model.registry import mixin_registry
 from sat.mpu.initialize import global_rank, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import shard_specs
-from sat.paths import user_path
+from sat.files import user_path
 from sat.resources import locate
 from sat.sharding import ShardSpec
-from sat.textfiles import read_json, write_json
+from sat.files import read_json, write_json
 
 #: Version 2 added the base's name and samples, and the tensors that differ from the base's.
 _WEIGHTS, _VERSION = "mixin.safetensors", 2

@@ -37,7 +37,7 @@ from sat.model.pretrained.peft_names import (
 )
 from sat.model.recording.calls import Recipe, recipe_for
 from sat.model.registry import mixin_registry
-from sat.textfiles import read_json
+from sat.files import read_json
 
 _MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
 #: PEFT's task for a new head on a text encoder, and our `task_head` for it.

@@ -29,7 +29,7 @@ from sat.model.recording import attributes
 from sat.model.recording.calls import recipe_for
 from sat.mpu.initialize import global_rank
 from sat.mpu.sharded import shard_specs
-from sat.paths import user_path
+from sat.files import user_path
 
 
 def save(

@@ -27,7 +27,7 @@ from sat.model.pretrained.weights import find_ties
 from sat.model.recording import attributes
 from sat.mpu.group import Group
 from sat.ops.quantized import quantized_buffers
-from sat.textfiles import write_json
+from sat.files import write_json
 from sat.training.engines.engine import Engine
 from sat.training.engines.optim import MOMENTS
 from sat.training.members import Members

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from sat.errors import ConfigError
-from sat.paths import user_path
+from sat.files import user_path
 from sat.training.config import TrainConfig
-from sat.training.records.run_folder import METRICS_FILE, PLOT_FILE, as_record, drop_pictures_after, replace_text
+from sat.training.records.run_folder import METRICS_FILE, PLOT_FILE, as_record, drop_pictures_after
+from sat.files import atomic_write, write_text
 from sat.training.seeding import derive_seed
 
 
@@ -35,7 +36,7 @@ class Metrics:
         if folder is not None:
             drop_pictures_after(folder, step)
             kept = [json.dumps(line) + "\n" for line in self._lines() if line["step"] <= step]
-            replace_text(folder / METRICS_FILE, "".join(kept))
+            write_text(folder / METRICS_FILE, "".join(kept))
             self._file = open(folder / METRICS_FILE, "a", encoding="utf-8")  # noqa: SIM115
         if config.tensorboard and (config.summary_dir or folder):
             from torch.utils.tensorboard import SummaryWriter
@@ -90,8 +91,8 @@ class Metrics:
             axes.grid(alpha=0.3)
             if axes.lines:
                 axes.legend()
-            figure.savefig(draft := Path(self._folder or "", f".{file}.new"), format="png", dpi=110)
-            os.replace(draft, draft.with_name(file))
+            with atomic_write(Path(self._folder or "", file)) as output:
+                figure.savefig(output, format="png", dpi=110)
 
     def close(self) -> None:
         for sink in (self._file, self._board):

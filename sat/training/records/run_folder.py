@@ -16,7 +16,7 @@ from sat.checkpoint.overwriting import hugging_face_weights
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full, refuse_newer
-from sat.textfiles import read_json, read_text
+from sat.files import read_json, read_text, write_json, write_text
 from sat.training.records.secrets import without_secrets
 
 RUN_FILE, STATE_FILE, METRICS_FILE, PLOT_FILE = "run.json", "trainer.json", "metrics.jsonl", "loss.png"
@@ -42,7 +42,7 @@ class Resumption:
     def set_damaged_aside(self) -> list[str]:
         """Keep the damaged steps under other names, since the run is about to write theirs again. Returns those."""
         if self.damaged:
-            replace_text(self.folder / LATEST, self.tag)
+            write_text(self.folder / LATEST, self.tag)
         names = []
         for tag in self.damaged:
             free = (self.folder / f"{tag}.damaged{number or ''}" for number in count())
@@ -106,7 +106,7 @@ def write_record(folder: Path, stretches: Sequence[Mapping[str, Any]]) -> None:
     """Say that the folder is a run, which settings its last step ran with, and which each stretch of steps did."""
     config = stretches[-1]["config"] if stretches else {}
     record = {"format": "sat-run", "version": VERSION, "config": config, "stretches": stretches}
-    replace_text(folder / RUN_FILE, json.dumps(record, indent=2) + "\n")
+    write_json(record, folder / RUN_FILE)
 
 
 def find_resumption(folder: Path) -> Resumption | None:
@@ -190,15 +190,6 @@ def drop_pictures_after(folder: Path, step: int) -> None:
         number = path.stem.removeprefix("step_")
         if number.isdecimal() and int(number) > step:
             path.unlink()
-
-
-def replace_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.new")
-    with open(draft, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
 
 
 def as_json(content: Any) -> Any:
