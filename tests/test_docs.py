@@ -19,7 +19,7 @@ import torch
 from torch.distributed.run import get_args_parser
 
 import sat
-from sat.checkpoint.naming_rules import specs_from_file
+from sat.checkpoint.reshard import specs_from_file
 from sat.cli import runner
 from sat.errors import ConfigError
 from sat.generation import GenerationOptions

@@ -9,7 +9,7 @@ import pytest
 import sat
 from runs import figures, lines
 from sat.checkpoint import checksums
-from sat.checkpoint.verification import verify
+from sat.checkpoint.folders import verify
 from sat.errors import ConfigError
 from sat.resources import locate
 from stored_formats import LORA, PPO, RUN, URL, logits

@@ -1,7 +1,7 @@
-"""`checksums.json`: the size and checksum of each file of an iteration or a saved mixin, as it was written.
+"""Writes and verifies `checksums.json`, which records the size and checksum of each file of a checkpoint or mixin.
 
-Version 2 has an XXH3 of each file. Of a safetensors file it covers only the header, which in turn has the checksums of
-the tensors. Version 1 has a CRC-32C of each whole file.
+Version 2 has an XXH3 of each file. For a safetensors file that covers only the header, which in turn holds the
+checksums of the tensors (see `tensor_files`). Version 1 has a CRC-32C of each whole file.
 """
 
 import json
@@ -15,32 +15,39 @@ from typing import Any
 import torch
 import xxhash
 
-from sat.checkpoint.safetensors_io import read_header, read_safetensors
-from sat.checkpoint.source import Box, LazyTensor, StoredBytes
-from sat.checkpoint.torch_io import read_torch
+from sat.checkpoint.tensor_files import read_header, read_safetensors
+from sat.checkpoint.lazy_tensor import Box, LazyTensor, StoredBytes
+from sat.checkpoint.tensor_files import read_torch
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, refuse_newer
 from sat.files import read_json, write_json
 
-FILE_NAME, VERSION = "checksums.json", 2
-#: A mixin may be saved into a folder that has other checksums.
+FILE_NAME = "checksums.json"
+VERSION = 2
+#: A saved mixin's checksums have their own name, since its folder may also hold a checkpoint.
 MIXIN_FILE_NAME = "mixin_checksums.json"
-#: The folder, beside a run's steps, with the weights that they share because those do not train.
+#: The folder of a training run that holds the frozen weights, which all of its steps share.
 FROZEN_FOLDER = "frozen"
-#: The files that say what the weights mean.
+#: The files that describe how the weights are to be loaded.
 _DESCRIPTIONS = ("manifest.json", "mixin.json")
 _CODE_NAME = re.compile(r'"(class|module)": "[^"]*"')
 
 
 def seal(stage: Path, tag: str, frozen: Iterable[Path] = ()) -> None:
-    """Record the files of the iteration `tag`, those beside its folder, and the `frozen` ones that it relies on."""
+    """Write `checksums.json` for the iteration `tag` of a checkpoint that is being saved into `stage`.
+
+    It covers the iteration's own files, the config and tokenizer beside its folder, and the files of `frozen` weights
+    that it shares with the other steps of a run.
+    """
     beside = [name for name in (*_files_in(stage), *companions_in(stage)) if name != "latest"]
-    shared = {name: _entry(stage / name) for name in beside if kind_of(name) != "papers"}  # those are the user's
-    _write(stage / tag / FILE_NAME, _entries(stage / tag), shared, {path.name: _entry(path) for path in frozen})
+    # The README and the licence are the user's to edit.
+    shared = {name: _entry(stage / name) for name in beside if kind_of(name) != "papers"}
+    _write_record(stage / tag / FILE_NAME, _entries(stage / tag), shared, {path.name: _entry(path) for path in frozen})
 
 
 def seal_mixin(stage: Path) -> None:
-    _write(stage / MIXIN_FILE_NAME, _entries(stage), {}, {})
+    """Write `mixin_checksums.json` for the files of a mixin that is being saved into `stage`."""
+    _write_record(stage / MIXIN_FILE_NAME, _entries(stage), {}, {})
 
 
 def has_checksums(place: Path) -> bool:
@@ -48,10 +55,14 @@ def has_checksums(place: Path) -> bool:
 
 
 def faults(place: Path, shared: bool = False, name: str = FILE_NAME) -> list[str]:
-    """How the folder differs from what was written. `shared` adds an iteration's config and the tokenizer."""
+    """Read the files that the checksum file `name` in `place` lists, and describe each that is missing or changed.
+
+    With `shared`, the config and tokenizer beside an iteration's folder are checked too. A folder that has no checksum
+    file has no faults.
+    """
     if not (place / name).is_file():
         return []
-    record = _read(place / name)
+    record = _read_record(place / name)
     if record is None:
         return [f"{place / name} is damaged"]
     found = [_fault(place, *item) for item in record["files"].items()]
@@ -62,20 +73,23 @@ def faults(place: Path, shared: bool = False, name: str = FILE_NAME) -> list[str
 
 
 def written_beside(place: Path) -> list[str]:
-    """The names of the files that were saved together with the iteration at `place`, beside its folder."""
-    record = _read(place / FILE_NAME) if has_checksums(place) else None
+    """Return the names of the files, such as the tokenizer's, that were saved beside the iteration folder `place`."""
+    if not has_checksums(place):
+        return []
+    record = _read_record(place / FILE_NAME)
     return list(record["shared"]) if record else []
 
 
 def read_weights(path: Path, record_path: Path, description: Path) -> dict[str, LazyTensor]:
-    """The tensors of one of our weights files, checked as they are read if `record_path` exists.
+    """Open a weights file that sat wrote, so that its tensors are verified as they are read.
 
-    `description` is the file that says what they mean, such as the manifest. It is checked with the first of them.
+    `record_path` is the checksum file; if it is absent nothing is verified. `description` is the manifest or
+    `mixin.json` that goes with the weights. It is verified when the first tensor is read.
     """
     fix = f"Restore it. If you changed it on purpose, delete {record_path}."
     if not record_path.is_file():
         return _open(path, None)
-    record = _read(record_path)
+    record = _read_record(record_path)
     if record is None:
         raise CheckpointError(f"{record_path} is damaged. Restore it, or delete it to load the weights unchecked.")
     entries = record["frozen"] | record["files"]
@@ -91,23 +105,23 @@ def read_weights(path: Path, record_path: Path, description: Path) -> dict[str, 
         if isinstance(entry, dict) and entry.get("content_xxh3") != _content_digest(description):
             raise CheckpointError(f"{description} fails its checksum. {fix}")
 
-    if record["version"] == 1:  # it has nothing finer than the whole file
-        return _after(refuse_if_changed, _open(path, None))
+    if record["version"] == 1:  # version 1 has checksums of whole files only
+        return _check_before_reading(refuse_if_changed, _open(path, None))
     tensors = _open(path, fix)
     if path.suffix == ".safetensors":
         refuse_if_changed()
-    return _after(refuse_other_description, tensors)
+    return _check_before_reading(refuse_other_description, tensors)
 
 
 def _open(path: Path, fix: str | None) -> dict[str, LazyTensor]:
-    """Without a `fix` to suggest for damage, the tensors are not checked."""
+    """Open a weights file of either format. `fix` is the advice for a checksum error, or None to verify nothing."""
     if path.suffix == ".pt":
         return read_torch(path, "module", fix=fix)
     return read_safetensors(path, fix=fix)
 
 
-def _after(check: Callable[[], None], tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """The same tensors, none of which is read until `check` has passed once."""
+def _check_before_reading(check: Callable[[], None], tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Wrap the tensors so that `check` runs, and must pass, before the first of them is read."""
     lock, has_passed = threading.Lock(), False
 
     def check_once() -> None:
@@ -136,8 +150,8 @@ def _after(check: Callable[[], None], tensors: dict[str, LazyTensor]) -> dict[st
     return {name: guarded(tensor) for name, tensor in tensors.items()}
 
 
-def _read(path: Path) -> dict[str, Any] | None:
-    """The record in the form of the present version, or None if it is damaged."""
+def _read_record(path: Path) -> dict[str, Any] | None:
+    """Return a checksum file's content, upgraded to the current version, or None if the file is damaged."""
     try:
         record = read_json(path)
     except CheckpointError:
@@ -152,7 +166,7 @@ def _read(path: Path) -> dict[str, Any] | None:
     return record if all(isinstance(record.get(key), dict) for key in ("files", "shared", "frozen")) else None
 
 
-def _write(path: Path, files: dict[str, Any], shared: dict[str, Any], frozen: dict[str, Any]) -> None:
+def _write_record(path: Path, files: dict[str, Any], shared: dict[str, Any], frozen: dict[str, Any]) -> None:
     write_json(
         {"format": "sat-checksums", "version": VERSION, "files": files, "shared": shared, "frozen": frozen}, path
     )
@@ -167,8 +181,8 @@ def _entries(folder: Path) -> dict[str, Any]:
 
 
 def _fault(folder: Path, name: str, entry: Any, read_tensors: bool = True) -> str | None:
-    """What is wrong with one file, if anything."""
-    if name not in _files_in(folder) and name not in companions_in(folder):  # so that no name leads outside
+    """Compare one file with its recorded `entry`. Return a description of the difference, or None if there is none."""
+    if name not in _files_in(folder) and name not in companions_in(folder):  # never follow a name out of the folder
         return f"{folder} lacks {name:.200}"
     path = folder / name
     if not isinstance(entry, dict):
@@ -185,7 +199,7 @@ def _fault(folder: Path, name: str, entry: Any, read_tensors: bool = True) -> st
 
 
 def has_sound_tensors(path: Path) -> bool:
-    """Read a safetensors file through, and tell whether each tensor passes its checksums."""
+    """Read a whole safetensors file, and return whether every tensor passes its checksums."""
     try:
         for tensor in read_safetensors(path).values():
             for box in tensor.blocks():
@@ -196,6 +210,7 @@ def has_sound_tensors(path: Path) -> bool:
 
 
 def _entry(path: Path) -> dict[str, Any]:
+    """Compute the record of one file: its size and its checksums."""
     size = path.stat().st_size
     if path.suffix == ".safetensors":
         return {"bytes": size, "header_xxh3": xxhash.xxh3_64_hexdigest(read_header(path))}
@@ -208,9 +223,9 @@ def _entry(path: Path) -> dict[str, Any]:
 
 
 def _content_digest(path: Path) -> str | None:
-    """The checksum of what a JSON file says, whatever its encoding and line ends.
+    """Return a checksum of a JSON file's parsed content, which ignores its encoding and line endings.
 
-    The names of classes and modules do not count: users edit them when their code moves, and a wrong one is an error.
+    Class and module names are left out, because users edit them when their code moves. A wrong one fails anyway.
     """
     try:
         text = json.dumps(read_json(path))

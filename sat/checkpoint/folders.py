@@ -1,4 +1,7 @@
-"""Recognises a checkpoint folder, in SwissArmyTransformer's layout (ours too) or Hugging Face's."""
+"""Opens and verifies a checkpoint folder, in SwissArmyTransformer's layout (which sat writes too) or Hugging Face's.
+
+`open_folder` tells the two apart. The object that it returns reads the config and the weights on first use.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,21 +11,28 @@ from typing import Any
 
 from sat.checkpoint import checksums
 from sat.checkpoint.manifest import FILE_NAME, Manifest
-from sat.checkpoint.safetensors_io import read_safetensors
-from sat.checkpoint.source import LazyTensor, TensorSource
+from sat.checkpoint.tensor_files import read_safetensors
+from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit
-from sat.checkpoint.torch_io import read_torch
+from sat.checkpoint.tensor_files import read_torch
 from sat.errors import CheckpointError, listing
-from sat.files import read_json, read_text
+from sat.companions import GENERATION_CONFIG
+from sat.files import read_json, read_optional_json, read_text
+
+from pathlib import Path
+
+from sat.checkpoint import checksums
+from sat.checkpoint.staging import finish_interrupted_commit
+from sat.errors import CheckpointError, listing
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
-#: What marks the folder of a training run.
+#: The file that marks a folder as a training run.
 RUN_FILE = "run.json"
-#: The key of `config.json` for what a manifest keeps as `leftovers`.
+#: The key under which an exported `config.json` stores `Manifest.leftovers`.
 HF_LEFTOVERS = "sat_leftovers"
-#: What describes a saved mixin, in our format and in PEFT's.
+#: The config of a saved mixin, in sat's format and in PEFT's.
 MIXIN_CONFIG, PEFT_CONFIG = "mixin.json", "adapter_config.json"
-#: What is taken from `generation_config.json`.
+#: The settings that sat reads from `generation_config.json`.
 GENERATION_TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _SHARD = re.compile(r"mp_rank_(\d+)_model_states\.(pt|safetensors)")
@@ -33,22 +43,30 @@ def shard_name(rank: int, weights_format: str) -> str:
 
 
 def frozen_prefix(rank: int, kind: str) -> str:
-    """What the names of a rank's files in a run's folder of frozen weights start with."""
+    """Return the start of the names of one rank's files in a run's `frozen` folder. `kind` is, say, "model"."""
     return f"mp_rank_{rank:02d}_{kind}_"
 
 
 @dataclass
 class SatFolder:
-    """`model_config.json`, `latest`, and a folder of shards for each iteration."""
+    """One iteration of a checkpoint in SwissArmyTransformer's layout.
+
+    `root` holds `model_config.json`, a file `latest`, and a folder for each iteration with one weights file for each
+    tensor-parallel rank. If `iteration` is None, the one that `latest` names is opened.
+    """
 
     root: Path
     iteration: str | None = None
 
     @cached_property
     def config_file(self) -> Path:
-        """An iteration's own config, if a later save changed the shared one."""
-        own = self.place / SAT_CONFIG if self.has_weights else None
-        return own if own is not None and own.is_file() else self.root / SAT_CONFIG
+        """The path of the config: the iteration's own copy if it has one, or else the shared one in `root`.
+
+        An iteration gets its own copy when a later save changes the shared config.
+        """
+        if self.has_weights and (self.place / SAT_CONFIG).is_file():
+            return self.place / SAT_CONFIG
+        return self.root / SAT_CONFIG
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -58,19 +76,20 @@ class SatFolder:
 
     @cached_property
     def tag(self) -> str:
-        """The name of the folder of shards."""
+        """The name of the iteration's folder, or "." if the weights files lie directly in `root`."""
         tags, latest = iteration_names(self.root), self.root / LATEST
         options = f"It has {listing(tags)}." if tags else "It has no folder with mp_rank_NN_model_states files."
         tag = self.iteration
         if tag is None and latest.is_file():
             tag = read_text(latest).strip()
-            tag = next((known for known in tags if known.lower() == tag.lower()), tag) if tag not in tags else tag
+            if tag not in tags:
+                tag = {known.lower(): known for known in tags}.get(tag.lower(), tag)
         elif tag is None and len(tags) == 1:
             tag = tags[0]
         if tag in tags or (tag == "." and shard_names(self.root)):
             return tag
         if not tags:
-            _refuse_partitions(self.root)
+            _refuse_zero3_partitions(self.root)
         if tag is None:
             cause = f"{self.root} has no `latest` file to say which iteration to load."
         elif self.iteration is None:
@@ -86,20 +105,24 @@ class SatFolder:
 
     @property
     def place(self) -> Path:
+        """The folder that holds the iteration's weights files."""
         return self.root / self.tag
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        """None for a checkpoint that SwissArmyTransformer wrote."""
-        return Manifest.read(self.place) if self.has_weights and (self.place / FILE_NAME).is_file() else None
+        """The iteration's manifest, or None for a checkpoint that SwissArmyTransformer wrote."""
+        if self.has_weights and (self.place / FILE_NAME).is_file():
+            return Manifest.read(self.place)
+        return None
 
     @property
     def leftovers(self) -> dict[str, str]:
-        """The companion files in the folder that are an earlier model's, with their checksums."""
+        """The checksums, by name, of tokenizer and other companion files that an earlier model left in `root`."""
         return self.manifest.leftovers if self.manifest else {}
 
     @cached_property
     def shard_files(self) -> list[Path]:
+        """The weights file of each tensor-parallel rank, in order. A missing or surplus file is an error."""
         found = set(shard_names(self.place))
         if self.manifest is not None:
             size, kind, told_by = self.manifest.model_parallel_size, self.manifest.weights_format, FILE_NAME
@@ -121,10 +144,14 @@ class SatFolder:
 
     @cached_property
     def shards(self) -> list[TensorSource]:
+        """The model's tensors, as one state dict for each tensor-parallel rank."""
         return [self.read(path, rank, "model") for rank, path in enumerate(self.shard_files)]
 
     def read(self, path: Path, rank: int, kind: str) -> dict[str, LazyTensor]:
-        """The tensors of one of this iteration's files, with those of the same rank and kind that a run stores once."""
+        """Open one of this iteration's tensor files, and add the frozen tensors that belong with it.
+
+        A training run stores frozen tensors once for all steps, in files that are named by `rank` and `kind`.
+        """
         frozen = self.manifest.frozen_files if self.manifest else []
         paths = [self.place.parent / name for name in frozen if Path(name).name.startswith(frozen_prefix(rank, kind))]
         if absent := [path for path in paths if not path.is_file()]:
@@ -142,7 +169,7 @@ class SatFolder:
 
 @dataclass
 class HuggingFaceFolder:
-    """`config.json`, and weights in one file or in several under an index."""
+    """A checkpoint in Hugging Face's layout: `config.json`, with the weights in one file or under an index."""
 
     root: Path
 
@@ -152,18 +179,19 @@ class HuggingFaceFolder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        config, generation = read_json(self.config_file), self.root / "generation_config.json"
-        if generation.is_file():  # transformers generates with these, not with those of config.json
-            tokens = read_json(generation)
-            config |= {key: tokens[key] for key in GENERATION_TOKENS if tokens.get(key) is not None}
-        return config
+        """The content of `config.json`, with the special token ids of `generation_config.json` laid over it."""
+        config = read_json(self.config_file)
+        generation = read_optional_json(self.root / GENERATION_CONFIG)  # transformers generates with these ids too
+        return config | {key: generation[key] for key in GENERATION_TOKENS if generation.get(key) is not None}
 
     @property
     def place(self) -> Path:
+        """The folder that holds the weights files."""
         return self.root
 
     @property
     def leftovers(self) -> dict[str, str]:
+        """The checksums, by name, of tokenizer and other companion files that an earlier model left in `root`."""
         listed = self.config.get(HF_LEFTOVERS)
         return listed if isinstance(listed, dict) else {}
 
@@ -173,6 +201,7 @@ class HuggingFaceFolder:
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
+        """The tensors under their Hugging Face names. Safetensors files are preferred to `.bin` files."""
         for name in _WEIGHTS:
             if (self.root / name).is_file():
                 return _read_weights(self.root / name)
@@ -188,19 +217,21 @@ Folder = SatFolder | HuggingFaceFolder
 
 
 def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
-    """`path` is a checkpoint, or the folder of one of its iterations."""
+    """Open the checkpoint at `path` in whichever layout it has. `path` may also be the folder of one iteration.
+
+    If a save into the folder was interrupted after its commit point, it is finished first.
+    """
     finish_interrupted_commit(path)
     tag = None if iteration is None else str(iteration)
     if shard_names(path):
         path = path.resolve()
         if tag not in (None, path.name):
             raise CheckpointError(f"{path} is iteration {path.name}, but {tag} was asked for. Pass {path.parent}.")
-        if (path / SAT_CONFIG).is_file() and not any(
-            (path.parent / name).is_file() for name in (SAT_CONFIG, HF_CONFIG)
-        ):
+        if (path / SAT_CONFIG).is_file() and not _has_config(path.parent):
             return SatFolder(path, ".")  # the shards lie beside their config
         return SatFolder(path.parent, path.name)
-    is_sat, is_hf = ((path / name).is_file() for name in (SAT_CONFIG, HF_CONFIG))
+    is_sat = (path / SAT_CONFIG).is_file()
+    is_hf = (path / HF_CONFIG).is_file()
     if (is_sat and iteration_names(path)) or (not is_hf and (is_sat or iteration_names(path))):
         return SatFolder(path, tag)
     if is_hf:
@@ -209,21 +240,24 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
                 f"{path} is a Hugging Face folder, which has no iterations. For a branch, use revision=."
             )
         return HuggingFaceFolder(path)
-    inner = [
-        child for child in sorted(path.iterdir()) if any((child / name).is_file() for name in (SAT_CONFIG, HF_CONFIG))
-    ]
-    hint = f" These look like checkpoints: {listing(inner)}." if inner else f" It holds {_contents(path)}."
-    _refuse_partitions(path)
+    _refuse_zero3_partitions(path)
+    inner = [child for child in sorted(path.iterdir()) if _has_config(child)]
     if is_adapter(path):
         hint = " It holds an adapter: load its base, and call load_mixin(name, folder) on that."
+    elif inner:
+        hint = f" These look like checkpoints: {listing(inner)}."
+    else:
+        hint = f" It holds {_contents(path)}."
     raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
 
 
 def is_adapter(folder: Path) -> bool:
+    """Return whether the folder holds a saved mixin, in sat's format or PEFT's."""
     return any((folder / name).is_file() for name in (MIXIN_CONFIG, PEFT_CONFIG))
 
 
 def shard_names(folder: Path) -> list[str]:
+    """Return the names of the `mp_rank_NN_model_states` files in a folder, or [] if it cannot be listed."""
     try:
         return [path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)]
     except (NotADirectoryError, PermissionError, FileNotFoundError):
@@ -231,11 +265,16 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def iteration_names(root: Path) -> list[str]:
+    """Return the names of the subfolders of `root` that hold weights, with numbers in ascending order."""
     names = [child.name for child in root.iterdir() if not child.name.startswith(".") and shard_names(child)]
     return sorted(names, key=lambda name: (len(name), name))
 
 
-def _refuse_partitions(folder: Path) -> None:
+def _has_config(folder: Path) -> bool:
+    return (folder / SAT_CONFIG).is_file() or (folder / HF_CONFIG).is_file()
+
+
+def _refuse_zero3_partitions(folder: Path) -> None:
     if any(folder.glob("*/z3_rank_*")) or any(folder.glob("z3_rank_*")):
         raise CheckpointError(
             f"{folder} holds only ZeRO-3 partitions (z3_rank_*), which sat cannot open. "
@@ -252,11 +291,12 @@ def _read_weights(path: Path) -> dict[str, LazyTensor]:
 
 
 def _read_indexed(index: Path) -> dict[str, LazyTensor]:
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+    """Open all the weights files that a Hugging Face `*.index.json` lists, as one state dict."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise CheckpointError(f"{index} has no weight_map from tensor names to file names. Download it again.")
     tensors: dict[str, LazyTensor] = {}
-    for name in sorted(set(homes.values())):
+    for name in sorted(set(weight_map.values())):
         if Path(name).name != name or "\\" in name:
             raise CheckpointError(f"{index} names {name!r}, which is not a file beside it.")
         if not (index.parent / name).is_file():
@@ -266,3 +306,40 @@ def _read_indexed(index: Path) -> dict[str, LazyTensor]:
             raise CheckpointError(f"{index.parent / name} repeats {listing(repeated)} from another file of the index.")
         tensors |= part
     return tensors
+
+
+
+
+def verify(path: Path, iteration: int | str | None = None) -> Path:
+    """Read every file of a checkpoint or saved mixin, and raise unless each matches its recorded checksum.
+
+    Returns the folder that was verified, which for a checkpoint is that of the iteration.
+    """
+    finish_interrupted_commit(path)
+    has_mixin = (path / checksums.MIXIN_FILE_NAME).is_file()
+    if has_mixin:
+        _raise_for_faults(checksums.faults(path, name=checksums.MIXIN_FILE_NAME), "restore it")
+    has_model = iteration_names(path) or shard_names(path) or (path / HF_CONFIG).is_file()
+    if iteration is None and not has_model:
+        if has_mixin:
+            return path
+        if is_adapter(path):
+            raise _unverifiable(path, checksums.MIXIN_FILE_NAME)
+    folder = open_folder(path, iteration)
+    if not (isinstance(folder, SatFolder) and checksums.has_checksums(folder.place)):
+        raise _unverifiable(folder.place, checksums.FILE_NAME)
+    # The shared config and tokenizer are verified for the latest iteration only: a later save may have replaced them.
+    is_latest = folder.iteration is None or (
+        (folder.root / LATEST).is_file() and SatFolder(folder.root).tag == folder.tag
+    )
+    _raise_for_faults(checksums.faults(folder.place, shared=is_latest), "restore it or use another iteration")
+    return folder.place
+
+
+def _raise_for_faults(faults: list[str], fix: str) -> None:
+    if faults:
+        raise CheckpointError(f"{listing(faults)}. Unless you edited it yourself, {fix}.")
+
+
+def _unverifiable(folder: Path, name: str) -> CheckpointError:
+    return CheckpointError(f"{folder} has no {name}, so it cannot be verified. Only sat's own formats have one.")

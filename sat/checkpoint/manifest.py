@@ -1,6 +1,7 @@
-"""`manifest.json`: what a checkpoint knows beyond SwissArmyTransformer's files."""
+"""Reads and writes `manifest.json`, the file that sat adds to each iteration of SwissArmyTransformer's layout."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,29 +19,31 @@ _SINCE_VERSION_2 = ("bases", "frozen", "frozen_files", "leftovers", "attributes"
 
 @dataclass(frozen=True)
 class Manifest:
-    #: The class's module and qualified name, and its constructor's arguments.
+    """What is needed, besides the config and the weights, to rebuild a saved model and to reshard it."""
+
+    #: The model's recipe: the module and name of its class, and its constructor's arguments.
     model: dict[str, Any] = field(default_factory=dict)
     #: Recipes of the mixins added after construction, in order.
     mixins: list[dict[str, Any]] = field(default_factory=list)
-    #: The constructor's own mixins that were deleted.
+    #: The mixins that the constructor adds, but that were deleted before the save.
     removed_mixins: list[str] = field(default_factory=list)
-    #: Names that stand for the tensor stored under another name.
+    #: Tied weights: each name that is not stored, mapped to the name under which its tensor is.
     ties: dict[str, str] = field(default_factory=dict)
-    #: How each divisible tensor divides, at any count. The others are whole on every rank.
+    #: How each sharded tensor is split, for any number of ranks. Tensors without a spec are replicated.
     specs: dict[str, ShardSpec] = field(default_factory=dict)
-    #: Tensors from a converted checkpoint of which it is not known whether they divide.
+    #: Tensors from a converted checkpoint for which it is unknown whether they are sharded or replicated.
     undescribed: list[str] = field(default_factory=list)
     model_parallel_size: int = 1
     weights_format: str = "safetensors"
     #: The checkpoints that the model's weights came from, so that an adapter's export can name its base.
     bases: list[dict[str, Any]] = field(default_factory=list)
-    #: The parameters that did not train.
+    #: The names of the frozen parameters.
     frozen: list[str] = field(default_factory=list)
-    #: In a run, the files that hold their values for all steps, as paths from the run's folder.
+    #: In a training run, the files that hold the frozen parameters for all steps, relative to the run's folder.
     frozen_files: list[str] = field(default_factory=list)
-    #: The plain attributes that were changed by hand, by their paths, as JSON.
+    #: Plain attributes that were changed after construction, as JSON values under their dotted paths.
     attributes: dict[str, Any] = field(default_factory=dict)
-    #: Those that JSON cannot hold, each with what it was.
+    #: Changed attributes that JSON cannot hold, each with a description of its value.
     unrecorded: dict[str, str] = field(default_factory=dict)
     #: The settings that `model_config.json` leaves out, because SwissArmyTransformer would take them for paths.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -48,11 +51,13 @@ class Manifest:
     leftovers: dict[str, str] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
+        """Write `manifest.json` into an iteration's folder."""
         specs = {name: spec.to_dict() for name, spec in self.specs.items()}
         write_json({"format": "sat-checkpoint", "version": VERSION, **vars(self), "specs": specs}, folder / FILE_NAME)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """Read and validate the `manifest.json` in an iteration's folder. Every earlier version is accepted."""
         path = folder / FILE_NAME
         content = read_json(path)
         version = content.get("version")
@@ -63,8 +68,8 @@ class Manifest:
             content |= {name: getattr(cls(), name) for name in _SINCE_VERSION_2}
         values: dict[str, Any] = {name: content.get(name) for name in vars(cls())}
         damaged = [name for name, default in vars(cls()).items() if type(values[name]) is not type(default)]
-        for name, is_sound in _SOUND.items():
-            if name not in damaged and not is_sound(values[name]):
+        for name, is_valid in _FIELD_CHECKS.items():
+            if name not in damaged and not is_valid(values[name]):
                 damaged.append(name)
         if damaged:
             raise CheckpointError(f"{path} is damaged: {damaged[0]!r} is missing or malformed. Restore the file.")
@@ -73,6 +78,7 @@ class Manifest:
 
 
 def parse_spec(content: Any, place: str) -> ShardSpec:
+    """Build a `ShardSpec` from its JSON form. `place` names the file and the tensor in the error."""
     try:
         return ShardSpec(**content)
     except (TypeError, ShardingError) as error:
@@ -80,6 +86,10 @@ def parse_spec(content: Any, place: str) -> ShardSpec:
 
 
 def is_recipe(recipe: Any, keys: tuple[str, ...] = ("name", "class", "module")) -> bool:
+    """Return whether a JSON value is a well-formed recipe: the record from which a model or mixin is rebuilt.
+
+    `keys` are the entries that must be present, as strings.
+    """
     kinds = {"kwargs": dict, "unrecorded": dict, "args": list, "replaces": list, "settings": list}
     kinds |= {"state": dict, "tensors": dict, "derived": dict, "fallbacks": dict, "not_json": list}
     return (
@@ -90,7 +100,8 @@ def is_recipe(recipe: Any, keys: tuple[str, ...] = ("name", "class", "module")) 
     )
 
 
-_SOUND: dict[str, Any] = {
+#: The check of each field's content, once its type is known to be right.
+_FIELD_CHECKS: dict[str, Callable[[Any], bool]] = {
     "model": lambda recipe: is_recipe(recipe, ()),
     "mixins": lambda recipes: all(map(is_recipe, recipes)),
     "removed_mixins": lambda names: all(isinstance(name, str) for name in names),

@@ -1,7 +1,8 @@
-"""What happens to a folder's files when another model is saved over the one there.
+"""Decides what happens to the files in a folder when a model is saved over another one.
 
-A save deletes only weights and the files that describe them, which it replaces. Everything else is kept, though not
-always under a name that would be read as the new model's.
+A save deletes only the weights that it replaces, with their config and manifest. Every other file is kept. If a kept
+file, such as the old tokenizer's, could be mistaken for the new model's, it is renamed to `NAME.old` or listed in the
+new checkpoint as a "leftover".
 """
 
 import filecmp
@@ -31,27 +32,28 @@ from sat.checkpoint.folders import (
 )
 from sat.companions import GENERATION_CONFIG, companions_in, kind_of
 from sat.errors import CheckpointError, DestinationExistsError
-from sat.files import read_json, write_json
+from sat.files import read_json, read_json_or_empty, write_json
 
 _HF_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
-#: The kinds of companion whose files make sense only together, and only for their own model.
+#: The kinds of companion file that work only as a complete set, and only with their own model.
 _SETS = ("tokenizer", "processor", "sentence-transformers")
 
 
 def hugging_face_weights(folder: Path) -> list[str]:
+    """Return the names of the Hugging Face weights files and indexes in a folder."""
     return sorted(path.name for path in folder.iterdir() if _HF_WEIGHTS.fullmatch(path.name))
 
 
 def refuse_run(destination: Path, new_iteration: str | None = None) -> None:
-    """Only the trainer writes to a run, since another save would replace a step or the files that the steps share.
+    """Raise if `destination` is a training run or one of its steps, since saving there would break resuming.
 
-    A script may add a `new_iteration` of its own beside the steps.
+    The exception is a script that adds a `new_iteration` of its own beside the run's steps.
     """
-    for folder in (destination, destination.parent) if shard_names(destination) else (destination,):
-        try:
-            is_run = (folder / RUN_FILE).is_file() and read_json(folder / RUN_FILE).get("format") == "sat-run"
-        except CheckpointError:
-            is_run = False
+    candidates = [destination]
+    if shard_names(destination):
+        candidates.append(destination.parent)
+    for folder in candidates:
+        is_run = read_json_or_empty(folder / RUN_FILE).get("format") == "sat-run"
         if not (is_run and iteration_names(folder)):
             continue
         if new_iteration is None or folder != destination:
@@ -67,17 +69,21 @@ def refuse_run(destination: Path, new_iteration: str | None = None) -> None:
 
 
 def leftovers(folder: Path, kinds: Collection[str]) -> dict[str, str]:
-    """The files that came with the model in `folder`, of the kinds that the next model lacks, each with its checksum.
+    """Return the checksums, by name, of the old model's companion files that a save into `folder` will not replace.
 
-    They stay, since they may be all that the user has of them. The next model's checkpoint lists them as not its own.
-    `kinds` are those that it has.
+    `kinds` are the kinds of companion that the new model has. Files of the other kinds stay on disk, since they may be
+    the user's only copy, and the new checkpoint lists them so that it does not load them as its own.
     """
+    if not folder.is_dir():
+        return {}
     try:
-        old = open_folder(folder) if folder.is_dir() else None
-        if old is None or not old.has_weights:
+        old = open_folder(folder)
+        if not old.has_weights:
             return {}
-        is_ours = isinstance(old, SatFolder)
-        names = [*checksums.written_beside(old.place), *old.leftovers] if is_ours else companions_in(folder)
+        if isinstance(old, SatFolder):
+            names = [*checksums.written_beside(old.place), *old.leftovers]
+        else:
+            names = companions_in(folder)
         last = _written_last(old)
     except CheckpointError:  # no model, or none that opens
         return {}
@@ -87,7 +93,10 @@ def leftovers(folder: Path, kinds: Collection[str]) -> dict[str, str]:
 
 
 def own_companions(folder: Folder) -> list[str]:
-    """The checkpoint's companion files, less each kind that an earlier model left and nobody has written since."""
+    """Return the names of the tokenizer and other companion files that belong to this checkpoint.
+
+    A kind is left out if all its files are leftovers of an earlier model, and none has been written since.
+    """
     root, listed, names = folder.root, folder.leftovers, companions_in(folder.root)
 
     def is_left_over(name: str) -> bool:
@@ -100,31 +109,39 @@ def own_companions(folder: Folder) -> list[str]:
 
 
 def with_tokens(generation: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Generation settings with the special tokens of `config`. Readers prefer theirs, so the two must agree."""
-    tokens = [key for key in GENERATION_TOKENS if generation.get(key) is not None and key in config]
-    return dict(generation) | {key: list(config[key]) if type(config[key]) is tuple else config[key] for key in tokens}
+    """Return the `generation` settings with their special token ids replaced by those in `config`.
+
+    Readers prefer the ids in `generation_config.json` to those in the config, so the two files must agree.
+    """
+    updated = dict(generation)
+    for key in GENERATION_TOKENS:
+        if generation.get(key) is not None and key in config:
+            updated[key] = list(config[key]) if isinstance(config[key], tuple) else config[key]
+    return updated
 
 
 def make_way(folder: Path, stage: Path) -> list[str]:
-    """The files in `folder` that the staged checkpoint replaces under other names.
+    """Return the files in `folder` to delete when the checkpoint in `stage` is committed over them.
 
-    It also adds to the stage whatever must be kept in another form.
+    It also adds to `stage` whatever must be kept in another form, such as `.old` copies and older iterations' configs.
     """
     outdated = [*_replaced_iterations(folder, stage), *set_companions_aside(folder, stage)]
     _update_generation_tokens(folder, stage)
     if (folder / HF_CONFIG).is_file() and hugging_face_weights(folder):
         outdated += [*hugging_face_weights(folder), HF_CONFIG]
     if (stage / HF_CONFIG).is_file() and (folder / PEFT_CONFIG).is_file():
-        outdated += [_set_aside(folder, stage, PEFT_CONFIG)]  # readers would put it on the new model, merged or not
+        # Readers would apply the old adapter to the new model, even if it is already merged into it.
+        outdated.append(_set_aside(folder, stage, PEFT_CONFIG))
     if (folder / SAT_CONFIG).is_file():
         outdated += [SAT_CONFIG, LATEST]
     return outdated
 
 
 def set_companions_aside(folder: Path, stage: Path) -> list[str]:
-    """Keep the rest of a tokenizer or processor that the stage replaces, as NAME.old. Returns the old names.
+    """Stage `NAME.old` copies of the files of an old tokenizer or processor that the new one does not overwrite.
 
-    The folder's own README and licence win over the staged ones.
+    Returns their original names, which the commit must delete. If the folder has a README or a licence, the staged one
+    is dropped.
     """
     staged, outdated = companions_in(stage), []
     replaced = {kind_of(name) for name in staged} & set(_SETS)
@@ -137,7 +154,10 @@ def set_companions_aside(folder: Path, stage: Path) -> list[str]:
 
 
 def _replaced_iterations(folder: Path, stage: Path) -> list[str]:
-    """Other iterations stay. If the config that they share is about to change, each gets its own copy of it."""
+    """Return the files of the iterations that the stage replaces.
+
+    Other iterations stay. If their shared config is about to change, each gets its own copy of the old one.
+    """
     shared, new, outdated = folder / SAT_CONFIG, stage / SAT_CONFIG, []
     changes = shared.is_file() and not (new.is_file() and filecmp.cmp(shared, new, shallow=False))
     for tag in iteration_names(folder):
@@ -150,15 +170,17 @@ def _replaced_iterations(folder: Path, stage: Path) -> list[str]:
 
 
 def _update_generation_tokens(folder: Path, stage: Path) -> None:
-    """Generation settings that stay in the folder must not give an export the old model's end token."""
+    """If the folder's `generation_config.json` is kept, stage a copy with the exported model's special token ids."""
     kept, staged = folder / GENERATION_CONFIG, stage / GENERATION_CONFIG
     if kept.is_file() and not staged.exists() and (stage / HF_CONFIG).is_file():
         settings = read_json(kept)
-        if (updated := with_tokens(settings, read_json(stage / HF_CONFIG))) != settings:
+        updated = with_tokens(settings, read_json(stage / HF_CONFIG))
+        if updated != settings:
             write_json(updated, staged)
 
 
 def _set_aside(folder: Path, stage: Path, name: str) -> str:
+    """Stage a copy of `folder / name` under the first free name of `NAME.old`, `NAME.old1`, ... Returns `name`."""
     choices = (f"{name}.old{number or ''}" for number in itertools.count())
     target = stage / next(choice for choice in choices if not (folder / choice).exists())
     target.parent.mkdir(exist_ok=True)
@@ -167,7 +189,7 @@ def _set_aside(folder: Path, stage: Path, name: str) -> str:
 
 
 def _written_last(folder: Folder) -> Path:
-    """The file that a save ends with."""
+    """Return the file that a save writes last. Any file that is newer was written after the save."""
     return folder.place / checksums.FILE_NAME if isinstance(folder, SatFolder) else folder.config_file
 
 

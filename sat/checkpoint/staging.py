@@ -1,11 +1,11 @@
-"""Makes a folder's new content appear all at once.
+"""Writes a folder atomically: after a crash, a reader sees all of the new content or none of it.
 
-Content is written to a hidden stage. A new folder is then renamed into place. An existing one, which may be a mount
-point or hold other files, gets a journal: renaming that to `.sat-commit` decides that the write has happened, and
-whoever next opens the folder finishes the moves if the writer could not.
+The content is first written to a hidden staging folder, the "stage". If the destination is new, the stage is renamed
+into place. An existing destination may be a mount point or hold other files, so it is updated file by file from a
+journal. Renaming the journal to `.sat-commit` is the commit point: if the writer dies after that, whoever next opens
+the folder finishes the moves. For a single file, use `sat.files.atomic_write`.
 """
 
-import json
 import os
 import shutil
 import uuid
@@ -14,12 +14,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full
-from sat.files import absolute, read_json
+from sat.files import absolute, read_json, write_json
 
 _STAGE, _COMMIT = ".sat-stage-", ".sat-commit"
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
+    """Raise unless `destination` is absent, an empty folder, or a folder that may be overwritten."""
     if destination.is_dir():
         finish_interrupted_commit(destination)
         present = sorted(path.name for path in destination.iterdir() if not path.name.startswith(_STAGE))
@@ -36,10 +37,10 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 def staged(
     destination: Path, overwrite: bool = False, outdated: Callable[[Path, Path], Iterable[str]] = lambda *_: ()
 ) -> Iterator[Path]:
-    """Yield an empty folder whose content goes to `destination` if the block ends well.
+    """Yield an empty folder to write into. If the block ends without an error, move its content to `destination`.
 
-    Files replace those at the same paths. Given the destination and the finished stage, `outdated` names the further
-    files that must go.
+    The new files replace those at the same paths, and other files stay. `outdated(destination, stage)` is called on
+    the finished stage, and returns the relative paths of any further files to delete in the same commit.
     """
     destination = absolute(destination)
     check_destination(destination, overwrite)
@@ -49,17 +50,18 @@ def staged(
     remove_abandoned(destination)
     try:
         with _locked_stage(home, destination) as stage:
-            journal = stage / "journal"  # apart from the lock, which must be held while this is renamed
+            journal = stage / "journal"  # a subfolder, so that the stage's lock stays put when this is renamed
             new = journal / "new"
             new.mkdir(parents=True)
             yield new
-            doomed = {*outdated(destination, new), *_files(new)} if existed else set()
+            replaced = set()
+            if existed:
+                replaced = {*outdated(destination, new), *_files(new)}
             _flush(new)
             check_destination(destination, overwrite)
             if existed:
-                _check_paths(destination, doomed)
-                (journal / "outdated.json").write_text(json.dumps({"version": 1, "names": sorted(doomed)}))
-                _sync(journal / "outdated.json")
+                _check_paths(destination, replaced)
+                write_json({"version": 1, "names": sorted(replaced)}, journal / "outdated.json")
                 journal.rename(destination / _COMMIT)
                 finish_interrupted_commit(destination)
             else:
@@ -71,7 +73,10 @@ def staged(
 
 @contextmanager
 def _locked_stage(home: Path, destination: Path) -> Iterator[Path]:
-    """A new hidden folder. Until it is locked another writer may take it for abandoned, and then a second is made."""
+    """Create a hidden folder in `home`, hold its lock for the block, and delete it afterwards.
+
+    Before it is locked another writer may delete it as abandoned. In that case this tries again with a new one.
+    """
     from filelock import FileLock
 
     while True:
@@ -90,6 +95,7 @@ def _locked_stage(home: Path, destination: Path) -> Iterator[Path]:
 
 
 def finish_interrupted_commit(folder: Path) -> None:
+    """Complete a save into `folder` whose writer died after the commit point. Readers call this first."""
     journal = folder / _COMMIT
     if not journal.is_dir():
         return
@@ -109,6 +115,7 @@ def finish_interrupted_commit(folder: Path) -> None:
 
 
 def _roll_forward(folder: Path, journal: Path) -> None:
+    """Apply a committed journal: move the outdated files out, then the new files in. It is safe to repeat."""
     record, old, new = journal / "outdated.json", journal / "old", journal / "new"
     if any(path.is_symlink() for path in (journal, old, new)):
         raise CheckpointError(f"{journal} was not written by sat. Remove it.")
@@ -131,7 +138,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def _check_paths(folder: Path, names: Iterable[str]) -> None:
-    """Each name must be the place of a file, under real folders, inside `folder`."""
+    """Raise unless each name can be a file inside `folder`, with no symlink, file or folder in its way."""
     for name in names:
         if Path(name).anchor or ".." in Path(name).parts:
             raise CheckpointError(f"{folder / _COMMIT} names {name!r}, which is outside the folder. Remove it.")
@@ -148,19 +155,22 @@ def _prefix(destination: Path) -> str:
 
 
 def remove_abandoned(destination: Path) -> None:
-    """Delete the stages of writers to `destination` that were killed. A live writer holds its stage's lock."""
+    """Delete the staging folders that killed writers to `destination` left behind. A live writer's is locked."""
     from filelock import FileLock
 
     prefix = _prefix(destination)
     for folder in (destination, destination.parent):
-        for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+        if not os.access(folder, os.R_OK):
+            continue
+        for name in os.listdir(folder):
             if name.startswith(prefix) and len(name) == len(prefix) + 32:
-                # An OSError means that it is in use, or not ours to delete.
+                # An OSError means that it is in use, or that this user may not delete it.
                 with suppress(OSError), FileLock(folder / name / "lock", timeout=0):
                     shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _flush(folder: Path) -> None:
+    """Sync everything under `folder` to disk, so that a later rename cannot outlive the data in a power cut."""
     for path in [*folder.rglob("*"), folder]:
         _sync(path)
 

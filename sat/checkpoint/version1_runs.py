@@ -1,6 +1,7 @@
-"""Completes the manifest of a step that release 1 of the trainer wrote, from the step's other files.
+"""Upgrades, in memory, the manifest of a training step that was saved in version 1 of the run format.
 
-Such a manifest says neither what was frozen nor what a score head's classes are.
+Such a manifest records neither the frozen parameters nor a score head's label names. Both are recovered from the
+step's other files.
 """
 
 import dataclasses
@@ -8,7 +9,7 @@ from typing import Any
 
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
-from sat.checkpoint.safetensors_io import read_safetensors
+from sat.checkpoint.tensor_files import read_safetensors
 from sat.errors import CheckpointError
 from sat.files import read_json
 
@@ -16,7 +17,7 @@ FIRST_OPTIMIZER_FILE = "mp_rank_00_optimizer_states.safetensors"
 
 
 def completed(manifest: Manifest, step: SatFolder) -> Manifest:
-    """The manifest as a later release would have written it. Any other than a version 1 run's comes back as it is."""
+    """Return the manifest of a version 1 step with its missing fields filled in. Return any other unchanged."""
     if not (step.place / "trainer.json").is_file():
         return manifest
     try:
@@ -35,7 +36,7 @@ def completed(manifest: Manifest, step: SatFolder) -> Manifest:
 
 
 def trained_in(step: SatFolder) -> set[str] | None:
-    """The model's parameters that a run's step has optimizer state for. None if it has no such file."""
+    """Return the names of the parameters that have optimizer state in a step, or None if it saved no optimizer."""
     path = step.place / FIRST_OPTIMIZER_FILE
     if not path.is_file():
         return None
@@ -43,6 +44,7 @@ def trained_in(step: SatFolder) -> set[str] | None:
 
 
 def _with_head_arguments(recipe: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Add to a score head's recipe the label names or response prefix, which version 1 kept in `trainer.json`."""
     config, task, kwargs = state.get("config"), state.get("task"), dict(recipe.get("kwargs", {}))
     if recipe["name"] != "score" or not isinstance(config, dict) or not isinstance(task, dict):
         return recipe

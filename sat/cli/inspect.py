@@ -43,7 +43,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> None:
-    from sat.checkpoint.verification import verify
+    from sat.checkpoint.folders import verify
     from sat.resources import locate
 
     folder = locate(args.model, tag=args.iteration, **location(args))

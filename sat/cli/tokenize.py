@@ -25,7 +25,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _load_tokenizer(name: str) -> "Tokenizer":
-    from sat.tokenization.named import read_named
+    from sat.tokenization.by_name import read_named
 
     if (tokenizer := read_named(name)) is None:
         raise InputError(

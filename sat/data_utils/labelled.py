@@ -20,7 +20,7 @@ from sat.data_utils.storage.entries import Entry
 from sat.data_utils.storage.mapped import ranges
 from sat.data_utils.storage.store import Piece, Stored, write_pieces
 from sat.errors import ConfigError, DataError, InputError, listing
-from sat.tokenization.batches import kept_positions
+from sat.tokenization.tokenizer import kept_positions
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer

@@ -18,7 +18,7 @@ from sat.evaluation.checks import check_causal, tokenizer_of, window_for
 from sat.evaluation.spans import Span, continuation_span, encode_pair, score_spans
 from sat.model.auto import AutoModel
 from sat.model.base_model import BaseModel
-from sat.tokenization.batches import pad_rows
+from sat.tokenization.tokenizer import pad_rows
 
 __all__ = ["SatLM"]
 

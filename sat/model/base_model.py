@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sat._lazy import lazy_exports
-from sat.checkpoint.hugging_face import HuggingFaceFormat
+from sat.checkpoint.hf_config import HuggingFaceFormat
 from sat.config import TransformerConfig, warn_of_misspellings
 from sat.errors import ConfigError
 from sat.generation.request import Prompts, Request

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint import checksums, original, overwriting, writer
+from sat.checkpoint import checksums, overwriting, writer
+from sat.checkpoint import original_sat
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
-from sat.checkpoint.naming_rules import matching, specs_from_file
-from sat.checkpoint.source import TensorSource
+from sat.checkpoint.reshard import matching, specs_from_file
+from sat.checkpoint.lazy_tensor import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
 from sat.companions import kind_of
@@ -87,8 +88,8 @@ def convert_checkpoint(
         tensors = {k: t.cast(cast) if t.dtype.is_floating_point else t for k, t in checkpoint.tensors.items()}
         checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
     if format == "pt":
-        original.check_export(checkpoint, [script_adds] if isinstance(script_adds, str) else script_adds)
-        checkpoint = original.for_original(checkpoint, world)
+        original_sat.check_export(checkpoint, [script_adds] if isinstance(script_adds, str) else script_adds)
+        checkpoint = original_sat.for_original(checkpoint, world)
     config: dict[str, Any] = {}
     shards: Sequence[TensorSource]
     if format == "hf":

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
-from sat.checkpoint.hugging_face import HuggingFaceFormat
+from sat.checkpoint.hf_config import HuggingFaceFormat
 from sat.config import TransformerConfig
 from sat.errors import InputError, MixinError, did_you_mean, listing
 from sat.model.binding import Binding

@@ -11,7 +11,7 @@ from torch import Tensor
 from sat.model import loss as scoring
 from sat.model.base_model import BaseModel
 from sat.rlhf.roles import VALUE
-from sat.tokenization.batches import pad_rows
+from sat.tokenization.tokenizer import pad_rows
 
 Batch = dict[str, Any]
 _LISTS = ("prompts", "queries", "texts")

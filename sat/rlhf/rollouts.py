@@ -18,7 +18,7 @@ from sat.rlhf import rewards
 from sat.rlhf.experience import Experience, log_probs_of, sequences, values_of
 from sat.rlhf.maths import response_mask
 from sat.rlhf.ppo_config import PPOConfig
-from sat.tokenization.batches import pad_rows
+from sat.tokenization.tokenizer import pad_rows
 from sat.training.run import RewardError, Run
 from sat.training.seeding import derive_seed, seed_all
 

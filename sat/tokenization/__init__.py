@@ -1,6 +1,6 @@
-"""The tokenizer that comes with a checkpoint."""
+"""Tokenizers and chat templates, read from the files that come with a checkpoint."""
 
-from sat.tokenization.named import get_tokenizer
+from sat.tokenization.by_name import get_tokenizer
 from sat.tokenization.tokenizer import Tokenizer
 
 __all__ = ["Tokenizer", "get_tokenizer"]

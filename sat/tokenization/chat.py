@@ -1,4 +1,4 @@
-"""A conversation as the text that a chat model was trained on."""
+"""Reads a chat template, and uses it to format a conversation as the text that a chat model was trained on."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,21 +11,24 @@ TEMPLATE_FILE = "chat_template.jinja"
 #: One template, or several by name.
 ChatTemplate = str | dict[str, str]
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
-# Options of transformers' method. As variables of the template they would do nothing, silently.
-_FOREIGN = {"chat_template", "continue_final_message", "padding", "truncation", "max_length", "return_tensors"}
-_FOREIGN |= {"return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"}
+# Options of transformers' `apply_chat_template`. As variables of the template, they would silently do nothing.
+_UNSUPPORTED_OPTIONS = {"chat_template", "continue_final_message", "padding", "truncation", "max_length", "return_tensors"}
+_UNSUPPORTED_OPTIONS |= {"return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"}
 
 
 def is_template(value: Any) -> bool:
+    """Return whether `value` is a template's source, or a non-empty dict of sources by name."""
     texts = [*value, *value.values()] if isinstance(value, dict) else [value]
     return bool(texts) and all(isinstance(text, str) for text in texts)
 
 
 def read_template(path: Path) -> str:
+    """Read a `chat_template.jinja`, with its line endings converted to newlines."""
     return read_text(path).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def template_from_settings(value: Any, place: str) -> ChatTemplate | None:
+    """Convert the `chat_template` of a `tokenizer_config.json`: one source, or a list of named ones."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         value = {str(item.get("name")): item.get("template") for item in value}
     if value is not None and not is_template(value):
@@ -34,7 +37,10 @@ def template_from_settings(value: Any, place: str) -> ChatTemplate | None:
 
 
 def render_chat(template: ChatTemplate | None, place: str, messages: Any, variables: dict[str, Any]) -> str:
-    """`place` says where the template is from."""
+    """Check the messages, choose the template if there are several, and render it in the sandbox.
+
+    `place` says where the template came from, for errors. `variables` are passed to the template.
+    """
     from sat.tokenization.sandbox import render  # imports jinja2
 
     if template == "":
@@ -44,9 +50,9 @@ def render_chat(template: ChatTemplate | None, place: str, messages: Any, variab
             "This tokenizer has no chat template, so its model was probably not trained to chat. "
             "Pass plain text, or set tokenizer.chat_template."
         )
-    if foreign := [name for name in variables if name in _FOREIGN]:
+    if unsupported := [name for name in variables if name in _UNSUPPORTED_OPTIONS]:
         raise InputError(
-            f"apply_chat_template has no option {foreign[0]!r}. It renders tokenizer.chat_template to text, "
+            f"apply_chat_template has no option {unsupported[0]!r}. It renders tokenizer.chat_template to text, "
             "which you can pass to tokenizer(text, add_special_tokens=False)."
         )
     _check_messages(messages)

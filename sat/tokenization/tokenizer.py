@@ -1,21 +1,67 @@
-"""Text to ids and back, through the `tokenizers` library."""
+"""`Tokenizer`, which turns text into token ids and back, and the padding and truncation of rows of ids."""
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 
 from sat.errors import InputError
 from sat.files import user_path
 from sat.tokenization import chat
-from sat.tokenization.batches import kept_positions, pad_rows
-from sat.tokenization.kinds import END_OF_TEXT, has_gpt2_ends, kind_named
-from sat.tokenization.reading import algorithm_of, read_tokenizer
-from sat.tokenization.saving import CARRIED_FILES, write_tokenizer
+from sat.tokenization.hf_classes import END_OF_TEXT, has_gpt2_ends, class_named
+from sat.tokenization.backends import algorithm_of, read_tokenizer
+from sat.tokenization.settings import CARRIED_FILES, write_tokenizer
 from sat.tokenization.settings import content, named_tokens
-from sat.tokenization.vocabularies import WORD_END
+from sat.tokenization.backends import WORD_END
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sat.errors import InputError
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from tokenizers import Tokenizer as Backend
+
+
+def pad_rows(rows: Sequence[Sequence[int]], filler: int, *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pad rows of ids with `filler` into one tensor [batch, longest]. Also return a mask, True at real tokens."""
+    longest = max(map(len, rows), default=0)
+    ids = torch.full((len(rows), longest), filler)
+    real = torch.zeros(len(rows), longest, dtype=torch.bool)
+    for i, row in enumerate(rows):
+        span = slice(longest - len(row), longest) if left else slice(0, len(row))
+        ids[i, span] = torch.tensor(row, dtype=torch.long)
+        real[i, span] = True
+    return ids, real
+
+
+def kept_positions(encoding: "Encoding", limit: int, *, left: bool) -> list[int]:
+    """Return the positions that remain when an encoded text or pair is truncated to `limit` tokens.
+
+    The special tokens that were added around the text all remain. The `tokenizers` library's own truncation is not
+    used because it is a setting of the backend, which would also affect calls from other threads.
+    """
+    owners = encoding.sequence_ids
+    special = [i for i, owner in enumerate(owners) if owner is None]
+    first = [i for i, owner in enumerate(owners) if owner == 0]
+    second = [i for i, owner in enumerate(owners) if owner == 1]
+    room = limit - len(special)
+    if room < bool(first) + bool(second):
+        raise InputError(f"max_length is {limit}, which leaves no room for text beside {len(special)} special tokens.")
+    # The longer text is cut first. If both are cut and the room is odd, the longer keeps the extra token.
+    shorter, longer = sorted((first, second), key=len)
+    share = min(len(shorter), room // 2)
+    kept = special
+    for positions, count in ((shorter, share), (longer, room - share)):
+        kept += positions[max(len(positions) - count, 0) :] if left else positions[:count]
+    return sorted(kept)
+
+
 
 _Ids = Iterable[int] | torch.Tensor
 _BEFORE_MARK, _BEFORE_SUFFIX = re.compile(" (?=[.?!,])"), re.compile(" (?=n't|'m|'s|'ve|'re)")
@@ -23,14 +69,14 @@ _TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_ou
 _NO_LIMIT = 10**9  # files say "no limit" with a huge number
 
 
-def _special_token(role: str) -> tuple[Any, Any]:
-    """Two properties: the text of a special token, and its id. Setting either gives the role to a known token."""
+def _special_token_properties(role: str) -> tuple[Any, Any]:
+    """Make the two properties of a special token, such as `eos_token` and `eos_token_id`. Both can be set."""
 
     def text(self: "Tokenizer") -> str | None:
         return content(self._settings.get(role))
 
     def set_text(self: "Tokenizer", token: str | None) -> None:
-        if token is not None and self.backend.token_to_id(_checked(token)) is None:
+        if token is not None and self.backend.token_to_id(_checked_text(token)) is None:
             raise InputError(f"{role} cannot be {token!r}, which is not a token of this vocabulary.")
         self._settings[role] = token
 
@@ -47,7 +93,8 @@ def _special_token(role: str) -> tuple[Any, Any]:
     )
 
 
-def _side(name: str) -> Any:
+def _side_property(name: str) -> Any:
+    """Make a property for the setting `name`, which is "left" or "right"."""
     def get(self: "Tokenizer") -> str:
         return self._settings.get(name) or "right"
 
@@ -64,20 +111,23 @@ def _checked_side(name: str, side: str) -> str:
 
 
 class Tokenizer:
-    """A published tokenizer. `backend` is the `tokenizers.Tokenizer` that does the work."""
+    """A model's tokenizer, with the common methods of transformers' tokenizers and its chat template.
 
-    bos_token, bos_token_id = _special_token("bos_token")
-    eos_token, eos_token_id = _special_token("eos_token")
-    pad_token, pad_token_id = _special_token("pad_token")
-    unk_token, unk_token_id = _special_token("unk_token")
-    cls_token, cls_token_id = _special_token("cls_token")
-    sep_token, sep_token_id = _special_token("sep_token")
-    mask_token, mask_token_id = _special_token("mask_token")
-    padding_side = _side("padding_side")
-    truncation_side = _side("truncation_side")
+    Get one from `model.tokenizer` or `Tokenizer.from_folder`. `backend` is the `tokenizers.Tokenizer` underneath.
+    """
 
-    def __init__(self, backend: Any, settings: dict[str, Any] | None = None) -> None:
-        """`settings` are those of `tokenizer_config.json`, such as `eos_token`."""
+    bos_token, bos_token_id = _special_token_properties("bos_token")
+    eos_token, eos_token_id = _special_token_properties("eos_token")
+    pad_token, pad_token_id = _special_token_properties("pad_token")
+    unk_token, unk_token_id = _special_token_properties("unk_token")
+    cls_token, cls_token_id = _special_token_properties("cls_token")
+    sep_token, sep_token_id = _special_token_properties("sep_token")
+    mask_token, mask_token_id = _special_token_properties("mask_token")
+    padding_side = _side_property("padding_side")
+    truncation_side = _side_property("truncation_side")
+
+    def __init__(self, backend: "Backend", settings: dict[str, Any] | None = None) -> None:
+        """Wrap a `tokenizers.Tokenizer`. `settings` are those of `tokenizer_config.json`, such as `eos_token`."""
         self.backend = backend
         self._settings = dict(settings or {})
         if has_gpt2_ends(self._settings.get("tokenizer_class"), backend):
@@ -92,9 +142,10 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
-        """From `tokenizer.json`, `vocab.txt`, or `vocab.json` and `merges.txt`. None if the folder has none."""
+        """Load from `tokenizer.json`, `vocab.txt`, or `vocab.json` with `merges.txt`. Return None without them."""
         folder = user_path(folder)
-        if (found := read_tokenizer(folder)) is None:
+        found = read_tokenizer(folder)
+        if found is None:
             return None
         backend, settings = found
         source, template = folder / chat.TEMPLATE_FILE, settings.pop("chat_template", None)
@@ -116,31 +167,37 @@ class Tokenizer:
         return int(self.backend.get_vocab_size())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self.backend.encode(_checked(text), add_special_tokens=add_special_tokens).ids)
+        """Return the token ids of one text, with special tokens such as BOS if the tokenizer adds any."""
+        return list(self.backend.encode(_checked_text(text), add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: _Ids, skip_special_tokens: bool = False) -> str:
+        """Return the text of one row of token ids."""
         text = str(self.backend.decode(_as_list(ids), skip_special_tokens=skip_special_tokens))
         model = self.backend.model
         if getattr(model, "end_of_word_suffix", None) == WORD_END:  # CLIP's decoder leaves these in
             return text.replace(WORD_END, " ").strip()
-        if self._tidies_spaces:
+        if self._cleans_up_spaces:
             return _BEFORE_SUFFIX.sub("", _BEFORE_MARK.sub("", text).replace(" ' ", "'"))
         return text
 
     @property
-    def _tidies_spaces(self) -> bool:
+    def _cleans_up_spaces(self) -> bool:
         is_exact = type(self.backend.model).__name__ == "BPE" and not self._settings.get(_TIDY_BPE)
         return bool(self._settings.get("clean_up_tokenization_spaces")) and not is_exact
 
     def is_unsettled(self, text: str) -> bool:
-        """Whether further tokens could make `decode` drop a space near the end of `text`."""
-        return self._tidies_spaces and text.endswith((" ", " '", " n", " n'", " 'v", " 'r"))
+        """Return whether later tokens could make `decode` remove a space near the end of `text`.
+
+        A stream must hold such text back: with `clean_up_tokenization_spaces`, "do n" can still become "don't".
+        """
+        return self._cleans_up_spaces and text.endswith((" ", " '", " n", " n'", " 'v", " 'r"))
 
     def batch_decode(self, rows: Iterable[_Ids] | torch.Tensor, skip_special_tokens: bool = False) -> list[str]:
+        """Return the text of each row of token ids."""
         return [self.decode(row, skip_special_tokens) for row in rows]
 
     def convert_ids_to_tokens(self, ids: int | _Ids) -> Any:
-        """The token for an id, or the list of tokens for several."""
+        """Return the vocabulary's token for an id, or a list of tokens for several ids."""
         if not isinstance(ids, Iterable) or getattr(ids, "ndim", 1) == 0:
             return self.convert_ids_to_tokens([int(ids)])[0]  # type: ignore[arg-type]
         numbers = _as_list(ids)
@@ -150,10 +207,11 @@ class Tokenizer:
         return tokens
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        """The id of a token, or the list of ids for several."""
+        """Return the id of a token, or a list of ids for several. An unknown token is an error."""
         if not isinstance(tokens, str):
-            return [self.convert_tokens_to_ids(_checked(token)) for token in tokens]
-        if (number := self.backend.token_to_id(_checked(tokens))) is None:
+            return [self.convert_tokens_to_ids(_checked_text(token)) for token in tokens]
+        number = self.backend.token_to_id(_checked_text(tokens))
+        if number is None:
             raise InputError(f"{tokens!r} is not a token of this vocabulary. For text, use encode.")
         return number
 
@@ -168,13 +226,14 @@ class Tokenizer:
         add_special_tokens: bool = True,
         device: torch.device | str | None = None,
     ) -> dict[str, torch.Tensor]:
-        """`input_ids` and `attention_mask`, and for BERT's pairs `token_type_ids`, all [batch, longest].
+        """Encode texts as a padded batch of `input_ids` and `attention_mask`, both [batch, longest].
 
-        A text over `max_length` is an error unless `truncation` is set. Padding goes on the tokenizer's own side.
+        For pairs, BERT-style tokenizers also return `token_type_ids`. A text of more than `max_length` tokens is an
+        error unless `truncation` is set. `padding_side` defaults to the tokenizer's own.
         """
         side = _checked_side("padding_side", padding_side or self.padding_side)
-        limit = self._limit(truncation, max_length)
-        encodings = self.backend.encode_batch_fast(_inputs(text, text_pair), add_special_tokens=add_special_tokens)
+        limit = self._length_limit(truncation, max_length)
+        encodings = self.backend.encode_batch_fast(_batch_inputs(text, text_pair), add_special_tokens=add_special_tokens)
         rows, segments = [row.ids for row in encodings], [row.type_ids for row in encodings]
         for i, encoding in enumerate(encodings):
             if limit is None or len(encoding) <= limit:
@@ -186,13 +245,13 @@ class Tokenizer:
         filler = next((token for token in (self.pad_token_id, self.eos_token_id) if token is not None), 0)
         input_ids, real = pad_rows(rows, filler, left=side == "left")
         batch = {"input_ids": input_ids, "attention_mask": real.long()}
-        if text_pair is not None and self._has_segments():
+        if text_pair is not None and self._uses_token_types():
             batch["token_type_ids"] = pad_rows(segments, 0, left=side == "left")[0]
         return {name: tensor.to(device) for name, tensor in batch.items()}
 
     @property
     def model_max_length(self) -> int | None:
-        """What `truncation=True` cuts to. None if there is no limit."""
+        """The number of tokens that `truncation=True` cuts a text to by default, or None if there is no limit."""
         own = self._settings.get("model_max_length") or self._settings.get("max_len") or _NO_LIMIT
         return int(own) if 0 < own < _NO_LIMIT else None
 
@@ -204,7 +263,7 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> chat.ChatTemplate | None:
-        """The Jinja source, or a dict of them if the checkpoint names several."""
+        """The chat template's Jinja source, a dict of sources if the checkpoint names several, or None."""
         return self._template
 
     @chat_template.setter
@@ -229,13 +288,18 @@ class Tokenizer:
         tokenize: bool = False,
         **variables: Any,
     ) -> str | list[int]:
-        """The conversation as text, or as ids. Other keywords, such as `tools`, are variables of the template."""
+        """Format a conversation with the chat template, and return its text, or with `tokenize` its ids.
+
+        `add_generation_prompt` appends the start of the assistant's turn. Other keywords, such as `tools`, are passed
+        to the template as variables.
+        """
         tokens = {name: content(token) for name, token in named_tokens(self._settings).items()}
         variables = tokens | variables | {"add_generation_prompt": add_generation_prompt}
         text = chat.render_chat(self._template, self._template_place, messages, variables)
         return self.encode(text, add_special_tokens=False) if tokenize else text
 
-    def _limit(self, truncation: bool, max_length: int | None) -> int | None:
+    def _length_limit(self, truncation: bool, max_length: int | None) -> int | None:
+        """Return the most tokens that a text may have in this call, or None for no limit."""
         if not isinstance(truncation, bool):
             raise InputError(f"truncation is {truncation!r}. Use True or False.")
         if max_length is not None and (type(max_length) is not int or max_length < 1):
@@ -246,19 +310,21 @@ class Tokenizer:
             raise InputError("This tokenizer's files give no model_max_length to truncate to. Pass max_length.")
         return self.model_max_length
 
-    def _has_segments(self) -> bool:
+    def _uses_token_types(self) -> bool:
+        """Return whether the tokenizer's model takes `token_type_ids` for a pair of texts."""
         # The library numbers the second text 1 for most tokenizers, whether or not their models can take it.
         names = self._settings.get("model_input_names")
         if names and "token_type_ids" not in names:
             return False
-        if kind := kind_named(self._settings.get("tokenizer_class")):
-            return kind.segments
+        hf_class = class_named(self._settings.get("tokenizer_class"))
+        if hf_class:
+            return hf_class.segments
         if names:
             return True
         return algorithm_of(self.backend) == "wordpiece" and any(self.backend.encode("", "").type_ids)
 
 
-def _checked(text: Any) -> str:
+def _checked_text(text: Any) -> str:
     if not isinstance(text, str):
         raise InputError(f"The tokenizer takes text, but got {type(text).__name__}.")
     try:
@@ -268,10 +334,11 @@ def _checked(text: Any) -> str:
     return text
 
 
-def _inputs(text: Any, text_pair: Any) -> list[Any]:
+def _batch_inputs(text: Any, text_pair: Any) -> list[Any]:
+    """Return the list of texts, or of pairs of texts, to hand to the backend."""
     def rows(given: Any) -> list[str]:
         many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-        return [_checked(row) for row in (given if many else [given])]
+        return [_checked_text(row) for row in (given if many else [given])]
 
     if text_pair is None:
         return rows(text)

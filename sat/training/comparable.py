@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint.source import LazyTensor, raw
+from sat.checkpoint.lazy_tensor import LazyTensor, raw
 from sat.config import Config
 from sat.model.recording.codec import UnencodableError, encode
 

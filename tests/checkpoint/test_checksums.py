@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 
 import sat
 from runs import BASE, figures, optimizer_state, weights
-from sat.checkpoint import checksums, safetensors_io, verification
-from sat.checkpoint.safetensors_io import read_safetensors, write_safetensors
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint import checksums
+from sat.checkpoint import folders
+from sat.checkpoint import tensor_files
+from sat.checkpoint.tensor_files import read_safetensors, write_safetensors
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.cli import main
 from sat.errors import CheckpointError, SatError
 from sat.model import convert_checkpoint
@@ -138,7 +140,7 @@ def test_large_tensors_are_read_in_place_where_their_layout_allows(tmp_path, mon
     stored = read_safetensors(path)
     for target in (torch.empty(1000, 1100).T, torch.empty(1100, 1000, dtype=torch.float64)):
         assert torch.equal(stored["wide"].copy_to(target).float(), tensors["wide"])
-    monkeypatch.delattr(safetensors_io, "safe_open")  # nothing may be mapped from here on
+    monkeypatch.delattr(tensor_files, "safe_open")  # nothing may be mapped from here on
     for name in ("wide", "half"):
         target = torch.zeros(2, *tensors[name].shape, dtype=tensors[name].dtype)
         version = target._version
@@ -210,14 +212,14 @@ def test_one_flipped_bit_in_a_saved_mixin_is_found(tmp_path):
         for bit in chance.sample(range(8 * path.stat().st_size), 8):
             flip(path, bit)
             with pytest.raises(CheckpointError, match=None if "checksums" in path.name else path.name):
-                verification.verify(tmp_path)
+                folders.verify(tmp_path)
             flip(path, bit)
-    assert verification.verify(tmp_path) == tmp_path
+    assert folders.verify(tmp_path) == tmp_path
     with pytest.raises(CheckpointError, match="It holds an adapter"):
         sat.AutoModel.from_pretrained(tmp_path)
     model.save_mixin("lora", tmp_path, "peft", overwrite=True)
     with pytest.raises(CheckpointError, match="cannot be verified"):
-        verification.verify(tmp_path)
+        folders.verify(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["mixin.safetensors", "model_config.json", "1/mp_rank_00_model_states.safetensors"])
@@ -226,10 +228,10 @@ def test_a_mixin_and_a_checkpoint_in_one_folder_are_both_checked(tmp_path, name)
     model.add_mixin("lora", LoraMixin())
     model.save_pretrained(tmp_path)
     model.save_mixin("lora", tmp_path, overwrite=True)
-    assert verification.verify(tmp_path) == tmp_path / "1"
+    assert folders.verify(tmp_path) == tmp_path / "1"
     flip(tmp_path / name, 800)
     with pytest.raises(CheckpointError, match="fails its checksum"):
-        verification.verify(tmp_path)
+        folders.verify(tmp_path)
 
 
 def test_what_cannot_be_verified_says_so_and_no_name_leads_outside(tmp_path, capsys):

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from sat import AutoModel, BaseMixin, ShardSpec
-from sat.checkpoint import source
+from sat.checkpoint import lazy_tensor
 from sat.checkpoint.reshard import merged, shard_of
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, DestinationExistsError, SatWarning, ShardingError
 from sat.model import convert_checkpoint
 from sat.mpu import ColumnParallelLinear, RowParallelLinear
@@ -61,7 +61,7 @@ def test_our_split_and_merge_equal_the_originals(tmp_path, family, format):
 @pytest.mark.parametrize("format", ["safetensors", "pt"])
 @pytest.mark.parametrize("tied", [True, False])
 def test_any_count_to_any_other_is_exact(tmp_path, monkeypatch, format, tied):
-    monkeypatch.setattr(source, "_BLOCK_BYTES", 5000)  # so that tiny tensors take several blocks
+    monkeypatch.setattr(lazy_tensor, "_BLOCK_BYTES", 5000)  # so that tiny tensors take several blocks
     settings = {
         "num_attention_heads": 24,
         "num_multi_query_heads": 12,

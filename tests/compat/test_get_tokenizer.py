@@ -12,7 +12,7 @@ from support import byte_tokenizer
 
 @pytest.fixture(autouse=True)
 def _none_remembered(monkeypatch, tmp_path):
-    monkeypatch.setattr("sat.tokenization.named._remembered", {})
+    monkeypatch.setattr("sat.tokenization.by_name._remembered", {})
     monkeypatch.chdir(tmp_path)
 
 

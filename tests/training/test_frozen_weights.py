@@ -8,7 +8,7 @@ import torch
 import sat
 from runs import BASE, weights
 from sat import AutoModel, BaseMixin, non_conflict
-from sat.checkpoint.verification import verify
+from sat.checkpoint.folders import verify
 from sat.errors import CheckpointError
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin

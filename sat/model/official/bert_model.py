@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from sat.checkpoint import Concat, Either, Field, HuggingFaceFormat, NameMap, under
-from sat.checkpoint.name_map import Rules
+from sat.checkpoint.hf_names import Rules
 from sat.config import setting
 from sat.model.mixin import BaseMixin
 from sat.model.official.blocks import ClassifierMixin, HiddenStatesMixin

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
-from sat.checkpoint.name_map import Rules
+from sat.checkpoint.hf_names import Rules
 from sat.config import setting
 from sat.errors import ConfigError
 from sat.model.official.blocks import RotaryMixin

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sat.checkpoint import Derived, Either, Field, HuggingFaceFormat, NameMap
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.config import setting
 from sat.errors import ConfigError
 from sat.model.mixin import BaseMixin

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.config import TransformerConfig
 from sat.errors import CheckpointError, SatError
 from sat.model.core import HookedModel

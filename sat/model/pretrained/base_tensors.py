@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sat.checkpoint.reshard import shard_of
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import owned_tensors, plain_path

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import MixinError
 from sat.model.core import HookedModel
 from sat.model.edits import Journal, Setting

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sat.checkpoint.folders import HF_LEFTOVERS
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing
 from sat.hooks.links import Link

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sat.checkpoint.original import adapter_differs
+from sat.checkpoint.original_sat import adapter_differs
 from sat.errors import CheckpointError, warn
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix

@@ -14,8 +14,8 @@ from sat.checkpoint import checksums, overwriting
 from sat.checkpoint.folders import HF_CONFIG, MIXIN_CONFIG, PEFT_CONFIG, SAT_CONFIG
 from sat.checkpoint.manifest import is_recipe
 from sat.checkpoint.reshard import shard_of
-from sat.checkpoint.safetensors_io import write_safetensors
-from sat.checkpoint.source import LazyTensor, TensorSource
+from sat.checkpoint.tensor_files import write_safetensors
+from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit, staged
 from sat.errors import CheckpointError, MixinError, did_you_mean, listing, refuse_newer, warn
 from sat.model import mixin_stack

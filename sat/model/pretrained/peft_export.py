@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.layouts import Either, Transpose
-from sat.checkpoint.name_map import Counterparts, NameMap
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.hf_names import Either, Transpose
+from sat.checkpoint.hf_names import Counterparts, NameMap
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel
 from sat.model.live_config import live_config

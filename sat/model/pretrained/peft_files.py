@@ -9,12 +9,12 @@ from typing import Any, cast
 import torch
 
 from sat.checkpoint.folders import PEFT_CONFIG
-from sat.checkpoint.layouts import Either
+from sat.checkpoint.hf_names import Either
 from sat.checkpoint.manifest import is_recipe
-from sat.checkpoint.name_map import Counterparts, NameMap
-from sat.checkpoint.safetensors_io import read_safetensors
-from sat.checkpoint.source import LazyTensor
-from sat.checkpoint.torch_io import read_torch
+from sat.checkpoint.hf_names import Counterparts, NameMap
+from sat.checkpoint.tensor_files import read_safetensors
+from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.tensor_files import read_torch
 from sat.errors import CheckpointError, listing, refuse_newer
 from sat.model.core import HookedModel
 from sat.model.layers import PART_NAMES

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sat.checkpoint.layouts import Concat, Layout, Split, Transpose
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.hf_names import Concat, Layout, Split, Transpose
+from sat.checkpoint.lazy_tensor import LazyTensor
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The names that a model's tensors have inside transformers, which are those in PEFT's files."""
 
-from sat.checkpoint.name_map import NameMap
+from sat.checkpoint.hf_names import NameMap
 from sat.errors import CheckpointError
 from sat.model.core import HookedModel
 from sat.model.pretrained.base_tensors import DEFAULT_HEAD, WORDS

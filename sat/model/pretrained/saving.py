@@ -9,10 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint import checksums, original, overwriting, writer
+from sat.checkpoint import checksums, overwriting, writer
+from sat.checkpoint import original_sat
 from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
@@ -170,7 +171,7 @@ def copy_named_paths(root: Path, names: Iterable[str], stage: Path) -> None:
 def _write(model: HookedModel, checkpoint: Checkpoint, stage: Path, format: str, world: int, is_export: bool) -> None:
     """Write whole tensors from one process."""
     if format == "pt":
-        checkpoint = original.for_original(checkpoint, world, is_export)
+        checkpoint = original_sat.for_original(checkpoint, world, is_export)
     if format == "hf":
         writer.write_hugging_face(*to_hugging_face(model, checkpoint), stage)
     else:
@@ -235,6 +236,6 @@ def _check_for_original(model: HookedModel, checkpoint: Checkpoint, script_adds:
     if script_adds is not None:
         hooks = [f"that {path} has torch forward hooks" for path in hand_changes(model).hooked]
         nested = [f"that {change}" for change in settings.unrecorded_changes(model)]
-        original.check_export(checkpoint, script_adds, [*hooks, *nested])
-    elif lost := original.lost_on_original(checkpoint):
+        original_sat.check_export(checkpoint, script_adds, [*hooks, *nested])
+    elif lost := original_sat.lost_on_original(checkpoint):
         warn(f"SwissArmyTransformer would not restore {listing(lost)} from this checkpoint. sat does.")

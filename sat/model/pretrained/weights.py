@@ -10,7 +10,7 @@ from torch import nn
 
 from sat import copy_on_write
 from sat.checkpoint.reshard import shard_of
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.kernels.memory import empty_weight
 from sat.model.ownership import is_head_weight, plain_path

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.checkpoint.source import raw
+from sat.checkpoint.lazy_tensor import raw
 from sat.config import Config
 from sat.mpu.initialize import current_group
 from sat.ops.activations import ACTIVATIONS

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint.source import raw
+from sat.checkpoint.lazy_tensor import raw
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
 from sat.mpu.mode import Dropout, ThreadModeModule
 from sat.ops.layernorm import LayerNorm

@@ -12,12 +12,13 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint import block_checksums, checksums, overwriting, writer
+from sat.checkpoint import checksums, overwriting, writer
+from sat.checkpoint import tensor_files
 from sat.checkpoint.folders import SatFolder, frozen_prefix, iteration_names, shard_name
 from sat.checkpoint.manifest import FROZEN_FILE, Manifest
 from sat.checkpoint.reshard import merged, shard_of
-from sat.checkpoint.safetensors_io import header_for, read_header, read_safetensors, write_safetensors
-from sat.checkpoint.source import Box, LazyTensor
+from sat.checkpoint.tensor_files import header_for, read_header, read_safetensors, write_safetensors
+from sat.checkpoint.lazy_tensor import Box, LazyTensor
 from sat.checkpoint.staging import staged
 from sat.errors import CheckpointError, listing, warn
 from sat.model.base_model import BaseModel
@@ -224,7 +225,7 @@ def _store_once(engine: Engine, items: list[Item], kind: str, folder: Path, stag
         with _in_turn(engine, _widest_first(engine, items)) as tensors:
             if not is_writer:
                 return None, False
-            header = header_for(tensors, {key: block_checksums.stream(tensor) for key, tensor in tensors.items()})
+            header = header_for(tensors, {key: tensor_files.stream_with_checksums(tensor) for key, tensor in tensors.items()})
         prefix, digest = frozen_prefix(layout.tensor.rank, kind), xxhash.xxh3_128_hexdigest(header)
         name = f"{checksums.FROZEN_FOLDER}/{prefix}{digest}.safetensors"
         path = folder / name

@@ -237,16 +237,16 @@ HARMLESS = {
 def test_every_option_of_transformers_is_read_or_known_to_be_harmless(name, published):
     import transformers
 
-    from sat.checkpoint import hugging_face
+    from sat.checkpoint import hf_config
 
     family, content = load(published(name)).hugging_face, json.loads((published(name) / "config.json").read_text())
-    options = hugging_face.Options(content, ())
+    options = hf_config.Options(content, ())
     for entry in family.fields:
         entry.read(options)
     config, common = CASES[name].cls.config_class(), transformers.PretrainedConfig().to_dict()
     theirs = {key for key in config.to_dict() if key not in config.sub_configs}
     theirs |= {f"{part}.{key}" for part in config.sub_configs for key in getattr(config, part).to_dict()}
-    known = {*options.keys_read, *family.fixed, *hugging_face._MEANINGFUL}
+    known = {*options.keys_read, *family.fixed, *hf_config._MEANINGFUL}
     assert not [
         key
         for key in theirs - known

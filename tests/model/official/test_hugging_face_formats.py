@@ -12,7 +12,7 @@ import sat.model.official.blocks
 from families import CASES
 from sat import AutoModel, BaseMixin, BaseModel
 from sat.checkpoint import ByHead, Concat, Rows, Split, Transpose
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, ConfigError, ModelNotFoundError, SatWarning
 from sat.model import BertModel, BloomModel, LLaMAModel, MistralModel, T5Model, ViTModel
 from sat.model.registry import mixin_registry

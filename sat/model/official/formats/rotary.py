@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sat.checkpoint import Derived, Options
-from sat.checkpoint.source import LazyTensor
+from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.config import TransformerConfig
 from sat.ops.rotary import check_scaling, frequencies
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sat.checkpoint import ACTIVATION_NAMES, Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
-from sat.checkpoint.name_map import Rules
+from sat.checkpoint.hf_names import Rules
 from sat.model.official.family import LAYER, WORDS, token_fields
 
 _BLOCK = "block.{i}.layer."

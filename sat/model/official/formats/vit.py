@@ -3,7 +3,7 @@
 from typing import Any
 
 from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, Rows, under
-from sat.checkpoint.name_map import Rules
+from sat.checkpoint.hf_names import Rules
 from sat.model.official.family import LAYER, WORDS, size_fields
 from sat.model.official.task_model import head_fields
 

@@ -1,18 +1,19 @@
-"""What the original SwissArmyTransformer (SAT) needs of a `pt` checkpoint, and what it would misread in one.
+"""Makes a `pt` export loadable by the original SwissArmyTransformer (SAT), and refuses one that SAT would misread.
 
-It reads the config and the weights, and knows nothing of the manifest.
+SAT reads only the config and the weights. It ignores the manifest and any config field that it does not know, so
+without these checks it could load an export and silently compute something else.
 """
 
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sat.checkpoint.naming_rules import LLAMA_HEAD
+from sat.checkpoint.reshard import LLAMA_HEAD
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, did_you_mean, listing, warn
 from sat.sharding import ShardSpec
 
-#: Our config fields that SAT would ignore, with the values that it computes by.
+#: The config fields that SAT ignores, each with the values that match what SAT computes.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": (None, "gelu_tanh"),
     "layernorm_type": (None, "layer"),
@@ -25,7 +26,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "untied_head": (False,),
 }
 _BERT = {"hidden_act": ("gelu",), "task_head": ("masked_lm",), "head_layernorm_epsilon": (1e-5,)}
-#: The built-in classes that it can build with our keys, and how each departs from `_FIXED`.
+#: The built-in classes that SAT has too, and how each departs from `_FIXED`.
 _CLASSES: dict[str, dict[str, tuple[Any, ...]]] = {
     "BaseModel": {},
     "CachedAutoregressiveModel": {},
@@ -45,23 +46,23 @@ _CLASSES: dict[str, dict[str, tuple[Any, ...]]] = {
 _NEUTRAL_MIXINS = ("CachedAutoregressiveMixin", "RecomputeMixin", "SerializedEmbeddingMixin", "SerializedLinearMixin")
 #: Built-in mixins that SAT has too.
 _SHARED_MIXINS = ("AdapterMixin", "LoraMixin", "MLPHeadMixin", "PrefixTuningMixin")
-#: The arguments of our LoraMixin that SAT's has too, and the values of the others at which the two agree.
+#: The arguments of LoraMixin that SAT's has too. The others must be off, or as in `_LORA_DEFAULTS`.
 _LORA_ARGUMENTS = ("layer_num", "r", "lora_alpha", "lora_dropout", "layer_range", "cross_attention")
 _LORA_DEFAULTS = {"split_fused": True}
 
 
 def for_original(checkpoint: Checkpoint, world: int, is_export: bool = True) -> Checkpoint:
-    """The checkpoint with its config and shard specs as SAT expects them of `world` shards.
+    """Return the checkpoint with its config and shard specs adjusted to what SAT expects of `world` shards.
 
-    If it is not an export, a head that the ranks do not divide stays whole, which only sat opens.
+    With `is_export=False`, an LM head whose rows do not divide by `world` stays replicated. Only sat can open that.
     """
-    # SAT joins the value of every key that ends so to the folder's path, and fails on `drop_path` or None.
+    # SAT treats every `*_path` setting as a file name, and fails on a number such as `drop_path`, or on None.
     no_paths = {k: v for k, v in checkpoint.config.items() if k.endswith("_path") and not isinstance(v, str)}
     config = {key: value for key, value in checkpoint.config.items() if key not in no_paths}
     specs = dict(checkpoint.manifest.specs)
     head = checkpoint.tensors.get(checkpoint.manifest.ties.get(LLAMA_HEAD, LLAMA_HEAD))
     if head is not None and _nearest_class(checkpoint) == "LLaMAModel" and LLAMA_HEAD not in specs:
-        rows = head.shape[0]  # SAT divides this head even where it keeps a small embedding whole
+        rows = head.shape[0]  # SAT shards this head even when it replicates a small embedding
         if world > 1 and (is_export or rows % world == 0):
             specs[LLAMA_HEAD] = ShardSpec(0, (rows,), pad=True)
     manifest = dataclasses.replace(checkpoint.manifest, specs=specs, settings=no_paths)
@@ -69,10 +70,11 @@ def for_original(checkpoint: Checkpoint, world: int, is_export: bool = True) -> 
 
 
 def check_export(checkpoint: Checkpoint, script_adds: Collection[str], more: Collection[str] = ()) -> None:
-    """Raise unless SAT computes the same model from the checkpoint, once its script has added `script_adds`.
+    """Raise unless SAT would compute the same model from this checkpoint.
 
-    SAT's scripts always add their own mixins before they load, so one with weights is only named in a warning.
-    `more` are differences that only the live model shows.
+    SAT's scripts add their own mixins and pass their own constructor keywords before they load weights.
+    `script_adds` names those that the user's script supplies. One that is not named is an error, or only a warning if
+    SAT would notice its absence from the weights. `more` lists further differences that the caller found in the model.
     """
     needed = _left_to_the_script(checkpoint)
     for name in script_adds:
@@ -104,7 +106,7 @@ def check_export(checkpoint: Checkpoint, script_adds: Collection[str], more: Col
 
 
 def lost_on_original(checkpoint: Checkpoint) -> list[str]:
-    """The class, settings and changed attributes that SAT would ignore, and so compute other results."""
+    """Describe each thing that SAT would silently ignore: the model's class, a setting or a changed attribute."""
     config, manifest = checkpoint.config, checkpoint.manifest
     name = str(config.get("model_class"))
     if name not in _CLASSES and _is_builtin(manifest.model):
@@ -122,7 +124,7 @@ def lost_on_original(checkpoint: Checkpoint) -> list[str]:
 
 
 def adapter_differs(config: Mapping[str, Any]) -> str | None:
-    """The setting under which SAT's AdapterMixin computes something else than ours, if there is one.
+    """Name the setting under which SAT's AdapterMixin computes something other than sat's, or return None.
 
     SAT's replaces the whole layer with a post-norm one, whatever the model's own layers are.
     """
@@ -132,34 +134,36 @@ def adapter_differs(config: Mapping[str, Any]) -> str | None:
 
 
 def _left_to_the_script(checkpoint: Checkpoint) -> dict[str, str]:
-    """What SAT's checkpoints never record, and its scripts supply: by name, each with a description."""
+    """Describe, by name, the keywords and mixin changes that a SAT script must repeat before it loads the weights."""
     manifest = checkpoint.manifest
     keywords = [*manifest.model.get("kwargs", ()), *manifest.model.get("unrecorded", ())]
-    added = [r for r in manifest.mixins if not (_is_builtin(r) and r["class"] in _NEUTRAL_MIXINS)]
-    return {
-        **{name: f"the keyword {name}=" for name in keywords},
-        **{name: f"the deletion of the mixin {name!r}" for name in manifest.removed_mixins},
-        **{recipe["name"]: f"the mixin {recipe['name']!r}{_lora_call(recipe, checkpoint)}" for recipe in added},
-    }
+    needed = {name: f"the keyword {name}=" for name in keywords}
+    for name in manifest.removed_mixins:
+        needed[name] = f"the deletion of the mixin {name!r}"
+    for recipe in manifest.mixins:
+        if not (_is_builtin(recipe) and recipe["class"] in _NEUTRAL_MIXINS):
+            needed[recipe["name"]] = f"the mixin {recipe['name']!r}{_lora_call(recipe, checkpoint)}"
+    return needed
 
 
 def _shows_in_weights(name: str, checkpoint: Checkpoint) -> bool:
-    """Whether SAT reports missing or extra weights if the script forgets this mixin or its deletion."""
+    """Return whether SAT would report missing or extra weights if a script forgot to add or delete this mixin."""
     is_lora = any(_is_lora(recipe) and recipe["name"] == name for recipe in checkpoint.manifest.mixins)
     has_weights = any(key.startswith(f"mixins.{name}.") for key in checkpoint.tensors)
     return is_lora or has_weights or name in checkpoint.manifest.removed_mixins
 
 
 def _lost_mixins(checkpoint: Checkpoint) -> list[str]:
-    """The built-in mixins that no script of SAT's could add."""
+    """Describe the model's mixins that no SAT script could reproduce, each with the reason."""
     lost = []
     for recipe in checkpoint.manifest.mixins:
-        if reason := _why_not(recipe, checkpoint.config):
+        if reason := _why_unsupported(recipe, checkpoint.config):
             lost.append(f"the mixin {recipe['name']!r} ({reason})")
     return lost
 
 
-def _why_not(recipe: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+def _why_unsupported(recipe: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Return the reason why SAT cannot reproduce the mixin in `recipe`, or None if it can."""
     kind = recipe["class"]
     if recipe.get("state"):
         return f"with the changed {listing(recipe['state'])}"
@@ -179,11 +183,12 @@ def _why_not(recipe: Mapping[str, Any], config: Mapping[str, Any]) -> str | None
 
 
 def _is_set(value: Any) -> bool:
+    """Return whether a recorded argument is truthy. An empty tuple is recorded as `{"$tuple": []}`."""
     return bool(value) and value != {"$tuple": []}
 
 
 def _lora_call(recipe: Mapping[str, Any], checkpoint: Checkpoint) -> str:
-    """For a LoRA, the call of SAT's constructor, since a wrong alpha would show nowhere."""
+    """For a LoRA mixin, spell out the call that a SAT script needs, since a wrong alpha would raise no error."""
     if not _is_lora(recipe):
         return ""
     given = {key: value for key, value in recipe["kwargs"].items() if key in _LORA_ARGUMENTS and value is not None}
@@ -192,7 +197,7 @@ def _lora_call(recipe: Mapping[str, Any], checkpoint: Checkpoint) -> str:
 
 
 def _nearest_class(checkpoint: Checkpoint) -> str:
-    """The class, if SAT has it. A user's class most likely extends the built-in one whose settings it is nearest to."""
+    """Return the name of the SAT class that the model is, or for a user's class the one whose settings fit best."""
     name = str(checkpoint.config.get("model_class"))
     if name in _CLASSES:
         return name
@@ -200,6 +205,7 @@ def _nearest_class(checkpoint: Checkpoint) -> str:
 
 
 def _ignored_settings(config: Mapping[str, Any], class_name: str) -> list[str]:
+    """Return the config fields that SAT's class would ignore, and whose values differ from what it assumes."""
     return [key for key, values in (_FIXED | _CLASSES[class_name]).items() if config.get(key, values[0]) not in values]
 
 

@@ -1,4 +1,4 @@
-"""Tokenizers by name, and SwissArmyTransformer's `get_tokenizer`."""
+"""Loads a tokenizer by a model's name, and keeps SwissArmyTransformer's process-wide `get_tokenizer`."""
 
 import re
 from typing import Any
@@ -10,16 +10,16 @@ from sat.tokenization.tokenizer import Tokenizer
 _OUTER = "outer_tokenizer"
 _BUILT_INTO_SAT = re.compile(r"(cogview|glm|icetk)[^/]*")
 _BRING_YOUR_OWN = "Build it yourself, and call get_tokenizer(outer_tokenizer=...)."
-#: The process's one tokenizer, under its type.
+#: Holds at most one entry: the process-wide tokenizer, under its `tokenizer_type`.
 _remembered: dict[str, Any] = {}
 
 
 class NoTokenizerError(ConfigError, AssertionError):
-    """Nothing is remembered yet. SwissArmyTransformer's scripts expect an AssertionError."""
+    """`get_tokenizer()` was called before a tokenizer was set. SAT's scripts expect an AssertionError here."""
 
 
 class FakeTokenizer:
-    """Only the size of a vocabulary, for a script that tokenises nothing."""
+    """The tokenizer "fake", which has only a vocabulary size, for scripts that never tokenize text."""
 
     def __init__(self, num_tokens: int) -> None:
         self.num_tokens = num_tokens
@@ -29,7 +29,7 @@ class FakeTokenizer:
 
 
 def read_named(name: str) -> Tokenizer | None:
-    """From a folder, which need not hold a model, or from a model's name. None if it has no files that sat reads."""
+    """Load the tokenizer of a folder or of a named model, without its weights. Return None if it has none."""
     from sat.resources import locate
 
     folder = user_path(name)
@@ -37,12 +37,12 @@ def read_named(name: str) -> Tokenizer | None:
 
 
 def get_tokenizer(args: Any = None, *, tokenizer_type: str | None = None, outer_tokenizer: Any = None) -> Any:
-    """The process's one tokenizer. Without arguments, the one that the last call gave.
+    """Return the process-wide tokenizer, loading or replacing it first if any argument is given.
 
     Args:
         args: Its `tokenizer_type` is the default for `tokenizer_type`.
-        tokenizer_type: A folder, a model's name, or "fake" for only the size `args.vocab_size`.
-        outer_tokenizer: Any object, to be remembered and returned.
+        tokenizer_type: A folder, a model's name, or "fake" for an object that only has the size `args.vocab_size`.
+        outer_tokenizer: Any object, which becomes the process-wide tokenizer.
     """
     if outer_tokenizer is not None:
         return _remember(_OUTER, outer_tokenizer)

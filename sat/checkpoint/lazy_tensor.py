@@ -1,4 +1,8 @@
-"""Named tensors that are read lazily, a part at a time. Readers, name maps and resharding all stack on this."""
+"""Tensors whose values are read only on demand, and only in the part that is asked for.
+
+File readers produce them, and renaming, casting and resharding wrap them. A checkpoint of any size can therefore be
+converted while only one block of one tensor is in memory.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -8,20 +12,20 @@ import torch
 
 from sat.errors import CheckpointError
 
-#: A range, with a start and a stop, in each dimension.
+#: A rectangular part of a tensor: one slice, with an explicit start and stop, for each dimension.
 Box = tuple[slice, ...]
 
 _BLOCK_BYTES = 32 << 20
-#: What is read in place at a time. It fits a core's cache.
+#: The size of one direct read from a file. It fits in a core's cache, where the checksum then finds it.
 PIECE_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
 class StoredBytes:
-    """The `fetch` of a tensor whose bytes lie in a file just as they will in memory, so that they can be read in place.
+    """A `LazyTensor.fetch` for a tensor that is stored contiguously in a file, and can be read straight into memory.
 
-    That is faster than mapping the file and copying from it. A tensor that wraps this one has a plain function as
-    its `fetch`, so no transformation or check is ever bypassed.
+    `LazyTensor.copy_to` uses `read_into`, which is faster than mapping the file and copying from it. A tensor that
+    wraps this one has a plain function as its `fetch`, so the shortcut never bypasses a transformation or a check.
     """
 
     fetch: Callable[[Box], torch.Tensor]
@@ -34,7 +38,10 @@ class StoredBytes:
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor's shape and type, and a way to fetch any box of it. What is fetched may be a view of a file."""
+    """A tensor's shape and dtype, with a function `fetch` that reads any slice of it.
+
+    A fetched tensor may be a view of a memory-mapped file.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -42,6 +49,7 @@ class LazyTensor:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "LazyTensor":
+        """Wrap a tensor that is already in memory, without copying it."""
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach().__getitem__)
 
     @property
@@ -54,13 +62,15 @@ class LazyTensor:
 
     @property
     def box(self) -> Box:
+        """The slices that select the whole tensor."""
         return tuple(slice(0, size) for size in self.shape)
 
     def read(self) -> torch.Tensor:
+        """Fetch the whole tensor."""
         return self.fetch(self.box)
 
     def blocks(self) -> Iterator[Box]:
-        """Boxes of whole rows that cover the tensor in order, each small enough to hold in memory."""
+        """Yield slices of whole rows that cover the tensor in order, each of about 32 MiB at most."""
         if self.nbytes <= _BLOCK_BYTES or not self.shape:
             yield self.box
             return
@@ -70,6 +80,7 @@ class LazyTensor:
             yield (slice(start, min(start + step, rows)), *self.box[1:])
 
     def copy_to(self, target: torch.Tensor) -> torch.Tensor:
+        """Copy the values into `target` block by block, and return `target`."""
         if isinstance(self.fetch, StoredBytes) and self._has_the_layout_of(target):
             torch.autograd.graph.increment_version(target)  # as `copy_` does; caches of derived weights rely on it
             for _ in self.fetch.read_into(raw(target).numpy().data):
@@ -80,17 +91,19 @@ class LazyTensor:
         return target
 
     def _has_the_layout_of(self, target: torch.Tensor) -> bool:
+        """Return whether the stored bytes can go straight into `target`'s memory, and are enough to gain by it."""
         if type(target) is not torch.Tensor or not target.is_cpu or target.requires_grad or self.nbytes < PIECE_BYTES:
             return False
         return (tuple(target.shape), target.dtype) == (self.shape, self.dtype) and target.is_contiguous()
 
     def equals(self, other: "LazyTensor") -> bool:
-        """Whether the two hold the same bits."""
+        """Return whether the two tensors have the same shape, dtype and bits."""
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             return False
         return self is other or all(torch.equal(raw(self.fetch(box)), raw(other.fetch(box))) for box in self.blocks())
 
     def cast(self, dtype: torch.dtype) -> "LazyTensor":
+        """Return this tensor converted to `dtype` as it is read. A value that overflows float16 is an error."""
         def fetch(box: Box) -> torch.Tensor:
             block = self.fetch(box)
             result = block.to(dtype)
@@ -101,18 +114,19 @@ class LazyTensor:
         return LazyTensor(self.shape, dtype, fetch)
 
     def transposed(self) -> "LazyTensor":
-        """With two dimensions, those swapped; otherwise the same."""
+        """Return the transpose of a matrix. A tensor that is not 2-D, such as a bias, is returned unchanged."""
         if len(self.shape) != 2:
             return self
         return LazyTensor(self.shape[::-1], self.dtype, lambda box: self.fetch(box[::-1]).T)
 
 
+#: A state dict of lazy tensors.
 TensorSource = Mapping[str, LazyTensor]
 
 
 @dataclass(frozen=True)
 class Part:
-    """`length` indices of `source` from `start`, placed at `at`."""
+    """One piece for `assemble`: `source[start : start + length]` goes to index `at` of the result."""
 
     source: LazyTensor
     start: int
@@ -121,7 +135,10 @@ class Part:
 
 
 def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
-    """A tensor made of `parts` along `dim`, with zeros where there is none. A read touches only the parts it needs."""
+    """Return a lazy tensor of `shape` that is made of `parts` along `dim`, with zeros in any gaps.
+
+    A read touches only the parts that it overlaps.
+    """
     dtype = parts[0].source.dtype
 
     def fetch(box: Box) -> torch.Tensor:
@@ -132,8 +149,10 @@ def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
             if first < last:
                 inner = slice(part.start + first - part.at, part.start + last - part.at)
                 reads.append((part.source, (*box[:dim], inner, *box[dim + 1 :]), first - low, last - first))
-        if len(reads) == 1 and reads[0][3] == high - low:
-            return reads[0][0].fetch(reads[0][1])
+        if len(reads) == 1:
+            source, inner_box, _, length = reads[0]
+            if length == high - low:  # one part covers the whole read, so nothing needs copying
+                return source.fetch(inner_box)
         result = torch.zeros([edge.stop - edge.start for edge in box], dtype=dtype)
         for source, inner_box, at, length in reads:
             result.narrow(dim, at, length).copy_(source.fetch(inner_box))
@@ -143,6 +162,6 @@ def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's bytes in row-major order, on the CPU."""
+    """Return the tensor's bytes in row-major order, as a flat uint8 tensor on the CPU."""
     flat = tensor.cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

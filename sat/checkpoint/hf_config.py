@@ -1,15 +1,18 @@
-"""A model family's Hugging Face format, as data: a table of config fields and a name map."""
+"""Describes a model family's Hugging Face (HF) format as data, and converts its config in both directions.
+
+In the public names here, `ours` is sat's side and `theirs` is HF's.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sat.checkpoint.name_map import NameMap
+from sat.checkpoint.hf_names import NameMap
 from sat.config import LINEAR_LAYERS, TransformerConfig
 from sat.errors import CheckpointError, ConfigError
 
-#: Their activation names and ours. Export takes the first of theirs that fits.
+#: HF's activation names, mapped to sat's. An export writes the first HF name that fits.
 ACTIVATION_NAMES = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -22,7 +25,7 @@ ACTIVATION_NAMES = {
     "tanh": "tanh",
     "sigmoid": "sigmoid",
 }
-#: Options that change what the weights mean. A family that does not read one refuses it, unless it is off.
+#: HF options that change what a model computes. If a family does not read one, it must be unset or have this value.
 _MEANINGFUL: dict[str, Any] = {
     **dict.fromkeys(("quantization_config", "pruned_heads", "auto_map", "per_layer_config", "tie_encoder_decoder")),
     **dict.fromkeys(("add_cross_attention", "is_decoder", "attention_bias", "mlp_bias", "layer_types")),
@@ -32,63 +35,79 @@ _MEANINGFUL: dict[str, Any] = {
     "transformers_weights": "model.safetensors",
     "position_embedding_type": "absolute",
 }
-#: Endings of our fields that do not change what a trained model computes.
+#: The suffixes of sat's config fields that do not change what a trained model computes.
 _IRRELEVANT = (
-    *(
-        "model_parallel_size",
-        "init_method_std",
-        "row_parallel_linear_final_bias",
-        "label_names",
-        "use_bias",
-        "use_qkv_bias",
-    ),
-    *("drop_path", "dropout", "dropout_prob", "bos_token_id", "eos_token_id", "pad_token_id"),
+    "model_parallel_size",
+    "init_method_std",
+    "row_parallel_linear_final_bias",
+    "label_names",
+    "use_bias",
+    "use_qkv_bias",
+    "drop_path",
+    "dropout",
+    "dropout_prob",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
 )
 
 
 class Options:
-    """The content of a `config.json`. A dot in a key leads into a nested config."""
+    """The content of an HF `config.json`, as `Field.read` and `Derived.read` receive it.
+
+    It records which keys are read, so that an option which no field handles can be refused and not silently ignored.
+    """
 
     def __init__(self, content: Mapping[str, Any], tensors: Collection[str]) -> None:
-        self._content, self.keys_read, self.refused = content, set[str](), dict[str, Any]()
+        self._content = content
         self._tensors = tensors
+        self.keys_read: set[str] = set()
+        self.refused: dict[str, Any] = {}
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the value of `key`, or `default`. A dotted key such as `text_config.vocab_size` is a nested one."""
         self.keys_read.add(key)
         *outer, name = key.split(".")
         content = self._content
-        for part in outer:  # files from transformers 4 may hold a nested config twice, and the `_dict` counts
+        for part in outer:  # files from transformers 4 may hold a nested config twice, and `*_dict` wins
             content = content.get(f"{part}_dict") or content.get(part) or {}
         return content.get(name, default)
 
     def refuse(self, key: str) -> None:
-        """Have the file refused for its value of `key`."""
+        """Mark the value of `key` as one that sat does not implement. Reading the config then raises, and names it."""
         self.refused[key] = self.get(key)
 
     def stores(self, ending: str, default: bool) -> bool:
-        """Whether a tensor's name ends so, for what a config does not tell. `default` serves without weights."""
-        return any(f".{name}".endswith(f".{ending}") for name in self._tensors) if self._tensors else default
+        """Return whether the checkpoint has a tensor whose name ends in `ending`, or `default` if it has no weights.
+
+        Use it for what an HF config does not say, such as whether the model has a pooler.
+        """
+        if not self._tensors:
+            return default
+        return any(f".{name}".endswith(f".{ending}") for name in self._tensors)
 
 
 @dataclass(frozen=True)
 class Field:
-    """Our config field `ours` is their `theirs`, which is `default` when their file leaves it out."""
+    """Maps the sat config field `ours` to the HF option `theirs`, which is `default` when the file leaves it out."""
 
     ours: str
     theirs: str
     default: Any = None
-    #: Their values and ours, where those differ.
+    #: HF's values mapped to sat's, if they are spelled differently. Any other value is refused.
     values: Mapping[str, str] | None = None
-    #: Whether to export the value that our None stands for.
+    #: If sat's field is None, export the value that it resolves to, and not null.
     explicit: bool = False
-    #: Another name that transformers takes for it, and prefers.
+    #: A second name for the option, which wins over `theirs` as it does in transformers.
     alias: str | None = None
 
     @property
     def renames(self) -> Mapping[str, str]:
+        """The sat field to suggest to a user who passes the HF option's name."""
         return {self.theirs: self.ours}
 
     def read(self, options: Options) -> dict[str, Any]:
+        """Return `{sat field: value}` from an HF config."""
         value = options.get(self.alias or self.theirs, options.get(self.theirs, self.default))
         if self.values is None:
             return {self.ours: value}
@@ -97,7 +116,8 @@ class Field:
             return {}
         return {self.ours: self.values[value]}
 
-    def write(self, config: Any) -> dict[str, Any]:
+    def write(self, config: TransformerConfig) -> dict[str, Any]:
+        """Return `{HF option: value}` from a sat config."""
         value = getattr(config, self.ours)
         if value is None and (self.explicit or self.values):
             value = config.spelt_out().get(self.ours)
@@ -108,30 +128,39 @@ class Field:
 
 @dataclass(frozen=True)
 class Derived:
-    """Settings that do not correspond one to one: a function to our settings, and one from our config to theirs."""
+    """Maps settings that do not correspond one to one, with a function for each direction.
+
+    `read` takes the HF `Options` and returns sat settings. `write` takes the sat config and returns HF options.
+    """
 
     read: Callable[[Options], dict[str, Any]]
     write: Callable[[Any], dict[str, Any]]
-    #: The setting to suggest to a user who passes one of their options.
+    #: HF options mapped to the sat settings to suggest to a user who passes them.
     renames: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class HuggingFaceFormat:
+    """Everything needed to load a model family from Hugging Face's files and to export it to them."""
+
     model_type: str
-    #: Their class, unless a field writes `architectures`.
+    #: The transformers class to name in an export, unless a field writes `architectures`.
     architecture: str
     fields: Sequence[Field | Derived]
-    #: Makes the name map for one of our configs.
+    #: Returns the map of tensor names for a given sat config.
     names: Callable[[Any], NameMap]
-    #: Their options that we implement for one value only.
+    #: HF options that sat implements for one value only, each with that value.
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    #: Our settings that hold for every file of theirs.
+    #: sat settings that are the same for every checkpoint of this family.
     settings: Mapping[str, Any] = field(default_factory=dict)
-    #: Our settings that an export may lose, because the model computes the same either way.
+    #: sat settings that an export may lose, because the model computes the same either way.
     free: Sequence[str] = ()
 
     def read_config(self, theirs: Mapping[str, Any], place: str, tensors: Collection[str] = ()) -> dict[str, Any]:
+        """Convert the content of an HF `config.json` to sat settings, or raise for an option that sat lacks.
+
+        `place` names the file in errors. `tensors` are the names in the weights files, for `Options.stores`.
+        """
         options, ours = Options(theirs, tensors), dict(self.settings)
         for entry in self.fields:
             before = set(options.keys_read)
@@ -154,25 +183,29 @@ class HuggingFaceFormat:
         return ours
 
     def write_config(self, config: TransformerConfig) -> dict[str, Any]:
+        """Convert a sat config to the content of an HF `config.json`."""
         theirs: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
         for entry in self.fields:
             for key, value in entry.write(config).items():
                 outer, _, name = key.rpartition(".")
-                (theirs.setdefault(outer, {}) if outer else theirs)[name] = value
+                if outer:
+                    theirs.setdefault(outer, {})[name] = value
+                else:
+                    theirs[name] = value
         return theirs
 
     def refuse_losses(self, config: TransformerConfig, returned: TransformerConfig) -> None:
-        """Raise unless `returned`, which was read back from the export of `config`, computes the same."""
-        ours, theirs = _meaning(config), _meaning(returned)
-        lost = [name for name in ours if ours[name] != theirs[name] and name not in self.free]
+        """Raise if an export would change the model. `returned` is `config` after a round trip through HF's format."""
+        before, after = _effective_settings(config), _effective_settings(returned)
+        lost = [name for name in before if before[name] != after[name] and name not in self.free]
         if lost:
             names = ["use_bias" if name == "biased_layers" and config.biased_layers is None else name for name in lost]
             settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
             raise CheckpointError(f"transformers' {self.architecture} has nothing like {settings}. Use another format.")
 
 
-def _meaning(config: TransformerConfig) -> dict[str, Any]:
-    """The fields that decide what a model computes, with what their defaults stand for spelt out."""
+def _effective_settings(config: TransformerConfig) -> dict[str, Any]:
+    """Return the config's fields that affect what a model computes, with each None resolved to its actual value."""
     kept = [own.name for own in dataclasses.fields(config) if own.metadata.get("saved", "always") == "always"]
     layers = [name for name in LINEAR_LAYERS if name not in ("query", "key_value") and config.has_bias(name)]
     values = {name: getattr(config, name) for name in kept} | config.spelt_out() | {"biased_layers": layers}
