@@ -1,6 +1,8 @@
 """Chat templates: the same text as transformers, saved and read back, and refused when they misbehave."""
 
 import json
+import time
+import tracemalloc
 from datetime import datetime
 
 import pytest
@@ -8,7 +10,7 @@ from tokenizers import processors
 
 from sat.errors import CheckpointError, ConfigError, DownloadError, InputError, ModelNotFoundError
 from sat.resources import locate
-from sat.tokenization import Tokenizer
+from sat.tokenization import Tokenizer, sandbox
 from support import byte_tokenizer, edit_json
 
 CHAT = [
@@ -145,6 +147,105 @@ def test_the_file_outranks_the_config_and_may_come_from_windows(tmp_path):
 def test_templates_that_cannot_be_used(template, error, message):
     with pytest.raises(error, match=message):
         chatting(template).apply_chat_template(list(CHAT))
+
+
+BIG = "{% set big = 'x' * 2000000 %}{% set ns = namespace(x=big) %}"
+FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
+TIME, SIZE, TOTAL, BITS = "limit of 0.54 seconds", "limit of 10,000,000 char", "total over the limit", "16,384 bits"
+RUNAWAY = {
+    "nested loops": (FOREVER.replace("BODY", ""), TIME),
+    "branching recursion": (
+        "{% macro f(n) %}{% if n %}{% set a = f(n - 1) %}{% set b = f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
+        TIME,
+    ),
+    "a loop inside a filter": ("{{ range(99999) | select('in', [-1] * 99999) | list }}", TIME),
+    "a long attribute path": ("{{ (['a'] * 9999) | map(attribute='0.' * 9999 + '0') | list }}", TIME),
+    "endless recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion limit"),
+    "a recursive loop": ("{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}", "recursion limit"),
+    "endless output": (FOREVER.replace("BODY", "x" * 5000), SIZE),
+    "endless output to a block": (BIG + "{% set a %}" + FOREVER.replace("BODY", "{{ big }}") + "{% endset %}", TOTAL),
+    "copies kept by recursion": (BIG + "{% macro f(a) %}{{ f(a[1:]) }}{% endmacro %}{{ f(big) }}", TOTAL),
+    "doubling with +": (BIG + FOREVER.replace("BODY", "{% set ns.x = ns.x + ns.x %}"), SIZE),
+    "doubling with ~": (BIG + FOREVER.replace("BODY", "{% set ns.x = ns.x ~ ns.x %}"), SIZE),
+    "doubling a list": (BIG + FOREVER.replace("BODY", "{% set ns.x = [ns.x, ns.x] %}"), SIZE),
+    "doubling varargs": (BIG + "{% macro f() %}{{ f(varargs, varargs) }}{% endmacro %}{{ f(big) }}", SIZE),
+    "squaring": ("{% set ns = namespace(x=3) %}" + FOREVER.replace("BODY", "{% set ns.x = ns.x * ns.x %}"), BITS),
+    "a power": ("{{ 9 ** (9 ** 9) }}", BITS),
+    "a computed width": ("{{ '%*s' % (10 ** 10, 'x') }}", "computed width"),
+    "a nested width": ("{{ '{:{}}'.format('x', 10 ** 10) }}", "computed width"),
+    "a long source": ("{{ 1 }}" * 30_000, "limit of 200,000 characters"),
+}
+for expression in [
+    "'x' * 10 ** 10",
+    "10 ** 10 * [1]",
+    "[big] * 9999",
+    "'x' | center(10000000000)",
+    "'x'.ljust(10 ** 10)",
+    "'1'.zfill(10 ** 10)",
+    "'\\t'.expandtabs(10 ** 9)",
+    "('\\n' * 9999) | indent(big)",
+    "'a\\nb' | indent(width=10 ** 10)",
+    "'%9999999999s' % 'x'",
+    "'%9999999999s' | format('x')",
+    "('%(a)s' * 9999) % {'a': big}",
+    "'{:>9999999999}'.format('x')",
+    "('{0}' * 9999).format(big)",
+    "big | replace('x', big)",
+    "big.replace('', big)",
+    "big.translate({120: big})",
+    "big | join(big)",
+    "big.join(range(9999) | map('string'))",
+    "range(9999) | map(attribute='a', default=big) | sort",
+    "[1] | batch(10 ** 10, 0) | list",
+    "[1] | slice(10 ** 10) | list",
+    "[[1]] | tojson(indent=10 ** 10)",
+    "range(9999) | list | tojson(separators=[big, big])",
+    "1 | round(-(10 ** 10))",
+    "big | wordwrap(1)",
+    "big.strip(big)",
+]:
+    RUNAWAY[expression] = (BIG + "{{ " + expression + " }}", SIZE)
+
+
+@pytest.mark.parametrize("name", RUNAWAY)
+def test_a_runaway_template_is_refused_quickly_and_in_little_memory(name, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
+    template, limit = RUNAWAY[name]
+    tokenizer, start = chatting(template), time.process_time()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ConfigError, match=f"^tokenizer.chat_template.*{limit}"):
+            tokenizer.apply_chat_template(CHAT)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert time.process_time() - start < 3 and peak < 250e6
+
+
+LIMITED_OPERATIONS = """\
+{%- macro twice(text) %}{{ text * 2 }}{{ varargs }}{% endmacro %}
+{%- for key, value in messages[0].items() %}{{ twice(key, 1) ~ value | length ~ none ~ missing }}{% endfor %}
+{%- set a, b = 2 ** 10 - 1, 7 % 4 %}{{ '%5d %s' % (a, b) }} {{ '%.2f' | format(a * 0.5) }}
+{{ '{:>6}{x}'.format(a, x=b) }}
+{{ messages | map(attribute='role') | join(', ') | replace('user', 'me') | center(50) }} {{ missing | join }}
+{{ '-'.join(messages | map(attribute='role') | reverse) }} {{ 'a\\nb' | indent(2, true) }} {{ '7'.zfill(3) }}
+{{ range(5) | batch(2, 0) | list }} {{ range(5) | slice(2) | list }} {{ 2.567 | round(1) }} {{ [1, 2] | sum }}
+{{ {'a': (1, [2])} | tojson(separators=(',', ':'), sort_keys=true) }} {{ ' a, '.strip(' ,') }} {{ none }} {{ 1 < 2 }}
+{% filter upper %}
+{% for turn in messages[1:] if turn.role != 'user' %}{{ loop.length }}{{ turn }}{% endfor %}{% endfilter %}
+{% set block | trim %} {{ '<b>' | e }}{{ '<b>' | safe + '<' }} {% endset %}{{ block }}"""
+
+
+def test_the_limits_change_no_result(tmp_path):
+    chatting(LIMITED_OPERATIONS).save_pretrained(tmp_path)
+    agree(Tokenizer.from_folder(tmp_path), oracle(tmp_path), CHAT)
+
+
+def test_a_long_conversation_is_within_the_limits(tmp_path):
+    chatting(MARKUP).save_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "word " * 800}, {"role": "assistant", "content": "Yes."}] * 1000
+    expected = oracle(tmp_path).apply_chat_template(messages, tokenize=False)
+    assert len(expected) > 4_000_000 and Tokenizer.from_folder(tmp_path).apply_chat_template(messages) == expected
 
 
 @pytest.mark.parametrize(
