@@ -18,8 +18,8 @@ import sat
 from runs import BASE, MODEL, figures, lines
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin, QuantizeMixin
-from sat.resources.home import write_record
-from sat.resources.source import Source
+from sat.resources.archive import write_record
+from sat.resources.urls import ArchiveUrl
 from sat.tokenization import Tokenizer
 from support import byte_tokenizer, randomize, tiny
 
@@ -88,7 +88,7 @@ def main(folder):
     os.chdir(folder)
     model, expected = tiny(**SIZES), {}
     model.save_pretrained("pt", "pt")
-    write_record(Path("pt"), Source.parse(URL, None), "0" * 64)
+    write_record(Path("pt"), ArchiveUrl.parse(URL, None), "0" * 64)
     expected["pt"] = logits(model)
     model.add_mixin("lora", LoraMixin(r=2))
     randomize(model.train_only("lora"), trainable_only=True).save_pretrained("whole")

@@ -1,6 +1,6 @@
-"""From a model's name to the folder that holds it, downloading it if need be."""
+"""Finds the folder that holds a named model, and downloads the model if needed."""
 
-from sat.resources.search import auto_create, locate
+from sat.resources.lookup import auto_create, locate
 from sat.resources.urls import MODEL_URLS
 
 __all__ = ["MODEL_URLS", "auto_create", "locate"]

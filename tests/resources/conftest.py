@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, file_download
 
-from sat.resources import MODEL_URLS, transfer
+from sat.resources import MODEL_URLS, download
 
 
 @dataclass
@@ -173,7 +173,7 @@ def home(hub, tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
     monkeypatch.setenv("SAT_HOME", str(tmp_path / "home [é]"))
-    monkeypatch.setattr(transfer, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(download, "BACKOFF_FACTOR", 0.001)
     registered = dict(MODEL_URLS)
     yield tmp_path / "home [é]"
     MODEL_URLS.clear()

@@ -94,6 +94,19 @@ def test_retry_after_is_obeyed(server, archive, weights):
     assert time.monotonic() - start >= 1
 
 
+def test_a_malformed_retry_after_is_ignored(server, archive, weights):
+    server.faults = [{"status": 503, "headers": {"Retry-After": "soon"}}]
+    assert fetched(server.put(archive)) == weights
+
+
+def test_retries_log_no_secret(server, archive, caplog):
+    url = server.put(archive).replace("//", "//me:hunter2@") + "?key=hunter3"
+    server.close()
+    with caplog.at_level("INFO"), pytest.raises(DownloadError, match="tries: 5"):
+        fetched(url)
+    assert "hunter" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fault", "tries", "cause"),
     [

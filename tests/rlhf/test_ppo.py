@@ -255,7 +255,7 @@ def test_min_lr_may_not_pass_the_rate_that_ppo_chooses():
 def test_each_model_is_looked_up_once(monkeypatch, tmp_path):
     """A look-up may ask the hub, and two could find different revisions."""
     asked = []
-    monkeypatch.setattr("sat.resources.search._Search.archive", lambda s: asked.append(s.name) or tmp_path / s.name[4:])
+    monkeypatch.setattr("sat.resources.lookup._Search.archive", lambda s: asked.append(s.name) or tmp_path / s.name[4:])
     sat.train(RUN | {"model": "our-policy", "reward": "our-judge", "train_iters": 1})
     assert asked == ["our-policy", "our-judge"]
 

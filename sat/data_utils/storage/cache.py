@@ -13,7 +13,7 @@ from sat.data_utils.storage.entries import MANIFEST, Entry, intact_facts, seal
 from sat.data_utils.storage.eviction import Lease, evict, private_lock, size_bound, size_on_disk
 from sat.errors import DataError, named_if_full
 from sat.files import user_path
-from sat.resources.home import home_folder
+from sat.resources.lookup import home_folder
 
 # Raise it when the same input would give other files.
 _VERSION = 3
