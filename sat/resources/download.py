@@ -18,7 +18,7 @@ from sat.files import read_json_or_empty, write_json
 from sat.resources.urls import ArchiveUrl
 
 #: As in urllib3: the first retry is immediate, and the later ones wait 2, 4, 8, ... times this many seconds.
-BACKOFF_FACTOR = 1.0
+BACKOFF_FACTOR = 0.5
 #: The longest `Retry-After` that is waited for, in seconds.
 LONGEST_PAUSE = 120
 _RETRIED_STATUSES = (408, 429, *range(500, 600))
@@ -161,7 +161,7 @@ class Download:
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:
-    """Raise unless the disk of `folder` has `size` bytes free, so that a long write fails at once and not at its end."""
+    """Raise unless the disk of `folder` has `size` bytes free, so that a long write fails before it starts."""
     free = shutil.disk_usage(folder).free
     if size > free:
         raise DownloadError(

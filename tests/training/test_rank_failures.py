@@ -59,6 +59,7 @@ def check(launcher, settings, fault, rank, ranks=2):
     if launcher == "torchrun":
         result = torchrun(ranks, SCRIPT, fault, rank, "run.yaml", timeout=4 * SOON)
         assert result.returncode == 1 and ("SIGKILL" if "kill" in fault else "the planted fault") in result.stderr
+        assert "kill" in fault or "the planted fault" in result.stderr.rpartition("Root Cause")[2]
     else:
         for number, text in enumerate(plain_processes(ranks, fault, rank)):
             assert cause in text if number != rank or fault == "stall" else "kill" in fault or "planted" in text, text
