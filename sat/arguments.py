@@ -10,10 +10,10 @@ import torch
 
 from sat.config import TransformerConfig, warn_of_misspellings
 from sat.errors import ConfigError
+from sat.files import read_json
 from sat.model.pretrained.settings import with_full_paths
 from sat.mpu.group import current_accelerator
 from sat.mpu.initialize import get_node_rank, initialize_model_parallel, world_group
-from sat.files import read_json
 from sat.training.config import TrainConfig
 from sat.training.seeding import seed_all
 

@@ -1,7 +1,6 @@
 """SwissArmyTransformer's helpers for scripts that run on several ranks: printing, free ports and ZeRO settings."""
 
 import argparse
-import json
 import logging
 import os
 import socket

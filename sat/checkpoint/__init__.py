@@ -5,8 +5,7 @@ exported here are for describing a new architecture's Hugging Face format.
 """
 
 from sat.checkpoint.hf_config import ACTIVATION_NAMES, Derived, Field, HuggingFaceFormat, Options
-from sat.checkpoint.hf_names import ByHead, Concat, Either, Rows, Split, Transpose
-from sat.checkpoint.hf_names import NameMap, under
+from sat.checkpoint.hf_names import ByHead, Concat, Either, NameMap, Rows, Split, Transpose, under
 
 __all__ = [
     "ACTIVATION_NAMES",

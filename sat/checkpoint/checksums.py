@@ -15,9 +15,8 @@ from typing import Any
 import torch
 import xxhash
 
-from sat.checkpoint.tensor_files import read_header, read_safetensors
 from sat.checkpoint.lazy_tensor import Box, LazyTensor, StoredBytes
-from sat.checkpoint.tensor_files import read_torch
+from sat.checkpoint.tensor_files import read_header, read_safetensors, read_torch
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, refuse_newer
 from sat.files import read_json, write_json

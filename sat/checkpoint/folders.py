@@ -10,20 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from sat.checkpoint import checksums
-from sat.checkpoint.manifest import FILE_NAME, Manifest
-from sat.checkpoint.tensor_files import read_safetensors
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
+from sat.checkpoint.manifest import FILE_NAME, Manifest
 from sat.checkpoint.staging import finish_interrupted_commit
-from sat.checkpoint.tensor_files import read_torch
-from sat.errors import CheckpointError, listing
+from sat.checkpoint.tensor_files import read_safetensors, read_torch
 from sat.companions import GENERATION_CONFIG
-from sat.files import read_json, read_optional_json, read_text
-
-from pathlib import Path
-
-from sat.checkpoint import checksums
-from sat.checkpoint.staging import finish_interrupted_commit
 from sat.errors import CheckpointError, listing
+from sat.files import read_json, read_optional_json, read_text
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
 #: The file that marks a folder as a training run.
@@ -306,8 +299,6 @@ def _read_indexed(index: Path) -> dict[str, LazyTensor]:
             raise CheckpointError(f"{index.parent / name} repeats {listing(repeated)} from another file of the index.")
         tensors |= part
     return tensors
-
-
 
 
 def verify(path: Path, iteration: int | str | None = None) -> Path:

@@ -4,27 +4,20 @@ A `NameMap` holds the table. Where a tensor needs more than a new name, its rule
 separate Q, K and V weights. In the public names here, `ours` is sat's side and `theirs` is HF's.
 """
 
+import copy
 import functools
 import itertools
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-
-from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
-from sat.errors import CheckpointError
-
-import copy
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from sat.checkpoint.lazy_tensor import Box, LazyTensor, Part, assemble
+from sat.checkpoint.lazy_tensor import Box, LazyTensor, Part, TensorSource, assemble
+from sat.errors import CheckpointError
 
 Tensors = list[LazyTensor]
 
@@ -198,7 +191,6 @@ def _with_dims(tensor: LazyTensor, dims: int) -> LazyTensor:
         return tensor.fetch(inner).reshape([edge.stop - edge.start for edge in box])
 
     return LazyTensor(((1,) * dims + tensor.shape)[-dims:], tensor.dtype, fetch)
-
 
 
 #: Maps a sat name (for a `Split`, a tuple of two) to an HF name or a `Layout`.

@@ -104,6 +104,7 @@ class LazyTensor:
 
     def cast(self, dtype: torch.dtype) -> "LazyTensor":
         """Return this tensor converted to `dtype` as it is read. A value that overflows float16 is an error."""
+
         def fetch(box: Box) -> torch.Tensor:
             block = self.fetch(box)
             result = block.to(dtype)

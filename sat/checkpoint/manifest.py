@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError, ShardingError, refuse_newer
-from sat.sharding import ShardSpec
 from sat.files import read_json, write_json
+from sat.sharding import ShardSpec
 
 FILE_NAME = "manifest.json"
 VERSION = 2

@@ -4,24 +4,18 @@ Each sharded tensor needs a `ShardSpec`. A checkpoint from sat lists them in its
 SwissArmyTransformer they come from the tensors' names (`specs_by_name`) or from the user (`specs_from_file`).
 """
 
-from collections.abc import Mapping, Sequence
-
-from sat.checkpoint.lazy_tensor import LazyTensor, Part, TensorSource, assemble
-from sat.errors import CheckpointError, listing, warn
-from sat.sharding import ShardSpec
-
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from sat.checkpoint.lazy_tensor import LazyTensor, Part, TensorSource, assemble
 from sat.checkpoint.manifest import parse_spec
-from sat.checkpoint.lazy_tensor import TensorSource
 from sat.config import TransformerConfig
-from sat.errors import CheckpointError
-from sat.sharding import ShardSpec, vocabulary_spec
+from sat.errors import CheckpointError, listing, warn
 from sat.files import read_json
+from sat.sharding import ShardSpec, vocabulary_spec
 
 # The relative difference up to which replicas count as equal. Rounding in training stays below it; shards do not.
 _DRIFT = 1e-2
@@ -109,7 +103,6 @@ def _check_alike(shards: Sequence[TensorSource], place: str) -> None:
                 f"{place}: shards 0 and {rank} disagree on the presence, shape or type of {listing(odd)}. "
                 "They do not come from one save."
             )
-
 
 
 #: SwissArmyTransformer shards this head whatever the size of the vocabulary.

@@ -5,46 +5,28 @@ first read, so finding damage takes no second pass, and a tensor-parallel rank v
 `.pt` files are opened with `weights_only=True`, so they cannot run code.
 """
 
+import argparse
 import json
+import mmap
 import os
+import pickle
+import re
 import struct
-from collections.abc import Iterator, Mapping
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
-
-import torch
-from safetensors import SafetensorError, safe_open
-
-from sat.checkpoint.lazy_tensor import PIECE_BYTES, Box, LazyTensor, StoredBytes, TensorSource
-from sat.errors import CheckpointError
-
-import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
+from safetensors import SafetensorError, safe_open
 
-from sat.checkpoint.lazy_tensor import Box, LazyTensor, StoredBytes, TensorSource, raw
-from sat.errors import CheckpointError, refuse_newer
-
-import argparse
-import mmap
-import pickle
-import re
-import tempfile
-import zipfile
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
-import torch
-
-from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
-from sat.errors import CheckpointError, listing
+from sat.checkpoint.lazy_tensor import PIECE_BYTES, Box, LazyTensor, StoredBytes, TensorSource, raw
+from sat.errors import CheckpointError, listing, refuse_newer
 
 #: The key of the checksum table, in a safetensors file's metadata or a `.pt` file's dict.
 CHECKSUMS_KEY = "sat_checksums"
@@ -158,7 +140,6 @@ def _block_count(size: int) -> int:
 def _seed(tensor: LazyTensor) -> int:
     """Derive the hash seed from the tensor's dtype and shape, so that the checksums cover those too."""
     return xxhash.xxh3_64_intdigest(f"{tensor.dtype} {list(tensor.shape)}".encode())
-
 
 
 _DTYPES = {
@@ -308,8 +289,6 @@ def _fetch(path: Path, stamp: tuple[int, int], name: str, box: Box) -> torch.Ten
     # Map the file anew for each read, so that its pages leave this process as soon as the result is dropped.
     with safe_open(path, "pt") as file:
         return file.get_tensor(name)[box]
-
-
 
 
 class _Unread:

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 
 from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, shard_name
+from sat.checkpoint.lazy_tensor import Box, LazyTensor, TensorSource
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import check_splittable, shard_of
-from sat.checkpoint.tensor_files import write_safetensors
-from sat.checkpoint.lazy_tensor import Box, LazyTensor, TensorSource
-from sat.checkpoint.tensor_files import write_torch
+from sat.checkpoint.tensor_files import write_safetensors, write_torch
 from sat.errors import CheckpointError, did_you_mean
-from sat.sharding import ShardSpec
 from sat.files import write_json
+from sat.sharding import ShardSpec
 
 FORMATS = ("safetensors", "pt", "hf")
 

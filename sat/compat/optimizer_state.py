@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from sat.errors import ConfigError
-from sat.mpu.initialize import global_rank
 from sat.files import atomic_write
+from sat.mpu.initialize import global_rank
 
 
 def state_of(optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:

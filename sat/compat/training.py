@@ -14,9 +14,9 @@ from sat.compat.model_io import load_checkpoint
 from sat.compat.plain_module import as_model, models_in, parallel_size
 from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError
+from sat.files import user_path
 from sat.mpu.failures import watching
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel, world_group
-from sat.files import user_path
 from sat.training import launch
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json

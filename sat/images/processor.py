@@ -12,11 +12,9 @@ import numpy as np
 import torch
 
 from sat.errors import CheckpointError, ConfigError, InputError
+from sat.files import read_json, read_text, user_path, write_json, write_text
 from sat.images.loading import MAX_PIXELS, as_rgb, load_image
 from sat.images.recipe import Recipe, class_for_model, is_length, named_class, parse_recipe
-from sat.files import user_path
-from sat.files import write_json, write_text
-from sat.files import read_json, read_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image

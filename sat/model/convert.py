@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint import checksums, overwriting, writer
-from sat.checkpoint import original_sat
+from sat.checkpoint import checksums, original_sat, overwriting, writer
 from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.lazy_tensor import TensorSource
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import matching, specs_from_file
-from sat.checkpoint.lazy_tensor import TensorSource
 from sat.checkpoint.staging import check_destination, staged
 from sat.checkpoint.writer import Checkpoint
 from sat.companions import kind_of
 from sat.errors import CheckpointError, ShardingError, listing
+from sat.files import user_path
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import bases, companion_files, placement, saving, settings, weights
 from sat.model.pretrained.blueprint import Blueprint, check_size, without_weights
@@ -29,7 +29,6 @@ from sat.model.pretrained.stored import ADAPTER_NAME, Stored
 from sat.model.recording import attributes
 from sat.mpu.group import WHOLE
 from sat.mpu.initialize import using_group
-from sat.files import user_path
 from sat.sharding import ShardSpec
 
 _LAYER = re.compile(r"transformer\.layers\.(\d+)\.")

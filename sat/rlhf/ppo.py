@@ -9,6 +9,7 @@ from torch import nn
 from sat import copy_on_write
 from sat.data_utils import Stream, prompt_samples
 from sat.errors import ConfigError, ModelNotFoundError, did_you_mean
+from sat.files import write_text
 from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.rlhf import maths, rewards, roles, texts
@@ -19,7 +20,6 @@ from sat.rlhf.table import samples_table
 from sat.training.batches import MicroBatch
 from sat.training.fingerprint import Fingerprint
 from sat.training.layout import Layout
-from sat.files import write_text
 from sat.training.seeding import derive_seed
 from sat.training.tasks.task import Task
 

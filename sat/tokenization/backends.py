@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from sat.errors import CheckpointError, listing, warn
 from sat.files import read_json, read_text
-from sat.tokenization.hf_classes import END_OF_TEXT, GENERIC, CLASSES, TokenizerClass, identify, is_generic, class_named
-from sat.tokenization.settings import add_tokens, read_settings
-
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from sat.errors import CheckpointError
-from sat.files import read_json, read_text
-from sat.tokenization.hf_classes import CLASSES, TokenizerClass
-from sat.tokenization.settings import content
+from sat.tokenization.hf_classes import CLASSES, END_OF_TEXT, GENERIC, TokenizerClass, class_named, identify, is_generic
+from sat.tokenization.settings import add_tokens, content, read_settings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
@@ -267,7 +259,7 @@ def _set_post_processor(backend: "Backend", settings: dict[str, Any], hf_class: 
     """Make the backend put the class's special tokens around a text or a pair. They must already have ids."""
     from tokenizers import processors
 
-    def token(role: str) -> tuple[str, int]:
+    def token(role: str) -> tuple[str, Any]:
         text = content(settings.get(role))
         if not text:
             raise CheckpointError(
@@ -295,7 +287,7 @@ def _read_lines(path: Path) -> list[str]:
     return read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip(" \t\n").split("\n")
 
 
-def _read_merges(path: Path, vocabulary: dict[str, Any]) -> list[tuple[str, ...]]:
+def _read_merges(path: Path, vocabulary: dict[str, Any]) -> list[tuple[str, str]]:
     """Read the pairs in `merges.txt`, and check that each pair and its result are in the vocabulary."""
     merges, lines = [], _read_lines(path)
     if lines == [""]:  # even one with no merges has its #version line
@@ -311,5 +303,5 @@ def _read_merges(path: Path, vocabulary: dict[str, Any]) -> list[tuple[str, ...]
                 f"{path}, line {number}: vocab.json has no {missing[0]!r}, so the two files are not one tokenizer. "
                 "Take both from the same model."
             )
-        merges.append(tuple(parts))
+        merges.append((parts[0], parts[1]))
     return merges

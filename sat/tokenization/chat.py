@@ -12,7 +12,14 @@ TEMPLATE_FILE = "chat_template.jinja"
 ChatTemplate = str | dict[str, str]
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 # Options of transformers' `apply_chat_template`. As variables of the template, they would silently do nothing.
-_UNSUPPORTED_OPTIONS = {"chat_template", "continue_final_message", "padding", "truncation", "max_length", "return_tensors"}
+_UNSUPPORTED_OPTIONS = {
+    "chat_template",
+    "continue_final_message",
+    "padding",
+    "truncation",
+    "max_length",
+    "return_tensors",
+}
 _UNSUPPORTED_OPTIONS |= {"return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"}
 
 

@@ -108,5 +108,3 @@ def identify(folder: Path, settings: dict[str, Any]) -> tuple[TokenizerClass | N
     if hf_class is CLASSES["bert"] and family == "distilbert":  # which has no segment embeddings
         return CLASSES["distilbert"], declared
     return hf_class, declared
-
-

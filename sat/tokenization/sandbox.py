@@ -330,7 +330,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             self.filters[name] = _limited_filter(function, _FILTER_COSTS.get(name))
         self.filters |= {"_spend": _spend, "_measured": _measured}
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         return _spend("".join(_bounded(pieces)))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -342,7 +342,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _check_size(_percent_formatted(left, right))
         return _measured(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}  # Jinja's
         _measured([args, given])  # a macro can keep them as one value, in `varargs`
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`

@@ -1,18 +1,13 @@
 """Reads and writes a tokenizer's settings: `tokenizer_config.json`, with the special and added tokens it declares."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from sat.errors import CheckpointError
-from sat.files import read_optional_json
-
 import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat.files import atomic_write
+from sat.errors import CheckpointError
+from sat.files import atomic_write, read_optional_json
 from sat.tokenization.chat import TEMPLATE_FILE, ChatTemplate
 from sat.tokenization.hf_classes import GENERIC
 
@@ -140,9 +135,6 @@ def _expected_form(key: str, value: Any) -> str | None:
     return None
 
 
-
-
-
 def write_tokenizer(
     folder: Path, backend: "Backend", settings: dict[str, Any], template: ChatTemplate | None, carried: dict[str, bytes]
 ) -> None:
@@ -151,7 +143,11 @@ def write_tokenizer(
     `carried` are further files to write as they are, by name.
     """
     # Without a class, readers would assume the model's. With the table of added tokens, they ignore the older files.
-    settings = {"tokenizer_class": GENERIC} | _with_token_types(settings) | {"added_tokens_decoder": _added_token_table(backend)}
+    settings = (
+        {"tokenizer_class": GENERIC}
+        | _with_token_types(settings)
+        | {"added_tokens_decoder": _added_token_table(backend)}
+    )
     files = carried | {"tokenizer.json": backend.to_str().encode()}
     if isinstance(template, str):
         files[TEMPLATE_FILE] = template.encode()

@@ -10,18 +10,9 @@ import torch
 from sat.errors import InputError
 from sat.files import user_path
 from sat.tokenization import chat
-from sat.tokenization.hf_classes import END_OF_TEXT, has_gpt2_ends, class_named
-from sat.tokenization.backends import algorithm_of, read_tokenizer
-from sat.tokenization.settings import CARRIED_FILES, write_tokenizer
-from sat.tokenization.settings import content, named_tokens
-from sat.tokenization.backends import WORD_END
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-import torch
-
-from sat.errors import InputError
+from sat.tokenization.backends import WORD_END, algorithm_of, read_tokenizer
+from sat.tokenization.hf_classes import END_OF_TEXT, class_named, has_gpt2_ends
+from sat.tokenization.settings import CARRIED_FILES, content, named_tokens, write_tokenizer
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -62,7 +53,6 @@ def kept_positions(encoding: "Encoding", limit: int, *, left: bool) -> list[int]
     return sorted(kept)
 
 
-
 _Ids = Iterable[int] | torch.Tensor
 _BEFORE_MARK, _BEFORE_SUFFIX = re.compile(" (?=[.?!,])"), re.compile(" (?=n't|'m|'s|'ve|'re)")
 _TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
@@ -95,6 +85,7 @@ def _special_token_properties(role: str) -> tuple[Any, Any]:
 
 def _side_property(name: str) -> Any:
     """Make a property for the setting `name`, which is "left" or "right"."""
+
     def get(self: "Tokenizer") -> str:
         return self._settings.get(name) or "right"
 
@@ -233,7 +224,9 @@ class Tokenizer:
         """
         side = _checked_side("padding_side", padding_side or self.padding_side)
         limit = self._length_limit(truncation, max_length)
-        encodings = self.backend.encode_batch_fast(_batch_inputs(text, text_pair), add_special_tokens=add_special_tokens)
+        encodings = self.backend.encode_batch_fast(
+            _batch_inputs(text, text_pair), add_special_tokens=add_special_tokens
+        )
         rows, segments = [row.ids for row in encodings], [row.type_ids for row in encodings]
         for i, encoding in enumerate(encodings):
             if limit is None or len(encoding) <= limit:
@@ -336,6 +329,7 @@ def _checked_text(text: Any) -> str:
 
 def _batch_inputs(text: Any, text_pair: Any) -> list[Any]:
     """Return the list of texts, or of pairs of texts, to hand to the backend."""
+
     def rows(given: Any) -> list[str]:
         many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
         return [_checked_text(row) for row in (given if many else [given])]

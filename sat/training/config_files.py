@@ -11,8 +11,7 @@ import xxhash
 import yaml
 
 from sat.errors import CheckpointError, ConfigError
-from sat.files import user_path
-from sat.files import read_json, read_text
+from sat.files import read_json, read_text, user_path
 from sat.training.config import RIVALS
 
 _MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000

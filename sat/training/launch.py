@@ -14,6 +14,7 @@ from typing import Any
 
 from sat.checkpoint.folders import SatFolder
 from sat.errors import CheckpointError, ConfigError, listing
+from sat.files import user_path
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import weights
 from sat.model.pretrained.origin import describe_origin
@@ -21,7 +22,6 @@ from sat.model.pretrained.stored import Stored
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
-from sat.files import user_path
 from sat.training import building, layout, run_attributes
 from sat.training.config import TrainConfig
 from sat.training.config_files import read_settings

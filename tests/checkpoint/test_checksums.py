@@ -12,11 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import sat
 from runs import BASE, figures, optimizer_state, weights
-from sat.checkpoint import checksums
-from sat.checkpoint import folders
-from sat.checkpoint import tensor_files
-from sat.checkpoint.tensor_files import read_safetensors, write_safetensors
+from sat.checkpoint import checksums, folders, tensor_files
 from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.tensor_files import read_safetensors, write_safetensors
 from sat.cli import main
 from sat.errors import CheckpointError, SatError
 from sat.model import convert_checkpoint

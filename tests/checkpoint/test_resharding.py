@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 from sat import AutoModel, BaseMixin, ShardSpec
 from sat.checkpoint import lazy_tensor
-from sat.checkpoint.reshard import merged, shard_of
 from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.reshard import merged, shard_of
 from sat.errors import CheckpointError, DestinationExistsError, SatWarning, ShardingError
 from sat.model import convert_checkpoint
 from sat.mpu import ColumnParallelLinear, RowParallelLinear

@@ -10,8 +10,7 @@ from sat.data_utils.formats import megatron, tfrecord
 from sat.data_utils.storage import pairs
 from sat.data_utils.storage.reading import open_bytes
 from sat.errors import DataError, did_you_mean
-from sat.files import split_existing, user_path
-from sat.files import encoding_of
+from sat.files import encoding_of, split_existing, user_path
 
 Source = str | os.PathLike[str]
 Format = Literal["megatron", "tfrecord", "npy", "pickle", "jsonl", "text"]

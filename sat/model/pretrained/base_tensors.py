@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.reshard import shard_of
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import owned_tensors, plain_path

@@ -9,11 +9,10 @@ from typing import Any
 
 from sat.checkpoint.folders import SatFolder, open_folder
 from sat.errors import CheckpointError, SatError
+from sat.files import absolute, read_json
 from sat.model.core import HookedModel
 from sat.model.pretrained.stored import Stored
-from sat.files import absolute
 from sat.resources import locate
-from sat.files import read_json
 
 _HUB_SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
 #: How many checkpoints of one format and one set of mixins are remembered, besides the very first.

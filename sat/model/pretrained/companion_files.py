@@ -9,11 +9,11 @@ from sat.checkpoint.folders import HF_CONFIG, HuggingFaceFolder
 from sat.checkpoint.overwriting import own_companions, with_tokens
 from sat.companions import GENERATION_CONFIG, TOKENIZER_FILES, companions_in, kind_of
 from sat.errors import CheckpointError
+from sat.files import read_json, write_json
 from sat.images import ImageProcessor
 from sat.model.core import HookedModel
 from sat.model.pretrained.stored import Stored
 from sat.model.provenance import Companions
-from sat.files import read_json, write_json
 from sat.tokenization.tokenizer import Tokenizer
 
 _MAX_BYTES = 256 << 20

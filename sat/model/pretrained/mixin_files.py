@@ -12,12 +12,13 @@ from torch import nn
 from sat import copy_on_write
 from sat.checkpoint import checksums, overwriting
 from sat.checkpoint.folders import HF_CONFIG, MIXIN_CONFIG, PEFT_CONFIG, SAT_CONFIG
+from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.manifest import is_recipe
 from sat.checkpoint.reshard import shard_of
-from sat.checkpoint.tensor_files import write_safetensors
-from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.staging import finish_interrupted_commit, staged
+from sat.checkpoint.tensor_files import write_safetensors
 from sat.errors import CheckpointError, MixinError, did_you_mean, listing, refuse_newer, warn
+from sat.files import read_json, user_path, write_json
 from sat.model import mixin_stack
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
@@ -35,10 +36,8 @@ from sat.model.registry import mixin_registry
 from sat.mpu.initialize import global_rank, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import shard_specs
-from sat.files import user_path
 from sat.resources import locate
 from sat.sharding import ShardSpec
-from sat.files import read_json, write_json
 
 #: Version 2 added the base's name and samples, and the tensors that differ from the base's.
 _WEIGHTS, _VERSION = "mixin.safetensors", 2

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.hf_names import Either, Transpose
-from sat.checkpoint.hf_names import Counterparts, NameMap
+from sat.checkpoint.hf_names import Counterparts, Either, NameMap, Transpose
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel

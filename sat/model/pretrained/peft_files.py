@@ -9,13 +9,12 @@ from typing import Any, cast
 import torch
 
 from sat.checkpoint.folders import PEFT_CONFIG
-from sat.checkpoint.hf_names import Either
-from sat.checkpoint.manifest import is_recipe
-from sat.checkpoint.hf_names import Counterparts, NameMap
-from sat.checkpoint.tensor_files import read_safetensors
+from sat.checkpoint.hf_names import Counterparts, Either, NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor
-from sat.checkpoint.tensor_files import read_torch
+from sat.checkpoint.manifest import is_recipe
+from sat.checkpoint.tensor_files import read_safetensors, read_torch
 from sat.errors import CheckpointError, listing, refuse_newer
+from sat.files import read_json
 from sat.model.core import HookedModel
 from sat.model.layers import PART_NAMES
 from sat.model.pretrained.base_description import BaseDescription
@@ -37,7 +36,6 @@ from sat.model.pretrained.peft_names import (
 )
 from sat.model.recording.calls import Recipe, recipe_for
 from sat.model.registry import mixin_registry
-from sat.files import read_json
 
 _MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
 #: PEFT's task for a new head on a text encoder, and our `task_head` for it.

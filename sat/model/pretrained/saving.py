@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint import checksums, overwriting, writer
-from sat.checkpoint import original_sat
+from sat.checkpoint import checksums, original_sat, overwriting, writer
 from sat.checkpoint.folders import SatFolder
-from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
+from sat.files import user_path
 from sat.model import mixin_stack
 from sat.model.core import HookedModel
 from sat.model.ownership import foreign_wrappers
@@ -30,7 +30,6 @@ from sat.model.recording import attributes
 from sat.model.recording.calls import recipe_for
 from sat.mpu.initialize import global_rank
 from sat.mpu.sharded import shard_specs
-from sat.files import user_path
 
 
 def save(

@@ -8,11 +8,10 @@ from typing import Any
 from sat.checkpoint import version1_runs
 from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder
 from sat.checkpoint.hf_config import HuggingFaceFormat
-from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.hf_names import NameMap
-from sat.checkpoint.reshard import LLAMA_HEAD, specs_by_name
-from sat.checkpoint.reshard import check_replicas, merged
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
+from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merged, specs_by_name
 from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig
 from sat.errors import CheckpointError, ConfigError

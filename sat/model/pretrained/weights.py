@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from sat import copy_on_write
-from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.reshard import shard_of
 from sat.errors import CheckpointError, listing
 from sat.kernels.memory import empty_weight
 from sat.model.ownership import is_head_weight, plain_path

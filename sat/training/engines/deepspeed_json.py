@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sat.errors import CheckpointError, ConfigError, listing, warn
-from sat.files import user_path
-from sat.files import read_json
+from sat.files import read_json, user_path
 
 #: Their keys that are simply settings of ours.
 _OURS = {

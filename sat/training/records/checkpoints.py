@@ -12,15 +12,15 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint import checksums, overwriting, writer
-from sat.checkpoint import tensor_files
+from sat.checkpoint import checksums, overwriting, tensor_files, writer
 from sat.checkpoint.folders import SatFolder, frozen_prefix, iteration_names, shard_name
+from sat.checkpoint.lazy_tensor import Box, LazyTensor
 from sat.checkpoint.manifest import FROZEN_FILE, Manifest
 from sat.checkpoint.reshard import merged, shard_of
-from sat.checkpoint.tensor_files import header_for, read_header, read_safetensors, write_safetensors
-from sat.checkpoint.lazy_tensor import Box, LazyTensor
 from sat.checkpoint.staging import staged
+from sat.checkpoint.tensor_files import header_for, read_header, read_safetensors, write_safetensors
 from sat.errors import CheckpointError, listing, warn
+from sat.files import write_json
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import bases, saving
 from sat.model.pretrained.stored import Stored
@@ -28,7 +28,6 @@ from sat.model.pretrained.weights import find_ties
 from sat.model.recording import attributes
 from sat.mpu.group import Group
 from sat.ops.quantized import quantized_buffers
-from sat.files import write_json
 from sat.training.engines.engine import Engine
 from sat.training.engines.optim import MOMENTS
 from sat.training.members import Members
@@ -225,7 +224,9 @@ def _store_once(engine: Engine, items: list[Item], kind: str, folder: Path, stag
         with _in_turn(engine, _widest_first(engine, items)) as tensors:
             if not is_writer:
                 return None, False
-            header = header_for(tensors, {key: tensor_files.stream_with_checksums(tensor) for key, tensor in tensors.items()})
+            header = header_for(
+                tensors, {key: tensor_files.stream_with_checksums(tensor) for key, tensor in tensors.items()}
+            )
         prefix, digest = frozen_prefix(layout.tensor.rank, kind), xxhash.xxh3_128_hexdigest(header)
         name = f"{checksums.FROZEN_FOLDER}/{prefix}{digest}.safetensors"
         path = folder / name

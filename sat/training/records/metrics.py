@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from sat.errors import ConfigError
-from sat.files import user_path
+from sat.files import atomic_write, user_path, write_text
 from sat.training.config import TrainConfig
 from sat.training.records.run_folder import METRICS_FILE, PLOT_FILE, as_record, drop_pictures_after
-from sat.files import atomic_write, write_text
 from sat.training.seeding import derive_seed
 
 
