@@ -1,4 +1,7 @@
-"""One transformer with named hook points, and mixins that compose."""
+"""A toolkit for transformer models: one transformer with named hook points, and mixins that compose.
+
+Each name here is imported on first use, so `import sat` does not import torch.
+"""
 
 from typing import TYPE_CHECKING
 

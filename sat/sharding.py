@@ -1,4 +1,7 @@
-"""How one tensor is divided among tensor-parallel ranks. Index arithmetic only: no process group."""
+"""Describes how a tensor is sharded across tensor-parallel ranks.
+
+This is index arithmetic and needs no process group, so the layers and the checkpoint tools can both use it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -10,12 +13,12 @@ from sat.errors import ShardingError
 
 __all__ = ["ShardSpec"]
 
-#: SwissArmyTransformer keeps a table with fewer rows whole on every rank.
+#: SwissArmyTransformer replicates an embedding table with fewer rows than this, and so do we.
 MIN_SHARDED_VOCABULARY = 1000
 
 
 class Piece(NamedTuple):
-    """Indices `start:stop` of the whole tensor, found at `offset` in a shard."""
+    """A run of indices `start:stop` in the full tensor, which a shard holds from its index `offset` on."""
 
     start: int
     stop: int
@@ -24,11 +27,13 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Divides dimension `dim` of a tensor. A tensor with no spec is whole on every rank.
+    """Says how one tensor is split across tensor-parallel ranks. A tensor with no spec is replicated.
 
-    `segments` are the sizes of its parts along `dim`, such as Q, K and V; each rank holds its share of each.
-    A share is a multiple of `unit`, which keeps heads whole. With `pad`, zeros are appended until the size divides.
-    `whole_in_pt` marks a tensor that SwissArmyTransformer's files hold undivided.
+    - `dim` is the dimension that is split.
+    - `segments` are the sizes of the tensor's parts along it, such as Q, K and V. Each rank gets a share of each part.
+    - `unit` is the number of neighbouring indices that stay together, such as the size of a head.
+    - `pad` appends zeros until the size divides evenly.
+    - `whole_in_pt` marks a tensor that SwissArmyTransformer's `.pt` files store unsharded.
     """
 
     dim: int
@@ -49,30 +54,36 @@ class ShardSpec:
 
     @property
     def size(self) -> int:
-        """The true size of the whole tensor along `dim`."""
+        """The size of the full tensor along `dim`, without padding."""
         return sum(self.segments)
 
     def divides(self, world: int) -> bool:
+        """Return whether the tensor can be split across `world` ranks."""
         return self.pad or all(size // self.unit % world == 0 for size in self.segments)
 
     def check(self, world: int, name: str = "the tensor") -> None:
-        """Raise unless `world` ranks can share the tensor."""
+        """Raise a `ShardingError`, which lists the sizes that would work, unless the tensor splits `world` ways."""
         if not self.divides(world):
             count = next(size // self.unit for size in self.segments if size // self.unit % world)
-            what = f"{count} heads" if self.unit > 1 else f"{count} {'columns' if self.dim else 'rows'}"
+            what = "columns" if self.dim else "rows"
+            if self.unit > 1:
+                what = "heads"
             works = ", ".join(str(n) for n in range(1, min(count, 64) + 1) if self.divides(n))
             raise ShardingError(
-                f"Cannot split {name} {world} ways: its {what} are not divisible by {world}. "
+                f"Cannot split {name} {world} ways: its {count} {what} are not divisible by {world}. "
                 f"Model-parallel sizes that divide it: {works}."
             )
 
     def shares(self, world: int) -> list[int]:
-        """The size of one rank's share of each segment, padding included."""
+        """Return the size of one rank's share of each segment, padding included, when there are `world` ranks."""
         self.check(world)
         return [-(-(size // self.unit) // world) * self.unit for size in self.segments]
 
     def ranges(self, rank: int, world: int) -> list[Piece]:
-        """What `rank` holds, one piece a segment. Any rest of its shard is padding."""
+        """Return the indices of the full tensor that `rank` holds, as one `Piece` for each segment.
+
+        Any part of the shard that the pieces do not cover is padding.
+        """
         pieces, begin, offset = [], 0, 0
         for size, share in zip(self.segments, self.shares(world), strict=True):
             pieces.append(Piece(begin + min(rank * share, size), begin + min((rank + 1) * share, size), offset))
@@ -80,20 +91,22 @@ class ShardSpec:
         return pieces
 
     def whole_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of the full tensor, given the shape of one of its shards."""
         return (*shape[: self.dim], self.size, *shape[self.dim + 1 :])
 
     def shard_shape(self, shape: Sequence[int], world: int) -> tuple[int, ...]:
+        """Return the shape of each of the `world` shards, given the shape of the full tensor."""
         return (*shape[: self.dim], sum(self.shares(world)), *shape[self.dim + 1 :])
 
     def split(self, whole: torch.Tensor, rank: int, world: int) -> torch.Tensor:
-        """A copy of `rank`'s shard of `whole`."""
+        """Return a copy of the shard that `rank` holds of the full tensor `whole`."""
         shard = whole.new_zeros(self.shard_shape(whole.shape, world))
         for start, stop, offset in self.ranges(rank, world):
             shard.narrow(self.dim, offset, stop - start).copy_(whole.narrow(self.dim, start, stop - start))
         return shard
 
     def join(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The whole tensor, from every rank's shard in order."""
+        """Rebuild the full tensor from the shards of all ranks, given in rank order. Padding is dropped."""
         ranges = [self.ranges(rank, len(shards)) for rank in range(len(shards))]
         parts = [
             shard.narrow(self.dim, offset, stop - start)
@@ -107,12 +120,12 @@ class ShardSpec:
 
 
 def vocabulary_spec(rows: int, *, whole_in_pt: bool = False) -> ShardSpec | None:
-    """The spec of a table or head with a row for each token."""
+    """Return the spec of an embedding table or output matrix: sharded by row, or None (replicated) if it is small."""
     return ShardSpec(0, (rows,), pad=True, whole_in_pt=whole_in_pt) if rows >= MIN_SHARDED_VOCABULARY else None
 
 
 def segments_by_stride(size: int, stride: int | Sequence[int]) -> tuple[int, ...]:
-    """Cut `size` into `stride` equal parts, or into parts with the ratios that `stride` lists."""
+    """Return the sizes of `stride` equal parts of `size`, or of parts in the ratios that `stride` lists."""
     ratios = [1] * stride if isinstance(stride, int) else list(stride)
     if not ratios or min(ratios) < 1 or any(size * ratio % sum(ratios) for ratio in ratios):
         raise ShardingError(f"A size of {size} cannot be cut into parts with the ratios {ratios}.")

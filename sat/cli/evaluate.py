@@ -62,7 +62,8 @@ def _run(args: argparse.Namespace) -> None:
     from sat.data_utils import holds_images
     from sat.data_utils.formats.sources import find_files
     from sat.evaluation import evaluate
-    from sat.mpu.initialize import global_rank, initialize_model_parallel
+    from sat.mpu.groups import global_rank
+    from sat.mpu.initialize import initialize_model_parallel
 
     if not holds_images(args.data):
         find_files(args.data)  # a mistyped path should not wait for a download

@@ -23,7 +23,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from sat.model.auto import AutoModel
-    from sat.mpu.initialize import global_rank, initialize_model_parallel, world_group
+    from sat.mpu.groups import global_rank, world_group
+    from sat.mpu.initialize import initialize_model_parallel
 
     options = GenerationOptions.from_args(args)
     size = int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp

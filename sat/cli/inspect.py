@@ -20,7 +20,7 @@ def _run(args: argparse.Namespace) -> None:
     from sat.model.convert import skeleton
     from sat.model.pretrained import weights
     from sat.model.pretrained.loading import open_stored
-    from sat.mpu.group import WHOLE
+    from sat.mpu.groups import WHOLE
 
     stored = open_stored(args.model, args.iteration, **location(args))
     sections = {

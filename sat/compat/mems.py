@@ -14,15 +14,15 @@ from sat.errors import CacheError, InputError, warn
 from sat.generation.attributes import SavedAttributes, SavedRandomState
 from sat.generation.turns import turns_of
 from sat.generation.verification import are_rounding_errors, cache_advice, epsilon_of, fault_of, relative_errors
-from sat.hooks.links import find_links
+from sat.hooks.chain import find_links
 from sat.hooks.marks import Stage
 from sat.model import fast_paths
 from sat.model.base_model import BaseModel
 from sat.model.binding import Binding, bind
 from sat.model.loss import checked_logits
 from sat.model.mixins.cached import CachedAutoregressiveMixin
-from sat.model.modes import Evaluation
 from sat.model.stepper import hook_owners
+from sat.mpu.eval_mode import Evaluation
 from sat.ops.state import StateInMemsError
 
 _T = TypeVar("_T")

@@ -13,7 +13,7 @@ from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.model.recording import attributes
-from sat.mpu.initialize import current_group
+from sat.mpu.groups import current_group
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ from sat import copy_on_write
 from sat.errors import ShardingError, listing
 from sat.model.base_model import BaseModel
 from sat.model.transformer import BaseTransformer
-from sat.mpu.initialize import current_group, initialize_model_parallel, world_group
+from sat.mpu.groups import current_group, world_group
+from sat.mpu.initialize import initialize_model_parallel
 from sat.mpu.sharded import repartition, shard_specs
 
 

@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 from sat.evaluation.checks import check_count
 from sat.model.base_model import BaseModel
-from sat.model.modes import evaluating
 from sat.mpu import initialize
-from sat.mpu.group import WHOLE, Group
+from sat.mpu.eval_mode import evaluating
+from sat.mpu.groups import WHOLE, Group
 
 _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")

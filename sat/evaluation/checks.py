@@ -8,7 +8,7 @@ import torch
 from sat.errors import ConfigError, DataError, InputError
 from sat.model.base_model import BaseModel
 from sat.model.live_config import live_config
-from sat.model.official.blocks.bert import RobertaPositionsMixin
+from sat.model.official.roberta_model import RobertaPositionsMixin
 
 
 def check_causal(model: BaseModel) -> None:

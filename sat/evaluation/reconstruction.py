@@ -12,9 +12,9 @@ from sat.errors import DestinationExistsError, InputError
 from sat.evaluation.checks import check_numbers
 from sat.files import atomic_write
 from sat.images import ImageProcessor
-from sat.model.modes import evaluating
-from sat.model.official.blocks.patches import sequence_of
+from sat.model.official.blocks.embeddings import sequence_of
 from sat.model.official.mae_model import MAE
+from sat.mpu.eval_mode import evaluating
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sat.mpu.mode import ThreadModeModule
+from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.kv_cache import KVCache
 
 #: What torch keeps in every module, apart from the buffers.

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from sat.config import TransformerConfig
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 from sat.ops.kv_cache import KVCache
 
 #: For some last positions: the logits [batch, count, vocabulary], and the `outputs` that they come from.

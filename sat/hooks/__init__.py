@@ -1,4 +1,4 @@
-"""Hook points, the decorators that say how a hook combines, and the resolver that chains them."""
+"""The hook points of a forward pass, the decorators for hooks, and the code that orders hooks into chains."""
 
 from sat.hooks.marks import hook, non_conflict, post_cache, pre_cache, replacable, tokenwise
 from sat.hooks.points import HOOK_POINTS

@@ -1,16 +1,23 @@
-"""Decorators that say how a hook combines with others. A mark is on the function, so an override loses it."""
+"""What hooks and mixins declare about themselves: marks on methods, and traits on classes.
+
+A mark is set by a decorator such as `@non_conflict`. It is stored on the function, so an override does not inherit it.
+A trait is a class attribute such as `cacheable`. sat's own classes declare both just as a user's do.
+"""
 
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
+
+from sat.hooks.points import HOOK_POINTS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Stage(enum.IntEnum):
-    """A wrapper's side of the KV cache. Higher stages stand further out and run first."""
+    """Where an `attention_fn` wrapper runs relative to the KV cache. Higher stages are further out and run first."""
 
     POST_CACHE = 0
     CACHE = 1
@@ -19,54 +26,106 @@ class Stage(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Marks:
+    """Everything that the decorators have declared about one hook method."""
+
     wrapper: bool = False
     replacable: bool = False
     tokenwise: bool = False
     stage: Stage | None = None
-    #: For a `final_forward` that only applies one of its owner's modules: that attribute's name.
+    #: For a `final_forward` that only calls one module of its mixin: the attribute that holds that module.
     projection: str | None = None
 
 
 def marks_of(function: object) -> Marks | None:
+    """Return the marks that decorators have put on a function, or None if it has none."""
     marks = getattr(function, "_sat_marks", None)
     return marks if isinstance(marks, Marks) else None
 
 
 def mark(function: _F, **changes: Any) -> _F:
+    """Set these fields of `Marks` on a function, keeping its other marks, and return the same function."""
     function.__dict__["_sat_marks"] = dataclasses.replace(marks_of(function) or Marks(), **changes)
     return function
 
 
 def hook(function: _F) -> _F:
-    """Declare a method to be a hook. `position_ids_forward`, `embedding_forward` and `head_forward` need a mark."""
+    """Declare a method to be a hook.
+
+    Only `position_ids_forward`, `embedding_forward` and `head_forward` need this. At other points the name is enough.
+    """
     return mark(function)
 
 
 def non_conflict(function: _F) -> _F:
-    """Wrap whatever else holds the point, which arrives as `old_impl`. The latest wrapper runs first."""
+    """Make a hook a wrapper, which gets the rest of the chain as `old_impl`. The wrapper added last runs first."""
     return mark(function, wrapper=True)
 
 
 def replacable(function: _F) -> _F:
-    """Let a later plain hook take this one's place."""
+    """Allow a mixin that is added later to replace this hook, where that would otherwise be a conflict."""
     return mark(function, replacable=True)
 
 
 def pre_cache(function: _F) -> _F:
-    """An `attention_fn` wrapper that sees new keys and values before they are cached, as rotary positions must."""
+    """Make an `attention_fn` a wrapper that runs before the KV cache, as rotary positions must.
+
+    It sees only the new keys and values, and its changes to them are cached.
+    """
     return mark(function, wrapper=True, stage=Stage.PRE_CACHE)
 
 
 def post_cache(function: _F) -> _F:
-    """An `attention_fn` wrapper that sees all keys and values and whose changes are not cached, as a prefix must."""
+    """Make an `attention_fn` a wrapper that runs after the KV cache, as a tuned prefix must.
+
+    It sees all keys and values, and its changes to them are not cached.
+    """
     return mark(function, wrapper=True, stage=Stage.POST_CACHE)
 
 
 def tokenwise(function: _F) -> _F:
-    """Promise that a hook treats each position alone, so that it can run on any few of them at a time."""
+    """Declare that a hook treats each position independently, so that it may be run on any subset of the positions."""
     return mark(function, tokenwise=True)
 
 
 def projects_with(attribute: str) -> Callable[[_F], _F]:
-    """Promise that a `final_forward` only applies this module of its owner, which lets the loss fuse with it."""
+    """Declare that a `final_forward` only calls its mixin's module `attribute`, so that the loss can fuse with it."""
     return lambda function: mark(function, tokenwise=True, projection=attribute)
+
+
+def promises(holder: object, trait: str) -> bool:
+    """Return whether a mixin, model or module declares a trait, such as "cacheable", for all the code that it runs.
+
+    A declaration covers the methods of the declaring class and of its bases, which its author has seen. It does not
+    cover a subclass that adds a method other than `__init__`, has another base with methods, or assigns itself a hook.
+    """
+    if trait in vars(holder):
+        return vars(holder)[trait] is True
+    if getattr(holder, trait, None) is not True:
+        return False
+    if trait == "cacheable" and not HOOK_POINTS.keys().isdisjoint(vars(holder)):
+        return False
+    classes = type(holder).__mro__
+    covered = {base for cls in classes if vars(cls).get(trait) is True for base in cls.__mro__}
+    for cls in classes:
+        if cls in covered:
+            continue
+        if any(inspect.isfunction(value) and not name.startswith("__") for name, value in vars(cls).items()):
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The traits of the mixin or model that owns a hook. `BaseMixin` explains each one."""
+
+    cacheable: bool = False
+    observes: bool = False
+    supports_parallelism: bool = False
+    is_backbone: bool = False
+
+
+def traits_of(holder: object) -> Traits:
+    """Return the traits that a mixin or model declares."""
+    declared = {field.name: promises(holder, field.name) for field in fields(Traits)}
+    # `observes` turns shortcuts off instead of on, so it is safe for every subclass to inherit it.
+    return Traits(**declared | {"observes": getattr(holder, "observes", False) is True})

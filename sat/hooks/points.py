@@ -1,22 +1,23 @@
-"""The table of hook points."""
+"""The table of hook points: the steps of a forward pass that a mixin can replace or wrap."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class HookPoint:
-    """A place where a method of this `name` takes over, called with `positional` and then keywords."""
+    """One step of the forward pass. A mixin's method called `name` runs there, with `positional` and then keywords."""
 
     name: str
     positional: tuple[str, ...]
     per_layer: bool = False
-    #: Older mixins may have a helper of this name, so a method counts only when it is decorated.
+    #: Whether a method counts only if it is decorated. SwissArmyTransformer lacks the point, so a mixin written for
+    #: it may have an ordinary method of this name.
     needs_mark: bool = False
-    #: Every owner's hook runs side by side, instead of forming a chain.
+    #: Whether the hooks of all mixins run independently, instead of forming a chain.
     coexists: bool = False
 
 
-#: In the order that a forward pass meets them.
+#: The points by name, in the order that a forward pass reaches them.
 HOOK_POINTS = {
     point.name: point
     for point in (

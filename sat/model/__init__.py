@@ -1,8 +1,9 @@
-"""The transformer, the model that carries its mixins, and the built-in models."""
+"""The transformer, the model classes that carry its mixins, and the built-in families. Each is imported on use."""
 
 from typing import TYPE_CHECKING
 
 from sat._lazy import lazy_exports
+from sat.model.families import FAMILY_MODULES
 
 if TYPE_CHECKING:
     from sat.model.auto import AutoModel
@@ -14,70 +15,33 @@ if TYPE_CHECKING:
     from sat.model.layers import FeedForward, TokenMixer
     from sat.model.mixin import BaseMixin
     from sat.model.mixins.cached import CachedAutoregressiveModel
-    from sat.model.official import (
-        CLIP,
-        MAE,
-        BertModel,
-        BloomModel,
-        DeiTModel,
-        DistilBertModel,
-        EncoderDecoderModel,
-        GLM4Model,
-        GPT2Model,
-        GPTNeoModel,
-        LLaMAModel,
-        MistralModel,
-        MixtralModel,
-        Qwen2Model,
-        Qwen3Model,
-        RobertaModel,
-        T5Model,
-        ViTModel,
-    )
     from sat.model.output import ModelOutput
     from sat.model.transformer import BaseTransformer
 
 __all__ = [
-    "CLIP",
-    "MAE",
     "AutoModel",
     "BaseMixin",
     "BaseModel",
     "BaseTransformer",
-    "BertModel",
-    "BloomModel",
     "CachedAutoregressiveModel",
     "CompositeConfig",
     "CompositeModel",
     "Conversion",
-    "DeiTModel",
-    "DistilBertModel",
     "Editor",
-    "EncoderDecoderModel",
     "FeedForward",
-    "GLM4Model",
-    "GPT2Model",
-    "GPTNeoModel",
-    "LLaMAModel",
     "LayerBuilder",
     "LayerSpec",
-    "MistralModel",
-    "MixtralModel",
     "ModelOutput",
-    "Qwen2Model",
-    "Qwen3Model",
-    "RobertaModel",
-    "T5Model",
     "TokenMixer",
-    "ViTModel",
     "convert_checkpoint",
     "get_model",
+    *FAMILY_MODULES,
 ]
 
 __getattr__ = lazy_exports(
     __name__,
     {
-        "sat.model.official": __all__,  # whichever are not listed below
+        "sat.model.official": list(FAMILY_MODULES),
         "sat.model.auto": ["AutoModel"],
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.convert": ["Conversion", "convert_checkpoint"],

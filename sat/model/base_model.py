@@ -1,4 +1,4 @@
-"""The model: a transformer and its mixins. Its methods are the front door to the modules that do the work."""
+"""`BaseModel`, the class that users build, subclass and call. Its methods hand the work to the other modules."""
 
 import argparse
 import dataclasses
@@ -14,16 +14,15 @@ from torch import nn
 from sat._lazy import lazy_exports
 from sat.checkpoint.hf_config import HuggingFaceFormat
 from sat.config import TransformerConfig, warn_of_misspellings
-from sat.errors import ConfigError
+from sat.errors import ConfigError, did_you_mean
 from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
-from sat.hooks.links import check_names
+from sat.hooks.chain import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, labelled, ownership
+from sat.model import explain, forward_loss, ownership
 from sat.model import loss as scoring
-from sat.model.call import Call
 from sat.model.core import HookedModel
-from sat.model.keywords import split_constructor_keywords
+from sat.model.inputs import Call, Keywords
 from sat.model.layer_spec import LayerSpec
 from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
@@ -31,28 +30,31 @@ from sat.model.pretrained import loading, mixin_files, placement, saving, settin
 from sat.model.recording import attributes
 from sat.model.registry import MetaModel
 from sat.model.stepper import Stepper
-from sat.model.transformer import BaseTransformer
-from sat.mpu.initialize import current_group, set_override
+from sat.model.transformer import FIELD_ALIASES, BaseTransformer
+from sat.mpu.groups import current_group, set_override
 from sat.ops.masks import OMITTED
 
 __all__ = ["BaseMixin", "BaseModel", "get_model", "non_conflict", "replacable"]
 
 _M = TypeVar("_M", bound=nn.Module)
 
-#: What models on one shared transformer may still set for themselves.
+#: The settings in which models that share one transformer may still differ.
 _PER_MODEL_FIELDS = ("is_causal", "bos_token_id", "eos_token_id", "pad_token_id")
-#: A transformer does not refer to its models, so that copying one does not copy them.
+#: All live models, for `models_on`. A transformer does not refer to its models, or copying it would copy them.
 _MODELS: "weakref.WeakSet[BaseModel]" = weakref.WeakSet()
 
 
 class BaseModel(HookedModel, metaclass=MetaModel):
-    """`args` is a Namespace with any of the config's fields, or a config. A field given as a keyword wins.
+    """A transformer with named mixins, which can be trained, can generate, and can be saved and loaded.
 
-    The other keywords are `activation_func`, `layernorm`, `init_method` and `device`. With `transformer=`, the model
-    shares another's transformer, and each call runs under the hooks of the model that was called.
+    `args` is a config, or a Namespace or dict with any of its fields. A field given as a keyword overrides it. The
+    other keywords are `activation_func`, `layernorm`, `init_method` and `device`.
+
+    With `transformer=`, the model shares another model's transformer. Each call runs under the hooks of the model that
+    was called.
     """
 
-    #: A subclass that transformers also has says here how to read and write its checkpoints.
+    #: How to read and write this architecture's Hugging Face checkpoints, if transformers has it.
     hugging_face: ClassVar[HuggingFaceFormat | None] = None
 
     def __init__(
@@ -77,25 +79,26 @@ class BaseModel(HookedModel, metaclass=MetaModel):
             )
         self.transformer = transformer
         attributes.remember_as_built(transformer)
-        self.provenance.constructor_kwargs |= transformer.given_functions if transformer.is_shared else {}
+        if transformer.is_shared:
+            self.provenance.constructor_kwargs |= transformer.given_functions
         set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
         check_names(self)
         self.mixin_stack.resolve(self)
 
     def layer_spec(self, spec: LayerSpec) -> LayerSpec:
-        """What one layer is made of. An architecture whose layers differ returns `spec.replace(...)` for some."""
+        """Override this to make layers differ. It gets each layer's spec, and returns it or `spec.replace(...)`."""
         return spec
 
     def _begin(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Set up all but the transformer, and return the keywords that are meant for that."""
+        """Build the config and everything else but the transformer, and return the keywords for the transformer."""
         args = argparse.Namespace(**args) if isinstance(args, Mapping) else args
-        fields, options = split_constructor_keywords(kwargs, self.config_class.field_names())
+        fields, options = _split_constructor_keywords(kwargs, self.config_class.field_names())
         super().__init__(settings.make_config(type(self), args, fields, current_group().size), args)
         _MODELS.add(self)
         return options
 
     def finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Runs when the outermost constructor has returned, with the arguments that it was given."""
+        """Record the constructor's arguments for checkpoints. `MetaModel` calls this after the outermost `__init__`."""
         self.provenance.constructor_args, named = settings.arguments_to_record(self, args, kwargs)
         self.provenance.constructor_kwargs |= named
         self.mixin_stack.finish_construction(self)
@@ -107,7 +110,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
     # Running
 
     def run_with_labels(self, call: Call) -> ModelOutput:
-        return labelled.with_token_loss(self, call)
+        return forward_loss.with_token_loss(self, call)
 
     def loss(
         self,
@@ -119,10 +122,10 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         with_heads: bool = False,
         **kw_args: Any,
     ) -> Any:
-        """The mean next-token loss, without building the full logits.
+        """Return the mean next-token cross entropy, without holding the logits of the whole batch.
 
-        `labels` line up with `input_ids`, which they default to. Padding and labels of -100 are skipped.
-        `with_heads` gives a pair, here and in `log_probs`: the result, and the side heads from the same pass.
+        `labels` [batch, length] line up with `input_ids`, unshifted, and default to them. Padding and labels of -100
+        are skipped. With `with_heads`, the result is a pair of the loss and the side heads from the same pass.
         """
         self.check_predicts_tokens()
         return scoring.loss(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
@@ -137,7 +140,10 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         with_heads: bool = False,
         **kw_args: Any,
     ) -> Any:
-        """The log-probability [batch, length - 1] of each token after the first; 0 wherever `loss` skips."""
+        """Return the log-probability [batch, length - 1] of each token after the first, and 0 where `loss` skips one.
+
+        The arguments are those of `loss`.
+        """
         self.check_predicts_tokens()
         return scoring.log_probs(self, input_ids, labels, position_ids, attention_mask, kw_args, with_heads)
 
@@ -148,45 +154,53 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         attention_mask: Any = OMITTED,
         **kw_args: Any,
     ) -> dict[str, Any]:
-        """`model(...).heads`, without computing any logits."""
+        """Return the side heads of a call, the same as `model(...).heads`, without computing any logits."""
         return scoring.side_heads(self, input_ids, position_ids, attention_mask, kw_args)
 
     def generate(self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
-        """Continue text or chat messages (giving the new text), a list of either, or ids (the prompt and the new ids).
+        """Continue a prompt: a text, a list of chat messages, a batch of either, or token ids [batch, length].
 
-        `options` are the fields of `sat.generation.GenerationOptions`. Other keywords go to the hooks.
+        Text and chats give the new text. Ids give the prompt followed by the new ids. `options` are the fields of
+        `sat.generation.GenerationOptions`, and any other keyword goes to the hooks.
         """
         return Request(self.make_stepper(), input_ids, attention_mask, options).generate()
 
     def stream(
         self, input_ids: Prompts, *, attention_mask: torch.Tensor | None = None, **options: Any
     ) -> Iterator[Any]:
-        """`generate`, yielding as it goes: pieces of text, a list of pieces for a list, or each step's ids [batch]."""
+        """Generate like `generate`, but yield the result piece by piece as it is produced.
+
+        Each piece is a string for one text, a list of strings for a batch of texts, or that step's ids [batch] for ids.
+        """
         return Request(self.make_stepper(), input_ids, attention_mask, options).stream()
 
     # Mixins
 
     def train_only(self, *names: str) -> Self:
-        """Freeze everything but these mixins, and the parameters under these paths or globs."""
+        """Freeze all parameters except those that `names` select, each a mixin's name, a module's path or a glob."""
         ownership.train_only(self, names)
         return self
 
     def trainable_summary(self) -> str:
-        """How many parameters train, in the backbone and in each mixin."""
+        """Return a text that counts the trainable parameters in the backbone and in each mixin."""
         return ownership.summary(self)
 
     def fork(self, copy: Iterable[str] = ()) -> Self:
-        """A separate model over the same backbone storage, with its own mixins and its own of what `copy` names."""
+        """Return a separate model that shares this one's backbone weights, and has its own copies of the mixins.
+
+        `copy` names further parts that the fork should not share.
+        """
         return ownership.fork(self, [copy] if isinstance(copy, str) else copy)
 
     def explain(self) -> str:
-        """The hook chains and their owners, the module edits, and which fast paths are on or lost."""
+        """Return a text that lists the mixins, hook chains and module edits, and says which fast paths are on."""
         return explain.explain(self)
 
     def disable_untrainable_params(self) -> None:
-        """A place for a subclass to freeze parameters before training. It does nothing here."""
+        """Override this to freeze parameters before training begins. By default it does nothing."""
 
     def make_stepper(self) -> Stepper:
+        """Return the object through which generation runs this model, one decoding step at a time."""
         self.check_predicts_tokens()
         return Stepper(self)
 
@@ -194,7 +208,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
 
     @classmethod
     def get_args(cls, **overrides: Any) -> argparse.Namespace:
-        """The default settings, as a parser would give them, with `overrides`. Unknown keys are kept."""
+        """Return this class's default settings as a Namespace, with `overrides` applied. Unknown keys are kept."""
         defaults = cls.config_class.flag_defaults() | settings.declared_defaults(cls)
         for key in overrides:
             warn_of_misspellings([key], defaults)
@@ -202,7 +216,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
 
     @classmethod
     def list_avail_args(cls, print: bool = True) -> argparse.ArgumentParser:
-        """A parser with this class's flags."""
+        """Return a parser with this class's command-line flags, and print them unless `print` is False."""
         parser = settings.parser_for(cls)
         if print:
             print_parser(parser)
@@ -214,7 +228,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
     def from_pretrained(
         cls, name: str | os.PathLike[str], args: Any = None, **options: Any
     ) -> tuple[Any, argparse.Namespace]:
-        """`AutoModel.from_pretrained`, building this class whichever the checkpoint names."""
+        """Load a checkpoint as this class, whichever class it names. The options are those of `AutoModel`."""
         return loading.from_pretrained(cls, name, args, **options)
 
     from_pretrained_base = from_pretrained
@@ -227,11 +241,11 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         overwrite: bool = False,
         script_adds: str | Sequence[str] = (),
     ) -> None:
-        """Write the config, weights, mixin recipes and companion files, all at once or not at all.
+        """Save the config, weights, mixin recipes and tokenizer files to `folder`, atomically.
 
-        `format` is "safetensors", "pt" for SwissArmyTransformer, or "hf". The last two refuse a model that their reader
-        would compute differently. For "pt", `script_adds` names the mixins that the reading script adds itself.
-        Every rank of a split model must call this.
+        `format` is "safetensors", "pt" for SwissArmyTransformer, or "hf" for transformers. The last two refuse a model
+        that their library would compute differently. For "pt", `script_adds` names the mixins that the loading script
+        adds itself. Under tensor parallelism, every rank must call this.
         """
         names = [script_adds] if isinstance(script_adds, str) else list(script_adds)
         saving.save(self, folder, format, overwrite, script_adds=names)
@@ -245,21 +259,39 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         overwrite: bool = False,
         base: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Write one mixin, with the weights that differ from its base's. `format="peft"` writes a LoRA as PEFT does.
+        """Save one mixin, together with any other weights that differ from those of the base checkpoint.
 
-        `base` names the checkpoint to compare with. By default it is one that the model was loaded from or saved to.
+        `base` names that checkpoint. By default it is one that the model was loaded from or saved to. `format="peft"`
+        writes a LoRA in PEFT's format.
         """
         mixin_files.save_mixin(self, name, folder, format, overwrite, base)
 
     def load_mixin(self, name: str, folder: str | os.PathLike[str], *, strict: bool = True, **location: Any) -> None:
-        """Load what `save_mixin` or PEFT wrote, adding the mixin if it is absent. A hub name finds a PEFT adapter.
+        """Load a mixin that `save_mixin` or PEFT wrote, and add it as `name` if the model does not have it yet.
 
-        With `strict=False`, the model need not have the weights and settings of the base that the files describe.
+        `folder` may also be the hub name of a PEFT adapter. With `strict=False`, the model need not have the weights
+        and settings of the base that the files describe.
         """
         mixin_files.load_mixin(self, name, folder, location, strict)
 
 
+def _split_constructor_keywords(keywords: Keywords, field_names: list[str]) -> tuple[Keywords, Keywords]:
+    """Split a model constructor's keywords into config fields and options for `BaseTransformer`."""
+    option_names = ["device", "layernorm", "activation_func", "init_method"]
+    fields, options = {}, {}
+    for given_name, value in keywords.items():
+        name = FIELD_ALIASES.get(given_name, given_name)
+        if name in field_names:
+            fields[name] = value
+        elif name in option_names:
+            options[name] = value
+        else:
+            raise ConfigError(f"The model has no setting {name!r}.{did_you_mean(name, [*option_names, *field_names])}")
+    return fields, options
+
+
 def models_on(transformer: BaseTransformer) -> list[BaseModel]:
+    """Return all live models that run this transformer."""
     return [model for model in _MODELS if model._modules.get("transformer") is transformer]
 
 

@@ -1,4 +1,8 @@
-"""A model's hooks as the callables that its transformer runs, and which of them each thread is running under."""
+"""Turns a model's resolved hooks into the callables that its transformer runs, and tracks which are in effect.
+
+A `Binding` is one state of a model's hooks. A `Frame` puts a binding into effect for one call in one thread. So several
+models can share a transformer, and a call keeps the hooks that it began with.
+"""
 
 import threading
 import weakref
@@ -7,10 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from sat.hooks.links import Link
+from sat.hooks.chain import HookPlan, Link
 from sat.hooks.marks import Stage
-from sat.hooks.plan import HookPlan
-from sat.model.weak import OnTransformer, Token
+from sat.model.weak_refs import OnTransformer, Token
 from sat.ops.kv_cache import cache_link
 from sat.ops.state import run_with_own_state
 from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
@@ -20,31 +23,35 @@ Hooks = dict[str, Callable[..., Any]]
 
 @dataclass(frozen=True, eq=False)
 class Binding:
-    """One state of a model's mixins. Adding or deleting a mixin makes a new one, and a running call keeps the old."""
+    """A model's hooks as callables, with the facts about them that a forward pass needs, worked out in advance.
+
+    Adding or deleting a mixin makes a new binding. A call that is already running keeps the old one.
+    """
 
     plan: HookPlan
-    #: The overridden points, and always `attention_fn`, through which the cache runs.
+    #: The callable for each overridden point, and always for `attention_fn`, which includes the KV cache.
     table: Hooks
     causal: bool
-    #: The same in all the bindings of one model.
+    #: Identifies the model. All of one model's bindings have the same token.
     owner: Token
     #: The layers that mixins ask to recompute.
     recomputed: frozenset[int]
-    #: Whether `final_forward` has a link that may leave it to us to sum its gradient over the model-parallel ranks.
+    #: Whether `final_forward` has a hook that may not sum its own gradient over the tensor-parallel ranks.
     head_needs_reduction: bool
     #: Whether a mixin puts the keyword `mems` in front of the keys.
     reads_mems: bool
-    #: Whether `final_forward` looks across positions, and so is told which are real.
+    #: Whether `final_forward` looks across positions, and so needs the keyword `real_tokens`.
     pools: bool
     #: Whether there are hooks besides those of the architecture.
     has_added_hooks: bool
-    #: Whether the hooks that could stand in for attention have all promised to need nothing of earlier positions.
+    #: Whether the hooks that could replace attention are all tokenwise, so that a layer may cache no keys.
     may_skip_attention: bool
 
 
 def bind(
     plan: HookPlan, transformer: object, causal: bool, owner: Token, recomputed: frozenset[int] = frozenset()
 ) -> Binding:
+    """Build the `Binding` that runs the hooks of `plan` on this transformer."""
     holder = OnTransformer()  # a default takes anything that has a `transformer`
     holder.set_transformer(transformer)
     table: Hooks = {
@@ -52,9 +59,7 @@ def bind(
         for point, chain in plan.chains.items()
         if point != "attention_fn"
     }
-    table["attention_fn"] = plan.chain("attention_fn").build(
-        attention_fn_default, _with_own_state, cache_link
-    )
+    table["attention_fn"] = plan.chain("attention_fn").build(attention_fn_default, _with_own_state, cache_link)
     head = plan.chain("final_forward").links
     around = [link for point in ("layer_forward", "attention_forward") for link in plan.chain(point).links]
     return Binding(
@@ -72,13 +77,14 @@ def bind(
 
 
 def _with_own_state(link: Link, old_impl: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Wrap a hook so that each time it runs within a layer, it gets its own `layer_state`."""
     # Partials, unlike closures, survive deepcopy and pickling with their methods rebound. One without keywords is also
     # faster to call, since it need not merge them with the hook's.
     return partial(run_with_own_state, f"{link.point} of {link.owner}", link.function, old_impl)
 
 
 class Frame:
-    """A binding in effect on a transformer. `outer` is the frame of the call that this one runs within."""
+    """The hooks that are in effect on a transformer during one call. `outer` is the frame of the enclosing call."""
 
     def __init__(self, binding: Binding, transformer: object = None, outer: "Frame | None" = None) -> None:
         self.binding, self.transformer, self.outer = binding, transformer, outer
@@ -91,11 +97,12 @@ class _Running(threading.local):
         self.frame: Frame | None = None
 
 
-#: This thread's innermost frame.
+#: `running.frame` is the frame of this thread's innermost model call, or None outside any call.
 running = _Running()
 
 
 def running_frames() -> Iterator[Frame]:
+    """Yield the frames of the model calls that this thread is inside, from the innermost out."""
     frame = running.frame
     while frame is not None:
         yield frame
@@ -103,20 +110,21 @@ def running_frames() -> Iterator[Frame]:
 
 
 class OpenCall(Protocol):
-    """A call that has begun and goes on later, such as a stream."""
+    """A call of a model that still has work to do later, such as a stream or logits that are not computed yet."""
 
     def finish(self) -> None:
-        """Compute the rest now and keep it for the reader, because the model's modules are about to change."""
+        """Do the remaining work now and keep the result, because the model's modules are about to change."""
 
 
 class OpenCalls(MutableSet[OpenCall]):
-    """A weak set that threads may share. It keeps its order, so that all ranks finish their calls in the same one."""
+    """A weak set of unfinished calls that threads may share. It is ordered, so all ranks finish theirs in step."""
 
     def __init__(self) -> None:
         self._calls: weakref.WeakKeyDictionary[OpenCall, None] = weakref.WeakKeyDictionary()
 
     def __iter__(self) -> Iterator[OpenCall]:
-        return (call for reference in self._calls.keyrefs() if (call := reference()) is not None)
+        calls = (reference() for reference in self._calls.keyrefs())
+        return (call for call in calls if call is not None)
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -135,5 +143,5 @@ _OPEN_CALLS: "weakref.WeakKeyDictionary[object, OpenCalls]" = weakref.WeakKeyDic
 
 
 def open_calls(transformer: object) -> OpenCalls:
-    """The unfinished calls on a transformer. Each adds and discards itself."""
+    """Return the set of unfinished calls on a transformer. Each call adds and discards itself."""
     return _OPEN_CALLS.setdefault(transformer, OpenCalls())

@@ -1,4 +1,4 @@
-"""A model made of several, each with its own transformer and hooks."""
+"""Models that consist of several transformers, such as an encoder and a decoder, each with its own hooks."""
 
 import argparse
 import dataclasses
@@ -10,21 +10,25 @@ import torch
 
 from sat.config import TransformerConfig
 from sat.errors import ConfigError, MixinError, listing
-from sat.hooks.links import check_names, find_links
+from sat.hooks.chain import check_names, find_links
 from sat.model.base_model import BaseModel
 from sat.model.live_config import live_config
 from sat.model.loss import loss_terms, with_terms
 from sat.model.pretrained import settings
 from sat.model.transformer import BaseTransformer
-from sat.mpu.initialize import group_of_size, set_override
+from sat.mpu.groups import group_of_size, set_override
 
-#: Settings that a part with a width of its own does not take over.
+#: Settings that depend on the hidden size. A part with another hidden size does not inherit them.
 _BY_WIDTH = ("inner_hidden_size", "hidden_size_per_attention_head", "num_multi_query_heads")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompositeConfig(TransformerConfig):
-    """A setting with a part's prefix describes that part. If it is None or absent, the plain one does."""
+    """The settings of a model with several parts.
+
+    A setting with a part's prefix, such as `dec_num_layers`, describes that part. Where it is None or absent, the part
+    uses the setting without the prefix.
+    """
 
     _prefixes: ClassVar[tuple[str, ...]] = ()
 
@@ -37,6 +41,7 @@ class CompositeConfig(TransformerConfig):
                 raise ConfigError(f"In the {prefix}* settings: {error}") from None
 
     def of_part(self, prefix: str) -> dict[str, Any]:
+        """Return all settings as the part with this prefix sees them: its own values replace the shared ones."""
         values = vars(self)
         own = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix) and v is not None}
         if own.get("hidden_size", self.hidden_size) != self.hidden_size:
@@ -50,17 +55,20 @@ class CompositeConfig(TransformerConfig):
         values = super().spelt_out()
         for prefix in self._prefixes:
             part = self._base_config(prefix)
-            values |= {prefix + k: v for k, v in (vars(part) | part.spelt_out()).items() if hasattr(self, prefix + k)}
+            for key, value in (vars(part) | part.spelt_out()).items():
+                if hasattr(self, prefix + key):
+                    values[prefix + key] = value
         return values
 
 
 class CompositeModel(BaseModel):
-    """A subclass names its `parts`, builds each from `part_args`, and writes `forward`.
+    """The base class of a model whose parts are each a `BaseModel`, as in T5, MAE and CLIP.
 
-    A mixin with hooks belongs to one part. One without, such as LoRA or recompute, can cover them all.
+    A subclass lists its `parts`, builds each from `part_args`, and defines `forward`. A mixin with hooks is added to
+    one part. A mixin without hooks, such as LoRA, can be added to the composite and then covers all parts.
     """
 
-    #: Each part's attribute, with the prefix of the settings that describe it. A setting with no prefix serves all.
+    #: Maps each part's attribute name to the prefix of its settings. Settings with no prefix apply to all parts.
     parts: ClassVar[Mapping[str, str]] = {}
     config: CompositeConfig
     config_class: ClassVar[type[TransformerConfig]] = CompositeConfig
@@ -76,7 +84,8 @@ class CompositeModel(BaseModel):
         #: The keywords, such as `device`, to pass on to each part's constructor.
         self.part_options: dict[str, Any] = self._begin(args, kwargs) | {"params_dtype": params_dtype}
         check_names(self)
-        if points := [link.point for link in find_links("model", self)]:
+        points = [link.point for link in find_links("model", self)]
+        if points:
             raise MixinError(
                 f"{type(self).__name__} defines {listing(points)}, but it has several transformers. "
                 f"Put each hook in a mixin, and add that to {' or '.join(f'self.{part}' for part in self.parts)}."
@@ -91,11 +100,11 @@ class CompositeModel(BaseModel):
 
     @property
     def transformer(self) -> BaseTransformer:  # type: ignore[override]
-        """That of the last part, which gives the output."""
+        """The transformer of the last part, which produces the model's output."""
         return self.leaf_models()[-1].transformer
 
     def part_args(self, name: str, **fixed: Any) -> argparse.Namespace:
-        """The settings of one part, with `fixed` laid over them."""
+        """Return the settings to build the part `name` with, with `fixed` overriding them."""
         return argparse.Namespace(**settings.as_dict(self.config.of_part(self.parts[name]) | fixed))
 
     def finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -107,28 +116,31 @@ class CompositeModel(BaseModel):
         super().finish_construction(args, kwargs)
 
     def current_config(self) -> TransformerConfig:
+        """Return the composite's config, updated with the settings that have since changed in its parts."""
         changes: dict[str, Any] = {}
         for name, prefix in self.parts.items():
             now, then = vars(live_config(getattr(self, name))), vars(self._built[name])
-            for key in (key for key in now if now[key] != then[key]):
-                # Another part that followed this setting must keep the value that it has.
-                followers = [other + key for other in self.parts.values() if other and not prefix]
-                changes |= {other: then[key] for other in followers if getattr(self.config, other, 0) is None}
+            for key in now:
+                if now[key] == then[key]:
+                    continue
+                if not prefix:  # another part that inherited this setting must keep the value that it has
+                    for other in self.parts.values():
+                        if other and getattr(self.config, other + key, 0) is None:
+                            changes[other + key] = then[key]
                 changes[prefix + key if hasattr(self.config, prefix + key) else key] = now[key]
         known = self.config.field_names()
         return dataclasses.replace(self.config, **{key: value for key, value in changes.items() if key in known})
 
     def with_loss_terms(self, loss: torch.Tensor, heads: dict[str, Any]) -> torch.Tensor:
-        """`heads` are as `_joined_heads` names them."""
+        """Add the auxiliary losses of every part's mixins to `loss`. `heads` is the composite's `out.heads`."""
         for part in self.parts:
-            terms = loss_terms(getattr(self, part))
-            loss = with_terms(
-                loss, {f"{part}.{k}" if f"{part}.{k}" in heads else k: v for k, v in terms.items()}, heads
-            )
+            for name, weight in loss_terms(getattr(self, part)).items():
+                key = f"{part}.{name}" if f"{part}.{name}" in heads else name
+                loss = with_terms(loss, {key: weight}, heads)
         return loss
 
     def _joined_heads(self, *by_part: dict[str, Any]) -> dict[str, Any]:
-        """The side heads of each part in turn. A name that several parts use gets each one's name in front."""
+        """Merge the parts' side heads into one dict. A name that several parts use gets the part as a prefix."""
         names = [name for heads in by_part for name in heads]
         return {
             f"{part}.{name}" if names.count(name) > 1 else name: value
@@ -137,4 +149,5 @@ class CompositeModel(BaseModel):
         }
 
     def side_heads(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Call the model, and return the side heads of all its parts."""
         return dict(self(*args, **kwargs).heads)

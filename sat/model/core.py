@@ -1,4 +1,4 @@
-"""A config, a transformer and a stack of mixins: the model as the loss, generation and loading take it."""
+"""`HookedModel`: a config, a transformer and its mixins. The loss, generation and loading code all work on this."""
 
 import argparse
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,15 +14,14 @@ from sat.checkpoint.hf_config import HuggingFaceFormat
 from sat.config import TransformerConfig
 from sat.errors import InputError, MixinError, did_you_mean, listing
 from sat.model.binding import Binding
-from sat.model.call import Call, to_device
-from sat.model.inputs import default_positions
+from sat.model.inputs import Call, default_positions, to_device
 from sat.model.mixin import BaseMixin
 from sat.model.mixin_stack import MixinStack, finish_open_calls
 from sat.model.output import ModelOutput
 from sat.model.provenance import Provenance
 from sat.model.transformer import BaseTransformer
-from sat.model.weak import copy_with_references
-from sat.mpu.mode import ThreadModeModule
+from sat.model.weak_refs import copy_with_references
+from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.mask_spec import MaskSpec
 from sat.ops.masks import OMITTED
 
@@ -30,25 +29,28 @@ __all__ = ["HookedModel"]
 
 
 class UnknownMixinError(MixinError, KeyError):
-    """Also a KeyError, which is what SwissArmyTransformer's users catch."""
+    """The model has no mixin of that name. It is also a KeyError, which is what SwissArmyTransformer raises."""
 
     __str__ = MixinError.__str__
 
 
 class HookedModel(ThreadModeModule):
-    """Runs a transformer under the hooks of its mixins. `BaseModel` adds building, scoring, generating and saving."""
+    """Runs a transformer under the hooks of its mixins, and adds and deletes those mixins.
+
+    Users work with its subclass `BaseModel`, which adds construction, the loss, generation and checkpoints.
+    """
 
     config_class: ClassVar[type[TransformerConfig]] = TransformerConfig
-    #: What the config's fields mean for this architecture when they are None.
+    #: This architecture's values for the config fields that are left as None.
     architecture_defaults: ClassVar[Mapping[str, Any]] = {}
     hugging_face: ClassVar[HuggingFaceFormat | None] = None
-    #: The settings that choose the task head, and what the keys of the head's mixin start with.
+    #: The settings that choose the task head, and the prefix of that head's state-dict keys.
     head_settings: ClassVar[tuple[str, ...]] = ()
     head_prefix: ClassVar[str] = ""
-    #: The attributes that hold a composite's models.
+    #: For a composite, the names of the attributes that hold its parts.
     part_names: ClassVar[tuple[str, ...]] = ()
     predicts_tokens: ClassVar[bool] = True
-    #: As on a mixin, for the model's own hooks and its `forward`.
+    #: The same trait as `BaseMixin.cacheable`, for the model's own hooks and its `forward`.
     cacheable: ClassVar[bool | None] = None
     transformer: BaseTransformer
 
@@ -88,29 +90,30 @@ class HookedModel(ThreadModeModule):
         output_hidden_states: bool = False,
         **kw_args: Any,
     ) -> ModelOutput:
-        """From `input_ids` [batch, length] to a list: the logits, then a dict for each layer.
+        """Run the model on `input_ids` [batch, length], and return a list of the logits and one dict for each layer.
 
-        `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal; omitted, it
-        is the architecture's default, and `position_ids` that start again begin a new document. `inputs_embeds`
-        [batch, length, hidden] may stand in for the ids. With `labels`, the output also has the `loss`. These two go to
-        the hooks as well, as does every other keyword.
+        `attention_mask` is [batch, keys] for padding, four-dimensional for any pattern, or -1 for causal. Without one
+        the architecture's default applies, and `position_ids` that start again begin a new packed document.
+
+        Pass `inputs_embeds` [batch, length, hidden] in place of the ids, or `labels` to get `out.loss`. The hooks get
+        these two and every other keyword.
         """
         input_ids, position_ids, kw_args = self.on_device(input_ids, position_ids, kw_args)
         call = Call(input_ids, position_ids, attention_mask, kw_args, output_hidden_states)
         return self.run_call(call) if kw_args.get("labels") is None else self.run_with_labels(call)
 
     def run_call(self, call: Call) -> ModelOutput:
-        """One pass of the transformer, under this model's hooks."""
+        """Run one pass of the transformer under this model's hooks."""
         inputs = (call.input_ids, call.position_ids, call.attention_mask)
         run = partial(self.transformer, *inputs, output_hidden_states=call.output_hidden_states, **call.keywords)
         return self.transformer.run_pass(self.binding, run)
 
     def run_with_labels(self, call: Call) -> ModelOutput:
-        """`run_call`, and the loss that this kind of model has."""
+        """Run one pass, and add the loss for `call.keywords["labels"]` to its output. Subclasses define that loss."""
         raise NotImplementedError
 
     def on_device(self, *inputs: Any) -> list[Any]:
-        """`inputs`, with any tensor that is on the CPU moved to the weights' device. A dict stands for keywords."""
+        """Return `inputs` with their CPU tensors moved to the weights' device. A dict is read as a call's keywords."""
         for weight in self.transformer.parameters():  # FSDP may have taken them all away
             if weight.device.type in ("cpu", "meta"):
                 break
@@ -119,14 +122,14 @@ class HookedModel(ThreadModeModule):
 
     @property
     def binding(self) -> Binding:
-        """The hooks that a call would run: inside a call of this model, those that it began with."""
+        """The model's resolved hooks. Inside a call of this model, they are those that the call began with."""
         latest, frame = self.mixin_stack.binding, self.transformer.frame
         is_in_own_call = frame.transformer is not None and frame.binding.owner is latest.owner
         return frame.binding if is_in_own_call else latest
 
     @property
     def device(self) -> Any:
-        """Where the transformer's weights are."""
+        """The device of the transformer's weights."""
         return vars(self)["device"] if "device" in vars(self) else self.first_weight().device
 
     @device.setter
@@ -135,7 +138,7 @@ class HookedModel(ThreadModeModule):
 
     @property
     def dtype(self) -> Any:
-        """The type of the transformer's weights."""
+        """The dtype of the transformer's weights."""
         return vars(self)["dtype"] if "dtype" in vars(self) else self.first_weight().dtype
 
     @dtype.setter
@@ -143,14 +146,15 @@ class HookedModel(ThreadModeModule):
         vars(self)["dtype"] = value
 
     def first_weight(self) -> torch.Tensor:
+        """Return the transformer's first parameter, which shows the model's device and dtype."""
         return next(self.transformer.parameters())
 
     def current_config(self) -> TransformerConfig:
-        """The config, with whatever this class knows to have changed since."""
+        """Return the config as the model now stands. Subclasses override this if they can change after construction."""
         return self.config
 
     def longest_input(self) -> int:
-        """The most tokens that fit the positions; 0 for any number."""
+        """Return the most tokens that one sequence can have, or 0 if there is no limit."""
         table: Any = getattr(self.transformer, "position_embeddings", None)
         if "position_ids_forward" not in self.hooks or not isinstance(table, nn.Embedding):
             return self.config.max_sequence_length
@@ -158,38 +162,48 @@ class HookedModel(ThreadModeModule):
         return table.num_embeddings - int(default_positions(self.binding.table, token, MaskSpec(), 0, {}))
 
     def check_predicts_tokens(self) -> None:
+        """Raise unless this is a language model that predicts the next token, as generation and its loss need."""
         if not self.predicts_tokens:
             raise InputError(f"{type(self).__name__} does not predict the next token. Call the model for its output.")
 
     @classmethod
     def add_model_specific_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Add this class's own flags. Checkpoints keep the settings that are declared here."""
+        """Add this class's own command-line flags to `parser`. Checkpoints store the settings declared here."""
         return cls.config_class.add_flags(parser, skip=TransformerConfig.flag_names())
 
     # The model and its parts
 
     def submodels(self) -> dict[str, Any]:
-        """A composite's parts and then the model itself, each under the prefix of its keys."""
+        """Return a composite's parts and then the model itself, each under the prefix of its state-dict keys."""
         return {f"{name}.": getattr(self, name) for name in self.part_names} | {"": self}
 
     def leaf_models(self) -> list[Any]:
-        """The submodels that have a transformer of their own."""
+        """Return the models that have a transformer of their own: a composite's parts, or else this model alone."""
         return [getattr(self, name) for name in self.part_names] or [self]
 
     def holder_of(self, name: str) -> tuple[Any, str]:
-        """The submodel that a mixin's name or a module's path leads to, and the name there."""
-        part, _, rest = name.partition(".") if isinstance(name, str) else ("", "", "")
-        return (getattr(self, part), rest) if rest and part in self.part_names else (self, name)
+        """Split a name such as "encoder.lora" into the part that it leads to and the rest. Others stay with `self`."""
+        if isinstance(name, str):  # `add_mixin` explains any other type
+            part, _, rest = name.partition(".")
+            if rest and part in self.part_names:
+                return getattr(self, part), rest
+        return self, name
 
     # Mixins
 
     def named_mixins(self) -> dict[str, Any]:
-        """Every submodel's mixins, in the order that they were added. "encoder.lora" is the encoder's "lora"."""
-        found = {prefix + name: one for prefix, model in self.submodels().items() for name, one in model.mixins.items()}
-        entries = self.mixin_stack.all_entries() if self.part_names else {}
-        return {name: found[name] for name in sorted(found, key=lambda n: entries[n].order if n in entries else 0)}
+        """Return all mixins by name, in the order that they were added. A part's are named like "encoder.lora"."""
+        if not self.part_names:
+            return dict(self.mixins.items())
+        found = {}
+        for prefix, model in self.submodels().items():
+            for name, mixin in model.mixins.items():
+                found[prefix + name] = mixin
+        order = {name: entry.order for name, entry in self.mixin_stack.all_entries().items()}
+        return {name: found[name] for name in sorted(found, key=lambda name: order.get(name, 0))}
 
     def get_mixin(self, name: str) -> Any:
+        """Return the mixin that was added under this name."""
         known = self.named_mixins()
         if name not in known:
             raise UnknownMixinError(
@@ -200,19 +214,23 @@ class HookedModel(ThreadModeModule):
     def add_mixin(
         self, name: str, new_mixin: BaseMixin, reinit: bool = False, *, replaces: str | Sequence[str] = ()
     ) -> None:
-        """Add a mixin, or raise and leave the model as it was. Its plain hooks displace those of `replaces`."""
+        """Add a mixin under `name`. If that fails, the model is left as it was.
+
+        `reinit=True` also runs the mixin's `reinit`. `replaces` names the mixins whose hooks the new one may replace,
+        where two providers of one point would otherwise be a conflict.
+        """
         holder, own = self.holder_of(name)
         holder.mixin_stack.add(holder, own, new_mixin, reinit, replaces)
 
     def del_mixin(self, name: str) -> None:
-        """Remove a mixin, with its hooks and the edits that it made in `attach`."""
+        """Remove a mixin and its hooks, and undo the edits that it made in `attach`."""
         self.get_mixin(name)
         holder, own = self.holder_of(name)
         holder.mixin_stack.delete(holder, own)
 
     @contextmanager
     def using(self, **mixins: BaseMixin) -> Iterator[Self]:
-        """Add the mixins for the length of a `with` block."""
+        """Add the mixins, each under its keyword, for the length of a `with` block."""
         with ExitStack() as cleanup:
             for name, mixin in mixins.items():
                 if name in self.named_mixins():
@@ -222,7 +240,7 @@ class HookedModel(ThreadModeModule):
             yield self
 
     def reinit(self, mixin_names: Iterable[str] | str | None = None) -> None:
-        """Run `reinit` of the named mixins, or of all."""
+        """Call the `reinit` method of the named mixins, or of all mixins."""
         chosen = self.named_mixins() if mixin_names is None else mixin_names
         names = [chosen] if isinstance(chosen, str) else list(chosen)
         for name in names:
@@ -232,17 +250,17 @@ class HookedModel(ThreadModeModule):
         self.mixin_stack.resolve(self)
 
     def collect_hooks_(self) -> Mapping[str, Callable[..., Any]]:
-        """Resolve the hooks again. Adding and deleting mixins does this already."""
+        """Collect the hooks again, and return them. This is needed only after changing a mixin's hook by hand."""
         self.mixin_stack.resolve(self)
         return self.hooks
 
     @property
     def hooks(self) -> Mapping[str, Callable[..., Any]]:
-        """The callable at each overridden point."""
+        """The resolved chain of hooks, as one callable, for each point that a mixin or the model overrides."""
         binding = self.binding
         return MappingProxyType({point: binding.table[point] for point in binding.plan.chains})
 
     @property
     def hook_origins(self) -> dict[str, str]:
-        """The owners at each overridden point, outermost first: `b -> a -> default`."""
+        """For each overridden point, the owners of its hooks from the outermost in, such as "b -> a -> default"."""
         return {point: chain.origin for point, chain in self.binding.plan.chains.items()}

@@ -1,4 +1,8 @@
-"""Changes to a model's modules that can be taken back."""
+"""Undoable changes to a model's modules.
+
+A mixin makes its changes through an `Editor`, which records them in a `Journal`, so that `del_mixin` can undo them. A
+`Snapshot` restores the whole model if adding or deleting a mixin fails halfway.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,51 +13,61 @@ import torch
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean
-from sat.model.weak import Weak
+from sat.model.weak_refs import Weak
 
 
 class Bookkeeping:
-    """State that a module keeps in an object of its own, and that a `Snapshot` of the module covers."""
+    """The base class of helper objects that a module holds, and whose state a `Snapshot` of that module includes."""
 
 
 @dataclass
 class Replacement:
+    """A record that the module `old` at `path` was replaced by `new`."""
+
     path: str
     old: nn.Module
     new: nn.Module
 
 
 class Setting:
-    """An attribute that was given another value, with the one before."""
+    """A record that a module's attribute was changed, with its previous value."""
 
     def __init__(self, module: nn.Module, attribute: str, old: Any) -> None:
         self._module, self.attribute, self.old = Weak(module), attribute, old
 
     @property
     def module(self) -> nn.Module:
-        """If it has left the model and is gone, an empty one stands in."""
+        """The module whose attribute was changed, or an empty stand-in if that module has since been freed."""
         module = self._module()
         return nn.Module() if module is None else module
 
 
 @dataclass
 class Journal:
-    """What one mixin did through its `Editor`."""
+    """The changes that one mixin made through its `Editor`, kept so that deleting the mixin can undo them."""
 
     replacements: list[Replacement] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)
-    #: Each frozen parameter, with whether it was trainable before.
+    #: Each parameter that was frozen, paired with whether it was trainable before.
     frozen: list[tuple[nn.Parameter, bool]] = field(default_factory=list)
 
     def added_modules(self) -> list[nn.Module]:
-        """Those that the replacements brought, without the ones that they wrap."""
+        """Return the new modules that the mixin put into the model, without the original modules that they wrap."""
         return [module for edit in self.replacements for module in set(edit.new.modules()) - set(edit.old.modules())]
 
     def undo(self, model: nn.Module, name: str, later: dict[str, "Journal"], others: Iterable["Journal"]) -> None:
-        """Take back the edits of the mixin `name`, unless one of the `later` mixins has built on them."""
+        """Undo the changes of the mixin `name`, or raise if a later mixin has wrapped one of its modules.
+
+        `later` has the journals of the mixins that were added after it, and `others` those of all other mixins.
+        """
+        self._restore_modules(model, name, later)
+        self._restore_attributes(later.values())
+        self._unfreeze(others)
+
+    def _restore_modules(self, model: nn.Module, name: str, later: dict[str, "Journal"]) -> None:
         for own in self.replacements:
             for other, journal in later.items():
-                if any(_overlap(own.path, theirs.path) for theirs in journal.replacements):
+                if any(_overlap(own.path, edit.path) for edit in journal.replacements):
                     raise MixinError(
                         f"Cannot delete {name!r}: {other!r} has since wrapped {own.path}. Delete {other!r} first."
                     )
@@ -63,41 +77,54 @@ class Journal:
                     f"Cannot delete {name!r}: its module at {own.path} was replaced by hand. Put it back first."
                 )
             model.set_submodule(own.path, own.old.train(own.new.training))
-        heirs = {
-            (id(s.module), s.attribute): s for journal in reversed(later.values()) for s in reversed(journal.settings)
-        }
+
+    def _restore_attributes(self, later: Iterable["Journal"]) -> None:
+        next_changes: dict[tuple[int, str], Setting] = {}
+        for journal in later:
+            for setting in journal.settings:
+                next_changes.setdefault((id(setting.module), setting.attribute), setting)
         for setting in reversed(self.settings):
-            if heir := heirs.get((id(setting.module), setting.attribute)):  # its value stays until that mixin goes
-                heir.old = setting.old
-            else:
+            next_change = next_changes.get((id(setting.module), setting.attribute))
+            if next_change is None:
                 setattr(setting.module, setting.attribute, setting.old)
-        holders = {id(p): (journal, i) for journal in reversed(list(others)) for i, (p, _) in enumerate(journal.frozen)}
+            else:  # the later mixin's value stays, and deleting that mixin will restore the original
+                next_change.old = setting.old
+
+    def _unfreeze(self, others: Iterable["Journal"]) -> None:
+        also_frozen_by: dict[int, tuple[Journal, int]] = {}
+        for journal in others:
+            for index, (parameter, _) in enumerate(journal.frozen):
+                also_frozen_by.setdefault(id(parameter), (journal, index))
         for parameter, was_trainable in self.frozen:
-            if id(parameter) in holders:  # stays frozen until that mixin goes too
-                journal, i = holders[id(parameter)]
-                journal.frozen[i] = (parameter, was_trainable or journal.frozen[i][1])
+            if id(parameter) in also_frozen_by:  # it stays frozen until that mixin is deleted too
+                journal, index = also_frozen_by[id(parameter)]
+                journal.frozen[index] = (parameter, was_trainable or journal.frozen[index][1])
             else:
                 parameter.requires_grad_(was_trainable)
 
 
 class Editor:
-    """Handed to `BaseMixin.attach`. Paths are from the model, as in `model.named_modules()`."""
+    """Changes a model's modules on behalf of a mixin, in a way that `del_mixin` can undo.
+
+    `BaseMixin.attach` gets one. Paths start at the model, as in `model.named_modules()`.
+    """
 
     def __init__(self, model: Any, journal: Journal) -> None:
         self._model, self.journal = Weak(model), journal
 
     @property
     def model(self) -> Any:
+        """The model that the mixin was added to."""
         if self._model() is None:
             raise MixinError("The model that this mixin was added to has been deleted. Keep the model.")
         return self._model()
 
     def holds(self, mixin: nn.Module) -> bool:
-        """Whether the model still exists and has this mixin."""
+        """Return whether the model still exists and still has this mixin."""
         return self._model() is not None and mixin in self.model.mixins.values()
 
     def wrap(self, path: str, factory: Callable[[Any], nn.Module]) -> None:
-        """Put `factory(module)` in the place of each outermost module whose path matches the glob `path`."""
+        """Replace each module that matches the glob `path` with `factory(module)`, skipping nested matches."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
         matches = _matching(path, modules, "module")
         # `*` also matches dots, and so everything inside a match.
@@ -105,7 +132,7 @@ class Editor:
             self.replace(match, factory(modules[match]))
 
     def set(self, module: nn.Module, attribute: str, value: Any) -> None:
-        """Give an existing attribute of one of the model's modules another value."""
+        """Set an existing attribute of one of the model's modules. To replace a submodule, use `wrap`."""
         if not hasattr(module, attribute):
             raise MixinError(
                 f"{type(module).__name__} has no attribute {attribute!r}.{did_you_mean(attribute, dir(module))}"
@@ -116,7 +143,7 @@ class Editor:
         setattr(module, attribute, value)
 
     def freeze(self, *patterns: str) -> None:
-        """Stop training each parameter whose name, or whose module's path, matches one of the globs."""
+        """Freeze each parameter whose name, or whose module's path, matches one of the globs."""
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         done = {id(parameter) for parameter, _ in self.journal.frozen}
         for pattern in patterns:
@@ -128,7 +155,7 @@ class Editor:
                     parameters[name].requires_grad_(False)
 
     def replace(self, path: str, new: nn.Module) -> None:
-        """Put `new` in the place of the module at exactly this path."""
+        """Replace the module at exactly this path with `new`, which is moved to the model's device and dtype."""
         if not isinstance(new, nn.Module):
             raise MixinError(f"The factory for {path} returned {new!r}. It must return a module.")
         old = self.model.get_submodule(path)
@@ -137,7 +164,10 @@ class Editor:
         self.journal.replacements.append(Replacement(path, old, new))
 
     def dissolve(self, keep: Collection[str] = ()) -> None:
-        """Take this mixin's wrappers off, from under any later ones too, and keep its other edits for good."""
+        """Remove this mixin's wrapper modules, except at the paths in `keep`, and make its other changes permanent.
+
+        Merging LoRA uses this. It also works where a later mixin has wrapped the same modules again.
+        """
         inner = {id(edit.new): edit.old for edit in self.journal.replacements if edit.path not in keep}
         for module in list(self.model.modules()):
             for name, child in list(module.named_children()):
@@ -151,18 +181,25 @@ class Editor:
 
 
 def place_like(module: nn.Module, transformer: nn.Module, skip: nn.Module | None = None) -> None:
-    """Give `module` the transformer's device, and its type unless that is fp32. `skip` is a part to leave alone."""
+    """Move `module` to the transformer's device, and cast it to the transformer's dtype unless that is fp32.
+
+    The submodule `skip` is left as it is.
+    """
     weight = next((p for p in transformer.parameters() if p.is_floating_point()), None)
     if weight is None or (weight.is_cpu and weight.dtype == torch.float32):
         return
-    dtype, done = None if weight.dtype == torch.float32 else weight.dtype, set(skip.modules() if skip else ())
+    dtype = None if weight.dtype == torch.float32 else weight.dtype
+    done = set(skip.modules() if skip else ())
     for part in module.modules():
         if part not in done:
             part._apply(lambda x: x.to(weight.device, dtype if x.is_floating_point() else None), recurse=False)
 
 
 class Snapshot:
-    """Every module's children, parameters, buffers and attributes. It does not copy the tensors' values."""
+    """Records which submodules, parameters, buffers and attributes some modules have, so as to restore them later.
+
+    It keeps references only, so changes made to a tensor in place are not undone.
+    """
 
     def __init__(self, *roots: nn.Module) -> None:
         tables = [table for root in roots for module in root.modules() for table in _tables(module)]
@@ -178,12 +215,13 @@ class Snapshot:
 
 
 def _tables(holder: object) -> Iterator[dict[Any, Any]]:
-    """The dicts in which `holder` keeps its state."""
+    """Yield the dicts that hold an object's state: its `__dict__`, the dicts in it, and those of `Bookkeeping`."""
     yield vars(holder)
     for value in vars(holder).values():
         if isinstance(value, dict):
             yield value
-        for inner in value.values() if isinstance(value, dict) else [value]:
+        members = value.values() if isinstance(value, dict) else [value]
+        for inner in members:
             if isinstance(inner, Bookkeeping):
                 yield from _tables(inner)
 
@@ -197,4 +235,5 @@ def _matching(pattern: str, names: Iterable[str], kind: str) -> list[str]:
 
 
 def _overlap(a: str, b: str) -> bool:
+    """Return whether two module paths are the same, or one lies inside the other."""
     return f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.")

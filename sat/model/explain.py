@@ -1,11 +1,10 @@
-"""A model's hooks, edits and fast paths, as text."""
+"""Writes the text of `model.explain()`: a model's mixins, hook chains, module edits and fast paths."""
 
 from collections import Counter
 
 from sat.errors import listing
-from sat.hooks.links import Link
+from sat.hooks.chain import Chain, Link
 from sat.hooks.marks import Stage
-from sat.hooks.plan import Chain
 from sat.kernels import machine
 from sat.model import fast_paths, ownership
 from sat.model.core import HookedModel
@@ -14,14 +13,14 @@ from sat.ops.quantized import QuantizedWeight, quantized_size
 
 
 def explain(model: HookedModel) -> str:
-    runners = {prefix: member for prefix, member in model.submodels().items() if not member.part_names}
-    labels = {prefix: f" ({prefix[:-1]})" if prefix else "" for prefix in runners}
+    """Describe the model in sections: its mixins, hooks, module edits, parameter counts and fast paths."""
+    leaves = {f" ({name})": getattr(model, name) for name in model.part_names} or {"": model}
     sections = {
         "Mixins": [f"{name}: {type(mixin).__name__}" for name, mixin in model.named_mixins().items()],
-        **{f"Hooks{labels[prefix]}, outermost first": _hooks(runner) for prefix, runner in runners.items()},
+        **{f"Hooks{label}, outermost first": _hooks(leaf) for label, leaf in leaves.items()},
         "Module edits": _edits(model),
         "Parameters": ownership.summary(model).splitlines(),
-        **{f"Fast paths{labels[prefix]}": _fast_paths(runner, model) for prefix, runner in runners.items()},
+        **{f"Fast paths{label}": _fast_paths(leaf, model) for label, leaf in leaves.items()},
     }
     lines = [_headline(model)]
     for title, body in sections.items():
@@ -33,7 +32,7 @@ def _headline(model: HookedModel) -> str:
     config, ranks = model.config, model.transformer.parallel_group.size
     count = sum(ownership.whole_sizes(model).values()) + quantized_size(model)
     split = f", split over {ranks} ranks" if ranks > 1 else ""
-    depth = " + ".join(str(runner.config.num_layers) for runner in model.leaf_models())
+    depth = " + ".join(str(leaf.config.num_layers) for leaf in model.leaf_models())
     return f"{type(model).__name__}: {depth} layers, width {config.hidden_size}, {count:,} parameters{split}"
 
 
@@ -71,38 +70,50 @@ def _edits(model: HookedModel) -> list[str]:
         lines += [f"{name} wraps {path} in {kind} ({count}x)" for (path, kind), count in kinds.items()]
         settings = Counter((type(edit.module).__name__, edit.attribute) for edit in entry.journal.settings)
         lines += [f"{name} sets {kind}.{attribute} ({count}x)" for (kind, attribute), count in settings.items()]
-        lines += [f"{name} freezes {len(entry.journal.frozen)} parameter tensors"] if entry.journal.frozen else []
+        if entry.journal.frozen:
+            lines.append(f"{name} freezes {len(entry.journal.frozen)} parameter tensors")
     return lines
 
 
-def _fast_paths(model: HookedModel, whole: HookedModel) -> list[str]:
+def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
+    """List the fast paths of one model that has a transformer. `composite` is the model that it is part of."""
+    lines = []
+    if composite.predicts_tokens and model.predicts_tokens and not is_headless(model):
+        lines += _language_model_paths(model)
+
+    is_tuned = machine.RULES.enabled and model.first_weight().is_cpu
+    provider = model.mixin_stack.binding.plan.chain("attention_fn").provider
+    if provider is not None:
+        lines.append(f"attention: by {provider.owner!r}")
+    elif is_tuned:
+        lines.append("attention: SDPA, and in blocks when it has dropout")
+    else:
+        lines.append("attention: SDPA")
+
+    recomputed: list[int] = []
+    for layers, is_recomputed in model.transformer.blocks(range(len(model.transformer.layers))):
+        if is_recomputed:
+            recomputed += layers
+    lines.append(f"recomputed layers: {listing(recomputed, 24) or 'none'}")
+    lines.append(f"linear layers: {machine.describe() if is_tuned else 'torch'}")
+    widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
+    return lines + [f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()]
+
+
+def _language_model_paths(model: HookedModel) -> list[str]:
+    """List the fast paths of the loss and of generation."""
     paths = fast_paths.of(model)
-    reason, plan = paths.needs_all_positions, model.mixin_stack.binding.plan
-    loss = "fused with the head" if fast_paths.bare_projection(model) else "in chunks, through final_forward"
+    if paths.needs_all_positions:
+        loss = f"LOST, holds the full logits: {paths.needs_all_positions}"
+        prefill = f"LOST, projects every position: {paths.needs_all_positions}"
+    else:
+        loss = "fused with the head" if fast_paths.bare_projection(model) else "in chunks, through final_forward"
+        prefill = "projects the last position only"
     if paths.cache_refusal:
         cache = f"LOST. {paths.cache_refusal}"
     elif paths.undeclared:
         cache = f"on, and verified by an uncached pass, for what is not declared cacheable: {listing(paths.undeclared)}"
     else:
         cache = "on"
-    kernel = plan.chain("attention_fn").provider
-    recomputed = [
-        i for layers, again in model.transformer.blocks(range(len(model.transformer.layers))) if again for i in layers
-    ]
-    is_tuned = machine.RULES.enabled and model.first_weight().is_cpu
-    stock = "SDPA, and in blocks when it has dropout" if is_tuned else "SDPA"
-    widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
-    watcher = paths.needs_all_rows
-    decoding = [
-        f"loss: {f'LOST, holds the full logits: {reason}' if reason else loss}",
-        f"prefill: {f'LOST, projects every position: {reason}' if reason else 'projects the last position only'}",
-        f"KV cache: {cache}",
-        f"finished rows and repeated prompts: {f'computed, since {watcher}' if watcher else 'skipped'}",
-    ]
-    return [
-        *(decoding if whole.predicts_tokens and model.predicts_tokens and not is_headless(model) else []),
-        f"attention: {stock if kernel is None else f'by {kernel.owner!r}'}",
-        f"recomputed layers: {listing(recomputed, 24) or 'none'}",
-        f"linear layers: {machine.describe() if is_tuned else 'torch'}",
-        *(f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()),
-    ]
+    rows = f"computed, since {paths.needs_all_rows}" if paths.needs_all_rows else "skipped"
+    return [f"loss: {loss}", f"prefill: {prefill}", f"KV cache: {cache}", f"finished rows and repeated prompts: {rows}"]

@@ -1,16 +1,17 @@
-"""From the arguments of a call to what its layers are given: positions, masks and keywords."""
+"""Checks the arguments of a model call, and derives what the layers get: positions, masks and keywords."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import nn
 
-from sat.errors import InputError
+from sat.config import misspellings
+from sat.errors import InputError, warn
+from sat.hooks.chain import HookPlan
 from sat.model.binding import Binding, Hooks
-from sat.model.call import check_embeddings, tokens_of
-from sat.model.keywords import Keywords, warn_of_slips
-from sat.mpu.group import WHOLE
+from sat.mpu.groups import WHOLE
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.mpu.sharded import shape_of
 from sat.ops.mask_arguments import (
@@ -25,11 +26,99 @@ from sat.ops.mask_arguments import (
 from sat.ops.mask_spec import MaskSpec, with_layout
 from sat.ops.masks import needs_layout
 
+Keywords = dict[str, Any]
+#: The keywords of a call that the built-in models read.
+_KNOWN_KEYWORDS = (
+    *("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache", "token_type_ids"),
+    *("enc_attention_mask", "dec_attention_mask", "decoder_attention_mask", "cross_attention_mask"),
+    *("output_attentions", "inputs_embeds", "shift_labels"),
+)
+#: Keywords that change the result in transformers and are ignored here, each with what to use instead.
+_UNSUPPORTED_KEYWORDS = {
+    "past_key_values": "Pass kv_cache=sat.KVCache().",
+    "document_ids": "To pack documents into a row, pass position_ids that start again with each.",
+}
+
+#: The keywords whose tensors are moved to the model's device. Masks are moved later, because reading one on the CPU
+#: avoids a device sync. Any other keyword belongs to a hook, which may want it where it is.
+_MOVED_KEYWORDS = (
+    *("labels", "shift_labels", "inputs_embeds", "decoder_inputs_embeds", "token_type_ids"),
+    *("image", "pixel_values", "encoder_outputs"),
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one call of a model's `forward`. `keywords` holds those that go to the hooks."""
+
+    input_ids: torch.Tensor | None
+    position_ids: torch.Tensor | None
+    attention_mask: Any
+    keywords: dict[str, Any]
+    output_hidden_states: bool
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move a CPU tensor, or the known tensor inputs in a dict of keywords, to `device`. Return anything else as is."""
+    if isinstance(value, dict):
+        return {key: to_device(item, device) if key in _MOVED_KEYWORDS else item for key, item in value.items()}
+    return value.to(device) if isinstance(value, torch.Tensor) and value.is_cpu else value
+
+
+def tokens_of(input_ids: object, keywords: dict[str, Any]) -> torch.Tensor:
+    """Return the tensor that gives a call's batch size and length: `input_ids`, or else `inputs_embeds`."""
+    if input_ids is None and (embeddings := keywords.get("inputs_embeds")) is not None:
+        if not isinstance(embeddings, torch.Tensor) or embeddings.dim() != 3 or not embeddings.is_floating_point():
+            raise InputError("inputs_embeds must be a tensor of floats, of shape [batch, length, hidden_size].")
+        return embeddings
+    if not isinstance(input_ids, torch.Tensor):
+        raise InputError(
+            f"input_ids must be a tensor of shape [batch, length], but it is a {type(input_ids).__name__}."
+        )
+    if input_ids.dim() < 2 or input_ids.size(0) == 0:
+        raise InputError(
+            f"input_ids must be a tensor of shape [batch, length], but it has shape {list(input_ids.shape)}."
+        )
+    return input_ids
+
+
+def has_embedding_hook(plan: HookPlan) -> bool:
+    """Return whether an added mixin hooks the embeddings, and so may combine `inputs_embeds` with `input_ids`."""
+    links = (link for point in ("word_embedding_forward", "embedding_forward") for link in plan.chain(point).links)
+    return any(not link.traits.is_backbone for link in links)
+
+
+def _check_embeddings(plan: HookPlan, input_ids: object, keywords: dict[str, Any]) -> None:
+    if input_ids is not None and keywords.get("inputs_embeds") is not None and not has_embedding_hook(plan):
+        raise InputError(
+            "This call has both input_ids and inputs_embeds, and no word_embedding_forward hook that could combine "
+            "them. Pass only one."
+        )
+
+
+def _warn_of_ignored_keywords(keywords: tuple[str, ...], has_added_hooks: bool) -> None:
+    """Warn about keywords that look misspelt, and about those of transformers that nothing here would read."""
+    keywords = tuple(map(str, keywords))  # generation passes a str subclass that notes who reads it, and this must not
+    if not has_added_hooks:
+        for key in _UNSUPPORTED_KEYWORDS.keys() & keywords:
+            warn(
+                f"The model ignores the keyword {key!r}, and has no hook of yours that could read it. "
+                f"{_UNSUPPORTED_KEYWORDS[key]}"
+            )
+    for key, match in _misspelt(keywords).items():
+        warn(f"The keyword {key!r} goes to the hooks, and the model itself ignores it. Did you mean {match!r}?")
+
+
+@lru_cache(maxsize=64)
+def _misspelt(keywords: tuple[str, ...]) -> dict[str, str]:
+    return misspellings(keywords, _KNOWN_KEYWORDS)
+
 
 class PassInputs:
-    """One pass's inputs, checked, with what the caller left out filled in.
+    """Checks the inputs of one forward pass, and fills in the positions and the mask that the caller left out.
 
-    The mask comes in a second step, since only the embedding hooks' result shows how many positions there are.
+    The constructor provides `position_ids`. The mask comes later, from `for_layers`, because embedding hooks may change
+    the number of positions.
     """
 
     def __init__(
@@ -41,18 +130,18 @@ class PassInputs:
         attention_mask: Any,
         extra: Keywords,
     ) -> None:
-        check_embeddings(binding.plan, input_ids, extra)
+        _check_embeddings(binding.plan, input_ids, extra)
         if extra and not torch.compiler.is_compiling():
-            warn_of_slips(tuple(extra), binding.has_added_hooks)
+            _warn_of_ignored_keywords(tuple(extra), binding.has_added_hooks)
         self._hooks, self._causal, self._mask, self._extra = hooks, binding.causal, attention_mask, extra
         self._batch, self._length = tokens_of(input_ids, extra).shape[:2]
         self._cache = extra.get("kv_cache")
-        #: How many positions came before this pass's.
+        #: The number of earlier positions, which are in the KV cache or in `mems`.
         self.past = 0 if self._cache is None else self._cache.length
         if self._cache is None and binding.reads_mems and extra.get("mems") is not None:
             self.past = extra["mems"].size(2)
         self._given_positions = position_ids
-        #: What the mask says. None until that can be told.
+        #: The mask spec, or the caller's own mask pattern. It is None until the length that it covers is known.
         self.meaning: Any = None
         if position_ids is None or not depends_on_length(attention_mask, self._batch, self.past + self._length):
             self.meaning = self._read_mask(self._batch, self._length)
@@ -63,11 +152,11 @@ class PassInputs:
         self.position_ids = position_ids
 
     def check_context(self, table: Any) -> None:
-        """On an accelerator a bad index is no exception but the end of the process, so look before it happens."""
+        """Raise if the input is longer than the position `table`. On a GPU, a bad index would kill the process."""
         keys = self.past + self._length
-        is_stock = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self._hooks
+        is_plain_table = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self._hooks
         is_given = self._given_positions is not None
-        if is_given or not is_stock or table.weight.numel() == 0:  # another stage or ZeRO-3 may hold it
+        if is_given or not is_plain_table or table.weight.numel() == 0:  # another stage or ZeRO-3 may hold it
             return
         may_overrun = keys > len(table.weight) or "position_ids_forward" in self._hooks
         if may_overrun and not torch.compiler.is_compiling() and int(self.position_ids.max()) >= len(table.weight):
@@ -77,12 +166,12 @@ class PassInputs:
             )
 
     def end(self) -> None:
-        """The cache keeps a pass's keys only if this follows."""
+        """Commit this pass to the KV cache. Without this call, as after an error, the cache drops the pass's keys."""
         if self._cache is not None:
             self._cache.end_pass()
 
     def for_tokens(self, x: torch.Tensor) -> Keywords:
-        """The keywords that tell a hook which positions of `x` [batch, length, ...] are real, and their documents."""
+        """Return the keywords `real_tokens` and `document_ids` that hooks get with `x` [batch, length, ...]."""
         meaning = self.meaning
         if meaning is None:  # an embedding hook asks, and may have added the positions that a padding mask covers
             is_padding = self._mask.shape == (len(x), self.past + x.size(1)) and len(x) != x.size(1)
@@ -90,7 +179,7 @@ class PassInputs:
         return token_marks(meaning, x, self._extra)
 
     def for_layers(self, hidden: torch.Tensor) -> tuple[torch.Tensor, Keywords]:
-        """The mask, and the keywords that every layer gets, for the embedded input `hidden`."""
+        """Return the attention mask and the keywords that every layer gets, given the embeddings `hidden`."""
         extra, past = self._extra, self.past
         if hidden.size(1) == 0:
             raise InputError(f"input_ids has shape [{self._batch}, {self._length}]. Give it at least one token.")
@@ -125,7 +214,10 @@ class PassInputs:
 
 
 def token_marks(meaning: Meaning, x: torch.Tensor, extra: Keywords) -> Keywords:
-    """`real_tokens` and `document_ids` for `x`. In a batch that is not packed, a caller's own `document_ids` stay."""
+    """Return the keywords `real_tokens` and `document_ids` for `x` [batch, length, ...], derived from the mask.
+
+    If the batch is not packed, the caller's own `document_ids` are passed on.
+    """
     marks = token_keywords(meaning, x)
     if marks["document_ids"] is None:
         marks["document_ids"] = extra.get("document_ids")
@@ -135,19 +227,22 @@ def token_marks(meaning: Meaning, x: torch.Tensor, extra: Keywords) -> Keywords:
 def default_positions(
     hooks: Hooks, input_ids: torch.Tensor | None, meaning: Meaning, past: int, extra: Keywords
 ) -> torch.Tensor:
-    """The `position_ids` of a call that gives none."""
+    """Return position ids for a call that gives none: count the real tokens, and then run `position_ids_forward`."""
     tokens = tokens_of(input_ids, extra)
     position_ids = count_positions(meaning, tokens.size(1), past, tokens.device)
     if "position_ids_forward" not in hooks:
         return position_ids
-    told = {"input_ids": input_ids} | token_marks(meaning, tokens, extra)
-    return hooks["position_ids_forward"](position_ids, **extra | told)
+    keywords = {"input_ids": input_ids} | token_marks(meaning, tokens, extra)
+    return hooks["position_ids_forward"](position_ids, **extra | keywords)
 
 
 def in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
-    """Raise as the CPU does. On an accelerator a bad index would end the process, before anything could be saved."""
-    is_stock = type(table) in (nn.Embedding, VocabParallelEmbedding)
-    if is_stock and not (ids.is_cpu or ids.is_meta or torch.compiler.is_compiling()):
+    """Return `ids`, or raise IndexError if one is outside the embedding `table`.
+
+    The CPU raises this by itself. On a GPU a bad index would kill the process before anything could be saved.
+    """
+    is_plain_table = type(table) in (nn.Embedding, VocabParallelEmbedding)
+    if is_plain_table and not (ids.is_cpu or ids.is_meta or torch.compiler.is_compiling()):
         rows = table.num_embeddings if getattr(table, "parallel_group", WHOLE).size > 1 else shape_of(table.weight)[0]
         if bool(((ids < 0) | (ids >= rows)).any()):
             raise IndexError

@@ -1,7 +1,7 @@
-"""What one layer is made of, and the builder that makes its parts."""
+"""Lets layers differ: `LayerSpec` describes one layer, and `LayerBuilder` creates the modules that it describes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -17,7 +17,7 @@ from sat.ops.layernorm import NormFactory, get_norm
 
 __all__ = ["LayerBuilder", "LayerSpec"]
 
-#: The config's fields in which layers may differ.
+#: The settings that a layer may have its own value of.
 PER_LAYER_SETTINGS = (
     *("num_attention_heads", "num_multi_query_heads", "hidden_size_per_attention_head"),
     *("is_rotary_emb", "rotary_base", "rotary_dim", "rotary_interleaved", "rotary_scaling"),
@@ -33,42 +33,52 @@ NORM_NAMES = (
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A model class's `layer_spec` gets one for each layer, and returns it, or what `replace` makes of it."""
+    """Describes one layer: its settings, its token mixer, its MLP and its norms.
+
+    A model class's `layer_spec` method gets the default spec of each layer, and returns it or `spec.replace(...)`.
+    """
 
     layer_id: int
     #: The model's config, with this layer's own values.
     config: TransformerConfig
     #: Makes a `TokenMixer` from a `LayerBuilder`. None stands for self attention.
     mixer: "Callable[[LayerBuilder], nn.Module] | None" = None
-    #: Makes a `FeedForward` from a `LayerBuilder`. None stands for the stock MLP.
+    #: Makes a `FeedForward` from a `LayerBuilder`. None stands for the default MLP.
     mlp: "Callable[[LayerBuilder], nn.Module] | None" = None
     #: The norms that differ from `layernorm_type`, by their names in the layer. Each is a registered name, or None.
     norms: Mapping[str, str | None] = field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Self:
-        """With another `mixer`, `mlp` or `norms`, or other values of settings such as `num_experts`."""
+        """Return a copy with another `mixer`, `mlp` or `norms`, or with other settings such as `num_experts`."""
         parts = {name: changes.pop(name) for name in ("mixer", "mlp", "norms") if name in changes}
-        for names, known in ((changes, PER_LAYER_SETTINGS), (parts.get("norms", ()), NORM_NAMES)):
-            for name in (name for name in names if name not in known):
-                raise ConfigError(
-                    f"Layer {self.layer_id} cannot have its own {name!r}.{did_you_mean(name, known)} "
-                    f"It can have: {listing(known, len(known))}."
-                )
+        self._check_names(changes, PER_LAYER_SETTINGS)
+        self._check_names(parts.get("norms", ()), NORM_NAMES)
         try:
             config = dataclasses.replace(self.config, **changes) if changes else self.config
         except ConfigError as error:
             raise ConfigError(f"In layer {self.layer_id}: {error}") from None
         return dataclasses.replace(self, config=config, **parts)
 
+    def _check_names(self, names: Iterable[str], known: tuple[str, ...]) -> None:
+        for name in names:
+            if name not in known:
+                raise ConfigError(
+                    f"Layer {self.layer_id} cannot have its own {name!r}.{did_you_mean(name, known)} "
+                    f"It can have: {listing(known, len(known))}."
+                )
+
 
 @dataclass(frozen=True)
 class LayerBuilder:
-    """Makes one layer's norms and linear layers, on the model's device, in its type and split over its ranks."""
+    """Creates one layer's norms and linear layers, with the model's device, dtype and tensor-parallel sharding.
+
+    The constructor of a `TokenMixer` or a `FeedForward` gets one as `build`.
+    """
 
     transformer: Any
     spec: LayerSpec
     dtype: torch.dtype
-    device: Any
+    device: torch.device | str | int | None
     #: The model constructor's `layernorm=`, `activation_func=` and `init_method=`.
     given_norm: NormFactory | None = None
     given_activation: Callable[[torch.Tensor], torch.Tensor] | None = None
@@ -76,32 +86,42 @@ class LayerBuilder:
 
     @property
     def config(self) -> TransformerConfig:
+        """The model's config, with this layer's own values."""
         return self.spec.config
 
     @property
     def activation(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        is_models = self.config.hidden_act == self.transformer.config.hidden_act
-        return (is_models and self.given_activation) or get_activation(self.config.hidden_act or "gelu_tanh")
+        """The MLP's activation. The constructor's `activation_func=` applies unless the layer names its own."""
+        if self.given_activation is not None and self.config.hidden_act == self.transformer.config.hidden_act:
+            return self.given_activation
+        return get_activation(self.config.hidden_act or "gelu_tanh")
 
     def norm(self, name: str = "", size: int | None = None) -> nn.Module:
-        """A norm of the layer's kind, or of the kind that the spec gives for this `name`. `size` is the width."""
+        """Create a norm over `size` features, by default the hidden size.
+
+        It has the layer's `layernorm_type`, unless the spec's `norms` gives another for this `name`.
+        """
         kind = self.spec.norms.get(name, self.config.layernorm_type or "layer")
         if kind is None:
             return nn.Identity()
-        is_models = name not in self.spec.norms and self.config.layernorm_type == self.transformer.config.layernorm_type
-        factory = (is_models and self.given_norm) or get_norm(kind)
+        is_own_kind = name in self.spec.norms or self.config.layernorm_type != self.transformer.config.layernorm_type
+        factory = get_norm(kind) if is_own_kind or self.given_norm is None else self.given_norm
         return self.place(factory(size or self.config.hidden_size, eps=self.config.layernorm_epsilon))
 
     def place(self, module: nn.Module) -> nn.Module:
+        """Move a module to the model's device and dtype, and return it."""
         return module.to(device=self.device, dtype=self.dtype)
 
     def column(self, owner: nn.Module, name: str, inputs: int, outputs: int, **options: Any) -> ColumnParallelLinear:
-        """A linear layer of which each rank has a share of the outputs. It is to be `owner`'s attribute `name`."""
+        """Create a column-parallel linear layer, of whose outputs each rank computes a shard.
+
+        `owner` and `name` say which module's attribute it will be. The name decides whether it has a bias.
+        """
         options = self._options(owner, name, self.config.init_method_std) | options
         return ColumnParallelLinear(inputs, outputs, gather_output=False, **options)
 
     def row(self, owner: nn.Module, name: str, inputs: int, **options: Any) -> RowParallelLinear:
-        """A linear layer from each rank's share of `inputs` back to the whole hidden states."""
+        """Create a row-parallel linear layer, from each rank's shard of `inputs` features back to the hidden size."""
         # These add to the residual stream, whose variance would otherwise grow with depth.
         std = self.config.init_method_std / (2 * self.config.num_layers) ** 0.5
         options = self._options(owner, name, std) | options

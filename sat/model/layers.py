@@ -1,4 +1,7 @@
-"""One layer of the transformer: a token mixer such as attention, cross attention, the MLP and their norms."""
+"""One transformer layer and its parts: attention or another token mixer, cross attention, the MLP and the norms.
+
+Each part's `forward` runs the hook at its hook point, if there is one. Its `compute` does the default work.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,16 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as torch_modules
 
 from sat.errors import ConfigError, InputError
 from sat.kernels.memory import release_freed_memory
 from sat.kernels.products import remakable
 from sat.model.binding import running
 from sat.model.layer_spec import LayerBuilder
-from sat.model.modes import is_watched
-from sat.model.weak import OnTransformer
+from sat.model.weak_refs import OnTransformer
+from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import RowParallelLinear
-from sat.mpu.mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
 from sat.ops.activations import is_worth_remaking
@@ -25,40 +28,47 @@ from sat.transformer_defaults import layer_at, stock_part
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
 
-#: A `BaseTransformer`, which is built of these layers.
+#: Stands for `BaseTransformer`, which imports this module.
 Transformer = Any
-#: The parts of each fused projection, by letter.
+#: The parts of each fused projection, one letter for each.
 PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
 
 
 class _LayerPart(OnTransformer, ShardedModule):
+    """A layer or one of its parts. It knows its layer's index, and its transformer, which holds the hooks."""
+
     def __init__(self, build: LayerBuilder) -> None:
         super().__init__()
         self.layer_id = build.spec.layer_id
         self.set_transformer(build.transformer)
 
     def find_transformer(self) -> Transformer:
-        """A layer that was moved out of a model which is now gone serves the transformer that runs it."""
+        """Return the running transformer. A layer that was moved out of a deleted model uses that one's hooks."""
         if running.frame is None:
             raise InputError(f"The model of this {type(self).__name__} was deleted. Keep the model to call its layers.")
         return running.frame.transformer
 
     @property
     def hooks(self) -> dict[str, Callable[..., Any]]:
+        """The hooks of the model that is running, by hook point."""
         return self.transformer.hooks
 
-    def _name_own_layer(self, attribute: str, kw_args: dict[str, Any]) -> None:
-        """A chain finds its default by `layer_id`, which must lead here even if a hook borrowed this layer."""
+    def _set_layer_id(self, attribute: str, kw_args: dict[str, Any]) -> None:
+        """Make `kw_args["layer_id"]` name this layer, even when a hook calls it from another layer.
+
+        The default at the end of a chain finds its module by that id.
+        """
         layer_id = kw_args.get("layer_id")
         if layer_id is None or stock_part(layer_at(self.transformer, layer_id), attribute) is not self:
             kw_args["layer_id"] = self.layer_id
 
 
 class TokenMixer(_LayerPart):
-    """What carries information between positions in a layer: attention, a convolution, a recurrence.
+    """The base class of the part of a layer that mixes positions: attention, a convolution or a recurrence.
 
-    A subclass is built from a `LayerBuilder`, and writes `compute`. It becomes the layer's `attention`, and
-    `attention_forward` hooks wrap it. What it needs of earlier positions it keeps in `layer_state`.
+    A subclass takes a `LayerBuilder` in its constructor, and implements `compute`. It becomes `layer.attention`, and
+    `attention_forward` hooks wrap it. To work with the cache, it keeps what it needs of earlier positions in
+    `layer_state`.
     """
 
     hook_point = "attention_forward"
@@ -67,19 +77,19 @@ class TokenMixer(_LayerPart):
         hook = self.hooks.get("attention_forward")
         if hook is None:
             return self.compute(hidden_states, mask, **kw_args)
-        self._name_own_layer("attention", kw_args)
+        self._set_layer_id("attention", kw_args)
         return hook(hidden_states, mask, **kw_args)
 
     def compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """From the normed hidden states [batch, length, hidden] to what is added to the residual stream."""
+        """Map the normed hidden states [batch, length, hidden] to the update that is added to the residual stream."""
         raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, mask, **kw_args).")
 
 
 class FeedForward(_LayerPart):
-    """What a layer does to each position by itself.
+    """The base class of the part of a layer that transforms each position independently, such as an MLP.
 
-    A subclass is built from a `LayerBuilder`, and writes `compute`. It becomes the layer's `mlp`, and `mlp_forward`
-    hooks wrap it.
+    A subclass takes a `LayerBuilder` in its constructor, and implements `compute`. It becomes `layer.mlp`, and
+    `mlp_forward` hooks wrap it.
     """
 
     hook_point = "mlp_forward"
@@ -93,18 +103,21 @@ class FeedForward(_LayerPart):
         return self.dropout(output) if self.training else output
 
     def through_hooks(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
+        """Run the `mlp_forward` hook if there is one, and otherwise `compute`."""
         hook = self.hooks.get("mlp_forward")
         if hook is None:
             return self.compute(hidden_states, **kw_args)
-        self._name_own_layer("mlp", kw_args)
+        self._set_layer_id("mlp", kw_args)
         return hook(hidden_states, **kw_args)
 
     def compute(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """From the normed hidden states [batch, length, hidden] to what is added to the residual stream."""
+        """Map the normed hidden states [batch, length, hidden] to the update that is added to the residual stream."""
         raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, **kw_args).")
 
 
 class _Attention(_LayerPart):
+    """What self and cross attention share: the head counts, the `attention_fn` chain and the output projection."""
+
     dense: RowParallelLinear
 
     def __init__(self, build: LayerBuilder, head_size: int, key_heads: int) -> None:
@@ -129,7 +142,7 @@ class _Attention(_LayerPart):
         return self.inner_hidden_size // self.parallel_group.size
 
     def _transpose_for_scores(self, x: torch.Tensor) -> torch.Tensor:
-        """[batch, length, heads * size] to [batch, heads, length, size]."""
+        """Reshape [batch, length, heads * head size] to [batch, heads, length, head size]."""
         return x.view(*x.shape[:-1], -1, self.hidden_size_per_attention_head).transpose(1, 2)
 
     def _attend(
@@ -145,28 +158,31 @@ class _Attention(_LayerPart):
 
 
 class SelfAttention(_Attention, TokenMixer):
+    """Multi-head or grouped-query self attention, with a fused QKV projection and optional rotary positions."""
+
     cacheable = True
 
     def __init__(self, build: LayerBuilder) -> None:
         config = build.config
         super().__init__(build, config.head_size, config.num_multi_query_heads)
         heads, size = self.num_attention_heads, config.head_size
-        stride = [heads, *[self.num_multi_query_heads or heads] * 2]
+        key_heads = self.num_multi_query_heads or heads
+        stride = [heads, key_heads, key_heads]
         self.query_key_value = build.column(
             self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size
         )
         self.dense = build.row(self, "dense", self.inner_hidden_size, unit=size)
         model = build.transformer.config
-        self._follows_model = (config.is_rotary_emb, rotary_settings(config)) == (
-            model.is_rotary_emb,
-            rotary_settings(model),
-        )
+        #: Whether this layer has the model's rotary settings, and so can use the model's rotary module.
+        self._follows_model = config.is_rotary_emb == model.is_rotary_emb and rotary_settings(
+            config
+        ) == rotary_settings(model)
         if config.is_rotary_emb and not self._follows_model:
             self.rotary_emb = RotaryEmbedding.from_config(config, build.device)
 
     @property
     def stride(self) -> int | list[int]:
-        """The parts of the fused projection: three equal ones, or this rank's head counts."""
+        """How the fused projection splits into Q, K and V: 3 for equal parts, or else this rank's three head counts."""
         key_heads = self.num_multi_query_heads_per_partition
         return [self.num_attention_heads_per_partition, key_heads, key_heads] if key_heads else 3
 
@@ -179,7 +195,8 @@ class SelfAttention(_Attention, TokenMixer):
             query, key, value = (part.transpose(1, 2) for part in fused.split_with_sizes(sizes, 2))
         else:
             query, key, value = fused.transpose(1, 2).split_with_sizes(sizes, 1)
-        if (rotary := self._rotary()) is not None:
+        rotary = self._rotary()
+        if rotary is not None:
             query, key = rotary(query, key, kw_args["position_ids"])
         return self._attend(query, key, value, mask, kw_args)
 
@@ -191,6 +208,8 @@ class SelfAttention(_Attention, TokenMixer):
 
 
 class CrossAttention(_Attention):
+    """Attention from a decoder's hidden states to an encoder's output."""
+
     hook_point = "cross_attention_forward"
     cacheable = True
 
@@ -215,13 +234,13 @@ class CrossAttention(_Attention):
         hook = self.hooks.get("cross_attention_forward")
         if hook is None:
             return self.compute(hidden_states, mask, encoder_outputs, **kw_args)
-        self._name_own_layer("cross_attention", kw_args)
+        self._set_layer_id("cross_attention", kw_args)
         return hook(hidden_states, mask, encoder_outputs, **kw_args)
 
     def compute(
         self, hidden_states: torch.Tensor, mask: torch.Tensor, encoder_outputs: Any, **kw_args: Any
     ) -> torch.Tensor:
-        """`encoder_outputs` is [batch, keys, width], or a (keys, values) pair for each layer."""
+        """Attend to `encoder_outputs`: a tensor [batch, keys, width], or a projected (keys, values) pair per layer."""
         if isinstance(encoder_outputs, torch.Tensor):
             key, value = self.keys_and_values(encoder_outputs)
         else:
@@ -230,12 +249,16 @@ class CrossAttention(_Attention):
         return self._attend(query, key, value, mask, kw_args | {"cross_attention": True, "mem_cross": (key, value)})
 
     def keys_and_values(self, encoder_outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Project the encoder's output to keys and values, each [batch, heads, keys, head size]."""
         key, value = (self._transpose_for_scores(x) for x in self.key_value(encoder_outputs).chunk(2, dim=-1))
         return key, value
 
 
 class MLP(FeedForward):
-    """Expert e has the projections of expert 0 with `_e` after their names."""
+    """The default feed-forward block: plain or gated, and with one or several experts.
+
+    Expert 0's projections are `dense_h_to_4h`, `dense_h_to_4h_gate` and `dense_4h_to_h`. Expert e's have `_e` appended.
+    """
 
     cacheable = True
 
@@ -245,7 +268,7 @@ class MLP(FeedForward):
         self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
         self.is_gated_mlp, self.num_experts = config.is_gated_mlp, config.num_experts
         self.activation_func = build.activation
-        #: If set, it is given the projections as a function of single positions, and the input.
+        #: A mixin may set this to run the MLP its own way, such as in slices. It is called as `runner(mlp, x)`.
         self.runner: Callable[..., torch.Tensor] | None = None
         self.activation_dropout = config.activation_dropout
         for expert in range(config.num_experts):
@@ -256,7 +279,10 @@ class MLP(FeedForward):
                 self.add_module(gate, build.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size))
 
     def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        output = (self.through_hooks if self.num_experts == 1 else self._mix)(hidden_states, kw_args)
+        if self.num_experts == 1:
+            output = self.through_hooks(hidden_states, kw_args)
+        else:
+            output = self._mix_experts(hidden_states, kw_args)
         return self.dropout(output) if self.training else output
 
     def compute(self, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
@@ -276,20 +302,24 @@ class MLP(FeedForward):
         return getattr(self, down)(self.dropped(inner))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
-        """Dropout on this rank's share of the inner activation."""
+        """Apply `activation_dropout` to this rank's shard of the inner activation."""
         if not (self.training and self.activation_dropout):
             return inner
         with per_rank_rng(inner.device, self.parallel_group):
             return nn.functional.dropout(inner, self.activation_dropout)
 
     def route_at_random(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Weights and expert numbers, each [tokens, 2]. A real router is a `routing_forward` hook."""
+        """Send each token to two random experts, and return their weights and indices, each [tokens, 2].
+
+        This is the default only. A learnt router is a `routing_forward` hook.
+        """
         scores = torch.randn(hidden_states.shape[:-1].numel(), self.num_experts, device=hidden_states.device)
         scores, experts = self.parallel_group.broadcast(scores).topk(min(2, self.num_experts))
         return scores.softmax(-1).to(hidden_states.dtype), experts
 
-    def _mix(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
-        self._name_own_layer("mlp", kw_args)
+    def _mix_experts(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
+        """Route the tokens, run each expert on its own tokens, and sum the results by the router's weights."""
+        self._set_layer_id("mlp", kw_args)
         router = self.hooks.get("routing_forward")
         weights, experts = self.route_at_random(hidden_states) if router is None else router(hidden_states, **kw_args)
         tokens = hidden_states.flatten(0, -2)
@@ -311,7 +341,10 @@ def _projection_names(expert: int) -> tuple[str, str, str]:
 
 
 class BaseTransformerLayer(_LayerPart):
-    """Calling a layer skips the `layer_forward` hook, so that the hook can call it."""
+    """One transformer layer: attention, optional cross attention and an MLP, each with a norm and a residual.
+
+    Calling a layer does not run the `layer_forward` hook, so that hook can call the layer itself.
+    """
 
     cacheable = True
 
@@ -325,17 +358,17 @@ class BaseTransformerLayer(_LayerPart):
         #: The model's config, with this layer's own values.
         self.config = config
         self.input_layernorm = build.norm("input_layernorm")
-        self.attention = _built(build, "mixer", TokenMixer) if build.spec.mixer else SelfAttention(build)
+        self.attention = _build_custom_part(build, "mixer", TokenMixer) if build.spec.mixer else SelfAttention(build)
         self.post_attention_layernorm = build.norm("post_attention_layernorm")
         if config.layernorm_order == "sandwich":
             self.third_layernorm, self.fourth_layernorm = build.norm("third_layernorm"), build.norm("fourth_layernorm")
         if self.is_decoder:
             self.cross_attention = CrossAttention(build)
             self.post_cross_attention_layernorm = build.norm("post_cross_attention_layernorm")
-        self.mlp = _built(build, "mlp", FeedForward) if build.spec.mlp else MLP(build)
+        self.mlp = _build_custom_part(build, "mlp", FeedForward) if build.spec.mlp else MLP(build)
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """[batch, length, hidden] to the same."""
+        """Map hidden states [batch, length, hidden] to new ones of the same shape."""
         return run_with_own_state("layer", self._compute, None, hidden_states, mask, **kw_args)
 
     def _compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
@@ -344,18 +377,25 @@ class BaseTransformerLayer(_LayerPart):
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
         normed = _normed(self.input_layernorm, hidden_states)
         branch = self.attention(normed, mask, **kw_args)
-        x = (normed if post else hidden_states) + self._dropped(self.third_layernorm(branch) if sandwich else branch)
+        if sandwich:
+            branch = self.third_layernorm(branch)
         if post:
-            x = self.post_attention_layernorm(x)
+            x = self.post_attention_layernorm(normed + self._dropped(branch))
+        else:
+            x = hidden_states + self._dropped(branch)
         if self.is_decoder and _has_encoder_outputs(kw_args):
             norm = self.post_cross_attention_layernorm
-            x = x + self._dropped(self.cross_attention(x if post else norm(x), **kw_args))
             if post:
-                x = norm(x)
+                x = norm(x + self._dropped(self.cross_attention(x, **kw_args)))
+            else:
+                x = x + self._dropped(self.cross_attention(norm(x), **kw_args))
         branch = self.mlp(x if post else _normed(self.post_attention_layernorm, x), **kw_args)
-        return x + self._dropped(self.fourth_layernorm(branch) if sandwich else branch)
+        if sandwich:
+            branch = self.fourth_layernorm(branch)
+        return x + self._dropped(branch)
 
     def _dropped(self, branch: torch.Tensor) -> torch.Tensor:
+        """Apply stochastic depth: in training, drop the residual branch of each row with probability `drop_path`."""
         if not (self.training and self.drop_path):
             return branch
         keep = 1 - self.drop_path
@@ -363,7 +403,7 @@ class BaseTransformerLayer(_LayerPart):
 
 
 def head_shapes(transformer: Transformer) -> dict[int, tuple[int, int]]:
-    """For each layer that has self attention, its head size and its number of key/value heads over all ranks."""
+    """Map the index of each self-attention layer to its head size and its number of key/value heads over all ranks."""
     mixers = {i: stock_part(layer, "attention") for i, layer in enumerate(transformer.layers)}
     return {
         i: (mixer.hidden_size_per_attention_head, mixer.num_multi_query_heads or mixer.num_attention_heads)
@@ -372,8 +412,17 @@ def head_shapes(transformer: Transformer) -> dict[int, tuple[int, int]]:
     }
 
 
-def _built(build: LayerBuilder, part: str, base: type[nn.Module]) -> Any:
-    """The spec's own `part`. Whatever plain torch layers it has follow the model's device and type."""
+def has_torch_hooks(module: nn.Module) -> bool:
+    """Return whether torch forward hooks, or an assigned `forward`, run when `module` is called.
+
+    ZeRO-3 and FSDP rely on such hooks, so a shortcut must then call the module and not use its weights directly.
+    """
+    hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
+    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__
+
+
+def _build_custom_part(build: LayerBuilder, part: str, base: type[nn.Module]) -> Any:
+    """Build the "mixer" or "mlp" that the layer's spec names, and move it to the model's device and dtype."""
     module = getattr(build.spec, part)(build)
     if not isinstance(module, base):
         raise ConfigError(
@@ -384,9 +433,13 @@ def _built(build: LayerBuilder, part: str, base: type[nn.Module]) -> Any:
 
 
 def _normed(norm: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    """`norm(x)`. The projection that reads a stock norm's result need not keep it for backward."""
+    """Return `norm(x)`. A plain LayerNorm's result is marked as recomputable, so the next matmul need not save it."""
     result = norm(x)
-    if result.requires_grad and type(norm) is nn.LayerNorm and not (torch.compiler.is_compiling() or is_watched(norm)):
+    if (
+        result.requires_grad
+        and type(norm) is nn.LayerNorm
+        and not (torch.compiler.is_compiling() or has_torch_hooks(norm))
+    ):
         shape, eps = norm.normalized_shape, norm.eps
         remakable(result, lambda x, gain, bias: torch.layer_norm(x, shape, gain, bias, eps), x, norm.weight, norm.bias)
     return result

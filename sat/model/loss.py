@@ -1,4 +1,8 @@
-"""Next-token loss and log-probabilities, by the cheapest route that a model's hooks allow."""
+"""The next-token loss and log-probabilities behind `model.loss` and `model.log_probs`.
+
+They take the cheapest of three routes that the model's hooks allow. A plain output matrix is fused with the loss. A
+`@tokenwise` head runs on a chunk of positions at a time. Any other head produces the full logits.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,15 +15,15 @@ import torch.utils.checkpoint
 
 from sat.errors import InputError, MixinError, warn
 from sat.model import fast_paths
-from sat.model.call import tokens_of
 from sat.model.core import HookedModel
-from sat.model.inputs import default_positions
+from sat.model.inputs import default_positions, tokens_of
 from sat.ops import masks
 from sat.ops.log_probs import chunk_spans, target_log_probs
 from sat.ops.mask_arguments import as_pattern, read_mask
 from sat.ops.mask_spec import MaskSpec
 from sat.ops.precision import at_least_fp32
 
+#: The label of a position that the loss skips.
 IGNORED = -100
 
 
@@ -32,23 +36,28 @@ def loss(
     extra: dict[str, Any],
     with_heads: bool,
 ) -> Any:
+    """Implement `BaseModel.loss`: the mean next-token cross entropy, plus the mixins' auxiliary losses."""
     terms = loss_terms(model)
-    total, targets, heads = _score(model, input_ids, labels, position_ids, mask, extra, True, with_heads or bool(terms))
+    needs_heads = with_heads or bool(terms)
+    total, targets, heads = _score(
+        model, input_ids, labels, position_ids, mask, extra, summed=True, with_heads=needs_heads
+    )
     mean = with_terms(mean_loss(total, targets), terms, heads)
     return (mean, heads) if with_heads else mean
 
 
 def mean_loss(total: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """From the sum of the targets' log-probabilities."""
+    """Turn the `total` log-probability of the targets into their mean loss. With no targets, that is 0."""
     return -total / (targets >= 0).sum().clamp(min=1)
 
 
 def loss_terms(model: HookedModel) -> dict[str, float]:
-    """The side heads that count in the loss, with their weights."""
+    """Return the auxiliary losses of a model's mixins: the name of each scalar side head, with its weight."""
     return {k: v for mixin in model.mixins.values() for k, v in getattr(mixin, "loss_weights", {}).items()}
 
 
 def with_terms(loss: torch.Tensor, terms: dict[str, float], heads: dict[str, Any]) -> torch.Tensor:
+    """Add each auxiliary loss in `terms` to `loss`, taking its value from the side heads `heads`."""
     for name, weight in terms.items():
         if name not in heads or not isinstance(heads[name], torch.Tensor) or heads[name].dim():
             raise MixinError(
@@ -68,24 +77,30 @@ def log_probs(
     with_heads: bool,
     temperature: float = 1.0,
 ) -> Any:
-    values, _, heads = _score(model, input_ids, labels, position_ids, mask, extra, False, with_heads, None, temperature)
+    """Implement `BaseModel.log_probs`. The logits are divided by `temperature` first."""
+    values, _, heads = _score(
+        model, input_ids, labels, position_ids, mask, extra, with_heads=with_heads, temperature=temperature
+    )
     return (values, heads) if with_heads else values
 
 
 def log_probs_and_hits(
     model: HookedModel, input_ids: torch.Tensor | None, labels: torch.Tensor, mask: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`log_probs`, and 1 where the label is the model's first choice."""
-    values = _score(model, input_ids, labels, None, mask, {}, False, False, _pick_and_judge)[0]
+    """Return two tensors [batch, length - 1]: each label's log-probability, and 1 where it is the top prediction."""
+    values = _score(model, input_ids, labels, None, mask, {}, pick=_log_probs_and_hits)[0]
     return values[..., 0], values[..., 1]
 
 
 def side_heads(
     model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, mask: Any, extra: dict[str, Any]
 ) -> dict[str, Any]:
+    """Implement `BaseModel.side_heads`: run the layers and the `head_forward` hooks, but not the language head."""
     input_ids, position_ids, extra = model.on_device(input_ids, position_ids, extra)
     if fast_paths.own_forward(model):
-        given = {"position_ids": position_ids} | ({} if mask is masks.OMITTED else {"attention_mask": mask})
+        given = {"position_ids": position_ids}
+        if mask is not masks.OMITTED:
+            given["attention_mask"] = mask
         return dict(model(input_ids, **given, **extra).heads)
 
     def run() -> dict[str, Any]:
@@ -97,7 +112,7 @@ def side_heads(
 def full_pass(
     model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, meaning: Any, extra: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
-    """Logits [batch, length, vocabulary] and side heads, by calling the model as its user would."""
+    """Call the model through its `forward`, and return the logits [batch, length, vocabulary] and the side heads."""
     tokens = tokens_of(input_ids, extra)
     cache, length = extra.get("kv_cache"), tokens.size(1)
     past = 0 if cache is None else cache.length
@@ -112,12 +127,12 @@ def full_pass(
     if model.transformer.parallel_output:
         extra = extra | {"parallel_output": False}
     output = model(input_ids, position_ids=position_ids, attention_mask=meaning, **extra)
-    return checked_logits(model, output if isinstance(output, torch.Tensor) else output[0]), getattr(
-        output, "heads", {}
-    )
+    logits = output if isinstance(output, torch.Tensor) else output[0]
+    return checked_logits(model, logits), getattr(output, "heads", {})
 
 
 def checked_logits(model: HookedModel, logits: Any) -> torch.Tensor:
+    """Check that a head returned logits [batch, length, vocabulary], and cut off any tensor-parallel padding."""
     if not isinstance(logits, torch.Tensor) or logits.dim() != 3:
         found = f"shape {list(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
         raise InputError(
@@ -135,14 +150,16 @@ def _score(
     position_ids: Any,
     mask: Any,
     extra: dict[str, Any],
-    summed: bool,
-    with_heads: bool,
+    *,
+    summed: bool = False,
+    with_heads: bool = False,
     pick: Callable[..., torch.Tensor] | None = None,
     temperature: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-    """The log-probabilities [batch, length - 1] or their sum, the targets, and the side heads.
+    """Run the model, and return the targets' log-probabilities [batch, length - 1], the targets and the side heads.
 
-    `pick` takes something else from the logits and the targets.
+    `summed` gives the sum of the log-probabilities instead. `pick(logits, targets)` computes other values in their
+    place.
     """
     input_ids, labels, position_ids, extra = model.on_device(input_ids, labels, position_ids, extra)
     if input_ids is not None and (not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2):
@@ -158,31 +175,43 @@ def _score(
         past=0 if cache is None else cache.length,
         is_cached=cache is not None,
     )
-    if (
-        isinstance(meaning, torch.Tensor)
-        and meaning.dim() == 4
-        and meaning.shape[1:3] == (1, 1)
-        and meaning.size(3) > 1
-    ):
-        meaning = MaskSpec((meaning[:, 0, 0] != 0).expand(batch, -1), causal=True)  # it says nothing of order
+    if masks_keys_only(meaning):
+        meaning = with_causal_order(meaning, batch, length)
     targets = next_tokens(input_ids if labels is None else labels, meaning, batch)
-    if reason := fast_paths.needs_all_positions(model):
+    reason = fast_paths.needs_all_positions(model)
+    if reason:
         if not torch.compiler.is_compiling():
             warn(f"The loss is holding the full logits, because {reason}.")
         logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
         choose = pick or partial(from_logits, temperature=temperature)
-        values = choose(_predicting(logits, targets), targets)
+        values = choose(_without_last_position(logits, targets), targets)
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, meaning, extra)
         heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
-        states = _predicting(hidden, targets)
+        states = _without_last_position(hidden, targets)
         if pick is None:
             return from_hidden(model, states, targets, extra, summed, temperature), targets, heads
         return _chunked(model, states, targets, extra, pick), targets, heads
 
     return model.transformer.run_pass(model.binding, run)
+
+
+def masks_keys_only(mask: object) -> bool:
+    """Return whether `mask` is a pattern like [batch, 1, 1, keys], which hides the same keys from every query.
+
+    Such a mask marks padding but says nothing about order. On its own it lets each position see its next token.
+    """
+    return isinstance(mask, torch.Tensor) and mask.dim() > 1 and mask.size(-2) == 1 and mask.size(-1) > 1
+
+
+def with_causal_order(mask: Any, batch: int, queries: int) -> MaskSpec | torch.Tensor:
+    """Combine a mask for which `masks_keys_only` holds with the causal mask that a next-token loss needs."""
+    keys = mask.size(-1)
+    if mask.dim() == 4 and mask.size(1) > 1:  # each head has its own keys, so this is not padding
+        return mask * mask.new_ones(queries, keys).tril(keys - queries)
+    return MaskSpec((mask.reshape(-1, keys) != 0).expand(batch, -1), causal=True)
 
 
 def from_hidden(
@@ -193,7 +222,10 @@ def from_hidden(
     summed: bool,
     temperature: float = 1.0,
 ) -> torch.Tensor:
-    """The log-probability of each position's target, or their sum, without ever holding all the logits."""
+    """Return the log-probability [batch, length] of each target given the final hidden states, or their sum.
+
+    The logits are computed a chunk at a time, so they never all exist at once.
+    """
     projection = fast_paths.bare_projection(model)
     if projection is None:
         values = _chunked(model, hidden, targets, extra, partial(from_logits, temperature=temperature))
@@ -206,7 +238,10 @@ def from_hidden(
 
 
 def next_tokens(labels: Any, meaning: Any, batch: int) -> torch.Tensor:
-    """The targets [batch, length - 1] of all positions but the last, with -100 where there is none."""
+    """Shift `labels` [batch, length] into the targets [batch, length - 1] of all positions but the last.
+
+    The target is -100 wherever the mask spec `meaning` shows padding or the start of another document.
+    """
     if not isinstance(labels, torch.Tensor) or labels.dim() != 2 or len(labels) != batch or labels.is_floating_point():
         raise InputError(f"labels must be token ids of shape [{batch}, length], lined up with input_ids.")
     targets = labels[:, 1:].long()
@@ -218,7 +253,7 @@ def next_tokens(labels: Any, meaning: Any, batch: int) -> torch.Tensor:
     return targets
 
 
-def _predicting(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _without_last_position(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if states.size(1) != targets.size(1) + 1:
         raise InputError(
             f"The model gives {states.size(1)} positions for {targets.size(1) + 1} labels. Pass a label for each "
@@ -228,6 +263,7 @@ def _predicting(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabulary") -> None:
+    """Raise if a target is neither -100 nor below `vocab_size`. Compiled code cannot look, and skips the check."""
     if not torch.compiler.is_compiling():
         wrong = targets[(targets >= vocab_size) | ((targets < 0) & (targets != IGNORED))]
         if len(wrong):
@@ -237,6 +273,7 @@ def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabular
 
 
 def _fused(hidden: torch.Tensor, targets: torch.Tensor, projection: Any, summed: bool) -> torch.Tensor:
+    """Compute the log-probabilities straight from the output matrix, skipping the positions that have no target."""
     if torch.compiler.is_compiling():  # a count of rows that depends on the data would break the graph
         values = target_log_probs(hidden.flatten(0, 1), targets.flatten(), projection, summed=summed)
         return values if summed else values.view_as(targets)
@@ -252,7 +289,7 @@ def _chunked(
     extra: dict[str, Any],
     pick: Callable[..., torch.Tensor],
 ) -> torch.Tensor:
-    """Run the real `final_forward` chain on a few positions at a time, and again for the backward pass."""
+    """Run `final_forward` and `pick` on a few positions at a time. The backward pass recomputes each chunk."""
     transformer, extra = model.transformer, extra | {"parallel_output": False}
 
     def score(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
@@ -267,12 +304,13 @@ def _chunked(
 
 
 def from_logits(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
-    """The log-probability of each position's target; 0 for -100."""
+    """Return the log-probability [batch, length] of each target under full logits, and 0 where the target is -100."""
     check_targets(targets, logits.size(-1))
     precise = at_least_fp32(logits).flatten(0, 1)
-    precise = precise if temperature == 1 else precise / temperature
+    if temperature != 1:
+        precise = precise / temperature
     return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)
 
 
-def _pick_and_judge(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _log_probs_and_hits(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return torch.stack([from_logits(logits, targets), logits.argmax(-1) == targets], -1)

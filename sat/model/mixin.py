@@ -1,4 +1,4 @@
-"""The base class of everything that can be added to a model."""
+"""`BaseMixin`, the base class of everything that can be added to a model."""
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -12,34 +12,37 @@ from sat.model.edits import Editor
 from sat.model.recording import attributes
 from sat.model.recording.codec import copied
 from sat.model.registry import mixin_registry
-from sat.model.weak import OnTransformer
+from sat.model.weak_refs import OnTransformer
 from sat.mpu.sharded import ShardedModule
 
 
 class BaseMixin(OnTransformer, ShardedModule):
-    """Hooks, parameters and module edits that extend a model. A method named after a hook point is a hook.
+    """A module that extends a model with hooks, parameters, or changes to the model's own modules.
 
-    Subclassing registers the class, and the constructor's arguments are recorded, so that a checkpoint can
-    rebuild the mixin. From `add_mixin` on, `self.transformer` is the model's.
+    A method that is named after a hook point runs at that point. Once the mixin is added, `self.transformer` is the
+    model's transformer. Defining a subclass registers it, and its constructor's arguments are recorded, so that a
+    checkpoint can rebuild the mixin.
+
+    The class attributes below are traits, by which a subclass tells sat what it may assume.
     """
 
-    #: True promises that the hooks and edits give the same with the cache, and keep nothing for a row or a position
-    #: outside `layer_state`. Generation then skips its check of them. False makes it run without the cache.
+    #: True: it gives the same results with the KV cache, and keeps per-row or per-position state only in `layer_state`.
+    #: None: generation verifies that with an uncached pass. False: generation runs without the cache.
     cacheable: bool | None = None
-    #: It records what passes, so it must see every row and token, and no guess. A pass that only checks the cache has
-    #: the keyword `verifying`, by which it can tell not to record that.
+    #: It records activations, so it must see every row and token, and no draft tokens. A pass that only verifies the
+    #: cache has the keyword `verifying`, so that the mixin can skip it.
     observes: ClassVar[bool] = False
-    #: It is written for split models: its head sums its own gradient, and the first rank's start serves all ranks.
+    #: It is written for tensor parallelism: its head sums its own gradient, and any rank's initial weights will do.
     supports_parallelism: ClassVar[bool] = False
     #: It is a part of an architecture. If the model's constructor adds it, forks share its weights.
     is_backbone: ClassVar[bool] = False
-    #: `attach` and `reinit` read no weight of the model for good, so loading may run them before the weights are in.
+    #: `attach` and `reinit` keep nothing from the model's weights, so loading may run them before reading those.
     ignores_weights: ClassVar[bool] = False
-    #: Its edits store the model's own weights under other names. To load without it, it is built and then deleted.
+    #: Its wrappers change the names of the model's weights. To load without it, it is built and then deleted.
     renames_weights: ClassVar[bool] = False
-    #: Scalar side heads of this mixin that `model.loss` adds, each with its weight.
+    #: Auxiliary losses: the names of scalar side heads that `model.loss` adds, each with its weight.
     loss_weights: Mapping[str, float] = MappingProxyType({})
-    #: It is meant to train on a frozen model. In a training config it then trains alone, with the heads.
+    #: It is meant to train on a frozen model, so by default a training run trains only it and the heads.
     is_adapter: ClassVar[bool] = False
     #: Attributes that a checkpoint leaves out, such as caches. It keeps any other that changes after construction.
     transient: ClassVar[tuple[str, ...]] = ()
@@ -74,24 +77,30 @@ class BaseMixin(OnTransformer, ShardedModule):
         super().__setattr__(name, value)
 
     def attach(self, edit: Editor) -> None:
-        """Runs when the mixin is added. Changes made through `edit` are undone by `del_mixin`."""
+        """Override this to change the model's modules when the mixin is added. `del_mixin` undoes what `edit` did."""
 
     def reinit(self, parent_model: Any = None) -> None:
-        """Runs on `add_mixin(..., reinit=True)` and `model.reinit()`, to set weights from the rest of the model."""
+        """Override this to initialise the mixin from the model's weights.
+
+        It runs on `add_mixin(..., reinit=True)` and on `model.reinit()`.
+        """
 
     def on_delete(self) -> None:
-        """Runs when it is deleted, to take back what no journal holds."""
+        """Override this to undo, when the mixin is deleted, any change that was not made through the `Editor`."""
 
     def wrappers_beneath(self) -> dict[str, int]:
-        """For each layer where its weights hold only over the wrappers that they were learnt on, their count."""
+        """Map the path of each layer whose weights depend on the wrappers under it to the number of those wrappers.
+
+        DoRA's magnitudes do, so loading checks that the counts are unchanged. Most mixins have no such layer.
+        """
         return {}
 
     def recomputed_layers(self, count: int) -> Iterable[int]:
-        """Which of the `count` layers are to run again in the backward pass, in place of keeping their activations."""
+        """Return the indices, below `count`, of the layers that this mixin wants activation checkpointing for."""
         return ()
 
     def overrides(self, method: str) -> bool:
-        """Whether this mixin has a `method` of its own, in place of the one here that does nothing."""
+        """Return whether this mixin overrides the `BaseMixin` method of this name, such as "attach"."""
         return getattr(getattr(self, method), "__func__", None) is not getattr(BaseMixin, method)
 
 

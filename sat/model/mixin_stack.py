@@ -1,6 +1,6 @@
-"""The owner of a model's mixins, their edits and their resolved hooks. Adding or deleting happens whole or not at all.
+"""Keeps track of a model's mixins: adds and deletes them, and resolves their hooks after each change.
 
-The stack does not refer to its model, so that a deleted model is freed at once. Its methods are given the model.
+Adding or deleting a mixin is a transaction, so after an error the model is as it was.
 """
 
 import dataclasses
@@ -14,34 +14,33 @@ from typing import Any
 from torch import nn
 
 from sat.errors import MixinError, did_you_mean, listing, warn
-from sat.hooks.links import Link, check_names, find_links
-from sat.hooks.plan import HookPlan, resolve
-from sat.hooks.traits import promises
+from sat.hooks.chain import HookPlan, Link, check_names, find_links, resolve
+from sat.hooks.marks import promises
 from sat.model.binding import bind, open_calls
 from sat.model.edits import Bookkeeping, Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
 from sat.model.recording import attributes
 from sat.model.recording.calls import same_construction
 from sat.model.transformer import BaseTransformer
-from sat.model.weak import Token, WeakMethod
-from sat.mpu.initialize import using_group
+from sat.model.weak_refs import Token, WeakMethod
+from sat.mpu.groups import using_group
 from sat.mpu.sharded import is_skipping_init, repartition, synchronize_replicas
 
-#: A `HookedModel`, which is defined on top of this module.
+#: Stands for `HookedModel`, which imports this module.
 Model = Any
 
 
 @dataclass
 class Entry(Bookkeeping):
-    """How one mixin came to be in a model."""
+    """A record of how one mixin was added to a model, which is what deleting it and saving it need to know."""
 
     reinit: bool = False
     replaces: tuple[str, ...] = ()
     #: The model's constructor added it, so a checkpoint needs no recipe for it.
     from_constructor: bool = False
-    #: That constructor was the composite's, so a checkpoint of this part alone does need one.
+    #: The constructor of the enclosing composite added it, so a checkpoint of this part alone does need a recipe.
     from_composite: bool = False
-    #: Its model was already inside another's mixin, whose recipe would not add it again.
+    #: It was added after its model had been nested in another model's mixin, whose recipe would not add it again.
     is_late: bool = False
     #: A checkpoint rebuilt it, and the user's script has not yet added it again.
     restored: bool = False
@@ -55,13 +54,19 @@ class Entry(Bookkeeping):
 
 
 class MixinStack(Bookkeeping):
+    """The state of one model's mixins: an `Entry` for each, and the `Binding` of their resolved hooks.
+
+    The stack holds no reference to its model, so that a deleted model is freed at once. Its methods are given the
+    model.
+    """
+
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         #: The constructor's mixins that were deleted, each with whether it had been merged first.
         self.removed: dict[str, bool] = {}
         #: The same for those that the constructor of a composite deleted from this part.
         self.removed_by_composite: dict[str, bool] = {}
-        #: A composite's parts' stacks, by the parts' names.
+        #: For a composite, the stack of each part, by the part's name.
         self.parts: dict[str, MixinStack] = {}
         self.binding = bind(HookPlan({}), None, False, Token())
         #: What the model's constructor changed in modules after it built them.
@@ -73,19 +78,22 @@ class MixinStack(Bookkeeping):
         self.recomputed_from_above: frozenset[int] = frozenset()
 
     def all_entries(self) -> dict[str, Entry]:
-        """With those of a composite's parts. A part's own constructor did not add what its composite did."""
+        """Return the entry of each mixin by name, including those in a composite's parts, such as "encoder.lora".
+
+        Seen from a part, a mixin that the composite's constructor added does not count as `from_constructor`.
+        """
         found = {f"{part}.{name}": entry for part, stack in self.parts.items() for name, entry in stack.entries.items()}
-        return found | {
-            name: dataclasses.replace(entry, from_constructor=False) if entry.from_composite else entry
-            for name, entry in self.entries.items()
-        }
+        for name, entry in self.entries.items():
+            found[name] = dataclasses.replace(entry, from_constructor=False) if entry.from_composite else entry
+        return found
 
     def all_removed(self) -> dict[str, bool]:
+        """Map each deleted mixin that a constructor had added, in any part, to whether it was merged first."""
         found = {f"{part}.{name}": flag for part, stack in self.parts.items() for name, flag in stack.removed.items()}
         return self.removed_by_composite | found | self.removed
 
     def finish_construction(self, model: Model) -> None:
-        """From now on a new mixin needs a recipe, and a changed attribute was changed by hand."""
+        """Mark the model's constructor as finished. A checkpoint must record any later mixin or changed attribute."""
         self.is_constructing = False
         for stack in self.parts.values():
             stack.removed_by_composite, stack.removed = stack.all_removed(), {}
@@ -98,19 +106,20 @@ class MixinStack(Bookkeeping):
         _synchronize(model, set())
 
     def resolve(self, model: Model) -> None:
-        """Order the hooks of the model and its mixins, and make them the ones that run."""
+        """Order the hooks of the model and its mixins into chains, and install those on the transformer."""
         mixins = [mixin for mixin in model.mixins.values() if isinstance(mixin, BaseMixin)]
         if model.part_names:
             for part in model.leaf_models():
-                part.mixin_stack.recomputed_from_above = _recomputed(mixins, part)
+                part.mixin_stack.recomputed_from_above = _recomputed_layers(mixins, part)
                 part.mixin_stack.resolve(part)
             return
-        recomputed = _recomputed(mixins, model) | self.recomputed_from_above
+        recomputed = _recomputed_layers(mixins, model) | self.recomputed_from_above
         causal, owner = bool(model.config.is_causal), self.binding.owner
         self.binding = bind(self._plan(model), model.transformer, causal, owner, recomputed)
         model.transformer.install(self.binding)
 
     def add(self, model: Model, name: str, mixin: BaseMixin, reinit: bool, replaces: str | Sequence[str]) -> None:
+        """Add a mixin to `model`: check its hooks, run its `attach` and `reinit`, and install the new chains."""
         _check_new(model, name, mixin)
         if name in model.mixins:
             self._adopt(model, name, mixin)
@@ -130,8 +139,12 @@ class MixinStack(Bookkeeping):
         existing = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         attributes.remember_as_built(mixin)
         entry.state = attributes.changed(mixin, steps_of(mixin))
-        with _transaction(model, mixin), using_group(model.transformer.parallel_group), _replayed(model, entry):
-            self._fit(model, name, mixin)
+        with (
+            _transaction(model, mixin),
+            using_group(model.transformer.parallel_group),
+            _recording_changes(model, entry),
+        ):
+            self._prepare(model, name, mixin)
             model.mixins[name], self.entries[name] = mixin, entry
             mixin.attach(Editor(model, entry.journal))
             place_like(mixin, model.transformer)
@@ -148,6 +161,7 @@ class MixinStack(Bookkeeping):
             _synchronize(model, existing)
 
     def delete(self, model: Model, name: str) -> None:
+        """Remove the mixin `name` from `model`, undo its edits, and install the remaining hooks."""
         mixin, names = model.mixins[name], list(model.mixins)
         journals = {other: entry.journal for other, entry in self.entries.items() if other != name}
         later = {other: journals[other] for other in names[names.index(name) + 1 :] if other in journals}
@@ -161,8 +175,9 @@ class MixinStack(Bookkeeping):
             finish_open_calls(model)
         with _transaction(model):
             entry = self.entries.pop(name, Entry())
-            for heir in self.entries.values():  # whoever displaced it also displaces what it had displaced
-                heir.replaces += entry.replaces if name in heir.replaces else ()
+            for other_entry in self.entries.values():
+                if name in other_entry.replaces:  # it now replaces what the deleted mixin had replaced
+                    other_entry.replaces += entry.replaces
             del model.mixins[name]
             self.resolve(model)
             model.mixins[name] = mixin  # its edits may lie inside it
@@ -180,22 +195,23 @@ class MixinStack(Bookkeeping):
             mixin.set_transformer(None)
 
     def reinit(self, model: Model, name: str) -> None:
-        """Run the mixin's `reinit`, and note that loading must run it too."""
+        """Run the `reinit` of the mixin `name`, and record that loading a checkpoint must run it too."""
         finish_open_calls(model)
         entry = self.entries.setdefault(name, Entry())
-        with using_group(model.transformer.parallel_group), _replayed(model, entry):
+        with using_group(model.transformer.parallel_group), _recording_changes(model, entry):
             model.mixins[name].reinit(model)
         entry.reinit = True
 
     def _plan(self, model: Model, *newcomers: tuple[str, BaseMixin, Entry]) -> HookPlan:
+        """Resolve the hooks that the model would have with these further mixins, without installing them."""
         links = [_held_weakly(link, model) for link in find_links("model", model)]
         for name, mixin, *_ in [*model.mixins.items(), *newcomers]:
             links += find_links(name, mixin)
         entries = self.entries | {name: entry for name, _, entry in newcomers}
         return resolve(links, {name: entry.replaces for name, entry in entries.items()})
 
-    def _fit(self, model: Model, name: str, mixin: BaseMixin) -> None:
-        """Give the mixin the model's transformer, ranks, mode, device and type."""
+    def _prepare(self, model: Model, name: str, mixin: BaseMixin) -> None:
+        """Give a new mixin the model's transformer, process group, training mode, device and dtype."""
         transformer = model.transformer
         mixin._modules.pop("transformer", None)
         if getattr(mixin, "transformer", transformer) is not transformer:
@@ -209,7 +225,10 @@ class MixinStack(Bookkeeping):
         place_like(mixin, transformer)
 
     def _adopt(self, model: Model, name: str, mixin: BaseMixin) -> None:
-        """A script written for checkpoints that forget their mixins adds them again. The loaded weights must stay."""
+        """Accept a second `add_mixin` of a mixin that the checkpoint has restored, keeping the loaded weights.
+
+        Scripts for SwissArmyTransformer do this, because its checkpoints do not record their mixins.
+        """
         entry, loaded = self.entries.get(name, Entry()), model.mixins[name]
         if not (entry.restored and same_construction(loaded, mixin)):
             origin = " The checkpoint restored it, with other arguments." if entry.restored else ""
@@ -222,25 +241,29 @@ class MixinStack(Bookkeeping):
 
 
 def key_prefix(name: str) -> str:
-    """What the state-dict keys of the mixin `name` start with. "encoder.lora" names the encoder's mixin "lora"."""
+    """Return the prefix of a mixin's state-dict keys: "mixins.lora." for "lora", or for "encoder.lora" that part's."""
     part, dot, own = name.rpartition(".")
     return f"{part}{dot}mixins.{own}."
 
 
 def steps_of(root: nn.Module) -> list[attributes.Step]:
-    """What loading repeats for the models in `root`: their constructors, and the adding of their mixins."""
+    """Return the attribute changes that loading will repeat: those made by constructors and by adding mixins.
+
+    This covers every model inside `root`. A checkpoint has to store only the changes that are not among these.
+    """
     stacks = _stacks_in(root)
     return [stack.construction for stack in stacks] + [e.step for stack in stacks for e in stack.entries.values()]
 
 
 def finish_open_calls(model: Model) -> None:
-    """A stream keeps the hooks that it began with, but cannot keep modules. So it runs ahead before they change."""
+    """Complete the model's unfinished streams and unread logits now, because its modules are about to change."""
     for leaf in model.leaf_models():
         for call in list(open_calls(leaf.transformer)):
             call.finish()
 
 
 def _held_weakly(link: Link, model: Model) -> Link:
+    """If `link` is a method of the model itself, make it refer to the model weakly, to avoid a reference cycle."""
     if not (inspect.ismethod(link.function) and link.function.__self__ is model):
         return link
     return dataclasses.replace(link, function=WeakMethod(model, link.function.__func__))
@@ -252,16 +275,16 @@ def _stack_of(module: nn.Module) -> MixinStack | None:
 
 
 def _stacks_in(root: nn.Module) -> list[MixinStack]:
-    return [stack for module in root.modules() if (stack := _stack_of(module))]
+    return [stack for stack in map(_stack_of, root.modules()) if stack is not None]
 
 
-def _recomputed(mixins: list[BaseMixin], model: Model) -> frozenset[int]:
+def _recomputed_layers(mixins: list[BaseMixin], model: Model) -> frozenset[int]:
     return frozenset(layer for mixin in mixins for layer in mixin.recomputed_layers(len(model.transformer.layers)))
 
 
 @contextmanager
-def _replayed(model: Model, entry: Entry) -> Iterator[None]:
-    """Count what the block changes in the model as the mixin's work, which loading repeats."""
+def _recording_changes(model: Model, entry: Entry) -> Iterator[None]:
+    """Record the attributes that the block changes in the mixin's entry, since loading will repeat those changes."""
     known = set(model.modules())
     with attributes.recording(model, entry.step):
         yield
@@ -271,6 +294,7 @@ def _replayed(model: Model, entry: Entry) -> Iterator[None]:
 
 @contextmanager
 def _transaction(model: Model, *others: nn.Module) -> Iterator[None]:
+    """Restore the model, its hooks and the `others` to their present state if the block raises."""
     snapshot = Snapshot(model, *others)
     try:
         yield
@@ -282,12 +306,13 @@ def _transaction(model: Model, *others: nn.Module) -> Iterator[None]:
 
 
 def _synchronize(model: Model, skip: set[int]) -> None:
-    """Make the model's new whole tensors the same on every rank."""
+    """Give all ranks the first rank's values of the replicated tensors, except for those whose id is in `skip`."""
     if is_skipping_init():
         return
     differed = synchronize_replicas(model, model.transformer.parallel_group, skip)
     unaware = [key_prefix(name) for name, mixin in model.mixins.items() if not promises(mixin, "supports_parallelism")]
-    if differed := [key for key in differed if key.startswith(tuple(unaware))]:
+    differed = [key for key in differed if key.startswith(tuple(unaware))]
+    if differed:
         warn(
             f"{listing(differed)} differed between model-parallel ranks, and now have the first rank's values. "
             "Seed the ranks alike; if they are meant to differ, declare them with register_sharded."
@@ -308,6 +333,7 @@ def _check_new(model: Model, name: str, mixin: BaseMixin) -> None:
 
 
 def _check_displaced(model: Model, name: str, entry: Entry, plan: HookPlan) -> None:
+    """Raise if `replaces` names a mixin that is not displaced, and warn if one is displaced without being named."""
     pairs = [(chain.displaced[-1], chain.provider) for chain in plan.chains.values() if chain.displaced]
     displaced = [old for old, new in pairs if new is not None and new.owner == name]
     for owner in entry.replaces:

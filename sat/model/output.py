@@ -1,4 +1,4 @@
-"""What a model returns."""
+"""The lists that a model call returns, registered with torch's pytree utilities."""
 
 import threading
 import weakref
@@ -13,9 +13,13 @@ from sat.ops.lazy import LazyTensor
 
 
 class ModelOutput(list[Any]):
-    """A list: the result of `final_forward`, then each layer's `output_this_layer`. `heads` holds the side heads."""
+    """The result of a model call: a list of the logits, followed by one dict for each layer.
 
-    #: None, because the call had no `labels`.
+    The first item is whatever `final_forward` returned. Each dict is that layer's `output_this_layer`. The side heads
+    are in the attribute `heads`, by name.
+    """
+
+    #: None, unless the call had `labels`.
     loss: Any = None
 
     def __init__(self, items: Iterable[Any] = (), heads: dict[str, Any] | None = None) -> None:
@@ -29,7 +33,7 @@ class ModelOutput(list[Any]):
 
 
 class EncoderDecoderOutput(ModelOutput):
-    """In SwissArmyTransformer's order: the encoder's output, the logits, then the decoder's layers."""
+    """The result of an encoder-decoder's call: the encoder's output, the logits, and then the decoder's layers."""
 
     @property
     def logits(self) -> Any:
@@ -37,6 +41,8 @@ class EncoderDecoderOutput(ModelOutput):
 
 
 class _LastIterated(threading.local):
+    """A weak reference to the `LabelledOutput` that this thread iterated over last."""
+
     def __init__(self) -> None:
         self.output: Any = lambda: None
 
@@ -45,13 +51,15 @@ _last_iterated = _LastIterated()
 
 
 class LabelledOutput(ModelOutput):
-    """The output of a call with `labels`. `result` is the loss or, as text, why these labels give none.
+    """The result of a call with `labels`, which also has a `loss`.
 
-    A hook may have its own use for `labels`, so those that give no loss are an error only for whoever asks for one.
+    `result` is the loss, or a message that says why these labels give none. A hook may have its own use for `labels`,
+    so that message becomes an error only when `loss` is read.
     """
 
     def __init__(self, items: Iterable[Any] = (), heads: dict[str, Any] | None = None, result: Any = None) -> None:
-        # accelerate and DeepSpeed rebuild an output as `type(out)(items)`, from the items that they have just taken.
+        # accelerate and DeepSpeed rebuild an output as `type(out)(items)`, right after iterating over it.
+        # The rebuilt output takes its heads and its loss from the one that was iterated over.
         source = _last_iterated.output() if heads is None else None
         if source is not None:
             heads, result = source.heads, source.result
@@ -80,7 +88,7 @@ class LabelledOutput(ModelOutput):
 
 
 class LabelledEncoderDecoderOutput(LabelledOutput, EncoderDecoderOutput):
-    """`EncoderDecoderOutput`, with a loss."""
+    """The result of an encoder-decoder's call with `labels`: an `EncoderDecoderOutput` that also has a `loss`."""
 
 
 def _register_labelled(kind: type[LabelledOutput]) -> None:
@@ -96,7 +104,7 @@ def _register_labelled(kind: type[LabelledOutput]) -> None:
 
 
 def _register(kind: type[ModelOutput]) -> None:
-    """Lets torch.export, FSDP and their kin find every tensor, those of the side heads too."""
+    """Register an output class as a pytree node, so that torch.export and FSDP find its tensors and side heads."""
     _pytree.register_pytree_node(
         kind,
         lambda output: ([*output, output.heads], None),

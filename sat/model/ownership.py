@@ -10,7 +10,7 @@ from torch import nn
 
 from sat import copy_on_write
 from sat.errors import MixinError, did_you_mean, listing
-from sat.hooks.traits import promises
+from sat.hooks.marks import promises
 from sat.model.core import HookedModel
 from sat.model.edits import Journal
 from sat.mpu.sharded import shard_specs

@@ -1,96 +1,93 @@
-"""Classes by name. A checkpoint can name only what is built in or already imported: it never causes an import."""
+"""Finds model and mixin classes by name, so that a checkpoint or a training config can name them.
 
+A name can only lead to a class that is built in or that the program has already imported. Nothing read from a file
+is ever used as an import path, so loading a checkpoint cannot run code.
+"""
+
+import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sat.errors import CheckpointError, did_you_mean, listing
+from sat.model.families import FAMILIES, FAMILY_MODULES
 from sat.model.recording.codec import copied
-from sat.mpu.initialize import current_group, using_group
+from sat.mpu.groups import current_group, using_group
 
 __all__ = ["MetaModel", "model_registry"]
 
-#: The module under `sat.model.official` of each built-in model, with its Hugging Face `model_type`.
-FAMILIES = {
-    "BertModel": ("bert_model", "bert"),
-    "BloomModel": ("bloom_model", "bloom"),
-    "CLIP": ("clip_model", "clip"),
-    "DeiTModel": ("deit_model", "deit"),
-    "DistilBertModel": ("distilbert_model", "distilbert"),
-    "EncoderDecoderModel": ("encoder_decoder_model", None),
-    "GLM4Model": ("glm4_model", "glm"),
-    "GPT2Model": ("gpt2_model", "gpt2"),
-    "GPTNeoModel": ("gptneo_model", "gpt_neo"),
-    "LLaMAModel": ("llama_model", "llama"),
-    "MAE": ("mae_model", "vit_mae"),
-    "MistralModel": ("mistral_model", "mistral"),
-    "MixtralModel": ("mixtral_model", "mixtral"),
-    "Qwen2Model": ("qwen_model", "qwen2"),
-    "Qwen3Model": ("qwen_model", "qwen3"),
-    "RobertaModel": ("roberta_model", "roberta"),
-    "T5Model": ("t5_model", "t5"),
-    "ViTModel": ("vit_model", "vit"),
-}
+_HOW_TO_ADD = "To add an architecture, follow docs/add-an-architecture.md."
 
 
-def _is_ours(module: str) -> bool:
+def _is_in_sat(module: str) -> bool:
     return module.partition(".")[0] == "sat"
 
 
 class Registry:
-    def __init__(self, kind: str, builtin: Mapping[str, str]) -> None:
-        """`builtin` gives the module of each of our own classes, which is imported when it is first asked for."""
-        self._kind, self._builtin = kind, builtin
+    """The known classes of one kind, "model" or "mixin". A class registers itself when it is defined.
+
+    `builtin()` maps the name of each built-in class to a module that exports it, which is imported on first use.
+    """
+
+    def __init__(self, kind: str, builtin: Callable[[], Mapping[str, str]]) -> None:
+        self._kind = kind
+        self.builtin = builtin
         self._classes: dict[tuple[str, str], type] = {}
 
     def register(self, cls: type) -> type:
-        """A class defined again, as in a notebook, replaces its earlier self."""
+        """Add a class. One that is defined again, as in a notebook, replaces the earlier definition."""
         self._classes[cls.__module__, cls.__qualname__] = cls
         return cls
 
     def names(self) -> list[str]:
-        return sorted({*self._builtin, *(cls.__name__ for cls in self._classes.values())})
+        """Return the sorted names of all built-in and imported classes."""
+        return sorted({*self.builtin(), *(cls.__name__ for cls in self._classes.values())})
 
     def imported(self) -> list[type]:
-        """The classes that are defined so far."""
+        """Return the classes that have been defined so far in this process."""
         return list(self._classes.values())
 
     def __contains__(self, name: str) -> bool:
         return name.rpartition(".")[2] in self.names()
 
     def get(self, name: str, module: str | None = None) -> Any:
-        """The class of this qualified name in `module`, or else the only one with its bare name."""
-        bare = name.rpartition(".")[2]
-        if bare in self._builtin:
-            importlib.import_module(self._builtin[bare])
-            if module is not None and _is_ours(module):  # our own classes may have moved
-                module = next(home for home, known in self._classes if known == bare and _is_ours(home))
+        """Return the class with this qualified name in `module`, or else the only class with the same short name.
+
+        Any module inside sat, such as "sat" itself, selects the built-in class. So old checkpoints still open after a
+        built-in class has moved to another file.
+        """
+        short_name = name.rpartition(".")[2]
+        if short_name in self.builtin():
+            builtin = getattr(importlib.import_module(self.builtin()[short_name]), short_name)
+            if module is not None and _is_in_sat(module):
+                return builtin
         if module is not None and (module, name) in self._classes:
             return self._classes[module, name]
-        found = [cls for cls in self._classes.values() if cls.__name__ == bare]
-        if module is not None and not _is_ours(module):  # a user's class is not ours of the same name
-            found = [cls for cls in found if not _is_ours(cls.__module__)]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            homes = listing(f"{cls.__module__}.{cls.__qualname__}" for cls in found)
-            fix = (
-                "Call from_pretrained on the right class" if self._kind == "model" else "Pass it in mixins={name: ...}"
-            )
+        found = [cls for cls in self._classes.values() if cls.__name__ == short_name]
+        if module is not None and not _is_in_sat(module):  # a built-in class never stands in for a user's
+            found = [cls for cls in found if not _is_in_sat(cls.__module__)]
+        if not found:
+            raise CheckpointError(f"The {self._kind} class {short_name} is not known. {self._fix(short_name, module)}")
+        if len(found) > 1:
+            paths = listing(f"{cls.__module__}.{cls.__qualname__}" for cls in found)
+            fix = "Pass it in mixins={name: ...}"
+            if self._kind == "model":
+                fix = "Call from_pretrained on the right class"
             raise CheckpointError(
-                f"Several {self._kind} classes are called {bare}: {homes}. {fix}, or import only one."
+                f"Several {self._kind} classes are called {short_name}: {paths}. {fix}, or import only one."
             )
-        raise CheckpointError(f"The {self._kind} class {bare} is not known. {self._fix(bare, module)}")
+        return found[0]
 
-    def _fix(self, bare: str, module: str | None) -> str:
+    def _fix(self, short_name: str, module: str | None) -> str:
+        """Tell the user how to make an unknown class known."""
         if module is None:
-            return (
+            names = sorted(self.builtin())
+            fix = (
                 "Import the code that defines it (on the command line: --import FILE.py)."
-                f"{did_you_mean(bare, self._builtin)} Built in: {listing(sorted(self._builtin), 40)}."
-                + " To add an architecture, follow docs/add-an-architecture.md."
-                * (self._kind == "model")
+                f"{did_you_mean(short_name, names)} Built in: {listing(names, len(names))}."
             )
-        if _is_ours(module):
+            return f"{fix} {_HOW_TO_ADD}" if self._kind == "model" else fix
+        if _is_in_sat(module):
             return "It comes from a later release of sat. Upgrade sat."
         source = "the script that saved this checkpoint" if module == "__main__" else f"the module {module}"
         return (
@@ -98,58 +95,68 @@ class Registry:
         )
 
 
-_MIXINS = (
-    "ActivationMixin AdapterMixin CachedAutoregressiveMixin LoraMixin MLPHeadMixin PrefixTuningMixin QuantizeMixin "
-    "RecomputeMixin RewardHeadMixin ScoreHeadMixin SerializedEmbeddingMixin SerializedLinearMixin ValueHeadMixin"
-)
-_OFFICIAL = "sat.model.official"
-#: The public mixins that architectures are made of.
-_BLOCKS = (
-    "ALiBiMixin ClassifierMixin EmbeddingNormMixin HiddenStatesMixin LMHeadMixin QKNormMixin RotaryMixin RouterMixin "
-    "SlidingWindowMixin UnscaledAttentionMixin ClsMixin ImagePatchEmbeddingMixin InterpolatedPositionEmbeddingMixin"
-)
-model_registry = Registry(
-    "model",
-    {
+@functools.cache
+def _builtin_models() -> dict[str, str]:
+    return {
         "BaseModel": "sat.model.base_model",
-        "CachedAutoregressiveModel": "sat.model.mixins",
-        **{name: f"{_OFFICIAL}.{module}" for name, (module, _) in FAMILIES.items()},
-    },
-)
-mixin_registry = Registry(
-    "mixin",
-    {
-        "BaseMixin": "sat.model.mixin",
-        "GPT2FinalMixin": f"{_OFFICIAL}.gpt2_model",
-        **dict.fromkeys(_MIXINS.split(), "sat.model.mixins"),
-        **dict.fromkeys(_BLOCKS.split(), f"{_OFFICIAL}.blocks"),
-    },
-)
+        "CachedAutoregressiveModel": "sat.model.mixins.cached",
+        **FAMILY_MODULES,
+    }
 
 
-def class_for_model_type(kind: object, place: str) -> Any:
-    """The built-in class for a Hugging Face `model_type`, or else the latest imported one that declares it."""
-    builtin = {model_type: name for name, (_, model_type) in FAMILIES.items() if model_type}
-    formats = {cls: vars(cls).get("hugging_face") for cls in model_registry.imported()}
-    own = {found.model_type: cls for cls, found in formats.items() if found}
-    if isinstance(kind, str) and kind in builtin | own:
-        return model_registry.get(builtin[kind], "sat") if kind in builtin else own[kind]
-    known = sorted(builtin | own)
+@functools.cache
+def _builtin_mixins() -> dict[str, str]:
+    """Collect the mixins that the two packages of mixins export. Both import this module, so it is done on demand."""
+    modules = {"GPT2FinalMixin": FAMILY_MODULES["GPT2Model"]}
+    for path in ("sat.model.mixins", "sat.model.official.blocks"):
+        package = importlib.import_module(path)
+        for name in package.__all__:
+            if name.endswith("Mixin"):
+                modules[getattr(package, name).__name__] = path
+    return modules
+
+
+model_registry = Registry("model", _builtin_models)
+mixin_registry = Registry("mixin", _builtin_mixins)
+
+
+def class_for_model_type(model_type: object, place: str) -> Any:
+    """Return the model class that reads Hugging Face checkpoints of this `model_type`.
+
+    A built-in family comes first, and then the most recently defined class that declares such a format. `place` names
+    the config file in the error.
+    """
+    builtin = {family.model_type: family.class_name for family in FAMILIES if family.model_type}
+    imported = {}
+    for cls in model_registry.imported():
+        hf_format = vars(cls).get("hugging_face")
+        if hf_format is not None:
+            imported[hf_format.model_type] = cls
+    if isinstance(model_type, str):
+        if model_type in builtin:
+            return model_registry.get(builtin[model_type], "sat")
+        if model_type in imported:
+            return imported[model_type]
+    known = sorted({*builtin, *imported})
     raise CheckpointError(
-        f"{place} has the model_type {kind!r}, which sat does not implement.{did_you_mean(str(kind), known)} "
-        f"It reads: {listing(known, 40)}. To add an architecture, follow docs/add-an-architecture.md."
+        f"{place} has the model_type {model_type!r}, which sat does not implement."
+        f"{did_you_mean(str(model_type), known)} It reads: {listing(known, len(known))}. {_HOW_TO_ADD}"
     )
 
 
 class MetaModel(type):
-    """Registers each model class, and tells each model when its outermost constructor has returned."""
+    """The metaclass of models. It registers each class, and calls `finish_construction` on each new instance.
+
+    That call comes after the outermost `__init__` has returned, so it sees the mixins that subclasses add there.
+    """
 
     def __init__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         model_registry.register(cls)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        # `BaseModel.__init__` makes its group current, for the layers that a subclass goes on to build.
+        # `BaseModel.__init__` makes its process group current, for the layers that a subclass goes on to build.
+        # This block restores the previous group afterwards.
         with using_group(current_group()):
             given = copied((args, kwargs))
             model = super().__call__(*args, **kwargs)

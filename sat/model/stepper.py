@@ -12,13 +12,13 @@ from sat.errors import InputError, warn
 from sat.generation.keywords import keywords_named_in
 from sat.generation.protocol import Prediction
 from sat.generation.verification import epsilon_of
-from sat.hooks.traits import promises
+from sat.hooks.marks import promises
 from sat.model import fast_paths
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
 from sat.model.live_config import live_config
 from sat.model.loss import checked_logits, full_pass
-from sat.model.modes import Evaluation
+from sat.mpu.eval_mode import Evaluation
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
 from sat.ops.mask_spec import MaskSpec

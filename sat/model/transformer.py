@@ -1,4 +1,4 @@
-"""The one transformer: embed, run the layers, project. Every step passes through a hook point."""
+"""The transformer that every model runs: embeddings, a stack of layers and a head, each step through a hook point."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,21 +12,18 @@ from torch import nn
 
 from sat.config import TransformerConfig
 from sat.errors import ConfigError, InputError, MixinError
-from sat.hooks.plan import HookPlan
+from sat.hooks.chain import HookPlan
 from sat.kernels import linear
 from sat.model.binding import Binding, Frame, Hooks, bind, running, running_frames
-from sat.model.call import tokens_of
-from sat.model.inputs import PassInputs, in_range, token_marks
-from sat.model.keywords import FIELD_ALIASES, Keywords
+from sat.model.inputs import Keywords, PassInputs, in_range, token_marks, tokens_of
 from sat.model.layer_spec import LayerBuilder, LayerSpec
 from sat.model.layers import BaseTransformerLayer
 from sat.model.output import ModelOutput
-from sat.model.weak import Token, copy_with_references
-from sat.mpu.group import current_accelerator
-from sat.mpu.initialize import current_group, group_of_size, set_override, using_group
+from sat.model.weak_refs import Token, copy_with_references
+from sat.mpu.collectives import sum_gradient_if_partial
+from sat.mpu.eval_mode import Dropout
+from sat.mpu.groups import current_accelerator, current_group, group_of_size, set_override, using_group
 from sat.mpu.layers import InitMethod, VocabParallelEmbedding, VocabParallelHead, normal_init
-from sat.mpu.mappings import sum_gradient_if_partial
-from sat.mpu.mode import Dropout
 from sat.mpu.random import shared_rng
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.ops import masks
@@ -38,11 +35,17 @@ from sat.transformer_defaults import layer_at, standard_attention
 
 __all__ = ["BaseTransformer", "standard_attention"]
 
+#: Maps two of SwissArmyTransformer's constructor keywords to the config fields that they set.
+FIELD_ALIASES = {"attention_dropout_prob": "attention_dropout", "output_dropout_prob": "hidden_dropout"}
+
 _T = TypeVar("_T")
 
 
 class BaseTransformer(ShardedModule):
-    """Built from a `TransformerConfig`, from its fields as keywords, or from both. The fields are also attributes."""
+    """The embeddings, layers and final norm of a model, which run under the hooks of the model that calls them.
+
+    Build it from a `TransformerConfig`, from config fields as keywords, or from both. Each field is also an attribute.
+    """
 
     word_embeddings: Any
     position_embeddings: Any
@@ -77,19 +80,19 @@ class BaseTransformer(ShardedModule):
         self.parallel_group = group_of_size(config.model_parallel_size)
         binding = bind(HookPlan({}), self, bool(config.is_causal), Token())
         self._installed = Frame(dataclasses.replace(binding, table=binding.table | (hooks or {})))
-        #: Whether several models run it, each under its own hooks.
+        #: Whether several models share this transformer, each with its own hooks.
         self.is_shared = False
-        #: The `Journal` of every mixin, whichever of those models has it.
+        #: The `Journal` of edits of each mixin, from all the models that share this transformer.
         self.journals: tuple[Any, ...] = ()
         if device is None and config.use_gpu_initialization:
             device = current_accelerator()
         norm = get_norm(config.layernorm_type or "layer")
         functions = {"activation_func": activation_func, "layernorm": None if layernorm is norm else layernorm}
-        #: The constructor's functions that the config cannot name.
+        #: The functions that the constructor was given, which the config cannot record.
         self.given_functions = {name: function for name, function in functions.items() if function is not None}
         plain = [LayerSpec(layer_id, config) for layer_id in range(config.num_layers)]
         specs = plain if layer_spec is None else [_checked_spec(layer_spec(spec)) for spec in plain]
-        #: The layers that are not as the config alone would have them.
+        #: The indices of the layers that `layer_spec` has changed.
         self.varied_layers = tuple(spec.layer_id for spec, usual in zip(specs, plain, strict=True) if spec != usual)
         with using_group(self.parallel_group):
             builder = LayerBuilder(self, plain[0], params_dtype, device, layernorm, activation_func, init_method)
@@ -117,7 +120,7 @@ class BaseTransformer(ShardedModule):
             self.final_layernorm = build.norm()
         self.register_module("lm_head", None)
         if config.untied_head:
-            options = {"params_dtype": build.dtype, "skip_init": config.skip_init, "device": build.device}
+            options: dict[str, Any] = {"params_dtype": build.dtype, "skip_init": config.skip_init, "device": build.device}
             self.lm_head = VocabParallelHead(config.hidden_size, config.vocab_size, init_method=init, **options)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
@@ -125,17 +128,17 @@ class BaseTransformer(ShardedModule):
 
     @property
     def transformer(self) -> "BaseTransformer":
-        """Itself, so that it can be the first argument of a default."""
+        """The transformer itself, so that it can be passed as `self` to the functions in `HOOKS_DEFAULT`."""
         return self
 
     @property
     def hooks(self) -> Hooks:
-        """The running model's hooks by point. `attention_fn` is always there, because the cache is a link of it."""
+        """The running model's hooks by point. `attention_fn` is always present, because the KV cache is part of it."""
         return self.frame.hooks
 
     @property
     def frame(self) -> Frame:
-        """That of this thread's call. Outside any call, it has the hooks that were installed last."""
+        """The hooks of this thread's current call on this transformer, or outside a call, those installed last."""
         frame = running.frame
         while frame is not None and frame.transformer is not self:
             frame = frame.outer
@@ -150,13 +153,13 @@ class BaseTransformer(ShardedModule):
         output_hidden_states: bool = False,
         **kw_args: Any,
     ) -> ModelOutput:
-        """See `BaseModel.forward`."""
+        """Run the embeddings, the layers and the heads. `BaseModel.forward` describes the arguments."""
         hidden, layer_outputs, meaning = self.encode(
             input_ids, position_ids, attention_mask, kw_args, output_hidden_states
         )
         heads = self.side_heads(hidden, layer_outputs, meaning, kw_args)
-        told = token_marks(meaning, hidden, kw_args) if self.frame.binding.pools else {}
-        return ModelOutput([self.head(hidden, kw_args | told), *layer_outputs], heads)
+        token_keywords = token_marks(meaning, hidden, kw_args) if self.frame.binding.pools else {}
+        return ModelOutput([self.head(hidden, kw_args | token_keywords), *layer_outputs], heads)
 
     def encode(
         self,
@@ -166,7 +169,11 @@ class BaseTransformer(ShardedModule):
         extra: Keywords,
         output_hidden_states: bool = False,
     ) -> tuple[torch.Tensor, list[Keywords], Meaning]:
-        """The hidden states [batch, length, hidden] after the final norm, each layer's side outputs, and the mask."""
+        """Run everything before the heads: the embeddings, the layers and the final norm.
+
+        Returns the hidden states [batch, length, hidden], each layer's `output_this_layer`, and the mask spec. `extra`
+        holds the call's keywords.
+        """
         frame = self.frame
         inputs = PassInputs(frame.binding, frame.hooks, input_ids, position_ids, attention_mask, extra)
         inputs.check_context(getattr(self, "position_embeddings", None))
@@ -175,7 +182,9 @@ class BaseTransformer(ShardedModule):
         layers = range(len(self.layers))
         hidden, _, outputs = self.run_layers(layers, hidden, mask, shared, carried, output_hidden_states)
         inputs.end()
-        return self.final_layernorm(hidden) if self.use_final_layernorm else hidden, outputs, inputs.meaning
+        if self.use_final_layernorm:
+            hidden = self.final_layernorm(hidden)
+        return hidden, outputs, inputs.meaning
 
     def embed(
         self,
@@ -184,9 +193,9 @@ class BaseTransformer(ShardedModule):
         extra: Keywords,
         marks: Callable[[torch.Tensor], Keywords],
     ) -> tuple[torch.Tensor, Keywords]:
-        """The first layer's input, and the keywords that the embedding hooks left for it.
+        """Return the first layer's input [batch, length, hidden], and the keywords that embedding hooks left for it.
 
-        `marks` gives `real_tokens` and `document_ids` for a tensor, whose length a hook may have changed.
+        `marks(x)` gives the keywords `real_tokens` and `document_ids` for `x`, whose length a hook may have changed.
         """
         hooks = self.hooks
         carried: Keywords = {}
@@ -209,9 +218,12 @@ class BaseTransformer(ShardedModule):
             hidden = hidden + added
         if "embedding_forward" in hooks:
             hidden = hooks["embedding_forward"](hidden, **keywords | marks(hidden) | {"position_ids": position_ids})
-        return self.embedding_dropout(hidden) if self.training else hidden, carried
+        if self.training:
+            hidden = self.embedding_dropout(hidden)
+        return hidden, carried
 
     def embed_words(self, input_ids: torch.Tensor | None) -> torch.Tensor:
+        """Look `input_ids` up in the word embeddings, without running any hook."""
         if input_ids is None:
             raise InputError("A hook embeds input_ids, but this call has none. It should use kw_args['inputs_embeds'].")
         try:
@@ -223,6 +235,7 @@ class BaseTransformer(ShardedModule):
             ) from error
 
     def embed_positions(self, position_ids: torch.Tensor) -> torch.Tensor | None:
+        """Look `position_ids` up in the position table, without running any hook. Return None if there is no table."""
         if self.is_rotary_emb or self.position_embeddings is None:
             return None
         try:
@@ -242,10 +255,15 @@ class BaseTransformer(ShardedModule):
         carried: Keywords,
         keep_hidden: bool,
     ) -> tuple[torch.Tensor, Keywords, list[Keywords]]:
-        """The hidden states after `layers`, the keywords for the next layer, and each layer's side outputs."""
+        """Run a range of layers, with activation checkpointing for those that ask for it.
+
+        Every layer gets the keywords `shared`, and the first also gets `carried`. Returns the hidden states, the last
+        layer's `output_cross_layer`, and each layer's `output_this_layer`.
+        """
         may_recompute = shared.get("kv_cache") is None and torch.is_grad_enabled()
         outputs: list[Keywords] = []
-        for block, is_recomputed in self.blocks(layers) if may_recompute else [(layers, False)]:
+        blocks = self.blocks(layers) if may_recompute else [(layers, False)]
+        for block, is_recomputed in blocks:
             run = self._recompute_block if is_recomputed else self._run_block
             hidden, carried, more = run(block, hidden, mask, shared, carried, keep_hidden)
             outputs += more
@@ -271,8 +289,10 @@ class BaseTransformer(ShardedModule):
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
             keywords["layer_states"] = LayerStates((layer_id,))  # new for a recomputation too
-            result = (layer_at(self, layer_id) if hook is None else hook)(hidden, mask, **keywords)
-            hidden, carried = result[0] if isinstance(result, tuple) else result, onward
+            layer = layer_at(self, layer_id) if hook is None else hook
+            hidden, carried = layer(hidden, mask, **keywords), onward
+            if isinstance(hidden, tuple):
+                hidden = hidden[0]
             if hidden is None:
                 raise MixinError(f"layer_forward returned None in layer {layer_id}. It must return the hidden states.")
             if cache is not None:
@@ -281,7 +301,7 @@ class BaseTransformer(ShardedModule):
         return hidden, carried, outputs
 
     def head(self, hidden: torch.Tensor, extra: Keywords) -> Any:
-        """The result of `final_forward`."""
+        """Run `final_forward` on the final hidden states, or the default projection if no mixin provides it."""
         keywords, hook = {"parallel_output": self.parallel_output} | extra, self.hooks.get("final_forward")
         if hook is None:
             return self.project(hidden, keywords["parallel_output"])
@@ -290,7 +310,7 @@ class BaseTransformer(ShardedModule):
         return hook(hidden, **keywords)
 
     def project(self, hidden: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
-        """The default head's logits."""
+        """Project hidden states to logits with `lm_head`, or with the word embedding matrix if there is none."""
         if self.lm_head is not None:
             return self.lm_head(hidden, parallel_output)
         table = self.word_embeddings
@@ -299,13 +319,15 @@ class BaseTransformer(ShardedModule):
     def side_heads(
         self, hidden: torch.Tensor, layer_outputs: list[Keywords], mask: Meaning, extra: Keywords
     ) -> Keywords:
-        """Each `head_forward`'s output, under its owner's name or under the keys of the dict that it returns."""
+        """Run every `head_forward` hook, and return the results by mixin name. A returned dict keeps its own keys."""
         heads: Keywords = {}
         links = self.frame.binding.plan.heads
-        told = token_marks(mask, hidden, extra) | {"layer_outputs": layer_outputs} if links else {}
+        token_keywords = token_marks(mask, hidden, extra) | {"layer_outputs": layer_outputs} if links else {}
         for link in links:
-            result = link.function(hidden, **extra | told)
-            for name, value in (result if isinstance(result, dict) else {link.owner: result}).items():
+            result = link.function(hidden, **extra | token_keywords)
+            if not isinstance(result, dict):
+                result = {link.owner: result}
+            for name, value in result.items():
                 if name in heads:
                     raise MixinError(
                         f"{link.owner!r} returns a side head {name!r}, and so does another mixin. Rename one."
@@ -314,7 +336,7 @@ class BaseTransformer(ShardedModule):
         return heads
 
     def blocks(self, layers: range) -> list[tuple[range, bool]]:
-        """`layers` in runs, each with whether training recomputes it."""
+        """Group `layers` into consecutive blocks, each paired with whether the backward pass recomputes it."""
         count, chosen, size = len(self.layers), self.frame.binding.recomputed, 1
         if self.checkpoint_activations:
             chosen, size = chosen | frozenset(range(count - self.checkpoint_skip_layers)), self.checkpoint_num_layers
@@ -329,14 +351,14 @@ class BaseTransformer(ShardedModule):
         return blocks
 
     def run_pass(self, binding: Binding, function: Callable[[], _T]) -> _T:
-        """Run a whole pass for the model that `binding` belongs to."""
+        """Call `function`, one forward pass, with a model's hooks in effect and the same dropout on all ranks."""
         if self.parallel_group.size == 1:
             return self.running(binding, function)
         with self._same_randomness():
             return self.running(binding, function)
 
     def _same_randomness(self) -> AbstractContextManager[None]:
-        """Dropout on whole tensors must agree across ranks, whatever each has drawn or been seeded with."""
+        """Return a context in which dropout on replicated tensors is the same on all ranks, whatever their seeds."""
         config = self.config
         drops = config.hidden_dropout or config.embedding_dropout_prob or config.attention_dropout or config.drop_path
         drops = drops or config.activation_dropout or len(self.varied_layers)
@@ -345,7 +367,7 @@ class BaseTransformer(ShardedModule):
         return shared_rng(self.parallel_group, next(self.parameters()).device)
 
     def running(self, binding: Binding, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Call `function` with these hooks and this transformer's ranks in effect, in this thread only."""
+        """Call `function` with the hooks of `binding` and this transformer's process group current in this thread."""
         frame = self.frame
         is_in_effect = frame.binding is binding and current_group() is self.parallel_group
         is_pushed = frame is not self._installed
@@ -360,11 +382,11 @@ class BaseTransformer(ShardedModule):
         finally:
             running.frame = inner.outer
             set_override(group)
-            if self.is_shared and not is_pushed:  # these hooks stay, for checkpoints that hooks took themselves
+            if self.is_shared and not is_pushed:  # keep them for a hook's own activation checkpoints
                 self._installed.binding, self._installed.hooks = inner.binding, inner.hooks
 
     def install(self, binding: Binding) -> None:
-        """Make a model's new hooks the ones that run: in new calls, and in the very call that changed them."""
+        """Put a model's changed hooks into effect, for later calls and for any call of it that this thread is in."""
         self._installed = Frame(binding)
         for frame in running_frames():
             if frame.binding.owner is binding.owner:

@@ -1,8 +1,17 @@
-"""Tensor parallelism on torch.distributed. With no process group the size is 1 and every collective is an identity."""
+"""Tensor parallelism on torch.distributed ("mpu" is Megatron's name: model parallel utilities).
+
+Without a process group there is one rank, and every collective returns its input.
+"""
 
 from sat._lazy import lazy_exports
-from sat.mpu.cross_entropy import vocab_parallel_cross_entropy
-from sat.mpu.data import broadcast_data
+from sat.mpu.collectives import (
+    broadcast_data,
+    copy_to_model_parallel_region,
+    gather_from_model_parallel_region,
+    reduce_from_model_parallel_region,
+    scatter_to_model_parallel_region,
+    vocab_parallel_cross_entropy,
+)
 from sat.mpu.initialize import (
     destroy_model_parallel,
     get_data_parallel_group,
@@ -17,12 +26,6 @@ from sat.mpu.initialize import (
     model_parallel_is_initialized,
 )
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
-from sat.mpu.mappings import (
-    copy_to_model_parallel_region,
-    gather_from_model_parallel_region,
-    reduce_from_model_parallel_region,
-    scatter_to_model_parallel_region,
-)
 from sat.mpu.random import checkpoint, get_cuda_rng_tracker
 from sat.mpu.sharded import shard_specs
 from sat.mpu.utils import divide, split_tensor_along_last_dim

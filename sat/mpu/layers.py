@@ -1,4 +1,8 @@
-"""Linear layers and embeddings whose weights are divided among the ranks."""
+"""Linear layers, embeddings and output heads whose weights are sharded across the tensor-parallel ranks.
+
+The constructors take full sizes, and accept SwissArmyTransformer's arguments, of which `keep_master_weight_for_test`
+and `final_bias` have no effect.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sat.kernels import linear
-from sat.mpu.mappings import (
+from sat.mpu.collectives import (
     copy_to_model_parallel_region,
     gather_from_model_parallel_region,
     reduce_from_model_parallel_region,
@@ -27,10 +31,12 @@ Device = torch.device | str | int | None
 
 
 def normal_init(weight: torch.Tensor, std: float = 0.02) -> None:
+    """Fill `weight` in place from a normal distribution with mean 0."""
     weight.normal_(std=std)
 
 
-def _bind_init(method: InitMethod | None, skip: bool, **context: Any) -> Callable[[torch.Tensor], Any] | None:
+def _initializer(method: InitMethod | None, skip: bool, **context: Any) -> Callable[[torch.Tensor], Any] | None:
+    """Return the function that fills a weight, or None if `skip`. `method` gets what it accepts of `context`."""
     if skip:
         return None
     method = method or normal_init
@@ -49,6 +55,7 @@ class _ParallelLinear(ShardedModule):
     def __init__(self, input_size: int, output_size: int) -> None:
         super().__init__()
         self.input_size, self.output_size = input_size, output_size
+        #: The matmul, called like `F.linear`. A mixin may replace it.
         self.product: Callable[..., torch.Tensor] = linear
 
     def _add_bias(self, wanted: bool, spec: ShardSpec | None) -> None:
@@ -58,7 +65,8 @@ class _ParallelLinear(ShardedModule):
             self.register_parameter("bias", None)
 
     def _settle(self, init: object) -> None:
-        if init is not None and not is_skipping_init() and (settle := weight_settler()):
+        settle = weight_settler()
+        if settle is not None and init is not None and not is_skipping_init():
             settle(self.weight)
 
     def extra_repr(self) -> str:
@@ -66,10 +74,10 @@ class _ParallelLinear(ShardedModule):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """A linear layer whose outputs are divided among the ranks.
+    """A linear layer whose output features are sharded across the ranks.
 
-    `stride` cuts the outputs into so many equal parts, or by a list of ratios, and each part is divided
-    separately. A rank's share of a part is a multiple of `unit`.
+    `stride` splits the outputs into that many equal parts, or by a list of ratios, as for a fused Q, K and V. Each part
+    is sharded separately, and a rank's share of it is a multiple of `unit`.
     """
 
     cacheable = True
@@ -94,7 +102,7 @@ class ColumnParallelLinear(_ParallelLinear):
         super().__init__(input_size, output_size)
         self.gather_output, self.stride = gather_output, stride
         spec = ShardSpec(0, segments_by_stride(output_size, stride), unit)
-        init = _bind_init(init_method, skip_init, module=module, name=name)
+        init = _initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, spec)
         self._settle(init)
@@ -104,14 +112,17 @@ class ColumnParallelLinear(_ParallelLinear):
         return self.output_size // self.parallel_group.size
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """[..., input] to [..., output], or to this rank's outputs without `gather_output`."""
+        """Map [..., input] to [..., output], or to this rank's shard of it if `gather_output` is off."""
         group = self.parallel_group
         y = self.product(copy_to_model_parallel_region(x, group), self.weight, self.bias)
         return gather_from_model_parallel_region(y, group, self.shard_specs["weight"]) if self.gather_output else y
 
 
 class RowParallelLinear(_ParallelLinear):
-    """A linear layer whose inputs are divided among the ranks. The bias is whole, and added once."""
+    """A linear layer whose input features are sharded across the ranks, which sum their partial results.
+
+    The bias is replicated, and is added once, after the sum.
+    """
 
     cacheable = True
 
@@ -136,7 +147,7 @@ class RowParallelLinear(_ParallelLinear):
         super().__init__(input_size, output_size)
         self.input_is_parallel = input_is_parallel
         spec = ShardSpec(1, (input_size,), unit)
-        init = _bind_init(init_method, skip_init, module=module, name=name)
+        init = _initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, None)
         self._settle(init)
@@ -146,7 +157,7 @@ class RowParallelLinear(_ParallelLinear):
         return self.input_size // self.parallel_group.size
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """[..., input], or this rank's inputs with `input_is_parallel`, to [..., output]."""
+        """Map [..., input] to [..., output]. With `input_is_parallel`, `x` is already this rank's shard."""
         group = self.parallel_group
         if group.size == 1:
             return self.product(x, self.weight, self.bias)
@@ -157,7 +168,10 @@ class RowParallelLinear(_ParallelLinear):
 
 
 class VocabularyModule(ShardedModule):
-    """A matrix with a row for each token: padded and divided by row, or whole if it has under 1000."""
+    """The base of embeddings and output heads: a matrix with one row for each token.
+
+    It is padded and sharded by row, unless it has fewer than 1000 rows, when it is replicated.
+    """
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -165,11 +179,12 @@ class VocabularyModule(ShardedModule):
 
     def __init__(self) -> None:
         super().__init__()
+        #: The matmul, called like `F.linear`. A mixin may replace it.
         self.product: Callable[..., torch.Tensor] = linear
 
     @property
     def vocab_range(self) -> tuple[int, int]:
-        """The ids of this rank's rows. Any further rows are padding."""
+        """The range (start, stop) of token ids whose rows this rank holds. Any further rows are padding."""
         group = self.group_of("weight")
         if group.size == 1:
             return 0, len(self.weight)
@@ -178,7 +193,10 @@ class VocabularyModule(ShardedModule):
         return start, stop
 
     def project(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
-        """[..., hidden] to logits [..., vocabulary]. With `parallel_output`, this rank's, with -inf as padding."""
+        """Map hidden states [..., hidden] to logits [..., vocabulary].
+
+        With `parallel_output`, return only this rank's shard of the logits, padded with -inf.
+        """
         group = self.group_of("weight")
         logits = self.product(copy_to_model_parallel_region(hidden_states, group), self.weight, self.bias)
         if not parallel_output:
@@ -190,7 +208,7 @@ class VocabularyModule(ShardedModule):
         return F.pad(logits[..., : stop - start], (0, padding), value=-torch.inf) if padding else logits
 
     def own_slice(self, logits: torch.Tensor) -> torch.Tensor:
-        """This rank's part of whole logits."""
+        """Return this rank's shard of full logits [..., vocabulary], padded with -inf."""
         group = self.parallel_group
         if group.size == 1:
             return logits
@@ -200,7 +218,7 @@ class VocabularyModule(ShardedModule):
 
 
 class VocabParallelEmbedding(VocabularyModule):
-    """An embedding table whose rows are divided among the ranks."""
+    """An embedding table whose rows are sharded across the ranks."""
 
     cacheable = True
 
@@ -220,25 +238,25 @@ class VocabParallelEmbedding(VocabularyModule):
         self.embedding_dim = embedding_dim
         self.lookup: Callable[..., torch.Tensor] = F.embedding
         self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
-        init = _bind_init(init_method, skip_init, module=self, name="word_embeddings")
+        init = _initializer(init_method, skip_init, module=self, name="word_embeddings")
         spec = vocabulary_spec(num_embeddings)
         self._add_weight((num_embeddings, embedding_dim), spec, init, dtype=params_dtype, device=device)
         self.register_parameter("bias", None)
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """[...] ids to [..., hidden]."""
+        """Map token ids [...] to embeddings [..., hidden], summing what each rank finds in its own rows."""
         group = self.group_of("weight")
         if group.size == 1:
             return self.lookup(input_ids, self.weight, self.padding_idx)
         start, stop = self.vocab_range
-        foreign = (input_ids < start) | (input_ids >= stop)
+        elsewhere = (input_ids < start) | (input_ids >= stop)
         # An id that no rank holds must fail on all of them, as it does on a whole table.
         unknown = (input_ids < 0) | (input_ids >= self.num_embeddings)
-        local_ids = (input_ids - start).masked_fill(foreign, 0).masked_fill(unknown, -1)
-        padding = (
-            self.padding_idx - start if self.padding_idx is not None and start <= self.padding_idx < stop else None
-        )
-        rows = self.lookup(local_ids, self.weight, padding).masked_fill(foreign[..., None], 0)
+        local_ids = (input_ids - start).masked_fill(elsewhere, 0).masked_fill(unknown, -1)
+        padding = None
+        if self.padding_idx is not None and start <= self.padding_idx < stop:
+            padding = self.padding_idx - start
+        rows = self.lookup(local_ids, self.weight, padding).masked_fill(elsewhere[..., None], 0)
         return reduce_from_model_parallel_region(rows, group)
 
     def extra_repr(self) -> str:
@@ -246,7 +264,7 @@ class VocabParallelEmbedding(VocabularyModule):
 
 
 class VocabParallelHead(VocabularyModule):
-    """An output projection that is divided like `VocabParallelEmbedding`, and so can share its weight."""
+    """A projection to the vocabulary that is sharded like `VocabParallelEmbedding`, so the two can share a weight."""
 
     cacheable = True
 
@@ -266,7 +284,7 @@ class VocabParallelHead(VocabularyModule):
         self.input_size = input_size
         self.output_size = self.vocab_size = vocab_size
         spec = vocabulary_spec(vocab_size, whole_in_pt=whole_in_pt)
-        init = _bind_init(init_method, skip_init, module=self, name="lm_head")
+        init = _initializer(init_method, skip_init, module=self, name="lm_head")
         self._add_weight((vocab_size, input_size), spec, init, dtype=params_dtype, device=device)
         if bias:
             self.register_sharded("bias", self.weight.new_zeros(vocab_size), spec)

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for splitting and merging live models."""
+"""SwissArmyTransformer's import path for the functions that shard and merge a model in memory."""
 
 from sat.compat.repartition import (
     mp_merge_model_rank0,

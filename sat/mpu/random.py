@@ -1,7 +1,7 @@
-"""Random numbers under tensor parallelism: alike on all ranks for whole tensors, different for sharded ones.
+"""Random numbers under tensor parallelism: the same on all ranks for replicated tensors, different for sharded ones.
 
-Each stream is seeded by a draw from torch's own generator. So there is no further state to save, and whatever
-restores that generator (recompute, resuming) replays these streams too.
+Each stream is seeded by a draw from torch's own generator. So there is no extra state to save, and whatever restores
+that generator, such as recomputation or resuming a run, replays these streams too.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,29 +11,28 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from sat.mpu.group import Group, current_accelerator
-from sat.mpu.initialize import current_group
+from sat.mpu.groups import Group, current_accelerator, current_group
 
 
 def shared_seed(group: Group) -> int:
-    """A seed from the first rank's generator, the same on all."""
+    """Draw a seed from the first rank's generator, and return it on all ranks."""
     return int(group.broadcast(torch.randint(1 << 62, (), device="cpu")))
 
 
 def forked_rng(device: torch.device) -> AbstractContextManager[None]:
-    """Put the CPU's and `device`'s generators back afterwards."""
+    """Return a context that restores the random generators of the CPU and of `device` when it exits."""
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def shared_rng(group: Group, device: torch.device) -> AbstractContextManager[None]:
-    """Within this, all ranks draw the same numbers, however each was seeded."""
+    """Return a context in which all ranks draw the same random numbers, however each was seeded."""
     return nullcontext() if group.size == 1 else _seeded(shared_seed(group), device)
 
 
 def per_rank_rng(device: torch.device, group: Group | None = None) -> AbstractContextManager[None]:
-    """Within this, each rank draws its own numbers, as dropout on sharded heads needs."""
+    """Return a context in which each rank draws different random numbers, as dropout on sharded tensors needs."""
     group = group or current_group()
     return nullcontext() if group.size == 1 else _seeded(int(torch.randint(1 << 62, ())) + group.rank, device)
 
@@ -54,10 +53,10 @@ class _Tracker:
 
 
 def get_cuda_rng_tracker() -> _Tracker:
-    """`get_cuda_rng_tracker().fork()` is `per_rank_rng` on this process's device, a CPU included."""
+    """Return a Megatron-style tracker, inside whose `fork()` each rank draws its own numbers. It works on CPUs too."""
     return _Tracker()
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` now, and again in the backward pass instead of keeping its activations."""
+    """Call `function` with activation checkpointing: the backward pass recomputes its activations."""
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)

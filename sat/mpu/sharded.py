@@ -1,4 +1,4 @@
-"""Modules that hold shards, and what can be read off a tree of them."""
+"""The base class of modules with sharded parameters, and the functions that list, shard and synchronise them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +10,8 @@ from torch import nn
 
 from sat import copy_on_write
 from sat.errors import ShardingError
-from sat.mpu.group import WHOLE, Group
-from sat.mpu.initialize import current_group
-from sat.mpu.mode import ThreadModeModule
+from sat.mpu.eval_mode import ThreadModeModule
+from sat.mpu.groups import WHOLE, Group, current_group
 from sat.sharding import ShardSpec
 
 _skipping_init = ContextVar("skipping_init", default=False)
@@ -21,7 +20,7 @@ _settle: ContextVar[Callable[[nn.Parameter], None] | None] = ContextVar("settle"
 
 @contextmanager
 def skipping_init(skip: bool = True) -> Iterator[None]:
-    """Within this, sat's layers leave their weights unset, because a checkpoint is about to fill them."""
+    """Inside this context, new layers leave their weights uninitialised, because a checkpoint is about to fill them."""
     token = _skipping_init.set(skip)
     try:
         yield
@@ -29,9 +28,17 @@ def skipping_init(skip: bool = True) -> Iterator[None]:
         _skipping_init.reset(token)
 
 
+def is_skipping_init() -> bool:
+    """Return whether this code runs inside `skipping_init`."""
+    return _skipping_init.get()
+
+
 @contextmanager
 def settling_weights(settle: Callable[[nn.Parameter], None]) -> Iterator[None]:
-    """Within this, `settle` gets the weight of each parallel linear layer as soon as that has its values."""
+    """Inside this context, call `settle` on each parallel linear layer's weight as soon as it has its values.
+
+    ZeRO-3 uses this to partition a model layer by layer, so that no rank ever holds all of it.
+    """
     token = _settle.set(settle)
     try:
         yield
@@ -40,20 +47,20 @@ def settling_weights(settle: Callable[[nn.Parameter], None]) -> Iterator[None]:
 
 
 def weight_settler() -> Callable[[nn.Parameter], None] | None:
+    """Return the function that the enclosing `settling_weights` block was given, or None outside one."""
     return _settle.get()
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Also of a parameter that ZeRO-3 has divided, and left empty."""
+    """Return a tensor's shape. For a parameter that ZeRO-3 has partitioned and left empty, return its real shape."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
-def is_skipping_init() -> bool:
-    return _skipping_init.get()
-
-
 class ShardedModule(ThreadModeModule):
-    """A module whose parameters may be divided among the ranks of `parallel_group`."""
+    """A module whose parameters may be sharded across the ranks of `parallel_group`.
+
+    `shard_specs` says how each sharded parameter is split. All other parameters are replicated.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,16 +69,19 @@ class ShardedModule(ThreadModeModule):
         self.shard_specs: dict[str, ShardSpec] = {}
 
     def register_sharded(self, name: str, whole: torch.Tensor, spec: ShardSpec | None) -> nn.Parameter:
-        """Register this rank's share of the initial value `whole` as the parameter `name`."""
+        """Register this rank's shard of the full initial value `whole` as the parameter `name`, and return it.
+
+        With `spec=None` the parameter is replicated.
+        """
         group = self.parallel_group
         if spec is not None:
             if spec.dim >= whole.dim() or whole.size(spec.dim) != spec.size:
                 raise ValueError(f"{spec} does not describe {name!r}, whose whole shape is {list(whole.shape)}.")
             spec.check(group.size, f"{type(self).__name__}.{name}")
             self.shard_specs[name] = spec
-        parameter = nn.Parameter(
-            whole if spec is None or group.size == 1 else spec.split(whole, group.rank, group.size)
-        )
+            if group.size > 1:
+                whole = spec.split(whole, group.rank, group.size)
+        parameter = nn.Parameter(whole)
         self.register_parameter(name, parameter)
         return parameter
 
@@ -82,6 +92,7 @@ class ShardedModule(ThreadModeModule):
         init: Callable[[torch.Tensor], Any] | None,
         **tensor_options: Any,
     ) -> None:
+        """Register this rank's shard of a `weight` whose full shape is `shape`. With no `init`, leave it unset."""
         if init is None or is_skipping_init():
             if spec is not None:
                 self.shard_specs["weight"] = spec
@@ -96,12 +107,12 @@ class ShardedModule(ThreadModeModule):
         self.register_sharded("weight", whole, spec)
 
     def group_of(self, name: str) -> Group:
-        """The ranks among which the parameter `name` is divided."""
+        """Return the ranks that the parameter `name` is sharded across. A replicated one has a group of one."""
         return self.parallel_group if name in self.shard_specs else WHOLE
 
 
 class ShardedList(ShardedModule):
-    """Parameters under numbers, with the keys that an `nn.ParameterList` would give them."""
+    """A list of sharded parameters, with the state-dict keys that an `nn.ParameterList` would give them."""
 
     def __getitem__(self, number: int) -> nn.Parameter:
         return getattr(self, str(int(number)))
@@ -114,7 +125,10 @@ class ShardedList(ShardedModule):
 
 
 def shard_specs(model: nn.Module, world: int | None = None) -> dict[str, ShardSpec]:
-    """The spec of each state-dict key that has one. With `world`, only of those now divided that many ways."""
+    """Map the state-dict key of each tensor that tensor parallelism shards to its `ShardSpec`.
+
+    With `world`, include only the tensors that are now sharded across that many ranks.
+    """
     specs = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ShardedModule) and world in (None, module.parallel_group.size):
@@ -125,12 +139,14 @@ def shard_specs(model: nn.Module, world: int | None = None) -> dict[str, ShardSp
 
 
 def repartition(modules: Iterable[nn.Module], group: Group) -> None:
-    """Turn whole modules into this rank's shards for `group`, in place. Tied weights stay tied."""
+    """Shard unsharded modules across `group` in place, keeping this rank's part. Tied weights stay tied."""
     moving = [module for module in modules if isinstance(module, ShardedModule) and module.parallel_group is not group]
     splits = {}
     for module in moving:
         size = module.parallel_group.size
-        for name, spec in module.shard_specs.items() if size != group.size else ():
+        if size == group.size:
+            continue
+        for name, spec in module.shard_specs.items():
             if size > 1:
                 raise ShardingError(
                     f"{type(module).__name__} was built for {size} model-parallel ranks, but the model has "
@@ -145,7 +161,10 @@ def repartition(modules: Iterable[nn.Module], group: Group) -> None:
 
 
 def synchronize_replicas(model: nn.Module, group: Group, skip: set[int]) -> list[str]:
-    """Give every rank the first rank's whole tensors, except those with an id in `skip`. Names those that differed."""
+    """Copy the first rank's replicated tensors to all ranks, and return the names of those that differed.
+
+    Tensors whose `id` is in `skip` are left alone.
+    """
     if group.size == 1:
         return []
     sharded, differed = shard_specs(model, group.size), []

@@ -1,4 +1,4 @@
-"""Exact division of sizes and tensors."""
+"""SwissArmyTransformer's helpers for dividing sizes and tensors evenly."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ __all__ = ["divide", "split_tensor_along_last_dim"]
 
 
 def divide(numerator: int, denominator: int) -> int:
-    """The quotient, which must be exact."""
+    """Return the quotient of two integers, and raise a `ShardingError` if there is a remainder."""
     if numerator % denominator:
         raise ShardingError(f"{numerator} is not divisible by {denominator}.")
     return numerator // denominator
@@ -20,6 +20,6 @@ def divide(numerator: int, denominator: int) -> int:
 def split_tensor_along_last_dim(
     tensor: torch.Tensor, num_partitions: int | Sequence[int], contiguous_split_chunks: bool = False
 ) -> tuple[torch.Tensor, ...]:
-    """Cut the last dimension into so many equal parts, or into parts with the listed ratios."""
+    """Split the last dimension into `num_partitions` equal parts, or into parts in the ratios that it lists."""
     parts = tensor.split(list(segments_by_stride(tensor.size(-1), num_partitions)), dim=-1)
     return tuple(part.contiguous() for part in parts) if contiguous_split_chunks else tuple(parts)

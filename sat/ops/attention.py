@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from sat.errors import InputError
 from sat.kernels import attention as kernel
-from sat.mpu.mappings import gather_from_model_parallel_region
-from sat.mpu.mode import Dropout
+from sat.mpu.collectives import gather_from_model_parallel_region
+from sat.mpu.eval_mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.ops.attention_blocks import by_blocks, by_segments, has_plain_segments, plan_blocks
 from sat.ops.biases import cut, described_bias, is_short

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sat.mpu.mode import ThreadModeModule
+from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.named import NamedTable
 from sat.ops.precision import at_least_fp32
 

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from sat.kernels.memory import zeros_like
 from sat.kernels.products import input_gradient, is_emulated, linear, weight_gradient
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 
 # Logits in one chunk. An accelerator needs larger products to stay busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 24, 1 << 26

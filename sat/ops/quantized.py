@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sat.kernels import int8
 from sat.kernels.products import input_gradient, linear
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.sharding import ShardSpec
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sat.errors import ConfigError, listing
-from sat.mpu.mode import ThreadModeModule
+from sat.mpu.eval_mode import ThreadModeModule
 
 __all__ = ["RotaryEmbedding"]
 

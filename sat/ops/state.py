@@ -60,7 +60,9 @@ class LayerStates:
                 del state[key]
 
 
-def run_with_own_state(name: str, function: Callable[..., Any], old_impl: Callable[..., Any] | None, /, *args: Any, **kw_args: Any) -> Any:
+def run_with_own_state(
+    name: str, function: Callable[..., Any], old_impl: Callable[..., Any] | None, /, *args: Any, **kw_args: Any
+) -> Any:
     """Call the hook `function`, known in its layer by `name`, apart from the state of its earlier runs.
 
     `old_impl` is the rest of the chain if the hook is a wrapper, and otherwise None.

@@ -16,7 +16,7 @@ from sat.data_utils.preferences import AnswerEncoder
 from sat.errors import ConfigError, InputError, TrainingError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
-from sat.model.modes import evaluating
+from sat.mpu.eval_mode import evaluating
 from sat.rlhf.published import PublishedScoreMixin, load_role
 from sat.training.records.secrets import without_secrets
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sat.errors import ConfigError, SatError, did_you_mean, listing
-from sat.hooks.links import find_links
+from sat.hooks.chain import find_links
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
 from sat.model.official.gpt2_model import GPT2Model

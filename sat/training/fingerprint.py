@@ -26,7 +26,7 @@ from sat.model.pretrained.stored import Stored
 from sat.model.pretrained.weights import find_ties, live_tensors
 from sat.model.recording.calls import named_arguments
 from sat.model.registry import mixin_registry
-from sat.mpu.group import WHOLE, Group
+from sat.mpu.groups import WHOLE, Group
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.layernorm import LayerNorm, RMSNorm
 from sat.ops.quantized import QuantizedWeight

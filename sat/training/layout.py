@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from sat.errors import ShardingError
 from sat.model.pretrained import placement
-from sat.mpu import initialize
-from sat.mpu.group import WHOLE, Group
+from sat.mpu import groups
+from sat.mpu.groups import WHOLE, Group
 from sat.training.config import TrainConfig
 
 
@@ -55,19 +55,19 @@ def start(config: TrainConfig, tensor_size: int) -> Layout:
             f"device is {config.device}, which every rank would use. Leave it out, and each takes its own."
         )
     if not dist.is_initialized() and (size > 1 or config.zero_stage):
-        initialize.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
+        groups.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
     device = placement.as_device(config.device)  # only now is this rank's accelerator chosen
     if device.type != "cpu" and size > 1 and (stages > 1 or config.zero_stage) and dist.get_backend() == "gloo":
         raise ShardingError("A pipeline or ZeRO needs a GPU for each rank. Start fewer ranks, or set device: cpu.")
-    initialize.initialize_model_parallel(tensor_size)
+    groups.initialize_model_parallel(tensor_size)
     if not dist.is_initialized():
         return Layout(device)
-    world, tensor = initialize.world_group(), initialize.current_group()
+    world, tensor = groups.world_group(), groups.current_group()
     if stages == 1:
-        return Layout(device, world, tensor, initialize.data_group(), replica=tensor)
+        return Layout(device, world, tensor, groups.data_group(), replica=tensor)
     grid = torch.arange(size).view(stages, -1, tensor_size)
     data, pipe, ends, replica = (
-        initialize.own_group(ranks.tolist())
+        groups.own_group(ranks.tolist())
         for ranks in (
             grid.mT.flatten(0, 1),
             grid.flatten(1).T,

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from sat.errors import ConfigError, TrainingError
 from sat.model.base_model import BaseModel
-from sat.model.modes import switched_to_eval
+from sat.mpu.eval_mode import switched_to_eval
 from sat.training.batches import MicroBatch, in_step
 from sat.training.engines.engine import TaskModule
 from sat.training.engines.pipeline import Pipeline

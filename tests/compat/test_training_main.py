@@ -12,7 +12,7 @@ from sat.checkpoint import checksums
 from sat.errors import ConfigError, TrainingError
 from sat.model import GPT2Model
 from sat.model.mixins import LoraMixin
-from sat.mpu.initialize import own_device_index
+from sat.mpu.groups import own_device_index
 from sat.training import save_checkpoint
 from sat.training.deepspeed_training import training_main
 from sat_style_training import create_dataset, forward_step, main

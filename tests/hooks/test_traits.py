@@ -24,7 +24,7 @@ from support import close, greedy, ids, tiny
 def pasted(monkeypatch):
     """From a built-in class to the one that its file defines when it is pasted into a user's module."""
     for registry in (mixin_registry, model_registry):
-        for name in registry._builtin:  # one that was first imported during the test would be forgotten after it
+        for name in registry.builtin():  # one that was first imported during the test would be forgotten after it
             registry.get(name, "sat")
         monkeypatch.setattr(registry, "_classes", dict(registry._classes))
     modules = {}
@@ -84,7 +84,7 @@ def test_a_pasted_mixin_is_treated_as_the_built_in_one(name, pasted):
 
 
 def test_so_are_the_blocks_of_every_architecture(published, pasted):
-    models, seen = [AutoModel.from_pretrained(published(name))[0] for name in list(FAMILIES)[:17]], set()
+    models, seen = [AutoModel.from_pretrained(published(name))[0] for name in FAMILIES], set()
     for model in models:
         expected = treatment(model)
         for mixin in model.named_mixins().values():

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from families import CASES, for_transformers
 from sat import AutoModel, BaseMixin, BaseModel, KVCache, hook, non_conflict, tokenwise
-from sat.errors import InputError
+from sat.errors import InputError, SatWarning
 from sat.model import BertModel, GPT2Model, T5Model
 from sat.model.mixins import LoraMixin
 from support import ROOT, SHARED, Operations, close, differ, gradients, ids, plain_loss, python, randomize, tiny
@@ -333,7 +333,19 @@ def test_logits_that_are_read_late_are_those_of_the_call(change):
     close(output.logits, expected)
 
 
-def test_a_mask_that_is_the_same_for_every_query_gives_no_next_token_loss():
-    output = tiny()(ids(), attention_mask=torch.ones(2, 1, 1, 9), labels=ids())
+def test_a_four_dimensional_padding_mask_gives_the_causal_loss_and_leaves_the_logits_alone():
+    model, tokens = tiny(), ids()
+    mask = torch.tensor([[1] * 6 + [0] * 3, [1] * 9])[:, None, None]
+    expected = plain_loss(model(tokens)[0], tokens.masked_fill(mask[:, 0, 0] == 0, -100))
+    with pytest.warns(SatWarning, match="second, causal pass"):
+        output = model(tokens, attention_mask=mask, labels=tokens)
+    close(output.loss, expected)
+    close(gradients(model, output.loss), gradients(model, expected))
+    close(model.loss(tokens, attention_mask=mask), expected)
+    close(output.logits, model(tokens, attention_mask=mask)[0])
+
+
+def test_a_padding_mask_gives_no_next_token_loss_on_an_architecture_that_is_not_causal():
+    output = tiny(is_causal=False)(ids(), attention_mask=torch.ones(2, 1, 1, 9), labels=ids())
     with pytest.raises(InputError, match="both directions"):
         output.loss.backward()

@@ -16,7 +16,7 @@ from sat import AutoModel, BaseMixin, BaseModel, non_conflict
 from sat.errors import MixinError
 from sat.model import GPT2Model
 from sat.model.mixins import LoraMixin, QuantizeMixin
-from sat.model.modes import evaluating
+from sat.mpu.eval_mode import evaluating
 from support import close, differ, ids, randomize, tiny
 
 

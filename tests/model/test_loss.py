@@ -160,6 +160,13 @@ def test_a_four_dimensional_padding_mask_keeps_the_loss_causal():
     close(tiny().loss(ids(), attention_mask=mask[:, None, None]), tiny().loss(ids(), attention_mask=mask))
 
 
+def test_a_mask_of_keys_for_each_head_keeps_the_loss_causal():
+    model, mask = tiny(), torch.ones(2, 4, 1, 9)
+    mask[:, 0, :, 2] = 0
+    expected = plain_loss(model(ids(), attention_mask=mask * torch.ones(9, 9).tril())[0], ids())
+    close(model.loss(ids(), attention_mask=mask), expected)
+
+
 def test_rows_added_to_the_head_count():
     model = tiny()
     head = model.get_mixin("gpt2-final").lm_head

@@ -13,7 +13,7 @@ from sat.cli import main
 from sat.errors import ConfigError, SatError, SatWarning
 from sat.model import MixtralModel, T5Model
 from sat.training import TrainConfig
-from sat.training.engines.pipeline import layer_spans
+from sat.training.engines.stages import layer_spans
 from sat.training.launch import read_config
 from support import ROOT, tiny
 
@@ -231,7 +231,7 @@ def test_only_asking_for_deepspeed_needs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     sat.train(BASE | {"train_iters": 2})
     with pytest.raises(ConfigError, match="pip install 'deepspeed"):
-        import_deepspeed(TrainConfig(zero_stage=1), sat.mpu.group.current_accelerator())
+        import_deepspeed(TrainConfig(zero_stage=1), sat.mpu.groups.current_accelerator())
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from runs import BASE, DROPOUT, MODEL, Poison, figures, lines, optimizer_state, 
 from sat.data_utils import Stream, collate, language_samples
 from sat.errors import CheckpointError, ConfigError, DataError, DestinationExistsError, TrainingError
 from sat.model import BertModel, MixtralModel
-from sat.mpu.group import WHOLE
+from sat.mpu.groups import WHOLE
 from sat.training import Task, TrainConfig
 from sat.training.engines.optim import make_optimizer
 from sat.training.schedule import LossScale, Schedule

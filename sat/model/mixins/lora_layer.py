@@ -11,10 +11,10 @@ from torch import nn
 
 from sat.errors import MixinError
 from sat.model.mixins.targets import innermost
-from sat.mpu import mappings
-from sat.mpu.group import WHOLE
+from sat.mpu import collectives
+from sat.mpu.eval_mode import Dropout
+from sat.mpu.groups import WHOLE
 from sat.mpu.layers import VocabParallelHead
-from sat.mpu.mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_of
 from sat.ops.quantized import QuantizedWeight
@@ -84,13 +84,13 @@ class LoraLinear(ShardedModule):
         first, second = (matrix.to(x.dtype) for matrix in self.matrices())
         gain = None if self.magnitude is None else self._gain()
         if by_input:
-            own = dropped if base.input_is_parallel else mappings.scatter_to_model_parallel_region(dropped, group)
-            low = mappings.reduce_from_model_parallel_region(F.linear(own, first), group)
+            own = dropped if base.input_is_parallel else collectives.scatter_to_model_parallel_region(dropped, group)
+            low = collectives.reduce_from_model_parallel_region(F.linear(own, first), group)
         elif group.size > 1 and getattr(base, "gather_output", True):
             low, second = F.linear(dropped, first), self._gathered(second.T).T
             gain = None if gain is None else self._gathered(gain)
         else:
-            low = mappings.copy_to_model_parallel_region(F.linear(dropped, first), group)
+            low = collectives.copy_to_model_parallel_region(F.linear(dropped, first), group)
         if gain is None:
             flat = torch.addmm(
                 output.flatten(0, -2) if x.dim() > 1 else output[None],
@@ -172,7 +172,7 @@ class LoraLinear(ShardedModule):
         return [sum(spec.shares(self.parallel_group.size)) if spec else self._outputs for spec in self.part_specs]
 
     def _gathered(self, x: torch.Tensor) -> torch.Tensor:
-        return mappings.gather_from_model_parallel_region(x, self.parallel_group, self.spec)
+        return collectives.gather_from_model_parallel_region(x, self.parallel_group, self.spec)
 
     def _updated(self, weight: torch.Tensor) -> torch.Tensor:
         precise = torch.promote_types(weight.dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""BLOOM: no position embeddings but a penalty on distance, and a norm after the word embeddings."""
+"""BLOOM: a decoder with ALiBi in place of position embeddings, and a layer norm after the word embeddings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,13 +7,16 @@ from typing import Any, ClassVar
 from sat.checkpoint import ByHead, Field, HuggingFaceFormat, NameMap, under
 from sat.config import setting
 from sat.model.official.blocks import ALiBiMixin, EmbeddingNormMixin
-from sat.model.official.family import LAYER, FamilyModel, TiedConfig, lm_ties, token_fields
+from sat.model.official.blocks.family import FamilyModel, TiedConfig
+from sat.model.official.blocks.hf_fields import LAYER, lm_ties, token_fields
 
 __all__ = ["BloomConfig", "BloomModel"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BloomConfig(TiedConfig):
+    """BLOOM's settings. With no position table, its context length is unlimited by default."""
+
     max_sequence_length: int = setting(0, "context length (0: any)", low=0)
     embedding_dropout_prob: float | None = setting(0.0, "dropout on the embeddings", flag=False, low=0, high=1)
     tie_word_embeddings: bool = setting(True, "use the word embedding matrix as the output matrix")
@@ -23,10 +26,10 @@ def _names(config: BloomConfig) -> NameMap:
     layer = {
         "attention.query_key_value": ByHead("self_attention.query_key_value", heads=config.num_attention_heads),
         "attention.dense": "self_attention.dense",
-        **{
-            name: name
-            for name in ("input_layernorm", "post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
-        },
+        "input_layernorm": "input_layernorm",
+        "post_attention_layernorm": "post_attention_layernorm",
+        "mlp.dense_h_to_4h": "mlp.dense_h_to_4h",
+        "mlp.dense_4h_to_h": "mlp.dense_4h_to_h",
     }
     return NameMap(
         {
@@ -42,6 +45,8 @@ def _names(config: BloomConfig) -> NameMap:
 
 
 class BloomModel(FamilyModel):
+    """The BLOOM language model: a causal transformer with ALiBi and a tied output matrix."""
+
     config: BloomConfig
     config_class = BloomConfig
     architecture_defaults: ClassVar[Mapping[str, Any]] = {

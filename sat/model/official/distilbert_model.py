@@ -1,20 +1,21 @@
-"""DistilBERT: BERT without token types or a pooler, under other names."""
+"""DistilBERT: BERT without token types or a pooler, and with other names in its Hugging Face files."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from sat.checkpoint import ACTIVATION_NAMES, Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
 from sat.config import setting
-from sat.model.official.bert_model import FINAL, HEADS, BertConfig, BertModel, post_norm_names
-from sat.model.official.blocks.bert import BertPositionsMixin
-from sat.model.official.family import LAYER, token_fields
-from sat.model.official.task_model import head_fields
+from sat.model.official.bert_model import FINAL, HEADS, BertConfig, BertModel, BertPositionsMixin, post_norm_names
+from sat.model.official.blocks.hf_fields import LAYER, token_fields
+from sat.model.official.blocks.task_model import head_fields
 
 __all__ = ["DistilBertConfig", "DistilBertModel"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistilBertConfig(BertConfig):
+    """BERT's settings, with the norm epsilon that DistilBERT always uses."""
+
     layernorm_epsilon: float = setting(1e-12, "epsilon of every norm", low=0)
     head_layernorm_epsilon: float = setting(1e-12, "epsilon of the masked-LM head's norm", flag=False, low=0)
 
@@ -34,9 +35,9 @@ def _names(config: DistilBertConfig) -> NameMap:
         "pooler": "pre_classifier",
         "classifier": "classifier",
     }
-    theirs = "distilbert.transformer.layer.{i}."
-    rules = under(LAYER, theirs, layer) | under(FINAL, "", head)
-    return post_norm_names(config, "distilbert.", theirs, "output_layer_norm", rules)
+    hf_layer = "distilbert.transformer.layer.{i}."
+    rules = under(LAYER, hf_layer, layer) | under(FINAL, "", head)
+    return post_norm_names(config, "distilbert.", hf_layer, "output_layer_norm", rules)
 
 
 def _read_dropout(options: Options) -> dict[str, Any]:
@@ -49,6 +50,8 @@ def _write_dropout(config: DistilBertConfig) -> dict[str, Any]:
 
 
 class DistilBertModel(BertModel):
+    """DistilBERT, with the same choice of task heads as `BertModel`."""
+
     config_class = DistilBertConfig
     hugging_face = HuggingFaceFormat(
         "distilbert",

@@ -1,4 +1,4 @@
-"""An encoder, and a causal decoder that attends to its output."""
+"""The generic encoder-decoder: an encoder, and a causal decoder with cross attention to the encoder's output."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,10 +12,9 @@ from torch import Tensor
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError, InputError
 from sat.model.base_model import BaseModel
-from sat.model.call import has_embedding_hook
 from sat.model.composite import CompositeConfig, CompositeModel
-from sat.model.deferred_logits import leading_to
-from sat.model.labelled import are_token_ids
+from sat.model.forward_loss import are_token_ids, leading_to
+from sat.model.inputs import has_embedding_hook
 from sat.model.loss import IGNORED, loss_terms, with_terms
 from sat.model.official.blocks import HiddenStatesMixin
 from sat.model.output import EncoderDecoderOutput, LabelledEncoderDecoderOutput, LabelledOutput, ModelOutput
@@ -25,20 +24,20 @@ from sat.ops.masks import OMITTED
 
 __all__ = ["EncoderDecoderConfig", "EncoderDecoderModel"]
 
-#: The keywords of transformers, and SwissArmyTransformer's for the same.
-_KEYWORDS = {
+#: Maps transformers' keywords to SwissArmyTransformer's. A call may use either.
+_SAT_KEYWORDS = {
     "input_ids": "enc_input_ids",
     "attention_mask": "enc_attention_mask",
     "decoder_input_ids": "dec_input_ids",
     "decoder_attention_mask": "dec_attention_mask",
 }
-_DECODERS_OWN = ("cross_attention_mask", "kv_cache", "mems")
-_NAMES = (*_KEYWORDS, *_KEYWORDS.values())
+_DECODER_ONLY = ("cross_attention_mask", "kv_cache", "mems")
+_NAMES = (*_SAT_KEYWORDS, *_SAT_KEYWORDS.values())
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderDecoderConfig(CompositeConfig):
-    """The plain settings describe the encoder, and the decoder too where its own are None."""
+    """The settings of an encoder-decoder. A `dec_` setting describes the decoder, and if None follows the encoder's."""
 
     _prefixes = ("dec_",)
 
@@ -55,7 +54,10 @@ class EncoderDecoderConfig(CompositeConfig):
 
 
 class EncoderDecoderModel(CompositeModel):
-    """`encoder` and `decoder` are built from `args` unless they are given. A given decoder keeps its own table."""
+    """A sequence-to-sequence model with the parts `encoder` and `decoder`, each built from `args` unless it is given.
+
+    A given decoder keeps its own word embeddings, unless `tie_word_embeddings=True` is passed too.
+    """
 
     cacheable = True
     config: EncoderDecoderConfig
@@ -77,13 +79,13 @@ class EncoderDecoderModel(CompositeModel):
             encoder.add_mixin("final", HiddenStatesMixin())
         ties = kwargs.get("tie_word_embeddings", self.config.tie_word_embeddings and decoder is None)
         if decoder is None:
-            own = self.part_args(
+            decoder_args = self.part_args(
                 "decoder", is_decoder=True, is_causal=True, cross_attn_hidden_size=encoder.config.hidden_size
             )
-            own.cross_hidden_size_per_attention_head = (
-                own.cross_hidden_size_per_attention_head or own.hidden_size_per_attention_head
+            decoder_args.cross_hidden_size_per_attention_head = (
+                decoder_args.cross_hidden_size_per_attention_head or decoder_args.hidden_size_per_attention_head
             )
-            decoder = BaseModel(own, **self.part_options)
+            decoder = BaseModel(decoder_args, **self.part_options)
         elif not decoder.config.is_decoder:
             raise ConfigError("The decoder has no cross attention. Build it with is_decoder=True.")
         self.encoder, self.decoder = encoder, decoder
@@ -102,7 +104,7 @@ class EncoderDecoderModel(CompositeModel):
         heads_into: dict[str, Any] | None = None,
         **kw_args: Any,
     ) -> Tensor:
-        """The encoder's hidden states [batch, length, hidden]. Its side heads are put in `heads_into`."""
+        """Run the encoder, and return its hidden states [batch, length, hidden]. Side heads go into `heads_into`."""
         if attention_mask is None and isinstance(input_ids, Tensor) and input_ids.dim() == 2:
             refuse_mask_as_positions(position_ids, input_ids.size(1))
         output = self.encoder(input_ids, position_ids, attention_mask, **kw_args)
@@ -119,7 +121,7 @@ class EncoderDecoderModel(CompositeModel):
         cross_attention_mask: Any = None,
         **kw_args: Any,
     ) -> ModelOutput:
-        """The decoder's output. It is causal unless `attention_mask` is a pattern."""
+        """Run the decoder over `encoder_outputs`. It is causal, unless `attention_mask` is a full pattern."""
         if encoder_outputs is None:
             raise InputError("decode needs encoder_outputs, which encode gives.")
         rows = [len(x) for x in (encoder_outputs, input_ids) if isinstance(x, Tensor) and x.dim() > 1 and len(x) != 1]
@@ -139,14 +141,16 @@ class EncoderDecoderModel(CompositeModel):
         dec_position_ids: Any = None,
         **kw_args: Any,
     ) -> ModelOutput:
-        """A list: the encoder's output, the logits, then the decoder's layers. `out.logits` is the second.
+        """Run both parts, and return a list of the encoder's output, the logits, and the decoder's layers.
 
-        The masks are `enc_attention_mask`, `dec_attention_mask` and `cross_attention_mask`, which follows the first.
-        A call with `decoder_input_ids`, as for transformers, leaves the encoder's output out: `out[0]` is the logits.
-        So does one with only `labels`, the answers, from which the decoder's input is then made.
+        That is SwissArmyTransformer's order. A call in transformers' style, with `decoder_input_ids` or with only
+        `labels`, leaves the encoder's output out, so that `out[0]` is the logits. `out.logits` is right in both.
+
+        The masks are `enc_attention_mask`, `dec_attention_mask` and `cross_attention_mask`, which by default follows
+        the encoder's.
         """
         logits_first = "decoder_input_ids" in kw_args or "decoder_inputs_embeds" in kw_args
-        given = self.on_device(_in_sats_terms(kw_args))[0]
+        given = self.on_device(_with_sat_names(kw_args))[0]
         if dec_input_ids is not None and "dec_input_ids" in given:
             raise InputError("The decoder's tokens were given twice. If one is a mask, pass it as attention_mask=mask.")
         source, target = given.pop("enc_input_ids", enc_input_ids), given.pop("dec_input_ids", dec_input_ids)
@@ -156,7 +160,7 @@ class EncoderDecoderModel(CompositeModel):
                 raise InputError("Pass the decoder's tokens as decoder_input_ids=, or the answers as labels=.")
             target, logits_first = self._decoder_input(labels)[:, :-1], True
         mask = given.pop("dec_attention_mask", None)
-        keywords, heads = self._read(source, enc_position_ids, given.pop("enc_attention_mask", None), given)
+        keywords, heads = self._run_encoder(source, enc_position_ids, given.pop("enc_attention_mask", None), given)
         if labels is not None:
             keywords["shift_labels"] = labels  # each answer's token belongs to the position that predicts it
         output = self.decode(target, dec_position_ids, mask, **keywords)
@@ -172,12 +176,12 @@ class EncoderDecoderModel(CompositeModel):
         return (LabelledOutput if logits_first else LabelledEncoderDecoderOutput)(items, joined, result)
 
     def loss(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
-        """The mean loss of the answers `labels` [batch, length], which are padded with -100."""
+        """Return the mean loss of the answers `labels` [batch, length], which are padded with -100."""
         terms = loss_terms(self.encoder) if kw_args.get("encoder_outputs") is None else {}
         return self._score(self.decoder.loss, input_ids, labels, with_heads, kw_args, terms)
 
     def log_probs(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
-        """The log-probability [batch, length] of each token of `labels`; 0 at -100."""
+        """Return the log-probability [batch, length] of each token of the answers `labels`, and 0 where it is -100."""
         return self._score(self.decoder.log_probs, input_ids, labels, with_heads, kw_args, {})
 
     def _score(
@@ -189,43 +193,47 @@ class EncoderDecoderModel(CompositeModel):
         kw_args: dict[str, Any],
         terms: dict[str, float],
     ) -> Any:
-        """`terms` are the encoder's side heads to add. The decoder's loss adds its own."""
+        """Encode the source, and call `score`, a method of the decoder. `terms` are the encoder's auxiliary losses."""
         fed = self._decoder_input(labels)
-        given = _in_sats_terms(kw_args)
+        given = _with_sat_names(kw_args)
         for key in kw_args:
-            if _KEYWORDS.get(key, key) in ("dec_input_ids", "dec_position_ids", "dec_attention_mask"):
+            if _SAT_KEYWORDS.get(key, key) in ("dec_input_ids", "dec_position_ids", "dec_attention_mask"):
                 raise InputError(f"The decoder's input is made from labels, padded with -100. Leave out {key}.")
         positions = given.pop("enc_position_ids", given.pop("position_ids", None))
-        keywords, heads = self._read(input_ids, positions, given.pop("enc_attention_mask", None), given)
+        keywords, heads = self._run_encoder(input_ids, positions, given.pop("enc_attention_mask", None), given)
         result = score(fed, F.pad(labels, (1, 0), value=IGNORED), with_heads=with_heads, **keywords)
         if with_heads:
             return with_terms(result[0], terms, heads), self._joined_heads(heads, result[1])
         return with_terms(result, terms, heads)
 
     def _decoder_input(self, labels: Any) -> Tensor:
-        """The start token, and then the answers."""
+        """Return the decoder's input [batch, 1 + length] for teacher forcing: the start token, then the answers."""
         if not are_token_ids(labels):
             raise InputError("labels must be the answers' token ids, of shape [batch, length], padded with -100.")
         answers = labels.masked_fill(labels < 0, max(self.config.pad_token_id or 0, 0))
         return F.pad(answers, (1, 0), value=self.start_token())
 
-    def _read(
+    def _run_encoder(
         self, input_ids: Any, position_ids: Any, mask: Any, kw_args: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """`kw_args`, with the keywords through which the decoder sees the source; and the encoder's side heads."""
+        """Run the encoder, unless `encoder_outputs` is given. Return the decoder's keywords and the encoder's heads."""
         heads: dict[str, Any] = {}
         cross, states = kw_args.get("cross_attention_mask"), kw_args.get("encoder_outputs")
         if cross is None and isinstance(mask, Tensor) and mask.numel() > 1:  # a pad is a key that no query sees
             is_padding = mask.dim() == 2 and (position_ids is None or mask.size(0) != mask.size(1))
-            cross = mask[:, None, None] if is_padding else (mask if mask.dim() == 4 else mask[None, None]).amax(2, True)
-        own, kw_args = self._keywords_by_side(input_ids, kw_args)
+            if is_padding:
+                cross = mask[:, None, None]
+            else:
+                pattern = mask if mask.dim() == 4 else mask[None, None]
+                cross = pattern.amax(2, keepdim=True)
+        encoder_keywords, kw_args = self._keywords_by_side(input_ids, kw_args)
         if states is None:
-            states = self.encode(input_ids, position_ids, mask, heads_into=heads, **own)
+            states = self.encode(input_ids, position_ids, mask, heads_into=heads, **encoder_keywords)
         return kw_args | {"encoder_outputs": states, "cross_attention_mask": cross}, heads
 
     def _keywords_by_side(self, input_ids: Any, kw_args: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The encoder's keywords, and the decoder's."""
-        encoders = {key: value for key, value in kw_args.items() if key not in _DECODERS_OWN}
+        """Divide a call's keywords into those for the encoder and those for the decoder. Most go to both."""
+        encoders = {key: value for key, value in kw_args.items() if key not in _DECODER_ONLY}
         decoders = dict(kw_args)
         # Beside ids, `inputs_embeds` is meant for a hook, which may be on either side.
         if input_ids is None or not has_embedding_hook(self.decoder.binding.plan):
@@ -237,9 +245,10 @@ class EncoderDecoderModel(CompositeModel):
         return encoders, decoders
 
     def start_token(self) -> int:
-        return next(
-            token for token in (self.config.decoder_start_token_id, self.config.bos_token_id, 0) if token is not None
-        )
+        """Return the decoder's first token: `decoder_start_token_id`, or else `bos_token_id`, or else 0."""
+        if self.config.decoder_start_token_id is not None:
+            return self.config.decoder_start_token_id
+        return self.config.bos_token_id or 0
 
     def make_stepper(self) -> Stepper:
         return EncoderDecoderStepper(self)
@@ -250,8 +259,11 @@ class EncoderDecoderModel(CompositeModel):
         return dataclasses.replace(super().current_config(), tie_word_embeddings=tied)  # type: ignore[call-arg]
 
 
-def _in_sats_terms(kw_args: dict[str, Any]) -> dict[str, Any]:
-    for theirs, ours in _KEYWORDS.items():
-        if kw_args.get(theirs) is not None and kw_args.get(ours) is not None:
-            raise InputError(f"{theirs} and {ours} are two names for one input. Pass only one.")
-    return {_KEYWORDS.get(key, key): value for key, value in kw_args.items() if value is not None or key not in _NAMES}
+def _with_sat_names(kw_args: dict[str, Any]) -> dict[str, Any]:
+    """Rename transformers' keywords for the ids and masks to SwissArmyTransformer's, and drop those that are None."""
+    for hf_name, sat_name in _SAT_KEYWORDS.items():
+        if kw_args.get(hf_name) is not None and kw_args.get(sat_name) is not None:
+            raise InputError(f"{hf_name} and {sat_name} are two names for one input. Pass only one.")
+    return {
+        _SAT_KEYWORDS.get(key, key): value for key, value in kw_args.items() if value is not None or key not in _NAMES
+    }

@@ -1,26 +1,19 @@
-"""GLM-4: LLaMA with a bias on Q, K and V, and rotary positions on neighbouring elements of half of each head."""
+"""GLM-4: LLaMA with a bias on Q, K and V, and interleaved rotary positions on half of each head."""
 
 from dataclasses import dataclass
 
 from sat.checkpoint import Field, NameMap, Split
 from sat.config import setting
-from sat.model.official.family import LAYER, size_fields, token_fields
-from sat.model.official.formats.rotary import rotary_fields
-from sat.model.official.llama_model import (
-    THEIR_LAYER,
-    LLaMALikeConfig,
-    LLaMAModel,
-    gate_name,
-    key_heads_field,
-    llama_format,
-    llama_names,
-)
+from sat.model.official.blocks.hf_fields import LAYER, key_heads_field, rotary_fields, size_fields, token_fields
+from sat.model.official.llama_model import HF_LAYER, LLaMALikeConfig, LLaMAModel, gate_name, llama_format, llama_names
 
 __all__ = ["GLM4Config", "GLM4Model"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GLM4Config(LLaMALikeConfig):
+    """GLM-4's settings. Unless `rotary_dim` says otherwise, half of each head is rotated."""
+
     use_qkv_bias: bool = setting(True, "a bias on Q, K and V", flag=False)
     rotary_interleaved: bool = setting(True, "pair neighbours, not the two halves", flag=False)
 
@@ -31,10 +24,12 @@ class GLM4Config(LLaMALikeConfig):
 
 def _names(config: GLM4Config) -> NameMap:
     fused = (gate_name(config), LAYER + "mlp.dense_h_to_4h")
-    return llama_names(config, {fused: Split(THEIR_LAYER + "mlp.gate_up_proj")})
+    return llama_names(config, {fused: Split(HF_LAYER + "mlp.gate_up_proj")})
 
 
 class GLM4Model(LLaMAModel):
+    """The GLM-4 language model, which reads the checkpoints whose `model_type` is "glm"."""
+
     config_class = GLM4Config
     hugging_face = llama_format(
         "glm",

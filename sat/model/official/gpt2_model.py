@@ -1,4 +1,4 @@
-"""GPT-2: the stock transformer, causal, with an output matrix that may be tied to the embedding."""
+"""GPT-2: the default transformer with a causal mask, and an output matrix that may be tied to the embeddings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,17 +6,20 @@ from typing import Any, ClassVar
 
 from sat.checkpoint import ACTIVATION_NAMES, Field, HuggingFaceFormat, NameMap, Transpose, under
 from sat.model.official.blocks import LMHeadMixin
-from sat.model.official.family import LAYER, FamilyModel, TiedConfig, lm_ties, token_fields
+from sat.model.official.blocks.family import FamilyModel, TiedConfig
+from sat.model.official.blocks.hf_fields import LAYER, lm_ties, token_fields
 
 __all__ = ["GPT2Config", "GPT2FinalMixin", "GPT2Model"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GPT2Config(TiedConfig):
-    pass
+    """GPT-2's settings: those of the transformer, and `tie_word_embeddings`."""
 
 
 class GPT2FinalMixin(LMHeadMixin):
+    """GPT-2's output matrix. SwissArmyTransformer's `.pt` files store it unsharded, unlike other families' heads."""
+
     _whole_in_pt = True
 
 
@@ -44,6 +47,8 @@ def _names(config: GPT2Config) -> NameMap:
 
 
 class GPT2Model(FamilyModel):
+    """The GPT-2 language model. Its only mixin is the output head, "gpt2-final"."""
+
     config: GPT2Config
     config_class = GPT2Config
     architecture_defaults: ClassVar[Mapping[str, Any]] = {"is_causal": True, "hidden_act": "gelu_tanh"}

@@ -1,30 +1,36 @@
-"""GPT-Neo: GPT-2 with unscaled scores, no bias on Q, K and V, and a window in some layers."""
+"""GPT-Neo: GPT-2 with unscaled attention scores, no bias on Q, K and V, and a sliding window in some layers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any, ClassVar
 
 from sat.checkpoint import ACTIVATION_NAMES, Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
 from sat.config import setting
 from sat.model.official.blocks import UnscaledAttentionMixin
-from sat.model.official.family import LAYER, FamilyModel, WindowConfig, lm_ties, token_fields
+from sat.model.official.blocks.family import FamilyModel, WindowConfig
+from sat.model.official.blocks.hf_fields import LAYER, lm_ties, token_fields
 
 __all__ = ["GPTNeoConfig", "GPTNeoModel"]
 
 _KINDS = ("global", "local")
+#: Keeps an absurd repeat count in a config from filling memory.
+_MAX_LAYERS = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class GPTNeoConfig(WindowConfig):
+    """GPT-Neo's settings. `sliding_layers` lists the layers that transformers calls "local"."""
+
     tie_word_embeddings: bool = setting(True, "use the word embedding matrix as the output matrix")
 
 
 def _read_window(options: Options) -> dict[str, Any]:
+    """Read which layers are local: from a list of all layers, or else from (pattern, repeat count) pairs."""
     runs, kinds = options.get("attention_types") or [[_KINDS, 12]], options.get("attention_layers")
-    kinds = kinds or list(
-        islice((kind for run, times in runs for _ in range(min(times, 1 << 16)) for kind in run), 1 << 16)
-    )
+    if not kinds:
+        patterns = chain.from_iterable(repeat(pattern, min(times, _MAX_LAYERS)) for pattern, times in runs)
+        kinds = list(islice(chain.from_iterable(patterns), _MAX_LAYERS))
     if len(kinds) != options.get("num_hidden_layers", options.get("num_layers", 24)) or not set(kinds) <= set(_KINDS):
         options.refuse("attention_layers" if options.get("attention_layers") else "attention_types")
     local = [i for i, kind in enumerate(kinds) if kind == "local"]
@@ -32,7 +38,7 @@ def _read_window(options: Options) -> dict[str, Any]:
 
 
 def _write_window(config: GPTNeoConfig) -> dict[str, Any]:
-    kinds = [_KINDS[windowed] for windowed in config.windowed]
+    kinds = ["local" if windowed else "global" for windowed in config.windowed]
     return {"window_size": config.sliding_window or 256, "attention_types": [[kinds, 1]], "attention_layers": kinds}
 
 
@@ -60,6 +66,8 @@ def _names(config: GPTNeoConfig) -> NameMap:
 
 
 class GPTNeoModel(FamilyModel):
+    """The GPT-Neo language model, whose layers mix global and sliding-window attention."""
+
     config: GPTNeoConfig
     config_class = GPTNeoConfig
     architecture_defaults: ClassVar[Mapping[str, Any]] = {

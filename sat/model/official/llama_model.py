@@ -1,27 +1,48 @@
-"""LLaMA 1 to 3: RMS norms, rotary positions and a gated MLP."""
+"""LLaMA 1 to 3: a decoder with RMS norms, rotary positions and a gated MLP.
 
-from collections.abc import Mapping
+Most later decoders are variations of it. They subclass `LLaMAModel` and `LLaMALikeConfig`, and describe their Hugging
+Face files with `llama_format` and `llama_names`. `mistral_model.py` is the shortest example.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
 from sat.checkpoint.hf_names import Rules
+from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, under
+from sat.checkpoint.hf_names import Rules
 from sat.config import setting
 from sat.errors import ConfigError
 from sat.model.official.blocks import RotaryMixin
+from sat.model.official.blocks.family import FamilyModel, WindowConfig
+from sat.model.official.blocks.hf_fields import (
+    LAYER,
+    bias_fields,
+    implied_frequencies,
+    key_heads_field,
+    lm_ties,
+    rotary_fields,
+    size_fields,
+    token_fields,
+)
 from sat.model.official.blocks.mlp import OuterGateMixin
-from sat.model.official.family import LAYER, FamilyModel, WindowConfig, lm_ties, size_fields, token_fields
-from sat.model.official.formats.rotary import implied_frequencies, rotary_fields
 
 __all__ = ["LLaMAConfig", "LLaMAModel"]
 
-THEIR_LAYER = "model.layers.{i}."
+#: The Hugging Face prefix of the names within layer i.
+HF_LAYER = "model.layers.{i}."
 _ATTENTION, _MLP = ("query_key_value", "dense"), ("dense_h_to_4h", "dense_h_to_4h_gate", "dense_4h_to_h")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LLaMAConfig(WindowConfig):
-    """`is_rotary_emb` and `is_gated_mlp` choose only where the weights live: in the transformer, or in mixins."""
+    """LLaMA's settings, with SwissArmyTransformer's defaults.
+
+    The model always has rotary positions and a gated MLP. Here `is_rotary_emb` and `is_gated_mlp` only choose where
+    their weights are stored: in the transformer if set, and otherwise in mixins. SwissArmyTransformer has checkpoints
+    of both kinds.
+    """
 
     bos_token_id: int | None = setting(0, "first token of a text")
     eos_token_id: int | tuple[int, ...] | None = setting(1, "tokens that end generation")
@@ -36,7 +57,7 @@ class LLaMAConfig(WindowConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LLaMALikeConfig(LLaMAConfig):
-    """For the families that came later, with no older checkpoints to keep to."""
+    """The settings of families derived from LLaMA: no biases, and all weights in the transformer, by default."""
 
     is_rotary_emb: bool = setting(True, "keep the rotary frequencies in the transformer")
     is_gated_mlp: bool = setting(True, "keep the gates in the layers")
@@ -46,41 +67,55 @@ class LLaMALikeConfig(LLaMAConfig):
     pad_token_id: int | None = setting(None, "token that fills finished rows")
 
 
-def llama_names(config: LLaMAConfig, more: Rules | None = None) -> NameMap:
-    """`more` are rules that come first."""
-    first, projections = more or {}, [f"self_attn.{letter}_proj" for letter in "qkv"]
+def llama_names(config: LLaMAConfig, overrides: Rules | None = None) -> NameMap:
+    """Return the map between sat's tensor names and those of a Hugging Face LLaMA. Rules in `overrides` come first."""
+    heads = (config.num_attention_heads, config.key_heads, config.key_heads)
     layer = {
         "input_layernorm": "input_layernorm",
-        "attention.query_key_value": Concat(*projections, ratios=(config.num_attention_heads, *[config.key_heads] * 2)),
+        "attention.query_key_value": Concat("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", ratios=heads),
         "attention.dense": "self_attn.o_proj",
         "post_attention_layernorm": "post_attention_layernorm",
         "mlp.dense_h_to_4h": "mlp.up_proj",
         "mlp.dense_4h_to_h": "mlp.down_proj",
     }
-    rules = {
-        gate_name(config): THEIR_LAYER + "mlp.gate_proj",
+    defaults = {
+        gate_name(config): HF_LAYER + "mlp.gate_proj",
         "transformer.word_embeddings": "model.embed_tokens",
-        **under(LAYER, THEIR_LAYER, layer),
+        **under(LAYER, HF_LAYER, layer),
         "transformer.final_layernorm": "model.norm",
         "mixins.lm.lm_head": "lm_head",
     }
+    rules = dict(overrides or {})
+    for name, rule in defaults.items():
+        rules.setdefault(name, rule)
     return NameMap(
-        {**first, **{ours: theirs for ours, theirs in rules.items() if ours not in first}},
+        rules,
         prefix="model.",
-        ignored=[THEIR_LAYER + "self_attn.rotary_emb.inv_freq"],
+        ignored=[HF_LAYER + "self_attn.rotary_emb.inv_freq"],
         ties=lm_ties(config),
         implied=implied_frequencies(config),
     )
 
 
 def gate_name(config: LLaMAConfig) -> str:
+    """Return sat's name for the gate projection of layer i, which is in the layer or in the mixin "mlp"."""
     return LAYER + "mlp.dense_h_to_4h_gate" if config.is_gated_mlp else "mixins.mlp.gate_proj.{i}"
 
 
 def llama_format(
-    model_type: str, architecture: str, fields: list[Field | Derived], **options: Any
+    model_type: str,
+    architecture: str,
+    fields: list[Field | Derived],
+    *,
+    names: Callable[[Any], NameMap] = llama_names,
+    settings: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> HuggingFaceFormat:
-    """LLaMA's format under another name. Of two `fields` for one setting, the later counts."""
+    """Return the Hugging Face format of a family that is built like LLaMA.
+
+    `fields` add to LLaMA's, and override those for the same setting. They should include `key_heads_field` and
+    `rotary_fields`. The other arguments are those of `HuggingFaceFormat`.
+    """
     shared: list[Field | Derived] = [
         *size_fields(32, 4096, 32, 11008, "silu"),
         Field("vocab_size", "vocab_size", 32000),
@@ -92,31 +127,20 @@ def llama_format(
         Field("tie_word_embeddings", "tie_word_embeddings", False),
         *token_fields(1, 2),
     ]
-    settings = {"is_rotary_emb": True, "is_gated_mlp": True, "use_bias": False} | options.pop("settings", {})
-    names, free = options.pop("names", llama_names), ("is_rotary_emb", "is_gated_mlp")
     return HuggingFaceFormat(
-        model_type, architecture, [*shared, *fields], names, settings=settings, free=free, **options
+        model_type,
+        architecture,
+        [*shared, *fields],
+        names,
+        fixed=fixed or {},
+        settings={"is_rotary_emb": True, "is_gated_mlp": True, "use_bias": False, **(settings or {})},
+        free=("is_rotary_emb", "is_gated_mlp"),
     )
-
-
-def key_heads_field(default: int | None) -> Derived:
-    return Derived(
-        lambda options: {"num_multi_query_heads": options.get("num_key_value_heads", default) or 0},
-        lambda config: {"num_key_value_heads": config.key_heads},
-        {"num_key_value_heads": "num_multi_query_heads"},
-    )
-
-
-def bias_fields(**layers: tuple[str, ...]) -> Derived:
-    """Each keyword is an option of theirs that is off by default, with the layers that it gives a bias."""
-
-    def read(options: Options) -> dict[str, Any]:
-        return {"biased_layers": [name for key in layers if options.get(key) for name in layers[key]] or None}
-
-    return Derived(read, lambda config: {key: config.has_bias(names[0]) for key, names in layers.items()})
 
 
 class LLaMAModel(FamilyModel):
+    """The LLaMA language model, versions 1 to 3, and the base class of the families that are built like it."""
+
     config: LLaMAConfig
     config_class = LLaMAConfig
     architecture_defaults: ClassVar[Mapping[str, Any]] = {

@@ -1,8 +1,8 @@
-"""Mistral: LLaMA with a sliding window."""
+"""Mistral: LLaMA with sliding-window attention."""
 
 from sat.checkpoint import Derived, Field
-from sat.model.official.formats.rotary import rotary_fields
-from sat.model.official.llama_model import LLaMALikeConfig, LLaMAModel, key_heads_field, llama_format
+from sat.model.official.blocks.hf_fields import key_heads_field, rotary_fields
+from sat.model.official.llama_model import LLaMALikeConfig, LLaMAModel, llama_format
 
 __all__ = ["MistralModel"]
 
@@ -14,6 +14,8 @@ MISTRAL_SIZES: list[Field | Derived] = [
 
 
 class MistralModel(LLaMAModel):
+    """The Mistral language model. It differs from LLaMA only in its default settings and its Hugging Face format."""
+
     config_class = LLaMALikeConfig
     hugging_face = llama_format(
         "mistral",

@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with several MLPs in each layer, and a router that picks among them."""
+"""Mixtral: Mistral with a mixture of experts in place of each layer's MLP."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 from sat.checkpoint import Field, NameMap, under
 from sat.config import setting
 from sat.model.official.blocks import RouterMixin
-from sat.model.official.family import LAYER
-from sat.model.official.formats.rotary import rotary_fields
-from sat.model.official.llama_model import THEIR_LAYER, LLaMALikeConfig, LLaMAModel, llama_format, llama_names
+from sat.model.official.blocks.hf_fields import LAYER, rotary_fields
+from sat.model.official.llama_model import HF_LAYER, LLaMALikeConfig, LLaMAModel, llama_format, llama_names
 from sat.model.official.mistral_model import MISTRAL_SIZES
 
 __all__ = ["MixtralConfig", "MixtralModel"]
@@ -16,6 +15,8 @@ __all__ = ["MixtralConfig", "MixtralModel"]
 
 @dataclass(frozen=True, kw_only=True)
 class MixtralConfig(LLaMALikeConfig):
+    """Mixtral's settings: the number of experts, how many each token uses, and the router's balancing loss."""
+
     num_experts: int = setting(8, "MLPs in each layer", low=2)
     num_experts_per_token: int = setting(2, "MLPs that each token passes through", low=1)
     add_balancing_loss: bool = setting(True, "add the router's balancing loss to model.loss")
@@ -28,21 +29,22 @@ class MixtralConfig(LLaMALikeConfig):
 
 def _names(config: MixtralConfig) -> NameMap:
     projections = {"dense_h_to_4h_gate": "w1", "dense_4h_to_h": "w2", "dense_h_to_4h": "w3"}
-    experts = {
-        **{ours: f"0.{theirs}" for ours, theirs in projections.items()},
-        **{ours + "_{e}": "{e}." + theirs for ours, theirs in projections.items()},
-    }
-    block = THEIR_LAYER + "block_sparse_moe."
+    # Expert 0 has the names of a plain MLP, and expert e has those with `_e` appended.
+    experts = {name: f"0.{hf_name}" for name, hf_name in projections.items()}
+    experts |= {name + "_{e}": "{e}." + hf_name for name, hf_name in projections.items()}
+    block = HF_LAYER + "block_sparse_moe."
     rules = {"mixins.router.gates.{i}": block + "gate", **under(LAYER + "mlp.", block + "experts.", experts)}
     # A state dict of transformers 5 holds a layer's experts in two tensors.
     stacks = {
-        f"{THEIR_LAYER}mlp.experts.{stack}": tuple(f"{block}experts.{{e}}.{name}.weight" for name in names)
-        for stack, names in {"gate_up_proj": ["w1", "w3"], "down_proj": ["w2"]}.items()
+        HF_LAYER + "mlp.experts.gate_up_proj": (block + "experts.{e}.w1.weight", block + "experts.{e}.w3.weight"),
+        HF_LAYER + "mlp.experts.down_proj": (block + "experts.{e}.w2.weight",),
     }
     return replace(llama_names(config, rules), stacks=stacks, spellings={"mlp.gate": "block_sparse_moe.gate"})
 
 
 class MixtralModel(LLaMAModel):
+    """The Mixtral language model. The experts are in each layer's `mlp`, and the routers in the mixin "router"."""
+
     config: MixtralConfig
     config_class = MixtralConfig
     hugging_face = llama_format(
@@ -65,4 +67,5 @@ class MixtralModel(LLaMAModel):
     def _add_mixins(self, config: Any) -> None:
         super()._add_mixins(config)
         sizes = (config.num_layers, config.hidden_size, config.num_experts, config.num_experts_per_token)
-        self.add_mixin("router", RouterMixin(*sizes, config.balancing_loss_weight * config.add_balancing_loss))
+        loss_weight = config.balancing_loss_weight if config.add_balancing_loss else 0.0
+        self.add_mixin("router", RouterMixin(*sizes, loss_weight))

@@ -1,22 +1,13 @@
-"""Qwen2 is LLaMA with a bias on Q, K and V. Qwen3 drops the bias, and normalises each head of Q and K."""
+"""Qwen2 and Qwen3. Qwen2 is LLaMA with a bias on Q, K and V. Qwen3 drops the bias, and adds a QK norm."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from sat.checkpoint import Derived, Field, NameMap, Options
+from sat.checkpoint import Derived, Field, NameMap, Options, under
 from sat.config import setting
 from sat.model.official.blocks import QKNormMixin
-from sat.model.official.family import token_fields
-from sat.model.official.formats.rotary import rotary_fields
-from sat.model.official.llama_model import (
-    THEIR_LAYER,
-    LLaMALikeConfig,
-    LLaMAModel,
-    bias_fields,
-    key_heads_field,
-    llama_format,
-    llama_names,
-)
+from sat.model.official.blocks.hf_fields import bias_fields, key_heads_field, rotary_fields, token_fields
+from sat.model.official.llama_model import HF_LAYER, LLaMALikeConfig, LLaMAModel, llama_format, llama_names
 
 __all__ = ["Qwen2Config", "Qwen2Model", "Qwen3Config", "Qwen3Model"]
 
@@ -25,33 +16,41 @@ _KINDS = ("full_attention", "sliding_attention")
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen2Config(LLaMALikeConfig):
+    """Qwen2's settings: LLaMA's, with a bias on Q, K and V by default."""
+
     use_qkv_bias: bool = setting(True, "a bias on Q, K and V", flag=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3Config(LLaMALikeConfig):
+    """Qwen3's settings. The QK norm must run before the rotation, so rotary positions are always a mixin."""
+
     def __post_init__(self) -> None:
-        self.force_fields(is_rotary_emb=False)  # the norm must come before the rotation, so that is a mixin too
+        self.force_fields(is_rotary_emb=False)
         super().__post_init__()
 
 
 def _read_window(options: Options) -> dict[str, Any]:
+    """Read which layers have the window: from `layer_types`, or else all from `max_window_layers` on."""
     window, kinds = options.get("sliding_window", 4096), options.get("layer_types")
     first, layers = options.get("max_window_layers", 28), options.get("num_hidden_layers", 32)
     if kinds and (len(kinds) != layers or not set(kinds) <= set(_KINDS)):
         options.refuse("layer_types")
     if not options.get("use_sliding_window"):
         return {}
-    chosen = [i for i, kind in enumerate(kinds) if kind == _KINDS[1]] if kinds else range(first, min(layers, 1 << 16))
-    return {"sliding_window": window, "sliding_layers": list(chosen)}
+    if kinds:
+        chosen = [i for i, kind in enumerate(kinds) if kind == "sliding_attention"]
+    else:
+        chosen = list(range(first, min(layers, 1 << 16)))  # an absurd count must not fill memory
+    return {"sliding_window": window, "sliding_layers": chosen}
 
 
 def _write_window(config: LLaMALikeConfig) -> dict[str, Any]:
     return {
         "use_sliding_window": any(config.windowed),
         "sliding_window": config.sliding_window,
-        "max_window_layers": [*config.windowed, True].index(True),
-        "layer_types": [_KINDS[windowed] for windowed in config.windowed],
+        "max_window_layers": config.windowed.index(True) if any(config.windowed) else config.num_layers,
+        "layer_types": ["sliding_attention" if windowed else "full_attention" for windowed in config.windowed],
     }
 
 
@@ -67,16 +66,20 @@ _FIELDS: list[Field | Derived] = [
 
 
 class Qwen2Model(LLaMAModel):
+    """The Qwen2 and Qwen2.5 language models."""
+
     config_class = Qwen2Config
     hugging_face = llama_format("qwen2", "Qwen2ForCausalLM", _FIELDS, settings={"use_qkv_bias": True})
 
 
 def _qwen3_names(config: Qwen3Config) -> NameMap:
     norms = {"mixins.qk-norm.query.{i}": "self_attn.q_norm", "mixins.qk-norm.key.{i}": "self_attn.k_norm"}
-    return llama_names(config, {ours: THEIR_LAYER + theirs for ours, theirs in norms.items()})
+    return llama_names(config, under("", HF_LAYER, norms))
 
 
 class Qwen3Model(LLaMAModel):
+    """The dense Qwen3 language model. The norms of its queries and keys are in the mixin "qk-norm"."""
+
     config_class = Qwen3Config
     hugging_face = llama_format(
         "qwen3",

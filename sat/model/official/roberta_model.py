@@ -4,22 +4,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sat.checkpoint import Derived, Either, Field, HuggingFaceFormat, NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.config import setting
 from sat.errors import ConfigError
+from sat.hooks import replacable
 from sat.model.mixin import BaseMixin
-from sat.model.official.bert_model import BERT_FIELDS, HEADS, BertConfig, BertModel, bert_names
-from sat.model.official.blocks.bert import BertTypeMixin, RobertaPositionsMixin
-from sat.model.official.family import token_fields
-from sat.model.official.task_model import head_fields
+from sat.model.official.bert_model import BERT_FIELDS, HEADS, BertConfig, BertModel, BertTypeMixin, bert_names
+from sat.model.official.blocks.hf_fields import token_fields
+from sat.model.official.blocks.task_model import head_fields
 
 __all__ = ["RobertaConfig", "RobertaModel"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RobertaConfig(BertConfig):
+    """RoBERTa's settings. `pad_token_id` is required, because the positions are numbered from it."""
+
     pad_token_id: int | None = setting(1, "the padding token, and its position", flag=False)
     use_token_types: bool = setting(False, "keep a table of num_types rows, as transformers does", flag=False)
 
@@ -32,6 +35,25 @@ class RobertaConfig(BertConfig):
         return super().spelt_out() | {"num_types": self.num_types if self.use_token_types else 1}
 
 
+class RobertaPositionsMixin(BaseMixin):
+    """Gives padding the position `pad_token_id`, and numbers the real tokens from `pad_token_id + 1`."""
+
+    is_backbone = True
+
+    def __init__(self, pad_token_id: int) -> None:
+        super().__init__()
+        self.pad_token_id = pad_token_id
+
+    @replacable
+    def position_ids_forward(
+        self, position_ids: Tensor, input_ids: Tensor | None, real_tokens: Tensor | None, **kw_args: Any
+    ) -> Tensor:
+        real = torch.ones_like(position_ids, dtype=torch.bool) if input_ids is None else input_ids != self.pad_token_id
+        if real_tokens is not None:
+            real = real & real_tokens
+        return (position_ids[:, :1] + real.cumsum(-1)) * real + self.pad_token_id
+
+
 def _names(config: RobertaConfig) -> NameMap:
     pools = config.task_head == "sequence_classification"
     head = {
@@ -42,7 +64,9 @@ def _names(config: RobertaConfig) -> NameMap:
         "pooler": "classifier.dense" if pools else "roberta.pooler.dense",
         "classifier": "classifier.out_proj" if pools else "classifier",
     }
-    options: dict[str, Any] = {"ignored": ["roberta.pooler.dense"] * (config.task_head != "none")}
+    options: dict[str, Any] = {}
+    if config.task_head != "none":
+        options["ignored"] = ["roberta.pooler.dense"]
     if not config.use_token_types:
         zeros = LazyTensor.of(torch.zeros(1, config.hidden_size))
         options["neutral"] = {"roberta.embeddings.token_type_embeddings.weight": zeros}
@@ -50,6 +74,8 @@ def _names(config: RobertaConfig) -> NameMap:
 
 
 class RobertaModel(BertModel):
+    """RoBERTa, with the same choice of task heads as `BertModel`."""
+
     config_class = RobertaConfig
     hugging_face = HuggingFaceFormat(
         "roberta",
@@ -57,7 +83,9 @@ class RobertaModel(BertModel):
         [
             *BERT_FIELDS,
             Field("vocab_size", "vocab_size", 50265),
-            Derived(lambda _: {"use_token_types": True}, lambda own: {"type_vocab_size": own.spelt_out()["num_types"]}),
+            Derived(
+                lambda _: {"use_token_types": True}, lambda config: {"type_vocab_size": config.spelt_out()["num_types"]}
+            ),
             *token_fields(0, 2, 1),
             head_fields("Roberta", HEADS, "num_labels"),
         ],

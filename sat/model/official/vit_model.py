@@ -1,4 +1,4 @@
-"""ViT: an encoder over the patches of an image."""
+"""ViT: an encoder over the patches of an image. DeiT, MAE and CLIP build on its model and its Hugging Face format."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal
 import torch
 import torch.nn.functional as F
 
+from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, Rows, under
+from sat.checkpoint.hf_names import Rules
 from sat.config import TransformerConfig, setting
 from sat.errors import InputError
 from sat.model.mixin import BaseMixin
@@ -18,9 +20,9 @@ from sat.model.official.blocks import (
     InterpolatedPositionEmbeddingMixin,
     ViTProperty,
 )
-from sat.model.official.blocks.patches import take_image
-from sat.model.official.formats.vit import vit_format
-from sat.model.official.task_model import TaskConfig, TaskModel
+from sat.model.official.blocks.embeddings import take_image
+from sat.model.official.blocks.hf_fields import LAYER, WORDS, size_fields
+from sat.model.official.blocks.task_model import TaskConfig, TaskModel, head_fields
 from sat.model.output import ModelOutput
 from sat.ops.masks import OMITTED
 
@@ -39,7 +41,7 @@ gelu = F.gelu
 
 @dataclass(frozen=True, kw_only=True)
 class PatchConfig(TransformerConfig):
-    """`max_sequence_length` follows from the other fields."""
+    """The settings of a model that reads an image as patches. They determine `max_sequence_length`."""
 
     vocab_size: int = setting(1, "special tokens, such as the class token", low=0)
     image_size: tuple[int, ...] | int = setting((224, 224), "height and width")
@@ -54,11 +56,14 @@ class PatchConfig(TransformerConfig):
 
     @property
     def sequence(self) -> ViTProperty:
+        """The layout of special tokens and patches that these settings describe."""
         return ViTProperty(self.image_size, self.patch_size, self.pre_len, self.post_len)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig(PatchConfig, TaskConfig):
+    """ViT's settings: the image and patch sizes, and the classification head."""
+
     task_head: Literal["classification", "none"] = setting("classification", "what the model gives")
     num_classes: int = setting(21843, "classes of the classification head", low=1)
     patch_bias: bool = setting(True, "a bias on the patch embedding", flag=False)
@@ -72,7 +77,98 @@ class ViTConfig(PatchConfig, TaskConfig):
         return super().spelt_out() | dict.fromkeys(unused)
 
 
+VIT_LAYER = {
+    "input_layernorm": "layernorm_before",
+    "attention.query_key_value": Concat(*(f"attention.attention.{name}" for name in ("query", "key", "value"))),
+    "attention.dense": "attention.output.dense",
+    "post_attention_layernorm": "layernorm_after",
+    "mlp.dense_h_to_4h": "intermediate.dense",
+    "mlp.dense_4h_to_h": "output.dense",
+}
+#: Parts of the names in a file, each with what transformers 5 renames it to in memory.
+LIVE_NAMES = {
+    "encoder.layer": "layers",
+    **{f"attention.attention.{name}": f"attention.{name[0]}_proj" for name in ("query", "key", "value")},
+    "attention.output.dense": "attention.o_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
+
+
+def backbone_rules(*tokens: str) -> Rules:
+    """Return the name rules of a ViT without its head. `tokens` are the Hugging Face names of its special tokens."""
+    return {
+        WORDS: Rows(*(f"embeddings.{token}" for token in tokens)),
+        "transformer.position_embeddings.weight": Rows("embeddings.position_embeddings"),
+        "mixins.patch_embedding.proj": "embeddings.patch_embeddings.projection",
+        **under(LAYER, "encoder.layer.{i}.", VIT_LAYER),
+        "transformer.final_layernorm": "layernorm",
+    }
+
+
+def image_size_field(key: str = "image_size") -> Derived:
+    """Return the field for the image size, which Hugging Face stores under `key` as one number for a square."""
+
+    def write(config: Any) -> dict[str, Any]:
+        height, width = config.image_size
+        return {key: height if height == width else [height, width]}
+
+    return Derived(lambda options: {"image_size": options.get(key, 224)}, write)
+
+
+def _read_bias(options: Options) -> dict[str, Any]:
+    return {"biased_layers": None if options.get("qkv_bias", True) else ("dense", "dense_h_to_4h", "dense_4h_to_h")}
+
+
+def _read_pooler(options: Options) -> dict[str, Any]:
+    if options.get("pooler_output_size") not in (None, options.get("hidden_size", 768)):
+        options.refuse("pooler_output_size")
+    return {}
+
+
+VIT_FIELDS: list[Field | Derived] = [
+    *size_fields(12, 768, 12, 3072, "gelu"),
+    image_size_field(),
+    Field("patch_size", "patch_size", 16),
+    Field("in_channels", "num_channels", 3),
+    Field("layernorm_epsilon", "layer_norm_eps", 1e-12),
+    Field("hidden_dropout", "hidden_dropout_prob", 0.0),
+    Field("attention_dropout", "attention_probs_dropout_prob", 0.0),
+    Field("init_method_std", "initializer_range", 0.02),
+    Derived(_read_bias, lambda config: {"qkv_bias": config.has_bias("query_key_value")}),
+]
+
+
+def vit_format(family: str, tokens: tuple[str, ...], heads: dict[str, str]) -> HuggingFaceFormat:
+    """Return the Hugging Face format of ViT or DeiT, whose class names start with `family`.
+
+    `tokens` names the special tokens. `heads` maps the endings of any further class names to their `task_head`.
+    """
+    prefix = family.lower() + "."
+
+    def names(config: Any) -> NameMap:
+        head = {
+            "pooler": prefix + "pooler.dense",
+            "classifier": "cls_classifier" if config.task_head == "distilled" else "classifier",
+            "distillation_classifier": "distillation_classifier",
+        }
+        rules = under("", prefix, backbone_rules(*tokens)) | under("mixins.cls.", "", head)
+        return NameMap(rules, prefix, bare=config.task_head == "none", live=LIVE_NAMES, spare=("mixins.cls.pooler.",))
+
+    heads = {"ForImageClassification": "classification", **heads, "Model": "none"}
+    return HuggingFaceFormat(
+        family.lower(),
+        family + "Model",
+        [*VIT_FIELDS, Derived(_read_pooler, lambda _: {}), head_fields(family, heads, "num_classes")],
+        names,
+        fixed={"pooler_act": "tanh"},
+        settings={"vocab_size": len(tokens), "pre_len": len(tokens)},
+    )
+
+
 class ViTModel(TaskModel):
+    """The Vision Transformer. It returns class logits [batch, classes], or hidden states with `task_head="none"`."""
+
     config: ViTConfig
     config_class = ViTConfig
     architecture_defaults: ClassVar[Mapping[str, Any]] = {"is_causal": False, "hidden_act": "gelu"}
@@ -94,7 +190,10 @@ class ViTModel(TaskModel):
     def forward(
         self, input_ids: Any = None, position_ids: Any = None, attention_mask: Any = OMITTED, **kw_args: Any
     ) -> ModelOutput:
-        """Takes `image` [batch, channels, height, width], first or by keyword. `input_ids` picks the special tokens."""
+        """Run the model on an image [batch, channels, height, width], given first, as `image=` or as `pixel_values=`.
+
+        `input_ids` chooses the special tokens. By default they are 0, 1 and so on.
+        """
         if "pixel_values" in kw_args:
             kw_args["image"] = take_image(kw_args.get("image"), kw_args)
         if "image" not in kw_args and isinstance(input_ids, torch.Tensor) and input_ids.dim() == 4:

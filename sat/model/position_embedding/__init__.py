@@ -1,1 +1,1 @@
-"""SwissArmyTransformer's path for its rotary module."""
+"""SwissArmyTransformer's import path for its rotary position embedding."""

@@ -1,6 +1,6 @@
 """Rotary positions under SwissArmyTransformer's name and signature. They need no Triton here."""
 
-from typing import Any
+import torch
 
 from sat.errors import ConfigError
 from sat.ops.rotary import RotaryEmbedding
@@ -9,7 +9,7 @@ __all__ = ["FastRotaryEmbedding"]
 
 
 class FastRotaryEmbedding(RotaryEmbedding):
-    """Angles are always computed in fp32, whatever `pos_idx_in_fp32` says."""
+    """sat's `RotaryEmbedding` with SwissArmyTransformer's constructor. Angles are always computed in fp32."""
 
     def __init__(
         self,
@@ -18,7 +18,7 @@ class FastRotaryEmbedding(RotaryEmbedding):
         interleaved: bool = False,
         scale_base: float | None = None,
         pos_idx_in_fp32: bool = True,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         shift: int = 0,
     ) -> None:
         if scale_base is not None or shift:

@@ -13,7 +13,7 @@ from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import owned_tensors, plain_path
 from sat.model.registry import mixin_registry
-from sat.mpu.group import WHOLE, Group
+from sat.mpu.groups import WHOLE, Group
 from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
 

@@ -11,7 +11,7 @@ import torch
 from sat.checkpoint.manifest import Manifest
 from sat.config import misspellings
 from sat.errors import CheckpointError, ConfigError, SatError, did_you_mean, listing, warn
-from sat.hooks.traits import promises
+from sat.hooks.marks import promises
 from sat.model.core import HookedModel
 from sat.model.mixin import BaseMixin
 from sat.model.pretrained import placement, settings, weights
@@ -19,7 +19,7 @@ from sat.model.pretrained.recipes import build_mixin, describe_unrecorded, recor
 from sat.model.pretrained.stored import Stored
 from sat.model.recording import attributes
 from sat.model.registry import mixin_registry
-from sat.mpu.initialize import current_group
+from sat.mpu.groups import current_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 

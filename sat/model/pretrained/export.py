@@ -11,7 +11,7 @@ from sat.checkpoint.folders import HF_LEFTOVERS
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing
-from sat.hooks.links import Link
+from sat.hooks.chain import Link
 from sat.model import fast_paths
 from sat.model.core import HookedModel
 from sat.model.live_config import live_config
@@ -19,7 +19,7 @@ from sat.model.ownership import is_quantized, plain_path
 from sat.model.pretrained import settings
 from sat.model.pretrained.blueprint import without_weights
 from sat.model.recording.module_views import HOOKS, Child, View, differences, is_lora_layer, kind_of, view_of
-from sat.mpu.initialize import using_group
+from sat.mpu.groups import using_group
 
 # Attributes whose change leaves the result alone (sliced work), or shows in the weights (the head).
 _EXPORTABLE_SETTINGS = ("product", "runner", "lookup", "lm_head")

@@ -22,8 +22,8 @@ from sat.model.pretrained.origin import origin_of
 from sat.model.pretrained.stored import ADAPTER_NAME, Stored
 from sat.model.recording import attributes
 from sat.model.registry import mixin_registry, model_registry
-from sat.mpu.group import WHOLE
-from sat.mpu.initialize import current_group, group_of_size, initialize_model_parallel, using_group
+from sat.mpu.groups import WHOLE, current_group, group_of_size, using_group
+from sat.mpu.initialize import initialize_model_parallel
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 from sat.ops.rotary import RotaryEmbedding

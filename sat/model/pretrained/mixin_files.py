@@ -33,7 +33,7 @@ from sat.model.recording import attributes
 from sat.model.recording.calls import Recipe, same_construction
 from sat.model.recording.module_views import differences
 from sat.model.registry import mixin_registry
-from sat.mpu.initialize import global_rank, using_group
+from sat.mpu.groups import global_rank, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import shard_specs
 from sat.resources import locate

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from sat.errors import ConfigError
-from sat.mpu.group import current_accelerator
+from sat.mpu.groups import current_accelerator
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),

@@ -28,7 +28,7 @@ from sat.model.pretrained.stored import Stored
 from sat.model.pretrained.weights import find_ties, live_tensors
 from sat.model.recording import attributes
 from sat.model.recording.calls import recipe_for
-from sat.mpu.initialize import global_rank
+from sat.mpu.groups import global_rank
 from sat.mpu.sharded import shard_specs
 
 

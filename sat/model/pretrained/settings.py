@@ -13,10 +13,10 @@ import xxhash
 
 from sat.config import Config, TransformerConfig, warn_of_misspellings
 from sat.model.core import HookedModel
-from sat.model.keywords import FIELD_ALIASES
 from sat.model.live_config import live_config
 from sat.model.recording.calls import named_arguments
 from sat.model.recording.codec import copied
+from sat.model.transformer import FIELD_ALIASES
 
 #: Attributes of `args` that say how this process runs a model, and not what the model is.
 OF_THE_PROCESS = (

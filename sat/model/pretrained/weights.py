@@ -15,7 +15,7 @@ from sat.errors import CheckpointError, listing
 from sat.kernels.memory import empty_weight
 from sat.model.ownership import is_head_weight, plain_path
 from sat.model.pretrained.stored import Stored
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear
 from sat.mpu.sharded import shard_specs, weight_settler
 from sat.ops.quantized import quantized_buffers

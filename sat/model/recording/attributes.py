@@ -25,7 +25,7 @@ from sat.errors import CheckpointError
 from sat.hooks.points import HOOK_POINTS
 from sat.model.recording.codec import UnencodableError, decode, encode
 from sat.model.recording.module_views import HOOKS, Child, LargeTensor, View, differences, kind_of, sketch_of, view_of
-from sat.model.weak import Token
+from sat.model.weak_refs import Token
 
 _AS_BUILT, _TOKEN = "_as_built", "_step_token"
 #: The names of a mixin's attributes that a hook assigned last.

@@ -13,7 +13,7 @@ from torch import nn
 
 from sat.checkpoint.lazy_tensor import raw
 from sat.config import Config
-from sat.mpu.initialize import current_group
+from sat.mpu.groups import current_group
 from sat.ops.activations import ACTIVATIONS
 from sat.ops.layernorm import NORMS, LayerNorm, RMSNorm, get_norm
 

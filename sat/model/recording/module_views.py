@@ -15,8 +15,9 @@ import xxhash
 from torch import nn
 
 from sat.checkpoint.lazy_tensor import raw
+from sat.checkpoint.lazy_tensor import raw
+from sat.mpu.eval_mode import Dropout, ThreadModeModule
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
-from sat.mpu.mode import Dropout, ThreadModeModule
 from sat.ops.layernorm import LayerNorm
 
 #: From each attribute's name to a copy of its value.

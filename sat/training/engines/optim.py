@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.mpu.group import WHOLE, Group
+from sat.mpu.groups import WHOLE, Group
 from sat.mpu.sharded import shape_of
 from sat.training.config import TrainConfig
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sat.model.keywords import Keywords
+from sat.model.inputs import Keywords
 from sat.model.transformer import BaseTransformer
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 from sat.mpu.sharded import shape_of
 
 _ATTRIBUTE = "_unrounded_part"

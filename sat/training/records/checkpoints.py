@@ -26,7 +26,7 @@ from sat.model.pretrained import bases, saving
 from sat.model.pretrained.stored import Stored
 from sat.model.pretrained.weights import find_ties
 from sat.model.recording import attributes
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 from sat.ops.quantized import quantized_buffers
 from sat.training.engines.engine import Engine
 from sat.training.engines.optim import MOMENTS

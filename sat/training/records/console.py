@@ -44,9 +44,11 @@ class Console:
             tqdm.write(message, file=sys.stderr)
 
     def start(self, step: int, steps: int) -> None:
-        is_watched = self._rank == 0 and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        has_torch_hooks = (
+            self._rank == 0 and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        )
         self._steps = steps
-        self._bar = tqdm(total=steps, initial=step, unit="step", dynamic_ncols=True) if is_watched else None
+        self._bar = tqdm(total=steps, initial=step, unit="step", dynamic_ncols=True) if has_torch_hooks else None
 
     def advance(self) -> None:
         if self._bar is not None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sat.mpu.group import Group
+from sat.mpu.groups import Group
 from sat.training.schedule import LossScale
 
 

@@ -12,7 +12,7 @@ from sat.data_utils import image_samples
 from sat.errors import ConfigError, warn
 from sat.images import ImageProcessor
 from sat.model.base_model import BaseModel
-from sat.model.official.blocks.patches import sequence_of
+from sat.model.official.blocks.embeddings import sequence_of
 from sat.model.pretrained.stored import Stored
 from sat.training.config import TrainConfig
 from sat.training.tasks.task import Task

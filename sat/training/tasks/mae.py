@@ -12,7 +12,7 @@ from sat.data_utils import Stream
 from sat.errors import ConfigError
 from sat.evaluation.reconstruction import mask_noise, panels_of, picture_of, write_png
 from sat.model.base_model import BaseModel
-from sat.model.official.blocks.patches import sequence_of
+from sat.model.official.blocks.embeddings import sequence_of
 from sat.model.official.mae_model import MAE, MAEConfig
 from sat.model.official.vit_model import ViTModel
 from sat.model.ownership import plain_path

@@ -3,19 +3,21 @@
 import argparse
 import copy
 import json
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import sat.model
 from families import CASES, FAMILIES, WINDOW, gradient_of
 from sat import AutoModel, KVCache
 from sat.cli import split_main
+from sat.model.families import FAMILIES as BUILT_IN
 from sat.model.mixins import LoraMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
-from sat.model.registry import FAMILIES as BUILT_IN
 from sat.training.model_io import save_checkpoint
-from support import close, differ, randomize, same_weights
+from support import close, differ, python, randomize, same_weights
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 every_case = pytest.mark.parametrize("name", CASES)
@@ -35,8 +37,23 @@ def load_theirs(name, folder):
 
 def test_no_family_is_left_out_of_this_suite():
     assert {case.cls.config_class.model_type for case in FAMILIES.values()} == {
-        kind for _, kind in BUILT_IN.values() if kind
+        family.model_type for family in BUILT_IN if family.model_type
     }
+
+
+def test_the_table_of_families_agrees_with_their_files():
+    files = {path.stem for path in Path(sat.model.official.__file__).parent.glob("[!_]*.py")}
+    assert files == {family.file for family in BUILT_IN}
+    for family in BUILT_IN:
+        cls = getattr(sat.model, family.class_name)
+        assert cls.__module__ == f"sat.model.official.{family.file}"
+        assert getattr(cls.hugging_face, "model_type", None) == family.model_type
+
+
+def test_using_one_family_imports_no_other():
+    script = "import sys; from sat.model import GPT2Model; print(*(m for m in sys.modules if 'official' in m))"
+    imported = {module.rpartition(".")[2] for module in python("-c", script).stdout.split()}
+    assert imported & {family.file for family in BUILT_IN} == {"gpt2_model"}
 
 
 @every_case

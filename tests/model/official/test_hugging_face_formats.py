@@ -159,7 +159,7 @@ def test_a_checkpoint_can_name_every_public_block():
     blocks = [
         cls for _, cls in inspect.getmembers(sat.model.official.blocks, inspect.isclass) if issubclass(cls, BaseMixin)
     ]
-    assert blocks and all(cls.__name__ in mixin_registry._builtin for cls in blocks)
+    assert blocks and all(cls.__name__ in mixin_registry.builtin() for cls in blocks)
 
 
 def test_another_familys_class_does_not_drop_mixins_in_silence(published, tmp_path):

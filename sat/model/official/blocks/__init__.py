@@ -1,4 +1,7 @@
-"""The mixins that several architectures are made of, for yours too."""
+"""What several families share. The mixins exported here are public, for use in your own architectures.
+
+`family` and `task_model` hold the families' base classes, and `hf_fields` the parts of their Hugging Face formats.
+"""
 
 from sat.model.official.blocks.attention import (
     ALiBiMixin,
@@ -7,10 +10,14 @@ from sat.model.official.blocks.attention import (
     SlidingWindowMixin,
     UnscaledAttentionMixin,
 )
-from sat.model.official.blocks.embeddings import EmbeddingNormMixin
+from sat.model.official.blocks.embeddings import (
+    EmbeddingNormMixin,
+    ImagePatchEmbeddingMixin,
+    InterpolatedPositionEmbeddingMixin,
+    ViTProperty,
+)
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
 from sat.model.official.blocks.mlp import RouterMixin
-from sat.model.official.blocks.patches import ImagePatchEmbeddingMixin, InterpolatedPositionEmbeddingMixin, ViTProperty
 
 __all__ = [
     "ALiBiMixin",

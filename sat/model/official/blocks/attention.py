@@ -1,7 +1,7 @@
-"""Wrappers of `attention_fn`.
+"""Mixins that vary attention: rotary positions, QK norm, sliding windows, ALiBi and unscaled scores.
 
-All stand before the cache. What they add to the mask or the scores is then there for any later mixin, such as a
-prefix, to extend.
+Each wraps `attention_fn` and runs before the KV cache. What it adds to the mask or the scores is then there for a later
+mixin, such as prefix tuning, to extend.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,17 +16,21 @@ from sat.hooks import pre_cache
 from sat.model.edits import Editor
 from sat.model.layers import head_shapes
 from sat.model.mixin import BaseMixin
-from sat.mpu.mappings import copy_to_model_parallel_region
+from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.sharded import shape_of
 from sat.ops import alibi_bias, with_bias, with_window
 from sat.ops.layernorm import RMSNorm, rms_norm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
 
-Inner = Callable[..., Tensor]
+AttentionFn = Callable[..., Tensor]
 
 
 class RotaryMixin(BaseMixin):
-    """Rotary positions by the config's `rotary_*` settings. Unlike `is_rotary_emb`, it lets a mixin run first."""
+    """Applies rotary position embeddings to the queries and keys, as the config's `rotary_*` settings say.
+
+    The setting `is_rotary_emb` does the same inside the layers. Use this mixin instead when another hook, such as a QK
+    norm, must see the queries and keys before they are rotated.
+    """
 
     is_backbone = cacheable = ignores_weights = True
 
@@ -35,24 +39,29 @@ class RotaryMixin(BaseMixin):
         self.rotary_emb = RotaryEmbedding.from_config(config)
 
     def attach(self, edit: Editor) -> None:
-        """A layer whose spec has other rotary settings than the model gets frequencies of its own."""
-        layers, usual = self.transformer.layers, rotary_settings(self.transformer.config)
-        own = {
-            i: layers[i].config for i in self.transformer.varied_layers if rotary_settings(layers[i].config) != usual
-        }
-        if own:
-            self.by_layer = nn.ModuleDict({str(i): RotaryEmbedding.from_config(config) for i, config in own.items()})
+        """Build separate frequencies for each layer whose rotary settings differ from the model's."""
+        transformer, by_layer = self.transformer, {}
+        for layer_id in transformer.varied_layers:
+            config = transformer.layers[layer_id].config
+            if rotary_settings(config) != rotary_settings(transformer.config):
+                by_layer[str(layer_id)] = RotaryEmbedding.from_config(config)
+        if by_layer:
+            self.by_layer = nn.ModuleDict(by_layer)
 
     @pre_cache
-    def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+    def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention"):
-            own = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
-            q, k = own(q, k, kw_args["position_ids"])
+            rotary = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
+            q, k = rotary(q, k, kw_args["position_ids"])
         return old_impl(q, k, *args, **kw_args)
 
 
 class QKNormMixin(BaseMixin):
-    """An RMS norm over each head of the queries and of the keys."""
+    """Applies an RMS norm to each head of the queries and of the keys in self attention.
+
+    Each layer has one gain for its queries and one for its keys, shared by all heads. `head_size` is one number, or one
+    for each layer.
+    """
 
     is_backbone = cacheable = supports_parallelism = ignores_weights = True
 
@@ -68,7 +77,7 @@ class QKNormMixin(BaseMixin):
                 raise MixinError(f"Layer {layer_id} has heads of size {size}. Give QKNormMixin each layer's head size.")
 
     @pre_cache
-    def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+    def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention"):
             q, k = self._normed(q, self.query[kw_args["layer_id"]]), self._normed(k, self.key[kw_args["layer_id"]])
         return old_impl(q, k, *args, **kw_args)
@@ -81,7 +90,7 @@ class QKNormMixin(BaseMixin):
 
 
 class SlidingWindowMixin(BaseMixin):
-    """In `layers`, or in all, a query sees only the last `window` keys, its own among them."""
+    """Limits each query to the last `window` keys, counting its own, in the given `layers` or in all of them."""
 
     is_backbone = cacheable = True
 
@@ -93,7 +102,7 @@ class SlidingWindowMixin(BaseMixin):
 
     @pre_cache
     def attention_fn(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *args: Any, old_impl: Inner, **kw_args: Any
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any
     ) -> Tensor:
         keys, queries = kw_args["key_positions"].size(1), q.size(2)
         applies = not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers)
@@ -103,31 +112,31 @@ class SlidingWindowMixin(BaseMixin):
 
 
 class ALiBiMixin(BaseMixin):
-    """Lowers each score by the distance to the key, at a slope of each head's own."""
+    """Adds ALiBi position biases: each attention score falls linearly with the key's distance, at a slope per head."""
 
     is_backbone = cacheable = True
 
     @pre_cache
-    def attention_fn(self, q: Tensor, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+    def attention_fn(self, q: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if kw_args.get("cross_attention"):
             return old_impl(q, *args, **kw_args)
         group = self.parallel_group
-        slopes = _slopes(q.size(1) * group.size, q.device).chunk(group.size)[group.rank]
+        slopes = _alibi_slopes(q.size(1) * group.size, q.device).chunk(group.size)[group.rank]
         return old_impl(q, *args, **with_bias(kw_args, alibi_bias(slopes, kw_args["key_positions"], q.size(2))))
 
 
 class UnscaledAttentionMixin(BaseMixin):
-    """Scores are not divided by the root of the head size."""
+    """Turns off the division of attention scores by the square root of the head size, as GPT-Neo needs."""
 
     is_backbone = cacheable = True
 
     @pre_cache
-    def attention_fn(self, *args: Any, old_impl: Inner, **kw_args: Any) -> Tensor:
+    def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         return old_impl(*args, **kw_args | {"scaling_attention_score": False})
 
 
-def _slopes(heads: int, device: torch.device) -> Tensor:
-    """Geometric for a power of two. Further heads fall between those."""
+def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
+    """Return ALiBi's slopes [heads]: a geometric series over the largest power of two, then values in between."""
     power = 1 << (heads.bit_length() - 1)
     head = torch.arange(heads, device=device)
     return torch.exp2(-8 / power * torch.where(head < power, head + 1, head - power + 0.5))

@@ -1,4 +1,4 @@
-"""What an architecture makes of its final hidden states."""
+"""Output heads, which turn the final hidden states into token logits or class logits, or pass them on."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from sat.hooks import hook, replacable, tokenwise
 from sat.hooks.marks import projects_with
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
+from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import VocabParallelHead, normal_init
-from sat.mpu.mode import Dropout
 from sat.ops.activations import get_activation
 
 
 class LMHeadMixin(BaseMixin):
-    """An output matrix with a row for each token."""
+    """Projects the final hidden states to logits over the vocabulary, with an output matrix called `lm_head`."""
 
     is_backbone = cacheable = supports_parallelism = True
     _whole_in_pt = False
@@ -33,7 +33,7 @@ class LMHeadMixin(BaseMixin):
 
     @classmethod
     def for_model(cls, config: TransformerConfig, tied_to: Any = None) -> "LMHeadMixin":
-        """`tied_to` is an embedding table whose weight the head shares."""
+        """Build a head of the config's sizes. If `tied_to` is an embedding module, the head shares its weight."""
         skip = config.skip_init or tied_to is not None
         head = cls(config.vocab_size, config.hidden_size, init_std=config.init_method_std, skip_init=skip)
         if tied_to is not None:
@@ -48,7 +48,11 @@ class LMHeadMixin(BaseMixin):
 
 
 class HiddenStatesMixin(BaseMixin):
-    """No head: the output is the hidden states. With `pooler_size`, the side head "pooled" sums up the first token."""
+    """Makes the model return its final hidden states [batch, length, hidden] in place of logits.
+
+    With `pooler_size`, it also adds BERT's pooler as the side head "pooled": a linear layer and a tanh on the first
+    real token.
+    """
 
     is_backbone = cacheable = supports_parallelism = True
     returns_hidden_states = True
@@ -66,13 +70,16 @@ class HiddenStatesMixin(BaseMixin):
     def head_forward(self, hidden_states: Tensor, **kw_args: Any) -> dict[str, Tensor]:
         if self.pooler is None:
             return {}
-        return {"pooled": apply_in_own_type(self.pooler, _first(hidden_states, kw_args["real_tokens"])).tanh()}
+        return {
+            "pooled": apply_in_own_type(self.pooler, _first_real_token(hidden_states, kw_args["real_tokens"])).tanh()
+        }
 
 
 class ClassifierMixin(BaseMixin):
-    """Logits [batch, classes] from the first real token, or [batch, length, classes] with `per_token`.
+    """Classifies each sequence by its first real token, or each token with `per_token`.
 
-    `pooler` names an activation. A square layer with that activation then stands before the classifier.
+    The logits are [batch, classes] or [batch, length, classes]. If `pooler` names an activation, a square linear layer
+    with that activation comes before the classifier.
     """
 
     is_backbone = supports_parallelism = True
@@ -94,17 +101,18 @@ class ClassifierMixin(BaseMixin):
         self.classifier = new_linear(hidden_size, num_classes, std=init_std)
 
     def final_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
-        x = hidden_states if self.per_token else _first(hidden_states, kw_args.get("real_tokens"))
+        x = hidden_states if self.per_token else _first_real_token(hidden_states, kw_args.get("real_tokens"))
         if self.pooler is not None and self.activation is not None:
             x = self.activation(apply_in_own_type(self.pooler, x))
         return apply_in_own_type(self.classifier, self.dropout(x))
 
 
 class ClsMixin(ClassifierMixin):
-    """A linear classifier on the first token."""
+    """A linear classifier on the class token. This is SwissArmyTransformer's name for ViT's head."""
 
 
-def _first(hidden_states: Tensor, real_tokens: Tensor | None) -> Tensor:
+def _first_real_token(hidden_states: Tensor, real_tokens: Tensor | None) -> Tensor:
+    """Return the hidden state [batch, hidden] of each row's first token that is not padding."""
     if real_tokens is None:
         return hidden_states[:, 0]
     return hidden_states[torch.arange(len(hidden_states), device=hidden_states.device), real_tokens.int().argmax(-1)]

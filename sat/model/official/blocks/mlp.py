@@ -1,4 +1,4 @@
-"""Gates that live outside the layers, and the router of a mixture of experts."""
+"""Mixins that vary the MLP: a gate whose weights are kept outside the layers, and a mixture-of-experts router."""
 
 from typing import Any
 
@@ -17,9 +17,10 @@ from sat.transformer_defaults import layer_at, stock_part
 
 
 class OuterGateMixin(BaseMixin):
-    """A third projection for each MLP, kept under `attribute` as some of SwissArmyTransformer's checkpoints have it.
+    """Makes each layer's MLP a gated one, keeping the extra projections in this mixin under the name `attribute`.
 
-    The activation goes on this projection if `activated`, and otherwise on the MLP's own.
+    Some SwissArmyTransformer checkpoints store them like this. The activation applies to the extra projection if
+    `activated` is set, and otherwise to the MLP's own `dense_h_to_4h`.
     """
 
     is_backbone = cacheable = supports_parallelism = True
@@ -38,16 +39,18 @@ class OuterGateMixin(BaseMixin):
 
     def mlp_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
         mlp = stock_part(layer_at(self.transformer, kw_args["layer_id"]), "mlp")
-        outer, own = getattr(self, self.attribute)[kw_args["layer_id"]](hidden_states), mlp.dense_h_to_4h(hidden_states)
-        gate, value = (outer, own) if self.activated else (own, outer)
+        extra = getattr(self, self.attribute)[kw_args["layer_id"]](hidden_states)
+        inner = mlp.dense_h_to_4h(hidden_states)
+        gate, value = (extra, inner) if self.activated else (inner, extra)
         return mlp.dense_4h_to_h(mlp.dropped(mlp.activation_func(gate) * value))
 
 
 class RouterMixin(BaseMixin):
-    """Sends each token to its `top_k` likeliest experts. Each layer reports its `router_logits` [tokens, experts].
+    """Routes each token to its `top_k` most likely experts, with a linear router in each layer.
 
-    The side head "balancing_loss" is `top_k` when the load is even, and grows as it gathers on few experts.
-    `model.loss` adds it with the weight `loss_weight`.
+    Each layer reports its `router_logits` [tokens, experts]. The side head "balancing_loss" equals `top_k` when the
+    experts are evenly loaded, and grows as the load gathers on a few. `model.loss` adds it with the weight
+    `loss_weight`.
     """
 
     is_backbone = cacheable = supports_parallelism = True
@@ -60,7 +63,8 @@ class RouterMixin(BaseMixin):
             raise ConfigError(
                 f"A router cannot choose {top_k} of {num_experts} experts. It needs 2 or more to choose from."
             )
-        self.top_k, self.loss_weights = top_k, {"balancing_loss": loss_weight} if loss_weight else {}
+        self.top_k = top_k
+        self.loss_weights = {"balancing_loss": loss_weight} if loss_weight else {}
         self.gates = nn.ModuleList(
             new_linear(hidden_size, num_experts, std=0.02, bias=False) for _ in range(num_layers)
         )
@@ -73,13 +77,19 @@ class RouterMixin(BaseMixin):
 
     @hook
     def head_forward(self, hidden_states: Tensor, **kw_args: Any) -> dict[str, Tensor]:
-        """The number of experts, times the sum over them of their share of tokens times their mean probability."""
+        """Compute the balancing loss over all layers and real tokens.
+
+        It is the number of experts times the sum, over experts, of their share of the tokens times their mean router
+        probability.
+        """
         reported = [layer["router_logits"] for layer in kw_args["layer_outputs"] if "router_logits" in layer]
         if not reported:  # a hook has skipped every MLP
             return {"balancing_loss": hidden_states.new_zeros(())}
-        chances = at_least_fp32(torch.stack(reported)).softmax(-1)
-        experts, real = chances.size(-1), kw_args["real_tokens"]
-        chosen = F.one_hot(chances.topk(self.top_k).indices, experts).sum(-2)
-        counts = chances.new_ones(chances.size(1)) if real is None else real.expand(hidden_states.shape[:2]).flatten()
-        weights = counts[:, None] / (counts.sum().clamp(min=1) * len(chances))
-        return {"balancing_loss": experts * ((chosen * weights).sum((0, 1)) * (chances * weights).sum((0, 1))).sum()}
+        probs = at_least_fp32(torch.stack(reported)).softmax(-1)
+        experts, real = probs.size(-1), kw_args["real_tokens"]
+        chosen = F.one_hot(probs.topk(self.top_k).indices, experts).sum(-2)
+        counts = probs.new_ones(probs.size(1)) if real is None else real.expand(hidden_states.shape[:2]).flatten()
+        weights = counts[:, None] / (counts.sum().clamp(min=1) * len(probs))
+        token_share = (chosen * weights).sum((0, 1))
+        mean_prob = (probs * weights).sum((0, 1))
+        return {"balancing_loss": experts * (token_share * mean_prob).sum()}

@@ -1,6 +1,7 @@
-"""References from a part to what owns it. They are weak, so that a deleted model frees its weights at once.
+"""Weak references from a model's parts back to the model or its transformer, which survive copying and pickling.
 
-With strong ones a model would be a cycle, and would hold an accelerator's memory until Python's collector ran.
+With strong references a model would be a reference cycle, and after `del model` it would hold its GPU memory until
+Python's garbage collector ran.
 """
 
 import copy
@@ -18,11 +19,14 @@ _COPIED = "sat.weak"
 
 
 class Token:
-    """Stands for an object where only its identity matters. A deep copy of both has a new one."""
+    """A unique object that identifies a model without referring to it. A deep copy of the model gets a new one."""
 
 
 class Weak:
-    """A weak reference that can be pickled and copied. It follows a deep copy only if its target is copied too."""
+    """A weak reference that can be pickled and deep-copied. Call it to get its target, or None if that is gone.
+
+    After a deep copy it points at the copy of its target if that was copied too, and otherwise at the original.
+    """
 
     def __init__(self, target: object) -> None:
         self.point_at(target)
@@ -46,7 +50,10 @@ class Weak:
 
 
 def copy_with_references(module: _M, memo: dict[Any, Any]) -> _M:
-    """The `__deepcopy__` of a module that `Weak`s point at: those that were copied with it then point at the copy."""
+    """Deep-copy a module, and point the `Weak` references that were copied along with it at the copy.
+
+    A module that such references point at uses this as its `__deepcopy__`.
+    """
     twin = memo[id(module)] = type(module).__new__(type(module))
     twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
     for reference in memo.get(_COPIED, ()):
@@ -56,11 +63,11 @@ def copy_with_references(module: _M, memo: dict[Any, Any]) -> _M:
 
 
 class WeakMethod:
-    """A model's own hook, as its transformer holds it."""
+    """A bound method that refers to its model weakly. The transformer holds the model's own hooks in this form."""
 
     def __init__(self, model: object, function: Callable[..., Any]) -> None:
         self._model = Weak(model)
-        self.__func__ = self.__wrapped__ = function  # where those who inspect a hook look for its code
+        self.__func__ = self.__wrapped__ = function  # lets `inspect` find the hook's code
 
     @property
     def __self__(self) -> Any:
@@ -74,22 +81,28 @@ class WeakMethod:
 
 
 class OnTransformer:
-    """Gives `transformer` to what lies inside or beside one. It is no child, so it adds no keys to a state dict."""
+    """Gives a layer or a mixin a `transformer` attribute that is a weak reference.
+
+    The transformer does not become a submodule, so it adds no keys to the state dict.
+    """
 
     @property
     def transformer(self) -> Any:
+        """The transformer that this layer or mixin belongs to."""
         reference = self.__dict__.get("_weak_transformer")
         transformer = None if reference is None else reference()
-        return self.find_transformer() if transformer is None else transformer
+        if transformer is None:
+            return self.find_transformer()
+        return transformer
 
     @transformer.setter
     def transformer(self, transformer: Any) -> None:
         self.set_transformer(transformer)
 
     def set_transformer(self, transformer: Any) -> None:
-        """A module's `=` would register a child instead. None takes the transformer away."""
+        """Set the reference, or clear it with None. On an `nn.Module`, a plain `=` would register a submodule."""
         self.__dict__["_weak_transformer"] = Weak(transformer)
 
     def find_transformer(self) -> Any:
-        """What `transformer` gives if none was set, or if that one is gone."""
+        """Supply the transformer when none was set or it has been freed. By default there is none, and this raises."""
         raise AttributeError("transformer")

@@ -1,22 +1,19 @@
-"""What the built-in families share: a constructor, and the config tables that transformers repeats."""
+"""The base class of most built-in families, and the settings that several of them have."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sat.checkpoint import ACTIVATION_NAMES, Field
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks import LMHeadMixin, SlidingWindowMixin
 from sat.model.transformer import BaseTransformer
 
-WORDS, LAYER = "transformer.word_embeddings.weight", "transformer.layers.{i}."
-
 
 class FamilyModel(BaseModel):
-    """A model whose constructor only adds mixins."""
+    """A model whose architecture is the default transformer plus the mixins that `_add_mixins` adds."""
 
     def __init__(
         self,
@@ -29,15 +26,17 @@ class FamilyModel(BaseModel):
         self._add_mixins(self.config)
 
     def _add_mixins(self, config: Any) -> None:
+        """Add the family's mixins. The constructor calls this once the transformer is built."""
         raise NotImplementedError
 
-    def _add_lm_head(self, name: str, kind: type[LMHeadMixin] = LMHeadMixin) -> None:
+    def _add_lm_head(self, name: str, head_class: type[LMHeadMixin] = LMHeadMixin) -> None:
+        """Add the output matrix as the mixin `name`, tied to the word embeddings if the `TiedConfig` says so."""
         config: Any = self.config
-        self.add_mixin(
-            name, kind.for_model(config, self.transformer.word_embeddings if config.tie_word_embeddings else None)
-        )
+        tied_to = self.transformer.word_embeddings if config.tie_word_embeddings else None
+        self.add_mixin(name, head_class.for_model(config, tied_to))
 
     def _add_window(self) -> None:
+        """Add sliding-window attention if the `WindowConfig` asks for it."""
         config: Any = self.config
         if config.sliding_window is not None:
             self.add_mixin("window", SlidingWindowMixin(config.sliding_window, config.sliding_layers))
@@ -45,11 +44,15 @@ class FamilyModel(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class TiedConfig(TransformerConfig):
+    """The settings of a family whose output matrix can be tied to its word embeddings."""
+
     tie_word_embeddings: bool = setting(False, "use the word embedding matrix as the output matrix")
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowConfig(TiedConfig):
+    """The settings of a family that can have sliding-window attention, in all layers or in some."""
+
     sliding_window: int | None = setting(None, "keys that a query sees (default: all)", low=1)
     sliding_layers: tuple[int, ...] | None = setting(None, "the layers with that window (default: all)")
 
@@ -60,34 +63,10 @@ class WindowConfig(TiedConfig):
 
     @property
     def windowed(self) -> list[bool]:
-        """For each layer, whether it has the window."""
+        """One bool for each layer, which says whether that layer has the sliding window."""
         chosen = range(self.num_layers) if self.sliding_layers is None else self.sliding_layers
         return [self.sliding_window is not None and layer in chosen for layer in range(self.num_layers)]
 
     def spelt_out(self) -> dict[str, Any]:
         window = self.sliding_window if any(self.windowed) else None
         return super().spelt_out() | {"sliding_window": window, "sliding_layers": self.windowed}
-
-
-def size_fields(
-    layers: int, width: int, heads: int, inner: int, act: str, ours: str = "", theirs: str = ""
-) -> list[Field]:
-    """The sizes, under the names that most families give them, with that family's defaults."""
-    return [
-        Field(ours + "num_layers", theirs + "num_hidden_layers", layers),
-        Field(ours + "hidden_size", theirs + "hidden_size", width),
-        Field(ours + "num_attention_heads", theirs + "num_attention_heads", heads),
-        Field(ours + "inner_hidden_size", theirs + "intermediate_size", inner, explicit=True),
-        Field(ours + "hidden_act", theirs + "hidden_act", act, ACTIVATION_NAMES),
-    ]
-
-
-def token_fields(bos: int | None, eos: Any, pad: int | None = None) -> list[Field]:
-    return [
-        Field(name, name, value)
-        for name, value in {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}.items()
-    ]
-
-
-def lm_ties(config: Any, head: str = "mixins.lm.lm_head.weight") -> dict[str, str]:
-    return {head: WORDS} if config.tie_word_embeddings else {}

@@ -1,0 +1,43 @@
+"""The table of built-in model families.
+
+To add one, write its file in `official/` and add a row here. The exports of `sat.model` and `sat.model.official`, the
+lookup by `model_type` and the lists in error messages all come from this table. It holds names and not classes, so a
+family's file is imported only when that family is used.
+"""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    """One built-in model class, and where to find it."""
+
+    class_name: str
+    #: The name of its file in `sat/model/official/`, without `.py`.
+    file: str
+    #: The `model_type` in a Hugging Face `config.json`, or None if transformers has no such model.
+    model_type: str | None
+
+
+FAMILIES = (
+    Family("BertModel", "bert_model", "bert"),
+    Family("BloomModel", "bloom_model", "bloom"),
+    Family("CLIP", "clip_model", "clip"),
+    Family("DeiTModel", "deit_model", "deit"),
+    Family("DistilBertModel", "distilbert_model", "distilbert"),
+    Family("EncoderDecoderModel", "encoder_decoder_model", None),
+    Family("GLM4Model", "glm4_model", "glm"),
+    Family("GPT2Model", "gpt2_model", "gpt2"),
+    Family("GPTNeoModel", "gptneo_model", "gpt_neo"),
+    Family("LLaMAModel", "llama_model", "llama"),
+    Family("MAE", "mae_model", "vit_mae"),
+    Family("MistralModel", "mistral_model", "mistral"),
+    Family("MixtralModel", "mixtral_model", "mixtral"),
+    Family("Qwen2Model", "qwen_model", "qwen2"),
+    Family("Qwen3Model", "qwen_model", "qwen3"),
+    Family("RobertaModel", "roberta_model", "roberta"),
+    Family("T5Model", "t5_model", "t5"),
+    Family("ViTModel", "vit_model", "vit"),
+)
+
+#: Maps the name of each family's class to the module that defines it.
+FAMILY_MODULES = {family.class_name: f"sat.model.official.{family.file}" for family in FAMILIES}
