@@ -12,12 +12,8 @@ from sat.config import TransformerConfig, warn_of_misspellings
 from sat.errors import ConfigError
 from sat.files import read_json
 from sat.model.pretrained.settings import with_full_paths
-from sat.mpu.groups import current_accelerator
-from sat.mpu.initialize import get_node_rank, initialize_model_parallel
-from sat.mpu.groups import world_group
 from sat.mpu.groups import current_accelerator, world_group
 from sat.mpu.initialize import get_node_rank, initialize_model_parallel
-from sat.files import read_json
 from sat.training.config import TrainConfig
 from sat.training.seeding import seed_all
 

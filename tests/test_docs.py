@@ -32,7 +32,17 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 #: These train, compile or save real models, or start many commands.
 SLOW = ("training", "composing", "lora", "checkpoints", "generation", "evaluation", "parallelism")
-SLOW += ("quickstart", "from-transformers", "mae", "data", "rlhf", "add-an-architecture", "families", "memory", "cookbook")
+SLOW += (
+    "quickstart",
+    "from-transformers",
+    "mae",
+    "data",
+    "rlhf",
+    "add-an-architecture",
+    "families",
+    "memory",
+    "cookbook",
+)
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"^(?:sat|sat-split-mp|torchrun|deepspeed|python|make) .*", re.MULTILINE)

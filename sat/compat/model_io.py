@@ -20,8 +20,6 @@ from sat.model.pretrained.recipes import other_arguments
 from sat.model.pretrained.stored import Stored
 from sat.model.recording import attributes
 from sat.mpu.groups import current_group, world_group
-from sat.mpu.groups import current_group, world_group
-from sat.files import user_path
 
 #: Settings that change results but no tensor's shape. Nobody changes the first two for weights that are trained.
 _ARCHITECTURAL = ("num_attention_heads", "layernorm_order")

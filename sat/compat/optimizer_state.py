@@ -8,8 +8,6 @@ import torch
 from sat.errors import ConfigError
 from sat.files import atomic_write
 from sat.mpu.groups import global_rank
-from sat.mpu.groups import global_rank
-from sat.resources.disk import replacing
 
 
 def state_of(optimizer: Any, lr_scheduler: Any) -> dict[str, Any]:

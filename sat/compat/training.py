@@ -16,11 +16,8 @@ from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError
 from sat.files import user_path
 from sat.mpu.failures import watching
-from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel
-from sat.mpu.groups import world_group
 from sat.mpu.groups import world_group
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel
-from sat.files import user_path
 from sat.training import launch
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json

@@ -1,6 +1,11 @@
 """SwissArmyTransformer's path for these."""
 
-from sat.compat.filling import evaluate_perplexity, filling_sequence, get_masks_and_position_ids_default, stream_filling_sequence
+from sat.compat.filling import (
+    evaluate_perplexity,
+    filling_sequence,
+    get_masks_and_position_ids_default,
+    stream_filling_sequence,
+)
 from sat.compat.mems import update_mems
 from sat.compat.strategies import BaseStrategy
 

@@ -27,10 +27,7 @@ from sat.model.pretrained.export import to_hugging_face
 from sat.model.pretrained.loading import open_stored
 from sat.model.pretrained.stored import ADAPTER_NAME, Stored
 from sat.model.recording import attributes
-from sat.mpu.groups import WHOLE
-from sat.mpu.groups import using_group
 from sat.mpu.groups import WHOLE, using_group
-from sat.files import user_path
 from sat.sharding import ShardSpec
 
 _LAYER = re.compile(r"transformer\.layers\.(\d+)\.")

@@ -120,7 +120,11 @@ class BaseTransformer(ShardedModule):
             self.final_layernorm = build.norm()
         self.register_module("lm_head", None)
         if config.untied_head:
-            options: dict[str, Any] = {"params_dtype": build.dtype, "skip_init": config.skip_init, "device": build.device}
+            options: dict[str, Any] = {
+                "params_dtype": build.dtype,
+                "skip_init": config.skip_init,
+                "device": build.device,
+            }
             self.lm_head = VocabParallelHead(config.hidden_size, config.vocab_size, init_method=init, **options)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:

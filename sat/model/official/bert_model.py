@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from sat.checkpoint import Concat, Either, Field, HuggingFaceFormat, NameMap, under
 from sat.checkpoint.hf_names import Rules
-from sat.config import setting
-from sat.checkpoint.hf_names import Rules
 from sat.config import TransformerConfig, setting
 from sat.errors import InputError
 from sat.hooks import non_conflict, replacable, tokenwise

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
-from sat.checkpoint.hf_names import Rules
 from sat.checkpoint import Concat, Derived, Field, HuggingFaceFormat, NameMap, under
 from sat.checkpoint.hf_names import Rules
 from sat.config import setting

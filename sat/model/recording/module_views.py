@@ -15,7 +15,6 @@ import xxhash
 from torch import nn
 
 from sat.checkpoint.lazy_tensor import raw
-from sat.checkpoint.lazy_tensor import raw
 from sat.mpu.eval_mode import Dropout, ThreadModeModule
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
 from sat.ops.layernorm import LayerNorm
