@@ -29,7 +29,7 @@ import sat
 from runs import BASE, MODEL
 from sat.checkpoint import checksums
 from sat.data_utils import open_tokens
-from sat.data_utils.formats.export import Export
+from sat.data_utils.megatron_export import MegatronExport
 from sat.errors import SatError
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin
@@ -75,7 +75,7 @@ def writers(sources, url):
         return lambda target, version: convert_checkpoint(sources / str(version), target, overwrite=True, **options)
 
     def tokenize(target, version):
-        Export([sources / f"{version}.txt"], target, split="line", overwrite=True).write(tokenizer, 256)
+        MegatronExport([sources / f"{version}.txt"], target, split="line", overwrite=True).write(tokenizer, 256)
 
     def tokens(target):
         return [document.tolist() for document in open_tokens(target, cache_dir=sources / "cache")]

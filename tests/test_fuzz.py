@@ -68,7 +68,7 @@ def load(path):
 
 
 def samples():
-    """Each one's file, content, way of changing it, and reader."""
+    """Yield valid files to damage: a name, the path, the content, a function that changes it, and its reader."""
     from sat.model.mixins import LoraMixin
 
     model = tiny(num_layers=1, hidden_size=8, num_attention_heads=2)
@@ -94,7 +94,7 @@ def samples():
 
 
 def oversized():
-    """Each one's file, content and reader."""
+    """Yield files that ask for too much time or memory: the path, the content, and its reader."""
     from sat.images.loading import load_image
     from sat.resources.archive import unpack
     from sat.training.config_files import read_settings
@@ -131,7 +131,7 @@ def oversized():
 
 
 def attempt(file, content, read):
-    """ "read", "refused", or what went wrong."""
+    """Put `content` in the file and read it. Return "read", "refused", or what went wrong."""
     from sat.errors import SatError
     from sat.resources.archive import BadArchiveError
 

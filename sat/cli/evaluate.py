@@ -1,14 +1,20 @@
-"""`sat eval`."""
+"""`sat eval`, which measures a model on a data set, and `sat reconstruct`, which draws an MAE's reconstructions."""
 
 import argparse
+import bisect
+import itertools
 import json
 import os
+import sys
+from typing import Any
 
-from sat.cli.options import Command, add_placement, add_source, load_model
+from sat.cli.options import Command, add_device_arguments, add_model_arguments, load_model
+from sat.errors import InputError
+from sat.files import user_path
 
 
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source(parser)
+def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
     parser.add_argument(
         "data", metavar="DATA", help="text, JSONL, a token file, a table with labels, or class folders of images"
     )
@@ -38,9 +44,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a text file, for perplexity: as it stands, a document on each line, or lines joined with two newlines "
         "as in the published WikiText figures (default: wikitext for names like wiki.test.raw, else whole)",
     )
-    group.add_argument("--key", help="the JSON field or TFRecord feature to score (default: input_ids or text)")
+    group.add_argument("--key", help="the field, column or TFRecord feature to score (default: input_ids or text)")
     group.add_argument("--text-column", action="append", metavar="NAME", help="for accuracy; give it twice for pairs")
-    group.add_argument("--label-column", metavar="NAME", help="for accuracy")
+    group.add_argument("--label-column", metavar="NAME", help="for accuracy: the column of the class")
     group.add_argument(
         "--label-names",
         type=lambda names: names.split(","),
@@ -49,7 +55,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("running")
     group.add_argument("--batch-size", type=int, metavar="N", help="default: by the number of tokens")
-    add_placement(group)
+    add_device_arguments(group)
     group.add_argument(
         "--mp",
         type=int,
@@ -58,9 +64,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _run(args: argparse.Namespace) -> None:
+def _evaluate(args: argparse.Namespace) -> None:
     from sat.data_utils import holds_images
-    from sat.data_utils.formats.sources import find_files
+    from sat.data_utils.sources import find_files
     from sat.evaluation import evaluate
     from sat.mpu.groups import global_rank
     from sat.mpu.initialize import initialize_model_parallel
@@ -78,7 +84,7 @@ def _run(args: argparse.Namespace) -> None:
         print(json.dumps(described) if args.json else result)
 
 
-COMMAND = Command(
+EVAL = Command(
     "Measure a model's perplexity, its LAMBADA score or its accuracy on a file or folder.",
     "examples:\n  sat eval gpt2 wiki.test.raw\n"
     "  sat eval gpt2 book.txt --stride 512\n"
@@ -86,6 +92,54 @@ COMMAND = Command(
     "  sat eval distilbert/distilbert-base-uncased-finetuned-sst-2-english dev.tsv\n"
     "  sat eval runs/flowers flowers/val\n"
     "  torchrun --nproc-per-node 2 -m sat eval gpt2-mp2 corpus.bin",
-    _add_arguments,
-    _run,
+    _add_eval_arguments,
+    _evaluate,
+)
+
+
+def _add_reconstruct_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("images", metavar="IMAGES", nargs="+", help="files, folders or globs")
+    parser.add_argument("-o", "--out", default="reconstruction.png", metavar="FILE.png", help="default: %(default)s")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    parser.add_argument(
+        "--limit", type=int, default=16, metavar="N", help="of more images, take N, evenly spread (default: 16)"
+    )
+    parser.add_argument("--mask-ratio", type=float, help="the share of the patches to hide (default: the model's)")
+    parser.add_argument("--seed", type=int, default=0, help="the seed that chooses the hidden patches")
+    add_device_arguments(parser, dtype=False)
+
+
+def _reconstruct(args: argparse.Namespace) -> None:
+    from sat.data_utils.image_files import open_images
+    from sat.evaluation.reconstruction import NORMALISED_NOTE, check_png, reconstruct, write_png
+
+    out = user_path(args.out)
+    check_png(out, args.overwrite)
+    if not 1 <= args.limit <= 1024 or args.seed < 0:
+        raise InputError("--limit must be from 1 to 1024, and --seed from 0.")
+    if args.mask_ratio is not None and not 0 < args.mask_ratio < 1:
+        raise InputError(f"--mask-ratio is {args.mask_ratio:g}. Give a share between 0 and 1, such as 0.75.")
+    sources = [open_images(source) for source in args.images]
+    starts = [0, *itertools.accumulate(map(len, sources))]
+    count, shown = starts[-1], min(starts[-1], args.limit)
+    changes = {} if args.mask_ratio is None else {"mask_ratio": args.mask_ratio}
+    model: Any = load_model(args, device=args.device, overwrite_args=changes)
+    images, size = [], getattr(model.config, "image_size", (224, 224))
+    for turn in range(shown):  # evenly spread over all the sources
+        number = turn * count // shown
+        source = bisect.bisect_right(starts, number) - 1
+        images.append(sources[source].load(number - starts[source], size))
+    write_png(reconstruct(model, images, seed=args.seed), out, args.overwrite)
+    if model.config.norm_pix_loss:
+        print(NORMALISED_NOTE, file=sys.stderr)
+    print(f"Wrote {out}: {len(images)} of {count:,} images, with {model.config.mask_ratio:.0%} of each hidden.")
+
+
+RECONSTRUCT = Command(
+    "Hide patches of images, and write a picture of what an MAE makes of them.",
+    "examples:\n  sat reconstruct facebook/vit-mae-base photos/\n"
+    "  sat reconstruct runs/mae cat.jpg dog.jpg --mask-ratio 0.5 --out pets.png",
+    _add_reconstruct_arguments,
+    _reconstruct,
 )

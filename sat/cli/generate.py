@@ -1,23 +1,26 @@
-"""`sat generate`."""
+"""`sat generate`, which continues a prompt and prints the text as it is generated."""
 
 import argparse
 import dataclasses
 import os
 import sys
+from collections.abc import Iterable
 
-from sat.cli.options import Command, add_placement, add_source, load_model
+from sat.cli.options import Command, add_device_arguments, add_model_arguments, load_model
 from sat.errors import InputError
 from sat.generation.options import GenerationOptions
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source(parser)
+    add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the text to continue; - reads it from standard input")
     parser.add_argument("--chat", action="store_true", help="send PROMPT as a user's message, in the chat template")
     parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end at this text; may be repeated")
-    add_placement(parser)
+    add_device_arguments(parser)
     parser.add_argument("--mp", type=int, metavar="N", help="under torchrun, ranks that share the model (default: all)")
-    parser.add_argument("--draft", metavar="MODEL", help="a smaller model that guesses ahead, or the word prompt")
+    parser.add_argument(
+        "--draft", metavar="MODEL", help="for speculative decoding: a smaller model, or the word prompt"
+    )
     GenerationOptions.add_flags(parser)
 
 
@@ -29,10 +32,11 @@ def _run(args: argparse.Namespace) -> None:
     options = GenerationOptions.from_args(args)
     size = int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp
     initialize_model_parallel(size)
-    prompt = world_group().together(lambda: _read_stdin() if args.prompt == "-" and global_rank() == 0 else args.prompt)
-    prompt = world_group().gather_objects(prompt)[0]
+    reads_stdin = args.prompt == "-" and global_rank() == 0
+    prompt = world_group().together(lambda: _read_stdin() if reads_stdin else args.prompt)
+    prompt = world_group().gather_objects(prompt)[0]  # every rank takes rank 0's
     model = load_model(args, dtype=args.dtype, device=args.device)
-    model.check_predicts_tokens()  # for such a model, a tokenizer would not help
+    model.check_predicts_tokens()  # first, because a tokenizer would not help such a model
     if model.tokenizer is None:
         raise InputError(
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."
@@ -40,10 +44,13 @@ def _run(args: argparse.Namespace) -> None:
     if args.draft not in (None, "prompt"):
         small, _ = AutoModel.from_pretrained(args.draft, dtype=args.dtype, device=args.device)
         options = dataclasses.replace(options, draft=small)
-    prompt = [{"role": "user", "content": prompt}] if args.chat else prompt
-    pieces = (
-        [model.generate(prompt, **vars(options))] if options.num_beams > 1 else model.stream(prompt, **vars(options))
-    )
+    if args.chat:
+        prompt = [{"role": "user", "content": prompt}]
+    pieces: Iterable[str]
+    if options.num_beams > 1:  # beam search knows its text only at the end
+        pieces = [model.generate(prompt, **vars(options))]
+    else:
+        pieces = model.stream(prompt, **vars(options))
     for piece in pieces:
         if global_rank() == 0:
             print(piece, end="", flush=True)

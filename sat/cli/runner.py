@@ -1,4 +1,4 @@
-"""Parses a command line, runs it, and turns bad input into one plain message."""
+"""The entry points of `sat` and `sat-split-mp`: they parse the arguments, run a command, and report its errors."""
 
 import argparse
 import importlib.util
@@ -12,52 +12,53 @@ from pathlib import Path
 from typing import Any
 
 from sat import __version__
-from sat.cli import convert, evaluate, generate, inspect, reconstruct, tokenize, train
+from sat.cli import checkpoints, evaluate, generate, tokenize, train
 from sat.cli.options import Command
-from sat.errors import InputError, ModelNotFoundError, SatError, SatWarning, closest
+from sat.errors import InputError, ModelNotFoundError, SatError, SatWarning, closest, printable
 from sat.files import split_existing, user_path
 
 _COMMANDS = {
     "generate": generate.COMMAND,
     "train": train.COMMAND,
-    "eval": evaluate.COMMAND,
-    "reconstruct": reconstruct.COMMAND,
+    "eval": evaluate.EVAL,
+    "reconstruct": evaluate.RECONSTRUCT,
     "tokenize": tokenize.COMMAND,
-    "inspect": inspect.COMMAND,
-    "export": convert.EXPORT,
-    "split-mp": convert.SPLIT,
+    "inspect": checkpoints.INSPECT,
+    "export": checkpoints.EXPORT,
+    "split-mp": checkpoints.SPLIT,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `sat` command on `argv`, by default the process's arguments, and return its exit status."""
     example = 'example:\n  sat generate gpt2 "Once upon a time"'
     parser = argparse.ArgumentParser(
-        "sat", description="Run, train, inspect and convert transformer models.", **_layout(example)
+        "sat", description="Run, train, inspect and convert transformer models.", **_help_layout(example)
     )
     parser.add_argument("--version", action="version", version=f"sat {__version__}")
-    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # the deepspeed launcher's
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # passed by deepspeed
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
-        _prepare(
-            commands.add_parser(name, help=command.summary, description=command.summary, **_layout(command.examples)),
-            command,
-        )
+        layout = _help_layout(command.examples)
+        _prepare(commands.add_parser(name, help=command.summary, description=command.summary, **layout), command)
     return _run(parser, argv)
 
 
 def split_main(argv: Sequence[str] | None = None) -> int:
+    """Run `sat-split-mp`, which is `sat split-mp` as a program of its own, and return its exit status."""
     parser = argparse.ArgumentParser(
-        "sat-split-mp", description=convert.SPLIT.summary, **_layout(convert.SPLIT.examples)
+        "sat-split-mp", description=checkpoints.SPLIT.summary, **_help_layout(checkpoints.SPLIT.examples)
     )
-    _prepare(parser, convert.SPLIT)
+    _prepare(parser, checkpoints.SPLIT)
     return _run(parser, argv)
 
 
-def _layout(examples: str) -> dict[str, Any]:
+def _help_layout(examples: str) -> dict[str, Any]:
     return {"epilog": examples, "formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
 
 
 def _prepare(parser: argparse.ArgumentParser, command: Command) -> None:
+    """Add a command's flags to its parser, along with `--import`, which every command has."""
     command.add_arguments(parser)
     parser.add_argument(
         "--import",
@@ -71,6 +72,7 @@ def _prepare(parser: argparse.ArgumentParser, command: Command) -> None:
 
 
 def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse the arguments. For one that is not recognised, exit with a hint at what may have been meant."""
     args, unknown = parser.parse_known_args(argv)
     if "overrides" in args:  # argparse does not know settings that follow a flag, or are written as --lr=1
         args.overrides += unknown
@@ -86,20 +88,21 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpa
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    """Run the chosen command and return its exit status. Errors and warnings print as one line, with no traceback."""
     args = _parse(parser, argv)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character of a text or path
     _ask_for_huge_pages()
-    show_others = warnings.showwarning
+    show_other_warning = warnings.showwarning
 
-    def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
+    def show_warning(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
         if issubclass(category, SatWarning):
             print(f"{parser.prog}: warning: {message}", file=sys.stderr)
         else:
-            show_others(message, category, *rest, **more)
+            show_other_warning(message, category, *rest, **more)
 
-    warnings.showwarning = show
-    terminate = signal.signal(signal.SIGTERM, _exit_cleanly)
+    warnings.showwarning = show_warning
+    previous_handler = signal.signal(signal.SIGTERM, _exit_cleanly)
     try:
         for path in args.imports:
             _import_file(user_path(path))
@@ -109,17 +112,18 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (SatError, OSError) as error:
-        print(f"{parser.prog}: error: {_explain(error, args)}", file=sys.stderr)
+        print(f"{parser.prog}: error: {printable(_error_message(error, args))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     finally:
-        warnings.showwarning = show_others
-        signal.signal(signal.SIGTERM, terminate)
+        warnings.showwarning = show_other_warning
+        signal.signal(signal.SIGTERM, previous_handler)
     return 0
 
 
-def _explain(error: Exception, args: argparse.Namespace) -> str:
+def _error_message(error: Exception, args: argparse.Namespace) -> str:
+    """Return an error's message, reworded or with a hint if a mistake on the command line is the likely cause."""
     if isinstance(error, NotADirectoryError | FileExistsError) and isinstance(error.filename, str | os.PathLike):
         place = split_existing(Path(error.filename))[0]
         if place.is_file():
@@ -131,18 +135,23 @@ def _explain(error: Exception, args: argparse.Namespace) -> str:
 
 
 def _ask_for_huge_pages() -> None:
-    """torch reads this when it makes its first tensor. On a CPU, faulting in small pages can be a third of a step."""
-    offer = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    """Have torch allocate with transparent huge pages, where Linux gives them only on request.
+
+    On a CPU, faulting in small pages can take a third of a training step. torch reads the variable when it makes its
+    first tensor, so this must run before torch is imported.
+    """
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     with suppress(OSError):
-        if "torch" not in sys.modules and "[madvise]" in offer.read_text():
+        if "torch" not in sys.modules and "[madvise]" in setting.read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _exit_cleanly(number: int, frame: object) -> None:
-    raise SystemExit(128 + number)  # unwinds, so that a half-written stage is removed
+    raise SystemExit(128 + number)  # unwinds the stack, so that half-written files are removed
 
 
 def _import_file(path: Path) -> None:
+    """Run a user's Python file for `--import`. If it fails, raise an error that names the line in that file."""
     spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
     if spec is None or spec.loader is None:
         raise InputError(f"--import {path}: there is no such Python file.")
@@ -154,6 +163,7 @@ def _import_file(path: Path) -> None:
     except Exception as error:
         trace, line = error.__traceback__, getattr(error, "lineno", None)
         while trace is not None:
-            line = trace.tb_lineno if trace.tb_frame.f_code.co_filename == spec.origin else line
+            if trace.tb_frame.f_code.co_filename == spec.origin:
+                line = trace.tb_lineno
             trace = trace.tb_next
         raise InputError(f"--import {path}, line {line}: {type(error).__name__}: {error}") from error

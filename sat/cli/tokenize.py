@@ -1,9 +1,9 @@
-"""`sat tokenize`."""
+"""`sat tokenize`, which converts text files into a Megatron dataset."""
 
 import argparse
 from typing import TYPE_CHECKING
 
-from sat.cli.options import Command, size_text
+from sat.cli.options import Command, format_size
 from sat.errors import InputError
 
 if TYPE_CHECKING:
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="+", metavar="FILES", help="text or JSONL, gzipped or not; folders and globs too"
+        "files", nargs="+", metavar="FILES", help="text, JSONL, CSV or TSV, gzipped or not; folders and globs too"
     )
     parser.add_argument("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
     tokenizer = "a folder, a name in SAT_HOME, or a Hugging Face repository (default: gpt2)"
     parser.add_argument("--tokenizer", default="gpt2", metavar="NAME", help=tokenizer)
-    parser.add_argument("--key", help="the field of JSONL that holds the text (default: text)")
-    split = "what a document is in plain text (default: file); blank lines part paragraphs"
+    parser.add_argument("--key", help="the field or column that holds the text (default: text)")
+    split = "what a document is in plain text (default: file); blank lines separate paragraphs"
     parser.add_argument("--split", choices=["file", "paragraph", "line"], help=split)
     parser.add_argument("--no-eos", action="store_true", help="do not close each document with the end token")
     parser.add_argument("--overwrite", action="store_true", help="replace PREFIX.bin and PREFIX.idx")
@@ -27,7 +27,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _load_tokenizer(name: str) -> "Tokenizer":
     from sat.tokenization.by_name import read_named
 
-    if (tokenizer := read_named(name)) is None:
+    tokenizer = read_named(name)
+    if tokenizer is None:
         raise InputError(
             f"--tokenizer {name} has no tokenizer.json, vocab.txt, or vocab.json with merges.txt. "
             "Name the model that it was made from."
@@ -36,22 +37,22 @@ def _load_tokenizer(name: str) -> "Tokenizer":
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.data_utils.formats.export import Export
+    from sat.data_utils.megatron_export import MegatronExport
     from sat.data_utils.samples import counted
 
-    export = Export(args.files, args.out, key=args.key, split=args.split, overwrite=args.overwrite)
+    export = MegatronExport(args.files, args.out, key=args.key, split=args.split, overwrite=args.overwrite)
     tokenizer = _load_tokenizer(args.tokenizer)
     if tokenizer.eos_token_id is None and not args.no_eos:
         raise InputError(f"The tokenizer of {args.tokenizer} has no end token to close documents with. Pass --no-eos.")
     written = export.write(tokenizer, None if args.no_eos else tokenizer.eos_token_id)
     print(
         f"Wrote {export.bin} and {export.index}: {counted(written.tokens, 'token')} in "
-        f"{counted(written.documents, 'document')}, as {written.dtype}, {size_text(export.bin.stat().st_size)}."
+        f"{counted(written.documents, 'document')}, as {written.dtype}, {format_size(export.bin.stat().st_size)}."
     )
 
 
 COMMAND = Command(
-    "Turn text or JSONL into Megatron's .bin and .idx, a part at a time.",
+    "Tokenise text files of any size into Megatron's .bin and .idx.",
     "examples:\n  sat tokenize book.txt --out data/book --split paragraph\n"
     "  sat tokenize 'crawl/*.jsonl.gz' --out data/crawl --key content --tokenizer gpt2",
     _add_arguments,

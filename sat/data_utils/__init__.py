@@ -1,16 +1,20 @@
-"""Token files, text, labelled tables and images as datasets, and the order and batches in which a model sees them."""
+"""Turns data files into datasets, and datasets into batches.
 
-from sat.data_utils.batches import collate
-from sat.data_utils.formats.opening import open_tokens
-from sat.data_utils.images.classes import read_image_classes
-from sat.data_utils.images.datasets import image_samples
-from sat.data_utils.images.sources import holds_images
+- `sources` finds the files and their formats, and `formats` parses each format.
+- `records` reads JSONL and tables alike, and `documents` reads any file as text or token ids.
+- `tokenizing` and `conversations` turn text into ids, which `storage` caches on disk.
+- `language`, `labelled`, `rlhf_samples` and `images` build the dataset for each kind of task.
+- `stream` shuffles and mixes datasets, and `samples.collate` pads samples into a batch.
+"""
+
+from sat.data_utils.documents import open_tokens
+from sat.data_utils.image_files import holds_images
+from sat.data_utils.images import image_samples, read_image_classes
 from sat.data_utils.labelled import labelled_samples, read_label_names
 from sat.data_utils.language import language_samples
-from sat.data_utils.preferences import preference_samples
-from sat.data_utils.prompts import prompt_samples
-from sat.data_utils.samples import Samples
-from sat.data_utils.storage.documents import Documents
+from sat.data_utils.rlhf_samples import preference_samples, prompt_samples
+from sat.data_utils.samples import Samples, collate
+from sat.data_utils.storage.token_store import Documents
 from sat.data_utils.stream import Stream
 
 __all__ = [

@@ -1,87 +1,106 @@
-"""The documents of several files as one run of tokens."""
+"""Concatenates the documents of several files into one sequence of tokens, and cuts that into training samples.
+
+Nothing is copied: the corpus is an index of where each document starts, and a sample is read from the files on demand.
+"""
 
 import bisect
 import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sat.data_utils.samples import IGNORED
+from sat.data_utils.samples import IGNORED, Samples, checked_index, counted
+from sat.data_utils.storage.arrays import MappedArray, block_ranges
 from sat.data_utils.storage.cache import Cache, digest_of
-from sat.data_utils.storage.documents import Documents
-from sat.data_utils.storage.mapped import ranges
-from sat.errors import DataError
+from sat.data_utils.storage.token_store import Documents
+from sat.errors import DataError, printable
 
-# With fewer documents than this, a share of them would be far from the fraction that was asked for.
+# A corpus with fewer documents is split by tokens, since whole documents would give shares far from those asked for.
 _FEW_DOCUMENTS = 10
 
 
 class Corpus:
-    """`joiner`, if given, follows each document that does not end with it, except the last."""
+    """The documents of several token files, seen as one long sequence. `len(corpus)` is the number of documents.
 
-    def __init__(self, files: list[Documents], vocab_size: int, joiner: int | None, cache: Cache) -> None:
-        self._files, self.joiner = files, joiner
-        self._firsts = [0, *itertools.accumulate(map(len, files))]
-        self.has_marks = any(file.marks is not None for file in files)
-        self.digest = digest_of([file.digest(cache) for file in files], joiner)
-        entry = cache.entry("corpus", [self.digest, vocab_size], lambda folder: self._index(folder, vocab_size))
-        #: Where each document starts in the run, and then where the run ends.
+    If `separator` is given, that id follows every document that does not already end with it, except the last. Building
+    a corpus checks every id against `vocab_size`.
+    """
+
+    def __init__(self, files: list[Documents], vocab_size: int, separator: int | None, cache: Cache) -> None:
+        self._files, self.separator = files, separator
+        self._first_documents = [0, *itertools.accumulate(map(len, files))]
+        self.has_loss_mask = any(file.marks is not None for file in files)
+        self.digest = digest_of([file.digest(cache) for file in files], separator)
+        entry = cache.entry("corpus", [self.digest, vocab_size], lambda folder: self._write_starts(folder, vocab_size))
+        #: The position in the corpus at which each document starts, and then the corpus's length.
         self.starts = entry.array("starts")
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._first_documents[-1]
 
-    def _index(self, folder: Path, vocab_size: int) -> dict[str, Any]:
+    def _write_starts(self, folder: Path, vocab_size: int) -> dict[str, Any]:
+        """Check the files' ids, and write the position at which each document starts into a cache entry."""
         total = 0
         with open(folder / "starts", "wb") as output:
             output.write(bytes(8))
-            for first, file in zip(self._firsts, self._files, strict=False):
-                _check_ids(file, vocab_size)
-                for start, stop in ranges(0, len(file), 1 << 12):
+            for first, file in zip(self._first_documents, self._files, strict=False):
+                _check_vocabulary(file, vocab_size)
+                for start, stop in block_ranges(0, len(file), 1 << 12):
                     edges = file.edges(start, stop)
                     lengths = np.diff(edges)
-                    if self.joiner is not None:
+                    if self.separator is not None:
                         numbers = first + np.arange(start, stop)
-                        if (inner := (lengths > 0) & (numbers < len(self) - 1)).any():
-                            lengths[inner] += file.tokens.take(edges[1:][inner] - 1) != self.joiner + file.shift
+                        inner = (lengths > 0) & (numbers < len(self) - 1)
+                        if inner.any():  # those that do not end with the separator grow by one token
+                            last_ids = file.tokens.take(edges[1:][inner] - 1)
+                            lengths[inner] += last_ids != self.separator + file.shift
                     ends = total + np.cumsum(lengths)
                     output.write(ends.astype("<i8").tobytes())
                     total = int(ends[-1])
         return {}
 
     def document_at(self, position: int) -> int:
+        """Return the number of the document that holds the token at `position`."""
         return self.starts.count_up_to(position) - 1
 
-    def cut(self, fraction: float) -> int:
-        """Where shares meet. It depends on the fraction alone, so shares that meet neither overlap nor leave a gap."""
+    def split_point(self, fraction: float) -> int:
+        """Return the token position at which the corpus is split for `fraction`, on a document boundary if possible.
+
+        It depends on the fraction alone, so the shares on its two sides neither overlap nor leave a gap.
+        """
         count = len(self)
         nearest = round(fraction * count)
-        if self.has_marks or fraction in (0, 1):  # a response is never parted from its prompt
-            inner = min(max(nearest, 1), count - 1) if 0 < fraction < 1 and count > 1 else nearest
-            return int(self.starts[inner])
+        if self.has_loss_mask or fraction in (0, 1):  # never separate a response from its prompt
+            if 0 < fraction < 1 and count > 1:
+                nearest = min(max(nearest, 1), count - 1)
+            return int(self.starts[nearest])
         if count < _FEW_DOCUMENTS:
             return round(fraction * int(self.starts[-1]))
         if 0 < nearest < count:
             return int(self.starts[nearest])
-        document = min(nearest, count - 1)  # less than half a document lies beyond the cut
+        document = min(nearest, count - 1)  # one side gets less than half a document, so split inside it
         start, stop = map(int, self.starts[document : document + 2])
         return start + round((fraction * count - document) * (stop - start))
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and labels from `start` to `stop`."""
-        ids = np.full(stop - start, self.joiner or 0, np.int64)
+        """Return the ids from position `start` to `stop`, and their labels, which are -100 where there is no loss."""
+        ids = np.full(stop - start, self.separator or 0, np.int64)  # the gaps between documents keep the separator
         trained = np.ones(stop - start, bool)
         document, last = self.document_at(start), self.document_at(stop - 1)
-        while document <= last:
-            number = bisect.bisect_right(self._firsts, document) - 1
-            file, first, beyond = self._files[number], self._firsts[number], min(last + 1, self._firsts[number + 1])
-            edges = file.edges(document - first, beyond - first).tolist()
-            begins = self.starts[document:beyond].tolist()
+        while document <= last:  # one turn for each file that the range touches
+            number = bisect.bisect_right(self._first_documents, document) - 1
+            file, first = self._files[number], self._first_documents[number]
+            end_document = min(last + 1, self._first_documents[number + 1])
+            edges = file.edges(document - first, end_document - first).tolist()
+            begins = self.starts[document:end_document].tolist()
             # Only the window is read, as a document may be a whole book.
             offset = edges[0] + max(start - begins[0], 0)
             window = slice(offset, min(offset + stop - start, edges[-1]))
-            tokens, marks = file.tokens[window], None if file.marks is None else file.marks[window]
+            tokens = file.tokens[window]
+            marks = None if file.marks is None else file.marks[window]
             for begin, (low, high) in zip(begins, itertools.pairwise(edges), strict=True):
                 skipped = max(start - begin, 0)
                 count = max(min(high - low, stop - begin) - skipped, 0)
@@ -90,21 +109,148 @@ class Corpus:
                 ids[target] = tokens[source] - file.shift
                 if marks is not None:
                     trained[target] = marks[source]
-            document = beyond
+            document = end_document
         return ids, np.where(trained, ids, IGNORED)
 
 
-def _check_ids(file: Documents, vocab_size: int) -> None:
+def _check_vocabulary(file: Documents, vocab_size: int) -> None:
+    """Raise an error that names the document and the position of the first id outside the vocabulary."""
+
     def edge(index: int) -> int:
         return int(file.edges(index, index)[0])
 
-    for start, stop in ranges(0, edge(len(file)), 1 << 18):
+    for start, stop in block_ranges(0, edge(len(file)), 1 << 18):
         ids = file.tokens.read(start, stop)
         if int(ids.min()) >= file.shift and int(ids.max()) < vocab_size + file.shift:
             continue
-        at, value = next((at, v) for at, v in enumerate(ids.tolist(), start) if not 0 <= v - file.shift < vocab_size)
+        values = [value - file.shift for value in ids.tolist()]
+        at, value = next((at, value) for at, value in enumerate(values, start) if not 0 <= value < vocab_size)
         document = bisect.bisect_right(range(len(file)), at, key=edge) - 1
         raise DataError(
-            f"{file.place(document)}: the id {value - file.shift}, at position {at - edge(document)}, is outside the "
+            f"{file.place(document)}: the id {value}, at position {at - edge(document)}, is outside the "
             f"model's vocabulary of {vocab_size}. Tokenise the data with the model's tokenizer, or raise vocab_size."
         )
+
+
+@dataclass(frozen=True)
+class Windowing:
+    """How a span of tokens is cut into samples: windows of `length` that start `stride` apart.
+
+    With `packing` the span is the whole corpus, and without it each document is one. The methods take integers, or
+    NumPy arrays of them.
+    """
+
+    length: int
+    stride: int
+    packing: bool
+
+    def count(self, size: Any) -> Any:
+        """Return the number of windows in a span of `size` tokens. A span of under two tokens has none."""
+        further_windows = (np.maximum(size - self.length, 0) + self.stride - 1) // self.stride
+        return np.where(size >= 2, 1 + further_windows, 0)
+
+    def window(self, begin: Any, end: Any, number: Any) -> tuple[Any, Any]:
+        """Return the start and stop positions of window `number` in the span from `begin` to `end`."""
+        # A last window of a single token starts one token earlier, so that there is something to predict it from.
+        start = np.minimum(begin + number * self.stride, end - 2)
+        return start, np.minimum(start + self.length, end)
+
+
+class WindowSamples(Samples):
+    """A language-modelling dataset whose samples are windows of a corpus, each with `input_ids` and `labels`.
+
+    The windows of packed text follow from arithmetic. Otherwise they are listed once, in the cache.
+    """
+
+    def __init__(
+        self, name: str, corpus: Corpus, windowing: Windowing, share: tuple[float, float], cache: Cache
+    ) -> None:
+        self._name, self._corpus, self._windowing = name, corpus, windowing
+        self._begin, self._end = map(corpus.split_point, share)
+        key = digest_of(corpus.digest, windowing.length, windowing.stride, windowing.packing, self._begin, self._end)
+        self.fingerprint = key[:16]
+        self._table: MappedArray | None = None
+        self._left_out = {"short": 0, "unlabelled": 0}
+        if windowing.packing and not corpus.has_loss_mask:
+            self._count = int(windowing.count(self._end - self._begin))
+        else:
+            entry = cache.entry("windows", key, self._write_windows)
+            self._table, self._left_out = entry.array("windows"), entry.metadata
+            self._count = len(self._table) // 2
+        if not self._count:
+            part, fix = name, "Check the file"
+            if share != (0, 1):
+                part, fix = f"The share {share} of {name}", "Take a larger share"
+            raise DataError(
+                f"{part} has {counted(self._end - self._begin, 'token')} and gives no sample, which takes a "
+                f"token to learn and one before it. {fix}, or add data."
+            )
+
+    def _documents(self) -> tuple[int, int]:
+        """Return the number of the first document in this dataset's share, and one past that of the last."""
+        if self._begin >= self._end:
+            return 0, 0
+        return self._corpus.document_at(self._begin), self._corpus.document_at(self._end - 1) + 1
+
+    def _spans(self) -> Iterator[np.ndarray]:
+        """Yield arrays of the positions that no sample may cross: the share's two ends, or the documents' starts."""
+        if self._windowing.packing:
+            yield np.array([self._begin, self._end])
+        else:
+            for start, stop in block_ranges(*self._documents()):
+                yield self._corpus.starts.read(start, stop + 1).clip(self._begin, self._end)
+
+    def _write_windows(self, folder: Path) -> dict[str, Any]:
+        """Write the start and stop of every sample into a cache entry, and count what was left out."""
+        short = unlabelled = 0
+        with open(folder / "windows", "wb") as output:
+            for edges in self._spans():
+                counts = self._windowing.count(np.diff(edges))
+                firsts = np.cumsum(counts) - counts
+                short += int((counts == 0).sum())
+                for start, stop in block_ranges(0, int(counts.sum())):
+                    numbers = np.arange(start, stop)
+                    spans = np.searchsorted(firsts, numbers, "right") - 1
+                    windows = np.stack(
+                        self._windowing.window(edges[spans], edges[spans + 1], numbers - firsts[spans]), 1
+                    )
+                    if self._corpus.has_loss_mask:  # a window that holds only prompt would have no loss
+                        windows = windows[[self._has_targets(*window) for window in windows.tolist()]]
+                        unlabelled += len(numbers) - len(windows)
+                    output.write(windows.astype("<i8").tobytes())
+        return {"short": short, "unlabelled": unlabelled}
+
+    def _has_targets(self, start: int, stop: int) -> bool:
+        _, labels = self._corpus.read(start, stop)
+        return bool((labels[1:] != IGNORED).any())
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index = checked_index(self._count, index)
+        if self._table is None:
+            start, stop = self._windowing.window(self._begin, self._end, index)
+        else:
+            start, stop = self._table[2 * index : 2 * index + 2]
+        ids, labels = self._corpus.read(int(start), int(stop))
+        return {"input_ids": ids, "labels": labels}
+
+    def describe(self) -> str:
+        windowing, (first, end) = self._windowing, self._documents()
+        verb = "packed into" if windowing.packing else "as"
+        text = (
+            f"{self._name}: {counted(self._end - self._begin, 'token')} in {counted(end - first, 'document')}, "
+            f"{verb} {counted(len(self), 'sample')} of up to {windowing.length}"
+        )
+        if windowing.stride != windowing.length:
+            text += f", {windowing.stride} apart"
+        if windowing.packing and self._corpus.separator is None and end - first > 1:
+            text += ", with no end token added"
+        if self._corpus.has_loss_mask:
+            text += ", trained on the responses"
+        if self._left_out["short"]:
+            text += f"; left out {counted(self._left_out['short'], 'document')} of under 2 tokens"
+        if self._left_out["unlabelled"]:
+            text += f"; left out {counted(self._left_out['unlabelled'], 'window')} with no response"
+        return printable(text)

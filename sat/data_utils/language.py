@@ -1,19 +1,22 @@
-"""Samples for a language model, from any source."""
+"""Datasets for training a language model, from data files or from synthetic tokens."""
 
 import os
-from typing import TYPE_CHECKING
+import re
+from typing import Any
 
-from sat.data_utils.corpus import Corpus
-from sat.data_utils.formats.opening import Opener
-from sat.data_utils.formats.sources import Source, find_files, name_of
-from sat.data_utils.generated import Generated, is_generated
-from sat.data_utils.samples import Samples, check_share, check_whole
-from sat.data_utils.storage.cache import Cache
-from sat.data_utils.windows import Cutting, Windows
+import numpy as np
+
+from sat.data_utils.corpus import Corpus, Windowing, WindowSamples
+from sat.data_utils.documents import DocumentReader, content_of, find_documents
+from sat.data_utils.samples import Samples, check_integer, check_share, checked_index, counted
+from sat.data_utils.sources import Source, source_name
+from sat.data_utils.storage.cache import Cache, digest_of
 from sat.errors import ConfigError, DataError
+from sat.tokenization import Tokenizer
 
-if TYPE_CHECKING:
-    from sat.tokenization import Tokenizer
+# The source "generated": its default number of samples, the number of ids in its cycle, and how rarely it jumps.
+_DEFAULT_COUNT = 10_000
+_CYCLE, _JUMP_ONE_IN = 64, 10
 
 
 def language_samples(
@@ -21,7 +24,7 @@ def language_samples(
     *,
     seq_length: int,
     vocab_size: int,
-    tokenizer: "Tokenizer | None" = None,
+    tokenizer: Tokenizer | None = None,
     eos_token_id: int | None = None,
     packing: bool | None = None,
     key: str | None = None,
@@ -29,39 +32,81 @@ def language_samples(
     share: tuple[float, float] = (0.0, 1.0),
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Samples:
-    """Samples of `input_ids` and `labels` that line up, each 2 to `seq_length` long.
+    """Return a language-modelling dataset whose samples have `input_ids` and `labels`, 2 to `seq_length` long.
 
-    `source` is a file, a Megatron prefix, a folder, a glob, "generated" or "generated:N". Packing joins documents with
-    the end token, which is the tokenizer's unless `eos_token_id` is given; by default all but prompts and responses
-    are packed. Windows start `stride` apart. `share` takes the documents between two fractions of the source.
+    The labels are the ids, not shifted, with -100 on prompts. `source` is a file, a Megatron prefix, a folder, a glob,
+    "generated" or "generated:N", and `key` names the field of a record that holds the text or the ids.
+
+    `packing` joins documents with the end token, which is the tokenizer's unless `eos_token_id` is given. By default
+    everything but prompts and responses is packed. Samples start `stride` tokens apart. `share` takes the documents
+    between two fractions of the source.
     """
-    seq_length, vocab_size = check_whole("seq_length", seq_length, 2), check_whole("vocab_size", vocab_size, 1)
-    stride = seq_length if stride is None else check_whole("stride", stride, 1)
+    seq_length, vocab_size = check_integer("seq_length", seq_length, 2), check_integer("vocab_size", vocab_size, 1)
+    stride = seq_length if stride is None else check_integer("stride", stride, 1)
     share = check_share(share)
     if stride > seq_length:
         raise ConfigError(f"stride is {stride}, which would skip tokens. Use at most seq_length, {seq_length}.")
     if packing is not None and not isinstance(packing, bool):
         raise ConfigError(f"packing is {packing!r}. Use true or false, or leave it out.")
-    if is_generated(source):
-        return Generated(str(source), seq_length, vocab_size, share)
-    end = tokenizer.eos_token_id if eos_token_id is None and tokenizer is not None else eos_token_id
-    end = None if end is None else check_whole("eos_token_id", end, 0)
+    if isinstance(source, str) and source.partition(":")[0] == "generated":
+        return GeneratedSamples(source, seq_length, vocab_size, share)
+    if eos_token_id is not None:
+        eos_token_id = check_integer("eos_token_id", eos_token_id, 0)
+    elif tokenizer is not None:
+        eos_token_id = tokenizer.eos_token_id
 
-    cache, paths = Cache(cache_dir), find_files(source)
-    opener = Opener(tokenizer, key, end, cache)
-    examples = {opener.content(path): path for path in paths}
+    cache, files = Cache(cache_dir), find_documents(source, key)
+    examples = {content_of(file, key): file.path for file in files}
     if len(examples) > 1:
         found = ", and ".join(f"{content} in {path}" for content, path in examples.items())
         raise DataError(f"{source} mixes kinds of data: {found}. Narrow it with a glob, or list them as two sources.")
     [content] = examples
-    files = [opener.open(path, content) for path in paths]
+    reader = DocumentReader(tokenizer, key, eos_token_id, cache)
+    opened = [reader.open(file, content) for file in files]
     if packing is None:
-        packing = all(file.marks is None for file in files)
-    joiner = end if packing and sum(map(len, files)) > 1 else None
-    corpus = Corpus(files, vocab_size, joiner, cache)
-    if joiner is not None and joiner >= vocab_size:
+        packing = all(documents.marks is None for documents in opened)
+    separator = eos_token_id if packing and sum(map(len, opened)) > 1 else None
+    corpus = Corpus(opened, vocab_size, separator, cache)
+    if separator is not None and separator >= vocab_size:
         raise ConfigError(
-            f"The end token, {joiner}, is outside the model's vocabulary of {vocab_size}. "
+            f"The end token, {separator}, is outside the model's vocabulary of {vocab_size}. "
             "Give the model's own eos_token_id, or raise vocab_size."
         )
-    return Windows(name_of(source, paths), corpus, Cutting(seq_length, stride, packing), share, cache)
+    return WindowSamples(source_name(source, files), corpus, Windowing(seq_length, stride, packing), share, cache)
+
+
+class GeneratedSamples(Samples):
+    """Synthetic token sequences, for trying a setup without a data file.
+
+    Each sample steps through a fixed cycle of ids, with an occasional random jump. A small model learns the pattern in
+    a few dozen steps.
+    """
+
+    def __init__(self, source: str, seq_length: int, vocab_size: int, share: tuple[float, float]) -> None:
+        match = re.fullmatch(r"generated(?::\s*([1-9]\d{0,17}))?", source)
+        if not match:
+            raise ConfigError(f"{source!r} should be 'generated', or 'generated:N' for N samples, as in generated:500.")
+        total = int(match[1] or _DEFAULT_COUNT)
+        self._numbers = range(round(share[0] * total), round(share[1] * total))
+        if not self._numbers:
+            raise ConfigError(f"The share {share} of {source} has no sample. Take a larger share, or generate more.")
+        self._length = seq_length
+        # The ids are spread over the vocabulary, so that every shard of a vocabulary-parallel embedding is used.
+        ids = np.linspace(0, vocab_size - 1, min(vocab_size, _CYCLE)).round().astype(np.int64)
+        self._cycle = ids[np.argsort(np.random.PCG64(0).random_raw(len(ids)))]
+        self.fingerprint = digest_of("generated", seq_length, vocab_size, self._numbers.start, len(self))[:16]
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        # NumPy guarantees the same numbers across releases only for a generator's raw bits.
+        bits = np.random.PCG64([1, self._numbers[checked_index(len(self), index)]]).random_raw((2, self._length))
+        chance, distance = (bits >> np.uint64(32)).astype(np.int64)
+        steps = np.where(chance % _JUMP_ONE_IN == 0, distance, 1)
+        steps[0] = distance[0]
+        ids = self._cycle[np.cumsum(steps) % len(self._cycle)]
+        return {"input_ids": ids, "labels": ids.copy()}
+
+    def describe(self) -> str:
+        return f"generated: {counted(len(self), 'sample')} of {self._length} synthetic tokens"

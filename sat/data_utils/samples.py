@@ -1,21 +1,24 @@
-"""What every dataset offers, and the checks of the settings that they share."""
+"""The base class of sat's datasets, the function that pads samples into a batch, and checks of shared options."""
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from numbers import Integral, Real
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
+
+import numpy as np
+import torch
 
 from sat.errors import ConfigError, DataError
 
-#: The label that a loss skips.
+#: The label of a position that the loss ignores.
 IGNORED = -100
 
 
 class Samples(ABC):
-    """A map-style dataset that can be pickled."""
+    """A map-style dataset of dicts. It can be pickled cheaply, so it works with a data loader's workers."""
 
-    #: Changes with the data and with how it is cut, but not with a file's name or date.
+    #: A hash of the samples, which a run checks when it resumes. A file's name and date do not affect it.
     fingerprint: str
 
     @abstractmethod
@@ -26,47 +29,93 @@ class Samples(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """A summary in one line."""
+        """Return a one-line summary for the log: the source, the number of samples, and what was cut or left out."""
 
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
 
 
-def position_in(size: int, index: int) -> int:
-    """An index as a list would take it."""
+def collate(
+    samples: Sequence[Mapping[str, Any]], pad_token_id: int, length: int | None = None
+) -> dict[str, torch.Tensor]:
+    """Pad samples on the right into a batch, to the longest sample or to `length`.
+
+    The batch has `input_ids` and `attention_mask`, both [batch, length]. If the samples have them, it also has
+    `token_type_ids`, and `labels`: [batch] for classes, or [batch, length] padded with -100 for tokens. The mask comes
+    from the samples' lengths and not from the ids, so an end token counts even if it is also the pad token.
+    """
+    if not samples:
+        raise DataError("A batch needs at least one sample.")
+    sizes = [len(sample["input_ids"]) for sample in samples]
+    if length is not None and max(sizes) > length:
+        raise DataError(f"A sample has {max(sizes)} tokens, and the batch only {length}. Cut it, or raise the length.")
+    if length is None:
+        length = max(sizes)
+    real = np.arange(length) < np.array(sizes)[:, None]
+
+    def padded(name: str, filler: int) -> torch.Tensor:
+        rows = np.full(real.shape, filler, np.int64)
+        for row, size, sample in zip(rows, sizes, samples, strict=True):
+            if name == "token_type_ids" and name not in sample:  # a single text in a batch of pairs keeps zeros
+                continue
+            if np.shape(sample.get(name, ())) != (size,):
+                raise DataError(f"A sample has {size} input_ids, but not as many {name}. They should line up.")
+            row[:size] = np.asarray(sample[name])
+        return torch.from_numpy(rows)
+
+    batch = {"input_ids": padded("input_ids", pad_token_id), "attention_mask": torch.from_numpy(real).long()}
+    if all("labels" in sample and np.ndim(sample["labels"]) == 0 for sample in samples):
+        batch["labels"] = torch.tensor([np.asarray(sample["labels"]).item() for sample in samples])
+    elif any("labels" in sample for sample in samples):
+        batch["labels"] = padded("labels", IGNORED)
+    if any("token_type_ids" in sample for sample in samples):
+        batch["token_type_ids"] = padded("token_type_ids", 0)
+    return batch
+
+
+def checked_index(size: int, index: int) -> int:
+    """Return `index` as a position in `size` items. As in a list, negative indexes count from the end."""
     index = operator.index(index)
     if not -size <= index < size:
         raise IndexError(f"There is no item {index} among {size}.")
     return index % size
 
 
-def check_whole(name: str, value: Any, least: int) -> int:
+def check_integer(name: str, value: Any, least: int) -> int:
+    """Return the option `name` as an int, or raise if it is not a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigError(f"{name} is {value!r}. Use a whole number, {least} or more.")
     return int(value)
 
 
 def check_share(share: Sequence[float]) -> tuple[float, float]:
-    is_pair = isinstance(share, Sequence) and len(share) == 2 and all(isinstance(end, Real) for end in share)
-    if not is_pair or not 0 <= share[0] < share[1] <= 1 + 1e-9:  # a sum of fractions may overshoot
+    """Validate a `share` option, the two fractions between which a part of a source lies, and round it."""
+    if len(share) != 2 or not 0 <= share[0] < share[1] <= 1 + 1e-9:  # a sum of fractions may overshoot
         raise ConfigError(f"share is {share!r}. Give two rising fractions from 0 to 1, such as (0.0, 0.9).")
     return round(float(share[0]), 9), round(float(share[1]), 9)
 
 
-def span_of(share: tuple[float, float], count: int) -> range:
-    """The items in a share. Two or more have some on both sides of a cut. A single one goes with the larger side."""
+def share_range(share: tuple[float, float], count: int) -> range:
+    """Return the indexes of the items, out of `count`, that lie between the two fractions of `share`.
+
+    With two items or more, both sides of a split get at least one. A single item goes to the larger side.
+    """
 
     def cut(fraction: float) -> int:
         nearest = int(fraction * count + 0.5)
-        return min(max(nearest, 1), count - 1) if 0 < fraction < 1 and count > 1 else nearest
+        if 0 < fraction < 1 and count > 1:
+            return min(max(nearest, 1), count - 1)
+        return nearest
 
-    return range(*map(cut, share))
+    return range(cut(share[0]), cut(share[1]))
 
 
 def check_tokenizer(tokenizer: object, source: object) -> None:
+    """Raise if there is no tokenizer for a source that holds text."""
     if tokenizer is None:
         raise DataError(f"{source} holds text, and there is no tokenizer. Give one.")
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Format a count for a message, such as "1 token" or "2,048 tokens"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

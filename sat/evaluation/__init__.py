@@ -1,7 +1,7 @@
-"""Perplexity, LAMBADA, accuracy and MAE's pictures. `sat.evaluation.harness` adapts a model to lm-eval-harness."""
+"""Measures perplexity, LAMBADA and accuracy, and draws an MAE's reconstructions. `harness` is for lm-eval-harness."""
 
-from sat.evaluation.classes import accuracy
-from sat.evaluation.files import evaluate
+from sat.evaluation.classification import accuracy
+from sat.evaluation.from_files import evaluate
 from sat.evaluation.language import lambada, perplexity
 from sat.evaluation.reconstruction import reconstruct
 from sat.evaluation.results import AccuracyResult, LambadaResult, PerplexityResult, Result

@@ -1,23 +1,57 @@
-"""The metrics of a causal language model: perplexity and LAMBADA."""
+"""The metrics of a causal language model: perplexity and LAMBADA.
 
+Both rest on `score_spans`, which gives the log-probability of the last tokens of a sequence, given the earlier ones.
+"""
+
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
 
-from sat.errors import ConfigError, DataError
-from sat.evaluation.batches import Running
-from sat.evaluation.checks import check_causal, check_count, check_vocabulary, tokenizer_of, window_for
+from sat.errors import ConfigError, DataError, InputError
 from sat.evaluation.results import LambadaResult, PerplexityResult
-from sat.evaluation.spans import Span, continuation_span, encode_pair, score_spans, sliding_windows
+from sat.evaluation.running import (
+    RunOptions,
+    check_causal,
+    check_no_nan,
+    check_positive,
+    check_vocabulary,
+    device_of,
+    run_batches,
+    tokenizer_of,
+    window_for,
+)
+from sat.model import fast_paths
 from sat.model.base_model import BaseModel
 from sat.model.live_config import live_config
+from sat.model.loss import check_targets, checked_logits, full_pass
+from sat.ops.log_probs import chunk_spans
+from sat.ops.mask_spec import MaskSpec
+from sat.ops.precision import at_least_fp32
+from sat.tokenization.tokenizer import pad_rows
 
-#: Text or token ids, with the words that name it in a message.
-Placed = Iterable[tuple[str, Any]]
+#: Pairs of a name for error messages, such as "a.jsonl, line 3", and a document, which is text or token ids.
+NamedDocuments = Iterable[tuple[str, Any]]
+
+
+class Span(NamedTuple):
+    """A sequence of token ids whose last `scored` tokens are to be predicted. The model reads all but the last one."""
+
+    ids: Sequence[int]
+    scored: int
+
+
+class Score(NamedTuple):
+    """How well a model predicted the scored tokens of a `Span`."""
+
+    #: The sum of the scored tokens' log-probabilities.
+    log_prob: float
+    #: Whether every scored token is the model's most likely one.
+    is_greedy: bool
 
 
 def perplexity(
@@ -27,15 +61,16 @@ def perplexity(
     window: int | None = None,
     stride: int | None = None,
     limit: int | None = None,
-    **running: Unpack[Running],
+    **running: Unpack[RunOptions],
 ) -> PerplexityResult:
-    """The perplexity per token of a text, or of documents that are each a text or a row of token ids.
+    """Return a model's perplexity per token on a text, or on documents that are each a text or a row of token ids.
 
-    `window` is the model's context length unless given, and `stride` is the window. `limit` counts windows.
+    Each document is scored on its own, in windows of `window` tokens that start `stride` apart. The window defaults to
+    the model's context length, and the stride to the window. `limit` scores only that many windows.
     """
     documents = [documents] if isinstance(documents, str) else documents
-    placed = ((f"documents[{i}]", document) for i, document in enumerate(documents))
-    return placed_perplexity(model, placed, "documents", window, stride, limit, running)
+    named = ((f"documents[{i}]", document) for i, document in enumerate(documents))
+    return perplexity_of_named(model, named, "documents", window, stride, limit, running)
 
 
 def lambada(
@@ -44,26 +79,27 @@ def lambada(
     *,
     window: int | None = None,
     limit: int | None = None,
-    **running: Unpack[Running],
+    **running: Unpack[RunOptions],
 ) -> LambadaResult:
-    """How well the model predicts each passage's last word, as lm-eval-harness's `lambada_openai` measures it."""
+    """Return how often a model predicts each passage's last word, as lm-eval-harness's `lambada_openai` measures it."""
     passages = [passages] if isinstance(passages, str) else passages
-    placed = ((f"passages[{i}]", passage) for i, passage in enumerate(passages))
-    return placed_lambada(model, placed, "passages", window, limit, running)
+    named = ((f"passages[{i}]", passage) for i, passage in enumerate(passages))
+    return lambada_of_named(model, named, "passages", window, limit, running)
 
 
-def placed_perplexity(
+def perplexity_of_named(
     model: BaseModel,
-    documents: Placed,
+    documents: NamedDocuments,
     source: str,
     window: int | None,
     stride: int | None,
     limit: int | None,
-    running: Running,
+    running: RunOptions,
 ) -> PerplexityResult:
+    """Compute `perplexity` on documents that come with names for error messages. `source` names them all."""
     check_causal(model)
-    check_count("stride", stride)
-    check_count("limit", limit)
+    check_positive("stride", stride)
+    check_positive("limit", limit)
     window = window_for(model, window)
     stride = stride or window
     if stride > window:
@@ -76,7 +112,8 @@ def placed_perplexity(
         spans += islice(windows, room)
         if room != 0:
             tokens, count = tokens + len(ids), count + 1
-        if partial := next(windows, None) is not None:
+        partial = next(windows, None) is not None
+        if partial:
             break
     if not spans:
         raise DataError(f"{source}: there is nothing to predict. Give a document of at least two tokens.")
@@ -95,15 +132,16 @@ def placed_perplexity(
     )
 
 
-def placed_lambada(
-    model: BaseModel, passages: Placed, source: str, window: int | None, limit: int | None, running: Running
+def lambada_of_named(
+    model: BaseModel, passages: NamedDocuments, source: str, window: int | None, limit: int | None, running: RunOptions
 ) -> LambadaResult:
+    """Compute `lambada` on passages that come with names for error messages. `source` names them all."""
     check_causal(model)
-    check_count("limit", limit)
+    check_positive("limit", limit)
     window, tokenizer, size = window_for(model, window), tokenizer_of(model), live_config(model).vocab_size
     spans, truncated, rest = [], 0, iter(passages)
     for place, passage in islice(rest, limit):
-        # An editor's space or newline at the end would otherwise be the word to predict.
+        # Without rstrip, a trailing space or newline would be taken as the word to predict.
         context, space, word = passage.rstrip().rpartition(" ")
         start, end = encode_pair(tokenizer.encode, context, space + word)
         if not (context.strip() and start and end):
@@ -129,7 +167,8 @@ def placed_lambada(
     )
 
 
-def _token_rows(model: BaseModel, documents: Placed) -> Iterator[Any]:
+def _token_rows(model: BaseModel, documents: NamedDocuments) -> Iterator[Any]:
+    """Yield each document as a 1-D int32 array, tokenising text and checking the ids against the vocabulary."""
     size = live_config(model).vocab_size
     for place, document in documents:
         if isinstance(document, str):
@@ -146,3 +185,89 @@ def _exp(loss: float) -> float:
         return math.exp(loss)
     except OverflowError:
         return math.inf
+
+
+def score_spans(model: BaseModel, spans: Sequence[Span], **running: Unpack[RunOptions]) -> list[Score]:
+    """Return the score of each span, in order. The spans are run in batches of similar length."""
+    check_causal(model)
+    return run_batches(
+        model, spans, [len(span.ids) - 1 for span in spans], functools.partial(_score_batch, model), **running
+    )
+
+
+def sliding_windows(ids: Sequence[int], window: int, stride: int) -> Iterator[Span]:
+    """Yield windows of `window` tokens that start every `stride` tokens, so that no token is scored twice.
+
+    Each window scores the tokens that no earlier one held. Its first token has no context, and is never scored.
+    """
+    done = 0
+    for start in range(0, len(ids), stride):
+        end = min(start + window, len(ids))
+        scored = end - max(done, start + 1)
+        if scored:
+            yield Span(ids[start:end], scored)
+        if end == len(ids):
+            return
+        done = end
+
+
+def encode_pair(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], list[int]]:
+    """Return the ids of a context and of its continuation, split as lm-eval-harness splits them.
+
+    Tokenizers attach a space to the word after it, and some add one at the start of a text. So trailing spaces of the
+    context go to the continuation, which is tokenised together with the context and not on its own.
+    """
+    start = encode(context.rstrip())
+    return start, encode(context + continuation)[len(start) :]
+
+
+def continuation_span(context: list[int], continuation: list[int], window: int) -> Span:
+    """Return a span that scores `continuation`, dropping the start of `context` to fit in `window` tokens."""
+    if len(continuation) > window:
+        raise InputError(f"{len(continuation)} tokens are to be predicted, but the window holds {window}. Widen it.")
+    return Span((context + continuation)[-window - 1 :], len(continuation))
+
+
+def _score_batch(model: BaseModel, spans: list[Span]) -> list[Score]:
+    ids, real = (x.to(device_of(model)) for x in pad_rows([span.ids for span in spans], 0, left=False))
+    counts = [span.scored for span in spans]
+    reads = real[:, 1:]  # [batch, length - 1]: the positions that have a next token
+    left_to_read = reads.flip(1).cumsum(1).flip(1)
+    scored = reads & (left_to_read <= ids.new_tensor(counts)[:, None])
+    padding = MaskSpec(None if reads.all() else reads, causal=True)
+    values, hits = _predict(model, ids[:, :-1], padding, scored, ids[:, 1:][scored])
+    check_no_nan(model, values)
+    rows = zip(values.cpu().double().split(counts), hits.cpu().split(counts), strict=True)
+    return [Score(float(row.sum()), bool(right.all())) for row, right in rows]
+
+
+def _predict(
+    model: BaseModel, ids: torch.Tensor, padding: MaskSpec, scored: torch.Tensor, targets: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each target's log-probability, and whether it is the model's most likely token, both [targets].
+
+    `ids` and the boolean `scored` are [batch, length]. Only the scored positions are projected onto the vocabulary.
+    `model.log_probs` is not used because it gives no argmax, and would spend a position of the context on the last
+    target.
+    """
+    transformer = model.transformer
+
+    def pick(states: torch.Tensor, head: Callable[[torch.Tensor], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        if states.size(1) != ids.size(1):
+            raise InputError(f"The model gives {states.size(1)} positions for {ids.size(1)} tokens, not one for each.")
+        states, values, hits = states[scored], [], []
+        for rows in chunk_spans(len(states), model.config.vocab_size, states.device) or [slice(0)]:
+            logits, wanted = at_least_fp32(head(states[rows])), targets[rows]
+            check_targets(wanted, logits.size(-1))
+            values.append(logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0])
+            hits.append(logits.argmax(-1) == wanted)
+        return torch.cat(values), torch.cat(hits)
+
+    def project(hidden: torch.Tensor) -> torch.Tensor:
+        return checked_logits(model, transformer.head(hidden[None], {"parallel_output": False}))[0]
+
+    if fast_paths.needs_all_positions(model):
+        return pick(full_pass(model, ids, None, padding, {})[0], lambda logits: logits)
+    return transformer.run_pass(
+        model.mixin_stack.binding, lambda: pick(transformer.encode(ids, None, padding, {})[0], project)
+    )

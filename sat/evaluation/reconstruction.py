@@ -1,5 +1,6 @@
-"""Pictures of what an MAE makes of hidden patches."""
+"""Draws a masked autoencoder's reconstructions of images, for `sat reconstruct` and for the logs of an MAE run."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from sat.errors import DestinationExistsError, InputError
-from sat.evaluation.checks import check_numbers
+from sat.evaluation.running import check_no_nan
 from sat.files import atomic_write
 from sat.images import ImageProcessor
 from sat.model.official.blocks.embeddings import sequence_of
@@ -19,19 +20,20 @@ from sat.mpu.eval_mode import evaluating
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-#: The title of a further panel for a model with normalised targets, and what stands under the grid.
-_STATISTICS = "true means alone"
-LEAK = (
+# A model with normalised targets gets a fourth panel with this title, and this note under the grid.
+_STATISTICS_TITLE = "true means alone"
+NORMALISED_NOTE = (
     "This model predicts normalised patches. Each one's true mean and variance are put back, though the model never "
-    f'saw them. "{_STATISTICS.capitalize()}" shows what they give with no model.'
+    f'saw them. "{_STATISTICS_TITLE.capitalize()}" shows what they give with no model.'
 )
-_GAP, _LINE, _LEAST_SIDE, _MOST_WIDTH = 4, 18, 128, 1600
+_GAP, _LINE_HEIGHT, _MIN_SIDE, _MAX_WIDTH = 4, 18, 128, 1600  # pixels
 
 
 def reconstruct(model: MAE, images: Any, *, seed: int = 0, batch_size: int = 8) -> "Image":
-    """A grid of each image, what the encoder sees of it, and that with the model's guess at the hidden patches.
+    """Return a grid that shows each image, its visible patches, and the MAE's reconstruction of the hidden ones.
 
-    `images` are paths or Pillow images. Which patches are hidden follows from `seed` and the image's place in the list.
+    `images` are paths or Pillow images. Which patches are hidden depends on `seed` and on an image's position in the
+    list.
     """
     if not isinstance(model, MAE):
         raise InputError(
@@ -43,62 +45,72 @@ def reconstruct(model: MAE, images: Any, *, seed: int = 0, batch_size: int = 8) 
             "The model has no preprocessor_config.json, so nothing says how it takes images. Add the file, or set "
             "model.image_processor = sat.images.ImageProcessor.for_size(...) for ImageNet's statistics."
         )
-    sources, sequence = list(images) if isinstance(images, list | tuple) else [images], sequence_of(model.encoder)
+    sources = list(images) if isinstance(images, list | tuple) else [images]
+    sequence = sequence_of(model.encoder)
     if not sources:
         raise InputError("The list of images is empty.")
     device, parts = model.first_weight().device, []
-    noise = mask_noise([(seed, place) for place in range(len(sources))], sequence.num_patches).to(device)
+    noise = mask_noise([(seed, position) for position in range(len(sources))], sequence.num_patches).to(device)
     with evaluating(model), torch.no_grad():
         for start in range(0, len(sources), batch_size):
             image = model.image_processor(sources[start : start + batch_size], size=sequence.image_size, device=device)
             parts.append(panels_of(model, image["image"], noise[start : start + batch_size]))
-            check_numbers(model, parts[-1]["reconstruction"])
+            check_no_nan(model, parts[-1]["reconstruction"])
     return picture_of({title: torch.cat([part[title] for part in parts]) for title in parts[0]}, model.image_processor)
 
 
 def mask_noise(seeds: Sequence[Any], patches: int) -> torch.Tensor:
-    """[images, patches]: each image's patches in an order of its own. Unlike random floats, it has no ties."""
+    """Return the `noise` that chooses an MAE's masks, [images, patches]: one random permutation for each seed.
+
+    Unlike random floats, a permutation has no ties, so every device sorts it alike.
+    """
     return torch.from_numpy(np.stack([np.random.default_rng(seed).permutation(patches) for seed in seeds]))
 
 
 def panels_of(model: MAE, image: torch.Tensor, noise: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Images like `image` by their titles, on the CPU."""
+    """Run the MAE on a normalised batch, and return the panels of the grid by title.
+
+    `image` and each panel are [batch, channels, height, width]. The panels are on the CPU.
+    """
     output = model(image, noise=noise)
     prediction, mask = output[0], output.heads["mask"]
     hidden = model.unpatchify(mask[..., None].expand_as(prediction), (image.size(2), image.size(3))).bool()
     fillings = {"original": image, "masked": torch.zeros_like(image), "reconstruction": model.pixels(prediction, image)}
     if model.config.norm_pix_loss:
-        fillings[_STATISTICS] = model.pixels(torch.zeros_like(prediction), image)
+        fillings[_STATISTICS_TITLE] = model.pixels(torch.zeros_like(prediction), image)
     return {title: torch.where(hidden, filling, image).cpu() for title, filling in fillings.items()}
 
 
 def picture_of(panels: dict[str, torch.Tensor], processor: ImageProcessor) -> "Image":
+    """Lay out the result of `panels_of` as one picture, with each image's panels side by side under their titles."""
     from PIL import Image, ImageDraw, ImageFont
 
     count, _, height, width = panels["original"].shape
-    zoom, font = -(-_LEAST_SIDE // width), ImageFont.load_default(12)
-    across, down = width * zoom + _GAP, height * zoom + _GAP
-    group = len(panels) * across + 2 * _GAP
-    columns = max(1, min(_MOST_WIDTH // group, -(-count // 4)))
-    note = _wrapped(LEAK, font, columns * group - 3 * _GAP) if _STATISTICS in panels else []
-    bottom = _LINE + -(-count // columns) * down
-    picture = Image.new("RGB", (columns * group - _GAP, bottom + _LINE * len(note)), "white")
+    zoom, font = math.ceil(_MIN_SIDE / width), ImageFont.load_default(12)
+    cell_width, cell_height = width * zoom + _GAP, height * zoom + _GAP
+    group_width = len(panels) * cell_width + 2 * _GAP
+    columns = max(1, min(_MAX_WIDTH // group_width, math.ceil(count / 4)))
+    note = _wrapped(NORMALISED_NOTE, font, columns * group_width - 3 * _GAP) if _STATISTICS_TITLE in panels else []
+    bottom = _LINE_HEIGHT + math.ceil(count / columns) * cell_height
+    picture = Image.new("RGB", (columns * group_width - _GAP, bottom + _LINE_HEIGHT * len(note)), "white")
     pen = ImageDraw.Draw(picture)
-    for place, (title, images) in enumerate(panels.items()):
-        for index, image in enumerate(processor.to_images(images.nan_to_num())):  # a picture ends no run
+    for position, (title, images) in enumerate(panels.items()):
+        for index, image in enumerate(processor.to_images(images.nan_to_num())):  # NaN must not stop training
             row, column = divmod(index, columns)
-            left = _GAP + column * group + place * across
+            left = _GAP + column * group_width + position * cell_width
             picture.paste(
-                image.resize((width * zoom, height * zoom), Image.Resampling.NEAREST), (left, _LINE + row * down)
+                image.resize((width * zoom, height * zoom), Image.Resampling.NEAREST),
+                (left, _LINE_HEIGHT + row * cell_height),
             )
             if row == 0:
                 pen.text((left, 2), title, "black", font)
     for number, line in enumerate(note):
-        pen.text((_GAP, bottom + number * _LINE), line, "black", font)
+        pen.text((_GAP, bottom + number * _LINE_HEIGHT), line, "black", font)
     return picture
 
 
 def _wrapped(text: str, font: Any, width: int) -> list[str]:
+    """Break text into lines that are at most `width` pixels wide in `font`."""
     lines = [""]
     for word in text.split():
         if font.getlength(f"{lines[-1]} {word}") > width:
@@ -108,6 +120,7 @@ def _wrapped(text: str, font: Any, width: int) -> list[str]:
 
 
 def check_png(path: Path, overwrite: bool) -> None:
+    """Raise if `path` is not the name of a PNG file, or if it exists and `overwrite` is off."""
     if path.is_dir() or path.suffix.lower() != ".png":
         raise InputError(f"The picture is one PNG file, which {path} is not. Give a name that ends in .png.")
     if os.path.lexists(path) and not overwrite:
@@ -115,6 +128,7 @@ def check_png(path: Path, overwrite: bool) -> None:
 
 
 def write_png(picture: "Image", path: Path, overwrite: bool) -> None:
+    """Save a picture as a PNG file, atomically."""
     check_png(path, overwrite)
     with atomic_write(path) as file:
         picture.save(file, "PNG")

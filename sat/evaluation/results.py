@@ -1,14 +1,17 @@
-"""What an evaluation measured, with the method and the counts that make a figure comparable."""
+"""The results of an evaluation. Each carries the method and the counts that make its figure comparable with others."""
 
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sat.data_utils.samples import counted
+from sat.errors import printable
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The base class of evaluation results. `str(result)` is what `sat eval` prints."""
+
     metric: ClassVar[str]
     #: How the file was read, if there was one.
     reading: str | None = None
@@ -17,15 +20,20 @@ class Result:
 
     @property
     def method(self) -> str:
+        """One line that says how the figure was computed."""
         raise NotImplementedError
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the metric, the method and every field, as `sat eval --json` prints them."""
         return {"metric": self.metric, "method": self.method, **dataclasses.asdict(self)}
 
     def __str__(self) -> str:
-        tally = self._counted() + ("; the limit left out the rest" if self.partial else "")
+        tally = self._counted()
+        if self.partial:
+            tally += "; the limit left out the rest"
         lines = {"metric": self.metric, "reading": self.reading, "method": self.method, "counted": tally}
-        return "\n".join(f"{name:<12}{text}" for name, text in (lines | self._figures()).items() if text)
+        lines |= self._figures()
+        return printable("\n".join(f"{name:<12}{text}" for name, text in lines.items() if text))
 
     def _counted(self) -> str:
         raise NotImplementedError
@@ -36,12 +44,14 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class PerplexityResult(Result):
+    """A language model's perplexity, with the windows and the token counts behind it."""
+
     metric = "perplexity"
     perplexity: float
-    #: The mean over the scored tokens, in nats.
+    #: The mean cross-entropy of the scored tokens, in nats.
     loss: float
     scored_tokens: int
-    #: The tokens of the documents that were reached.
+    #: The total length of the documents that were scored, in full or in part.
     tokens: int
     documents: int
     windows: int
@@ -62,12 +72,14 @@ class PerplexityResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class LambadaResult(Result):
+    """A language model's accuracy on the last words of passages, and its perplexity per last word."""
+
     metric = "lambada"
     accuracy: float
     perplexity: float
     correct: int
     passages: int
-    #: Passages that lost their start to the window.
+    #: The number of passages whose start was dropped to fit the window.
     truncated: int
     window: int
 
@@ -85,6 +97,8 @@ class LambadaResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class AccuracyResult(Result):
+    """A classifier's accuracy: `correct` of `samples` were given their labelled class."""
+
     metric = "accuracy"
     accuracy: float
     correct: int

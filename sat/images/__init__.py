@@ -1,4 +1,4 @@
-"""Images, prepared as a checkpoint expects them. Pillow is imported when the first one is read."""
+"""Loads images, and preprocesses them as a checkpoint expects. Pillow is imported only when the first one is read."""
 
 from sat.images.loading import MAX_PIXELS, load_image
 from sat.images.processor import ImageProcessor

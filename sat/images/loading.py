@@ -1,4 +1,4 @@
-"""From a file or a Pillow image of any mode to upright 8-bit RGB."""
+"""Decodes image files, and converts Pillow images of any mode to upright 8-bit RGB."""
 
 import os
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels. Scale it down first."
 
 
 def load_image(path: str | os.PathLike[str]) -> "Image":
-    """The picture in a file as a viewer shows it: RGB, upright, and on white where it is transparent."""
+    """Load an image file as a viewer would show it: in RGB, rotated by its EXIF tag, with transparency on white."""
     from PIL import Image, UnidentifiedImageError
 
     if not isinstance(path, str | os.PathLike):
@@ -43,7 +43,7 @@ def load_image(path: str | os.PathLike[str]) -> "Image":
 
 
 def as_rgb(image: "Image", name: str) -> "Image":
-    """A new image, whatever the mode of this one. `name` is for messages."""
+    """Return an upright 8-bit RGB copy of a Pillow image of any mode. `name` identifies it in error messages."""
     from PIL import Image, ImageOps
 
     if image.width * image.height > MAX_PIXELS:
@@ -52,23 +52,24 @@ def as_rgb(image: "Image", name: str) -> "Image":
         raise InputError(f"{name} is {image.width} x {image.height}, so it has no pixels.")
     if image.format == "EPS":  # Pillow would run it through Ghostscript
         raise InputError(f"{name} is a PostScript program, not a picture. Save it as JPEG or PNG.")
-    deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-    if image.mode in ("I", "F") and not deep:
+    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    if image.mode in ("I", "F") and not is_16_bit:
         raise InputError(f"{name} has 32-bit pixels (mode {image.mode}) with no fixed white. Scale it to 8 or 16 bits.")
     try:
         image = ImageOps.exif_transpose(image)
-        image = _eight_bits(image) if deep else image
+        if is_16_bit:
+            image = _to_8_bits(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
     except MemoryError:
         raise
-    except Exception as error:  # each of Pillow's decoders raises types of its own choosing
+    except Exception as error:  # Pillow's decoders raise many different types
         raise InputError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from None
 
 
-def _eight_bits(image: "Image") -> "Image":
-    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit picture white."""
+def _to_8_bits(image: "Image") -> "Image":
+    """Scale a 16-bit greyscale image to 8 bits. Pillow's own conversion clips at 255, turning it nearly all white."""
     from PIL import Image
 
     values = np.asarray(image)

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from sat.data_utils import collate
-from sat.data_utils.preferences import AnswerEncoder
+from sat.data_utils.rlhf_samples import AnswerEncoder
 from sat.errors import ConfigError, InputError, TrainingError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin

@@ -57,6 +57,15 @@ def test_split_export_and_inspect(model, capsys):
     assert f"{sum(p.numel() for p in model.parameters()):,} parameters" in text
 
 
+def test_inspect_shows_escape_codes_in_a_key_as_text(model, tmp_path, capsys):
+    path = tmp_path / "ckpt/1/manifest.json"
+    mixin = {"name": "a\x1b[2J", "class": "Unknown", "module": "b", "kwargs": {"c\x1b[31m": 1}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"mixins": [mixin]}))
+    main(["inspect", "ckpt"])
+    printed = capsys.readouterr()
+    assert "\x1b" not in printed.out + printed.err and r"c\x1b[31m=1" in printed.out
+
+
 def is_gloo_greeting(line):
     """torch 2.8 prints "[Gloo] Rank 0 is connected to 1 peer ranks...", and two ranks can mix their lines."""
     return torch.__version__ < "2.13" and ("Gloo" in line or "peer ranks" in line or line.isdigit() or not line)

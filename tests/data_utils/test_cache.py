@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 from sat.cli import main
-from sat.data_utils import labelled_samples, language_samples, open_tokens
-from sat.data_utils.formats import encoding
+from sat.data_utils import labelled_samples, language_samples, open_tokens, tokenizing
 from sat.errors import ConfigError, DataError
 from support import ROOT, byte_tokenizer, python
 from tfrecords import record
@@ -98,13 +97,13 @@ class TestPrivacy:
         Path("public.txt").write_text("public")
         Path("in/a.txt").write_text("a secret")
         Path("in/a.txt").chmod(file)
-        pieces, staged = encoding.Encoder.pieces, set()
+        pieces, staged = tokenizing.TextEncoder.encode_documents, set()
 
         def watched(*arguments):
             staged.update(mode(path) for path in Path("out").glob(".*/bin"))
             return pieces(*arguments)
 
-        monkeypatch.setattr(encoding.Encoder, "pieces", watched)
+        monkeypatch.setattr(tokenizing.TextEncoder, "encode_documents", watched)
         assert main(["tokenize", "public.txt", "in/a.txt", "--out", "out/a", "--tokenizer", "bytes"]) == 0
         assert staged == {mode("out/a.bin")} == {mode("out/a.idx")} == {expected}
 
@@ -122,7 +121,7 @@ class TestDamage:
                 assert (rows(again), again.fingerprint) == (expected, fingerprint), path
 
     def test_a_large_entry_is_checked_as_it_is_read_and_not_at_opening(self, monkeypatch):
-        monkeypatch.setattr("sat.data_utils.storage.entries._CHECKED_AT_OPENING", 1000)
+        monkeypatch.setattr("sat.data_utils.storage.arrays._CHECKED_AT_OPENING", 1000)
         expected = corpus("a")
         samples("a")
         [tokens] = CACHE.rglob("tokens")
@@ -134,7 +133,7 @@ class TestDamage:
         assert rows(samples("a")) == expected
 
     def test_a_large_entry_that_was_written_to_is_checked_at_opening(self, monkeypatch):
-        monkeypatch.setattr("sat.data_utils.storage.entries._CHECKED_AT_OPENING", 1000)
+        monkeypatch.setattr("sat.data_utils.storage.arrays._CHECKED_AT_OPENING", 1000)
         expected = corpus("a")
         samples("a")
         [tokens] = CACHE.rglob("tokens")

@@ -15,9 +15,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from sat.data_utils import Stream, holds_images, image_samples, read_image_classes
-from sat.errors import ConfigError, DataError
+from sat.data_utils.images import random_box
+from sat.errors import ConfigError, DataError, SatWarning
 from sat.images import ImageProcessor
-from sat.images.views import random_box
 from support import SHARED
 
 SIZE = (12, 16)
@@ -230,8 +230,8 @@ def test_layouts_without_classes_are_refused(files, message):
 
 def test_classes_over_several_sources():
     put("a/10/x.png", "a/9/x.png", "b/02/x.png", "c/train/x.png", "c/car/x.png")
-    assert read_image_classes(["a", "b"]) == ("2", "9", "10") and read_image_classes("c") == ("car", "train")
-    assert [sample["labels"] for sample in opened("a", label_names=["2", "9", "10"])] == [2, 1]
+    assert read_image_classes(["a", "b"]) == ("02", "9", "10") and read_image_classes("c") == ("car", "train")
+    assert [sample["labels"] for sample in opened("a", label_names=["02", "9", "10"])] == [2, 1]
     with pytest.raises(DataError, match="c, folder car: the label 'car' is none of the classes: cat, train"):
         opened("c", label_names=["cat", "train"])
 
@@ -270,3 +270,13 @@ def test_real_odd_files():
     assert (pixels["exif_orientation_6"].float() - pixels["exif_upright_reference"]).abs().mean() < 2
     for name in ("cmyk", "greyscale", "png_named"):
         assert torch.equal(pixels[name], by_hand(Image.open(folder / "odd" / f"{name}.JPEG").convert("RGB")))
+
+
+def test_class_folders_keep_their_leading_zeros_and_fit_an_older_classifier():
+    for name in ("a/007", "a/7", "b/01", "b/02"):
+        Path(name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(f"{name}/x.png")
+    assert read_image_classes(["a"]) == ("007", "7")
+    assert [sample["labels"] for sample in opened("a", label_names=["7", "007"])] == [1, 0]
+    with pytest.warns(SatWarning, match="'01' as the class '1'"):
+        assert [sample["labels"] for sample in opened("b", label_names=["2", "1"])] == [1, 0]

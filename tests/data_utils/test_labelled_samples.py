@@ -60,8 +60,51 @@ def test_whatever_a_spreadsheet_quotes_comes_back(separator):
         assert rows(load(output.getvalue())) == expected
 
 
-def test_a_text_may_be_the_word_total():
-    assert rows(load("text,label\na,0\nsum,1\ntotal,0\n")) == [("a", 0), ("sum", 1), ("total", 0)]
+@pytest.mark.parametrize("word", ["sum", "Total", "Grand total:"])
+def test_no_row_is_taken_for_totals(word):
+    assert rows(load(f"text,label\nadd,0\nminus,1\n{word},2\n")) == [("add", 0), ("minus", 1), (word, 2)]
+
+
+def labelled(labels, **options):
+    return load("text\tlabel\n" + "".join(f"a\t{label}\n" for label in labels), **options)
+
+
+def classes_of(dataset):
+    return [dataset.label_names[sample["labels"]] for sample in dataset]
+
+
+def test_leading_zeros_make_another_class():
+    labels = ["7", "10", "007", "00", "0", "07"]
+    assert labelled(labels).label_names == ("0", "00", "007", "07", "7", "10")
+    assert classes_of(labelled(labels)) == labels
+    assert classes_of(load('{"text": "a", "label": "007"}\n{"text": "a", "label": 7}')) == ["007", "7"]
+
+
+@pytest.mark.parametrize("spellings", [["POS", "pos"], ["1.0", "1"], ["+1", "1"]])
+def test_two_spellings_are_one_class_and_it_is_said_unless_label_names_has_both(spellings):
+    for _ in ("built", "from the cache"):
+        with pytest.warns(SatWarning, match="label_names"):
+            dataset = labelled(spellings)
+        assert classes_of(dataset) == [spellings[1]] * 2
+        assert all(repr(spelling) in dataset.describe() for spelling in spellings)
+    assert classes_of(labelled(spellings, label_names=spellings[::-1])) == spellings
+
+
+def test_a_label_that_fits_two_classes_equally_is_refused():
+    for label, names in [("Pos", ["POS", "pos"]), ("07", ["007", "7"])]:
+        with pytest.raises(DataError, match=f"line 2: the label '{label}'"):
+            labelled([label], label_names=names)
+
+
+def test_a_run_whose_class_names_lost_their_zeros_still_gets_the_same_samples():
+    with pytest.warns(SatWarning, match="'007' and '7' as the class '7', '08' as the class '8'"):
+        dataset = labelled(["007", "08", "7"], label_names=["7", "8"])
+    assert dataset.fingerprint == labelled([7, 8, 7]).fingerprint
+
+
+def test_a_table_may_have_short_rows_or_be_named_txt():
+    Path("sheet.txt").write_text("text\tlabel\tcomment\na\t0\tfine\nb\t1\n", "utf-16")
+    assert rows(labelled_samples("sheet.txt", seq_length=8, tokenizer=TOKENIZER)) == [("a", 0), ("b", 1)]
 
 
 def test_a_quote_in_an_unquoted_tsv_is_a_character():
@@ -85,7 +128,6 @@ def test_a_quote_in_an_unquoted_tsv_is_a_character():
         ("text\tlabel\na\t1\nb 0\n", "line 3 has 1 cell"),
         ('text,label\n"open,1\nb,0\n', "line 2: a quoted cell"),
         ("text,label\na,1\nb,#DIV/0!\n", "line 3: the label is #DIV/0!"),
-        ("text,label\na,1\nb,0\nc,1\nTotal,2\n,\n", "line 5: this is a row of totals"),
         ("text,label\n", "no labelled row"),
         (b"PK\x03\x04", "xlsx"),
     ],
@@ -102,7 +144,7 @@ def test_given_names_take_any_case_or_a_number():
         with pytest.raises(DataError, match=f"table, line 3: the label '{label}'"):
             load(f"text,label\na,1\nb,{label}\n", label_names=names)
     with pytest.raises(ConfigError, match="label_names"):
-        load("text,label\na,1\n", label_names=["a", "A"])
+        load("text,label\na,1\n", label_names=["a", "a"])
 
 
 def test_found_names_are_in_order_and_strays_are_pointed_out():

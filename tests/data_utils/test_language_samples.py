@@ -14,9 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sat.data_utils import language_samples
-from sat.data_utils.formats import encoding
-from sat.data_utils.storage import cache, reading
+from sat.data_utils import language_samples, tokenizing
+from sat.data_utils.storage import cache
 from sat.errors import ConfigError, DataError
 from support import byte_tokenizer
 
@@ -170,7 +169,7 @@ def test_text_as_editors_save_it(tmp_path, save):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_text_names_the_place_and_the_cause(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(reading, "MAX_RECORD", 1000)
+    monkeypatch.setattr("sat.data_utils.formats.text.MAX_RECORD", 1000)
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(DataError, match=message):
         samples("a")
@@ -250,9 +249,11 @@ def test_the_fingerprint_follows_the_data_and_its_cutting_only():
 
 @pytest.mark.parametrize("remember_from", [0, 1 << 30])
 def test_text_is_tokenised_once_until_something_changes(tmp_path, monkeypatch, remember_from):
-    calls, pieces = [], encoding.Encoder.pieces
+    calls, pieces = [], tokenizing.TextEncoder.encode_documents
     monkeypatch.setattr(cache, "_REMEMBER_FROM", remember_from)
-    monkeypatch.setattr(encoding.Encoder, "pieces", lambda *a: calls.append(time.sleep(0.05)) or pieces(*a))
+    monkeypatch.setattr(
+        tokenizing.TextEncoder, "encode_documents", lambda *a: calls.append(time.sleep(0.05)) or pieces(*a)
+    )
     (tmp_path / "a").write_text("one")
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: texts(samples("a")), range(4))) == [["one"]] * 4 and len(calls) == 1

@@ -277,6 +277,7 @@ def test_npy_and_jsonl(tmp_path):
         np.save(path, array)
         with pytest.raises(DataError, match=message):
             read(path)
+    path = tmp_path / "a.jsonl"
     path.write_text("\n".join(json.dumps({"ids": ids}) for ids in DOCUMENTS))
     assert read(path, key="ids") == DOCUMENTS
 

@@ -12,9 +12,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from sat.cli import main
-from sat.data_utils import open_tokens
-from sat.data_utils.formats import encoding, export
-from sat.data_utils.storage import reading
+from sat.data_utils import megatron_export, open_tokens, tokenizing
 from sat.tokenization import Tokenizer
 from support import SHARED, byte_tokenizer, tree
 
@@ -52,10 +50,15 @@ def test_the_files_are_those_of_megatrons_builder(gpt2_folder):
         (["a.txt", "--split", "paragraph"], ["a\nb$", "c$"]),
         (["a.txt", "--split", "line"], ["a$", "b$", "c$"]),
         (["*.gz", "--key", "title"], ["e$"]),
+        (["text:b.gz"], ['{"text": "d", "title": "e"}$']),
+        (["c.csv"], ["f, g$"]),
+        (["c.csv", "--key", "Title"], ["h$"]),
+        (["c.csv", "--split", "line"], ["text,title$", '"f, g",h$']),
     ],
 )
 def test_what_a_document_is(arguments, expected):
     Path("a.txt").write_bytes(b"a\r\nb\r\n \r\n\r\nc\r\n")
+    Path("c.csv").write_text('text,title\n"f, g",h\n')
     Path("b.gz").write_bytes(gzip.compress(b'{"text": "d", "title": "e"}'))
     assert run(*arguments) == 0 and written() == expected
 
@@ -78,9 +81,9 @@ def test_a_text_in_parts_has_the_ids_of_the_whole(monkeypatch, kind):
     text = "".join(random.Random(0).choices(words, k=15_000))
     Path("a.txt").write_text(text, "utf-8")
     (tokenizer := trained(kind, text[:5000])).save_pretrained("trained")
-    monkeypatch.setattr(reading, "_BLOCK", 100)
-    monkeypatch.setattr(encoding, "_PART", 900)
-    monkeypatch.setattr(export, "_LONGEST_SEQUENCE", 1)
+    monkeypatch.setattr("sat.data_utils.formats.text._BLOCK", 100)
+    monkeypatch.setattr(tokenizing, "PART_SIZE", 900)
+    monkeypatch.setattr(megatron_export, "_LONGEST_SEQUENCE", 1)
     assert run("a.txt", tokenizer="trained") == 0
     assert [ids.tolist() for ids in open_tokens("out/a")] == [tokenizer.encode(text)]
     assert struct.unpack_from("<Q", Path("out/a.idx").read_bytes(), 18)[0] > 30  # a sequence for each part
@@ -88,7 +91,7 @@ def test_a_text_in_parts_has_the_ids_of_the_whole(monkeypatch, kind):
 
 def test_a_text_with_no_breaks_is_cut_with_a_warning(monkeypatch, capsys, recwarn):
     Path("a.txt").write_text("a" * 40_000)
-    monkeypatch.setattr(encoding, "_LONGEST_PART", 20_000)
+    monkeypatch.setattr(tokenizing, "_LONGEST_PART", 20_000)
     assert run("a.txt") == 0 and written() == ["a" * 40_000 + "$"]
     assert "no break between words" in capsys.readouterr().err
 
@@ -115,6 +118,7 @@ def test_nothing_is_replaced_unasked_or_by_a_failed_run(capsys):
     ("content", "arguments", "message"),
     [
         ('{"prompt": "a", "response": "b"}', [], "cannot mark"),
+        ("prompt\tresponse\na\tb\n", [], "cannot mark"),
         ('{"text": "a"}', ["--split", "line"], "--split is for plain text"),
         ("words", ["--key", "text"], "--key names a field"),
         ("\n\n", ["--split", "line"], "no text"),
@@ -133,7 +137,7 @@ def test_mistakes_get_one_message(capsys, content, arguments, message):
 def test_a_swap_that_was_cut_short_is_finished_by_the_next_reader(monkeypatch, source, renames):
     def write(text):
         Path("in.txt").write_text(text)
-        export.Export(["in.txt"], "out/a", overwrite=True).write(byte_tokenizer(), None)
+        megatron_export.MegatronExport(["in.txt"], "out/a", overwrite=True).write(byte_tokenizer(), None)
 
     write("old")
     replace, allowed = os.replace, iter(range(renames))

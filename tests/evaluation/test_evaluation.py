@@ -12,9 +12,9 @@ from PIL import Image
 import families
 from sat import AutoModel, BaseMixin, non_conflict, tokenwise
 from sat.cli import main
-from sat.errors import ConfigError, DataError, InputError
+from sat.errors import ConfigError, DataError, InputError, SatWarning
 from sat.evaluation import accuracy, evaluate, harness, lambada, perplexity
-from sat.evaluation.spans import Span, score_spans
+from sat.evaluation.language import Span, score_spans
 from sat.model import BertModel, RobertaModel, T5Model
 from sat.model.mixins import ScoreHeadMixin
 from sat.tokenization import Tokenizer
@@ -261,7 +261,41 @@ def test_wikitext_has_the_published_number_of_tokens(gpt2_folder):
     assert evaluate(model, path, limit=1).tokens == 287_644
 
 
+def test_text_that_starts_like_json_and_the_columns_of_a_table_are_scored_as_texts():
+    model, prose = reading(), '{"status": "ok"} is the reply.\n'
+    assert evaluate(model, write("a.txt", prose)).loss == perplexity(model, prose).loss
+    table = "prompt\tresponse\n" + "".join(f"Go on:\t{text}\n" for text in TEXTS)
+    assert evaluate(model, write("a.tsv", table), key="response").loss == perplexity(model, TEXTS).loss
+    assert evaluate(model, "a.tsv", key="response", metric="lambada").perplexity == lambada(model, TEXTS).perplexity
+    for result in (evaluate(model, "text:a.tsv"), evaluate(model, "a.tsv", read_as="whole")):
+        assert result.loss == perplexity(model, table).loss
+
+
+@pytest.mark.parametrize("names", [("0", "1", "2"), ("7", "007", "07"), ("pos", "POS", "Pos")])
+def test_each_row_is_scored_against_the_class_that_it_spells(names):
+    model = classifier(label_names=names)
+    choice = model(**model.tokenizer("sum"))[0].argmax().item()
+    # The first class has one row, the second two and the third three.
+    write("a.csv", "text,label\n" + "".join(f"sum,{name}\n" * (n + 1) for n, name in enumerate(names)))
+    result = evaluate(model, "a.csv")
+    assert (result.correct, result.samples) == (choice + 1, 6)
+
+
+def test_a_classifier_whose_names_lost_their_zeros_still_scores_its_data():
+    model = classifier(label_names=("1", "2", "3"))
+    choice = model(**model.tokenizer("a b"))[0].argmax().item()
+    with pytest.warns(SatWarning, match=f"'0{choice + 1}' as the class"):
+        assert evaluate(model, write("a.csv", f"text,label\na b,0{choice + 1}\n")).accuracy == 1
+
+
 # The command
+
+
+def test_the_command_shows_escape_codes_in_labels_as_text(capsys):
+    classifier(label_names=("a", "b", "\x1b[2Jc")).save_pretrained("ckpt")
+    assert main(["eval", "ckpt", write("a.csv", "text,label\nx,\x1b[2Jc\n"), "--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed and r"\x1b[2Jc" in printed
 
 
 def test_the_command_prints_the_metric_the_method_the_counts_and_the_figures(capsys):
@@ -294,6 +328,7 @@ def test_the_command_prints_the_metric_the_method_the_counts_and_the_figures(cap
         (reading, "a.jsonl", [{"text": "ab"}, {"txt": "c"}], "", "a.jsonl, line 2 has no 'text'"),
         (reading, "a.jsonl", [{"text": "ab"}], "--read-as lines", "a.jsonl is not plain text"),
         (reading, "a.jsonl", [{"prompt": "a", "response": "b"}], "", "a.jsonl holds prompts and responses"),
+        (reading, "a.tsv", "prompt\tresponse\na\tb\n", "", "a.tsv holds prompts and responses"),
         (reading, "a.jsonl", [{"input_ids": [1, 2]}, {"input_ids": [1, 257]}], "", "a.jsonl, line 2: the id 257"),
         (reading, "lambada.jsonl", [{"text": "a b"}, {"text": " c"}], "", "lambada.jsonl, line 2: ' c' has no last"),
         (reading, "lambada.txt", "a b\n\na river", "--window 4", "lambada.txt, line 3: the last word has 6 tokens"),

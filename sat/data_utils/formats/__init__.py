@@ -1,1 +1,1 @@
-"""Each format of data file, and the way from a path to its documents or rows."""
+"""One module for each file format. They know bytes and lines, and nothing of tokenizers or tasks."""

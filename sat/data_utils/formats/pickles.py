@@ -1,6 +1,7 @@
-"""Pickled token lists, read without running anything that the file names.
+"""Token ids in pickle files, read without running any code that the file names.
 
-NumPy's own constructors can be made to read any memory, so arrays are rebuilt by stand-ins that know only integers.
+Even NumPy's own constructors can be made to read arbitrary memory, so arrays are rebuilt by small stand-ins that know
+only integer types.
 """
 
 import io
@@ -13,21 +14,23 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.storage.reading import open_bytes
-from sat.data_utils.storage.store import Piece, as_ids
+from sat.data_utils.formats.text import open_bytes
+from sat.data_utils.storage.token_store import Chunk, as_ids
 from sat.errors import DataError, listing
 
-#: One list can stand in a pickle any number of times, so a small file can hold more ids than any disk.
+#: A pickle can refer to one list any number of times, so a small file could expand to more ids than a disk holds.
 _IDS_PER_BYTE, _IDS_FLOOR = 100, 1 << 26
 _INTEGER, _SMALL_FRAME = rb"(?:K.|M..|J....|[IL][^\n]*\n)", rb"\x95...\0{5}"
-#: Instructions that add ids to a list. They leave the stack as it was, and need no closer look.
+#: Runs of opcodes that only append integers to a list. They are most of a file, and the safety check skips them.
 _APPENDED_IDS = re.compile(rb"(?:\((?:%b|%b)*+e|%ba)*+" % (_INTEGER, _SMALL_FRAME, _INTEGER), re.DOTALL)
-#: Instructions that hash what they take: every item, or every second one.
+#: Opcodes that hash their operands: each one for a set, and every second one (the keys) for a dict.
 _HASHING = {"DICT": 2, "SETITEM": 2, "SETITEMS": 2, "ADDITEMS": 1, "FROZENSET": 1}
 _STRING = next(instruction for instruction in pickletools.opcodes if instruction.name == "STRING")
 
 
 class _Dtype:
+    """Stands in for `numpy.dtype` while unpickling, and accepts only integer types."""
+
     def __init__(self, code: str, *_: Any) -> None:
         if not re.fullmatch("[iu][1248]", code):
             raise pickle.UnpicklingError(f"it holds a NumPy array of {code!r:.20}, not of whole numbers")
@@ -38,12 +41,14 @@ class _Dtype:
 
 
 class _Array:
+    """Stands in for `numpy.ndarray` while unpickling. The real array ends up in `value`."""
+
     def __init__(self, *_: Any) -> None:
         self.value: np.ndarray | None = None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, dtype, by_column, data = state[-4:]
-        self.value = _from_buffer(data, dtype, shape, "F" if by_column else "C")
+        shape, dtype, fortran_order, data = state[-4:]
+        self.value = _from_buffer(data, dtype, shape, "F" if fortran_order else "C")
 
 
 def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any) -> np.ndarray:
@@ -71,6 +76,8 @@ _STAND_INS: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that resolves only the names in `_STAND_INS`, and imports nothing."""
+
     def find_class(self, module: str, name: str) -> Any:
         stand_in = _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
         if stand_in is None:
@@ -78,36 +85,41 @@ class _Unpickler(pickle.Unpickler):
         return lambda *arguments: stand_in(*arguments)  # a new object, since a pickle can set attributes on it
 
 
-def pickled_documents(path: Path, key: str) -> Iterator[Piece]:
-    number, room = 0, max(_IDS_FLOOR, _IDS_PER_BYTE * path.stat().st_size)
-    for content in _contents(path):
+def pickled_documents(path: Path, key: str) -> Iterator[Chunk]:
+    """Yield the documents in a pickle of a list of ids, a list of such lists, or NumPy arrays.
+
+    If the pickle holds a dict, the documents are taken from its entry `key`.
+    """
+    number, ids_left = 0, max(_IDS_FLOOR, _IDS_PER_BYTE * path.stat().st_size)
+    for content in _load_all(path):
         if isinstance(content, dict):
             if key not in content:
                 names = listing(name for name in content if isinstance(name, str))
                 raise DataError(f"{path} holds a dict without {key!r}. Name one of these as the key: {names}.")
             content = content[key]
-        content = _plain(content)
+        content = _unwrap(content)
         if isinstance(content, np.ndarray):
             is_nested = content.ndim == 2
         else:
             is_nested = isinstance(content, list | tuple) and bool(content) and type(content[0]) is not int
         for document in content if is_nested else [content]:
-            ids = as_ids(_plain(document), f"{path}, document {number} (counting from 0)")
-            if (room := room - len(ids)) < 0:
+            ids = as_ids(_unwrap(document), f"{path}, document {number} (counting from 0)")
+            ids_left -= len(ids)
+            if ids_left < 0:
                 raise DataError(
                     f"{path} expands to over {_IDS_PER_BYTE} ids for each of its bytes, which is the limit. "
                     "Store each document once, and repeat them with epochs."
                 )
-            yield Piece(ids, number)
+            yield Chunk(ids, number)
             number += 1
 
 
-def _plain(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     return value.value if isinstance(value, _Array) else value
 
 
-def _contents(path: Path) -> Iterator[Any]:
-    """Every pickle in the file, since a loop of `pickle.dump` writes several."""
+def _load_all(path: Path) -> Iterator[Any]:
+    """Yield every pickled object in the file. A loop around `pickle.dump` writes several, one after another."""
     with open_bytes(path) as file:
         raw = file.read()
     data = io.BytesIO(raw)
@@ -124,7 +136,10 @@ def _contents(path: Path) -> Iterator[Any]:
 
 
 def _check_instructions(raw: bytes, start: int) -> None:
-    """The unpickler allocates whatever a length or a slot's number asks for, so one wrong byte can cost gigabytes."""
+    """Scan the opcodes of the pickle at offset `start`, and raise if loading it could exhaust memory or time.
+
+    The unpickler allocates whatever a length or a memo index asks for, so one wrong byte can cost gigabytes.
+    """
     stream, stack, name = io.BytesIO(raw), _Stack(), ""
     stream.seek(start)
     while name != "STOP":
@@ -146,10 +161,10 @@ def _next_instruction(raw: bytes, stream: io.BytesIO) -> tuple[pickletools.Opcod
 
 
 class _Stack:
-    """The unpickler's stack, knowing of each value only whether it is a tuple or a frozen set.
+    """Simulates the unpickler's stack, to refuse a pickle that would hash a tuple or a frozenset.
 
-    Python hashes these by recursion that nothing limits. As a key, a deep one ends the process, and one that repeats
-    itself takes years.
+    Python hashes these with unbounded recursion. As a dict key, a deeply nested tuple crashes the process, and one that
+    shares its halves takes years. For each value, only whether it is of such a type is tracked.
     """
 
     def __init__(self) -> None:
@@ -157,6 +172,7 @@ class _Stack:
         self._memo: dict[int, bool] = {}
 
     def follow(self, instruction: pickletools.OpcodeInfo, argument: Any) -> None:
+        """Apply one opcode to the simulated stack."""
         name, needs, frames = instruction.name, instruction.stack_before, self._frames
         if name == "MARK":
             frames.append([])
@@ -171,6 +187,6 @@ class _Stack:
             taken = [frames[-1].pop() for _ in range(count)][::-1]
             if name in _HASHING and any((items if is_marked else taken[1:])[:: _HASHING[name]]):
                 raise pickle.UnpicklingError("it has a tuple or a set as a key, or in a set")
-            # An instruction that changes or copies a value takes that one first.
+            # An opcode that modifies or duplicates a value has it as its first operand.
             is_nested = name.startswith(("TUPLE", "FROZENSET")) or any(taken[:1])
             frames[-1] += [is_nested] * len(instruction.stack_after)

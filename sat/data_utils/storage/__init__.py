@@ -1,1 +1,1 @@
-"""Bytes on disk: reading files in parts, mapping them, and the cache."""
+"""Token ids on disk: memory-mapped arrays, the data cache, and the documents that are stored in it."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sat.data_utils import holds_images, labelled_samples, read_label_names
-from sat.data_utils.formats.sources import find_files
+from sat.data_utils.sources import find_files
 from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin

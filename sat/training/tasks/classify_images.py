@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sat.data_utils import read_image_classes
-from sat.data_utils.images.classes import distinct_names
+from sat.data_utils.labels import distinct_names
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.model.loss import IGNORED

@@ -1,4 +1,4 @@
-"""What a `preprocessor_config.json` asks for, checked and with its class's defaults filled in."""
+"""Parses the settings of a `preprocessor_config.json` into the steps to apply, with transformers' defaults."""
 
 import math
 import re
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import ConfigError, did_you_mean, listing
-from sat.files import read_json
+from sat.files import read_optional_json
 
+# The defaults of transformers' image processor classes, which a config file need not repeat.
 _VIT: dict[str, Any] = {
     "do_resize": True,
     "size": 224,
@@ -35,14 +36,14 @@ _DEFAULTS = {
 }
 _FAMILIES = {"vit": "ViT", "vitmae": "ViT", "mae": "ViT", "deit": "DeiT", "clip": "CLIP", "clipvision": "CLIP"}
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type")
-# These change no pixel here: every image is converted, and the result is always a batch of tensors.
-_INERT = {*_CLASS_KEYS, "processor_class", "do_convert_rgb", "return_tensors", "disable_grouping", "device"}
-_INERT |= {"transformers_version", "input_data_format"}
+# These settings have no effect in sat, which always converts to RGB and always returns a batch of tensors.
+_IGNORED_KEYS = {*_CLASS_KEYS, "processor_class", "do_convert_rgb", "return_tensors", "disable_grouping", "device"}
+_IGNORED_KEYS |= {"transformers_version", "input_data_format"}
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The steps in their order. Sizes are (height, width)."""
+class ProcessingSteps:
+    """The preprocessing of an image, in order: resize, centre crop, rescale, normalise. Sizes are (height, width)."""
 
     resize: tuple[int, int] | int | None  # one number is the length of the shorter edge
     resample: int
@@ -53,26 +54,28 @@ class Recipe:
 
 
 def named_class(settings: dict[str, Any]) -> str | None:
-    """The class that the settings name, under its present name."""
+    """Return the processor class that the settings name, under its current name in transformers, or None."""
     name = next((settings[key] for key in _CLASS_KEYS if settings.get(key)), None)
     return name and re.sub("(Fast|Pil)$", "", str(name)).replace("FeatureExtractor", "ImageProcessor")
 
 
 def class_for_model(folder: Path) -> str | None:
-    """The class that goes with the model in the folder, for files that name none."""
+    """Return the processor class for the model family in `folder`, for a config file that names no class."""
     for file, key in (("config.json", "model_type"), ("model_config.json", "model_class")):
-        if (folder / file).is_file() and isinstance(name := read_json(folder / file).get(key), str):
+        name = read_optional_json(folder / file).get(key)
+        if isinstance(name, str):
             family = _FAMILIES.get(re.sub("(model|for.*)$", "", name.lower().replace("_", "")))
             return family and f"{family}ImageProcessor"
     return None
 
 
-def is_length(value: Any) -> bool:
+def is_length(value: object) -> bool:
+    """Return whether a value can be the side of an image: an int above 0."""
     return type(value) is int and value > 0
 
 
-def parse_recipe(settings: dict[str, Any], name: str | None, place: str) -> Recipe:
-    """`name` is the processor's class, and `place` says where the settings are from."""
+def parse_steps(settings: dict[str, Any], name: str | None, place: str) -> ProcessingSteps:
+    """Validate the settings of the processor class `name`, and return its steps. `place` names their file in errors."""
     if name not in _DEFAULTS:
         cause = f"the class {name} is not implemented" if name else "neither it nor the model's config names a class"
         raise ConfigError(
@@ -81,45 +84,50 @@ def parse_recipe(settings: dict[str, Any], name: str | None, place: str) -> Reci
     values = dict(_DEFAULTS[name])
     for key, value in settings.items():
         if key in values:
-            values[key] = values[key] if value is None else value
-        elif not (_is_inert(key, value) or value is None or (value is False and not did_you_mean(key, values))):
+            if value is not None:
+                values[key] = value
+            continue
+        # An unknown step is harmless if it is switched off, unless it is a misspelling of a known one.
+        is_off = value is None or (value is False and not did_you_mean(key, values))
+        if not is_off and not _is_ignored(key, value):
             raise ConfigError(
                 f"{place}: the option {key}={value!r} is not implemented.{did_you_mean(key, values)} "
                 "Remove it, or prepare the images yourself."
             )
-    return _Checked(values, place).recipe()
+    return _StepParser(values, place).parse()
 
 
-def _is_inert(key: str, value: Any) -> bool:
-    return key in _INERT or key.startswith("_") or (key, value) == ("data_format", "channels_first")
+def _is_ignored(key: str, value: Any) -> bool:
+    return key in _IGNORED_KEYS or key.startswith("_") or (key, value) == ("data_format", "channels_first")
 
 
 @dataclass(frozen=True)
-class _Checked:
-    """Reads a value only for a step that is on, since files keep leftovers of the others."""
+class _StepParser:
+    """Validates a processor's settings. Those of a step that is off are not read, since files keep stale values."""
 
     values: dict[str, Any]
     place: str
 
-    def recipe(self) -> Recipe:
+    def parse(self) -> ProcessingSteps:
         resize = self._size("size", self._flag("default_to_square")) if self._flag("do_resize") else None
         crop = self._size("crop_size", True) if self._flag("do_center_crop") else None
         if isinstance(crop, int):
-            raise self._wrong("crop_size", "a height and a width")
+            raise self._invalid("crop_size", "a height and a width")
         if type(self.values["resample"]) is not int or not 0 <= self.values["resample"] <= 5:
-            raise self._wrong("resample", "one of Pillow's filters, 0 to 5 (2 is bilinear, 3 bicubic)")
+            raise self._invalid("resample", "one of Pillow's filters, 0 to 5 (2 is bilinear, 3 bicubic)")
         scale = self.values["rescale_factor"] if self._flag("do_rescale") else 1
         if not _is_number(scale) or scale <= 0:
-            raise self._wrong("rescale_factor", "a number above 0")
+            raise self._invalid("rescale_factor", "a number above 0")
         mean, std = self._statistics() if self._flag("do_normalize") else ((0.0,) * 3, (1.0,) * 3)
-        return Recipe(resize, self.values["resample"], crop, scale, mean, std)
+        return ProcessingSteps(resize, self.values["resample"], crop, scale, mean, std)
 
     def _flag(self, key: str) -> bool:
         if not isinstance(self.values[key], bool):
-            raise self._wrong(key, "true or false")
+            raise self._invalid(key, "true or false")
         return bool(self.values[key])
 
     def _size(self, key: str, square: bool) -> tuple[int, int] | int:
+        """Return a size as (height, width), or as one number, the shorter edge, unless `square` is set."""
         value = self.values[key]
         if isinstance(value, dict):
             given = {name: length for name, length in value.items() if length is not None}
@@ -131,24 +139,25 @@ class _Checked:
             return (value, value) if square else value
         if isinstance(value, list | tuple) and len(value) == 2 and all(map(is_length, value)):
             return value[0], value[1]
-        raise self._wrong(key, 'a whole number above 0, {"height": ..., "width": ...} or {"shortest_edge": ...}')
+        raise self._invalid(key, 'a whole number above 0, {"height": ..., "width": ...} or {"shortest_edge": ...}')
 
     def _statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Return the mean and the standard deviation for each channel."""
         listed = [self.values[key] for key in ("image_mean", "image_std") if isinstance(self.values[key], list | tuple)]
         channels = 1 if listed and all(len(values) == 1 for values in listed) else 3
         mean, std = self._per_channel("image_mean", channels), self._per_channel("image_std", channels)
         if min(std) <= 0:
-            raise self._wrong("image_std", "above 0")
+            raise self._invalid("image_std", "above 0")
         return mean, std
 
     def _per_channel(self, key: str, channels: int) -> tuple[float, ...]:
         value = self.values[key]
         numbers = tuple(value) if isinstance(value, list | tuple) else (value,) * channels
         if len(numbers) != channels or not all(map(_is_number, numbers)):
-            raise self._wrong(key, "a number, or one for each channel (3 for colour, 1 for grey)")
+            raise self._invalid(key, "a number, or one for each channel (3 for colour, 1 for grey)")
         return numbers
 
-    def _wrong(self, key: str, expected: str) -> ConfigError:
+    def _invalid(self, key: str, expected: str) -> ConfigError:
         return ConfigError(f"{self.place}: {key} is {self.values[key]!r}, but should be {expected}.")
 
 

@@ -1,0 +1,232 @@
+"""Reads a data file of any format as documents for a language model.
+
+A file holds token ids, text, or prompts with responses. `content_of` says which, and there is one reader for each.
+Training, `sat eval` and `sat tokenize` all use these readers.
+"""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from sat.data_utils.conversations import RESPONSE_FIELDS, ConversationEncoder, is_conversation
+from sat.data_utils.formats import tfrecord
+from sat.data_utils.formats.megatron import open_megatron
+from sat.data_utils.formats.npy import NpyDocuments
+from sat.data_utils.formats.pickles import pickled_documents
+from sat.data_utils.formats.tables import Columns
+from sat.data_utils.formats.text import read_blocks, read_lines
+from sat.data_utils.records import peek_fields, read_jsonl, read_records
+from sat.data_utils.samples import IGNORED
+from sat.data_utils.sources import RECORD_FORMATS, DataFile, Source, find_files
+from sat.data_utils.storage.arrays import block_ranges
+from sat.data_utils.storage.cache import Cache
+from sat.data_utils.storage.token_store import Chunk, Documents, as_ids, cached_documents
+from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, tokenizer_digest
+from sat.errors import DataError, listing
+from sat.tokenization import Tokenizer
+
+Content = Literal["token ids", "text", "prompts and responses"]
+#: What makes one document in a plain text file.
+Split = Literal["file", "paragraph", "line"]
+
+_IDS_FIELD, _TEXT_FIELD = "input_ids", "text"
+_MASK_FIELDS = ("attention_mask", "input_mask")
+_DEFAULT_COLUMNS = Columns((_TEXT_FIELD, "prompt", *RESPONSE_FIELDS))
+
+
+def find_documents(source: Source, key: str | None) -> list[DataFile]:
+    """Return the files of a source of documents. `key` is the field that the user named, if any.
+
+    A field's name makes sense only for records, so with a `key`, a `.txt` file that holds JSONL is read as JSONL.
+    """
+    files = []
+    for file in find_files(source):
+        if key is not None and not file.is_explicit and file.as_records().format == "jsonl":
+            file = file.as_records()
+        files.append(file)
+    return files
+
+
+def content_of(file: DataFile, key: str | None) -> Content:
+    """Return whether a file holds token ids, text, or prompts and responses. For records, the fields decide."""
+    if file.format == "text":
+        file.warn_if_misnamed()
+        return "text"
+    if file.format not in RECORD_FORMATS:
+        return "token ids"
+    record = peek_fields(file, _DEFAULT_COLUMNS if key is None else Columns([key]))
+    if key is not None:
+        value = record.value(key)
+        if key.lower() != "messages":
+            return "token ids" if isinstance(value, list) else "text"
+    elif _IDS_FIELD in record.fields and file.format == "jsonl":
+        return "token ids"
+    if is_conversation(record.fields):
+        return "prompts and responses"
+    if _TEXT_FIELD in record.fields:
+        return "text"
+    found = listing(f"{name:.40}" for name in record.fields) or "none"
+    if file.format == "jsonl":
+        raise DataError(
+            f"{record.place} has the fields: {found}. Name the one with the text or ids as the key, or "
+            "use 'text', 'input_ids', 'messages', or 'prompt' with 'response'."
+        )
+    raise DataError(
+        f"{record.place} has the columns: {found}. Name the one with the text as the key, or use 'text', or 'prompt' "
+        f"with 'response'. To read the whole file as plain text, give it as text:{file.path}"
+    )
+
+
+# Text
+
+
+def read_texts(file: DataFile, key: str | None = None, split: Split = "file") -> Iterator[TextDocument]:
+    """Yield the text documents of a file: the field `key` of each record, or plain text divided as `split` says."""
+    if file.format != "text":
+        for record in read_records(file, _DEFAULT_COLUMNS if key is None else Columns([key])):
+            text = record.text(key or _TEXT_FIELD)
+            yield TextDocument(record.line, [text[start:stop] for start, stop in block_ranges(0, len(text), PART_SIZE)])
+    elif split == "file":
+        yield TextDocument(1, read_blocks(file.path))
+    elif split == "line":
+        for number, line in read_lines(file.path):
+            if line.strip():
+                yield TextDocument(number, [line.removesuffix("\n")])
+    else:
+        yield from _paragraphs(file.path)
+
+
+def _paragraphs(path: Path) -> Iterator[TextDocument]:
+    """Yield each run of lines that are not blank. Its blocks must be consumed before the next one is asked for."""
+    for is_blank, lines in itertools.groupby(read_lines(path), lambda numbered: not numbered[1].strip()):
+        if not is_blank:
+            number, first = next(lines)
+            rest = ("\n" + line.removesuffix("\n") for _, line in lines)
+            yield TextDocument(number, itertools.chain([first.removesuffix("\n")], rest))
+
+
+# Token ids
+
+
+def open_tokens(path: Source, key: str = _IDS_FIELD, *, cache_dir: str | os.PathLike[str] | None = None) -> Documents:
+    """Open one token file or Megatron prefix, and return its documents as stored: no padding dropped, nothing added.
+
+    `key` names the TFRecord feature, or the JSONL field, that holds the ids.
+    """
+    files = find_documents(path, key)
+    if len(files) > 1:
+        raise DataError(
+            f"{path} is {len(files)} files: {listing((file.path for file in files), 3)}. Open one at a time."
+        )
+    if files[0].format in ("text", "csv", "tsv"):
+        raise DataError(f"{files[0].path} is text, not token ids. Make ids of it with `sat tokenize`.")
+    return read_token_ids(files[0], key, Cache(cache_dir), apply_masks=False)
+
+
+def read_token_ids(file: DataFile, key: str | None, cache: Cache, apply_masks: bool = True) -> Documents:
+    """Open a file of token ids, converting it into the cache unless it can be memory-mapped as it is.
+
+    With `apply_masks`, a record's attention mask removes its padding, and its `labels` become the loss mask.
+    """
+    path, key = file.path, key or _IDS_FIELD
+    settings = [file.format, key, apply_masks]
+    if file.format == "megatron":
+        return open_megatron(path, cache)
+    if file.format == "npy":
+        return NpyDocuments(path)
+    if file.format == "pickle":
+        return cached_documents(path, cache, "document", [file.format, key], lambda: pickled_documents(path, key))
+    if file.format == "jsonl":
+        return cached_documents(path, cache, "line", settings, lambda: _jsonl_ids(path, key, apply_masks))
+    indexes = tfrecord.find_indexes(path)
+    settings += [cache.digest(index) for index in indexes]
+    return cached_documents(path, cache, "record", settings, lambda: _tfrecord_ids(path, indexes, key, apply_masks))
+
+
+def _tfrecord_ids(path: Path, indexes: list[Path], key: str, apply_masks: bool) -> Iterator[Chunk]:
+    for number, payload in enumerate(tfrecord.read_payloads(path, indexes)):
+        place = f"{path}, record {number} (counting from 0)"
+        example = tfrecord.Example(payload, place)
+        ids = as_ids(example.integers(key), place)
+        mask_name = next((name for name in _MASK_FIELDS if name in example), None)
+        if apply_masks and mask_name:
+            ids = ids[_real_tokens(ids, example.integers(mask_name), mask_name, place)]
+        yield Chunk(ids, number)
+
+
+def _jsonl_ids(path: Path, key: str, apply_masks: bool) -> Iterator[Chunk]:
+    for record in read_jsonl(path):
+        fields, place, value = record.fields, record.place, record.value(key)
+        if isinstance(value, str):
+            raise DataError(f"{place}: {key!r} is text, not a list of token ids. `sat tokenize` makes ids of text.")
+        ids, loss_mask = as_ids(value, place), None
+        if apply_masks and isinstance(fields.get("labels"), list):
+            labels = as_ids(fields["labels"], place)
+            loss_mask = labels != IGNORED
+            if len(labels) != len(ids) or (labels != ids)[loss_mask].any():
+                raise DataError(f"{place}: each of 'labels' should be the id at its place, not shifted, or {IGNORED}.")
+        mask_name = next((name for name in _MASK_FIELDS if name in fields), None)
+        if apply_masks and mask_name:
+            real = _real_tokens(ids, as_ids(fields[mask_name], f"{place}, {mask_name!r}"), mask_name, place)
+            ids = ids[real]
+            if loss_mask is not None:
+                loss_mask = loss_mask[real]
+        yield Chunk(ids, record.line, loss_mask)
+
+
+def _real_tokens(ids: np.ndarray, mask: np.ndarray, name: str, place: str) -> np.ndarray:
+    """Return a record's attention mask as booleans, which are false for padding."""
+    if len(mask) != len(ids):
+        raise DataError(f"{place} has {len(ids)} ids, but {len(mask)} values in {name!r}. Give each id a 1 or a 0.")
+    return np.asarray(mask != 0)
+
+
+# Any content, for training
+
+
+class DocumentReader:
+    """Opens files of any content as documents of token ids. Text is tokenised once, and then kept in the cache."""
+
+    def __init__(self, tokenizer: Tokenizer | None, key: str | None, eos_id: int | None, cache: Cache) -> None:
+        self._tokenizer, self._key, self._eos_id, self._cache = tokenizer, key, eos_id, cache
+
+    def open(self, file: DataFile, content: Content) -> Documents:
+        """Return the documents of a file, whose `content` is what `content_of` found."""
+        path, tokenizer, key, eos_id, cache = file.path, self._tokenizer, self._key, self._eos_id, self._cache
+        if content == "token ids":
+            return read_token_ids(file, key, cache)
+        if tokenizer is None:
+            raise DataError(
+                f"{path} holds {content}, and there is no tokenizer. Give one, or make ids with `sat tokenize`."
+            )
+        settings: list[object] = [file.format, content, self._tokenizer_digest]
+        if content == "prompts and responses":
+            settings += [eos_id, tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
+            return cached_documents(path, cache, "line", settings, lambda: _conversations(file, tokenizer, eos_id))
+
+        if file.format == "text":
+            unit, eos_id = "file", None  # a plain text file is taken exactly as it is
+        else:
+            unit = "line"
+            settings += [key, eos_id]
+
+        def tokenise() -> Iterator[Chunk]:
+            return TextEncoder(tokenizer).encode_documents(read_texts(file, key), path, eos_id)
+
+        return cached_documents(path, cache, unit, settings, tokenise)
+
+    @functools.cached_property
+    def _tokenizer_digest(self) -> str | None:
+        return None if self._tokenizer is None else tokenizer_digest(self._tokenizer)
+
+
+def _conversations(file: DataFile, tokenizer: Tokenizer, eos_id: int | None) -> Iterator[Chunk]:
+    encoder = ConversationEncoder(tokenizer, eos_id)
+    for record in read_records(file, _DEFAULT_COLUMNS):
+        ids, loss_mask = encoder.encode(record)
+        yield Chunk(ids, record.line, loss_mask)

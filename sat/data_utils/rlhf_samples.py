@@ -1,0 +1,395 @@
+"""Datasets for RLHF: preference pairs for reward models and DPO, and prompts for PPO."""
+
+import bisect
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sat.config import misspellings
+from sat.data_utils.conversations import ConversationEncoder, MaskedIds, Message, join_prompt_and_answer, read_prompt
+from sat.data_utils.formats.tables import Columns
+from sat.data_utils.formats.text import read_lines
+from sat.data_utils.records import Record, check_text, peek_fields, read_records
+from sat.data_utils.samples import (
+    IGNORED,
+    Samples,
+    check_integer,
+    check_share,
+    check_tokenizer,
+    checked_index,
+    counted,
+    share_range,
+)
+from sat.data_utils.sources import RECORD_FORMATS, DataFile, Source, find_files, source_name
+from sat.data_utils.storage.cache import Cache, digest_of
+from sat.data_utils.storage.token_store import CachedDocuments, Chunk, write_chunks
+from sat.data_utils.tokenizing import TextEncoder, tokenizer_digest
+from sat.errors import DataError, SatError, did_you_mean, listing, printable
+from sat.tokenization import Tokenizer
+
+_SIDES = ("chosen", "rejected")
+#: Fields in which other data sets keep the prompt. A pair that has one of these but no `prompt` is refused.
+_PROMPT_SYNONYMS = ("question", "instruction", "input", "query", "context", "messages", "conversations")
+_PROMPT_FIELDS = ("prompt", "messages", "text")
+# The prompts of the source "generated" are each of these subjects in each of these templates.
+_SUBJECTS = """The movie, My neighbour, This book, Our hotel, The ending, Her speech, The new phone, That restaurant,
+His first album, The weather, Monday morning, The train ride, Their plan, The coffee, My old job, The second season,
+This game, The lecture, Our landlord, The sequel, Dinner, The city, Customer service, The main actor, My laptop,
+The concert, This update, The meeting, Her latest novel, The flight, Last night, The soup, Our team, The report,
+My brother, The museum, This product, The script, High school, The traffic, His advice, The beach, Their response,
+The director, My first week, The garden, This software, The exam, Our trip, The music, Winter, The doctor,
+The apartment, His behaviour, The interview, This story, The party, My commute, The election, Her performance,
+The pizza, Our teacher, The festival, This camera, The wedding, My weekend, The documentary, Their new song,
+The hospital, Breakfast, The final match, This course, The waiter, Our manager, The painting, My car, The play,
+That summer, The library, His explanation"""
+_OPENINGS = ("{}", "{} was", "{} is", "{} seemed", "{} made me", "{} has been", "{}, to be honest,", "{} turned out")
+
+#: Yields two chunks for each record of a file, and may add counts of its own to the counter.
+_Reader = Callable[[DataFile, Counter[str]], Iterator[Chunk]]
+
+
+class _CachedRecords:
+    """The records of a source, tokenised once and kept in the cache as two documents each.
+
+    `settings` is whatever else `read` depends on. `share` takes consecutive records, so that those with the same prompt
+    seldom land on both sides of a split.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        read: _Reader,
+        tokenizer: Tokenizer,
+        settings: object,
+        share: tuple[float, float],
+        cache: Cache,
+    ) -> None:
+        def write(file: DataFile, folder: Path) -> dict[str, Any]:
+            counts: Counter[str] = Counter()
+            return write_chunks(folder, read(file, counts)) | {"counts": counts}
+
+        files, share = find_files(source), check_share(share)
+        special_ids = [tokenizer.bos_token_id, tokenizer.eos_token_id]
+        key = [settings, tokenizer_digest(tokenizer), tokenizer.chat_template, special_ids]
+        self.name = printable(source_name(source, files))
+        #: What `read` counted in each file.
+        self.counts: list[Counter[str]] = []
+        self._documents: list[CachedDocuments] = []
+        for file in files:
+            entry = cache.entry("records", [cache.digest(file.path), file.format, key], partial(write, file))
+            self._documents.append(CachedDocuments(file.path, entry, "line"))
+            self.counts.append(Counter(entry.metadata["counts"]))
+        self._offsets = [0, *itertools.accumulate(len(documents) // 2 for documents in self._documents)]
+        self.total = self._offsets[-1]
+        self._chosen = share_range(share, self.total)
+        if not self._chosen:
+            fix = "Take a larger share" if self.total else "Add some"
+            raise DataError(f"{self.name} has {self.total} records, and so none between {share}. {fix}.")
+        self.fingerprint = digest_of([documents.digest(cache) for documents in self._documents], share)[:16]
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def locate(self, index: int) -> tuple[CachedDocuments, int]:
+        """Return the documents of the file that holds record `index`, and the number of the first of its two."""
+        record = self._chosen[checked_index(len(self), index)]
+        file = bisect.bisect_right(self._offsets, record) - 1
+        return self._documents[file], 2 * (record - self._offsets[file])
+
+
+# Preference pairs
+
+
+def preference_samples(
+    source: Source,
+    *,
+    tokenizer: Tokenizer,
+    seq_length: int,
+    response_prefix: str = "",
+    share: tuple[float, float] = (0.0, 1.0),
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Samples:
+    """Return a dataset of preference pairs. A sample has "chosen" and "rejected", each with `input_ids` and `labels`.
+
+    The labels are -100 outside the answer. In each record of the source, `chosen` and `rejected` are answers to its
+    `prompt`, whole texts, or lists of messages. `response_prefix` goes before an answer that has no leading space.
+    """
+    check_tokenizer(tokenizer, source)
+    encoder = AnswerEncoder(tokenizer, check_integer("seq_length", seq_length, 4))
+
+    def read(file: DataFile, counts: Counter[str]) -> Iterator[Chunk]:
+        file = file.as_records()
+        if file.format not in RECORD_FORMATS:
+            raise DataError(f"{file.path} holds token ids. Give JSONL, CSV or TSV with prompt, chosen and rejected.")
+        first_line, first_has_prompt = None, None
+        for record in read_records(file, Columns(_SIDES, ["prompt"])):
+            prompt, answers = _read_pair(record, response_prefix)
+            has_prompt = bool(prompt) or isinstance(answers[0], list)
+            if first_line is None:
+                first_line, first_has_prompt = record.line, has_prompt
+            if has_prompt != first_has_prompt:
+                here, there = ("a", "none") if has_prompt else ("no", "one")
+                raise DataError(
+                    f"{record.place} has {here} prompt, and line {first_line} has {there}. "
+                    "Give every line a prompt, or put whole texts in their own file."
+                )
+            whole = [encoder.encode(prompt, answer, record.place) for answer in answers]
+            pair = encoder.fitted(whole)
+            counts["truncated"] += pair != whole
+            counts["equal"] += pair[0][0] == pair[1][0]
+            for ids, loss_mask in pair:
+                yield Chunk(ids, record.line, loss_mask)
+
+    settings = ["pairs", seq_length, response_prefix]
+    return _PreferencePairs(_CachedRecords(source, read, tokenizer, settings, share, Cache(cache_dir)))
+
+
+def _read_pair(record: Record, response_prefix: str) -> tuple[Any, list[Any]]:
+    """Return a record's prompt, and its chosen and rejected answers. Each is text or a list of messages."""
+    fields = record.fields
+    for side in _SIDES:
+        if side not in fields:
+            raise DataError(
+                f"{record.place} has no {side!r}, only: {listing(fields) or 'nothing'}. "
+                f"Give every line 'chosen' and 'rejected'.{did_you_mean(side, fields)}"
+            )
+    prompt, answers = read_prompt(record, "prompt"), [fields[side] for side in _SIDES]
+    are_messages = all(isinstance(answer, list) for answer in answers)
+    if "prompt" not in fields and not (are_messages and len(answers[0]) > 1):
+        for key, value in fields.items():
+            if value and (key in _PROMPT_SYNONYMS or misspellings([key], ["prompt"])):
+                raise DataError(
+                    f"{record.place} has {key!r} but no 'prompt', so the answers would be read alone. Rename it."
+                )
+    if are_messages:
+        return prompt, answers
+    texts = [record.text(side) for side in _SIDES]
+    if prompt and isinstance(prompt, str):
+        texts = [text if text[:1].isspace() else response_prefix + text for text in texts]
+    return prompt, texts
+
+
+class AnswerEncoder:
+    """Tokenises a prompt with an answer, in at most `length` tokens.
+
+    A reward model's training data and the responses that it later scores both go through this class, so they match.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
+        encoder, eos_id = TextEncoder(tokenizer), tokenizer.eos_token_id
+        if eos_id is None and encoder.suffix_ids:  # BERT has no end token, but closes a text with [SEP]
+            eos_id = encoder.suffix_ids[-1]
+        self._encoder = ConversationEncoder(tokenizer, eos_id)
+        self._prefix_length, self._length = len(encoder.prefix_ids), length
+
+    def encode(self, prompt: str | list[Message] | None, answer: str | list[Message], place: str) -> MaskedIds:
+        """Return the untruncated ids, and a mask that is true for the final answer. `place` starts any error."""
+        if isinstance(prompt, list) or isinstance(answer, list):
+            messages = join_prompt_and_answer(prompt, answer, place)
+            ids, mask = self._encoder.encode(Record({"messages": messages}, 0, place))
+            # The assistant's earlier messages are part of the prompt.
+            answer_start = max((i for i in range(1, len(mask)) if mask[i] and not mask[i - 1]), default=0)
+            mask = [False] * answer_start + mask[answer_start:]
+        else:
+            fields = {"prompt": "" if prompt is None else prompt, "response": answer}
+            ids, mask = self._encoder.encode(Record(fields, 0, place))
+        if not ids:
+            raise DataError(f"{place}: the text gives no token. Remove the line.")
+        return ids, mask
+
+    def fitted(self, rows: list[MaskedIds]) -> list[MaskedIds]:
+        """Truncate the encoded answers to one prompt so that each fits the length.
+
+        First, all lose the same tokens from the start of their common prefix, until that takes half of the length.
+        Then each loses the end of its answer. The tokenizer's start tokens are kept.
+        """
+        if len(rows) > 1:
+            shared = len(os.path.commonprefix([ids for ids, _ in rows]))  # noqa: RUF071
+        else:
+            _, mask = rows[0]
+            shared = mask.index(True) if True in mask else 0
+        excess = max(len(ids) for ids, _ in rows) - self._length
+        start = self._prefix_length
+        stop = start + max(0, min(excess, shared - self._length // 2))
+        return [
+            ((ids[:start] + ids[stop:])[: self._length], (mask[:start] + mask[stop:])[: self._length])
+            for ids, mask in rows
+        ]
+
+
+class _PreferencePairs(Samples):
+    def __init__(self, records: _CachedRecords) -> None:
+        self._records, self.fingerprint = records, records.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        documents, first = self._records.locate(index)
+        assert documents.marks is not None
+        sample = {}
+        for number, side in enumerate(_SIDES, first):
+            ids = documents[number].astype(np.int64)
+            start, stop = documents.edges(number, number + 1)
+            sample[side] = {"input_ids": ids, "labels": np.where(documents.marks[start:stop], ids, IGNORED)}
+        return sample
+
+    def describe(self) -> str:
+        records = self._records
+        counts = sum(records.counts, Counter[str]())
+        text = f"{records.name}: {counted(len(self), 'pair')}"
+        if len(self) < records.total:
+            text += f" of {records.total:,}"
+        text += f"; {counts['truncated']:,} cut to seq_length"
+        if counts["equal"]:
+            text += f", and {counts['equal']:,} with equal sides, which teach nothing"
+        return text
+
+
+# Prompts
+
+
+def prompt_samples(
+    source: Source,
+    *,
+    tokenizer: Tokenizer,
+    max_length: int,
+    cut: int | None = None,
+    share: tuple[float, float] = (0.0, 1.0),
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> "Prompts":
+    """Return a dataset of prompts. A sample has `input_ids`, and the `prompt` itself as text or a list of messages.
+
+    `source` is text with a prompt on each line, JSONL with `prompt`, `messages` or `text`, a table with `prompt`, or
+    "generated". `cut` keeps only that many tokens from the start of each. A prompt over `max_length` is an error.
+    """
+    check_tokenizer(tokenizer, source)
+    max_length = check_integer("max_length", max_length, 1)
+    if cut is not None:
+        cut = check_integer("cut", cut, 1)
+    encoder = TextEncoder(tokenizer)
+
+    def encode(prompt: str | list[Message], place: str) -> dict[str, Any]:
+        ids = _prompt_ids(prompt, tokenizer, encoder, place)
+        if cut is not None and len(ids) > cut:
+            if not isinstance(prompt, str):
+                raise DataError(f"{place}: a conversation of {len(ids)} tokens cannot be cut. Leave out prompt_length.")
+            ids, prompt = ids[:cut], tokenizer.decode(ids[:cut], skip_special_tokens=True)
+        if len(ids) > max_length:
+            raise DataError(
+                f"{place}: the prompt has {len(ids)} tokens, and there is room for {max_length}. Shorten it, set "
+                "prompt_length to keep only its start, or lower max_new_tokens."
+            )
+        return {"input_ids": ids, "prompt": prompt}
+
+    if source == "generated":
+        subjects = [subject.strip() for subject in _SUBJECTS.split(",")]
+        chosen = [subjects[i] for i in share_range(check_share(share), len(subjects))]  # a split holds out subjects
+        texts = [opening.format(subject) for subject in chosen for opening in _OPENINGS]
+        return _GeneratedPrompts([encode(text, "generated") for text in texts])
+
+    def read(file: DataFile, counts: Counter[str]) -> Iterator[Chunk]:
+        for line, prompt in _read_prompts(file):
+            sample = encode(prompt, f"{file.path}, line {line}")
+            counts["longest"] = max(counts["longest"], len(sample["input_ids"]))
+            yield Chunk(sample["input_ids"], line)
+            yield Chunk(list(json.dumps(sample["prompt"]).encode()), line)  # the prompt itself, as bytes of JSON
+
+    for file in find_files(source):
+        file.warn_if_misnamed()
+    return _FilePrompts(_CachedRecords(source, read, tokenizer, ["prompts", max_length, cut], share, Cache(cache_dir)))
+
+
+def _read_prompts(file: DataFile) -> Iterator[tuple[int, str | list[Message]]]:
+    """Yield the line number and the prompt of each line or record of a file."""
+    fix = "Give a .txt file with a prompt on each line, or JSONL or a table with 'prompt'."
+    if file.format == "text":
+        for number, line in read_lines(file.path):
+            if line.strip():
+                yield number, line.strip().lstrip("\ufeff")
+        return
+    if file.format not in RECORD_FORMATS:
+        raise DataError(f"{file.path} holds token ids. {fix}")
+    columns = Columns(["prompt"], _SIDES)
+    if file.format != "jsonl" and "prompt" not in peek_fields(file, columns).fields:
+        raise DataError(f"{file.path} is a table with no 'prompt' column. {fix}")
+    for record in read_records(file, columns):
+        yield record.line, _prompt_of(record)
+
+
+def _prompt_of(record: Record) -> str | list[Message]:
+    """Return what the model is asked in a record of prompts, of chats or of preference pairs, without any answer."""
+    fields = record.fields
+    key = next((key for key in _PROMPT_FIELDS if key in fields), None)
+    prompt = read_prompt(record, key or "prompt")
+    if isinstance(fields.get("chosen"), list):  # the same prompt as the reward model was trained on
+        prompt = join_prompt_and_answer(prompt, fields["chosen"], record.place)
+    elif isinstance(fields.get("messages"), list) and not isinstance(prompt, list):
+        prompt = read_prompt(record, "messages")
+    elif key is None:
+        raise DataError(
+            f"{record.place} has the fields: {listing(fields) or 'none'}. Give it one of: {listing(_PROMPT_FIELDS)}."
+        )
+    if not isinstance(prompt, list):
+        return check_text(prompt, str(key), record.place)
+    if prompt and prompt[-1]["role"] == "assistant":  # the model is to write this answer itself
+        return prompt[:-1]
+    return prompt
+
+
+def _prompt_ids(prompt: str | list[Message], tokenizer: Tokenizer, encoder: TextEncoder, place: str) -> list[int]:
+    """Tokenise a prompt as generation would: with start tokens or the generation prompt, and no end token."""
+    ids = []
+    try:
+        if isinstance(prompt, str):
+            ids = encoder.prefix_ids + encoder.encode(prompt)
+        elif prompt:
+            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=True)
+    except SatError as error:
+        raise DataError(f"{place}: {error}") from None
+    if not ids:
+        raise DataError(f"{place}: the prompt is empty. Remove the line.")
+    return ids
+
+
+class Prompts(Samples):
+    """The dataset that `prompt_samples` returns. `longest` is the number of tokens in its source's longest prompt."""
+
+    _name: str
+    longest: int
+
+    def describe(self) -> str:
+        return f"{self._name}: {counted(len(self), 'prompt')} of up to {counted(self.longest, 'token')}"
+
+
+class _FilePrompts(Prompts):
+    def __init__(self, records: _CachedRecords) -> None:
+        self._records, self._name, self.fingerprint = records, records.name, records.fingerprint
+        self.longest = max(counts["longest"] for counts in records.counts)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        documents, first = self._records.locate(index)
+        prompt = json.loads(documents[first + 1].astype(np.uint8).tobytes())
+        return {"input_ids": documents[first].tolist(), "prompt": prompt}
+
+
+class _GeneratedPrompts(Prompts):
+    def __init__(self, samples: list[dict[str, Any]]) -> None:
+        self._name, self._samples, self.fingerprint = "generated", samples, digest_of(samples)[:16]
+        self.longest = max((len(sample["input_ids"]) for sample in samples), default=0)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._samples[index]

@@ -1,0 +1,244 @@
+"""Expands a data source into its files, and decides the format of each.
+
+A source is a path, a folder, a glob or a Megatron prefix. A file's suffix gives its format, and a prefix on the source,
+as in `jsonl:dump.txt`, overrides that. The first bytes decide only where the suffix says nothing.
+"""
+
+import dataclasses
+import glob
+import json
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from sat.data_utils.formats import megatron, tfrecord
+from sat.data_utils.formats.text import open_bytes
+from sat.errors import DataError, did_you_mean, warn
+from sat.files import encoding_of, split_existing, user_path
+
+Source = str | os.PathLike[str]
+Format = Literal["text", "jsonl", "csv", "tsv", "tfrecord", "npy", "pickle", "megatron"]
+
+#: The formats whose files are records with named fields. `records.read_records` reads them all.
+RECORD_FORMATS = ("jsonl", "csv", "tsv")
+_TEXT_FORMATS = ("text", *RECORD_FORMATS)
+_SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "text": (".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
+    "jsonl": (".jsonl", ".json", ".ndjson"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "tfrecord": (".tfrecord", ".tfrecords", ".tfrec"),
+    "npy": (".npy",),
+    "pickle": (".pkl", ".pickle"),
+}
+#: The first bytes of files that sat does not read, and what to call them in the error.
+_UNSUPPORTED = {
+    rb"PK\x03\x04": "a zip archive (as .xlsx, .npz and torch.save files are)",
+    rb"PAR1\x15": "a Parquet file",
+    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
+    rb"BZh\d1AY&SY": "compressed with bzip2",
+    rb"\xfd7zXZ": "compressed with xz",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive",
+    rb"%PDF-": "a PDF",
+}
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\([ld]p\d+\n|[\]}]q[\x00\x01]|cnumpy\.")
+#: Loose on purpose, so that JSONL with a broken first line is refused, and not trained on as prose.
+_JSON_START = re.compile(r"""(\[\s*)?\{\s*["'\u201c][^\n]*?["'\u201d]\s*:""")
+_DATA_FIELD = re.compile(r'"(text|input_ids|prompt|messages|chosen)"\s*:', re.IGNORECASE)
+#: Files in a folder that are never data.
+_NOT_DATA = re.compile(
+    r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|~\$.*|(README|LICEN[CS]E)(\..*)?", re.IGNORECASE
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFile:
+    """One file of a data source, and the format in which to read it."""
+
+    path: Path
+    format: Format
+    #: Whether the source named the format with a prefix.
+    is_explicit: bool = False
+
+    def as_records(self) -> "DataFile":
+        """Return the file as JSONL or a table, for a task that cannot use plain text. Other formats are unchanged.
+
+        Spreadsheets save a tab-separated table as `.txt`, so for such a task that suffix says nothing.
+        """
+        if self.format != "text":
+            return self
+        is_jsonl = _format_of_text(_decode(_head(self.path))) == "jsonl"
+        return dataclasses.replace(self, format="jsonl" if is_jsonl else "tsv")
+
+    def warn_if_misnamed(self) -> None:
+        """Warn if the file will be read as plain text because of its suffix, but starts like JSONL or a table."""
+        if self.format != "text" or self.is_explicit:
+            return
+        start = _decode(_head(self.path))
+        likely = _format_of_text(start)
+        if likely in ("csv", "tsv") or (likely == "jsonl" and _DATA_FIELD.search(start)):
+            warn(
+                f"{self.path} is read as plain text because of its suffix, but it starts like {likely.upper()}. "
+                f"Give it as {likely}:{self.path} to read its fields, or as text:{self.path} to silence this."
+            )
+
+
+def find_files(source: Source) -> list[DataFile]:
+    """Return the data files of a source, sorted by path. A Megatron pair is listed once, as its `.idx`."""
+    format, path = split_format(source)
+    if format is not None:
+        return [DataFile(file, format, is_explicit=True) for file in _expand(path)]
+    return [DataFile(file, _detect_format(file)) for file in _expand(path)]
+
+
+def split_format(source: Source) -> tuple[Format | None, Path]:
+    """Split a source such as `jsonl:dump.txt` into the format that it names, or None, and its path."""
+    if not os.fspath(source):
+        raise DataError("'' is not a data source. Give one path, folder or glob.")
+    if isinstance(source, str) and not os.path.lexists(source):
+        prefix, _, rest = source.partition(":")
+        if prefix in _SUFFIXES and rest:
+            return prefix, user_path(rest)
+    return None, user_path(source)
+
+
+def source_name(source: Source, files: list[DataFile]) -> str:
+    """Return what to call a source in messages: as the user wrote it, with its number of files if it has several."""
+    if len(files) > 1:
+        return f"{os.fspath(source)} ({len(files):,} files)"
+    return os.fspath(source)
+
+
+def _expand(path: Path) -> list[Path]:
+    """Return the files that a path, Megatron prefix, folder or glob stands for, without TFRecord indexes."""
+    for folder in _glob(path.parent):
+        megatron.finish_interrupted(folder)
+    if path.is_file():
+        return [megatron.index_for(path) or path]
+    index = Path(f"{path}.idx")
+    if index.is_file():
+        return [index]
+    if path.is_dir():
+        found = _files_below(path)
+    elif path.exists():
+        raise DataError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+    elif Path(f"{path}.bin").is_file():
+        raise DataError(f"{path}.bin has no {index.name} beside it. Megatron data is the pair: copy the index too.")
+    else:
+        root, parts = split_existing(path)
+        if not any(map(glob.has_magic, parts)):
+            hint = did_you_mean(parts[0], os.listdir(root) if root.is_dir() else [])
+            raise DataError(f"{path}: there is no such file, folder or Megatron prefix.{hint}")
+        found = [file for match in _glob(path) for file in _files_below(match)]
+    files = {megatron.index_for(file) or file for file in found}
+    files -= {index for file in files for index in tfrecord.index_names(file) if not megatron.is_index(index)}
+    if not files:
+        raise DataError(f"{path} matches no data file. Check the path, which starts from {Path.cwd()}.")
+    return sorted(files, key=str)
+
+
+def _glob(path: Path) -> list[Path]:
+    """Return the matches of a glob. The part of it that exists on disk is taken literally."""
+    root, parts = split_existing(path)
+    if not parts:
+        return [root]
+    return [root / name for name in glob.glob(os.path.join(*parts), root_dir=root, recursive=True)]
+
+
+def _files_below(path: Path, ancestors: tuple[Path, ...] = ()) -> list[Path]:
+    """Return the data files in a folder and its subfolders, or `[path]` if it is a file."""
+    if not path.is_dir():
+        return [path]
+    real = path.resolve()
+    if any(ancestor.is_relative_to(real) for ancestor in ancestors):  # a link back up would repeat every file
+        return []
+    megatron.finish_interrupted(path)
+    children = [child for child in path.iterdir() if not _NOT_DATA.fullmatch(child.name)]
+    return [file for child in children for file in _files_below(child, (*ancestors, real))]
+
+
+def _detect_format(path: Path) -> Format:
+    """Return a file's format from its suffix, ignoring a final `.gz`, or else from its first bytes.
+
+    A binary file's signature also wins over its suffix: a zip archive named `.csv` is refused as what it is.
+    """
+    head = _head(path)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    by_suffix = next((format for format, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+    start = _decode(head)
+    has_nul, is_undecodable = "\0" in start, "\ufffd" in start[:-1]  # the last character may be cut in two
+    if by_suffix in _TEXT_FORMATS and not (has_nul or is_undecodable):
+        return by_suffix
+
+    format = _format_of_signature(path, head) or by_suffix
+    if format is not None:
+        return format
+    # Text with one stray byte goes on to its reader, which names the line.
+    if "\0" in start[:16] or (has_nul and is_undecodable) or (suffix == ".bin" and (has_nul or is_undecodable)):
+        raise DataError(_why_unreadable(path, head))
+    return _format_of_text(start)
+
+
+def _format_of_signature(path: Path, head: bytes) -> Format | None:
+    """Return the binary format that a file's first bytes identify, and raise for one that sat does not read."""
+    if megatron.is_index(path):
+        return "megatron"
+    if tfrecord.is_header(head):
+        return "tfrecord"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if _PICKLE_START.match(head):
+        return "pickle"
+    for signature, description in _UNSUPPORTED.items():
+        if re.match(signature, head):
+            raise DataError(f"{path} is {description}, which sat does not read. Unpack it, or export it as JSONL.")
+    if path.suffix in tfrecord.INDEX_SUFFIXES:
+        raise DataError(f"{path} is not a Megatron index. If it is a TFRecord's, give the TFRecord file instead.")
+    return None
+
+
+def _format_of_text(start: str) -> Format:
+    """Return what the start of a text file looks like: JSONL, a table of prompts and responses, or plain text."""
+    start = start.lstrip()
+    first_line = start.splitlines()[0] if start else ""
+    if _JSON_START.match(start):
+        try:
+            _, end = json.JSONDecoder().raw_decode(first_line)
+        except (ValueError, RecursionError):
+            return "jsonl"
+        is_followed_by_prose = first_line[end:].lstrip(", \t")[:1] not in ("", "{")
+        return "text" if is_followed_by_prose else "jsonl"
+    names = {name.strip(' "') for name in re.split("[\t,;|]", first_line.lower())}
+    if "prompt" in names and names & {"response", "completion", "chosen"}:
+        return "tsv" if "\t" in first_line else "csv"
+    return "text"
+
+
+def _head(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    if not head:
+        raise DataError(f"{path} is empty. Remove it, or write it again.")
+    return head
+
+
+def _decode(head: bytes) -> str:
+    return head.decode(encoding_of(head), "replace")
+
+
+def _why_unreadable(path: Path, head: bytes) -> str:
+    """Return the error message for a binary file in no known format."""
+    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        return f"{path} is an image, where text or token ids are wanted. Only the tasks mae and classify read images."
+    if path.suffix == ".safetensors":
+        return f"{path} holds a model's weights, not data. Check the order of the arguments."
+    if path.suffix == ".bin":
+        index = path.with_suffix(".idx")
+        cause = "is damaged: it does not begin as a Megatron index does" if index.exists() else "is missing"
+        return f"{path} is binary, and its index {index.name} {cause}. Copy the index, or save bare ids as .npy."
+    return (
+        f"{path} is binary, and in no format that sat reads. If it is UTF-16 without a byte-order mark, save it as "
+        "UTF-8. If it is a TFRecord, the header of record 0 fails its CRC: copy the file again."
+    )

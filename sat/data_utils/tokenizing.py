@@ -1,0 +1,128 @@
+"""Tokenises documents of any length in bounded memory, with the same ids as if each were tokenised whole."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from sat.data_utils.storage.cache import digest_of
+from sat.data_utils.storage.token_store import Chunk
+from sat.errors import warn
+from sat.tokenization import Tokenizer
+
+# Sizes in characters. The tokenizers library needs some hundred bytes for each character that it is given at once.
+PART_SIZE = 1 << 14  # a longer document is tokenised in parts of about this size
+_LONGEST_PART = 1 << 20  # a part with no safe place to split is split here anyway
+_BATCH_SIZE = 1 << 18  # in one call of the tokenizer
+_OVERLAP = 256  # how much of the previous part each part repeats
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
+_SPLIT_TRIES = 16
+
+
+class TextDocument(NamedTuple):
+    """A document to tokenise: the line on which it starts in its file, and its text in consecutive blocks."""
+
+    line: int
+    blocks: Iterable[str]
+
+
+class _Part(NamedTuple):
+    """A stretch of a document that is short enough to tokenise at once."""
+
+    line: int
+    text: str
+    #: How many of its first ids belong to the overlap with the previous part, and must be dropped.
+    overlap_ids: int
+    is_last: bool
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """Return a hash of everything that decides which ids a tokenizer gives a text, for use in cache keys."""
+    return digest_of(tokenizer.backend.to_str(), tokenizer.backend.encode_special_tokens)
+
+
+class TextEncoder:
+    """Turns text into token ids, and adds the tokenizer's special tokens once per document instead of once per call."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = tokenizer.backend
+        probe = self._backend.encode("a")
+        from_text = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        #: The special tokens that the tokenizer puts before a text and after it, such as BERT's [CLS] and [SEP].
+        self.prefix_ids: list[int] = probe.ids[: from_text[0]] if from_text else []
+        self.suffix_ids: list[int] = probe.ids[from_text[-1] + 1 :] if from_text else []
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of a text, with no special tokens added."""
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode_documents(self, documents: Iterable[TextDocument], path: Path, eos_id: int | None) -> Iterator[Chunk]:
+        """Yield the ids of each document that is not empty, in one or more chunks.
+
+        If `eos_id` is given, it is appended to each document that does not already end with it. `path` is for messages.
+        """
+        last_id = None  # of the current document, or None if it has no ids yet
+        for batch in self._batches(documents, path):
+            encodings = self._backend.encode_batch_fast([part.text for part in batch], add_special_tokens=False)
+            for part, encoding in zip(batch, encodings, strict=True):
+                ids = encoding.ids[part.overlap_ids :]
+                if last_id is None:
+                    if not ids:
+                        continue
+                    ids = self.prefix_ids + ids
+                if part.is_last:
+                    ids += self.suffix_ids
+                if ids:
+                    last_id = ids[-1]
+                if part.is_last:
+                    if eos_id is not None and last_id != eos_id:
+                        ids.append(eos_id)
+                    last_id = None
+                yield Chunk(ids, part.line, is_last=part.is_last)
+
+    def _batches(self, documents: Iterable[TextDocument], path: Path) -> Iterator[list[_Part]]:
+        """Group the parts of many documents into batches, which the tokenizer encodes in parallel."""
+        batch, size = [], 0
+        for document in documents:
+            for part in self._parts(document, path):
+                batch.append(part)
+                size += len(part.text) + 16  # so that empty documents fill a batch too
+                if size >= _BATCH_SIZE:
+                    yield batch
+                    batch, size = [], 0
+        yield batch
+
+    def _parts(self, document: TextDocument, path: Path) -> Iterator[_Part]:
+        """Split a document into parts at places where splitting does not change its ids.
+
+        Each part repeats the end of the previous one, because many tokenizers treat the start of a text specially.
+        """
+        text, overlap_ids, split_from = "", 0, PART_SIZE
+        for block in document.blocks:
+            text += block
+            if len(text) < split_from:
+                continue
+            split = self._safe_split(text)
+            if split is not None:
+                yield _Part(document.line, text[:split], overlap_ids, False)
+                overlap_ids = len(self.encode(text[split - _OVERLAP : split]))
+                text, split_from = text[split - _OVERLAP :], PART_SIZE
+            elif len(text) < _LONGEST_PART:
+                split_from = len(text) + PART_SIZE
+            else:
+                warn(
+                    f"{path} has over {_LONGEST_PART:,} characters with no break between words. They are tokenised in "
+                    "parts, so a few ids may differ from those of the whole text."
+                )
+                yield _Part(document.line, text, overlap_ids, False)
+                text, overlap_ids, split_from = "", 0, PART_SIZE
+        yield _Part(document.line, text, overlap_ids, True)
+
+    def _safe_split(self, text: str) -> int | None:
+        """Return a word boundary near the end of `text` where what follows does not change the ids before it."""
+        ends = _WORD_END.finditer(text, max(2 * _OVERLAP, len(text) - PART_SIZE), len(text) - _OVERLAP)
+        for split in reversed([match.start() for match in ends][-_SPLIT_TRIES:]):
+            before = self.encode(text[split - _OVERLAP : split])
+            if self.encode(text[split - _OVERLAP : split + _OVERLAP])[: len(before)] == before:
+                return split
+        return None
