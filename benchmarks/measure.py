@@ -77,7 +77,7 @@ def spread(values: list[float], digits: int = 2) -> str:
 def machine(*packages: str) -> str:
     import torch
 
-    from sat.kernels.machine import cpu_capabilities
+    from sat.kernels.cpu import cpu_capabilities
 
     cpu = f"{cpu_capabilities().get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()})"
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *packages))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sat.model.base_model import BaseModel, get_model
     from sat.model.mixin import BaseMixin
     from sat.ops.kv_cache import KVCache
-    from sat.ops.state import last_positions, layer_state
+    from sat.ops.layer_state import last_positions, layer_state
     from sat.sharding import ShardSpec
     from sat.tokenization import get_tokenizer
     from sat.training.launch import train
@@ -56,7 +56,7 @@ __getattr__ = lazy_exports(
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.mixin": ["BaseMixin"],
         "sat.ops.kv_cache": ["KVCache"],
-        "sat.ops.state": ["last_positions", "layer_state"],
+        "sat.ops.layer_state": ["last_positions", "layer_state"],
         "sat.tokenization": ["get_tokenizer"],
         "sat.sharding": ["ShardSpec"],
     },

@@ -1,4 +1,4 @@
-"""Command-line settings and seeding, for scripts."""
+"""SwissArmyTransformer's command-line flags and seeding functions, for scripts that call `get_args`."""
 
 import argparse
 import os
@@ -31,6 +31,7 @@ __all__ = [
     "update_args_with_file",
 ]
 
+#: The sampling flags and their defaults. Only scripts read them.
 _SAMPLING = {
     "--temperature": 1.0,
     "--top_k": 0,
@@ -50,12 +51,12 @@ _last_seed: int | None = None
 
 
 def add_model_config_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the transformer's flags."""
+    """Add a flag for each setting of the transformer, such as `--num-layers`, and return `parser`."""
     return TransformerConfig.add_flags(parser, skip=_RECOMPUTE)
 
 
 def add_training_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flags of a run, its learning rate and its files."""
+    """Add the flags for a training run's length, learning rate, precision and checkpoints, and return `parser`."""
     group = _add_settings(
         parser,
         "training",
@@ -86,7 +87,7 @@ def add_training_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
 
 
 def add_data_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flags of the data."""
+    """Add the flags that name the datasets and say how to split and load them, and return `parser`."""
     group = _add_settings(parser, "data", "train_data split num_workers prefetch_factor")
     group.set_defaults(train_data=None, split="1000,1,1", num_workers=1)
     group.add_argument("--train-data-weights", nargs="+", type=_number, help="the share of each entry in the mixture")
@@ -102,21 +103,21 @@ def add_data_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def add_tokenization_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flag that `get_tokenizer` reads."""
+    """Add `--tokenizer-type`, which `get_tokenizer` reads, and return `parser`."""
     group = parser.add_argument_group("tokenization")
     group.add_argument("--tokenizer-type", default="fake", help="a folder or a model's name, for get_tokenizer")
     return parser
 
 
 def add_evaluation_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flags of validation."""
+    """Add the flags that say how often and on how much data to validate, and return `parser`."""
     group = _add_settings(parser, "evaluation", "eval_interval eval_iters eval_batch_size")
     group.add_argument("--strict-eval", action="store_true", help="evaluate the whole set, once")
     return parser
 
 
 def add_text_generate_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flags that scripts read to generate."""
+    """Add the sampling flags, such as `--temperature`, which a script passes to its strategy, and return `parser`."""
     group = parser.add_argument_group("sampling", "for the script's own use")
     for flag, default in _SAMPLING.items():
         group.add_argument(flag, type=type(default), default=default)
@@ -126,7 +127,10 @@ def add_text_generate_args(parser: argparse.ArgumentParser) -> argparse.Argument
 
 
 def _add_launcher_args(parser: argparse.ArgumentParser) -> None:
-    """These are in no group, because a script that combines the groups takes them from DeepSpeed or adds its own."""
+    """Add the flags that DeepSpeed and launchers pass.
+
+    No public function adds them, because a script that combines those takes these from DeepSpeed or adds its own.
+    """
     group = parser.add_argument_group("launcher")
     group.add_argument("--deepspeed", action="store_true", help="no effect: --zero-stage decides")
     group.add_argument("--deepspeed_config", "--deepspeed-config", help="its batch size, precision, rate and decay win")
@@ -136,7 +140,10 @@ def _add_launcher_args(parser: argparse.ArgumentParser) -> None:
 def get_args(
     args_list: Sequence[str] | None = None, parser: argparse.ArgumentParser | None = None
 ) -> argparse.Namespace:
-    """Parse SwissArmyTransformer's flags, start torch.distributed under a launcher, and seed."""
+    """Parse SwissArmyTransformer's flags, start torch.distributed if a launcher ran the script, and set the seed.
+
+    The result also has `rank`, `world_size`, `local_rank`, `device` and `cuda`.
+    """
     parser = parser or argparse.ArgumentParser(description="sat")
     add_model_config_args(parser)
     add_training_args(parser)
@@ -153,10 +160,8 @@ def get_args(
     initialize_model_parallel(args.model_parallel_size)
     world, accelerator = world_group(), current_accelerator()
     args.rank, args.world_size, args.local_rank = world.rank, world.size, get_node_rank()
-    args.cuda, args.deepspeed = (
-        accelerator.type == "cuda",
-        args.deepspeed or bool(args.zero_stage or args.deepspeed_config),
-    )
+    args.cuda = accelerator.type == "cuda"
+    args.deepspeed = bool(args.deepspeed or args.zero_stage or args.deepspeed_config)
     if accelerator.type == "cpu":
         args.device = "cpu"
     elif args.device < 0:
@@ -168,26 +173,29 @@ def get_args(
 
 
 def _number(text: str) -> int | float:
-    """An int, as in SwissArmyTransformer, unless it has a fraction."""
+    """Parse a flag that SwissArmyTransformer takes as an int, and that may have a fraction here."""
     return int(text) if text.isdecimal() else float(text)
 
 
 def _add_settings(parser: argparse.ArgumentParser, title: str, names: str) -> Any:
-    """Only SwissArmyTransformer's own flags: scripts merge these with theirs, and a further name could clash."""
+    """Add a group with the flags of the `TrainConfig` fields in `names`, which are separated by spaces.
+
+    Only those that SwissArmyTransformer has are added, since any other could clash with a script's own flag.
+    """
     others = set(TrainConfig.field_names()) - set(names.split())
     TrainConfig.add_flags(parser, skip=others, title=title)
     return parser._action_groups[-1]
 
 
 def update_args_with_file(args: argparse.Namespace, path: str | os.PathLike[str]) -> argparse.Namespace:
-    """A copy of `args` with the settings of a JSON file. Those named `*_path` are relative to that file."""
+    """Return a copy of `args` updated from a JSON file. Values named `*_path` are taken as relative to that file."""
     return argparse.Namespace(**vars(args) | with_full_paths(read_json(Path(path)), Path(path).parent))
 
 
 def overwrite_args_by_dict(
     args: argparse.Namespace, overwrite_args: Mapping[str, Any] | None = None
 ) -> argparse.Namespace:
-    """Set each entry on `args`, and return it."""
+    """Set each entry of `overwrite_args` on `args`, and return `args`. A name that looks misspelt gives a warning."""
     warn_of_misspellings(overwrite_args or (), [*vars(args), *TransformerConfig.field_names()])
     vars(args).update(overwrite_args or {})
     return args

@@ -1,1 +1,1 @@
-"""SwissArmyTransformer's calls, as adapters over sat's own. Users import them from their original paths."""
+"""SwissArmyTransformer's functions and classes, built on sat's own. Users import them from their original paths."""

@@ -3,6 +3,7 @@
 import argparse
 import math
 import random
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count, islice
@@ -12,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from sat.compat.plain_module import PlainModule, as_given, models_in
-from sat.compat.timers import Timers
 from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError, DataError, TrainingError
 from sat.model.base_model import BaseModel
@@ -23,6 +23,46 @@ from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
 from sat.training.seeding import derive_seed, seed_all
 from sat.training.tasks.task import PARTS, Task
+
+
+class Timer:
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._began: float | None = None
+
+    def start(self) -> None:
+        self._began = _now()
+
+    def stop(self) -> None:
+        if self._began is not None:
+            self._total, self._began = self._total + _now() - self._began, None
+
+    def reset(self) -> None:
+        self._total, self._began = 0.0, None
+
+    def elapsed(self, reset: bool = True) -> float:
+        """Seconds in all, those of a running timer included."""
+        is_running = self._began is not None
+        self.stop()
+        total, self._total = self._total, 0.0 if reset else self._total
+        if is_running:
+            self.start()
+        return total
+
+
+class Timers:
+    def __init__(self) -> None:
+        self.timers: dict[str, Timer] = {}
+
+    def __call__(self, name: str) -> Timer:
+        return self.timers.setdefault(name, Timer())
+
+
+def _now() -> float:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
 
 _NO_VALUE = -100
 

@@ -1,19 +1,21 @@
-"""The model's passes for `filling_sequence`: cached in `mems` where that is right, and plain where it is not."""
+"""Runs a model for `filling_sequence`, with SwissArmyTransformer's `mems` tensor as the cache.
+
+Unlike a `KVCache`, `mems` is one plain tensor [layers, batch, cached length, width] that passes through the caller's
+hands at each step. `CachedAutoregressiveMixin` reads it, and reports each layer's new entries as `mem_kv`.
+"""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sat.compat.strategies import Mems, Strategy, check_number
+from sat.compat.strategies import Mems, check_number
 from sat.errors import CacheError, InputError, warn
-from sat.generation.attributes import SavedAttributes, SavedRandomState
-from sat.generation.turns import turns_of
-from sat.generation.verification import are_rounding_errors, cache_advice, epsilon_of, fault_of, relative_errors
+from sat.generation.verification import BaseDecoder, cache_advice, describe_fault
 from sat.hooks.chain import find_links
 from sat.hooks.marks import Stage
 from sat.model import fast_paths
@@ -21,19 +23,22 @@ from sat.model.base_model import BaseModel
 from sat.model.binding import Binding, bind
 from sat.model.loss import checked_logits
 from sat.model.mixins.cached import CachedAutoregressiveMixin
-from sat.model.stepper import hook_owners
+from sat.model.stepper import Stepper
 from sat.mpu.eval_mode import Evaluation
-from sat.ops.state import StateInMemsError
+from sat.ops.layer_state import StateInMemsError
 
-_T = TypeVar("_T")
+_WITHOUT_CACHE = "Generating without the cache, which is slower, and mems is neither read nor returned."
 
 
-def update_mems(hiddens: Sequence[torch.Tensor] | None, mems: Mems, max_memory_length: int) -> Mems:
-    """Append each layer's `mem_kv` [batch, length, width] to `mems`, and keep the last `max_memory_length`."""
+def update_mems(hiddens: Sequence[Tensor] | None, mems: Mems, max_memory_length: int) -> Mems:
+    """Append each layer's `mem_kv` [batch, length, width] to `mems`, and keep the last `max_memory_length` positions.
+
+    `mems` is [layers, batch or 1, cached length, width], or None at the start.
+    """
     check_number("max_memory_length", max_memory_length, whole=True)
     if hiddens is None:
         return None
-    if not len(hiddens) or not all(isinstance(layer, torch.Tensor) for layer in hiddens):
+    if not len(hiddens) or not all(isinstance(layer, Tensor) for layer in hiddens):
         raise InputError("update_mems needs a mem_kv tensor from every layer. Add CachedAutoregressiveMixin().")
     joined = torch.stack(list(hiddens)).detach()
     if mems is not None:
@@ -47,17 +52,21 @@ def update_mems(hiddens: Sequence[torch.Tensor] | None, mems: Mems, max_memory_l
     return joined[:, :, max(0, joined.size(2) - max_memory_length) :]
 
 
-class Unwrapped:
-    """Calls a model, wrapped or not, for whole logits, without gradients or dropout."""
+class ModelCaller:
+    """Calls a model as SwissArmyTransformer's generation does: through any wrappers, without gradients or dropout.
 
-    def __init__(self, model: Any) -> None:
-        self._called = model
+    `model` is the `BaseModel` inside wrappers such as `torch.compile` or a DeepSpeed engine.
+    """
+
+    def __init__(self, wrapped: nn.Module) -> None:
+        self._callable = wrapped
+        model: Any = wrapped
         while not isinstance(model, BaseModel):
             inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
             if inner is None:
                 raise InputError(f"Generation needs a BaseModel, not a {type(model).__name__}. Pass the model itself.")
             if isinstance(model, DistributedDataParallel):
-                self._called = inner  # its forward waits for all replicas, which stop at different lengths
+                self._callable = inner  # DDP's forward waits for all replicas, which stop at different lengths
             model = inner
         if model.part_names:
             model.check_predicts_tokens()
@@ -65,243 +74,256 @@ class Unwrapped:
                 f"{type(model).__name__} has several transformers. Use model.generate or model.log_probs, or pass "
                 "model.decoder, with encoder_outputs=model.encode(input_ids)."
             )
-        self.core: BaseModel = model
-        self.device, self.group = model.first_weight().device, model.transformer.parallel_group
-        #: The hooks that the call began with.
+        self.model: BaseModel = model
+        self.device = model.first_weight().device
+        #: The hooks that the model had when the call began.
         self.binding = model.binding
         self._evaluation = Evaluation(model)
 
-    def __call__(self, binding: Binding, /, **keywords: Any) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-        if keywords.get("parallel_output") and self.group.size > 1:
+    def __call__(self, binding: Binding, /, **keywords: Any) -> tuple[Tensor, list[dict[str, Any]]]:
+        """Run the model with the hooks of `binding`. Returns the full logits, and each layer's `output_this_layer`."""
+        transformer = self.model.transformer
+        if keywords.get("parallel_output") and transformer.parallel_group.size > 1:
             raise InputError("Choosing a token needs the whole vocabulary's logits. Leave out parallel_output=True.")
-        if self.core.transformer.parallel_output:
+        if transformer.parallel_output:
             keywords["parallel_output"] = False
         with torch.no_grad(), self._evaluation.mode():
-            output = self.core.transformer.running(binding, partial(self._called, **keywords))
-        logits, *layers = [output] if isinstance(output, torch.Tensor) else output
-        return checked_logits(self.core, logits), [layer if isinstance(layer, dict) else {} for layer in layers]
+            output = transformer.running(binding, partial(self._callable, **keywords))
+        logits, *layers = [output] if isinstance(output, Tensor) else output
+        return checked_logits(self.model, logits), [layer if isinstance(layer, dict) else {} for layer in layers]
 
 
-def _with_mems(model: BaseModel) -> Binding:
-    """The model's hooks, with a cache mixin where the KV cache stands. The model stays as it is for other calls."""
+class MemsDecoder(BaseDecoder):
+    """The decoder under `filling_sequence`: it gives the logits after its `tokens`, and keeps their cache in `mems`.
+
+    `mask` and `bias` are [batch or 1, heads or 1, T, T] and `positions` [..., T], for the full length T. Each pass
+    takes its slice of them. If the model's hooks cannot be cached, it warns, and `mems` is None from then on.
+    """
+
+    def __init__(
+        self,
+        caller: ModelCaller,
+        prompt: Tensor,
+        mems: Mems,
+        *,
+        mask: Tensor,
+        positions: Tensor,
+        bias: Tensor | None,
+        max_memory_length: int,
+        keywords: dict[str, Any],
+    ) -> None:
+        super().__init__(Stepper(caller.model, needs_logits=False))
+        self._caller = caller
+        self._mask, self._positions, self._bias = mask, positions, bias
+        self._max_memory_length = max_memory_length
+        self._keywords = keywords
+        self._encoder_outputs = keywords.get("encoder_outputs")
+        self._caching_binding = _with_cache_mixin(caller.model)
+        self._reuses_cross_keys = _can_reuse_cross_keys(caller.model)
+
+        cached_length = 0 if mems is None else mems.size(2)
+        #: For each position that has run, the key positions that its pass could see.
+        self._visible_keys = [range(cached_length)] * cached_length
+        self.mems = None if mems is None else mems[:, :, max(0, cached_length - max_memory_length) :].to(caller.device)
+        # The prompt runs once for all samples, unless they already differ in their mems or their encoder's output.
+        self._tokens = prompt.expand(max(count_rows(self._encoder_outputs), self._mems_rows()), -1)
+        self._is_cached = True
+        if self.model.cache_refusal:
+            self._drop_cache(self.model.cache_refusal)
+
+    @property
+    def tokens(self) -> Tensor:
+        return self._tokens
+
+    @property
+    def is_cached(self) -> bool:
+        return self._is_cached
+
+    def advance(self, tokens: Tensor, mems: Mems) -> None:
+        """Take the longer `tokens` [batch, length] and the `mems` that a strategy has returned.
+
+        The strategy may have reordered, repeated or dropped rows. To verify them, each is traced by its tokens.
+        """
+        if self._log:
+            continues = (tokens[:, None, : self._tokens.size(1)] == self._tokens).all(-1)  # [new rows, old rows]
+            if bool(continues.any(1).all()):
+                is_same_row = torch.eye(*continues.shape, device=tokens.device)  # the first choice among equal rows
+                self._log_reorder((continues * (1 + is_same_row)).argmax(1))
+            else:  # it has rewritten earlier tokens, so no later pass can check the steps up to here
+                self._verify()
+                self._log.clear()
+        self._tokens, self.mems = tokens, mems
+
+    def catch_up(self) -> None:
+        """Extend `mems` to all tokens but the last, in case the sequence ends with given tokens that have not run."""
+        if not self._is_cached:
+            self.mems = None
+        elif len(self._visible_keys) < self._tokens.size(1) - 1:
+            with self.lock.shared():
+                self._run_to(self._tokens.size(1) - 1)
+
+    def snapshot(self) -> tuple[Tensor, Mems, int]:
+        return self._tokens, self.mems, len(self._visible_keys)
+
+    def restore(self, snapshot: tuple[Tensor, Mems, int]) -> None:
+        self._tokens, self.mems, length = snapshot
+        del self._visible_keys[length:]
+
+    def fall_back(self, error: Exception) -> str:
+        if isinstance(error, CacheError):  # the caller's mems do not fit the model
+            raise error
+        advice = cache_advice(describe_fault(error), self.model.undeclared)
+        self._is_cached = False
+        return f"{_WITHOUT_CACHE} {advice}"
+
+    def _uncached_outputs(self, rows: Tensor | None, length: int, count: int) -> Tensor:
+        tokens = self._tokens[:, :length]  # always all rows, since the keywords could not follow a selection
+        ends = tokens.new_tensor([visible.stop for visible in self._visible_keys[:length]])
+        had_run = torch.arange(length, device=tokens.device) < ends[:, None]  # a step could not see later tokens
+        return self._uncached_pass(tokens, self._memory_mask(length) * had_run, verifying=True)[:, -count:]
+
+    def _next_logits(self) -> Tensor:
+        return self._run_to(self._tokens.size(1))
+
+    def _run_to(self, length: int) -> Tensor:
+        """Run the tokens up to `length` that have not run yet, and return the logits [batch, vocabulary] after them."""
+        start = len(self._visible_keys)
+        self._visible_keys += [range(max(0, start - self._max_memory_length), length)] * (length - start)
+        tokens = self._tokens[:, :length].expand(max(len(self._tokens), self._mems_rows()), -1)
+        if self._is_cached and start and (self.mems is None or self.mems.size(2) > start):
+            self._drop_cache("The strategy did not return the mems that it was given.")
+        if self._is_cached:
+            try:
+                logits = self._cached_pass(tokens, start)
+            except StateInMemsError as error:
+                self._drop_cache(str(error))
+            else:
+                if start == 0:  # a prefill is an uncached pass itself, so it is right even if the cache is not
+                    return logits
+                if self._is_cached:
+                    self._log_step(length, logits)
+                    return logits
+        self.mems = None
+        return self._uncached_pass(tokens, self._memory_mask(length))[:, -1]
+
+    def _cached_pass(self, tokens: Tensor, start: int) -> Tensor:
+        """Run the tokens from `start` on over `mems`, add their entries to it, and return the last logits."""
+        length = tokens.size(1)
+        queries = slice(start, length)
+        keys = slice(start - (0 if self.mems is None else self.mems.size(2)), length)
+        logits, layers = self._call(
+            self._caching_binding, tokens, queries, keys, self._mask[..., queries, keys], self.mems
+        )
+        entries: list[Any] = [layer.get("mem_kv") for layer in layers]
+        reason = _why_not_cacheable(entries, length - start)
+        if reason:
+            self._drop_cache(reason)
+            self.mems = None
+        else:
+            self.mems = update_mems(entries, self.mems, self._max_memory_length)
+            if self._reuses_cross_keys and isinstance(self._encoder_outputs, Tensor):
+                self._encoder_outputs = [layer.get("mem_cross") for layer in layers]
+        return logits[:, -1]
+
+    def _uncached_pass(self, tokens: Tensor, mask: Tensor, **more_keywords: Any) -> Tensor:
+        whole = slice(0, tokens.size(1))
+        return self._call(self._caller.binding, tokens, whole, whole, mask, None, **more_keywords)[0]
+
+    def _call(
+        self,
+        binding: Binding,
+        tokens: Tensor,
+        queries: slice,
+        keys: slice,
+        mask: Tensor,
+        mems: Mems,
+        **more_keywords: Any,
+    ) -> tuple[Tensor, list[dict[str, Any]]]:
+        encoder_outputs = _expand_rows(self._encoder_outputs, len(tokens))
+        return self._caller(
+            binding,
+            input_ids=tokens[:, queries].contiguous(),
+            position_ids=self._positions[..., queries],
+            attention_mask=mask,
+            mems=mems,
+            log_attention_weights=None if self._bias is None else self._bias[..., queries, keys],
+            **self._keywords | {"encoder_outputs": encoder_outputs} | more_keywords,
+        )
+
+    def _memory_mask(self, length: int) -> Tensor:
+        """Return the mask for an uncached pass, which hides the keys that `max_memory_length` would have dropped."""
+        mask = self._mask[..., :length, :length]
+        if self._visible_keys[length - 1].start == 0:
+            return mask
+        starts = torch.tensor([visible.start for visible in self._visible_keys[:length]], device=mask.device)
+        return mask * (torch.arange(length, device=mask.device) >= starts[:, None])
+
+    def _mems_rows(self) -> int:
+        return 1 if self.mems is None else self.mems.size(1)
+
+    def _drop_cache(self, reason: str) -> None:
+        warn(f"{_WITHOUT_CACHE} {reason}")
+        self._is_cached = False
+
+
+def _with_cache_mixin(model: BaseModel) -> Binding:
+    """Return the model's hooks, plus a `CachedAutoregressiveMixin` in the KV cache's place if it has none.
+
+    The mixin is not added to the model, so other calls do not see it.
+    """
     binding = model.binding
     if binding.reads_mems:
         return binding
-    mixin, chain = CachedAutoregressiveMixin(), binding.plan.chain("attention_fn")
+    mixin = CachedAutoregressiveMixin()
     mixin.set_transformer(model.transformer)
+    chain = binding.plan.chain("attention_fn")
     wrappers = [*chain.wrappers, *((Stage.CACHE, link) for link in find_links("mems", mixin))]
     chain = dataclasses.replace(chain, wrappers=tuple(sorted(wrappers, key=lambda pair: -pair[0])))
     plan = dataclasses.replace(binding.plan, chains=binding.plan.chains | {"attention_fn": chain})
     return bind(plan, model.transformer, binding.causal, binding.owner, binding.recomputed)
 
 
-class Passes:
-    """The forward passes over one growing sequence, cached for as long as that is right."""
+def _can_reuse_cross_keys(model: BaseModel) -> bool:
+    """Whether later steps may pass each layer's cross-attention keys and values in place of `encoder_outputs`.
 
-    def __init__(
-        self,
-        model: Unwrapped,
-        mask: torch.Tensor,
-        positions: torch.Tensor,
-        bias: torch.Tensor | None,
-        memory: int,
-        keywords: dict[str, Any],
-    ) -> None:
-        self.model, self._mask, self._positions, self._bias, self._memory = model, mask, positions, bias, memory
-        self._keywords, self._encoded = keywords, keywords.get("encoder_outputs")
-        #: For each position that has run, the keys that its pass could see.
-        self._visible: list[range] = []
-        self._caching, binding = True, model.binding
-        paths = fast_paths.of(model.core)
-        self._undeclared = paths.undeclared
-        self._with_mems = _with_mems(model.core)
-        self._hook_owners = hook_owners(model.core)
-        #: Inside `verified`: each cached step's tokens and logits.
-        self._log: list[tuple[torch.Tensor, torch.Tensor]] | None = None
-        # A hook or a forward that reads encoder_outputs would not expect keys and values in their place.
-        self._reuses_cross = not fast_paths.own_forward(model.core) and all(
-            link.point not in ("layer_forward", "cross_attention_forward")
-            and (link.traits.is_backbone or link.point == "attention_fn")
-            for link in binding.plan.links
-        )
-        if reason := paths.cache_refusal:
-            self._drop_cache(reason)
-
-    @property
-    def needs_verifying(self) -> bool:
-        return self._caching and bool(self._undeclared)
-
-    def resume(self, mems: Mems, prompt_length: int, batch_size: int) -> Mems:
-        """Take `mems` as the cache of the prompt's first tokens."""
-        if _rows(self._encoded) not in (1, batch_size):
-            raise InputError(f"encoder_outputs has {_rows(self._encoded)} rows. Pass one, for the one prompt.")
-        if mems is None:
-            return None
-        if not isinstance(mems, torch.Tensor) or mems.dim() != 4 or mems.size(1) not in (1, batch_size):
-            raise InputError(f"mems must be [layers, {batch_size} or 1, cached length, width], as update_mems builds.")
-        length = mems.size(2)
-        if length >= prompt_length:
-            raise InputError(
-                f"mems covers {length} positions, but the prompt has only {prompt_length}. Begin seq with the cached "
-                "tokens, and at least one more."
-            )
-        if length == self._memory < prompt_length - 1:
-            raise InputError("mems is as long as max_memory_length, so it may have lost its start. Pass mems=None.")
-        self._visible = [range(length)] * length
-        return mems[:, :, max(0, length - self._memory) :].to(self.model.device)
-
-    def catch_up(self, tokens: torch.Tensor, mems: Mems) -> Mems:
-        """The cache of all but the last token, which given tokens at the end have left behind."""
-        if not self._caching:
-            return None
-        return self.step(tokens[:, :-1], mems)[1] if len(self._visible) < tokens.size(1) - 1 else mems
-
-    def step(self, tokens: torch.Tensor, mems: Mems) -> tuple[torch.Tensor, Mems]:
-        """The logits [batch, vocabulary] after `tokens` [batch, length], and the cache of them all."""
-        start, length = len(self._visible), tokens.size(1)
-        self._visible += [range(max(0, start - self._memory), length)] * (length - start)
-        rows = max(len(tokens), 1 if start else _rows(self._encoded), 1 if mems is None else mems.size(1))
-        tokens = tokens.expand(rows, -1)
-        if self._caching and start and (mems is None or mems.size(2) > start):
-            self._drop_cache("The strategy did not return the mems that it was given.")
-        if not self._caching:
-            return self._uncached(tokens), None
-        try:
-            logits, mems = self._cached(tokens, start, mems)
-        except StateInMemsError as error:
-            self._drop_cache(str(error))
-            return self._uncached(tokens), None
-        if self._log is not None and self._caching and start:
-            self._log.append((tokens.clone(), logits.clone()))  # a strategy may edit both
-        return logits, mems
-
-    def verified(self, fill: Callable[[], _T], strategy: Strategy) -> _T:
-        """What `fill`, which takes steps, returns when they are uncached ones.
-
-        One uncached pass checks the cached steps. On a mismatch `fill` runs again without the cache, with the hooks,
-        the strategy and torch's random numbers as they were.
-        """
-        with turns_of(self._hook_owners).alone():
-            attributes, start = SavedAttributes([strategy, *self._hook_owners]), len(self._visible)
-            random_state, self._log = SavedRandomState(self.model.device), []
-            try:
-                result = fill()
-                if all(self._matches_uncached(self._log[:end]) for end in _ends_of_rows(self._log)):
-                    return result
-                fault = "gives another result than an uncached pass"
-            except CacheError:  # the caller's mems do not fit
-                raise
-            except Exception as error:  # if the cache is not to blame, the uncached run raises it again
-                fault = fault_of(error)
-            finally:
-                self._log = None
-            attributes.restore()
-            random_state.restore()
-        del self._visible[start:]
-        self._caching = False
-        result = fill()
-        self._drop_cache(cache_advice(fault, self._undeclared))
-        return result
-
-    def _matches_uncached(self, log: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-        tokens, attributes = log[-1][0], SavedAttributes(self._hook_owners)
-        whole, keys = slice(0, tokens.size(1)), torch.arange(tokens.size(1), device=tokens.device)
-        ends = tokens.new_tensor([visible.stop for visible in self._visible[whole]])
-        mask = self._mask_of_memory(tokens) * (keys < ends[:, None])  # a step could not see later tokens
-        expected = self._call(self.model.binding, tokens, whole, whole, mask, None, verifying=True)[0]
-        attributes.restore()
-        epsilon, errors = epsilon_of(self.model.core, self.model.core.first_weight()), []
-        for earlier, logits in log:
-            # A strategy may have reordered the rows, so each one's earlier self is found by its tokens.
-            is_start = (tokens[:, None, : earlier.size(1)] == earlier).all(-1)
-            own_row = torch.eye(*is_start.shape, device=tokens.device)
-            rows = (is_start * (1 + own_row)).argmax(1)
-            place = earlier.size(1) - tokens.size(1) - 1
-            errors.append(relative_errors(logits[rows], expected[:, place], epsilon).where(is_start.any(1), torch.inf))
-        return all(self.model.group.gather_objects(are_rounding_errors(torch.cat(errors), epsilon)))
-
-    def _cached(self, tokens: torch.Tensor, start: int, mems: Mems) -> tuple[torch.Tensor, Mems]:
-        queries, keys = (
-            slice(start, tokens.size(1)),
-            slice(start - (0 if mems is None else mems.size(2)), tokens.size(1)),
-        )
-        logits, layers = self._call(self._with_mems, tokens, queries, keys, self._mask[..., queries, keys], mems)
-        new: list[Any] = [layer.get("mem_kv") for layer in layers]
-        if reason := _unusable(new, tokens.size(1) - start):
-            self._drop_cache(reason)
-            return self._uncached(tokens) if start else logits[:, -1], None
-        if self._reuses_cross and isinstance(self._encoded, torch.Tensor):
-            self._encoded = [layer.get("mem_cross") for layer in layers]
-        return logits[:, -1], update_mems(new, mems, self._memory)
-
-    def _uncached(self, tokens: torch.Tensor) -> torch.Tensor:
-        whole = slice(0, tokens.size(1))
-        return self._call(self.model.binding, tokens, whole, whole, self._mask_of_memory(tokens), None)[0][:, -1]
-
-    def _mask_of_memory(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The mask over all `tokens`, hiding what a cache would have forgotten."""
-        length = tokens.size(1)
-        mask, starts = self._mask[..., :length, :length], [visible.start for visible in self._visible[:length]]
-        if starts[-1] == 0:
-            return mask
-        return mask * (torch.arange(length, device=mask.device) >= tokens.new_tensor(starts)[:, None])
-
-    def _call(
-        self,
-        binding: Binding,
-        tokens: torch.Tensor,
-        queries: slice,
-        keys: slice,
-        mask: torch.Tensor,
-        mems: Mems,
-        **more: Any,
-    ) -> tuple[torch.Tensor, list[dict[str, Any]]]:
-        with turns_of(self._hook_owners).together():
-            return self.model(
-                binding,
-                input_ids=tokens[:, queries].contiguous(),
-                position_ids=self._positions[..., queries],
-                attention_mask=mask,
-                mems=mems,
-                log_attention_weights=None if self._bias is None else self._bias[..., queries, keys],
-                **self._keywords | {"encoder_outputs": _for_rows(self._encoded, len(tokens))} | more,
-            )
-
-    def _drop_cache(self, reason: str) -> None:
-        warn(f"Generating without the cache, which is slower, and mems is neither read nor returned. {reason}")
-        self._caching = False
+    That saves projecting them again, but a user's hook or `forward` that reads `encoder_outputs` would not expect it.
+    """
+    if fast_paths.own_forward(model):
+        return False
+    for link in model.binding.plan.links:
+        if link.point in ("layer_forward", "cross_attention_forward"):
+            return False
+        if not (link.traits.is_backbone or link.point == "attention_fn"):
+            return False
+    return True
 
 
-def _ends_of_rows(log: list[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[int]:
-    """The numbers of steps after which some row does not go on, as a pruned beam. Each needs a check of its own."""
-    for end, ((tokens, _), (later, _)) in enumerate(itertools.pairwise(log), 1):
-        if not bool((later[:, None, : tokens.size(1)] == tokens).all(-1).any(0).all()):
-            yield end
-    if log:
-        yield len(log)
-
-
-def _unusable(reported: list[Any], tokens: int) -> str | None:
-    """Why the layers' `mem_kv` cannot be cached, if so."""
-    for layer, new in enumerate(reported or [None]):
-        if new is None:
+def _why_not_cacheable(entries: list[Tensor | None], new_tokens: int) -> str | None:
+    """Return why the layers' `mem_kv` entries cannot go into `mems`, or None if they can."""
+    for layer, entry in enumerate(entries or [None]):
+        if entry is None:
             return (
                 f"Layer {layer} reports no mem_kv. A hook that replaces attention must call "
                 "self.transformer.hooks['attention_fn'] once and pass **kw_args on."
             )
-        if new.size(1) != tokens:
-            return f"A hook turned {tokens} new tokens into {new.size(1)} keys. Mark one that adds keys @post_cache."
+        if entry.size(1) != new_tokens:
+            return (
+                f"A hook turned {new_tokens} new tokens into {entry.size(1)} keys. Mark one that adds keys @post_cache."
+            )
     return None
 
 
-def _rows(encoded: Any) -> int:
-    if isinstance(encoded, list | tuple):
-        return max(map(_rows, encoded), default=1)
-    return len(encoded) if isinstance(encoded, torch.Tensor) else 1
+def count_rows(encoder_outputs: object) -> int:
+    """Return the batch size of `encoder_outputs`, which is a tensor, each layer's keys and values, or None."""
+    if isinstance(encoder_outputs, list | tuple):
+        return max(map(count_rows, encoder_outputs), default=1)
+    return len(encoder_outputs) if isinstance(encoder_outputs, Tensor) else 1
 
 
-def _for_rows(encoded: Any, rows: int) -> Any:
-    """`encoder_outputs`, a tensor or each layer's keys and values, with a row for each sample."""
-    if isinstance(encoded, list | tuple):
-        return [_for_rows(part, rows) for part in encoded]
-    return encoded[:rows].expand(rows, *encoded.shape[1:]) if isinstance(encoded, torch.Tensor) else encoded
+def _expand_rows(encoder_outputs: Any, rows: int) -> Any:
+    """Return `encoder_outputs` with the batch size `rows`, by repeating its one row or dropping its last ones."""
+    if isinstance(encoder_outputs, list | tuple):
+        return [_expand_rows(part, rows) for part in encoder_outputs]
+    if isinstance(encoder_outputs, Tensor):
+        return encoder_outputs[:rows].expand(rows, *encoder_outputs.shape[1:])
+    return encoder_outputs

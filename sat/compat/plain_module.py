@@ -18,17 +18,20 @@ from sat.mpu.groups import current_group
 
 @dataclass(frozen=True, kw_only=True)
 class PlainModuleConfig(TransformerConfig):
+    """The config of a `PlainModule`, which records only the name of the wrapped module's class."""
+
     module_class: str = setting("", "the class of the module", flag=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The other fields describe only the placeholder transformer."""
+        """Return only `module_class`, since the other fields describe the placeholder transformer."""
         return {"module_class": self.module_class}
 
 
 class PlainModule(BaseModel):
-    """Its weights, and their names, are exactly those of `module`, which it does not change.
+    """A `BaseModel` that wraps any `nn.Module`, and has exactly that module's weights, under the same names.
 
-    Its own transformer is a placeholder with no storage, which only tells the model-parallel group.
+    The module is not changed. The wrapper's own transformer is a placeholder without storage, which is there only to
+    give the tensor-parallel group.
     """
 
     config_class = PlainModuleConfig
@@ -42,6 +45,7 @@ class PlainModule(BaseModel):
 
     @classmethod
     def around(cls, module: nn.Module) -> "PlainModule":
+        """Wrap `module`."""
         ranks = max(parallel_size(module), current_group().size)
         sizes = {"num_layers": 1, "hidden_size": ranks, "num_attention_heads": ranks, "model_parallel_size": ranks}
         adapter = cls(cls.get_args(**sizes, module_class=type(module).__qualname__))
@@ -54,7 +58,7 @@ class PlainModule(BaseModel):
         return self.module(*args, **kwargs)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        """torch names parameters and buffers through this too."""
+        """Yield the wrapped module's submodules, unprefixed. torch names parameters and buffers through this too."""
         if "module" in self._modules:  # not while the constructor runs
             yield from self.module.named_modules(*args, **kwargs)
 
@@ -66,7 +70,7 @@ class PlainModule(BaseModel):
 
 
 def as_model(module: Any, caller: str) -> BaseModel:
-    """A BaseModel as it is, and any other module in an adapter."""
+    """Return a `BaseModel` as it is, and wrap any other module in a `PlainModule`. `caller` is named in the error."""
     if isinstance(module, BaseModel):
         return module
     if not isinstance(module, nn.Module):
@@ -75,15 +79,15 @@ def as_model(module: Any, caller: str) -> BaseModel:
 
 
 def as_given(model: BaseModel) -> nn.Module:
-    """The reverse of `as_model`."""
+    """Undo `as_model`: return the module that the user passed."""
     return model.module if isinstance(model, PlainModule) else model
 
 
 def models_in(module: nn.Module) -> dict[str, BaseModel]:
-    """The BaseModels in a module, itself included, by their paths."""
+    """Return each `BaseModel` inside `module`, itself included, by its dotted path."""
     return {path: part for path, part in module.named_modules() if isinstance(part, BaseModel)}
 
 
 def parallel_size(module: nn.Module) -> int:
-    """The most ranks that any model in the module is split over."""
+    """Return the largest tensor-parallel size of any model inside `module`, or 1 if there is none."""
     return max((model.transformer.parallel_group.size for model in models_in(module).values()), default=1)

@@ -1,7 +1,9 @@
-"""Splits and merges live models, as SwissArmyTransformer's scripts do. Checkpoints need none of this."""
+"""SwissArmyTransformer's functions that split a model in memory over tensor-parallel ranks, and merge it again.
+
+Checkpoints need none of this, since loading reshards them.
+"""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +18,7 @@ from sat.mpu.sharded import repartition, shard_specs
 
 
 def mp_split_model(model: BaseModel, new_model_parallel_size: int) -> None:
-    """Keep only this rank's shards of a whole model that every rank holds."""
+    """Shard `model` in place. Every rank must hold the same full model, and keeps only its own part of each weight."""
     initialize_model_parallel(new_model_parallel_size)
     repartition(model.modules(), current_group())
     for module in model.modules():
@@ -27,54 +29,63 @@ def mp_split_model(model: BaseModel, new_model_parallel_size: int) -> None:
 
 
 def mp_split_model_rank0(model: BaseModel, model_full: nn.Module, use_node_group: bool = True) -> None:
-    """Fill every rank's `model` from the `model_full` of rank 0."""
+    """On rank 0: copy the weights of `model_full` into the sharded `model` of every rank.
+
+    The other ranks call `mp_split_model_receive` meanwhile. `use_node_group` has no effect.
+    """
     _split(model, model_full)
 
 
 def mp_split_model_receive(model: BaseModel, use_node_group: bool = True) -> None:
-    """The other ranks' side of `mp_split_model_rank0`."""
+    """On the ranks above 0: receive this rank's shards into `model`, while rank 0 calls `mp_split_model_rank0`."""
     _split(model, None)
 
 
 def mp_merge_model_rank0(model: BaseModel, model_full: nn.Module) -> None:
-    """Fill `model_full` from every rank's `model`."""
+    """On rank 0: gather the shards of every rank's `model` into `model_full`. The others call `mp_merge_model_send`."""
     _merge(model, model_full)
 
 
 def mp_merge_model_send(model: BaseModel) -> None:
-    """The other ranks' side of `mp_merge_model_rank0`."""
+    """On the ranks above 0: send the shards of `model`, while rank 0 calls `mp_merge_model_rank0`."""
     _merge(model, None)
 
 
 @torch.no_grad()
 def _split(model: BaseModel, full: nn.Module | None) -> None:
     group, world = model.transformer.parallel_group, world_group()
-    specs, whole = shard_specs(model, group.size), world.together(lambda: _whole_state(model, full))
+    specs = shard_specs(model, group.size)
+    full_state = world.together(lambda: _full_state(model, full))
     if not world.gather_objects(full is not None)[0]:
-        raise ShardingError("Rank 0 must call mp_split_model_rank0, with the whole model.")
+        raise ShardingError("Rank 0 must call mp_split_model_rank0, with the full model.")
     for name, tensor in model.state_dict(keep_vars=True).items():
         shape = specs[name].whole_shape(tensor.shape) if name in specs else tensor.shape
-        value = world.broadcast(whole[name].to(tensor) if world.rank == 0 else tensor.new_empty(shape))
+        value = world.broadcast(full_state[name].to(tensor) if world.rank == 0 else tensor.new_empty(shape))
         copy_on_write.overwrite(tensor, specs[name].split(value, group.rank, group.size) if name in specs else value)
 
 
 @torch.no_grad()
 def _merge(model: BaseModel, full: nn.Module | None) -> None:
     group = model.transformer.parallel_group
-    specs, whole = shard_specs(model, group.size), group.together(lambda: _whole_state(model, full))
+    specs = shard_specs(model, group.size)
+    full_state = group.together(lambda: _full_state(model, full))
     for name, tensor in model.state_dict().items():
         value = specs[name].join(group.all_gather(tensor)) if name in specs else tensor
         if full is not None:
-            copy_on_write.overwrite(whole[name], value)
+            copy_on_write.overwrite(full_state[name], value)
 
 
-def _whole_state(model: BaseModel, full: nn.Module | None) -> dict[str, Any]:
+def _full_state(model: BaseModel, full: nn.Module | None) -> dict[str, torch.Tensor]:
+    """Return the state dict of `full`, after checking that it has the names and the unsharded shapes of `model`."""
     if full is None:
         return {}
-    specs, whole = shard_specs(model, model.transformer.parallel_group.size), full.state_dict(keep_vars=True)
-    wanted = {
-        (k, specs[k].whole_shape(t.shape) if k in specs else tuple(t.shape)) for k, t in model.state_dict().items()
-    }
-    if odd := sorted({name for name, _ in wanted ^ {(k, tuple(t.shape)) for k, t in whole.items()}}):
-        raise ShardingError(f"model_full is not the whole form of model: they disagree on {listing(odd)}.")
-    return dict(whole)
+    specs = shard_specs(model, model.transformer.parallel_group.size)
+    expected = {}
+    for name, tensor in model.state_dict().items():
+        expected[name] = specs[name].whole_shape(tensor.shape) if name in specs else tuple(tensor.shape)
+    full_state = full.state_dict(keep_vars=True)
+    found = {name: tuple(tensor.shape) for name, tensor in full_state.items()}
+    different = sorted(name for name in expected | found if expected.get(name) != found.get(name))
+    if different:
+        raise ShardingError(f"model_full is not the unsharded form of model: they disagree on {listing(different)}.")
+    return full_state

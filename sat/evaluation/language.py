@@ -30,7 +30,7 @@ from sat.model.base_model import BaseModel
 from sat.model.live_config import live_config
 from sat.model.loss import check_targets, checked_logits, full_pass
 from sat.ops.log_probs import chunk_spans
-from sat.ops.mask_spec import MaskSpec
+from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
 from sat.tokenization.tokenizer import pad_rows
 

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these."""
+"""SwissArmyTransformer's import path for `filling_sequence` and the functions beside it. See `sat.compat`."""
 
 from sat.compat.filling import (
     evaluate_perplexity,

@@ -1,44 +1,50 @@
-"""The growing batch of tokens, and the model's logits for its next step, cached where that is right."""
+"""Runs a model step by step over a `KVCache`, with the shortcuts that make decoding faster still."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from sat.errors import CacheError, InputError, listing, warn
-from sat.generation.attributes import SavedAttributes, SavedRandomState
-from sat.generation.protocol import LanguageModel, Prediction
-from sat.generation.turns import turns_of
-from sat.generation.verification import StepLog, are_rounding_errors, cache_advice, fault_of, relative_errors
+from sat.errors import CacheError, listing, warn
+from sat.generation.language_model import LanguageModel, Prediction
+from sat.generation.rollback import Savepoint
+from sat.generation.verification import (
+    BaseDecoder,
+    MismatchError,
+    are_rounding_errors,
+    cache_advice,
+    describe_fault,
+    relative_errors,
+)
 from sat.ops.kv_cache import KVCache
-from sat.ops.precision import at_least_fp32
-
-_T = TypeVar("_T")
 
 #: A compiled step's cache has a multiple of this many positions, so that similar requests share a graph.
 _CAPACITY_STEP = 128
-#: Dropping rows copies the cache, so it waits until at most this share is left.
+#: Dropping finished rows copies the cache, so it waits until at most this share of the rows is left.
 _WORTH_COPYING = 0.75
 
 _WITHOUT_CACHE = "Generating without the KV cache, which is slower."
 _COMPILE_ADVICE = "Let each hook obey the mask, and take positions from position_ids and key_positions."
 
-
-class _MismatchError(Exception):
-    """Ends a run of steps early, because a check has found that they must be taken back."""
+_Snapshot = tuple[int, Tensor, Tensor | None, dict[str, Any]]
 
 
-class Decoder:
-    """`tokens` [batch, length] are padded on the left, where `real` is false.
+class Decoder(BaseDecoder):
+    """Holds a batch of growing token sequences, and gives the model's logits for their next tokens.
 
-    Declared hooks are trusted. Under undeclared ones, only what is decoded inside `verified` is known to be right.
+    The prompts `tokens` [batch, length] are padded on the left, where `real` is false, and may grow by `new_tokens`.
+    `keywords` go to the hooks at each step. Beyond the KV cache there are two shortcuts: `compiles` runs each step as
+    a compiled graph, and `skips_rows` runs a repeated prompt only once and drops finished rows from the batch.
     """
 
     def __init__(
         self,
         model: LanguageModel,
-        tokens: torch.Tensor,
-        real: torch.Tensor,
+        tokens: Tensor,
+        real: Tensor,
         new_tokens: int,
         use_cache: bool,
         keywords: dict[str, Any],
@@ -46,240 +52,216 @@ class Decoder:
         compiles: bool = False,
         skips_rows: bool = True,
     ) -> None:
-        self.model, self.keywords, self._turns = model, keywords, turns_of(model.hook_owners)
+        super().__init__(model)
         self.length = self.prompt_length = tokens.size(1)
-        self._tokens = torch.nn.functional.pad(tokens, (0, new_tokens))
-        self._real = None if bool(real.all()) else torch.nn.functional.pad(real, (0, new_tokens), value=True)
-        self._per_row = [key for key, value in keywords.items() if _has_rows(value, len(tokens))]
-        step = _CAPACITY_STEP if compiles else 1
-        self._capacity = -(-(self.length + new_tokens) // step) * step
+        self._tokens = F.pad(tokens, (0, new_tokens))
+        self._real = None if bool(real.all()) else F.pad(real, (0, new_tokens), value=True)
+        self._keywords = keywords
+        self._per_row_keywords = [key for key, value in keywords.items() if _has_rows(value, len(tokens))]
+
+        self._capacity = self.length + new_tokens
+        if compiles:
+            self._capacity = math.ceil(self._capacity / _CAPACITY_STEP) * _CAPACITY_STEP
         self._cache = KVCache(self._capacity) if use_cache else None
-        self._compiles, self._is_compile_checked = compiles, model.is_architecture_only
+        self._compiles = compiles
+        self._is_compile_checked = model.is_architecture_only
         self._skips_rows = skips_rows and not model.needs_all_rows
-        #: The rows that the cache holds, if it has dropped any, and their keywords.
-        self._live: torch.Tensor | None = None
-        self._live_keywords: dict[str, Any] = {}
-        #: False for the rows whose logits a shortcut has spoilt, since nothing more is wanted of them.
-        self._wanted: torch.Tensor | None = None
-        #: The shortcuts beyond the cache that have been taken, each with what it asks of hooks.
+        #: Once finished rows have been dropped: the rows that the cache still holds, and their keywords.
+        self._active_rows: Tensor | None = None
+        self._active_keywords: dict[str, Any] = {}
+        #: [batch]: false for finished rows, whose logits a shortcut has made meaningless. None if there are none.
+        self._unfinished: Tensor | None = None
+        #: The name of each shortcut that has been taken, with advice for hooks that do not work under it.
         self._shortcuts: dict[str, str] = {}
-        # Inside `verified`: the steps to check, and the hooks' attributes before them.
-        self._log: StepLog | None = None
-        self._attributes: SavedAttributes | None = None
         if use_cache and model.cache_refusal:
             self._drop_cache(model.cache_refusal)
 
     @property
-    def tokens(self) -> torch.Tensor:
+    def tokens(self) -> Tensor:
         return self._tokens[:, : self.length]
 
     @property
-    def real(self) -> torch.Tensor | None:
+    def real(self) -> Tensor | None:
+        """[batch, length]: false at padding. None if no row is padded."""
         return None if self._real is None else self._real[:, : self.length]
 
     @property
-    def needs_verifying(self) -> bool:
-        return self._cache is not None and bool(self.model.undeclared)
+    def is_cached(self) -> bool:
+        return self._cache is not None
 
-    def logits(self) -> torch.Tensor:
-        """Logits [batch, vocabulary] for the next token, in at least fp32."""
-        with torch.no_grad(), self._turns.together():
-            logits = self._pass(None, self.length)[0][:, 0] if self._cache is None else self._cached(self._cache)
-        if not bool(logits.amax(-1).isfinite().all()):
-            raise InputError(
-                f"The logits for new token {self.length - self.prompt_length + 1} are not finite. "
-                "Check the weights and the mixins; in fp16, try bf16 or fp32."
-            )
-        return at_least_fp32(logits)
+    # What a strategy calls
 
-    def append(self, tokens: torch.Tensor) -> None:
+    def append(self, tokens: Tensor) -> None:
+        """Add one of `tokens` [batch] to the end of each row."""
         self._tokens[:, self.length] = tokens
         self.length += 1
 
-    def reorder(self, rows: torch.Tensor) -> None:
-        """Make row i a copy of row `rows[i]`. Keyword tensors with a row for each sample follow."""
-        if self._log:
-            self._verify_dropped_rows(self._log, rows)
+    def reorder(self, rows: Tensor) -> None:
+        """Make row i a copy of row `rows[i]`: in the tokens, in the cache, and in keywords that have rows."""
+        self._log_reorder(rows)
         self._tokens = self._tokens[rows]
-        self._real = None if self._real is None else self._real[rows]
-        self.keywords = self._keywords_of(rows)
+        if self._real is not None:
+            self._real = self._real[rows]
+        self._keywords = self._keywords_of(rows)
         if self._cache is not None:
             self._cache.reorder(rows)
-        if self._log is not None:
-            self._log.reorder(rows)
 
-    def retire(self, done: Sequence[bool]) -> None:
-        """Nothing more is wanted of these rows, so their logits may be zeros from now on."""
+    def mark_finished(self, done: Sequence[bool]) -> None:
+        """Say which rows have finished. The model may skip them from now on, and their logits are then zeros."""
         if self._cache is None or self._compiles or not (self._skips_rows and any(done)):
             return
-        live = range(len(done)) if self._live is None else self._live.tolist()
-        kept = [at for at, row in enumerate(live) if not done[row]]
-        if 0 < len(kept) <= len(live) * _WORTH_COPYING and not self._hooks_keep_records():
+        active = range(len(done)) if self._active_rows is None else self._active_rows.tolist()
+        kept = [index for index, row in enumerate(active) if not done[row]]
+        if 0 < len(kept) <= len(active) * _WORTH_COPYING and self._may_skip_rows():
             self._note_skipped_rows()
-            self._live = self._tokens.new_tensor([live[at] for at in kept])
-            self._live_keywords = self._keywords_of(self._live)
-            self._wanted = ~self._tokens.new_tensor(done, dtype=torch.bool)
+            self._active_rows = self._tokens.new_tensor([active[index] for index in kept])
+            self._active_keywords = self._keywords_of(self._active_rows)
+            self._unfinished = ~self._tokens.new_tensor(done, dtype=torch.bool)
             self._cache.reorder(self._tokens.new_tensor(kept))
 
     # Verification
 
-    def verified(self, decode: Callable[[], _T]) -> _T:
-        """What `decode`, which takes steps with this decoder, returns when every step is an uncached one.
+    def snapshot(self) -> _Snapshot:
+        return self.length, self._tokens, self._real, self._keywords
 
-        It first runs on the fast paths, and one uncached pass checks its steps. On a mismatch they are taken back and
-        it runs again, first without the shortcuts beyond the cache and then without the cache. So each run of `decode`
-        must start from the same state.
-        """
-        start, warning = (self.length, self._tokens, self._real, self.keywords), None
-        while self.needs_verifying:
-            with self._turns.alone():
-                attributes, random_state = SavedAttributes(self.model.hook_owners), SavedRandomState(self.model.device)
-                self._log, self._attributes = StepLog(self.model.epsilon), attributes
-                try:
-                    result = decode()
-                    self._verify(self._log)
-                    break
-                except _MismatchError:
-                    warning = self._slow_down("gives another result than an uncached pass")
-                except Exception as error:  # if the cache is not to blame, the uncached run raises it again
-                    if not self.model.can_retry:
-                        error.add_note("If a hook fails only with the KV cache, set cacheable = False on its mixin.")
-                        raise
-                    warning = self._slow_down(fault_of(error), str(error) if isinstance(error, CacheError) else None)
-                finally:
-                    self._log = self._attributes = None
-                self.length, self._tokens, self._real, self.keywords = start
-                attributes.restore()
-                random_state.restore()
-        else:
-            result = decode()
-        if warning is not None:
-            warn(warning)
-        return result
+    def restore(self, snapshot: _Snapshot) -> None:
+        self.length, self._tokens, self._real, self._keywords = snapshot
 
-    def _verify(self, log: StepLog, rows: torch.Tensor | None = None) -> None:
-        """Raise unless an uncached pass gives the steps that led to these rows, or to all."""
-        if not log:
-            return
-        attributes = SavedAttributes(self.model.hook_owners)
-        keywords = (self.keywords if rows is None else self._keywords_of(rows)) | {"verifying": True}
-        if rows is None:
-            rows = torch.arange(len(self._tokens), device=self._tokens.device)
-        real = None if self._real is None else self._real[rows, : log.length]
-        try:
-            with torch.no_grad():
-                expected = self.model.outputs(self._tokens[rows, : log.length], real, keywords, len(log))
-        except torch.OutOfMemoryError as error:
-            error.add_note(f"This pass verifies {listing(self.model.undeclared)}. cacheable = True spares it.")
-            raise
-        attributes.restore()
-        if not self.model.on_all_ranks(log.agrees_with(expected, rows)):
-            raise _MismatchError
-
-    def _verify_dropped_rows(self, log: StepLog, kept: torch.Tensor) -> None:
-        """A beam that ends or is pruned has steered the search too, and no later pass will show its last steps."""
-        dropped = sorted(set(range(len(self._tokens))) - set(kept.tolist()))
-        if dropped and self._skips_rows:
-            self._note_skipped_rows()
-            self._verify(log, kept.new_tensor(dropped))
-        elif dropped:
-            self._verify(log)
-
-    def _slow_down(self, fault: str, cause: str | None = None) -> str:
-        """Give up the shortcuts, or the cache if none was taken. Returns the warning that says so."""
-        shortcuts, undeclared = self._shortcuts, self.model.undeclared
+    def fall_back(self, error: Exception) -> str:
+        """Give up the shortcuts that were taken or, if there were none, the cache. Returns the warning."""
+        if not (self.model.can_retry or isinstance(error, MismatchError)):
+            error.add_note("If a hook fails only with the KV cache, set cacheable = False on its mixin.")
+            raise error
+        fault, shortcuts, undeclared = describe_fault(error), self._shortcuts, self.model.undeclared
         self._give_up_shortcuts()
         if shortcuts:
             self._cache = KVCache(self._capacity)
             advice = " ".join(shortcuts.values())
             return f"Generating without {' or '.join(shortcuts)}: a step {fault} under {listing(undeclared)}. {advice}"
         self._cache = None
-        return f"{_WITHOUT_CACHE} {cause or cache_advice(fault, undeclared)}"
+        if isinstance(error, CacheError):
+            return f"{_WITHOUT_CACHE} {error}"
+        return f"{_WITHOUT_CACHE} {cache_advice(fault, undeclared)}"
+
+    def _uncached_outputs(self, rows: Tensor | None, length: int, count: int) -> Tensor:
+        selected = slice(None) if rows is None else rows
+        keywords = self._keywords if rows is None else self._keywords_of(rows)
+        ids = self._tokens[selected, :length].clone(memory_format=torch.contiguous_format)
+        real = None if self._real is None else self._real[selected, :length]
+        return self.model.outputs(ids, real, keywords | {"verifying": True}, count)
+
+    def _verify_dropped(self, rows: Tensor) -> None:
+        if self._skips_rows:
+            self._note_skipped_rows()
+            self._verify(rows)
+        else:
+            self._verify()
 
     def _give_up_shortcuts(self) -> None:
         self._compiles = self._skips_rows = False
-        self._live, self._wanted, self._shortcuts = None, None, {}
+        self._active_rows = self._unfinished = None
+        self._shortcuts = {}
 
-    def _hooks_keep_records(self) -> bool:
-        """An undeclared hook that writes to its mixin may be recording every row, which no check would notice."""
-        if self._attributes is not None and not self.model.on_all_ranks(not self._attributes.have_changed()):
+    def _may_skip_rows(self) -> bool:
+        """Whether rows may still be skipped, which ends once an undeclared hook writes to its mixin's attributes.
+
+        Such a hook may be recording every row, and verification would not notice rows missing from its record.
+        """
+        if self._savepoint is not None and not self.model.on_all_ranks(not self._savepoint.has_changes()):
             self._skips_rows = False
-        return not self._skips_rows
+        return self._skips_rows
 
     def _note_skipped_rows(self) -> None:
         self._shortcuts["skipping repeated or finished rows"] = (
             "To give a hook a value for each row, pass it to generate as a keyword."
         )
 
-    # Passes
+    # Forward passes
 
-    def _pass(self, cache: KVCache | None, end: int, count: int = 1, **more: Any) -> Prediction:
-        """For the last `count` positions, from the tokens up to `end` that `cache` lacks."""
-        live = self._live
-        rows, keywords = (slice(None), self.keywords) if live is None else (live, self._live_keywords)
-        ids = self._tokens[rows, 0 if cache is None else cache.length : end].contiguous()
-        real = None if self._real is None else self._real[rows, :end]
-        prediction = self.model.predict(ids, real, cache, keywords | more, count)
-        if live is None:
-            return prediction
-        logits, outputs = (x.new_zeros(len(self._tokens), *x.shape[1:]).index_copy_(0, live, x) for x in prediction)
-        return logits, outputs
-
-    def _cached(self, cache: KVCache) -> torch.Tensor:
+    def _next_logits(self) -> Tensor:
+        cache = self._cache
+        if cache is None:
+            return self._forward(None, self.length)[0][:, 0]
         is_prefill = cache.length == 0
-        cache.checks_layers = self._log is None
+        cache.checks_layers = not self.is_verifying
         try:
             logits, outputs = self._prefill(cache) if is_prefill else self._step(cache)
         except CacheError as error:
-            if self._log is not None or not self.model.can_retry:
+            if self.is_verifying or not self.model.can_retry:
                 raise
             self._drop_cache(str(error))
-            return self._pass(None, self.length)[0][:, 0]
-        # A plain prefill is an uncached pass itself.
-        if self._log is not None and (len(self._log) or self._shortcuts or not is_prefill):
-            self._log.add(self.length, outputs[:, 0], self._wanted)
+            return self._next_logits()
+        # A prefill without shortcuts is an uncached pass itself, and needs no check.
+        if self.is_verifying and (self._shortcuts or not is_prefill):
+            self._log_step(self.length, outputs[:, 0], self._unfinished)
         return logits[:, 0]
 
+    def _forward(self, cache: KVCache | None, end: int, count: int = 1, **more_keywords: Any) -> Prediction:
+        """Run the tokens up to `end` that `cache` lacks, and return the prediction at the last `count` of them."""
+        active = self._active_rows
+        rows = slice(None) if active is None else active
+        keywords = self._keywords if active is None else self._active_keywords
+        start = 0 if cache is None else cache.length
+        ids = self._tokens[rows, start:end].contiguous()
+        real = None if self._real is None else self._real[rows, :end]
+        prediction = self.model.predict(ids, real, cache, keywords | more_keywords, count)
+        if active is None:
+            return prediction
+        logits, outputs = (x.new_zeros(len(self._tokens), *x.shape[1:]).index_copy_(0, active, x) for x in prediction)
+        return logits, outputs
+
     def _prefill(self, cache: KVCache) -> Prediction:
-        """A prompt that several rows have is read once."""
+        """Run the prompts. If several rows have the same prompt, it runs once and its cache entries are copied."""
         ids, real = self.tokens, self.real
-        if len(ids) > 1 and self._skips_rows and not self.keywords:
-            distinct, rows = (ids if real is None else ids.masked_fill(~real, -1)).unique(dim=0, return_inverse=True)
-            if len(distinct) < len(ids):
-                self._note_skipped_rows()
-                real = None if real is None else distinct >= 0
-                logits, outputs = self.model.predict(distinct.clamp(min=0), real, cache, {}, 1)
-                if self._attributes is None or not self._hooks_keep_records():
-                    cache.reorder(rows)
-                    return logits[rows], outputs[rows]
-                self._attributes.restore()
-                self._shortcuts.clear()
-                cache.truncate(0)
-        return self._pass(cache, self.length)
+        if len(ids) == 1 or not self._skips_rows or self._keywords:
+            return self._forward(cache, self.length)
+        if real is not None:
+            ids = ids.masked_fill(~real, -1)
+        distinct, rows = ids.unique(dim=0, return_inverse=True)
+        if len(distinct) == len(ids):
+            return self._forward(cache, self.length)
+        self._note_skipped_rows()
+        logits, outputs = self.model.predict(
+            distinct.clamp(min=0), None if real is None else distinct >= 0, cache, {}, 1
+        )
+        if self._savepoint is not None and not self._may_skip_rows():  # a hook has recorded too few rows
+            self._savepoint.restore()
+            self._shortcuts.clear()
+            cache.truncate(0)
+            return self._forward(cache, self.length)
+        cache.reorder(rows)
+        return logits[rows], outputs[rows]
 
     def _step(self, cache: KVCache) -> Prediction:
         if not (self._compiles and self.length == cache.length + 1):
-            return self._pass(cache, self.length)
-        if self._log is not None:
+            return self._forward(cache, self.length)
+        if self.is_verifying:
             self._shortcuts["compile"] = _COMPILE_ADVICE
         elif not self._is_compile_checked:
-            with self._turns.alone():
+            with self.lock.exclusive():
                 return self._first_compiled_step(cache)
         return self._compiled_step(cache)
 
     def _compiled_step(self, cache: KVCache) -> Prediction:
         ids = self._tokens[:, self.length - 1].clone()[:, None]
-        return self.model.predict_compiled(ids, self.real, cache, self.keywords)
+        return self.model.predict_compiled(ids, self.real, cache, self._keywords)
 
     def _first_compiled_step(self, cache: KVCache) -> Prediction:
-        """It shows hooks the unused room as padding, which `cacheable` says nothing of. So a plain step checks it."""
+        """Run a step both compiled and uncompiled, and stop compiling if the two differ.
+
+        A compiled step shows hooks the cache's unused positions as padding, which even a `cacheable` hook has not
+        promised to handle.
+        """
         self._is_compile_checked = True
-        start, attributes = cache.snapshot(), SavedAttributes(self.model.hook_owners)
-        random_state = SavedRandomState(self.model.device)
-        expected = self._pass(cache, self.length, verifying=True)[1]
-        cache.restore(start)
-        attributes.restore()
-        random_state.restore()
+        start = cache.snapshot()
+        savepoint = Savepoint(self.model.hook_owners, random_device=self.model.device)
+
+        def roll_back() -> None:
+            cache.restore(start)
+            savepoint.restore()
+
+        expected = self._forward(cache, self.length, verifying=True)[1]
+        roll_back()
         try:
             logits, outputs = self._compiled_step(cache)
             errors = relative_errors(outputs[:, 0], expected[:, 0], self.model.epsilon)
@@ -287,29 +269,29 @@ class Decoder:
                 return logits, outputs
             fault = "gives another result than a plain one"
         except Exception as error:
-            fault = fault_of(error)
+            fault = describe_fault(error)
         warn(f"Generating without compile: a step {fault}. {_COMPILE_ADVICE}")
         self._compiles = False
-        cache.restore(start)
-        attributes.restore()
-        random_state.restore()
-        return self._pass(cache, self.length)
+        roll_back()
+        return self._forward(cache, self.length)
 
-    def _keywords_of(self, rows: torch.Tensor) -> dict[str, Any]:
-        return self.keywords | {key: _rows_of(self.keywords[key], rows) for key in self._per_row}
+    def _keywords_of(self, rows: Tensor) -> dict[str, Any]:
+        return self._keywords | {key: _select_rows(self._keywords[key], rows) for key in self._per_row_keywords}
 
     def _drop_cache(self, reason: str) -> None:
         warn(f"{_WITHOUT_CACHE} {reason}")
         self._cache = None
 
 
-def _has_rows(value: Any, prompts: int) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.dim() > (prompts == 1) and len(value) == prompts
-    return type(value) in (list, tuple) and bool(value) and all(_has_rows(item, prompts) for item in value)
+def _has_rows(value: Any, batch: int) -> bool:
+    """Whether a keyword's value is a tensor with a row for each prompt, or a list or tuple of such tensors."""
+    if isinstance(value, Tensor):
+        min_dims = 2 if batch == 1 else 1  # a tensor of shape [1] may simply be a number
+        return value.dim() >= min_dims and len(value) == batch
+    return type(value) in (list, tuple) and bool(value) and all(_has_rows(item, batch) for item in value)
 
 
-def _rows_of(value: Any, rows: torch.Tensor) -> Any:
-    if isinstance(value, torch.Tensor):
+def _select_rows(value: Any, rows: Tensor) -> Any:
+    if isinstance(value, Tensor):
         return value[rows.to(value.device)]
-    return type(value)(_rows_of(item, rows) for item in value)
+    return type(value)(_select_rows(item, rows) for item in value)

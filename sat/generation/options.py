@@ -1,10 +1,13 @@
-"""The options of `generate` and `stream`."""
+"""The options of `generate` and `stream`, and the checks on their other keywords, which go to the hooks."""
 
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
-from sat.config import Config, setting
-from sat.errors import ConfigError
+from sat.config import Config, misspellings, setting
+from sat.errors import ConfigError, InputError, did_you_mean
 
 __all__ = ["GenerationOptions"]
 
@@ -13,7 +16,7 @@ DEFAULT_NEW_TOKENS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions(Config):
-    """Decoding is greedy unless `temperature`, `top_k` or `top_p` is given."""
+    """The options of `generate` and `stream`. Decoding is greedy unless `temperature`, `top_k` or `top_p` is set."""
 
     max_new_tokens: int | None = setting(None, f"most new tokens (default: {DEFAULT_NEW_TOKENS}, or what fits)", low=0)
     min_new_tokens: int = setting(0, "new tokens before a row may stop", low=0)
@@ -53,8 +56,118 @@ class GenerationOptions(Config):
 
     @property
     def samples(self) -> bool:
+        """Whether tokens are drawn at random, and not chosen greedily."""
         return self.temperature != 0 and (self.temperature, self.top_k, self.top_p) != (None, None, None)
 
     @property
     def stops(self) -> tuple[str | int | tuple[int, ...], ...]:
+        """The entries of `stop`, as a tuple even if there is only one."""
         return self.stop if isinstance(self.stop, tuple) else (self.stop,)
+
+
+#: Keywords that `generate` refuses, mostly transformers' options, each with what to do instead.
+_UNSUPPORTED = {
+    "do_sample": "Sampling is on when temperature, top_k or top_p is given.",
+    "max_length": "Use max_new_tokens.",
+    "min_length": "Use min_new_tokens.",
+    "stop_strings": "Use stop.",
+    "stopping_criteria": "Use stop, or model.stream.",
+    "streamer": "Use model.stream.",
+    "num_return_sequences": "Repeat the prompt.",
+    "position_ids": "Positions follow from attention_mask.",
+    "decoder_input_ids": "The decoder starts from decoder_start_token_id.",
+    "assistant_model": "Use draft.",
+    "prompt_lookup_num_tokens": 'Use draft="prompt" and draft_tokens.',
+    "kv_cache": "Generation makes its own.",
+    "verifying": "Generation sets it itself.",
+    "generation_config": "",
+    "logits_processor": "",
+    "no_repeat_ngram_size": "",
+    "bad_words_ids": "",
+    "min_p": "",
+    "typical_p": "",
+    "early_stopping": "",
+    "return_dict_in_generate": "",
+    "output_scores": "",
+    "past_key_values": "",
+}
+
+
+def split_keywords(keywords: dict[str, Any]) -> tuple[GenerationOptions, dict[str, Any]]:
+    """Split the keywords of `generate` into its options and those for the hooks. None gives an option its default."""
+    known = GenerationOptions.field_names()
+    extra = {key: value for key, value in keywords.items() if key not in known}
+    for key in extra:
+        if key in _UNSUPPORTED:
+            raise InputError(f"generate has no option {key!r}. {_UNSUPPORTED[key]}".strip())
+        if misspellings([key], [*known, "attention_mask"]):
+            raise InputError(f"generate has no option {key!r}.{_suggestion(key)}")
+    given = {key: value for key, value in keywords.items() if key in known and value is not None}
+    return GenerationOptions(**given), extra
+
+
+def check_keywords_are_read(
+    keywords: dict[str, Any], named: set[str], trial_pass: Callable[[dict[str, Any]], None]
+) -> None:
+    """Raise if one of `keywords` is read by no hook, since it is then probably a misspelt option.
+
+    Those in `named` appear in a hook's code. For any other, `trial_pass` runs the model to see if it is looked up.
+    """
+    watched = {key: _WatchedName(key) for key in keywords if key not in named}
+    if not watched:
+        return
+    trial_pass({watched.get(key, key): value for key, value in keywords.items()})
+    for key, name in watched.items():
+        if not name.was_looked_up:
+            raise InputError(
+                f"generate has no option {key!r}, and no hook reads it.{_suggestion(key)} "
+                f"A hook that needs it only at times can name it as a parameter: {key}=None."
+            )
+
+
+def keywords_named_in(function: Callable[..., Any]) -> set[str]:
+    """Return the keywords that a hook may read: its parameters, and the string constants in its code.
+
+    Methods of the same object that the hook calls are searched too.
+    """
+    names = set(inspect.signature(function).parameters)
+    owner = getattr(function, "__self__", None)
+    waiting = [function]
+    seen: set[str] = set()
+    while waiting:
+        for code in _code_objects(getattr(inspect.unwrap(waiting.pop()), "__code__", None)):
+            names.update(constant for constant in code.co_consts if isinstance(constant, str))
+            methods = [getattr(type(owner), name, None) for name in set(code.co_names) - seen]
+            waiting += [method for method in methods if inspect.isfunction(method)]
+            seen.update(code.co_names)
+    return names
+
+
+class _WatchedName(str):
+    """A string that records whether it has been looked up as a key of `**kw_args`.
+
+    Every call makes a plain dict of `**kw_args`, so the dict cannot be watched. But its keys stay the same objects, and
+    a lookup or a named parameter compares such a key with an ordinary string.
+    """
+
+    was_looked_up = False
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        is_equal = str.__eq__(self, other) is True
+        if is_equal and type(other) is str:
+            self.was_looked_up = True
+        return is_equal
+
+
+def _code_objects(code: CodeType | None) -> Iterator[CodeType]:
+    """Yield `code`, and the code of each function and comprehension inside it."""
+    if code is not None:
+        yield code
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield from _code_objects(constant)
+
+
+def _suggestion(key: str) -> str:
+    return did_you_mean(key, [*GenerationOptions.field_names(), "attention_mask"])

@@ -1,200 +1,190 @@
-"""One call of `generate` or `stream`: its prompts checked and aligned, and its results in the caller's form."""
+"""One call of `generate` or `stream`: it checks and tokenizes the prompts, decodes, and formats the results."""
 
-import copy
 import sys
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from sat.errors import InputError
-from sat.generation import drafts
-from sat.generation.attributes import SavedAttributes
+from sat.generation.beam_search import BeamSearch
 from sat.generation.decoder import Decoder
-from sat.generation.keywords import check_keywords_are_read, split_keywords
-from sat.generation.open_call import OpenCall
-from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
-from sat.generation.protocol import LanguageModel
-from sat.generation.rows import Row, Stops
-from sat.generation.search import choose_tokens, search_beams
-from sat.generation.turns import turns_of
-from sat.generation.verification import steps_to_next_check
+from sat.generation.language_model import LanguageModel
+from sat.generation.loop import OpenCall, decode
+from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, check_keywords_are_read, split_keywords
+from sat.generation.rollback import Savepoint, pass_lock
+from sat.generation.sampling import Sampler, SamplingStrategy
+from sat.generation.speculative import Drafter, DraftModel, SpeculativeDecoder, prompt_lookup
+from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
 from sat.mpu.random import shared_seed
 from sat.tokenization.tokenizer import pad_rows
 
 Conversation = Sequence[Mapping[str, Any]]
-Prompts = str | Conversation | Sequence[str | Conversation] | torch.Tensor
-#: Each row's token, and the text that has become final with it.
-Step = tuple[list[int], list[str]]
+Prompts = str | Conversation | Sequence[str | Conversation] | Tensor
 _T = TypeVar("_T")
-_D = TypeVar("_D", bound=Decoder)
+_DecoderT = TypeVar("_DecoderT", bound=Decoder)
 
 
 class Request:
+    """The prompts and options of one generation call. Making it checks them, and `generate` or `stream` runs it.
+
+    `inputs` is text, chat messages, a list of either, or token ids [batch, length] or [length]. Those of `keywords`
+    that are not `GenerationOptions` go to the hooks.
+    """
+
     def __init__(
-        self, model: LanguageModel, inputs: Prompts, attention_mask: torch.Tensor | None, keywords: dict[str, Any]
+        self, model: LanguageModel, inputs: Prompts, attention_mask: Tensor | None, keywords: dict[str, Any]
     ) -> None:
-        self.model, self.inputs = model, inputs
-        self.options, self.keywords = split_keywords(keywords)
-        self.is_text = not isinstance(inputs, torch.Tensor)
-        self.is_single = isinstance(inputs, str) or _is_conversation(inputs)
-        self.stops = _stops(model, self.options)
-        if (self.is_text or self.stops.strings) and model.tokenizer is None:
+        self._model = model
+        self._options, self._keywords = split_keywords(keywords)
+        self._stops = _stop_criteria(model, self._options)
+        #: The caller's tensor, if the prompts came as ids. The results then have its type and number of dimensions.
+        self._input_ids = inputs if isinstance(inputs, Tensor) else None
+        self._is_single_text = isinstance(inputs, str) or _is_conversation(inputs)
+        self._needs_text = self._input_ids is None or bool(self._stops.strings)
+        if self._needs_text and model.tokenizer is None:
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
-        if isinstance(inputs, torch.Tensor):
-            self.prompts = _id_prompts(inputs, attention_mask)
+        if self._input_ids is not None:
+            self._prompts = _unpad(self._input_ids, attention_mask)
         elif attention_mask is not None:
             raise InputError("attention_mask goes with token ids. Text needs none.")
         else:
-            self.prompts = _text_prompts(model, [inputs] if self.is_single else inputs)
-        _check_prompts(model, self.prompts)
-        #: What the decoder continues.
-        self.starts = self.prompts if model.start_token is None else [[model.start_token]] * len(self.prompts)
-        self.steps = _steps(model, self.starts, self.options)
-        self._draft = _draft_model(model, self.options.draft)
-        self.pad = _pad_token(model, self.options, self.stops)
-        if self.keywords and self.prompts:
-            check_keywords_are_read(self.keywords, model.named_keywords(), self._trial_pass)
+            self._prompts = _tokenize(model, [inputs] if self._is_single_text else inputs)
+        _check_prompts(model, self._prompts)
+        #: What the decoder continues: the prompts or, if those go to an encoder, the start token.
+        self._decoder_prompts = self._prompts
+        if model.start_token is not None:
+            self._decoder_prompts = [[model.start_token]] * len(self._prompts)
+        self._max_steps = _max_steps(model, self._decoder_prompts, self._options)
+        self._draft = _draft_model(model, self._options.draft)
+        self._pad_token = _pad_token(model, self._options, self._stops)
+        if self._keywords and self._prompts:
+            check_keywords_are_read(self._keywords, model.named_keywords(), self._trial_pass)
 
-    def generate(self) -> Any:
-        steps = list(self._open(self._run(is_streaming=False)))
-        if self.is_text:
-            texts = ["".join(pieces[i] for _, pieces in steps) for i in range(len(self.prompts))]
-            return texts[0] if self.is_single else texts
-        assert isinstance(self.inputs, torch.Tensor)
-        new = [self._as_tensor(tokens)[..., None] for tokens, _ in steps if tokens]
-        start = self.model.start_token
-        return torch.cat(
-            [self.inputs if start is None else self._as_tensor([start] * len(self.starts))[..., None], *new], -1
-        )
+    def generate(self) -> str | list[str] | Tensor:
+        """Return the new text of each prompt or, if the prompts were ids, those ids followed by the new ones."""
+        steps = list(self._open(self._steps(streaming=False)))
+        if self._input_ids is None:
+            texts = ["".join(pieces[row] for _, pieces in steps) for row in range(len(self._prompts))]
+            return texts[0] if self._is_single_text else texts
+        prompts = self._input_ids
+        if self._model.start_token is not None:
+            prompts = _like_a_column(self._input_ids, [self._model.start_token] * len(self._prompts))[..., None]
+        columns = [_like_a_column(self._input_ids, tokens)[..., None] for tokens, _ in steps if tokens]
+        return torch.cat([prompts, *columns], -1)
 
     def stream(self) -> Iterator[Any]:
-        if self.options.num_beams > 1:
+        """Return an iterator over the new pieces of text or, if the prompts were ids, over each step's tokens."""
+        if self._options.num_beams > 1:
             raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
-        return self._open(self._pieces())
+        return self._open(self._stream_pieces())
 
     def _open(self, steps: Generator[_T, None, None]) -> OpenCall[_T]:
-        return OpenCall(steps, [*self.model.open_calls, *(() if self._draft is None else self._draft.open_calls)])
+        registries = list(self._model.open_calls)
+        if self._draft is not None:
+            registries += self._draft.open_calls
+        return OpenCall(steps, registries)
 
-    def _pieces(self) -> Generator[Any, None, None]:
-        for tokens, texts in self._run(is_streaming=True):
-            if not self.is_text and tokens:
-                yield self._as_tensor(tokens)
-            elif self.is_text and any(texts):
-                yield texts[0] if self.is_single else texts
+    def _stream_pieces(self) -> Generator[str | list[str] | Tensor, None, None]:
+        for tokens, texts in self._steps(streaming=True):
+            if self._input_ids is not None:
+                if tokens:
+                    yield _like_a_column(self._input_ids, tokens)
+            elif any(texts):
+                yield texts[0] if self._is_single_text else texts
 
-    def _run(self, is_streaming: bool) -> Generator[Step, None, None]:
-        """Yield each step's tokens and text, then the text that was held back."""
-        rows = self._rows()
-        if rows and self.options.num_beams > 1:
-            yield from self._best_beams(rows)
-        elif rows:
-            yield from self._chosen_tokens(rows, is_streaming)
+    def _steps(self, streaming: bool) -> Generator[StreamStep, None, None]:
+        """Yield the tokens and text of each step, and at the end the text that was held back, with no tokens."""
+        if not self._prompts:
+            return
+        rows = self._new_rows()
+        if self._options.num_beams > 1:
+            for tokens in self._best_beams():
+                yield push_tokens(rows, tokens, self._pad_token)
+        else:
+            sampler = Sampler(self._options, self._stops, self._new_generator())
+            strategy = SamplingStrategy(sampler, rows, self._max_steps, self._pad_token)
+            yield from decode(self._sampling_decoder(sampler), strategy, streaming=streaming)
+            rows = strategy.rows
         yield [], [row.finish() for row in rows]
 
-    def _best_beams(self, rows: list[Row]) -> Iterator[Step]:
-        decoder = self._decoder()
-        best = decoder.verified(lambda: search_beams(decoder, self.options, self.stops, self.steps, self._rows()))
-        for tokens in pad_rows(best, self.pad, left=False)[0].T.tolist():
-            yield self._push(rows, tokens)
+    def _best_beams(self) -> list[list[int]]:
+        """Run beam search, and return the best beams' tokens as [steps][batch]."""
+        search = BeamSearch(self._options, self._stops, self._new_rows(), self._max_steps)
+        for _ in decode(self._new_decoder(Decoder, self._model, self._keywords), search):
+            pass
+        return pad_rows(search.best_tokens(), self._pad_token, left=False)[0].T.tolist()
 
-    def _chosen_tokens(self, rows: list[Row], is_streaming: bool) -> Iterator[Step]:
-        """No step is yielded before it is verified, if the model needs that."""
-        decoder, generator, made = self._decoder(), self._generator(), 0
-        while decoder.needs_verifying and made < self.steps and not all(row.done for row in rows):
-            count = steps_to_next_check(made, decoder.length) if is_streaming else self.steps
-            count = min(count, self.steps - made)
-            steps, rows[:], generator = decoder.verified(partial(self._attempt, decoder, rows, generator, count))
-            made += count
-            yield from steps
-        if not all(row.done for row in rows):
-            yield from self._advance(decoder, rows, generator, self.steps - made)
+    def _new_rows(self) -> list[Row]:
+        tokenizer = self._model.tokenizer if self._needs_text else None
+        if self._model.start_token is not None:  # an encoder-decoder's answer does not continue the prompt's text
+            return [Row(self._stops, tokenizer, ()) for _ in self._prompts]
+        return [Row(self._stops, tokenizer, prompt) for prompt in self._prompts]
 
-    def _attempt(
-        self, decoder: Decoder, rows: list[Row], generator: torch.Generator | None, count: int
-    ) -> tuple[list[Step], list[Row], torch.Generator | None]:
-        """`_advance` on copies of the rows and the generator, so that it can be tried again."""
-        rows = [copy.copy(row) for row in rows]
-        if generator is not None:
-            generator = torch.Generator(generator.device).set_state(generator.get_state())
-        return list(self._advance(decoder, rows, generator, count)), rows, generator
-
-    def _advance(
-        self, decoder: Decoder, rows: list[Row], generator: torch.Generator | None, count: int
-    ) -> Iterator[Step]:
-        for tokens in choose_tokens(decoder, self.options, self.stops, count, generator):
-            yield self._push(rows, tokens)
-            if all(row.done for row in rows):
-                return
-            decoder.retire([row.done for row in rows])
-
-    def _push(self, rows: list[Row], tokens: list[int]) -> Step:
-        shown = [self.pad if row.done else token for row, token in zip(rows, tokens, strict=True)]
-        return shown, [row.push(token) for row, token in zip(rows, tokens, strict=True)]
-
-    def _generator(self) -> torch.Generator | None:
-        if not self.options.samples:
+    def _new_generator(self) -> torch.Generator | None:
+        if not self._options.samples:
             return None
-        with turns_of(self.model.hook_owners).together():  # or another call might take this draw back
-            seed = shared_seed(self.model.group) if self.options.seed is None else self.options.seed
-        return torch.Generator(self.model.device).manual_seed(seed)
+        seed = self._options.seed
+        if seed is None:
+            with pass_lock(self._model.hook_owners).shared():  # or another thread might roll this draw back
+                seed = shared_seed(self._model.group)
+        return torch.Generator(self._model.device).manual_seed(seed)
 
-    def _start(self, kind: type[_D], model: LanguageModel, keywords: dict[str, Any], **options: Any) -> _D:
-        # A keyword may hold something for each row in a form that cannot follow the rows.
-        options |= {"compiles": self.options.compile, "skips_rows": not keywords}
-        ids, real, keywords = self._first_inputs(model, keywords)
-        return kind(model, ids, real, self.steps, self.options.use_cache, keywords, **options)
+    def _sampling_decoder(self, sampler: Sampler) -> Decoder:
+        if self._options.draft is None:
+            return self._new_decoder(Decoder, self._model, self._keywords)
+        drafter: Drafter
+        if self._draft is not None:
+            drafter = self._new_decoder(DraftModel, self._draft, {}, sampler=sampler)
+        elif self._model.start_token is not None:
+            drafter = prompt_lookup(self._prompts)
+        else:
+            drafter = prompt_lookup([[]] * len(self._prompts))
+        return self._new_decoder(
+            SpeculativeDecoder, self._model, self._keywords, drafter=drafter, draft_tokens=self._options.draft_tokens
+        )
 
-    def _first_inputs(
-        self, model: LanguageModel, keywords: dict[str, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+    def _new_decoder(
+        self, cls: type[_DecoderT], model: LanguageModel, keywords: dict[str, Any], **options: Any
+    ) -> _DecoderT:
+        # A keyword may hold a value for each row in a form that cannot follow the rows.
+        options |= {"compiles": self._options.compile, "skips_rows": not keywords}
+        ids, real, keywords = self._decoder_inputs(model, keywords)
+        return cls(model, ids, real, self._max_steps, self._options.use_cache, keywords, **options)
+
+    def _decoder_inputs(self, model: LanguageModel, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """Return the padded ids, their mask and the keywords for the first pass. This runs any encoder."""
         if model.start_token is not None:
-            with turns_of(model.hook_owners).together():
-                keywords = model.read(*self._padded(self.prompts, left=False), keywords)
-        return *self._padded(self.starts, left=True), keywords
+            with pass_lock(model.hook_owners).shared():
+                keywords = model.run_encoder(*self._pad(self._prompts, left=False), keywords)
+        ids, real = self._pad(self._decoder_prompts, left=True)
+        return ids, real, keywords
 
     def _trial_pass(self, keywords: dict[str, Any]) -> None:
-        """A pass over the prompts that leaves no trace in the hooks."""
-        with turns_of(self.model.hook_owners).alone(), torch.no_grad():
-            attributes = SavedAttributes(self.model.hook_owners)
-            try:
-                ids, real, keywords = self._first_inputs(self.model, keywords | {"verifying": True})
-                self.model.predict(ids, None if bool(real.all()) else real, None, keywords, 1)
-            finally:
-                attributes.restore()
+        """Run the prompts once with these keywords, and undo whatever the hooks record of it."""
+        owners = self._model.hook_owners
+        with pass_lock(owners).exclusive(), torch.no_grad(), Savepoint(owners):
+            ids, real, keywords = self._decoder_inputs(self._model, keywords | {"verifying": True})
+            self._model.predict(ids, None if bool(real.all()) else real, None, keywords, 1)
 
-    def _drafter(self) -> drafts.Drafter:
-        if self._draft is not None:
-            return self._start(drafts.ModelDraft, self._draft, {})
-        return drafts.from_prompt([[]] * len(self.prompts) if self.model.start_token is None else self.prompts)
-
-    def _decoder(self) -> Decoder:
-        if self.options.draft is None:
-            return self._start(Decoder, self.model, self.keywords)
-        guessing = {"drafter": self._drafter(), "count": self.options.draft_tokens}
-        return self._start(drafts.Speculation, self.model, self.keywords, **guessing)
-
-    def _padded(self, rows: list[list[int]], left: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        ids, real = pad_rows(rows, 0, left=left)
-        return ids.to(self.model.device), real.to(self.model.device)
-
-    def _rows(self) -> list[Row]:
-        tokenizer = self.model.tokenizer if self.is_text or self.stops.strings else None
-        continues = self.model.start_token is None  # an encoder-decoder's answer is a text of its own
-        return [Row(self.stops, tokenizer, prompt if continues else ()) for prompt in self.prompts]
-
-    def _as_tensor(self, tokens: list[int]) -> torch.Tensor:
-        assert isinstance(self.inputs, torch.Tensor)
-        return self.inputs.new_tensor(tokens).view(self.inputs.shape[:-1])
+    def _pad(self, prompts: list[list[int]], left: bool) -> tuple[Tensor, Tensor]:
+        ids, real = pad_rows(prompts, 0, left=left)
+        return ids.to(self._model.device), real.to(self._model.device)
 
 
-def _id_prompts(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
+def _like_a_column(input_ids: Tensor, tokens: list[int]) -> Tensor:
+    """Return one token for each row as a tensor with the shape, type and device of `input_ids[..., 0]`."""
+    return input_ids.new_tensor(tokens).view(input_ids.shape[:-1])
+
+
+def _unpad(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    """Return each row of `ids` as a list, without the positions where `mask` is 0."""
     if ids.dim() not in (1, 2) or ids.dtype not in (torch.int32, torch.int64):
         raise InputError(f"Token ids must be integers of shape [batch, length], not {ids.dtype} {list(ids.shape)}.")
     if mask is None:
-        return list(torch.atleast_2d(ids).tolist())
-    if not isinstance(mask, torch.Tensor) or mask.shape != ids.shape or bool(((mask != 0) & (mask != 1)).any()):
+        return torch.atleast_2d(ids).tolist()
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape or bool(((mask != 0) & (mask != 1)).any()):
         raise InputError(
             f"attention_mask must be a tensor like the ids, {list(ids.shape)}: 1 for a token, 0 for a pad."
         )
@@ -202,26 +192,27 @@ def _id_prompts(ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]
     return [row[real != 0].tolist() for row, real in rows]
 
 
-def _is_conversation(prompt: Any) -> bool:
+def _is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(message, Mapping) for message in prompt)
 
 
-def _text_prompts(model: LanguageModel, texts: Any) -> list[list[int]]:
-    if not isinstance(texts, list | tuple) or not all(
-        isinstance(text, str) or _is_conversation(text) for text in texts
-    ):
+def _tokenize(model: LanguageModel, prompts: object) -> list[list[int]]:
+    """Encode a list of strings and conversations. An empty string becomes the model's start token, if it has one."""
+    if not isinstance(prompts, list | tuple) or not all(isinstance(p, str) or _is_conversation(p) for p in prompts):
         raise InputError("A prompt is a string, a list of chat messages, a list of either, or a tensor of token ids.")
     tokenizer: Any = model.tokenizer
-    start = _first_known(model.config.bos_token_id, getattr(tokenizer, "bos_token_id", None))
-    return [
-        tokenizer.encode(text) or ([] if start is None else [start])
-        if isinstance(text, str)
-        # Rendering and encoding are two steps, so that a tokenizer from transformers serves too.
-        else tokenizer.encode(
-            tokenizer.apply_chat_template(text, add_generation_prompt=True, tokenize=False), add_special_tokens=False
-        )
-        for text in texts
-    ]
+    bos_token = _first_not_none(model.config.bos_token_id, getattr(tokenizer, "bos_token_id", None))
+    encoded = []
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt)
+            if not ids and bos_token is not None:
+                ids = [bos_token]
+        else:  # rendering and encoding are two calls, so that a tokenizer from transformers works too
+            text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+            ids = tokenizer.encode(text, add_special_tokens=False)
+        encoded.append(ids)
+    return encoded
 
 
 def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:
@@ -237,31 +228,32 @@ def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:
 
 
 def _draft_model(model: LanguageModel, draft: Any) -> LanguageModel | None:
-    if draft is not None and (refusal := model.draft_refusal):
-        raise InputError(f"This model takes no draft: {refusal}.")
-    if draft is None or draft == "prompt":
+    """Check the `draft` option, and return the draft model if it is one."""
+    if draft is None:
+        return None
+    if model.draft_refusal:
+        raise InputError(f"This model takes no draft: {model.draft_refusal}.")
+    if draft == "prompt":
         return None
     if not hasattr(draft, "make_stepper"):
         found = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
         raise InputError(f'draft is {found}. Pass "prompt" or a model; from_pretrained returns (model, args).')
     small: LanguageModel = draft.make_stepper()
-    probe, ours, theirs = "Drafts share 1,024 tokens: é.", model.tokenizer, small.tokenizer
-    faults = {
-        f"is on {small.device}, and the model on {model.device}": small.device != model.device,
-        "and the model must both have an encoder, or neither": (small.start_token is None)
-        != (model.start_token is None),
-        "has another tokenizer, so it would never guess right": ours is not None
-        and theirs is not None
-        and ours.encode(probe) != theirs.encode(probe),
-    }
-    if fault := next((fault for fault, applies in faults.items() if applies), None):
-        raise InputError(f"The draft {fault}.")
+    if small.device != model.device:
+        raise InputError(f"The draft is on {small.device}, and the model on {model.device}.")
+    if (small.start_token is None) != (model.start_token is None):
+        raise InputError("The draft and the model must both have an encoder, or neither.")
+    if model.tokenizer is not None and small.tokenizer is not None:
+        probe = "Drafts share 1,024 tokens: é."
+        if model.tokenizer.encode(probe) != small.tokenizer.encode(probe):
+            raise InputError("The draft has another tokenizer, so it would never guess right.")
     return small
 
 
-def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:
-    """How many tokens to generate, if the prompts leave room."""
-    longest, context = max(map(len, prompts), default=0), model.config.max_sequence_length or sys.maxsize
+def _max_steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:
+    """Return the most tokens to generate, and raise if they would not fit into the context after the prompts."""
+    longest = max(map(len, prompts), default=0)
+    context = model.config.max_sequence_length or sys.maxsize
     steps = options.max_new_tokens
     if steps is None:
         steps = max(1, options.min_new_tokens, min(DEFAULT_NEW_TOKENS, context - longest))
@@ -274,20 +266,29 @@ def _steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOp
     return steps
 
 
-def _stops(model: LanguageModel, options: GenerationOptions) -> Stops:
-    ends = _first_known(options.eos_token_id, model.config.eos_token_id, getattr(model.tokenizer, "eos_token_id", None))
-    entries = [*(ends if isinstance(ends, tuple) else () if ends is None else (ends,)), *options.stops]
-    sequences = [(entry,) if isinstance(entry, int) else entry for entry in entries if not isinstance(entry, str)]
-    strings = [entry for entry in entries if isinstance(entry, str)]
-    return Stops(tuple(dict.fromkeys(sequences)), tuple(strings), options.min_new_tokens)
+def _stop_criteria(model: LanguageModel, options: GenerationOptions) -> StopCriteria:
+    """Combine the `stop` option with the end tokens: those of the options, or else the config's or the tokenizer's."""
+    tokenizer_eos = getattr(model.tokenizer, "eos_token_id", None)
+    end_tokens = _first_not_none(options.eos_token_id, model.config.eos_token_id, tokenizer_eos, ())
+    if not isinstance(end_tokens, tuple):
+        end_tokens = (end_tokens,)
+    sequences, strings = [], []
+    for entry in (*end_tokens, *options.stops):
+        if isinstance(entry, str):
+            strings.append(entry)
+        else:
+            sequences.append((entry,) if isinstance(entry, int) else entry)
+    return StopCriteria(tuple(dict.fromkeys(sequences)), tuple(strings), options.min_new_tokens)
 
 
-def _pad_token(model: LanguageModel, options: GenerationOptions, stops: Stops) -> int:
+def _pad_token(model: LanguageModel, options: GenerationOptions, stops: StopCriteria) -> int:
     if options.pad_token_id is not None:
         return options.pad_token_id
-    known = [model.config.pad_token_id, getattr(model.tokenizer, "pad_token_id", None), *stops.tokens]
-    return next((token for token in known if token is not None and token >= 0), 0)
+    for token in (model.config.pad_token_id, getattr(model.tokenizer, "pad_token_id", None), *stops.tokens):
+        if token is not None and token >= 0:
+            return token
+    return 0
 
 
-def _first_known(*values: Any) -> Any:
+def _first_not_none(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)

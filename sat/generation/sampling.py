@@ -1,28 +1,43 @@
-"""From logits [batch, vocabulary] to tokens, as pure functions."""
+"""Greedy decoding and sampling: the filters on logits, and the strategies that add one token to each row."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
+
+from sat.generation.decoder import Decoder
+from sat.generation.loop import Strategy
+from sat.generation.options import GenerationOptions
+from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
+from sat.mpu.groups import Group
 
 
-def penalize_repetition(
-    logits: torch.Tensor, tokens: torch.Tensor, real: torch.Tensor | None, penalty: float
-) -> torch.Tensor:
-    """Lower the score of each of `tokens` [batch, length] that is `real`."""
+def penalize_repetition(logits: Tensor, tokens: Tensor, real: Tensor | None, penalty: float) -> Tensor:
+    """Lower the `logits` [batch, vocabulary] of the ids in `tokens` [batch, length], except where `real` is false.
+
+    A positive logit is divided by `penalty`, and a negative one is multiplied by it.
+    """
     if penalty == 1:
         return logits
-    counted = tokens < logits.size(-1) if real is None else real & (tokens < logits.size(-1))
+    counted = tokens < logits.size(-1)
+    if real is not None:
+        counted = counted & real
     counts = torch.zeros_like(logits).scatter_add_(1, tokens * counted, counted.to(logits.dtype))
     return torch.where(counts > 0, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def keep_top_k(logits: torch.Tensor, k: int | None) -> torch.Tensor:
+def keep_top_k(logits: Tensor, k: int | None) -> Tensor:
+    """Set all but the `k` highest of `logits` [..., vocabulary] to -inf. None or 0 keeps all."""
     if not k or k >= logits.size(-1):
         return logits
     values, indices = logits.topk(k)
     return torch.full_like(logits, -torch.inf).scatter_(-1, indices, values)
 
 
-def keep_top_p(logits: torch.Tensor, p: float | None) -> torch.Tensor:
-    """Keep the fewest most likely tokens whose probabilities reach `p`."""
+def keep_top_p(logits: Tensor, p: float | None) -> Tensor:
+    """Keep the fewest most likely tokens whose probabilities add up to `p`, and set the other logits to -inf."""
     if not p or p >= 1:
         return logits
     ordered, indices = logits.sort(descending=True)
@@ -32,13 +47,130 @@ def keep_top_p(logits: torch.Tensor, p: float | None) -> torch.Tensor:
 
 
 def sample(
-    logits: torch.Tensor,
+    logits: Tensor,
     temperature: float | None,
     top_k: int | None,
     top_p: float | None,
     generator: torch.Generator | None,
-) -> torch.Tensor:
-    """One token [batch] from each row."""
+) -> Tensor:
+    """Draw a token [batch] from `logits` [batch, vocabulary], after applying the temperature, top-k and top-p."""
     scaled = (logits - logits.amax(-1, keepdim=True)) / max(temperature or 1.0, 1e-20)
     probabilities = keep_top_p(keep_top_k(scaled, top_k), top_p).softmax(-1)
     return torch.multinomial(probabilities, 1, generator=generator).squeeze(-1)
+
+
+def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions, stops: StopCriteria) -> Tensor:
+    """Apply `repetition_penalty` and `min_new_tokens` to the `logits` [batch, vocabulary] after a decoder's tokens.
+
+    Sampling, beam search and a draft model's guesses all pass their logits through here.
+    """
+    logits = penalize_repetition(logits, decoder.tokens, decoder.real, options.repetition_penalty)
+    if decoder.length - decoder.prompt_length < options.min_new_tokens:
+        banned = [token for token in stops.tokens if 0 <= token < logits.size(-1)]
+        logits = logits.index_fill(-1, torch.tensor(banned, dtype=torch.long, device=logits.device), -torch.inf)
+    return logits
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Picks a token for each row as the options of `generate` say. Without a `generator` it is greedy."""
+
+    options: GenerationOptions
+    stops: StopCriteria
+    generator: torch.Generator | None
+
+    def choose(self, logits: Tensor, decoder: Decoder) -> Tensor:
+        """Return the tokens [batch] that follow those of `decoder`, from their `logits` [batch, vocabulary]."""
+        logits = process_logits(logits, decoder, self.options, self.stops)
+        if self.generator is None:
+            return logits.argmax(-1)
+        return sample(logits, self.options.temperature, self.options.top_k, self.options.top_p, self.generator)
+
+    def fork(self) -> "Sampler":
+        """Return a sampler that will draw the same random numbers as this one, without using them up."""
+        if self.generator is None:
+            return self
+        return replace(self, generator=torch.Generator(self.generator.device).set_state(self.generator.get_state()))
+
+
+class SamplingStrategy(Strategy[Decoder, StreamStep]):
+    """Adds the sampler's token to each row, until all `rows` have stopped or `max_steps` steps are taken."""
+
+    def __init__(self, sampler: Sampler, rows: list[Row], max_steps: int, pad_token: int) -> None:
+        self.rows = rows
+        self._sampler = sampler
+        self._steps_left = max_steps
+        self._pad_token = pad_token
+
+    @property
+    def is_done(self) -> bool:
+        return self._steps_left == 0
+
+    def step(self, decoder: Decoder) -> StreamStep:
+        # Ranks that chose differently would compute garbage together.
+        tokens = decoder.model.group.broadcast(self._sampler.choose(decoder.logits(), decoder))
+        decoder.append(tokens)
+        step = push_tokens(self.rows, tokens.tolist(), self._pad_token)
+        done = [row.done for row in self.rows]
+        self._steps_left = 0 if all(done) else self._steps_left - 1
+        if self._steps_left:
+            decoder.mark_finished(done)
+        return step
+
+    def snapshot(self) -> tuple[list[Row], int, Tensor | None]:
+        generator = self._sampler.generator
+        random_state = None if generator is None else generator.get_state()
+        return [copy.copy(row) for row in self.rows], self._steps_left, random_state
+
+    def restore(self, snapshot: tuple[list[Row], int, Tensor | None]) -> None:
+        self.rows, self._steps_left, random_state = snapshot
+        if self._sampler.generator is not None and random_state is not None:
+            self._sampler.generator.set_state(random_state)
+
+
+class CallbackStrategy(Strategy[Decoder, tuple[Tensor, ...]]):
+    """Adds the tokens that a function picks, until each row has one of `stop_tokens` or `max_steps` steps are taken.
+
+    `choose(logits, step)` returns the tokens [batch], followed by anything else to keep of that step, such as their
+    log-probabilities. Its result must depend only on its arguments, since a step may be taken again. If the ranks of
+    a `lockstep` group must all run every pass, as under ZeRO-3, each goes on until the rows of all have stopped.
+    """
+
+    def __init__(
+        self,
+        choose: Callable[[Tensor, int], tuple[Tensor, ...]],
+        stop_tokens: Sequence[int],
+        max_steps: int,
+        lockstep: Group | None = None,
+    ) -> None:
+        self._choose = choose
+        self._stop_tokens = frozenset(stop_tokens)
+        self._max_steps = max_steps
+        self._lockstep = lockstep
+        self._step = 0
+        self._stopped_rows: frozenset[int] = frozenset()
+        self._have_all_stopped = False
+
+    @property
+    def is_done(self) -> bool:
+        return self._have_all_stopped or self._step == self._max_steps
+
+    def step(self, decoder: Decoder) -> tuple[Tensor, ...]:
+        tokens, *kept = self._choose(decoder.logits(), self._step)
+        tokens = decoder.model.group.broadcast(tokens)
+        decoder.append(tokens)
+        self._step += 1
+        self._stopped_rows |= {row for row, token in enumerate(tokens.tolist()) if token in self._stop_tokens}
+        running = len(tokens) - len(self._stopped_rows)
+        if self._lockstep is not None:
+            running = int(self._lockstep.all_reduce(tokens.new_full((), running)))
+        self._have_all_stopped = running == 0
+        if not self.is_done:
+            decoder.mark_finished([row in self._stopped_rows for row in range(len(tokens))])
+        return tokens, *kept
+
+    def snapshot(self) -> tuple[int, frozenset[int], bool]:
+        return self._step, self._stopped_rows, self._have_all_stopped
+
+    def restore(self, snapshot: tuple[int, frozenset[int], bool]) -> None:
+        self._step, self._stopped_rows, self._have_all_stopped = snapshot

@@ -1,96 +1,219 @@
-"""Comparing cached steps with one uncached pass, which gives the output of every step at the price of a prefill."""
+"""Checks that decoding with a cache gave the same results as decoding without one.
 
-from collections.abc import Sequence
+A cached step shows a hook only the new positions, which is wrong for a hook that mixes positions. So the steps under a
+hook that declares nothing are logged, and compared with one uncached pass over the text. That pass gives the output of
+every step for the price of a prefill.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sat.errors import listing
-from sat.ops.precision import is_tf32_enabled
+from sat.errors import InputError, listing
+from sat.generation.language_model import LanguageModel
+from sat.generation.rollback import Savepoint, pass_lock
+from sat.ops.precision import at_least_fp32, is_tf32_enabled
 from sat.ops.quantized import rounds_inputs
 
 _FP32_EPSILON = torch.finfo(torch.float32).eps
-#: A logit this low rules its token out, and its exact value means nothing.
+#: A logit this low bans its token, so its exact value does not matter.
 _BANNED = -1e4
 
 
+class MismatchError(Exception):
+    """Raised when cached steps differ from an uncached pass. The decoding loop catches it and rolls them back."""
+
+
 @dataclass
-class _Step:
-    #: [batch, width]: what the model gave for the last position.
+class _LoggedStep:
+    #: The number of tokens that each row had at this step.
+    length: int
+    #: [batch, width]: the model's output at the last position.
     output: Tensor
-    #: [batch]: false for rows that had finished. None if all count.
-    wanted: Tensor | None
-    #: Each later selection of rows, as beam search makes.
-    selections: list[Tensor] = field(default_factory=list)
+    #: [batch]: false for rows that had finished, whose output is not compared. None if all are.
+    unfinished: Tensor | None
+    #: The row indices of each reordering between this step and the next, as beam search makes them.
+    reorderings: list[Tensor] = field(default_factory=list)
 
 
-class StepLog:
-    """The outputs of consecutive cached steps that have not been verified yet."""
+class BaseDecoder(ABC):
+    """Runs a model on a growing batch of tokens, and can verify its cached steps against an uncached pass.
 
-    def __init__(self, epsilon: float) -> None:
-        self._epsilon = epsilon
-        self._steps: list[_Step] = []
-        #: The number of tokens at the latest step.
-        self.length = 0
+    This is what the decoding loop needs of a decoder. A subclass owns the tokens and the cache. It reports each cached
+    step to `_log_step`, and each reordering of the rows to `_log_reorder`.
+    """
 
-    def __len__(self) -> int:
-        return len(self._steps)
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self.lock = pass_lock(model.hook_owners)
+        #: Inside `verifying`: the state of the hooks before the first step. Otherwise None.
+        self._savepoint: Savepoint | None = None
+        self._log: list[_LoggedStep] = []
 
-    def add(self, length: int, output: Tensor, wanted: Tensor | None) -> None:
-        self._steps.append(_Step(output.clone(), wanted))  # a view would keep a whole pass's output alive
-        self.length = length
+    @property
+    @abstractmethod
+    def tokens(self) -> Tensor:
+        """The prompts with the tokens chosen so far, [batch, length]."""
 
-    def reorder(self, rows: Tensor) -> None:
-        if self._steps:
-            self._steps[-1].selections.append(rows)
+    @property
+    @abstractmethod
+    def is_cached(self) -> bool:
+        """Whether the next step will use a cache."""
 
-    def agrees_with(self, expected: Tensor, rows: Tensor) -> bool:
-        """`expected` [rows, steps, width] is from an uncached pass over these `rows`, as they are numbered now."""
-        if expected.shape[:2] != (len(rows), len(self._steps)):
-            return False
-        errors, counted = [], []
-        for step, uncached in zip(reversed(self._steps), reversed(expected.unbind(1)), strict=True):
-            for selection in reversed(step.selections):
-                rows = selection[rows]
-            errors.append(relative_errors(step.output[rows], uncached, self._epsilon))
-            counted.append(torch.ones_like(rows, dtype=torch.bool) if step.wanted is None else step.wanted[rows])
-        return are_rounding_errors(torch.cat(errors)[torch.cat(counted)], self._epsilon)
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """Return what `restore` needs to bring the tokens back to this point."""
+
+    @abstractmethod
+    def restore(self, snapshot: Any) -> None:
+        """Bring the tokens back to a `snapshot`. This follows `fall_back`, which has discarded the cache."""
+
+    @abstractmethod
+    def fall_back(self, error: Exception) -> str:
+        """Give up a fast path because a step raised `error`, and return the warning that tells the user so.
+
+        Raises `error` again if a slower way of decoding cannot help.
+        """
+
+    @abstractmethod
+    def _next_logits(self) -> Tensor:
+        """Run the model, and return its logits [batch, vocabulary] after the last token."""
+
+    @abstractmethod
+    def _uncached_outputs(self, rows: Tensor | None, length: int, count: int) -> Tensor:
+        """Run the first `length` tokens of `rows` (None for all) without a cache.
+
+        Returns [rows, count, width]: the same kind of output as `_log_step` is given, at the last `count` positions.
+        """
+
+    @property
+    def needs_verifying(self) -> bool:
+        """Whether the next step would run a hook that has not declared itself right with a cache."""
+        return self.is_cached and bool(self.model.undeclared)
+
+    @property
+    def is_verifying(self) -> bool:
+        return self._savepoint is not None
+
+    def logits(self) -> Tensor:
+        """Return the logits [batch, vocabulary] for the next token, in at least fp32."""
+        with torch.no_grad(), self.lock.shared():
+            logits = self._next_logits()
+        if not bool(logits.amax(-1).isfinite().all()):
+            raise InputError(
+                f"The logits for position {self.tokens.size(1)} are not finite. "
+                "Check the weights and the mixins; in fp16, try bf16 or fp32."
+            )
+        return at_least_fp32(logits)
+
+    @contextmanager
+    def verifying(self, savepoint: Savepoint) -> Iterator[None]:
+        """Log the cached steps in this block, and at its end raise `MismatchError` if an uncached pass differs.
+
+        `savepoint` holds the state of the hooks at the start of the block.
+        """
+        self._savepoint = savepoint
+        try:
+            yield
+            self._verify()
+        finally:
+            self._savepoint, self._log = None, []
+
+    def _log_step(self, length: int, output: Tensor, unfinished: Tensor | None = None) -> None:
+        if self.is_verifying:
+            # A view would keep the whole pass's output alive, and a strategy may edit it in place.
+            self._log.append(_LoggedStep(length, output.clone(), unfinished))
+
+    def _log_reorder(self, rows: Tensor) -> None:
+        """Note that row i is about to become a copy of row `rows[i]`.
+
+        Rows that are left out, such as pruned beams, are verified now. They have influenced the search, and no later
+        pass will contain their last steps.
+        """
+        if not self._log:
+            return
+        dropped = sorted(set(range(len(self.tokens))) - set(rows.tolist()))
+        if dropped:
+            self._verify_dropped(rows.new_tensor(dropped))
+        self._log[-1].reorderings.append(rows)
+
+    def _verify_dropped(self, rows: Tensor) -> None:
+        """Verify rows that leave the batch. A decoder that can run some rows without the others checks only those."""
+        self._verify()
+
+    def _verify(self, rows: Tensor | None = None) -> None:
+        """Raise `MismatchError` unless an uncached pass reproduces the logged steps of `rows` (None for all)."""
+        if not self._log:
+            return
+        length = self._log[-1].length
+        count = length - self._log[0].length + 1
+        try:
+            with torch.no_grad(), Savepoint(self.model.hook_owners):
+                expected = self._uncached_outputs(rows, length, count)
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"This pass verifies {listing(self.model.undeclared)}. cacheable = True spares it.")
+            raise
+        if rows is None:
+            rows = torch.arange(len(self.tokens), device=self.tokens.device)
+        agrees = expected.shape[:2] == (len(rows), count) and _agrees(self._log, expected, rows, self.model.epsilon)
+        if not self.model.on_all_ranks(agrees):
+            raise MismatchError
+
+
+def _agrees(log: list[_LoggedStep], expected: Tensor, rows: Tensor, epsilon: float) -> bool:
+    """Whether the logged steps that led to today's `rows` match `expected` [rows, positions, width]."""
+    errors, is_compared = [], []
+    for step in reversed(log):
+        for reordering in reversed(step.reorderings):
+            rows = reordering[rows]  # the number that each row had at this step
+        errors.append(relative_errors(step.output[rows], expected[:, step.length - log[0].length], epsilon))
+        if step.unfinished is None:
+            is_compared.append(torch.ones_like(rows, dtype=torch.bool))
+        else:
+            is_compared.append(step.unfinished[rows])
+    return are_rounding_errors(torch.cat(errors)[torch.cat(is_compared)], epsilon)
 
 
 def epsilon_of(model: nn.Module, weight: Tensor) -> float:
-    """The relative precision of the coarsest type that a model with this `weight` computes in."""
-    types, device = [torch.float32, weight.dtype], weight.device.type
+    """Return the machine epsilon of the coarsest type that `model` computes in. `weight` is any of its weights."""
+    dtypes = [torch.float32, weight.dtype]
+    device = weight.device.type
     if rounds_inputs(model):
-        types.append(torch.bfloat16)
+        dtypes.append(torch.bfloat16)
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        types.append(torch.get_autocast_dtype(device))
+        dtypes.append(torch.get_autocast_dtype(device))
     if device != "cpu" and is_tf32_enabled():
-        types.append(torch.float16)  # it has as many digits
-    return max(torch.finfo(dtype).eps for dtype in types if dtype.is_floating_point)
+        dtypes.append(torch.float16)  # TF32 has as many mantissa bits as fp16
+    return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
 
 
 def relative_errors(output: Tensor, expected: Tensor, epsilon: float) -> Tensor:
-    """For hidden states or logits [batch, width]: how far apart each pair of rows is, relative to its size."""
+    """Return the relative error [batch] of each row of `output`, which is hidden states or logits [batch, width]."""
     if output.shape != expected.shape:
         return torch.full((len(expected),), torch.inf, device=expected.device)
     output, expected = output.float(), expected.float()
     is_banned = (output <= _BANNED) & (expected <= _BANNED)
-    error, expected = (output - expected).masked_fill(is_banned, 0), expected.masked_fill(expected <= _BANNED, 0)
+    error = (output - expected).masked_fill(is_banned, 0)
+    expected = expected.masked_fill(expected <= _BANNED, 0)
     if epsilon <= _FP32_EPSILON:
         return error.abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)
-    # In half precision a few huge entries would hide the rest, so this goes by the mean. GPT-2's logits sit near -100,
-    # which says nothing of how far apart they are, but coarsens their rounding.
+    # In half precision a few huge entries would hide the rest, so this compares means. GPT-2's logits lie near -100.
+    # Such an offset says nothing about how far apart they are, but it does coarsen their rounding.
     offset = expected.mean(-1, keepdim=True)
     size = (expected - offset).abs().mean(-1) + 0.1 * offset[:, 0].abs()
     return (error - error.mean(-1, keepdim=True)).abs().mean(-1) / size.clamp(min=1e-30)
 
 
 def are_rounding_errors(errors: Tensor, epsilon: float) -> bool:
-    """Whether rounding explains these `relative_errors`.
+    """Whether these `relative_errors` are small enough to come from rounding alone.
 
-    On GPT-2, a step and a whole pass differ by up to 2e-6 in fp32. In half precision they differ by 1.3 epsilon on
-    average, and by several times that at single steps. The limits leave room for deeper models.
+    On GPT-2, a cached step and an uncached pass differ by up to 2e-6 in fp32. In half precision they differ by
+    1.3 epsilon on average, and by several times that at single steps. The limits leave room for deeper models.
     """
     if epsilon <= _FP32_EPSILON:
         return bool((errors <= 1e-4).all())
@@ -98,15 +221,21 @@ def are_rounding_errors(errors: Tensor, epsilon: float) -> bool:
     return bool((errors <= step_limit).all() & (errors.sum() <= mean_limit * len(errors) + step_limit))
 
 
-def fault_of(error: Exception) -> str:
-    """How a fast pass failed, in words. An error that no slower pass would avoid is raised again."""
+def describe_fault(error: Exception) -> str:
+    """Say how a step on a fast path went wrong, in words that can follow "a step" in a warning.
+
+    An error that no slower path would avoid, such as running out of memory, is raised again.
+    """
     if isinstance(error, torch.OutOfMemoryError | MemoryError | Warning):
         raise error
+    if isinstance(error, MismatchError):
+        return "gives another result than an uncached pass"
     first_line = str(error).strip().partition("\n")[0]
     return f"fails ({type(error).__name__}: {first_line})"
 
 
 def cache_advice(fault: str, undeclared: Sequence[str]) -> str:
+    """Return the text that tells a user why the cache was given up, and how to make these hooks work with it."""
     return (
         f"A cached step {fault} under {listing(undeclared)}. A step shows a hook only the new positions. To be cached, "
         "read earlier ones with sat.last_positions or sat.layer_state, and number them by position_ids, not by a "
@@ -114,12 +243,3 @@ def cache_advice(fault: str, undeclared: Sequence[str]) -> str:
         "allow for fewer queries than keys, obey the mask, and edit no key or value in place. If the hooks are right "
         "with the cache as they are, set cacheable = True."
     )
-
-
-def steps_to_next_check(steps_made: int, length: int) -> int:
-    """How many more tokens a stream holds back before it verifies them.
-
-    The count doubles, so that all checks together cost a few prefills. It starts higher after a long prompt, whose
-    check takes as long as many steps.
-    """
-    return max(steps_made, length // 8, 1) if steps_made else 1

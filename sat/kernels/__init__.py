@@ -1,5 +1,8 @@
-"""The kernels behind linear layers and attention, chosen for the machine. They know nothing of models."""
+"""Faster stand-ins for torch's linear and attention functions, chosen for the hardware. They know nothing of models.
 
-from sat.kernels.products import linear
+They are a package of their own, below `sat.mpu` and `sat.ops`, because both of those call them.
+"""
+
+from sat.kernels.matmul import linear
 
 __all__ = ["linear"]

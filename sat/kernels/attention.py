@@ -1,4 +1,8 @@
-"""Attention: torch's fused kernel, and our own for dropout on a CPU, where torch's would keep every weight."""
+"""Scaled dot-product attention (SDPA) that never keeps the whole matrix of attention weights, where torch's would.
+
+On CUDA it arranges the arguments so that a fused kernel accepts them. On a CPU, where torch has no fused kernel with
+dropout, it works in blocks and recomputes them in the backward pass.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.kernels import machine
-from sat.kernels.products import is_emulated
+from sat.kernels import cpu
+from sat.kernels.matmul import is_emulated
 
+#: The most queries in a block, and the most scores, so that a block stays in or near the CPU's cache.
 _QUERIES = 128
-#: Scores in a block, so that it stays near the cache.
 _BLOCK = 1 << 20
+#: Smaller inputs are left to torch.
 _MIN_SCORES, _MIN_QUERIES = 1 << 20, 16
 #: Dropout compares 16 random bits with a threshold, which is six times as fast as `bernoulli_`.
 _LEVELS = 1 << 16
@@ -25,41 +30,49 @@ _CPU_FUSES_GROUPS = torch.__version__ >= "2.9"
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, causal: bool, scale: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float
 ) -> Tensor:
-    """`F.scaled_dot_product_attention`, with grouped keys allowed. Every query must see some key."""
+    """Compute `F.scaled_dot_product_attention` for queries [b, n, s, d] and keys and values [b, g, t, d].
+
+    There may be fewer key heads g than query heads n. The mask must leave every query at least one key.
+    """
     grouped = query.size(1) != key.size(1)
-    if not torch.compiler.is_compiling() and query.size(2) >= _MIN_QUERIES and _is_ours(query, key, value, mask):
+    if (
+        not torch.compiler.is_compiling()
+        and query.size(2) >= _MIN_QUERIES
+        and _may_use_own_kernel(query, key, value, mask)
+    ):
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
-        if 0 < round(rate * _LEVELS) < _LEVELS and _fits_blocks(query, key, value, mask):
+        if 0 < round(dropout_p * _LEVELS) < _LEVELS and _fits_blocks(query, key, value, mask):
             if grouped:
                 key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
-            plan = _Plan(causal, scale, round(rate * _LEVELS), int(torch.randint(1 << 62, (), device="cpu")))
+            plan = _BlockPlan(causal, scale, round(dropout_p * _LEVELS), int(torch.randint(1 << 62, (), device="cpu")))
             mask = None if mask is None else mask.expand(*query.shape[:3], key.size(2))
-            return _Blocked.apply(query.to(dtype), key.to(dtype), value.to(dtype), mask, plan)
+            return _BlockedAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), mask, plan)
         if is_emulated(query, dtype):
             mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             with torch.autocast("cpu", enabled=False):
-                return attention(query.float(), key.float(), value.float(), mask, rate, causal, scale).to(dtype)
+                return attention(query.float(), key.float(), value.float(), mask, dropout_p, causal, scale).to(dtype)
     if query.is_cuda:
-        return fused_attention(query, key, value, mask, rate, causal, scale)
+        return fused_attention(query, key, value, mask, dropout_p, causal, scale)
     if grouped and query.is_cpu and not _CPU_FUSES_GROUPS:
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
         grouped = False
     return F.scaled_dot_product_attention(
-        query, key, value, mask, rate, is_causal=causal, scale=scale, enable_gqa=grouped
+        query, key, value, mask, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
     )
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, causal: bool, scale: float
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float
 ) -> Tensor:
-    """SDPA, with its arguments in a form that a fused CUDA kernel accepts. torch's fallback keeps every weight.
+    """Call SDPA with arguments that a fused CUDA kernel accepts, since torch's fallback keeps every attention weight.
 
     Only FlashAttention takes grouped heads everywhere, and it takes no mask, no fp32 and no wide heads. The
     memory-efficient kernel takes those, if each query head has its own keys and the mask is dense along them.
     """
-    heads, groups, is_folded = query.size(1), key.size(1), False
+    heads, groups = query.size(1), key.size(1)
+    is_folded = False
     fits_flash = mask is None and query.dtype is not torch.float32 and value.size(3) == query.size(3) <= _FLASH_WIDTH
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
@@ -75,13 +88,13 @@ def fused_attention(
         mask = mask.expand(*mask.shape[:-1], key.size(2)).contiguous()
     grouped = query.size(1) != key.size(1)
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, rate, is_causal=causal, scale=scale, enable_gqa=grouped
+        query, key, value, mask, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
     )
     return output.flatten(1, 2)[:, :, None] if is_folded else output
 
 
-def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    return machine.RULES.enabled and query.dtype.itemsize <= 4 and machine.are_plain(query, key, value, mask)
+def _may_use_own_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    return cpu.RULES.enabled and query.dtype.itemsize <= 4 and cpu.are_ordinary_tensors(query, key, value, mask)
 
 
 def _fits_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -96,77 +109,83 @@ def _fits_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None)
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _BlockPlan:
+    """Cuts one attention call into blocks, and draws their dropout from a seed so that backward can repeat it."""
+
     causal: bool
     scale: float
-    #: The levels, of `_LEVELS`, that drop a weight.
+    #: The dropout probability, in units of 1 / `_LEVELS`.
     dropped: int
     seed: int
 
     @property
     def gain(self) -> float:
+        """The factor by which dropout scales the weights that it keeps."""
         return _LEVELS / (_LEVELS - self.dropped)
 
     def blocks(self, query: Tensor, key: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor, Tensor]]:
-        """Each block's index into the queries and into the keys, its weights, and 1 for those that dropout keeps."""
-        (batch, heads, queries), keys = query.shape[:3], key.size(2)
+        """Yield each block's index into the queries, its index into the keys, its weights, and its dropout mask."""
+        batch, heads, queries = query.shape[:3]
+        keys = key.size(2)
         generator = torch.Generator().manual_seed(self.seed)
-        future = query.new_full((_QUERIES, _QUERIES), -torch.inf).triu_(1)
-        together = max(1, _BLOCK // (min(queries, _QUERIES) * keys))
-        for row, head, start in product(range(batch), range(0, heads, together), range(0, queries, _QUERIES)):
+        causal_bias = query.new_full((_QUERIES, _QUERIES), -torch.inf).triu_(1)
+        heads_per_block = max(1, _BLOCK // (min(queries, _QUERIES) * keys))
+        for row, head, start in product(range(batch), range(0, heads, heads_per_block), range(0, queries, _QUERIES)):
             stop = min(start + _QUERIES, queries)
-            asking = (row, slice(head, head + together), slice(start, stop))
-            seen = (*asking[:2], slice(0, stop if self.causal else keys))
-            scores = torch.baddbmm(future[0, 0], query[asking], key[seen].mT, beta=0, alpha=self.scale)
+            query_index = (row, slice(head, head + heads_per_block), slice(start, stop))
+            key_index = (*query_index[:2], slice(0, stop if self.causal else keys))
+            scores = torch.baddbmm(causal_bias[0, 0], query[query_index], key[key_index].mT, beta=0, alpha=self.scale)
             if self.causal:
-                scores[:, :, start:].add_(future[: stop - start, : stop - start])
+                scores[:, :, start:].add_(causal_bias[: stop - start, : stop - start])
             elif mask is not None:
-                own = _unexpanded(mask[asking])
+                own = _unexpanded(mask[query_index])
                 scores.add_(torch.where(own, 0.0, -torch.inf) if own.dtype is torch.bool else own)
             # A bias can block a whole row, to which SDPA gives zeros.
             weights = torch._safe_softmax(scores, -1) if mask is not None else scores.softmax(-1)
-            yield asking, seen, weights, self._kept(scores, generator)
+            yield query_index, key_index, weights, self._dropout_mask(scores, generator)
 
-    def _kept(self, like: Tensor, generator: torch.Generator) -> Tensor:
+    def _dropout_mask(self, like: Tensor, generator: torch.Generator) -> Tensor:
         bits = like.new_empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None, generator=generator)
         levels = bits.view(torch.int16)[: like.numel()].view(like.shape)
         return levels.float().ge_(self.dropped - _LEVELS // 2)
 
 
 def _unexpanded(x: Tensor) -> Tensor:
+    """Undo `expand`: give each dimension that has the stride 0 the size 1."""
     return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
 
 
-class _Blocked(torch.autograd.Function):
-    """Keeps only its inputs. Backward computes the weights again, and draws the same dropout from the seed."""
+class _BlockedAttention(torch.autograd.Function):
+    """Attention with dropout that saves only its inputs. The backward pass recomputes the weights and the dropout."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: _Plan) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: _BlockPlan) -> Tensor:
         ctx.save_for_backward(query, key, value, mask)
         ctx.plan = plan
-        result = _by_position(query, value.size(3))
+        result = _empty_position_major(query, value.size(3))
         with torch.autocast("cpu", enabled=False):
             value = value.float()
-            for asking, seen, weights, kept in plan.blocks(query.float(), key.float(), mask):
-                result[asking] = torch.bmm(weights.mul_(kept), value[seen]).mul_(plan.gain)
+            for query_index, key_index, weights, kept in plan.blocks(query.float(), key.float(), mask):
+                result[query_index] = torch.bmm(weights.mul_(kept), value[key_index]).mul_(plan.gain)
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (*inputs, mask) = ctx.plan, ctx.saved_tensors
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        plan = ctx.plan
+        *inputs, mask = ctx.saved_tensors
         query, key, value = (x.float() for x in inputs)
-        of_query, of_key, of_value = (_by_position(x, x.size(3)).zero_() for x in (query, key, value))
+        grad_query, grad_key, grad_value = (_empty_position_major(x, x.size(3)).zero_() for x in (query, key, value))
         with torch.autocast("cpu", enabled=False):
-            upstream = upstream.float() * plan.gain
-            for asking, seen, weights, kept in plan.blocks(query, key, mask):
-                of_weights = torch.bmm(upstream[asking], value[seen].mT)
-                of_value[seen].add_(torch.bmm((weights * kept).mT, upstream[asking]))
-                of_scores = torch._softmax_backward_data(of_weights.mul_(kept), weights, -1, weights.dtype)
-                of_query[asking].add_(torch.bmm(of_scores, key[seen]), alpha=plan.scale)
-                of_key[seen].add_(torch.bmm(of_scores.mT, query[asking]), alpha=plan.scale)
-        return of_query, of_key, of_value, None, None
+            grad_output = grad_output.float() * plan.gain
+            for query_index, key_index, weights, kept in plan.blocks(query, key, mask):
+                grad_weights = torch.bmm(grad_output[query_index], value[key_index].mT)
+                grad_value[key_index].add_(torch.bmm((weights * kept).mT, grad_output[query_index]))
+                grad_scores = torch._softmax_backward_data(grad_weights.mul_(kept), weights, -1, weights.dtype)
+                grad_query[query_index].add_(torch.bmm(grad_scores, key[key_index]), alpha=plan.scale)
+                grad_key[key_index].add_(torch.bmm(grad_scores.mT, query[query_index]), alpha=plan.scale)
+        return grad_query, grad_key, grad_value, None, None
 
 
-def _by_position(like: Tensor, width: int) -> Tensor:
-    """An empty [batch, heads, length, width], laid out as the projections on either side of attention have it."""
+def _empty_position_major(like: Tensor, width: int) -> Tensor:
+    """Return an empty [batch, heads, length, width] whose memory is ordered by position, as the projections need."""
     return torch.empty_permuted((*like.shape[:3], width), (0, 2, 1, 3), dtype=like.dtype, device=like.device)

@@ -15,7 +15,7 @@ from sat.hooks.chain import HookPlan, Link
 from sat.hooks.marks import Stage
 from sat.model.weak_refs import OnTransformer, Token
 from sat.ops.kv_cache import cache_link
-from sat.ops.state import run_with_own_state
+from sat.ops.layer_state import run_with_own_state
 from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
 
 Hooks = dict[str, Callable[..., Any]]

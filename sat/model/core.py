@@ -22,8 +22,7 @@ from sat.model.provenance import Provenance
 from sat.model.transformer import BaseTransformer
 from sat.model.weak_refs import copy_with_references
 from sat.mpu.eval_mode import ThreadModeModule
-from sat.ops.mask_spec import MaskSpec
-from sat.ops.masks import OMITTED
+from sat.ops.masks import OMITTED, MaskSpec
 
 __all__ = ["HookedModel"]
 

@@ -5,7 +5,7 @@ from collections import Counter
 from sat.errors import listing
 from sat.hooks.chain import Chain, Link
 from sat.hooks.marks import Stage
-from sat.kernels import machine
+from sat.kernels import cpu
 from sat.model import fast_paths, ownership
 from sat.model.core import HookedModel
 from sat.model.stepper import is_headless
@@ -81,7 +81,7 @@ def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
     if composite.predicts_tokens and model.predicts_tokens and not is_headless(model):
         lines += _language_model_paths(model)
 
-    is_tuned = machine.RULES.enabled and model.first_weight().is_cpu
+    is_tuned = cpu.RULES.enabled and model.first_weight().is_cpu
     provider = model.mixin_stack.binding.plan.chain("attention_fn").provider
     if provider is not None:
         lines.append(f"attention: by {provider.owner!r}")
@@ -95,7 +95,7 @@ def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
         if is_recomputed:
             recomputed += layers
     lines.append(f"recomputed layers: {listing(recomputed, 24) or 'none'}")
-    lines.append(f"linear layers: {machine.describe() if is_tuned else 'torch'}")
+    lines.append(f"linear layers: {cpu.describe() if is_tuned else 'torch'}")
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
     return lines + [f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()]
 

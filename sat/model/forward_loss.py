@@ -30,9 +30,9 @@ from sat.model.recording.module_views import same
 from sat.model.stepper import is_headless
 from sat.model.transformer import BaseTransformer
 from sat.mpu.collectives import gather_from_model_parallel_region
-from sat.ops.lazy import Description, LazyTensor, can_defer, edit_count
+from sat.ops.lazy_tensor import Description, LazyTensor, can_defer, edit_count
 from sat.ops.mask_arguments import read_mask
-from sat.ops.mask_spec import MaskSpec
+from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
 
 #: A deferred head copies its mixin's tensor attributes up to this size, in case they are changed in place.

@@ -15,7 +15,7 @@ from sat.mpu.groups import WHOLE
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.mpu.sharded import shape_of
 from sat.ops.mask_arguments import (
-    Meaning,
+    ParsedMask,
     build_cross_mask,
     build_mask,
     count_positions,
@@ -23,8 +23,7 @@ from sat.ops.mask_arguments import (
     read_mask,
     token_keywords,
 )
-from sat.ops.mask_spec import MaskSpec, with_layout
-from sat.ops.masks import needs_layout
+from sat.ops.masks import MaskSpec, needs_layout, with_layout
 
 Keywords = dict[str, Any]
 #: The keywords of a call that the built-in models read.
@@ -197,7 +196,7 @@ class PassInputs:
             shared |= {"cross_attention_mask": cross.tensor, "known_masks": (mask, cross)}
         return mask.tensor, shared
 
-    def _read_mask(self, batch: int, queries: int) -> Meaning:
+    def _read_mask(self, batch: int, queries: int) -> ParsedMask:
         past, is_cached = self.past, self._cache is not None or self.past > 0
         meaning = read_mask(
             self._mask,
@@ -213,7 +212,7 @@ class PassInputs:
         return meaning
 
 
-def token_marks(meaning: Meaning, x: torch.Tensor, extra: Keywords) -> Keywords:
+def token_marks(meaning: ParsedMask, x: torch.Tensor, extra: Keywords) -> Keywords:
     """Return the keywords `real_tokens` and `document_ids` for `x` [batch, length, ...], derived from the mask.
 
     If the batch is not packed, the caller's own `document_ids` are passed on.
@@ -225,7 +224,7 @@ def token_marks(meaning: Meaning, x: torch.Tensor, extra: Keywords) -> Keywords:
 
 
 def default_positions(
-    hooks: Hooks, input_ids: torch.Tensor | None, meaning: Meaning, past: int, extra: Keywords
+    hooks: Hooks, input_ids: torch.Tensor | None, meaning: ParsedMask, past: int, extra: Keywords
 ) -> torch.Tensor:
     """Return position ids for a call that gives none: count the real tokens, and then run `position_ids_forward`."""
     tokens = tokens_of(input_ids, extra)

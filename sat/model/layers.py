@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from sat.errors import ConfigError, InputError
+from sat.kernels.matmul import recomputable
 from sat.kernels.memory import release_freed_memory
-from sat.kernels.products import remakable
 from sat.model.binding import running
 from sat.model.layer_spec import LayerBuilder
 from sat.model.weak_refs import OnTransformer
@@ -21,9 +21,9 @@ from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import RowParallelLinear
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
-from sat.ops.activations import is_worth_remaking
+from sat.ops.activations import is_worth_recomputing
+from sat.ops.layer_state import run_with_own_state
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
-from sat.ops.state import run_with_own_state
 from sat.transformer_defaults import layer_at, stock_part
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
@@ -297,8 +297,8 @@ class MLP(FeedForward):
         if self.is_gated_mlp:
             inputs, function = [*inputs, getattr(self, gate)(hidden_states)], partial(_gated, function)
         inner = function(*inputs)
-        if inner.requires_grad and is_worth_remaking(self.activation_func):
-            remakable(inner, function, *inputs)
+        if inner.requires_grad and is_worth_recomputing(self.activation_func):
+            recomputable(inner, function, *inputs)
         return getattr(self, down)(self.dropped(inner))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
@@ -441,7 +441,9 @@ def _normed(norm: nn.Module, x: torch.Tensor) -> torch.Tensor:
         and not (torch.compiler.is_compiling() or has_torch_hooks(norm))
     ):
         shape, eps = norm.normalized_shape, norm.eps
-        remakable(result, lambda x, gain, bias: torch.layer_norm(x, shape, gain, bias, eps), x, norm.weight, norm.bias)
+        recomputable(
+            result, lambda x, gain, bias: torch.layer_norm(x, shape, gain, bias, eps), x, norm.weight, norm.bias
+        )
     return result
 
 

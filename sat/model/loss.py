@@ -20,7 +20,7 @@ from sat.model.inputs import default_positions, tokens_of
 from sat.ops import masks
 from sat.ops.log_probs import chunk_spans, target_log_probs
 from sat.ops.mask_arguments import as_pattern, read_mask
-from sat.ops.mask_spec import MaskSpec
+from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
 
 #: The label of a position that the loss skips.

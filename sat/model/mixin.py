@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from sat.generation.attributes import note_writer
+from sat.generation.rollback import note_writer
 from sat.hooks import marks
 from sat.model.edits import Editor
 from sat.model.recording import attributes

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree
 
 from sat.errors import InputError
-from sat.ops.lazy import LazyTensor
+from sat.ops.lazy_tensor import LazyTensor
 
 
 class ModelOutput(list[Any]):

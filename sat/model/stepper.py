@@ -1,4 +1,4 @@
-"""A model as generation sees it."""
+"""Runs a model's forward passes for generation, by implementing `sat.generation.language_model.LanguageModel`."""
 
 import functools
 from collections.abc import Callable, Hashable, MutableSet, Sequence
@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from sat.errors import InputError, warn
-from sat.generation.keywords import keywords_named_in
-from sat.generation.protocol import Prediction
+from sat.generation.language_model import Prediction
+from sat.generation.options import keywords_named_in
 from sat.generation.verification import epsilon_of
 from sat.hooks.marks import promises
 from sat.model import fast_paths
@@ -21,7 +21,7 @@ from sat.model.loss import checked_logits, full_pass
 from sat.mpu.eval_mode import Evaluation
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
-from sat.ops.mask_spec import MaskSpec
+from sat.ops.masks import MaskSpec
 from sat.transformer_defaults import stock_part
 
 
@@ -32,8 +32,8 @@ def is_headless(model: HookedModel) -> bool:
     return getattr(mixin, "returns_hidden_states", False) and all(link.traits.is_backbone for link in chain.links)
 
 
-def hook_owners(model: HookedModel) -> list[torch.nn.Module]:
-    """The modules in whose attributes hooks might keep something."""
+def _hook_owners(model: HookedModel) -> list[torch.nn.Module]:
+    """Return the modules in whose attributes hooks might keep state: the model, its mixins and their added modules."""
     owners = [model, *model.mixins.modules()]
     for name, entry in model.mixin_stack.entries.items():
         if name in model.mixins and not promises(model.mixins[name], "cacheable"):
@@ -43,7 +43,7 @@ def hook_owners(model: HookedModel) -> list[torch.nn.Module]:
 
 def _predict(
     model: HookedModel,
-    projects_all: bool,
+    needs_all_positions: bool,
     input_ids: torch.Tensor,
     real: torch.Tensor | None,
     cache: KVCache | None,
@@ -51,9 +51,13 @@ def _predict(
     count: int,
     needs_logits: bool = True,
 ) -> Prediction:
+    """Run one pass, and return the prediction at its last `count` positions.
+
+    The head runs only on those, unless it `needs_all_positions`, and not at all without `needs_logits`.
+    """
     transformer, padding = model.transformer, MaskSpec(real, causal=True)
     extra = keywords if cache is None else keywords | {"kv_cache": cache}
-    if projects_all:
+    if needs_all_positions:
         logits = full_pass(model, input_ids, None, padding, extra)[0][:, -count:]
         return logits, logits
 
@@ -68,17 +72,20 @@ def _predict(
 
 def _fixed_step(
     model: HookedModel,
-    projects_all: bool,
+    needs_all_positions: bool,
     input_ids: torch.Tensor,
     real: torch.Tensor,
     slots: dict[Hashable, FixedSlot],
     states: dict[Hashable, StateSlot],
     keywords: dict[str, Any],
 ) -> Prediction:
-    return _predict(model, projects_all, input_ids, real, FixedStep(real.size(1), slots, states), keywords, 1)
+    """Run one token for each row over a cache of fixed size. This is the function that `compile=True` compiles."""
+    cache = FixedStep(real.size(1), slots, states)
+    return _predict(model, needs_all_positions, input_ids, real, cache, keywords, 1)
 
 
 def _named_keywords(model: HookedModel) -> set[str]:
+    """Return the keywords that appear in the code of the model's hooks, or of its own `forward`."""
     functions = [link.function for link in model.binding.plan.links]
     if fast_paths.own_forward(model):
         functions.append(model.forward)
@@ -92,13 +99,17 @@ def _compiled_step(on_cuda: bool) -> Callable[..., Prediction]:
 
 
 class Stepper:
-    """Implements `sat.generation.protocol.LanguageModel`."""
+    """Runs the forward passes of one generation call, without dropout and with the hooks that the model has now.
+
+    `LanguageModel` documents its attributes and methods. A model that gives hidden states is refused if the caller
+    `needs_logits`.
+    """
 
     start_token: int | None = None
     can_retry = True
 
-    def __init__(self, model: HookedModel, *, only_reads: bool = False) -> None:
-        if not only_reads and is_headless(model):
+    def __init__(self, model: HookedModel, *, needs_logits: bool = True) -> None:
+        if needs_logits and is_headless(model):
             raise InputError(
                 "This model gives hidden states, not logits. Generate with the whole model, or add a head."
             )
@@ -108,22 +119,21 @@ class Stepper:
         self.cache_refusal, self.draft_refusal = paths.cache_refusal, paths.draft_refusal
         self.needs_all_rows, self.is_architecture_only = bool(paths.needs_all_rows), paths.is_architecture_only
         self.undeclared: Sequence[str] = paths.undeclared
-        self.hook_owners: Sequence[torch.nn.Module] = hook_owners(model)
+        self.hook_owners: Sequence[torch.nn.Module] = _hook_owners(model)
         self.open_calls: Sequence[MutableSet[Any]] = [open_calls(model.transformer)]
-        has_own_words = (
+        has_own_embedding = (
             fast_paths.own_forward(model)
             or fast_paths.embeds_for_itself(model)
             or "word_embedding_forward" in model.hooks
         )
-        self.vocab_size = None if has_own_words else live_config(model).vocab_size
-        #: The hooks that the call began with.
+        self.vocab_size = None if has_own_embedding else live_config(model).vocab_size
         self._binding = model.binding
         self.epsilon = epsilon_of(model, model.first_weight())
-        self._projects_all = bool(paths.needs_all_positions)
-        #: It is entered for each step only, so that the caller finds the model as it was between a stream's steps.
+        self._needs_all_positions = bool(paths.needs_all_positions)
+        # Evaluation mode lasts for one pass at a time, so that the model is unchanged between a stream's steps.
         self._evaluation = Evaluation(model)
 
-    def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+    def run_encoder(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
 
     def predict(
@@ -134,13 +144,15 @@ class Stepper:
         keywords: dict[str, Any],
         count: int,
     ) -> Prediction:
-        return self._run(lambda: _predict(self._model, self._projects_all, input_ids, real, cache, keywords, count))
+        return self._run(
+            lambda: _predict(self._model, self._needs_all_positions, input_ids, real, cache, keywords, count)
+        )
 
     def outputs(
         self, input_ids: torch.Tensor, real: torch.Tensor | None, keywords: dict[str, Any], count: int
     ) -> torch.Tensor:
         inputs = (input_ids, real, None, keywords, count)
-        return self._run(lambda: _predict(self._model, self._projects_all, *inputs, needs_logits=False))[1]
+        return self._run(lambda: _predict(self._model, self._needs_all_positions, *inputs, needs_logits=False))[1]
 
     def predict_compiled(
         self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
@@ -153,9 +165,9 @@ class Stepper:
             for buffer in (buffer for slot in slots.values() for buffer in slot[:2]):
                 torch._dynamo.mark_static_address(buffer, guard=False)
             torch.compiler.cudagraph_mark_step_begin()
-        # Each model and stack of mixins is a further graph of the one function.
+        # Each model and each set of mixins counts as a recompilation of this one function.
         limits = torch._dynamo.config.patch(recompile_limit=256, capture_dynamic_output_shape_ops=True)
-        inputs = (self._model, self._projects_all, input_ids, real, slots, cache.state_slots, keywords)
+        inputs = (self._model, self._needs_all_positions, input_ids, real, slots, cache.state_slots, keywords)
         with self._evaluation.mode(), limits:
             logits, outputs = self._model.transformer.running(self._binding, step, *inputs)
         cache.end_fixed_step()
@@ -168,36 +180,41 @@ class Stepper:
         return all(self.group.gather_objects(condition))
 
     def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
-        # Our own code needs no record of views and edits, and keeping one is a twentieth of a small model's step.
-        is_bare = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        with self._evaluation.mode(), torch._C._AutoDispatchBelowADInplaceOrView() if is_bare else nullcontext():
+        # Without user hooks, torch need not track views and in-place edits, which takes 5% of a small model's step.
+        skips_tracking = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        tracking = torch._C._AutoDispatchBelowADInplaceOrView if skips_tracking else nullcontext
+        with self._evaluation.mode(), tracking():
             return self._model.transformer.running(self._binding, one_pass)
 
 
 class EncoderDecoderStepper(Stepper):
-    """Runs the encoder once, and then steps the decoder."""
+    """The `Stepper` of an encoder-decoder: it runs the encoder once on the prompts, and then steps the decoder."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model.decoder)
-        self._whole, self.tokenizer, self.start_token = model, model.tokenizer, model.start_token()
+        self._composite, self.tokenizer, self.start_token = model, model.tokenizer, model.start_token()
         self._evaluation = Evaluation(model)
-        source = Stepper(model.encoder, only_reads=True)
-        self.vocab_size, self._encoder_binding = source.vocab_size, model.encoder.binding
-        self.hook_owners = [*self.hook_owners, *source.hook_owners]
-        self.open_calls = [*self.open_calls, *source.open_calls]
-        if reason := fast_paths.own_forward(model, like=type(model) if promises(model, "cacheable") else HookedModel):
+        encoder = Stepper(model.encoder, needs_logits=False)
+        self.vocab_size, self._encoder_binding = encoder.vocab_size, model.encoder.binding
+        self.hook_owners = [*self.hook_owners, *encoder.hook_owners]
+        self.open_calls = [*self.open_calls, *encoder.open_calls]
+        trusted_class = type(model) if promises(model, "cacheable") else HookedModel
+        reason = fast_paths.own_forward(model, like=trusted_class)
+        if reason:
             warn(f"{reason}, but generation calls only its encode and its decoder.")
 
     def named_keywords(self) -> set[str]:
-        return super().named_keywords() | _named_keywords(self._whole.encoder)
+        return super().named_keywords() | _named_keywords(self._composite.encoder)
 
-    def read(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+    def run_encoder(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         layers, plan = self._model.transformer.layers, self._binding.plan
-        encode = functools.partial(self._whole.encode, input_ids, attention_mask=real, **keywords)
+        encode = functools.partial(self._composite.encode, input_ids, attention_mask=real, **keywords)
         with torch.no_grad(), self._evaluation.mode():
-            states = self._whole.encoder.transformer.running(self._encoder_binding, encode)
-            # Each layer's keys and values are the same at every step. But a hook may want the states themselves.
+            states = self._composite.encoder.transformer.running(self._encoder_binding, encode)
+            # Cross attention's keys and values are the same at every step, so project them once, unless a hook might
+            # read the encoder's output itself.
             if not any(plan.chain(point).links for point in ("layer_forward", "cross_attention_forward")):
                 crosses = [stock_part(layer, "cross_attention") for layer in layers]
-                states = [cross.keys_and_values(states) for cross in crosses] if all(crosses) else states
+                if all(crosses):
+                    states = [cross.keys_and_values(states) for cross in crosses]
         return keywords | {"encoder_outputs": states, "cross_attention_mask": real[:, None, None]}

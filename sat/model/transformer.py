@@ -27,10 +27,10 @@ from sat.mpu.layers import InitMethod, VocabParallelEmbedding, VocabParallelHead
 from sat.mpu.random import shared_rng
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.ops import masks
+from sat.ops.layer_state import LayerStates
 from sat.ops.layernorm import get_norm
-from sat.ops.mask_arguments import Meaning
+from sat.ops.mask_arguments import ParsedMask
 from sat.ops.rotary import RotaryEmbedding
-from sat.ops.state import LayerStates
 from sat.transformer_defaults import layer_at, standard_attention
 
 __all__ = ["BaseTransformer", "standard_attention"]
@@ -172,7 +172,7 @@ class BaseTransformer(ShardedModule):
         attention_mask: Any,
         extra: Keywords,
         output_hidden_states: bool = False,
-    ) -> tuple[torch.Tensor, list[Keywords], Meaning]:
+    ) -> tuple[torch.Tensor, list[Keywords], ParsedMask]:
         """Run everything before the heads: the embeddings, the layers and the final norm.
 
         Returns the hidden states [batch, length, hidden], each layer's `output_this_layer`, and the mask spec. `extra`
@@ -321,7 +321,7 @@ class BaseTransformer(ShardedModule):
         return table.project(hidden, parallel_output) if hasattr(table, "project") else linear(hidden, table.weight)
 
     def side_heads(
-        self, hidden: torch.Tensor, layer_outputs: list[Keywords], mask: Meaning, extra: Keywords
+        self, hidden: torch.Tensor, layer_outputs: list[Keywords], mask: ParsedMask, extra: Keywords
     ) -> Keywords:
         """Run every `head_forward` hook, and return the results by mixin name. A returned dict keeps its own keys."""
         heads: Keywords = {}

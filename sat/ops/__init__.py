@@ -1,4 +1,4 @@
-"""Attention, masks, norms, rotary positions, the KV cache and chunked log-probabilities, on plain tensors."""
+"""The operations that a transformer is built from, on plain tensors: attention, masks, the KV cache, norms and more."""
 
 from sat.ops.activations import register_activation
 from sat.ops.biases import alibi_bias, lazy_bias, relative_bias, with_bias

@@ -1,11 +1,11 @@
-"""Activations by name, so that a checkpoint can refer to one without holding code."""
+"""Activation functions, registered by name so that a checkpoint can refer to one without holding code."""
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from sat.ops.named import NamedTable
+from sat.ops.registry import NameRegistry
 
 __all__ = ["gelu_tanh", "register_activation"]
 
@@ -13,14 +13,16 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 def gelu_tanh(x: torch.Tensor) -> torch.Tensor:
+    """GELU in its tanh approximation, as GPT-2 uses it."""
     return F.gelu(x, approximate="tanh")
 
 
 def quick_gelu(x: torch.Tensor) -> torch.Tensor:
+    """GELU in its sigmoid approximation, as CLIP uses it."""
     return x * torch.sigmoid(1.702 * x)
 
 
-ACTIVATIONS = NamedTable[Activation](
+ACTIVATIONS = NameRegistry[Activation](
     "activation",
     {
         "gelu_tanh": gelu_tanh,
@@ -34,8 +36,11 @@ ACTIVATIONS = NamedTable[Activation](
 )
 
 
-def is_worth_remaking(function: Activation) -> bool:
-    """Whether it is known to be pure, and autograd keeps its input and not its result."""
+def is_worth_recomputing(function: Activation) -> bool:
+    """Whether recomputing this activation in the backward pass is safe and saves memory.
+
+    That holds for those that are known to be pure, and for which autograd saves the input and not the result.
+    """
     return function is gelu_tanh or function is F.gelu or function is F.silu or function is quick_gelu
 
 
@@ -45,4 +50,5 @@ def register_activation(name: str, function: Activation) -> None:
 
 
 def get_activation(name: str) -> Activation:
+    """Return the activation that is registered as `name`."""
     return ACTIVATIONS.find(name)

@@ -1,4 +1,4 @@
-"""What a `KVCache` holds: keys and values that grow, keys and values of a sliding window, and mixins' state."""
+"""The entries of a `KVCache`: buffers for one attention call's keys and values, and a mixin's `layer_state`."""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -18,10 +18,10 @@ _IMMUTABLE = (numbers.Number, str, bytes, type(None), torch.Size, torch.dtype, t
 
 @dataclass
 class KeySlot:
-    """The keys and values [batch, heads, room, size] of one attention call.
+    """Buffers [batch, heads, room, head size] for the cached keys and values of one attention call.
 
-    Without a `window` the buffers double when they are full. With one they stop growing a little past it, and then the
-    positions that are still needed move to the front. That bounds them as a ring would, and keeps the keys in order.
+    Without a sliding `window` they double when they are full. With one they stop growing a little past it, and then
+    the positions that are still needed move to the front. That bounds them like a ring buffer, but keeps their order.
     """
 
     keys: Tensor
@@ -36,21 +36,23 @@ class KeySlot:
 
     @classmethod
     def for_keys(cls, key: Tensor, value: Tensor, capacity: int, window: int | None) -> Self:
+        """Return an empty slot for keys and values like these, with room for `capacity` positions or the window."""
         room = max(capacity, key.size(2))
         if window is not None:
-            room = min(room, _most_room(window))
+            room = min(room, _max_room(window))
         return cls(_buffer_like(key, room), _buffer_like(value, room), window)
 
     @property
     def room(self) -> int:
+        """The number of positions that the buffers can hold."""
         return self.keys.size(2)
 
     def first_needed(self, length: int) -> int:
-        """The first position that a query at position `length` can see."""
+        """Return the first position that a query at position `length` can see."""
         return 0 if self.window is None else max(0, length - self.window + 1)
 
     def write(self, key: Tensor, value: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """Store the positions from `length` on. Returns them behind the earlier ones that they can see."""
+        """Store new keys and values from position `length` on, and return all those that their queries can see."""
         if self.keys.shape[:2] != key.shape[:2]:
             raise CacheError(
                 f"The cache holds [batch, heads] {list(self.keys.shape[:2])}, but the new keys have "
@@ -60,8 +62,8 @@ class KeySlot:
             self.keys, self.values = self.keys.detach().clone(), self.values.detach().clone()
         new = key.size(2)
         if length - self.start + new > self.room:
-            if self.window is not None and length + new - self._first_kept(length) > _most_room(self.window):
-                return self._write_past_room(key, value, length, _most_room(self.window))
+            if self.window is not None and length + new - self._first_kept(length) > _max_room(self.window):
+                return self._write_past_room(key, value, length, _max_room(self.window))
             self.make_room(length, new)
         at, first = length - self.start, self.first_needed(length) - self.start
         self.keys.narrow(2, at, new).copy_(key)
@@ -75,7 +77,7 @@ class KeySlot:
             return
         room, first = self.room + needed, self.start
         if self.window is not None:
-            room = min(room, _most_room(self.window))
+            room = min(room, _max_room(self.window))
         if needed > room:
             first = self._first_kept(length)
         kept = [x[:, :, first - self.start : length - self.start] for x in (self.keys, self.values)]
@@ -88,7 +90,7 @@ class KeySlot:
         self.start = first
 
     def clear_unused(self, length: int) -> None:
-        """A compiled step reads the unused room too, and no mask hides a NaN there."""
+        """Zero the room past `length`. A compiled step reads it too, and a mask would not hide a NaN there."""
         if not self.is_cleared:
             self.keys[:, :, length - self.start :] = 0
             self.values[:, :, length - self.start :] = 0
@@ -108,16 +110,17 @@ class KeySlot:
 
     @classmethod
     def join(cls, slots: Sequence["KeySlot"], lengths: Sequence[int], capacity: int) -> Self:
-        """The rows of all `slots`. Their ends line up, and the shorter ones have zeros in front."""
+        """Return a slot with the rows of all `slots`, aligned at their ends. Shorter ones get zeros in front."""
         first, length = slots[0], max(lengths)
         if len({(slot.window, slot.keys.size(1), slot.keys.size(3), slot.keys.dtype) for slot in slots}) > 1:
             raise CacheError("Cannot join caches whose keys differ in heads, size, type or window.")
-        start = max(
-            (length - own + slot.start for slot, own in zip(slots, lengths, strict=True) if slot.start), default=0
-        )
+        start = 0
+        for slot, own in zip(slots, lengths, strict=True):
+            if slot.start:  # it has dropped positions, so the joined slot cannot begin before it does
+                start = max(start, length - own + slot.start)
         room = max(capacity, length)
         if first.window is not None:
-            room = min(room, _most_room(first.window))
+            room = min(room, _max_room(first.window))
             start = max(start, length - room)
         rows = sum(len(slot.keys) for slot in slots)
         keys, values = (x.new_zeros(rows, x.size(1), room, x.size(3)) for x in (first.keys, first.values))
@@ -134,8 +137,9 @@ class KeySlot:
         return max(self.start, self.first_needed(length) - SPARE_POSITIONS)
 
     def _write_past_room(self, key: Tensor, value: Tensor, length: int, room: int) -> tuple[Tensor, Tensor]:
-        """A long pass, such as a prefill, gets its keys in tensors of its own. Only their end is kept."""
-        if held := length - self.start:
+        """Do `write` for a pass too long for the window's buffers, such as a prefill. Only the last keys are kept."""
+        held = length - self.start
+        if held:
             key, value = torch.cat([self.keys[:, :, :held], key], 2), torch.cat([self.values[:, :, :held], value], 2)
         first = self.first_needed(length) - self.start
         self.keys, self.values = (
@@ -147,17 +151,17 @@ class KeySlot:
 
 @dataclass
 class StateSlot:
-    """The dict that `layer_state` gives one mixin in one layer. `owner` names the two in messages."""
+    """The dict that `layer_state` gives one mixin in one layer. `owner` names that mixin and layer in messages."""
 
     owner: str
     values: dict[Any, Any]
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "StateSlot":
-        """A copy, with `function` of each tensor."""
+        """Return a copy of the state with `function` applied to each tensor in it."""
         return StateSlot(self.owner, _combine(self.owner, [self.values], "", lambda tensors, _: function(tensors[0])))
 
     def check_rows(self, batch: int) -> None:
-        """Raise unless the state can follow the rows. A scalar, or a tensor of one row, is shared by all."""
+        """Raise unless each tensor has `batch` rows, or is a scalar or a single row that all rows share."""
 
         def checked(tensors: Sequence[Tensor], path: str) -> Tensor:
             if tensors[0].dim() and len(tensors[0]) not in (1, batch):
@@ -170,11 +174,14 @@ class StateSlot:
         _combine(self.owner, [self.values], "", checked)
 
     def selected(self, rows: Tensor, batch: int) -> "StateSlot":
+        """Return a copy of the state, which has `batch` rows, whose row i is row `rows[i]`."""
         self.check_rows(batch)
         return self.mapped(lambda x: x.index_select(0, rows.to(x.device)) if x.dim() and len(x) == batch else x)
 
     @classmethod
     def join(cls, slots: Sequence["StateSlot"], batches: Sequence[int]) -> "StateSlot":
+        """Return a state with the rows of all `slots`, whose numbers of rows are `batches`."""
+
         def joined(tensors: Sequence[Tensor], path: str) -> Tensor:
             if all(x.dim() == 0 and bool(x == tensors[0]) for x in tensors):
                 return tensors[0].clone()
@@ -188,7 +195,10 @@ class StateSlot:
 
 
 def _combine(owner: str, values: Sequence[Any], path: str, function: Callable[[Sequence[Tensor], str], Tensor]) -> Any:
-    """Walk alike nests of dicts, lists and tuples together, and build one with `function` of their tensors."""
+    """Merge nested dicts, lists and tuples of the same structure into one, and raise if their structures differ.
+
+    Where they hold tensors, the result holds `function(tensors, path)`. `path` says where that is, for messages.
+    """
     first = values[0]
     if all(isinstance(value, Tensor) for value in values):
         return function(values, path)
@@ -223,8 +233,8 @@ def _differs(owner: str, path: str) -> CacheError:
     )
 
 
-def _most_room(window: int) -> int:
-    """An eighth of slack makes moving the keys cost about 8 copies of a key for each token, whatever the window."""
+def _max_room(window: int) -> int:
+    """Return the buffer size for a window. With an eighth to spare, moving the keys costs about 8 copies a token."""
     return window - 1 + SPARE_POSITIONS + max(8, window // 8)
 
 

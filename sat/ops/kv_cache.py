@@ -1,4 +1,4 @@
-"""The cache of earlier positions, and the link that puts it into the `attention_fn` chain."""
+"""The KV cache, its fixed-shape form for compiled steps, and the link that puts it into the `attention_fn` chain."""
 
 import dataclasses
 import weakref
@@ -25,7 +25,7 @@ FixedSlot = tuple[Tensor, Tensor, Tensor]
 
 @dataclass(eq=False)
 class Snapshot:
-    """What `KVCache.restore` needs. It shares the keys with the cache, and has its own copy of the state."""
+    """A point that `KVCache.restore` can go back to. It shares the cache's key buffers, and copies its state."""
 
     length: int
     batch: int
@@ -34,7 +34,7 @@ class Snapshot:
 
 
 class KVCache:
-    """What a model needs of earlier positions: keys, values and `layer_state`. Pass it to the model as `kv_cache=`.
+    """Caches the keys, values and `layer_state` of earlier positions. Pass it to the model as `kv_cache=`.
 
     Room for `capacity` positions is allocated at the first write, from the keys' own shape and type, so grouped
     heads and tensor parallelism need no settings. Past the capacity it doubles. A layer with a sliding window keeps
@@ -45,13 +45,13 @@ class KVCache:
         self.capacity, self.keep_all = capacity, keep_all
         #: The numbers of cached positions and of rows.
         self.length = self.batch = 0
-        #: Whether a layer that leaves nothing here is an error. Generation checks the result instead.
+        #: Whether to raise if a layer caches nothing. Generation turns this off while it verifies the results.
         self.checks_layers = True
         #: A slot for each attention call of a pass, by its number or its name: a layer may attend twice, or run twice.
         self.key_slots: dict[Hashable, KeySlot] = {}
         self.state_slots: dict[Hashable, StateSlot] = {}
         self._snapshots: list[weakref.ref[Snapshot]] = []
-        # The pass that is running, or the last one.
+        # Of the current or last pass: its first position, its number of tokens, and the slots that it has written.
         self._start = self._new = self._written = 0
         self._is_running = self._is_layer_cached = False
         self._shared: dict[str, tuple[Tensor, Tensor]] = {}
@@ -89,7 +89,7 @@ class KVCache:
 
     @staticmethod
     def join(caches: Sequence["KVCache"]) -> "KVCache":
-        """A new cache with the rows of all `caches`. Shorter ones are padded on the left, as later masks must say."""
+        """Return a new cache with the rows of all `caches`. Shorter ones are left-padded, as later masks must say."""
         if not caches or any(cache.length == 0 for cache in caches):
             raise CacheError("Cannot join an empty cache. Run each prompt through the model first.")
         first, lengths, batches = caches[0], [cache.length for cache in caches], [cache.batch for cache in caches]
@@ -107,6 +107,7 @@ class KVCache:
     # Going back
 
     def can_truncate(self, length: int) -> bool:
+        """Whether `truncate(length)` would work. It cannot undo `layer_state` or recover a window's old keys."""
         return self._truncation_refusal(length) is None
 
     def truncate(self, length: int) -> None:
@@ -116,7 +117,7 @@ class KVCache:
         self._go_back(length)
 
     def snapshot(self) -> Snapshot:
-        """A point that `restore` can go back to, until the rows change or the cache goes back further."""
+        """Return a point that `restore` can go back to. Reordering rows, or going further back, invalidates it."""
         for slot in self.key_slots.values():
             slot.is_pinned = True
         snapshot = Snapshot(self.length, self.batch, *_copied(self.key_slots, self.state_slots))
@@ -124,6 +125,7 @@ class KVCache:
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a `snapshot` of this cache, including its `layer_state` and sliding windows."""
         if not any(known() is snapshot for known in self._snapshots):
             raise CacheError(
                 "This snapshot is of another cache, or the cache has since been reordered or has gone back further. "
@@ -154,7 +156,8 @@ class KVCache:
 
     def _go_back(self, length: int) -> None:
         self.length = self._start = length
-        self._snapshots = [known for known in self._snapshots if (kept := known()) and kept.length <= length]
+        snapshots = [known() for known in self._snapshots]
+        self._snapshots = [weakref.ref(kept) for kept in snapshots if kept is not None and kept.length <= length]
         if length == 0:
             self.key_slots, self.state_slots, self._is_running = {}, {}, False
 
@@ -173,13 +176,14 @@ class KVCache:
         return slots
 
     def end_fixed_step(self) -> None:
-        """The state is copied, because a CUDA graph overwrites its outputs when it next runs."""
+        """Count the position that a `FixedStep` wrote, and copy its state, which a CUDA graph would overwrite."""
         self.state_slots = _copied({}, self.state_slots)[1]
         self.length += 1
 
     # What the transformer and its hooks call during a pass
 
     def begin_pass(self, new: int, batch: int) -> None:
+        """Start a forward pass over `new` positions in each of `batch` rows."""
         if self._is_running and self.length == 0:  # the last pass failed
             self.key_slots, self.state_slots = {}, {}
         if self._is_running and self.state_slots:
@@ -201,7 +205,7 @@ class KVCache:
             self.state_slots = _copied({}, self.state_slots)[1]
 
     def end_layer(self, layer_id: int, is_declared: bool = False) -> None:
-        """`is_declared` says that the layer's hooks have promised to need nothing else of earlier positions."""
+        """Raise if the layer cached nothing, unless its hooks are declared to need nothing of earlier positions."""
         if self.checks_layers and not (self._is_layer_cached or is_declared):
             raise CacheError(
                 f"Layer {layer_id} did not write to the KV cache. A hook that replaces attention must call "
@@ -211,6 +215,7 @@ class KVCache:
         self._is_layer_cached = False
 
     def end_pass(self) -> None:
+        """Check that the pass wrote to every slot, and add its positions to the length."""
         if self.length != self._start:
             raise CacheError("A hook passed kv_cache on to another model, which needs a cache of its own.")
         if self._written + len(self._shared) != len(self.key_slots):
@@ -222,7 +227,7 @@ class KVCache:
         self._is_running, self._shared = False, {}
 
     def state(self, owner: object, layer_id: int | None, run: Hashable = ()) -> dict[Any, Any]:
-        """The dict behind `layer_state`. `run` tells apart the runs of a hook in one pass."""
+        """Return the `layer_state` dict of `owner` in a layer. `run` tells apart the runs of a hook in one pass."""
         if layer_id is not None:
             self._is_layer_cached = True
         slot = self.state_slots.get((id(owner), layer_id, run))
@@ -237,7 +242,7 @@ class KVCache:
         return slot.values
 
     def count_call(self, name: Hashable) -> int:
-        """How often this pass has counted `name` before."""
+        """Count one call under `name`, and return how many there were before it in this pass."""
         count = self._calls.get(name, 0)
         self._calls[name] = count + 1
         return count
@@ -251,7 +256,7 @@ class KVCache:
         args: tuple[Any, ...],
         kw_args: dict[str, Any],
     ) -> Tensor:
-        """Store the new keys and values, and call the rest of the chain with all that the queries can see."""
+        """Store the new keys and values, and call `inner`, the rest of the chain, with all that the queries can see."""
         if key.size(2) != self._new:
             raise CacheError(f"A hook turned {self._new} new tokens into {key.size(2)} keys, which cannot be cached.")
         self._is_layer_cached, window = True, None
@@ -281,7 +286,7 @@ class KVCache:
         return slot.write(key, value, self.length)
 
     def _write_shared(self, name: Any, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
-        """The first call that names a slot writes it. The others pass the same new keys, and get what it got."""
+        """Write a slot that layers share by `cache_slot=name`. Only the pass's first call stores its keys."""
         if not isinstance(name, str):
             raise CacheError(f"cache_slot is {name!r}. Name a shared slot with a string.")
         if name in self._shared and _is_wider(window, self.key_slots[name].window):
@@ -294,10 +299,10 @@ class KVCache:
 
 
 class FixedStep(KVCache):
-    """One token's pass over a cache's whole room, so that no shape follows the length.
+    """Stands in for a `KVCache` in a compiled step. It attends over the whole buffers, so no shape follows the length.
 
-    The model sees the unused room as padding on the left, though it lies on the right. The attention kernel does not
-    mind the order of its keys, so for it only the mask and the bias are turned. A hook gets the keys in order.
+    The model sees the unused room as padding on the left, though it lies on the right. The default attention does not
+    depend on the order of its keys, so for it only the mask and the bias are rotated. A hook gets the keys in order.
     """
 
     def __init__(self, capacity: int, slots: dict[Hashable, FixedSlot], states: dict[Hashable, StateSlot]) -> None:
@@ -305,7 +310,7 @@ class FixedStep(KVCache):
         self.length = self._start = capacity - 1
         self._fixed, self.state_slots = slots, states
 
-    # The plain pass that filled the cache has made these checks.
+    # The uncompiled pass that filled the cache has made these checks.
 
     def begin_pass(self, new: int, batch: int) -> None:
         pass
@@ -344,7 +349,7 @@ class FixedStep(KVCache):
 def cache_link(
     query: Tensor, key: Tensor, value: Tensor, /, *args: Any, old_impl: Callable[..., Tensor], **kw_args: Any
 ) -> Tensor:
-    """The cache's place in the `attention_fn` chain."""
+    """The wrapper in the `attention_fn` chain that adds the cached keys and values, if the call has a `kv_cache`."""
     cache = kw_args.get("kv_cache")
     if cache is None or kw_args.get("cross_attention"):
         return old_impl(query, key, value, *args, **kw_args)
@@ -354,7 +359,7 @@ def cache_link(
 def _along_keys(
     args: tuple[Any, ...], kw_args: dict[str, Any], change: Callable[[Tensor], Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments after the values, with `change` of the mask and of all else that has an entry for each key."""
+    """Apply `change` to those arguments of `attention_fn` that have an entry for each key, such as the mask."""
 
     def changed(x: Any) -> Any:
         return change(x) if isinstance(x, Tensor) and x.dim() and x.size(-1) > 1 else x
@@ -366,7 +371,7 @@ def _along_keys(
 def _copied(
     keys: dict[Hashable, KeySlot], states: dict[Hashable, StateSlot]
 ) -> tuple[dict[Hashable, KeySlot], dict[Hashable, StateSlot]]:
-    """Slots over the same keys, and over a copy of the state, which hooks may edit in place."""
+    """Copy the slots. The key buffers are shared, but the state is cloned, since hooks may edit it in place."""
     return (
         {name: dataclasses.replace(slot) for name, slot in keys.items()},
         {name: slot.mapped(lambda x: x.detach().clone()) for name, slot in states.items()},

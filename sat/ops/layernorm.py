@@ -1,4 +1,4 @@
-"""Norms. Each class is a factory that a model calls as `layernorm(width, eps=...)`."""
+"""LayerNorm and RMSNorm, and the registry of norms by name. A model builds each as `factory(width, eps=...)`."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from sat.mpu.eval_mode import ThreadModeModule
-from sat.ops.named import NamedTable
 from sat.ops.precision import at_least_fp32
+from sat.ops.registry import NameRegistry
 
 __all__ = ["LayerNorm", "RMSNorm", "register_norm"]
 
@@ -16,7 +16,7 @@ LayerNorm = nn.LayerNorm
 
 
 class RMSNorm(ThreadModeModule):
-    """Divides by the root mean square, taken in at least fp32, and applies a gain."""
+    """Divides each vector by its root mean square, computed in at least fp32, and multiplies by a learnt weight."""
 
     cacheable = True
 
@@ -33,11 +33,12 @@ class RMSNorm(ThreadModeModule):
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+    """Normalise the last dimension of `x` by its root mean square, in at least fp32, and multiply by `gain`."""
     return gain * F.rms_norm(at_least_fp32(x), x.shape[-1:], eps=eps).to(x.dtype)
 
 
 NormFactory = Callable[..., nn.Module]
-NORMS = NamedTable[NormFactory]("norm", {"layer": LayerNorm, "rms": RMSNorm})
+NORMS = NameRegistry[NormFactory]("norm", {"layer": LayerNorm, "rms": RMSNorm})
 
 
 def register_norm(name: str, factory: NormFactory) -> None:
@@ -46,4 +47,5 @@ def register_norm(name: str, factory: NormFactory) -> None:
 
 
 def get_norm(name: str) -> NormFactory:
+    """Return the factory of the norm that is registered as `name`."""
     return NORMS.find(name)

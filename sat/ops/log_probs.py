@@ -1,5 +1,10 @@
-"""Log-probabilities of target tokens, a chunk of positions at a time, so that the full logits never exist."""
+"""Computes the log-probabilities of target tokens from hidden states, without ever storing the full logits.
 
+The output projection and the cross-entropy are fused, and run on a chunk of positions at a time. With a vocabulary
+that is sharded over ranks, each rank projects only its own rows.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,17 +12,17 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from sat.kernels.matmul import input_gradient, is_emulated, linear, weight_gradient
 from sat.kernels.memory import zeros_like
-from sat.kernels.products import input_gradient, is_emulated, linear, weight_gradient
 from sat.mpu.groups import Group
 
-# Logits in one chunk. An accelerator needs larger products to stay busy.
+#: The most logits in one chunk. An accelerator needs larger matmuls to stay busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 24, 1 << 26
 
 
 @dataclass(frozen=True)
 class Projection:
-    """An output projection: this rank's rows are ids `start:stop` of `vocab_size`, followed by any padding."""
+    """This rank's shard of a language head. Its rows are the ids `start:stop` of `vocab_size`, and then any padding."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -25,42 +30,48 @@ class Projection:
     stop: int
     vocab_size: int
     group: Group
-    #: Above 1, so many slices of the rows are projected in turn, and once more for the gradients.
+    #: The number of slices of the vocabulary to project in turn. Above 1, the gradients need a second projection.
     slices: int = 1
 
 
 def chunk_spans(length: int, vocab_size: int, device: torch.device, batch: int = 1) -> list[slice]:
-    """The runs of `length` positions, in each of `batch` rows, to project at once."""
+    """Cut `length` positions into chunks whose logits, for `batch` rows, are small enough to compute at once."""
     if torch.compiler.is_compiling():  # a count that follows the length would compile again for each
-        return [slice(i * length // 8, (i + 1) * length // 8) for i in range(8)] if length >= 32 else [slice(0, length)]
+        count = 8 if length >= 32 else 1
+        return [slice(i * length // count, (i + 1) * length // count) for i in range(count)]
     budget = (_CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK) // max(vocab_size, 1)
-    step = max(1, min(budget, max(8, -(-length * batch // 4))) // batch)
+    quarter = max(8, math.ceil(length * batch / 4))  # so that a short input saves memory too
+    step = max(1, min(budget, quarter) // batch)
     return [slice(at, at + step) for at in range(0, length, step)]
 
 
 def target_log_probs(
     hidden: torch.Tensor, targets: torch.Tensor, projection: Projection, *, summed: bool = False
 ) -> torch.Tensor:
-    """The log-probability [n], in at least fp32, of each of `targets` [n] after `hidden` [n, width]; 0 for -100.
+    """Return the log-probability [n] of each of `targets` [n], given the hidden states [n, width] that predict them.
 
-    With `summed`, their sum. Its gradient is then known in the forward pass, which saves a second projection. So is
-    each token's, if the projection is frozen.
+    The result is in at least fp32, and is 0 where the target is -100. With `summed` it is their sum, whose gradients
+    can be computed in the forward pass. That saves a second projection, and so does a frozen head.
     """
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else projection.weight.dtype
     if is_emulated(hidden, dtype) and projection.weight.dtype is torch.float32:
         dtype = torch.float32  # rounding would only cost time
-    job = _Job(projection, dtype, targets)
+    chunked = _ChunkedPass(projection, dtype, targets)
     is_frozen = not any(x is not None and x.requires_grad for x in (projection.weight, projection.bias))
-    function: Any = (
-        _PerToken if not torch.is_grad_enabled() else _Summed if summed else _Frozen if is_frozen else _PerToken
-    )
-    result = function.apply(hidden, projection.weight, projection.bias, job)
+    function: Any = _PerToken
+    if torch.is_grad_enabled() and summed:
+        function = _Summed
+    elif torch.is_grad_enabled() and is_frozen:
+        function = _Frozen
+    result = function.apply(hidden, projection.weight, projection.bias, chunked)
     return result.sum() if summed else result
 
 
 @dataclass(frozen=True)
-class _Job:
+class _ChunkedPass:
+    """Projects hidden states in `dtype`, a chunk at a time, and scores them against `targets`."""
+
     projection: Projection
     dtype: torch.dtype
     targets: torch.Tensor
@@ -70,21 +81,25 @@ class _Job:
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        wanted: tuple[bool, ...] = (False, False, False),
-        upstream: torch.Tensor | None = None,
+        needs_grad: tuple[bool, ...] = (False, False, False),
+        grad_output: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
-        """The log-probabilities, and the `wanted` gradients of their sum weighted by `upstream`."""
-        precise = torch.promote_types(self.dtype, torch.float32)
-        wanted_inputs = zip((hidden, weight, bias), wanted, strict=True)
-        grads = [zeros_like(x, precise) if on and x is not None else None for x, on in wanted_inputs]
-        w, b = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
-        scale = (self.targets >= 0).to(precise) * (1 if upstream is None else upstream)
-        result = hidden.new_empty(len(hidden), dtype=precise)
+        """Return the log-probabilities, and the gradients of their sum, weighted by `grad_output`.
+
+        There is a gradient for each of `hidden`, `weight` and `bias`. It is None where `needs_grad` is false.
+        """
+        sum_dtype = torch.promote_types(self.dtype, torch.float32)
+        inputs = zip((hidden, weight, bias), needs_grad, strict=True)
+        grads = [zeros_like(x, sum_dtype) if is_needed and x is not None else None for x, is_needed in inputs]
+        weight = weight.to(self.dtype)
+        bias = None if bias is None else bias.to(self.dtype)
+        scale = (self.targets >= 0).to(sum_dtype) * (1 if grad_output is None else grad_output)
+        result = hidden.new_empty(len(hidden), dtype=sum_dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunk_spans(len(hidden), len(weight), hidden.device):
-                chunk = _Chunk(self.projection, hidden[rows].to(self.dtype), w, b, self.targets[rows])
+                chunk = _Chunk(self.projection, hidden[rows].to(self.dtype), weight, bias, self.targets[rows])
                 result[rows] = chunk.log_probs()
-                if any(wanted):
+                if any(needs_grad):
                     chunk.add_gradients(scale[rows], None if grads[0] is None else grads[0][rows], grads[1], grads[2])
         if grads[0] is not None:
             grads[0] = self.projection.group.all_reduce(grads[0])
@@ -92,25 +107,28 @@ class _Job:
 
 
 class _Chunk:
-    """Some positions against this rank's rows of the projection."""
+    """Computes the log-probabilities, and then the gradients, for the hidden states `x` of one chunk of positions."""
 
     def __init__(
-        self, head: Projection, x: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None, targets: torch.Tensor
+        self, head: Projection, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
     ) -> None:
-        self.head, self.x, self.w, self.b, self.targets = head, x, w, b, targets[:, None]
-        self.precise = torch.promote_types(x.dtype, torch.float32)
-        size = -(-len(w) // head.slices)
-        self.slices = [slice(at, min(at + size, len(w))) for at in range(0, len(w), size)]
-        self.kept: torch.Tensor | None = None
+        self.head, self.x, self.weight, self.bias, self.targets = head, x, weight, bias, targets[:, None]
+        self.sum_dtype = torch.promote_types(x.dtype, torch.float32)
+        size = -(-len(weight) // head.slices)
+        self.slices = [slice(at, min(at + size, len(weight))) for at in range(0, len(weight), size)]
+        #: With a single slice: `exp(logits - peak)`, kept from `log_probs` for `add_gradients`.
+        self.exp_logits: torch.Tensor | None = None
 
     def log_probs(self) -> torch.Tensor:
+        """Return each target's logit minus the log-sum-exp over all slices and ranks."""
         peaks, totals, chosen = [], [], []
         for ids in self.slices:
-            logits, (local, own) = self._logits(ids), self._place(ids)
-            chosen.append(logits.gather(1, local).masked_fill(~own, 0))
-            peaks.append(logits.amax(1, keepdim=True).clamp(min=torch.finfo(self.precise).min))
+            logits = self._logits(ids)
+            columns, is_here = self._target_columns(ids)
+            chosen.append(logits.gather(1, columns).masked_fill(~is_here, 0))
+            peaks.append(logits.amax(1, keepdim=True).clamp(min=torch.finfo(self.sum_dtype).min))
             totals.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
-            self.kept = logits if len(self.slices) == 1 else None
+            self.exp_logits = logits if len(self.slices) == 1 else None
             del logits
         self.peaks, group = torch.stack(peaks), self.head.group
         self.peak = group.all_reduce(self.peaks.amax(0), dist.ReduceOp.MAX)
@@ -119,85 +137,97 @@ class _Chunk:
         return (picked - self.peak - self.total.log()).masked_fill(self.targets < 0, 0).squeeze(1)
 
     def add_gradients(
-        self, scale: torch.Tensor, hidden: torch.Tensor | None, weight: torch.Tensor | None, bias: torch.Tensor | None
+        self,
+        scale: torch.Tensor,
+        grad_hidden: torch.Tensor | None,
+        grad_weight: torch.Tensor | None,
+        grad_bias: torch.Tensor | None,
     ) -> None:
-        # The scale's size stays out of the half-precision slope, where a small one would underflow.
-        size = scale.abs().max().clamp(min=torch.finfo(self.precise).tiny)
+        """Add the gradients of `(scale * log_probs).sum()` to those that are given. Call `log_probs` first."""
+        # The scale's magnitude is applied after the half-precision matmuls, in which a small one would underflow.
+        size = scale.abs().max().clamp(min=torch.finfo(self.sum_dtype).tiny)
         relative = (scale / size)[:, None]
         for ids, peak in zip(self.slices, self.peaks, strict=True):
-            slope = self._logits(ids).sub_(peak).exp_() if self.kept is None else self.kept
-            local, own = self._place(ids)
-            slope.mul_(-relative * (peak - self.peak).exp() / self.total).scatter_add_(1, local, relative * own)
-            slope, self.kept = slope.to(self.x.dtype), None
-            if hidden is not None:
-                hidden += input_gradient(slope, self.w[ids]).to(self.precise) * size
-            if weight is not None and weight.dtype == slope.dtype:
-                weight_gradient(slope, self.x * size, weight[ids])
-            elif weight is not None:
-                weight[ids].addcmul_(weight_gradient(slope, self.x), size)
-            if bias is not None:
-                bias[ids] += slope.sum(0, dtype=self.precise) * size
-            del slope
+            grad_logits = self._logits(ids).sub_(peak).exp_() if self.exp_logits is None else self.exp_logits
+            columns, is_here = self._target_columns(ids)
+            grad_logits.mul_(-relative * (peak - self.peak).exp() / self.total)  # minus the softmax
+            grad_logits.scatter_add_(1, columns, relative * is_here)  # plus one at the target
+            grad_logits, self.exp_logits = grad_logits.to(self.x.dtype), None
+            if grad_hidden is not None:
+                grad_hidden += input_gradient(grad_logits, self.weight[ids]).to(self.sum_dtype) * size
+            if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
+                weight_gradient(grad_logits, self.x * size, grad_weight[ids])
+            elif grad_weight is not None:
+                grad_weight[ids].addcmul_(weight_gradient(grad_logits, self.x), size)
+            if grad_bias is not None:
+                grad_bias[ids] += grad_logits.sum(0, dtype=self.sum_dtype) * size
+            del grad_logits
 
     def _logits(self, ids: slice) -> torch.Tensor:
-        logits = linear(self.x, self.w[ids], None if self.b is None else self.b[ids]).to(self.precise)
+        logits = linear(self.x, self.weight[ids], None if self.bias is None else self.bias[ids]).to(self.sum_dtype)
         logits[:, max(0, self.head.stop - self.head.start - ids.start) :] = -torch.inf  # padding
         return logits
 
-    def _place(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each target's column in this slice, and whether it is there at all."""
+    def _target_columns(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each target's column in this slice of the vocabulary, and whether the target lies in the slice."""
         local, width = self.targets - self.head.start - ids.start, ids.stop - ids.start
         return local.clamp(0, width - 1), (local >= 0) & (local < width) & (self.targets >= 0)
 
 
 class _PerToken(torch.autograd.Function):
+    """The general case, which projects the hidden states a second time in the backward pass."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunked: _ChunkedPass
     ) -> torch.Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.job = job
-        return job.run(hidden, weight, bias)[0]
+        ctx.chunked = chunked
+        return chunked.run(hidden, weight, bias)[0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *ctx.job.run(*ctx.saved_tensors, ctx.needs_input_grad[:3], upstream)[1], None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *ctx.chunked.run(*ctx.saved_tensors, ctx.needs_input_grad[:3], grad_output)[1], None
 
 
 class _Frozen(torch.autograd.Function):
+    """For a frozen head. Each position's gradient is computed in the forward pass, and backward only scales it."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunked: _ChunkedPass
     ) -> torch.Tensor:
-        values, grads = job.run(hidden, weight, bias, (hidden.requires_grad, False, False))
+        values, grads = chunked.run(hidden, weight, bias, (hidden.requires_grad, False, False))
         ctx.save_for_backward(grads[0])
         return values
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return ctx.saved_tensors[0] * upstream[:, None], None, None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad_output[:, None], None, None, None
 
 
 class _Summed(torch.autograd.Function):
+    """For the sum over all positions. Its gradients are computed in the forward pass, and backward only scales them."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunked: _ChunkedPass
     ) -> torch.Tensor:
-        wanted = tuple(x is not None and x.requires_grad for x in (hidden, weight, bias))
-        values, grads = job.run(hidden, weight, bias, wanted)
+        needs_grad = tuple(x is not None and x.requires_grad for x in (hidden, weight, bias))
+        values, grads = chunked.run(hidden, weight, bias, needs_grad)
         ctx.save_for_backward(*grads)
         return values.sum()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        # The head's gradient may be the largest tensor there is, and this is the peak of a step.
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # Scale in place if possible: the head's gradient may be the largest tensor, and memory peaks at this point.
         is_last_use = not (
             torch.compiler.is_compiling()
             or torch._C._autograd._get_current_graph_task_keep_graph()
-            or torch._C._functorch.is_legacy_batchedtensor(upstream)
+            or torch._C._functorch.is_legacy_batchedtensor(grad_output)
         )
         scaled = torch.Tensor.mul_ if is_last_use else torch.mul
-        return *(None if grad is None else scaled(grad, upstream) for grad in ctx.saved_tensors), None
+        return *(None if grad is None else scaled(grad, grad_output) for grad in ctx.saved_tensors), None

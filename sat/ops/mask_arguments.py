@@ -1,4 +1,4 @@
-"""What a call's `attention_mask` and `position_ids` say: padding, documents, or a pattern of the caller's own."""
+"""Interprets a call's `attention_mask` and `position_ids` as padding, packed documents or the caller's own pattern."""
 
 from typing import Any
 
@@ -7,18 +7,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sat.errors import InputError, warn
-from sat.ops.lazy import LazyTensor, can_defer, can_read
-from sat.ops.mask_spec import DescribedMask, MaskSpec, simplified, with_layout
-from sat.ops.masks import OMITTED, KnownMask, described_mask, mask_from, mask_from_tensor, needs_layout
+from sat.ops.lazy_tensor import LazyTensor, can_defer, can_read
+from sat.ops.masks import (
+    OMITTED,
+    DescribedMask,
+    KnownMask,
+    MaskSpec,
+    described_mask,
+    mask_from,
+    mask_from_tensor,
+    needs_layout,
+    simplified,
+    with_layout,
+)
 
-#: A description, or a pattern [queries, keys] that can only be obeyed.
-Meaning = MaskSpec | Tensor
+#: What `read_mask` makes of `attention_mask`: a spec, or the caller's own [..., queries, keys] pattern.
+ParsedMask = MaskSpec | Tensor
 
 
 def read_mask(
     mask: Any, position_ids: Any, *, causal: bool, batch: int, queries: int, past: int, is_cached: bool
-) -> Meaning:
-    """Decide what a caller's `attention_mask` means. `causal` is the architecture's default."""
+) -> ParsedMask:
+    """Interpret a caller's `attention_mask`, and raise if it is malformed or could be read in two ways.
+
+    It may be omitted, None, -1 for causal, [batch, keys] padding, or a pattern. `causal` is the architecture's default,
+    and `past` is the number of cached positions before the `queries`.
+    """
     if isinstance(mask, MaskSpec):
         return mask
     if position_ids is None and (mask is OMITTED or mask is None):
@@ -50,14 +64,17 @@ def read_mask(
 
 
 def depends_on_length(mask: Any, batch: int, keys: int) -> bool:
-    """Whether a mask that came with `position_ids` can be read only once the embedding hooks have added any tokens."""
+    """Whether a mask that came with `position_ids` must wait to be read until the embedding hooks have run.
+
+    A 2-D mask of an unexpected shape may be meant for the longer sequence that those hooks make.
+    """
     if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape == (1, 1):
         return False
     return mask.shape != (batch, keys)
 
 
 def _from_positions(position_ids: Any, causal: bool, batch: int, keys: int, is_cached: bool) -> MaskSpec:
-    """The architecture's mask, within each of the documents that the positions show."""
+    """Return the spec for a call without a mask: the architecture's default, within each packed document."""
     plain = MaskSpec(causal=causal)
     if not isinstance(position_ids, Tensor) or position_ids.dim() not in (2, 4) or position_ids.size(-1) < 2:
         return plain
@@ -66,7 +83,10 @@ def _from_positions(position_ids: Any, causal: bool, batch: int, keys: int, is_c
         return MaskSpec(None, causal, documents_of(position_ids)) if may_be_packed and not is_cached else plain
     on_host = position_ids.cpu()
     refuse_mask_as_positions(on_host, keys)
-    if not may_be_packed or not (documents := documents_of(on_host)).any():
+    if not may_be_packed:
+        return plain
+    documents = documents_of(on_host)
+    if not documents.any():
         return plain
     if is_cached:
         raise InputError(
@@ -77,10 +97,10 @@ def _from_positions(position_ids: Any, causal: bool, batch: int, keys: int, is_c
 
 
 def documents_of(position_ids: Tensor) -> Tensor:
-    """[rows, length]: each token's document, counted from 0. One begins wherever the positions start again.
+    """Return the number of each token's document [rows, length], counted from 0, for rows that pack several.
 
-    That is where they go back, or repeat the row's lowest, as after a document of one token. A jump ahead, or a run of
-    tokens that share a later position as an image's may, stays in its document.
+    A document begins where the positions go back, or repeat the row's lowest, as after a document of one token. A jump
+    ahead stays in its document, and so does a run of tokens that share a later position, as an image's may.
     """
     before, after = position_ids[:, :-1], position_ids[:, 1:]
     starts = (after < before) | (after == position_ids.amin(1, keepdim=True))
@@ -88,7 +108,10 @@ def documents_of(position_ids: Tensor) -> Tensor:
 
 
 def refuse_mask_as_positions(position_ids: Any, keys: int, real: Tensor | None = None) -> None:
-    """transformers' models take the mask second, where ours take positions. In positions, a 1 comes after a 0."""
+    """Raise if `position_ids` looks like an attention mask: only zeros and ones, with a 1 that does not follow a 0.
+
+    The mistake is easy, because transformers' models take the mask as their second argument, and sat's take positions.
+    """
     fits_mask = isinstance(position_ids, Tensor) and position_ids.dim() in (2, 4) and position_ids.size(-1) == keys > 1
     if not (fits_mask and can_read(position_ids)):
         return
@@ -104,8 +127,10 @@ def refuse_mask_as_positions(position_ids: Any, keys: int, real: Tensor | None =
         )
 
 
-def _from_two_dimensions(mask: Tensor, position_ids: Any, causal: bool, batch: int, queries: int, past: int) -> Meaning:
-    """[batch, keys] padding or, in a call like SwissArmyTransformer's, a [queries, keys] pattern."""
+def _from_two_dimensions(
+    mask: Tensor, position_ids: Any, causal: bool, batch: int, queries: int, past: int
+) -> ParsedMask:
+    """Read a 2-D mask as [batch, keys] padding or, as SwissArmyTransformer's callers mean it, as [queries, keys]."""
     keys = past + queries
     if position_ids is None or mask.size(0) != queries:
         # Embedding hooks may add positions, which such a mask then covers; `build_mask` checks its length.
@@ -132,7 +157,7 @@ def _padding(mask: Tensor, causal: bool, queries: int, keys: int) -> MaskSpec:
     if not needs_layout(spec, queries, keys):
         _check_values(mask)
         return spec
-    on_host = mask.cpu()  # one wait for the device serves both
+    on_host = mask.cpu()  # one host sync serves both the check and the layout
     _check_values(on_host)
     return with_layout(spec, MaskSpec(on_host != 0))
 
@@ -150,22 +175,22 @@ def _check_values(mask: Tensor) -> None:
         )
 
 
-def build_mask(meaning: Meaning, queries: int, past: int, like: Tensor) -> KnownMask:
-    """The mask for hooks, with the type and device of `like`."""
+def build_mask(parsed: ParsedMask, queries: int, past: int, like: Tensor) -> KnownMask:
+    """Turn the result of `read_mask` into the mask that hooks get, with the dtype and device of `like`."""
     keys = past + queries
-    if isinstance(meaning, Tensor):
-        return mask_from_tensor(meaning.to(like), queries, keys)
-    if meaning.real is not None and meaning.real.size(1) != keys:
+    if isinstance(parsed, Tensor):
+        return mask_from_tensor(parsed.to(like), queries, keys)
+    if parsed.real is not None and parsed.real.size(1) != keys:
+        cached = f", of which {past} are in the cache" if past else ""
         raise InputError(
-            f"attention_mask covers {meaning.real.size(1)} positions, but the model attends over {keys}"
-            + (f", of which {past} are in the cache." if past else ".")
-            + " If a hook adds positions, the mask must cover them, and generate must take one prompt at a time."
+            f"attention_mask covers {parsed.real.size(1)} positions, but the model attends over {keys}{cached}. "
+            "If a hook adds positions, the mask must cover them, and generate must take one prompt at a time."
         )
-    return mask_from(meaning, queries, keys, like.dtype, like.device)
+    return mask_from(parsed, queries, keys, like.dtype, like.device)
 
 
 def build_cross_mask(mask: Tensor, batch: int, queries: int, like: Tensor) -> KnownMask:
-    """The mask for cross attention. In two dimensions it is [queries, keys] or, failing that, [batch, keys]."""
+    """Turn `cross_attention_mask` into the mask that hooks get. A 2-D one is [batch, keys] or [queries, keys]."""
     if not isinstance(mask, Tensor) or mask.dim() not in (2, 4):
         raise InputError("cross_attention_mask must be a tensor of shape [batch or 1, 1, queries or 1, keys].")
     _check_values(mask)
@@ -182,7 +207,7 @@ def build_cross_mask(mask: Tensor, batch: int, queries: int, like: Tensor) -> Kn
 
 
 class _Pattern(DescribedMask):
-    """Written out, it hides padding from every query, so that a copy of it still shows which tokens are real."""
+    """A mask that hides padding from every query when it is built, so that a copy still shows which tokens are real."""
 
     def build(self) -> Tensor:
         real = self.spec.real
@@ -190,18 +215,18 @@ class _Pattern(DescribedMask):
 
 
 def as_pattern(spec: MaskSpec, queries: int, keys: int, device: torch.device) -> Tensor:
-    """`spec` as a 4-D bool tensor, for code that knows nothing else. If it is only passed on, it is never built."""
+    """Return `spec` as a 4-D bool tensor, for a user's `forward`. It is lazy, so merely passing it on is free."""
     pattern = _Pattern(spec.to(device), queries, keys, torch.bool, device)
     return LazyTensor(pattern) if can_defer() else pattern.build()
 
 
-def token_keywords(meaning: Meaning, x: Tensor) -> dict[str, Tensor | None]:
-    """The hooks' `real_tokens` and `document_ids` for `x` [batch, length, ...], which are the last of the keys."""
-    if isinstance(meaning, MaskSpec):
-        spec = simplified(meaning)
+def token_keywords(parsed: ParsedMask, x: Tensor) -> dict[str, Tensor | None]:
+    """Return the hooks' keywords `real_tokens` and `document_ids` for the new tokens `x` [batch, length, ...]."""
+    if isinstance(parsed, MaskSpec):
+        spec = simplified(parsed)
         real, documents = spec.real, spec.documents
     else:
-        real, documents = _keys_in_sight(meaning), None
+        real, documents = _keys_in_sight(parsed), None
     if real is not None:
         real = real[:, -x.size(1) :].to(x.device)
     if documents is not None:
@@ -210,16 +235,16 @@ def token_keywords(meaning: Meaning, x: Tensor) -> dict[str, Tensor | None]:
 
 
 def _keys_in_sight(pattern: Tensor) -> Tensor | None:
-    """[batch or 1, keys]; None if all. In a pattern, a pad is a key that no query sees."""
+    """Return which keys [batch or 1, keys] some query sees, since the others are padding. None if all are seen."""
     if pattern.dim() != 4 or pattern.size(-1) == 1:
         return None
     real = pattern[:, 0].any(1)
     return None if can_read(real) and bool(real.all()) else real
 
 
-def count_positions(meaning: Meaning, queries: int, past: int, device: torch.device) -> Tensor:
-    """[batch or 1, queries]: how many real tokens of its document come before each token."""
-    real, documents = (meaning.real, meaning.documents) if isinstance(meaning, MaskSpec) else (None, None)
+def count_positions(parsed: ParsedMask, queries: int, past: int, device: torch.device) -> Tensor:
+    """Return the default `position_ids` [batch or 1, queries]: the real tokens before each token in its document."""
+    real, documents = (parsed.real, parsed.documents) if isinstance(parsed, MaskSpec) else (None, None)
     if real is not None and real.size(1) < queries:
         real = None  # `build_mask` refuses it
     if documents is not None:

@@ -1,10 +1,10 @@
-"""Leaving half precision for the sums that it would round."""
+"""Helpers for floating-point precision: upcasting from half precision, and finding out whether TF32 is on."""
 
 import torch
 
 
 def at_least_fp32(x: torch.Tensor) -> torch.Tensor:
-    """Unlike `x.float()`, this keeps fp64."""
+    """Upcast a half-precision tensor to fp32. Unlike `x.float()`, this leaves fp64 as it is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

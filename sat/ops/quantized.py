@@ -1,4 +1,4 @@
-"""A matrix kept in 8 or 4 bits, and the product and the lookup that read it."""
+"""Weight matrices quantized to 8 or 4 bits, with the matmul and the embedding lookup that read them."""
 
 import dataclasses
 import math
@@ -10,22 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sat.kernels import int8
-from sat.kernels.products import input_gradient, linear
+from sat.kernels.matmul import has_int8_kernel, input_gradient, int8_linear, linear, suits_int8_kernel
 from sat.mpu.groups import Group
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.sharding import ShardSpec
 
-#: Weights that are floats at a time. On a CPU they then stay in its cache.
+#: How many weights are dequantized at a time. On a CPU, that many stay in its cache.
 _CPU_SLICE, _ACCELERATOR_SLICE = 1 << 20, 1 << 26
 
 
 class QuantizedWeight(ShardedModule):
-    """Stands in a layer as its `weight`, divided among the ranks as that was.
+    """A quantized matrix that takes the place of a layer's `weight`, and is sharded over the ranks as that was.
 
-    With 8 bits a weight is `codes * scales`, with a scale for each row. With 4 it is `codes * scales + offsets`, with
-    both for each group of neighbours in a row, and two codes in a byte, the first in its low half. A table of tokens
-    is then multiplied by `spreads` and added to `means`, by column: models put huge values on its narrowest columns.
+    With 8 bits a weight is `codes * scales`, with one scale for each row. With 4 bits it is `codes * scales + offsets`,
+    with a scale and an offset for each `group_size` neighbours in a row. Two codes then share a byte, the first in its
+    low half. An embedding table is standardised by column first, with `means` and `spreads`, because models multiply
+    its narrowest columns by huge values.
     """
 
     codes: Tensor
@@ -37,28 +37,34 @@ class QuantizedWeight(ShardedModule):
     def __init__(
         self, weight: Tensor, bits: int, group_size: int, spec: ShardSpec | None, ranks: Group, tokens: int | None
     ) -> None:
-        """`tokens` counts the rows that are no padding, if this is a table."""
+        """Quantize this rank's `weight`. For an embedding table, `tokens` is its number of rows without padding."""
         super().__init__()
         self.bits, self.shape, self.parallel_group = bits, weight.shape, ranks
         self.whole_size = math.prod(spec.whole_shape(weight.shape) if spec else weight.shape)
         rows, columns = weight.shape
         by_column = spec is not None and spec.dim == 1
         self.group_size = math.gcd(group_size, spec.size if spec and by_column else columns)
-        widths = {"codes": 1} if bits == 8 else {"codes": 2, "scales": self.group_size, "offsets": self.group_size}
-        for name in ("codes", "scales", "offsets") if spec else ():
-            if spec and by_column and name in widths:
-                self.shard_specs[name] = _narrowed(spec, widths[name])
+        if bits == 8:
+            self.register_buffer("codes", weight.new_empty(rows, columns, dtype=torch.int8))
+            self.register_buffer("scales", weight.new_empty(rows))
+            self.register_buffer("offsets", None)
+            weights_per_column = {"codes": 1}
+        else:
+            self.register_buffer("codes", weight.new_empty(rows, columns // 2, dtype=torch.uint8))
+            self.register_buffer("scales", weight.new_empty(rows, columns // self.group_size))
+            self.register_buffer("offsets", weight.new_empty(rows, columns // self.group_size))
+            weights_per_column = {"codes": 2, "scales": self.group_size, "offsets": self.group_size}
+        if spec and by_column:
+            for name, width in weights_per_column.items():
+                self.shard_specs[name] = _packed_spec(spec, width)
                 self.shard_specs[name].check(ranks.size, f"the {name} of a quantised layer")
-            elif spec and not by_column:
+        elif spec:
+            for name in ("codes", "scales", "offsets"):
                 self.shard_specs[name] = spec
-        kind, scales = (torch.int8, (rows,)) if bits == 8 else (torch.uint8, (rows, columns // self.group_size))
-        self.register_buffer("codes", weight.new_empty(rows, columns * bits // 8, dtype=kind))
-        self.register_buffer("scales", weight.new_empty(scales))
-        self.register_buffer("offsets", None if bits == 8 else weight.new_empty(scales))
         for name in ("means", "spreads"):
             self.register_buffer(name, None if tokens is None else weight.new_empty(columns))
         if not (is_skipping_init() or weight.is_meta):
-            self._fill(weight.detach(), by_column, tokens, spec is not None)
+            self._quantize(weight.detach(), by_column, tokens, spec is not None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,18 +77,20 @@ class QuantizedWeight(ShardedModule):
         return self.scales.new_zeros(*size)
 
     def dense(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """These rows as floats."""
-        values = self._standard(rows)
+        """Return these rows of the matrix, dequantized."""
+        values = self._dequantize(rows)
         return values if self.means is None or self.spreads is None else torch.addcmul(self.means, values, self.spreads)
 
     def slices(self) -> list[slice]:
+        """Cut the rows into slices that are small enough to dequantize at once."""
         step = max(1, (_CPU_SLICE if self.codes.is_cpu else _ACCELERATOR_SLICE) // self.shape[1])
         return [slice(at, at + step) for at in range(0, len(self), step)]
 
     def extra_repr(self) -> str:
         return f"{self.shape[0]}, {self.shape[1]}, bits={self.bits}"
 
-    def _standard(self, rows: slice | Tensor) -> Tensor:
+    def _dequantize(self, rows: slice | Tensor) -> Tensor:
+        """Return these rows as floats, before an embedding table's `means` and `spreads` are applied."""
         codes, scales = self.codes[rows], self.scales[rows][..., None]
         if self.offsets is None:
             return codes.to(self.dtype).mul_(scales)
@@ -92,92 +100,101 @@ class QuantizedWeight(ShardedModule):
         groups = groups.view(*scales.shape[:-1], self.group_size)
         return groups.mul_(scales).add_(self.offsets[rows][..., None]).flatten(-2)
 
-    def _fill(self, weight: Tensor, by_column: bool, tokens: int | None, is_divided: bool) -> None:
+    def _quantize(self, weight: Tensor, by_column: bool, tokens: int | None, is_sharded: bool) -> None:
         if self.means is not None and self.spreads is not None:
-            real = weight[:tokens].split(self.slices()[0].stop)
-            sums = sum(torch.stack([(part.double() ** power).sum(0) for power in range(3)]) for part in real)
-            count, total, squares = self.parallel_group.all_reduce(sums) if is_divided else sums  # type: ignore[arg-type, misc]
+            sums = weight.new_zeros(3, weight.size(1), dtype=torch.float64)
+            for part in weight[:tokens].split(self.slices()[0].stop):
+                sums += torch.stack([(part.double() ** power).sum(0) for power in range(3)])
+            count, total, squares = self.parallel_group.all_reduce(sums) if is_sharded else sums
             spread = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
             self.means.copy_(total / count)
             self.spreads.copy_(spread.clamp(min=1e-4))
-        for rows in self.slices() if not by_column else [slice(None)]:  # the ranks share each row's scale
+        # Ranks that split the columns must agree on each row's scale, which they do in a single all-reduce.
+        row_slices = [slice(None)] if by_column else self.slices()
+        for rows in row_slices:
             values = weight[rows].float()
             if self.means is not None and self.spreads is not None:
                 values = (values - self.means) / self.spreads
             if self.offsets is None:
                 peaks = values.abs().amax(1)
-                self.scales[rows] = (
-                    self.parallel_group.all_reduce(peaks, dist.ReduceOp.MAX) if by_column else peaks
-                ) / 127
-                self.codes[rows] = _steps(values, self.scales[rows]).clamp_(-127, 127)
+                if by_column:
+                    peaks = self.parallel_group.all_reduce(peaks, dist.ReduceOp.MAX)
+                self.scales[rows] = peaks / 127
+                self.codes[rows] = _to_codes(values, self.scales[rows]).clamp_(-127, 127)
             else:
                 values = values.unflatten(1, (-1, self.group_size))
                 self.offsets[rows], self.scales[rows] = values.amin(2), (values.amax(2) - values.amin(2)) / 15
-                codes = _steps(values - self.offsets[rows, :, None], self.scales[rows]).clamp_(0, 15).flatten(1)
+                codes = _to_codes(values - self.offsets[rows, :, None], self.scales[rows]).clamp_(0, 15).flatten(1)
                 self.codes[rows] = codes[:, 0::2] + 16 * codes[:, 1::2]
 
 
 def quantized_buffers(model: torch.nn.Module) -> list[Tensor]:
+    """Return the codes, scales and other buffers of every quantized weight in `model`."""
     return [buffer for module in model.modules() if isinstance(module, QuantizedWeight) for buffer in module.buffers()]
 
 
 def rounds_inputs(model: torch.nn.Module) -> bool:
-    """Whether a pass over a few tokens rounds as bf16 does, unlike a longer one."""
-    return any(isinstance(m, QuantizedWeight) and int8.is_offered(m.codes) for m in model.modules())
+    """Whether `model` uses the int8 kernel, which rounds the inputs of a pass over a few tokens to bf16."""
+    return any(isinstance(m, QuantizedWeight) and has_int8_kernel(m.codes) for m in model.modules())
 
 
 def quantized_size(model: torch.nn.Module) -> int:
-    """How many weights are quantised, over all ranks."""
+    """Return the number of weights in `model` that are quantized, counting the shards of all ranks."""
     weights = (module for module in model.modules() if isinstance(module, QuantizedWeight))
     return sum(weight.whole_size for weight in weights)
 
 
-def _steps(values: Tensor, scales: Tensor) -> Tensor:
+def _to_codes(values: Tensor, scales: Tensor) -> Tensor:
     return torch.where(scales[..., None] > 0, values / scales[..., None], 0).round_()
 
 
-def _narrowed(spec: ShardSpec, width: int) -> ShardSpec:
-    """For a tensor that has one column for each `width` of the weight's."""
+def _packed_spec(spec: ShardSpec, width: int) -> ShardSpec:
+    """Convert a weight's shard spec to that of a tensor with one column for each `width` of the weight's columns."""
     unit = math.lcm(spec.unit, width) // width
     return dataclasses.replace(spec, segments=tuple(size // width for size in spec.segments), unit=unit)
 
 
 def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. It keeps no floats of the matrix for the backward pass."""
-    if int8.fits(x, codes := weight.codes):
-        if (means := weight.means) is not None and weight.spreads is not None:
+    """Compute `F.linear` with a quantized weight, without saving the dequantized matrix for the backward pass."""
+    codes = weight.codes
+    if suits_int8_kernel(x, codes):
+        means = weight.means
+        if means is not None and weight.spreads is not None:
             shift = (x * means).sum(-1, True)
-            return int8.linear(x * weight.spreads, codes, weight.scales, bias) + shift
-        return int8.linear(x, codes, weight.scales, bias)
+            return int8_linear(x * weight.spreads, codes, weight.scales, bias) + shift
+        return int8_linear(x, codes, weight.scales, bias)
     if not (x.requires_grad and torch.is_grad_enabled()):
-        y = _multiplied(x, weight)
+        y = _dequantized_matmul(x, weight)
     elif torch.compiler.is_compiling():
         y = checkpoint(lambda x: F.linear(x, weight.dense().to(x.dtype)), x, use_reentrant=False)
     else:
-        y = _Product.apply(x, weight)
+        y = _QuantizedMatmul.apply(x, weight)
     return y if bias is None else y + bias.to(y.dtype)
 
 
 def lookup(ids: Tensor, weight: QuantizedWeight, padding_idx: int | None = None) -> Tensor:
+    """Compute `F.embedding` with a quantized table. `padding_idx` is ignored, since the table gets no gradient."""
     return weight.dense(torch.where(ids < 0, len(weight), ids))  # a negative id must fail, not count from the end
 
 
-def _multiplied(x: Tensor, weight: QuantizedWeight) -> Tensor:
+def _dequantized_matmul(x: Tensor, weight: QuantizedWeight) -> Tensor:
     parts = [linear(x, weight.dense(rows).to(x.dtype)) for rows in weight.slices()]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-class _Product(torch.autograd.Function):
+class _QuantizedMatmul(torch.autograd.Function):
+    """Multiplies by a quantized weight, and dequantizes it again in the backward pass, a slice at a time."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: QuantizedWeight) -> Tensor:
         ctx.weight = weight
-        return _multiplied(x, weight).detach()  # not a view, which a hook could not edit in place
+        return _dequantized_matmul(x, weight).detach()  # not a view, which a hook could not edit in place
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        weight, flat = ctx.weight, upstream.reshape(-1, upstream.size(-1))
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        weight, flat = ctx.weight, grad_output.reshape(-1, grad_output.size(-1))
         parts = (input_gradient(flat[:, rows], weight.dense(rows).to(flat.dtype)) for rows in weight.slices())
-        total = next(parts).to(torch.promote_types(upstream.dtype, torch.float32))
+        total = next(parts).to(torch.promote_types(grad_output.dtype, torch.float32))
         for part in parts:
             total += part
-        return total.view(*upstream.shape[:-1], weight.shape[1]), None
+        return total.view(*grad_output.shape[:-1], weight.shape[1]), None

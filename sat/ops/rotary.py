@@ -1,18 +1,20 @@
-"""Rotary positions."""
+"""Rotary position embeddings (RoPE), with the scalings that extend a model's context: linear, dynamic, llama3, yarn."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.types import Device
 
+from sat.config import TransformerConfig
 from sat.errors import ConfigError, listing
 from sat.mpu.eval_mode import ThreadModeModule
 
 __all__ = ["RotaryEmbedding"]
 
 _TRAINED = "original_max_position_embeddings"
-#: For each way of stretching the context, the keys that it needs and those that it also takes.
+#: For each `rope_type`, its required keys and its optional ones.
 _SCALINGS = {
     "linear": (("factor",), (_TRAINED,)),
     "dynamic": (("factor", _TRAINED), ()),
@@ -22,8 +24,9 @@ _SCALINGS = {
 
 
 class RotaryEmbedding(ThreadModeModule):
-    """Rotates the first `dim` elements of each head. Element i pairs with i + dim/2, or i + 1 if `interleaved`.
+    """Applies rotary position embeddings to the first `dim` elements of each query and key head.
 
+    Element i is rotated together with element i + dim/2, or with i + 1 if `interleaved`.
     `scaling` is like the `rope_scaling` of transformers, with a `rope_type` of linear, dynamic, llama3 or yarn.
     """
 
@@ -37,7 +40,7 @@ class RotaryEmbedding(ThreadModeModule):
         interleaved: bool = False,
         *,
         scaling: Mapping[str, Any] | None = None,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
         super().__init__()
         self.dim, self.interleaved, self.scaling = dim, interleaved, dict(scaling or {})
@@ -47,7 +50,8 @@ class RotaryEmbedding(ThreadModeModule):
             self._gain = self.scaling.get("attention_factor", 1 + 0.1 * math.log(max(1, self.scaling["factor"])))
 
     @classmethod
-    def from_config(cls, config: Any, device: Any = None) -> "RotaryEmbedding":
+    def from_config(cls, config: TransformerConfig, device: Device = None) -> "RotaryEmbedding":
+        """Build the embedding from a config's `rotary_*` settings."""
         return cls(
             config.rotary_size,
             config.rotary_base,
@@ -72,9 +76,12 @@ class RotaryEmbedding(ThreadModeModule):
         max_seqlen: Any = None,
         layer_id: Any = 0,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Rotate query and key [batch, heads, length, size] by `position_ids` [batch or 1, length]."""
-        rates = self._stretched(position_ids) if self._kind == "dynamic" else self.inv_freq
-        angles = position_ids[:, None, :, None].float() * rates
+        """Rotate query and key [batch, heads, length, size] by `position_ids` [batch or 1, length].
+
+        `max_seqlen` and `layer_id` are ignored. Code for SwissArmyTransformer passes them.
+        """
+        inv_freq = self._dynamic_frequencies(position_ids) if self._kind == "dynamic" else self.inv_freq
+        angles = position_ids[:, None, :, None].float() * inv_freq
         cos, sin = angles.cos(), angles.sin()
         if self._gain != 1:
             cos, sin = cos * self._gain, sin * self._gain
@@ -82,25 +89,25 @@ class RotaryEmbedding(ThreadModeModule):
         return self._rotate(query, cos, sin), self._rotate(key, cos, sin)
 
     def follows_length(self, context: int) -> bool:
-        """Whether, within so many positions (0 is any number), the angles depend on how far a pass reaches."""
+        """Whether dynamic scaling makes the angles depend on a pass's length, within a `context` (0 is unlimited)."""
         return self._kind == "dynamic" and not 0 < context <= self.scaling[_TRAINED]
 
-    def _stretched(self, position_ids: torch.Tensor) -> torch.Tensor:
-        """Past the trained length, the base grows with the furthest position of the call."""
+    def _dynamic_frequencies(self, position_ids: torch.Tensor) -> torch.Tensor:
+        """Return `inv_freq` under dynamic scaling, where the base grows with the positions past the trained length."""
         excess = ((position_ids.max() + 1) / self.scaling[_TRAINED] - 1).clamp(min=0)
         exponents = torch.arange(0, self.dim, 2, device=excess.device) / max(1, self.dim - 2)
         return self.inv_freq / (1 + self.scaling["factor"] * excess) ** exponents
 
     def _rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        turning = x[..., : self.dim]
-        a, b = (turning[..., 0::2], turning[..., 1::2]) if self.interleaved else turning.chunk(2, dim=-1)
+        rotary_part = x[..., : self.dim]
+        a, b = (rotary_part[..., 0::2], rotary_part[..., 1::2]) if self.interleaved else rotary_part.chunk(2, dim=-1)
         pair = (a * cos - b * sin, b * cos + a * sin)
-        turned = torch.stack(pair, dim=-1).flatten(-2) if self.interleaved else torch.cat(pair, dim=-1)
-        return turned if self.dim == x.size(-1) else torch.cat([turned, x[..., self.dim :]], dim=-1)
+        rotated = torch.stack(pair, dim=-1).flatten(-2) if self.interleaved else torch.cat(pair, dim=-1)
+        return rotated if self.dim == x.size(-1) else torch.cat([rotated, x[..., self.dim :]], dim=-1)
 
 
-def frequencies(dim: int, base: float, scaling: Mapping[str, Any] | None = None, device: Any = None) -> torch.Tensor:
-    """The angle [dim / 2] by which each pair turns from one position to the next."""
+def frequencies(dim: int, base: float, scaling: Mapping[str, Any] | None = None, device: Device = None) -> torch.Tensor:
+    """Return `inv_freq` [dim / 2]: the angle by which each pair of elements rotates from one position to the next."""
     pairs = torch.arange(dim // 2, dtype=torch.float32, device=device)
     plain = 1 / base ** (2 * pairs / dim)
     if not scaling:
@@ -108,7 +115,7 @@ def frequencies(dim: int, base: float, scaling: Mapping[str, Any] | None = None,
     check_scaling(scaling)
     if scaling["rope_type"] == "dynamic":
         return plain
-    # Pairs that turn often within the trained length keep their rate. The others slow down by the factor.
+    # Pairs that turn often within the trained length keep their frequency. The others' is divided by the factor.
     kept: torch.Tensor | float = 0.0
     if scaling["rope_type"] == "llama3":
         turns, low = plain * scaling[_TRAINED] / math.tau, scaling["low_freq_factor"]
@@ -124,19 +131,22 @@ def frequencies(dim: int, base: float, scaling: Mapping[str, Any] | None = None,
 
 
 def check_scaling(scaling: Mapping[str, Any], name: str = "rotary_scaling") -> None:
+    """Raise unless `scaling` has a known `rope_type` and exactly the keys for it. `name` is used in the message."""
     kind = scaling.get("rope_type")
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise ConfigError(
             f"{name} has the rope_type {kind!r}, which sat does not implement. It has {listing(_SCALINGS)}."
         )
     needed, optional = _SCALINGS[kind]
-    if unknown := [key for key in scaling if key not in ("rope_type", *needed, *optional)]:
+    unknown = [key for key in scaling if key not in ("rope_type", *needed, *optional)]
+    if unknown:
         raise ConfigError(f"{name} sets {listing(unknown)}, which sat does not implement for {kind}.")
-    for key in (*needed, *(key for key in optional if key in scaling and key != "truncate")):
+    optional_numbers = [key for key in optional if key in scaling and key != "truncate"]
+    for key in (*needed, *optional_numbers):
         if not (type(scaling.get(key)) in (int, float) and 0 < scaling[key] < math.inf):
             raise ConfigError(f"{name} of the type {kind} needs a positive {key}, but has {scaling.get(key)!r}.")
 
 
-def rotary_settings(config: Any) -> tuple[Any, ...]:
-    """All that `RotaryEmbedding.from_config` reads. Layers that agree in these can share one."""
+def rotary_settings(config: TransformerConfig) -> tuple[Any, ...]:
+    """Return the settings that `RotaryEmbedding.from_config` reads. Layers that agree in them can share one."""
     return config.rotary_size, config.rotary_base, config.rotary_interleaved, config.rotary_scaling

@@ -1,4 +1,7 @@
-"""Linear layers and embeddings that work a slice at a time. Sizes need not divide, and no input is changed."""
+"""Linear layers and embeddings that compute a slice at a time, which lowers the peak memory of a very large layer.
+
+Sizes need not be divisible by the number of slices, and no input is changed in place.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +24,8 @@ _MODES = ("output", "rows", "reduce")
 
 @dataclass(frozen=True)
 class _Sliced:
+    """The base of the operations that work in up to `factor` slices."""
+
     factor: int
 
     def __post_init__(self) -> None:
@@ -33,7 +38,7 @@ class _Sliced:
 
 @dataclass(frozen=True)
 class SlicedProduct(_Sliced):
-    """`F.linear` in slices of the output channels, of the input's rows, or of the reducing dimension."""
+    """Computes `F.linear` in slices of the output channels, of the input's rows, or of the input channels."""
 
     mode: str = "output"
 
@@ -62,7 +67,7 @@ class SlicedProduct(_Sliced):
 
 @dataclass(frozen=True)
 class SlicedLookup(_Sliced):
-    """`F.embedding` in slices of the table."""
+    """Computes `F.embedding` on one slice of the table at a time."""
 
     def __call__(self, ids: torch.Tensor, weight: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:
         # An id that no slice holds stays out of range, and fails as it would on the whole table.
@@ -79,7 +84,7 @@ class SlicedLookup(_Sliced):
 
 @dataclass(frozen=True)
 class SlicedRun(_Sliced):
-    """Applies a function of single positions to a slice of them at a time, and again for the backward pass."""
+    """Applies a position-wise function, such as an MLP, to a slice of the positions at a time, with checkpointing."""
 
     def __call__(self, function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
         parts = self.cut(x.flatten(0, -2))
@@ -92,7 +97,10 @@ class SlicedRun(_Sliced):
 
 
 class SerializedLinear(nn.Linear):
-    """An `nn.Linear` that computes in `factor` slices. `mode` is "output", "rows" or "reduce"."""
+    """An `nn.Linear` that computes in `factor` slices.
+
+    `mode` says what is sliced: the "output" channels, the input's "rows", or the input channels ("reduce").
+    """
 
     cacheable = True
 
@@ -110,7 +118,7 @@ class SerializedLinear(nn.Linear):
 
     @classmethod
     def from_linear(cls, layer: nn.Linear, factor: int, mode: str = "output") -> "SerializedLinear":
-        """Over the same Parameter objects, so that ties and optimizers hold."""
+        """Return a serialized form of `layer`. It shares the Parameter objects, so ties and optimizers still work."""
         serialized = cls(layer.in_features, layer.out_features, factor, mode=mode, device="meta")
         serialized.weight, serialized.bias = layer.weight, layer.bias
         return serialized.train(layer.training)
@@ -119,13 +127,14 @@ class SerializedLinear(nn.Linear):
         return self.product(input, self.weight, self.bias)
 
     def deserialize(self) -> nn.Linear:
+        """Return an ordinary `nn.Linear` that uses the same Parameter objects."""
         layer = nn.Linear(self.in_features, self.out_features, device="meta")
         layer.weight, layer.bias = self.weight, self.bias
         return layer.train(self.training)
 
 
 class SerializedEmbedding(nn.Embedding):
-    """`embedding`, over the same Parameter object, looked up in `factor` slices."""
+    """An `nn.Embedding` that looks ids up in `factor` slices of the table. It shares the weight of `embedding`."""
 
     def __init__(self, embedding: nn.Embedding, factor: int) -> None:
         if not isinstance(embedding, nn.Embedding):
@@ -144,6 +153,7 @@ class SerializedEmbedding(nn.Embedding):
         return self.lookup(input, self.weight, self.padding_idx)
 
     def deserialize(self) -> nn.Embedding:
+        """Return an ordinary `nn.Embedding` that uses the same Parameter object."""
         embedding = nn.Embedding(
             self.num_embeddings, self.embedding_dim, self.padding_idx, _weight=self.weight.detach()
         )

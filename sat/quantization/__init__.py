@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's call for `QuantizeMixin`."""
+"""SwissArmyTransformer's import path for `quantize`."""
 
 from sat.quantization.kernels import quantize
 

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's call for `QuantizeMixin`."""
+"""SwissArmyTransformer's `quantize` function, which adds a `QuantizeMixin`."""
 
 import gc
 from typing import TypeVar
@@ -14,9 +14,10 @@ _M = TypeVar("_M", bound=BaseModel | BaseTransformer)
 
 
 def quantize(model: _M, bits: int) -> _M:
-    """Quantise the layers in place, by adding the mixin "quantize". The embeddings and the head stay floats.
+    """Quantize the weights of a model's layers to 4 or 8 `bits` in place, by adding a mixin named "quantize".
 
-    Given `model.transformer`, so do the models inside the mixins, such as an image encoder.
+    The embeddings and the head are not quantized. Models inside mixins, such as an image encoder, are quantized too,
+    unless you pass `model.transformer` in place of the model.
     """
     if isinstance(model, BaseModel):
         model.add_mixin("quantize", QuantizeMixin(bits, targets="transformer.layers"))
@@ -28,8 +29,9 @@ def quantize(model: _M, bits: int) -> _M:
 
 
 def _model_of(transformer: BaseTransformer) -> BaseModel:
+    """Return the one model that uses `transformer`."""
     if len(models_on(transformer)) > 1:
-        gc.collect()  # a model that was dropped lingers in its own cycles
+        gc.collect()  # a model that was dropped lingers in its own reference cycles
     models = models_on(transformer)
     if len(models) != 1:
         raise MixinError(

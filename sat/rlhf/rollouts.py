@@ -10,7 +10,9 @@ from torch import Tensor
 
 from sat.errors import SatError
 from sat.generation.decoder import Decoder
-from sat.generation.protocol import Prediction
+from sat.generation.language_model import Prediction
+from sat.generation.loop import decode
+from sat.generation.sampling import CallbackStrategy
 from sat.model.base_model import BaseModel
 from sat.model.stepper import Stepper
 from sat.ops.quantized import rounds_inputs
@@ -91,20 +93,12 @@ class Rollouts:
         if config.bf16 or config.fp16:  # the engine's autocast shows only inside a pass
             stepper.epsilon = max(stepper.epsilon, torch.finfo(torch.bfloat16 if config.bf16 else torch.float16).eps)
         decoder = Decoder(stepper, ids, real, steps, True, {}, skips_rows=not is_lockstep)
+        draws = draws.to(layout.device)
 
-        def decode() -> list[tuple[Tensor, Tensor, Tensor]]:
-            stops, done, drawn = ids.new_tensor(self.stops), torch.zeros_like(real[:, 0]), []
-            for draw in draws.to(layout.device):
-                token, log_prob, entropy = draw_tokens(decoder.logits(), config.temperature, draw)
-                decoder.append(token := layout.replica.broadcast(token))
-                drawn.append((token, log_prob, entropy))
-                done |= torch.isin(token, stops)
-                if not (layout.data.all_reduce((~done).sum()) if is_lockstep else (~done).sum()):
-                    break
-                decoder.retire(done.tolist())
-            return drawn
+        def choose(logits: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+            return draw_tokens(logits, config.temperature, draws[step])
 
-        drawn = decoder.verified(decode)
+        drawn = list(decode(decoder, CallbackStrategy(choose, self.stops, steps, layout.data if is_lockstep else None)))
         columns = (F.pad(torch.stack(column, 1).cpu(), (0, steps - len(drawn))) for column in zip(*drawn, strict=True))
         return dict(zip(("response", "log_probs", "entropy"), columns, strict=True))
 

@@ -212,6 +212,14 @@ def test_the_encoder_is_projected_once(rows):
     assert calls == [1]
 
 
+def test_each_sample_reads_its_own_encoder_row_after_shared_mems():
+    model, encoded = tiny(is_decoder=(False, True)), torch.randn(6, 4, 32, generator=torch.Generator().manual_seed(0))
+    mems = filling_sequence(model, PROMPT[0], 1, encoder_outputs=encoded[:1])[1]  # no layer follows cross attention
+    expected = greedy(model, PROMPT.expand(6, -1), 3, encoder_outputs=9 * encoded)
+    assert len(expected[:, 6].unique()) > 1
+    assert torch.equal(fill(model, 3, batch_size=6, mems=mems, encoder_outputs=9 * encoded)[0], expected)
+
+
 def test_top_k_and_top_p_each_work_alone():
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
     assert draws(BaseStrategy(top_k=3), logits) == {0, 1, 2}

@@ -9,7 +9,7 @@ from families import FAMILIES
 from sat import AutoModel, BaseMixin, non_conflict, post_cache
 from sat.cli.runner import main
 from sat.errors import ConfigError, InputError, SatWarning
-from sat.generation.drafts import continuation
+from sat.generation.speculative import continuation
 from sat.model.mixins import ActivationMixin, LoraMixin, PrefixTuningMixin
 from support import byte_tokenizer, ids, randomize, tiny
 

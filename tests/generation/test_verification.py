@@ -347,6 +347,35 @@ def test_a_verified_stream_gives_each_step_its_own_mems():
     torch.testing.assert_close(*map(list, steps), atol=0, rtol=0)
 
 
+class Rearranges:
+    """A user's greedy strategy that swaps its two rows at each step, and may rewrite a token of the prompt in place."""
+
+    is_done = False
+
+    def __init__(self, rewrites_at):
+        self.rewrites_at = rewrites_at
+
+    def forward(self, logits, tokens, mems):
+        if tokens.size(1) == self.rewrites_at:
+            tokens[:, 0] = 3
+        best = logits.topk(2).indices.diagonal()  # row 1 takes its second choice, so that the rows differ
+        return torch.cat([tokens, best[:, None]], 1).flip(0), None if mems is None else mems.flip(1)
+
+    def finalize(self, tokens, mems):
+        return tokens, mems
+
+
+@pytest.mark.parametrize(("rewrites_at", "keeps_cache"), [(None, True), (12, False), (len(SEQ) - 1, True)])
+def test_a_users_strategy_may_reorder_rows_and_rewrite_tokens_around_given_ones(rewrites_at, keeps_cache):
+    def fill(model):
+        seq = SEQ.index_fill(0, torch.tensor([9, 10, 15]), 5)
+        return with_warnings(lambda: filling_sequence(model, seq, 2, Rearranges(rewrites_at)))
+
+    (tokens, mems), warned = fill(hooked(("halve",)))
+    assert torch.equal(tokens, fill(without_cache(hooked(("halve",))))[0][0])
+    assert (mems is not None, not warned) == (keeps_cache, keeps_cache)
+
+
 # Keywords
 
 

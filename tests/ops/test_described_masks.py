@@ -11,11 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from sat.errors import InputError, MixinError
 from sat.kernels.attention import fused_attention
-from sat.ops import alibi_bias, attention_blocks, biases, lazy_bias, relative_bias, with_bias, with_prefix, with_window
+from sat.ops import alibi_bias, biases, lazy_bias, relative_bias, with_bias, with_prefix, with_window
 from sat.ops.attention import attention
-from sat.ops.lazy import LazyTensor
-from sat.ops.mask_spec import MaskSpec
-from sat.ops.masks import last_keys, mask_from, window_of
+from sat.ops.lazy_tensor import LazyTensor
+from sat.ops.masks import MaskSpec, last_keys, mask_from, window_of
 from support import close
 
 
@@ -23,8 +22,8 @@ from support import close
 def small_blocks(monkeypatch):
     monkeypatch.setattr(biases, "SHORT_QUERIES", 1)
     monkeypatch.setattr(biases, "SHORT_PAIRS", 0)
-    for name, value in {"JOINED_LENGTH": 4, "MIN_BLOCK_QUERIES": 2, "MAX_BLOCK_QUERIES": 5}.items():
-        monkeypatch.setattr(attention_blocks, name, value)
+    for name, value in {"MAX_JOINED_LENGTH": 4, "MIN_BLOCK_QUERIES": 2, "MAX_BLOCK_QUERIES": 5}.items():
+        monkeypatch.setattr(f"sat.ops.attention.{name}", value)
 
 
 def lazy_mask(spec=None, queries=6, keys=6):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from sat import BaseMixin, non_conflict
 from sat.errors import ConfigError
-from sat.kernels import attention, linear, machine, products
+from sat.kernels import attention, linear, matmul
+from sat.kernels import cpu as cpu_rules
 from sat.model import GPT2Model, LLaMAModel
 from sat.model.mixins import LoraMixin, RecomputeMixin
 from sat.mpu import checkpoint
@@ -23,15 +24,15 @@ CPUS = {
     "zen4": AVX512 | {"avx512_bf16": True, "cpu_name": "AMD EPYC"},
     "arm": {"cpu_name": "Neoverse"},
 }
-PLAIN = machine.Rules(enabled=False)
+PLAIN = cpu_rules.Rules(enabled=False)
 WIDE = {"hidden_size": 512, "num_layers": 1, "inner_hidden_size": 512, "vocab_size": 600, "max_sequence_length": 70}
 
 
 def use(monkeypatch, cpu):
-    rules = machine.rules_for(CPUS[cpu], "auto", HAS_ONEDNN)
+    rules = cpu_rules.rules_for(CPUS[cpu], "auto", HAS_ONEDNN)
     if rules.onednn_rows and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         rules.onednn_rows.pop(torch.bfloat16, None)
-    monkeypatch.setattr(machine, "RULES", rules)
+    monkeypatch.setattr(cpu_rules, "RULES", rules)
 
 
 def near(actual, expected, tolerance):
@@ -48,18 +49,18 @@ def wide_model(cls=GPT2Model, **settings):
 
 
 def test_the_rules_follow_the_cpu_and_the_switch():
-    rules = {name: machine.rules_for(cpu, "auto", True) for name, cpu in CPUS.items()}
-    assert [name for name in rules if rules[name].takes_onednn(torch.float32, 1)] == ["zen2", "zen4"]
-    assert [name for name in rules if rules[name].takes_onednn(torch.float32, 16)] == ["skylake", "zen2", "zen4"]
-    assert [name for name in rules if rules[name].takes_dots(torch.float32, 1)] == ["zen2", "zen4"]
-    assert [name for name in rules if rules[name].takes_dots(torch.bfloat16, 1)] == ["zen4"]
+    rules = {name: cpu_rules.rules_for(cpu, "auto", True) for name, cpu in CPUS.items()}
+    assert [name for name in rules if rules[name].uses_onednn(torch.float32, 1)] == ["zen2", "zen4"]
+    assert [name for name in rules if rules[name].uses_onednn(torch.float32, 16)] == ["skylake", "zen2", "zen4"]
+    assert [name for name in rules if rules[name].uses_dot_products(torch.float32, 1)] == ["zen2", "zen4"]
+    assert [name for name in rules if rules[name].uses_dot_products(torch.bfloat16, 1)] == ["zen4"]
     assert [name for name in rules if rules[name].onednn_gradients] == ["zen4"]
     assert [name for name in rules if torch.bfloat16 in rules[name].emulated] == ["skylake", "zen2"]
-    assert not machine.rules_for(CPUS["zen4"], "auto", False).takes_onednn(torch.float32, 16)
-    assert machine.rules_for(CPUS["zen4"], "torch", True) == PLAIN
+    assert not cpu_rules.rules_for(CPUS["zen4"], "auto", False).uses_onednn(torch.float32, 16)
+    assert cpu_rules.rules_for(CPUS["zen4"], "torch", True) == PLAIN
     for choice, has_onednn in (("mkl", True), ("onednn", False)):
         with pytest.raises(ConfigError, match="SAT_MATMUL"):
-            machine.rules_for(CPUS["zen4"], choice, has_onednn)
+            cpu_rules.rules_for(CPUS["zen4"], choice, has_onednn)
 
 
 @pytest.mark.parametrize(
@@ -73,21 +74,21 @@ def test_the_rules_follow_the_cpu_and_the_switch():
     ids=lambda value: value if value in CPUS else "",
 )
 def test_linux_describes_a_cpu_as_torch_does(cpu, cpuinfo):
-    described = machine.capabilities_from_cpuinfo(f"processor\t: 0\n{cpuinfo}\n\nprocessor\t: 1\n{cpuinfo}\n")
-    assert machine.rules_for(described, "auto", True) == machine.rules_for(CPUS[cpu], "auto", True)
+    described = cpu_rules.capabilities_from_cpuinfo(f"processor\t: 0\n{cpuinfo}\n\nprocessor\t: 1\n{cpuinfo}\n")
+    assert cpu_rules.rules_for(described, "auto", True) == cpu_rules.rules_for(CPUS[cpu], "auto", True)
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_a_torch_that_cannot_describe_the_cpu_gets_the_same_rules(monkeypatch):
-    expected = machine.rules_for(machine.cpu_capabilities(), "auto", True)
+    expected = cpu_rules.rules_for(cpu_rules.cpu_capabilities(), "auto", True)
     monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
-    assert machine.rules_for(machine.cpu_capabilities(), "auto", True) == expected
+    assert cpu_rules.rules_for(cpu_rules.cpu_capabilities(), "auto", True) == expected
 
 
 @pytest.mark.parametrize("cpu", CPUS)
 def test_linear_and_its_gradients_equal_torchs_for_any_rows_and_strides(monkeypatch, cpu):
     use(monkeypatch, cpu)
-    monkeypatch.setattr(products, "_SLICE", 100_000)
+    monkeypatch.setattr(matmul, "_SLICE", 100_000)
     draw = random.Random(0)
     torch.manual_seed(0)
     for rows in (0, 1, 2, 3, 5, 8, 17, 60, 128, 135, 160):
@@ -128,7 +129,7 @@ def test_the_chosen_kernels_run_see_new_weights_and_obey_the_switch(monkeypatch)
             near(linear(x[:3], weight), result[:3].detach(), 2e-6)
         assert operations.count("per_sample_weights") == 1
     assert "oneDNN for gradients" in wide_model().explain()
-    monkeypatch.setattr(machine, "RULES", PLAIN)
+    monkeypatch.setattr(cpu_rules, "RULES", PLAIN)
     with Operations() as operations:
         linear(x, weight).sum().backward()
     assert operations.count("_linear_pointwise") + operations.count("convolution") == 0
@@ -148,7 +149,7 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
     x, weight = torch.randn(128, 512, requires_grad=True), (torch.randn(512, 512) / 20).requires_grad_()
     results = []
     for product, activated in (
-        (linear, lambda: products.remakable(F.gelu(x), F.gelu, x)),
+        (linear, lambda: matmul.recomputable(F.gelu(x), F.gelu, x)),
         (F.linear, lambda: F.gelu(x)),
     ):
         first = torch.autograd.grad(product(activated(), weight).square().sum(), (x, weight), create_graph=True)
@@ -172,7 +173,7 @@ EDITS = {
 def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch, edit):
     use(monkeypatch, "skylake")
     x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
-    inner = products.remakable(F.gelu(x), F.gelu, x)
+    inner = matmul.recomputable(F.gelu(x), F.gelu, x)
     if edit:
         EDITS[edit](inner)
     result, expected = linear(inner, weight), inner.detach().sum(0).expand(512, -1)
@@ -231,7 +232,7 @@ def test_a_training_step_equals_the_plain_one_and_repeats(monkeypatch, cpu, cls,
     use(monkeypatch, cpu)
     first, second, by_token = step(model.loss), step(model.loss), step(lambda x: -model.log_probs(x).mean())
     close(first, second, 0)
-    monkeypatch.setattr(machine, "RULES", PLAIN)
+    monkeypatch.setattr(cpu_rules, "RULES", PLAIN)
     for name, expected in step(lambda x: plain_loss(model(x)[0], x)).items():
         for found in (first, by_token):
             near(found[name], expected, 5e-2 if autocast else 5e-5)
@@ -248,7 +249,7 @@ def test_decoding_gives_the_plain_tokens(monkeypatch, cpu):
     model, prompts = wide_model().eval(), ids(12, 5, 600)
     use(monkeypatch, cpu)
     fast = model.generate(prompts, max_new_tokens=4)
-    monkeypatch.setattr(machine, "RULES", PLAIN)
+    monkeypatch.setattr(cpu_rules, "RULES", PLAIN)
     assert torch.equal(fast, model.generate(prompts, max_new_tokens=4, use_cache=False))
 
 

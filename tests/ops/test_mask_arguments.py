@@ -14,7 +14,7 @@ from sat.kernels import attention as kernel
 from sat.model import AutoModel, EncoderDecoderModel, GPT2Model, T5Model
 from sat.model.mixins import PrefixTuningMixin, ScoreHeadMixin
 from sat.model.official.blocks import ALiBiMixin, SlidingWindowMixin
-from sat.ops import attention_blocks, biases
+from sat.ops import biases
 from support import Operations, close, gradients, ids, tiny
 
 PACKED = torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3, 4]])
@@ -59,8 +59,8 @@ def test_packed_documents_are_each_as_if_alone(published, name, monkeypatch):
         if is_long:
             monkeypatch.setattr(biases, "SHORT_QUERIES", 1)
             monkeypatch.setattr(biases, "SHORT_PAIRS", 0)
-            for limit in ("JOINED_LENGTH", "MIN_BLOCK_QUERIES", "MAX_BLOCK_QUERIES"):
-                monkeypatch.setattr(attention_blocks, limit, 4)
+            for limit in ("MAX_JOINED_LENGTH", "MIN_BLOCK_QUERIES", "MAX_BLOCK_QUERIES"):
+                monkeypatch.setattr(f"sat.ops.attention.{limit}", 4)
         tokens = ids(2, 20, VOCABULARY)
         rows = [row.tensor_split(sorted(draw.sample(range(1, 20), 3))) for row in tokens]
         positions = torch.stack([torch.cat([torch.arange(len(document)) for document in row]) for row in rows])

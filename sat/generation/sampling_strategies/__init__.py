@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for the strategies."""
+"""SwissArmyTransformer's import path for the decoding strategies. See `sat.compat`."""
 
 from sat.generation.sampling_strategies.base_strategy import BaseStrategy, top_k_logits
 from sat.generation.sampling_strategies.beam_search_strategy import BeamSearchStrategy

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these two."""
+"""SwissArmyTransformer's import path for `BaseStrategy` and `top_k_logits`. See `sat.compat`."""
 
 from sat.compat.strategies import BaseStrategy, top_k_logits
 

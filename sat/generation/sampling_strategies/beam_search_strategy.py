@@ -1,5 +1,5 @@
-"""SwissArmyTransformer's path for this."""
+"""SwissArmyTransformer's import path for `BeamSearchStrategy`. See `sat.compat`."""
 
-from sat.compat.beam_strategy import BeamSearchStrategy
+from sat.compat.strategies import BeamSearchStrategy
 
 __all__ = ["BeamSearchStrategy"]

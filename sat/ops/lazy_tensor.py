@@ -1,7 +1,8 @@
-"""Tensors that are only described until something needs their values.
+"""Tensors whose values are computed only when something first reads them.
 
-An attention mask or bias has a value for each query and key, which is too many to write out for a long input. Hooks
-are promised a tensor all the same, so they get one that is built when it is first read.
+An attention mask or bias has a value for each pair of query and key, which is too many to store for a long input. The
+attention function can work from a description instead. Hooks are promised a tensor all the same, so they get a
+`LazyTensor`, which costs nothing as long as they only pass it on.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Description:
-    """What a `LazyTensor` stands for. A subclass says how to `build` it."""
+    """Holds the shape, dtype and device of a `LazyTensor`. A subclass computes the values in `build`."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
@@ -26,7 +27,7 @@ class Description:
         raise NotImplementedError
 
     def dense(self) -> Tensor:
-        """The values. They are built once, so that every reader sees an edit in place."""
+        """Return the values as an ordinary tensor. It is built only once, so every reader sees an in-place edit."""
         if self.values is None:
             with torch.inference_mode(False):  # inference tensors do not count their edits
                 self.values = self.build()
@@ -35,19 +36,19 @@ class Description:
 
     @property
     def is_current(self) -> bool:
-        """Whether the description still holds, because nothing has edited the values."""
+        """Whether the description still matches the values, which it does until something may have edited them."""
         if self.values is None:
             return True
         return not self.escaped and edit_count(self.values) == self._built_version
 
 
 def edit_count(tensor: Tensor) -> int:
-    """How often a tensor has been changed in place. Compiled code cannot tell."""
+    """Return how often a tensor has been changed in place. In compiled code, which cannot tell, this is 0."""
     return 0 if torch.compiler.is_compiling() else tensor._version
 
 
 def can_defer() -> bool:
-    """Compilers and tracers need plain operations. They drop those whose result nothing reads."""
+    """Whether lazy tensors may be used here: not under a compiler or a tracer, which drop unread work themselves."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
@@ -64,6 +65,7 @@ def _methods(names: str) -> set[Any]:
     return {getattr(Tensor, name) for name in names.split()}
 
 
+#: Calls that the shape, dtype and device are enough to answer.
 _METADATA = (
     _getters("shape dtype device layout ndim requires_grad is_leaf grad grad_fn _version")
     | _getters("is_cpu is_cuda is_meta is_mps is_nested is_sparse")
@@ -73,13 +75,14 @@ _METADATA = (
 )
 _FACTORIES = _methods("new_empty new_full new_ones new_tensor new_zeros")
 _SET_REQUIRES_GRAD = {Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
+#: Calls through which the values can be edited without torch counting it.
 _SHARE_MEMORY = (
     _getters("data") | _methods("numpy data_ptr untyped_storage __array__ __dlpack__") | {Tensor.data.__set__}  # type: ignore[attr-defined]
 )
 
 
 class LazyTensor(Tensor):
-    """Has a shape, a type and a device, but no memory. Any use of its values gets `description.dense()`."""
+    """A tensor that has a shape, a dtype and a device, but no memory. Operations on it use `description.dense()`."""
 
     description: Description
 
@@ -106,7 +109,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Calls from C++, such as TorchScript's and autograd's own, arrive here instead."""
+        """Handle the calls that come from C++, such as TorchScript's and autograd's, and skip `__torch_function__`."""
         if func is torch.ops.aten.detach.default:
             return LazyTensor(args[0].description)
 
@@ -119,7 +122,7 @@ class LazyTensor(Tensor):
 
 
 def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
-    """The result of a call that needs no values, such as those that checkpointing makes. Otherwise NotImplemented."""
+    """Answer a call on a lazy tensor without building it, or return NotImplemented if the call needs the values."""
     tensor, rest = args[0], args[1:]
     if func in _METADATA:
         return func(*args, **kwargs)
@@ -128,21 +131,22 @@ def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
     if func in _SET_REQUIRES_GRAD and rest == (tensor.requires_grad,):
         return tensor
     if func in _FACTORIES or func is Tensor.to:
-        result = func(sample := torch.empty(0, dtype=tensor.dtype, device=tensor.device), *rest, **kwargs)
+        sample = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        result = func(sample, *rest, **kwargs)
         if func in _FACTORIES:
             return result
-        if result is sample:
+        if result is sample:  # `to` has nothing to convert
             return tensor
     return NotImplemented
 
 
 def description_of(x: object) -> Description | None:
-    """What a lazy tensor stands for. None for an edited one, and for anything else."""
+    """Return the description of `x` if it is a lazy tensor that has not been edited, and otherwise None."""
     if isinstance(x, LazyTensor) and x.description.is_current:
         return x.description
     return None
 
 
-def plain(x: Tensor) -> Tensor:
-    """An ordinary tensor with the values of `x`."""
+def materialize(x: Tensor) -> Tensor:
+    """Return the values of a lazy tensor as an ordinary one. Any other tensor is returned as it is."""
     return x.description.dense() if isinstance(x, LazyTensor) else x

@@ -1,4 +1,8 @@
-"""How a hook carries something from one position to the next, so that it is right with the cache."""
+"""Lets a hook carry state from earlier positions to later ones, in a way that also works with the KV cache.
+
+A cached step shows a hook only the new positions. A token shift, a convolution or a recurrence therefore keeps what
+it needs of earlier ones in `layer_state`, or gets it from `last_positions`.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -7,19 +11,20 @@ import torch
 from torch import Tensor
 
 from sat.errors import CacheError, InputError
+from sat.ops.kv_cache import KVCache
 
 __all__ = ["last_positions", "layer_state"]
 
 
 class StateInMemsError(CacheError):
-    """A hook needs `layer_state` in a pass whose earlier positions are in `mems`."""
+    """Raised when a hook uses `layer_state` in a pass that is cached in `mems`, which cannot hold such state."""
 
 
 class LayerStates:
     """The dicts behind `layer_state` in one layer of one pass. Hooks pass it on as the keyword `layer_states`.
 
-    A hook may run again: in a looped layer, or when a checkpoint recomputes it. What its first run left describes the
-    end of the sequence, so `run_with_own_state` gives each further run a branch, which starts where the first did.
+    A hook may run twice in a pass: in a looped layer, or when a checkpoint recomputes it. Its first run leaves the
+    state at the end of the sequence, so each further run gets a branch, which starts from the same state as the first.
     """
 
     def __init__(self, path: tuple[Hashable, ...], inherited: dict[Hashable, dict[Any, Any]] | None = None) -> None:
@@ -29,9 +34,11 @@ class LayerStates:
         self._dicts: dict[Hashable, dict[Any, Any]] = {}
         #: For each hook that has run here: how often, and the entries before its first run.
         self._runs: dict[Hashable, tuple[int, dict[Hashable, dict[Any, Any]]]] = {}
+        #: The (dict, key, value) entries that this branch took over from `inherited`.
         self._borrowed: list[tuple[dict[Any, Any], Any, Any]] = []
 
-    def dict_of(self, owner: object, layer_id: int | None, cache: Any) -> dict[Any, Any]:
+    def dict_of(self, owner: object, layer_id: int | None, cache: KVCache | None) -> dict[Any, Any]:
+        """Return the state dict of `owner` in this layer. With a `cache` it lives there, and so outlasts the pass."""
         name = (id(owner), layer_id)
         if name not in self._dicts:
             state = self._dicts[name] = {} if cache is None else cache.state(owner, layer_id, self._path)
@@ -54,7 +61,7 @@ class LayerStates:
         return LayerStates((*self._path, hook, count), before)
 
     def end_branch(self) -> None:
-        """The cache keeps only what the branch wrote, so that the next pass inherits the rest anew."""
+        """Remove the inherited entries that this branch did not change, so that the next pass inherits fresh ones."""
         for state, key, value in self._borrowed:
             if key in state and state[key] is value:
                 del state[key]
@@ -63,9 +70,9 @@ class LayerStates:
 def run_with_own_state(
     name: str, function: Callable[..., Any], old_impl: Callable[..., Any] | None, /, *args: Any, **kw_args: Any
 ) -> Any:
-    """Call the hook `function`, known in its layer by `name`, apart from the state of its earlier runs.
+    """Call the hook `function` so that it does not see `layer_state` left by its own earlier runs in this pass.
 
-    `old_impl` is the rest of the chain if the hook is a wrapper, and otherwise None.
+    `name` identifies the hook within its layer. `old_impl` is the rest of the chain for a wrapper, and otherwise None.
     """
     if old_impl is not None:
         kw_args.setdefault("old_impl", old_impl)
@@ -86,7 +93,7 @@ def run_with_own_state(
 
 
 def layer_state(owner: object, kw_args: Mapping[str, Any]) -> dict[Any, Any]:
-    """A dict for `owner`, a mixin or a module, in the layer that is running, or outside the layers.
+    """Return a dict in which `owner`, a mixin or a module, can keep state from earlier positions. Each layer has one.
 
     It is empty at the start of a sequence, and in every pass without a cache. With a cache it lasts from pass to pass.
     Its tensors must have the batch first. They then follow beams, repeated prompts, dropped rows and drafts.
@@ -102,7 +109,7 @@ def layer_state(owner: object, kw_args: Mapping[str, Any]) -> dict[Any, Any]:
 
 
 def last_positions(owner: object, x: Tensor, k: int, kw_args: Mapping[str, Any], name: str = "") -> Tensor:
-    """From `x` [batch, length, ...], the last `k` positions at each position: [batch, length, k, ...].
+    """Return a window of the last `k` positions of `x` [batch, length, ...] at each position: [batch, length, k, ...].
 
     A position's own entry is last. Padding is skipped, and there are zeros before the start of a document. Positions of
     earlier passes come from `layer_state`. Several calls in one layer are told apart by their order, so only a call
@@ -141,8 +148,12 @@ def last_positions(owner: object, x: Tensor, k: int, kw_args: Mapping[str, Any],
 
 
 def _earlier_positions(history: Tensor, x: Tensor, real: Tensor | None, documents: Tensor | None) -> Tensor:
-    """[batch, length + 1, k - 1, ...]: the real positions before each position, and those before the next pass."""
-    (batch, length), count = x.shape[:2], history.size(1)
+    """Return the k - 1 real positions before each position of `x`, as [batch, length + 1, k - 1, ...].
+
+    `history` [batch, k - 1, ...] precedes `x`. The extra, last entry of the result is the next pass's history.
+    """
+    batch, length = x.shape[:2]
+    count = history.size(1)
     real = x.new_ones(batch, length, dtype=torch.bool) if real is None else real.expand(batch, -1)
     rows = torch.arange(batch, device=x.device)[:, None]
     real_first = (~real).int().argsort(dim=1, stable=True)

@@ -1,4 +1,7 @@
-"""Which kernels suit this CPU. Rules, unlike timing probes, choose alike in every run and on every rank."""
+"""Decides which matmul kernels to use on this CPU, from its vendor and instruction sets.
+
+These are fixed rules and not timing probes, so that every run and every rank chooses alike and rounds alike.
+"""
 
 import os
 from collections.abc import Mapping
@@ -15,32 +18,35 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class Rules:
+    """Which kernel computes a linear layer, by its dtype and the number of rows in its input."""
+
     #: False leaves everything to torch.
     enabled: bool = True
-    #: The types and numbers of rows whose products go through oneDNN.
+    #: For each dtype, the numbers of rows whose matmuls go through oneDNN.
     onednn_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
+    #: Whether the fp32 matmuls of the backward pass go through oneDNN too.
     onednn_gradients: bool = False
-    #: The types and numbers of rows whose products are plain dot products. This comes before oneDNN.
-    dotted_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
-    #: The half types that the CPU has no instructions for. Their products are several times faster in fp32.
+    #: For each dtype, the numbers of rows that are computed as separate dot products. This takes precedence.
+    dot_product_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
+    #: The half-precision dtypes that the CPU has no instructions for. Their matmuls are several times faster in fp32.
     emulated: frozenset[torch.dtype] = frozenset()
 
-    def takes_onednn(self, dtype: torch.dtype, rows: int) -> bool:
+    def uses_onednn(self, dtype: torch.dtype, rows: int) -> bool:
         return rows in self.onednn_rows.get(dtype, ())
 
-    def takes_dots(self, dtype: torch.dtype, rows: int) -> bool:
-        return rows in self.dotted_rows.get(dtype, ())
+    def uses_dot_products(self, dtype: torch.dtype, rows: int) -> bool:
+        return rows in self.dot_product_rows.get(dtype, ())
 
 
 ANY_ROWS = range(1, 1 << 62)
-#: From here on, making fp32 of a half-precision matrix costs less than it saves.
-WIDENED_ROWS = 8
+#: From this many rows on, upcasting a weight of an emulated dtype to fp32 costs less time than it saves.
+MIN_UPCAST_ROWS = 8
 
 
 def cpu_capabilities() -> Mapping[str, Any]:
-    """This CPU's name and instruction sets, as `torch.cpu.get_capabilities` gives them.
+    """Return this CPU's name and instruction sets, as `torch.cpu.get_capabilities` gives them.
 
-    An older torch lacks that call. There Linux tells us, and on other systems torch's default kernels run.
+    An older torch lacks that function. Then Linux's /proc/cpuinfo is read, and other systems get torch's own kernels.
     """
     if hasattr(torch.cpu, "get_capabilities"):
         return torch.cpu.get_capabilities()
@@ -51,7 +57,7 @@ def cpu_capabilities() -> Mapping[str, Any]:
 
 
 def capabilities_from_cpuinfo(text: str) -> dict[str, Any]:
-    """The first processor in Linux's /proc/cpuinfo, under torch's names for what `rules_for` reads."""
+    """Parse the first processor of Linux's /proc/cpuinfo into the capabilities that `rules_for` reads."""
     fields = {}
     for line in text.partition("\n\n")[0].splitlines():
         name, _, value = line.partition(":")
@@ -66,7 +72,7 @@ def capabilities_from_cpuinfo(text: str) -> dict[str, Any]:
 
 
 def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
-    """`cpu` is what `cpu_capabilities` gives."""
+    """Return the rules for a CPU with the `cpu_capabilities` in `cpu`. `choice` is the value of SAT_MATMUL."""
     if choice not in ("auto", "torch", "onednn"):
         raise ConfigError(f"SAT_MATMUL is {choice!r}. Set it to auto, torch or onednn.")
     if choice == "onednn" and not has_onednn:
@@ -75,23 +81,24 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
         return Rules(enabled=False)
     is_x86, is_amd = bool(cpu.get("avx2")), "AMD" in str(cpu.get("cpu_name"))
     has_avx512 = all(cpu.get(f"avx512_{part}") for part in ("bw", "vl", "dq"))
-    halves = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-    emulated = frozenset(
-        dtype for dtype, name in halves.items() if is_x86 and not (cpu.get(f"avx512_{name}") or cpu.get(f"amx_{name}"))
-    )
-    rows: dict[torch.dtype, range] = {}
+    emulated = set()
+    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
+        if is_x86 and not (cpu.get(f"avx512_{name}") or cpu.get(f"amx_{name}")):
+            emulated.add(dtype)
+    onednn_rows: dict[torch.dtype, range] = {}
     if has_onednn and (is_x86 or choice == "onednn"):
         # torch's default, MKL, takes a slow path on AMD. On Intel it loses only while it repacks for a few rows.
-        rows[torch.float32] = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
+        onednn_rows[torch.float32] = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
     if has_onednn and has_avx512 and torch.bfloat16 in emulated:
-        rows[torch.bfloat16] = range(1, WIDENED_ROWS)
-    dotted: dict[torch.dtype, range] = {}
-    if is_amd and choice == "auto":  # both libraries read the weights at half the bandwidth there
-        dotted[torch.float32] = range(1, 4)
+        onednn_rows[torch.bfloat16] = range(1, MIN_UPCAST_ROWS)
+    dot_product_rows: dict[torch.dtype, range] = {}
+    if is_amd and choice == "auto":  # MKL and oneDNN both read the weights at half the bandwidth there
+        dot_product_rows[torch.float32] = range(1, 4)
         if cpu.get("avx512_bf16"):
-            dotted[torch.bfloat16] = range(1, 3)
+            dot_product_rows[torch.bfloat16] = range(1, 3)
     # oneDNN's gradients need reordering, which pays only where MKL leaves half of each register unused.
-    return Rules(True, rows, choice == "onednn" or (has_onednn and is_amd and has_avx512), dotted, emulated)
+    onednn_gradients = choice == "onednn" or (has_onednn and is_amd and has_avx512)
+    return Rules(True, onednn_rows, onednn_gradients, dot_product_rows, frozenset(emulated))
 
 
 RULES = rules_for(
@@ -101,8 +108,8 @@ RULES = rules_for(
 )
 
 
-def are_plain(*tensors: torch.Tensor | None) -> bool:
-    """Whether these are dense CPU tensors, outside the transforms and tracers that our kernels have no rules for."""
+def are_ordinary_tensors(*tensors: torch.Tensor | None) -> bool:
+    """Whether these are dense CPU tensors outside `torch.func`, forward AD and tracing, as the special kernels need."""
     for x in tensors:
         if x is not None and not (type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided):
             return False
@@ -116,14 +123,16 @@ def are_plain(*tensors: torch.Tensor | None) -> bool:
 
 
 def describe() -> str:
-    """The rules in force, in words."""
-    parts = [
-        f"{kernel} for {_name(dtype)}" + ("" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows")
-        for kernel, table in (("dot products", RULES.dotted_rows), ("oneDNN", RULES.onednn_rows))
-        for dtype, rows in table.items()
-    ]
-    parts += ["oneDNN for gradients"] * RULES.onednn_gradients
-    parts += [f"{' and '.join(sorted(map(_name, RULES.emulated)))} summed by the fp32 kernel"] * bool(RULES.emulated)
+    """Describe the rules in force in one line, for `model.explain()`."""
+    parts = []
+    for kernel, rows_by_dtype in (("dot products", RULES.dot_product_rows), ("oneDNN", RULES.onednn_rows)):
+        for dtype, rows in rows_by_dtype.items():
+            limits = "" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows"
+            parts.append(f"{kernel} for {_name(dtype)}{limits}")
+    if RULES.onednn_gradients:
+        parts.append("oneDNN for gradients")
+    if RULES.emulated:
+        parts.append(f"{' and '.join(sorted(map(_name, RULES.emulated)))} summed by the fp32 kernel")
     return "; ".join([*parts, "otherwise torch"]) if parts else "torch"
 
 

@@ -1,0 +1,172 @@
+"""Beam search for `generate`, and the parts of it that SwissArmyTransformer's `BeamSearchStrategy` shares."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sat.generation.decoder import Decoder
+from sat.generation.loop import Strategy
+from sat.generation.options import GenerationOptions
+from sat.generation.sampling import process_logits
+from sat.generation.stopping import Row, StopCriteria
+from sat.mpu.groups import Group
+
+_T = TypeVar("_T")
+
+
+class Candidate(NamedTuple):
+    """One way to extend a beam: `token` after the beam numbered `parent`, with the summed log-probability `score`."""
+
+    score: float
+    parent: int
+    token: int
+
+
+def best_candidates(
+    log_probs: Tensor, beam_scores: list[list[float]], num_beams: int, endings: int, group: Group | None = None
+) -> list[list[Candidate]]:
+    """Return the best ways to extend the beams of each prompt, best first.
+
+    `log_probs` is [prompts * beams, vocabulary], and `beam_scores` lists the summed log-probabilities of each prompt's
+    beams. A beam can end in `endings` ways, so enough candidates are returned for `num_beams` to go on even if every
+    beam's best choices all end it. The ranks of `group` all get the first rank's result.
+    """
+    totals = (log_probs + log_probs.new_tensor(beam_scores).view(-1, 1)).reshape(len(beam_scores), -1)
+    scores, indices = totals.topk(min(totals.size(1), num_beams * (1 + endings)))
+    if group is not None:
+        scores, indices = group.broadcast(scores), group.broadcast(indices)
+    candidates = []
+    for prompt_scores, prompt_indices in zip(scores.tolist(), indices.tolist(), strict=True):
+        pairs = zip(prompt_scores, prompt_indices, strict=True)
+        candidates.append([Candidate(score, *divmod(index, log_probs.size(1))) for score, index in pairs])
+    return candidates
+
+
+def split_candidates(
+    candidates: Iterable[_T], num_beams: int, has_ended: Callable[[_T], bool]
+) -> tuple[list[_T], list[_T]]:
+    """Split candidates, given best first, into up to `num_beams` that go on, and those that end here.
+
+    As in transformers, one that ends is kept only if it ranks among the first `num_beams`.
+    """
+    running, ended = [], []
+    for rank, candidate in enumerate(candidates):
+        if not has_ended(candidate):
+            running.append(candidate)
+        elif rank < num_beams:
+            ended.append(candidate)
+        if len(running) == num_beams:
+            break
+    return running, ended
+
+
+@dataclass(frozen=True)
+class FinishedBeams(Generic[_T]):
+    """The best `num_beams` sequences that have ended, as (length-normalised score, sequence) pairs, best first."""
+
+    num_beams: int
+    entries: tuple[tuple[float, _T], ...] = ()
+
+    @property
+    def sequences(self) -> list[_T]:
+        return [sequence for _, sequence in self.entries]
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.entries) == self.num_beams
+
+    def outscore(self, score: float) -> bool:
+        """Whether there is no place left for a sequence with this normalised score."""
+        return self.is_full and score <= self.entries[-1][0]
+
+    def adding(self, score: float, sequence: _T) -> "FinishedBeams[_T]":
+        """Return a copy with this sequence in its place, and without the worst if there are then too many."""
+        ranked = sorted([*self.entries, (score, sequence)], key=lambda entry: -entry[0])
+        return replace(self, entries=tuple(ranked[: self.num_beams]))
+
+
+class _Beam(NamedTuple):
+    tokens: list[int]
+    score: float
+    #: Tracks whether the tokens have reached a stop.
+    row: Row
+    #: The index of the beam that this one extends, among its prompt's beams of the step before.
+    parent: int = 0
+
+
+class _Search(NamedTuple):
+    """The state of the search for one prompt."""
+
+    beams: list[_Beam]
+    finished: FinishedBeams[list[int]]
+    is_done: bool = False
+
+
+class BeamSearch(Strategy[Decoder, None]):
+    """Searches for each prompt's best continuation, by summed log-probability over length ** `length_penalty`.
+
+    The steps yield nothing, because the best beam is known only at the end. Then read `best_tokens`.
+    """
+
+    def __init__(self, options: GenerationOptions, stops: StopCriteria, rows: list[Row], max_steps: int) -> None:
+        self._options = options
+        self._stops = stops
+        self._steps_left = max_steps
+        self._searches = [_Search([_Beam([], 0.0, row)], FinishedBeams(options.num_beams)) for row in rows]
+
+    @property
+    def is_done(self) -> bool:
+        return self._steps_left == 0 or all(search.is_done for search in self._searches)
+
+    def best_tokens(self) -> list[list[int]]:
+        """Return the new tokens of each prompt's best beam."""
+        return [search.finished.sequences[0] if search.finished.entries else [] for search in self._searches]
+
+    def step(self, decoder: Decoder) -> None:
+        log_probs = process_logits(decoder.logits().log_softmax(-1), decoder, self._options, self._stops)
+        scores = [[beam.score for beam in search.beams] for search in self._searches]
+        endings = max(1, len(self._stops.sequences) + len(self._stops.strings))
+        candidates = best_candidates(log_probs, scores, self._options.num_beams, endings, decoder.model.group)
+        self._steps_left -= 1
+        self._searches = [self._advance(*pair) for pair in zip(self._searches, candidates, strict=True)]
+        if self.is_done:
+            return
+        parents, tokens = [], []
+        for prompt, search in enumerate(self._searches):
+            first_row = prompt * len(scores[prompt])
+            parents += [first_row + beam.parent for beam in search.beams]
+            tokens += [beam.tokens[-1] for beam in search.beams]
+        decoder.reorder(torch.tensor(parents, device=log_probs.device))
+        decoder.append(torch.tensor(tokens, device=log_probs.device))
+
+    def snapshot(self) -> tuple[list[_Search], int]:
+        return self._searches, self._steps_left
+
+    def restore(self, snapshot: tuple[list[_Search], int]) -> None:
+        self._searches, self._steps_left = snapshot
+
+    def _advance(self, search: _Search, candidates: list[Candidate]) -> _Search:
+        """Return the state of one prompt's search after a step. The state before stays as it is."""
+        num_beams, is_last_step = self._options.num_beams, self._steps_left == 0
+        extended = (_extend(search.beams[candidate.parent], candidate) for candidate in candidates)
+        running, ended = split_candidates(extended, num_beams, lambda beam: beam.row.done or is_last_step)
+        finished = search.finished
+        for beam in ended:
+            if not search.is_done and beam.score > -torch.inf:
+                finished = finished.adding(self._normalised_score(beam), beam.tokens)
+        is_done = search.is_done or not running or finished.outscore(self._normalised_score(running[0]))
+        filler = _Beam([0], -torch.inf, search.beams[0].row)  # keeps the batch rectangular
+        return _Search(running + [filler] * (num_beams - len(running)), finished, is_done)
+
+    def _normalised_score(self, beam: _Beam) -> float:
+        return float(beam.score / len(beam.tokens) ** self._options.length_penalty)
+
+
+def _extend(beam: _Beam, candidate: Candidate) -> _Beam:
+    row = copy.copy(beam.row)
+    row.push(candidate.token)
+    return _Beam([*beam.tokens, candidate.token], candidate.score, row, candidate.parent)

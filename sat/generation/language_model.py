@@ -1,0 +1,99 @@
+"""The interface through which generation runs a model. `sat.model.stepper` implements it for sat's models."""
+
+from collections.abc import MutableSet, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from sat.config import TransformerConfig
+from sat.mpu.groups import Group
+from sat.ops.kv_cache import KVCache
+
+#: For the last `count` positions of a pass: the logits [batch, count, vocabulary], and what `outputs` would return.
+Prediction = tuple[torch.Tensor, torch.Tensor]
+
+
+class TextCodec(Protocol):
+    """The part of a tokenizer that generation needs."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class LanguageModel(Protocol):
+    """A model as one generation call sees it: its forward passes, and which fast paths its hooks allow.
+
+    In each method `input_ids` is [batch, length], and `keywords` go to the hooks. `real` is [batch, cached length +
+    length] and false at padding, or None if there is no padding.
+    """
+
+    config: TransformerConfig
+    tokenizer: TextCodec | None
+    device: torch.device
+    #: The ranks that run this model together, and so must choose the same tokens.
+    group: Group
+    #: None if a hook embeds the ids, since it may accept ids beyond the vocabulary.
+    vocab_size: int | None
+    #: Why the model cannot use the KV cache, if that is known beforehand.
+    cache_refusal: str | None
+    #: Why the model cannot decode speculatively, if it cannot.
+    draft_refusal: str | None
+    #: Whether a hook relies on seeing every row, so that finished or repeated rows must not be skipped.
+    needs_all_rows: bool
+    #: The names of the hooks and modules that have not declared themselves right with the cache.
+    undeclared: Sequence[str]
+    #: Whether only the architecture's own code runs, so that the compiled step needs no check.
+    is_architecture_only: bool
+    #: The modules in whose attributes hooks might keep state. The first is the model itself.
+    hook_owners: Sequence[torch.nn.Module]
+    #: For each of the model's transformers, the set of calls that must finish before its modules change.
+    open_calls: Sequence[MutableSet[Any]]
+    #: The machine epsilon of the coarsest type that the model computes in.
+    epsilon: float
+    #: False if other ranks would still be waiting in a pass that has failed here, as a pipeline's stages do.
+    can_retry: bool
+    #: The token that an encoder-decoder's decoder starts from. None for a model without an encoder.
+    start_token: int | None
+
+    def run_encoder(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Encode the prompts, and return `keywords` with what the decoder needs to attend to them.
+
+        It is called only if the model has a `start_token`.
+        """
+        ...
+
+    def predict(
+        self,
+        input_ids: torch.Tensor,
+        real: torch.Tensor | None,
+        cache: KVCache | None,
+        keywords: dict[str, Any],
+        count: int,
+    ) -> Prediction:
+        """Run the ids that `cache` lacks, and return the prediction after each of the last `count` of them."""
+        ...
+
+    def predict_compiled(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+    ) -> Prediction:
+        """Do what `predict` does for one new id in each row, through a compiled graph of fixed shapes."""
+        ...
+
+    def outputs(
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, keywords: dict[str, Any], count: int
+    ) -> torch.Tensor:
+        """Run an uncached pass, and return what verification compares at the last `count` ids: [batch, count, width].
+
+        That is the last hidden states if the head treats each position alone, which spares the logits. Otherwise it is
+        the logits.
+        """
+        ...
+
+    def named_keywords(self) -> set[str]:
+        """Return the keywords that the model or one of its hooks is known to read."""
+        ...
+
+    def on_all_ranks(self, condition: bool) -> bool:
+        """Return whether `condition` holds on every rank that must make the same passes. All of them must call it."""
+        ...

@@ -1,0 +1,125 @@
+"""Decides when each row of a batch stops, and turns its new tokens into text as they arrive."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sat.generation.language_model import TextCodec
+
+#: For one step: each row's token, and the text of each row that has become final with it.
+StreamStep = tuple[list[int], list[str]]
+
+#: What a tokenizer decodes the first bytes of an unfinished UTF-8 character to.
+_REPLACEMENT_CHARACTER = "\ufffd"
+#: The prompt's last tokens are decoded with the first new one, whose text can depend on them, as a leading space does.
+_CONTEXT_TOKENS = 6
+
+
+@dataclass(frozen=True)
+class StopCriteria:
+    """The token sequences and the strings that end a row, once it has more than `min_new_tokens` new tokens."""
+
+    #: An end-of-sequence token is a sequence of length one.
+    sequences: tuple[tuple[int, ...], ...]
+    strings: tuple[str, ...]
+    min_new_tokens: int
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens that end a row by themselves."""
+        return [sequence[0] for sequence in self.sequences if len(sequence) == 1]
+
+
+class Row:
+    """Follows the new tokens of one prompt: it sets `done` at a stop, and decodes the tokens incrementally.
+
+    Text is held back while it could still be the start of a stop, or part of a character. Without a tokenizer, a row
+    gives no text.
+    """
+
+    def __init__(self, stops: StopCriteria, tokenizer: TextCodec | None, prompt: Sequence[int]) -> None:
+        self.done = False
+        self._stops = stops
+        self._tokenizer = tokenizer
+        self._tokens: list[int] = []
+        #: How many of the new tokens have been decoded, and the tokens that were decoded last.
+        self._decoded_count = 0
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._held_text = ""
+
+    def __copy__(self) -> "Row":
+        twin = Row(self._stops, self._tokenizer, ())
+        vars(twin).update(vars(self), _tokens=list(self._tokens))
+        return twin
+
+    def push(self, token: int) -> str:
+        """Add the next token, and return the further text that no later token can change or cut."""
+        if self.done:
+            return ""
+        self._tokens.append(token)
+        undecided = 0
+        for sequence in self._stops.sequences:
+            if self._may_stop() and tuple(self._tokens[-len(sequence) :]) == sequence:
+                del self._tokens[-len(sequence) :]
+                return self.finish()
+            undecided = max(undecided, _partial_match(self._tokens, sequence))
+        return self._release(self._decode(len(self._tokens) - undecided, is_final=False))
+
+    def finish(self) -> str:
+        """End the row, and return the text that was held back."""
+        if self.done:
+            return ""
+        text = self._release(self._decode(len(self._tokens), is_final=True))
+        text += self._held_text
+        self.done, self._held_text = True, ""
+        return text
+
+    def _may_stop(self) -> bool:
+        return len(self._tokens) > self._stops.min_new_tokens
+
+    def _decode(self, end: int, is_final: bool) -> str:
+        """Return the text of the tokens up to `end` that are not decoded yet, unless a later token could change it."""
+        pending = self._tokens[self._decoded_count : end]
+        if self._tokenizer is None or not pending:
+            return ""
+        before = self._tokenizer.decode(self._context)
+        text = self._tokenizer.decode(self._context + pending)
+        if not is_final and _may_change(self._tokenizer, text):
+            return ""
+        self._decoded_count, self._context = end, pending
+        if text.startswith(before):
+            return text[len(before) :]
+        return self._tokenizer.decode(pending)
+
+    def _release(self, new_text: str) -> str:
+        """Return the text before a stop string, or before an ending that could still grow into one."""
+        text = self._held_text + new_text
+        starts = [text.index(string) for string in self._stops.strings if string in text]
+        if starts and self._may_stop():
+            self.done, self._held_text = True, ""
+            return text[: min(starts)]
+        end = len(text) - max((_partial_match(text, string) for string in self._stops.strings), default=0)
+        self._held_text = text[end:]
+        return text[:end]
+
+
+def push_tokens(rows: list[Row], tokens: list[int], pad_token: int) -> StreamStep:
+    """Give each row its token. In the result, rows that had already stopped show `pad_token` instead."""
+    shown = [pad_token if row.done else token for row, token in zip(rows, tokens, strict=True)]
+    texts = [row.push(token) for row, token in zip(rows, tokens, strict=True)]
+    return shown, texts
+
+
+def _may_change(tokenizer: TextCodec, text: str) -> bool:
+    """Whether the rest of a character's bytes may follow `text`, or punctuation that removes its last space."""
+    if text.endswith(_REPLACEMENT_CHARACTER):
+        return True
+    is_unsettled = getattr(tokenizer, "is_unsettled", None)
+    return is_unsettled is not None and is_unsettled(text)
+
+
+def _partial_match(items: Sequence[object], stop: Sequence[object]) -> int:
+    """Return the length of the longest ending of `items` that is the beginning, but not the whole, of `stop`."""
+    for length in range(min(len(items), len(stop) - 1), 0, -1):
+        if tuple(items[-length:]) == tuple(stop[:length]):
+            return length
+    return 0

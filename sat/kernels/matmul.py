@@ -1,0 +1,321 @@
+"""The matmuls of a linear layer (its output, input gradient and weight gradient), by the fastest kernel for this CPU.
+
+`sat.kernels.cpu` decides which kernels are used. Each reads the weight tensor itself, so there is no packed copy that
+an edit could leave stale.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sat.kernels import cpu
+from sat.kernels.cpu import MIN_UPCAST_ROWS
+from sat.kernels.memory import empty_result
+
+#: For a weight with fewer elements, a special kernel's cost per call outweighs its gain.
+_MIN_WEIGHTS = 1 << 18
+#: How many elements of a half-precision weight are upcast to fp32 at a time.
+_SLICE = 1 << 22
+#: With these numbers of rows, oneDNN is faster when it is given the weight as its input and the rows as its weight.
+_SWAPPED_ROWS = range(9, 49)
+#: With fewer rows, torch's own autograd and its cache of autocast weights are faster.
+_MANY_ROWS = 128
+#: With more rows, dequantizing a weight is faster than the int8 kernel.
+_MAX_INT8_ROWS = 16
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+#: For each `recomputable` tensor: its function, its inputs and its checksum. An attribute would be pickled with it.
+_RECOMPUTATIONS = WeakIdKeyDictionary()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear(x, weight, bias)` with the fastest kernel that torch has for this CPU, dtype and size."""
+    if torch.compiler.is_compiling() or not weight.is_cpu or weight.numel() < _MIN_WEIGHTS:
+        return F.linear(x, weight, bias)
+    rules, rows = cpu.RULES, x.numel() // weight.size(-1)
+    if rows < MIN_UPCAST_ROWS and not (
+        rules.uses_dot_products(weight.dtype, rows) or rules.uses_onednn(weight.dtype, rows)
+    ):
+        return F.linear(x, weight, bias)
+    if not (rules.enabled and cpu.are_ordinary_tensors(x, weight, bias) and _is_well_formed(x, weight, bias)):
+        return F.linear(x, weight, bias)
+    if torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+        if rows < _MANY_ROWS or any(t is not None and t.dtype not in _DTYPES for t in (x, weight, bias)):
+            return F.linear(x, weight, bias)
+        with torch.autocast("cpu", enabled=False):
+            return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    if x.dtype not in _DTYPES or x.dtype != weight.dtype or (bias is not None and bias.dtype != x.dtype):
+        return F.linear(x, weight, bias)
+    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))):
+        return _forward(x, weight, bias, rows)
+    if rows < _MANY_ROWS and x.dtype not in rules.emulated:
+        return F.linear(x, weight, bias)
+    if weight.requires_grad and rows >= _MANY_ROWS:
+        recompute, inputs = _recomputation_of(x)
+        return _Linear.apply(x, weight, bias, recompute, *inputs)
+    return _Linear.apply(x, weight, bias, None)
+
+
+def is_emulated(x: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether `x` is on a CPU that has no matmul instructions for `dtype` (by default its own), so fp32 is faster."""
+    return not torch.compiler.is_compiling() and x.is_cpu and (dtype or x.dtype) in cpu.RULES.emulated
+
+
+# The output
+
+
+def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the shapes fit and the memory is contiguous. oneDNN explains a bad shape poorly, and misreads strides."""
+    is_bias_fine = bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
+    return x.dim() >= 2 and x.shape[-1:] == weight.shape[1:] and weight.is_contiguous() and is_bias_fine
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    if cpu.RULES.uses_dot_products(x.dtype, rows):
+        return _dot_product_linear(x, weight, bias, rows)
+    if cpu.RULES.uses_onednn(x.dtype, rows):
+        return _onednn_linear(x, weight, bias, rows)
+    if rows >= MIN_UPCAST_ROWS and x.dtype in cpu.RULES.emulated:
+        result, x_fp32 = empty_result(x, *x.shape[:-1], len(weight)), x.float()
+        for part in _row_slices(weight):
+            result[..., part] = _forward(
+                x_fp32, weight[part].float(), None if bias is None else bias[part].float(), rows
+            )
+        return result
+    if rows < _MANY_ROWS:
+        return F.linear(x, weight, bias)
+    result = empty_result(x, *x.shape[:-1], len(weight))
+    if bias is None:
+        torch.mm(x.reshape(rows, -1), weight.T, out=result.view(rows, -1))
+    else:
+        torch.addmm(bias, x.reshape(rows, -1), weight.T, out=result.view(rows, -1))
+    return result
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    kernel = torch.ops.mkldnn._linear_pointwise.default
+    if rows not in _SWAPPED_ROWS:
+        return kernel(x, weight, bias, "none", [], "")
+    product = kernel(weight, x.reshape(rows, -1).contiguous(), None, "none", [], "").T
+    result = x.new_empty(*x.shape[:-1], len(weight))
+    if bias is None:
+        result.view(rows, -1).copy_(product)
+    else:
+        torch.add(product, bias, out=result.view(rows, -1))
+    return result
+
+
+def _dot_product_linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    """Compute `F.linear` for very few rows as separate dot products, which read the weight once and in order."""
+    # This gradient of an embedding bag is the one place where torch runs its dot product on all threads. For bf16,
+    # `F.linear` would reach the same kernel only with oneDNN switched off, which would affect the whole process.
+    kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
+    flat = kernel(x.contiguous().view(rows, -1), weight, *_dot_product_indices(weight.size(0), rows), 0)
+    if rows > 1:
+        flat = flat.view(-1, rows).T.contiguous()
+    result = flat.view(*x.shape[:-1], -1)
+    return result if bias is None else result.add_(bias)
+
+
+@functools.lru_cache(32)
+def _dot_product_indices(outputs: int, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each dot product's row of the weight, offsets that the kernel ignores, and each one's row of the input."""
+    indices = torch.arange(outputs * rows, dtype=torch.int32, device="cpu")
+    return indices // rows, indices.new_zeros(1), indices % rows
+
+
+def _row_slices(weight: Tensor) -> list[slice]:
+    step = max(1, _SLICE // weight.size(1))
+    return [slice(start, start + step) for start in range(0, len(weight), step)]
+
+
+# The gradients
+
+
+def input_gradient(grad_output: Tensor, weight: Tensor) -> Tensor:
+    """Return a linear layer's gradient for its input: `grad_output` [rows, outputs] @ `weight` [outputs, inputs]."""
+    if _should_upcast(grad_output, weight):
+        parts = (input_gradient(grad_output[:, part].float(), weight[part].float()) for part in _row_slices(weight))
+        return functools.reduce(torch.add, parts).to(grad_output.dtype)
+    if _uses_onednn_gradient(grad_output, weight):
+        return _onednn_input_gradient(grad_output, weight)
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not cpu.are_ordinary_tensors(grad_output, weight):
+        return grad_output @ weight
+    return torch.mm(grad_output, weight, out=empty_result(grad_output, len(grad_output), weight.size(1)))
+
+
+def weight_gradient(grad_output: Tensor, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """Return a linear layer's gradient for its weight: `grad_output.T` [outputs, rows] @ `x` [rows, inputs].
+
+    With `add_to`, the gradient is added to that tensor in place, and the sum is returned.
+    """
+    if _should_upcast(grad_output, x):
+        result = weight_gradient(grad_output.float(), x.float()).to(x.dtype)
+        return result if add_to is None else add_to.add_(result)
+    if _uses_onednn_gradient(grad_output, x) and not torch.is_grad_enabled():
+        return _onednn_weight_gradient(grad_output, x, add_to)
+    return grad_output.T @ x if add_to is None else add_to.addmm_(grad_output.T, x)
+
+
+def _should_upcast(grad_output: Tensor, other: Tensor) -> bool:
+    return (
+        is_emulated(grad_output)
+        and len(grad_output) >= MIN_UPCAST_ROWS
+        and grad_output.size(1) * other.size(1) >= _MIN_WEIGHTS
+    )
+
+
+def _uses_onednn_gradient(grad_output: Tensor, other: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and cpu.RULES.onednn_gradients
+        and grad_output.dtype is torch.float32
+        and len(grad_output) >= _MANY_ROWS
+        and grad_output.size(1) * other.size(1) >= _MIN_WEIGHTS
+        and cpu.are_ordinary_tensors(grad_output, other)
+    )
+
+
+def _onednn_input_gradient(grad_output: Tensor, weight: Tensor) -> Tensor:
+    """Compute the input gradient as that of a 1 x 1 convolution, which torch hands to oneDNN without a copy."""
+    images = math.gcd(len(grad_output), 16)  # on one thread, torch does not use oneDNN for a batch of under 16 images
+
+    def as_images(rows: Tensor) -> Tensor:
+        return rows.contiguous().view(images, 1, -1, rows.size(1)).permute(0, 3, 1, 2)
+
+    x = grad_output.new_empty(len(grad_output), weight.size(1))
+    # The bias sizes, stride, padding, dilation, transposition, output padding, groups, and the gradients wanted.
+    settings = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, False, False])
+    grads = torch.ops.aten.convolution_backward(
+        as_images(grad_output), as_images(x), weight[:, :, None, None], *settings
+    )
+    return grads[0].permute(0, 2, 3, 1).reshape(x.shape)
+
+
+def _onednn_weight_gradient(grad_output: Tensor, x: Tensor, add_to: Tensor | None) -> Tensor:
+    """Compute the weight gradient with oneDNN, a slice at a time because this kernel copies its inputs and result."""
+    inputs = x.to_mkldnn()
+
+    def gradient_of(outputs: slice) -> Tensor:
+        return torch.mkldnn_linear_backward_weights(grad_output[:, outputs].to_mkldnn(), inputs, x, False)[0]
+
+    if add_to is None and grad_output.size(1) * x.size(1) <= _SLICE:
+        return gradient_of(slice(None))
+    result = x.new_zeros(grad_output.size(1), x.size(1)) if add_to is None else add_to
+    for outputs in _row_slices(result):
+        result[outputs] += gradient_of(outputs)
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    """A linear layer on this module's kernels. Given `recompute`, it saves that function's `inputs` instead of `x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        recompute: Callable[..., Tensor] | None,
+        *inputs: Tensor,
+    ) -> Tensor:
+        ctx.recompute, ctx.shape = recompute, x.shape
+        for_weight_grad: tuple[Tensor, ...] = ()
+        if ctx.needs_input_grad[1]:
+            for_weight_grad = inputs if recompute else (x,)
+        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *for_weight_grad)
+        # Detached, because autograd would forbid a hook to edit a view in place.
+        return _forward(x, weight, bias, x.shape[:-1].numel()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *saved = ctx.saved_tensors
+        needs_grad = ctx.needs_input_grad
+        grad_output = grad_output.reshape(-1, grad_output.size(-1))
+        grads: list[Tensor | None] = [None] * len(needs_grad)
+        with torch.autocast("cpu", enabled=False):
+            if needs_grad[1]:
+                x = ctx.recompute(*saved) if ctx.recompute else saved[0]
+                grads[1] = weight_gradient(grad_output, x.reshape(len(grad_output), -1))
+                del x
+            if needs_grad[0]:
+                grads[0] = input_gradient(grad_output, weight).view(ctx.shape)
+            if needs_grad[2]:
+                grads[2] = grad_output.sum(0)
+        return tuple(grads)
+
+
+# Recomputing a layer's input in the backward pass
+
+
+def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    """Note that `result` equals `function(*inputs)`, so that a `linear` need not save it for the backward pass.
+
+    The `linear` recomputes it there instead, unless something has edited it meanwhile. `function` must be pure and
+    cheap, as an activation or a norm is, and autograd should be saving its inputs anyway. Returns `result`.
+    """
+    if torch.compiler.is_compiling() or not cpu.RULES.enabled or not cpu.are_ordinary_tensors(result):
+        return result
+    is_suitable = result.shape[:-1].numel() >= _MANY_ROWS and result.is_contiguous() and result.dtype in _DTYPES
+    if is_suitable and not _has_saved_tensor_hooks():
+        _RECOMPUTATIONS[result] = (function, inputs, _checksum(result))
+    return result
+
+
+def _recomputation_of(x: Tensor) -> tuple[Callable[..., Tensor] | None, tuple[Tensor, ...]]:
+    """Return the function and the inputs that `recomputable` noted for `x`, if they still give its values."""
+    function, inputs, checksum = _RECOMPUTATIONS.get(x, (None, (), None))
+    if function is None or _has_saved_tensor_hooks() or not x.is_contiguous() or checksum != _checksum(x):
+        return None, ()
+    return function, inputs
+
+
+def _has_saved_tensor_hooks() -> bool:
+    """Whether saved tensors are being intercepted, as by checkpointing, whose two passes must save the same ones."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _checksum(x: Tensor) -> tuple[int, ...]:
+    """Return a value that changes with any edit of `x`. The version counter alone misses edits through `.data`."""
+    return x._version, x.data_ptr(), xxhash.xxh3_64_intdigest(x.detach().view(-1).view(torch.uint8).numpy().data)
+
+
+# 8-bit weights
+
+
+def has_int8_kernel(codes: Tensor) -> bool:
+    """Whether `int8_linear` is available for the quantized weight `codes` [outputs, inputs]."""
+    is_large = codes.numel() >= _MIN_WEIGHTS and codes.size(1) % 32 == 0
+    exists = codes.device.type in ("cpu", "cuda") and hasattr(torch, "_weight_int8pack_mm")
+    return codes.dtype is torch.int8 and is_large and exists and cpu.RULES.enabled
+
+
+def suits_int8_kernel(x: Tensor, codes: Tensor) -> bool:
+    """Whether `int8_linear` is faster for `x` than dequantizing the weight: for a few rows, without gradients."""
+    return (
+        not torch.is_grad_enabled()
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and 0 < x.numel() <= _MAX_INT8_ROWS * codes.size(1)
+        and has_int8_kernel(codes)
+        and (torch.compiler.is_compiling() or codes.data_ptr() % 32 == 0)
+    )
+
+
+def int8_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` with the weight `codes * scales[:, None]`. The input and the sums are rounded to bf16."""
+    # Always a copy: the kernel crashes on an address that is not aligned, as a slice's may be.
+    rows = x.reshape(-1, x.size(-1)).to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
+    if scales.dtype is torch.bfloat16:
+        y = torch._weight_int8pack_mm(rows, codes, scales)
+        y = y if bias is None else y + bias
+    else:  # the kernel would round the scales too
+        y = torch._weight_int8pack_mm(rows, codes, rows.new_ones(codes.size(0)))
+        y = y * scales if bias is None else torch.addcmul(bias, y, scales)
+    return y.to(x.dtype).view(*x.shape[:-1], -1)
