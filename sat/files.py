@@ -4,10 +4,11 @@ Every module reads text and JSON, and replaces a file, through the functions her
 folder at once, see `sat.checkpoint.staging`.
 """
 
+import glob
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -126,17 +127,26 @@ def why_not_json(error: json.JSONDecodeError) -> str:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` when the block ends without an error.
 
-    A reader sees the old content or the new, never a part, even if the process is killed or the power fails.
-    Missing parent folders are created.
+    A reader sees the old content or the new, never a part, even if the process is killed or the power fails. Of two
+    writes that overlap, either may win. Missing parent folders are created.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.tmp")
+    prefix = f".{path.name}.sat-"
+    others = list(path.parent.glob(glob.escape(prefix) + "*"))  # from writers that were killed, or are still at work
+    temporary = path.with_name(prefix + os.urandom(4).hex())
     try:
         with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        try:
+            os.replace(temporary, path)
+        except FileNotFoundError:
+            if not path.exists():  # otherwise an overlapping write has won, and deleted this one's file
+                raise
+        for other in others:
+            with suppress(OSError):
+                other.unlink()
     finally:
         temporary.unlink(missing_ok=True)
 

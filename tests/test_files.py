@@ -39,3 +39,12 @@ def test_a_file_is_replaced_only_when_the_write_is_complete(tmp_path):
     with atomic_write(path) as file:
         file.write(b"whole")
     assert path.read_bytes() == b"whole" and list(path.parent.iterdir()) == [path]
+
+
+def test_a_write_clears_away_unfinished_ones_without_failing_them(tmp_path):
+    path = tmp_path / "a [1].json"
+    with atomic_write(path) as unfinished:
+        unfinished.write(b"slow")
+        write_json({"a": 1}, path)
+        assert list(tmp_path.iterdir()) == [path]
+    assert read_json(path) == {"a": 1}

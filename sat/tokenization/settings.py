@@ -102,6 +102,11 @@ def _is_token(token: Any) -> bool:
 
 
 def _read_checked(path: Path) -> dict[str, Any]:
+    """Read and validate a file of settings, or return {} if there is none."""
+    if not path.exists():
+        for other in path.parent.iterdir():
+            if other.name.lower() == path.name and other.is_file():  # without it, the special tokens would be wrong
+                raise CheckpointError(f"{other} would not be read, because of its capitals. Rename it to {path.name}.")
     settings = read_optional_json(path)
     for key, value in settings.items():
         expected = _expected_form(key, value)

@@ -381,3 +381,12 @@ def test_settings_that_are_assigned_take_effect_and_are_saved(tmp_path):
     for name, wrong in {"padding_side": "start", "pad_token": "<new>", "model_max_length": 0}.items():
         with pytest.raises(InputError, match=name):
             setattr(tokenizer, name, wrong)
+
+
+def test_settings_under_a_name_with_capitals_are_not_passed_over(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").rename(tmp_path / "tokenizer_config.JSON")
+    if (tmp_path / "tokenizer_config.json").exists():
+        pytest.skip("this file system ignores letter case")
+    with pytest.raises(CheckpointError, match=r"Rename it to tokenizer_config\.json"):
+        Tokenizer.from_folder(tmp_path)
