@@ -39,7 +39,7 @@ def load_in_a_new_process(folder, dtype):
     """The process is forked from one that has done the imports, so the share is that of the loading alone."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["sat.model.auto", "sat.model.official.gpt2_model", "sat.model.official.llama_model"]
+        ["sat.model.pretrained.loading", "sat.model.official.gpt2_model", "sat.model.official.llama_model"]
     )
     with context.Pool(1) as pool:
         return pool.apply(load, (folder, dtype))

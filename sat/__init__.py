@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from sat.compat.training import training_main
     from sat.config import TransformerConfig
     from sat.hooks import hook, non_conflict, post_cache, pre_cache, replacable, tokenwise
-    from sat.model.auto import AutoModel
     from sat.model.base_model import BaseModel, get_model
     from sat.model.mixin import BaseMixin
+    from sat.model.pretrained.loading import AutoModel
     from sat.ops.kv_cache import KVCache
     from sat.ops.layer_state import last_positions, layer_state
     from sat.sharding import ShardSpec
@@ -52,7 +52,7 @@ __getattr__ = lazy_exports(
         "sat.training.launch": ["train"],
         "sat.config": ["TransformerConfig"],
         "sat.hooks": ["hook", "non_conflict", "post_cache", "pre_cache", "replacable", "tokenwise"],
-        "sat.model.auto": ["AutoModel"],
+        "sat.model.pretrained.loading": ["AutoModel"],
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.mixin": ["BaseMixin"],
         "sat.ops.kv_cache": ["KVCache"],

@@ -11,7 +11,7 @@ import torch
 from sat.config import TransformerConfig, warn_of_misspellings
 from sat.errors import ConfigError
 from sat.files import read_json
-from sat.model.pretrained.settings import with_full_paths
+from sat.model.settings import with_full_paths
 from sat.mpu.groups import current_accelerator, world_group
 from sat.mpu.initialize import get_node_rank, initialize_model_parallel
 from sat.training.config import TrainConfig

@@ -1,8 +1,10 @@
-"""Tensors that lie in one storage until one of them is written to, as the weights of forks do.
+"""Copy-on-write for tensors, which lets forks of a model share their weights' storage until one of them writes.
 
-The writer moves to a copy first. sat's own writes ask for that here, and hooks do it for gradients, optimizers and
-`load_state_dict`. Torch has a copy-on-write of its own, which would also catch an edit in place. But it copies as soon
-as anything takes the data's address, as some matrix kernels do only to read, and it refuses mapped files.
+Before a shared tensor is written to, it moves to a storage of its own. sat's own writes ask for that through `unshare`
+or `overwrite`, and hooks do it for gradients, optimizer steps and `load_state_dict`.
+
+torch has a copy-on-write of its own, which would also catch a user's edit in place. It is not used because it copies as
+soon as anything takes the data's address, as some matmul kernels do only to read, and it refuses mapped files.
 """
 
 import functools
@@ -15,41 +17,45 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-#: Each tensor's family: itself, and all that have lain in one storage with it, by id.
-_FAMILIES: Any = WeakIdKeyDictionary()
+#: Maps each tensor that `alias` has seen to all that have shared a storage with it, itself included, by id.
+_ALIASES: Any = WeakIdKeyDictionary()
 _GUARDED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def alias(tensor: Tensor, requires_grad: bool | None = None) -> Any:
-    """Another tensor, or parameter, over the same storage. Freezing, casting or training it leaves `tensor` alone."""
+    """Return a new tensor or parameter that shares `tensor`'s storage until either is written to.
+
+    Freezing, casting or training one of the two leaves the other as it is.
+    """
     # A weight that is a slice of an optimizer's flat buffer is written through the buffer, and could not leave it.
     is_slice = tensor.requires_grad and tensor.untyped_storage().nbytes() > tensor.nbytes
     twin = tensor.data.clone() if is_slice else tensor.data
     if isinstance(tensor, nn.Parameter):
         twin = nn.Parameter(twin, tensor.requires_grad if requires_grad is None else requires_grad)
-    family = _FAMILIES.get(tensor, weakref.WeakValueDictionary())
+    aliases = _ALIASES.get(tensor, weakref.WeakValueDictionary())
     for member in (tensor, twin):
-        if member not in _FAMILIES:
-            _FAMILIES[member], family[id(member)] = family, member
+        if member not in _ALIASES:
+            _ALIASES[member], aliases[id(member)] = aliases, member
             _unshare_on_gradient(member)
     _guard_optimizers()
     return twin
 
 
 def is_shared(tensor: Tensor) -> bool:
-    others = [other for other in _FAMILIES.get(tensor, {}).values() if other is not tensor]
+    """Return whether `tensor` still shares its storage with an alias."""
+    others = [other for other in _ALIASES.get(tensor, {}).values() if other is not tensor]
     return any(other.untyped_storage() is tensor.untyped_storage() for other in others)
 
 
 def unshare(tensor: Tensor) -> None:
-    """Give `tensor` a storage of its own, if it has none. Call this before writing to it."""
+    """Move `tensor` to a copy of its storage if an alias shares it. Call this before writing to the tensor."""
     if is_shared(tensor):
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.data.clone()
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """`tensor.copy_(values)`, for this tensor alone. If they are the values that it has, it stays shared."""
+    """Copy `values` into `tensor` without changing its aliases. If the values are the same, it stays shared."""
     if _would_change_others(tensor, values):
         unshare(tensor)
     if not is_shared(tensor):
@@ -83,7 +89,7 @@ def _before_loading(module: nn.Module, state: Mapping[str, Any], prefix: str, *_
 
 
 def _unshare_on_gradient(tensor: Tensor) -> None:
-    """Whatever applies a gradient, be it a loop written by hand, then finds the weight unshared."""
+    """Unshare a parameter when it first gets a gradient, so that even a hand-written update spares its aliases."""
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not tensor.is_inference():
         trains = tensor.requires_grad
         tensor.requires_grad_(True).register_post_accumulate_grad_hook(unshare)  # a frozen weight may train later
@@ -92,10 +98,13 @@ def _unshare_on_gradient(tensor: Tensor) -> None:
 
 @functools.cache
 def _guard_optimizers() -> None:
-    """For gradients that were assigned and not accumulated. This is registered once, at the first fork."""
+    """Make every optimizer unshare its parameters before a step, in case a gradient was assigned and not accumulated.
+
+    The cache makes this register its global hook only once, at the first fork.
+    """
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if _FAMILIES:
+        if _ALIASES:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:

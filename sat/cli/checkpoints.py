@@ -23,12 +23,12 @@ def _add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
 def _inspect(args: argparse.Namespace) -> None:
     if args.verify:
         return _verify(args)
-    from sat.model.convert import skeleton
     from sat.model.pretrained import weights
-    from sat.model.pretrained.loading import open_stored
+    from sat.model.pretrained.convert import skeleton
+    from sat.model.pretrained.reader import open_checkpoint
     from sat.mpu.groups import WHOLE
 
-    stored = open_stored(args.model, args.iteration, **download_options(args))
+    stored = open_checkpoint(args.model, args.iteration, **download_options(args))
     sections = {
         "Checkpoint": _describe_files(stored),
         "Config": [f"{key}: {json.dumps(value)}" for key, value in stored.settings.items()],
@@ -173,7 +173,7 @@ def _export(args: argparse.Namespace) -> None:
 
 def _export_adapter(model: Any, name: str, args: argparse.Namespace) -> None:
     """Write the LoRA mixin `name` in PEFT's format, and say which base model it needs."""
-    from sat.model.pretrained.mixin_files import base_of
+    from sat.model.pretrained.adapters import base_of
 
     model.save_mixin(name, args.destination, "peft", overwrite=args.overwrite, base=args.base)
     _print(f"Wrote {args.destination}, as peft.")
@@ -190,7 +190,7 @@ def _merge_loras(model: Any, loras: list[str], dtype_name: str | None) -> None:
     """Merge the LoRA mixins into the weights, and cast the model. Any cast is last, so weights are rounded once."""
     import torch
 
-    from sat.model.pretrained.placement import as_dtype
+    from sat.model.settings import as_dtype
 
     dtype = None if dtype_name is None else as_dtype(dtype_name)
     layers = [layer for name in loras for layer in model.get_mixin(name).layers().values()]
@@ -204,7 +204,7 @@ def _merge_loras(model: Any, loras: list[str], dtype_name: str | None) -> None:
 
 def _convert(args: argparse.Namespace) -> None:
     """Reshard or reformat a checkpoint tensor by tensor, without loading the model."""
-    from sat.model.convert import convert_checkpoint
+    from sat.model.pretrained.convert import convert_checkpoint
 
     result = convert_checkpoint(
         args.model,

@@ -25,7 +25,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.model.auto import AutoModel
+    from sat.model.pretrained.loading import AutoModel
     from sat.mpu.groups import global_rank, world_group
     from sat.mpu.initialize import initialize_model_parallel
 

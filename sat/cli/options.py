@@ -39,7 +39,7 @@ def add_device_arguments(parser: argparse._ActionsContainer, dtype: bool = True)
 
 def load_model(args: argparse.Namespace, **options: Any) -> "BaseModel":
     """Load the model that the arguments of `add_model_arguments` name. `options` go to `from_pretrained`."""
-    from sat.model.auto import AutoModel
+    from sat.model.pretrained.loading import AutoModel
 
     return AutoModel.from_pretrained(
         args.model, specific_iteration=args.iteration, **download_options(args), **options

@@ -15,9 +15,9 @@ from sat.compat.wrapped import Wrapped
 from sat.errors import CheckpointError, ConfigError, DestinationExistsError, ModelNotFoundError, listing, warn
 from sat.files import user_path
 from sat.model.base_model import BaseModel
-from sat.model.pretrained import bases, mismatch, saving, weights
-from sat.model.pretrained.recipes import other_arguments
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained import lineage, saving, weights
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.pretrained.recipes import differing_arguments
 from sat.model.recording import attributes
 from sat.mpu.groups import current_group, world_group
 
@@ -67,18 +67,18 @@ def load_checkpoint(
     if not user_path(path).is_dir():
         raise ModelNotFoundError(f"{path} is not a folder. Pass the folder that holds `latest` or config.json.")
     model, mode = _unwrapped(model), getattr(args, "mode", "inference")
-    stored = Stored(open_folder(user_path(path), specific_iteration))
+    stored = StoredCheckpoint(open_folder(user_path(path), specific_iteration))
     group = model.transformer.parallel_group if isinstance(model, BaseModel) else current_group()
     match = weights.match(model, group, stored, prefix)
-    mismatch.refuse_mismatch(model, match, args, None, allow_extra=True)
+    weights.refuse_mismatch(model, match, args, None, allow_extra=True)
     is_whole_model = isinstance(model, BaseModel) and not prefix
     if is_whole_model and stored.config_file.is_file():
         _check_differences(model, stored, "force_inference" if mode == "inference" else "force_train", args)
     match.copy()
-    mismatch.finish_partial_load(model, match, args)
+    weights.finish_partial_load(model, match, args)
     if is_whole_model:
         _restore_attributes(model, stored)
-        bases.note_loaded(model, stored)
+        lineage.note_loaded(model, stored)
     if mode == "inference":
         model.eval()
     tag = getattr(stored.folder, "tag", "")
@@ -94,7 +94,7 @@ def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
     return overwriting.make_way(folder, stage)
 
 
-def _restore_attributes(model: BaseModel, stored: Stored) -> None:
+def _restore_attributes(model: BaseModel, stored: StoredCheckpoint) -> None:
     if stored.manifest is None:
         return
     mixins = model.named_mixins()
@@ -104,7 +104,7 @@ def _restore_attributes(model: BaseModel, stored: Stored) -> None:
     attributes.restore(model, stored.manifest.attributes, stored.place, model.first_weight().device)
 
 
-def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) -> None:
+def _check_differences(model: BaseModel, stored: StoredCheckpoint, force: str, args: Any) -> None:
     """The weights may fit a model that still computes something else. `args` may have the setting `force`."""
     config, saved = vars(model.config), stored.settings
     settings = [key for key in _SHAPELESS if saved.get(key) is not None and config.get(key) not in (None, saved[key])]
@@ -114,7 +114,7 @@ def _check_differences(model: BaseModel, stored: Stored, force: str, args: Any) 
         mixin = model.named_mixins().get(recipe["name"])
         if mixin is None:
             others.append(f"the mixin {recipe['name']!r}")
-        elif arguments := other_arguments(mixin, recipe):
+        elif arguments := differing_arguments(mixin, recipe):
             mistaken.append(f"{listing(arguments)} for the mixin {recipe['name']!r}")
     if stored.manifest and stored.manifest.unrecorded:
         own = saving.manifest_of(model).unrecorded

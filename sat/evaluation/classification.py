@@ -13,9 +13,9 @@ from sat.errors import ConfigError, DataError, InputError
 from sat.evaluation.results import AccuracyResult
 from sat.evaluation.running import RunOptions, check_no_nan, check_positive, check_vocabulary, device_of, run_batches
 from sat.model.base_model import BaseModel
-from sat.model.live_config import live_config
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import PatchConfig, ViTConfig
+from sat.model.settings import live_config
 
 
 def accuracy(

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from sat.errors import ConfigError, InputError
 from sat.evaluation.language import Span, continuation_span, encode_pair, score_spans
 from sat.evaluation.running import RunOptions, check_causal, device_of, run_batches, tokenizer_of, window_for
-from sat.model.auto import AutoModel
 from sat.model.base_model import BaseModel
+from sat.model.pretrained.loading import AutoModel
 from sat.tokenization.tokenizer import pad_rows
 
 __all__ = ["SatLM"]

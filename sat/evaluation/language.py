@@ -27,8 +27,8 @@ from sat.evaluation.running import (
 )
 from sat.model import fast_paths
 from sat.model.base_model import BaseModel
-from sat.model.live_config import live_config
 from sat.model.loss import check_targets, checked_logits, full_pass
+from sat.model.settings import live_config
 from sat.ops.log_probs import chunk_spans
 from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32

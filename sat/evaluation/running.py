@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from sat.errors import ConfigError, DataError, InputError
 from sat.model.base_model import BaseModel
-from sat.model.live_config import live_config
 from sat.model.official.roberta_model import RobertaPositionsMixin
+from sat.model.settings import live_config
 from sat.mpu import initialize
 from sat.mpu.eval_mode import evaluating
 from sat.mpu.groups import WHOLE, Group

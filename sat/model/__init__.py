@@ -6,16 +6,16 @@ from sat._lazy import lazy_exports
 from sat.model.families import FAMILY_MODULES
 
 if TYPE_CHECKING:
-    from sat.model.auto import AutoModel
     from sat.model.base_model import BaseModel, get_model
     from sat.model.composite import CompositeConfig, CompositeModel
-    from sat.model.convert import Conversion, convert_checkpoint
     from sat.model.edits import Editor
     from sat.model.layer_spec import LayerBuilder, LayerSpec
     from sat.model.layers import FeedForward, TokenMixer
     from sat.model.mixin import BaseMixin
     from sat.model.mixins.cached import CachedAutoregressiveModel
     from sat.model.output import ModelOutput
+    from sat.model.pretrained.convert import Conversion, convert_checkpoint
+    from sat.model.pretrained.loading import AutoModel
     from sat.model.transformer import BaseTransformer
 
 __all__ = [
@@ -42,9 +42,9 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "sat.model.official": list(FAMILY_MODULES),
-        "sat.model.auto": ["AutoModel"],
+        "sat.model.pretrained.loading": ["AutoModel"],
         "sat.model.base_model": ["BaseModel", "get_model"],
-        "sat.model.convert": ["Conversion", "convert_checkpoint"],
+        "sat.model.pretrained.convert": ["Conversion", "convert_checkpoint"],
         "sat.model.edits": ["Editor"],
         "sat.model.layer_spec": ["LayerBuilder", "LayerSpec"],
         "sat.model.layers": ["FeedForward", "TokenMixer"],

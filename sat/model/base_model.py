@@ -19,14 +19,14 @@ from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.chain import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, forward_loss, ownership
+from sat.model import explain, forward_loss, ownership, settings
 from sat.model import loss as scoring
 from sat.model.core import HookedModel
 from sat.model.inputs import Call, Keywords
 from sat.model.layer_spec import LayerSpec
 from sat.model.mixin import BaseMixin
 from sat.model.output import ModelOutput
-from sat.model.pretrained import loading, mixin_files, placement, saving, settings
+from sat.model.pretrained import adapters, loading, saving
 from sat.model.recording import attributes
 from sat.model.registry import MetaModel
 from sat.model.stepper import Stepper
@@ -264,7 +264,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         `base` names that checkpoint. By default it is one that the model was loaded from or saved to. `format="peft"`
         writes a LoRA in PEFT's format.
         """
-        mixin_files.save_mixin(self, name, folder, format, overwrite, base)
+        adapters.save_mixin(self, name, folder, format, overwrite, base)
 
     def load_mixin(self, name: str, folder: str | os.PathLike[str], *, strict: bool = True, **location: Any) -> None:
         """Load a mixin that `save_mixin` or PEFT wrote, and add it as `name` if the model does not have it yet.
@@ -272,7 +272,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         `folder` may also be the hub name of a PEFT adapter. With `strict=False`, the model need not have the weights
         and settings of the base that the files describe.
         """
-        mixin_files.load_mixin(self, name, folder, location, strict)
+        adapters.load_mixin(self, name, folder, location, strict)
 
 
 def _split_constructor_keywords(keywords: Keywords, field_names: list[str]) -> tuple[Keywords, Keywords]:
@@ -297,18 +297,18 @@ def models_on(transformer: BaseTransformer) -> list[BaseModel]:
 
 def get_model(args: Any, model_cls: Callable[..., _M], **kwargs: Any) -> _M:
     """Build `model_cls(args)`, cast it as `args.fp16` or `args.bf16` says, and move it to `args.device`."""
-    dtype = placement.dtype_from_args(args)
+    dtype = settings.dtype_from_args(args)
     parameters = inspect.signature(getattr(model_cls, "__init__")).parameters  # noqa: B009
     if dtype is not None and "params_dtype" in parameters:
         kwargs.setdefault("params_dtype", dtype)
-    return model_cls(args, **kwargs).to(device=placement.device_from_args(args), dtype=dtype)
+    return model_cls(args, **kwargs).to(device=settings.device_from_args(args), dtype=dtype)
 
 
 # Users copy SwissArmyTransformer's base_model.py, and import from it what that file imports.
 __getattr__ = lazy_exports(
     __name__,
     {
-        "sat.model.auto": ["AutoModel"],
+        "sat.model.pretrained.loading": ["AutoModel"],
         "sat.model.registry": ["model_registry"],
         "sat.transformer_defaults": ["ARGS_DEFAULT", "HOOKS_DEFAULT", "standard_attention"],
         "sat.resources": ["auto_create"],

@@ -11,10 +11,10 @@ import torch
 from sat.config import TransformerConfig
 from sat.errors import ConfigError, MixinError, listing
 from sat.hooks.chain import check_names, find_links
+from sat.model import settings
 from sat.model.base_model import BaseModel
-from sat.model.live_config import live_config
 from sat.model.loss import loss_terms, with_terms
-from sat.model.pretrained import settings
+from sat.model.settings import live_config
 from sat.model.transformer import BaseTransformer
 from sat.mpu.groups import group_of_size, set_override
 

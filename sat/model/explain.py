@@ -30,7 +30,7 @@ def explain(model: HookedModel) -> str:
 
 def _headline(model: HookedModel) -> str:
     config, ranks = model.config, model.transformer.parallel_group.size
-    count = sum(ownership.whole_sizes(model).values()) + quantized_size(model)
+    count = sum(ownership.unsharded_sizes(model).values()) + quantized_size(model)
     split = f", split over {ranks} ranks" if ranks > 1 else ""
     depth = " + ".join(str(leaf.config.num_layers) for leaf in model.leaf_models())
     return f"{type(model).__name__}: {depth} layers, width {config.hidden_size}, {count:,} parameters{split}"

@@ -26,7 +26,7 @@ from sat.model.core import HookedModel
 from sat.model.inputs import Call, tokens_of
 from sat.model.layers import has_torch_hooks
 from sat.model.output import LabelledOutput, ModelOutput
-from sat.model.recording.module_views import same
+from sat.model.recording.snapshots import same
 from sat.model.stepper import is_headless
 from sat.model.transformer import BaseTransformer
 from sat.mpu.collectives import gather_from_model_parallel_region

@@ -10,7 +10,7 @@ from sat.generation.rollback import note_writer
 from sat.hooks import marks
 from sat.model.edits import Editor
 from sat.model.recording import attributes
-from sat.model.recording.codec import copied
+from sat.model.recording.arguments import copied
 from sat.model.registry import mixin_registry
 from sat.model.weak_refs import OnTransformer
 from sat.mpu.sharded import ShardedModule

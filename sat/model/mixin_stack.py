@@ -20,7 +20,7 @@ from sat.model.binding import bind, open_calls
 from sat.model.edits import Bookkeeping, Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
 from sat.model.recording import attributes
-from sat.model.recording.calls import same_construction
+from sat.model.recording.arguments import same_construction
 from sat.model.transformer import BaseTransformer
 from sat.model.weak_refs import Token, WeakMethod
 from sat.mpu.groups import using_group

@@ -1,4 +1,7 @@
-"""How a model was made: what saving it needs besides its config, weights and mixins."""
+"""Records where a model came from: its constructor's arguments, its checkpoint, and the files that came with it.
+
+Saving needs these besides the config, the weights and the mixins.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,36 +14,42 @@ from sat.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Origin:
-    """What a model took from its checkpoint, and what it left there."""
+    """Records which weights a model loaded from its checkpoint, and which of the checkpoint's it left unused."""
 
+    #: The checkpoint's folder, for messages.
     place: str
-    #: The model's keys, as they are without wrappers.
+    #: The state-dict keys that were loaded, as they would be without wrappers such as LoRA.
     loaded: frozenset[str]
-    #: The checkpoint's keys that were not loaded, in short.
+    #: The checkpoint's keys that were not loaded, shortened to their common prefixes.
     unused: tuple[str, ...]
 
 
 @dataclass
 class Companions:
-    """What came with a model. The files are held in memory, since their folder may be gone by the time of a save."""
+    """Holds the files that came with a model's weights, such as its generation settings and licence.
+
+    They are kept in memory, since their folder may be gone by the time that the model is saved.
+    """
 
     files: dict[str, bytes] = field(default_factory=dict)
-    #: The objects that were read from them. A model that has others by now leaves that kind of file behind.
+    #: The objects that were read from the files. If the model has others when it is saved, their files are left out.
     tokenizer: Tokenizer | None = None
     image_processor: ImageProcessor | None = None
 
 
 @dataclass
 class Provenance(Bookkeeping):
-    #: The constructor's first argument, and those of its others that the config and weights do not tell.
+    """Holds what a model remembers about how it was built and loaded. Every model has one, as `model.provenance`."""
+
+    #: The constructor's first argument, and those of its other arguments that a checkpoint must record.
     args: Any
     constructor_args: list[Any] = field(default_factory=list)
     constructor_kwargs: dict[str, Any] = field(default_factory=dict)
-    #: The folder that the model was loaded from, and the settings there.
+    #: The folder that the model was loaded from, and the settings that were stored there.
     source: Path | None = None
     kept_settings: dict[str, Any] = field(default_factory=dict)
-    #: None until a checkpoint's weights are in.
+    #: None until a checkpoint's weights have been loaded.
     origin: Origin | None = None
-    #: The checkpoints that its weights came from, as `pretrained.bases` records them.
+    #: The checkpoints that it was loaded from or saved to, oldest first. See `pretrained.lineage`.
     bases: list[dict[str, Any]] = field(default_factory=list)
     companions: Companions = field(default_factory=Companions)

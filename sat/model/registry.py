@@ -11,7 +11,7 @@ from typing import Any
 
 from sat.errors import CheckpointError, did_you_mean, listing
 from sat.model.families import FAMILIES, FAMILY_MODULES
-from sat.model.recording.codec import copied
+from sat.model.recording.arguments import copied
 from sat.mpu.groups import current_group, using_group
 
 __all__ = ["MetaModel", "model_registry"]

@@ -16,8 +16,8 @@ from sat.hooks.marks import promises
 from sat.model import fast_paths
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
-from sat.model.live_config import live_config
 from sat.model.loss import checked_logits, full_pass
+from sat.model.settings import live_config
 from sat.mpu.eval_mode import Evaluation
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache

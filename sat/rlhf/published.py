@@ -25,7 +25,7 @@ class PublishedScoreMixin(ScoreHeadMixin):
 def load_role(name: str | os.PathLike[str], **changes: Any) -> BaseModel:
     """`from_pretrained` in the stored type. Such a classifier gets its head as the mixin `score`."""
     folder = locate(name)  # once, since it may ask the hub
-    stored = loading.open_stored(folder)
+    stored = loading.open_checkpoint(folder)
     if stored.hugging_face is None or _HEAD not in stored.shards[0]:
         return loading.from_pretrained(None, folder, overwrite_args=changes, dtype="auto")[0]
     changes |= {"tie_word_embeddings": True}  # it has no language head

@@ -121,7 +121,7 @@ def settled(model: BaseModel, others: Iterable[BaseModel], config: TrainConfig) 
 def describe(policy: BaseModel, roles: Mapping[str, BaseModel]) -> str:
     known, texts = {id(p) for p in policy.parameters()}, []
     for name, role in roles.items():
-        sizes = ownership.whole_sizes(role)
+        sizes = ownership.unsharded_sizes(role)
         own = sum(size for key, size in sizes.items() if key not in known)
         texts.append(f"the {name} {own:,} of {sum(sizes.values()):,}")
         known |= sizes.keys()

@@ -1,4 +1,4 @@
-"""Checks that a mixin composes."""
+"""Provides `check_mixin`, which tests that a user's mixin works with caching, saving, compiling and parallelism."""
 
 from sat.testing.runner import MixinCheckError, check_mixin
 

@@ -14,13 +14,13 @@ from sat.checkpoint.folders import PEFT_CONFIG
 from sat.checkpoint.manifest import Manifest
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, ConfigError, DownloadError, MixinError, ModelNotFoundError, did_you_mean
-from sat.model import ownership
+from sat.model import ownership, settings
 from sat.model.base_model import BaseModel
 from sat.model.edits import Snapshot
 from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers, layer_number
-from sat.model.pretrained import loading, mixin_files, settings
-from sat.model.pretrained.stored import ADAPTER_NAME
+from sat.model.pretrained import adapters, loading
+from sat.model.pretrained.reader import ADAPTER_NAME
 from sat.model.registry import mixin_registry, model_registry
 from sat.resources import locate
 from sat.tokenization import Tokenizer
@@ -87,7 +87,7 @@ def build_model(config: TrainConfig, task: Task, ranks: int, *, offline: bool = 
         if adapter is not None and task.version_1_step is not None:  # version 1 ignored one beside the weights
             options["mixins"], adapter = {ADAPTER_NAME: None}, None
         if adapter is not None and adapter != stored.adapter:  # the task must know of a head that it brings
-            spec = mixin_files.base_settings(adapter, stored.model_class()) | spec
+            spec = adapters.base_settings(adapter, stored.model_class()) | spec
 
         def load(cls: type[BaseModel], changes: Mapping[str, Any], **more: Any) -> BaseModel:
             known = [*cls.config_class.field_names(), *settings.declared_defaults(cls), *stored.settings]

@@ -13,7 +13,7 @@ from torch import nn
 
 from sat.checkpoint.lazy_tensor import LazyTensor, raw
 from sat.config import Config
-from sat.model.recording.codec import UnencodableError, encode
+from sat.model.recording.arguments import UnencodableError, encode
 
 _MAX_DEPTH = 16
 

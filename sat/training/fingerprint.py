@@ -16,15 +16,14 @@ from torch import nn
 
 from sat.checkpoint.manifest import Manifest
 from sat.errors import CheckpointError, listing
-from sat.model import ownership
+from sat.model import ownership, settings
 from sat.model.base_model import BaseModel
 from sat.model.mixins import AdapterMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.model.mixins.lora_layer import LoraLinear
-from sat.model.pretrained import settings
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.recipes import recorded_arguments
-from sat.model.pretrained.stored import Stored
 from sat.model.pretrained.weights import find_ties, live_tensors
-from sat.model.recording.calls import named_arguments
+from sat.model.recording.arguments import named_arguments
 from sat.model.registry import mixin_registry
 from sat.mpu.groups import WHOLE, Group
 from sat.mpu.sharded import shape_of, shard_specs
@@ -50,7 +49,7 @@ _MEMORY_MIXINS = [cls.__name__ for cls in (RecomputeMixin, SerializedEmbeddingMi
 #: Flags that describe a run or a process. They may differ from one start to the next.
 _OF_THE_RUN = (
     *TrainConfig.field_names(),
-    *settings.OF_THE_PROCESS,
+    *settings.PROCESS_SETTINGS,
     *_LAYOUT_SETTINGS,
     *("iteration", "experiment_name", "master_ip", "master_port"),
 )
@@ -133,7 +132,9 @@ def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Co
     return Fingerprint(facts_of(model), trained, hashes, initial)
 
 
-def fingerprint_of_version_1(step: Stored, trained: Collection[str], tokenizer: Tokenizer | None) -> Fingerprint:
+def fingerprint_of_version_1(
+    step: StoredCheckpoint, trained: Collection[str], tokenizer: Tokenizer | None
+) -> Fingerprint:
     """What a checkpoint itself tells of the model that its run started with."""
     manifest = step.manifest or Manifest()
     facts = _setting_facts(step.settings) | {"tokenizer": tokenizer_hash(tokenizer), "the tied weights": manifest.ties}

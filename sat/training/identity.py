@@ -20,8 +20,8 @@ from sat.checkpoint.version1_runs import FIRST_OPTIMIZER_FILE, trained_in
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model import ownership
 from sat.model.base_model import BaseModel
-from sat.model.pretrained.stored import Stored
-from sat.model.recording.codec import decode
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.recording.arguments import decode
 from sat.mpu.sharded import shard_specs
 from sat.tokenization import Tokenizer
 from sat.training import building, run_attributes
@@ -273,7 +273,7 @@ class Identity:
         names.sort(key=lambda name: not tensors[name].requires_grad)  # what trains is the first to differ
         different = None
         try:
-            stored = Stored(SatFolder(self._resumption.folder, tag)).whole_tensors({}, set())
+            stored = StoredCheckpoint(SatFolder(self._resumption.folder, tag)).unsharded_tensors({}, set())
             for name in names:
                 own = exact_values(tensors[name], layout.data).cpu()
                 theirs = shard_of(stored[name], specs.get(name), group.rank, group.size) if name in stored else None
@@ -305,7 +305,7 @@ class Identity:
 
 
 def _version_1_fingerprint(resumption: Resumption) -> Fingerprint:
-    step = Stored(SatFolder(resumption.folder, resumption.tag))
+    step = StoredCheckpoint(SatFolder(resumption.folder, resumption.tag))
     trained = trained_in(SatFolder(resumption.folder, resumption.tag))
     if trained is None:
         raise CheckpointError(

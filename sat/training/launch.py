@@ -17,8 +17,8 @@ from sat.errors import CheckpointError, ConfigError, listing
 from sat.files import user_path
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import weights
-from sat.model.pretrained.origin import describe_origin
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.pretrained.weights import describe_origin
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
@@ -287,7 +287,7 @@ def _starting_model(
 
 def _copy_weights(model: BaseModel, ranks: layout.Layout, resumption: Resumption) -> None:
     """Give a passed model the run's weights, and the attributes that its mixins' hooks may have moved."""
-    stored = Stored(SatFolder(resumption.folder, resumption.tag))
+    stored = StoredCheckpoint(SatFolder(resumption.folder, resumption.tag))
     match = weights.match(model, ranks.tensor, stored)
     if report := match.report():
         raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")

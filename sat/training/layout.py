@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sat.errors import ShardingError
-from sat.model.pretrained import placement
+from sat.model import settings
 from sat.mpu import groups
 from sat.mpu.groups import WHOLE, Group
 from sat.training.config import TrainConfig
@@ -50,13 +50,13 @@ def start(config: TrainConfig, tensor_size: int) -> Layout:
             f"{tensor_size * stages} processes, but there {'is 1' if size == 1 else f'are {size}'}. Start the run with "
             f"`torchrun --nproc-per-node {tensor_size * stages} -m sat train ...`."
         )
-    if placement.as_device(config.device).type != "cpu" and ":" in config.device and size > 1:
+    if settings.as_device(config.device).type != "cpu" and ":" in config.device and size > 1:
         raise ShardingError(
             f"device is {config.device}, which every rank would use. Leave it out, and each takes its own."
         )
     if not dist.is_initialized() and (size > 1 or config.zero_stage):
         groups.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
-    device = placement.as_device(config.device)  # only now is this rank's accelerator chosen
+    device = settings.as_device(config.device)  # only now is this rank's accelerator chosen
     if device.type != "cpu" and size > 1 and (stages > 1 or config.zero_stage) and dist.get_backend() == "gloo":
         raise ShardingError("A pipeline or ZeRO needs a GPU for each rank. Start fewer ranks, or set device: cpu.")
     groups.initialize_model_parallel(tensor_size)

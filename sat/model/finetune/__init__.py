@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these mixins."""
+"""Keeps SwissArmyTransformer's import path for the fine-tuning mixins, which live in `sat.model.mixins`."""
 
 from sat.model.mixins import AdapterMixin, LoraMixin, MLPHeadMixin, PrefixTuningMixin, PTuningV2Mixin
 

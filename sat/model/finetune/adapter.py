@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these mixins."""
+"""Keeps SwissArmyTransformer's import path for `AdapterMixin`."""
 
 from sat.model.mixins import AdapterMixin
 

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these mixins."""
+"""Keeps SwissArmyTransformer's import path for `MLPHeadMixin`."""
 
 from sat.model.mixins import MLPHeadMixin
 

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these mixins."""
+"""Keeps SwissArmyTransformer's import path for `PrefixTuningMixin`, also called `PTuningV2Mixin`."""
 
 from sat.model.mixins import PrefixTuningMixin, PTuningV2Mixin
 

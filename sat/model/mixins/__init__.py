@@ -1,4 +1,7 @@
-"""The built-in mixins."""
+"""The built-in mixins that users add to a model: adapters, heads, memory savers and activation probes.
+
+The mixins that architectures are made of are in `sat.model.official.blocks`.
+"""
 
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.activations import ActivationMixin

@@ -1,4 +1,4 @@
-"""Captures or patches what a hook point returns."""
+"""A mixin that captures or patches the output of any hook point, for probing and interpretability work."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,10 +14,16 @@ from sat.model.mixins.targets import checked_layers
 
 
 class ActivationMixin(BaseMixin):
-    """Keeps each output of `point` in `captured[layer]`, a list with an entry for each call; `self[layer]` is the last.
+    """Captures what a hook point returns, and optionally replaces it.
 
-    Points outside the layers have the layer None. `patch(output, layer)` returns what the model goes on with, and
-    that is what is kept. "head_forward" captures the final hidden states.
+    `captured[layer]` lists the output of every call, and `self[layer]` is the last one. Points outside the layers use
+    the layer None.
+
+    Args:
+        point: the hook point, such as "mlp_forward". "head_forward" captures the final hidden states.
+        layers: the indices of the layers to act on; by default, all.
+        patch: `patch(output, layer)` returns what the model continues with, which is also what is captured.
+        detach: capture detached copies. With False, gradients can flow through the captured tensors.
     """
 
     transient = ("captured",)
@@ -40,11 +46,13 @@ class ActivationMixin(BaseMixin):
             raise ConfigError(f"{point} runs once, outside the layers. Leave layers out.")
         self.point, self.patch, self.detach = point, patch, detach
         self.cacheable = True if patch is None else None
-        self._layers = None if layers is None else [layers] if isinstance(layers, int) else list(layers)
+        if isinstance(layers, int):
+            layers = [layers]
+        self._layers = None if layers is None else list(layers)
         self.captured: dict[int | None, list[Any]] = {}
-        setattr(
-            self, point, {"head_forward": self._beside, "attention_fn": self._behind_cache}.get(point, self._around)
-        )
+        # The hook is an attribute, since its name is known only now.
+        special = {"head_forward": self._as_side_head, "attention_fn": self._after_cache}
+        setattr(self, point, special.get(point, self._as_wrapper))
 
     def attach(self, edit: Editor) -> None:
         if self._layers is not None:
@@ -59,7 +67,7 @@ class ActivationMixin(BaseMixin):
         return self.captured[layer][-1]
 
     @non_conflict
-    def _around(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
+    def _as_wrapper(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
         output = old_impl(*args, **kw_args)
         layer = kw_args["layer_id"] if HOOK_POINTS[self.point].per_layer else None
         if self._layers is not None and layer not in self._layers:
@@ -73,11 +81,11 @@ class ActivationMixin(BaseMixin):
         return output
 
     @post_cache
-    def _behind_cache(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
-        return self._around(*args, old_impl=old_impl, **kw_args)
+    def _after_cache(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
+        return self._as_wrapper(*args, old_impl=old_impl, **kw_args)
 
     @hook
-    def _beside(self, hidden_states: torch.Tensor, **kw_args: Any) -> dict[str, Any]:
+    def _as_side_head(self, hidden_states: torch.Tensor, **kw_args: Any) -> dict[str, Any]:
         if not kw_args.get("verifying"):
             self._keep(hidden_states, None)
         return {}

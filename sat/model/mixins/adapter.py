@@ -1,4 +1,4 @@
-"""Bottleneck adapters after attention and the MLP."""
+"""Bottleneck adapters: a small residual MLP after each layer's attention and after its MLP."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +15,10 @@ from sat.model.mixins.heads import apply_in_own_type
 
 
 class AdapterMixin(BaseMixin):
-    """Turns each sublayer's output y into `y + up(gelu(down(y)))`, in any norm order. It starts as the identity.
+    """Replaces the output y of each attention and MLP by `y + up(gelu(down(y)))`, with a width of `adapter_hidden`.
 
-    `ff1` and `ff2` follow attention; `ff3` and `ff4` follow the MLP.
+    `ff1` (down) and `ff2` (up) follow attention, and `ff3` and `ff4` follow the MLP. The up projections start at zero,
+    so the adapter starts as the identity. It works with any order of the norms.
     """
 
     cacheable = supports_parallelism = ignores_weights = True

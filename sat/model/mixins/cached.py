@@ -1,4 +1,7 @@
-"""SwissArmyTransformer's cache: one tensor, `mems`, that the caller builds from each layer's `mem_kv`."""
+"""SwissArmyTransformer's KV cache, in which the caller keeps all earlier keys and values in one tensor, `mems`.
+
+sat's own generation uses `KVCache` instead, and needs no mixin.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,10 +20,10 @@ _at_cache = partial(mark, wrapper=True, stage=Stage.CACHE)
 
 
 class CachedAutoregressiveMixin(BaseMixin):
-    """Reports each layer's new keys and values as `mem_kv`, and puts the keyword `mems` in front of them.
+    """Attends to the earlier keys and values in the keyword `mems`, and reports each layer's new ones as `mem_kv`.
 
-    `mem_kv` is [batch, length, 2 * key heads * head size], all key heads first. `mems` is
-    [layers, batch or 1, cached length, the same width]. With `kv_cache=` this mixin does nothing.
+    `mem_kv` is [batch, length, 2 * key heads * head size], with all key heads first. `mems` is [layers, batch or 1,
+    cached length, the same width]. In a call with `kv_cache=`, this mixin does nothing.
     """
 
     cacheable = ignores_weights = True
@@ -56,13 +59,13 @@ class CachedAutoregressiveMixin(BaseMixin):
             # There is room for one set of keys, so a layer that attends twice has nothing right to report.
             report["mem_kv"] = None if "mem_kv" in report else new
             if mems is not None:
-                _check(mems, new, len(self.transformer.layers))
+                _check_mems_shape(mems, new, len(self.transformer.layers))
                 k, v = _with_past(mems[int(kw_args["layer_id"])], k, v)
         return old_impl(q, k, v, mask, dropout_fn, *args, **kw_args)
 
 
 class CachedAutoregressiveModel(BaseModel):
-    """A `BaseModel` with the mixin, named "auto-regressive"."""
+    """A `BaseModel` that starts with a `CachedAutoregressiveMixin` under the name "auto-regressive"."""
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class CachedAutoregressiveModel(BaseModel):
         self.add_mixin("auto-regressive", CachedAutoregressiveMixin())
 
 
-def _check(mems: torch.Tensor, new: torch.Tensor, layers: int) -> None:
+def _check_mems_shape(mems: torch.Tensor, new: torch.Tensor, layers: int) -> None:
     batch, _, width = new.shape
     if mems.dim() != 4 or len(mems) != layers or mems.size(1) not in (1, batch) or mems.size(3) != width:
         raise CacheError(
@@ -85,7 +88,7 @@ def _check(mems: torch.Tensor, new: torch.Tensor, layers: int) -> None:
 
 
 def _with_past(past: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`past` [batch or 1, cached length, width] in front of `k` and `v` [batch, heads, length, size]."""
+    """Prepend the cached `past` [batch or 1, cached length, width] to `k` and `v` [batch, heads, length, head size]."""
     halves = past.expand(len(k), -1, -1).split_with_sizes([x.size(1) * x.size(3) for x in (k, v)], -1)
     k, v = (
         torch.cat([half.unflatten(-1, (x.size(1), x.size(3))).transpose(1, 2).to(x), x], 2)

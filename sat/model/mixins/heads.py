@@ -1,4 +1,4 @@
-"""Heads on the final hidden states."""
+"""Heads on a model's final hidden states: a value for each token, a score or reward for each sequence, and an MLP."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -14,11 +14,13 @@ from sat.hooks import hook, tokenwise
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import innermost
-from sat.model.recording.calls import named_arguments
+from sat.model.recording.arguments import named_arguments
 from sat.ops.precision import at_least_fp32
 
 
 class _Head(BaseMixin):
+    """The base of the heads, which checks on being added that its `hidden_size` is the model's."""
+
     def __init__(self, hidden_size: int) -> None:
         super().__init__()
         self.hidden_size = hidden_size
@@ -32,7 +34,10 @@ class _Head(BaseMixin):
 
 
 class ValueHeadMixin(_Head):
-    """A value [batch, length] for each position, in `out.heads` under the mixin's name. It starts at zero."""
+    """Predicts a value [batch, length] for each position, as PPO's critic does. By default it starts at zero.
+
+    The result is in `out.heads`, under the mixin's name.
+    """
 
     cacheable = supports_parallelism = ignores_weights = True
 
@@ -46,10 +51,11 @@ class ValueHeadMixin(_Head):
 
 
 class ScoreHeadMixin(_Head):
-    """A score for each sequence, read at its last or first real token: [batch], or [batch, num_labels] for several.
+    """Scores each sequence from the hidden state of its last or first real token, as a sequence classifier does.
 
-    The real tokens are those of the attention mask, so an end token that doubles as padding does no harm.
-    `label_names` names the classes in order, and is enough to give their number.
+    The result is in `out.heads`, under the mixin's name: [batch], or [batch, num_labels] for several labels. The
+    attention mask says which tokens are real, so an end token that doubles as padding does no harm. `label_names` names
+    the classes in order, and is enough to give their number.
     """
 
     cacheable = supports_parallelism = ignores_weights = True
@@ -79,7 +85,7 @@ class ScoreHeadMixin(_Head):
         self.linear = new_linear(hidden_size, num_labels, std=(hidden_size + 1) ** -0.5, bias=bias)
 
     def set_argument(self, name: str, value: Any) -> None:
-        """Set an attribute as if the constructor had been given it, so that a checkpoint builds the head with it."""
+        """Set an attribute and record it as a constructor argument, so that a checkpoint rebuilds the head with it."""
         setattr(self, name, value)
         if name in inspect.signature(type(self).__init__).parameters:
             args, kwargs = named_arguments(type(self), *self.constructor_call)
@@ -100,9 +106,10 @@ class ScoreHeadMixin(_Head):
 
 
 class RewardHeadMixin(ScoreHeadMixin):
-    """One score for each sequence, times `gain` plus `offset`. Those two do not train: they set the score's scale.
+    """Gives each sequence a reward [batch] in fp32: its score times `gain`, plus `offset`.
 
-    `response_prefix` is what training put before each answer that started without white space. Scoring does the same.
+    Those two are buffers that set the reward's scale, and do not train. `response_prefix` is the text that training put
+    before each response that started without white space, which scoring must put there too.
     """
 
     cacheable = supports_parallelism = ignores_weights = True
@@ -123,7 +130,10 @@ class RewardHeadMixin(ScoreHeadMixin):
 
 
 class MLPHeadMixin(_Head):
-    """An MLP over every position, in place of the language head. The activation stands between its layers only."""
+    """Replaces the language head by an MLP on every position, which gives [batch, length, output_sizes[-1]].
+
+    There is a linear layer for each of `output_sizes`, with the activation between them but not after the last.
+    """
 
     cacheable = supports_parallelism = ignores_weights = True
 
@@ -151,11 +161,12 @@ class MLPHeadMixin(_Head):
 
 
 def apply_in_own_type(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    """What trains may be kept in fp32 on a half-precision backbone."""
+    """Cast `x` to the dtype of the layer's weight, and apply the layer. A head may be fp32 on a bf16 backbone."""
     return layer(x.to(innermost(layer).weight.dtype))
 
 
 def new_linear(inputs: int, outputs: int, std: float, mean: float = 0, bias: bool = True) -> nn.Linear:
+    """Create an `nn.Linear` with normally distributed weights and a zero bias."""
     layer = nn.Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, mean, std)
     if bias:

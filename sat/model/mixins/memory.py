@@ -6,14 +6,17 @@ from sat.errors import ConfigError, MixinError
 from sat.model.edits import Editor
 from sat.model.layers import MLP
 from sat.model.mixin import BaseMixin
-from sat.model.mixins import targets as finding
+from sat.model.mixins.targets import checked_layers, find, innermost, is_named, linear_layers
 from sat.model.ownership import is_quantized
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.ops.serialized import SlicedLookup, SlicedProduct, SlicedRun
 
 
 class RecomputeMixin(BaseMixin):
-    """Runs layers again in the backward pass instead of keeping their activations: `layers`, or each `every`-th."""
+    """Runs layers again in the backward pass instead of keeping their activations (activation checkpointing).
+
+    It applies to the given `layers`, or else to every `every`-th layer.
+    """
 
     cacheable = True
 
@@ -26,17 +29,18 @@ class RecomputeMixin(BaseMixin):
         self.layers, self.every = None if layers is None else list(layers), every
 
     def recomputed_layers(self, count: int) -> Iterable[int]:
-        return (
-            range(0, count, self.every) if self.layers is None else finding.checked_layers(self.layers, count, "layers")
-        )
+        if self.layers is None:
+            return range(0, count, self.every)
+        return checked_layers(self.layers, count, "layers")
 
 
 class SerializedLinearMixin(BaseMixin):
-    """Computes the `targets` in `factor` slices of their "output" channels, input "rows" or "reduce" dimension.
+    """Computes linear layers in `factor` slices, one after another, to lower the peak memory.
 
-    By default the targets are the MLPs and the head. An MLP whose layers are all targets runs on a slice of the
-    positions at a time, and so never holds its whole inner activation. Under a head that is one, the loss streams
-    over slices of the vocabulary.
+    `mode` says what is sliced: the "output" channels, the input's "rows", or the "reduce" dimension of the matmul. By
+    default the `targets` are the MLPs and the head. An MLP whose layers are all targets runs on a slice of the
+    positions at a time, and so never holds its whole inner activation. If the head is a target, the loss streams over
+    slices of the vocabulary.
     """
 
     cacheable = ignores_weights = True
@@ -46,34 +50,30 @@ class SerializedLinearMixin(BaseMixin):
         self.product, self.targets = SlicedProduct(factor, mode), [targets] if isinstance(targets, str) else targets
 
     def attach(self, edit: Editor) -> None:
-        layers = finding.linear_layers(edit.model)
+        layers = linear_layers(edit.model)
         for path, table in edit.model.named_modules():
             if edit.model.holder_of(path)[1] == "transformer.word_embeddings" and hasattr(table, "product"):
                 layers[f"{path}.lm_head"] = table  # the default head
         if self.targets is None:
-            paths = [
-                path
-                for path in layers
-                if finding.is_named(path, "transformer.layers.*.mlp") or path.endswith(".lm_head")
-            ]
-            paths = [path for path in paths if hasattr(finding.innermost(layers[path]), "product")]
+            paths = [path for path in layers if is_named(path, "transformer.layers.*.mlp") or path.endswith(".lm_head")]
+            paths = [path for path in paths if hasattr(innermost(layers[path]), "product")]
         else:
-            paths = [path for target in self.targets for path in finding.find(target, layers)]
-        chosen = {id(finding.innermost(layers[path])): path for path in paths}
+            paths = [path for target in self.targets for path in find(target, layers)]
+        chosen = {id(innermost(layers[path])): path for path in paths}
         for path in chosen.values():
-            layer = finding.innermost(layers[path])
+            layer = innermost(layers[path])
             if not hasattr(layer, "product"):
                 raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
             if not is_quantized(layer):  # a quantised one works in slices anyway
                 edit.set(layer, "product", self.product)
-        modules = (module for runner in edit.model.leaf_models() for module in runner.transformer.modules())
+        modules = (module for leaf in edit.model.leaf_models() for module in leaf.transformer.modules())
         for mlp in (module for module in modules if isinstance(module, MLP)):
-            if all(id(finding.innermost(layer)) in chosen for layer in finding.linear_layers(mlp).values()):
+            if all(id(innermost(layer)) in chosen for layer in linear_layers(mlp).values()):
                 edit.set(mlp, "runner", SlicedRun(self.product.factor))
 
 
 class SerializedEmbeddingMixin(BaseMixin):
-    """Looks words up in `factor` slices of the table."""
+    """Looks up the word embeddings in `factor` slices of the table, one after another."""
 
     cacheable = ignores_weights = True
 
@@ -82,14 +82,14 @@ class SerializedEmbeddingMixin(BaseMixin):
         self.lookup = SlicedLookup(factor)
 
     def attach(self, edit: Editor) -> None:
-        for runner in edit.model.leaf_models():
-            table = getattr(runner.transformer, "word_embeddings", None)
-            if table is None or not isinstance(finding.innermost(table), VocabParallelEmbedding):
+        for leaf in edit.model.leaf_models():
+            table = getattr(leaf.transformer, "word_embeddings", None)
+            if table is None or not isinstance(innermost(table), VocabParallelEmbedding):
                 raise MixinError(
-                    "The model's word_embeddings is not the stock table. Wrap your own in sat.ops.SerializedEmbedding."
+                    "The model's word_embeddings is not the default table. Wrap yours in sat.ops.SerializedEmbedding."
                 )
-            if not is_quantized(finding.innermost(table)):
-                edit.set(finding.innermost(table), "lookup", self.lookup)
+            if not is_quantized(innermost(table)):
+                edit.set(innermost(table), "lookup", self.lookup)
         self._edit = edit
 
     def deserialize(self) -> None:

@@ -1,4 +1,4 @@
-"""Prefix tuning: learnt keys and values in every layer."""
+"""Prefix tuning, also called P-Tuning v2: learnt keys and values in the attention of every layer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +16,10 @@ from sat.sharding import ShardSpec
 
 
 class PrefixTuningMixin(BaseMixin):
-    """`prefix[i]` is [2, heads, prefix_len, head size]: keys, then values, which every query sees.
+    """Gives each layer `prefix_len` learnt keys and values, to which every query can attend.
 
-    `num_attention_heads` counts the key/value heads of the whole model.
+    `prefix[i]` holds layer i's keys and then its values, as [2, heads, prefix_len, head size]. `num_attention_heads` is
+    the number of key/value heads, over all tensor-parallel ranks.
     """
 
     cacheable = supports_parallelism = ignores_weights = True

@@ -1,4 +1,4 @@
-"""Finds linear layers by name, whatever wrappers stand around them."""
+"""Finds the layers that a mixin's `targets` argument names, looking through wrappers such as LoRA."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -17,13 +17,14 @@ _IN_LAYER = re.compile(r"(?:(?!mixins\.)\w+\.)?transformer\.layers\.(\d+)\.")
 
 
 def innermost(module: nn.Module) -> Any:
+    """Return the layer inside any number of wrappers, each of which keeps what it wraps as `original`."""
     while isinstance(inner := getattr(module, "original", None), nn.Module):
         module = inner
     return module
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost module of each linear layer, by path."""
+    """Return the model's linear layers by path. For a wrapped layer, this gives the outermost wrapper."""
     layers: dict[int, tuple[str, nn.Module]] = {}
     for path, module in model.named_modules():
         if isinstance(innermost(module), _LINEAR):
@@ -32,7 +33,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def other_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules with parameters and no children that are not linear, such as embeddings and norms, by path."""
+    """Return the model's leaf modules that have weights but are not linear, such as embeddings and norms, by path."""
     return {
         path: module
         for path, module in model.named_modules()
@@ -42,19 +43,22 @@ def other_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def layer_number(path: str) -> int | None:
+    """Return the index of the transformer layer that a module's path lies in, or None if it lies outside the layers."""
     match = _IN_LAYER.match(path)
     return int(match[1]) if match else None
 
 
 def is_named(path: str, target: str) -> bool:
-    """Whether the glob `target` fits the path's end, or the end of a module that holds it, such as `mlp`.
+    """Return whether the glob `target` matches the end of `path`, or the end of a module above it, such as `mlp`.
 
-    After a `^` it must fit from the path's start.
+    A target that starts with `^` must match from the model's root.
     """
-    return fnmatchcase(f"^.{plain_path(path)}.", f"^.{target[1:]}.*" if target.startswith("^") else f"*.{target}.*")
+    pattern = f"^.{target[1:]}.*" if target.startswith("^") else f"*.{target}.*"
+    return fnmatchcase(f"^.{plain_path(path)}.", pattern)
 
 
 def find(target: str, paths: Collection[str]) -> list[str]:
+    """Return the `paths` that `target` names, or raise an error that lists the names which exist."""
     found = [path for path in paths if is_named(path, target)]
     if not found:
         names = sorted({path.rpartition(".")[2] for path in paths})
@@ -66,7 +70,7 @@ def find(target: str, paths: Collection[str]) -> list[str]:
 
 
 def checked_layers(layers: Iterable[int], count: int, argument: str) -> frozenset[int]:
-    """Layer numbers, of which negative ones count from the end."""
+    """Validate layer indices for a model of `count` layers, and resolve the negative ones. Errors name `argument`."""
     numbers = [int(layer) for layer in layers]
     if wrong := [number for number in numbers if not -count <= number < count]:
         raise MixinError(f"{argument} has {listing(wrong)}, but the model's layers are 0 to {count - 1}.")

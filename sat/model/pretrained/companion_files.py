@@ -1,4 +1,8 @@
-"""Carries a model's companion files from the folder that it was loaded from to every folder that it is saved to."""
+"""Carries a model's companion files from the folder that it was loaded from to every folder that it is saved to.
+
+Companion files are those beside the weights and the config: the tokenizer, the image processor, the generation
+settings, the licence and so on. `sat.companions` lists them by kind.
+"""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +16,7 @@ from sat.errors import CheckpointError
 from sat.files import read_json, write_json
 from sat.images import ImageProcessor
 from sat.model.core import HookedModel
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.provenance import Companions
 from sat.tokenization.tokenizer import Tokenizer
 
@@ -27,27 +31,34 @@ _OLD_GENERATION_SETTINGS = """
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def load(stored: Stored, adapter: Path | None = None) -> Companions:
-    """Read the checkpoint's companions. Where the folder of its `adapter` has that kind of file, those are taken."""
+def load(stored: StoredCheckpoint, adapter: Path | None = None) -> Companions:
+    """Read a checkpoint's companion files, and build the tokenizer and the image processor from them.
+
+    If the folder `adapter` has files of some kind, such as a tokenizer, they replace the checkpoint's of that kind.
+    """
     paths = _paths(stored)
     if adapter is not None and adapter != stored.folder.root:
         own = {name: adapter / name for name in companions_in(adapter)}
         kinds = {kind_of(name) for name in own}
         paths = own | {name: path for name, path in paths.items() if kind_of(name) not in kinds}
-    homes = {kind_of(name): path.parent for name, path in paths.items() if "/" not in name}
-    tokenizer = Tokenizer.from_folder(homes["tokenizer"]) if "tokenizer" in homes else None
-    processor = ImageProcessor.from_folder(homes["processor"]) if "processor" in homes else None
+    folders = {kind_of(name): path.parent for name, path in paths.items() if "/" not in name}
+    tokenizer = Tokenizer.from_folder(folders["tokenizer"]) if "tokenizer" in folders else None
+    processor = ImageProcessor.from_folder(folders["processor"]) if "processor" in folders else None
     if tokenizer is not None:  # it writes these itself
         paths = {name: path for name, path in paths.items() if name not in TOKENIZER_FILES}
     return Companions(_read(stored, paths), tokenizer, processor)
 
 
-def files_of_checkpoint(stored: Stored) -> dict[str, bytes]:
+def files_of_checkpoint(stored: StoredCheckpoint) -> dict[str, bytes]:
+    """Read all of a checkpoint's companion files as bytes, by name, without building a tokenizer."""
     return _read(stored, _paths(stored))
 
 
 def files_of_model(model: HookedModel) -> dict[str, bytes]:
-    """The files to save besides those that the model's tokenizer and image processor write."""
+    """Return the companion files to save with a model, besides those that its tokenizer and image processor write.
+
+    If the user has replaced one of those two objects, the files that came with the old one are left out.
+    """
     companions = model.provenance.companions
     replaced = {
         "tokenizer": model.tokenizer is not companions.tokenizer,
@@ -57,13 +68,17 @@ def files_of_model(model: HookedModel) -> dict[str, bytes]:
 
 
 def kinds_of_model(model: HookedModel) -> set[str]:
+    """Return the kinds of companion file, such as "tokenizer", that saving this model writes."""
     objects = {"tokenizer": model.tokenizer, "processor": model.image_processor}
     kinds = {kind for kind, value in objects.items() if value is not None}
     return kinds | {str(kind_of(name)) for name in files_of_model(model)}
 
 
 def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) -> None:
-    """Add the files that the stage lacks. The generation settings get the special tokens of `config`."""
+    """Write companion files into a staged checkpoint, skipping those that are already there.
+
+    The special tokens in `generation_config.json` are updated to those of `config`.
+    """
     for name, content in files.items():
         if not (stage / name).exists():
             (stage / name).parent.mkdir(exist_ok=True)
@@ -76,12 +91,13 @@ def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) ->
         (stage / HF_CONFIG).touch()  # a companion that is newer than this was put there by the user
 
 
-def _paths(stored: Stored) -> dict[str, Path]:
+def _paths(stored: StoredCheckpoint) -> dict[str, Path]:
     root = stored.folder.root
     return {name: root / name for name in own_companions(stored.folder)}
 
 
-def _read(stored: Stored, paths: Mapping[str, Path]) -> dict[str, bytes]:
+def _read(stored: StoredCheckpoint, paths: Mapping[str, Path]) -> dict[str, bytes]:
+    """Read the files at `paths`. An older Hugging Face model gets a `generation_config.json` made from its config."""
     files = {}
     for name, path in paths.items():
         if path.stat().st_size > _MAX_BYTES:

@@ -1,4 +1,7 @@
-"""Writes a LoRA in PEFT's terms, with whatever else differs from its base, or refuses what PEFT cannot hold."""
+"""Converts a `LoraMixin` to PEFT's format, together with whatever else differs from its base.
+
+PEFT must compute the same as the model did, so anything that its format cannot hold is refused.
+"""
 
 import itertools
 import math
@@ -12,35 +15,38 @@ from sat.checkpoint.hf_names import Counterparts, Either, NameMap, Transpose
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel
-from sat.model.live_config import live_config
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import plain_path
-from sat.model.pretrained import export
-from sat.model.pretrained.base_changes import (
-    Changes,
+from sat.model.pretrained import hf_export
+from sat.model.pretrained.base_diff import (
+    BaseDiff,
     describe_unopened,
-    find_changes,
+    diff_against_base,
     has_frozen_weights,
     has_task_head,
 )
-from sat.model.pretrained.base_tensors import DEFAULT_HEAD, WORDS, Slot, all_slots, base_slots
-from sat.model.pretrained.peft_layouts import Update, rearranged, stacked
-from sat.model.pretrained.peft_names import (
+from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, base_slots
+from sat.model.pretrained.peft_format import (
+    HF_SCORE,
     KEY_PREFIX,
     SCORE_MIXIN,
-    THEIR_SCORE,
+    LoraUpdate,
+    alpha_for,
     is_inside,
     module_of,
     name_in_memory,
     name_map,
+    rearranged,
     shared_tables,
+    stacked,
 )
-from sat.model.pretrained.recipes import stack_recipe
-from sat.model.recording.calls import Recipe
+from sat.model.pretrained.recipes import mixin_recipe
+from sat.model.recording.arguments import Recipe
 from sat.model.registry import mixin_registry
+from sat.model.settings import live_config
 
-_THEIR_KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
-#: PEFT's task for each of our `task_head`s. For the others, its config names the class in transformers.
+_PEFT_KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
+#: Maps sat's `task_head` to PEFT's `task_type`. For other heads, PEFT's config names the class in transformers.
 _TASK_TYPES = {"sequence_classification": "SEQ_CLS", "token_classification": "TOKEN_CLS"}
 #: For those two tasks PEFT saves these modules whole, asked or not.
 _HEAD_MODULES = ("classifier", "pre_classifier", "score")
@@ -49,17 +55,19 @@ _OTHER_FORMAT = "Use the default format, or merge the LoRA and export the whole 
 
 @dataclass(frozen=True)
 class PeftAdapter:
+    """Holds an adapter in PEFT's names and layouts, ready to be written."""
+
     #: The content of `adapter_config.json`, but for the base's name.
     config: dict[str, Any]
     tensors: dict[str, torch.Tensor]
-    changes: Changes
+    diff: BaseDiff
     #: The recipe of a decoder's score head, if the adapter carries one.
     score: Recipe | None
 
 
 @dataclass(frozen=True)
-class _Layers:
-    """What PEFT is to load besides the LoRA matrices."""
+class _SavedModules:
+    """Holds what PEFT is to load besides the LoRA matrices: `modules_to_save`, `bias`, and their tensors."""
 
     modules_to_save: list[str]
     bias: str
@@ -67,7 +75,11 @@ class _Layers:
 
 
 def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) -> PeftAdapter:
-    """PEFT has one pair of matrices for each layer of transformers, so our three on a layer they fuse become one."""
+    """Convert the LoRA `name` to PEFT's format. `base` names the checkpoint to compare with, if the caller chose one.
+
+    PEFT has one pair of matrices for each layer of transformers. Where that fuses Q, K and V, sat's three pairs become
+    one of three times the rank.
+    """
     mixin, names = model.get_mixin(name), name_map(model)
     if not isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
         raise CheckpointError(
@@ -82,11 +94,15 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
     part = name.removesuffix(model.holder_of(name)[1])
     layers = {f"{part}{plain_path(path)}.weight": layer for path, layer in mixin.layers().items()}
     # PEFT saves a task head whole, so a LoRA on one of its layers is merged into that.
-    heads = [key_prefix(score)] if score else [model.head_prefix] if has_task_head(model) else []
+    heads = []
+    if score is not None:
+        heads.append(key_prefix(score))
+    elif has_task_head(model):
+        heads.append(model.head_prefix)
     merged = {key: layers.pop(key).merged_weight().detach() for key in list(layers) if key.startswith(tuple(heads))}
     if not layers:
         raise CheckpointError(f"{name!r} adapts only the head, which leaves PEFT nothing to adapt. {_OTHER_FORMAT}")
-    updates = _their_updates(layers, names, name)
+    updates = _hf_updates(layers, names, name)
     if experts := [module for module in updates if ".experts." in module]:
         raise CheckpointError(
             f"{name!r} adapts {listing(experts, 2)}, but transformers fuses a layer's experts. {_OTHER_FORMAT}"
@@ -97,15 +113,15 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
             f"Leave that head out with del_mixin (--without {score}), or use the default format."
         )
 
-    writer = _LayerWriter(model, name, list(updates), merged, score)
-    changes = find_changes(model, name, base, prefers_hf=True, check=writer.layers)
-    saved = writer.layers(changes)
+    converter = _DiffConverter(model, name, list(updates), merged, score)
+    diff = diff_against_base(model, name, base, prefers_hf=True, check=converter.convert)
+    saved = converter.convert(diff)
     tensors = {KEY_PREFIX + key: tensor.read() for key, tensor in saved.tensors.items()}
     for module, update in updates.items():
-        for key, tensor in zip(_THEIR_KEYS, (update.first, update.second, update.lengths), strict=True):
+        for key, tensor in zip(_PEFT_KEYS, (update.lora_a, update.lora_b, update.magnitude), strict=True):
             if tensor is not None:
                 tensors[f"{KEY_PREFIX}{module}.{key}"] = tensor
-    alphas = {m: u.scaling * (u.rank**0.5 if mixin.use_rslora else u.rank) for m, u in updates.items()}
+    alphas = {module: alpha_for(update.scaling, update.rank, mixin.use_rslora) for module, update in updates.items()}
     config = {
         "peft_type": "LORA",
         **_task(model, score),
@@ -123,11 +139,11 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         "fan_in_fan_out": any(isinstance(_counterparts(names, weight, name).layout, Transpose) for weight in layers),
         "bias": saved.bias,
     }
-    return PeftAdapter(config, tensors, changes, None if score is None else stack_recipe(model, score))
+    return PeftAdapter(config, tensors, diff, None if score is None else mixin_recipe(model, score))
 
 
 def _task(model: HookedModel, score: str | None) -> dict[str, Any]:
-    """The options from which PEFT's Auto classes choose a class of transformers."""
+    """Return the options from which PEFT's Auto classes choose the model's class in transformers."""
     assert model.hugging_face is not None
     head = getattr(model.config, "task_head", None)
     if score is not None:
@@ -141,13 +157,11 @@ def _task(model: HookedModel, score: str | None) -> dict[str, Any]:
 
 
 def _refuse_other_code(model: HookedModel) -> None:
-    """Refuse mixins and hooks that change the logits, since PEFT would run without them."""
-    harmless = [repr(name) for name in model.named_mixins() if _can_stay_behind(model, name)]
-    plain = export.plain_build(model)
-    differences = [text for text in export.other_code(model, plain) if not text.endswith(tuple(harmless))]
-    differences = differences or [
-        text for text in export.changed_modules(model, plain) if not text.endswith(tuple(harmless))
-    ]
+    """Refuse mixins, hooks and edits that change the logits, since PEFT would run without them."""
+    ignored = [name for name in model.named_mixins() if _can_be_left_out(model, name)]
+    reference = hf_export.reference_model(model)
+    differences = hf_export.code_differences(model, reference, ignored)
+    differences = differences or hf_export.module_differences(model, reference, ignored)
     if differences:
         raise CheckpointError(
             f"PEFT cannot run this model: {'; '.join(differences)}. Remove a mixin with del_mixin (--without NAME), "
@@ -155,8 +169,11 @@ def _refuse_other_code(model: HookedModel) -> None:
         )
 
 
-def _can_stay_behind(model: HookedModel, name: str) -> bool:
-    """Whether the mixin is a LoRA, each of which has files of its own, or changes the logits by rounding at most."""
+def _can_be_left_out(model: HookedModel, name: str) -> bool:
+    """Return whether a PEFT export may omit a mixin: it changes the logits by rounding at most, or is a LoRA.
+
+    Each LoRA is exported to a folder of its own.
+    """
     holder, own = model.holder_of(name)
     mixin, entry = holder.mixins[own], holder.mixin_stack.entries.get(own)
     points = {link.point for link in holder.mixin_stack.binding.plan.links if link.owner == own}
@@ -171,7 +188,7 @@ def _can_stay_behind(model: HookedModel, name: str) -> bool:
 
 
 def _score_mixin(model: HookedModel) -> str | None:
-    """The name of the head that makes the model a sequence classifier, if it has one that transformers could run."""
+    """Return the name of the model's score head, or None if it has none. Raise if transformers could not run it."""
     kind = mixin_registry.get("ScoreHeadMixin", "sat")
     heads = [name for name, mixin in model.named_mixins().items() if isinstance(mixin, kind)]
     if not heads:
@@ -199,8 +216,12 @@ def _score_mixin(model: HookedModel) -> str | None:
     raise CheckpointError(f"{cause}. Leave it out with del_mixin (--without NAME), and save it in the default format.")
 
 
-class _LayerWriter:
-    """Turns changes to the base into whole modules and biases."""
+class _DiffConverter:
+    """Expresses a diff against the base in the two ways that PEFT has: whole modules in `modules_to_save`, and biases.
+
+    `adapted` are the Hugging Face modules that have a LoRA, `merged` the head's weights with their LoRA folded in, and
+    `score` the name of the score head, if any.
+    """
 
     def __init__(
         self, model: HookedModel, name: str, adapted: list[str], merged: dict[str, torch.Tensor], score: str | None
@@ -215,86 +236,95 @@ class _LayerWriter:
         if has_task_head(model):
             head = [key for key in self.slots if key.startswith(model.head_prefix)]
             own += [key for key in head if key.endswith((".weight", ".bias"))]
-        self.values = {key: slot.whole() for key, slot in self.slots.items()}
+        self.values = {key: slot.unsharded() for key, slot in self.slots.items()}
         self.values |= {key: LazyTensor.of(weight) for key, weight in merged.items()}
         #: The tensors to write whatever the base holds.
         self.always = [key for key in own if score is None or not key.startswith(key_prefix(score))]
-        #: Each tensor of transformers, by its name there, with the names of ours that it is made from.
-        self.theirs: dict[str, tuple[LazyTensor, tuple[str, ...]]] = {}
+        #: Each tensor of transformers, by its name there, with the sat keys that it is made from.
+        self.hf_tensors: dict[str, tuple[LazyTensor, tuple[str, ...]]] = {}
         for key in (*base_slots(model, name), *self.always):
-            self.theirs |= self._translated(key)
+            self.hf_tensors |= self._translated(key)
         if self.names.stacks:
             self._stack_experts()
 
-    def layers(self, changes: Changes) -> _Layers:
-        self._refuse_unknown(changes)
-        changed = dict.fromkeys([*changes.tensors, *self.always])
-        wanted = {key: ours for key, (_, ours) in self.theirs.items() if any(one in changed for one in ours)}
-        placed = {one for ours in wanted.values() for one in ours}
-        if lost := [key for key in changed if key not in placed]:
-            raise self._refusal(changes, lost, "for which it has no place")
+    def convert(self, diff: BaseDiff) -> _SavedModules:
+        """Choose the modules and biases that cover every changed tensor, or raise if PEFT cannot hold one of them."""
+        self._refuse_unknown(diff)
+        changed = dict.fromkeys([*diff.tensors, *self.always])
+        needed = {}  # the Hugging Face tensors to write, each with its sat keys
+        for key, (_, sat_keys) in self.hf_tensors.items():
+            if any(sat_key in changed for sat_key in sat_keys):
+                needed[key] = sat_keys
+        covered = {sat_key for sat_keys in needed.values() for sat_key in sat_keys}
+        if lost := [key for key in changed if key not in covered]:
+            raise self._refusal(diff, lost, "for which it has no place")
         if self.score is not None:
-            wanted.pop("lm_head.weight", None)
+            needed.pop("lm_head.weight", None)
 
-        modules = [module_of(key) for key in wanted if not key.endswith(".bias")]
-        modules += [module_of(key) for key, ours in wanted.items() if ours[0] in self.always]
-        if getattr(self.model.config, "task_head", None) in _TASK_TYPES:
-            modules += [head for head in _HEAD_MODULES if any(is_inside(key, head) for key in wanted)]
-        modules = list(dict.fromkeys(modules))
-        blocked = [m for m in modules if not m or any(is_inside(layer, m) for layer in self.adapted)]
-        if blocked:
-            lost = [ours[0] for key, ours in wanted.items() if module_of(key) in blocked and not key.endswith(".bias")]
-            raise self._refusal(changes, lost, "under a LoRA or outside any layer")
-        modules = [m for m in modules if not any(is_inside(m, outer) for outer in modules if outer != m)]
-
-        whole = {key for key in self.theirs if any(is_inside(key, module) for module in modules)}
-        biases = [key for key in wanted if key not in whole]
+        modules = self._modules_to_save(needed, diff)
+        in_modules = {key for key in self.hf_tensors if any(is_inside(key, module) for module in modules)}
+        biases = [key for key in needed if key not in in_modules]
         bias = "none"
         if biases:
             bias = "lora_only" if all(module_of(key) in self.adapted for key in biases) else "all"
+
         tensors = {}
-        for key, (tensor, _) in self.theirs.items():
-            if key in whole:
+        for key, (tensor, _) in self.hf_tensors.items():
+            if key in in_modules:
                 tensors[key] = tensor
             elif key.endswith(".bias") and module_of(key) in self.adapted and bias != "none":
                 tensors[f"{module_of(key)}.base_layer.bias"] = tensor
             elif key.endswith(".bias") and bias == "all":
                 tensors[key] = tensor
         if self.score is not None:
-            modules.append(module_of(THEIR_SCORE))
-            tensors[THEIR_SCORE] = self._score_weight(key_prefix(self.score))
-        return _Layers(modules, bias, tensors)
+            modules.append(module_of(HF_SCORE))
+            tensors[HF_SCORE] = self._score_weight(key_prefix(self.score))
+        return _SavedModules(modules, bias, tensors)
 
-    def _refuse_unknown(self, changes: Changes) -> None:
+    def _modules_to_save(self, needed: dict[str, tuple[str, ...]], diff: BaseDiff) -> list[str]:
+        """List the outermost modules that PEFT must save in full. It cannot do that for one that contains a LoRA."""
+        modules = [module_of(key) for key in needed if not key.endswith(".bias")]
+        modules += [module_of(key) for key, sat_keys in needed.items() if sat_keys[0] in self.always]
+        if getattr(self.model.config, "task_head", None) in _TASK_TYPES:
+            modules += [head for head in _HEAD_MODULES if any(is_inside(key, head) for key in needed)]
+        modules = list(dict.fromkeys(modules))
+        blocked = [path for path in modules if not path or any(is_inside(layer, path) for layer in self.adapted)]
+        if blocked:
+            lost = [needed[key][0] for key in needed if module_of(key) in blocked and not key.endswith(".bias")]
+            raise self._refusal(diff, lost, "under a LoRA or outside any layer")
+        return [path for path in modules if not any(is_inside(path, outer) for outer in modules if outer != path)]
+
+    def _refuse_unknown(self, diff: BaseDiff) -> None:
+        """Refuse changed settings, changed weights that are quantised, and a diff that no base can confirm."""
         model = self.model
         head = (*model.head_settings, "use_pooler") if model.head_settings else ()
-        if changed := [f"{key}={value!r}" for key, value in changes.settings.items() if key not in head]:
+        if changed := [f"{key}={value!r}" for key, value in diff.settings.items() if key not in head]:
             raise CheckpointError(
-                f"PEFT would take its settings from {changes.base or 'the base'}, but this model has "
+                f"PEFT would take its settings from {diff.base or 'the base'}, but this model has "
                 f"{listing(changed)}. {_OTHER_FORMAT}"
             )
-        if changes.base is None and changes.unopened and not has_frozen_weights(base_slots(model, self.name)):
+        if diff.base is None and diff.unopened and not has_frozen_weights(base_slots(model, self.name)):
             raise CheckpointError(
-                f"{describe_unopened(changes.unopened)} Nothing is frozen, so only the base can show what trained."
+                f"{describe_unopened(diff.unopened)} Nothing is frozen, so only the base can show what trained."
             )
-        if quantized := [key for key, slot in changes.tensors.items() if slot.is_quantized]:
-            raise self._refusal(changes, quantized, "and were then quantised")
+        if quantized := [key for key, slot in diff.tensors.items() if slot.is_quantized]:
+            raise self._refusal(diff, quantized, "and were then quantised")
 
-    def _refusal(self, changes: Changes, keys: list[str], cause: str) -> CheckpointError:
-        state = "train" if changes.base is None else f"differ from {changes.base}"
+    def _refusal(self, diff: BaseDiff, keys: list[str], cause: str) -> CheckpointError:
+        state = "train" if diff.base is None else f"differ from {diff.base}"
         return CheckpointError(
             f"PEFT cannot hold these weights, which {state}, {cause}: {listing(dict.fromkeys(keys), 6)}. "
             f"{_OTHER_FORMAT} Or export the model without {self.name!r} (--without), and pass that as base= (--base)."
         )
 
     def _translated(self, key: str) -> dict[str, tuple[LazyTensor, tuple[str, ...]]]:
-        """The tensors of transformers that hold our tensor `key`; none if there are none."""
+        """Return the tensors of transformers that hold sat's tensor `key`, if any, in the form of `hf_tensors`."""
         tables: dict[str, tuple[LazyTensor, tuple[str, ...]]] = {}
-        for theirs, ours in shared_tables(self.names).items():
-            if ours not in self.slots:  # the default head has no layer
-                ours = ours.replace(DEFAULT_HEAD, WORDS)
-            if ours == key:
-                tables[theirs] = self.values[key], (key,)
+        for hf_name, sat_name in shared_tables(self.names).items():
+            if sat_name not in self.slots:  # the default head has no layer
+                sat_name = sat_name.replace(DEFAULT_HEAD, WORDS)
+            if sat_name == key:
+                tables[hf_name] = self.values[key], (key,)
         found = self.names.of_ours(key)
         if tables or found is None or any(other not in self.values for other in found.ours):
             return tables
@@ -302,10 +332,10 @@ class _LayerWriter:
             tensors = found.layout.to_theirs([self.values[other] for other in found.ours])
         except ValueError:
             return {}
-        theirs_names = found.theirs[:1] if isinstance(found.layout, Either) else found.theirs
+        hf_names = found.theirs[:1] if isinstance(found.layout, Either) else found.theirs
         return {
-            name_in_memory(self.names, theirs): (tensor, found.ours)
-            for theirs, tensor in zip(theirs_names, tensors, strict=False)
+            name_in_memory(self.names, hf_name): (tensor, found.ours)
+            for hf_name, tensor in zip(hf_names, tensors, strict=False)
         }
 
     def _stack_experts(self) -> None:
@@ -313,13 +343,17 @@ class _LayerWriter:
         config: Any = self.model.config
         for (stack, patterns), i in itertools.product(self.names.stacks.items(), range(config.num_layers)):
             keys = [pattern.format(i=i, e=e) for e in range(config.num_experts) for pattern in patterns]
-            if any(key not in self.theirs for key in keys):
+            if any(key not in self.hf_tensors for key in keys):
                 continue
-            pieces = [self.theirs.pop(key) for key in keys]
-            ours = tuple(name for _, names in pieces for name in names)
-            self.theirs[stack.format(i=i)] = _stacked_rows([tensor for tensor, _ in pieces], config.num_experts), ours
+            pieces = [self.hf_tensors.pop(key) for key in keys]
+            sat_keys = tuple(name for _, names in pieces for name in names)
+            self.hf_tensors[stack.format(i=i)] = (
+                _stacked_rows([tensor for tensor, _ in pieces], config.num_experts),
+                sat_keys,
+            )
 
     def _score_weight(self, prefix: str) -> LazyTensor:
+        """Return the score head's weight [labels, hidden], with a reward head's gain folded in."""
         weight = self.values[f"{prefix}linear.weight"].read()
         if f"{prefix}gain" in self.values:
             weight = weight.float() * self.values[f"{prefix}gain"].read()
@@ -331,24 +365,25 @@ def _stacked_rows(pieces: list[LazyTensor], count: int) -> LazyTensor:
     return LazyTensor(shape, pieces[0].dtype, lambda box: torch.cat([p.read() for p in pieces]).view(shape)[box])
 
 
-def _their_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, Update]:
-    """From our adapted layers, by weight, to the update of each of their modules."""
-    ours = {weight: Update.of(layer) for weight, layer in layers.items()}
-    theirs: dict[str, Update] = {}
+def _hf_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, LoraUpdate]:
+    """Convert the `LoraLinear` layers of the mixin `name`, keyed by weight, to updates by Hugging Face module."""
+    updates = {weight: LoraUpdate.of(layer) for weight, layer in layers.items()}
+    converted: dict[str, LoraUpdate] = {}
     for weight, layer in layers.items():
         found = _counterparts(names, weight, name)
         modules = [names.live_name(other).removesuffix(".weight") for other in found.theirs]
-        if len(found.ours) > 1:
-            if ours[weight].lengths is not None and any(other not in ours for other in found.ours):
+        if len(found.ours) > 1:  # transformers fuses several of sat's layers
+            if updates[weight].magnitude is not None and any(other not in updates for other in found.ours):
                 raise CheckpointError(f"PEFT's DoRA covers all of {modules[0]}, but {name!r} adapts only half.")
-            theirs[modules[0]] = stacked([ours.get(other) for other in found.ours])
+            converted[modules[0]] = stacked([updates.get(other) for other in found.ours])
             continue
-        pieces = rearranged(ours[weight], found.layout, to_ours=False)
-        if len(pieces) > 1 and len(layer.part_specs) > 1:
-            theirs |= {modules[at]: pieces[at].narrowed(i * layer.r, layer.r) for i, at in enumerate(layer.parts)}
+        pieces = rearranged(updates[weight], found.layout, to_ours=False)
+        if len(pieces) > 1 and len(layer.part_specs) > 1:  # each part keeps only its own pair of matrices
+            for index, part in enumerate(layer.parts):
+                converted[modules[part]] = pieces[part].rank_slice(index * layer.r, layer.r)
         else:
-            theirs |= zip(modules, pieces, strict=True)
-    return theirs
+            converted |= zip(modules, pieces, strict=True)
+    return converted
 
 
 def _counterparts(names: NameMap, weight: str, name: str) -> Counterparts:

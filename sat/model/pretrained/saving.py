@@ -1,4 +1,4 @@
-"""Writes a live model as a checkpoint."""
+"""Implements `save_pretrained`: describes a live model as a checkpoint, and writes that atomically from its ranks."""
 
 import dataclasses
 import os
@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sat.checkpoint import checksums, original_sat, overwriting, writer
 from sat.checkpoint.folders import SatFolder
@@ -17,19 +17,26 @@ from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, listing, warn
 from sat.files import user_path
-from sat.model import mixin_stack
+from sat.model import mixin_stack, settings
 from sat.model.core import HookedModel
-from sat.model.ownership import foreign_wrappers
-from sat.model.pretrained import bases, companion_files, settings
-from sat.model.pretrained.blueprint import ROTARY_SETTINGS
-from sat.model.pretrained.export import to_hugging_face
-from sat.model.pretrained.recipes import describe_unrecorded, stack_recipe
-from sat.model.pretrained.stored import Stored
+from sat.model.ownership import added_mixins, wrapped_by_other_models
+from sat.model.pretrained import companion_files, lineage
+from sat.model.pretrained.hf_export import to_hugging_face
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.pretrained.recipes import (
+    ROTARY_SETTINGS,
+    describe_unrecorded,
+    late_nested_mixins,
+    mixin_recipe,
+    nested_changes,
+)
 from sat.model.pretrained.weights import find_ties, live_tensors
 from sat.model.recording import attributes
-from sat.model.recording.calls import recipe_for
-from sat.mpu.groups import global_rank
+from sat.model.recording.arguments import recipe_for
+from sat.mpu.groups import Group, global_rank
 from sat.mpu.sharded import shard_specs
+
+_T = TypeVar("_T")
 
 
 def save(
@@ -42,9 +49,15 @@ def save(
     outdated: Callable[[Path, Path], list[str]] | None = None,
     script_adds: Collection[str] | None = (),
 ) -> None:
-    """Only the ranks of the first data-parallel replica write. The others return at once.
+    """Write the model to `folder`. Every rank must call this, but only the first data-parallel replica writes.
 
-    With `script_adds=None`, the `pt` format is a script's own checkpoint and not an export, so nothing is refused.
+    Args:
+        format: "safetensors", "pt" or "hf".
+        tag: the name of the iteration's subfolder.
+        extra: further entries for each `.pt` file, such as the iteration.
+        outdated: given the destination and the staged folder, lists the files that the save replaces.
+        script_adds: for "pt", the mixins that the reading script adds itself. None marks a script's own checkpoint,
+            as opposed to an export, for which nothing is refused.
     """
     writer.check_format(format)
     group = model.transformer.parallel_group
@@ -52,40 +65,39 @@ def save(
         return
     destination, is_export = user_path(folder), script_adds is not None
     group.together(lambda: overwriting.refuse_run(destination, None if is_export else tag))
-    checkpoint = dataclasses.replace(describe(model), tag=tag, extra=extra or {})
+    checkpoint = dataclasses.replace(to_checkpoint(model), tag=tag, extra=extra or {})
     checkpoint = group.together(lambda: for_folder(checkpoint, destination, companion_files.kinds_of_model(model)))
     if format == "pt":
-        group.together(lambda: None if group.rank else _check_for_original(model, checkpoint, script_adds))
+        _on_first_rank(group, lambda: _check_pt_format(model, checkpoint, script_adds))
     if group.rank == 0:
-        warn_of_losses(model, checkpoint, format)
+        warn_about_unsaved(model, checkpoint, format)
     with ExitStack() as cleanup:
-        opened = group.together(
-            lambda: (
-                None
-                if group.rank
-                else cleanup.enter_context(staged(destination, overwrite, outdated or overwriting.make_way))
-            )
-        )
-        stage = group.gather_objects(opened)[0]
+        staging = staged(destination, overwrite, outdated or overwriting.make_way)
+        stage = group.gather_objects(_on_first_rank(group, lambda: cleanup.enter_context(staging)))[0]
         assert stage is not None
         if group.size == 1:
             _write(model, checkpoint, stage, format, 1, is_export)
         else:
             _write_from_ranks(model, checkpoint, stage, format, is_export)
 
-        def finish() -> None:
-            if group.rank == 0:
-                complete(model, stage, tag, format)
+        def commit() -> None:
+            finalize(model, stage, tag, format)
             cleanup.close()
 
-        group.together(finish)
-    bases.note_saved(model, destination, None if format == "hf" else tag)
+        _on_first_rank(group, commit)
+    lineage.note_saved(model, destination, None if format == "hf" else tag)
 
 
-def complete(model: HookedModel, stage: Path, tag: str, format: str, frozen: Iterable[Path] = ()) -> None:
-    """Add what travels with the weights, and then the checksums. Nothing may be written to the stage after this.
+def _on_first_rank(group: Group, work: Callable[[], _T]) -> _T | None:
+    """Run `work` on the group's first rank, and return its result there. If it fails, every rank raises."""
+    return group.together(lambda: work() if group.rank == 0 else None)
 
-    `frozen` are the files of a run that hold further weights of this iteration.
+
+def finalize(model: HookedModel, stage: Path, tag: str, format: str, frozen: Iterable[Path] = ()) -> None:
+    """Add the tokenizer and the other companion files to a staged checkpoint, and then its checksums.
+
+    Nothing may be written to `stage` after this. `frozen` are the files in which a run keeps this iteration's frozen
+    weights.
     """
     for processor in (model.tokenizer, model.image_processor):
         if processor is not None:
@@ -94,16 +106,16 @@ def complete(model: HookedModel, stage: Path, tag: str, format: str, frozen: Ite
     if format == "hf":
         return
     if model.provenance.source is not None:
-        copy_named_paths(model.provenance.source, settings.companions(model).values(), stage)
+        copy_named_paths(model.provenance.source, settings.bundled_paths(model).values(), stage)
     checksums.seal(stage, tag, frozen)
 
 
-def describe(model: HookedModel) -> Checkpoint:
-    """The model as a checkpoint whose tensors are this rank's."""
+def to_checkpoint(model: HookedModel) -> Checkpoint:
+    """Describe the model as a `Checkpoint`: its config, its manifest, and this rank's tensors, which are not copied."""
     live = live_tensors(model)
     if unset := [name for name, tensor in live.items() if tensor.is_meta]:
         raise CheckpointError(f"{listing(unset, 3)} are on the meta device and have no values to save.")
-    if wrapped := foreign_wrappers(model):
+    if wrapped := wrapped_by_other_models(model):
         raise CheckpointError(
             f"A mixin of another model on this transformer has wrapped {listing(wrapped, 3)}, "
             "and this model's checkpoint "
@@ -115,10 +127,10 @@ def describe(model: HookedModel) -> Checkpoint:
 
 
 def manifest_of(model: HookedModel) -> Manifest:
-    mixins, entries = model.named_mixins(), model.mixin_stack.all_entries()
-    added = [name for name in mixins if name not in entries or not entries[name].from_constructor]
+    """Build the model's manifest, with all that loading needs besides the config and the weights."""
+    mixins, added = model.named_mixins(), added_mixins(model)
     extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
-    spent = [name for name, mixin in mixins.items() if getattr(mixin, "is_merged", False)]
+    merged = [name for name, mixin in mixins.items() if getattr(mixin, "is_merged", False)]
     frozen = [name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
     changes = hand_changes(model)
     recipe = recipe_for(type(model), model.provenance.constructor_args, model.provenance.constructor_kwargs) | {
@@ -129,46 +141,52 @@ def manifest_of(model: HookedModel) -> Manifest:
     }
     if any(leaf.transformer.varied_layers for leaf in model.leaf_models()):
         recipe["varies_layers"] = True
-    later = {module for name in added for module in mixins[name].modules()}
-    if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(model, skip=later)):
+    in_added = {module for name in added for module in mixins[name].modules()}  # their own recipes cover these
+    if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(model, skip=in_added)):
         recipe |= {"tensors": tensors, "built_from": settings.digest(model)}
     return Manifest(
         model=recipe,
-        mixins=[stack_recipe(model, name) for name in added if name not in spent],
-        removed_mixins=[*model.mixin_stack.all_removed(), *(name for name in spent if name not in added)],
+        mixins=[mixin_recipe(model, name) for name in added if name not in merged],
+        removed_mixins=[*model.mixin_stack.all_removed(), *(name for name in merged if name not in added)],
         ties=find_ties(live_tensors(model)),
         specs=shard_specs(model, model.transformer.parallel_group.size),
-        bases=bases.record(model),
+        bases=list(model.provenance.bases),
         # What was frozen for the sake of an adapter has no reason to stay so once that is merged.
-        frozen=[] if spent else frozen,
+        frozen=[] if merged else frozen,
         attributes=changes.values,
-        unrecorded=changes.unrecorded | dict.fromkeys(settings.late_mixins(model), "added by hand"),
+        unrecorded=changes.unrecorded | dict.fromkeys(late_nested_mixins(model), "added by hand"),
     )
 
 
 def hand_changes(model: HookedModel) -> attributes.Changes:
-    """The attributes of the model and its mixins that loading would not bring back by itself."""
+    """Find the attributes of the model and its mixins that were changed by hand, which rebuilding would not restore."""
     merged = [mixin for mixin in model.named_mixins().values() if getattr(mixin, "is_merged", False)]
     return attributes.changed(model, mixin_stack.steps_of(model), skip=merged)
 
 
 def for_folder(checkpoint: Checkpoint, destination: Path, companion_kinds: Collection[str]) -> Checkpoint:
-    """The checkpoint as it is to be written over whatever `destination` holds."""
+    """Note in the checkpoint's manifest which companion files in `destination` belong to an earlier model.
+
+    `companion_kinds` are the kinds of file, such as "tokenizer", that the new checkpoint brings itself.
+    """
     leftovers = overwriting.leftovers(destination, companion_kinds)
     return dataclasses.replace(checkpoint, manifest=dataclasses.replace(checkpoint.manifest, leftovers=leftovers))
 
 
 def copy_named_paths(root: Path, names: Iterable[str], stage: Path) -> None:
-    """Copy the files and folders that the config's `*_path` settings name."""
+    """Copy the files and folders that the config's `*_path` settings name from `root` into the staged checkpoint."""
     for name in names:
         source, target = root / name, stage / name
         if source.exists() and not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
+            if source.is_dir():
+                shutil.copytree(source, target)
+            else:
+                shutil.copyfile(source, target)
 
 
 def _write(model: HookedModel, checkpoint: Checkpoint, stage: Path, format: str, world: int, is_export: bool) -> None:
-    """Write whole tensors from one process."""
+    """Write a checkpoint of unsharded tensors from one process, as `world` shards."""
     if format == "pt":
         checkpoint = original_sat.for_original(checkpoint, world, is_export)
     if format == "hf":
@@ -178,7 +196,11 @@ def _write(model: HookedModel, checkpoint: Checkpoint, stage: Path, format: str,
 
 
 def _write_from_ranks(model: HookedModel, checkpoint: Checkpoint, stage: Path, format: str, is_export: bool) -> None:
-    """Each rank writes its own shard. For another format the first then converts the files, so no rank holds all."""
+    """Write a sharded model, with each rank writing its own shard as safetensors.
+
+    For another format, the shards go to a scratch folder and the first rank converts them, so that no rank ever holds
+    the full model.
+    """
     group = model.transformer.parallel_group
     scratch = None if group.rank or format == "safetensors" else tempfile.TemporaryDirectory(dir=stage)
     target = group.gather_objects(Path(scratch.name) if scratch else stage)[0]
@@ -189,19 +211,20 @@ def _write_from_ranks(model: HookedModel, checkpoint: Checkpoint, stage: Path, f
         writer.write_shard(checkpoint.tensors, checkpoint, target, group.rank, "safetensors")
 
     def describe_and_convert() -> None:
-        if group.rank == 0:
-            writer.write_description(checkpoint, target, group.size, "safetensors")
-            whole = Stored(SatFolder(target)).whole_tensors({})  # raises if the ranks' whole tensors have diverged
-            if scratch is not None:
-                with scratch:
-                    _write(model, dataclasses.replace(checkpoint, tensors=whole), stage, format, group.size, is_export)
+        writer.write_description(checkpoint, target, group.size, "safetensors")
+        # This also raises if a replicated tensor has diverged between the ranks.
+        tensors = StoredCheckpoint(SatFolder(target)).unsharded_tensors({})
+        if scratch is not None:
+            with scratch:
+                _write(model, dataclasses.replace(checkpoint, tensors=tensors), stage, format, group.size, is_export)
 
     group.together(write_own_shard)
-    group.together(describe_and_convert)
+    _on_first_rank(group, describe_and_convert)
 
 
-def warn_of_losses(model: HookedModel, checkpoint: Checkpoint, format: str, is_run: bool = False) -> None:
-    if format == "hf":  # refuses whatever it cannot hold
+def warn_about_unsaved(model: HookedModel, checkpoint: Checkpoint, format: str, is_run: bool = False) -> None:
+    """Warn about each argument, setting and change that the checkpoint cannot record, and say how to restore it."""
+    if format == "hf":  # that export refuses whatever it cannot hold
         return
     manifest = checkpoint.manifest
     if unrecorded := describe_unrecorded(manifest.model):
@@ -221,8 +244,8 @@ def warn_of_losses(model: HookedModel, checkpoint: Checkpoint, format: str, is_r
             f"The settings {listing(names)} are not JSON and are not saved. Pass them in args when you load the model."
         )
     by_hand = hand_changes(model)
-    changes = [*settings.unrecorded_changes(model), *(f"{key} is {what}" for key, what in by_hand.unrecorded.items())]
-    if by_hand.hooked and not is_run:  # those of a run mostly watch it
+    changes = [*nested_changes(model), *(f"{key} is {what}" for key, what in by_hand.unrecorded.items())]
+    if by_hand.hooked and not is_run:  # during training, forward hooks are mostly there for logging
         changes.append(f"{listing(by_hand.hooked, 3)} has torch forward hooks")
     if changes:
         warn(
@@ -231,10 +254,11 @@ def warn_of_losses(model: HookedModel, checkpoint: Checkpoint, format: str, is_r
         )
 
 
-def _check_for_original(model: HookedModel, checkpoint: Checkpoint, script_adds: Collection[str] | None) -> None:
+def _check_pt_format(model: HookedModel, checkpoint: Checkpoint, script_adds: Collection[str] | None) -> None:
+    """Refuse a "pt" export that SwissArmyTransformer would compute differently. `save_checkpoint` only warns."""
     if script_adds is not None:
         hooks = [f"that {path} has torch forward hooks" for path in hand_changes(model).hooked]
-        nested = [f"that {change}" for change in settings.unrecorded_changes(model)]
+        nested = [f"that {change}" for change in nested_changes(model)]
         original_sat.check_export(checkpoint, script_adds, [*hooks, *nested])
     elif lost := original_sat.lost_on_original(checkpoint):
         warn(f"SwissArmyTransformer would not restore {listing(lost)} from this checkpoint. sat does.")

@@ -1,6 +1,7 @@
-"""Matches a checkpoint's tensors with a model's by name, and copies each rank's slices in."""
+"""Matches a checkpoint's tensors to a model's by name, reports what does not fit, and copies in each rank's shard."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
@@ -10,48 +11,59 @@ from torch import nn
 
 from sat import copy_on_write
 from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.original_sat import adapter_differs
 from sat.checkpoint.reshard import shard_of
-from sat.errors import CheckpointError, listing
+from sat.errors import CheckpointError, listing, warn
 from sat.kernels.memory import empty_weight
-from sat.model.ownership import is_head_weight, plain_path
-from sat.model.pretrained.stored import Stored
+from sat.model.core import HookedModel
+from sat.model.mixin_stack import key_prefix
+from sat.model.ownership import is_head_weight, owned_tensors, plain_path
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.provenance import Origin
+from sat.model.registry import mixin_registry
 from sat.mpu.groups import Group
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear
 from sat.mpu.sharded import shard_specs, weight_settler
 from sat.ops.quantized import quantized_buffers
+from sat.sharding import ShardSpec
 
 
 def live_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the model's parameters and persistent buffers by state-dict key: the objects themselves, not copies."""
     state = model.state_dict(keep_vars=True)
-    if odd := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
+    if not_tensors := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise CheckpointError(
-            f"A checkpoint holds only tensors, but {listing(odd)} are not. Keep such state in buffers."
+            f"A checkpoint holds only tensors, but {listing(not_tensors)} are not. Keep such state in buffers."
         )
     return dict(state)
 
 
 def find_ties(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Map each further name of a tensor to its main one, which is the transformer's where there is a choice."""
+    """Find the tensors that have several names, and map each extra name to the main one.
+
+    The main name is the one inside the transformer if there is one, so a tied head points to the word embeddings.
+    """
     main: dict[int, str] = {}
     for name in sorted(tensors, key=lambda name: not name.startswith("transformer.")):
         main.setdefault(id(tensors[name]), name)
     return {name: main[id(tensor)] for name, tensor in tensors.items() if main[id(tensor)] != name}
 
 
-def restore_ties(model: nn.Module, stored: Stored) -> None:
-    """Tie and untie parameters as they were when saved, which the user may have done by hand.
+def restore_ties(model: nn.Module, stored: StoredCheckpoint) -> None:
+    """Tie and untie the model's parameters as they were when saved, since the user may have done that by hand.
 
-    The head follows `tie_word_embeddings` where the config has that, so that editing or overwriting it counts.
+    The language head is the exception if the config has `tie_word_embeddings`, so that editing that setting counts.
     """
     assert stored.manifest is not None
-    live, saved = dict(model.named_parameters(remove_duplicate=False)), stored.manifest.ties
-    changes = {
-        alias: nn.Parameter(torch.empty_like(live[main]), live[main].requires_grad)
-        for alias, main in find_ties(live).items()
-        if alias in stored.shards[0] and main in stored.shards[0]
-    }
+    live = dict(model.named_parameters(remove_duplicate=False))
+    changes = {}
+    for alias, main in find_ties(live).items():
+        if alias in stored.shards[0] and main in stored.shards[0]:  # stored separately, so they had been untied
+            changes[alias] = nn.Parameter(torch.empty_like(live[main]), live[main].requires_grad)
     live |= changes
-    changes |= {a: live[b] for a, b in saved.items() if a in live and b in live and live[a].shape == live[b].shape}
+    for alias, main in stored.manifest.ties.items():
+        if alias in live and main in live and live[alias].shape == live[main].shape:
+            changes[alias] = live[main]
     for name, parameter in changes.items():
         if "tie_word_embeddings" in stored.settings and is_head_weight(name):
             continue
@@ -60,19 +72,20 @@ def restore_ties(model: nn.Module, stored: Stored) -> None:
 
 
 @dataclass
-class Match:
-    """The stored tensor for each of a model's, already cut to this rank's slice."""
+class WeightMatch:
+    """Pairs each tensor of a model with this rank's shard of the stored one, and lists the unmatched keys."""
 
-    stored: Stored
+    stored: StoredCheckpoint
     pairs: list[tuple[torch.Tensor, LazyTensor]]
     missing: list[str]
     unexpected: list[str]
-    #: The ids of the parallel linear layers' weights.
+    #: The ids of the parallel linear layers' weights, which `weight_settler` may want to see as each is loaded.
     linear: frozenset[int] = frozenset()
-    #: The ids of the buffers that hold quantised weights. They take their type as parameters do.
+    #: The ids of the buffers that hold quantised weights. They are cast as parameters are.
     quantized: frozenset[int] = frozenset()
 
     def report(self) -> str:
+        """Describe the missing and unexpected keys in a sentence, or return "" if there are none."""
         parts = []
         if self.missing:
             parts.append(
@@ -86,14 +99,18 @@ class Match:
         return f"The checkpoint {self.stored.place} {'; and it '.join(parts)}." if parts else ""
 
     def stored_dtype(self) -> torch.dtype:
-        """The floating-point type of most of the weights."""
+        """Return the floating-point dtype in which most of the matched values are stored."""
         sizes: dict[torch.dtype, int] = {}
         for _, source in self.pairs:
             sizes[source.dtype] = sizes.get(source.dtype, 0) + source.numel
         return max((dtype for dtype in sizes if dtype.is_floating_point), key=sizes.__getitem__, default=torch.float32)
 
     def copy(self, dtype: torch.dtype | Literal["stored"] | None = None, device: torch.device | None = None) -> None:
-        """With `dtype`, each parameter gets new storage of that type on `device`, so none is ever held twice."""
+        """Read the stored values into the model.
+
+        With `dtype`, each parameter first gets new storage of that dtype on `device`, so that none is ever held twice.
+        "stored" gives each parameter the dtype that it has in the file.
+        """
         jobs, settle = [], weight_settler()
         for target, source in self.pairs:
             is_weight = isinstance(target, nn.Parameter) or id(target) in self.quantized
@@ -118,78 +135,256 @@ class Match:
 
 
 def match(
-    model: nn.Module, group: Group, stored: Stored, prefix: str = "", unread: tuple[str, ...] = (), into: str = ""
-) -> Match:
-    """Raises for any tensor of the wrong shape. `prefix` keeps the stored names that start with it, and is cut off.
+    model: nn.Module,
+    group: Group,
+    stored: StoredCheckpoint,
+    prefix: str = "",
+    unread: tuple[str, ...] = (),
+    into: str = "",
+) -> WeightMatch:
+    """Pair the model's tensors with the checkpoint's, without copying any. Raise if one has the wrong shape.
 
-    `into` is put before them instead. The model's names that start with one of `unread` count as missing.
+    Args:
+        group: the tensor-parallel ranks, of which this one gets its own shards.
+        prefix: use only the stored keys that start with this, and cut it off.
+        unread: the model's keys that start with one of these count as missing.
+        into: put this before the stored keys, to load the checkpoint into one part of the model.
     """
-    live, all_specs, specs = live_tensors(model), shard_specs(model), shard_specs(model, group.size)
-    ties = stored.ties
+    live, ties = live_tensors(model), stored.ties
     available = {name for name in (*stored.shards[0], *ties) if name.startswith(prefix)}
     if prefix and not available:
         raise CheckpointError(
             f"No weight in {stored.place} starts with the prefix {prefix!r}. They are {listing(stored.shards[0], 3)}."
         )
-    wanted = {name: prefix + name.removeprefix(into) for name in live if name.startswith(into)}
-    keys = {name: key for name in wanted if (key := _stored_key(wanted[name], available)) is not None}
-    keys = {name: key for name, key in keys.items() if not name.startswith(unread)}
-    stored_specs = {key: all_specs[name] for name, key in keys.items() if name in all_specs}
-    # Under a launcher each rank reads its own slices only, so copies are compared just where a guess could hide.
-    compared = set(keys.values()) if group.size == 1 or stored.manifest is None else set()
-    whole = stored.whole_tensors(stored_specs, compared)
-    if absent := [main for main in ties.values() if main not in whole]:
-        raise CheckpointError(f"{stored.place} lacks {listing(absent)}, which its manifest ties other weights to.")
-    whole |= {alias: whole[main] for alias, main in ties.items()}
+    keys = {}  # from the model's key to the checkpoint's
+    for name in live:
+        if name.startswith(into) and not name.startswith(unread):
+            key = _stored_key(prefix + name.removeprefix(into), available)
+            if key is not None:
+                keys[name] = key
 
-    pairs: dict[int, tuple[torch.Tensor, LazyTensor]] = {}
+    specs = shard_specs(model)
+    stored_specs = {key: specs[name] for name, key in keys.items() if name in specs}
+    # Comparing replicas reads every shard. Several ranks do so only without a manifest, where a spec may be wrong.
+    compared = set(keys.values()) if group.size == 1 or stored.manifest is None else set()
+    tensors = stored.unsharded_tensors(stored_specs, compared)
+    if absent := [main for main in ties.values() if main not in tensors]:
+        raise CheckpointError(f"{stored.place} lacks {listing(absent)}, which its manifest ties other weights to.")
+    tensors |= {alias: tensors[main] for alias, main in ties.items()}
+
+    pairs = _pair_up(live, keys, tensors, shard_specs(model, group.size), group, stored)
+    missing = [name for name, target in live.items() if id(target) not in pairs]
+    used = {ties.get(key, key) for key in keys.values()}
+    unexpected = [key for key in stored.shards[0] if key in available and key not in used and not stored.is_spare(key)]
+    linear = [module for module in model.modules() if isinstance(module, ColumnParallelLinear | RowParallelLinear)]
+    return WeightMatch(
+        stored,
+        list(pairs.values()),
+        missing,
+        unexpected,
+        linear=frozenset(id(module.weight) for module in linear),
+        quantized=frozenset(map(id, quantized_buffers(model))),
+    )
+
+
+def _pair_up(
+    live: Mapping[str, torch.Tensor],
+    keys: Mapping[str, str],
+    tensors: Mapping[str, LazyTensor],
+    specs: Mapping[str, ShardSpec],
+    group: Group,
+    stored: StoredCheckpoint,
+) -> dict[int, tuple[torch.Tensor, LazyTensor]]:
+    """Map the id of each live tensor to itself and this rank's shard of its stored one, checking shapes and ties."""
+    pairs = {}
     first_key: dict[int, str] = {}
-    misshapen = []
+    misfits = []
     for name, key in keys.items():
-        target, source, spec = live[name], whole[key], specs.get(name)
-        shape = spec.whole_shape(target.shape) if spec else tuple(target.shape)
-        if source.shape != shape or source.dtype.is_floating_point != target.is_floating_point():
-            kinds = ("", "") if source.shape != shape else (f" of {source.dtype}", f" of {target.dtype}")
-            misshapen.append(f"{stored.describe(name)} is {list(source.shape)}{kinds[0]}, not {list(shape)}{kinds[1]}")
-        elif not source.equals(whole[first_key.setdefault(id(target), key)]):
+        target, source, spec = live[name], tensors[key], specs.get(name)
+        shape = unsharded_shape(target, spec)
+        if source.shape != shape:
+            misfits.append(f"{stored.describe(name)} is {list(source.shape)}, not {list(shape)}")
+        elif source.dtype.is_floating_point != target.is_floating_point():
+            misfits.append(
+                f"{stored.describe(name)} is {list(shape)} of {source.dtype}, not {list(shape)} of {target.dtype}"
+            )
+        elif not source.equals(tensors[first_key.setdefault(id(target), key)]):
             raise CheckpointError(
                 f"The model ties {name} to {first_key[id(target)]}, but they differ in {stored.place}. "
                 "Load it with overwrite_args={'tie_word_embeddings': False}, or untie them."
             )
         else:
             pairs[id(target)] = target, shard_of(source, spec, group.rank, group.size)
-    if misshapen:
+    if misfits:
         raise CheckpointError(
-            f"The checkpoint {stored.place} does not fit the model: {listing(misshapen, 6)}. "
+            f"The checkpoint {stored.place} does not fit the model: {listing(misfits, 6)}. "
             f"Check {stored.config_file.name} and any settings that you overwrote."
         )
-    missing = [name for name, target in live.items() if id(target) not in pairs]
-    used = {ties.get(key, key) for key in keys.values()}
-    unexpected = [key for key in stored.shards[0] if key in available and key not in used and not stored.is_spare(key)]
-    linear = (module for module in model.modules() if isinstance(module, ColumnParallelLinear | RowParallelLinear))
-    known = frozenset(id(module.weight) for module in linear), frozenset(map(id, quantized_buffers(model)))
-    return Match(stored, list(pairs.values()), missing, unexpected, *known)
+    return pairs
 
 
-def preload(model: nn.Module, group: Group, stored: Stored) -> None:
-    """Fill in what the model has so far, before mixins that read its weights are added."""
-    if stored.manifest is not None:
-        whole, specs = stored.whole_tensors({}, set()), shard_specs(model, group.size)
-        whole = {plain_path(name): whole[stored.ties.get(name, name)] for name in (*whole, *stored.ties)}
-        for name, target in live_tensors(model).items():
-            source = whole.get(plain_path(name))
-            if source and source.shape == (specs[name].whole_shape(target.shape) if name in specs else target.shape):
-                shard_of(source, specs.get(name), group.rank, group.size).copy_to(target.detach())
+def unsharded_shape(tensor: torch.Tensor, spec: ShardSpec | None) -> tuple[int, ...]:
+    """Return the shape of the full tensor, of which `tensor` is one rank's shard. No `spec` means replicated."""
+    return tuple(tensor.shape) if spec is None else spec.whole_shape(tensor.shape)
+
+
+def tensors_by_plain_name(stored: StoredCheckpoint, specs: Mapping[str, ShardSpec]) -> dict[str, LazyTensor]:
+    """Return a checkpoint's full tensors under the names that they would have without wrappers, tied names included."""
+    tensors = stored.unsharded_tensors(specs, set())
+    tensors |= {alias: tensors[main] for alias, main in stored.ties.items() if main in tensors}
+    return {plain_path(name): tensor for name, tensor in tensors.items()}
+
+
+def preload(model: nn.Module, group: Group, stored: StoredCheckpoint) -> None:
+    """Load the weights that a half-built model has so far, before adding a mixin whose `attach` may read them."""
+    if stored.manifest is None:
+        return
+    tensors, specs = tensors_by_plain_name(stored, {}), shard_specs(model, group.size)
+    for name, target in live_tensors(model).items():
+        source, spec = tensors.get(plain_path(name)), specs.get(name)
+        if source is not None and source.shape == unsharded_shape(target, spec):
+            shard_of(source, spec, group.rank, group.size).copy_to(target.detach())
 
 
 def _stored_key(name: str, available: set[str]) -> str | None:
-    """A wrapper keeps its layer under `original`, and so also takes that layer's plain keys."""
+    """Find the key in `available` for the model's key `name`, which may have a wrapper's `original` in it.
+
+    So a model with LoRA can load a checkpoint that was saved without.
+    """
     while name not in available and ".original." in name:
         name = name.replace(".original.", ".", 1)
     return name if name in available else None
 
 
 def _is_rounded(buffer: torch.Tensor, source: LazyTensor) -> bool:
-    """Whether the stored buffer is the computed one in a narrower type, as rotary frequencies often are."""
+    """Return whether a stored buffer is just the computed one in a narrower dtype, as rotary frequencies often are."""
     narrower = source.dtype.is_floating_point and source.dtype.itemsize < buffer.dtype.itemsize
     return narrower and torch.equal(buffer.to("cpu", source.dtype), source.read())
+
+
+def _new_wrapper_keys(model: nn.Module, match: WeightMatch) -> dict[str, set[str]]:
+    """Map each wrapping mixin that the checkpoint knows nothing of, such as a new LoRA, to its missing keys."""
+    if not match.missing or not isinstance(model, HookedModel):
+        return {}
+    live, missing = live_tensors(model), set(match.missing)
+    recorded = [recipe["name"] for recipe in match.stored.manifest.mixins] if match.stored.manifest else []
+    found = {}
+    for name, entry in model.mixin_stack.all_entries().items():
+        if entry.journal.replacements and name not in recorded:
+            owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
+            keys = {key for key, tensor in live.items() if id(tensor) in owned}
+            if keys and keys <= missing:
+                found[name] = keys
+    return found
+
+
+def refuse_mismatch(
+    model: nn.Module, match: WeightMatch, args: object, strict: bool | None, allow_extra: bool = False
+) -> None:
+    """Raise an error for missing or unexpected weights, unless the caller allows them.
+
+    `strict` decides if it is given. Otherwise SwissArmyTransformer's rules apply: `args.force_inference` and
+    `args.force_train` allow anything, a training mode allows unexpected weights, and "finetune" also allows new mixins
+    and cross attention. `allow_extra` is for `load_checkpoint`, which always allows unexpected weights.
+    """
+    _refuse_other_adapter(model, match.stored)
+    mode = getattr(args, "mode", "inference")
+    force = "force_inference" if mode == "inference" else "force_train"
+    if strict is False or (strict is None and getattr(args, force, False)):
+        return
+    required = set(match.missing).difference(*_new_wrapper_keys(model, match).values())
+    if mode == "finetune":
+        required = {name for name in required if "mixins" not in name and "cross_attention" not in name}
+    refuses_missing = match.missing and (strict or required)
+    refuses_extra = match.unexpected and (strict or (mode == "inference" and not allow_extra))
+    if not (refuses_missing or refuses_extra):
+        return
+    sentences = [match.report(), *_likely_cause(model, match.stored)]
+    if match.unexpected and match.stored.manifest is None and not match.stored.hugging_face and not allow_extra:
+        sentences.append(
+            "If it had mixins that it does not record, use build_only=True, add them, and call load_checkpoint."
+        )
+    override = f"set args.{force}" if allow_extra else "pass strict=False"
+    raise CheckpointError(" ".join([*sentences, f"To load the rest all the same, {override}."]))
+
+
+def _refuse_other_adapter(model: nn.Module, stored: StoredCheckpoint) -> None:
+    """Refuse an `AdapterMixin` from SwissArmyTransformer if sat would compute something else with its weights."""
+    if stored.manifest is not None or stored.hugging_face is not None:
+        return
+    for path, module in model.named_modules():
+        if not (hasattr(module, "ff1") and isinstance(module, mixin_registry.get("AdapterMixin", "sat"))):
+            continue
+        is_stored = any(key.endswith(f"{path}.ff1.0.weight") for key in stored.shards[0])
+        if is_stored and (setting := adapter_differs(vars(module.transformer.config))):
+            raise CheckpointError(
+                f"{stored.place} has an AdapterMixin ({path}) that SwissArmyTransformer ran in post-norm layers of "
+                f"its own, although the model has {setting}. sat would compute another model from it. Write such a "
+                "layer_forward in a mixin of your own, with the lists ff1 to ff4, and load into that."
+            )
+
+
+def _likely_cause(model: nn.Module, stored: StoredCheckpoint) -> list[str]:
+    """Return a sentence on why the weights may not match, such as another task head, if a cause is known."""
+    absent = [
+        part for part in getattr(model, "part_names", ()) if not any(k.startswith(part) for k in stored.shards[0])
+    ]
+    if len(absent) == 1:
+        return [f"It has no {absent[0]} at all. Name a checkpoint that was saved with its {absent[0]}."]
+    if stored.hugging_face is None:
+        return []
+    named, built = stored.folder.config.get("architectures"), stored.hugging_face.architecture
+    if getattr(model, "head_settings", ()):
+        return [] if named else [f"{stored.config_file.name} has no 'architectures', which chooses the head. Add it."]
+    if not named or built.lower() in str(named).lower():
+        return []
+    return [f"It sets architectures={named!r}, but of that family's heads sat implements only {built}."]
+
+
+def finish_partial_load(model: nn.Module, match: WeightMatch, args: object) -> None:
+    """Warn about the weights that were not loaded, and run `reinit` for the mixins whose weights were missing.
+
+    New wrappers such as LoRA always get their `reinit`. Other mixins get it when `args.mode` is "finetune".
+    """
+    if report := match.report():
+        warn(report + (" The missing ones keep their initial values." if match.missing else ""))
+    if not match.missing or not isinstance(model, HookedModel):
+        return
+    names = list(_new_wrapper_keys(model, match))
+    if getattr(args, "mode", "inference") == "finetune":
+        for name in model.named_mixins():
+            if name not in names and any(key.startswith(key_prefix(name)) for key in match.missing):
+                names.append(name)
+    model.reinit(names)
+
+
+def origin_of(model: nn.Module, match: WeightMatch, prefix: str) -> Origin:
+    """Record which of the model's tensors `match` loads, and which of the checkpoint's it leaves unused."""
+    stored = match.stored.shards[0]
+    loaded = {plain_path(name) for name in live_tensors(model).keys() - set(match.missing)}
+    unused = [key for key in stored if not key.startswith(prefix) or key in match.unexpected]
+    return Origin(match.stored.place, frozenset(loaded), _shorten_keys(unused, stored.keys() - set(unused)))
+
+
+def describe_origin(model: nn.Module, origin: Origin) -> list[str]:
+    """Describe for a training log which weights were loaded, which of the checkpoint's were not, and which are new."""
+    names = list(dict.fromkeys(map(plain_path, live_tensors(model))))
+    loaded = [name for name in names if name in origin.loaded]
+    new = [name for name in names if name not in origin.loaded]
+    return [
+        f"Loaded {len(loaded)} tensors from {origin.place}: {listing(_shorten_keys(loaded, ()), 6)}. "
+        f"Not loaded: {listing(origin.unused, 6) or 'nothing'}. "
+        f"New: {listing(_shorten_keys(new, loaded), 6) or 'nothing'}."
+    ]
+
+
+def _shorten_keys(names: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
+    """Summarise `names` as the shortest module paths that cover them and none of `others`. Layer numbers become `*`."""
+
+    def paths(name: str) -> list[str]:
+        steps = name.split(".")
+        return [".".join(steps[:end]) for end in range(1, len(steps) + 1)]
+
+    taken = {"mixins", *(path for name in others for path in paths(name))}
+    short = (next((path for path in paths(name) if path not in taken), name) for name in names)
+    return tuple(dict.fromkeys(re.sub(r"\.\d+(?=\.)", ".*", path) for path in short))

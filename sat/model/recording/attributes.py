@@ -1,7 +1,8 @@
-"""Finds the plain attributes that were changed after a module was built, so that a checkpoint can restore them.
+"""Finds the plain attributes that were changed by hand after a module was built, so that a checkpoint can keep them.
 
-Loading runs the constructors again, and each mixin's `attach` and `reinit`. So each module remembers how it was when
-it was built, and each of those later steps remembers what it did. Whatever else differs was changed by hand.
+An example is `mixin.strength = 8.0`, which is in neither the config nor the state dict. Loading runs the constructors
+again, and then each mixin's `attach` and `reinit`. So each module keeps a snapshot of itself as it was built, and each
+of those later steps keeps a `Step` with what it assigned. Whatever differs from these was changed by hand.
 """
 
 import copy
@@ -23,14 +24,24 @@ from torch.utils import _pytree
 
 from sat.errors import CheckpointError
 from sat.hooks.points import HOOK_POINTS
-from sat.model.recording.codec import UnencodableError, decode, encode
-from sat.model.recording.module_views import HOOKS, Child, LargeTensor, View, differences, kind_of, sketch_of, view_of
+from sat.model.recording.arguments import UnencodableError, decode, encode
+from sat.model.recording.snapshots import (
+    HOOKS,
+    Child,
+    LargeTensor,
+    ModuleSnapshot,
+    differences,
+    kind_of,
+    sketch_of,
+    snapshot_of,
+)
 from sat.model.weak_refs import Token
 
+#: The attributes in which a module keeps its snapshot from when it was built, and its key in `Step.changes`.
 _AS_BUILT, _TOKEN = "_as_built", "_step_token"
-#: The names of a mixin's attributes that a hook assigned last.
+#: The attribute in which a mixin keeps the names of its attributes that a hook was the last to assign.
 _SET_BY_HOOKS = "_set_by_hooks"
-#: For all the changed values together, and for all of a constructor's tensors.
+#: A checkpoint's limits for all the changed values together, and for all the plain tensors that constructors made.
 _MAX_JSON_BYTES, _MAX_INITIAL_BYTES = 16 << 20, 1 << 20
 _DATA = (numbers.Real, str, type(None), torch.Tensor)
 #: Stands in a `Step` for an attribute that it deleted.
@@ -39,28 +50,29 @@ _DELETED = "<deleted>"
 
 @dataclass
 class Step:
-    """What a step that loading repeats, such as adding a mixin, changed in modules that were built before it."""
+    """Records the attributes that one step of building a model, such as adding a mixin, assigned in its modules."""
 
-    #: By a token for each module: the model that holds this step may be one of them.
-    changes: dict[Token, View] = field(default_factory=dict)
+    #: Keyed by a token and not by the module, which may be the model that holds this step: that would be a cycle.
+    changes: dict[Token, ModuleSnapshot] = field(default_factory=dict)
     order: int = field(default_factory=itertools.count().__next__)
 
-    def changes_in(self, module: nn.Module) -> View:
+    def changes_in(self, module: nn.Module) -> ModuleSnapshot:
+        """Return the attributes that this step assigned in `module`, with their values."""
         return self.changes.get(vars(module).get(_TOKEN), {})  # type: ignore[arg-type]
 
-    def note(self, module: nn.Module, names: Iterable[str], view: View) -> None:
-        """Count the values that these attributes have in `view` as this step's work."""
+    def note(self, module: nn.Module, names: Iterable[str], snapshot: ModuleSnapshot) -> None:
+        """Record that this step gave the attributes `names` of `module` the values that they have in `snapshot`."""
         token = vars(module).setdefault(_TOKEN, Token())
-        self.changes.setdefault(token, {}).update({name: view.get(name, _DELETED) for name in names})
+        self.changes.setdefault(token, {}).update({name: snapshot.get(name, _DELETED) for name in names})
 
 
 @dataclass
 class Changes:
-    """What was changed by hand. A key is a module's path, a dot and the attribute's name."""
+    """Lists the attributes that were changed by hand. A key is a module's path, a dot and the attribute's name."""
 
     #: The new values, as JSON.
     values: dict[str, Any] = field(default_factory=dict)
-    #: For those that JSON cannot hold, what they are now.
+    #: The changes that JSON cannot hold, each with a phrase for messages, such as "now a function".
     unrecorded: dict[str, str] = field(default_factory=dict)
     #: The paths of the modules that have had torch forward hooks added.
     hooked: list[str] = field(default_factory=list)
@@ -71,14 +83,14 @@ class Changes:
 
 
 def remember_as_built(root: nn.Module) -> None:
-    """Remember how the modules in `root` are now, unless that is known from earlier."""
+    """Store on each module in `root` a snapshot of its present attributes, unless it has one from earlier."""
     for module in root.modules():
         if _AS_BUILT not in vars(module):
-            vars(module)[_AS_BUILT] = view_of(module)
+            vars(module)[_AS_BUILT] = snapshot_of(module)
 
 
 def remembering(constructor: Callable[..., None]) -> Callable[..., None]:
-    """A mixin's `__init__` that ends by remembering the mixin as built, unless a subclass has yet to go on."""
+    """Wrap a mixin's `__init__` so that it calls `remember_as_built` at its end, if it is the outermost constructor."""
 
     @functools.wraps(constructor)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -90,31 +102,40 @@ def remembering(constructor: Callable[..., None]) -> Callable[..., None]:
 
 
 def is_remembering(constructor: Callable[..., None]) -> bool:
+    """Return whether `remembering` is the outermost wrapper of this constructor."""
     return getattr(getattr(constructor, "__code__", None), "co_qualname", "") == "remembering.<locals>.wrapper"
 
 
 def note_assignment(mixin: nn.Module, name: str) -> None:
-    """Remember whether a hook is assigning this attribute. That tells a stashed activation from a steering vector."""
+    """Record whether the assignment to `mixin.<name>` that is under way comes from inside a hook.
+
+    That tells an activation which a hook has stashed, and which is not saved, from a steering vector that the user has
+    set.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name not in HOOK_POINTS:
         frame = frame.f_back
     names = vars(mixin).get(_SET_BY_HOOKS, frozenset())
-    if (frame is not None) != (name in names):
-        vars(mixin)[_SET_BY_HOOKS] = names ^ {name}
+    is_in_hook = frame is not None
+    if is_in_hook and name not in names:
+        vars(mixin)[_SET_BY_HOOKS] = names | {name}
+    elif not is_in_hook and name in names:
+        vars(mixin)[_SET_BY_HOOKS] = names - {name}
 
 
 def was_built_with(module: nn.Module, name: str) -> bool:
-    """Whether the module had this attribute when it was built."""
+    """Return whether the module had the attribute `name` when its constructor returned."""
     return name in vars(module).get(_AS_BUILT, ())
 
 
 def was_set_by_hook(module: nn.Module, name: str) -> bool:
+    """Return whether the last assignment to a mixin's attribute `name` came from inside a hook."""
     return name in vars(module).get(_SET_BY_HOOKS, ())
 
 
 @contextmanager
 def recording(root: nn.Module, step: Step) -> Iterator[None]:
-    """Note in `step` the attributes of `root`'s modules that the block assigns."""
+    """Record in `step` every attribute of the modules in `root` that the `with` block assigns or deletes."""
     before = {module: vars(module) | module._modules for module in root.modules()}
     hook_counts = {module: len(module._forward_hooks) + len(module._forward_pre_hooks) for module in before}
     yield
@@ -124,59 +145,74 @@ def recording(root: nn.Module, step: Step) -> Iterator[None]:
         if len(module._forward_hooks) + len(module._forward_pre_hooks) != hook_counts[module]:
             assigned.append(HOOKS)
         if assigned:
-            step.note(module, assigned, view_of(module))
+            step.note(module, assigned, snapshot_of(module))
 
 
 def accept(root: nn.Module, step: Step, steps: Iterable[Step] = ()) -> None:
-    """Count all that has changed in `root` so far as the work of `step`. `steps` are those before it."""
+    """Attribute to `step` every change in `root` that the earlier `steps` do not explain.
+
+    Such changes then no longer count as made by hand, since loading will repeat them.
+    """
     remember_as_built(root)
-    for module, _, expected in _expectations(root, steps):
-        view = view_of(module)
-        if changed := differences(expected, view):
-            step.note(module, changed, view)
+    for module, _, expected in _expected_snapshots(root, steps):
+        snapshot = snapshot_of(module)
+        if changed := differences(expected, snapshot):
+            step.note(module, changed, snapshot)
 
 
 def forget(mixin: nn.Module, step: Step, keep: Collection[str]) -> None:
-    """Treat what `step` did inside a deleted mixin as a part of building it, but for the changes named in `keep`."""
+    """Fold what `step` did inside a deleted mixin into its as-built snapshots, before the step is dropped.
+
+    The attributes in `keep` are left out, so that they still count as changed by hand if the mixin is added again.
+    """
     for path, module in mixin.named_modules():
         if _AS_BUILT in vars(module):
             changes = {name: value for name, value in step.changes_in(module).items() if _key(path, name) not in keep}
-            vars(module)[_AS_BUILT] = _applied(vars(module)[_AS_BUILT], changes)
+            vars(module)[_AS_BUILT] = _with_changes(vars(module)[_AS_BUILT], changes)
 
 
 def changed(root: nn.Module, steps: Iterable[Step] = (), skip: Collection[nn.Module] = ()) -> Changes:
-    """How `root` and the modules in it differ from what building them and repeating `steps` would give."""
+    """Find what was changed by hand in `root`: all that building its modules and repeating `steps` would not give."""
     found = Changes()
-    for module, path, expected in _expectations(root, steps):
+    for module, path, expected in _expected_snapshots(root, steps):
         if module in skip:
             continue
-        view = view_of(module)
-        for name in differences(expected, view):
+        snapshot = snapshot_of(module)
+        # The manifest and the config already say which mixins and how many layers there are.
+        is_described_elsewhere = path.rpartition(".")[2] in ("mixins", "layers") and _is_container(module)
+        for name in differences(expected, snapshot):
             if name == HOOKS:
-                found.hooked += [path or type(root).__name__] if view[HOOKS] > expected[HOOKS] else []
-            elif path.rpartition(".")[2] not in ("mixins", "layers") or not _is_container(module):
-                _note(found, _key(path, name), module, name, expected, view)
+                if snapshot[HOOKS] > expected[HOOKS]:
+                    found.hooked.append(path or type(root).__name__)
+            elif not is_described_elsewhere:
+                _add_change(found, _key(path, name), module, name, expected, snapshot)
     return found
 
 
 def reset(root: nn.Module, steps: Iterable[Step] = (), skip: Collection[nn.Module] = ()) -> None:
-    """Put back the numbers, texts and small tensors that were changed by hand."""
-    for module, _, expected in list(_expectations(root, steps)):
-        for name in differences(expected, view_of(module)) if module not in skip else ():
-            built = expected.get(name, Child("absent"))
-            is_data = all(isinstance(leaf, _DATA) for leaf in _pytree.tree_leaves(built))
-            if name in vars(module) and is_data:
-                vars(module)[name] = _placed(copy.deepcopy(built), getattr(vars(module)[name], "device", None))
+    """Undo the changes made by hand in `root` to attributes that held numbers, strings or small tensors."""
+    for module, _, expected in list(_expected_snapshots(root, steps)):
+        if module in skip:
+            continue
+        for name in differences(expected, snapshot_of(module)):
+            if name not in expected or name not in vars(module):
+                continue
+            if all(isinstance(leaf, _DATA) for leaf in _pytree.tree_leaves(expected[name])):
+                device = getattr(vars(module)[name], "device", None)
+                vars(module)[name] = _on_device(copy.deepcopy(expected[name]), device)
 
 
 def initial_tensors(root: nn.Module, skip: Collection[nn.Module] = ()) -> dict[str, Any]:
-    """The tensors that constructors made, and that are neither parameters nor buffers, as JSON. They may be random.
+    """Return, as JSON, the tensors that constructors stored as plain attributes and not as parameters or buffers.
 
-    Past a limit there is only a sketch of each, by which loading can tell whether the constructor made it again.
+    They may have been drawn at random, so a checkpoint must keep them. Past a size limit it keeps only a sketch of
+    each, from which loading can tell whether the constructor made the same tensor again.
     """
     found, room = {}, _MAX_INITIAL_BYTES
     for path, module in root.named_modules():
-        for name, value in vars(module).get(_AS_BUILT, {}).items() if module not in skip else ():
+        if module in skip:
+            continue
+        for name, value in vars(module).get(_AS_BUILT, {}).items():
             if isinstance(value, LargeTensor):
                 found[_key(path, name)] = value.sketch
             elif type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided:
@@ -186,7 +222,10 @@ def initial_tensors(root: nn.Module, skip: Collection[nn.Module] = ()) -> dict[s
 
 
 def restore_initial(root: nn.Module, tensors: Mapping[str, Any], place: str) -> None:
-    """Put back what `initial_tensors` gave. Raises if a constructor has drawn other values than a sketch shows."""
+    """Restore the tensors that `initial_tensors` recorded. `place` names the checkpoint in errors.
+
+    A tensor of which only a sketch was kept cannot be restored, so this raises if the constructor drew other values.
+    """
     modules = dict(root.named_modules(remove_duplicate=False))
     for key, content in tensors.items():
         path, _, name = key.rpartition(".")
@@ -196,7 +235,7 @@ def restore_initial(root: nn.Module, tensors: Mapping[str, Any], place: str) -> 
         if not (isinstance(content, dict) and "shape" in content):
             restore(root, {key: content}, place, keep_shapes=True)
             module = modules[path]
-            vars(module)[_AS_BUILT] = vars(module).get(_AS_BUILT, {}) | {name: view_of(module).get(name)}
+            vars(module)[_AS_BUILT] = vars(module).get(_AS_BUILT, {}) | {name: snapshot_of(module).get(name)}
             continue
         sketch = sketch_of(built)
         pairs = zip(sketch["values"], content.get("values", ()), strict=False)
@@ -208,9 +247,10 @@ def restore_initial(root: nn.Module, tensors: Mapping[str, Any], place: str) -> 
 
 
 def derived_floats(mixin: nn.Module, step: Step, with_tensors: bool) -> dict[str, Any]:
-    """The floats that adding the mixin set on it. They may come from weights that have trained since.
+    """Return, as JSON, the floats that a mixin's `attach` and `reinit` set on it, and with `with_tensors` the tensors.
 
-    Whole numbers are left to be worked out again: they are mostly sizes, which depend on the number of ranks.
+    They may have been computed from weights that have trained since, so running those methods again would give others.
+    Integers are left to be computed again: they are mostly sizes, which depend on the number of ranks.
     """
     found = {}
     for path, module in mixin.named_modules():
@@ -229,9 +269,10 @@ def restore(
     *,
     keep_shapes: bool = False,
 ) -> None:
-    """Set the attributes of the modules that `root` has. A tensor goes to `device`, or else to the old one's.
+    """Set recorded attributes on the modules in `root`, skipping the modules that it lacks.
 
-    With `keep_shapes`, a tensor replaces only one of its own shape.
+    `values` maps "path.attribute" to JSON, and `place` names the checkpoint in errors. A tensor goes to `device`, or
+    else to the device of the one that it replaces. With `keep_shapes`, it replaces only a tensor of its own shape.
     """
     modules = dict(root.named_modules(remove_duplicate=False))
     for key, content in values.items():
@@ -244,37 +285,40 @@ def restore(
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise CheckpointError(f"{place}: the value of {key} cannot be read: {error}.") from error
         old = vars(module).get(name)
-        is_plain = name not in vars(module) or name in view_of(module)
+        is_plain = name not in vars(module) or name in snapshot_of(module)
         if not is_plain or name.startswith("__") or name in module._modules or name in module._parameters:
             continue
         if keep_shapes and getattr(old, "shape", None) != getattr(value, "shape", None):
             continue
-        vars(module)[name] = _placed(value, device or getattr(old, "device", None))
+        vars(module)[name] = _on_device(value, device or getattr(old, "device", None))
 
 
 def restore_recipe(mixin: nn.Module, recipe: Mapping[str, Any], place: str) -> None:
-    """Give a mixin that is in a model already the attributes that its recipe records."""
+    """Restore the attributes that a recipe records on a mixin that is already in a model."""
     restore_initial(mixin, recipe.get("tensors", {}), place)
     restore(mixin, recipe.get("state", {}), place)
     restore(mixin, recipe.get("derived", {}), place, keep_shapes=True)
 
 
 def is_transient(root: nn.Module, key: str) -> bool:
-    """Whether the module says that this attribute need not be saved. One that `root` lacks need not."""
+    """Return whether the attribute `key` may be lost: its module lists it in `transient`, or is not in `root`."""
     path, _, name = key.rpartition(".")
     module = dict(root.named_modules(remove_duplicate=False)).get(path)
     return module is None or name in getattr(module, "transient", ())
 
 
-def _note(found: Changes, key: str, module: nn.Module, name: str, expected: View, view: View) -> None:
-    """Add one changed attribute, unless it cannot change what the model computes."""
+def _add_change(
+    found: Changes, key: str, module: nn.Module, name: str, expected: ModuleSnapshot, snapshot: ModuleSnapshot
+) -> None:
+    """Add one changed attribute to `found`, unless it cannot affect what the model computes."""
+    # The module's code can hardly read an attribute that it was built without, unless that hides one of its class.
     is_read = name in expected or hasattr(type(module), name) or _is_container(module)
-    if name not in view:
+    if name not in snapshot:
         if not name.startswith("_"):
             found.unrecorded[key] = "deleted"
-    elif isinstance(view[name], Child) or isinstance(expected.get(name), Child):
+    elif isinstance(snapshot[name], Child) or isinstance(expected.get(name), Child):
         if is_read:
-            found.unrecorded[key] = f"now a {view[name].kind}" if isinstance(view[name], Child) else "removed"
+            found.unrecorded[key] = f"now a {snapshot[name].kind}" if isinstance(snapshot[name], Child) else "removed"
     elif not _is_activation(module, name, expected.get(name)):
         try:
             content = encode(vars(module)[name])
@@ -288,28 +332,33 @@ def _note(found: Changes, key: str, module: nn.Module, name: str, expected: View
                 found.unrecorded[key] = f"now {error}"
 
 
-def _expectations(root: nn.Module, steps: Iterable[Step]) -> Iterator[tuple[nn.Module, str, View]]:
-    """Each module with its path, and with the view that building it and repeating `steps` would give."""
+def _expected_snapshots(root: nn.Module, steps: Iterable[Step]) -> Iterator[tuple[nn.Module, str, ModuleSnapshot]]:
+    """Yield each module with its path and the snapshot that building it and repeating `steps` would give."""
     steps = sorted(steps, key=lambda step: step.order)
     for path, module in root.named_modules():
         expected = vars(module).get(_AS_BUILT)
         if expected is None:  # put in by hand
-            expected = _stand_in(module, is_root=not path)
+            expected = _assumed_snapshot(module, is_root=not path)
         for step in steps:
-            expected = _applied(expected, step.changes_in(module))
+            expected = _with_changes(expected, step.changes_in(module))
         yield module, path, expected
 
 
-def _stand_in(module: nn.Module, is_root: bool) -> View:
-    """For a module that took another's place. Loading builds that other, so any attribute may need restoring."""
-    view = view_of(module)
+def _assumed_snapshot(module: nn.Module, is_root: bool) -> ModuleSnapshot:
+    """Make up an as-built snapshot for a module that was put into the model by hand, and so has none.
+
+    Loading builds the module that it replaced, so every attribute must count as changed, and be restored.
+    """
+    snapshot = snapshot_of(module)
     if kind_of(module) in ("linear layer", "embedding") or is_root:
-        return view | {HOOKS: 0}
-    return {name: value if isinstance(value, Child) or name == HOOKS else _DELETED for name, value in view.items()}
+        return snapshot | {HOOKS: 0}
+    return {name: value if isinstance(value, Child) or name == HOOKS else _DELETED for name, value in snapshot.items()}
 
 
-def _applied(view: View, changes: View) -> View:
-    return {name: value for name, value in (view | changes).items() if name not in changes or not _is_deleted(value)}
+def _with_changes(snapshot: ModuleSnapshot, changes: ModuleSnapshot) -> ModuleSnapshot:
+    return {
+        name: value for name, value in (snapshot | changes).items() if name not in changes or not _is_deleted(value)
+    }
 
 
 def _key(path: str, name: str) -> str:
@@ -324,17 +373,19 @@ def _is_container(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
 
 
-def _placed(value: Any, device: torch.device | None) -> Any:
+def _on_device(value: Any, device: torch.device | None) -> Any:
     return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 def _is_activation(module: nn.Module, name: str, built: Any) -> bool:
-    """Whether a forward pass left this behind. A vector that a hook keeps, such as a running mean, is state."""
+    """Return whether an attribute holds activations that a forward pass left behind, which are not worth saving.
+
+    A vector that a hook keeps, such as a running mean, is state and not an activation.
+    """
     value = vars(module)[name]
     tensors = [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-    if not hasattr(module, "constructor_call") or not (
-        isinstance(value, torch.Tensor) or was_set_by_hook(module, name)
-    ):
+    is_mixin = hasattr(module, "constructor_call")
+    if not is_mixin or not (isinstance(value, torch.Tensor) or was_set_by_hook(module, name)):
         return any(tensor.grad_fn is not None for tensor in tensors)  # nothing else tells who put it there
     keeps_shape = isinstance(built, torch.Tensor) and getattr(value, "shape", None) == built.shape
     is_batch = any(tensor.squeeze().dim() > 1 or tensor.grad_fn is not None for tensor in tensors)

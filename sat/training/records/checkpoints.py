@@ -22,8 +22,8 @@ from sat.checkpoint.tensor_files import header_for, read_header, read_safetensor
 from sat.errors import CheckpointError, listing, warn
 from sat.files import write_json
 from sat.model.base_model import BaseModel
-from sat.model.pretrained import bases, saving
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained import lineage, saving
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.weights import find_ties
 from sat.model.recording import attributes
 from sat.mpu.groups import Group
@@ -40,11 +40,11 @@ Item = tuple[str, str | None]
 class Saver:
     def __init__(self, model: BaseModel, warns: bool) -> None:
         """Make it before an engine or a pipeline divides the model."""
-        self._model, self._description = model, dataclasses.replace(saving.describe(model), tensors={})
+        self._model, self._description = model, dataclasses.replace(saving.to_checkpoint(model), tensors={})
         self._attributes = {module: set(vars(module)) for module in model.modules()}
         self._named: set[str] = set()
         if warns:
-            saving.warn_of_losses(model, self._description, "safetensors", is_run=True)
+            saving.warn_about_unsaved(model, self._description, "safetensors", is_run=True)
 
     def save(self, engine: Engine, folder: Path, step: int, state: dict[str, Any]) -> None:
         """The folder gets the whole checkpoint or nothing. Every rank must call this."""
@@ -76,7 +76,7 @@ class Saver:
                 world.together(lambda: _join(stage / tag, joined, layout.pipe.size))
             shared = [name for kind in frozen for name in _store_once(engine, frozen[kind], kind, folder, stage)]
             world.on_first(lambda: self._finish(folder, stage, tag, engine, state, shared, commit))
-        bases.note_saved(self._model, folder, tag)
+        lineage.note_saved(self._model, folder, tag)
 
     def _finish(
         self,
@@ -96,7 +96,7 @@ class Saver:
         writer.write_description(description, stage, ranks, "safetensors")
         write_json(state, stage / tag / STATE_FILE)
         paths = [stage / name if (stage / name).is_file() else folder / name for name in frozen_files]
-        saving.complete(model, stage, tag, "safetensors", paths)
+        saving.finalize(model, stage, tag, "safetensors", paths)
         commit.close()
         _remove_unused_frozen(folder)
 
@@ -135,9 +135,9 @@ class Saver:
 
 def restore(engine: Engine, folder: Path, tag: str) -> None:
     """Fill in the optimizer's state and any fp32 master weights, from a checkpoint of any layout."""
-    stored, ranks = Stored(SatFolder(folder, tag)), engine.layout.tensor
+    stored, ranks = StoredCheckpoint(SatFolder(folder, tag)), engine.layout.tensor
     members = engine.module.members
-    whole = _read("optimizer", stored, members) | stored.whole_tensors({}, set())
+    whole = _read("optimizer", stored, members) | stored.unsharded_tensors({}, set())
     whole |= _read("role", stored, members) if members.saved_roles else {}
     for name in engine.trained:
         for key in (*_KEYS, *[None] * bool(engine.config.zero_stage)):
@@ -153,7 +153,7 @@ def restore_roles(members: Members, folder: Path, tag: str, ranks: Group) -> Non
     """Give the task's further models their stored weights, before an engine divides them."""
     if not members.saved_roles:
         return
-    whole, live = _read("role", Stored(SatFolder(folder, tag)), members), members.tensors()
+    whole, live = _read("role", StoredCheckpoint(SatFolder(folder, tag)), members), members.tensors()
     ties, specs = find_ties(live), members.specs(ranks.size)
     for name in (name for name in live if name.startswith(members.saved_roles) and name not in ties):
         source = name in whole and shard_of(whole[name], specs.get(name), ranks.rank, ranks.size)
@@ -164,7 +164,7 @@ def restore_roles(members: Members, folder: Path, tag: str, ranks: Group) -> Non
         source.copy_to(live[name].detach())
 
 
-def _read(kind: str, stored: Stored, members: Members) -> dict[str, LazyTensor]:
+def _read(kind: str, stored: StoredCheckpoint, members: Members) -> dict[str, LazyTensor]:
     assert stored.manifest is not None and isinstance(stored.folder, SatFolder)
     place = stored.folder.root / stored.folder.tag
     paths = [place / _file(kind, rank) for rank in range(stored.manifest.model_parallel_size)]

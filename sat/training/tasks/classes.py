@@ -13,7 +13,7 @@ from sat.config import setting
 from sat.errors import ConfigError, listing
 from sat.model.base_model import BaseModel
 from sat.model.loss import IGNORED
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.ops.precision import at_least_fp32
 from sat.training.config import TrainConfig
 from sat.training.tasks.images import ImageConfig
@@ -96,7 +96,9 @@ class ClassesTask(Task):
             )
         return str(head)
 
-    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(
+        self, stored: StoredCheckpoint, changes: dict[str, Any], load: Callable[..., BaseModel]
+    ) -> BaseModel:
         cls = stored.model_class()
         renews = self._count in cls.head_settings and not self._fits({**stored.settings, **changes})
         model = load(cls, changes, _renews_head=renews)

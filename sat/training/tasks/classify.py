@@ -12,7 +12,7 @@ from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
 from sat.model.official.vit_model import PatchConfig
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.classify_images import ImageClassifyTask
 from sat.training.tasks.probe import ProbeTask
@@ -46,7 +46,9 @@ class ClassifyTask(ClassesTask, TextTask):
     def _read_names(self) -> Sequence[str]:
         return read_label_names(list(self.config.train_data), self.config.label_column)
 
-    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(
+        self, stored: StoredCheckpoint, changes: dict[str, Any], load: Callable[..., BaseModel]
+    ) -> BaseModel:
         """A decoder's head for other classes makes way for a new one, as an encoder's does."""
         model = super().load_stored_model(stored, changes, load)
         old = dict(model.mixins.items()).get("score")

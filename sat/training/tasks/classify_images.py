@@ -13,7 +13,7 @@ from sat.model.base_model import BaseModel
 from sat.model.loss import IGNORED
 from sat.model.official.mae_model import MAE
 from sat.model.official.vit_model import ViTModel
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.training.tasks.classes import ClassesTask
 from sat.training.tasks.images import Batch, ImageTask, check_conversion
 
@@ -28,7 +28,9 @@ class ImageClassifyTask(ClassesTask, ImageTask):
     def _label_names(self) -> Sequence[str]:
         return self.label_names if self.config.label_names else distinct_names(self.label_names)
 
-    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(
+        self, stored: StoredCheckpoint, changes: dict[str, Any], load: Callable[..., BaseModel]
+    ) -> BaseModel:
         cls = stored.model_class()
         if not issubclass(cls, MAE):
             _checked(cls)

@@ -13,7 +13,7 @@ from sat.errors import ConfigError, warn
 from sat.images import ImageProcessor
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.embeddings import sequence_of
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.training.config import TrainConfig
 from sat.training.tasks.task import Task
 
@@ -104,7 +104,7 @@ class ImageTask(Task):
         return model
 
 
-def check_conversion(stored: Stored, cls: type[BaseModel], changes: dict[str, Any]) -> None:
+def check_conversion(stored: StoredCheckpoint, cls: type[BaseModel], changes: dict[str, Any]) -> None:
     """Only the encoder's own weights, and the settings that `cls` has, go from a ViT to an MAE or back."""
     if stored.manifest is not None and stored.manifest.mixins:
         raise ConfigError(

@@ -16,7 +16,7 @@ from sat.model.official.blocks.embeddings import sequence_of
 from sat.model.official.mae_model import MAE, MAEConfig
 from sat.model.official.vit_model import ViTModel
 from sat.model.ownership import plain_path
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.training.tasks.images import Batch, ImageConfig, ImageTask, check_conversion
 
 
@@ -31,7 +31,9 @@ class MAETask(ImageTask):
     name, config_class = "mae", MaskedImageConfig
     never_trained = ("encoder.transformer.position_embeddings", "decoder.transformer.position_embeddings")
 
-    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(
+        self, stored: StoredCheckpoint, changes: dict[str, Any], load: Callable[..., BaseModel]
+    ) -> BaseModel:
         """A ViT, or an MAE's encoder that was saved alone, gets a new decoder."""
         cls = stored.model_class()
         if issubclass(cls, ViTModel):

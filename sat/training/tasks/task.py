@@ -11,7 +11,7 @@ from sat.checkpoint.manifest import Manifest
 from sat.data_utils import Stream
 from sat.errors import ConfigError, DataError, did_you_mean, listing
 from sat.model.base_model import BaseModel
-from sat.model.pretrained.stored import Stored
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.training.batches import MicroBatch, micro_batches
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import Fingerprint
@@ -133,7 +133,9 @@ class Task:
         """The task that `task:` means for this config."""
         return cls(config)
 
-    def load_stored_model(self, stored: Stored, changes: dict[str, Any], load: Callable[..., BaseModel]) -> BaseModel:
+    def load_stored_model(
+        self, stored: StoredCheckpoint, changes: dict[str, Any], load: Callable[..., BaseModel]
+    ) -> BaseModel:
         """`load` takes a class, the settings to change and options of `from_pretrained`."""
         return load(stored.model_class(), changes)
 

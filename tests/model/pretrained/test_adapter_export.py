@@ -26,7 +26,7 @@ from sat.model.mixins import (
     ScoreHeadMixin,
     ValueHeadMixin,
 )
-from sat.model.pretrained import mixin_files
+from sat.model.pretrained import adapters
 from support import byte_tokenizer, close, differ, edit_json, ids, randomize, same_weights, tiny, tiny_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The task head is new")
@@ -141,8 +141,8 @@ def test_a_new_head_is_carried_with_its_class_names(name, head, targets, format,
         close(open_in_peft(tmp_path, num_labels=3)(**for_transformers(inputs)).logits, model(**inputs)[0], 2e-4)
     with pytest.raises(CheckpointError, match=f"'task_head': '{head['task_head']}'"):
         load(published(name)).load_mixin("lora", tmp_path)
-    named = mixin_files.base_of(tmp_path)
-    fresh = load(named.name, overwrite_args=mixin_files.base_settings(tmp_path, type(model)))
+    named = adapters.base_of(tmp_path)
+    fresh = load(named.name, overwrite_args=adapters.base_settings(tmp_path, type(model)))
     fresh.load_mixin("lora", tmp_path)
     close(case.ours(fresh, inputs), case.ours(model, inputs), 1e-4)
     assert fresh.config.label_names == ("a", "b", "c")
@@ -299,7 +299,7 @@ def test_a_hub_base_is_named_by_its_repository_and_commit(base, tmp_path):
     model.save_pretrained(tmp_path / "run")
     for format in ("safetensors", "peft"):
         load(tmp_path / "run").save_mixin("lora", tmp_path / format, format)
-        named = mixin_files.base_of(tmp_path / format)
+        named = adapters.base_of(tmp_path / format)
         assert (named.name, named.revision) == ("team/small", commit)
     config = config_of(tmp_path / "peft")
     assert (config["base_model_name_or_path"], config["revision"]) == ("team/small", commit)

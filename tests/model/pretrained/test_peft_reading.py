@@ -11,7 +11,7 @@ from sat import AutoModel
 from sat.cli import main
 from sat.errors import CheckpointError
 from sat.model.mixins import LoraMixin, QuantizeMixin
-from sat.model.pretrained import mixin_files
+from sat.model.pretrained import adapters
 from support import close, ids, randomize, same_weights, tiny, tiny_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:The task head is new")
@@ -136,8 +136,8 @@ def test_a_sequence_classifier_of_peft_loads_on_the_plain_base(name, published, 
     )
     theirs, inputs = trained_in_peft(base, task_type="SEQ_CLS"), CASES[name].inputs()
     theirs.save_pretrained(tmp_path)
-    named = mixin_files.base_of(tmp_path).name
-    model = load(named, overwrite_args=mixin_files.base_settings(tmp_path, type(load(named))))
+    named = adapters.base_of(tmp_path).name
+    model = load(named, overwrite_args=adapters.base_settings(tmp_path, type(load(named))))
     model.load_mixin("lora", tmp_path)
     output = model(**inputs)
     close(output.heads["score"] if name == "llama" else output[0], theirs(**inputs).logits, 2e-4)

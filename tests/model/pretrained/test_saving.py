@@ -14,10 +14,10 @@ from torch import nn
 from sat import AutoModel, BaseMixin, BaseModel, TransformerConfig, non_conflict
 from sat.errors import CheckpointError, DestinationExistsError, MixinError, SatError, SatWarning
 from sat.model import GPT2Model, convert_checkpoint
-from sat.model.convert import skeleton
 from sat.model.mixins import LoraMixin, SerializedEmbeddingMixin, SerializedLinearMixin
-from sat.model.pretrained.loading import open_stored
-from sat.model.recording import codec
+from sat.model.pretrained.convert import skeleton
+from sat.model.pretrained.reader import open_checkpoint
+from sat.model.recording import arguments
 from sat.ops import RMSNorm
 from sat.training.model_io import save_checkpoint
 from support import (
@@ -238,12 +238,12 @@ def test_the_codec_round_trips_through_json():
         torch.bfloat16,
     ]
     values += [Path("a/b"), argparse.Namespace(a=(1,)), TransformerConfig(num_layers=3), F.gelu, RMSNorm, {}]
-    decoded = codec.decode(json.loads(json.dumps(codec.encode(values), allow_nan=False)))
+    decoded = arguments.decode(json.loads(json.dumps(arguments.encode(values), allow_nan=False)))
     assert decoded == values and list(map(type, decoded)) == list(map(type, values))
     for tensor in (torch.randn(3, 2).bfloat16().T, torch.tensor(True), torch.zeros(0, 2)):
-        close(codec.decode(codec.encode(tensor)), tensor, 0)
+        close(arguments.decode(arguments.encode(tensor)), tensor, 0)
     with pytest.raises(ValueError, match="no dtype"):
-        codec.decode({"$dtype": "load"})
+        arguments.decode({"$dtype": "load"})
 
 
 class OwnHook(GPT2Model):
@@ -406,7 +406,7 @@ def test_recipes_hold_what_the_constructors_were_given_and_see_real_weights(tmp_
     model = randomize(TakesAnything(tiny_args(hidden_sizes=[2]), 0.7))
     model.add_mixin("derived", FromWeights({"extra": 2}))
     round_trip(model, tmp_path)
-    assert skeleton(open_stored(tmp_path)).hook_origins == model.hook_origins
+    assert skeleton(open_checkpoint(tmp_path)).hook_origins == model.hook_origins
 
 
 def test_a_file_that_the_config_names_travels_with_it(tmp_path):

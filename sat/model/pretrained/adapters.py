@@ -1,4 +1,8 @@
-"""One mixin as a folder of its own: its recipe, its whole tensors, its base, and what differs from that base."""
+"""Implements `save_mixin` and `load_mixin`, which keep one mixin, such as a LoRA, in a folder of its own.
+
+The folder holds the mixin's recipe, its unsharded tensors and a description of its base. It also carries every base
+tensor that differs from the base checkpoint, such as a new classifier.
+"""
 
 import os
 from collections.abc import Mapping
@@ -22,16 +26,21 @@ from sat.files import read_json, user_path, write_json
 from sat.model import mixin_stack
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
-from sat.model.ownership import owned_tensors, plain_path
-from sat.model.pretrained import carried, peft_export, peft_files, peft_names, saving
-from sat.model.pretrained.base_changes import Changes, describe_unopened, find_changes
-from sat.model.pretrained.base_description import BaseDescription
-from sat.model.pretrained.bases import Base
-from sat.model.pretrained.recipes import build_mixin, describe_unrecorded, stack_recipe
-from sat.model.pretrained.weights import find_ties
+from sat.model.ownership import added_mixins, owned_tensors, plain_path
+from sat.model.pretrained import base_weights, peft_export, peft_format, peft_import, saving
+from sat.model.pretrained.base_diff import BaseDescription, BaseDiff, describe_unopened, diff_against_base
+from sat.model.pretrained.lineage import CheckpointRef
+from sat.model.pretrained.recipes import (
+    add_as_recorded,
+    build_mixin,
+    describe_unrecorded,
+    mixin_recipe,
+    note_unrecorded_attributes,
+)
+from sat.model.pretrained.weights import find_ties, unsharded_shape
 from sat.model.recording import attributes
-from sat.model.recording.calls import Recipe, same_construction
-from sat.model.recording.module_views import differences
+from sat.model.recording.arguments import Recipe, same_construction
+from sat.model.recording.snapshots import differences
 from sat.model.registry import mixin_registry
 from sat.mpu.groups import global_rank, using_group
 from sat.mpu.random import forked_rng
@@ -41,20 +50,31 @@ from sat.sharding import ShardSpec
 
 #: Version 2 added the base's name and samples, and the tensors that differ from the base's.
 _WEIGHTS, _VERSION = "mixin.safetensors", 2
-#: What the keys of those tensors start with.
+#: The prefix of the keys under which those base tensors are stored.
 _CARRIED = "base/"
-#: The settings on which the meaning of a mixin's weights depends.
-_BASE = ("num_layers", "hidden_size", "num_attention_heads", "head_size", "mlp_size", "layernorm_order", "is_gated_mlp")
-_FILES = (MIXIN_CONFIG, _WEIGHTS, checksums.MIXIN_FILE_NAME, PEFT_CONFIG, peft_names.EXTRAS, *peft_names.WEIGHTS)
+#: The settings that a model must share with the base for a mixin's weights to make sense in it.
+_BASE_SETTINGS = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "head_size",
+    "mlp_size",
+    "layernorm_order",
+    "is_gated_mlp",
+)
+_FILES = (MIXIN_CONFIG, _WEIGHTS, checksums.MIXIN_FILE_NAME, PEFT_CONFIG, peft_format.EXTRAS, *peft_format.WEIGHTS)
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _AdapterFiles:
+    """Holds the content of an adapter's folder in either format, with lazy tensors."""
+
     recipe: Recipe
     tensors: TensorSource
     #: The base's tensors that it replaces. Tied ones are one object under several names.
     carried: TensorSource = field(default_factory=dict)
-    beneath: Any = None
+    #: The mixin's `wrappers_beneath()` when it was saved.
+    beneath: Mapping[str, int] | None = None
     #: For each of `_own_modules`, the attributes that were changed by hand.
     attributes: Mapping[str, Any] = field(default_factory=dict)
     #: The recipe of a score head to add with it.
@@ -69,6 +89,7 @@ def save_mixin(
     overwrite: bool,
     base: str | os.PathLike[str] | None = None,
 ) -> None:
+    """Write the mixin `name` to `folder`, in sat's format or PEFT's. See `BaseModel.save_mixin`."""
     if format not in ("safetensors", "peft"):
         raise CheckpointError(f"Unknown format {format!r}.{did_you_mean(format, ['peft'])} Use safetensors or peft.")
     mixin, group = model.get_mixin(name), model.transformer.parallel_group
@@ -77,11 +98,13 @@ def save_mixin(
     if global_rank() >= group.size:
         return
     if format == "peft":
-        weights_file, (configs, tensors, changes) = peft_names.WEIGHTS[0], _peft_content(model, name, base)
+        weights_file = peft_format.WEIGHTS[0]
+        configs, tensors, diff = _peft_content(model, name, base)
     else:
-        weights_file, (configs, tensors, changes) = _WEIGHTS, _own_content(model, name, base)
-    if changes.base is None and changes.unopened and group.rank == 0:
-        warn(f"{describe_unopened(changes.unopened)} Without it, only what is known to have trained is saved.")
+        weights_file = _WEIGHTS
+        configs, tensors, diff = _native_content(model, name, base)
+    if diff.base is None and diff.unopened and group.rank == 0:
+        warn(f"{describe_unopened(diff.unopened)} Without it, only what is known to have trained is saved.")
 
     def write() -> None:
         if group.rank != 0:
@@ -90,7 +113,7 @@ def save_mixin(
         with staged(destination, overwrite, _outdated) as stage:
             # A checkpoint in the same folder has its own tokenizer, which must stay.
             if not any((destination / config).is_file() for config in (SAT_CONFIG, HF_CONFIG)):
-                saving.complete(model, stage, "1", "hf")
+                saving.finalize(model, stage, "1", "hf")
                 for path in list(stage.iterdir()):
                     if path.name.lower() == "readme.md":  # the base's model card, which must not replace the adapter's
                         path.unlink()
@@ -104,21 +127,27 @@ def save_mixin(
 
 
 def _outdated(folder: Path, stage: Path) -> list[str]:
+    """List the files of an earlier adapter in `folder`, which a new one replaces."""
     return [*_FILES, *overwriting.set_companions_aside(folder, stage)]
 
 
 def load_mixin(
     model: HookedModel, name: str, source: str | os.PathLike[str], location: Mapping[str, Any], strict: bool = True
 ) -> None:
-    folder, (holder, own) = locate(source, **location), model.holder_of(name)
+    """Load an adapter's files into the mixin `name`, adding it if it is absent. See `BaseModel.load_mixin`.
+
+    If the files do not fit, any mixin that was added is deleted again.
+    """
+    folder = locate(source, **location)
+    holder, own = model.holder_of(name)
     description = _read_description(folder)
     if strict:
         description.check_settings(model, folder)
     if (folder / MIXIN_CONFIG).is_file():
-        saved = _read(holder, folder)
+        saved = _read_native(holder, folder)
     else:
-        theirs = peft_files.from_peft(holder, folder)
-        saved = _Saved(theirs.recipe, theirs.tensors, theirs.carried, score=theirs.score)
+        peft = peft_import.from_peft(holder, folder)
+        saved = _AdapterFiles(peft.recipe, peft.tensors, peft.carried, score=peft.score)
     is_new = own not in holder.mixins
     _add_or_match(holder, saved.recipe | {"name": own}, folder)
     added = [name] if is_new else []
@@ -134,7 +163,7 @@ def load_mixin(
         _check_fit(model, name, saved, folder)
         if strict:
             description.check_weights(model, name, folder)
-        _fill(model, name, saved, description.labels)
+        _load_tensors(model, name, saved, description.labels)
         _restore_attributes(model, name, saved, is_new, str(folder))
     except BaseException:
         for one in reversed(added):
@@ -144,95 +173,97 @@ def load_mixin(
         model.get_mixin(name).brought_head = saved.score["name"]
 
 
-def base_of(folder: Path) -> Base | None:
-    """The base that the adapter in `folder` names, in either format: its `name`, `revision` and `iteration`."""
+def base_of(folder: Path) -> CheckpointRef | None:
+    """Return the base checkpoint that the adapter in `folder` names, in either format, or None if it names none."""
     return _read_description(folder).checkpoint
 
 
 def base_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
-    """The settings to overwrite when the adapter's base, of class `cls`, is loaded: its task head, for example."""
+    """Return the `overwrite_args` with which the adapter's base, of class `cls`, must be loaded."""
     settings = _read_description(folder).settings
-    if (folder / MIXIN_CONFIG).is_file() or (folder / peft_names.EXTRAS).is_file():
+    if (folder / MIXIN_CONFIG).is_file() or (folder / peft_format.EXTRAS).is_file():
         return settings
-    return peft_files.head_settings(folder, cls)
+    return peft_import.head_settings(folder, cls)
 
 
 def _peft_content(
     model: HookedModel, name: str, base: str | os.PathLike[str] | None
-) -> tuple[dict[str, Any], dict[str, torch.Tensor], Changes]:
-    """The JSON files by name, the tensors, and the changes to the base that those include."""
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], BaseDiff]:
+    """Collect an adapter in PEFT's format: its JSON files by name, its tensors, and the diff against its base."""
     adapter = peft_export.to_peft(model, name, base)
-    description = BaseDescription.of(model, name, adapter.changes)
+    description = BaseDescription.of(model, name, adapter.diff)
     named = description.checkpoint
     place = {"base_model_name_or_path": named and named.name, "revision": named and named.revision}
     extras = {
-        "format": peft_names.EXTRAS_FORMAT,
-        "version": peft_names.EXTRAS_VERSION,
+        "format": peft_format.EXTRAS_FORMAT,
+        "version": peft_format.EXTRAS_VERSION,
         "base": description.to_dict(),
         "score": adapter.score,
     }
-    return {PEFT_CONFIG: place | adapter.config, peft_names.EXTRAS: extras}, adapter.tensors, adapter.changes
+    return {PEFT_CONFIG: place | adapter.config, peft_format.EXTRAS: extras}, adapter.tensors, adapter.diff
 
 
-def _own_content(
+def _native_content(
     model: HookedModel, name: str, base: str | os.PathLike[str] | None
-) -> tuple[dict[str, Any], dict[str, torch.Tensor], Changes]:
-    """As `_peft_content`, for our own format."""
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], BaseDiff]:
+    """Collect a mixin in sat's format: its JSON file by name, its tensors, and the diff against its base."""
     holder, own = model.holder_of(name)
-    recipe, specs, group = stack_recipe(holder, own), _specs(holder), model.transformer.parallel_group
+    recipe, specs, group = mixin_recipe(holder, own), _specs_by_id(holder), model.transformer.parallel_group
     changed = {}
     for label, (module, inside) in _own_modules(model, name).items():
         by_hand = attributes.changed(module, mixin_stack.steps_of(model), skip=inside)
         changed[label] = by_hand.values
-        for key, what in by_hand.unrecorded.items():
-            recipe.setdefault("unrecorded", {})[f"its attribute {key}"] = what
+        note_unrecorded_attributes(recipe, by_hand)
     if unrecorded := describe_unrecorded(recipe):
         warn(f"These arguments of {own!r} cannot be recorded: {unrecorded}. Add the mixin yourself before load_mixin.")
     tensors = {
         key: specs[id(tensor)].join(group.all_gather(tensor.detach())) if id(tensor) in specs else tensor
         for key, tensor in owned_tensors(holder, own).items()
     }
-    changes = find_changes(model, name, base, prefers_hf=False, check=_refuse_quantized)
-    _refuse_changed_base(model, changes)
-    ties = find_ties({key: slot.tensor for key, slot in changes.tensors.items()})
-    tensors |= {_CARRIED + key: slot.whole().read() for key, slot in changes.tensors.items() if key not in ties}
+    diff = diff_against_base(model, name, base, prefers_hf=False, check=_refuse_quantized)
+    _refuse_changed_base(model, diff)
+    ties = find_ties({key: slot.tensor for key, slot in diff.tensors.items()})
+    tensors |= {_CARRIED + key: slot.unsharded().read() for key, slot in diff.tensors.items() if key not in ties}
     config = {
         "format": "sat-mixin",
         "version": _VERSION,
         "recipe": recipe,
-        "base": {key: getattr(holder.config, key) for key in _BASE},
+        "base": {key: getattr(holder.config, key) for key in _BASE_SETTINGS},
         "beneath": model.get_mixin(name).wrappers_beneath(),
         "ties": ties,
         "attributes": {label: values for label, values in changed.items() if values},
-        "base_description": BaseDescription.of(model, name, changes).to_dict(),
+        "base_description": BaseDescription.of(model, name, diff).to_dict(),
     }
-    return {MIXIN_CONFIG: config}, tensors, changes
+    return {MIXIN_CONFIG: config}, tensors, diff
 
 
 def _own_modules(model: HookedModel, name: str) -> dict[str, tuple[nn.Module, set[nn.Module]]]:
-    """The mixin and each wrapper that it has put into the model, with the base's modules inside that wrapper."""
+    """Return the modules that belong to the mixin `name`: itself, under "mixin", and each of its wrappers, by path.
+
+    Each comes with the set of base modules inside it, which do not belong to the mixin.
+    """
     entry = model.mixin_stack.all_entries().get(name)
     edits = entry.journal.replacements if entry else []
     wrappers = {plain_path(edit.path): (edit.new, set(edit.old.modules())) for edit in edits}
     return {"mixin": (model.get_mixin(name), set()), **wrappers}
 
 
-def _refuse_changed_base(model: HookedModel, changes: Changes) -> None:
-    """Raise for attributes that were changed by hand outside the added mixins, unless the base has them so too."""
-    added = [name for name, entry in model.mixin_stack.all_entries().items() if not entry.from_constructor]
-    theirs = {
+def _refuse_changed_base(model: HookedModel, diff: BaseDiff) -> None:
+    """Refuse to save if an attribute of the base was changed by hand, unless the base checkpoint has that change."""
+    added = added_mixins(model)
+    in_added = {
         module
         for name in added
         for root, inside in _own_modules(model, name).values()
         for module in set(root.modules()) - inside
     }
-    by_hand = attributes.changed(model, mixin_stack.steps_of(model), skip=theirs)
+    by_hand = attributes.changed(model, mixin_stack.steps_of(model), skip=in_added)
     own = {plain_path(key): value for key, value in (by_hand.values | by_hand.unrecorded).items()}
-    manifest = changes.base.open().manifest if changes.base is not None else None
+    manifest = diff.base.open().manifest if diff.base is not None else None
     stored = manifest.attributes | manifest.unrecorded if manifest else {}
     in_mixins = tuple(key_prefix(name) for name in added)
-    based = {plain_path(key): value for key, value in stored.items() if not key.startswith(in_mixins)}
-    names = [key for key in differences(based, own) if not key.endswith("dropout.p")]
+    in_base = {plain_path(key): value for key, value in stored.items() if not key.startswith(in_mixins)}
+    names = [key for key in differences(in_base, own) if not key.endswith("dropout.p")]
     if names:
         raise CheckpointError(
             f"A mixin's files cannot hold these changes to its base: {listing(names, 6)}. Use save_pretrained, "
@@ -240,7 +271,8 @@ def _refuse_changed_base(model: HookedModel, changes: Changes) -> None:
         )
 
 
-def _restore_attributes(model: HookedModel, name: str, saved: _Saved, is_new: bool, place: str) -> None:
+def _restore_attributes(model: HookedModel, name: str, saved: _AdapterFiles, is_new: bool, place: str) -> None:
+    """Give the mixin and its wrappers the plain attributes that they had when they were saved."""
     mixin, modules = model.get_mixin(name), _own_modules(model, name)
     if not is_new and not describe_unrecorded(saved.recipe):  # otherwise the caller has had to set it up
         for module, inside in modules.values():
@@ -251,26 +283,28 @@ def _restore_attributes(model: HookedModel, name: str, saved: _Saved, is_new: bo
             attributes.restore(modules[label][0], values, place, model.first_weight().device)
 
 
-def _refuse_quantized(changes: Changes) -> None:
-    if quantized := [key for key, slot in changes.tensors.items() if slot.is_quantized]:
+def _refuse_quantized(diff: BaseDiff) -> None:
+    if quantized := [key for key, slot in diff.tensors.items() if slot.is_quantized]:
         raise CheckpointError(
-            f"A mixin's files cannot hold these weights, which differ from {changes.base or 'the base'} and were then "
+            f"A mixin's files cannot hold these weights, which differ from {diff.base or 'the base'} and were then "
             f"quantised: {listing(quantized, 6)}. Use save_pretrained, or name their own checkpoint with base=."
         )
 
 
-def _specs(model: HookedModel) -> dict[int, ShardSpec]:
+def _specs_by_id(model: HookedModel) -> dict[int, ShardSpec]:
+    """Map the id of each sharded tensor of the model to its shard spec."""
     state = model.state_dict(keep_vars=True)
     return {id(state[key]): spec for key, spec in shard_specs(model, model.transformer.parallel_group.size).items()}
 
 
 def _read_description(folder: Path) -> BaseDescription:
+    """Read what the adapter in `folder` says about its base, in either format."""
     finish_interrupted_commit(folder)
     if (folder / MIXIN_CONFIG).is_file():
         content = _read_config(folder / MIXIN_CONFIG)
         return BaseDescription.from_dict(content.get("base_description"), folder / MIXIN_CONFIG)
     if (folder / PEFT_CONFIG).is_file():
-        return peft_files.read_description(folder)
+        return peft_import.read_description(folder)
     raise CheckpointError(
         f"{folder} holds no mixin: it has neither {MIXIN_CONFIG} nor {PEFT_CONFIG}. For a whole model, "
         "use from_pretrained."
@@ -278,6 +312,7 @@ def _read_description(folder: Path) -> BaseDescription:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    """Read and validate a `mixin.json` of any version."""
     content = read_json(path)
     refuse_newer(path, content.get("version"), _VERSION)
     if content.get("version") == 1:
@@ -294,14 +329,13 @@ def _read_config(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read(model: HookedModel, folder: Path) -> _Saved:
+def _read_native(model: HookedModel, folder: Path) -> _AdapterFiles:
+    """Open an adapter in sat's format, after checking that it was made for a model of this one's sizes."""
     content = _read_config(folder / MIXIN_CONFIG)
-    base = {key: value for key, value in content["base"].items() if key in _BASE}
-    if other := [
-        f"{key} {value!r}, not {getattr(model.config, key)!r}"
-        for key, value in base.items()
-        if getattr(model.config, key) != value
-    ]:
+    base = {key: value for key, value in content["base"].items() if key in _BASE_SETTINGS}
+    actual = {key: getattr(model.config, key) for key in base}
+    other = [f"{key} {value!r}, not {actual[key]!r}" for key, value in base.items() if actual[key] != value]
+    if other:
         raise CheckpointError(f"The mixin in {folder} was made for a model with {listing(other)}. Load its own base.")
     if not (folder / _WEIGHTS).is_file():
         raise CheckpointError(f"{folder} lacks {_WEIGHTS}. Copy the whole folder.")
@@ -312,11 +346,11 @@ def _read(model: HookedModel, folder: Path) -> _Saved:
         if not isinstance(main, str) or main not in changed:
             raise CheckpointError(f"{folder / _WEIGHTS} lacks {main}, to which {alias} is tied. Copy the whole folder.")
         changed[alias] = changed[main]
-    return _Saved(content["recipe"], own, changed, content.get("beneath"), content["attributes"])
+    return _AdapterFiles(content["recipe"], own, changed, content.get("beneath"), content["attributes"])
 
 
 def _add_or_match(model: HookedModel, recipe: Recipe, folder: Path) -> None:
-    """Add the recipe's mixin, or make sure that the one of that name was built alike."""
+    """Add the recipe's mixin to the model. If the model has one of that name, check that it was built alike."""
     name = recipe["name"]
     is_new = name not in model.mixins
     if not is_new and model.get_mixin(name).is_merged:
@@ -331,8 +365,7 @@ def _add_or_match(model: HookedModel, recipe: Recipe, folder: Path) -> None:
     with forked_rng(model.first_weight().device), using_group(model.transformer.parallel_group):
         mixin: Any = None if unrecorded else build_mixin(recipe, str(folder))
         if is_new:
-            replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in model.mixins]
-            model.add_mixin(name, mixin, bool(recipe.get("reinit")), replaces=replaces)
+            add_as_recorded(model, name, mixin, recipe)
         elif mixin is not None and not same_construction(model.mixins[name], mixin):
             raise MixinError(
                 f"The model's {name!r} was built with other arguments than the one in {folder}. "
@@ -340,32 +373,33 @@ def _add_or_match(model: HookedModel, recipe: Recipe, folder: Path) -> None:
             )
 
 
-def _check_fit(model: HookedModel, name: str, saved: _Saved, folder: Path) -> None:
-    live, specs = owned_tensors(*model.holder_of(name)), _specs(model)
+def _check_fit(model: HookedModel, name: str, saved: _AdapterFiles, folder: Path) -> None:
+    """Raise if the adapter's tensors do not have the names and shapes that the mixin and the model need."""
+    live, specs = owned_tensors(*model.holder_of(name)), _specs_by_id(model)
     problems = [f"{key} is missing" for key in live if key not in saved.tensors]
     problems += [f"{key} has no place" for key in saved.tensors if key not in live]
     for key, tensor in live.items():
-        shape = specs[id(tensor)].whole_shape(tensor.shape) if id(tensor) in specs else tuple(tensor.shape)
+        shape = unsharded_shape(tensor, specs.get(id(tensor)))
         if key in saved.tensors and saved.tensors[key].shape != shape:
             problems.append(f"{key} is {list(saved.tensors[key].shape)}, not {list(shape)}")
-    problems += carried.problems(model, saved.carried)
+    problems += base_weights.carried_misfits(model, saved.carried)
     if problems:
         raise CheckpointError(f"The weights in {folder} do not fit {name!r} in this model: {listing(problems, 6)}.")
 
 
-def _fill(model: HookedModel, name: str, saved: _Saved, labels: Mapping[str, Any]) -> None:
-    """Everything is read before the model changes, so that a damaged file leaves it as it was."""
-    live, specs, group = owned_tensors(*model.holder_of(name)), _specs(model), model.transformer.parallel_group
+def _load_tensors(model: HookedModel, name: str, saved: _AdapterFiles, labels: Mapping[str, Any]) -> None:
+    """Copy the adapter's tensors into the model. All are read first, so that a damaged file changes nothing."""
+    live, specs, group = owned_tensors(*model.holder_of(name)), _specs_by_id(model), model.transformer.parallel_group
 
     def read() -> tuple[dict[str, torch.Tensor], dict[Any, torch.Tensor]]:
         own = {}
         for key, tensor in live.items():
             shard = shard_of(saved.tensors[key], specs.get(id(tensor)), group.rank, group.size)
             own[key] = shard.copy_to(torch.empty(shard.shape, dtype=shard.dtype))
-        return own, carried.read(model, saved.carried)
+        return own, base_weights.read_carried(model, saved.carried)
 
     own, replacements = group.together(read)
-    carried.put(model, name, replacements, labels)
+    base_weights.install_carried(model, name, replacements, labels)
     mixin = model.get_mixin(name)
     if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
         for layer in mixin.layers().values():

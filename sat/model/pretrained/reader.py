@@ -1,12 +1,13 @@
-"""A checkpoint folder of either layout, seen in our terms: a class, settings, a manifest and whole tensors."""
+"""Opens a checkpoint folder, whether sat, SwissArmyTransformer or transformers wrote it, behind one interface."""
 
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sat.checkpoint import version1_runs
-from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder
+from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder, open_folder
 from sat.checkpoint.hf_config import HuggingFaceFormat
 from sat.checkpoint.hf_names import NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
@@ -16,38 +17,47 @@ from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig
 from sat.errors import CheckpointError, ConfigError
 from sat.model.registry import class_for_model_type, model_registry
+from sat.resources import locate
 from sat.sharding import ShardSpec
 
-#: The mixin's name for a PEFT adapter that is loaded together with its base.
+#: The name that an adapter's mixin gets when `from_pretrained` loads it together with its base.
 ADAPTER_NAME = "lora"
 
 
-class Stored:
+class StoredCheckpoint:
+    """Gives a checkpoint's model class, settings, manifest and tensors, under sat's names whatever the format.
+
+    Everything is read on first use, and tensors are lazy. With `reads_weights=False`, the settings of a Hugging Face
+    folder are worked out without opening its weights.
+    """
+
     def __init__(self, folder: Folder, reads_weights: bool = True) -> None:
         self.folder, self._reads_weights = folder, reads_weights
-        #: The caller's settings that decide where a Hugging Face tensor goes. Set before `names` is first read.
+        #: The caller's settings that affect how Hugging Face tensors map to sat's. Set it before `names` is read.
         self.layout: dict[str, Any] = {}
         self.config_file: Path = folder.config_file
 
     @property
     def place(self) -> str:
+        """The checkpoint's folder, as error messages name it."""
         return str(self.folder.root)
 
     @property
     def adapter(self) -> Path | None:
-        """The folder, if a PEFT adapter lies beside its weights. transformers takes that for a part of the model."""
+        """The folder if it has a PEFT adapter beside the weights, which transformers loads too; otherwise None."""
         has_adapter = isinstance(self.folder, HuggingFaceFolder) and (self.folder.root / PEFT_CONFIG).is_file()
         return self.folder.root if has_adapter else None
 
     @cached_property
     def manifest(self) -> Manifest | None:
+        """The manifest of a checkpoint that sat wrote. SwissArmyTransformer's and Hugging Face's have none."""
         if not isinstance(self.folder, SatFolder) or self.folder.manifest is None:
             return None
         return version1_runs.completed(self.folder.manifest, self.folder)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The content of `model_config.json`, or what that would be."""
+        """The content of `model_config.json`, or the same translated from a Hugging Face `config.json`."""
         if isinstance(self.folder, SatFolder):
             return (self.manifest.settings if self.manifest else {}) | self.folder.config
         cls = self.model_class()
@@ -68,12 +78,14 @@ class Stored:
 
     @property
     def class_is_known(self) -> bool:
+        """Whether the checkpoint's model class is built in or has been imported."""
         try:
             return self.model_class() is not None
         except CheckpointError:
             return False
 
     def model_class(self) -> Any:
+        """Look up the class that the checkpoint names. This never imports a user's module."""
         if isinstance(self.folder, HuggingFaceFolder):
             return class_for_model_type(self.folder.config.get("model_type"), str(self.config_file))
         if "module_class" in self.settings:
@@ -92,16 +104,18 @@ class Stored:
 
     @cached_property
     def hugging_face(self) -> HuggingFaceFormat | None:
+        """The family's Hugging Face format if the folder is in that format; otherwise None."""
         return self.model_class().hugging_face if isinstance(self.folder, HuggingFaceFolder) else None
 
     @cached_property
     def names(self) -> NameMap | None:
+        """The map between the folder's tensor names and sat's, for a Hugging Face folder; otherwise None."""
         family = self.hugging_face
         return family.names(self._config(self.model_class().config_class, self.layout)) if family else None
 
     @cached_property
     def shards(self) -> list[TensorSource]:
-        """Under our names."""
+        """The stored tensors under sat's names, as one mapping for each shard. Tied copies are left out."""
         if isinstance(self.folder, SatFolder):
             ties = self.manifest.ties if self.manifest else {}
             return [{name: t for name, t in shard.items() if name not in ties} for shard in self.folder.shards]
@@ -114,7 +128,7 @@ class Stored:
 
     @cached_property
     def ties(self) -> dict[str, str]:
-        """The names that are not stored, because they stand for another."""
+        """Maps the name of each tied tensor that is not stored to the name under which its values are."""
         if self.names is None:
             return self.manifest.ties if self.manifest else {}
         stored = self.shards[0]
@@ -122,15 +136,15 @@ class Stored:
 
     @cached_property
     def frozen(self) -> set[str]:
-        """The names of the parameters that did not train."""
+        """The names of the parameters that were frozen when the checkpoint was saved."""
         return set(self.manifest.frozen) if self.manifest else set()
 
     def is_spare(self, name: str) -> bool:
-        """Whether the file may hold this tensor although the model has no place for it."""
+        """Return whether a Hugging Face file may hold this tensor although sat's model has no use for it."""
         return self.names is not None and name.startswith(self.names.spare)
 
     def specs_by_name(self) -> dict[str, ShardSpec | None]:
-        """What SwissArmyTransformer's naming tells of the stored tensors."""
+        """Work out how each stored tensor is sharded from SwissArmyTransformer's naming conventions."""
         config = self._config(TransformerConfig, {})
         return specs_by_name(self.shards[0], config, str(self.settings.get("model_class")))
 
@@ -140,33 +154,47 @@ class Stored:
         except ConfigError as error:
             raise ConfigError(f"{self.config_file}: {error}") from None
 
-    def whole_tensors(self, specs: Mapping[str, ShardSpec], names: set[str] | None = None) -> dict[str, LazyTensor]:
-        """`specs` serve when there is no manifest. Only `names`, if given, need be right."""
+    def unsharded_tensors(self, specs: Mapping[str, ShardSpec], names: set[str] | None = None) -> dict[str, LazyTensor]:
+        """Join the shards into full, lazy tensors, and check that the replicated ones agree across shards.
+
+        `specs` say how tensors are sharded if there is no manifest. If `names` is given, only those are checked.
+        """
         weights_format = self.manifest.weights_format if self.manifest else "pt"
         specs = stored_specs(self.manifest.specs if self.manifest else specs, weights_format)
-        if self.manifest is None and self._has_split_head():
+        if self.manifest is None and self._has_sharded_head():
             specs.setdefault(LLAMA_HEAD, ShardSpec(0, (self.settings["vocab_size"],)))
-        whole = merged(self.shards, specs, self.place)
+        unsharded = merged(self.shards, specs, self.place)
         check_replicas(
             [{k: t for k, t in shard.items() if names is None or k in names} for shard in self.shards],
             specs,
             self.place,
         )
-        return whole
+        return unsharded
 
-    def _has_split_head(self) -> bool:
-        """Whether SwissArmyTransformer has divided a LLaMA's head, which we keep whole if the vocabulary is small."""
+    def _has_sharded_head(self) -> bool:
+        """Return whether SwissArmyTransformer has sharded a LLaMA's head, which sat replicates if it is small."""
         head = self.shards[0].get(LLAMA_HEAD) if len(self.shards) > 1 and self.config_file.is_file() else None
         return head is not None and head.shape[0] * len(self.shards) == self.settings.get("vocab_size")
 
     def describe(self, name: str) -> str:
-        """A tensor's name, with the one that it has in the file if that differs."""
+        """Return a tensor's name for a message, followed by its Hugging Face name if the file uses that."""
         found = self.names and self.names.of_ours(name)
         return f"{name} ({' + '.join(found.theirs)})" if found else name
 
 
+def open_checkpoint(
+    name: str | os.PathLike[str], iteration: int | str | None = None, weights: bool = True, **location: Any
+) -> StoredCheckpoint:
+    """Open the checkpoint that `name` stands for, downloading it if need be. `weights=False` skips the weights."""
+    folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
+    return StoredCheckpoint(open_folder(folder, iteration), weights)
+
+
 def _refuse_other_causality(folder: HuggingFaceFolder, is_causal: bool, has_parts: bool) -> None:
-    """transformers 5 takes `is_causal` in any config, nested ones too, as a switch for the attention mask."""
+    """Refuse a Hugging Face config whose `is_causal` contradicts the architecture.
+
+    transformers 5 accepts that key in any config, nested ones too, as a switch for the attention mask.
+    """
     nested = [value for value in folder.config.values() if isinstance(value, dict)]
     for config in (folder.config, *nested):
         if "is_causal" in config and (has_parts or bool(config["is_causal"]) != bool(is_causal)):

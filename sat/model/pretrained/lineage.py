@@ -1,7 +1,10 @@
-"""The checkpoints that a model was loaded from or saved to, one of which is the base of its adapters."""
+"""Remembers the checkpoints that a model was loaded from or saved to.
+
+`save_mixin` picks one of them as the adapter's base. The list travels in each checkpoint's manifest, so that it
+survives runs, saves and resharding.
+"""
 
 import dataclasses
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +14,21 @@ from sat.checkpoint.folders import SatFolder, open_folder
 from sat.errors import CheckpointError, SatError
 from sat.files import absolute, read_json
 from sat.model.core import HookedModel
-from sat.model.pretrained.stored import Stored
+from sat.model.ownership import added_mixins
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.resources import locate
 
 _HUB_SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
-#: How many checkpoints of one format and one set of mixins are remembered, besides the very first.
+#: How many of the latest checkpoints with the same format and mixins are remembered. The very first always is.
 _KEPT = 2
 
 
 @dataclass(frozen=True)
-class Base:
-    """Where a checkpoint is. It never holds a URL, which could have credentials in it."""
+class CheckpointRef:
+    """Says where a checkpoint is: in a local folder, or at a commit of a hub repository.
+
+    It never holds a URL, which could have credentials in it.
+    """
 
     #: A hub repository, or an absolute folder.
     name: str
@@ -41,7 +48,8 @@ class Base:
         return self.name if self.iteration is None else f"{self.name} at iteration {self.iteration}"
 
     @classmethod
-    def of(cls, stored: Stored) -> "Base":
+    def of(cls, stored: StoredCheckpoint) -> "CheckpointRef":
+        """Refer to an open checkpoint. A folder inside the hub's cache is referred to by its repository and commit."""
         root = absolute(stored.folder.root)
         base = cls(str(root))
         if snapshot := _HUB_SNAPSHOT.fullmatch(root.as_posix()):
@@ -56,8 +64,8 @@ class Base:
         return base
 
     @classmethod
-    def from_dict(cls, content: Any, place: object) -> "Base":
-        """Read what `to_dict` wrote into the file `place`."""
+    def from_dict(cls, content: Any, place: object) -> "CheckpointRef":
+        """Parse what `to_dict` gave. `place` names the file in errors."""
         if isinstance(content, dict) and content.get("name"):
             keys = ("name", "revision", "iteration", "cache_dir", "format")
             texts = {key: content[key] for key in keys if content.get(key) is not None}
@@ -69,11 +77,12 @@ class Base:
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in (vars(self) | {"mixins": list(self.mixins)}).items() if value}
 
-    def open(self) -> Stored:
+    def open(self) -> StoredCheckpoint:
         """Open the checkpoint. Only a commit that the hub's cache lacks is downloaded."""
-        return Stored(open_folder(self._locate(local_files_only=not self.needs_download()), self.iteration))
+        return StoredCheckpoint(open_folder(self._locate(local_files_only=not self.needs_download()), self.iteration))
 
     def needs_download(self) -> bool:
+        """Return whether this is a hub commit that is not in the local cache."""
         if self.revision is None:
             return False
         try:
@@ -87,62 +96,55 @@ class Base:
         return locate(self.name, local_files_only=local_files_only, **options)
 
 
-def open_named(name: str | os.PathLike[str]) -> Stored:
-    """Open a base that the user names."""
-    return Stored(open_folder(locate(name)))
-
-
-def note_loaded(model: HookedModel, stored: Stored) -> None:
-    """Remember that the model's weights come from `stored`, and which bases that checkpoint names."""
-    model.provenance.bases = _shortened([*ancestors(stored), Base.of(stored)])
+def note_loaded(model: HookedModel, stored: StoredCheckpoint) -> None:
+    """Record that the model's weights come from `stored`, after the checkpoints that `stored` itself came from."""
+    model.provenance.bases = _pruned([*ancestors(stored), CheckpointRef.of(stored)])
 
 
 def note_saved(model: HookedModel, folder: Path, tag: str | None) -> None:
-    """Remember that the model was saved to `folder`, as the iteration `tag` unless it was exported."""
-    saved = Base(str(absolute(folder)))
+    """Record that the model was saved to `folder` as the iteration `tag`. A tag of None means a Hugging Face export."""
+    saved = CheckpointRef(str(absolute(folder)))
     if tag is not None:
-        mixins = model.named_mixins()
-        added = [name for name, entry in model.mixin_stack.all_entries().items() if not entry.from_constructor]
-        unmerged = tuple(name for name in added if not mixins[name].is_merged)
-        saved = Base(saved.name, iteration=tag, format="sat", mixins=unmerged)
-    model.provenance.bases = _shortened([*known(model), saved])
+        unmerged = tuple(name for name in added_mixins(model) if not model.get_mixin(name).is_merged)
+        saved = CheckpointRef(saved.name, iteration=tag, format="sat", mixins=unmerged)
+    model.provenance.bases = _pruned([*known(model), saved])
 
 
-def record(model: HookedModel) -> list[dict[str, Any]]:
-    """What a manifest keeps of the bases."""
-    return list(model.provenance.bases)
+def known(model: HookedModel) -> list[CheckpointRef]:
+    """Return the checkpoints that the model was loaded from or saved to, oldest first."""
+    return [CheckpointRef.from_dict(content, "The model's record") for content in model.provenance.bases]
 
 
-def known(model: HookedModel) -> list[Base]:
-    """The model's checkpoints, oldest first."""
-    return [Base.from_dict(content, "The model's record") for content in model.provenance.bases]
-
-
-def ancestors(stored: Stored) -> list[Base]:
-    """The checkpoints that `stored` came from, oldest first."""
+def ancestors(stored: StoredCheckpoint) -> list[CheckpointRef]:
+    """Return the checkpoints that `stored` came from, oldest first."""
     if stored.manifest is None:
         return []
     if stored.manifest.bases:
-        return [Base.from_dict(content, f"The manifest of {stored.place}") for content in stored.manifest.bases]
+        return [
+            CheckpointRef.from_dict(content, f"The manifest of {stored.place}") for content in stored.manifest.bases
+        ]
     return _named_by_run(stored.folder.root / "run.json")
 
 
-def _named_by_run(path: Path) -> list[Base]:
-    """The model in a run's settings. A version 1 manifest has no record of its own."""
+def _named_by_run(path: Path) -> list[CheckpointRef]:
+    """Read the starting model from a run's `run.json`, for a version 1 manifest, which records no lineage."""
     try:
         model = read_json(path)["config"]["model"]
         if isinstance(model, str):
-            return [Base(model)]
+            return [CheckpointRef(model)]
         location = {key: model.get(key) for key in ("name", "revision", "cache_dir")}
         if model.get("specific_iteration") is not None:
             location["iteration"] = str(model["specific_iteration"])
-        return [Base.from_dict(location, path)]
+        return [CheckpointRef.from_dict(location, path)]
     except (OSError, CheckpointError, LookupError, TypeError, AttributeError):
         return []  # it is no run, or began with a new model
 
 
-def _shortened(bases: list[Base]) -> list[dict[str, Any]]:
-    """Drop what a later save has replaced, and all but the last few of a series, such as a training loop writes."""
+def _pruned(bases: list[CheckpointRef]) -> list[dict[str, Any]]:
+    """Shorten a lineage and return it as JSON, so that it stays small in a training loop that saves often.
+
+    Checkpoints that a later save has overwritten are dropped, as are all but the last few of a series.
+    """
     newest_at = {(base.name, base.revision, base.iteration): base for base in bases}
     current = [base for base in bases if newest_at[base.name, base.revision, base.iteration] is base]
     kept = current[:1]

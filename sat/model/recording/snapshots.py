@@ -1,6 +1,7 @@
-"""Describes a module apart from its weights: its plain attributes, the classes of its children, its forward hooks.
+"""Takes a snapshot of a module apart from its weights: its plain attributes, its children's classes, its hook count.
 
-Two descriptions of one module tell what was changed by hand, which neither the config nor the weights would show.
+Comparing two snapshots of one module shows what was changed by hand, such as a norm's `eps`, which neither the config
+nor the weights would show.
 """
 
 import argparse
@@ -19,23 +20,23 @@ from sat.mpu.eval_mode import Dropout, ThreadModeModule
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
 from sat.ops.layernorm import LayerNorm
 
-#: From each attribute's name to a copy of its value.
-View = dict[str, Any]
-#: The entry of a view that counts the module's torch forward hooks.
+#: Maps each attribute's name to a copy of its value.
+ModuleSnapshot = dict[str, Any]
+#: The entry of a snapshot that counts the module's torch forward hooks.
 HOOKS = "<forward hooks>"
 
 _TORCH_ATTRIBUTES = frozenset(vars(ThreadModeModule()))
 _BOOKKEEPING = ("mixin_stack", "provenance", "journals", "is_shared", "given_functions")
-#: What sat keeps up to date by itself, or saves elsewhere, or what chooses how to compute and not what.
-_MANAGED = frozenset(
+#: Attributes that sat keeps up to date itself, or saves elsewhere, or that change speed and memory but no result.
+_IGNORED = frozenset(
     {
         *("config", "tokenizer", "image_processor", "transformer", "part_options", "property", "lm_head"),
         *("shard_specs", "parallel_group", "model_parallel_size", "parallel_output", "product", "runner", "lookup"),
         *("checkpoint_activations", "checkpoint_num_layers", "checkpoint_skip_layers", "is_merged"),
-        *("constructor_call", "holds_merged_adapter", "lengths_are_stale", *_BOOKKEEPING),
+        *("constructor_call", "holds_merged_adapter", "magnitudes_are_stale", *_BOOKKEEPING),
     }
 )
-#: Classes that compute the same from the same weights, whose shapes tell all that there is to know of them.
+#: Interchangeable classes. The shapes of their weights describe them fully, so their attributes are not compared.
 _LINEAR = (nn.Linear, ColumnParallelLinear, RowParallelLinear, VocabParallelHead)
 _EMBEDDING = (nn.Embedding, VocabParallelEmbedding)
 _EQUIVALENT = {
@@ -50,32 +51,36 @@ _MAX_COPIED_BYTES, _SKETCHED_VALUES = 1 << 20, 31
 
 @dataclass(frozen=True)
 class Child:
-    """A module in a view of its parent."""
+    """Stands for a child module in its parent's snapshot. `kind` is its class, as `kind_of` names it."""
 
     kind: str
 
 
 @dataclass(frozen=True)
 class LargeTensor:
-    """Stands for a tensor that is too large to copy."""
+    """Stands in a snapshot for a tensor that is too large to copy."""
 
     checksum: int
     sketch: dict[str, Any]
 
 
 def sketch_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """The shape and a few values, as JSON. Unlike a checksum, it can be compared across machines that round apart."""
+    """Return a tensor's shape and a few evenly spaced values, as JSON.
+
+    Unlike a checksum, a sketch can be compared with a tolerance, across machines that round differently.
+    """
     flat = tensor.detach().flatten()
     values = flat[:: len(flat) // _SKETCHED_VALUES + 1].real.float().nan_to_num()
     return {"shape": list(tensor.shape), "values": values.tolist()}
 
 
 def is_lora_layer(module: nn.Module) -> bool:
+    """Return whether `module` is a LoRA wrapper. That class cannot be imported here, so look for its method."""
     return hasattr(module, "merged_weight")
 
 
 def kind_of(module: nn.Module) -> str:
-    """The module's class, or one name for classes that compute the same."""
+    """Return the name of the module's class. Equivalent classes, such as all linear layers, share one name."""
     if is_lora_layer(module):  # merging turns it back into what it wraps
         return kind_of(module.get_submodule("original"))
     for kind, classes in _EQUIVALENT.items():
@@ -84,11 +89,15 @@ def kind_of(module: nn.Module) -> str:
     return type(module).__name__
 
 
-def view_of(module: nn.Module) -> View:
-    view: View = {HOOKS: len(module._forward_hooks) + len(module._forward_pre_hooks)}
+def snapshot_of(module: nn.Module) -> ModuleSnapshot:
+    """Copy the attributes of `module` itself that can affect what it computes, leaving out parameters and buffers.
+
+    Private attributes are left out too, except for a mixin's numbers and strings.
+    """
+    snapshot: ModuleSnapshot = {HOOKS: len(module._forward_hooks) + len(module._forward_pre_hooks)}
     is_mixin, transient = hasattr(module, "constructor_call"), getattr(module, "transient", ())
     for name, value in vars(module).items():
-        if name in _TORCH_ATTRIBUTES or name in transient or (name in _MANAGED and not _is_own(module, name, is_mixin)):
+        if name in _TORCH_ATTRIBUTES or name in transient or (name in _IGNORED and not _is_own(module, name, is_mixin)):
             continue
         if type(module) in (*_LINEAR, *_EMBEDDING) and name != "forward":
             continue
@@ -97,21 +106,21 @@ def view_of(module: nn.Module) -> View:
         if name == "forward" and _wraps_own_forward(module, value):
             continue
         if not name.startswith("_") or (is_mixin and isinstance(value, _SCALARS)):
-            view[name] = _snapshot(value)
+            snapshot[name] = _copy_value(value)
     for name, child in module._modules.items():
         if name != "lm_head" or is_mixin:  # a LoRA gives the transformer one, and the config tells of it
-            view[name] = None if child is None else Child(kind_of(child))
-    return view
+            snapshot[name] = None if child is None else Child(kind_of(child))
+    return snapshot
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The names whose values differ, or that only one view has."""
+    """List the keys whose values differ between two mappings, or that only one of them has."""
     unchanged = {name for name in before if name in now and same(before[name], now[name])}
     return [name for name in {**before, **now} if name not in unchanged]
 
 
 def same(a: Any, b: Any) -> bool:
-    """Plain data is compared by value, and any other object by identity."""
+    """Return whether two values are equal, comparing plain data and tensors by value and other objects by identity."""
     if a is b:
         return True
     if type(a) is not type(b):
@@ -128,25 +137,25 @@ def same(a: Any, b: Any) -> bool:
     return False
 
 
-def _snapshot(value: Any) -> Any:
-    """A copy that later changes in place do not reach."""
+def _copy_value(value: Any) -> Any:
+    """Copy an attribute's value, so that later edits in place do not reach the copy."""
     if type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided:
         if value.nbytes <= _MAX_COPIED_BYTES:
             return value.detach().to("cpu", copy=True)
         return LargeTensor(xxhash.xxh3_64_intdigest(raw(value.detach()).numpy().data), sketch_of(value))
     if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
+        return {key: _copy_value(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):
-        return type(value)(map(_snapshot, value))
+        return type(value)(map(_copy_value, value))
     return value
 
 
 def _is_own(module: nn.Module, name: str, is_mixin: bool) -> bool:
-    """Whether a mixin uses a name that sat manages only on other modules, such as `config`, for a value of its own."""
+    """Return whether a mixin keeps a value of its own under a name, such as `config`, that is ignored elsewhere."""
     return is_mixin and name in ("config", "tokenizer", "runner", "lookup", "product", *_BOOKKEEPING)
 
 
 def _wraps_own_forward(module: nn.Module, forward: Any) -> bool:
-    """Whether this is what torch.compile or a mixed-precision wrapper makes of the module's `forward`."""
+    """Return whether `forward` is just the module's own method, wrapped by torch.compile or for mixed precision."""
     inner = inspect.unwrap(getattr(forward, "__func__", forward))
     return getattr(inner, "__func__", inner) is inspect.unwrap(type(module).forward)

@@ -1,4 +1,7 @@
-"""Reads LoRA adapters in PEFT's format. Module names come from the family's name map."""
+"""Reads a LoRA adapter in PEFT's format, as the arguments and tensors of an equivalent `LoraMixin`.
+
+Module names are translated with the family's name map. Any PEFT option that sat does not implement is refused.
+"""
 
 import math
 import re
@@ -17,31 +20,33 @@ from sat.errors import CheckpointError, listing, refuse_newer
 from sat.files import read_json
 from sat.model.core import HookedModel
 from sat.model.layers import PART_NAMES
-from sat.model.pretrained.base_description import BaseDescription
-from sat.model.pretrained.base_tensors import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
-from sat.model.pretrained.bases import Base
-from sat.model.pretrained.peft_layouts import Update, rearranged
-from sat.model.pretrained.peft_names import (
+from sat.model.pretrained.base_diff import BaseDescription
+from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
+from sat.model.pretrained.lineage import CheckpointRef
+from sat.model.pretrained.peft_format import (
     EXTRAS,
     EXTRAS_FORMAT,
     EXTRAS_VERSION,
+    HF_SCORE,
     KEY_PREFIX,
-    OUR_SCORE,
+    SAT_SCORE,
     SCORE_MIXIN,
-    THEIR_SCORE,
     WEIGHTS,
+    LoraUpdate,
+    alpha_for,
     module_of,
     name_map,
+    rearranged,
     shared_tables,
 )
-from sat.model.recording.calls import Recipe, recipe_for
+from sat.model.recording.arguments import Recipe, recipe_for
 from sat.model.registry import mixin_registry
 
 _MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
-#: PEFT's task for a new head on a text encoder, and our `task_head` for it.
+#: Maps PEFT's `task_type` for a new head on a text encoder to sat's `task_head`.
 _TASK_HEADS = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}
 _CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
-#: Options that we read, that the tensors already show, or that only describe. Any other that is set is refused.
+#: PEFT options that sat reads, or that the tensors imply, or that are only metadata. Any other that is set is refused.
 _UNDERSTOOD = frozenset(
     [
         "peft_type",
@@ -72,12 +77,14 @@ _UNDERSTOOD = frozenset(
         "ensure_weight_tying",
     ]
 )
-#: The other initialisations, such as PiSSA, rewrite the base weights.
+#: The initialisations that leave the base weights alone. The others, such as PiSSA, rewrite them.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
-class FromPeft:
+class ImportedAdapter:
+    """Holds a PEFT adapter after its translation to sat's names and layouts."""
+
     #: The recipe of an equal LoraMixin, and its tensors.
     recipe: Recipe
     tensors: dict[str, LazyTensor]
@@ -87,9 +94,11 @@ class FromPeft:
     score: Recipe | None
 
 
-def from_peft(model: HookedModel, folder: Path) -> FromPeft:
+def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
+    """Read the PEFT adapter in `folder`, and translate it for `model`, which is not changed."""
     config, names, slots = _read_config(folder / PEFT_CONFIG), name_map(model), all_slots(model)
-    matrices, others = dict[str, dict[str, torch.Tensor]](), dict[str, LazyTensor]()
+    matrices: dict[str, dict[str, torch.Tensor]] = {}  # by module, and then "lora_A" and so on
+    others: dict[str, LazyTensor] = {}
     for key, tensor in _read_weights(folder).items():
         match = _MATRIX.fullmatch(key)
         if match and names.of_theirs(f"{match[1]}.weight"):
@@ -108,17 +117,17 @@ def from_peft(model: HookedModel, folder: Path) -> FromPeft:
     if endings and not copies:
         raise CheckpointError(f"{folder / PEFT_CONFIG} sets modules_to_save, but the weights hold no such layer.")
     in_place = {key.replace(".base_layer.", "."): t for key, t in others.items() if key not in copies}
-    score, score_weight = None, copies.pop(THEIR_SCORE, None)
+    score, score_weight = None, copies.pop(HF_SCORE, None)
     if names.copies:  # T5 never looks a word up in this copy
         copies.pop("shared.weight", None)
-    carried = _with_tied_names(_to_ours(model, slots, in_place, folder), slots)
-    saved = _to_ours(model, slots, copies, folder)
+    carried = _with_tied_names(_to_sat_names(model, slots, in_place, folder), slots)
+    saved = _to_sat_names(model, slots, copies, folder)
     if score_weight is not None:
-        carried[OUR_SCORE] = score_weight
+        carried[SAT_SCORE] = score_weight
         score = _new_score_head(model, score_weight, folder)
 
     adapted = {target.partition(":")[0] for target in arguments["targets"]}
-    layers = _whole_layers(saved, slots, adapted)
+    layers = _copyable_layers(saved, slots, adapted)
     for key, tensor in saved.items():
         if module_of(key) in layers:
             tensors[key] = tensor
@@ -130,23 +139,23 @@ def from_peft(model: HookedModel, folder: Path) -> FromPeft:
         arguments["ensure_weight_tying"] = True
         tensors = {key: tensor for key, tensor in tensors.items() if key in slots or key not in saved}
         arguments["modules_to_save"] = [f"^{layer}" for layer in layers if f"{layer}.weight" in slots]
-    return FromPeft(recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), tensors, carried, score)
+    return ImportedAdapter(recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), tensors, carried, score)
 
 
 def read_description(folder: Path) -> BaseDescription:
-    """The base that PEFT's config names, with what sat adds about it if sat wrote the folder."""
+    """Describe the base that `adapter_config.json` names, with the details from `sat_adapter.json` if sat wrote one."""
     config, extras = read_json(folder / PEFT_CONFIG), _read_extras(folder)
     description = BaseDescription.from_dict(extras.get("base", {}), folder / EXTRAS)
     name, checkpoint = config.get("base_model_name_or_path"), description.checkpoint
     if not name:
         checkpoint = None
     elif checkpoint is None or (checkpoint.name, checkpoint.revision) != (name, config.get("revision")):
-        checkpoint = Base.from_dict({"name": name, "revision": config.get("revision")}, folder / PEFT_CONFIG)
+        checkpoint = CheckpointRef.from_dict({"name": name, "revision": config.get("revision")}, folder / PEFT_CONFIG)
     return BaseDescription(checkpoint, description.settings, description.labels, description.samples)
 
 
 def head_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
-    """The settings that give a model of class `cls` the classifier that the adapter holds, if it holds one."""
+    """Return the settings that give a model of class `cls` the classifier that the adapter holds, if any."""
     tensors, task = _read_weights(folder), read_json(folder / PEFT_CONFIG).get("task_type")
     classes = next((tensors[key].shape[0] for key in _CLASSIFIERS if key in tensors and tensors[key].shape), None)
     if classes is not None and "num_classes" in cls.head_settings:
@@ -172,48 +181,56 @@ def _modules_above(key: str) -> list[str]:
     return [".".join(steps[:end]) for end in range(1, len(steps))]
 
 
-def _to_ours(
-    model: HookedModel, slots: dict[str, Slot], theirs: dict[str, LazyTensor], folder: Path
+def _to_sat_names(
+    model: HookedModel, slots: dict[str, Slot], hf_tensors: dict[str, LazyTensor], folder: Path
 ) -> dict[str, LazyTensor]:
-    """Translate some of a model's tensors. Where they are only parts of a fused one, the model supplies the rest."""
-    names, ours, tables = name_map(model), dict[str, LazyTensor](), shared_tables(name_map(model))
-    groups, unknown = dict[tuple[str, ...], tuple[Counterparts, dict[int, LazyTensor]]](), {}
-    for key, tensor in theirs.items():
+    """Translate some of a model's tensors from Hugging Face's names and layouts to sat's.
+
+    If only some parts of a fused tensor are given, such as Q without K and V, the model supplies the rest.
+    """
+    names = name_map(model)
+    tables = shared_tables(names)
+    translated: dict[str, LazyTensor] = {}
+    groups: dict[tuple[str, ...], tuple[Counterparts, dict[int, LazyTensor]]] = {}
+    unknown = {}
+    for key, tensor in hf_tensors.items():
         if key in tables:
-            ours[tables[key]] = tensor
+            translated[tables[key]] = tensor
         elif place := names.of_theirs(key):
-            groups.setdefault(place[0].ours, (place[0], {}))[1][place[1]] = tensor
+            found, index = place
+            _, given = groups.setdefault(found.ours, (found, {}))
+            given[index] = tensor
         else:
             unknown[key] = tensor
     # What is left are fused experts, tensors that the model has no use for, and mistakes.
-    ours |= {key: tensor for key, tensor in names.to_ours(unknown).items() if key not in names.implied}
+    translated |= {key: tensor for key, tensor in names.to_ours(unknown).items() if key not in names.implied}
     for found, given in groups.values():
-        pieces = [given[at] for at in sorted(given)]
+        pieces = [given[index] for index in sorted(given)]
         if len(given) < len(found.theirs) and not isinstance(found.layout, Either):
             if any(key not in slots for key in found.ours):
                 raise CheckpointError(f"{folder} holds {found.theirs[min(given)]}, for which the model has no place.")
-            own = found.layout.to_theirs([LazyTensor.of(slots[key].whole().read().cpu()) for key in found.ours])
-            pieces = [given.get(at, piece).cast(torch.float32) for at, piece in enumerate(own)]
+            current = found.layout.to_theirs([LazyTensor.of(slots[key].unsharded().read().cpu()) for key in found.ours])
+            pieces = [given.get(index, piece).cast(torch.float32) for index, piece in enumerate(current)]
         try:
-            ours |= zip(found.ours, found.layout.to_ours(pieces), strict=True)
+            translated |= zip(found.ours, found.layout.to_ours(pieces), strict=True)
         except ValueError as error:
             raise CheckpointError(f"The weights in {folder} do not fit {listing(found.theirs)}: {error}.") from None
-    if lost := [key for key in ours if key not in slots and not key.endswith(DEFAULT_HEAD)]:
+    if lost := [key for key in translated if key not in slots and not key.endswith(DEFAULT_HEAD)]:
         head = head_settings(folder, type(model))
         fix = f"Load its base with overwrite_args={head!r}." if head else "Load the base that it was trained on."
         raise CheckpointError(f"{folder} holds {listing(lost, 4)}, for which this model has no place. {fix}")
-    return ours
+    return translated
 
 
 def _tied_names(key: str, slots: dict[str, Slot]) -> list[str]:
-    """Every name of the tensor `key`. The default head counts as tied, though it may have no layer."""
+    """List every name of the tensor `key`. The default head counts as tied to the word embeddings."""
     if key not in slots:
         key = key.replace(DEFAULT_HEAD, WORDS)
     return [other for other, slot in slots.items() if slot.tensor is slots[key].tensor]
 
 
 def _with_tied_names(tensors: dict[str, LazyTensor], slots: dict[str, Slot]) -> dict[str, LazyTensor]:
-    """The tensors that differ from the model's, each under all of its names."""
+    """Keep the tensors that differ from the model's, and list each under all of its tied names."""
     changed: dict[str, LazyTensor] = {}
     for key, tensor in tensors.items():
         tied = _tied_names(key, slots)
@@ -223,13 +240,13 @@ def _with_tied_names(tensors: dict[str, LazyTensor], slots: dict[str, Slot]) -> 
 
 
 def _default_heads(keys: list[str], slots: dict[str, Slot]) -> list[str]:
-    """The names that the default heads over these word embeddings get, if a LoRA gives them a layer."""
+    """For each word embedding among `keys`, return the name that its default head gets once a LoRA gives it a layer."""
     heads = [key.replace(WORDS, DEFAULT_HEAD) for key in keys if key.endswith(WORDS)]
     return [head for head in heads if head not in slots]
 
 
 def _stay_tied(saved: dict[str, LazyTensor], slots: dict[str, Slot]) -> bool:
-    """Whether tied layers were saved, all of them and with equal values."""
+    """Return whether the saved copies of tied layers are still tied: all of them were saved, and with equal values."""
     groups = {key: _tied_names(key, slots) for key in saved}
     groups = {key: tied for key, tied in groups.items() if len(tied) > 1 or key not in slots}
     if any(head.startswith("decoder.") and head not in saved for head in _default_heads(list(groups), slots)):
@@ -239,8 +256,8 @@ def _stay_tied(saved: dict[str, LazyTensor], slots: dict[str, Slot]) -> bool:
     )
 
 
-def _whole_layers(saved: dict[str, LazyTensor], slots: dict[str, Slot], adapted: set[str]) -> list[str]:
-    """The layers that LoraMixin can copy: those with parameters and no children, all of which were saved."""
+def _copyable_layers(saved: dict[str, LazyTensor], slots: dict[str, Slot], adapted: set[str]) -> list[str]:
+    """List the saved layers that can go into `modules_to_save`: leaf modules without LoRA that were saved in full."""
     layers = []
     for layer in dict.fromkeys(map(module_of, saved)):
         own = {key: slot for key, slot in slots.items() if key.startswith(f"{layer}.")}
@@ -252,9 +269,9 @@ def _whole_layers(saved: dict[str, LazyTensor], slots: dict[str, Slot], adapted:
 
 
 def _new_score_head(model: HookedModel, weight: LazyTensor, folder: Path) -> Recipe | None:
-    """The recipe of the head for PEFT's `score`, unless the model has one that computes the same."""
+    """Return the recipe of a head to hold PEFT's `score` weight, or None if the model already has an equivalent one."""
     if model.part_names or not model.predicts_tokens or len(weight.shape) != 2:
-        raise CheckpointError(f"{folder} holds {THEIR_SCORE}, a decoder's head, which does not fit this model.")
+        raise CheckpointError(f"{folder} holds {HF_SCORE}, a decoder's head, which does not fit this model.")
     kind = mixin_registry.get("ScoreHeadMixin", "sat")
     if SCORE_MIXIN not in model.mixins:
         own = recipe_for(kind, [model.config.hidden_size, weight.shape[0]], {"bias": False})
@@ -274,19 +291,22 @@ def _new_score_head(model: HookedModel, weight: LazyTensor, folder: Path) -> Rec
 def _lora_arguments(
     matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
 ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
-    """The arguments of a LoraMixin with these matrices, and the matrices under its names."""
-    ours: dict[str, LazyTensor] = {}
-    updates, is_split = _our_updates(matrices, names, config, folder)
+    """Return the arguments of a `LoraMixin` that fits PEFT's matrices, and the matrices under the mixin's keys."""
+    tensors: dict[str, LazyTensor] = {}
+    updates, is_split = _sat_updates(matrices, names, config, folder)
     targets, ranks, alphas = [], {}, {}
     for path, by_part in updates.items():
-        ranks[path], scaling = max(update.rank for update in by_part.values()), by_part[min(by_part)].scaling
-        alphas[path] = scaling * (ranks[path] ** 0.5 if config["use_rslora"] else ranks[path])
+        ranks[path] = max(update.rank for update in by_part.values())
+        scaling = by_part[min(by_part)].scaling
+        alphas[path] = alpha_for(scaling, ranks[path], config["use_rslora"])
         letters = PART_NAMES.get(path.rpartition(".")[2], "") if is_split else ""
-        targets.append(f"{path}:{''.join(letters[at] for at in sorted(by_part))}" if letters else path)
-        for at, update in by_part.items():
-            update = update.restated(ranks[path], scaling)
-            values = {"matrix_A": update.first, "matrix_B": update.second, "magnitude": update.lengths}
-            ours |= {f"{path}.{key}.{at}": LazyTensor.of(value) for key, value in values.items() if value is not None}
+        targets.append(f"{path}:{''.join(letters[part] for part in sorted(by_part))}" if letters else path)
+        for part, update in by_part.items():
+            update = update.padded_to(ranks[path], scaling)
+            values = {"matrix_A": update.lora_a, "matrix_B": update.lora_b, "magnitude": update.magnitude}
+            tensors |= {
+                f"{path}.{key}.{part}": LazyTensor.of(value) for key, value in values.items() if value is not None
+            }
     arguments = {
         **{key: config[key] for key in ("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")},
         "targets": sorted(targets),
@@ -294,37 +314,42 @@ def _lora_arguments(
         "rank_pattern": {path: rank for path, rank in ranks.items() if rank != config["r"]},
         "alpha_pattern": {path: a for path, a in alphas.items() if not math.isclose(a, config["lora_alpha"])},
     }
-    return arguments, ours
+    return arguments, tensors
 
 
-def _our_updates(
+def _sat_updates(
     matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
-) -> tuple[dict[str, dict[int, Update]], bool]:
-    """The update of each part of each of our layers, and whether transformers keeps a fused layer's parts apart."""
-    updates, is_split = dict[str, dict[int, Update]](), False
+) -> tuple[dict[str, dict[int, LoraUpdate]], bool]:
+    """Convert PEFT's matrices to an update for each part of each of sat's layers, by path and then by part.
+
+    Also return whether transformers has separate layers for the parts of one that sat fuses, such as Q, K and V.
+    """
+    updates: dict[str, dict[int, LoraUpdate]] = {}
+    is_split = False
     for module, stored in matrices.items():
-        rank, alpha = (_setting(config, option, module, folder) for option in ("r", "lora_alpha"))
-        first, second = stored.get("lora_A"), stored.get("lora_B")
-        if first is None or second is None or (first.shape[:-1], second.shape[1:]) != ((rank,), (rank,)) or not rank:
+        rank, alpha = (_option_for(config, option, module, folder) for option in ("r", "lora_alpha"))
+        lora_a, lora_b = stored.get("lora_A"), stored.get("lora_B")
+        if lora_a is None or lora_b is None or (lora_a.shape[:-1], lora_b.shape[1:]) != ((rank,), (rank,)) or not rank:
             shapes = listing(f"{kind} {list(tensor.shape)}" for kind, tensor in stored.items())
             raise CheckpointError(
                 f"The weights in {folder} do not fit {PEFT_CONFIG}: {module} needs lora_A and lora_B of rank {rank}, "
                 f"but has {shapes}."
             )
         scaling = alpha / (rank**0.5 if config["use_rslora"] else rank)
-        found, at = cast(tuple[Counterparts, int], names.of_theirs(f"{module}.weight"))
+        found, part = cast(tuple[Counterparts, int], names.of_theirs(f"{module}.weight"))
         is_split |= len(found.theirs) > 1
-        update = Update(first, second, stored.get("lora_magnitude_vector"), scaling)
+        update = LoraUpdate(lora_a, lora_b, stored.get("lora_magnitude_vector"), scaling)
         try:
             pieces = rearranged(update, found.layout, to_ours=True)
         except ValueError as error:
             raise CheckpointError(f"The weights in {folder} do not fit {module}: {error}.") from None
         for weight, piece in zip(found.ours, pieces, strict=True):
-            updates.setdefault(weight.removesuffix(".weight"), {})[at] = piece
+            updates.setdefault(weight.removesuffix(".weight"), {})[part] = piece
     return updates, is_split
 
 
 def _read_config(path: Path) -> dict[str, Any]:
+    """Read `adapter_config.json`, fill in PEFT's defaults, and refuse the options that sat does not implement."""
     defaults = {
         "r": 8,
         "lora_alpha": 8,
@@ -356,7 +381,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _read_weights(folder: Path) -> dict[str, LazyTensor]:
-    """The tensors under their names in transformers, without the prefixes of PEFT and of torch.compile."""
+    """Open the adapter's tensors under their names in transformers, without the prefixes of PEFT and torch.compile."""
     name = next((name for name in WEIGHTS if (folder / name).is_file()), None)
     if name is None:
         raise CheckpointError(f"{folder} has {PEFT_CONFIG} but no {WEIGHTS[0]}. Copy the whole folder.")
@@ -376,14 +401,15 @@ def _read_weights(folder: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _setting(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
-    """PEFT's patterns are regular expressions for the end of a module's name."""
+def _option_for(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
+    """Return PEFT's `r` or `lora_alpha` for one module. Its patterns are regular expressions for the end of a name."""
     patterns = config["rank_pattern" if option == "r" else "alpha_pattern"]
     try:
-        return next(
-            (value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), config[option]
-        )
+        for pattern, value in patterns.items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
     except re.error as error:
         raise CheckpointError(
             f"{folder / PEFT_CONFIG}: a pattern for {option} is no regular expression ({error})."
         ) from None
+    return config[option]
