@@ -87,7 +87,7 @@ def check_text(value: object, key: str, place: str) -> str:
 
 
 def _header(file: DataFile, columns: Columns) -> tables.Header:
-    return tables.find_header(file.path, columns, default_separator="\t" if file.format == "tsv" else ",")
+    return tables.find_header(file.path, columns, is_tsv=file.format == "tsv")
 
 
 def _parse_object(line: str, place: str) -> dict[str, Any]:

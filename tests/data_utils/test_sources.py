@@ -84,6 +84,8 @@ def test_a_table_of_texts_has_a_document_in_each_row():
     write_table("one.csv", [["text"], ["a; b"], ["text"]])
     write_table("two.csv", [["id", "Body"], [1, "a; b"], [2, "text"]])
     assert texts(samples("one.csv")) == texts(samples("two.csv", key="Body")) == [f"a; b{END}text{END}"]
+    write_table("semicolons.csv", [["text"], ["a, b"], ["c; d"]], ";")
+    assert texts(samples("semicolons.csv")) == [f"a, b{END}c; d{END}"]
     with pytest.raises(DataError, match=r"line 1 has the columns: id, body.*text:two\.csv"):
         samples("two.csv")
     Path("short.tsv").write_text("prompt\tresponse\na\tb\nc\n")

@@ -13,6 +13,8 @@ from sat.data_utils.samples import counted
 from sat.errors import DataError
 
 SEPARATORS = "\t,;|"
+#: For a CSV of one column. Its commas are text: a spreadsheet that separates by semicolons does not quote them.
+_NO_SEPARATOR = "\x1f"
 #: A title or notes may stand above the header, which must be among this many lines that are not empty.
 _HEADER_WITHIN = 20
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
@@ -46,11 +48,11 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def find_header(path: Path, columns: Columns, default_separator: str) -> Header:
+def find_header(path: Path, columns: Columns, is_tsv: bool) -> Header:
     """Find a table's header row and its separator.
 
     The header is the first line with several cells of which one is in `columns.main`. Failing that, it is a line that
-    is such a name alone, or else the first line. `default_separator` is used if the header has only one cell.
+    is such a name alone, or else the first line. `is_tsv` matters only for a table of one column.
     """
     with closing(text.read_lines(path)) as lines:
         filled = ((number, line[: 1 << 16]) for number, line in lines if line.strip(SEPARATORS + ' "\n'))
@@ -79,7 +81,9 @@ def find_header(path: Path, columns: Columns, default_separator: str) -> Header:
 
     alone = [(number, line) for number, line in top if column_key(line.strip(SEPARATORS + ' "\n')) in main]
     number, line = (alone or top)[0]
-    return header(number, line, max(default_separator + SEPARATORS, key=line.count))
+    if any(separator in line for separator in SEPARATORS):
+        return header(number, line, max(SEPARATORS, key=line.count))
+    return header(number, line, "\t" if is_tsv else _NO_SEPARATOR)
 
 
 def read_rows(path: Path, header: Header) -> Iterator[tuple[int, dict[str, str | None]]]:
