@@ -146,9 +146,11 @@ class MemsDecoder(BaseDecoder):
         """
         if self._log:
             continues = (tokens[:, None, : self._tokens.size(1)] == self._tokens).all(-1)  # [new rows, old rows]
-            if bool(continues.any(1).all()):
-                is_same_row = torch.eye(*continues.shape, device=tokens.device)  # the first choice among equal rows
-                self._log_reorder((continues * (1 + is_same_row)).argmax(1))
+            is_same_row = torch.eye(*continues.shape, device=tokens.device)  # the first choice among equal rows
+            parents = (continues * (1 + is_same_row)).argmax(1).masked_fill(~continues.any(1), -1)
+            on_host = parents.tolist()
+            if -1 not in on_host:
+                self._log_reorder(parents, on_host)
             else:  # it has rewritten earlier tokens, so no later pass can check the steps up to here
                 self._verify()
                 self._log.clear()

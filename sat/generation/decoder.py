@@ -98,7 +98,8 @@ class Decoder(BaseDecoder):
 
     def reorder(self, rows: Tensor) -> None:
         """Make row i a copy of row `rows[i]`: in the tokens, in the cache, and in keywords that have rows."""
-        self._log_reorder(rows)
+        if self._log:
+            self._log_reorder(rows, rows.tolist())
         self._tokens = self._tokens[rows]
         if self._real is not None:
             self._real = self._real[rows]
@@ -150,10 +151,10 @@ class Decoder(BaseDecoder):
         real = None if self._real is None else self._real[selected, :length]
         return self.model.outputs(ids, real, keywords | {"verifying": True}, count)
 
-    def _verify_dropped(self, rows: Tensor) -> None:
+    def _verify_dropped(self, rows: list[int]) -> None:
         if self._skips_rows:
             self._note_skipped_rows()
-            self._verify(rows)
+            self._verify(self._tokens.new_tensor(rows))
         else:
             self._verify()
 

@@ -45,7 +45,7 @@ class BaseDecoder(ABC):
     """Runs a model on a growing batch of tokens, and can verify its cached steps against an uncached pass.
 
     This is what the decoding loop needs of a decoder. A subclass owns the tokens and the cache. It reports each cached
-    step to `_log_step`, and each reordering of the rows to `_log_reorder`.
+    step to `_log_step`, and, once there are logged steps, each reordering of the rows to `_log_reorder`.
     """
 
     def __init__(self, model: LanguageModel) -> None:
@@ -129,20 +129,18 @@ class BaseDecoder(ABC):
             # A view would keep the whole pass's output alive, and a strategy may edit it in place.
             self._log.append(_LoggedStep(length, output.clone(), unfinished))
 
-    def _log_reorder(self, rows: Tensor) -> None:
-        """Note that row i is about to become a copy of row `rows[i]`.
+    def _log_reorder(self, rows: Tensor, on_host: list[int]) -> None:
+        """Note that row i is about to become a copy of row `rows[i]`. `on_host` is `rows` as a list.
 
         Rows that are left out, such as pruned beams, are verified now. They have influenced the search, and no later
         pass will contain their last steps.
         """
-        if not self._log:
-            return
-        dropped = sorted(set(range(len(self.tokens))) - set(rows.tolist()))
+        dropped = sorted(set(range(len(self.tokens))) - set(on_host))
         if dropped:
-            self._verify_dropped(rows.new_tensor(dropped))
+            self._verify_dropped(dropped)
         self._log[-1].reorderings.append(rows)
 
-    def _verify_dropped(self, rows: Tensor) -> None:
+    def _verify_dropped(self, rows: list[int]) -> None:
         """Verify rows that leave the batch. A decoder that can run some rows without the others checks only those."""
         self._verify()
 
@@ -166,7 +164,7 @@ class BaseDecoder(ABC):
 
 
 def _agrees(log: list[_LoggedStep], expected: Tensor, rows: Tensor, epsilon: float) -> bool:
-    """Whether the logged steps that led to today's `rows` match `expected` [rows, positions, width]."""
+    """Whether the logged steps that led to the current `rows` match `expected` [rows, positions, width]."""
     errors, is_compared = [], []
     for step in reversed(log):
         for reordering in reversed(step.reorderings):
@@ -176,7 +174,10 @@ def _agrees(log: list[_LoggedStep], expected: Tensor, rows: Tensor, epsilon: flo
             is_compared.append(torch.ones_like(rows, dtype=torch.bool))
         else:
             is_compared.append(step.unfinished[rows])
-    return are_rounding_errors(torch.cat(errors)[torch.cat(is_compared)], epsilon)
+    compared = torch.cat(errors)
+    if any(step.unfinished is not None for step in log):  # selecting by a mask is a host sync
+        compared = compared[torch.cat(is_compared)]
+    return are_rounding_errors(compared, epsilon)
 
 
 def epsilon_of(model: nn.Module, weight: Tensor) -> float:
