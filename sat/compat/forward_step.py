@@ -1,10 +1,10 @@
-"""SwissArmyTransformer's callbacks for training, as a task."""
+"""The training task behind `training_main`, which calls a script's `forward_step` and dataset callbacks."""
 
 import argparse
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -24,58 +24,23 @@ from sat.training.layout import Layout
 from sat.training.seeding import derive_seed, seed_all
 from sat.training.tasks.task import PARTS, Task
 
-
-class Timer:
-    def __init__(self) -> None:
-        self._total = 0.0
-        self._began: float | None = None
-
-    def start(self) -> None:
-        self._began = _now()
-
-    def stop(self) -> None:
-        if self._began is not None:
-            self._total, self._began = self._total + _now() - self._began, None
-
-    def reset(self) -> None:
-        self._total, self._began = 0.0, None
-
-    def elapsed(self, reset: bool = True) -> float:
-        """Seconds in all, those of a running timer included."""
-        is_running = self._began is not None
-        self.stop()
-        total, self._total = self._total, 0.0 if reset else self._total
-        if is_running:
-            self.start()
-        return total
-
-
-class Timers:
-    def __init__(self) -> None:
-        self.timers: dict[str, Timer] = {}
-
-    def __call__(self, name: str) -> Timer:
-        return self.timers.setdefault(name, Timer())
-
-
-def _now() -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter()
-
-
+#: A metric with this value has none for the batch, and is left out of averages.
 _NO_VALUE = -100
 
 
 class ForwardStepTask(Task):
-    """Every micro-batch has the weight 1, since `forward_step` returns a mean of its own."""
+    """Trains with the callbacks of a SwissArmyTransformer script.
+
+    A batch is the collated data, with a flag that is false if it only fills out a step and must not count. Every other
+    micro-batch has the weight 1, since `forward_step` returns a mean of its own.
+    """
 
     def __init__(self, config: TrainConfig, args: argparse.Namespace, **callbacks: Callable[..., Any] | None) -> None:
         super().__init__(config)
         self._args, self._timers = args, Timers()
         self._callbacks: dict[str, Any] = callbacks
-        self._made: dict[str, Any] = {}
-        #: Samples to pass over, which the iterations of a checkpoint from outside this run have seen.
+        self._datasets_by_path: dict[str, Any] = {}
+        #: The number of samples to skip, because a checkpoint from outside this run has already trained on them.
         self.skipped = 0
         self._inner_facts: dict[str, Any] = {}
 
@@ -95,10 +60,10 @@ class ForwardStepTask(Task):
         self.skipped = state.get("skipped", 0)
 
     def create_datasets(self) -> None:
-        """Once for each path, and before the model, since a script may set the vocabulary's size meanwhile."""
+        """Call `create_dataset` once for each path. It may set the vocabulary size, so the model comes later."""
         for path in dict.fromkeys(path for part in PARTS for path in getattr(self.config, f"{part}_data")):
-            self._made[path] = self._callbacks["create_dataset"](path, self._args)
-        kinds = {isinstance(dataset, IterableDataset) for dataset in self._made.values()}
+            self._datasets_by_path[path] = self._callbacks["create_dataset"](path, self._args)
+        kinds = {isinstance(dataset, IterableDataset) for dataset in self._datasets_by_path.values()}
         self._is_iterable = True in kinds
         if len(kinds) > 1 or (self._is_iterable and len(self.config.train_data) > 1):
             raise ConfigError("An iterable dataset cannot be mixed with others. Mix them inside one dataset.")
@@ -107,17 +72,22 @@ class ForwardStepTask(Task):
         if not self._is_iterable:
             return super().open_data(model)
         paths = {part: getattr(self.config, f"{part}_data") for part in PARTS}
-        self.streams = {part: [self._made[path] for path in own] for part, own in paths.items() if own}
+        self.streams = {part: [self._datasets_by_path[path] for path in own] for part, own in paths.items() if own}
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
-        whole = self._made[source]
+        whole = self._datasets_by_path[source]
         if share == (0, 1):
             return whole
         order = list(range(len(whole)))
         random.Random(0).shuffle(order)
         valid, test = (math.ceil(part * len(order)) for part in self.config.split[1:])  # a small set still gives one
         edges = [0, len(order) - valid - test, len(order) - test, len(order)]
-        part = 0 if share[0] == 0 else 2 if share[1] == 1 and test else 1
+        if share[0] == 0:
+            part = 0
+        elif share[1] == 1 and test:
+            part = 2
+        else:
+            part = 1
         return Subset(whole, order[max(0, edges[part]) : max(0, edges[part + 1])])
 
     @property
@@ -135,15 +105,18 @@ class ForwardStepTask(Task):
 
     def steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
         positions = range(positions.start + self.skipped, positions.stop + self.skipped)
-        return self._iterated_steps(positions, layout) if self._is_iterable else super().steps(positions, layout)
+        return self._iterable_steps(positions, layout) if self._is_iterable else super().steps(positions, layout)
 
     def reached(self, step: int) -> None:
         self._args.iteration = step
 
-    def _iterated_steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
-        """Such a dataset divides itself among the ranks. A resumed run reads past what it has seen."""
+    def _iterable_steps(self, positions: range, layout: Layout) -> Iterator[list[MicroBatch]]:
+        """Yield each step's micro-batches from an iterable dataset, which must shard itself among the ranks.
+
+        A resumed run reads and discards the batches that it has already trained on.
+        """
         accumulation, stride = self.config.gradient_accumulation_steps, self.config.batch_size * layout.data.size
-        batches = self._iterated(self.streams["train"], self.config.batch_size, layout, count())
+        batches = self._iterable_batches(self.streams["train"], self.config.batch_size, layout, count())
         batches = islice(batches, positions.start // stride, positions.stop // stride)
         while step := list(islice(batches, accumulation)):
             yield step
@@ -152,10 +125,16 @@ class ForwardStepTask(Task):
         if not self._is_iterable:
             return super().evaluation_batches(part, limit, layout)
         size = self.config.eval_batch_size or self.config.batch_size
-        return islice(self._iterated(self.streams[part], size, layout, range(1)), self.config.eval_iters or None)
+        return islice(
+            self._iterable_batches(self.streams[part], size, layout, range(1)), self.config.eval_iters or None
+        )
 
-    def _iterated(self, datasets: list[Any], size: int, layout: Layout, epochs: Any) -> Iterator[MicroBatch]:
-        number, seed = 0, partial(derive_seed, self.config.seed, layout.data.rank)
+    def _iterable_batches(
+        self, datasets: list[Any], size: int, layout: Layout, epochs: Iterable[int]
+    ) -> Iterator[MicroBatch]:
+        """Yield batches of `size` samples from each of the iterable `datasets` in turn, once for each epoch."""
+        number = 0
+        seed = partial(derive_seed, self.config.seed, layout.data.rank)
         for epoch in epochs:
             generator, first = torch.Generator().manual_seed(seed("epoch", epoch)), number
             for dataset in datasets:
@@ -172,23 +151,28 @@ class ForwardStepTask(Task):
                 )
 
     def loss(self, model: BaseModel, batch: tuple[Any, bool]) -> tuple[torch.Tensor, Mapping[str, Any]]:
-        loss, metrics = self._call(self._callbacks["forward_step"], model, batch[0])
-        if odd := [name for name, value in metrics.items() if value.numel() != 1 and "eval" not in name]:
-            raise TrainingError(
-                f"The metric {odd[0]!r} is not one number. In training, only a name with 'eval' may be more."
-            )
-        known = {name: value for name, value in metrics.items() if "eval" not in name and float(value) != _NO_VALUE}
-        return loss * batch[1], {name: value for name, value in known.items() if name != "loss"}
+        loss, metrics = self._run_forward_step(self._callbacks["forward_step"], model, batch[0])
+        logged = {}
+        for name, value in metrics.items():
+            if "eval" in name:
+                continue
+            if value.numel() != 1:
+                raise TrainingError(
+                    f"The metric {name!r} is not one number. In training, only a name with 'eval' may be more."
+                )
+            if name != "loss" and float(value) != _NO_VALUE:
+                logged[name] = value
+        return loss * batch[1], logged
 
     def evaluate(self, model: BaseModel, batch: tuple[Any, bool]) -> dict[str, Any]:
-        loss, metrics = self._call(
+        loss, metrics = self._run_forward_step(
             self._callbacks["forward_step_eval"] or self._callbacks["forward_step"], model, batch[0]
         )
         return {"loss": float(loss), "metrics": {name: value.cpu() for name, value in metrics.items()}}
 
     def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:
         names = dict.fromkeys(name for result in results for name in result["metrics"])
-        gathered = {name: _joined([r["metrics"][name] for r in results if name in r["metrics"]]) for name in names}
+        gathered = {name: _concatenate([r["metrics"][name] for r in results if name in r["metrics"]]) for name in names}
         if self._callbacks["handle_metrics"] is None:
             means = {name: values[values != _NO_VALUE].float().mean() for name, values in gathered.items()}
         else:
@@ -197,7 +181,10 @@ class ForwardStepTask(Task):
             "loss": sum(r["loss"] for r in results) / len(results)
         }
 
-    def _call(self, step: Callable[..., Any], model: BaseModel, data: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    def _run_forward_step(
+        self, step: Callable[..., Any], model: BaseModel, data: Any
+    ) -> tuple[Any, dict[str, torch.Tensor]]:
+        """Call a script's step function on one batch, and return its loss and its metrics as detached tensors."""
         try:
             result = step(iter([data]), _wrapped(model), self._args, self._timers)
         except StopIteration:
@@ -214,8 +201,54 @@ def _wrapped(model: BaseModel) -> Wrapped:
     return wrapper
 
 
-def _joined(values: list[torch.Tensor]) -> torch.Tensor:
-    """One entry for each batch, or for each sample. Rows of unequal length are padded with -100."""
+def _concatenate(values: list[torch.Tensor]) -> torch.Tensor:
+    """Join one metric's values from all batches along the first dimension. Shorter rows are padded with -100."""
     if values[0].dim() < 2:
         return torch.cat([value.reshape(-1) for value in values])
     return torch.nn.utils.rnn.pad_sequence([row for value in values for row in value], True, _NO_VALUE)
+
+
+class Timer:
+    """A stopwatch that adds up the time between each `start` and `stop`, waiting for the accelerator at both."""
+
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._started_at: float | None = None
+
+    def start(self) -> None:
+        self._started_at = _now()
+
+    def stop(self) -> None:
+        if self._started_at is not None:
+            self._total += _now() - self._started_at
+            self._started_at = None
+
+    def reset(self) -> None:
+        self._total, self._started_at = 0.0, None
+
+    def elapsed(self, reset: bool = True) -> float:
+        """Return the total in seconds, including the current run, and with `reset` start counting from 0 again."""
+        is_running = self._started_at is not None
+        self.stop()
+        total = self._total
+        if reset:
+            self._total = 0.0
+        if is_running:
+            self.start()
+        return total
+
+
+class Timers:
+    """The `timers` argument of `forward_step`. Calling it with a name returns the `Timer` of that name."""
+
+    def __init__(self) -> None:
+        self.timers: dict[str, Timer] = {}
+
+    def __call__(self, name: str) -> Timer:
+        return self.timers.setdefault(name, Timer())
+
+
+def _now() -> float:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()

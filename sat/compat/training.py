@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's `training_main`. It turns its arguments into a config and a task, and has no loop."""
+"""SwissArmyTransformer's `training_main`, which turns a script's arguments into a config and a task for the trainer."""
 
 import argparse
 import datetime
@@ -23,8 +23,8 @@ from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.records import run_folder
 
-#: The flags that are settings of the same name and meaning.
-_SAME = (
+#: The flags that are `TrainConfig` fields of the same name and meaning.
+_SHARED_FLAGS = (
     "seed train_iters epochs batch_size gradient_accumulation_steps fp16 bf16 zero_stage deepspeed_config "
     "exit_interval lr lr_decay_style lr_decay_iters lr_decay_ratio warmup weight_decay save_interval log_interval "
     "wandb wandb_project_name train_data train_data_weights valid_data test_data num_workers prefetch_factor "
@@ -42,10 +42,15 @@ def training_main(
     collate_fn: Callable[..., Any] | None = None,
     forward_step_eval: Callable[..., Any] | None = None,
 ) -> Wrapped:
-    """Train `model_cls`, a class or any built module. The result is the model, which is also at `.module`."""
+    """Train a model with a script's own callbacks, and return it in eval mode, wrapped as DeepSpeed would wrap it.
+
+    `model_cls` is a class, which is called with `args`, or any built module. `create_dataset_function(path, args)`
+    returns a dataset. `forward_step_function(data_iterator, model, args, timers)` returns a loss and a dict of metrics.
+    `init_function(args, model)` runs after `args.load` is loaded, and before the optimizer is made.
+    """
     if getattr(args, "mode", "pretrain") == "inference":
         raise ConfigError("--mode is inference, so there is nothing to train. Use pretrain or finetune.")
-    _refuse_other_batches(args)
+    _refuse_unsupported_batching(args)
     model_cls = model_cls.module if isinstance(model_cls, Wrapped) else model_cls
     is_built = isinstance(model_cls, nn.Module)
     if is_built and models_in(model_cls):
@@ -54,12 +59,15 @@ def training_main(
         initialize_model_parallel(getattr(args, "model_parallel_size", 1))
     with watching():  # the script's own functions may fail on one rank before the run starts
         load = getattr(args, "load", None)
-        continues = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
+        is_resuming = bool(load) and getattr(args, "mode", "pretrain") == "pretrain"
         source = user_path(str(load))
-        is_run = continues and any((source / name).is_file() for name in (run_folder.RUN_FILE, run_folder.STATE_FILE))
-        run = world_group().on_first(lambda: run_folder.loaded_run(source)) if is_run else None
+        # A folder that the trainer wrote resumes exactly. Any other checkpoint gives only weights and an iteration.
+        has_run_state = is_resuming and any(
+            (source / name).is_file() for name in (run_folder.RUN_FILE, run_folder.STATE_FILE)
+        )
+        run = world_group().on_first(lambda: run_folder.loaded_run(source)) if has_run_state else None
         task = ForwardStepTask(
-            _config(args, continues, is_run),
+            _train_config(args, is_resuming, has_run_state),
             args,
             forward_step=forward_step_function,
             create_dataset=create_dataset_function,
@@ -70,11 +78,16 @@ def training_main(
         task.create_datasets()
         module = model_cls if is_built else model_cls(args)
         model = as_model(module, "training_main")
-        args.iteration = int(run.tag) if run else load_checkpoint(module, args) if load else 0
-        if not is_run and getattr(args, "resume_dataloader", False):
+        if run:
+            args.iteration = int(run.tag)
+        elif load:
+            args.iteration = load_checkpoint(module, args)
+        else:
+            args.iteration = 0
+        if not has_run_state and getattr(args, "resume_dataloader", False):
             samples_per_step = args.batch_size * args.gradient_accumulation_steps * get_data_parallel_world_size()
             task.skipped = args.iteration * samples_per_step
-        if not is_run and args.iteration >= (task.config.train_iters or math.inf):
+        if not has_run_state and args.iteration >= (task.config.train_iters or math.inf):
             raise ConfigError(
                 f"{load} is at iteration {args.iteration}, so --train-iters {task.config.train_iters} leaves nothing "
                 "to do. Raise it, or count from 0 with --mode finetune."
@@ -89,7 +102,7 @@ def training_main(
         return Wrapped(module).eval()
 
 
-def _refuse_other_batches(args: argparse.Namespace) -> None:
+def _refuse_unsupported_batching(args: argparse.Namespace) -> None:
     if getattr(args, "iterable_dataset", False) == "custom":
         raise ConfigError(
             "--iterable-dataset custom is not supported. Have the dataset yield samples, and pass --iterable-dataset."
@@ -101,30 +114,27 @@ def _refuse_other_batches(args: argparse.Namespace) -> None:
         )
 
 
-def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainConfig:
-    """This also brings `args` up to date, since scripts read the folder and the precision there."""
-    values = {name: getattr(args, name) for name in _SAME.split() if getattr(args, name, None) is not None}
-    values |= {"clip_grad": 0.1, "load": args.load if is_run else None}
+def _train_config(args: argparse.Namespace, is_resuming: bool, has_run_state: bool) -> TrainConfig:
+    """Build the trainer's config from a script's `args`.
+
+    It also writes the run's folder and the final batch size, precision and learning rate back to `args`, where scripts
+    read them.
+    """
+    values = {name: getattr(args, name) for name in _SHARED_FLAGS.split() if getattr(args, name, None) is not None}
+    values |= {"clip_grad": 0.1, "load": args.load if has_run_state else None}
     if "seed" in values:  # scripts add the rank to it, but the ranks must agree on the order of the data
         values["seed"] = world_group().gather_objects(values["seed"])[0]
     if "train_iters" not in values and "epochs" not in values:
         values["train_iters"] = args.train_iters = 10000
     if not (values.get("valid_data") or getattr(args, "iterable_dataset", False)):
-        values["split"] = ",".join(getattr(args, "split", "1000,1,1").split(",")[: 2 if values.get("test_data") else 3])
+        shares = getattr(args, "split", "1000,1,1").split(",")
+        values["split"] = ",".join(shares[:2] if values.get("test_data") else shares[:3])
     if getattr(args, "device", None) == "cpu":
         values["device"] = "cpu"
     if getattr(args, "strict_eval", False):
         values["eval_iters"] = 0
     if getattr(args, "save", None):
-        # The ranks' clocks may differ.
-        stamp = world_group().gather_objects(f"{datetime.datetime.now():%m-%d-%H-%M}")[0]
-        home = user_path(args.save)
-        name = (
-            user_path(args.load).resolve().name
-            if continues
-            else f"{getattr(args, 'experiment_name', 'MyModel')}-{stamp}"
-        )
-        args.experiment_name, args.save = name, str(home / name if continues else _unused(home / name))
+        _choose_run_folder(args, is_resuming)
         values["save"] = args.save
     if getattr(args, "summary_dir", None):
         values["summary_dir"] = str(Path(args.summary_dir, "runs", getattr(args, "experiment_name", "MyModel")))
@@ -134,7 +144,17 @@ def _config(args: argparse.Namespace, continues: bool, is_run: bool) -> TrainCon
     return config
 
 
-def _unused(folder: Path) -> Path:
-    """A second run within the minute must not resume the first."""
-    names = (folder.with_name(f"{folder.name}-{number}") if number > 1 else folder for number in range(1, 1 << 20))
-    return world_group().gather_objects(next(name for name in names if not name.exists()))[0]
+def _choose_run_folder(args: argparse.Namespace, is_resuming: bool) -> None:
+    """Point `args.save` at the run's own folder, which is named after the resumed one or the experiment and time."""
+    parent = user_path(args.save)
+    if is_resuming:
+        args.experiment_name = user_path(args.load).resolve().name
+        args.save = str(parent / args.experiment_name)
+        return
+    name = f"{getattr(args, 'experiment_name', 'MyModel')}-{datetime.datetime.now():%m-%d-%H-%M}"
+    folder, number = parent / name, 1
+    while folder.exists():  # a second run within the minute must not resume the first
+        number += 1
+        folder = parent / f"{name}-{number}"
+    # The ranks' clocks may differ, so all take the first one's choice.
+    args.experiment_name, args.save = world_group().gather_objects((name, str(folder)))[0]
