@@ -110,6 +110,7 @@ class BaseModel(HookedModel, metaclass=MetaModel):
     # Running
 
     def run_with_labels(self, call: Call) -> ModelOutput:
+        """Run one pass, and add the next-token loss of the call's `labels` to its output."""
         return forward_loss.with_token_loss(self, call)
 
     def loss(

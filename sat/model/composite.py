@@ -108,6 +108,7 @@ class CompositeModel(BaseModel):
         return argparse.Namespace(**settings.as_dict(self.config.of_part(self.parts[name]) | fixed))
 
     def finish_construction(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Check that the constructor built every part, and record the parts' configs to detect later changes."""
         for name in self.parts:
             part = getattr(self, name, None)
             if not isinstance(part, BaseModel) or part.part_names:

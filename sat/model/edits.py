@@ -207,6 +207,7 @@ class Snapshot:
         self._trainable = [(parameter, parameter.requires_grad) for root in roots for parameter in root.parameters()]
 
     def restore(self) -> None:
+        """Put back the recorded submodules, parameters, buffers, attributes and `requires_grad` flags."""
         for table, content in self._tables:
             table.clear()
             table.update(content)

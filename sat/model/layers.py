@@ -74,6 +74,7 @@ class TokenMixer(_LayerPart):
     hook_point = "attention_forward"
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """Run the `attention_forward` hook if there is one, and otherwise `compute`."""
         hook = self.hooks.get("attention_forward")
         if hook is None:
             return self.compute(hidden_states, mask, **kw_args)
@@ -99,6 +100,7 @@ class FeedForward(_LayerPart):
         self.dropout = Dropout(build.config.hidden_dropout)
 
     def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """Run the block through its hooks, and then apply dropout in training."""
         output = self.through_hooks(hidden_states, kw_args)
         return self.dropout(output) if self.training else output
 
@@ -187,6 +189,7 @@ class SelfAttention(_Attention, TokenMixer):
         return [self.num_attention_heads_per_partition, key_heads, key_heads] if key_heads else 3
 
     def compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """Project [batch, length, hidden] to Q, K and V, rotate Q and K, run `attention_fn`, and project back."""
         heads = self.num_attention_heads_per_partition
         key_heads = self.num_multi_query_heads_per_partition or heads
         fused, sizes = self.query_key_value(hidden_states), (heads, key_heads, key_heads)
@@ -230,6 +233,7 @@ class CrossAttention(_Attention):
         encoder_outputs: Any = None,
         **kw_args: Any,
     ) -> torch.Tensor:
+        """Run the `cross_attention_forward` hook if there is one, and otherwise `compute`. No mask means all keys."""
         mask = hidden_states.new_ones(1, 1) if cross_attention_mask is None else cross_attention_mask
         hook = self.hooks.get("cross_attention_forward")
         if hook is None:
@@ -279,6 +283,7 @@ class MLP(FeedForward):
                 self.add_module(gate, build.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size))
 
     def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
+        """Run the MLP, or the mixture of its experts, on [batch, length, hidden], with dropout in training."""
         if self.num_experts == 1:
             output = self.through_hooks(hidden_states, kw_args)
         else:
@@ -286,6 +291,7 @@ class MLP(FeedForward):
         return self.dropout(output) if self.training else output
 
     def compute(self, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
+        """Apply one expert's projections and activation to hidden states [..., hidden], without running any hook."""
         expert_id = expert_id if self.num_experts > 1 else 0  # otherwise that keyword is the caller's own
         if self.runner is None:
             return self._project(expert_id, hidden_states)

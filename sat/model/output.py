@@ -29,6 +29,7 @@ class ModelOutput(list[Any]):
 
     @property
     def logits(self) -> Any:
+        """The result of the model's head, usually logits [batch, length, vocabulary]."""
         return self[0]
 
 
@@ -68,6 +69,7 @@ class LabelledOutput(ModelOutput):
 
     @property
     def loss(self) -> Any:
+        """The scalar loss. Reading it raises an `InputError` if the call's labels gave none."""
         if isinstance(self.result, str):
             raise InputError(self.result)
         return self.result

@@ -292,6 +292,7 @@ class VocabParallelHead(VocabularyModule):
             self.register_parameter("bias", None)
 
     def forward(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
+        """Map [..., hidden] to logits [..., vocabulary], or to this rank's shard of them with `parallel_output`."""
         return self.project(hidden_states, parallel_output)
 
     def extra_repr(self) -> str:

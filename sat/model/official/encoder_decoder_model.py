@@ -251,9 +251,11 @@ class EncoderDecoderModel(CompositeModel):
         return self.config.bos_token_id or 0
 
     def make_stepper(self) -> Stepper:
+        """Return the object through which generation runs the encoder once, and then the decoder step by step."""
         return EncoderDecoderStepper(self)
 
     def current_config(self) -> TransformerConfig:
+        """Return the config as the model now stands, including whether the two sides still share their embeddings."""
         tables = [getattr(side.transformer, "word_embeddings", None) for side in (self.encoder, self.decoder)]
         tied = tables[0] is not None and tables[0].weight is getattr(tables[1], "weight", None)
         return dataclasses.replace(super().current_config(), tie_word_embeddings=tied)  # type: ignore[call-arg]

@@ -237,6 +237,7 @@ class MAE(CompositeModel):
         return pixels.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
 
     def current_config(self) -> TransformerConfig:
+        """Return the config as the model now stands, including the image size of the decoder's position table."""
         size = sequence_of(self.decoder).image_size  # each part's position table can be resized without the other's
         decoder_size = None if size == self._sequence.image_size else size
         return dataclasses.replace(super().current_config(), dec_image_size=decoder_size)  # type: ignore[call-arg]

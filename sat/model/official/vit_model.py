@@ -210,4 +210,5 @@ class ViTModel(TaskModel):
         return super().forward(input_ids, position_ids, attention_mask, **kw_args)
 
     def current_config(self) -> TransformerConfig:
+        """Return the config with the image size that the position table has now, since `reinit` can resize it."""
         return dataclasses.replace(self.config, image_size=vars(self.transformer)["property"].image_size)

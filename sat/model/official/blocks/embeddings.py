@@ -67,6 +67,7 @@ class ViTProperty(Config):
 
     @property
     def seq_len(self) -> int:
+        """The length of the sequence: all patches, plus the special tokens before and after them."""
         return self.pre_len + self.num_patches + self.post_len
 
     def grid_of(self, image: Any, channels: int | None = None) -> tuple[int, int]:

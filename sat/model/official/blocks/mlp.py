@@ -70,6 +70,7 @@ class RouterMixin(BaseMixin):
         )
 
     def routing_forward(self, hidden_states: Tensor, **kw_args: Any) -> tuple[Tensor, Tensor]:
+        """Return the weights and the indices of each token's chosen experts, both [tokens, top_k]."""
         logits = apply_in_own_type(self.gates[kw_args["layer_id"]], hidden_states.flatten(0, -2))
         kw_args["output_this_layer"]["router_logits"] = logits
         best, experts = at_least_fp32(logits).topk(self.top_k)

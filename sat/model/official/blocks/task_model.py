@@ -54,6 +54,7 @@ class TaskModel(FamilyModel):
         return (loss, output.heads) if with_heads else loss
 
     def run_with_labels(self, call: Call) -> ModelOutput:
+        """Run one pass, and add the task head's loss for the call's `labels` to its output."""
         labels = call.keywords["labels"]
         if getattr(self.config, "task_head", None) == "masked_lm" and forward_loss.are_token_ids(labels):
             real = _real_tokens(call.attention_mask, labels.shape, labels.device)
