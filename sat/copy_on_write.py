@@ -82,6 +82,7 @@ def _tensors_of(module: nn.Module, recurse: bool) -> list[tuple[str, Tensor]]:
 
 
 def _before_loading(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Unshare each of the module's tensors that `load_state_dict` is about to change."""
     # The module that was called looks at all its tensors, since one added after the fork may be tied to a shared one.
     for name, tensor in _tensors_of(module, recurse=not prefix):
         if _would_change_others(tensor, state.get(prefix + name)):

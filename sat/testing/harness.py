@@ -95,9 +95,9 @@ class Harness:
         """Return the parts of `model` that read tokens and that the mixin affects."""
         return [leaf for leaf in self.holder(model).leaf_models() if reads_text(leaf)]
 
-    def new_mixin(self, whole: BaseModel) -> BaseMixin:
+    def new_mixin(self, root: BaseModel) -> BaseMixin:
         """Call the factory, passing the model's `args` if it takes an argument."""
-        model = self.holder(whole)
+        model = self.holder(root)
         # A class's signature would be that of `BaseMixin.__new__`.
         maker: Any = self.factory
         parameters = inspect.signature(maker.__init__ if inspect.isclass(self.factory) else maker).parameters.values()
@@ -107,10 +107,10 @@ class Harness:
         args = argparse.Namespace(**getattr(model.provenance.args, "__dict__", {}) | vars(model.config))
         return self.factory(args) if required else self.factory()
 
-    def add_to(self, whole: BaseModel, seed: int = 0) -> BaseModel:
+    def add_to(self, root: BaseModel, seed: int = 0) -> BaseModel:
         """Add a new mixin, built under `seed`, to the model, and return the model."""
         torch.manual_seed(seed)
-        model, mixin = self.holder(whole), self.new_mixin(whole)
+        model, mixin = self.holder(root), self.new_mixin(root)
         # The architecture's own head would conflict with any other, which says nothing about the mixin.
         head = model.mixin_stack.binding.plan.chain("final_forward").provider
         own = getattr(mixin, "final_forward", None)
@@ -121,7 +121,7 @@ class Harness:
             and "old_impl" not in inspect.signature(own).parameters
         )
         model.add_mixin(NAME, mixin, self.reinit, replaces=[head.owner] if head and displaces else [])
-        return whole
+        return root
 
     def build(self) -> BaseModel:
         """Return a copy of the base with the mixin, and add noise to its weights, since zeros would hide faults."""

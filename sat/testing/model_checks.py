@@ -180,6 +180,7 @@ def _run_rank() -> None:
 
 
 def _compare_sharded(harness: Harness) -> None:
+    """Shard a copy of the model across the two ranks, and compare it with the unsharded one on this rank."""
     unsharded, sharded = harness.build(), copy.deepcopy(harness.base)
     expected = harness.outputs_and_gradients(unsharded)
     mp_split_model(sharded, 2)

@@ -62,6 +62,7 @@ class SequenceRunner:
         self.compare(_index(found, real[:, span]), _index(_index(expected, (slice(None), span)), real[:, span]))
 
     def _outputs(self, ids: Tensor, start: int, rows: Sequence[int], **arguments: Any) -> Outputs:
+        """Run the model on `ids`, and return `out[0]`, the side heads and the last layer's output by name."""
         keywords = {
             key: self._part(key, value, rows, slice(start, start + ids.size(1))) for key, value in self.keywords.items()
         }

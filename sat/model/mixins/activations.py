@@ -68,6 +68,7 @@ class ActivationMixin(BaseMixin):
 
     @non_conflict
     def _as_wrapper(self, *args: Any, old_impl: Callable[..., Any], **kw_args: Any) -> Any:
+        """The hook for most points: run the rest of the chain, and then patch and capture its output."""
         output = old_impl(*args, **kw_args)
         layer = kw_args["layer_id"] if HOOK_POINTS[self.point].per_layer else None
         if self._layers is not None and layer not in self._layers:

@@ -48,6 +48,7 @@ class CachedAutoregressiveMixin(BaseMixin):
         old_impl: Callable[..., torch.Tensor],
         **kw_args: Any,
     ) -> torch.Tensor:
+        """Report the new `k` and `v` [batch, heads, length, head size], and attend to them after those in `mems`."""
         mems, report = kw_args.get("mems"), kw_args.get("output_this_layer", {})
         if kw_args.get("kv_cache") is not None:
             if mems is not None:

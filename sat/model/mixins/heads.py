@@ -95,13 +95,16 @@ class ScoreHeadMixin(_Head):
     def head_forward(
         self, hidden_states: torch.Tensor, real_tokens: torch.Tensor | None = None, **kw_args: Any
     ) -> torch.Tensor:
+        """Map `hidden_states` [batch, length, hidden] to scores. `real_tokens` [batch, length] is False at padding."""
         batch, length = hidden_states.shape[:2]
         if real_tokens is None:
             pooled = hidden_states[:, -1 if self.pooling == "last" else 0]
         else:
             order = torch.arange(1, length + 1, device=hidden_states.device)
-            at = (real_tokens * (order if self.pooling == "last" else order.flip(0))).argmax(-1)
-            pooled = hidden_states[torch.arange(batch, device=at.device), at]
+            if self.pooling == "first":
+                order = order.flip(0)
+            position = (real_tokens * order).argmax(-1)
+            pooled = hidden_states[torch.arange(batch, device=position.device), position]
         return apply_in_own_type(self.linear, pooled).squeeze(-1)
 
 

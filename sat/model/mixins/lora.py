@@ -53,7 +53,7 @@ class LoraMixin(BaseMixin):
         use_dora: also learn the magnitude of each row of the weight (DoRA).
         split_fused: give Q, K and V a pair of matrices each. Otherwise they share one, as in PEFT.
         rank_pattern, alpha_pattern: `r` and `lora_alpha` for the layers that each name or glob matches.
-        modules_to_save: layers, such as "classifier" or "word_embeddings", that this mixin trains and saves whole, as
+        modules_to_save: layers, such as "classifier" or "word_embeddings", that this mixin trains in full, as
             copies. A name stands for the linear layers that it matches, or else for embeddings and norms.
         ensure_weight_tying: also copy the layers that are tied to those, and keep the copies tied.
     """
@@ -186,7 +186,7 @@ class LoraMixin(BaseMixin):
             else:
                 parent, _, name = edit.path.rpartition(".")
                 setattr(model.get_submodule(parent), name, edit.new)
-        if not self._has_originals and self.copies():
+        if not self._has_originals and self.copies():  # the head must stay as the copies have left it, tied or not
             if model.transformer.lm_head is None and self._head:
                 model.transformer.lm_head = self._head[0]
             if _has_untied_default_head(model):
@@ -323,6 +323,7 @@ def _expose_default_head(edit: Editor) -> None:
 
 
 def _has_untied_default_head(model: HookedModel) -> bool:
+    """Return whether the default head has a layer with a weight of its own, apart from the word embeddings."""
     head = model.transformer.lm_head
     if head is None:
         return False

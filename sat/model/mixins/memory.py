@@ -47,9 +47,11 @@ class SerializedLinearMixin(BaseMixin):
 
     def __init__(self, factor: int = 4, mode: str = "output", targets: str | Sequence[str] | None = None) -> None:
         super().__init__()
-        self.product, self.targets = SlicedProduct(factor, mode), [targets] if isinstance(targets, str) else targets
+        self.product = SlicedProduct(factor, mode)
+        self.targets = [targets] if isinstance(targets, str) else targets
 
     def attach(self, edit: Editor) -> None:
+        """Give each target layer a sliced matmul, and make each MLP whose layers are all targets run in slices."""
         layers = linear_layers(edit.model)
         for path, table in edit.model.named_modules():
             if edit.model.holder_of(path)[1] == "transformer.word_embeddings" and hasattr(table, "product"):

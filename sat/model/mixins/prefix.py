@@ -55,6 +55,7 @@ class PrefixTuningMixin(BaseMixin):
         old_impl: Callable[..., torch.Tensor],
         **kw_args: Any,
     ) -> torch.Tensor:
+        """Append the layer's prefix to `k` and `v` [batch, heads, keys, head size], and widen the mask to match."""
         mask, bias = with_prefix(mask, kw_args.get("log_attention_weights"), self.prefix_len, k.size(2))
         if bias is not None:
             kw_args["log_attention_weights"] = bias

@@ -42,6 +42,7 @@ class QuantizeMixin(BaseMixin):
         self._layers: list[Any] = []
 
     def attach(self, edit: Editor) -> None:
+        """Quantise each target weight once, and put it into every layer that is tied to it."""
         layers = {path: innermost(layer) for path, layer in linear_layers(edit.model).items()}
         layers |= {path: m for path, m in edit.model.named_modules() if isinstance(m, VocabParallelEmbedding)}
         chosen = {id(layers[path].weight): path for path in self._choose(edit.model, layers)}
@@ -87,6 +88,7 @@ class QuantizeMixin(BaseMixin):
         )
 
     def on_delete(self) -> None:
+        """Turn the quantised weights back into frozen floats, keeping their ties."""
         floats = {weight: nn.Parameter(weight.dense(), False) for weight in {layer.weight for layer in self._layers}}
         for layer in self._layers:
             _set_weight(layer, floats[layer.weight])

@@ -284,6 +284,7 @@ def _restore_attributes(model: HookedModel, name: str, saved: _AdapterFiles, is_
 
 
 def _refuse_quantized(diff: BaseDiff) -> None:
+    """Refuse a diff that has quantised weights in it, since an adapter's files carry only floats."""
     if quantized := [key for key, slot in diff.tensors.items() if slot.is_quantized]:
         raise CheckpointError(
             f"A mixin's files cannot hold these weights, which differ from {diff.base or 'the base'} and were then "

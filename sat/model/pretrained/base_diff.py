@@ -362,7 +362,7 @@ class BaseDescription:
         slots = {key: slot for key, slot in slots.items() if not getattr(slot.module, "holds_merged_adapter", False)}
         for key, values in self.samples.items():
             pairs = zip(values, _first_values(slots[key]), strict=False) if key in slots else ()
-            if not all(math.isclose(theirs, ours, **_TOLERANCE) for theirs, ours in pairs):
+            if not all(math.isclose(saved, live, **_TOLERANCE) for saved, live in pairs):
                 other.append(key)
         other = model.transformer.parallel_group.gather_objects(other)[0]
         if other:

@@ -114,6 +114,7 @@ def base_slots(model: HookedModel, name: str) -> dict[str, Slot]:
 
 
 def _slots_of(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+    """Yield a slot for each parameter, persistent buffer and quantised weight of the model, with its full name."""
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QuantizedWeight):
             continue

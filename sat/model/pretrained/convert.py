@@ -85,6 +85,7 @@ def convert_checkpoint(
             f"{stored.place} has a PEFT adapter beside its weights, which is a part of that model. First load it with "
             f"from_pretrained and save it, or run sat export with --merge-lora or --without {ADAPTER_NAME}."
         )
+
     companions = companion_files.files_of_checkpoint(stored)
     checkpoint = _read(stored, world, spec_file, [replicate] if isinstance(replicate, str) else replicate)
     checkpoint = saving.for_folder(checkpoint, destination, {str(kind_of(name)) for name in companions})
@@ -95,6 +96,7 @@ def convert_checkpoint(
     if format == "pt":
         original_sat.check_export(checkpoint, [script_adds] if isinstance(script_adds, str) else script_adds)
         checkpoint = original_sat.for_original(checkpoint, world)
+
     config: dict[str, Any] = {}
     shards: Sequence[TensorSource]
     if format == "hf":
@@ -104,7 +106,7 @@ def convert_checkpoint(
         shards = [tensors]
     else:
         shards = writer.plan_shards(checkpoint, world, format)
-    sizes = [sum(t.nbytes for t in {id(t): t for t in shard.values()}.values()) for shard in shards]
+    sizes = [_size_in_bytes(shard) for shard in shards]
     if not dry_run:
         with staged(destination, overwrite, overwriting.make_way) as stage, _progress_bar(sum(sizes)) as bar:
             shards = [writer.reporting(shard, bar.update) for shard in shards]
@@ -117,6 +119,12 @@ def convert_checkpoint(
             if format != "hf":
                 checksums.seal(stage, checkpoint.tag)
     return Conversion(len(stored.shards), len(checkpoint.tensors), sizes)
+
+
+def _size_in_bytes(shard: TensorSource) -> int:
+    """Add up the sizes of a shard's tensors, counting one that has several names once."""
+    distinct = {id(tensor): tensor for tensor in shard.values()}
+    return sum(tensor.nbytes for tensor in distinct.values())
 
 
 def _progress_bar(size: int) -> Any:

@@ -137,7 +137,7 @@ def from_pretrained(
     if adapter is not None and adapter != stored.adapter:  # the adapter may bring a task head that its base lacks
         overwrite_args = adapters.base_settings(adapter, cls) | dict(overwrite_args or {})
         _new = _new or ()
-    if adapter is not None and mixins.get(ADAPTER_NAME, adapter) is None:
+    if adapter is not None and ADAPTER_NAME in mixins and mixins[ADAPTER_NAME] is None:  # the base alone
         del mixins[ADAPTER_NAME]
         adapter = None
 
@@ -195,6 +195,7 @@ def open_with_adapter(
 
 
 def _checked_mixins(mixins: Any) -> dict[str, BaseMixin | None]:
+    """Validate the option `mixins`, and return a copy of it."""
     given = mixins or {}
     if not isinstance(given, Mapping) or not all(m is None or isinstance(m, BaseMixin) for m in given.values()):
         raise ConfigError(

@@ -121,25 +121,37 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         for key, tensor in zip(_PEFT_KEYS, (update.lora_a, update.lora_b, update.magnitude), strict=True):
             if tensor is not None:
                 tensors[f"{KEY_PREFIX}{module}.{key}"] = tensor
-    alphas = {module: alpha_for(update.scaling, update.rank, mixin.use_rslora) for module, update in updates.items()}
+
     config = {
         "peft_type": "LORA",
         **_task(model, score),
         "target_modules": list(updates),
         "modules_to_save": saved.modules_to_save or None,
-        "r": mixin.r,
-        "lora_alpha": mixin.lora_alpha,
-        "rank_pattern": {module: update.rank for module, update in updates.items() if update.rank != mixin.r},
-        "alpha_pattern": {
-            module: alpha for module, alpha in alphas.items() if not math.isclose(alpha, mixin.lora_alpha)
-        },
-        "lora_dropout": mixin.lora_dropout,
-        "use_rslora": mixin.use_rslora,
-        "use_dora": mixin.use_dora,
+        **_lora_options(mixin, updates),
         "fan_in_fan_out": any(isinstance(_counterparts(names, weight, name).layout, Transpose) for weight in layers),
         "bias": saved.bias,
     }
     return PeftAdapter(config, tensors, diff, None if score is None else mixin_recipe(model, score))
+
+
+def _lora_options(mixin: Any, updates: dict[str, LoraUpdate]) -> dict[str, Any]:
+    """Return PEFT's options for a `LoraMixin`, with a pattern for each module whose rank or alpha is another."""
+    ranks, alphas = {}, {}
+    for module, update in updates.items():
+        alpha = alpha_for(update.scaling, update.rank, mixin.use_rslora)
+        if update.rank != mixin.r:
+            ranks[module] = update.rank
+        if not math.isclose(alpha, mixin.lora_alpha):
+            alphas[module] = alpha
+    return {
+        "r": mixin.r,
+        "lora_alpha": mixin.lora_alpha,
+        "rank_pattern": ranks,
+        "alpha_pattern": alphas,
+        "lora_dropout": mixin.lora_dropout,
+        "use_rslora": mixin.use_rslora,
+        "use_dora": mixin.use_dora,
+    }
 
 
 def _task(model: HookedModel, score: str | None) -> dict[str, Any]:
@@ -387,6 +399,7 @@ def _hf_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, 
 
 
 def _counterparts(names: NameMap, weight: str, name: str) -> Counterparts:
+    """Look up the Hugging Face tensors for a weight that the LoRA `name` adapts, or raise if there are none."""
     found = names.of_ours(weight)
     if found is None:
         path = weight.removesuffix(".weight")

@@ -166,6 +166,7 @@ def head_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
 
 
 def _read_extras(folder: Path) -> dict[str, Any]:
+    """Read `sat_adapter.json`, or return {} for a folder that PEFT itself wrote."""
     path = folder / EXTRAS
     if not path.is_file():
         return {}

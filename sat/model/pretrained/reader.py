@@ -69,6 +69,7 @@ class StoredCheckpoint:
 
     @property
     def class_name(self) -> str:
+        """The name of the model's class, as the checkpoint's config gives it."""
         name = self.settings.get("model_class")
         if not isinstance(name, str):
             raise CheckpointError(

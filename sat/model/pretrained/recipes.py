@@ -198,6 +198,7 @@ class ModelBuilder:
         self._check_mixin_names()
 
     def _check_mixin_names(self) -> None:
+        """Refuse a name in `mixins` for which the checkpoint has no recipe."""
         recorded = [recipe["name"] for recipe in self.manifest.mixins]
         for name, replacement in self.mixins.items():
             if name in recorded:

@@ -286,6 +286,21 @@ def test_an_undeclared_setting_that_the_constructor_reads_is_kept_and_no_other(t
     assert not [name for name, content in tree(tmp_path).items() if b"secret" in content]
 
 
+class ReadsArgsInAComprehension(GPT2Model):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        values = [getattr(args, "softness", 1e-5) * (1 + i) for i in range(args.num_layers)]
+        for layer, value in zip(self.transformer.layers, values, strict=True):
+            layer.input_layernorm.eps = value
+
+
+def test_an_undeclared_setting_that_only_a_comprehension_reads_is_kept(tmp_path):
+    model = tiny(ReadsArgsInAComprehension, softness=10.0)
+    model.save_pretrained(tmp_path)
+    assert load(tmp_path).transformer.layers[1].input_layernorm.eps == 20.0
+    assert torch.equal(load(tmp_path)(ids())[0], model(ids())[0])
+
+
 def test_a_setting_that_is_not_json_is_asked_for(tmp_path):
     with pytest.warns(SatWarning, match="score_type"):
         tiny(ReadsArgs, score_type=torch.float16).save_pretrained(tmp_path)
