@@ -16,7 +16,7 @@ import torch.distributed as dist
 import sat
 from measure import machine, peak_bytes, run_python
 from sat.helpers import get_free_port
-from sat.training.engines.engine import Engine
+from sat.training.engines.base import Engine
 
 RANKS, WIDTH = 2, 512
 MODEL = {
@@ -55,7 +55,7 @@ def on_a_rank():
         )
     before = live_bytes()
     sat.train(CONFIG | json.loads(sys.argv[1]))
-    figures = sat.mpu.initialize.world_group().gather_objects(((seen[-1] - before) / count, peak_bytes()))
+    figures = sat.mpu.groups.world_group().gather_objects(((seen[-1] - before) / count, peak_bytes()))
     if dist.get_rank() == 0:
         print(json.dumps([count, *map(max, zip(*figures, strict=True))]))
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sat.ops.layer_state import last_positions, layer_state
     from sat.sharding import ShardSpec
     from sat.tokenization import get_tokenizer
-    from sat.training.launch import train
+    from sat.training.setup import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,7 +49,7 @@ __getattr__ = lazy_exports(
     {
         "sat.arguments": ["get_args"],
         "sat.compat.training": ["training_main"],
-        "sat.training.launch": ["train"],
+        "sat.training.setup": ["train"],
         "sat.config": ["TransformerConfig"],
         "sat.hooks": ["hook", "non_conflict", "post_cache", "pre_cache", "replacable", "tokenwise"],
         "sat.model.pretrained.loading": ["AutoModel"],

@@ -14,8 +14,8 @@ from sat.files import read_json
 from sat.model.settings import with_full_paths
 from sat.mpu.groups import current_accelerator, world_group
 from sat.mpu.initialize import get_node_rank, initialize_model_parallel
+from sat.training.batches import seed_all
 from sat.training.config import TrainConfig
-from sat.training.seeding import seed_all
 
 __all__ = [
     "add_data_args",

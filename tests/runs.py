@@ -2,6 +2,7 @@
 
 import json
 import random
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from sat import AutoModel, BaseMixin, non_conflict
 from sat.model.mixins import LoraMixin, RewardHeadMixin
 from sat.rlhf import register_reward
 from sat.tokenization import Tokenizer
+from sat.training import LanguageTask, Task
 from support import byte_tokenizer, randomize, tiny
 
 MODEL = {"model_class": "GPT2Model", "num_layers": 4, "hidden_size": 32, "num_attention_heads": 4}
@@ -60,6 +62,26 @@ class Poison(BaseMixin):
         if words.requires_grad and (input_ids == self.token).any():
             words.register_hook(lambda grad: grad * torch.nan)
         return words
+
+
+class Imitate(LanguageTask):
+    """Learns the predictions of the model in the folder "base". It is written as a user's task would be."""
+
+    name = "imitate"
+    reductions: ClassVar = {"largest_kl": "max", "tokens_seen": "sum"}
+    evaluate = Task.evaluate
+
+    def add_models(self, model):
+        self.add_model("teacher", AutoModel.from_pretrained("base")[0].requires_grad_(False), saved=False)
+
+    def prepare_batch(self, batch):
+        teacher = self.extra_models["teacher"]
+        return batch | {"target": self.run.infer(lambda _, ids: teacher(ids)[0].log_softmax(-1), batch["input_ids"])}
+
+    def loss(self, model, batch):
+        log_probs, is_real = model(batch["input_ids"])[0].log_softmax(-1), batch["labels"][:, 1:] != -100
+        kl = (batch["target"].exp() * (batch["target"] - log_probs)).sum(-1)[:, :-1] * is_real
+        return kl.sum(), {"largest_kl": kl.max(), "tokens_seen": is_real.sum()}
 
 
 @register_reward

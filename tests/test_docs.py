@@ -23,9 +23,9 @@ from sat.checkpoint.reshard import specs_from_file
 from sat.cli import runner
 from sat.errors import ConfigError
 from sat.generation import GenerationOptions
-from sat.training import building, launch
-from sat.training.config_files import _SYNONYMS
-from sat.training.tasks.task import _BUILT_IN, task_class
+from sat.training import model_setup, setup
+from sat.training.config_files import SYNONYMS
+from sat.training.task import BUILT_IN_TASKS, task_class
 from support import ROOT, python, torchrun
 
 DOCS = ROOT / "docs"
@@ -131,8 +131,8 @@ def check_script(words):
 def only_parsing(tmp_path, monkeypatch):
     """A command returns its arguments, and `sat train` stops once it has checked its config."""
     monkeypatch.setattr(runner, "_run", lambda parser, words: parser.parse_args(words))
-    monkeypatch.setattr(launch, "make_task", lambda config: config)  # a task may look for its data
-    monkeypatch.setattr(launch, "run", lambda config, *_, **__: building.check_recipes(config, has_model=False))
+    monkeypatch.setattr(setup, "make_task", lambda config: config)  # a task may look for its data
+    monkeypatch.setattr(setup, "run", lambda config, *_, **__: model_setup.check_config(config, has_model=False))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples/configs", "examples/configs")
 
@@ -191,8 +191,8 @@ def test_the_reference_has_the_flags_of_each_command():
 
 def test_every_setting_is_explained():
     words = {word for page in PAGES for code in quoted(prose(page)) for word in re.findall(r"\w+", code)}
-    words |= {_SYNONYMS[word] for word in words & _SYNONYMS.keys()}
-    classes = [sat.TransformerConfig, GenerationOptions, *(task_class(name).config_class for name in _BUILT_IN)]
+    words |= {SYNONYMS[word] for word in words & SYNONYMS.keys()}
+    classes = [sat.TransformerConfig, GenerationOptions, *(task_class(name).config_class for name in BUILT_IN_TASKS)]
     assert {name for cls in classes for name in cls.field_names()} - words == set()
 
 

@@ -1,26 +1,72 @@
-"""`sat train`."""
+"""`sat train`: train a model from a config file and `key=value` settings."""
 
 import argparse
+import dataclasses
+import json
 import os
+import typing
+from typing import Any
 
 from sat.cli.options import Command
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file; it may be left out if key=value says it all")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that beat the file's")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
+    # Every command builds this parser, so the list of settings is made only when the help is asked for.
+    format_help = parser.format_help
+    parser.format_help = lambda: f"{format_help()}\n{_settings_help()}\n"  # type: ignore[method-assign]
+
+
+def _settings_help() -> str:
+    """List the settings that every task has, and then what each built-in task adds or changes."""
+    from sat.rlhf.config import DPOConfig, PPOConfig, RewardConfig
+    from sat.training.config import ClassifyConfig, LanguageConfig, MaskedImageConfig, TrainConfig
+
+    tasks = {
+        "lm": LanguageConfig,
+        "classify": ClassifyConfig,
+        "mae": MaskedImageConfig,
+        "reward": RewardConfig,
+        "dpo": DPOConfig,
+        "ppo": PPOConfig,
+    }
+    common = _setting_lines(TrainConfig)
+    lines = ["settings of every task, with their defaults:", *common.values()]
+    for task, config_class in tasks.items():
+        lines += ["", f"task={task} adds or changes:"]
+        for name, line in _setting_lines(config_class).items():
+            if name != "task" and line != common.get(name):
+                lines.append(line)
+    return "\n".join(lines)
+
+
+def _setting_lines(config_class: Any) -> dict[str, str]:
+    """Return a line of help for each field: `name=default`, what it means, and its choices if it has few."""
+    lines = {}
+    for field in dataclasses.fields(config_class):
+        default = field.default
+        if not (default and isinstance(default, str)):
+            default = json.dumps(default, separators=(",", ":"))  # as one would type it: null, true, [0.2,1.0]
+        meaning = field.metadata["help"]
+        if typing.get_origin(field.type) is typing.Literal:
+            meaning += f" [{', '.join(map(str, typing.get_args(field.type)))}]"
+        lines[field.name] = f"  {f'{field.name}={default}':<30} {meaning}"
+    return lines
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.training import config_files, launch
+    from sat.training import config_files, setup
 
-    has_file = "=" not in args.config or os.path.isfile(args.config)
-    source, overrides = (args.config, args.overrides) if has_file else ({}, [args.config, *args.overrides])
-    config = launch.read_config(source, overrides)
+    if "=" not in args.config or os.path.isfile(args.config):
+        source, overrides = args.config, args.overrides
+    else:
+        source, overrides = {}, [args.config, *args.overrides]
+    config = config_files.read_config(source, overrides)
     has_default_folder = "save" not in config_files.read_settings(source, overrides)
     if config.save is None and os.environ.get("RANK", "0") == "0":
         print("save is not set, so nothing of this run will be kept.", flush=True)
-    launch.run(launch.make_task(config), None, gather=False, numbers_folder=has_default_folder)
+    setup.run(setup.make_task(config), None, gather=False, try_numbered_folders=has_default_folder)
 
 
 COMMAND = Command(

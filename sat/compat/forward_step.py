@@ -16,13 +16,12 @@ from sat.compat.plain_module import PlainModule, as_given, models_in
 from sat.compat.wrapped import Wrapped
 from sat.errors import ConfigError, DataError, TrainingError
 from sat.model.base_model import BaseModel
-from sat.training.batches import MicroBatch
+from sat.training.batches import MicroBatch, derive_seed, seed_all
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import facts_of
 from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
-from sat.training.seeding import derive_seed, seed_all
-from sat.training.tasks.task import PARTS, Task
+from sat.training.task import PARTS, Task
 
 #: A metric with this value has none for the batch, and is left out of averages.
 _NO_VALUE = -100

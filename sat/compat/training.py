@@ -18,10 +18,9 @@ from sat.files import user_path
 from sat.mpu.failures import watching
 from sat.mpu.groups import world_group
 from sat.mpu.initialize import get_data_parallel_world_size, initialize_model_parallel
-from sat.training import launch
+from sat.training import run_folder, setup
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
-from sat.training.records import run_folder
 
 #: The flags that are `TrainConfig` fields of the same name and meaning.
 _SHARED_FLAGS = (
@@ -98,7 +97,7 @@ def training_main(
             load_checkpoint(module, args, specific_iteration=run.tag)
         if hasattr(module, "disable_untrainable_params"):
             module.disable_untrainable_params()
-        launch.run(task, model, first_step=args.iteration, loaded=run)
+        setup.run(task, model, first_step=args.iteration, loaded=run)
         return Wrapped(module).eval()
 
 

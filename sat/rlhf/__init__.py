@@ -1,15 +1,24 @@
-"""Learning from preferences: the tasks `reward`, `dpo` and `ppo`. `sat.rlhf.maths` has their formulas."""
+"""Learning from preferences and rewards: the tasks `reward`, `dpo` and `ppo`. `sat.rlhf.maths` has their formulas.
+
+They are written on the public names of `sat.training` alone, so they also serve as examples of a `Task`.
+"""
 
 from typing import TYPE_CHECKING
 
 from sat._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from sat.rlhf.ppo_config import PPOConfig
-    from sat.rlhf.rewards import register_reward, score
+    from sat.rlhf.config import PPOConfig
+    from sat.rlhf.reward_functions import register_reward
+    from sat.rlhf.reward_model import score
 
 __all__ = ["PPOConfig", "register_reward", "score"]
 
 __getattr__ = lazy_exports(
-    __name__, {"sat.rlhf.ppo_config": ["PPOConfig"], "sat.rlhf.rewards": ["register_reward", "score"]}
+    __name__,
+    {
+        "sat.rlhf.config": ["PPOConfig"],
+        "sat.rlhf.reward_functions": ["register_reward"],
+        "sat.rlhf.reward_model": ["score"],
+    },
 )

@@ -1,50 +1,44 @@
-"""Direct preference optimisation."""
+"""`task: dpo`, direct preference optimisation: training a policy on comparisons, without a reward model."""
 
-import dataclasses
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sat.config import setting
 from sat.model.base_model import BaseModel
 from sat.rlhf import roles
+from sat.rlhf.config import DPOConfig
 from sat.rlhf.maths import dpo_loss
-from sat.rlhf.pairs import PairsConfig, PairsTask
-from sat.training.batches import MicroBatch
-from sat.training.tasks.text import Batch
-
-
-@dataclass(frozen=True, kw_only=True)
-class DPOConfig(PairsConfig):
-    beta: float = setting(0.1, "the weight of the KL penalty that the loss implies", low=1e-9)
-    reference_model: str | None = setting(None, "a name or folder (default: the model as it is at the start)")
+from sat.rlhf.pairs import Batch, PairsTask, mean_over_pairs, ranking_metrics
 
 
 class DPOTask(PairsTask):
-    name, config_class, role_settings = "dpo", DPOConfig, ("reference_model",)
+    """Raises the chosen answer's log-probability over the rejected one's, both relative to a frozen reference model."""
+
+    name = "dpo"
+    config_class = DPOConfig
+    extra_model_settings = ("reference_model",)
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         roles.check_continues_text(model, "policy")
         return []
 
-    def add_roles(self, model: BaseModel) -> list[str]:
-        self.role_models["reference"] = roles.reference_for(model, self, shares=True)
-        return [roles.describe(model, self.role_models)]
+    def add_models(self, model: BaseModel) -> None:
+        roles.add_reference(self, model, shares=True)
 
-    def prepare_micro_batch(self, batch: MicroBatch) -> MicroBatch:
-        reference = self.run.infer(lambda _, data: _log_probs(self.role_models["reference"], data), batch.data)
-        return dataclasses.replace(batch, data=batch.data | {"reference": reference})
+    def prepare_batch(self, batch: Batch) -> Batch:
+        """Add the reference model's log-probabilities, as "reference" [2, pairs]."""
+        reference = self.extra_models["reference"]
+        return batch | {"reference": self.run.infer(lambda _, data: _answer_log_probs(reference, data), batch)}
 
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
         config, real = self.config, batch["real"]
-        losses, rewards = dpo_loss(_log_probs(model, batch), batch["reference"], config.beta, config.label_smoothing)
-        chosen = (rewards[0].detach() * real).sum() / real.sum().clamp(min=1)
-        return (losses * real).sum(), self._judged(rewards, batch) | {"chosen_reward": chosen}
+        log_probs = _answer_log_probs(model, batch)
+        losses, rewards = dpo_loss(log_probs, batch["reference"], config.beta, config.label_smoothing)
+        metrics = ranking_metrics(rewards, real) | {"chosen_reward": mean_over_pairs(rewards[0].detach(), real)}
+        return (losses * real).sum(), metrics
 
 
-def _log_probs(model: BaseModel, batch: Batch) -> torch.Tensor:
-    """Of each whole answer: [2, pairs]."""
-    return (
-        model.log_probs(batch["input_ids"], batch["labels"], attention_mask=batch["attention_mask"]).sum(1).view(2, -1)
-    )
+def _answer_log_probs(model: BaseModel, batch: Batch) -> torch.Tensor:
+    """Return the log-probability of each whole answer: [2, pairs], the chosen first."""
+    per_token = model.log_probs(batch["input_ids"], batch["labels"], attention_mask=batch["attention_mask"])
+    return per_token.sum(1).view(2, -1)

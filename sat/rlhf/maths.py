@@ -1,7 +1,7 @@
 """The formulas of PPO, reward models and DPO, as pure functions.
 
 Tensors are [episodes, tokens] unless said otherwise. `mask` is true for a response's real tokens, which come first.
-What lies under the rest of it affects nothing, even if it is not finite.
+Values at the other positions affect nothing, even if they are not finite.
 """
 
 from collections.abc import Sequence
@@ -24,13 +24,13 @@ __all__ = [
 
 
 def response_mask(tokens: Tensor, stops: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mask, up to and with each row's first stop token, and whether the row has one [episodes]."""
+    """Return the mask of each row up to and including its first stop token, and whether it has one [episodes]."""
     is_stop = torch.isin(tokens, tokens.new_tensor(stops))
     return is_stop.cumsum(1) == is_stop.long(), is_stop.any(1)
 
 
 def token_rewards(scores: Tensor, log_probs: Tensor, reference: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """The KL penalty at each token, plus the episode's score [episodes] at its last real one."""
+    """Return each token's reward: its KL penalty, plus at the last real token the episode's score [episodes]."""
     rewards = torch.where(mask, -kl_coef * (log_probs - reference), 0)
     return rewards.scatter_add(1, mask.sum(1, keepdim=True) - 1, scores[:, None].to(rewards.dtype))
 
@@ -38,7 +38,10 @@ def token_rewards(scores: Tensor, log_probs: Tensor, reference: Tensor, mask: Te
 def advantages_and_returns(
     rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimation. `values` are those before each token, and nothing follows the last."""
+    """Return each token's advantage and return, by generalised advantage estimation.
+
+    `values` are the critic's estimates just before each token. The value after an episode's last token is 0.
+    """
     rewards, values = torch.where(mask, rewards, 0), torch.where(mask, values, 0)
     advantages = rewards + gamma * F.pad(values[:, 1:], (0, 1)) - values
     for step in reversed(range(rewards.size(1) - 1)):
@@ -47,37 +50,54 @@ def advantages_and_returns(
 
 
 def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
-    """To a biased variance of 1 over the real tokens, and a mean of 0 unless that is kept."""
+    """Scale the real tokens' values to a (biased) variance of 1, and centre them unless `keep_mean`."""
     variance, mean = torch.var_mean(values[mask], correction=0)
-    return torch.where(mask, (values - mean) * (variance + 1e-8).rsqrt() + mean * keep_mean, 0)
+    whitened = (values - mean) * (variance + 1e-8).rsqrt()
+    if keep_mean:
+        whitened = whitened + mean
+    return torch.where(mask, whitened, 0)
 
 
 def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """Each token's clipped loss, and whether the clipping decided it."""
-    ratio, advantages = torch.where(mask, log_probs - old, 0).exp(), torch.where(mask, advantages, 0)
+    """Return PPO's clipped surrogate loss for each token, and whether the clipping was active there.
+
+    `old` are the log-probabilities at sampling. Their ratio to the present ones is clipped to 1 - clip .. 1 + clip.
+    """
+    ratio = torch.where(mask, log_probs - old, 0).exp()
+    advantages = torch.where(mask, advantages, 0)
     plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
     return torch.maximum(plain, clipped), clipped > plain
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, mask: Tensor, clip: float) -> Tensor:
-    """Half of each token's squared error, or of that of a value within `clip` of the old one if that is larger."""
+    """Return PPO's clipped value loss for each token.
+
+    That is half the squared error from `returns`: of `values`, or of `values` clipped to within `clip` of the `old`
+    ones, whichever is larger.
+    """
     values, old, returns = (torch.where(mask, x, 0) for x in (values, old, returns))
-    near = values.clamp(old - clip, old + clip)
-    return 0.5 * torch.maximum((values - returns).square(), (near - returns).square())
+    clipped = values.clamp(old - clip, old + clip)
+    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
 
 
 def adapted_kl_coef(kl_coef: float, kl: float, target: float, episodes: int, horizon: float) -> float:
-    """The coefficient after `episodes` at a mean KL of `kl` nats each."""
+    """Return the KL coefficient after `episodes` episodes at a mean KL of `kl`, by Ziegler's adaptive controller.
+
+    It rises if `kl` is above `target` and falls if it is below, by at most a fifth over `horizon` episodes.
+    """
     return kl_coef * (1 + min(max(kl / target - 1, -0.2), 0.2) * episodes / horizon)
 
 
 def pairwise_loss(chosen: Tensor, rejected: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    """Bradley and Terry's loss [pairs] of the scores. `label_smoothing` is the chance that a label is wrong."""
+    """Return the Bradley-Terry loss [pairs] of scores [pairs]. `label_smoothing` is the chance of a wrong label."""
     margin = chosen - rejected
     return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
 
 
 def dpo_loss(log_probs: Tensor, reference: Tensor, beta: float, label_smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
-    """From whole answers' log-probabilities [2, pairs], the chosen first: the loss, and the rewards they imply."""
+    """Return DPO's loss [pairs], and the rewards that the policy implies [2, pairs].
+
+    `log_probs` and `reference` are the log-probabilities of whole answers [2, pairs], with the chosen ones first.
+    """
     rewards = beta * (log_probs - reference)
     return pairwise_loss(rewards[0], rewards[1], label_smoothing), rewards

@@ -1,7 +1,10 @@
-"""Further models that hold the very parameters of the run's own wherever those never change."""
+"""Builds the models that accompany a policy, such as the reference and the critic, sharing its frozen weights.
 
-import dataclasses
-from collections.abc import Iterable, Mapping
+A shared weight is one `nn.Parameter` that several models hold, so it takes memory once, under any engine.
+"""
+
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,128 +14,169 @@ from sat.errors import ConfigError
 from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
-from sat.rlhf.published import load_role
-from sat.training.building import set_precision
-from sat.training.config import TrainConfig
-from sat.training.fingerprint import Fingerprint, fingerprint_of
-from sat.training.tasks.task import Task
+from sat.model.pretrained import loading
+from sat.resources import locate
+from sat.training import Task
 
-#: The names of the mixins that PPO adds.
+#: The names of the mixins that are added to a policy and a critic.
 LORA, VALUE = "rlhf", "value"
+#: The key of the head in a decoder that transformers has saved as a sequence classifier.
+_HF_SCORE_WEIGHT = "score.weight"
 
 
 def check_continues_text(model: BaseModel, role: str) -> None:
+    """Raise unless the model is a decoder-only language model. `role` names it in the message."""
     if model.part_names or not model.predicts_tokens or model.config.is_decoder:
         raise ConfigError(f"The {role} must be a model that continues text, and {type(model).__name__} is none.")
 
 
-def add_lora(model: BaseModel, rank: int) -> None:
-    """On every linear layer of the stack. It alone trains."""
+# What trains
+
+
+def train_lora(model: BaseModel, rank: int) -> None:
+    """Add a LoRA to every linear layer in the model's layers, unless it has this one already, and train only that."""
     if LORA not in model.mixins:
         model.add_mixin(LORA, LoraMixin(r=rank, lora_alpha=2 * rank, targets=["attention", "mlp"], split_fused=False))
-    elif (own := model.get_mixin(LORA).r) != rank:
-        raise ConfigError(f"lora_rank is {rank}, but the model has PPO's LoRA already, of rank {own}. Set that.")
+    own_rank = model.get_mixin(LORA).r
+    if own_rank != rank:
+        raise ConfigError(f"lora_rank is {rank}, but the model has PPO's LoRA already, of rank {own_rank}. Set that.")
     model.train_only(LORA)
 
 
 def train_top_layers(model: BaseModel, count: int) -> None:
+    """Freeze all but the last `count` layers and the final norm."""
     depth = len(model.transformer.layers)
     if count > depth:
         raise ConfigError(f"top_layers is {count}, but the model has {depth} layers.")
-    norm = ["transformer.final_layernorm"] * model.transformer.use_final_layernorm
-    model.train_only(*(f"transformer.layers.{layer}" for layer in range(depth - count, depth)), *norm)
+    paths = [f"transformer.layers.{layer}" for layer in range(depth - count, depth)]
+    if model.transformer.use_final_layernorm:
+        paths.append("transformer.final_layernorm")
+    model.train_only(*paths)
 
 
 def add_value_head(model: BaseModel) -> None:
-    """It starts at zero, or as the score head of a reward model."""
+    """Give the model a value head that trains. It starts at zero, or in a reward model as the head that scores."""
     if VALUE not in model.mixins:
-        model.add_mixin(VALUE, head := ValueHeadMixin(model.config.hidden_size))
+        head = ValueHeadMixin(model.config.hidden_size)
+        model.add_mixin(VALUE, head)
         score = dict(model.mixins.items()).get("score")
         if isinstance(score, ScoreHeadMixin) and score.linear.out_features == 1:
-            gain, bias = getattr(score, "gain", 1.0), 0.0 if score.linear.bias is None else score.linear.bias
+            gain, offset = getattr(score, "gain", 1.0), getattr(score, "offset", 0.0)
+            bias = 0.0 if score.linear.bias is None else score.linear.bias
             with torch.no_grad():
                 head.linear.weight.copy_(score.linear.weight * gain)
-                head.linear.bias.zero_().add_(bias * gain + getattr(score, "offset", 0.0))
+                head.linear.bias.zero_().add_(bias * gain + offset)
     model.mixins[VALUE].requires_grad_(True)
 
 
-def note_source(task: Task, role: str, model: BaseModel | None, **facts: Any) -> None:
-    """Record what a role starts as, for a resumed run to compare: a model as it was loaded, or None for the policy."""
-    if task.config.save is None and task.config.load is None:
-        return
-    if model is None:
-        task.role_fingerprints[role] = Fingerprint({"its source": "the policy"})
-        return
-    found = fingerprint_of(model)
-    task.role_fingerprints[role] = dataclasses.replace(found, facts={"its source": "a model"} | found.facts | facts)
-
-
-def reference_for(policy: BaseModel, task: Task, shares: bool) -> BaseModel:
-    """The policy as it now is, or the config's `reference_model`, frozen."""
-    config, name = task.config, task.config.reference_model
-    if config.zero_init:
-        raise ConfigError(f"task: {config.task} copies the model, which zero_init would have divided. Leave it out.")
-    if name is None:
-        note_source(task, "reference", None)
-        return ownership.copy_with(policy, {p: p for p in _frozen(policy) if shares}).requires_grad_(False)
-    reference = load_beside(policy, name, "reference").requires_grad_(False)
-    note_source(task, "reference", reference)
-    return settled(reference, [policy] * shares, config)
-
-
-def critic_from(policy: BaseModel, reference: BaseModel | None, shares: bool) -> BaseModel:
-    """The policy as it now is. A critic has no use for a language head, so it takes that of a copied `reference`."""
-    same = {p: p for p in _frozen(policy) if shares}
-    if reference is not None:
-        theirs, table = dict(reference.named_parameters()), policy.transformer.word_embeddings.weight
-        heads = {name: p for name, p in policy.named_parameters() if "lm_head" in name.split(".") and p is not table}
-        same |= {p: theirs[name] for name, p in heads.items()}
-    return ownership.copy_with(policy, same)
-
-
-def load_beside(policy: BaseModel, name: str, role: str, reads_ids: bool = True) -> BaseModel:
-    """Split as the policy is. A role that `reads_ids` of the policy's must give them the same meaning."""
-    model = load_role(name, model_parallel_size=policy.transformer.parallel_group.size)
-    if reads_ids:
-        check_continues_text(model, role)
-        words = [m.tokenizer.backend.get_vocab() for m in (model, policy) if m.tokenizer is not None]
-        if model.config.vocab_size != policy.config.vocab_size or words[:1] != words[-1:]:
-            raise ConfigError(f"The {role}, {name}, has another vocabulary than the policy. Name one with the same.")
-    return model
-
-
-def settled(model: BaseModel, others: Iterable[BaseModel], config: TrainConfig) -> BaseModel:
-    """In the run's precision, and holding the frozen parameters of `others` in place of its own equal ones."""
-    set_precision(model, config)
-    group, same = model.transformer.parallel_group, dict[nn.Parameter, nn.Parameter]()
-    for other in others:
-        theirs = {ownership.plain_path(name): p for name, p in other.named_parameters() if not p.requires_grad}
-        pairs = [(p, theirs.get(ownership.plain_path(name))) for name, p in model.named_parameters()]
-        # A resumed policy may have been rounded to the type that every role will run in.
-        equal = [q is not None and not p.requires_grad and torch.equal(p.to(q), q) for p, q in pairs]
-        votes = group.gather_objects(equal)
-        same |= {p: q for i, (p, q) in enumerate(pairs) if q is not None and all(vote[i] for vote in votes)}
-    for module in model.modules():
-        for key, parameter in module._parameters.items():
-            module._parameters[key] = parameter if parameter is None else same.get(parameter, parameter)
-    return model
-
-
-def describe(policy: BaseModel, roles: Mapping[str, BaseModel]) -> str:
-    known, texts = {id(p) for p in policy.parameters()}, []
-    for name, role in roles.items():
-        sizes = ownership.unsharded_sizes(role)
-        own = sum(size for key, size in sizes.items() if key not in known)
-        texts.append(f"the {name} {own:,} of {sum(sizes.values()):,}")
-        known |= sizes.keys()
-    return f"Parameters that are not shared: {'; '.join(texts)}."
-
-
-def recompute_like(policy: BaseModel, model: BaseModel) -> None:
+def copy_recompute_setting(policy: BaseModel, model: BaseModel) -> None:
+    """Have `model` recompute its layers in the backward pass if the policy recomputes any."""
     recomputes = policy.transformer.checkpoint_activations or bool(policy.mixin_stack.binding.recomputed)
-    for runner in model.leaf_models():
-        runner.transformer.checkpoint_activations = recomputes
+    for leaf in model.leaf_models():
+        leaf.transformer.checkpoint_activations = recomputes
 
 
-def _frozen(model: BaseModel) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if not parameter.requires_grad]
+# Copying the policy
+
+
+def add_reference(task: Task, policy: BaseModel, shares: bool) -> BaseModel:
+    """Add the extra model "reference" to a task, frozen: the config's `reference_model`, or a copy of the policy.
+
+    If `shares`, it holds the policy's own frozen weights wherever its own would be equal.
+    """
+    config = task.config
+    if config.zero_init:
+        raise ConfigError(f"task: {config.task} copies the model, which zero_init would have sharded. Leave it out.")
+    if config.reference_model is None:
+        task.record_input("reference", "the policy")
+        reference = ownership.copy_with(policy, _frozen_parameters(policy) if shares else {})
+        task.add_model("reference", reference.requires_grad_(False))
+        return reference
+    reference = load_language_model(config.reference_model, policy, "reference").requires_grad_(False)
+    task.record_input("reference", reference)
+    task.add_model("reference", reference)
+    if shares:
+        share_frozen_weights(reference, policy)
+    return reference
+
+
+def copy_as_critic(policy: BaseModel, reference: BaseModel | None, shares: bool) -> BaseModel:
+    """Return a copy of the policy to train as the critic.
+
+    A critic never uses the language head. So if `reference` is a copy of the policy too, the critic holds that one's.
+    """
+    shared = _frozen_parameters(policy) if shares else {}
+    if reference is not None:
+        of_reference = dict(reference.named_parameters())
+        for name, parameter in policy.named_parameters():
+            if "lm_head" in name.split(".") and parameter is not policy.transformer.word_embeddings.weight:
+                shared[parameter] = of_reference[name]
+    return ownership.copy_with(policy, shared)
+
+
+def _frozen_parameters(model: BaseModel) -> dict[nn.Parameter, nn.Parameter]:
+    """Map each frozen parameter to itself, which tells `copy_with` to share it."""
+    return {parameter: parameter for parameter in model.parameters() if not parameter.requires_grad}
+
+
+def share_frozen_weights(model: BaseModel, policy: BaseModel) -> None:
+    """Replace each frozen parameter of `model` by the policy's of the same name, if that is frozen and equal too."""
+    frozen = {ownership.plain_path(name): p for name, p in policy.named_parameters() if not p.requires_grad}
+    candidates = []
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad and ownership.plain_path(name) in frozen:
+            candidates.append((parameter, frozen[ownership.plain_path(name)]))
+    # Compare in the policy's dtype, since a resumed policy may have been rounded to the one that all models run in.
+    equal_here = [torch.equal(own.to(other), other) for own, other in candidates]
+    equal_by_rank = model.transformer.parallel_group.gather_objects(equal_here)
+    shared = dict(pair for i, pair in enumerate(candidates) if all(equal[i] for equal in equal_by_rank))
+    for module in model.modules():
+        for key, own in module._parameters.items():
+            if own is not None:
+                module._parameters[key] = shared.get(own, own)
+
+
+# Loading
+
+
+class PublishedScoreMixin(ScoreHeadMixin):
+    """The head of a decoder that transformers has saved as a sequence classifier, as most published reward models are.
+
+    Its class marks the model as one that must read text the way transformers gives it, with no end token added.
+    """
+
+    def __init__(self, hidden_size: int, label_names: Sequence[str], problem_type: str | None) -> None:
+        super().__init__(hidden_size, len(label_names), "last", bias=False, label_names=label_names)
+        self.problem_type = problem_type
+
+
+def load_model(name: str | os.PathLike[str], **overrides: Any) -> BaseModel:
+    """Load a model in its stored dtype. A decoder that was saved as a sequence classifier gets the mixin `score`."""
+    folder = locate(name)  # only once, since it may ask the hub
+    stored = loading.open_checkpoint(folder)
+    if stored.hugging_face is None or _HF_SCORE_WEIGHT not in stored.shards[0]:
+        return loading.from_pretrained(None, folder, overwrite_args=overrides, dtype="auto")[0]
+    overrides["tie_word_embeddings"] = True  # it has no language head
+    model, _ = loading.from_pretrained(
+        None, folder, overwrite_args=overrides, dtype="auto", _elsewhere=(_HF_SCORE_WEIGHT,)
+    )
+    weight, hf_config = stored.shards[0][_HF_SCORE_WEIGHT].read(), stored.folder.config
+    id2label = hf_config.get("id2label") or {}
+    label_names = [id2label.get(str(number), str(number)) for number in range(len(weight))]
+    head = PublishedScoreMixin(model.config.hidden_size, label_names, hf_config.get("problem_type"))
+    model.add_mixin("score", head)
+    with torch.no_grad():
+        head.linear.weight.copy_(weight)
+    return model
+
+
+def load_language_model(name: str, policy: BaseModel, role: str) -> BaseModel:
+    """Load a model that will read the policy's token ids, sharded as the policy is. Its vocabulary must be the same."""
+    model = load_model(name, model_parallel_size=policy.transformer.parallel_group.size)
+    check_continues_text(model, role)
+    is_same = model.config.vocab_size == policy.config.vocab_size
+    if is_same and model.tokenizer is not None and policy.tokenizer is not None:
+        is_same = model.tokenizer.backend.get_vocab() == policy.tokenizer.backend.get_vocab()
+    if not is_same:
+        raise ConfigError(f"The {role}, {name}, has another vocabulary than the policy. Name one with the same.")
+    return model

@@ -1,161 +1,204 @@
-"""Sampling responses, and what every role makes of them."""
+"""Sampling responses from a policy inside a training run, and the table that holds a round's episodes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.errors import SatError
 from sat.generation.decoder import Decoder
 from sat.generation.language_model import Prediction
 from sat.generation.loop import decode
 from sat.generation.sampling import CallbackStrategy
+from sat.model import loss as scoring
 from sat.model.base_model import BaseModel
 from sat.model.stepper import Stepper
-from sat.ops.quantized import rounds_inputs
-from sat.rlhf import rewards
-from sat.rlhf.experience import Experience, log_probs_of, sequences, values_of
-from sat.rlhf.maths import response_mask
-from sat.rlhf.ppo_config import PPOConfig
+from sat.rlhf.config import OnPolicyConfig
+from sat.rlhf.reward_functions import Prompt
+from sat.rlhf.roles import VALUE
+from sat.tokenization import Tokenizer
 from sat.tokenization.tokenizer import pad_rows
-from sat.training.run import RewardError, Run
-from sat.training.seeding import derive_seed, seed_all
+from sat.training import Run
+
+#: What `episode_batch` returns, and any columns of the `Rollouts` that a task adds to it.
+Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Every rank must make the same calls."""
+    """A table of episodes, each a prompt with one sampled response. It is on the CPU, and the same on every rank.
 
-    config: PPOConfig
-    run: Run
-    reference: BaseModel
-    reward: rewards.Function | rewards.Scorer
-    stops: tuple[int, ...]
+    `rollouts[name]` is a column, with a row for each episode:
 
-    def collect(self, policy: BaseModel, critic: BaseModel | None, samples: Sequence[Any], name: Any) -> Experience:
-        """An episode for each of the prompts in `samples`. Its random numbers follow from `name` and its place there,
-        so it is the same whichever rank and chunk have it."""
-        layout, size, parts = self.run.layout, self.config.chunk_size, []
-        share = -(-len(samples) // layout.data.size)
-        own = range(layout.data.rank * share, (layout.data.rank + 1) * share)  # it may run past the end
-        for start in range(0, share, size):
-            places = own[start : start + size]
-            chunk, count = (
-                [samples[min(at, len(samples) - 1)] for at in places],
-                sum(at < len(samples) for at in places),
-            )
-            seeds = [derive_seed(self.config.seed, name, at) for at in places]
-            parts.append(self._chunk(policy, critic, chunk, seeds, count).rows(range(count)))
-        gathered = layout.world.gather_objects(parts if layout.replica.rank == 0 else [])
-        return Experience.joined([part for parts in gathered for part in parts])
+        [episodes, max_new_tokens]    response, mask, log_probs, reference_log_probs, entropy, and what a task adds
+        [episodes]                    score, ended
+    """
 
-    def _chunk(
-        self, policy: BaseModel, critic: BaseModel | None, samples: list[Any], seeds: list[int], count: int
-    ) -> Experience:
-        config, infer = self.config, self.run.infer
-        queries, prompts = ([sample[key] for sample in samples] for key in ("input_ids", "prompt"))
-        columns = self._sample(policy, queries, seeds)
-        mask, ended = response_mask(columns["response"], self.stops)
-        used = int(mask.sum(1).max())
-        batch = sequences(queries, columns["response"][:, :used], mask[:, :used])
+    prompts: list[Prompt]
+    #: The token ids of each prompt.
+    queries: list[list[int]]
+    #: Each response as text.
+    texts: list[str]
+    columns: dict[str, Tensor]
 
-        def log_probs(model: BaseModel, with_values: bool = False) -> Any:
-            return infer(lambda _, data: log_probs_of(model, data, config.temperature, with_values), batch)
+    def __len__(self) -> int:
+        return len(self.queries)
 
-        read = {"reference_log_probs": log_probs(self.reference)[0]}
-        # In half precision a cached step rounds otherwise than a whole pass, and the first ratio would not be 1.
-        is_rounded = config.bf16 or config.fp16 or rounds_inputs(policy)
-        if is_rounded if config.recompute_log_probs is None else config.recompute_log_probs:
-            read["log_probs"], read["values"] = log_probs(policy, critic is policy)
-        if critic is not None and read.get("values") is None:
-            read["values"] = infer(lambda _, data: values_of(critic, data), batch)
-        columns |= {key: F.pad(x.cpu(), (0, mask.size(1) - used)) for key, x in read.items() if x is not None}
-        texts = [
-            _text(policy.tokenizer, query, row[real].tolist())
-            for query, row, real in zip(queries, columns["response"], mask, strict=True)
-        ]
-        seed_all(derive_seed(seeds[0], "reward"))  # a reward function may draw random numbers
-        score = self._scores(prompts, texts, count)
-        lacking = score - config.missing_eos_penalty if config.missing_eos_score is None else config.missing_eos_score
-        columns |= {"mask": mask, "ended": ended, "score": torch.where(ended, score, lacking)}
-        return Experience(prompts, queries, texts, columns)
+    def __getitem__(self, column: str) -> Tensor:
+        return self.columns[column]
 
-    def _sample(self, policy: BaseModel, queries: list[list[int]], seeds: list[int]) -> dict[str, Tensor]:
-        config, layout, steps = self.config, self.run.layout, self.config.max_new_tokens
-        draws = torch.stack([torch.rand(steps, generator=torch.Generator().manual_seed(seed)) for seed in seeds], 1)
-        ids, real = (x.to(layout.device) for x in pad_rows(queries, 0, left=True))
-        # Under ZeRO-3 every pass takes all the replicas.
-        is_lockstep = config.zero_stage == 3
-        stepper = _Stepper(policy, self.run, is_lockstep)
-        if config.bf16 or config.fp16:  # the engine's autocast shows only inside a pass
-            stepper.epsilon = max(stepper.epsilon, torch.finfo(torch.bfloat16 if config.bf16 else torch.float16).eps)
-        decoder = Decoder(stepper, ids, real, steps, True, {}, skips_rows=not is_lockstep)
-        draws = draws.to(layout.device)
+    def select(self, rows: Sequence[int]) -> Self:
+        """Return a new table with these episodes, in this order."""
+        return type(self)(
+            [self.prompts[row] for row in rows],
+            [self.queries[row] for row in rows],
+            [self.texts[row] for row in rows],
+            {name: column[list(rows)] for name, column in self.columns.items()},
+        )
 
-        def choose(logits: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
-            return draw_tokens(logits, config.temperature, draws[step])
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Return one table with the episodes of all `parts`."""
+        return cls(
+            [prompt for part in parts for prompt in part.prompts],
+            [query for part in parts for query in part.queries],
+            [text for part in parts for text in part.texts],
+            {name: torch.cat([part[name] for part in parts]) for name in parts[0].columns},
+        )
 
-        drawn = list(decode(decoder, CallbackStrategy(choose, self.stops, steps, layout.data if is_lockstep else None)))
-        columns = (F.pad(torch.stack(column, 1).cpu(), (0, steps - len(drawn))) for column in zip(*drawn, strict=True))
-        return dict(zip(("response", "log_probs", "entropy"), columns, strict=True))
+    def metrics(self) -> dict[str, float]:
+        """Return the means to log. `kl` is in nats for a whole response, and `entropy` in nats for a token."""
+        mask, num_tokens = self["mask"], self["mask"].sum()
+        totals = {name: self[name][mask].double().sum() for name in ("log_probs", "reference_log_probs", "entropy")}
+        return {
+            "reward": float(self["score"].double().mean()),
+            "kl": float((totals["log_probs"] - totals["reference_log_probs"]) / len(self)),
+            "entropy": float(totals["entropy"] / num_tokens),
+            "length": float(num_tokens / len(self)),
+            "ended": float(self["ended"].double().mean()),
+        }
 
-    def _scores(self, prompts: list[Any], texts: list[str], count: int) -> Tensor:
-        """Only each replica's first rank has the function's scores, and only for the `count` real episodes."""
-        reward, layout = self.reward, self.run.layout
-        asked = [""] * len(texts) if self.config.reward_text == "response" else prompts
-        if isinstance(reward, rewards.Scorer):
-            batch = self._agreed(lambda: reward.encode(asked, texts))
-            values = self.run.infer(lambda _, data: reward(data), batch).tolist()[:count]
-        else:
-            is_caller = layout.replica.rank == 0 and count > 0
-            values = self._agreed(
-                lambda: rewards.called(reward, prompts[:count], texts[:count]) if is_caller else [0] * count
-            )
-        scores = self._agreed(lambda: rewards.checked(values, prompts[:count], texts[:count]))
-        return F.pad(torch.tensor(scores, dtype=torch.float32), (0, len(texts) - count))
 
-    def _agreed(self, action: Callable[[], Any]) -> Any:
-        try:
-            return self.run.layout.world.together(action)
-        except SatError as error:
-            raise RewardError(str(error)) from error.__cause__
+# Sampling
+
+
+def sample_responses(
+    policy: BaseModel,
+    queries: list[list[int]],
+    seeds: list[int],
+    stop_tokens: tuple[int, ...],
+    config: OnPolicyConfig,
+    run: Run,
+) -> dict[str, Tensor]:
+    """Sample a response to each query. Returns `response`, `log_probs` and `entropy`, each [queries, max_new_tokens].
+
+    Each response has a seed of its own, so it is the same whichever batch and rank it is sampled in. Every rank must
+    call this.
+    """
+    layout, num_steps = run.layout, config.max_new_tokens
+    draws = [torch.rand(num_steps, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+    draws_by_step = torch.stack(draws, 1).to(layout.device)
+    input_ids, real = (tensor.to(layout.device) for tensor in pad_rows(queries, 0, left=True))
+
+    stepper = _EngineStepper(policy, run)
+    if config.bf16 or config.fp16:  # the stepper cannot see the engine's autocast, which is on only inside a pass
+        stepper.epsilon = max(stepper.epsilon, torch.finfo(torch.bfloat16 if config.bf16 else torch.float16).eps)
+    # If the parameters are sharded, all data-parallel ranks must make the same passes, and stop together.
+    lockstep_group = layout.data if run.shards_parameters else None
+    decoder = Decoder(stepper, input_ids, real, num_steps, True, {}, skips_rows=not run.shards_parameters)
+
+    def choose(logits: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        return draw_tokens(logits, config.temperature, draws_by_step[step])
+
+    steps = list(decode(decoder, CallbackStrategy(choose, stop_tokens, num_steps, lockstep_group)))
+    columns = {}
+    for name, values in zip(("response", "log_probs", "entropy"), zip(*steps, strict=True), strict=True):
+        columns[name] = F.pad(torch.stack(values, 1).cpu(), (0, num_steps - len(steps)))
+    return columns
 
 
 def draw_tokens(logits: Tensor, temperature: float, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For `draws` [batch] from [0, 1): each row's token, its log-probability, and the row's entropy."""
+    """Sample from `logits` [batch, vocabulary] by inverting their CDF at `draws` [batch], which are uniform in [0, 1).
+
+    Returns each row's token, that token's log-probability, and the entropy of the row's distribution, all [batch].
+    """
     log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1).clamp_(min=-1e30)
     probabilities = log_probs.exp()
     entropy = -torch.linalg.vecdot(probabilities, log_probs)
-    sums = probabilities.cumsum_(-1)
-    # The first sum that is above the draw, so never that of a token with no chance.
-    points = torch.minimum(draws[:, None] * sums[:, -1:], sums[:, -1:].nextafter(sums.new_zeros(())))
-    token = torch.searchsorted(sums, points, right=True)
-    return token[:, 0], log_probs.gather(1, token)[:, 0], entropy
+    cdf = probabilities.cumsum_(-1)
+    total = cdf[:, -1:]
+    # Take the first token whose CDF is strictly above the point, which is never one with a probability of 0.
+    points = torch.minimum(draws[:, None] * total, total.nextafter(cdf.new_zeros(())))
+    tokens = torch.searchsorted(cdf, points, right=True)
+    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
 
 
-class _Stepper(Stepper):
-    """Takes each step through the engine, which may have spread the model over ranks."""
+class _EngineStepper(Stepper):
+    """Runs each decoding step through the trainer's engine, which may have sharded the model or cut it into stages."""
 
-    def __init__(self, model: BaseModel, run: Run, is_lockstep: bool) -> None:
+    def __init__(self, model: BaseModel, run: Run) -> None:
         super().__init__(model)
         self._infer, self.device, self.group = run.infer, run.layout.device, run.layout.replica
         self.can_retry = run.layout.pipe.size == 1
-        self._in_step = run.layout.world if is_lockstep else run.layout.replica
+        self._lockstep_group = run.layout.world if run.shards_parameters else run.layout.replica
 
     def on_all_ranks(self, condition: bool) -> bool:
-        return all(self._in_step.gather_objects(condition))
+        return all(self._lockstep_group.gather_objects(condition))
 
     def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
         run = super()._run
         return self._infer(lambda *_: run(one_pass), None)
 
 
-def _text(tokenizer: Any, query: list[int], response: list[int]) -> str:
-    """How a token reads can depend on those before it, as with a leading space."""
-    before, whole = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (query[-6:], query[-6:] + response))
-    return str(
-        whole[len(before) :] if whole.startswith(before) else tokenizer.decode(response, skip_special_tokens=True)
-    )
+def response_text(tokenizer: Tokenizer, query: list[int], response: list[int]) -> str:
+    """Decode a response after the end of its query, since a token's text, such as a leading space, depends on that."""
+    context = query[-6:]
+    before = tokenizer.decode(context, skip_special_tokens=True)
+    whole = tokenizer.decode(context + response, skip_special_tokens=True)
+    if whole.startswith(before):
+        return str(whole[len(before) :])
+    return str(tokenizer.decode(response, skip_special_tokens=True))
+
+
+# Running a model over whole episodes
+
+
+def episode_batch(queries: list[list[int]], response: Tensor, mask: Tensor, query_width: int | None = None) -> Batch:
+    """Join queries, padded on the left, and their responses into a model's inputs.
+
+    `response` and `mask` are [episodes, tokens]. The result has `input_ids`, `attention_mask` and `labels`
+    [episodes, query_width + tokens], and `mask`. By default `query_width` is the longest query's length.
+    """
+    query_ids, real = pad_rows(queries, 0, left=True)
+    if query_width is not None:
+        padding = (query_width - query_ids.size(1), 0)
+        query_ids, real = F.pad(query_ids, padding), F.pad(real, padding)
+    labels = [torch.full_like(query_ids, scoring.IGNORED), response.masked_fill(~mask, scoring.IGNORED)]
+    return {
+        "input_ids": torch.cat([query_ids, response * mask], 1),
+        "attention_mask": torch.cat([real, mask], 1),
+        "labels": torch.cat(labels, 1),
+        "mask": mask,
+    }
+
+
+def response_log_probs(model: BaseModel, batch: Batch, temperature: float) -> Tensor:
+    """Return the log-probability of each response token in an `episode_batch`: [episodes, tokens]."""
+    inputs = (batch["input_ids"], batch["labels"], None, batch["attention_mask"])
+    return scoring.log_probs(model, *inputs, {}, False, temperature)[:, -batch["mask"].size(1) :]
+
+
+def response_values(model: BaseModel, batch: Batch) -> Tensor:
+    """Return the value head's estimate just before each response token in an `episode_batch`: [episodes, tokens]."""
+    heads = model.side_heads(batch["input_ids"], attention_mask=batch["attention_mask"])
+    return heads[VALUE][:, -batch["mask"].size(1) - 1 : -1].float()
+
+
+def response_log_probs_and_values(model: BaseModel, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
+    """Return `response_log_probs` and `response_values` from one forward pass, for a policy with a value head."""
+    inputs = (batch["input_ids"], batch["labels"], None, batch["attention_mask"])
+    log_probs, heads = scoring.log_probs(model, *inputs, {}, True, temperature)
+    length = batch["mask"].size(1)
+    return log_probs[:, -length:], heads[VALUE][:, -length - 1 : -1].float()

@@ -1,23 +1,50 @@
-"""One trainer over a task and an engine."""
+"""One trainer, which runs any `Task` (what to learn) on any engine (how the work is spread over ranks).
+
+The names below are all that a task needs. The tasks in `sat.rlhf` use nothing else from this package.
+"""
 
 from typing import TYPE_CHECKING
 
 from sat._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from sat.training.config import TrainConfig
-    from sat.training.launch import train
+    from sat.training.batches import MicroBatch, derive_seed, seed_all
+    from sat.training.config import LanguageConfig, TrainConfig
+    from sat.training.layout import Layout
     from sat.training.model_io import load_checkpoint, save_checkpoint
-    from sat.training.tasks.task import Task
+    from sat.training.run_folder import without_secrets
+    from sat.training.setup import train
+    from sat.training.task import Run, Task, TaskInputError
+    from sat.training.tasks.language import LanguageTask, TextTask
 
-__all__ = ["Task", "TrainConfig", "load_checkpoint", "save_checkpoint", "train"]
+__all__ = [
+    "LanguageConfig",
+    "LanguageTask",
+    "Layout",
+    "MicroBatch",
+    "Run",
+    "Task",
+    "TaskInputError",
+    "TextTask",
+    "TrainConfig",
+    "derive_seed",
+    "load_checkpoint",
+    "save_checkpoint",
+    "seed_all",
+    "train",
+    "without_secrets",
+]
 
 __getattr__ = lazy_exports(
     __name__,
     {
-        "sat.training.config": ["TrainConfig"],
-        "sat.training.launch": ["train"],
+        "sat.training.batches": ["MicroBatch", "derive_seed", "seed_all"],
+        "sat.training.config": ["LanguageConfig", "TrainConfig"],
+        "sat.training.layout": ["Layout"],
         "sat.training.model_io": ["load_checkpoint", "save_checkpoint"],
-        "sat.training.tasks.task": ["Task"],
+        "sat.training.run_folder": ["without_secrets"],
+        "sat.training.setup": ["train"],
+        "sat.training.task": ["Run", "Task", "TaskInputError"],
+        "sat.training.tasks.language": ["LanguageTask", "TextTask"],
     },
 )

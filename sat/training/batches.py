@@ -1,103 +1,142 @@
-"""Cuts a stream of samples into each rank's micro-batches."""
+"""Cuts a stream of samples into each rank's micro-batches, and gives each micro-batch a seed.
 
+A micro-batch's seed follows from its position in the data. So a checkpoint needs no random state, and the dropout is
+the same whichever rank gets the micro-batch.
+"""
+
+import hashlib
+import math
+import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset
 
+from sat.data_utils import Stream
 from sat.errors import DataError
 from sat.training.config import TrainConfig
 from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
-from sat.training.seeding import derive_seed, seed_all
 
-#: From samples, and how many of them are real, to a batch. The others only fill it, and must count for nothing.
+#: `Task.collate`: from a list of samples, and the number of them that are real, to a batch.
 Collate = Callable[[list[Any], int], Any]
+
+
+def derive_seed(*parts: object) -> int:
+    """Hash numbers and strings into a seed that is the same in every process, as in `derive_seed(seed, "order", 3)`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def seed_all(seed: int) -> None:
+    """Seed the global random generators of Python, NumPy and torch."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**64)
 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The input of one forward pass on one rank."""
+
+    #: What `Task.collate` returned.
     data: Any
-    #: The real samples in it. Near the end of the data there may be none, but every rank must still run.
+    #: The number of real samples. Near the end of the data there may be none, but every rank must still run.
     count: int
+    #: The random generators are seeded with this before the pass.
     seed: int
-    #: Given the model and the data, it runs in place of the task's `loss` or `evaluate`.
+    #: If set, `call(model, data)` runs in place of the task's `loss` or `evaluate`.
     call: Callable[[Any, Any], Any] | None = None
 
     def pin_memory(self) -> Self:
-        """The loader calls this, in a thread of its own."""
+        """Return a copy with its tensors in pinned memory. The data loader calls this, in a thread of its own."""
         return replace(self, data=_pytree.tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.data))
 
     def data_on(self, device: torch.device) -> Any:
-        def moved(value: Any) -> Any:
+        """Return `data` with its tensors moved to `device`."""
+
+        def move(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return value.to(device, non_blocking=device.type == "cuda" and value.is_pinned())
-            # Containers that pytree cannot open may have `to` as well, such as a tokenizer's output.
-            return value.to(device) if callable(getattr(value, "to", None)) else value
+            if callable(getattr(value, "to", None)):  # a container that pytree cannot open, such as a tokenizer's
+                return value.to(device)
+            return value
 
-        return _pytree.tree_map(moved, self.data)
+        return _pytree.tree_map(move, self.data)
 
 
 def micro_batches(
-    stream: Any, positions: range, size: int, rounds_of: int, collate: Collate, config: TrainConfig, layout: Layout
+    stream: Stream, positions: range, size: int, multiple_of: int, collate: Collate, config: TrainConfig, layout: Layout
 ) -> Iterator[MicroBatch]:
-    """This rank's share of `positions`, in a multiple of `rounds_of` micro-batches of `size`."""
+    """Yield this rank's share of the samples at `positions`, in micro-batches of `size`.
+
+    The data-parallel ranks take turns. All get the same number of micro-batches, a multiple of `multiple_of`, so the
+    last ones may have no real sample.
+    """
     stride = size * layout.data.size
-    rounds = -(-len(positions) // (stride * rounds_of)) * rounds_of
+    count = math.ceil(len(positions) / (stride * multiple_of)) * multiple_of
     first = positions.start + size * layout.data.rank
-    batches = _Batches(stream, positions.stop, size, collate, config.seed, fills=layout.pipe.size > 1)
-    options: dict[str, Any] = {"num_workers": config.num_workers, "collate_fn": _same}
-    if config.num_workers:  # without them, pinning would only be one more copy that the step waits for
-        options |= {"prefetch_factor": config.prefetch_factor, "worker_init_fn": shield_worker}
+    starts = range(first, first + count * stride, stride)
+    dataset = _BatchDataset(stream, positions.stop, size, collate, config.seed, has_fixed_size=layout.pipe.size > 1)
+    options: dict[str, Any] = {"num_workers": config.num_workers, "collate_fn": _unchanged}
+    if config.num_workers:
+        options["prefetch_factor"] = config.prefetch_factor
+        options["worker_init_fn"] = shield_worker
+        # Without workers, pinning would only be one more copy that the step waits for.
         options["pin_memory"] = layout.device.type == "cuda"
-    starts = range(first, first + rounds * stride, stride)
-    for batch in DataLoader(batches, None, sampler=starts, **options):
+    for batch in DataLoader(dataset, None, sampler=starts, **options):
         if isinstance(batch, DataError):
             raise batch
         yield batch
 
 
-def in_step(batches: Iterable[MicroBatch], layout: Layout, fills: bool = False) -> Iterator[list[MicroBatch]]:
-    """The batches, a few at a time, while any rank has more. If one rank cannot read its own, all raise.
+def read_in_lockstep(batches: Iterable[MicroBatch], layout: Layout, pad: bool) -> Iterator[list[MicroBatch]]:
+    """Yield the batches a few at a time, for as long as any rank has more. If one rank fails to read, all raise.
 
-    With `fills`, a rank that has run out gets batches that count for nothing, and so makes as many passes as the rest.
+    With `pad`, a rank that has run out gets batches with a `count` of 0, so that it makes as many passes as the others.
     """
-    remaining, world, spare = iter(batches), layout.world, list[MicroBatch]()
-    size = 1 if layout.pipe.size == 1 else 4 * layout.pipe.size  # a pipeline runs empty each time that its ranks meet
+    remaining, world = iter(batches), layout.world
+    size = 1 if layout.pipe.size == 1 else 4 * layout.pipe.size  # a pipeline drains each time that its ranks meet
+    padding: list[MicroBatch] = []
     while True:
         own = world.together(lambda: list(islice(remaining, size)))
         counts = world.gather_objects(len(own))
         if not any(counts):
             return
-        if fills and not spare and min(counts) < max(counts):
-            spare = [replace(next(some[0] for some in world.gather_objects(own[:1]) if some), count=0)]
-        yield own + spare * (max(counts) - len(own))
+        if pad and not padding and min(counts) < max(counts):
+            example = next(found[0] for found in world.gather_objects(own[:1]) if found)
+            padding = [replace(example, count=0)]
+        yield own + padding * (max(counts) - len(own))
 
 
 @dataclass
-class _Batches(Dataset[MicroBatch | DataError]):
-    stream: Any
+class _BatchDataset(Dataset[MicroBatch | DataError]):
+    """A dataset whose item `start` is the whole micro-batch that begins at that position of the stream."""
+
+    stream: Stream
     stop: int
     size: int
     collate: Collate
     seed: int
-    fills: bool
+    #: Whether a short batch is padded to `size`, as a pipeline needs. Otherwise only an empty one is, to one sample.
+    has_fixed_size: bool
 
     def __getitem__(self, start: int) -> MicroBatch | DataError:
         seed_all(derive_seed(self.seed, "data", start))  # a dataset may draw random numbers
         try:
             samples = [self.stream[position] for position in range(start, min(start + self.size, self.stop))]
             count = len(samples)
-            lacking = (self.size if self.fills else 1) - count
-            samples += [self.stream[0]] * lacking if lacking > 0 else []
-        except DataError as error:  # raised in a worker, it would arrive wrapped in a traceback
+            missing = (self.size if self.has_fixed_size else 1) - count
+            if missing > 0:
+                samples += [self.stream[0]] * missing
+        except DataError as error:  # if it were raised in a worker, it would arrive wrapped in a traceback
             return error
         return MicroBatch(self.collate(samples, count), count, derive_seed(self.seed, "step", start))
 
 
-def _same(batch: Any) -> Any:
+def _unchanged(batch: Any) -> Any:
     return batch

@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for its training entry point."""
+"""SwissArmyTransformer's import path for `training_main`."""
 
 from sat.compat.training import training_main
 

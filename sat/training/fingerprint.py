@@ -1,6 +1,7 @@
-"""What tells one model from another: its class, settings, mixins, tokenizer, frozen set and weights.
+"""Fingerprints, which tell one model from another by its class, settings, mixins, tokenizer, frozen set and weights.
 
-A fingerprint is the same in every parallel layout, and in every floating-point type that holds the same values.
+A fingerprint is the same in every parallel layout, and in every floating-point dtype that holds the same values.
+Checkpoints store them, so the wording of a fact's name is part of the format.
 """
 
 import inspect
@@ -31,10 +32,10 @@ from sat.ops.layernorm import LayerNorm, RMSNorm
 from sat.ops.quantized import QuantizedWeight
 from sat.tokenization import Tokenizer
 from sat.training import run_attributes
-from sat.training.comparable import comparable, has_fields, names_in_code, tensor_hash
 from sat.training.config import TrainConfig
-from sat.training.engines.unrounded import exact_values
-from sat.training.records.secrets import without_secrets
+from sat.training.run_attributes import comparable, is_settings_object, names_in_code, tensor_hash
+from sat.training.run_folder import without_secrets
+from sat.training.unrounded import exact_values
 
 #: Settings that say how a model runs, not what it computes.
 _LAYOUT_SETTINGS = (
@@ -44,54 +45,57 @@ _LAYOUT_SETTINGS = (
     "checkpoint_num_layers",
     "checkpoint_skip_layers",
 )
-#: Mixins that only save memory.
+#: Mixins that only save memory, so that adding or removing one gives the same model.
 _MEMORY_MIXINS = [cls.__name__ for cls in (RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin)]
 #: Flags that describe a run or a process. They may differ from one start to the next.
-_OF_THE_RUN = (
+_RUN_FLAGS = (
     *TrainConfig.field_names(),
     *settings.PROCESS_SETTINGS,
     *_LAYOUT_SETTINGS,
     *("iteration", "experiment_name", "master_ip", "master_port"),
 )
-#: Starts the name of an attribute among the hashes.
+#: The prefix that tells an attribute from a tensor in `Fingerprint.hashes`.
 _ATTRIBUTE = "the attribute "
 _NORMS = (LayerNorm, RMSNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """All of it is JSON, so that a checkpoint can keep it."""
+    """A summary of a model, in plain JSON values, that a checkpoint keeps and a resumed run compares."""
 
-    #: Facts by the name that a message gives them, such as "the setting num_layers".
+    #: Values that must be equal, each under the name that a message calls it by, such as "the setting num_layers".
     facts: dict[str, Any]
     #: The names of the parameters that train.
     trained: list[str] = field(default_factory=list)
     #: A hash of each tensor, and of each attribute that was set by hand. Training may move either.
-    #: None for a run that began in version 1, which recorded none.
+    #: None for a run that began in format version 1, which recorded none.
     hashes: dict[str, str] | None = field(default_factory=dict)
-    #: The tensors that only hold initial values. Another start of the same script may draw others.
+    #: The tensors that still hold their random initial values. Another start of the same script may draw others.
     initial: list[str] = field(default_factory=list)
 
-    def other_facts(self, now: "Fingerprint") -> list[str]:
-        """A phrase for each fact that has changed. One that only either side knows cannot be compared."""
+    def changed_facts(self, now: "Fingerprint") -> list[str]:
+        """Return a phrase for each fact that differs in `now`. A fact that only one side has is not compared."""
         changes = []
         for name, before in self.facts.items():
             after = now.facts.get(name, before)
-            if after != before:
-                changes.append(
-                    "it had another tokenizer" if name == "tokenizer" else f"{name} was {before!r}, not {after!r}"
-                )
+            if after == before:
+                continue
+            if name == "tokenizer":
+                changes.append("it had another tokenizer")
+            else:
+                changes.append(f"{name} was {before!r}, not {after!r}")
         return changes
 
-    def other_frozen_set(self, now: "Fingerprint") -> list[str]:
+    def changed_frozen_set(self, now: "Fingerprint") -> list[str]:
+        """Return a phrase that names parameters which train in only one of the two, or `[]` if there are none."""
         if frozen := sorted(set(now.trained) - set(self.trained)):
             return [f"{listing(frozen, 3)} did not train"]
         if trained := sorted(set(self.trained) - set(now.trained)):
             return [f"{listing(trained, 3)} trained, and would now be frozen"]
         return []
 
-    def other_weights(self, now: "Fingerprint") -> list[str]:
-        """The names of the tensors that differ by more than another draw of their initial values."""
+    def changed_weights(self, now: "Fingerprint") -> list[str]:
+        """Return the names of the tensors that differ in `now`, apart from those that are random in both."""
         before, after = self.hashes or {}, now.hashes or {}
         redrawn = set(self.initial) & set(now.initial)
         names = [name for name in before | after if name not in redrawn and not name.startswith(_ATTRIBUTE)]
@@ -103,7 +107,8 @@ class Fingerprint:
         hashes = self.hashes or {}
         return {name.removeprefix(_ATTRIBUTE): hashes[name] for name in hashes if name.startswith(_ATTRIBUTE)}
 
-    def other_attributes(self, now: "Fingerprint") -> list[str]:
+    def changed_attributes(self, now: "Fingerprint") -> list[str]:
+        """Return the keys of the attributes that were set by hand to another value in `now`, or in only one."""
         if self.hashes is None:
             return []
         before, after = self.attributes, now.attributes
@@ -111,9 +116,10 @@ class Fingerprint:
 
 
 def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Collection[str] = ()) -> Fingerprint:
-    """Reads each weight once. Every rank of a split model must call this, and under `zero_init` all `replicas`.
+    """Compute a model's fingerprint, reading each weight once.
 
-    `trained_before` names the parameters that an earlier run is known to have trained.
+    Every tensor-parallel rank must call this, and under `zero_init` all of the data-parallel `replicas` too.
+    `trained_before` names parameters that an earlier run is known to have trained, which are no longer random.
     """
     group = model.transformer.parallel_group
     specs, tensors = shard_specs(model, group.size), unique_tensors(model)
@@ -128,14 +134,14 @@ def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Co
     for key, digest in run_attributes.hashes_of(run_attributes.set_by_hand(model)).items():
         hashes[_ATTRIBUTE + key] = digest
     trained = [name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
-    initial = [name for name in _initial(model, tensors, constant) if name not in trained_before]
+    initial = [name for name in _randomly_initialised(model, tensors, constant) if name not in trained_before]
     return Fingerprint(facts_of(model), trained, hashes, initial)
 
 
 def fingerprint_of_version_1(
     step: StoredCheckpoint, trained: Collection[str], tokenizer: Tokenizer | None
 ) -> Fingerprint:
-    """What a checkpoint itself tells of the model that its run started with."""
+    """Reconstruct the fingerprint of a run in format version 1, which stored none, from one of its checkpoints."""
     manifest = step.manifest or Manifest()
     facts = _setting_facts(step.settings) | {"tokenizer": tokenizer_hash(tokenizer), "the tied weights": manifest.ties}
     added = [recipe for recipe in manifest.mixins if recipe["class"] not in _MEMORY_MIXINS]
@@ -151,29 +157,34 @@ def fingerprint_of_version_1(
 
 
 def unique_tensors(model: BaseModel) -> dict[str, torch.Tensor]:
-    """The model's state, with a tied tensor under its main name only."""
+    """Return the model's parameters and persistent buffers, with a tied tensor under its main name only."""
     live = live_tensors(model)
     ties = find_ties(live)
     return {name: tensor for name, tensor in live.items() if name not in ties}
 
 
 def facts_of(model: BaseModel) -> dict[str, Any]:
+    """Return a model's `Fingerprint.facts`: its settings, tokenizer, tied weights, arguments and mixins."""
     facts = _setting_facts(settings.saved_config(model))
     facts |= {"tokenizer": tokenizer_hash(model.tokenizer), "the tied weights": find_ties(live_tensors(model))}
     arguments = _arguments(type(model), model.provenance.constructor_args, model.provenance.constructor_kwargs)
     facts |= _argument_facts("the model", _without_initial_values(arguments, model), _classes_in(model))
-    added, own, entries = list[str](), list[str](), model.mixin_stack.all_entries()
+    entries = model.mixin_stack.all_entries()
+    added, own = [], []
     for name, mixin in model.named_mixins().items():
         if getattr(mixin, "is_merged", False) or type(mixin).__qualname__ in _MEMORY_MIXINS:
             continue
-        is_own = name in entries and entries[name].from_constructor
-        (own if is_own else added).append(f"{name}: {type(mixin).__qualname__}")
+        label = f"{name}: {type(mixin).__qualname__}"
+        if name in entries and entries[name].from_constructor:
+            own.append(label)
+        else:
+            added.append(label)
         facts |= mixin_facts(name, mixin)
     return _as_stored(facts | {"the list of added mixins": added, "the list of its own mixins": own})
 
 
 def mixin_facts(name: str, mixin: Any) -> dict[str, Any]:
-    """The arguments that it was built with, defaults included."""
+    """Return a fact for each argument that the mixin was built with, defaults included."""
     cls = type(mixin)
     call = named_arguments(cls, *mixin.constructor_call) if hasattr(mixin, "constructor_call") else ([], {})
     arguments = _without_initial_values(_arguments(cls, *call), mixin)
@@ -181,7 +192,7 @@ def mixin_facts(name: str, mixin: Any) -> dict[str, Any]:
 
 
 def tokenizer_hash(tokenizer: Any) -> str | None:
-    """Of the vocabulary, the special tokens and the chat template. How it cuts text shows in the data's fingerprint."""
+    """Hash the vocabulary, special tokens and chat template. A change in tokenizing shows in the data's fingerprint."""
     if not isinstance(tokenizer, Tokenizer):
         return None
     special = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id]
@@ -199,14 +210,17 @@ def _setting_facts(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(cls: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments by name, defaults included."""
+    """Return the arguments of a call to the class's constructor by name, defaults included."""
     parameters = inspect.signature(cls.__init__).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}
     return defaults | {f"argument {number}": value for number, value in enumerate(args, 1)} | dict(kwargs)
 
 
 def _without_initial_values(arguments: Mapping[str, Any], module: nn.Module) -> dict[str, Any]:
-    """A tensor in the shape of a parameter that trains is taken for its start, and is compared as weights are."""
+    """Drop each tensor argument that has the shape of a parameter that trains.
+
+    It is taken for that parameter's initial value, which is compared with the weights instead.
+    """
     shapes = [shape_of(parameter) for parameter in module.parameters() if parameter.requires_grad]
     return {
         name: value
@@ -216,19 +230,22 @@ def _without_initial_values(arguments: Mapping[str, Any], module: nn.Module) -> 
 
 
 def _classes_in(module: nn.Module) -> list[type]:
-    """Its own class comes first."""
+    """Return the classes of a module and its submodules, with its own first."""
     return list(dict.fromkeys(type(inner) for inner in module.modules()))
 
 
 def _argument_facts(owner: str, arguments: Mapping[str, Any], classes: Sequence[type]) -> dict[str, Any]:
-    """`classes` are those that may read the arguments, the owner's first."""
+    """Turn a constructor's arguments into facts. `classes` are those that may read them, the owner's first.
+
+    Of an `args` object, only the fields that the code of those classes mentions become facts.
+    """
     skipped = {*run_attributes.FROM_THE_DATA, *getattr(classes[0], "transient", ())}
     facts: dict[str, Any] = {}
     for name, value in arguments.items():
         if name in skipped or isinstance(value, torch.device):
             continue
-        if has_fields(value):
-            read = names_in_code(classes) - skipped - set(_OF_THE_RUN)
+        if is_settings_object(value):
+            read = names_in_code(classes) - skipped - set(_RUN_FLAGS)
             fields = {key: comparable(item) for key, item in vars(value).items() if key in read}
             facts |= {f"{name}.{key} of {owner}": item for key, item in without_secrets(fields).items()}
         else:
@@ -237,26 +254,30 @@ def _argument_facts(owner: str, arguments: Mapping[str, Any], classes: Sequence[
 
 
 def _as_stored(facts: dict[str, Any]) -> dict[str, Any]:
+    """Return the facts as they come back from a JSON file, with lists for tuples."""
     return dict(json.loads(json.dumps(facts)))
 
 
 def _is_constant(values: torch.Tensor) -> bool:
-    """Whether it was filled with one number. A single number may have been drawn."""
+    """Return whether a tensor is one number repeated. A single element does not count, since it may be random."""
     return values.numel() > 1 and bool((values == values.flatten()[0]).all())
 
 
-def _initial(model: BaseModel, tensors: Mapping[str, torch.Tensor], constant: Collection[str]) -> list[str]:
-    """The tensors that were drawn or computed when the model was built, and that nothing has set since.
+def _randomly_initialised(
+    model: BaseModel, tensors: Mapping[str, torch.Tensor], constant: Collection[str]
+) -> list[str]:
+    """Return the names of the tensors that were drawn or computed when the model was built, and not set since.
 
-    What `from_pretrained` gave is not among them. Weights that came by other means, such as `load_state_dict`, show
-    by their neighbours: a norm or a LoRA's B starts as one number throughout, and only training makes it vary.
+    What `from_pretrained` loaded is known. Weights that came by other means, such as `load_state_dict`, are inferred
+    from markers: a norm or a LoRA's B starts as one number throughout, and only training makes it vary. If a marker
+    varies, then all weights of the backbone or the mixin that it belongs to count as set.
     """
     loaded = model.provenance.origin.loaded if model.provenance.origin else frozenset()
     candidates = {name: tensor for name, tensor in tensors.items() if ownership.plain_path(name) not in loaded}
     owners = {id(t): name for name in model.named_mixins() for t in ownership.owned_tensors(model, name).values()}
     owners |= dict.fromkeys(map(id, ownership.backbone_parameters(model)), "")
 
-    markers = set[int]()
+    markers: set[int] = set()
     computed = {id(buffer) for buffer in model.buffers() if buffer.is_floating_point()}
     for module in model.modules():
         if isinstance(module, _NORMS):
@@ -268,10 +289,10 @@ def _initial(model: BaseModel, tensors: Mapping[str, torch.Tensor], constant: Co
         elif isinstance(module, QuantizedWeight) and module.means is not None:
             computed.add(id(module.codes))  # they follow from sums, which each layout rounds in its own way
 
-    moved = [tensor for name, tensor in candidates.items() if id(tensor) in markers and name not in constant]
-    changed = {owners.get(id(tensor), "") for tensor in moved}
+    varying = [tensor for name, tensor in candidates.items() if id(tensor) in markers and name not in constant]
+    trained_owners = {owners.get(id(tensor), "") for tensor in varying}
     return [
         name
         for name, tensor in candidates.items()
-        if name not in constant and (id(tensor) in computed or owners.get(id(tensor), "") not in changed)
+        if name not in constant and (id(tensor) in computed or owners.get(id(tensor), "") not in trained_owners)
     ]

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM wait for the end of the step, so that the run can save first."""
+"""Defers Ctrl-C and SIGTERM to the end of the step, so that a run can save before it stops."""
 
 import multiprocessing
 import os
@@ -10,36 +10,49 @@ from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
-# A launcher may pass one signal on twice in quick succession.
-_ECHO_SECONDS = 2
+#: A launcher may forward one Ctrl-C twice, so a repeat within this time does not count as a second one.
+_REPEAT_SECONDS = 2
 
 
 class Interrupts:
+    """Notes the first SIGINT or SIGTERM for the training loop to act on. A second Ctrl-C stops the process at once."""
+
     def __init__(self) -> None:
         #: The number of the signal that has arrived, or 0.
         self.received = 0
-        self._at = 0.0
+        self._received_at = 0.0
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A second Ctrl-C stops at once."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        earlier = {number: signal.signal(number, self._note) for number in numbers}
+        """Install the signal handlers for the block. Outside the main thread, which alone can, do nothing."""
+        previous = {}
+        if threading.current_thread() is threading.main_thread():
+            previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:
-            for number, handler in earlier.items():
+            for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if not self.received:
-            self.received, self._at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._at > _ECHO_SECONDS:
-            leave(number)
+            self.received, self._received_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
+            exit_for_signal(number)
+
+
+def exit_for_signal(number: int) -> NoReturn:
+    """Raise the exception that ends a Python program as this signal would have."""
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(128 + number)
 
 
 def shield_worker(worker: int) -> None:
-    """A loader's workers must outlive the last step, since the death of one ends the run before it can save."""
+    """Keep a data loader's worker alive through signals meant for the run. Pass it as `worker_init_fn`.
+
+    If a worker died with the signal, the loader would raise and end the run before it could save.
+    """
     if hasattr(os, "setpgid"):  # Ctrl-C and torchrun signal the whole process group
         os.setpgid(0, 0)
     parent = multiprocessing.parent_process()
@@ -47,22 +60,18 @@ def shield_worker(worker: int) -> None:
         return
     if hasattr(signal, "sigwaitinfo"):  # Slurm and systemd signal every process
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_end_when_told, args=(parent.pid,), daemon=True).start()
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from, args=(parent.pid,), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 
-def _end_with(parent: BaseProcess) -> None:
-    """A worker holds copies of its rank's sockets and lock, which would hide from the others that the rank is dead."""
+def _exit_with(parent: BaseProcess) -> None:
+    """Exit when the rank dies. A worker holds copies of its sockets and lock, which would hide that from the others."""
     parent.join()
     os._exit(0)
 
 
-def _end_when_told(parent: int) -> None:
-    """The loader itself ends a worker with SIGTERM, and then waits for it."""
+def _exit_on_sigterm_from(parent: int) -> None:
+    """Exit on a SIGTERM from the rank itself, which is how the data loader ends its workers."""
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
         pass
     os._exit(0)
-
-
-def leave(number: int) -> NoReturn:
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

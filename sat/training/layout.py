@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks."""
+"""Arranges a run's processes into data-parallel, tensor-parallel and pipeline groups."""
 
 import datetime
 import os
@@ -16,63 +16,76 @@ from sat.training.config import TrainConfig
 
 @dataclass(frozen=True)
 class Layout:
-    """Adjacent ranks share a layer. Then come the replicas of a stage, and then the stages."""
+    """This rank's device and process groups. Each group has a `rank` and a `size`, which is 1 if it is not in use.
+
+    Ranks are numbered as a grid [stage, data-parallel rank, tensor-parallel rank], so that the ranks which talk the
+    most are neighbours.
+    """
 
     device: torch.device
+    #: All ranks.
     world: Group = WHOLE
+    #: The ranks that hold the shards of the same layers.
     tensor: Group = WHOLE
+    #: The ranks that hold the same weights, and read different samples.
     data: Group = WHOLE
+    #: One rank from each stage of the pipeline.
     pipe: Group = WHOLE
-    #: The first and last stages, for a rank that is on one of them.
+    #: The first and last ranks of `pipe`, which share tied embeddings.
     ends: Group = WHOLE
-    #: The ranks that together hold one copy of the model.
+    #: The ranks that together hold one copy of the model, and read the same samples.
     replica: Group = WHOLE
 
     @property
     def is_first(self) -> bool:
+        """Whether this is rank 0, which prints and writes the run's metrics."""
         return self.world.rank == 0
 
     def describe(self) -> str:
+        """Return the layout in words, such as "2 data x 4 tensor"."""
         sizes = {"data": self.data.size, "tensor": self.tensor.size, "pipeline": self.pipe.size}
         return " x ".join(f"{size} {name}" for name, size in sizes.items() if size > 1) or "one process"
 
 
 def world_size() -> int:
+    """Return the number of ranks in the launch, even before torch.distributed has started."""
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def start(config: TrainConfig, tensor_size: int) -> Layout:
-    """Start torch.distributed if the run needs it, and divide the ranks."""
+def create_layout(config: TrainConfig, tensor_size: int, needs_backend: bool) -> Layout:
+    """Start torch.distributed if the run needs it, choose this rank's device, and create the process groups.
+
+    `needs_backend` is the engine's `Engine.needs_backend`.
+    """
     size, stages = world_size(), config.stages
-    if size % (tensor_size * stages):
+    replica_size = tensor_size * stages
+    if size % replica_size:
         raise ShardingError(
-            f"model_parallel_size {tensor_size} and {stages} pipeline stage{'s' * (stages > 1)} need a multiple of "
-            f"{tensor_size * stages} processes, but there {'is 1' if size == 1 else f'are {size}'}. Start the run with "
-            f"`torchrun --nproc-per-node {tensor_size * stages} -m sat train ...`."
+            f"model_parallel_size {tensor_size} and pipeline_parallel_size {stages} need a multiple of {replica_size} "
+            f"processes, but the launch has {size}. Start the run with "
+            f"`torchrun --nproc-per-node {replica_size} -m sat train ...`."
         )
     if settings.as_device(config.device).type != "cpu" and ":" in config.device and size > 1:
         raise ShardingError(
             f"device is {config.device}, which every rank would use. Leave it out, and each takes its own."
         )
-    if not dist.is_initialized() and (size > 1 or config.zero_stage):
+    if not dist.is_initialized() and (size > 1 or needs_backend):
         groups.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
     device = settings.as_device(config.device)  # only now is this rank's accelerator chosen
-    if device.type != "cpu" and size > 1 and (stages > 1 or config.zero_stage) and dist.get_backend() == "gloo":
+    if needs_backend and size > 1 and device.type != "cpu" and dist.get_backend() == "gloo":
         raise ShardingError("A pipeline or ZeRO needs a GPU for each rank. Start fewer ranks, or set device: cpu.")
+
     groups.initialize_model_parallel(tensor_size)
     if not dist.is_initialized():
         return Layout(device)
     world, tensor = groups.world_group(), groups.current_group()
     if stages == 1:
         return Layout(device, world, tensor, groups.data_group(), replica=tensor)
+
+    # In each call below, a row lists the ranks of one group.
     grid = torch.arange(size).view(stages, -1, tensor_size)
-    data, pipe, ends, replica = (
-        groups.own_group(ranks.tolist())
-        for ranks in (
-            grid.mT.flatten(0, 1),
-            grid.flatten(1).T,
-            grid[[0, -1]].flatten(1).T,
-            grid.transpose(0, 1).flatten(1),
-        )
-    )
+    data = groups.own_group(grid.mT.flatten(0, 1).tolist())
+    pipe = groups.own_group(grid.flatten(1).T.tolist())
+    ends = groups.own_group(grid[[0, -1]].flatten(1).T.tolist())
+    replica = groups.own_group(grid.transpose(0, 1).flatten(1).tolist())
     return Layout(device, world, tensor, data, pipe, ends, replica)

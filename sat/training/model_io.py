@@ -1,4 +1,4 @@
-"""SwissArmyTransformer's path for these two."""
+"""SwissArmyTransformer's import path for `load_checkpoint` and `save_checkpoint`."""
 
 from sat.compat.model_io import load_checkpoint, save_checkpoint
 

@@ -1,79 +1,93 @@
-"""A model's plain attributes in a run. Those set by hand tell one model from another; those a hook set are state.
+"""How a model's plain attributes and its constructors' arguments count when a run resumes.
 
-A key is a module's path, a dot and the attribute's name.
+An attribute that a script has set, such as a steering strength, is part of the model's identity. One that a hook has
+set is training state, which resuming restores. A key here is a module's path, a dot, and the attribute's name.
 """
 
-from collections.abc import Mapping
+import argparse
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any
 
+import torch
 import xxhash
 from torch import nn
 
+from sat.checkpoint.lazy_tensor import LazyTensor, raw
 from sat.checkpoint.manifest import Manifest
+from sat.config import Config
 from sat.model import mixin_stack
 from sat.model.base_model import BaseModel
 from sat.model.mixin import BaseMixin
 from sat.model.mixin_stack import key_prefix
 from sat.model.pretrained import saving
 from sat.model.recording import attributes
-from sat.training.comparable import comparable, names_in_code
-from sat.training.records.secrets import without_secrets
+from sat.model.recording.arguments import UnencodableError, encode
+from sat.training.run_folder import without_secrets
 
-#: A task writes these into the model. The fingerprint of the data has them.
+#: A task writes these into the model. They are compared as part of the data's fingerprint, not the model's.
 FROM_THE_DATA = ("label_names", "response_prefix")
+_MAX_DEPTH = 16
 
 
 def set_by_hand(model: BaseModel) -> dict[str, Any]:
-    """The attributes that a script has given other values than the constructors did, with their present values."""
-    keys = [key for key in saving.hand_changes(model).names() if _is_read(*_place(model, key))]
+    """Return the attributes that a script has changed since the constructors ran, with their present values."""
+    keys = [key for key in saving.hand_changes(model).names() if _is_used(*_module_and_name(model, key))]
     for name, entry in model.mixin_stack.all_entries().items():
-        for key in (key_prefix(name) + own for own in entry.state.names()):  # set before the mixin was added
-            if counts(model, key) and (not entry.from_constructor or is_scalar(_value(model, key))):
+        for attribute in entry.state.names():  # these were set before the mixin was added
+            key = key_prefix(name) + attribute
+            if identifies(model, key) and (not entry.from_constructor or is_scalar(_value(model, key))):
                 keys.append(key)
-    return {key: _value(model, key) for key in keys if counts(model, key)}
+    return {key: _value(model, key) for key in keys if identifies(model, key)}
 
 
-def counts(model: BaseModel, key: str) -> bool:
-    """Whether the attribute can be a part of the model's identity."""
+def identifies(model: BaseModel, key: str) -> bool:
+    """Return whether an attribute counts towards the model's identity. Transient ones and hooks' state do not."""
     if attributes.is_transient(model, key):
         return False
-    module, name = _place(model, key)
+    module, name = _module_and_name(model, key)
     return name not in FROM_THE_DATA and not attributes.was_set_by_hook(module, name)
 
 
 def is_scalar(value: Any) -> bool:
-    """If so, nothing can have changed it in place."""
+    """Return whether the value is None, a number or a string, which nothing can have changed in place."""
     return value is None or isinstance(value, bool | int | float | str)
 
 
 def hashes_of(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return a hash of each value's `comparable` form, with secrets left out."""
     return {
         key: xxhash.xxh3_64_hexdigest(repr(without_secrets(comparable(value))).encode())
         for key, value in values.items()
     }
 
 
-def take_from_step(model: BaseModel, step: Manifest, place: str) -> None:
-    """Give the mixins the attributes that loading the step would: its values, or else those they were built with.
+def restore_from_step(model: BaseModel, step: Manifest, place: str) -> None:
+    """Set the attributes of a model that was passed to a resumed run as loading the step would have set them.
 
-    What no checkpoint can hold stays as it is.
+    A mixin's attribute gets the step's value, or else the one that it was built with. One that no checkpoint can hold
+    stays as it is. `place` names the checkpoint in errors.
     """
     changes, mixins = saving.hand_changes(model), model.named_mixins()
     outdated = [key for key in changes.values if key not in step.attributes and "mixins" in key.split(".")]
     for key in outdated:
         _reset(model, key)
-    left = set(changes.names()) - set(outdated)
-    for recipe in (recipe for recipe in step.mixins if recipe["name"] in mixins):
+    kept = set(changes.names()) - set(outdated)
+    for recipe in step.mixins:
+        if recipe["name"] not in mixins:
+            continue
         prefix, recorded = key_prefix(recipe["name"]), {}
         for kind in ("tensors", "state", "derived"):
-            recorded[kind] = {key: value for key, value in recipe.get(kind, {}).items() if prefix + key not in left}
+            recorded[kind] = {key: value for key, value in recipe.get(kind, {}).items() if prefix + key not in kept}
         attributes.restore_recipe(mixins[recipe["name"]], recorded, place)
     attributes.restore(model, step.attributes, place)
 
 
 def _reset(model: BaseModel, key: str) -> None:
-    """Put one attribute back as it was built. One that a hook made goes."""
-    module, name = _place(model, key)
+    """Give one attribute the value that it was built with, or delete it if a hook created it."""
+    module, name = _module_and_name(model, key)
     if attributes.was_built_with(module, name):
         others = {other: value for other, value in vars(module).items() if other != name}
         attributes.reset(module, mixin_stack.steps_of(model), skip=set(module.modules()) - {module})
@@ -82,18 +96,86 @@ def _reset(model: BaseModel, key: str) -> None:
         del vars(module)[name]
 
 
-def _is_read(module: nn.Module, name: str) -> bool:
-    """An attribute that an engine or a pass has only left on the module is not."""
+def _is_used(module: nn.Module, name: str) -> bool:
+    """Return whether the module's own code may read the attribute, and it was not just left there by an engine."""
     if attributes.was_built_with(module, name) or hasattr(type(module), name):
         return True
     return isinstance(module, BaseMixin) and name in names_in_code([type(module)])
 
 
-def _place(model: BaseModel, key: str) -> tuple[nn.Module, str]:
+def _module_and_name(model: BaseModel, key: str) -> tuple[nn.Module, str]:
     path, _, name = key.rpartition(".")
     return model.get_submodule(path), name
 
 
 def _value(model: BaseModel, key: str) -> Any:
-    module, name = _place(model, key)
+    module, name = _module_and_name(model, key)
     return getattr(module, name, None)
+
+
+# Values as JSON that can be compared
+
+
+def comparable(value: Any, depth: int = 0) -> Any:
+    """Turn an argument or an attribute into JSON that another start of the same script would give too.
+
+    Data is represented by its value, a function or a class by its qualified name, and any other object by its class.
+    """
+    if depth > _MAX_DEPTH:  # the value may contain itself
+        return "..."
+    if isinstance(value, list | tuple):  # a YAML file has only lists
+        return [comparable(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {str(comparable(key, depth + 1)): comparable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, functools.partial):
+        return comparable([value.func, value.args, value.keywords], depth + 1)
+    if type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided:
+        return f"the tensor {tensor_hash(value.detach())}"
+    if is_settings_object(value) or isinstance(value, torch.device | nn.Parameter):
+        return f"a {type(value).__name__}"
+    try:
+        return encode(value)
+    except UnencodableError:
+        if inspect.isroutine(value) or inspect.isclass(value):
+            return getattr(value, "__qualname__", "a function")
+        return f"a {type(value).__name__}"
+
+
+def is_settings_object(value: Any) -> bool:
+    """Return whether the value may hold a whole script's flags, of which only some say what a model computes."""
+    return isinstance(value, argparse.Namespace | Config)
+
+
+def tensor_hash(values: torch.Tensor) -> str:
+    """Hash a tensor's shape and values. The hash is the same in every floating-point dtype that holds those values."""
+    state, lazy = xxhash.xxh3_64(repr(tuple(values.shape)).encode()), LazyTensor.of(values)
+    for box in lazy.blocks():
+        block = lazy.fetch(box).cpu()
+        state.update(raw(block.float() if block.is_floating_point() else block).numpy().data)
+    return state.hexdigest()
+
+
+def names_in_code(classes: Iterable[type]) -> set[str]:
+    """Return every name and string literal in the methods of these classes, leaving out sat's and torch's own.
+
+    It tells which attributes, and which fields of an `args`, a user's class might read.
+    """
+    names = set()
+    for cls in {base for given in classes for base in given.__mro__}:
+        if cls.__module__.partition(".")[0] in ("sat", "torch", "builtins"):
+            continue
+        for member in vars(cls).values():
+            function = member.fget if isinstance(member, property) else member
+            if callable(function) and hasattr(inspect.unwrap(function), "__code__"):
+                names |= _names_in(inspect.unwrap(function).__code__)
+    return names
+
+
+def _names_in(code: CodeType) -> set[str]:
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            names.add(constant)
+        elif isinstance(constant, CodeType):  # a comprehension, or a nested function
+            names |= _names_in(constant)
+    return names

@@ -149,7 +149,7 @@ LOADS = [load_a_state_dict, load_into_one_layer, load_a_checkpoint, load_a_mixin
 
 @pytest.mark.parametrize("change", [*STEPS, *LOADS])
 def test_training_or_loading_changes_one_model_of_a_family(change, tmp_path, monkeypatch):
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
     for place in range(3 - (change is train)):
         family = [tiny(vocab_size=257)]
         family += [family[0].fork()]

@@ -10,8 +10,8 @@ import sat
 from sat.cli import main
 from sat.errors import DataError
 from sat.mpu import failures
+from sat.training import checkpoints
 from sat.training.engines.zero import ZeroEngine
-from sat.training.records import checkpoints
 from sat.training.tasks.language import LanguageTask
 
 FAULT, RANK, *SETTINGS = sys.argv[1:]

@@ -144,6 +144,9 @@ RUNS = {
         "ppo-pipeline-uncacheable": {"pipeline_parallel_size": 2, **UNCACHEABLE},
         "reward-zero3": {"zero_stage": 3, "task": "reward", **PAIRS},
         "reward-pipeline": {"pipeline_parallel_size": 2, "task": "reward", **PAIRS},
+        "own-task-zero3": {"zero_stage": 3, "task": "imitate", **RAGGED},
+        "own-task-pipeline": {"pipeline_parallel_size": 2, "task": "imitate", **RAGGED},
+        "own-task-tensor": {"model_parallel_size": 2, "task": "imitate", **RAGGED},
         "dpo-ddp+": {"task": "dpo", **PAIRS},
         "dpo-pipeline": {"pipeline_parallel_size": 2, "task": "dpo", **PAIRS},
     },
@@ -211,7 +214,7 @@ def main(wanted):
 
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it works on a CPU, slowly
     warnings.simplefilter("error", SatWarning)
-    sat.mpu.initialize.start_distributed(datetime.timedelta(seconds=60))
+    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
     ranks, report = dist.get_world_size(), {}
     jobs = [(run, *pair) for pair in RUNS[ranks].items()] + [(switch, *pair) for pair in SWITCHES.items() if ranks == 2]
     for job, name, settings in jobs:

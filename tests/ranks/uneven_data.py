@@ -12,7 +12,7 @@ from ranks.harness import on_first_rank, run_checks
 from ranks.training import PAIRS, PPO
 from runs import BASE, figures, lines, write_preferences
 from sat.errors import DataError, SatError
-from sat.training.tasks.task import task_class
+from sat.training.task import task_class
 from support import close, ids, tiny
 
 

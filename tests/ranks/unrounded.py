@@ -10,8 +10,8 @@ from support import close
 RUN = BASE | {"model": "base", "bf16": True, "freeze_layers": 1, "lr": 0, "train_iters": 2}
 ZERO_INIT = {"zero_stage": 3, "zero_init": True}
 LAYOUTS = [
+    (ZERO_INIT, {"model_parallel_size": 2}),  # first, since zero_init must work before anything has started DeepSpeed
     ({"zero_stage": 1}, ZERO_INIT),
-    (ZERO_INIT, {"model_parallel_size": 2}),
     ({"model_parallel_size": 2}, ZERO_INIT),
 ]
 

@@ -19,7 +19,7 @@ from sat.model import BertModel
 from sat.model.mixins import LoraMixin
 from sat.rlhf import score
 from sat.rlhf.ppo import PPOTask
-from sat.training.engines.optim import make_optimizer
+from sat.training.optim import make_optimizer
 from support import Operations, byte_tokenizer, close, differ, ids, randomize, tiny
 
 RUN = {"task": "ppo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 6}
@@ -29,14 +29,14 @@ RUN |= {"num_rollouts": 8, "batch_size": 8, "train_iters": 2, "samples": 0, "ten
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
 
 
 @pytest.fixture
 def rounds(monkeypatch):
-    """Each round's task and store."""
-    seen, original = [], PPOTask._minibatches
-    monkeypatch.setattr(PPOTask, "_minibatches", lambda *call: seen.append(call[:2]) or original(*call))
+    """Each round's task and rollouts."""
+    seen, original = [], PPOTask.minibatches
+    monkeypatch.setattr(PPOTask, "minibatches", lambda *call: seen.append(call[:2]) or original(*call))
     return seen
 
 
@@ -132,7 +132,7 @@ def test_each_kind_of_roles_learns_and_opens_as_the_policy(roles, tmp_path):
 def test_shared_roles_hold_one_copy_and_fixed_ones_never_move(roles, rounds):
     policy = sat.train(RUN | roles | {"reward": "judge", "lr": 1e-2})
     (task, store), start = rounds[0], load()
-    models = {"policy": policy} | task.role_models
+    models = {"policy": policy} | task.extra_models
     firsts, lasts = (
         {m.transformer.layers[i].input_layernorm.weight.data_ptr() for m in models.values()} for i in (0, 3)
     )

@@ -27,7 +27,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{
 @pytest.fixture(autouse=True)
 def pairs(tmp_path, monkeypatch):
     monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
     return [json.loads(line) for line in (tmp_path / "pairs.jsonl").read_text().splitlines()]
 
 

@@ -26,7 +26,7 @@ FAMILIES = ["decoder", "encoder"]
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
     for name, labels in {"all": "123", "ones": "11", "some": "32"}.items():
         Path(f"{name}.csv").write_text("text,label\n" + "".join(f"{TEXTS[label]},{label}\n" for label in labels * 2))
 

@@ -13,9 +13,10 @@ from sat.cli import main
 from sat.errors import ConfigError, SatError, SatWarning
 from sat.model import MixtralModel, T5Model
 from sat.training import TrainConfig
-from sat.training.engines.stages import layer_spans
-from sat.training.launch import read_config
-from support import ROOT, tiny
+from sat.training.config_files import read_config
+from sat.training.engines.pipeline import layer_spans
+from sat.training.task import BUILT_IN_TASKS, task_class
+from support import ROOT, python, tiny
 
 TEXT = "model: gpt2\nlr: 1e-4\ntrain-iters: 1e4\nsave: 2024-05-01\nsplit: 98,2\ntrain_data: [a.txt, 'b*.txt']\n"
 
@@ -50,6 +51,20 @@ def test_numbers_are_decimal_and_json_is_read_as_json(tmp_path):
 def test_a_path_on_the_command_line_is_taken_as_typed(text):
     config = read_config({"load": "old"}, [f"save={text}", f"train_data={text}", "load=null"])
     assert (config.save, config.train_data, config.load) == (text, (text,), None)
+
+
+def test_the_help_lists_every_setting_of_every_task_without_importing_torch():
+    result = python("-c", "import sys; sys.modules['torch'] = None; from sat.cli import main; main(['train', '-h'])")
+    assert result.returncode == 0, result.stderr
+    common, *sections = result.stdout.partition("settings of every task")[2].split("\ntask=")
+    by_task = {section.split()[0]: section for section in sections}
+    assert by_task.keys() == BUILT_IN_TASKS.keys()
+    for task, section in by_task.items():
+        # A default, typed back as it is shown, must read as that default.
+        shown = dict(re.findall(r"(?m)^  (\w+)=(\S+) +\S", common + section)) | {"task": task}
+        cls = task_class(task).config_class
+        assert list(shown.keys() ^ cls.field_names()) == []
+        assert read_config({}, [f"{key}={text}" for key, text in shown.items()]) == cls(task=task)
 
 
 def test_an_override_changes_only_what_it_says(capsys):
@@ -101,9 +116,10 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
         ("lr:1e-4\n", "a space after each colon"),
         ("", "run.yaml is empty"),
         ("```yaml\nlr: 1\n```\n", "line 1.*```yaml"),
-        ("task:\u00a0lm\nlr: 1\n", r"task:\\xa0lm"),
+        ("task:\u00a0lm\nlr: 1\n", r"task:\\xa0lm.*a plain space"),
         ('save: "runs\\new"\n', "save is .* with a control character"),
         ("train_data: [\u201ca.txt\u201d]\n", "train_data is .* in curly quotes"),
+        ("lr: 1:30.5\n", "lr must be float, but it is '1:30.5'"),
         ("lr: 0,001\n", "lr must be float, but it is '0,001'"),
         ("lr: !!python/object/apply:os.getcwd []\n", "line 1"),
         (
@@ -147,6 +163,7 @@ def test_a_bad_file_gets_one_plain_message(text, message, tmp_path, capsys):
         ({"deepspeed_config": {"gradient_clipping": 3}}, "clip_grad=0.5, but deepspeed_config gives 3"),
         ({"deepspeed_config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}, "to 'nvme'"),
         ({"deepspeed_config": {"fp16": {"enabled": "true"}}}, "deepspeed_config: fp16.enabled is 'true'"),
+        ({"deepspeed_config": {"optimizer": {"params": {"betas": "0.8, 0.9"}}}}, "betas is '0.8, 0.9'"),
         ({"deepspeed_config": {"train_batch_size": 5}}, "train_batch_size 5"),
         ({"deepspeed_config": {"optimizer": {"type": "OneBitAdam"}}}, "optimizer must be one of"),
     ],
@@ -226,7 +243,7 @@ def test_json_that_does_not_parse_is_told_why(text, message, tmp_path):
 
 
 def test_only_asking_for_deepspeed_needs_it(monkeypatch):
-    from sat.training.engines.deepspeed_setup import import_deepspeed
+    from sat.training.engines.zero import import_deepspeed
 
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     sat.train(BASE | {"train_iters": 2})

@@ -22,8 +22,8 @@ from sat.evaluation.reconstruction import mask_noise
 from sat.images import ImageProcessor
 from sat.model import MAE, DeiTModel, ViTModel
 from sat.model.finetune import LoraMixin
-from sat.training.launch import read_config
-from sat.training.tasks.probe import ProbeTask
+from sat.training.config_files import read_config
+from sat.training.tasks.classify import ProbeTask
 from support import ROOT, SHARED, close, randomize, tree
 
 NEW = VISION | DECODER | {"model_class": "MAE"}

@@ -15,7 +15,7 @@ CONFIG = BASE | {"model": DROPOUT, "train_iters": 9, "save_interval": 2, "keep_l
 SABOTAGE = """
 import os, pathlib, sys
 from sat.training import trainer
-from sat.training.records import checkpoints
+from sat.training import checkpoints
 
 def sabotage(owner, name, number, call):
     original, calls = getattr(owner, name), []

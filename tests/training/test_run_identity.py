@@ -51,7 +51,7 @@ class Fading(sat.BaseMixin):
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
 
 
 def load(name, **options):
@@ -349,9 +349,9 @@ def test_in_every_family_a_loaded_model_is_not_new_and_a_built_one_is(name, publ
     loaded = load(published(name))
     assert not set(fingerprint_of(loaded).initial) & dict(loaded.named_parameters()).keys()
     first, second = (fingerprint_of(type(loaded)(loaded.config)) for _ in range(2))
-    assert first.hashes != second.hashes and not first.other_weights(second)
+    assert first.hashes != second.hashes and not first.changed_weights(second)
     copied = type(loaded)(loaded.config)
     copied.load_state_dict(loaded.state_dict())
-    assert first.other_weights(fingerprint_of(copied))
+    assert first.changed_weights(fingerprint_of(copied))
     loaded.save_pretrained("saved")
     assert not fingerprint_of(loaded).other_facts(fingerprint_of(load("saved")))

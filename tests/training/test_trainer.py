@@ -20,8 +20,7 @@ from sat.errors import CheckpointError, ConfigError, DataError, DestinationExist
 from sat.model import BertModel, MixtralModel
 from sat.mpu.groups import WHOLE
 from sat.training import Task, TrainConfig
-from sat.training.engines.optim import make_optimizer
-from sat.training.schedule import LossScale, Schedule
+from sat.training.optim import LossScale, Schedule, make_optimizer
 from support import byte_tokenizer, close, edit_json, ids, same_weights, tiny, tiny_hf
 
 GIVEN = {key: value for key, value in BASE.items() if key != "model"}
@@ -59,7 +58,7 @@ def test_a_run_follows_a_plain_transformers_loop(tmp_path):
 
 
 def test_accumulation_weighs_each_token_alike_and_survives_a_batch_without_labels():
-    class Fixed(sat.training.tasks.task.task_class("lm")):
+    class Fixed(sat.training.task.task_class("lm")):
         name = "fixed"
 
         def dataset(self, source, share, model):
@@ -182,7 +181,7 @@ def test_another_run_is_not_taken_for_this_one(change, message, tmp_path):
 
 
 def test_a_folder_that_holds_a_model_or_a_live_run_is_left_alone(tmp_path):
-    from sat.training.records.run_folder import claimed
+    from sat.training.run_folder import claimed
 
     tiny().save_pretrained(tmp_path / "model")
     with pytest.raises(DestinationExistsError, match="is no run"):
@@ -228,7 +227,7 @@ def test_a_half_precision_base_stays_so_under_an_fp32_lora(tmp_path):
 
 @pytest.mark.parametrize("fault", ["gradient", "loss"])
 def test_a_step_that_is_not_finite_reaches_nothing(fault, tmp_path):
-    class Spoilt(sat.training.tasks.task.task_class("lm")):
+    class Spoilt(sat.training.task.task_class("lm")):
         name = "spoilt"
 
         def loss(self, model, batch):
@@ -273,7 +272,7 @@ def test_a_fixed_scale_changes_no_result_beyond_rounding(tmp_path):
 )
 def test_schedules(settings, rates):
     schedule = Schedule(TrainConfig(lr=8, **settings), 6, 2)
-    assert [schedule.rate(step) for step in range(1, 7)] == pytest.approx(rates)
+    assert [schedule.learning_rate(step) for step in range(1, 7)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("kind", ["lamb", "adamw", "adam"])
@@ -410,7 +409,7 @@ def test_an_error_between_steps_does_not_cost_the_weights(place, saved, tmp_path
 
 @pytest.mark.parametrize("failed", [2, 4])
 def test_a_validation_that_failed_is_repeated_on_resuming_and_only_once(failed, tmp_path, monkeypatch):
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
     broken, validated = [], []
 
     class Flaky(Numbers):
@@ -441,7 +440,7 @@ def test_a_validation_that_failed_is_repeated_on_resuming_and_only_once(failed, 
 def test_workers_batches_are_pinned_for_a_gpu():
     pinned = []
 
-    class Noting(sat.training.tasks.task.task_class("lm")):
+    class Noting(sat.training.task.task_class("lm")):
         name = "noting"
 
         def tokens(self, batch):

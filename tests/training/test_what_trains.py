@@ -46,7 +46,7 @@ class FixedShift(Shift):
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.records.metrics.Metrics.plot", lambda *_: None)
+    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
     Path("pets.csv").write_text("text,label\nx,cat\ny,dog\n")
 
 

@@ -1,4 +1,7 @@
-"""A user's DeepSpeed JSON. What the trainer decides is taken out of it, and the rest goes to DeepSpeed as it is."""
+"""Reads a user's DeepSpeed JSON: keys that the trainer decides become sat's settings, and the rest go to DeepSpeed.
+
+Nested keys are handled in dotted form here, as in "zero_optimization.stage".
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,8 +10,8 @@ from typing import Any
 from sat.errors import CheckpointError, ConfigError, listing, warn
 from sat.files import read_json, user_path
 
-#: Their keys that are simply settings of ours.
-_OURS = {
+#: DeepSpeed's keys that are settings of sat under another name.
+_SETTING_NAMES = {
     "train_micro_batch_size_per_gpu": "batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "gradient_clipping": "clip_grad",
@@ -23,6 +26,7 @@ _OURS = {
     "optimizer.params.weight_decay": "weight_decay",
     "optimizer.params.bias_correction": "bias_correction",
 }
+#: DeepSpeed's features that the trainer cannot use, each with what to do instead.
 _REFUSED = {
     "scheduler": "Set lr_decay_style and warmup.",
     "amp": "Use fp16 or bf16.",
@@ -33,58 +37,53 @@ _REFUSED = {
     "zero_optimization.offload_optimizer.nvme_path": "Only the CPU has been tried.",
     "zero_optimization.offload_param.nvme_path": "Only the CPU has been tried.",
 }
-#: These only tune DeepSpeed's own printing, recompute or scaler, none of which runs.
-_UNUSED = ("steps_per_print", "wall_clock_breakdown", "activation_checkpointing", "zero_allow_untested_optimizer")
+#: What is left of these only tunes DeepSpeed's own printing, recompute or loss scaler, none of which runs.
+_IGNORED = (
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "activation_checkpointing",
+    "zero_allow_untested_optimizer",
+    "fp16",
+)
 
 
 def absorb(values: dict[str, Any], data_parallel_size: int, *, json_wins: bool = False) -> dict[str, Any]:
-    """`values` with the settings of their `deepspeed_config`, which then holds only what is left."""
+    """Return a run's settings with those that their `deepspeed_config` gives added, and only the rest left in it.
+
+    A setting that the JSON contradicts is an error, unless `json_wins`. A key that is "auto" counts as left out.
+    """
     source = values.get("deepspeed_config")
     if source is None:
         return values
     place = "deepspeed_config" if isinstance(source, Mapping) else str(source)
-    flat = {key: value for key, value in _flattened(_read(source)).items() if value != "auto"}
-    for key, fix in _REFUSED.items():
-        if any(value and f"{other}.".startswith(f"{key}.") for other, value in flat.items()) and flat.get(
-            f"{key}.enabled", True
-        ):
-            raise ConfigError(f"{place} sets {key}, which sat does not hand to DeepSpeed. {fix}")
-    for key in (key for key in _OURS if key in flat):
-        if not (isinstance(flat[key], int | float) and abs(flat[key]) < math.inf):
-            raise ConfigError(f'{place}: {key} is {flat[key]!r}. Give a number, true or false, unquoted, or "auto".')
-    told = {ours: flat.pop(theirs) for theirs, ours in _OURS.items() if theirs in flat} | _derived(flat, place)
-    if not told.get("fp16", values.get("fp16")):
-        told.pop("loss_scale", None)
-    if (total := flat.pop("train_batch_size", None)) is not None:
-        told |= _fit_batch(total, values | told, data_parallel_size, place)
-    if clashes := [key for key in told if key in values and values[key] != told[key] and not json_wins]:
-        raise ConfigError(
-            f"The config has {clashes[0]}={values[clashes[0]]!r}, but {place} gives {told[clashes[0]]!r}. Keep one."
-        )
-    rest = {key: value for key, value in flat.items() if key.partition(".")[0] not in (*_UNUSED, *_REFUSED, "fp16")}
-    if not (values | told).get("zero_stage") and (
-        lost := [
-            key for key, value in rest.items() if value and not key.startswith(("zero_optimization.", "zero_force_"))
-        ]
-    ):
-        warn(f"Without ZeRO, plain torch trains, so {listing(lost)} in {place} has no effect.")
-    return values | told | {"deepspeed_config": nested(rest)}
+    flat = {key: value for key, value in _flatten(_read(source)).items() if value != "auto"}
+    _refuse_unsupported(flat, place)
+
+    settings = _pop_renamed(flat, place) | _pop_optimizer(flat, place) | _pop_offload(flat, place)
+    scale_power = flat.pop("fp16.initial_scale_power", None)
+    if isinstance(scale_power, int):
+        settings["initial_loss_scale"] = 2.0**scale_power
+    if not settings.get("fp16", values.get("fp16")):
+        settings.pop("loss_scale", None)
+    global_batch = flat.pop("train_batch_size", None)
+    if global_batch is not None:
+        settings |= _factor_global_batch(global_batch, values | settings, data_parallel_size, place)
+
+    for key, value in settings.items():
+        if key in values and values[key] != value and not json_wins:
+            raise ConfigError(f"The config has {key}={values[key]!r}, but {place} gives {value!r}. Keep one.")
+    values = values | settings
+
+    rest = {key: value for key, value in flat.items() if key.partition(".")[0] not in (*_IGNORED, *_REFUSED)}
+    unused = [key for key, value in rest.items() if value and not key.startswith(("zero_optimization.", "zero_force_"))]
+    if unused and not values.get("zero_stage"):
+        warn(f"Without ZeRO, plain torch trains, so {listing(unused)} in {place} has no effect.")
+    return values | {"deepspeed_config": _unflatten(rest)}
 
 
-def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for key, value in flat.items():
-        *outer, name = key.split(".")
-        holder = content
-        for part in outer:
-            holder = holder.setdefault(part, {})
-        holder[name] = value
-    return content
-
-
-def merged(user: Mapping[str, Any] | None, ours: Mapping[str, Any]) -> dict[str, Any]:
-    """`ours` has dotted keys, and wins."""
-    return nested(_flattened(user or {}) | dict(ours))
+def with_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a DeepSpeed JSON in which the dotted keys of `overrides` are set."""
+    return _unflatten(_flatten(content) | dict(overrides))
 
 
 def _read(source: Any) -> Mapping[str, Any]:
@@ -98,38 +97,76 @@ def _read(source: Any) -> Mapping[str, Any]:
         raise ConfigError(str(error)) from None
 
 
-def _flattened(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in content.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
-def _derived(flat: dict[str, Any], place: str) -> dict[str, Any]:
-    """Takes what it reads out of `flat`."""
-    told: dict[str, Any] = {}
-    if isinstance(power := flat.pop("fp16.initial_scale_power", None), int):
-        told["initial_loss_scale"] = 2.0**power
-    if isinstance(betas := flat.pop("optimizer.params.betas", None), list):
-        told |= zip(("adam_beta1", "adam_beta2"), betas, strict=False)
-    device, older = (
-        flat.pop("zero_optimization.offload_optimizer.device", "none"),
-        flat.pop("zero_optimization.cpu_offload", False),
-    )
-    if device not in ("none", "cpu"):
-        raise ConfigError(f"{place} offloads the optimizer to {device!r}, but only the CPU has been tried. Use 'cpu'.")
-    if device == "cpu" or older:
-        told["offload_optimizer"] = True
-    decoupled, _ = flat.pop("optimizer.params.adam_w_mode", True), flat.pop("optimizer.params.torch_adam", None)
+def _unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        mapping = content
+        for section in sections:
+            mapping = mapping.setdefault(section, {})
+        mapping[name] = value
+    return content
+
+
+def _refuse_unsupported(flat: Mapping[str, Any], place: str) -> None:
+    for feature, fix in _REFUSED.items():
+        is_set = any(value and f"{key}.".startswith(f"{feature}.") for key, value in flat.items())
+        if is_set and flat.get(f"{feature}.enabled", True):
+            raise ConfigError(f"{place} sets {feature}, which sat does not hand to DeepSpeed. {fix}")
+
+
+def _pop_renamed(flat: dict[str, Any], place: str) -> dict[str, Any]:
+    """Remove the keys of `_SETTING_NAMES` from `flat`, and return them under sat's names."""
+    settings = {}
+    for key, name in _SETTING_NAMES.items():
+        if key in flat:
+            value = flat.pop(key)
+            if not (isinstance(value, int | float) and abs(value) < math.inf):
+                raise ConfigError(f'{place}: {key} is {value!r}. Give a number, true or false, unquoted, or "auto".')
+            settings[name] = value
+    return settings
+
+
+def _pop_optimizer(flat: dict[str, Any], place: str) -> dict[str, Any]:
+    """Remove the rest of the "optimizer" section from `flat`, and return it as sat's settings."""
+    settings: dict[str, Any] = {}
+    betas = flat.pop("optimizer.params.betas", None)
+    if betas is not None:
+        if not (isinstance(betas, list | tuple) and len(betas) == 2):
+            raise ConfigError(f"{place}: optimizer.params.betas is {betas!r}. Give two numbers, such as [0.9, 0.999].")
+        settings["adam_beta1"], settings["adam_beta2"] = betas
+    flat.pop("optimizer.params.torch_adam", None)
+    is_decoupled = flat.pop("optimizer.params.adam_w_mode", True)  # by default DeepSpeed's "Adam" is AdamW
     if "optimizer.type" in flat:
         kind = str(flat.pop("optimizer.type")).lower()
-        told["optimizer"] = "adamw" if kind == "adam" and decoupled else kind  # DeepSpeed's Adam decouples by default
-    if unknown := [key for key in flat if key.startswith("optimizer.")]:
+        settings["optimizer"] = "adamw" if kind == "adam" and is_decoupled else kind
+    unknown = [key for key in flat if key.startswith("optimizer.")]
+    if unknown:
         raise ConfigError(f"{place} sets {listing(unknown)}, which sat's optimizers do not have.")
-    return told
+    return settings
 
 
-def _fit_batch(total: Any, values: Mapping[str, Any], ranks: int, place: str) -> dict[str, int]:
+def _pop_offload(flat: dict[str, Any], place: str) -> dict[str, Any]:
+    """Remove both of DeepSpeed's ways to offload the optimizer from `flat`, and return sat's setting."""
+    device = flat.pop("zero_optimization.offload_optimizer.device", "none")
+    has_older_key = flat.pop("zero_optimization.cpu_offload", False)
+    if device not in ("none", "cpu"):
+        raise ConfigError(f"{place} offloads the optimizer to {device!r}, but only the CPU has been tried. Use 'cpu'.")
+    return {"offload_optimizer": True} if device == "cpu" or has_older_key else {}
+
+
+def _factor_global_batch(total: Any, values: Mapping[str, Any], ranks: int, place: str) -> dict[str, int]:
+    """Return the `batch_size` and `gradient_accumulation_steps` that make up `total`, keeping any that is set."""
     size, steps = values.get("batch_size"), values.get("gradient_accumulation_steps")
     if all(type(count) is int and count > 0 for count in (total, size or 1, steps or 1)):
         size = size or total // (ranks * (steps or 1))

@@ -1,7 +1,13 @@
-"""Runs a task with the model's layers spread over stages, on torch.distributed.pipelining."""
+"""The engines for pipeline parallelism, on torch.distributed.pipelining.
+
+Every stage runs the task's own loss function on the whole module tree, so parameter names and layer numbers stay
+global. A stage frees the weights of the other stages, and its transformer is patched to start from the activations that
+it received, to run only its own layers, and then to leave the loss function by raising `_StageOutput`.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,195 +17,428 @@ from torch.utils import _pytree
 
 from sat import copy_on_write
 from sat.errors import ConfigError, MixinError, listing
+from sat.model.base_model import BaseModel
+from sat.model.inputs import Keywords
+from sat.model.loss import loss_terms
+from sat.model.mixins.targets import layer_number
+from sat.model.pretrained.weights import find_ties
+from sat.model.transformer import BaseTransformer
+from sat.mpu.groups import Group
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
-from sat.training.engines.engine import TaskModule
-from sat.training.engines.stage_share import HandOver, StageShare
-from sat.training.engines.stages import holders, layer_spans
+from sat.training.engines.base import Engine, ModelSet, TaskModule
+from sat.training.engines.ddp import DDPEngine
+from sat.training.engines.zero import ZeroEngine
+
+#: What a stage receives: the hidden states, and then the tensors of `output_cross_layer`. The first stage gets none.
+Activations = tuple[torch.Tensor, ...]
 
 
-class Pipeline:
-    """Every stage runs the task's own code. The transformer does its share, and leaves through `HandOver`.
+class PipelineEngine(Engine):
+    """Spreads the layers over stages, and runs the passes. A subclass adds the engine that updates each stage."""
 
-    A stage keeps the whole module tree, so names and layer numbers are global, but frees the weights of the others.
-    """
+    needs_backend = True
 
-    def __init__(self, module: TaskModule, config: TrainConfig) -> None:
-        self._module, self._layout, models = module, module.layout, module.members.models
-        self._group, self._count = module.layout.pipe, config.gradient_accumulation_steps
-        self._is_last = self._group.rank == self._group.size - 1
-        spans = {prefix: layer_spans(model, config, bool(prefix)) for prefix, model in models.items()}
-        self._stages = [StageShare(m.transformer, spans[prefix][self._group.rank]) for prefix, m in models.items()]
-        self._tensors = module.members.tensors()
-        self._holders = holders(module.members, spans)
-        self._freed = {}
-        for name, stages in self._holders.items():
-            tensor = self._tensors[name]
-            if self._group.rank not in stages and isinstance(tensor, nn.Parameter):
-                self._freed[name] = tensor.shape, tensor.requires_grad
-                tensor.requires_grad_(False).data = tensor.new_empty(0)
-            elif self._group.rank in stages and len(stages) > 1:
-                copy_on_write.overwrite(tensor, self._group_of(stages).broadcast(tensor))
-        #: For each of the task's passes, its schedule and the names of what this stage receives.
+    @classmethod
+    def check_model(cls, model: BaseModel, config: TrainConfig) -> None:
+        layer_spans(model, config)
+
+    def __init__(self, module: TaskModule) -> None:
+        self.layout, self._pipe = module.layout, module.layout.pipe
+        self._is_last = self._pipe.rank == self._pipe.size - 1
+        models = module.model_set.models
+        spans = {prefix: layer_spans(model, module.task.config, bool(prefix)) for prefix, model in models.items()}
+        self._patches = [_StagePatch(models[prefix].transformer, spans[prefix][self._pipe.rank]) for prefix in models]
+        self._holders = _stages_holding(module.model_set, spans)
+        #: The shape and `requires_grad` of each parameter that this stage has freed.
+        self._freed: dict[str, tuple[torch.Size, bool]] = {}
+        #: For each of the task's `pipeline_passes`, its schedule and its `_received_keys`.
         self._schedules: dict[int, tuple[Any, list[str]]] = {}
-        self._keys: list[str] = []
+        #: The names of the `output_cross_layer` tensors that this stage receives in the current pass.
+        self._received_keys: list[str] = []
+        self._keep_own_weights(module.model_set.tensors())
+        super().__init__(module)
 
-    def is_held(self, name: str) -> bool:
-        return self._group.rank in self._holders[name]
+    def _keep_own_weights(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Free the other stages' parameters, and make the copies of a tensor that several stages hold equal."""
+        for name, stages in self._holders.items():
+            tensor = tensors[name]
+            if not self.holds(name) and isinstance(tensor, nn.Parameter):
+                self._freed[name] = tensor.shape, tensor.requires_grad
+                tensor.requires_grad_(False)
+                tensor.data = tensor.new_empty(0)
+            elif self.holds(name) and len(stages) > 1:
+                copy_on_write.overwrite(tensor, self._group_holding(name).broadcast(tensor))
 
-    def is_counted(self, name: str) -> bool:
-        return self._group.rank == self._holders[name][0]
+    def holds(self, name: str) -> bool:
+        return self._pipe.rank in self._holders[name]
+
+    def owns(self, name: str) -> bool:
+        return self._pipe.rank == self._holders[name][0]
+
+    def _group_holding(self, name: str) -> Group:
+        """Return the group of the stages that share a tensor: all of them, or the first and the last."""
+        return self._pipe if len(self._holders[name]) == self._pipe.size else self.layout.ends
+
+    # Training
 
     def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
-        """The gradients of one step. Only the last stage has metrics."""
-        numbers, totals = torch.arange(self._count), [dict[str, Any]() for _ in batches] if self._is_last else []
-        for turn, call in enumerate(self._module.task.pipeline_passes()):
-            self._batches = [dataclasses.replace(batch, call=call) for batch in batches]
-            self._factor, self._metrics = factor, list[dict[str, Any]]()
-            if turn not in self._schedules:
-                self._schedules[turn] = self._make_schedule(self._batches[0]), self._keys
-            schedule, self._keys = self._schedules[turn]
+        # The schedule is given only each micro-batch's index, since every stage has the batches already.
+        indices = torch.arange(self.config.gradient_accumulation_steps)
+        all_metrics: list[dict[str, Any]] = [{} for _ in batches] if self._is_last else []
+        for number, loss_term in enumerate(self.module.task.pipeline_passes()):
+            self._batches = [dataclasses.replace(batch, call=loss_term) for batch in batches]
+            self._factor = factor
+            self._term_metrics: list[dict[str, Any]] = []
+            if number not in self._schedules:
+                self._schedules[number] = self._make_schedule(self._batches[0]), self._received_keys
+            schedule, self._received_keys = self._schedules[number]
             try:
-                schedule.step(number=numbers, target=numbers if self._is_last else None)
-            except RuntimeError as error:  # torch wraps what a stage raises in a list of its tensors
+                schedule.step(index=indices, target=indices if self._is_last else None)
+            except RuntimeError as error:  # torch wraps what a stage raises in an error that lists its tensors
                 if error.__cause__ is None or "failed to run" not in str(error).lower():
                     raise
                 raise error.__cause__ from error.__cause__.__cause__
-            for total, metrics in zip(totals, self._metrics, strict=True):
-                total |= metrics | {"loss": total.get("loss", 0) + metrics["loss"]}
+            for metrics, of_term in zip(all_metrics, self._term_metrics, strict=True):
+                metrics.update(of_term, loss=metrics.get("loss", 0) + of_term["loss"])
         self._sum_shared_gradients()
-        return totals
+        return all_metrics
 
-    def evaluate(self, batch: MicroBatch) -> dict[str, Any] | None:
-        output = self._relay(batch, None)[1]
-        return output if self._is_last else None
+    def _make_schedule(self, batch: MicroBatch) -> Any:
+        """Build torch's schedule for one loss term, after a trial pass that finds the shapes between the stages."""
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-    def shared(self, result: Any) -> Any:
-        """The last stage's `result` on every stage. Tensors go by themselves: a pickle would name their device."""
-        leaves, structure = _pytree.tree_flatten(result)
-        notes = [(x.shape, x.dtype, x.is_cpu) if isinstance(x, torch.Tensor) else [x] for x in leaves]
-        notes, structure = self._group.gather_objects((notes, structure))[-1]
-        values = []
-        for place, note in enumerate(notes):
-            if isinstance(note, tuple):
-                tensor = leaves[place] if self._is_last else torch.empty(note[0], dtype=note[1])
-                tensor = tensor.to(self._group.device).contiguous()
-                dist.broadcast(tensor, group_src=self._group.size - 1, group=self._group.handle)
-            values.append(tensor.to("cpu" if note[2] else self._layout.device) if isinstance(note, tuple) else note[0])
-        return _pytree.tree_unflatten(values, structure)
+        self.module.eval()  # the trial pass must not move any running statistics
+        inputs, output = self._forward_through_stages(batch, 1.0)
+        self.module.train()
+        outputs = (_as_row(output[0]),) if self._is_last else tuple(output.values())
+        stage = PipelineStage(
+            _StageModule(self.module, self._scheduled_forward),
+            self._pipe.rank,
+            self._pipe.size,
+            self.layout.device,
+            input_args=inputs,
+            output_args=tuple(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in outputs),
+            group=self._pipe.handle,
+        )
+        # 1F1B holds fewer activations, but needs a micro-batch for each stage.
+        count = self.config.gradient_accumulation_steps
+        schedule_class = Schedule1F1B if count >= self._pipe.size else ScheduleGPipe
+        return schedule_class(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
 
-    def release(self, gather: bool) -> None:
-        for stage in self._stages:
-            stage.release()
-        live = self._module.members.tensors()  # an engine may have replaced the parameters
-        for name, stages in self._holders.items() if gather else ():
-            tensor, source = live[name], dist.get_global_rank(self._group.handle, stages[0])
-            shape, trains = self._freed.get(name, (tensor.shape, tensor.requires_grad))
-            dtype = self._group.gather_objects(tensor.dtype)[stages[0]]
-            values = tensor.detach().to(dtype) if name not in self._freed else tensor.new_empty(shape, dtype=dtype)
-            dist.broadcast(values, source, group=self._group.handle)
-            tensor.data = values
-            tensor.requires_grad_(trains)
-
-    def _group_of(self, stages: tuple[int, ...]) -> Any:
-        return self._group if len(stages) == self._group.size else self._layout.ends
+    def _scheduled_forward(self, received: Activations, index: torch.Tensor) -> Any:
+        output = self._run_stage(received, self._batches[int(index)], self._factor)
+        if not self._is_last:
+            return tuple(output.values())
+        loss, metrics = output
+        self._term_metrics.append(metrics)
+        return _as_row(loss)
 
     def _sum_shared_gradients(self) -> None:
-        for name, stages in self._holders.items():
-            tensor = self._tensors[name]
-            if len(stages) > 1 and self._group.rank in stages and tensor.requires_grad:
-                group = self._group_of(stages)
-                if int(group.all_reduce(torch.tensor(int(tensor.grad is not None), device=group.device))):
-                    tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-                    dist.all_reduce(tensor.grad, group=group.handle)
+        """Sum the gradients of each parameter that several stages hold, such as a tied embedding."""
+        for name, parameter in self.trained.items():
+            if len(self._holders[name]) > 1:
+                group = self._group_holding(name)
+                if int(group.all_reduce(torch.tensor(int(parameter.grad is not None), device=group.device))):
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+                    dist.all_reduce(parameter.grad, group=group.handle)
 
-    def _run(self, received: tuple[torch.Tensor, ...], batch: MicroBatch, factor: float | None) -> Any:
-        """The task's result, or before the last stage what crosses to the next: by name, hidden states first."""
-        for stage in self._stages:
-            stage.received = (received[0], dict(zip(self._keys, received[1:], strict=True))) if received else None
-            stage.passes = 0
+    # One forward pass
+
+    def _run_stage(self, received: Activations, batch: MicroBatch, factor: float | None) -> Any:
+        """Run this stage's part of a pass.
+
+        The last stage returns the task's result. The others return the tensors for the next stage by name, with the
+        hidden states first.
+        """
+        for patch in self._patches:
+            patch.num_passes = 0
+            if received:
+                patch.received = received[0], dict(zip(self._received_keys, received[1:], strict=True))
         try:
-            result = self._module(batch, factor)
-        except HandOver as handed:
-            if odd := [key for key, value in handed.carried.items() if not isinstance(value, torch.Tensor)]:
-                raise MixinError(
-                    f"Only tensors cross between stages, but output_cross_layer has {listing(odd)}."
-                ) from None
-            return {"": handed.hidden.contiguous()} | {
-                key: handed.carried[key].contiguous() for key in sorted(handed.carried)
-            }
+            result = self.module(batch, factor)
+        except _StageOutput as output:
+            return output.tensors()
         finally:
-            for stage in self._stages:
-                stage.received = None
-        if sum(stage.passes for stage in self._stages) != 1 or not self._is_last:
-            raise ConfigError("A pipeline needs a task that passes each batch through the transformer exactly once.")
+            for patch in self._patches:
+                patch.received = None
+        if sum(patch.num_passes for patch in self._patches) != 1 or not self._is_last:
+            raise ConfigError(
+                "A pipeline needs a task that passes each batch through the transformer exactly once. "
+                "Split a loss that makes several passes with Task.pipeline_passes."
+            )
         return result
 
-    def _relay(self, batch: MicroBatch, factor: float | None) -> tuple[tuple[torch.Tensor, ...], Any]:
-        """One forward pass through the stages in turn, each telling the next what it sends. Gives input and output."""
-        rank, options, received = self._group.rank, {"group": self._group.handle}, list[torch.Tensor]()
-        if rank:
-            note: list[Any] = [None]
-            dist.recv_object_list(note, group_src=rank - 1, **options)
-            self._keys = list(note[0])[1:]
-            for shape, dtype, trains in note[0].values():
-                received.append(torch.empty(shape, dtype=dtype, device=self._layout.device))
-                dist.recv(received[-1], group_src=rank - 1, **options)
-                received[-1].requires_grad_(trains)
+    def _forward_through_stages(self, batch: MicroBatch, factor: float | None) -> tuple[Activations, Any]:
+        """Pass one batch through the stages in turn, without a schedule. Returns this stage's input and output."""
+        received = self._receive() if self._pipe.rank > 0 else ()
         try:
-            output = self._run(tuple(received), batch, factor)
+            output = self._run_stage(received, batch, factor)
         except RuntimeError as error:
+            layers = self._patches[0].layers
             error.add_note(
-                f"Stage {rank} holds only the layers {self._stages[0].layers}: other stages' weights are empty here."
+                f"Stage {self._pipe.rank} holds only the layers {layers}: other stages' weights are empty here."
             )
             raise
         if not self._is_last:
-            dist.send_object_list(
-                [{key: (t.shape, t.dtype, t.requires_grad) for key, t in output.items()}], group_dst=rank + 1, **options
-            )
-            for tensor in output.values():
-                dist.send(tensor.detach(), group_dst=rank + 1, **options)
-        return tuple(received), output
+            self._send(output)
+        return received, output
 
-    def _make_schedule(self, batch: MicroBatch) -> Any:
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+    def _send(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Send tensors to the next stage, after a header with their names and shapes."""
+        group, destination = self._pipe.handle, self._pipe.rank + 1
+        header = {key: (tensor.shape, tensor.dtype, tensor.requires_grad) for key, tensor in tensors.items()}
+        dist.send_object_list([header], group=group, group_dst=destination)
+        for tensor in tensors.values():
+            dist.send(tensor.detach(), group=group, group_dst=destination)
 
-        self._module.eval()  # a trial pass, which must not move any running state
-        inputs, output = self._relay(batch, 1.0)
-        self._module.train()
-        outputs = (_as_row(output[0]),) if self._is_last else tuple(output.values())
-        stage = PipelineStage(
-            _StageModule(self._module, self._forward),
-            self._group.rank,
-            self._group.size,
-            self._layout.device,
-            input_args=inputs,
-            output_args=tuple(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in outputs),
-            group=self._group.handle,
-        )
-        kind = Schedule1F1B if self._count >= self._group.size else ScheduleGPipe  # the first holds fewer activations
-        return kind(stage, self._count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+    def _receive(self) -> Activations:
+        """Receive what the stage before passed to `_send`."""
+        group, source = self._pipe.handle, self._pipe.rank - 1
+        headers: list[Any] = [None]
+        dist.recv_object_list(headers, group=group, group_src=source)
+        self._received_keys = list(headers[0])[1:]
+        tensors = []
+        for shape, dtype, requires_grad in headers[0].values():
+            tensor = torch.empty(shape, dtype=dtype, device=self.layout.device)
+            dist.recv(tensor, group=group, group_src=source)
+            tensors.append(tensor.requires_grad_(requires_grad))
+        return tuple(tensors)
 
-    def _forward(self, received: tuple[torch.Tensor, ...], number: torch.Tensor) -> Any:
-        output = self._run(received, self._batches[int(number)], self._factor)
-        if not self._is_last:
-            return tuple(output.values())
-        self._metrics.append(output[1])
-        return _as_row(output[0])
+    def evaluate(self, batch: MicroBatch) -> Any:
+        _, output = self._forward_through_stages(batch, None)
+        return output if self._is_last else None
+
+    def infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
+        return self._broadcast_from_last(super().infer(function, data))
+
+    def _broadcast_from_last(self, result: Any) -> Any:
+        """Return the last stage's `result` on every stage. Tensors travel apart, since a pickle names their device."""
+        leaves, structure = _pytree.tree_flatten(result)
+        headers = [_TensorHeader(x.shape, x.dtype, x.is_cpu) if isinstance(x, torch.Tensor) else x for x in leaves]
+        headers, structure = self._pipe.gather_objects((headers, structure))[-1]
+        values = list(headers)
+        for index, header in enumerate(headers):
+            if isinstance(header, _TensorHeader):
+                tensor = leaves[index] if self._is_last else torch.empty(header.shape, dtype=header.dtype)
+                tensor = tensor.to(self._pipe.device).contiguous()
+                dist.broadcast(tensor, group_src=self._pipe.size - 1, group=self._pipe.handle)
+                values[index] = tensor.to("cpu" if header.is_cpu else self.layout.device)
+        return _pytree.tree_unflatten(values, structure)
+
+    def release(self, gather: bool) -> None:
+        super().release(gather)
+        self._schedules.clear()  # they refer back to the engine, which would keep the optimizer's state in memory
+        for patch in self._patches:
+            patch.remove()
+        if gather:
+            self._gather_stages()
+
+    def _gather_stages(self) -> None:
+        """Give every stage the whole model again."""
+        tensors = self.module.model_set.tensors()  # ZeRO has replaced the parameters by now
+        for name, stages in self._holders.items():
+            tensor = tensors[name]
+            dtype = self._pipe.gather_objects(tensor.dtype)[stages[0]]
+            if name in self._freed:
+                shape, requires_grad = self._freed[name]
+                values = tensor.new_empty(shape, dtype=dtype)
+            else:
+                values, requires_grad = tensor.detach().to(dtype), tensor.requires_grad
+            dist.broadcast(values, group_src=stages[0], group=self._pipe.handle)
+            tensor.data = values
+            tensor.requires_grad_(requires_grad)
 
 
-def _as_row(loss: torch.Tensor) -> torch.Tensor:
-    """torch concatenates the last stage's outputs, and older releases cannot be told not to. So a scalar will not do.
+class PipelineDDPEngine(PipelineEngine, DDPEngine):
+    """A pipeline in plain torch. The schedule calls the module itself, so the gradients are averaged without DDP."""
 
-    It is a copy, because torch frees an output's graph after the backward pass only if the output is no view.
+    def _replicate(self) -> None:
+        self.refresh_buffers()
+        for tensor in self.tensors.values():
+            tensor.data.copy_(self.layout.data.broadcast(tensor))
+
+    def _optimizer_step(self, scale: float) -> float:
+        if self.layout.data.size > 1:
+            self._average_gradients()
+        return super()._optimizer_step(scale)
+
+    def _average_gradients(self) -> None:
+        """Average over the data-parallel ranks. A parameter that none of them used keeps no gradient."""
+        group, parameters = self.layout.data, list(self.trained.values())
+        is_used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=group.device)
+        pending = []
+        for parameter, num_users in zip(parameters, group.all_reduce(is_used).tolist(), strict=True):
+            if not num_users:
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            pending.append(dist.all_reduce(parameter.grad.div_(group.size), group=group.handle, async_op=True))
+        for work in pending:
+            work.wait()
+
+
+class PipelineZeroEngine(PipelineEngine, ZeroEngine):
+    """A pipeline whose stages each shard their optimizer state with ZeRO-1."""
+
+    def _wrap_model(self) -> None:
+        for stage, count in enumerate(self._pipe.gather_objects(len(self.trained))):
+            if not count:
+                raise ConfigError(f"Stage {stage} has nothing to train, which ZeRO cannot handle. Set zero_stage to 0.")
+        super()._wrap_model()
+
+    def set_loss_scale(self, scale: float) -> float:
+        super().set_loss_scale(scale)
+        return scale  # the schedule runs the backward pass, so DeepSpeed cannot apply it
+
+
+# Which stage has what
+
+
+def layer_spans(model: BaseModel, config: TrainConfig, is_extra: bool = False) -> list[range]:
+    """Return the layers of each stage, or raise if the model cannot be cut into stages.
+
+    An extra model whose depth does not fit `layers_per_stage` is cut evenly.
     """
-    return loss.reshape(1).clone()
+    if model.part_names:
+        raise ConfigError(f"{type(model).__name__} has several transformers, and a pipeline cuts only one. Use ZeRO.")
+    if terms := loss_terms(model):
+        raise ConfigError(
+            f"The {listing(terms)} needs every layer's output, but the last stage has only its own. "
+            "Turn it off, or use ZeRO."
+        )
+    depth, stages = len(model.transformer.layers), config.stages
+    counts = list(config.layers_per_stage or ())
+    if not counts or (is_extra and sum(counts) != depth):
+        counts = [depth // stages + (stage < depth % stages) for stage in range(stages)]
+    if sum(counts) != depth or min(counts) < 1:
+        raise ConfigError(
+            f"The model's {depth} layers cannot go on {stages} stages as {counts}. Check layers_per_stage."
+        )
+    return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+
+
+def _stages_holding(model_set: ModelSet, spans: Mapping[str, list[range]]) -> dict[str, tuple[int, ...]]:
+    """Map the main name of each tensor to the stages that hold it. `spans` has each model's `layer_spans`."""
+    tensors, num_stages = model_set.tensors(), len(spans[""])
+    ties = find_ties(tensors)
+    finders = {prefix: _stage_finder(model, spans[prefix]) for prefix, model in model_set.models.items()}
+    users: dict[str, set[int]] = {}
+    for name in tensors:
+        prefix = model_set.prefix_of(name)
+        users.setdefault(ties.get(name, name), set()).update(finders[prefix](name.removeprefix(prefix)))
+
+    holders = {}
+    for name, stages in users.items():
+        if len(stages) > 1 and stages != {0, num_stages - 1}:  # there are process groups only for the ends and for all
+            stages = set(range(num_stages))
+        holders[name] = tuple(sorted(stages))
+    return holders
+
+
+def _stage_finder(model: BaseModel, spans: list[range]) -> Callable[[str], set[int]]:
+    """Return a function from a tensor's name to the stages that use it. A mixin's tensor may be used on any stage."""
+    first, last = 0, len(spans) - 1
+    plan = model.mixin_stack.binding.plan
+    # A mixin whose hooks all run after the last layer is a head, and lives on the last stage alone.
+    heads = {link.owner for link in plan.links}
+    heads -= {link.owner for link in plan.links if link.point not in ("final_forward", "head_forward")}
+    has_tied_head = plan.chain("final_forward").provider is None and model.transformer.lm_head is None
+    has_unknown_head = any(link.owner in heads and not link.traits.supports_parallelism for link in plan.links)
+
+    def stages_of(name: str) -> set[int]:
+        layer = layer_number(name)
+        if layer is not None:
+            return {stage for stage, span in enumerate(spans) if layer in span}
+        if name.startswith("transformer.word_embeddings."):
+            return {first, last} if has_tied_head or has_unknown_head else {first}
+        if name.startswith("transformer.position_embeddings.weight"):
+            return {first}
+        if name.startswith(("transformer.final_layernorm.", "transformer.lm_head.")):
+            return {last}
+        if name.startswith("mixins.") and name.split(".")[1] in heads:
+            return {last}
+        return set(range(len(spans)))
+
+    return stages_of
+
+
+# Running one stage of a transformer
+
+
+class _StageOutput(BaseException):
+    """Carries a stage's activations out of the task's code. It is no `Exception`, so no handler there catches it."""
+
+    def __init__(self, hidden: torch.Tensor, cross_layer: Keywords) -> None:
+        self.hidden, self.cross_layer = hidden, cross_layer
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return the hidden states under the name "", and then the tensors of `output_cross_layer`."""
+        others = [key for key, value in self.cross_layer.items() if not isinstance(value, torch.Tensor)]
+        if others:
+            raise MixinError(
+                f"Only tensors cross between stages, but output_cross_layer has {listing(others)}."
+            ) from None
+        cross_layer = {key: self.cross_layer[key].contiguous() for key in sorted(self.cross_layer)}
+        return {"": self.hidden.contiguous()} | cross_layer
+
+
+class _StagePatch:
+    """Replaces a transformer's `embed` and `run_layers`, so that a forward pass runs only one stage's layers."""
+
+    def __init__(self, transformer: BaseTransformer, layers: range) -> None:
+        self._transformer, self.layers = transformer, layers
+        #: The hidden states and `output_cross_layer` from the stage before, which take the embeddings' place.
+        self.received: tuple[torch.Tensor, Keywords] | None = None
+        self.num_passes = 0
+        # As transient attributes, these do not count as changes that a checkpoint would have to record.
+        vars(transformer).update(
+            embed=self.embed, run_layers=self.run_layers, transient=("transient", "embed", "run_layers")
+        )
+
+    def remove(self) -> None:
+        for name in ("transient", "embed", "run_layers"):
+            vars(self._transformer).pop(name, None)
+
+    def embed(self, *arguments: Any) -> tuple[torch.Tensor, Keywords]:
+        return self.received or type(self._transformer).embed(self._transformer, *arguments)
+
+    def run_layers(
+        self, layers: range, hidden: torch.Tensor, mask: torch.Tensor, shared: Keywords, *more: Any
+    ) -> tuple[torch.Tensor, Keywords, list[Keywords]]:
+        run_layers = type(self._transformer).run_layers
+        hidden, cross_layer, outputs = run_layers(self._transformer, self.layers, hidden, mask, shared, *more)
+        self.num_passes += 1
+        if self.layers.stop < layers.stop:
+            if shared.get("kv_cache") is not None:  # the transformer will not get far enough to do this
+                shared["kv_cache"].end_pass()
+            raise _StageOutput(hidden, cross_layer)
+        return hidden, cross_layer, outputs
 
 
 class _StageModule(nn.Module):
-    def __init__(self, task_module: TaskModule, forward: Callable[..., Any]) -> None:
+    """The module that torch's `PipelineStage` calls: it has the task's parameters, and runs the engine's `forward`."""
+
+    def __init__(self, task_module: TaskModule, forward: Callable[[Activations, torch.Tensor], Any]) -> None:
         super().__init__()
         self.task_module, self._forward = task_module, forward
 
-    def forward(self, *received: torch.Tensor, number: torch.Tensor) -> Any:
-        return self._forward(received, number)
+    def forward(self, *received: torch.Tensor, index: torch.Tensor) -> Any:
+        return self._forward(received, index)
+
+
+@dataclasses.dataclass(frozen=True)
+class _TensorHeader:
+    shape: torch.Size
+    dtype: torch.dtype
+    is_cpu: bool
+
+
+def _as_row(loss: torch.Tensor) -> torch.Tensor:
+    """Return a scalar loss as a new tensor of shape [1].
+
+    torch concatenates the last stage's outputs, which a scalar does not allow, and older releases cannot be told not
+    to. It is a copy because torch frees an output's graph after the backward pass only if the output is no view.
+    """
+    return loss.reshape(1).clone()

@@ -1,118 +1,127 @@
-"""DeepSpeed's ZeRO, stages 1 to 3, around our own optimizer."""
+"""The engines for DeepSpeed's ZeRO, stages 1 to 3.
 
+DeepSpeed shards the state and communicates. The optimizer, the schedule, the accumulation and the loss scale stay
+sat's own, so no kernel has to be compiled, and a run gives the numbers that it would without ZeRO.
+"""
+
+import logging
 import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sat.errors import ConfigError
+from sat.errors import ConfigError, MixinError, listing
+from sat.model.base_model import BaseModel
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import layer_number
+from sat.mpu.sharded import settling_weights
+from sat.training import unrounded
 from sat.training.batches import MicroBatch
-from sat.training.engines import unrounded
-from sat.training.engines.deepspeed_setup import engine_config, groups_for, import_deepspeed
-from sat.training.engines.engine import Engine
-from sat.training.engines.optim import new_state
+from sat.training.config import TrainConfig
+from sat.training.engines import deepspeed_json
+from sat.training.engines.base import Engine, ModelInit
+from sat.training.layout import Layout
+from sat.training.optim import half_dtype, new_state
+
+#: DeepSpeed's default size for its buffer of gradients, which it allocates however few parameters train.
+_DEFAULT_BUCKET_SIZE = 500_000_000
 
 
 class ZeroEngine(Engine):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        config, layout = self.config, self.layout
-        self._deepspeed = deepspeed = import_deepspeed(config, layout.device)
-        if frozen := [stage for stage, count in enumerate(layout.pipe.gather_objects(len(self.trained))) if not count]:
-            raise ConfigError(f"Stage {frozen[0]} has nothing to train, which ZeRO cannot handle. Set zero_stage to 0.")
-        self._attributes = {module: dict(vars(module)) for module in self.module.modules()}
-        hooks = {
-            module: (set(module._forward_pre_hooks), set(module._forward_hooks)) for module in self.module.modules()
-        }
-        for name, parameter in self.trained.items():  # or the gradient norm would count them wrongly
-            parameter.tensor_model_parallel = name in self.specs  # type: ignore[attr-defined]
-            parameter.ds_pipe_replicated = not self.is_counted(name)  # type: ignore[attr-defined]
-        self._keep_unrounded()
-        self._engine, self._zero, *_ = deepspeed.initialize(
+    """ZeRO-1 and ZeRO-2: the data-parallel ranks shard the optimizer state, and at stage 2 the gradients too."""
+
+    has_master_weights = True
+    needs_backend = True
+
+    @classmethod
+    def describe(cls, config: TrainConfig) -> str:
+        return f"ZeRO-{config.zero_stage}"
+
+    @classmethod
+    def check_environment(cls, config: TrainConfig, layout: Layout) -> None:
+        import_deepspeed(config, layout.device)
+
+    def _wrap_model(self) -> None:
+        """Prepare the parameters. DeepSpeed itself takes the model together with the optimizer, in the next step."""
+        self._deepspeed = import_deepspeed(self.config, self.layout.device)
+        #: The attributes that each module had before DeepSpeed added its own.
+        self._attribute_names = {module: set(vars(module)) for module in self.module.modules()}
+        parameter: Any
+        for name, parameter in self.trained.items():  # without these marks, its gradient norm is wrong
+            parameter.tensor_model_parallel = name in self.specs
+            parameter.ds_pipe_replicated = not self.owns(name)
+        self._keep_unrounded_values()
+
+    def _keep_unrounded_values(self) -> None:
+        """Keep the exact values of each parameter that checkpoints hold, before DeepSpeed rounds it."""
+        half, model_set, replicas = half_dtype(self.config), self.module.model_set, self.layout.data
+        if half is None:
+            return
+        for name, tensor in self.tensors.items():
+            is_saved = model_set.prefix_of(name) in ("", *model_set.saved_prefixes)
+            is_kept = hasattr(tensor, "ds_id")  # by `ZeroInit`
+            if is_saved and isinstance(tensor, nn.Parameter) and tensor.dtype != half and not is_kept:
+                unrounded.keep(tensor, replicas.broadcast(tensor.detach()), half, replicas)
+
+    def _attach_optimizer(self) -> None:
+        num_trained = sum(math.prod(self.shapes[name]) for name in self.trained)
+        self._engine, self._zero, *_ = self._deepspeed.initialize(
             model=self.module,
             optimizer=self.optimizer,
-            config=engine_config(config, layout, sum(math.prod(self.shapes[name]) for name in self.trained)),
-            mpu=groups_for(layout),
+            config=_deepspeed_config(self.config, self.layout, num_trained),
+            mpu=_deepspeed_mpu(self.layout),
         )
-        self._is_stage3 = config.zero_stage == 3
-        self._flat = (
-            self._zero.fp32_partitioned_groups_flat if self._is_stage3 else self._zero.single_partition_of_fp32_groups
-        )
-        for flat in self._flat:
-            self.optimizer.state[flat] = new_state(self.optimizer, flat)
-        if self._is_stage3:
-            for model in self.module.members.models.values():
-                self._gather_for_hooks(model, hooks)
-        else:
+        for partition in self._partitions():
+            self.optimizer.state[partition] = new_state(self.optimizer, partition)
+        if not self.shards_parameters:
             self._zero._lazy_init_hp_params_optimizer_state()
-        for name, parameter in self.trained.items():
+        for name, parameter in self.trained.items():  # the master weights start from the exact values
             if unrounded.kept_dtype(parameter) is not None:
-                self.write(name, None, unrounded.exact_values(parameter, layout.data).float())
+                self.write(name, None, unrounded.exact_values(parameter, self.layout.data).float())
                 unrounded.forget(parameter)
 
-    def _keep_unrounded(self) -> None:
-        """Of each parameter that a checkpoint holds. `zero_init` has done so for those that it divided."""
-        if not (self.config.bf16 or self.config.fp16):
-            return
-        half, members = torch.bfloat16 if self.config.bf16 else torch.float16, self.module.members
-        for name, tensor in self.tensors.items():
-            is_saved = members.split(name)[0] in ("", *members.saved_roles)
-            if is_saved and isinstance(tensor, nn.Parameter) and tensor.dtype != half and not hasattr(tensor, "ds_id"):
-                unrounded.keep(tensor, self.layout.data.broadcast(tensor.detach()), half, self.layout.data)
+    def _partitions(self) -> list[torch.Tensor]:
+        """Return this rank's flat fp32 slices of the master weights. They are what the optimizer now updates."""
+        return self._zero.single_partition_of_fp32_groups
 
-    def _gather_for_hooks(self, model: nn.Module, earlier: dict[nn.Module, tuple[set[int], set[int]]]) -> None:
-        """ZeRO-3 gathers a weight when its own module is called, but a hook uses its mixin's weights without a call.
-
-        So what lies outside the layers stays gathered for a whole pass, and a LoRA layer gathers all of its own.
-        """
-        register = self._deepspeed.zero.register_external_parameter
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            if layer_number(name) is None:
-                register(self.module, parameter)
-        for path, module in model.named_modules():
-            if layer_number(f"{path}.") is None:
-                # DeepSpeed's hooks would rule out the fused loss, and need every rank to cut as many chunks.
-                for table, known in zip(
-                    (module._forward_pre_hooks, module._forward_hooks), earlier[module], strict=True
-                ):
-                    for key in set(table) - known:
-                        del table[key]
-                continue
-            for child in module.children():
-                if isinstance(module, LoraLinear) or isinstance(child, nn.ParameterList | nn.ParameterDict):
-                    for parameter in child.parameters():
-                        register(module, parameter)
-
-    def set_scale(self, scale: float) -> float:
+    def set_loss_scale(self, scale: float) -> float:
         self._zero.loss_scale = scale
-        return scale if self.layout.pipe.size > 1 else 1.0  # its own backward applies the scale
+        return 1.0  # DeepSpeed's backward applies it
 
-    def backward(self, batch: MicroBatch, factor: float, is_last: bool) -> dict[str, Any]:
-        loss, metrics = self._engine(batch, factor)
-        self._engine.backward(loss, scale_wrt_gas=False)
-        return metrics
+    def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
+        all_metrics = []
+        for batch in batches:
+            loss, metrics = self._engine(batch, factor)
+            self._engine.backward(loss, scale_wrt_gas=False)
+            all_metrics.append(metrics)
+        return all_metrics
 
-    def evaluate(self, batch: MicroBatch) -> dict[str, Any]:
-        return self._engine(batch)
-
-    def _step(self, scale: float) -> float:
+    def _optimizer_step(self, scale: float) -> float:
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
+    def evaluate(self, batch: MicroBatch) -> Any:
+        return self._engine(batch)
+
     def dtype_of(self, name: str, key: str | None = None) -> torch.dtype:
-        is_master = name in self.trained and not (key == "exp_avg" and self.config.first_moment_dtype != "float32")
-        if is_master:
+        is_half_moment = key == "exp_avg" and self.config.first_moment_dtype != "float32"
+        if name in self.trained and not is_half_moment:
             return torch.float32
         return unrounded.kept_dtype(self.tensors[name]) or super().dtype_of(name, key)
 
     def read(self, name: str, key: str | None = None) -> torch.Tensor:
         tensor, utils = self.tensors[name], self._deepspeed.utils
         if key == "step":
-            return self.optimizer.state[self._flat[0]]["step"]
+            return self.optimizer.state[self._partitions()[0]]["step"]
         if key is not None:
             return utils.safe_get_full_optimizer_state(tensor, key).to(self.dtype_of(name, key))
         if name in self.trained:
@@ -120,44 +129,217 @@ class ZeroEngine(Engine):
         return unrounded.exact_values(tensor, self.layout.data)
 
     def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
-        parameter: Any = self.trained[name]
-        utils, ranks = self._deepspeed.utils, self.layout.data
-        if key == "step":  # one count serves a whole flat partition
-            for flat in self._flat:
-                self.optimizer.state[flat]["step"].clamp_(min=float(value))
-        elif self._is_stage3:  # the setters of whole tensors fail on a size that the ranks do not divide
-            size = parameter.ds_tensor.numel()
-            own = F.pad(value.flatten(), (0, size * ranks.size - value.numel())).view(ranks.size, size)[ranks.rank]
-            utils.safe_set_local_fp32_param(parameter, own) if key is None else utils.safe_set_local_optimizer_state(
-                parameter, own, key
-            )
-        elif key is None:
-            utils.safe_set_full_fp32_param(parameter, value)
+        if key == "step":  # one count serves all parameters of a partition
+            for partition in self._partitions():
+                self.optimizer.state[partition]["step"].clamp_(min=float(value))
         else:
-            utils.safe_set_full_optimizer_state(parameter, value, key)
+            self._write_partition(self.trained[name], key, value)
+
+    def _write_partition(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
+        """Copy this rank's part of `value` into the parameter's master weights, or into its optimizer state `key`."""
+        if key is None:
+            self._deepspeed.utils.safe_set_full_fp32_param(parameter, value)
+        else:
+            self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, key)
 
     def release(self, gather: bool) -> None:
-        """DeepSpeed has written on every module and parameter. Each goes back to what it was, with its new values."""
-        whole = {
-            name: self.read(name).to(self.layout.device, copy=True)
-            for name, t in self.tensors.items()
-            if gather and isinstance(t, nn.Parameter)
-        }
-        self._engine.destroy()
         if not gather:
+            self._engine.destroy()
             return
-        half = {tensor.dtype for tensor in whole.values()} != {torch.float32}
-        fresh = {}
-        for name, values in whole.items():
-            old = self.tensors[name]
-            fresh[id(old)] = nn.Parameter(
-                values.float() if half and values.is_floating_point() else values, old.requires_grad
-            )
-            vars(fresh[id(old)]).update(
-                {key: vars(old)[key] for key in ("no_weight_decay", "lr_scale") if key in vars(old)}
-            )
-        for module, attributes in self._attributes.items():
-            parameters = {key: fresh.get(id(p), p) for key, p in dict.items(module._parameters)}
-            for key in set(vars(module)) - set(attributes):
+        # DeepSpeed has written on every parameter and module. So the parameters are replaced, and the modules cleaned.
+        replacements = {}
+        for name, tensor in self.tensors.items():
+            if isinstance(tensor, nn.Parameter):
+                replacements[id(tensor)] = self._plain_parameter(name)
+        self._engine.destroy()
+        for module, names in self._attribute_names.items():
+            # ZeRO-3 swaps `_parameters` for a dict that gathers on access, which `dict.items` avoids.
+            parameters = {key: replacements.get(id(old), old) for key, old in dict.items(module._parameters)}
+            for key in set(vars(module)) - names:
                 del vars(module)[key]
             vars(module)["_parameters"] = parameters
+
+    def _plain_parameter(self, name: str) -> nn.Parameter:
+        """Return an ordinary fp32 parameter with the gathered values of the one of this name."""
+        old = self.tensors[name]
+        values = self.read(name).to(self.layout.device, copy=True)
+        new = nn.Parameter(values.float() if values.is_floating_point() else values, old.requires_grad)
+        vars(new).update({key: vars(old)[key] for key in ("no_weight_decay", "lr_scale") if key in vars(old)})
+        return new
+
+
+class Zero3Engine(ZeroEngine):
+    """ZeRO-3: the parameters are sharded too, and each module's are gathered when it is called."""
+
+    shards_parameters = True
+
+    @classmethod
+    def model_init(cls, config: TrainConfig, layout: Layout) -> ModelInit:
+        return ZeroInit(config, layout) if config.zero_init else ModelInit()
+
+    def _attach_optimizer(self) -> None:
+        own_hooks = {module: {*module._forward_pre_hooks, *module._forward_hooks} for module in self.module.modules()}
+        super()._attach_optimizer()
+        for model in self.module.model_set.models.values():
+            self._gather_for_mixin_hooks(model, own_hooks)
+
+    def _gather_for_mixin_hooks(self, model: nn.Module, own_hooks: dict[nn.Module, set[int]]) -> None:
+        """Have DeepSpeed gather the parameters that a mixin's hook may use without calling the module that owns them.
+
+        Everything outside the layers stays gathered for a whole pass, and a LoRA layer gathers all of its own.
+        `own_hooks` has the ids of the torch hooks that each module had before DeepSpeed added its own.
+        """
+        gather_with = self._deepspeed.zero.register_external_parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if layer_number(name) is None:
+                gather_with(self.module, parameter)
+        for path, module in model.named_modules():
+            if layer_number(f"{path}.") is None:
+                # DeepSpeed's hooks here would rule out the fused loss, and need every rank to cut as many chunks.
+                for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                    for key in set(hooks) - own_hooks[module]:
+                        del hooks[key]
+                continue
+            for child in module.children():
+                if isinstance(module, LoraLinear) or isinstance(child, nn.ParameterList | nn.ParameterDict):
+                    for parameter in child.parameters():
+                        gather_with(module, parameter)
+
+    def _partitions(self) -> list[torch.Tensor]:
+        return self._zero.fp32_partitioned_groups_flat
+
+    def _write_partition(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
+        # DeepSpeed's setters for whole tensors fail here on a size that the ranks do not divide.
+        ranks, size = self.layout.data, parameter.ds_tensor.numel()
+        part = F.pad(value.flatten(), (0, size * ranks.size - value.numel())).view(ranks.size, size)[ranks.rank]
+        if key is None:
+            self._deepspeed.utils.safe_set_local_fp32_param(parameter, part)
+        else:
+            self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, key)
+
+
+class ZeroInit(ModelInit):
+    """Implements `zero_init`: shards each linear layer's weight as soon as it has its values, so no rank holds all.
+
+    DeepSpeed's own `zero.Init` context shards a module as soon as it is constructed, and so silently loses the values
+    that its parent then sets.
+    """
+
+    def __init__(self, config: TrainConfig, layout: Layout) -> None:
+        self._deepspeed = import_deepspeed(config, layout.device)
+        # Until it has joined the running process group, DeepSpeed checks its batch sizes against a world of one rank.
+        self._deepspeed.init_distributed()
+        self._config, self._layout = config, layout
+        #: The version counter that each sharded parameter had when it was sharded, by its id.
+        self._versions: dict[int, int] = {}
+        self._zero_init: Any = None
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        try:
+            with settling_weights(self._shard):
+                yield
+        except RuntimeError as error:
+            error.add_note(
+                "With zero_init, the layers' weights are sharded at once, and code that reads them finds them empty."
+            )
+            raise
+
+    def finish(self, model: BaseModel) -> None:
+        """Shard the remaining parameters. Raises if one was written to after it had been sharded."""
+        lost = [name for name, p in model.named_parameters() if self._versions.get(id(p), p._version) != p._version]
+        if lost:
+            raise MixinError(
+                f"{listing(lost, 3)} were set after zero_init had sharded them, which is lost. Turn zero_init off."
+            )
+        parameter: Any
+        for parameter in model.parameters():
+            if not hasattr(parameter, "ds_id"):
+                self._shard(parameter)
+            parameter.data = parameter.data.to(parameter.ds_tensor.dtype)
+
+    def _shard(self, weight: nn.Parameter) -> None:
+        dtype = half_dtype(self._config) or torch.float32
+        unrounded.keep(weight, weight.data, dtype, self._layout.data)
+        weight.data = weight.data.to(dtype)
+        if self._zero_init is None:
+            self._zero_init = self._deepspeed.zero.Init(
+                module=nn.Module(),
+                data_parallel_group=self._layout.data.handle,
+                config_dict_or_path=_deepspeed_config(self._config, self._layout),
+                dtype=weight.dtype,
+                mpu=_deepspeed_mpu(self._layout),
+            )
+        weight.data = weight.data.to(self._layout.device)
+        self._zero_init._zero_init_param(weight)
+        self._versions[id(weight)] = weight._version
+
+
+def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:
+    """Import DeepSpeed so that it compiles nothing and stays quiet. Raises if it cannot run `config` on `device`."""
+    if device.type == "cpu" and "deepspeed" not in sys.modules:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    try:
+        import deepspeed
+    except ImportError:
+        raise ConfigError(
+            "zero_stage needs DeepSpeed: pip install 'deepspeed>=0.20.3,<0.21'. Or set it to 0."
+        ) from None
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes, or fail to
+    deepspeed.utils.logger.setLevel(max(deepspeed.utils.logger.level, logging.WARNING))
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed")
+
+    accelerator = deepspeed.get_accelerator()
+    if accelerator.device_name() != device.type:
+        raise ConfigError(
+            f"DeepSpeed runs on {accelerator.device_name()} here, but device is {device.type}. Set DS_ACCELERATOR."
+        )
+    # DeepSpeed takes its device from this variable, which only a launcher sets.
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", str(device.index or 0)))
+    if device.index not in (None, local_rank):
+        raise ConfigError(f"DeepSpeed runs on the device of LOCAL_RANK {local_rank}, not {device}. Leave device out.")
+    if config.fp16 and not accelerator.is_fp16_supported():
+        raise ConfigError(f"DeepSpeed has no fp16 on this {device.type}. Use bf16, or zero_stage 0.")
+    return deepspeed
+
+
+def _deepspeed_config(config: TrainConfig, layout: Layout, num_trained: int = _DEFAULT_BUCKET_SIZE) -> dict[str, Any]:
+    """Return the JSON for DeepSpeed: the user's own, under the keys that the trainer decides.
+
+    `num_trained` is the number of values that train on this rank, which bounds the buffer of gradients.
+    """
+    decided: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": config.batch_size,
+        "train_batch_size": config.batch_size * layout.data.size,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.clip_grad,  # left out, it would be 1
+        "steps_per_print": 1 << 60,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization.stage": config.zero_stage,
+        "bf16.enabled": config.bf16,
+        "bf16.check_grad_overflow": True,
+        "fp16.enabled": config.fp16,
+        "fp16.loss_scale": 1.0,
+    }
+    if config.zero_stage != 2:  # without managed accumulation, only stage 2 can overlap its communication
+        decided["zero_optimization.overlap_comm"] = False
+    if config.offload_optimizer:
+        decided["zero_optimization.offload_optimizer.device"] = "cpu"
+    content = deepspeed_json.with_overrides(config.deepspeed_config or {}, decided)
+    content["zero_optimization"].setdefault("reduce_bucket_size", min(_DEFAULT_BUCKET_SIZE, 2 * num_trained))
+    return content
+
+
+def _deepspeed_mpu(layout: Layout) -> SimpleNamespace:
+    """Return the object with `get_data_parallel_group()` and so on, from which DeepSpeed takes its process groups.
+
+    It sums gradient norms over the "model" group, so that group must span the pipeline's stages too.
+    """
+    getters = {}
+    for name, group in {"data": layout.data, "model": layout.replica, "tensor_model": layout.tensor}.items():
+        getters[f"get_{name}_parallel_group"] = partial(getattr, group, "handle")
+        getters[f"get_{name}_parallel_rank"] = partial(getattr, group, "rank")
+        getters[f"get_{name}_parallel_world_size"] = partial(getattr, group, "size")
+    return SimpleNamespace(**getters)

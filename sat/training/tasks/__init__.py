@@ -1,1 +1,1 @@
-"""What is trained: the data, the loss and the metrics."""
+"""The built-in supervised tasks: `lm`, `classify` and `mae`. Those that learn from preferences are in `sat.rlhf`."""

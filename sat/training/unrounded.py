@@ -1,11 +1,11 @@
-"""The exact values of parameters that ZeRO is about to cast to a half type.
+"""Keeps the exact values of parameters that ZeRO is about to cast to half precision.
 
-DeepSpeed casts the whole model, and makes its fp32 master weights from the result. Without these values a frozen
-weight would be saved rounded, and one that trains would start so. The replicas share them out, in host memory.
+DeepSpeed casts the whole model, and makes its fp32 master weights from the rounded result. Without the values kept
+here, a frozen weight would be saved rounded, and one that trains would start rounded. Each data-parallel rank keeps
+one slice of a parameter, in host memory.
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,10 @@ _ATTRIBUTE = "_unrounded_part"
 
 
 def keep(parameter: torch.Tensor, values: torch.Tensor, dtype: torch.dtype, replicas: Group) -> None:
-    """Keep this replica's part of `values`, unless `dtype` holds them exactly. All must pass the same values."""
+    """Attach this rank's slice of `values` to the parameter, unless casting them to `dtype` loses nothing.
+
+    All ranks of `replicas` must pass the same values.
+    """
     forget(parameter)
     if torch.equal(values.to(dtype).to(values.dtype), values):
         return
@@ -27,17 +30,18 @@ def keep(parameter: torch.Tensor, values: torch.Tensor, dtype: torch.dtype, repl
 
 
 def kept_dtype(parameter: torch.Tensor) -> torch.dtype | None:
-    """The type of the values that are kept for it, or None if there are none."""
+    """Return the dtype of the values that `keep` attached to the parameter, or None if it attached none."""
     part = vars(parameter).get(_ATTRIBUTE)
     return None if part is None else part.dtype
 
 
 def forget(parameter: torch.Tensor) -> None:
+    """Drop the values that `keep` attached to the parameter."""
     vars(parameter).pop(_ATTRIBUTE, None)
 
 
-def exact_values(tensor: Any, replicas: Group) -> torch.Tensor:
-    """The tensor as it was before ZeRO rounded or partitioned it. Every replica must call this."""
+def exact_values(tensor: torch.Tensor, replicas: Group) -> torch.Tensor:
+    """Return a tensor's values as they were before ZeRO rounded or partitioned it. All `replicas` must call this."""
     part = vars(tensor).get(_ATTRIBUTE, getattr(tensor, "ds_tensor", None))
     if part is None:
         return tensor.detach()

@@ -1,0 +1,164 @@
+"""The settings of the tasks `reward`, `dpo` and `ppo`.
+
+`sat train --help` prints them from here, so this module must not import torch.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from sat.config import setting
+from sat.errors import ConfigError
+from sat.training import TrainConfig
+
+_DEFAULT_ROUNDS = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairsConfig(TrainConfig):
+    """The settings of every task that learns from a chosen and a rejected answer."""
+
+    lr_decay_ratio: float = setting(0.0, "the final learning rate, as a fraction of lr", low=0, high=1)
+    dropout: bool = setting(False, "apply the model's dropout")
+    label_smoothing: float = setting(0.0, "the chance that a pair is labelled the wrong way round", low=0, high=0.5)
+    response_prefix: str = setting("", "text to put before an answer that starts without white space")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(PairsConfig):
+    """The settings of `task: reward`."""
+
+    normalize: bool = setting(True, "scale the scores of the reference answers to mean 0 and standard deviation 1")
+    reference_data: str | None = setting(None, "the pairs that hold the reference answers (default: train_data)")
+    reference_answers: Literal["both", "chosen"] = setting("both", "which answers of those pairs to use")
+    reference_pairs: int = setting(128, "how many of those pairs to use, at most", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(PairsConfig):
+    """The settings of `task: dpo`."""
+
+    beta: float = setting(0.1, "the weight of the KL penalty that the loss implies", low=1e-9)
+    reference_model: str | None = setting(None, "the model that KL is measured from (default: the starting model)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(TrainConfig):
+    """The settings of every task that trains a policy on its own samples. One step is a round of `num_rollouts`."""
+
+    steps_past_end: ClassVar[int] = 1  # or the last round would have a learning rate of 0
+
+    # The reward
+    reward: str | None = setting(None, "a registered function, a reward model, or a classifier")
+    reward_label: str | int | None = setting(
+        None, "the classifier's class to reward (default: the one called positive)"
+    )
+    reward_output: Literal["probability", "logit"] = setting("probability", "what to take from a classifier")
+    reward_text: Literal["whole", "response"] = setting("whole", "whether a reward model reads the prompt too")
+
+    # The models
+    roles: Literal["shared", "separate"] = setting("shared", "whether the models share one frozen backbone")
+    lora_rank: int = setting(8, "the rank of the LoRA that shared roles train by default", low=1)
+    top_layers: int | None = setting(None, "train the last N layers, in place of LoRA", low=1)
+    reference_model: str | None = setting(None, "the model that KL is measured from (default: the starting policy)")
+    dropout: bool = setting(False, "apply the policy's dropout in the updates, which makes the ratio noisy")
+
+    # Sampling
+    num_rollouts: int = setting(64, "episodes in a round, over all ranks", low=1)
+    chunk_size: int = setting(64, "episodes that a rank samples at once", low=1)
+    prompt_length: int | None = setting(None, "keep only the first N tokens of each prompt", low=1)
+    max_new_tokens: int = setting(32, "the most tokens in a response", low=1)
+    temperature: float = setting(1.0, "divides the logits, in sampling and in every log-probability", low=0)
+    stop_token: str | int | None = setting(None, "a token that ends a response, as the end token does")
+    missing_eos_penalty: float = setting(0.0, "subtracted from the score of a response that does not end", low=0)
+    missing_eos_score: float | None = setting(None, "replaces the score of a response that does not end")
+    recompute_log_probs: bool | None = setting(None, "recompute the sampled log-probabilities (default: if not fp32)")
+    top_k: int | None = setting(None, "refused, since it lets the KL estimate turn negative")
+    top_p: float | None = setting(None, "refused, since it lets the KL estimate turn negative")
+    min_new_tokens: int | None = setting(None, "refused, since it lets the KL estimate turn negative")
+    samples: int = setting(8, "prompts in samples.md, the table of responses before and after", low=0)
+
+    # Other defaults than a supervised run's
+    train_iters: int | None = setting(None, f"rounds to train for (default: {_DEFAULT_ROUNDS})", low=1)
+    batch_size: int = setting(16, "episodes in a micro-batch, on each data-parallel rank", low=1)
+    lr: float | None = setting(None, "the peak learning rate (default: 3e-5, or 5e-4 on a frozen backbone)", low=0)  # type: ignore[assignment]
+    lr_decay_ratio: float = setting(0.0, "the final learning rate, as a fraction of lr", low=0, high=1)
+    weight_decay: float = setting(0.0, "weight decay, on all but biases and norms", low=0)
+    adam_eps: float | None = setting(1e-5, "the optimizer's epsilon", low=1e-30)
+    log_interval: int = setting(1, "rounds between lines of metrics.jsonl", low=1)
+    save_interval: int = setting(25, "rounds between checkpoints; 0 saves only at the end", low=0)
+    eval_iters: int = setting(1, "prompts in a validation, in multiples of num_rollouts; 0 is all", low=0)
+
+    def __post_init__(self) -> None:
+        if callable(self.reward):
+            raise ConfigError("A config names its reward. Pass a function or a model as sat.train(config, reward=...).")
+        if self.epochs is None and self.train_iters is None:
+            self.force_fields(train_iters=_DEFAULT_ROUNDS)
+        super().__post_init__()
+        if self.top_k or self.top_p not in (None, 1) or self.min_new_tokens:
+            raise ConfigError(
+                "The policy samples from the whole vocabulary. With top_k, top_p or min_new_tokens its KL estimate can "
+                "turn negative, which the policy then collects as reward. Lower the temperature instead."
+            )
+        if not self.temperature:
+            raise ConfigError(
+                "temperature is 0, so the policy would try nothing and its log-probabilities would mean nothing. "
+                "Use about 0.7 to 1."
+            )
+        if self.missing_eos_penalty and self.missing_eos_score is not None:
+            raise ConfigError("Both missing_eos_penalty and missing_eos_score are set. Choose one.")
+        if self.top_layers and super().chooses_what_trains:
+            raise ConfigError("top_layers says what trains, and so do train_only and freeze. Keep one.")
+
+    @property
+    def chooses_what_trains(self) -> bool:
+        return bool(self.top_layers) or super().chooses_what_trains
+
+    @property
+    def shares_backbone(self) -> bool:
+        """Whether the policy and the other models hold one copy of each frozen weight between them."""
+        return self.roles == "shared"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnPolicyConfig):
+    """The settings of `task: ppo`. A round samples `num_rollouts` episodes, and makes `ppo_epochs` passes over them."""
+
+    task: str = setting("ppo", "the name of the task")
+
+    # The critic
+    critic: Literal["own", "policy"] = setting("own", "a model of its own, or a value head on the policy")
+    critic_model: str | None = setting(None, "the critic's start, such as the reward model (default: the policy)")
+    critic_lr_scale: float = setting(1.0, "the critic's learning rate, as a multiple of lr", low=0)
+
+    # The KL penalty
+    kl_coef: float = setting(0.05, "the penalty for each nat of KL from the reference", low=0)
+    kl_target: float | None = setting(None, "adapt kl_coef to reach this KL, in nats per response", low=1e-9)
+    kl_horizon: float = setting(10000.0, "episodes over which kl_coef can change by a fifth", low=1)
+    kl_warning: float | None = setting(None, "warn above this KL (default: 3 x kl_target, or a nat a token)", low=0)
+
+    # The loss
+    gamma: float = setting(1.0, "the discount factor", low=0, high=1)
+    gae_lambda: float = setting(0.95, "the lambda of generalised advantage estimation", low=0, high=1)
+    whiten_rewards: bool = setting(False, "scale each minibatch's rewards to a variance of 1, keeping their mean")
+    whiten_advantages: bool = setting(True, "give each minibatch's advantages a mean of 0 and a variance of 1")
+    ppo_epochs: int = setting(2, "passes over a round's episodes", low=1)
+    clip_range: float = setting(0.2, "how far the probability ratio may move from 1", low=0)
+    value_clip_range: float = setting(0.2, "how far a value may move from the one at sampling", low=0)
+    value_coef: float = setting(0.1, "the weight of the value loss", low=0)
+
+    # Plain text beside the prompts
+    ptx_data: tuple[str, ...] = setting((), "pretraining data, whose loss is added to each update", one_or_more=True)
+    ptx_coef: float = setting(1.0, "the weight of the pretraining loss", low=0)
+    ptx_batch_size: int = setting(2, "samples of ptx_data in each micro-batch", low=1)
+    perplexity_data: tuple[str, ...] = setting((), "held-out text, scored at each validation", one_or_more=True)
+    perplexity_samples: int = setting(16, "samples of perplexity_data to score, at most", low=1)
+    text_length: int | None = setting(None, "tokens in a sample of ptx_data or perplexity_data (default: 128)", low=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.critic_model and self.critic == "policy":
+            raise ConfigError("critic_model needs a critic of its own. Leave out critic: policy.")
+        if self.kl_target and not self.kl_coef:
+            raise ConfigError("kl_target adapts kl_coef by a factor, so that must start above 0.")
+        if self.kl_target and self.kl_horizon < self.num_rollouts:
+            raise ConfigError("kl_horizon is below num_rollouts, so the penalty would swing. Raise it.")

@@ -1,0 +1,75 @@
+"""The default engine, in plain torch: fp32 weights under autocast, and DistributedDataParallel on several ranks."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from sat.training.batches import MicroBatch
+from sat.training.engines.base import Engine
+from sat.training.optim import half_dtype, new_state
+
+
+class DDPEngine(Engine):
+    """Every data-parallel rank holds all of the weights, gradients and optimizer state. It also serves one process."""
+
+    _ddp: DistributedDataParallel | None = None
+
+    def _wrap_model(self) -> None:
+        self.module.autocast_dtype = half_dtype(self.config)
+        self.module.to(self.layout.device)
+        if self.layout.data.size > 1:
+            self._replicate()
+
+    def _replicate(self) -> None:
+        """Give every data-parallel rank the first one's weights, and arrange for their gradients to be averaged."""
+        self._ddp = DistributedDataParallel(
+            self.module,
+            process_group=self.layout.data.handle,
+            find_unused_parameters=True,  # a mixin may have weights that this loss does not use, such as a value head
+            gradient_as_bucket_view=True,
+        )
+        self._ddp.broadcast_buffers = False
+
+    def _attach_optimizer(self) -> None:
+        for parameter in self.trained.values():
+            self.optimizer.state[parameter] = new_state(self.optimizer, parameter)
+
+    def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
+        ddp, all_metrics = self._ddp, []
+        forward = self.module if ddp is None else ddp
+        for number, batch in enumerate(batches, 1):
+            # The gradients are averaged only once, in the last backward pass.
+            with ddp.no_sync() if ddp is not None and number < len(batches) else nullcontext():
+                loss, metrics = forward(batch, factor)
+                loss.backward()
+            all_metrics.append(metrics)
+        return all_metrics
+
+    def _optimizer_step(self, scale: float) -> float:
+        grads = {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
+        if scale != 1 and grads:
+            torch._foreach_mul_(list(grads.values()), 1 / scale)
+        norm = self._gradient_norm(grads)
+        if math.isfinite(norm):
+            if grads and 0 < self.config.clip_grad < norm:
+                torch._foreach_mul_(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _gradient_norm(self, grads: dict[str, torch.Tensor]) -> float:
+        """Return the norm over one whole copy of the model, counting a tensor that several ranks replicate once."""
+        is_first = self.layout.tensor.rank == 0
+        counted = [grad for name, grad in grads.items() if self.owns(name) and (is_first or name in self.specs)]
+        square = torch.nn.utils.get_total_norm(counted).to(self.layout.device, torch.float32).square()
+        return math.sqrt(self.layout.replica.all_reduce(square))
+
+    def read(self, name: str, key: str | None = None) -> torch.Tensor:
+        tensor = self.tensors[name]
+        return tensor.detach() if key is None else self.optimizer.state[tensor][key]
+
+    def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
+        self.read(name, key).copy_(value)

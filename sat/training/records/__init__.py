@@ -1,1 +1,0 @@
-"""What a run writes down: its checkpoints, figures and logs."""

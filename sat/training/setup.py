@@ -1,0 +1,352 @@
+"""`sat.train`, and what precedes the first step: the ranks, the run's folder, the model, the data, and resuming."""
+
+import copy
+import dataclasses
+import datetime
+import gc
+import itertools
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from sat.checkpoint.folders import SatFolder
+from sat.errors import CheckpointError, ConfigError, listing
+from sat.files import user_path
+from sat.model import ownership
+from sat.model.base_model import BaseModel
+from sat.model.pretrained import weights
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.pretrained.weights import describe_origin
+from sat.mpu.failures import watching
+from sat.mpu.sharded import shape_of, shard_specs
+from sat.ops.quantized import quantized_size
+from sat.training import checkpoints, model_setup, run_attributes, run_folder
+from sat.training.batches import seed_all
+from sat.training.config import TrainConfig
+from sat.training.config_files import Source, read_config
+from sat.training.engines import engine_class
+from sat.training.engines.base import ModelInit, ModelSet
+from sat.training.identity import Identity, OtherRunError, note_trained
+from sat.training.interrupts import exit_for_signal
+from sat.training.layout import Layout, create_layout
+from sat.training.logging import Console, check_wandb_is_installed
+from sat.training.optim import LossScale, set_precision
+from sat.training.run_folder import Resumption
+from sat.training.task import Task, task_class
+from sat.training.trainer import Progress, Trainer
+
+
+def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: Any = None) -> BaseModel:
+    """Train as `config` says, and return the model in eval mode. If the `save` folder has a checkpoint, resume it.
+
+    Under a launcher such as torchrun, every rank must call this.
+
+    Args:
+        config: A dict of settings, the path of a YAML or JSON file, or a `TrainConfig`.
+        model: A model to train in place, instead of the one that the config names.
+        reward: For PPO, instead of the config's: a model, or `reward(prompts, responses)` giving a number for each.
+    """
+    if not isinstance(model, BaseModel | None):
+        raise ConfigError(
+            f"model must be a BaseModel, not a {type(model).__name__}. from_pretrained returns (model, args)."
+        )
+    tensor_size = 1 if model is None else model.transformer.parallel_group.size
+    task = make_task(read_config(config, tensor_size=tensor_size, saves_by_default=False))
+    if reward is not None:
+        task.set_reward(reward)
+    return run(task, model)
+
+
+def make_task(config: TrainConfig) -> Task:
+    """Build the task that the config names."""
+    return task_class(config.task).for_config(config)
+
+
+def run(
+    task: Task,
+    model: BaseModel | None,
+    *,
+    gather: bool = True,
+    first_step: int = 0,
+    loaded: Resumption | None = None,
+    try_numbered_folders: bool = False,
+) -> BaseModel:
+    """Set up the task's run, train it, and return the model. `sat.train`, `sat train` and `training_main` end up here.
+
+    Args:
+        model: A model to train in place, or None to build the config's.
+        gather: If False, a model that ZeRO-3 or a pipeline has sharded stays so, and cannot be used afterwards.
+        first_step: The step that a new run counts on from.
+        loaded: The checkpoint that the config's `load` names, if the caller has found and verified it already.
+        try_numbered_folders: If `save` holds another run, try the same name with -2, -3 and so on.
+    """
+    config = copy.copy(task.config)  # as it is before the task fills in any setting
+    model_setup.check_config(config, has_model=model is not None)
+    check_wandb_is_installed(config)
+    engine = engine_class(config)
+    layout = create_layout(config, _tensor_parallel_size(config, model), engine.needs_backend)
+    # The watch for failures ends first, so that the other ranks hear of one at once, and the log gets its true cause.
+    with ExitStack() as stack, watching(datetime.timedelta(seconds=config.distributed_timeout)) as watch:
+        engine.check_environment(config, layout)
+        for number in itertools.count(2):
+            folder = task.config.run_folder
+            console, resumption = _open_folder(task, layout, stack, loaded)
+            if watch is not None:
+                watch.log = console.note
+            try:
+                trainer = _create_trainer(task, model, layout, console, resumption, first_step)
+                break
+            except OtherRunError as error:
+                if not try_numbered_folders or resumption is None or resumption.folder != folder:
+                    raise
+                console.say(f"{error.finding} So this run goes to {config.save}-{number}.")
+            stack.close()
+            task = make_task(copy.copy(config))
+            task.config.force_fields(save=f"{config.save}-{number}")
+
+        stack.callback(trainer.close)
+        try:
+            received_signal = trainer.train()
+        except BaseException:
+            note_trained(trainer.model, failed_in=folder)
+            raise
+        note_trained(trainer.model, failed_in=None)
+        if not received_signal:
+            trainer.release(gather)
+            if folder is not None and trainer.progress.step:
+                console.say(f"Step {trainer.progress.step} is in {folder}.")
+    if received_signal:
+        exit_for_signal(received_signal)
+    return trainer.model
+
+
+def _tensor_parallel_size(config: TrainConfig, model: BaseModel | None) -> int:
+    if model is None:
+        return config.model_parallel_size or 1
+    size = model.transformer.parallel_group.size
+    if config.model_parallel_size not in (None, size):
+        raise ConfigError(
+            f"model_parallel_size is {config.model_parallel_size}, but the model that you passed is split {size} ways. "
+            f"Load it with overwrite_args={{'model_parallel_size': {config.model_parallel_size}}}."
+        )
+    return size
+
+
+def _open_folder(
+    task: Task, layout: Layout, stack: ExitStack, loaded: Resumption | None
+) -> tuple[Console, Resumption | None]:
+    """Lock the run's folder and open its log, both until `stack` closes, and find the checkpoint to resume from."""
+    folder, world = task.config.run_folder, layout.world
+    if folder is not None:
+        task_files = [*task.output_files, *task.extra_plots]
+        world.on_first(lambda: stack.enter_context(run_folder.claimed(folder, task_files)))
+    console = stack.enter_context(Console(folder, world.rank))
+    return console, world.on_first(lambda: _find_resumption(folder, task.config.load, loaded))
+
+
+def _find_resumption(folder: Path | None, load: str | None, loaded: Resumption | None) -> Resumption | None:
+    """Return the last checkpoint in the run's own folder, or else that of the run which `load` names."""
+    found = None
+    if folder is not None:
+        if loaded is not None and loaded.is_latest_in(folder):  # this spares verifying it a second time
+            return dataclasses.replace(loaded, folder=folder)
+        found = run_folder.find_resumption(folder)
+    if found is None and load is not None:
+        found = loaded or run_folder.loaded_run(user_path(load))
+    return found
+
+
+def _create_trainer(
+    task: Task,
+    passed: BaseModel | None,
+    layout: Layout,
+    console: Console,
+    resumption: Resumption | None,
+    first_step: int,
+) -> Trainer:
+    """Get the models and the data ready, restore the checkpoint if there is one, and print a summary of the run."""
+    config, world = task.config, layout.world
+    identity = Identity(task, layout, resumption)
+    progress = Progress(first_step, scale=LossScale.start(config))
+    if resumption is not None:
+        task.prepare_resume(resumption.state["task"])
+        task.version_1_step = identity.version_1_step()
+
+    with model_setup.restored_on_error(passed):
+        model = _get_model(task, passed, layout, resumption, identity)
+        engine_class(config).check_model(model, config)
+        world.together(lambda: task.open_data(model))
+        identity.check_data()
+        task.add_models(model)
+        identity.check_inputs()
+        if resumption is not None:
+            progress = _stored_progress(resumption, config, layout)
+            task.load_state_dict(resumption.state["task"])
+            world.together(lambda: checkpoints.restore_extra_models(ModelSet(model, task), resumption, layout.tensor))
+            if passed is not None:  # last of all, since it cannot be undone
+                _load_weights_into(model, layout, resumption)
+
+    summary = _describe_run(model, task, layout)  # before an engine shards the model
+    if passed is None and resumption is None:
+        summary += _describe_starting_weights(model, task)
+    trainer = Trainer(model, task, layout, console, progress, identity, resumption)
+    if resumption is not None:
+        world.together(lambda: checkpoints.restore_optimizer(trainer.engine, resumption))
+        summary += _describe_resumption(resumption, trainer)
+        if resumption.folder == config.run_folder:
+            if names := world.on_first(resumption.set_damaged_aside):
+                summary.append(f"The damaged steps are kept as {listing(names)}.")
+            # A run that was killed just after its last save may not have done this.
+            world.on_first(lambda: run_folder.prune(resumption.folder, progress.step, config.keep_last))
+    if not trainer.is_finished:
+        summary.append(
+            f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak learning rate of {config.lr:.3g}."
+        )
+    console.say("\n".join(summary))
+    return trainer
+
+
+# The model
+
+
+def _get_model(
+    task: Task, passed: BaseModel | None, layout: Layout, resumption: Resumption | None, identity: Identity
+) -> BaseModel:
+    """Return the model to train: the one that was passed, the one in the checkpoint, or the config's."""
+    config = task.config
+    if config.zero_init and passed is not None:
+        raise ConfigError("zero_init shards a model as it is built, so it needs the model in the config.")
+    init = engine_class(config).model_init(config, layout)
+    if passed is None and resumption is not None:
+        if identity.needs_starting_model():
+            # It is built only to be compared, so it gets a task of its own, and is gone before the run's is loaded.
+            own_init = engine_class(config).model_init(config, layout)
+            _starting_model(copy.copy(task), None, layout, identity, own_init, offline=True)
+            gc.collect()
+        seed_all(config.seed)
+        with init.building():
+            model = model_setup.load_step(resumption.folder, resumption.tag, layout.tensor.size)
+            model_setup.prepare_resumed(model, config, task, identity.trained)
+        identity.check_tokenizer(model)
+    else:
+        model = _starting_model(task, passed, layout, identity, init, offline=False)
+    set_precision(model, config)
+    init.finish(model)
+    return model
+
+
+def _starting_model(
+    task: Task, passed: BaseModel | None, layout: Layout, identity: Identity, init: ModelInit, offline: bool
+) -> BaseModel:
+    """Return the model as it is before the first step. When resuming, raise if the run began with another one."""
+    config, as_version_1 = task.config, identity.freezes_as_version_1
+    has_random_weights = passed is None and model_setup.is_new_model(config)  # then they must all train
+    seed_all(config.seed)
+    with init.building():
+        model = passed
+        if model is None:
+            model = model_setup.build_model(config, task, layout.tensor.size, offline=offline)
+        version_1_step = task.version_1_step if as_version_1 and model.provenance.origin is not None else None
+        if version_1_step is not None:
+            model_setup.revert_to_version_1_loading(model, version_1_step)
+        model_setup.prepare(model, config, task, adapters_train_alone=not (as_version_1 or has_random_weights))
+        if version_1_step is not None:
+            model_setup.train_exactly(model, identity.trained)
+    identity.check_model(model, task, is_passed=passed is not None)
+    return model
+
+
+# Resuming
+
+
+def _load_weights_into(model: BaseModel, layout: Layout, resumption: Resumption) -> None:
+    """Give a model that was passed the checkpoint's weights, and the attributes that its mixins had at that step."""
+    stored = StoredCheckpoint(SatFolder(resumption.folder, resumption.tag))
+    match = weights.match(model, layout.tensor, stored)
+    if report := match.report():
+        raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
+    if stored.manifest is not None and resumption.state.get("version") != 1:  # version 1 recorded no attributes
+        run_attributes.restore_from_step(model, stored.manifest, stored.place)
+    match.copy()
+
+
+def _stored_progress(resumption: Resumption, config: TrainConfig, layout: Layout) -> Progress:
+    state = resumption.state
+    try:
+        progress = Progress(**state["progress"])
+        scale = LossScale(**state["progress"]["scale"]) if state["config"]["fp16"] else None
+    except (TypeError, KeyError):
+        path = resumption.folder / resumption.tag / run_folder.STATE_FILE
+        raise CheckpointError(f"{path} is damaged. Restore it.") from None
+    progress.scale = LossScale.start(config, scale)
+    if not layout.is_first:  # the checkpoint has the totals of all ranks, which must count once
+        progress.window = {}
+    if run_folder.as_record(state["config"]) != run_folder.as_record(vars(config)):
+        progress.skipped_in_a_row = 0  # the new settings may be the fix
+    return progress
+
+
+# The summary that a run prints
+
+
+def _describe_run(model: BaseModel, task: Task, layout: Layout) -> list[str]:
+    config, specs = task.config, shard_specs(model, layout.tensor.size)
+    total, trained = quantized_size(model), 0
+    for name, parameter in model.named_parameters():
+        shape = specs[name].whole_shape(shape_of(parameter)) if name in specs else shape_of(parameter)
+        total += math.prod(shape)
+        if parameter.requires_grad:
+            trained += math.prod(shape)
+    precision = next((name for name in ("bf16", "fp16") if getattr(config, name)), "fp32")
+    lines = [
+        f"{type(model).__name__}: {trained:,} of {total:,} parameters train, in {precision} on {layout.device.type}; "
+        f"{engine_class(config).describe(config)}, {layout.describe()}."
+    ]
+    for part, datasets in task.datasets.items():
+        lines += [f"{part}: {dataset.describe()}" for dataset in datasets if hasattr(dataset, "describe")]
+    if task.extra_models:
+        lines.append(_describe_extra_models(model, task))
+    return lines
+
+
+def _describe_extra_models(model: BaseModel, task: Task) -> str:
+    """Say how many parameters each extra model adds to those of the models before it."""
+    counted = {id(parameter) for parameter in model.parameters()}
+    phrases = []
+    for name, extra in task.extra_models.items():
+        sizes = ownership.unsharded_sizes(extra)
+        added = sum(size for key, size in sizes.items() if key not in counted)
+        phrases.append(f"the {name} {added:,} of {sum(sizes.values()):,}")
+        counted.update(sizes)
+    return f"Parameters that are not shared: {'; '.join(phrases)}."
+
+
+def _describe_starting_weights(model: BaseModel, task: Task) -> list[str]:
+    lines = describe_origin(model, model.provenance.origin) if model.provenance.origin else []
+    if not task.config.chooses_what_trains and model_setup.has_frozen_weights(model, task):
+        lines.append(
+            "Some weights are frozen, for an adapter or as in the checkpoint. train_only: '*' trains them all."
+        )
+    return lines
+
+
+def _describe_resumption(resumption: Resumption, trainer: Trainer) -> list[str]:
+    lines = [f"Resuming from step {resumption.tag} of {resumption.folder}."]
+    if trainer.is_finished:
+        lines[0] += " The run is already finished."
+
+    changes = []
+    if resumption.state.get("global_batch") != trainer.global_batch:
+        changes.append(f"the global batch {resumption.state.get('global_batch')} -> {trainer.global_batch}")
+    before = run_folder.as_record(resumption.state["config"])
+    for key, now in run_folder.as_record(vars(trainer.config)).items():
+        if before.get(key, now) != now:
+            changes.append(f"{key} {before[key]!r} -> {now!r}")
+    if changes:
+        heading = "Changed" if trainer.positions else "No step is left, so these have no effect"
+        lines.append(f"{heading}: {'; '.join(changes)}.")
+
+    for tag, faults in resumption.damaged.items():
+        lines.append(f"Warning: step {tag} is damaged, so the run goes back to step {resumption.tag}: {faults}.")
+    return lines
