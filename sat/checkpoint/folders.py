@@ -32,6 +32,7 @@ _SHARD = re.compile(r"mp_rank_(\d+)_model_states\.(pt|safetensors)")
 
 
 def shard_name(rank: int, weights_format: str) -> str:
+    """Return the name of one tensor-parallel rank's weights file. `weights_format` is "safetensors" or "pt"."""
     return f"mp_rank_{rank:02d}_model_states.{weights_format}"
 
 

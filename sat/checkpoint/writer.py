@@ -38,6 +38,7 @@ class Checkpoint:
 
 
 def check_format(format: str) -> None:
+    """Raise unless `format` names a checkpoint format that sat can write."""
     if format not in FORMATS:
         raise CheckpointError(f"Unknown format {format!r}.{did_you_mean(format, FORMATS)} Use safetensors, pt or hf.")
 

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from sat.cli.options import Command, add_device_arguments, add_model_arguments, load_model
-from sat.errors import InputError
+from sat.errors import InputError, printable
 from sat.files import user_path
 
 
@@ -133,7 +133,8 @@ def _reconstruct(args: argparse.Namespace) -> None:
     write_png(reconstruct(model, images, seed=args.seed), out, args.overwrite)
     if model.config.norm_pix_loss:
         print(NORMALISED_NOTE, file=sys.stderr)
-    print(f"Wrote {out}: {len(images)} of {count:,} images, with {model.config.mask_ratio:.0%} of each hidden.")
+    summary = f"Wrote {out}: {len(images)} of {count:,} images, with {model.config.mask_ratio:.0%} of each hidden."
+    print(printable(summary))
 
 
 RECONSTRUCT = Command(

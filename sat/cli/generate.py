@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 
 from sat.cli.options import Command, add_device_arguments, add_model_arguments, load_model
-from sat.errors import InputError
+from sat.errors import InputError, printable
 from sat.generation.options import GenerationOptions
 
 
@@ -53,7 +53,8 @@ def _run(args: argparse.Namespace) -> None:
         pieces = model.stream(prompt, **vars(options))
     for piece in pieces:
         if global_rank() == 0:
-            print(piece, end="", flush=True)
+            # A terminal would obey the model's escape codes. A file or a pipe gets the exact text.
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     if global_rank() == 0:
         print()
 

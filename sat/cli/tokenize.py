@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from sat.cli.options import Command, format_size
-from sat.errors import InputError
+from sat.errors import InputError, printable
 
 if TYPE_CHECKING:
     from sat.tokenization import Tokenizer
@@ -46,7 +46,7 @@ def _run(args: argparse.Namespace) -> None:
         raise InputError(f"The tokenizer of {args.tokenizer} has no end token to close documents with. Pass --no-eos.")
     written = export.write(tokenizer, None if args.no_eos else tokenizer.eos_token_id)
     print(
-        f"Wrote {export.bin} and {export.index}: {counted(written.tokens, 'token')} in "
+        printable(f"Wrote {export.bin} and {export.index}: ") + f"{counted(written.tokens, 'token')} in "
         f"{counted(written.documents, 'document')}, as {written.dtype}, {format_size(export.bin.stat().st_size)}."
     )
 

@@ -224,28 +224,32 @@ def _check_bits(bits: int) -> None:
 
 
 def _padded(text: Any, width: int = 80, fill: str = " ") -> int:
+    """Return the size that `center`, `ljust` and the like may pad a text to."""
     return width
 
 
 def _indented(text: Any, width: int | str = 4, first: bool = False, blank: bool = False) -> int:
+    """Return the number of characters that the `indent` filter adds."""
     return (len(str(text).splitlines()) + 1) * (len(width) if isinstance(width, str) else width)
 
 
 def _replaced(text: Any, old: Any, new: Any, count: int | None = None) -> int:
+    """Return the number of characters that `replace` inserts."""
     return str(text).count(str(old)) * _size(new)
 
 
 def _searched(text: Any, *args: Any, **kwargs: Any) -> int:
-    """For the methods that may compare every character of the text with every character of their argument."""
+    """Return the cost of a method, such as `strip`, that may compare each character with each one of its argument."""
     return _size(text) * _size([args, kwargs]) // 1000
 
 
 def _squared(*args: Any, **kwargs: Any) -> int:
-    """For rarely used filters whose time or output can be quadratic: this allows about 10,000 characters."""
+    """Return the cost of a filter whose time or output can be quadratic. About 10,000 characters are allowed."""
     return _size([args, kwargs]) ** 2 // 10
 
 
 def _formatted(specs: list[str], fields: int, arguments: Any) -> int:
+    """Bound the size of a formatted string whose `fields` may each repeat the arguments, and pad as `specs` say."""
     if any("*" in spec or "{" in spec for spec in specs):
         raise _LimitError("formats a value to a computed width, which is beyond the limits")
     return fields * _size(arguments) + sum(map(int, re.findall(r"\d+", " ".join(specs))))
@@ -331,9 +335,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"_spend": _spend, "_measured": _measured}
 
     def concat(self, pieces: Iterable[str]) -> str:
+        """Join the output of the template, a macro or a block, refusing it as soon as it is too long."""
         return _spend("".join(_bounded(pieces)))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Apply an operator, first refusing a repetition, power or format whose result would be too large."""
         if operator == "*" and isinstance(left, int) != isinstance(right, int):
             _check_size(left * _size(right) if isinstance(left, int) else right * _size(left))
         elif operator == "**" and isinstance(left, int) and isinstance(right, int):
@@ -343,6 +349,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _measured(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a macro, function or method, checking its arguments beforehand and its result afterwards."""
         given = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}  # Jinja's
         _measured([args, given])  # a macro can keep them as one value, in `varargs`
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`

@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, TextIO
 
 from tqdm import tqdm
 
-from sat.errors import ConfigError
+from sat.errors import ConfigError, printable
 from sat.files import atomic_write, user_path, write_text
 from sat.mpu.groups import Group
 from sat.training.batches import derive_seed
@@ -213,7 +213,7 @@ class Console:
     def note(self, message: str) -> None:
         """Write a message to this rank's log file, without printing it."""
         if self._log is not None:
-            message = without_secrets(message)
+            message = printable(without_secrets(message))
             print(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {message}", file=self._log, flush=True)
 
     def say(self, message: str, prints: bool | None = None) -> None:
@@ -222,7 +222,7 @@ class Console:
         if prints is None:
             prints = self._rank == 0
         if prints:
-            tqdm.write(message, file=sys.stderr)
+            tqdm.write(printable(message), file=sys.stderr)
 
     def start(self, step: int, steps: int, bar_metrics: Sequence[str]) -> None:
         """Begin at `step` of `steps`. In a terminal or a notebook, open a progress bar that shows `bar_metrics`."""
