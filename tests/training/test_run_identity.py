@@ -354,4 +354,4 @@ def test_in_every_family_a_loaded_model_is_not_new_and_a_built_one_is(name, publ
     copied.load_state_dict(loaded.state_dict())
     assert first.changed_weights(fingerprint_of(copied))
     loaded.save_pretrained("saved")
-    assert not fingerprint_of(loaded).other_facts(fingerprint_of(load("saved")))
+    assert not fingerprint_of(loaded).changed_facts(fingerprint_of(load("saved")))
