@@ -1,4 +1,4 @@
-"""Tiny training runs, and mixins that make them harder."""
+"""Configs, data, mixins and a task for tiny training runs, and readers for what a run leaves in its folder."""
 
 import json
 import random
@@ -25,7 +25,7 @@ DROPOUT = MODEL | {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 
 
 class RunningSum(BaseMixin):
-    """Mixes positions and keeps no state, so a cached step is another function."""
+    """Mixes positions but keeps no state, so that decoding with the KV cache would give other logits."""
 
     @non_conflict
     def mlp_forward(self, hidden_states, old_impl, **kw_args):
@@ -50,7 +50,7 @@ class Relay(BaseMixin):
 
 
 class Poison(BaseMixin):
-    """Spoils the gradient of any batch that holds `token`, though not its loss."""
+    """Makes the gradient NaN for any batch that holds `token`, and leaves its loss finite."""
 
     def __init__(self, token):
         super().__init__()
@@ -134,7 +134,7 @@ def lines(folder):
 
 
 def figures(folder):
-    """What must repeat: all but the speed."""
+    """Return the run's metrics without the speed, which is the only one that may differ between equal runs."""
     return [{key: value for key, value in line.items() if "_per_second" not in key} for line in lines(folder)]
 
 
@@ -148,7 +148,7 @@ def optimizer_state(folder):
 
 
 def as_version_1(run):
-    """Make a run of today into one that the first release could have written: it recorded much less."""
+    """Rewrite a run in format version 1, which recorded no fingerprints, stretches or frozen set."""
     for step in (path.parent for path in run.glob("*/trainer.json")):
         state, manifest = (json.loads((step / name).read_text()) for name in ("trainer.json", "manifest.json"))
         state["identity"] = {key: value for key, value in state["identity"].items() if key != "fingerprints"}

@@ -1,4 +1,4 @@
-"""PPO in one process, against a loop written out on transformers, and the faults that others have had."""
+"""PPO in one process, compared with a plain loop on transformers, and known pitfalls of PPO."""
 
 import copy
 import json

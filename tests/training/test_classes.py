@@ -1,4 +1,4 @@
-"""A classifier keeps its classes, wherever it goes."""
+"""A classifier keeps the names and the order of its classes through training, saving and evaluation."""
 
 from pathlib import Path
 from unittest import mock

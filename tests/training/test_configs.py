@@ -1,4 +1,4 @@
-"""A config as people write it, and what is refused before any work."""
+"""Reading configs in the forms that people write, and refusing wrong ones before any work."""
 
 import json
 import re
@@ -164,6 +164,7 @@ def test_a_bad_file_gets_one_plain_message(text, message, tmp_path, capsys):
         ({"deepspeed_config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}, "to 'nvme'"),
         ({"deepspeed_config": {"fp16": {"enabled": "true"}}}, "deepspeed_config: fp16.enabled is 'true'"),
         ({"deepspeed_config": {"optimizer": {"params": {"betas": "0.8, 0.9"}}}}, "betas is '0.8, 0.9'"),
+        ({"deepspeed_config": {"fp16": {"initial_scale_power": "10"}}}, "initial_scale_power is '10'"),
         ({"deepspeed_config": {"train_batch_size": 5}}, "train_batch_size 5"),
         ({"deepspeed_config": {"optimizer": {"type": "OneBitAdam"}}}, "optimizer must be one of"),
     ],

@@ -1,4 +1,4 @@
-"""MAE pretraining, its pictures, and the encoder's way on to a classifier."""
+"""MAE pretraining, its reconstructions, and turning its encoder into a classifier or a linear probe."""
 
 import json
 import shutil

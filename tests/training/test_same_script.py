@@ -1,4 +1,4 @@
-"""The same script resumes its run, seeded or not and whatever its hooks keep. One for another model does not."""
+"""Running a script again resumes its run, seeded or not, and a script for another model is refused."""
 
 import argparse
 import functools

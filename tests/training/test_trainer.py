@@ -1,4 +1,4 @@
-"""One process: the loop against loops written out, and what a run leaves in its folder."""
+"""The trainer in one process, compared with plain training loops, and the files that a run leaves."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""No layout changes a weight that does not learn, nor the identity of a run."""
+"""ZeRO in half precision saves frozen weights exactly, and such a run resumes in other layouts."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""In a config an adapter trains alone, and a run that starts from another goes on training what that one did."""
+"""Which parameters train: an adapter alone by default, and in a run that starts from another, the same."""
 
 import shutil
 from pathlib import Path

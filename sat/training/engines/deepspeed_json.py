@@ -60,12 +60,12 @@ def absorb(values: dict[str, Any], data_parallel_size: int, *, json_wins: bool =
     _refuse_unsupported(flat, place)
 
     settings = _pop_renamed(flat, place) | _pop_optimizer(flat, place) | _pop_offload(flat, place)
-    scale_power = flat.pop("fp16.initial_scale_power", None)
-    if isinstance(scale_power, int):
+    scale_power = _pop_whole_number(flat, "fp16.initial_scale_power", place)
+    if scale_power is not None:
         settings["initial_loss_scale"] = 2.0**scale_power
     if not settings.get("fp16", values.get("fp16")):
         settings.pop("loss_scale", None)
-    global_batch = flat.pop("train_batch_size", None)
+    global_batch = _pop_whole_number(flat, "train_batch_size", place)
     if global_batch is not None:
         settings |= _factor_global_batch(global_batch, values | settings, data_parallel_size, place)
 
@@ -137,6 +137,13 @@ def _pop_renamed(flat: dict[str, Any], place: str) -> dict[str, Any]:
     return settings
 
 
+def _pop_whole_number(flat: dict[str, Any], key: str, place: str) -> int | None:
+    value = flat.pop(key, None)
+    if value is not None and type(value) is not int:
+        raise ConfigError(f'{place}: {key} is {value!r}. Give a whole number, without quotes or a point, or "auto".')
+    return value
+
+
 def _pop_optimizer(flat: dict[str, Any], place: str) -> dict[str, Any]:
     """Remove the rest of the "optimizer" section from `flat`, and return it as sat's settings."""
     settings: dict[str, Any] = {}
@@ -165,7 +172,7 @@ def _pop_offload(flat: dict[str, Any], place: str) -> dict[str, Any]:
     return {"offload_optimizer": True} if device == "cpu" or has_older_key else {}
 
 
-def _factor_global_batch(total: Any, values: Mapping[str, Any], ranks: int, place: str) -> dict[str, int]:
+def _factor_global_batch(total: int, values: Mapping[str, Any], ranks: int, place: str) -> dict[str, int]:
     """Return the `batch_size` and `gradient_accumulation_steps` that make up `total`, keeping any that is set."""
     size, steps = values.get("batch_size"), values.get("gradient_accumulation_steps")
     if all(type(count) is int and count > 0 for count in (total, size or 1, steps or 1)):
