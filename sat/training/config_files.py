@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 import yaml
 
+from sat.data_utils.sources import split_format
 from sat.errors import CheckpointError, ConfigError
 from sat.files import read_json, read_text, user_path
 from sat.training.config import ALTERNATIVES, TrainConfig
@@ -194,8 +195,10 @@ def _check_save_folder(values: Mapping[str, Any]) -> None:
         raise ConfigError("save is empty. Name the run's folder, or set it to null to keep nothing.")
     for key in _DATA_SETTINGS:
         for source in _strings_in(values.get(key)):
-            folder = user_path(source)
-            if source and folder.is_dir() and user_path(save).resolve().is_relative_to(folder.resolve()):
+            if not source:
+                continue
+            _, folder = split_format(source)
+            if folder.is_dir() and user_path(save).resolve().is_relative_to(folder.resolve()):
                 raise ConfigError(
                     f"save is {save}, within {key}, {source}, so the run would read its own files as data. "
                     "Save elsewhere, or narrow the data with a glob."

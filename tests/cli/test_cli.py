@@ -106,6 +106,7 @@ def test_import_makes_a_users_mixin_known(model, tmp_path):
         ("train model=ckpt --lr 1", "'--lr' is not key=value"),
         ("train lr=1 broken.py", "A config file goes first"),
         ("train model=ckpt train_data=. save=out", "would read its own files as data"),
+        ("train model=ckpt train_data=text:. save=out", "would read its own files as data"),
         ("generate broken.py ckpt", "The order is: sat generate MODEL PROMPT"),
         ("eval broken.py gpt2", "The order is: sat eval MODEL DATA"),
         ("tokenize broken.py --out broken.py/out --tokenizer ckpt", "broken.py is a file, so nothing can be put"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import sat
 from runs import as_version_1, write_photos
 from sat.cli.runner import main
-from sat.errors import ConfigError
+from sat.errors import ConfigError, SatWarning
 from sat.evaluation import evaluate
 from sat.model import BertModel, ViTModel, convert_checkpoint
 from sat.model.mixins import ScoreHeadMixin
@@ -153,3 +153,31 @@ def test_a_version_1_run_resumes_with_the_bias_that_its_head_had(is_passed):
     for steps in (2, 3):
         model = sat.train(RUN | {"save": "run", "train_iters": steps}, load("base") if is_passed else None)
     assert model.get_mixin("score").linear.bias.any()
+
+
+def write_labels(labels):
+    rows = zip(TEXTS.values(), labels, strict=True)
+    Path("labels.csv").write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows))
+    return "labels.csv"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_classifier_whose_names_lost_their_zeros_keeps_its_classes_in_a_new_run(family):
+    base(family).save_pretrained("base")
+    before = scores(sat.train(RUN | {"label_names": list("231"), "save": "first"}))
+    with pytest.warns(SatWarning, match="'01' as the class '1'"):
+        after = scores(sat.train(RUN | {"model": "first", "lr": 0, "train_data": write_labels(["01", "02", "03"])}))
+    assert list(after) == list("231")
+    close(list(after.values()), list(before.values()))
+
+
+@pytest.mark.parametrize("names", [["007", "7", "07"], ["a", "A", "b"]])
+def test_classes_that_differ_in_zeros_or_case_keep_their_own_weights(names):
+    base("decoder").save_pretrained("base")
+    run = RUN | {"train_data": write_labels(names)}
+    before = scores(sat.train(run | {"label_names": names, "save": "first"}))
+    reordered = [names[1], names[0], names[2]]
+    after = scores(sat.train(run | {"model": "first", "lr": 0, "label_names": reordered}))
+    assert list(after) == reordered
+    for name in names:
+        close(after[name], before[name])

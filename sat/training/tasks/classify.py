@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from sat import copy_on_write
 from sat.data_utils import holds_images, labelled_samples, read_image_classes, read_label_names
-from sat.data_utils.labels import distinct_names
+from sat.data_utils.labels import distinct_names, match_classes
 from sat.data_utils.sources import find_files
 from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
@@ -150,14 +150,17 @@ class ClassifierTask(Task):
         """Return whether a head of `count` classes covers the data's. If so, its names become `label_names`."""
         if not names or self.version_1_step is not None:  # such a run kept any head of the right size, and renamed it
             return count == len(self.label_names) > 1
-        of_head = [str(name).casefold() for name in names]
-        of_data = [str(name).casefold() for name in self.label_names]
-        if of_data == [str(number) for number in range(len(of_head))] and not all(map(str.isdecimal, of_head)):
+        in_order = list(range(len(names)))
+        matches = match_classes(self.label_names, names)
+        are_numbers = match_classes(self.label_names, list(map(str, in_order))) == in_order
+        if are_numbers and not all(str(name).isdecimal() for name in names):
             covers = True  # the data has class numbers, which mean the head's classes in order
+        elif tuple(names) == self.label_names:  # the same names, even if one repeats
+            covers = True
         elif self._fixed_names:
-            covers = of_head == of_data
+            covers = matches == in_order
         else:
-            covers = of_head == of_data or all(of_head.count(name) == 1 for name in of_data)
+            covers = None not in matches
         if covers:
             self.label_names = tuple(names)
         return covers
@@ -171,10 +174,9 @@ class ClassifierTask(Task):
     @torch.no_grad()
     def _copy_known_rows(self, old_names: Sequence[str] | None, old: torch.Tensor, new: torch.Tensor) -> None:
         """Copy the row of each class that an old head had too into the new head's weight or bias."""
-        old_rows = {str(name).casefold(): row for row, name in enumerate(old_names or ())}
-        for row, name in enumerate(self.label_names):
-            if name.casefold() in old_rows:
-                new[row] = old[old_rows[name.casefold()]]
+        for row, old_row in enumerate(match_classes(self.label_names, old_names or ())):
+            if old_row is not None:
+                new[row] = old[old_row]
 
 
 class ClassifyTask(ClassifierTask, TextTask):
