@@ -76,7 +76,8 @@ class Config:
     def __post_init__(self) -> None:
         hints = _type_hints(type(self))
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _validated(field, hints[field.name], getattr(self, field.name)))
+            value = _validated(field, hints[field.name], getattr(self, field.name), field.name)
+            object.__setattr__(self, field.name, value)
 
     def force_fields(self, **values: Any) -> None:
         """Set fields although the dataclass is frozen, for values that `__post_init__` derives from other fields."""
@@ -293,8 +294,15 @@ def warn_of_misspellings(keys: Iterable[str], known: Iterable[str]) -> None:
 _type_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
-def _validated(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
-    """Return `value` converted to the field's type, or raise a `ConfigError` if its type or size is wrong."""
+def check_field(cls: type[Config], name: str, value: Any, *, shown_as: str) -> None:
+    """Check `value` against the type and bounds of the field `name`, if `cls` has it. Errors call it `shown_as`."""
+    for field in dataclasses.fields(cls):
+        if field.name == name:
+            _validated(field, _type_hints(cls)[name], value, shown_as)
+
+
+def _validated(field: dataclasses.Field[Any], hint: Any, value: Any, name: str) -> Any:
+    """Return `value` converted to the field's type. If its type or size is wrong, raise an error about `name`."""
     if field.metadata.get("one_or_more") and isinstance(value, str):
         value = (value,)
     try:
@@ -308,10 +316,10 @@ def _validated(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
             wanted = "text or a list of texts"
         elif isinstance(hint, type):
             wanted = hint.__name__
-        raise ConfigError(f"{field.name} must be {wanted}, but it is {value!r}.{suggestion}") from None
+        raise ConfigError(f"{name} must be {wanted}, but it is {value!r}.{suggestion}") from None
 
     if isinstance(value, float) and not math.isfinite(value):
-        raise ConfigError(f"{field.name} must be a finite number, but it is {value!r}.")
+        raise ConfigError(f"{name} must be a finite number, but it is {value!r}.")
     if isinstance(value, int | float):
         low, high = field.metadata.get("low"), field.metadata.get("high")
         if (low is not None and value < low) or (high is not None and value > high):
@@ -320,7 +328,7 @@ def _validated(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
                 bounds = f"at least {low}"
             elif low is None:
                 bounds = f"at most {high}"
-            raise ConfigError(f"{field.name} must be {bounds}, but it is {value!r}.")
+            raise ConfigError(f"{name} must be {bounds}, but it is {value!r}.")
     return value
 
 

@@ -5,7 +5,7 @@ In the public names here, `ours` is sat's side and `theirs` is HF's.
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from sat.checkpoint.hf_names import NameMap
@@ -50,6 +50,8 @@ _IRRELEVANT = (
     "eos_token_id",
     "pad_token_id",
 )
+#: What a field's `read` may raise if an option has the wrong type or shape.
+_MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
 
 
 class Options:
@@ -168,7 +170,7 @@ class HuggingFaceFormat:
                 ours |= entry.read(options)
             except ConfigError as error:
                 raise CheckpointError(f"{place}: {error}") from None
-            except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError) as error:
+            except _MALFORMED as error:
                 keys = " or ".join(sorted(options.keys_read - before)) or "an option"
                 raise CheckpointError(f"{place}: {keys} is malformed ({error!r}). Correct it.") from None
         for key, value in self.fixed.items():
@@ -202,6 +204,26 @@ class HuggingFaceFormat:
             names = ["use_bias" if name == "biased_layers" and config.biased_layers is None else name for name in lost]
             settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
             raise CheckpointError(f"transformers' {self.architecture} has nothing like {settings}. Use another format.")
+
+
+def copied_options(family: HuggingFaceFormat, content: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+    """Map each sat setting that is copied unchanged from the HF config `content` to its key and value there."""
+    sources = {}
+    for entry in family.fields:
+        options = Options(content, ())
+        try:
+            settings = entry.read(options)
+        except _MALFORMED:  # `read_config` reports it
+            continue
+        given = {key: options.get(key, MISSING) for key in sorted(options.keys_read)}
+        for key, value in list(given.items()):
+            if isinstance(value, dict):  # such as `rope_parameters`
+                given |= {f"{key}.{inner}": item for inner, item in value.items()}
+        for name, setting in settings.items():
+            matches = [key for key, value in given.items() if value is setting]
+            if matches:
+                sources[name] = (matches[0], setting)
+    return sources
 
 
 def _effective_settings(config: TransformerConfig) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from typing import Any
 
 from sat.checkpoint import version1_runs
 from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder, open_folder
-from sat.checkpoint.hf_config import HuggingFaceFormat
+from sat.checkpoint.hf_config import HuggingFaceFormat, copied_options
 from sat.checkpoint.hf_names import NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merged, specs_by_name
 from sat.checkpoint.writer import stored_specs
-from sat.config import TransformerConfig
+from sat.config import TransformerConfig, check_field
 from sat.errors import CheckpointError, ConfigError
 from sat.model.registry import class_for_model_type, model_registry
 from sat.resources import locate
@@ -63,7 +63,12 @@ class StoredCheckpoint:
         cls = self.model_class()
         assert cls.hugging_face is not None
         tensors = self.folder.tensors if self._reads_weights and self.folder.has_weights else ()
-        settings = cls.hugging_face.read_config(self.folder.config, str(self.config_file), tensors)
+        try:
+            settings = cls.hugging_face.read_config(self.folder.config, str(self.config_file), tensors)
+        except CheckpointError:
+            # An invalid size makes the options that depend on it look wrong, so report the size instead.
+            self.check_hugging_face_values(cls.config_class)
+            raise
         _refuse_other_causality(self.folder, cls.architecture_defaults.get("is_causal", False), bool(cls.part_names))
         return {"model_class": cls.__name__, **cls.architecture_defaults, **settings}
 
@@ -150,10 +155,23 @@ class StoredCheckpoint:
         return specs_by_name(self.shards[0], config, str(self.settings.get("model_class")))
 
     def _config(self, cls: type[TransformerConfig], changes: Mapping[str, Any]) -> TransformerConfig:
+        values = {k: v for k, v in {**self.settings, **changes}.items() if k in cls.field_names()}
         try:
-            return cls(**{k: v for k, v in {**self.settings, **changes}.items() if k in cls.field_names()})
+            return cls(**values)
         except ConfigError as error:
+            self.check_hugging_face_values(cls, values)
             raise ConfigError(f"{self.config_file}: {error}") from None
+
+    def check_hugging_face_values(self, cls: type[TransformerConfig], in_use: Mapping[str, Any] | None = None) -> None:
+        """Raise if a Hugging Face config has a value that is invalid for `cls`, and name it by the file's own key.
+
+        `in_use` are the settings after the caller's overrides. A value that they replace is not checked.
+        """
+        if self.hugging_face is None:
+            return
+        for name, (key, value) in copied_options(self.hugging_face, self.folder.config).items():
+            if in_use is None or in_use.get(name) is value:
+                check_field(cls, name, value, shown_as=f"{self.config_file}: {key}")
 
     def unsharded_tensors(self, specs: Mapping[str, ShardSpec], names: set[str] | None = None) -> dict[str, LazyTensor]:
         """Join the shards into full, lazy tensors, and check that the replicated ones agree across shards.

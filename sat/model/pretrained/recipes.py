@@ -265,6 +265,7 @@ class ModelBuilder:
         try:
             self.cls.config_class.from_dict({key: values[key] for key in fields})
         except ConfigError as error:
+            self.stored.check_hugging_face_values(self.cls.config_class, values)
             source = " with the settings that you passed" if self.overwrites or self.kwargs or self.args else ""
             raise ConfigError(f"{self.stored.config_file}{source}: {error}") from None
         return values

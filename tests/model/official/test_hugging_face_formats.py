@@ -62,6 +62,31 @@ def test_an_option_that_we_lack_is_refused_by_name(name, key, value, message, pu
         AutoModel.from_pretrained(edited(published, name, tmp_path, **{key: value}))
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("llama", {"num_hidden_layers": "two"}, "num_hidden_layers must be int, but it is 'two'"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers must be at least 1"),
+        ("llama", {"num_key_value_heads": "two"}, "num_key_value_heads must be int"),
+        ("llama", {"rope_parameters": {"rope_theta": "big"}}, "rope_parameters.rope_theta must be float"),
+        ("qwen2", {"num_hidden_layers": "two"}, "num_hidden_layers must be int"),
+        ("glm", {"head_dim": "two"}, "head_dim must be int"),
+        ("gpt2", {"n_layer": "two"}, "n_layer must be int"),
+        ("gpt2", {"num_hidden_layers": "two"}, "num_hidden_layers must be int"),
+        ("t5", {"num_decoder_layers": "two"}, "num_decoder_layers must be int"),
+        ("clip", {"text_config": {"num_hidden_layers": "two"}}, "text_config.num_hidden_layers must be int"),
+    ],
+)
+def test_a_wrong_value_is_reported_under_the_files_own_key(name, change, message, published, tmp_path):
+    with pytest.raises(ConfigError, match=rf"config\.json: {message}"):
+        AutoModel.from_pretrained(edited(published, name, tmp_path, **change))
+
+
+def test_a_wrong_override_is_reported_under_the_name_that_was_passed(published):
+    with pytest.raises(ConfigError, match="num_layers must be int"):
+        AutoModel.from_pretrained(published("llama"), overwrite_args={"num_layers": "two"})
+
+
 def test_an_unknown_architecture_lists_the_known_ones_and_the_guide(published, tmp_path):
     with pytest.raises(CheckpointError, match=r"'falcon'.*bert, bloom, clip.*vit_mae.*add-an-architecture\.md"):
         AutoModel.from_pretrained(edited(published, "llama", tmp_path, model_type="falcon"))
