@@ -181,7 +181,8 @@ def _entries(folder: Path) -> dict[str, Any]:
 
 def _fault(folder: Path, name: str, entry: Any, read_tensors: bool = True) -> str | None:
     """Compare one file with its recorded `entry`. Return a description of the difference, or None if there is none."""
-    if name not in _files_in(folder) and name not in companions_in(folder):  # never follow a name out of the folder
+    # A stored name must not lead out of the folder.
+    if name not in _files_in(folder) and name not in companions_in(folder):
         return f"{folder} lacks {name:.200}"
     path = folder / name
     if not isinstance(entry, dict):

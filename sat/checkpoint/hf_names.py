@@ -273,7 +273,7 @@ class NameMap:
                 result[name] = tensor
             elif found.ours[0] not in result:
                 result |= zip(found.ours, _converted(found, stored), strict=True)
-        for alias, main in self.ties.items():  # a writer keeps either name of a tied pair
+        for alias, main in self.ties.items():  # a file may store a tied pair under either of its names
             if alias in result and main not in result:
                 result[main] = result.pop(alias)
         return result

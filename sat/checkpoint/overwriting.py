@@ -85,7 +85,7 @@ def leftovers(folder: Path, kinds: Collection[str]) -> dict[str, str]:
         else:
             names = companions_in(folder)
         last = _written_last(old)
-    except CheckpointError:  # no model, or none that opens
+    except CheckpointError:  # the folder holds no model, or one that cannot be opened
         return {}
     lacking = {*_SETS, "generation"} - set(kinds)
     names = [name for name in companions_in(folder) if name in names and kind_of(name) in lacking]

@@ -101,7 +101,7 @@ INSPECT = Command(
 
 
 def _nonempty_path(folder: str) -> str:
-    if not folder:  # as an unset shell variable leaves it
+    if not folder:  # an unset shell variable gives an empty argument
         raise argparse.ArgumentTypeError("it is empty. Name a folder.")
     return folder
 

@@ -72,7 +72,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     from sat.mpu.initialize import initialize_model_parallel
 
     if not holds_images(args.data):
-        find_files(args.data)  # a mistyped path should not wait for a download
+        find_files(args.data)  # report a mistyped data path before downloading the model
     initialize_model_parallel(int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp)
     model = load_model(args, dtype=args.dtype, device=args.device)
     names = ("metric", "window", "stride", "limit", "read_as", "key", "text_column", "label_column", "label_names")

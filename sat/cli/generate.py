@@ -34,9 +34,9 @@ def _run(args: argparse.Namespace) -> None:
     initialize_model_parallel(size)
     reads_stdin = args.prompt == "-" and global_rank() == 0
     prompt = world_group().together(lambda: _read_stdin() if reads_stdin else args.prompt)
-    prompt = world_group().gather_objects(prompt)[0]  # every rank takes rank 0's
+    prompt = world_group().gather_objects(prompt)[0]  # every rank uses rank 0's prompt
     model = load_model(args, dtype=args.dtype, device=args.device)
-    model.check_predicts_tokens()  # first, because a tokenizer would not help such a model
+    model.check_predicts_tokens()  # check this first: a tokenizer would not help a model that predicts no tokens
     if model.tokenizer is None:
         raise InputError(
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."

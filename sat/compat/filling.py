@@ -87,7 +87,7 @@ def stream_filling_sequence(
     def stream() -> Generator[tuple[Tensor, Mems], None, None]:
         for step in filling.run(decoder, streaming=True):
             if step.strategy_state is not None:  # the step was held back for verification
-                step.strategy_state.restore()  # the reader may ask the strategy whether it is done
+                step.strategy_state.restore()  # the caller may read `strategy.is_done` between steps
                 step.mems = None if step.mems is None else step.mems.contiguous()
             yield step.tokens, step.mems
 

@@ -44,7 +44,8 @@ class ForwardStepTask(Task):
         self._inner_facts: dict[str, Any] = {}
 
     def prepare_model(self, model: BaseModel) -> list[str]:
-        if isinstance(model, PlainModule):  # it has no settings of its own, so those of its models tell it from others
+        # A plain module has no settings, so the run identifies it by the sat models inside it.
+        if isinstance(model, PlainModule):
             for path, inner in models_in(model.module).items():
                 self._inner_facts |= {f"{name} in {path}": value for name, value in facts_of(inner).items()}
         return []
@@ -79,7 +80,8 @@ class ForwardStepTask(Task):
             return whole
         order = list(range(len(whole)))
         random.Random(0).shuffle(order)
-        valid, test = (math.ceil(part * len(order)) for part in self.config.split[1:])  # a small set still gives one
+        # Round up, so that even a small dataset gives each part a sample.
+        valid, test = (math.ceil(part * len(order)) for part in self.config.split[1:])
         edges = [0, len(order) - valid - test, len(order) - test, len(order)]
         if share[0] == 0:
             part = 0

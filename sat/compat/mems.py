@@ -146,12 +146,13 @@ class MemsDecoder(BaseDecoder):
         """
         if self._log:
             continues = (tokens[:, None, : self._tokens.size(1)] == self._tokens).all(-1)  # [new rows, old rows]
-            is_same_row = torch.eye(*continues.shape, device=tokens.device)  # the first choice among equal rows
+            # Among equal rows, a row prefers itself as its parent.
+            is_same_row = torch.eye(*continues.shape, device=tokens.device)
             parents = (continues * (1 + is_same_row)).argmax(1).masked_fill(~continues.any(1), -1)
             on_host = parents.tolist()
             if -1 not in on_host:
                 self._log_reorder(parents, on_host)
-            else:  # it has rewritten earlier tokens, so no later pass can check the steps up to here
+            else:  # the strategy rewrote earlier tokens, so verify the steps so far while that is still possible
                 self._verify()
                 self._log.clear()
         self._tokens, self.mems = tokens, mems
@@ -179,7 +180,7 @@ class MemsDecoder(BaseDecoder):
         return f"{_WITHOUT_CACHE} {advice}"
 
     def _uncached_outputs(self, rows: Tensor | None, length: int, count: int) -> Tensor:
-        tokens = self._tokens[:, :length]  # always all rows, since the keywords could not follow a selection
+        tokens = self._tokens[:, :length]  # run all rows, because the caller's keywords cannot be cut down to a subset
         ends = tokens.new_tensor([visible.stop for visible in self._visible_keys[:length]])
         had_run = torch.arange(length, device=tokens.device) < ends[:, None]  # a step could not see later tokens
         return self._uncached_pass(tokens, self._memory_mask(length) * had_run, verifying=True)[:, -count:]

@@ -50,7 +50,8 @@ class PlainModule(BaseModel):
         sizes = {"num_layers": 1, "hidden_size": ranks, "num_attention_heads": ranks, "model_parallel_size": ranks}
         adapter = cls(cls.get_args(**sizes, module_class=type(module).__qualname__))
         adapter.module = module
-        attributes.remember_as_built(module)  # the caller builds it again, so what it has by now is no change
+        # The caller rebuilds the module on resuming, so its present attributes are not changes to record.
+        attributes.remember_as_built(module)
         adapter.training = module.training
         return adapter
 
@@ -59,7 +60,7 @@ class PlainModule(BaseModel):
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """Yield the wrapped module's submodules, unprefixed. torch names parameters and buffers through this too."""
-        if "module" in self._modules:  # not while the constructor runs
+        if "module" in self._modules:  # `module` does not exist yet while the constructor runs
             yield from self.module.named_modules(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

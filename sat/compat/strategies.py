@@ -47,7 +47,8 @@ def top_k_logits(
 
 def ban_tokens(scores: torch.Tensor, invalid_slices: Iterable[Any] | None) -> torch.Tensor:
     """Return `scores` [..., vocabulary] with -inf at each slice, id or list of ids in `invalid_slices`."""
-    invalid = torch.zeros(scores.size(-1), dtype=torch.bool, device="cpu")  # a bad index can be caught only here
+    # On the CPU, because on a GPU an index out of range cannot be caught.
+    invalid = torch.zeros(scores.size(-1), dtype=torch.bool, device="cpu")
     for entry in invalid_slices or ():
         try:
             invalid[entry.cpu() if isinstance(entry, torch.Tensor) else entry] = True
@@ -278,7 +279,7 @@ class BeamSearchStrategy(BuiltinStrategy):
             self._changed_at = len(self._filled)
 
     def _is_settled(self, best_running_score: float) -> bool:
-        """Whether enough beams have ended, and they have either stood for long enough or outscore all running ones."""
+        """Whether the search can stop: the finished beams have not changed lately, or outscore all running ones."""
         is_stale = len(self._filled) - self._changed_at >= self.stop_n_iter_unchanged
         return (self._finished.is_full and is_stale) or self._finished.outscore(self._normalised(best_running_score))
 

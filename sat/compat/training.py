@@ -93,7 +93,7 @@ def training_main(
             )
         if init_function is not None:
             init_function(args, module)
-        if run:  # only now, since the run's checkpoint has what init_function adds
+        if run:  # load after `init_function`, because the checkpoint includes the mixins that it adds
             load_checkpoint(module, args, specific_iteration=run.tag)
         if hasattr(module, "disable_untrainable_params"):
             module.disable_untrainable_params()

@@ -140,7 +140,7 @@ class ConversationEncoder:
                 f"{place}: no message with the role 'assistant' answers another, so there is nothing to learn."
             )
         text = render(messages[: answers[-1] + 1])  # whatever follows the last answer is dropped
-        spans = []  # of the answers, in characters
+        spans = []  # the character range of each answer
         for index in answers:
             before = render(messages[:index], add_generation_prompt=True)
             through = os.path.commonprefix([text, render(messages[: index + 1])]).rstrip()  # noqa: RUF071

@@ -90,7 +90,7 @@ class Corpus:
         ids = np.full(stop - start, self.separator or 0, np.int64)  # the gaps between documents keep the separator
         trained = np.ones(stop - start, bool)
         document, last = self.document_at(start), self.document_at(stop - 1)
-        while document <= last:  # one turn for each file that the range touches
+        while document <= last:  # one iteration for each file that the range touches
             number = bisect.bisect_right(self._first_documents, document) - 1
             file, first = self._files[number], self._first_documents[number]
             end_document = min(last + 1, self._first_documents[number + 1])

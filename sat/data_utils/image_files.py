@@ -41,7 +41,7 @@ _EXAMPLES = 3  # how many ignored entries a summary names
 _PEEK_FOLDERS, _PEEK_ENTRIES = 256, 256  # how far `holds_images` looks
 _PROBES = 16  # how many images are tried when a source is opened
 _CHUNK = 4096
-_DEFAULT_COUNT, _SMALLEST_SIDE = 512, 64  # of generated images
+_DEFAULT_COUNT, _SMALLEST_SIDE = 512, 64  # for `generated-images`: their default number, and their smallest side
 
 
 def holds_images(source: Source) -> bool:
@@ -224,7 +224,7 @@ class _ImageSearch:
         self, folder: bytes, prefix: bytes, states: set[int], ancestors: tuple[Path, ...]
     ) -> Iterator[tuple[bytes, list[bytes]]]:
         real = Path(os.fsdecode(os.path.realpath(folder)))
-        if any(earlier.is_relative_to(real) for earlier in ancestors):  # a link back up
+        if any(earlier.is_relative_to(real) for earlier in ancestors):  # a symlink to an ancestor folder
             self._ignore([prefix])
             return
         images, folders, others = self._entries(folder, states)

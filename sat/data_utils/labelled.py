@@ -48,7 +48,7 @@ _TEXT_COLUMNS = (
 _EMPTY_LABELS = ("", "NaN", "#N/A")  # how pandas and spreadsheets write an empty cell
 _FORMULA_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
 _MAX_CLASSES = 100_000
-_ROWS_PER_BATCH = 256  # in one call of the tokenizer
+_ROWS_PER_BATCH = 256  # rows passed to one call of the tokenizer
 
 
 def read_label_names(sources: Sequence[Source], label_column: str | None = None) -> tuple[str, ...]:

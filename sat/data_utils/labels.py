@@ -29,7 +29,7 @@ def find_classes(labels: Iterable[str]) -> tuple[str, ...]:
     for label in labels:
         name = _class_name(label)
         key = name.casefold()
-        names[key] = max(names.get(key, ""), name)  # the same spelling, whatever the order of the rows
+        names[key] = max(names.get(key, ""), name)  # `max` picks the same spelling whatever the order of the rows
     keys = sorted(names)
     if all(map(_INTEGER.fullmatch, keys)):
         keys.sort(key=int)

@@ -291,7 +291,8 @@ def prompt_samples(
 
     if source == "generated":
         subjects = [subject.strip() for subject in _SUBJECTS.split(",")]
-        chosen = [subjects[i] for i in share_range(check_share(share), len(subjects))]  # a split holds out subjects
+        # Split by subject, so that validation has unseen ones.
+        chosen = [subjects[i] for i in share_range(check_share(share), len(subjects))]
         texts = [opening.format(subject) for subject in chosen for opening in _OPENINGS]
         return _GeneratedPrompts([encode(text, "generated") for text in texts])
 

@@ -152,7 +152,8 @@ def _files_below(path: Path, ancestors: tuple[Path, ...] = ()) -> list[Path]:
     if not path.is_dir():
         return [path]
     real = path.resolve()
-    if any(ancestor.is_relative_to(real) for ancestor in ancestors):  # a link back up would repeat every file
+    # A symlink to an ancestor folder would repeat every file.
+    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
         return []
     megatron.finish_interrupted(path)
     children = [child for child in path.iterdir() if not _NOT_DATA.fullmatch(child.name)]

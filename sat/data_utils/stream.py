@@ -77,7 +77,8 @@ def _integer_weights(weights: Sequence[float], count: int) -> list[int]:
         raise ConfigError(f"There are {len(weights)} weights for {count} sources. Give each source one.")
     if not all(isinstance(weight, Real) and 0 <= weight < math.inf for weight in weights) or not any(weights):
         raise ConfigError(f"The weights are {list(weights)}. Use numbers from 0 up, and not all 0.")
-    exact = [Fraction(repr(float(weight))) for weight in weights]  # as written, so that 0.1 is a tenth
+    # Go through the decimal form, so that 0.1 is exactly a tenth.
+    exact = [Fraction(repr(float(weight))) for weight in weights]
     scale = math.lcm(*(weight.denominator for weight in exact))
     return [int(weight * scale) for weight in exact]
 

@@ -13,7 +13,7 @@ from sat.tokenization import Tokenizer
 # Sizes in characters. The tokenizers library needs some hundred bytes for each character that it is given at once.
 PART_SIZE = 1 << 14  # a longer document is tokenised in parts of about this size
 _LONGEST_PART = 1 << 20  # a part with no safe place to split is split here anyway
-_BATCH_SIZE = 1 << 18  # in one call of the tokenizer
+_BATCH_SIZE = 1 << 18  # characters passed to one call of the tokenizer
 _OVERLAP = 256  # how much of the previous part each part repeats
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _SPLIT_TRIES = 16
@@ -61,7 +61,7 @@ class TextEncoder:
 
         If `eos_id` is given, it is appended to each document that does not already end with it. `path` is for messages.
         """
-        last_id = None  # of the current document, or None if it has no ids yet
+        last_id = None  # the current document's last token id, or None if it has none yet
         for batch in self._batches(documents, path):
             encodings = self._backend.encode_batch_fast([part.text for part in batch], add_special_tokens=False)
             for part, encoding in zip(batch, encodings, strict=True):

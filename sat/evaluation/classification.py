@@ -128,7 +128,7 @@ def image_accuracy(
     # Bad images are refused below. With on_bad="error", the message would suggest a setting that only training has.
     samples = image_samples(source, processor=processor, size=size, label_names=names, on_bad="skip")
     count = min(limit or len(samples), len(samples))
-    chosen = samples.spread(count)  # the first few would all be of one class
+    chosen = samples.spread(count)  # sample evenly, because the first images are all of one class
 
     def are_right(indexes: list[int]) -> list[bool]:
         rows = [samples[i] for i in indexes]

@@ -135,7 +135,7 @@ class SatLM(LM):
             start, end = [self._start_token()], self.tokenizer.encode(context + continuation, add_special_tokens=False)
             if end[:1] == start:
                 end = end[1:]
-        if not end:  # it would get a probability of 1
+        if not end:  # an empty continuation would get a probability of 1
             raise InputError(
                 f"The continuation {continuation!r} adds no token to {context[-40:]!r}. Start it at a new word."
             )

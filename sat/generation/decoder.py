@@ -225,7 +225,8 @@ class Decoder(BaseDecoder):
         logits, outputs = self.model.predict(
             distinct.clamp(min=0), None if real is None else distinct >= 0, cache, {}, 1
         )
-        if self._savepoint is not None and not self._may_skip_rows():  # a hook has recorded too few rows
+        # A hook stored state for only the distinct rows, so undo the pass.
+        if self._savepoint is not None and not self._may_skip_rows():
             self._savepoint.restore()
             self._shortcuts.clear()
             cache.truncate(0)

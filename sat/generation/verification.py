@@ -168,7 +168,7 @@ def _agrees(log: list[_LoggedStep], expected: Tensor, rows: Tensor, epsilon: flo
     errors, is_compared = [], []
     for step in reversed(log):
         for reordering in reversed(step.reorderings):
-            rows = reordering[rows]  # the number that each row had at this step
+            rows = reordering[rows]  # each row's index at that step, before later beam reorderings
         errors.append(relative_errors(step.output[rows], expected[:, step.length - log[0].length], epsilon))
         if step.unfinished is None:
             is_compared.append(torch.ones_like(rows, dtype=torch.bool))

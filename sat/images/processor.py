@@ -233,7 +233,8 @@ def resize_and_crop(image: "Image", name: str, steps: ProcessingSteps, final: _S
         image = image.resize((resize[1], resize[0]), steps.resample)
     if crop:
         top, left = (image.height - crop[0]) // 2, (image.width - crop[1]) // 2
-        image = image.crop((left, top, left + crop[1], top + crop[0]))  # black where it reaches outside
+        # Pillow fills any part of the crop outside the image with black.
+        image = image.crop((left, top, left + crop[1], top + crop[0]))
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 

@@ -92,7 +92,7 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
     if has_onednn and has_avx512 and torch.bfloat16 in emulated:
         onednn_rows[torch.bfloat16] = range(1, MIN_UPCAST_ROWS)
     dot_product_rows: dict[torch.dtype, range] = {}
-    if is_amd and choice == "auto":  # MKL and oneDNN both read the weights at half the bandwidth there
+    if is_amd and choice == "auto":  # on AMD, MKL and oneDNN both read the weights at half the memory bandwidth
         dot_product_rows[torch.float32] = range(1, 4)
         if cpu.get("avx512_bf16"):
             dot_product_rows[torch.bfloat16] = range(1, 3)

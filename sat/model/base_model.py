@@ -81,7 +81,8 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         attributes.remember_as_built(transformer)
         if transformer.is_shared:
             self.provenance.constructor_kwargs |= transformer.given_functions
-        set_override(transformer.parallel_group)  # until `MetaModel.__call__` returns
+        # New layers use the transformer's group until `MetaModel.__call__` returns.
+        set_override(transformer.parallel_group)
         check_names(self)
         self.mixin_stack.resolve(self)
 

@@ -52,7 +52,7 @@ def bind(
     plan: HookPlan, transformer: object, causal: bool, owner: Token, recomputed: frozenset[int] = frozenset()
 ) -> Binding:
     """Build the `Binding` that runs the hooks of `plan` on this transformer."""
-    holder = OnTransformer()  # a default takes anything that has a `transformer`
+    holder = OnTransformer()  # a default hook accepts as `self` any object that has a `transformer`
     holder.set_transformer(transformer)
     table: Hooks = {
         point: chain.build(partial(run_with_own_state, point, HOOKS_DEFAULT[point], None, holder), _with_own_state)

@@ -133,7 +133,7 @@ class HookedModel(ThreadModeModule):
 
     @device.setter
     def device(self, value: Any) -> None:
-        vars(self)["device"] = value  # models made for SwissArmyTransformer keep one of their own
+        vars(self)["device"] = value  # models written for SwissArmyTransformer assign `self.device`
 
     @property
     def dtype(self) -> Any:
@@ -157,7 +157,8 @@ class HookedModel(ThreadModeModule):
         table: Any = getattr(self.transformer, "position_embeddings", None)
         if "position_ids_forward" not in self.hooks or not isinstance(table, nn.Embedding):
             return self.config.max_sequence_length
-        token = torch.full((1, 1), self.config.vocab_size - 1)  # the hook may start the count later
+        # Ask the hook for a first token's position, which may be above 0, as in RoBERTa.
+        token = torch.full((1, 1), self.config.vocab_size - 1)
         return table.num_embeddings - int(default_positions(self.binding.table, token, MaskSpec(), 0, {}))
 
     def check_predicts_tokens(self) -> None:

@@ -53,7 +53,7 @@ def of(model: HookedModel) -> FastPaths:
     """Work out a model's fast paths. This visits every module, so call it once for each generation, not each step."""
     links = model.binding.plan.links
     observers = tuple(dict.fromkeys(link.owner for link in links if link.traits.observes))
-    # A side head feeds nothing, and generation does not run it.
+    # Side heads do not count: they do not affect the logits, and generation does not run them.
     hooks = [link for link in links if not link.is_declared and link.point != "head_forward"]
     others = list(dict.fromkeys(_undeclared_besides_hooks(model)))
     # Verification cannot check what an observer records, or a tokenwise head that differs by row, such as one with a
@@ -154,7 +154,7 @@ def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
 
 def _is_declared(module: nn.Module) -> bool:
     """Return whether a module's own code is known, or declared, to give the same results with the KV cache."""
-    if isinstance(module, MLP):  # an activation that is a module is judged as one
+    if isinstance(module, MLP):  # an activation that is an `nn.Module` is checked separately, as a module
         is_known = isinstance(module.activation_func, nn.Module) or module.activation_func in ACTIVATIONS.values()
         if not (is_known and isinstance(module.runner, SlicedRun | None)):
             return False

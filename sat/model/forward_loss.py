@@ -115,7 +115,7 @@ def _needs_logits_now(model: HookedModel, call: Call) -> bool:
     transformer = model.transformer
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    if transformer.parallel_group.size > 1:  # a rank that read them alone would wait for the others for ever
+    if transformer.parallel_group.size > 1:  # lazy logits need a collective, so a rank that read them alone would hang
         return True
     # FSDP, ZeRO-3 and torch.func lend the weights for the length of the call.
     if any(type(weight) is not nn.Parameter for weight in model.parameters()):
@@ -176,7 +176,7 @@ def _loss_from_logits(model: HookedModel, call: Call, targets: Tensor | None, lo
         causal=model.binding.causal,
         batch=batch,
         queries=length,
-        past=0 if cache is None else cache.length - length,  # the pass has run
+        past=0 if cache is None else cache.length - length,  # the cache already includes this pass
         is_cached=cache is not None,
     )
     wanted = _targets(model, call, targets, meaning, logits.shape[:2])

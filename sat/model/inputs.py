@@ -97,7 +97,8 @@ def _check_embeddings(plan: HookPlan, input_ids: object, keywords: dict[str, Any
 
 def _warn_of_ignored_keywords(keywords: tuple[str, ...], has_added_hooks: bool) -> None:
     """Warn about keywords that look misspelt, and about those of transformers that nothing here would read."""
-    keywords = tuple(map(str, keywords))  # generation passes a str subclass that notes who reads it, and this must not
+    # Generation passes names that record each lookup. Use plain strings, so that this check is not recorded.
+    keywords = tuple(map(str, keywords))
     if not has_added_hooks:
         for key in _UNSUPPORTED_KEYWORDS.keys() & keywords:
             warn(
@@ -155,7 +156,8 @@ class PassInputs:
         keys = self.past + self._length
         is_plain_table = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self._hooks
         is_given = self._given_positions is not None
-        if is_given or not is_plain_table or table.weight.numel() == 0:  # another stage or ZeRO-3 may hold it
+        # The table is empty if another pipeline stage holds it, or ZeRO-3 has partitioned it.
+        if is_given or not is_plain_table or table.weight.numel() == 0:
             return
         may_overrun = keys > len(table.weight) or "position_ids_forward" in self._hooks
         if may_overrun and not torch.compiler.is_compiling() and int(self.position_ids.max()) >= len(table.weight):
@@ -172,7 +174,8 @@ class PassInputs:
     def for_tokens(self, x: torch.Tensor) -> Keywords:
         """Return the keywords `real_tokens` and `document_ids` that hooks get with `x` [batch, length, ...]."""
         meaning = self.meaning
-        if meaning is None:  # an embedding hook asks, and may have added the positions that a padding mask covers
+        # The mask is not parsed yet while the embedding hooks run, since they may change the length.
+        if meaning is None:
             is_padding = self._mask.shape == (len(x), self.past + x.size(1)) and len(x) != x.size(1)
             meaning = MaskSpec(self._mask != 0 if is_padding else None)
         return token_marks(meaning, x, self._extra)
@@ -186,7 +189,8 @@ class PassInputs:
             self.meaning = self._read_mask(hidden.size(0), hidden.size(1))
         documents = self.meaning.documents if isinstance(self.meaning, MaskSpec) else None
         if documents is not None and documents.size(1) != past + hidden.size(1):
-            self.meaning = replace(self.meaning, documents=None, layout=None)  # a hook's own kind of position_ids
+            # These position_ids do not match the sequence, so they cannot mark packed documents.
+            self.meaning = replace(self.meaning, documents=None, layout=None)
         mask = build_mask(self.meaning, hidden.size(1), past, hidden)
         key_positions = count_positions(self.meaning, past + hidden.size(1), 0, hidden.device)
         shared = extra | self.for_tokens(hidden)

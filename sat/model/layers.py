@@ -292,7 +292,8 @@ class MLP(FeedForward):
 
     def compute(self, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
         """Apply one expert's projections and activation to hidden states [..., hidden], without running any hook."""
-        expert_id = expert_id if self.num_experts > 1 else 0  # otherwise that keyword is the caller's own
+        # Without experts, a keyword `expert_id` is the caller's own, and is ignored here.
+        expert_id = expert_id if self.num_experts > 1 else 0
         if self.runner is None:
             return self._project(expert_id, hidden_states)
         return self.runner(partial(self._project, expert_id), hidden_states)

@@ -118,9 +118,11 @@ def full_pass(
     past = 0 if cache is None else cache.length
     if position_ids is None:
         position_ids = default_positions(model.binding.table, input_ids, meaning, past, extra)
-    if isinstance(meaning, MaskSpec) and fast_paths.own_forward(model):  # an override may know only tensors
+    # A user's `forward` may accept only a tensor as the mask, not a `MaskSpec`.
+    if isinstance(meaning, MaskSpec) and fast_paths.own_forward(model):
         is_plain = meaning.real is None and meaning.documents is None
-        if is_plain and fast_paths.embeds_for_itself(model):  # its hooks may add positions
+        # Embedding hooks may change the length, so a mask of fixed size would not fit.
+        if is_plain and fast_paths.embeds_for_itself(model):
             meaning = -1
         else:
             meaning = as_pattern(meaning, length, past + length, tokens.device)
@@ -249,7 +251,8 @@ def next_tokens(labels: Any, meaning: Any, batch: int) -> torch.Tensor:
         real = meaning.real[:, -labels.size(1) :].to(targets.device)
         targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)  # a pad neither predicts nor is predicted
     if isinstance(meaning, MaskSpec) and meaning.documents is not None and meaning.documents.size(1) == labels.size(1):
-        targets = targets.masked_fill(meaning.documents.to(targets.device).diff() != 0, IGNORED)  # nor a first token
+        # A document's first token is not predicted from the previous document.
+        targets = targets.masked_fill(meaning.documents.to(targets.device).diff() != 0, IGNORED)
     return targets
 
 

@@ -60,10 +60,12 @@ class BaseMixin(OnTransformer, ShardedModule):
             cls.__init__ = attributes.remembering(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if not attributes.is_remembering(cls.__init__):  # it comes from a decorator such as dataclass, or another base
+        # An `__init__` from a decorator such as dataclass, or from another base class, is not wrapped yet.
+        if not attributes.is_remembering(cls.__init__):
             cls.__init__ = attributes.remembering(cls.__init__)  # type: ignore[method-assign]
         mixin = super().__new__(cls)
-        mixin.__dict__["constructor_call"] = copied((args, kwargs))  # the caller or the constructor may edit them
+        # Copy the arguments, because the caller or the constructor may edit them later.
+        mixin.__dict__["constructor_call"] = copied((args, kwargs))
         return mixin
 
     @attributes.remembering

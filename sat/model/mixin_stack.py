@@ -100,7 +100,7 @@ class MixinStack(Bookkeeping):
             for entry in stack.entries.values():
                 entry.from_composite |= not entry.from_constructor
                 entry.from_constructor = True
-        construction = attributes.Step()  # new, since it follows the steps of the constructor's mixins
+        construction = attributes.Step()  # a new step, because it must come after those of the constructor's mixins
         attributes.accept(model, construction, steps_of(model))
         self.construction = construction
         _synchronize(model, set())
@@ -180,7 +180,7 @@ class MixinStack(Bookkeeping):
                     other_entry.replaces += entry.replaces
             del model.mixins[name]
             self.resolve(model)
-            model.mixins[name] = mixin  # its edits may lie inside it
+            model.mixins[name] = mixin  # put it back for the undo, because the modules that it edited may lie inside it
             entry.journal.undo(model, name, later, journals.values())
             del model.mixins[name]
             if is_mixin:
@@ -235,7 +235,7 @@ class MixinStack(Bookkeeping):
             raise MixinError(
                 f"The model already has a mixin {name!r}.{origin} Choose another name, or del_mixin({name!r}) first."
             )
-        mixin.__dict__ = loaded.__dict__  # the caller's object is now the loaded one in all but identity
+        mixin.__dict__ = loaded.__dict__  # the caller's object takes over all the state of the loaded mixin
         model.mixins[name], entry.restored = mixin, False
         self.resolve(model)
 
@@ -284,7 +284,7 @@ def _recomputed_layers(mixins: list[BaseMixin], model: Model) -> frozenset[int]:
 
 @contextmanager
 def _recording_changes(model: Model, entry: Entry) -> Iterator[None]:
-    """Record the attributes that the block changes in the mixin's entry, since loading will repeat those changes."""
+    """Credit to a mixin the attribute changes made inside this block, so they do not count as the user's edits."""
     known = set(model.modules())
     with attributes.recording(model, entry.step):
         yield

@@ -118,7 +118,7 @@ def train_only(model: HookedModel, names: Iterable[str]) -> None:
     for parameter in model.parameters():
         parameter.requires_grad_(id(parameter) in chosen)
         if not parameter.requires_grad:
-            parameter.grad = None  # an optimizer would go on applying it
+            parameter.grad = None  # otherwise an optimizer would keep applying the stale gradient
 
 
 def fork(model: _M, copied: Iterable[str]) -> _M:

@@ -292,7 +292,7 @@ class BaseTransformer(ShardedModule):
             own: Keywords = {}
             onward: Keywords = {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
-            keywords["layer_states"] = LayerStates((layer_id,))  # new for a recomputation too
+            keywords["layer_states"] = LayerStates((layer_id,))  # a recomputation of the layer gets fresh states too
             layer = layer_at(self, layer_id) if hook is None else hook
             hidden, carried = layer(hidden, mask, **keywords), onward
             if isinstance(hidden, tuple):
@@ -379,14 +379,15 @@ class BaseTransformer(ShardedModule):
             return function(*arguments)
         inner, group = Frame(binding, self, running.frame), set_override(self.parallel_group)
         if not self.is_shared and binding is self._installed.binding:
-            inner.hooks = self._installed.hooks  # with what was put into `transformer.hooks` by hand
+            inner.hooks = self._installed.hooks  # these include any entries that the user put into `transformer.hooks`
         running.frame = inner
         try:
             return function(*arguments)
         finally:
             running.frame = inner.outer
             set_override(group)
-            if self.is_shared and not is_pushed:  # keep them for a hook's own activation checkpoints
+            # Leave these hooks installed, for activation checkpoints that recompute after the call.
+            if self.is_shared and not is_pushed:
                 self._installed.binding, self._installed.hooks = inner.binding, inner.hooks
 
     def install(self, binding: Binding) -> None:

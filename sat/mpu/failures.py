@@ -167,7 +167,7 @@ def _record_for_torchrun(error: Exception) -> None:
     if os.environ.get("TORCHELASTIC_ERROR_FILE"):
         from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-        with suppress(OSError):  # a full disk may be the very cause
+        with suppress(OSError):  # the write may fail, as when a full disk caused the error
             get_error_handler().record_exception(error)
 
 

@@ -280,5 +280,5 @@ def start_distributed(timeout: datetime.timedelta | None = None) -> None:
         attempt = dist.PrefixStore(f"sat/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         options = {"store": attempt, "rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     dist.init_process_group(backend, timeout=timeout, **options)
-    if backend == "gloo":  # NCCL's would wait for the other ranks, so one that failed would never exit
+    if backend == "gloo":  # not for NCCL, whose teardown waits for the other ranks, so a failed rank would never exit
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

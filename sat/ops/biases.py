@@ -49,7 +49,8 @@ class DescribedBias(Description):
         return F.pad(bias, (0, self.prefix)) if self.prefix else bias
 
     def build(self) -> Tensor:
-        with torch.set_grad_enabled(self.needs_grad):  # the first reader may be one that only logs
+        # The first use may be under `no_grad`, as for logging, while a later one needs gradients.
+        with torch.set_grad_enabled(self.needs_grad):
             return self.block(slice(0, self.queries), slice(0, self.keys)).clone()
 
     def tensor(self) -> Tensor:

@@ -82,7 +82,7 @@ class KeySlot:
             first = self._first_kept(length)
         kept = [x[:, :, first - self.start : length - self.start] for x in (self.keys, self.values)]
         if room == self.room and not self.is_pinned:
-            kept = [x.clone() for x in kept]  # they may overlap their new place
+            kept = [x.clone() for x in kept]  # the source and the destination may overlap
         else:
             self.keys, self.values = _buffer_like(self.keys, room), _buffer_like(self.values, room)
             self.is_pinned = self.is_cleared = False

@@ -260,7 +260,8 @@ class KVCache:
         if key.size(2) != self._new:
             raise CacheError(f"A hook turned {self._new} new tokens into {key.size(2)} keys, which cannot be cached.")
         self._is_layer_cached, window = True, None
-        if inner is attention and args and not self.keep_all:  # a hook behind the cache may need every key
+        # Drop keys outside the window only if no hook runs after the cache: one may need them all.
+        if inner is attention and args and not self.keep_all:
             window = masks.window_of(args[0], kw_args)
         name = kw_args.get("cache_slot")
         if name is None:

@@ -165,8 +165,9 @@ def _earlier_positions(history: Tensor, x: Tensor, real: Tensor | None, document
         return earlier
     documents = documents.expand(batch, -1)
     of_real = documents[rows, real_first]
-    of_real = torch.cat([of_real[:, :1].expand(-1, count), of_real], 1)  # the first document goes on from the history
-    own = torch.cat([documents, of_real[rows, places[:, -1, -1:]]], 1)  # and the next pass from the last one
+    # The cached positions belong to the first document.
+    of_real = torch.cat([of_real[:, :1].expand(-1, count), of_real], 1)
+    own = torch.cat([documents, of_real[rows, places[:, -1, -1:]]], 1)  # the next pass continues the last document
     is_same = of_real[rows[:, :, None], places] == own[:, :, None]
     return torch.where(is_same.view(*is_same.shape, *[1] * (x.dim() - 2)), earlier, 0)
 

@@ -114,7 +114,8 @@ class LazyTensor(Tensor):
             return LazyTensor(args[0].description)
 
         def values(x: LazyTensor) -> Tensor:
-            x.description.escaped = True  # edits are not counted below autograd
+            # Below autograd, an in-place edit does not raise the version counter, so assume one.
+            x.description.escaped = True
             return x.description.dense()
 
         args, kwargs = tree_map_only(LazyTensor, values, (args, kwargs or {}))

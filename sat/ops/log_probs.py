@@ -36,7 +36,7 @@ class Projection:
 
 def chunk_spans(length: int, vocab_size: int, device: torch.device, batch: int = 1) -> list[slice]:
     """Cut `length` positions into chunks whose logits, for `batch` rows, are small enough to compute at once."""
-    if torch.compiler.is_compiling():  # a count that follows the length would compile again for each
+    if torch.compiler.is_compiling():  # use a fixed number of chunks, or each new length would recompile
         count = 8 if length >= 32 else 1
         return [slice(i * length // count, (i + 1) * length // count) for i in range(count)]
     budget = (_CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK) // max(vocab_size, 1)
@@ -56,7 +56,7 @@ def target_log_probs(
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else projection.weight.dtype
     if is_emulated(hidden, dtype) and projection.weight.dtype is torch.float32:
-        dtype = torch.float32  # rounding would only cost time
+        dtype = torch.float32  # casting to an emulated dtype would only be slower
     chunked = _ChunkedPass(projection, dtype, targets)
     is_frozen = not any(x is not None and x.requires_grad for x in (projection.weight, projection.bias))
     function: Any = _PerToken
@@ -175,7 +175,7 @@ class _Chunk:
 
 
 class _PerToken(torch.autograd.Function):
-    """The general case, which projects the hidden states a second time in the backward pass."""
+    """Per-token log-probabilities in chunks. The backward pass recomputes the logits instead of saving them."""
 
     @staticmethod
     def forward(
@@ -192,7 +192,7 @@ class _PerToken(torch.autograd.Function):
 
 
 class _Frozen(torch.autograd.Function):
-    """For a frozen head. Each position's gradient is computed in the forward pass, and backward only scales it."""
+    """Per-token log-probabilities for a frozen head. Forward computes the gradients, and backward scales them."""
 
     @staticmethod
     def forward(
@@ -209,7 +209,7 @@ class _Frozen(torch.autograd.Function):
 
 
 class _Summed(torch.autograd.Function):
-    """For the sum over all positions. Its gradients are computed in the forward pass, and backward only scales them."""
+    """The sum of all tokens' log-probabilities. Forward computes the gradients, and backward only scales them."""
 
     @staticmethod
     def forward(

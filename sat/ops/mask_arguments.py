@@ -246,7 +246,7 @@ def count_positions(parsed: ParsedMask, queries: int, past: int, device: torch.d
     """Return the default `position_ids` [batch or 1, queries]: the real tokens before each token in its document."""
     real, documents = (parsed.real, parsed.documents) if isinstance(parsed, MaskSpec) else (None, None)
     if real is not None and real.size(1) < queries:
-        real = None  # `build_mask` refuses it
+        real = None  # the mask is too short, which `build_mask` will report
     if documents is not None:
         counted = torch.ones_like(documents) if real is None else real.long()
         total = counted.cumsum(-1)

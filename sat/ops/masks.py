@@ -172,7 +172,8 @@ class DescribedMask(Description):
         if self._whole is not None:
             return self._whole
         allowed = self.block(slice(0, self.queries), slice(0, self.keys))
-        whole = kernel_form(allowed) if self.is_per_key else (allowed, None)  # otherwise each query sees itself
+        # Only a per-key mask can block a whole row: under any other, each query sees itself.
+        whole = kernel_form(allowed) if self.is_per_key else (allowed, None)
         if not torch.compiler.is_compiling():
             self._whole = whole
         return whole

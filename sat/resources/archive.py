@@ -112,7 +112,7 @@ def _download_and_unpack(source: ArchiveUrl, work: Path, folder: Path) -> None:
         folder.parent.mkdir(exist_ok=True)
         download.discard()  # before the rename, because once the folder exists nobody comes back to tidy up
         if folder.exists():
-            folder.rmdir()  # empty; Windows does not rename over a folder
+            folder.rmdir()  # it is empty, but Windows cannot rename over a folder
         staged.rename(folder)
     except BadArchiveError as error:
         download.discard()

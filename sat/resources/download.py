@@ -87,7 +87,7 @@ class Download:
                 first, total = _content_range(response)
                 is_unchanged = total == state.get("total") and _validator(response) in (None, state["validator"])
                 if is_unchanged and response.status_code == 416 and offset == total:
-                    return  # it was complete already
+                    return  # the partial file is already complete
                 if not is_unchanged or first != offset:
                     self.discard()
                     return self._attempt()

@@ -83,7 +83,7 @@ def chunked_loss(harness: Harness) -> None:
         output = model(ids, attention_mask=None if is_masked else -1, **keywords)
         logits = output[0]
         if not ((model.predicts_tokens or is_masked) and isinstance(logits, torch.Tensor) and logits.dim() == 3):
-            continue  # no loss is taken in chunks
+            continue  # this model has no token logits, so it has no chunked loss to check
         labels = torch.randint(logits.size(-1), logits.shape[:2], device=ids.device)
         scored, targets = (logits, labels) if is_masked else (logits[:, :-1], labels[:, 1:])
         expected = F.cross_entropy(scored.flatten(0, 1).float(), targets.flatten())

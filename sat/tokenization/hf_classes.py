@@ -105,6 +105,6 @@ def identify(folder: Path, settings: dict[str, Any]) -> tuple[TokenizerClass | N
     hf_class = class_named(declared)
     if hf_class is CLASSES["llama"] and _COMPLETE_FILES.fullmatch(family):
         return None, declared
-    if hf_class is CLASSES["bert"] and family == "distilbert":  # which has no segment embeddings
+    if hf_class is CLASSES["bert"] and family == "distilbert":  # DistilBERT takes no `token_type_ids`
         return CLASSES["distilbert"], declared
     return hf_class, declared

@@ -205,7 +205,7 @@ def _size(value: Any) -> int:
             pending.extend(item)  # type: ignore[arg-type]
             if isinstance(item, Mapping):
                 pending.extend(item.values())
-        elif isinstance(item, MethodType):  # it prints the object that it is bound to
+        elif isinstance(item, MethodType):  # a bound method's repr includes its object
             pending.append(item.__self__)
     return total
 

@@ -164,7 +164,8 @@ def write_tokenizer(
             file = stack.enter_context(atomic_write(folder / name))
             file.write(data)
             file.flush()
-    if TEMPLATE_FILE not in files and (folder / TEMPLATE_FILE).exists():  # it would be read as this tokenizer's
+    # An old template file would be read as this tokenizer's.
+    if TEMPLATE_FILE not in files and (folder / TEMPLATE_FILE).exists():
         _set_aside(folder / TEMPLATE_FILE)
 
 

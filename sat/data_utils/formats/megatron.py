@@ -76,7 +76,8 @@ class _MegatronDocuments(Documents):
         self._open_tokens(version, code)
         is_fairseq = size == 26 + 12 * count
         expected = 34 + 12 * count + 8 * edges
-        if not is_fairseq and size not in (expected, expected + count):  # multimodal files end with a mode for each
+        # A multimodal index has one more byte per sequence.
+        if not is_fairseq and size not in (expected, expected + count):
             raise self._damaged(f"it has {size:,} bytes, which does not fit the {count:,} sequences in its header")
         start = 26 if is_fairseq else 34
         self._count, self._offset_unit = count, self.tokens.dtype.itemsize
@@ -206,7 +207,8 @@ def _roll_forward(stage: Path) -> None:
         raise DataError(f"{stage} was not written by sat. Remove it.")
     tokens = stage.with_name(stage.name.removeprefix(_STAGE_PREFIX))
     if (stage / "commit").exists():
-        tokens.with_suffix(".idx").unlink(missing_ok=True)  # first, so no tool pairs the old index with new ids
+        # Delete the old index first, so that no tool pairs it with the new ids.
+        tokens.with_suffix(".idx").unlink(missing_ok=True)
         if (stage / "bin").exists():
             (stage / "bin").replace(tokens)
         (stage / "commit").replace(tokens.with_suffix(".idx"))

@@ -172,7 +172,7 @@ def read_metadata(folder: Path) -> dict[str, Any] | None:
     try:
         stamps = {name: _size_and_mtime(folder / name) for name in files}
         is_large = sum(size for size, _ in stamps.values()) > _CHECKED_AT_OPENING
-        if is_large and stamps == files:  # unmodified, so it is verified as it is read
+        if is_large and stamps == files:  # a large, unmodified entry is verified later, as it is read
             return dict(metadata)
         if all(_matches_its_checksums(folder / name) for name in files if not name.endswith(_SUMS)):
             return dict(metadata)

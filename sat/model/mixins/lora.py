@@ -155,7 +155,7 @@ class LoraMixin(BaseMixin):
             chosen = {id(parameter) for path in paths for parameter in layers[path].parameters()}
             paths += [path for path, layer in layers.items() if any(id(p) in chosen for p in layer.parameters())]
         elif any(layers[path] is getattr(model.transformer, "word_embeddings", None) for path in paths):
-            _expose_default_head(edit)  # so that it keeps the old table, as in PEFT
+            _expose_default_head(edit)  # the head keeps the original embedding table, as in PEFT
         memo: dict[int, Any] = {}
         for path in dict.fromkeys(paths):
             if layers[path] is not innermost(layers[path]):
@@ -246,7 +246,8 @@ class LoraMixin(BaseMixin):
             for path, layer in layers.items():
                 base = innermost(layer)
                 if base.weight.requires_grad and uses[id(base.weight)] == 1 and ".lm_head" not in path:
-                    base.weight.data = layer.merged_weight()  # new storage in the parameter that an optimizer holds
+                    # Keep the Parameter object, which an optimizer may hold, and replace only its storage.
+                    base.weight.data = layer.merged_weight()
                 else:
                     base.weight = nn.Parameter(layer.merged_weight(), base.weight.requires_grad)
         # From now on these differ from the base's on purpose, and `load_mixin` must not take them for another model's.

@@ -66,7 +66,7 @@ class SerializedLinearMixin(BaseMixin):
             layer = innermost(layers[path])
             if not hasattr(layer, "product"):
                 raise MixinError(f"{path} is a plain nn.Linear. Build it as sat.ops.SerializedLinear instead.")
-            if not is_quantized(layer):  # a quantised one works in slices anyway
+            if not is_quantized(layer):  # a quantized layer already computes in slices
                 edit.set(layer, "product", self.product)
         modules = (module for leaf in edit.model.leaf_models() for module in leaf.transformer.modules())
         for mlp in (module for module in modules if isinstance(module, MLP)):

@@ -97,5 +97,5 @@ class QuantizeMixin(BaseMixin):
 
 
 def _set_weight(layer: nn.Module, weight: nn.Module | nn.Parameter) -> None:
-    del layer.weight  # torch keeps parameters and modules apart
+    del layer.weight  # torch refuses to assign a module over a parameter
     layer.weight = weight

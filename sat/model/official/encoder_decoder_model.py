@@ -128,7 +128,7 @@ class EncoderDecoderModel(CompositeModel):
         if len(rows) == 2 and rows[0] != rows[1]:
             raise InputError(f"The encoder has {rows[0]} texts and the decoder {rows[1]}. Pass one for each source.")
         mask = attention_mask
-        if mask is None:  # cross attention knows no documents, so positions do not pack a decoder's row
+        if mask is None:  # cross attention cannot separate packed documents, so `position_ids` never imply packing here
             mask = OMITTED if self.decoder.config.is_causal and position_ids is None else -1
         keywords = kw_args | {"encoder_outputs": encoder_outputs, "cross_attention_mask": cross_attention_mask}
         return self.decoder(input_ids, position_ids, mask, **keywords)

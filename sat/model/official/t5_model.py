@@ -47,7 +47,8 @@ class T5Config(EncoderDecoderConfig):
         self.force_fields(
             use_bias=False, hidden_act=self.hidden_act or ("gelu_tanh" if self.gated_gelu_mlp else "relu")
         )
-        self.force_fields(is_gated_mlp=self.is_gated_mlp and not self.gated_gelu_mlp)  # two layouts of one gate
+        # Both settings add the same gate, stored in different places, so only one may be on.
+        self.force_fields(is_gated_mlp=self.is_gated_mlp and not self.gated_gelu_mlp)
         if self.relative_attention_max_distance <= self.relative_attention_num_buckets // 2:
             raise ConfigError("relative_attention_max_distance must be over half of relative_attention_num_buckets.")
 

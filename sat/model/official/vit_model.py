@@ -206,7 +206,7 @@ class ViTModel(TaskModel):
                 )
             input_ids = torch.arange(count, device=image.device).expand(len(image), -1)
         if attention_mask is OMITTED and not self.config.is_causal:
-            attention_mask = None  # an image is one document, whatever the positions that it ignores
+            attention_mask = None  # full attention: an image's `position_ids` must not be read as packed documents
         return super().forward(input_ids, position_ids, attention_mask, **kw_args)
 
     def current_config(self) -> TransformerConfig:

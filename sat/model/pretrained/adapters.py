@@ -274,7 +274,8 @@ def _refuse_changed_base(model: HookedModel, diff: BaseDiff) -> None:
 def _restore_attributes(model: HookedModel, name: str, saved: _AdapterFiles, is_new: bool, place: str) -> None:
     """Give the mixin and its wrappers the plain attributes that they had when they were saved."""
     mixin, modules = model.get_mixin(name), _own_modules(model, name)
-    if not is_new and not describe_unrecorded(saved.recipe):  # otherwise the caller has had to set it up
+    # If arguments were not recorded, the caller built the mixin and its attributes stay.
+    if not is_new and not describe_unrecorded(saved.recipe):
         for module, inside in modules.values():
             attributes.reset(module, mixin_stack.steps_of(model), skip=inside)
     attributes.restore_recipe(mixin, saved.recipe | ({"state": {}} if is_new else {}), place)

@@ -143,7 +143,7 @@ class _BaseSearch:
         groups: dict[tuple[bool, bool], list[CheckpointRef]] = {}
         unmerged = {name for name, mixin in self.model.named_mixins().items() if not getattr(mixin, "is_merged", False)}
         for base in lineage.known(self.model):
-            # One with a mixin that the model no longer has would bring that back.
+            # Skip a base that has a mixin which the model no longer has: loading it would bring that back.
             if base not in self.with_mixin and set(base.mixins) <= unmerged:
                 needs_download = any(self.group.gather_objects(base.needs_download()))
                 groups.setdefault((prefers_hf and base.format != "hf", needs_download), []).append(base)
@@ -165,7 +165,7 @@ class _BaseSearch:
         model, unopened = self.model, tuple(self.unopened)
         names = set(base_weights.replaced_names(model, self.slots))
         trainable = {key for key, slot in self.slots.items() if getattr(slot.tensor, "requires_grad", False)}
-        if has_frozen_weights(self.slots):  # a model in which nobody froze anything tells nothing of what trained
+        if has_frozen_weights(self.slots):  # `requires_grad` shows what trained only if something is frozen
             names |= trainable
         changed: dict[str, Any] = {}
         if has_task_head(model):
@@ -267,9 +267,11 @@ def _changed_settings(model: HookedModel, stored: StoredCheckpoint) -> dict[str,
     config = live_config(model)
     base_config = settings.make_config(type(model), argparse.Namespace(**stored.settings), {}, 1)
     ignored = set(model.hugging_face.free if model.hugging_face else ())
-    if not getattr(config, "rotary_scaling", None):  # a table of positions shows its length itself
+    # Without RoPE scaling the length only sizes the position table, which is compared anyway.
+    if not getattr(config, "rotary_scaling", None):
         ignored.add("max_sequence_length")
-    if model.hugging_face is None or model.hugging_face.model_type != "roberta":  # its positions count from that id
+    # RoBERTa's positions start after the pad id. In other families it changes nothing.
+    if model.hugging_face is None or model.hugging_face.model_type != "roberta":
         ignored.add("pad_token_id")
     changed, in_base = {}, _resolved_settings(base_config)
     for key, (value, resolved) in _resolved_settings(config).items():
@@ -321,7 +323,8 @@ class BaseDescription:
         checkpoint = diff.base
         if checkpoint is None and diff.unopened:
             checkpoint = diff.unopened[-1][0]
-        if checkpoint is not None:  # an adapter is made to be shared, and this machine's cache is nobody else's
+        # Leave out the local cache's path, because an adapter is meant for other machines too.
+        if checkpoint is not None:
             checkpoint = CheckpointRef(
                 checkpoint.name, checkpoint.revision, checkpoint.iteration, format=checkpoint.format
             )

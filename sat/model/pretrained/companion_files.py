@@ -44,7 +44,7 @@ def load(stored: StoredCheckpoint, adapter: Path | None = None) -> Companions:
     folders = {kind_of(name): path.parent for name, path in paths.items() if "/" not in name}
     tokenizer = Tokenizer.from_folder(folders["tokenizer"]) if "tokenizer" in folders else None
     processor = ImageProcessor.from_folder(folders["processor"]) if "processor" in folders else None
-    if tokenizer is not None:  # it writes these itself
+    if tokenizer is not None:  # the tokenizer saves its own files
         paths = {name: path for name, path in paths.items() if name not in TOKENIZER_FILES}
     return Companions(_read(stored, paths), tokenizer, processor)
 

@@ -151,12 +151,13 @@ def module_differences(model: HookedModel, reference: HookedModel, ignored: Coll
         if is_lora_layer(module) and snapshot_of(module)[HOOKS]:
             found.append(f"{path} has torch forward hooks")
     for path, built in reference.named_modules(remove_duplicate=False):
-        if path in live and (not path or kind_of(live[path]) == kind_of(built)):  # otherwise its parent reports it
+        # A replaced module is reported as a change of its parent.
+        if path in live and (not path or kind_of(live[path]) == kind_of(built)):
             found += _module_changes(path, live[path], built)
     for prefix, member in model.submodels().items():
         own = reference.submodels()[prefix].mixins
         extra = {link.owner for link in member.mixin_stack.binding.plan.links} - {"model", *own}
-        if member is model:  # a part that is exported alone: what its composite added serves only that
+        if member is model:  # when a part is exported alone, ignore the mixins that its composite added
             extra -= {name for name, entry in member.mixin_stack.entries.items() if entry.from_composite}
         found += [f"it has the mixin {prefix + name!r}" for name in sorted(extra) if prefix + name not in ignored]
     return found

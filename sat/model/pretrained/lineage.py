@@ -137,7 +137,7 @@ def _named_by_run(path: Path) -> list[CheckpointRef]:
             location["iteration"] = str(model["specific_iteration"])
         return [CheckpointRef.from_dict(location, path)]
     except (OSError, CheckpointError, LookupError, TypeError, AttributeError):
-        return []  # it is no run, or began with a new model
+        return []  # the folder is not a training run, or the run began with a new model
 
 
 def _pruned(bases: list[CheckpointRef]) -> list[dict[str, Any]]:

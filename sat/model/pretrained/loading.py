@@ -137,7 +137,8 @@ def from_pretrained(
     if adapter is not None and adapter != stored.adapter:  # the adapter may bring a task head that its base lacks
         overwrite_args = adapters.base_settings(adapter, cls) | dict(overwrite_args or {})
         _new = _new or ()
-    if adapter is not None and ADAPTER_NAME in mixins and mixins[ADAPTER_NAME] is None:  # the base alone
+    # The caller asked for the base model without its adapter.
+    if adapter is not None and ADAPTER_NAME in mixins and mixins[ADAPTER_NAME] is None:
         del mixins[ADAPTER_NAME]
         adapter = None
 
@@ -451,7 +452,7 @@ def _check_family(model: HookedModel, stored: StoredCheckpoint) -> None:
     is_another_family = _declared_model_type(cls) not in (None, _declared_model_type(family))
     if is_another_family or any(cls is model_registry.get(name, "sat") for name in _WITHOUT_ARCHITECTURE):
         raise CheckpointError(message)
-    warn(message)  # any other class may do the same in its own way
+    warn(message)  # only warn, because a user's class may implement the architecture in another way
 
 
 def _declared_model_type(cls: type) -> str | None:

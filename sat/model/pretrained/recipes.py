@@ -112,7 +112,7 @@ def recorded_arguments(recipe: Recipe, place: str) -> tuple[list[Any], dict[str,
 
 
 def build_mixin(recipe: Recipe, place: str) -> BaseMixin:
-    """Construct the mixin that a recipe describes, with the attributes that it had before it was added to its model."""
+    """Rebuild a saved mixin from its recipe: the class, constructor arguments and attributes that were recorded."""
     name = recipe["name"]
     by_hand = f"pass it as mixins={{{name!r}: ...}}, and its weights will be loaded into it"
     if unrecorded := describe_unrecorded(recipe):
@@ -295,7 +295,7 @@ class ModelBuilder:
                 raise ConfigError(message)
             warn(message)
         given = {*saved, *settings.as_dict(self.args), *self.kwargs, *self.overwrites}
-        if "num_attention_heads" not in given:  # no tensor's shape would tell
+        if "num_attention_heads" not in given:  # a wrong head count would not show as a shape mismatch
             raise ConfigError(f"{file} does not set 'num_attention_heads'. Add it.")
         if "layernorm_order" not in given and self.stored.hugging_face is None:
             warn(f"{file} does not set 'layernorm_order'. Taking {known['layernorm_order']!r}; add it to be sure.")
@@ -408,7 +408,8 @@ def without_weights(build: Callable[[], Any]) -> Any:
         try:
             with torch.device("meta"):
                 return build()
-        except RuntimeError:  # a constructor that reads values; unset weights take no memory either
+        except RuntimeError:
+            # The constructor reads tensor values, so build on a real device. Uninitialised weights take no memory.
             return build()
 
 

@@ -141,7 +141,8 @@ def manifest_of(model: HookedModel) -> Manifest:
     }
     if any(leaf.transformer.varied_layers for leaf in model.leaf_models()):
         recipe["varies_layers"] = True
-    in_added = {module for name in added for module in mixins[name].modules()}  # their own recipes cover these
+    # The added mixins' own recipes record these modules.
+    in_added = {module for name in added for module in mixins[name].modules()}
     if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(model, skip=in_added)):
         recipe |= {"tensors": tensors, "built_from": settings.digest(model)}
     return Manifest(

@@ -118,7 +118,7 @@ class WeightMatch:
                 target.data = empty_weight(
                     target.shape, source.dtype if dtype == "stored" else dtype, device or target.device
                 )
-            if copy_on_write.is_shared(target):  # with a fork, which must not change
+            if copy_on_write.is_shared(target):  # a fork shares this storage, and must not see the new values
                 copy_on_write.overwrite(target, source.copy_to(torch.empty_like(target)))
             elif settle is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
                 source.copy_to(target.detach())

@@ -277,7 +277,7 @@ def restore(
     modules = dict(root.named_modules(remove_duplicate=False))
     for key, content in values.items():
         path, _, name = key.rpartition(".")
-        if path not in modules:  # it was left out
+        if path not in modules:  # this module was not loaded
             continue
         module = modules[path]
         try:
@@ -337,7 +337,7 @@ def _expected_snapshots(root: nn.Module, steps: Iterable[Step]) -> Iterator[tupl
     steps = sorted(steps, key=lambda step: step.order)
     for path, module in root.named_modules():
         expected = vars(module).get(_AS_BUILT)
-        if expected is None:  # put in by hand
+        if expected is None:  # the user inserted this module, so it has no snapshot
             expected = _assumed_snapshot(module, is_root=not path)
         for step in steps:
             expected = _with_changes(expected, step.changes_in(module))
@@ -386,7 +386,8 @@ def _is_activation(module: nn.Module, name: str, built: Any) -> bool:
     tensors = [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
     is_mixin = hasattr(module, "constructor_call")
     if not is_mixin or not (isinstance(value, torch.Tensor) or was_set_by_hook(module, name)):
-        return any(tensor.grad_fn is not None for tensor in tensors)  # nothing else tells who put it there
+        # A `grad_fn` is the only sign that a forward pass set it.
+        return any(tensor.grad_fn is not None for tensor in tensors)
     keeps_shape = isinstance(built, torch.Tensor) and getattr(value, "shape", None) == built.shape
     is_batch = any(tensor.squeeze().dim() > 1 or tensor.grad_fn is not None for tensor in tensors)
     return was_set_by_hook(module, name) and is_batch and not keeps_shape

@@ -81,7 +81,7 @@ def is_lora_layer(module: nn.Module) -> bool:
 
 def kind_of(module: nn.Module) -> str:
     """Return the name of the module's class. Equivalent classes, such as all linear layers, share one name."""
-    if is_lora_layer(module):  # merging turns it back into what it wraps
+    if is_lora_layer(module):  # a LoRA wrapper counts as the layer inside it, which merging restores
         return kind_of(module.get_submodule("original"))
     for kind, classes in _EQUIVALENT.items():
         if type(module) in classes:
@@ -108,7 +108,8 @@ def snapshot_of(module: nn.Module) -> ModuleSnapshot:
         if not name.startswith("_") or (is_mixin and isinstance(value, _SCALARS)):
             snapshot[name] = _copy_value(value)
     for name, child in module._modules.items():
-        if name != "lm_head" or is_mixin:  # a LoRA gives the transformer one, and the config tells of it
+        # Skip the transformer's `lm_head`: a LoRA may add it, and the config records that.
+        if name != "lm_head" or is_mixin:
             snapshot[name] = None if child is None else Child(kind_of(child))
     return snapshot
 
