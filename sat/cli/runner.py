@@ -66,7 +66,7 @@ def _prepare(parser: argparse.ArgumentParser, command: Command) -> None:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="load your own models and mixins first",
+        help="run this file first, to define your own models, mixins or tasks",
     )
     parser.set_defaults(run=command.run, parser=parser)
 

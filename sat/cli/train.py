@@ -9,9 +9,16 @@ from typing import Any
 
 from sat.cli.options import Command
 
+_NOTES = """notes:
+  Without save, the run goes to runs/NAME-HASH. Pass save=null to keep nothing.
+  tokenizer, learning_rate and tensor_parallel_size mean tokenizer_type, lr and model_parallel_size.
+  A task from --import also takes the fields of its config_class, which are not listed here."""
+
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file; it may be left out if key=value says it all")
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a YAML or JSON file; optional if key=value gives the settings"
+    )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
     # Every command builds this parser, so the list of settings is made only when the help is asked for.
     format_help = parser.format_help
@@ -38,6 +45,7 @@ def _settings_help() -> str:
         for name, line in _setting_lines(config_class).items():
             if name != "task" and line != common.get(name):
                 lines.append(line)
+    lines += ["", _NOTES]
     return "\n".join(lines)
 
 
