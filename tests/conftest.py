@@ -1,9 +1,26 @@
+import random
+from collections import defaultdict
+
 import pytest
 import torch
 
 import families
 from sat.errors import DownloadError, ModelNotFoundError
 from sat.resources import locate
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Of a test marked `quick_cases(n)`, n cases stay quick and the others become slow. They are the same each time."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick_cases") and not item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, group in cases.items():
+        (count,) = group[0].get_closest_marker("quick_cases").args
+        random.Random(name).shuffle(group)
+        for item in group[count:]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -80,6 +80,7 @@ def test_make_installs_nothing_and_takes_the_environment_that_there_is(tmp_path)
 
 
 @pytest.mark.parametrize("part", ["agreement", "decoding", "training"])
+@pytest.mark.quick_cases(1)
 def test_a_wrong_model_fails_the_part(part, tmp_path, monkeypatch):
     load = Sat.__init__
 

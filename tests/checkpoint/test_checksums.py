@@ -69,6 +69,7 @@ def test_every_reader_finds_a_flipped_bit_and_names_the_file(tmp_path, format):
 
 @pytest.mark.parametrize("format", ["safetensors", "pt"])
 @pytest.mark.filterwarnings("ignore:.*SwissArmyTransformer")
+@pytest.mark.quick_cases(1)
 def test_no_flipped_bit_of_a_shard_or_manifest_gives_another_model(tmp_path, format):
     model, chance = tiny(num_layers=1, hidden_size=8), random.Random(1)
     model.add_mixin("lora", LoraMixin(r=2, lora_alpha=16))
@@ -177,6 +178,7 @@ def test_an_export_that_a_script_has_edited_still_opens(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "pt", "split", "run"])
+@pytest.mark.quick_cases(1)
 def test_one_flipped_bit_in_any_file_is_found(tmp_path, capsys, kind):
     folder, model, chance = tmp_path / "checked [é]", tiny(), random.Random(0)
     model.tokenizer = byte_tokenizer()
@@ -241,6 +243,7 @@ def test_what_cannot_be_verified_says_so_and_no_name_leads_outside(tmp_path, cap
 
 
 @pytest.mark.parametrize("harm", [lambda path: flip(path, 200_000), lambda path: path.unlink()], ids=["bit", "file"])
+@pytest.mark.quick_cases(1)
 def test_a_run_goes_back_to_its_last_sound_step_and_ends_as_if_unharmed(tmp_path, capsys, harm):
     config, whole, hurt = BASE | {"save_interval": 1}, tmp_path / "whole", tmp_path / "hurt"
     sat.train(config | {"save": whole})

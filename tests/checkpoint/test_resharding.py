@@ -60,6 +60,7 @@ def test_our_split_and_merge_equal_the_originals(tmp_path, family, format):
 
 @pytest.mark.parametrize("format", ["safetensors", "pt"])
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.quick_cases(1)
 def test_any_count_to_any_other_is_exact(tmp_path, monkeypatch, format, tied):
     monkeypatch.setattr(lazy_tensor, "_BLOCK_BYTES", 5000)  # so that tiny tensors take several blocks
     settings = {

@@ -71,6 +71,7 @@ def is_gloo_greeting(line):
     return torch.__version__ < "2.13" and ("Gloo" in line or "peer ranks" in line or line.isdigit() or not line)
 
 
+@pytest.mark.slow
 def test_generate_under_torchrun_prints_once(model):
     result = torchrun(2, "-m", "sat", "generate", "ckpt", "Hi", "--max-new-tokens", "5", "--device", "cpu")
     assert result.returncode == 0, result.stderr

@@ -99,6 +99,7 @@ def test_text_is_tokenized_and_evaluated(place, capsys):
         open_tokens(f"{place}/note")
 
 
+@pytest.mark.quick_cases(1)
 def test_a_run_trains_and_resumes(place, capsys):
     saved = f"{place}/{NAME}"
     small().save_pretrained(saved)

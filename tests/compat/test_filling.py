@@ -299,6 +299,7 @@ def test_perplexity_is_the_loss_of_each_sequence():
     assert (evaluate_perplexity(model, tokens, mask, positions, scored, [slice(0, 2)]) < expected).all()
 
 
+@pytest.mark.slow
 def test_a_compiled_model_fills_alike():
     model = tiny()
     assert torch.equal(fill(torch.compile(model, backend="eager"), 3)[0], greedy(model, PROMPT, 3))
@@ -327,6 +328,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_replicas_fill_alone_and_shards_fill_together(tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     result = torchrun(2, tmp_path / "ranks.py")

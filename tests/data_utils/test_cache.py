@@ -179,6 +179,7 @@ class TestSizeBound:
         self.fill([9, 10])
         assert cached_bytes() <= 800_000
 
+    @pytest.mark.slow
     def test_data_stays_while_another_process_uses_it_and_goes_once_that_is_killed(self):
         expected = corpus("a")
         program = (

@@ -58,6 +58,7 @@ def windows(ids, length, stride):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.quick_cases(4)
 def test_windows_are_those_of_a_plain_list(seed):
     rng = random.Random(seed)
     documents = [rng.choices([1, 2, 3, 4, END], k=rng.choice([0, 1, 2, 5, 9, 17])) for _ in range(12)] + [[7, 8]]

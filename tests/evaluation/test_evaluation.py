@@ -355,6 +355,7 @@ for ranks in "21":
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_that_share_the_model_or_the_data_print_the_figure_of_one():
     (model := reading(vocab_size=1003)).save_pretrained("ckpt")  # large enough to be split, and padded
     expected = evaluate(model, write("a.txt", " ".join(TEXTS) * 2))

@@ -1,5 +1,6 @@
 """The guide's architecture, against its arithmetic written out."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -41,6 +42,7 @@ def test_the_mixin_composes():
     check_mixin(lambda: TopQueryMixin(48, 32, 0.5), tiny(BaseModel, is_causal=True))
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_its_checkpoint_reshards_from_the_command_line(tmp_path, capsys):
     main(tmp_path)
     assert capsys.readouterr().out.count("[4, 7, 10, 13, 16, 19, 22]") == 3

@@ -117,6 +117,7 @@ def test_a_text_that_loops_is_guessed_from_itself(monkeypatch):
 
 
 @pytest.mark.parametrize("name", GENERATING)
+@pytest.mark.quick_cases(1)
 def test_each_family_takes_a_draft_and_compiles_into_one_step(name, published, graphs):
     model, inputs = AutoModel.from_pretrained(published(name))[0], FAMILIES[name].inputs()
     options = {key: inputs[key] for key in ("input_ids", "attention_mask")} | {"max_new_tokens": 12, "eos_token_id": []}

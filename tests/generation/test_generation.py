@@ -145,6 +145,7 @@ class Twice(BaseMixin):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.quick_cases(5)
 def test_any_stack_of_attention_hooks_is_cached_and_right(seed):
     model, watch = tiny(), Watch()
     for cls in random.Random(seed).sample([Prefix, Rotate, OwnKernel, Twice], k=1 + seed % 4) + [Window] * (seed % 2):
@@ -259,6 +260,7 @@ def test_the_filters_equal_transformers():
 @pytest.mark.parametrize(
     "options", [{"temperature": 0.5}, {"top_k": 4}, {"top_p": 0.5}, {"temperature": 2.0, "top_k": 500}]
 )
+@pytest.mark.quick_cases(1)
 def test_samples_follow_the_distribution(options):
     model, prompt = tiny(), ids(1, 2)
     logits = model(prompt)[0][0, -1].detach() / options.get("temperature", 1)

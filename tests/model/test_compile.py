@@ -47,6 +47,7 @@ def check(model, compiled, *inputs):
 @pytest.mark.parametrize(
     "settings", [{}, {"is_rotary_emb": True, "num_multi_query_heads": 2, "checkpoint_activations": True}]
 )
+@pytest.mark.slow
 def test_two_stacked_hooks_compile_whole(settings):
     model = stacked(**settings)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -74,6 +75,7 @@ def test_a_compiled_model_notices_a_change_of_mixins():
 
 
 @pytest.mark.parametrize("method", ["loss", "log_probs"])
+@pytest.mark.quick_cases(1)
 def test_the_loss_compiles_whole(method):
     model = stacked(tie_word_embeddings=True)
     labels = ids().masked_fill(torch.rand(2, 9) < 0.3, -100)

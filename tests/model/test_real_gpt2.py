@@ -57,6 +57,7 @@ def test_published_log_probabilities(ours):
 
 
 @pytest.mark.parametrize("options", [{"max_new_tokens": 24}, {"max_new_tokens": 10, "num_beams": 3}])
+@pytest.mark.slow
 def test_text_alone_and_in_a_batch(ours, theirs, their_tokenizer, options):
     batch = their_tokenizer(TEXTS, return_tensors="pt", padding=True)
     output = theirs.generate(**batch, **options, pad_token_id=50256)

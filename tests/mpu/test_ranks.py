@@ -12,7 +12,7 @@ RANKS |= {"uneven_data": 2, "adapters_on_two": 2}
 RANKS |= {"plain_modules": 2, "wrapped_models": 2}
 SCRIPTS = {name: ROOT / "tests/ranks" / f"{name}.py" for name in RANKS}
 CHECKS = [
-    pytest.param(name, check, marks=[pytest.mark.slow] * (name not in ("two_ranks", "stacks_on_two")))
+    pytest.param(name, check, marks=[pytest.mark.slow] * (name != "two_ranks"))
     for name in RANKS
     for check in check_names(SCRIPTS[name])
 ]

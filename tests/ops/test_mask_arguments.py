@@ -301,6 +301,7 @@ def largest_tensor(work):
 @pytest.mark.parametrize(
     ("case", "route"), [(case, "fused") for case in LONG_CASES] + [("left", r) for r in ROUTES[1:]]
 )
+@pytest.mark.quick_cases(1)
 def test_nothing_holds_a_value_for_each_pair_of_tokens(case, route):
     (given, mixin), model = LONG_CASES[case], with_route(route, **NARROW, checkpoint_activations=case == "packed")
     model.add_mixin("wrapper", PassOn())
@@ -316,6 +317,7 @@ def test_evaluating_and_generating_hold_no_value_for_each_pair_of_tokens():
     assert largest_tensor(lambda: model.generate(tokens, attention_mask=real, max_new_tokens=2)) < LONG**2 / 3
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_holds_no_value_for_each_pair_of_tokens():
     model = tiny(T5Model, hidden_size=8, num_attention_heads=1, num_layers=1, vocab_size=16, max_sequence_length=0)
     tokens, real = ids(1, LONG, 16), torch.arange(LONG)[None] < 1500

@@ -115,6 +115,7 @@ def test_the_updates_are_those_of_a_plain_loop_on_transformers(options, rounds, 
 @pytest.mark.parametrize(
     "roles", [{}, {"critic": "policy"}, {"top_layers": 1, "lr": 1e-2}, {"roles": "separate", "lr": 3e-3}], ids=str
 )
+@pytest.mark.quick_cases(1)
 def test_each_kind_of_roles_learns_and_opens_as_the_policy(roles, tmp_path):
     def low(prompts, responses):
         return [sum(char < "P" for char in response) for response in responses]
@@ -129,6 +130,7 @@ def test_each_kind_of_roles_learns_and_opens_as_the_policy(roles, tmp_path):
 
 
 @pytest.mark.parametrize("roles", [{}, {"critic_model": "judge"}, {"top_layers": 1}, {"roles": "separate"}], ids=str)
+@pytest.mark.quick_cases(2)
 def test_shared_roles_hold_one_copy_and_fixed_ones_never_move(roles, rounds):
     policy = sat.train(RUN | roles | {"reward": "judge", "lr": 1e-2})
     (task, store), start = rounds[0], load()
@@ -195,6 +197,7 @@ def test_only_a_sampling_step_has_logits_for_every_row():
 @pytest.mark.parametrize(
     "roles", [{}, {"roles": "separate"}, {"top_layers": 2, "critic": "policy", "fp16": True}], ids=str
 )
+@pytest.mark.quick_cases(1)
 def test_a_run_resumes_bit_for_bit_with_its_controller(roles, tmp_path):
     settings = RUN | roles | {"train_iters": 4, "kl_target": 0.001, "kl_horizon": 8, "batch_size": 3, "lr": 1e-2}
     settings |= {"ptx_data": write_ragged(tmp_path / "ptx.jsonl"), "split": "3,1", "eval_interval": 2, "samples": 2}
@@ -239,6 +242,7 @@ def fails(prompts, responses):
     ],
 )
 @pytest.mark.parametrize("good", [0, 2])
+@pytest.mark.quick_cases(1)
 def test_a_failing_reward_stops_the_run_with_a_checkpoint_that_resumes(fault, message, good, tmp_path):
     calls, settings = iter([letters] * good), RUN | {"train_iters": 3}
     with pytest.raises(TrainingError, match=message):

@@ -252,6 +252,7 @@ def test_dpo_follows_a_plain_loop(pairs, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["reward", "dpo"])
+@pytest.mark.quick_cases(1)
 def test_a_run_with_lora_resumes_bit_for_bit(task, tmp_path):
     settings = RUN | {"task": task, "mixins": {"lora": {"class": "LoraMixin"}}, "train_only": "lora", "split": "2,1"}
     sat.train(settings | {"save": "whole"})

@@ -30,6 +30,7 @@ QUICK = ("lora", "value", "prefix", "linear")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in BUILT_IN])
+@pytest.mark.quick_cases(1)
 def test_the_built_in_mixins_pass(name):
     model = tiny(num_layers=1, vocab_size=1001, hidden_dropout=0.1)
     check_mixin(BUILT_IN[name], model, tensor_parallel=name == "prefix")
@@ -194,6 +195,7 @@ def failures(*arguments, **options):
         (BranchesOnValues, ["compile"]),
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_each_check_catches_its_own_fault_and_no_other(cls, checks):
     assert failures(cls, skip=[] if checks == ["compile"] else ["compile"]) == checks
 
@@ -242,6 +244,7 @@ def test_a_composite_is_compiled_and_split():
     check_mixin(TokenShift, tiny(T5Model, num_layers=1), tensor_parallel=True)
 
 
+@pytest.mark.slow
 def test_a_whole_parameter_on_a_ranks_own_heads_is_caught():
     class Temperature(BaseMixin):  # a local class must reach the other processes too
         def __init__(self):

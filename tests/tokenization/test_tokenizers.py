@@ -119,6 +119,7 @@ def complete_file(files, tmp_path):
     "name",
     [BERT, ROBERTA, "dslim/bert-base-NER", DISTILBERT, T5, "google/flan-t5-small", SMOL, "EleutherAI/gpt-neo-125m"],
 )
+@pytest.mark.quick_cases(1)
 def test_published_tokenizers_before_and_after_saving(name, tmp_path):
     agree_after_saving(published(name), tmp_path, [*TEXTS, MASKED])
 
@@ -132,6 +133,7 @@ def test_bare_vocabularies_give_the_published_tokenizer(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["facebook/bart-large-cnn", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.quick_cases(1)
 def test_special_tokens_that_only_the_model_type_implies(name):
     """BART's vocabulary holds GPT-2's end token too, which is not its own."""
     agree(ours_for(name), oracle(published(name)))

@@ -78,6 +78,7 @@ def test_the_classes_go_through_a_run_a_save_and_a_split_to_the_evaluation(famil
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_a_second_run_keeps_what_each_class_has_learnt(family, change, classes):
     base(family).save_pretrained("base")
     before = scores(sat.train(RUN | {"label_names": list("231"), "save": "first"}))

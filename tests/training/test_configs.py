@@ -80,6 +80,7 @@ def test_an_override_changes_only_what_it_says(capsys):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.quick_cases(1)
 def test_the_example_configs_train(path, tmp_path, monkeypatch):
     from runs import lines
     from sat.model import BertModel

@@ -26,6 +26,7 @@ def trainable(model):
 
 
 @pytest.mark.parametrize("more", [{}, {"int8": {"class": "QuantizeMixin"}}], ids=["floats", "quantised"])
+@pytest.mark.quick_cases(1)
 def test_five_steps_hold_the_base_once_and_each_opens(tmp_path, more):
     config, run = LORA | {"train_iters": 5, "mixins": LORA["mixins"] | more}, tmp_path / "run"
     config["model"] = config["model"] | {"vocab_size": 20003}

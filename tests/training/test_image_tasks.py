@@ -276,6 +276,7 @@ def test_the_command_states_its_use_of_true_statistics_and_replaces_nothing_unas
     [{}, {"probe": True}, {"mixins": {"lora": {"class": "LoraMixin"}}, "train_only": "lora"}],
     ids=["whole", "probe", "lora"],
 )
+@pytest.mark.quick_cases(1)
 def test_the_encoder_becomes_a_classifier_and_goes_to_transformers(way, pretrained, photos, tmp_path, capsys):
     settings = {"task": "classify", "model": pretrained, "train_data": photos, "valid_data": photos, "train_iters": 60}
     sat.train(RUN | settings | way | {"eval_interval": 60, "lr": 3e-2 if way else 3e-3, "save": tmp_path / "run"})

@@ -45,6 +45,7 @@ def command(tmp_path):
     return ["-m", "sat", "train", "--import", tmp_path / "sabotage.py", tmp_path / "run.yaml"]
 
 
+@pytest.mark.slow
 def test_kills_and_signals_lose_nothing(command, tmp_path):
     steps = []
     for sabotage, status in ATTEMPTS:

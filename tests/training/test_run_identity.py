@@ -123,6 +123,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("other", OTHERS)
+@pytest.mark.quick_cases(3)
 def test_another_model_is_refused_and_left_as_it_was(other, version):
     sat.train(HALF, with_lora(tiny()))
     if version == 1:
@@ -200,6 +201,7 @@ def test_a_refusal_takes_back_the_configs_mixins_freezing_and_precision(change, 
         lambda: with_prefix(load("base")),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_script_resumes_whatever_its_new_weights_happen_to_be(script):
     tiny().save_pretrained("base")
     first = script()
@@ -210,6 +212,7 @@ def test_a_script_resumes_whatever_its_new_weights_happen_to_be(script):
 
 
 @pytest.mark.parametrize("again", ["object", "last step", "first step", "half precision", "recomputing", "config"])
+@pytest.mark.quick_cases(1)
 def test_the_runs_own_model_resumes_it(again):
     settings = RUN | {"train_iters": 3, "mixins": LORA, "save_interval": 1}
     whole = sat.train(settings | {"save": None}, tiny())
@@ -285,6 +288,7 @@ def test_a_new_head_on_a_loaded_encoder_may_be_random():
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.quick_cases(1)
 def test_a_probe_at_another_size_resumes_though_it_changes_a_frozen_norm(version):
     sizes = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
     images = RUN | {"task": "classify", "train_data": write_photos(Path("photos")), "seq_length": None}
@@ -310,6 +314,7 @@ def test_a_probe_at_another_size_resumes_though_it_changes_a_frozen_norm(version
         ),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_role_may_move_but_not_become_another_model(settings, role):
     write_preferences(Path())
     shutil.copytree("judge", "other")
@@ -320,6 +325,7 @@ def test_a_role_may_move_but_not_become_another_model(settings, role):
     assert Path("run/latest").read_text() == "2"
 
 
+@pytest.mark.slow
 def test_another_reward_is_refused():
     write_preferences(Path())
     sat.train(PPO | {"exit_interval": 1}, reward=load("judge"))
@@ -345,6 +351,7 @@ def test_a_reward_that_failed_may_be_replaced_once():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(4)
 def test_in_every_family_a_loaded_model_is_not_new_and_a_built_one_is(name, published):
     loaded = load(published(name))
     assert not set(fingerprint_of(loaded).initial) & dict(loaded.named_parameters()).keys()

@@ -143,6 +143,7 @@ def test_the_command_keeps_its_run_unless_it_is_told_not_to(capsys):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.quick_cases(1)
 def test_a_reward_model_reads_a_response_after_the_prefix_that_it_learnt_with(version):
     write_preferences(Path())
     settings = RUN | {"task": "reward", "model": "policy", "train_data": "pairs.jsonl", "train_iters": 1}

@@ -168,6 +168,7 @@ def test_an_attribute_that_is_no_scalar_counts_and_is_named(name, first, second)
 
 @pytest.mark.parametrize("again", ["script", "warmed script", "used object", "used step"])
 @pytest.mark.parametrize("cls", [Counter, LazyCounter, Countdown])
+@pytest.mark.quick_cases(5)
 def test_what_a_hook_assigns_takes_the_steps_value(cls, again):
     def script():
         return having(cls(), left=2) if cls is Countdown else having(cls())
@@ -258,6 +259,7 @@ def test_a_base_may_move_and_then_be_deleted():
     same_weights(sat.train(RUN | {"model": "moved"}), whole)
 
 
+@pytest.mark.slow
 def test_a_command_without_save_takes_the_next_folder_for_edited_data():
     model = tiny(vocab_size=257)
     model.tokenizer = byte_tokenizer()

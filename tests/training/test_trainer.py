@@ -103,6 +103,7 @@ def test_validation_gives_the_loss_and_accuracy_of_all_tokens(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_a_stopped_run_resumes_bit_for_bit(settings, tmp_path):
     config = BASE | {"model": DROPOUT, "train_iters": 10, "train_data": "generated:14"} | settings
     sat.train(config | {"save": tmp_path / "whole", "num_workers": 0})
@@ -313,6 +314,7 @@ def test_a_routers_balancing_loss_is_trained(tmp_path):
 
 @pytest.mark.parametrize("family", ["encoder", "decoder"])
 @pytest.mark.filterwarnings("ignore:The task head is new")
+@pytest.mark.quick_cases(1)
 def test_classify_adds_a_head_and_trains_it_beside_the_lora(family, tmp_path):
     base = tiny(BertModel, vocab_size=257) if family == "encoder" else tiny(vocab_size=257)
     base.tokenizer = byte_tokenizer()

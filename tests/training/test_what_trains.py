@@ -93,6 +93,7 @@ def test_a_lora_trains_alone_with_the_tasks_head(task):
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.quick_cases(3)
 def test_a_lora_run_as_the_model_goes_on_training_its_lora(task, version, capsys):
     sat.train(RUN | {"mixins": LORA, "train_only": "lora", "save": "first"})
     if version == 1:
@@ -118,6 +119,7 @@ def test_an_maes_lora_trains_with_a_new_decoder_and_both_go_on_in_the_next_run()
 
 
 @pytest.mark.parametrize("is_passed", [False, True])
+@pytest.mark.quick_cases(1)
 def test_a_version_1_run_that_trained_every_weight_beside_its_lora_resumes_so(is_passed, monkeypatch):
     def train(**settings):
         model = sat.AutoModel.from_pretrained("policy")[0] if is_passed else None
@@ -156,6 +158,7 @@ def write_adapter(format="peft"):
 
 
 @pytest.mark.parametrize("format", ["peft", "safetensors"])
+@pytest.mark.quick_cases(1)
 def test_an_adapters_folder_as_the_model_opens_on_its_base_and_resumes(format, capsys):
     logits, settings = write_adapter(format).eval()(ids())[0], RUN | {"model": "adapter", "train_iters": 2}
     close(sat.train(settings | {"lr": 1e-12})(ids())[0], logits)
@@ -180,6 +183,7 @@ def assert_resumes_from_version_1(settings, as_released, as_today):
 
 @pytest.mark.parametrize("task", ["lm", "ppo"])
 @pytest.mark.parametrize("script", [lambda model: model, lambda model: model.train_only("lora")], ids=["all", "lora"])
+@pytest.mark.quick_cases(1)
 def test_a_version_1_run_of_a_loaded_lora_run_trains_what_it_did(task, script):
     sat.train(RUN | {"mixins": LORA, "save": "first"})
     assert_resumes_from_version_1(
@@ -200,6 +204,7 @@ def test_a_version_1_run_keeps_the_names_that_it_gave_a_loaded_head():
 
 
 @pytest.mark.parametrize("is_passed", [False, True])
+@pytest.mark.quick_cases(1)
 def test_a_version_1_run_goes_on_without_the_adapter_beside_its_base(is_passed):
     def with_adapter_beside():
         for path in Path("adapter").glob("adapter_*"):

@@ -169,6 +169,7 @@ def test_settings_are_undone_in_any_order():
 @pytest.mark.parametrize(
     ("options", "expected"), [({}, [0, 1, 2, 3]), ({"every": 3}, [0, 3]), ({"layers": [1, -1]}, [1, 3])]
 )
+@pytest.mark.quick_cases(1)
 def test_which_layers_are_recomputed(options, expected):
     model, calls = with_mixins(tiny(num_layers=4), recompute=RecomputeMixin(**options)), []
     for layer in model.transformer.layers:

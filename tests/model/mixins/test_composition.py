@@ -10,6 +10,7 @@ from support import close, gradients, same_weights
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.quick_cases(2)
 def test_a_random_stack_equals_the_plain_path(tmp_path, seed):
     model = build(seed)
     expected, total = results(plain_twin(seed, model), plain=True)
@@ -34,6 +35,7 @@ def test_a_random_stack_equals_the_plain_path(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.quick_cases(3)
 def test_a_random_stack_merges_saves_mixin_by_mixin_and_comes_apart(tmp_path, seed):
     model, base = build(seed), build(seed, only=())
     expected, added = results(model)[0], [name for name in model.mixins if name not in base.mixins]

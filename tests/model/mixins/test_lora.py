@@ -97,6 +97,7 @@ def test_our_adapter_gives_our_logits_in_peft(tmp_path, options):
     close(peft.PeftModel.from_pretrained(tiny_hf(), tmp_path / "adapter")(ids()).logits, ours(ids())[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_adapters_for_the_real_gpt2_in_both_directions(tmp_path, gpt2_folder):
     import peft
     from transformers import AutoModelForCausalLM

@@ -121,6 +121,7 @@ def test_a_checkpoint_comes_back_and_reshards(bits, dtype, cls, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.quick_cases(8)
 def test_every_family_quantises(name, published, tmp_path):
     case, model = FAMILIES[name], AutoModel.from_pretrained(published(name))[0]
     before = case.ours(model, case.inputs())

@@ -153,6 +153,7 @@ def test_a_prefix_and_sats_cache_compose_with_each_kind_of_position(name, publis
 
 
 @pytest.mark.parametrize("name", ["mixtral", "bloom", "bert"])
+@pytest.mark.slow
 def test_check_mixin_takes_other_families(name, published):
     class Forgetful(BaseMixin):
         def attach(self, edit):
@@ -197,6 +198,7 @@ def test_generate_takes_chat_messages():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick_cases(8)
 def test_each_class_builds_from_its_own_flags_and_comes_back_from_a_save(name, tmp_path):
     import sat.model
 

@@ -64,6 +64,7 @@ def test_outputs_equal_transformers(name, padded, published):
 
 
 @every_family
+@pytest.mark.quick_cases(6)
 def test_gradients_equal_transformers(name, published, tmp_path):
     case, inputs, ours = CASES[name], CASES[name].inputs(padded=False), load(published(name))
     theirs = load_theirs(name, published(name))
@@ -78,6 +79,7 @@ def test_gradients_equal_transformers(name, published, tmp_path):
 
 
 @every_case
+@pytest.mark.quick_cases(5)
 def test_the_export_holds_the_same_tensors_and_transformers_runs_it(name, published, tmp_path):
     case, model = CASES[name], load(published(name))
     model.save_pretrained(tmp_path, "hf")
@@ -95,6 +97,7 @@ def test_the_export_holds_the_same_tensors_and_transformers_runs_it(name, publis
 @every_family
 @pytest.mark.parametrize("format", ["safetensors", "pt"])
 @pytest.mark.filterwarnings("ignore:SwissArmyTransformer would not")
+@pytest.mark.quick_cases(4)
 def test_a_save_comes_back(name, format, published, tmp_path):
     case, model = CASES[name], load(published(name))
     if format == "pt":  # as a script saves it. An export would refuse most families
@@ -108,6 +111,7 @@ def test_a_save_comes_back(name, format, published, tmp_path):
 
 
 @every_family
+@pytest.mark.quick_cases(2)
 def test_splitting_and_merging_change_no_bit(name, published, tmp_path):
     assert not split_main([str(published(name)), str(tmp_path / "two"), "--mp", "2"])
     assert not split_main([str(tmp_path / "two"), str(tmp_path / "one"), "--mp", "1", "--format", "hf"])
@@ -137,6 +141,7 @@ def with_lora(name, published, **options):
 
 @every_family
 @pytest.mark.parametrize("style", ["all", "some", "shared"])
+@pytest.mark.quick_cases(5)
 def test_peft_runs_our_lora(name, style, published, tmp_path):
     mlp = [] if name == "mixtral" else ["mlp"]  # PEFT adapts experts in another way
     options = {
@@ -159,6 +164,7 @@ def test_peft_runs_our_lora(name, style, published, tmp_path):
 
 
 @every_family
+@pytest.mark.quick_cases(6)
 def test_we_run_a_lora_of_peft(name, published, tmp_path):
     case, theirs = CASES[name], load_theirs(name, published(name))
     layers = [key for key, module in theirs.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
@@ -179,6 +185,7 @@ def test_we_run_a_lora_of_peft(name, published, tmp_path):
 
 
 @every_family
+@pytest.mark.quick_cases(2)
 def test_lora_is_saved_merged_and_left_out(name, published, tmp_path):
     case, model = CASES[name], with_lora(name, published)
     expected = case.ours(model, case.inputs())
@@ -192,6 +199,7 @@ def test_lora_is_saved_merged_and_left_out(name, published, tmp_path):
 
 
 @every_family
+@pytest.mark.quick_cases(7)
 def test_saving_memory_changes_no_gradient(name, published):
     case, plain = CASES[name], with_lora(name, published, lora_dropout=0.1).train()
     model, calls = copy.deepcopy(plain), []
@@ -212,6 +220,7 @@ def test_saving_memory_changes_no_gradient(name, published):
 
 
 @every_family
+@pytest.mark.quick_cases(1)
 def test_the_model_compiles_into_one_graph(name, published):
     torch.compiler.reset()
     case, model = CASES[name], load(published(name))

@@ -78,6 +78,7 @@ def assert_is_the_same_model(model, folder, format, base):
 
 @both_formats
 @pytest.mark.parametrize("name", [*FAMILIES, "flan-t5", "bert-bare", "roberta-masked", "vit-bare"])
+@pytest.mark.quick_cases(4)
 def test_embeddings_norms_biases_and_heads_travel_with_the_adapter(name, format, published, tmp_path):
     case, model = CASES[name], load(published(name))
     # PEFT has no place for a parameter outside any layer, such as CLIP's scale and the tables of MAE's decoder.
@@ -104,6 +105,7 @@ def test_embeddings_norms_biases_and_heads_travel_with_the_adapter(name, format,
 
 @both_formats
 @pytest.mark.parametrize("also", [WORDS, "*layernorm", "*.bias", "*.1.mlp"])
+@pytest.mark.quick_cases(4)
 def test_only_what_differs_from_the_base_is_carried(base, tmp_path, format, also):
     model = tuned(load(base), also)
     model.save_mixin("lora", tmp_path / "adapter", format)
@@ -132,6 +134,7 @@ def test_an_edit_by_hand_of_a_frozen_weight_is_carried(base, tmp_path, format):
     ],
 )
 @pytest.mark.parametrize("targets", [None, ["attention", "mixins"]])
+@pytest.mark.quick_cases(2)
 def test_a_new_head_is_carried_with_its_class_names(name, head, targets, format, published, tmp_path):
     model = tuned(load(published(name), label_names=("a", "b", "c"), **head), targets=targets)
     case, inputs = CASES[name], CASES[name].inputs()
@@ -151,6 +154,7 @@ def test_a_new_head_is_carried_with_its_class_names(name, head, targets, format,
 
 
 @pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.quick_cases(3)
 def test_a_decoders_score_head_makes_a_sequence_classifier(name, published, tmp_path):
     model, inputs = load(published(name)), CASES[name].inputs()
     model.add_mixin("score", ScoreHeadMixin(model.config.hidden_size, bias=False, label_names=["a", "b", "c"]))

@@ -74,6 +74,7 @@ RECORDED = {
 
 
 @pytest.mark.parametrize("change", RECORDED)
+@pytest.mark.quick_cases(4)
 def test_a_changed_attribute_comes_back_through_saves_and_splits(tmp_path, change):
     model = steered()
     before = model(ids())[0]
@@ -224,6 +225,7 @@ def test_changes_that_leave_the_result_alone_are_exported(tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.quick_cases(1)
 def test_any_number_changed_in_any_family_is_kept_and_never_exported_wrongly(published, tmp_path, name):
     case, model, chance = FAMILIES[name], load(published(name)), random.Random(name)
     inputs, places = case.inputs(), []
@@ -465,6 +467,7 @@ def test_a_second_adapter_is_refused_on_the_base_without_the_first(tmp_path):
         tiny().load_mixin("second", tmp_path / "second")
 
 
+@pytest.mark.slow
 def test_a_hook_that_stashes_its_output_compiles_whole():
     model = steered()
     close(torch.compile(model, fullgraph=True, backend="eager")(ids())[0], model(ids())[0])

@@ -50,6 +50,7 @@ def trained_in_peft(base, **options):
         ("vit", QUERY | {"modules_to_save": ["vit.embeddings", "classifier"]}),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_whole_layers_in_a_peft_adapter_load(name, options, published, tmp_path):
     case = CASES[name]
     theirs = trained_in_peft(case.cls.from_pretrained(published(name)), **options)
