@@ -45,7 +45,7 @@ class DPOConfig(PairsConfig):
 class OnPolicyConfig(TrainConfig):
     """The settings of every task that trains a policy on its own samples. One step is a round of `num_rollouts`."""
 
-    steps_past_end: ClassVar[int] = 1  # or the last round would have a learning rate of 0
+    steps_past_end: ClassVar[int] = 1  # otherwise the last round would have a learning rate of 0
 
     # The reward
     reward: str | None = setting(None, "a registered function, a reward model, or a classifier")

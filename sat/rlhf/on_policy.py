@@ -90,7 +90,7 @@ class OnPolicyTask(Task):
                 )
             roles.train_top_layers(model, config.top_layers)
         elif config.shares_backbone and not config.chooses_what_trains and not is_partly_frozen:
-            old_run = self.version_1_step  # it gets a LoRA only if it had one
+            old_run = self.version_1_step  # a version 1 run gets a LoRA on resuming only if it had one
             if mixins_with_weights:
                 model.train_only(*mixins_with_weights)
             elif old_run is None or any(recipe["name"] == roles.LORA for recipe in old_run.mixins):
@@ -126,7 +126,8 @@ class OnPolicyTask(Task):
         reading = {key: getattr(config, key) for key in ("reward_label", "reward_output", "reward_text")}
         self.record_input("reward", model, **reading)
         self.add_model("reward", model, saved=False)
-        if config.shares_backbone:  # with the policy only: a resumed run has yet to restore the other models' weights
+        # Share only with the policy, because a resumed run has yet to restore the other models' weights.
+        if config.shares_backbone:
             roles.share_frozen_weights(model, self.policy)
         self._reward = Scorer(model, config.reward_label, config.reward_output)
 

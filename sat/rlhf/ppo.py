@@ -253,7 +253,7 @@ class PPOTask(OnPolicyTask):
             totals[0] += self.run.infer(lambda _, data: -model.log_probs(**data).sum(), batch.data)
             totals[1] += text.weight(batch.data)
         loss, num_tokens = layout.data.all_reduce(totals).tolist()
-        return math.exp(min(loss / max(num_tokens, 1), 700))  # any more would overflow
+        return math.exp(min(loss / max(num_tokens, 1), 700))  # `exp` overflows a little above 700
 
     # Resuming
 

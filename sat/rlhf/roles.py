@@ -156,7 +156,7 @@ def load_model(name: str | os.PathLike[str], **overrides: Any) -> BaseModel:
     stored = loading.open_checkpoint(folder)
     if stored.hugging_face is None or _HF_SCORE_WEIGHT not in stored.shards[0]:
         return loading.from_pretrained(None, folder, overwrite_args=overrides, dtype="auto")[0]
-    overrides["tie_word_embeddings"] = True  # it has no language head
+    overrides["tie_word_embeddings"] = True  # the file has no language head to load
     model, _ = loading.from_pretrained(
         None, folder, overwrite_args=overrides, dtype="auto", _elsewhere=(_HF_SCORE_WEIGHT,)
     )

@@ -100,7 +100,8 @@ def read_in_lockstep(batches: Iterable[MicroBatch], layout: Layout, pad: bool) -
     With `pad`, a rank that has run out gets batches with a `count` of 0, so that it makes as many passes as the others.
     """
     remaining, world = iter(batches), layout.world
-    size = 1 if layout.pipe.size == 1 else 4 * layout.pipe.size  # a pipeline drains each time that its ranks meet
+    # Each sync between ranks empties a pipeline, so it reads several batches at a time.
+    size = 1 if layout.pipe.size == 1 else 4 * layout.pipe.size
     padding: list[MicroBatch] = []
     while True:
         own = world.together(lambda: list(islice(remaining, size)))

@@ -271,7 +271,8 @@ def _remove_unused_frozen(folder: Path) -> None:
     """Delete the files of frozen weights that no step of the run needs any longer."""
     try:
         used = {name for tag in iteration_names(folder) for name in Manifest.read(folder / tag).frozen_files}
-    except (CheckpointError, OSError):  # a damaged step may need any of them once it is restored
+    except (CheckpointError, OSError):
+        # Keep all frozen files, because a damaged step may need any of them once it is repaired.
         return
     for path in (folder / checksums.FROZEN_FOLDER).glob("*"):
         name = path.relative_to(folder).as_posix()

@@ -68,7 +68,7 @@ def read_config(
 
 
 def _non_default_settings(config: TrainConfig) -> dict[str, Any]:
-    values = {"task": config.task}  # always, since a subclass has its own default
+    values = {"task": config.task}  # always name the task, since each subclass has its own default
     for field in dataclasses.fields(config):
         if getattr(config, field.name) != field.default:
             values[field.name] = getattr(config, field.name)
@@ -258,7 +258,8 @@ def _read_file(path: Path) -> Mapping[str, Any]:
         cause = f"{path} is a folder" if path.is_dir() else f"There is no config file {path}"
         raise ConfigError(f"{cause}. Pass a YAML file, or settings such as model=gpt2 train_data=notes.txt.")
     try:
-        if path.suffix.lower() == ".json":  # PyYAML refuses its tabs, and does not join escaped surrogate pairs
+        # Not through PyYAML, which refuses tabs in JSON and does not join escaped surrogate pairs.
+        if path.suffix.lower() == ".json":
             return read_json(path, _MAX_BYTES)
         content = _parse_yaml(read_text(path, _MAX_BYTES), str(path))
     except CheckpointError as error:

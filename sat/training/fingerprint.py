@@ -287,7 +287,7 @@ def _randomly_initialised(
         elif isinstance(module, AdapterMixin):
             markers.update(map(id, [*module.ff2.parameters(), *module.ff4.parameters()]))
         elif isinstance(module, QuantizedWeight) and module.means is not None:
-            computed.add(id(module.codes))  # they follow from sums, which each layout rounds in its own way
+            computed.add(id(module.codes))  # these codes depend on sums, which each parallel layout rounds differently
 
     varying = [tensor for name, tensor in candidates.items() if id(tensor) in markers and name not in constant]
     trained_owners = {owners.get(id(tensor), "") for tensor in varying}

@@ -183,7 +183,8 @@ class Identity:
         """
         config = self._task.config
         if self._began_in_version_1:
-            self._check_settings(["model"])  # no other trace is left of what its trained weights started as
+            # Version 1 has no hashes of the starting weights, so compare the `model` setting.
+            self._check_settings(["model"])
         if model_setup.is_new_model(config) and self._has_same_model_settings and not self._was_passed:
             return False
         if self._layout.world.on_first(lambda: model_setup.sources_are_on_disk(config)):
@@ -215,7 +216,8 @@ class Identity:
                 advice.append(_ADVICE_IF_RANDOM)
             self._refuse("model", changes, *advice)
         self._check_weights_and_attributes(model, now)
-        if not is_passed and not self._began_in_version_1:  # if the model's folder is deleted, these must do
+        # Record the model's settings, to compare instead if its folder is deleted.
+        if not is_passed and not self._began_in_version_1:
             self._recorded |= {key: self._settings[key] for key in _MODEL_SETTINGS}
 
     def check_tokenizer(self, model: BaseModel) -> None:

@@ -65,7 +65,10 @@ def shield_worker(worker: int) -> None:
 
 
 def _exit_with(parent: BaseProcess) -> None:
-    """Exit when the rank dies. A worker holds copies of its sockets and lock, which would hide that from the others."""
+    """End this data loader worker when its parent rank dies.
+
+    The worker inherits the rank's sockets and lock, so while it lives the other ranks cannot see the failure.
+    """
     parent.join()
     os._exit(0)
 

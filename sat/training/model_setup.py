@@ -195,9 +195,9 @@ def load_step(folder: Path, tag: str, ranks: int) -> BaseModel:
 
 
 def revert_to_version_1_loading(model: BaseModel, step: Manifest) -> None:
-    """Undo two things that `from_pretrained` did not yet do when a run in format version 1 began.
+    """Unfreeze the model and drop an automatically loaded adapter, to resume a run in format version 1.
 
-    It froze no weights then, and ignored an adapter that lay beside them. `step` is the run's manifest.
+    When such a run began, `from_pretrained` neither froze weights nor loaded adapters. `step` is the run's manifest.
     """
     has_adapter_beside = model.provenance.source is not None and (model.provenance.source / PEFT_CONFIG).is_file()
     run_has_adapter = any(recipe["name"] == ADAPTER_NAME for recipe in step.mixins)
@@ -284,7 +284,7 @@ def has_frozen_weights(model: BaseModel, task: Task) -> bool:
     frozen = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
     try:
         return bool(frozen - ownership.select(model, task.never_trained))
-    except MixinError:  # it is not this task's kind of model, as the task will say
+    except MixinError:  # the model does not fit the task, which `prepare_model` will report
         return bool(frozen)
 
 

@@ -149,7 +149,8 @@ def _find_resumption(folder: Path | None, load: str | None, loaded: Resumption |
     """Return the last checkpoint in the run's own folder, or else that of the run which `load` names."""
     found = None
     if folder is not None:
-        if loaded is not None and loaded.is_latest_in(folder):  # this spares verifying it a second time
+        # Reuse the loaded checkpoint, so that it is not verified twice.
+        if loaded is not None and loaded.is_latest_in(folder):
             return dataclasses.replace(loaded, folder=folder)
         found = run_folder.find_resumption(folder)
     if found is None and load is not None:
@@ -241,7 +242,7 @@ def _starting_model(
 ) -> BaseModel:
     """Return the model as it is before the first step. When resuming, raise if the run began with another one."""
     config, as_version_1 = task.config, identity.freezes_as_version_1
-    has_random_weights = passed is None and model_setup.is_new_model(config)  # then they must all train
+    has_random_weights = passed is None and model_setup.is_new_model(config)  # random weights must all train
     seed_all(config.seed)
     with init.building():
         model = passed
@@ -283,7 +284,7 @@ def _stored_progress(resumption: Resumption, config: TrainConfig, layout: Layout
     if not layout.is_first:  # the checkpoint has the totals of all ranks, which must count once
         progress.window = {}
     if run_folder.as_record(state["config"]) != run_folder.as_record(vars(config)):
-        progress.skipped_in_a_row = 0  # the new settings may be the fix
+        progress.skipped_in_a_row = 0  # the new settings may have fixed what made the steps non-finite
     return progress
 
 

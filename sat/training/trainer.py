@@ -126,12 +126,13 @@ class Trainer:
             if progress.unreported is not None:
                 self._work = progress.unreported["work"]
                 self._report(progress.unreported["line"])
-                self._saved_step = -1  # the checkpoint still says that this is to do
+                self._saved_step = -1  # save again, because the checkpoint still marks this step as not logged
             received = self._take_steps(steps, interrupts)
             self.save()
             if self._metrics is not None:
                 self._metrics.plot(self.task.extra_plots)
-            received, _ = self._sync(received or interrupts.received)  # it may come during the last step or the save
+            # A signal may arrive during the last step or the save.
+            received, _ = self._sync(received or interrupts.received)
         if received:
             advice = " The same command resumes." if self.folder else ""
             self.say(f"Stopped by {signal.Signals(received).name} at step {progress.step}.{advice}")
@@ -211,7 +212,7 @@ class Trainer:
         progress.skipped += 1
         cause = f"it overflowed at a loss scale of {scale:g}" if config.fp16 else "its loss or gradients are not finite"
         message = f"Step {progress.step} is skipped: {cause}."
-        if progress.scale.value < scale:  # no fault: a dynamic loss scale finds its level by overflowing
+        if progress.scale.value < scale:  # this is normal: a dynamic loss scale finds its level by overflowing
             self.console.note(message)
         else:
             self.say(message)
@@ -376,7 +377,8 @@ class Trainer:
             "stretches": self._stretches,
             "identity": self._identity.state(),
         }
-        if not self._has_recorded_settings:  # no step has run here, so all are those of the run that `load` names
+        # No step has run in this folder, so the record is that of the run that `load` names.
+        if not self._has_recorded_settings:
             world.on_first(partial(run_folder.write_record, self.folder, self._stretches))
         self._saver.save(self.engine, self.folder, progress.step, run_folder.as_json(state))
         self._saved_step = progress.step
@@ -409,7 +411,7 @@ class Trainer:
         try:
             yield
         except Exception as error:
-            all_ranks_raise = self.layout.world.agrees_on(error)  # saving takes every rank
+            all_ranks_raise = self.layout.world.agrees_on(error)  # saving needs every rank
             if isinstance(error, TaskInputError):
                 self._identity.forget_input(error.name)
                 self._saved_step, all_ranks_raise = -1, True

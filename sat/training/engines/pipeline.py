@@ -331,7 +331,8 @@ def _stages_holding(model_set: ModelSet, spans: Mapping[str, list[range]]) -> di
 
     holders = {}
     for name, stages in users.items():
-        if len(stages) > 1 and stages != {0, num_stages - 1}:  # there are process groups only for the ends and for all
+        # Process groups exist only for the first and last stage together, and for all stages.
+        if len(stages) > 1 and stages != {0, num_stages - 1}:
             stages = set(range(num_stages))
         holders[name] = tuple(sorted(stages))
     return holders
@@ -411,7 +412,7 @@ class _StagePatch:
         hidden, cross_layer, outputs = run_layers(self._transformer, self.layers, hidden, mask, shared, *more)
         self.num_passes += 1
         if self.layers.stop < layers.stop:
-            if shared.get("kv_cache") is not None:  # the transformer will not get far enough to do this
+            if shared.get("kv_cache") is not None:  # this stage stops before the transformer would end the cache's pass
                 shared["kv_cache"].end_pass()
             raise _StageOutput(hidden, cross_layer)
         return hidden, cross_layer, outputs

@@ -68,7 +68,7 @@ class ZeroEngine(Engine):
             return
         for name, tensor in self.tensors.items():
             is_saved = model_set.prefix_of(name) in ("", *model_set.saved_prefixes)
-            is_kept = hasattr(tensor, "ds_id")  # by `ZeroInit`
+            is_kept = hasattr(tensor, "ds_id")  # `ZeroInit` has already kept its exact values
             if is_saved and isinstance(tensor, nn.Parameter) and tensor.dtype != half and not is_kept:
                 unrounded.keep(tensor, replicas.broadcast(tensor.detach()), half, replicas)
 
@@ -129,7 +129,7 @@ class ZeroEngine(Engine):
         return unrounded.exact_values(tensor, self.layout.data)
 
     def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
-        if key == "step":  # one count serves all parameters of a partition
+        if key == "step":  # all parameters of a partition share one step count
             for partition in self._partitions():
                 self.optimizer.state[partition]["step"].clamp_(min=float(value))
         else:
@@ -285,7 +285,7 @@ def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:
         raise ConfigError(
             "zero_stage needs DeepSpeed: pip install 'deepspeed>=0.20.3,<0.21'. Or set it to 0."
         ) from None
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes, or fail to
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # building this op takes minutes, and may fail
     deepspeed.utils.logger.setLevel(max(deepspeed.utils.logger.level, logging.WARNING))
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed")
 
@@ -313,7 +313,7 @@ def _deepspeed_config(config: TrainConfig, layout: Layout, num_trained: int = _D
         "train_batch_size": config.batch_size * layout.data.size,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
-        "gradient_clipping": config.clip_grad,  # left out, it would be 1
+        "gradient_clipping": config.clip_grad,  # always set it: DeepSpeed's default is 1
         "steps_per_print": 1 << 60,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

@@ -148,7 +148,8 @@ class ClassifierTask(Task):
 
     def _adopt_classes(self, count: int | None, names: Sequence[str] | None) -> bool:
         """Return whether a head of `count` classes covers the data's. If so, its names become `label_names`."""
-        if not names or self.version_1_step is not None:  # such a run kept any head of the right size, and renamed it
+        # A version 1 run kept any head of the right size, and renamed its classes.
+        if not names or self.version_1_step is not None:
             return count == len(self.label_names) > 1
         in_order = list(range(len(names)))
         matches = match_classes(self.label_names, names)

@@ -89,5 +89,5 @@ class LanguageTask(TextTask):
     def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:
         metrics = super().summarise(results)
         if metrics:
-            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))  # any more would overflow
+            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))  # `exp` overflows a little above 700
         return metrics
