@@ -29,6 +29,7 @@ def as_total_and_weight(value: Any, weight: float, reduction: Reduction) -> tupl
     """Turn a metric as `Task.loss` gives it, for a batch of this weight, into the form that `MetricTotals` adds up."""
     if isinstance(value, tuple):
         return float(value[0]), float(value[1])
+    weight = float(weight)  # `Task.weight` may return a tensor, such as `mask.sum()`
     if reduction == "mean":
         return float(value) * weight, weight
     return float(value), weight
@@ -49,6 +50,7 @@ class MetricTotals:
 
     def add(self, name: str, total: float, weight: float) -> None:
         """Add one batch's part of a metric. A batch of no weight is only padding, and is ignored."""
+        total, weight = float(total), float(weight)  # a task may give tensors, which JSON cannot hold
         if not weight:
             return
         if name in self.totals:

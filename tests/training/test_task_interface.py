@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import json
 import re
 
 import pytest
@@ -74,6 +75,26 @@ def test_a_teacher_a_second_student_and_two_updates_a_step_follow_a_plain_loop()
             sum(F.mse_loss(student(rows)[0], teacher(rows)[0].detach()) for student in (first, second)).backward()
             optimizer.step()
     close([resumed.state_dict(), made[-1].state_dict()], [first.state_dict(), second.state_dict()], 1e-4)
+
+
+def test_a_weight_that_is_a_tensor_logs_and_resumes_as_a_number_does(tmp_path):
+    class Number(Rows):
+        name = "weight-as-number"
+
+    class Tensor(Rows):
+        name = "weight-as-tensor"
+
+        def weight(self, batch):
+            return torch.tensor(len(batch["ids"]))
+
+    start, losses = tiny(), []
+    for task in (Number, Tensor):
+        settings = RUN | {"task": task.name, "save": task.name, "valid_data": "rows"}
+        sat.train(settings | {"exit_interval": 3}, copy.deepcopy(start))
+        sat.train(settings, copy.deepcopy(start))
+        last = json.loads((tmp_path / task.name / "metrics.jsonl").read_text().splitlines()[-1])
+        losses.append((last["loss"], last["val_loss"]))
+    assert losses[0] == pytest.approx(losses[1])
 
 
 def test_a_resumed_run_refuses_another_teacher_unless_that_one_failed():
