@@ -24,7 +24,7 @@ from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.recipes import recorded_arguments
 from sat.model.pretrained.weights import find_ties, live_tensors
-from sat.model.recording.arguments import named_arguments
+from sat.model.recording.arguments import json_round_trip, named_arguments
 from sat.model.registry import mixin_registry
 from sat.mpu.groups import WHOLE, Group
 from sat.mpu.sharded import shape_of, shard_specs
@@ -153,7 +153,7 @@ def fingerprint_of_version_1(
             arguments = _arguments(cls, args, kwargs)
             known = {name: arguments[name] for name in arguments if name not in recipe.get("unrecorded", ())}
             facts |= _argument_facts(f"the mixin {recipe['name']!r}", known, [cls])
-    return Fingerprint(_as_stored(facts), sorted(trained), hashes=None)
+    return Fingerprint(json_round_trip(facts), sorted(trained), hashes=None)
 
 
 def unique_tensors(model: BaseModel) -> dict[str, torch.Tensor]:
@@ -180,7 +180,7 @@ def facts_of(model: BaseModel) -> dict[str, Any]:
         else:
             added.append(label)
         facts |= mixin_facts(name, mixin)
-    return _as_stored(facts | {"the list of added mixins": added, "the list of its own mixins": own})
+    return json_round_trip(facts | {"the list of added mixins": added, "the list of its own mixins": own})
 
 
 def mixin_facts(name: str, mixin: Any) -> dict[str, Any]:
@@ -251,11 +251,6 @@ def _argument_facts(owner: str, arguments: Mapping[str, Any], classes: Sequence[
         else:
             facts[f"{name} of {owner}"] = without_secrets({name: comparable(value)})[name]
     return facts
-
-
-def _as_stored(facts: dict[str, Any]) -> dict[str, Any]:
-    """Return the facts as they come back from a JSON file, with lists for tuples."""
-    return dict(json.loads(json.dumps(facts)))
 
 
 def _is_constant(values: torch.Tensor) -> bool:

@@ -8,7 +8,6 @@ import argparse
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
-from types import CodeType
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from sat.model.mixin import BaseMixin
 from sat.model.mixin_stack import key_prefix
 from sat.model.pretrained import saving
 from sat.model.recording import attributes
-from sat.model.recording.arguments import UnencodableError, encode
+from sat.model.recording.arguments import UnencodableError, encode, names_in_function
 from sat.training.run_folder import without_secrets
 
 #: A task writes these into the model. They are compared as part of the data's fingerprint, not the model's.
@@ -166,16 +165,6 @@ def names_in_code(classes: Iterable[type]) -> set[str]:
             continue
         for member in vars(cls).values():
             function = member.fget if isinstance(member, property) else member
-            if callable(function) and hasattr(inspect.unwrap(function), "__code__"):
-                names |= _names_in(inspect.unwrap(function).__code__)
-    return names
-
-
-def _names_in(code: CodeType) -> set[str]:
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, str):
-            names.add(constant)
-        elif isinstance(constant, CodeType):  # a comprehension, or a nested function
-            names |= _names_in(constant)
+            if callable(function):
+                names |= names_in_function(function)
     return names
