@@ -90,7 +90,7 @@ class ShardSpec:
             begin, offset = begin + size, offset + share
         return pieces
 
-    def whole_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def full_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Return the shape of the full tensor, given the shape of one of its shards."""
         return (*shape[: self.dim], self.size, *shape[self.dim + 1 :])
 

@@ -65,14 +65,14 @@ def attention_forward_default(
     self: Any, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any
 ) -> torch.Tensor:
     """Run the self attention, or other token mixer, of the layer `kw_args["layer_id"]`."""
-    return stock_part(_layer(self, kw_args), "attention").compute(hidden_states, mask, **kw_args)
+    return unwrapped_part(_layer(self, kw_args), "attention").compute(hidden_states, mask, **kw_args)
 
 
 def cross_attention_forward_default(
     self: Any, hidden_states: torch.Tensor, cross_attention_mask: torch.Tensor, encoder_outputs: Any, **kw_args: Any
 ) -> torch.Tensor:
     """Run the cross attention of the layer `kw_args["layer_id"]` over `encoder_outputs`."""
-    return stock_part(_layer(self, kw_args), "cross_attention").compute(
+    return unwrapped_part(_layer(self, kw_args), "cross_attention").compute(
         hidden_states, cross_attention_mask, encoder_outputs, **kw_args
     )
 
@@ -81,13 +81,13 @@ def routing_forward_default(
     self: Any, hidden_states: torch.Tensor, **kw_args: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Send each token to two random experts. Return their weights and their indices, each [tokens, 2]."""
-    return stock_part(_layer(self, kw_args), "mlp").route_at_random(hidden_states)
+    return unwrapped_part(_layer(self, kw_args), "mlp").route_at_random(hidden_states)
 
 
 def mlp_forward_default(self: Any, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
     """Run the MLP of the layer `kw_args["layer_id"]`, or its expert `expert_id`."""
     chosen = {"expert_id": expert_id} if expert_id else {}
-    return stock_part(_layer(self, kw_args), "mlp").compute(hidden_states, **chosen, **kw_args)
+    return unwrapped_part(_layer(self, kw_args), "mlp").compute(hidden_states, **chosen, **kw_args)
 
 
 def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> torch.Tensor:
@@ -95,7 +95,7 @@ def final_forward_default(self: Any, logits: torch.Tensor, **kw_args: Any) -> to
     return self.transformer.project(logits, kw_args.get("parallel_output", False))
 
 
-def stock_part(layer: Any, name: str) -> Any:
+def unwrapped_part(layer: Any, name: str) -> Any:
     """Return a layer's "attention", "cross_attention" or "mlp" module, looking inside any mixin's wrappers."""
     part = layer._modules.get(name)  # attribute lookups on a module are slow, and this runs in every hooked layer
     if hasattr(type(part), "hook_point"):

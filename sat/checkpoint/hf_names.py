@@ -1,7 +1,7 @@
 """Converts tensor names and layouts between Hugging Face (HF) and sat, in both directions from one table.
 
 A `NameMap` holds the table. Where a tensor needs more than a new name, its rule is a `Layout`, such as `Concat` for
-separate Q, K and V weights. In the public names here, `ours` is sat's side and `theirs` is HF's.
+separate Q, K and V weights.
 """
 
 import copy
@@ -31,13 +31,13 @@ class Layout:
     def __init__(self, *names: str) -> None:
         self.names = names
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
         """Convert HF's tensors, in the order of `names`, to sat's. Raises ValueError if their shapes do not fit."""
-        return theirs
+        return hf_tensors
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
         """Convert sat's tensors to HF's, in the order of `names`."""
-        return ours
+        return sat_tensors
 
     def is_complete(self, stored: int) -> bool:
         """Return whether a file that has `stored` of the tensors in `names` has enough to convert."""
@@ -57,11 +57,11 @@ class Rename(Layout):
 class Transpose(Layout):
     """HF stores the weight as [in, out], and sat as [out, in]. A bias under the same rule is unchanged."""
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
-        return [theirs[0].transposed()]
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
+        return [hf_tensors[0].transposed()]
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
-        return [ours[0].transposed()]
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
+        return [sat_tensors[0].transposed()]
 
 
 class Either(Layout):
@@ -70,11 +70,11 @@ class Either(Layout):
     def is_complete(self, stored: int) -> bool:
         return stored > 0
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
-        return theirs[:1]
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
+        return hf_tensors[:1]
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
-        return ours * len(self.names)
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
+        return sat_tensors * len(self.names)
 
 
 class Concat(Layout):
@@ -87,24 +87,24 @@ class Concat(Layout):
         super().__init__(*names)
         self.ratios = ratios or [1] * len(names)
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
-        whole = _concatenate(theirs)
-        if [part.shape for part in _split_rows(whole, self.ratios)] != [part.shape for part in theirs]:
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
+        whole = _concatenate(hf_tensors)
+        if [part.shape for part in _split_rows(whole, self.ratios)] != [part.shape for part in hf_tensors]:
             raise ValueError(f"by the config, their rows should be in the ratio {':'.join(map(str, self.ratios))}")
         return [whole]
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
-        return _split_rows(ours[0], self.ratios)
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
+        return _split_rows(sat_tensors[0], self.ratios)
 
 
 class Split(Layout):
     """One HF tensor is split in half along dimension 0 to make two sat tensors, such as an MLP's gate and input."""
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
-        return _split_rows(theirs[0], [1, 1])
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
+        return _split_rows(hf_tensors[0], [1, 1])
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
-        return [_concatenate(ours)]
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
+        return [_concatenate(sat_tensors)]
 
 
 class ByHead(Layout):
@@ -114,11 +114,11 @@ class ByHead(Layout):
         super().__init__(name)
         self.heads = heads
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
-        return [_regrouped(theirs[0], self.heads, 3)]
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
+        return [_regrouped(hf_tensors[0], self.heads, 3)]
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
-        return [_regrouped(ours[0], 3, self.heads)]
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
+        return [_regrouped(sat_tensors[0], 3, self.heads)]
 
 
 class Rows(Layout):
@@ -131,13 +131,13 @@ class Rows(Layout):
         super().__init__(*names)
         self.dims = dims
 
-    def to_ours(self, theirs: Tensors) -> Tensors:
-        if any(len(part.shape) != self.dims or math.prod(part.shape[:-2]) != 1 for part in theirs):
+    def to_sat(self, hf_tensors: Tensors) -> Tensors:
+        if any(len(part.shape) != self.dims or math.prod(part.shape[:-2]) != 1 for part in hf_tensors):
             raise ValueError(f"the shape should be {'[width]' if self.dims == 1 else '[1, rows, width]'}")
-        return [_concatenate([_with_dims(part, 2) for part in theirs])]
+        return [_concatenate([_with_dims(part, 2) for part in hf_tensors])]
 
-    def to_theirs(self, ours: Tensors) -> Tensors:
-        return [_with_dims(part, self.dims) for part in _split_rows(ours[0], [1] * len(self.names))]
+    def to_hf(self, sat_tensors: Tensors) -> Tensors:
+        return [_with_dims(part, self.dims) for part in _split_rows(sat_tensors[0], [1] * len(self.names))]
 
 
 def unstacked(tensor: LazyTensor, parts: int) -> list[Tensors]:
@@ -209,8 +209,8 @@ def under(ours: str, theirs: str, rules: Rules) -> dict[Any, Any]:
 class Counterparts:
     """One rule applied to concrete names: the sat tensors, the HF tensors, and the layout that relates them."""
 
-    ours: tuple[str, ...]
-    theirs: tuple[str, ...]
+    sat_names: tuple[str, ...]
+    hf_names: tuple[str, ...]
     layout: Layout
 
 
@@ -247,7 +247,7 @@ class NameMap:
     #: sat modules, such as a pooler, that a file may hold although its own task head does not use them.
     spare: tuple[str, ...] = ()
 
-    def to_ours(self, tensors: TensorSource) -> dict[str, LazyTensor]:
+    def to_sat(self, tensors: TensorSource) -> dict[str, LazyTensor]:
         """Convert an HF state dict to sat's. A name that no rule covers is kept, so that the loader reports it."""
         normalised: dict[str, LazyTensor] = {}
         tensors = self._without_stacks(tensors)
@@ -267,48 +267,48 @@ class NameMap:
         for name, tensor in normalised.items():
             if self._is_ignored(name):
                 continue
-            found = self._find(name, theirs=True)
-            stored = [normalised[other] for other in found.theirs if other in normalised] if found else []
+            found = self._find(name, is_hf=True)
+            stored = [normalised[other] for other in found.hf_names if other in normalised] if found else []
             if found is None or not found.layout.is_complete(len(stored)):
                 result[name] = tensor
-            elif found.ours[0] not in result:
-                result |= zip(found.ours, _converted(found, stored), strict=True)
+            elif found.sat_names[0] not in result:
+                result |= zip(found.sat_names, _converted(found, stored), strict=True)
         for alias, main in self.ties.items():  # a file may store a tied pair under either of its names
             if alias in result and main not in result:
                 result[main] = result.pop(alias)
         return result
 
-    def to_theirs(self, tensors: TensorSource) -> tuple[dict[str, LazyTensor], list[str]]:
+    def to_hf(self, tensors: TensorSource) -> tuple[dict[str, LazyTensor], list[str]]:
         """Convert a sat state dict to HF's. Also return the sat names that HF's format has no place for."""
         result = {self._written(name): tensor for name, tensor in self.neutral.items()}
         uncovered = []
         for name, tensor in tensors.items():
-            found = self.of_ours(name)
+            found = self.match_sat_name(name)
             if name in self.implied:
                 if not _is_close(tensor, self.implied[name]):
                     uncovered.append(name)
-            elif found is None or any(other not in tensors for other in found.ours):
+            elif found is None or any(other not in tensors for other in found.sat_names):
                 uncovered.append(name)
-            elif name == found.ours[0]:
-                result |= zip(found.theirs, found.layout.to_theirs([tensors[o] for o in found.ours]), strict=True)
+            elif name == found.sat_names[0]:
+                result |= zip(found.hf_names, found.layout.to_hf([tensors[o] for o in found.sat_names]), strict=True)
         return result, uncovered
 
-    def of_ours(self, name: str) -> Counterparts | None:
+    def match_sat_name(self, name: str) -> Counterparts | None:
         """Return the rule that covers a sat tensor or module, with its names filled in, or None."""
-        found = self._find(name, theirs=False)
+        found = self._find(name, is_hf=False)
         if found is None:
             return None
-        return Counterparts(found.ours, tuple(map(self._written, found.theirs)), found.layout)
+        return Counterparts(found.sat_names, tuple(map(self._written, found.hf_names)), found.layout)
 
-    def of_theirs(self, name: str) -> tuple[Counterparts, int] | None:
+    def match_hf_name(self, name: str) -> tuple[Counterparts, int] | None:
         """Return the rule that covers an HF name in any of its spellings, and the name's index in it. Or None."""
         name = self._full_name(name)
-        found = self._find(name, theirs=True)
-        return (found, found.theirs.index(name)) if found else None
+        found = self._find(name, is_hf=True)
+        return (found, found.hf_names.index(name)) if found else None
 
-    def live_name(self, theirs: str) -> str:
+    def live_name(self, hf_name: str) -> str:
         """Convert a name as HF's files spell it to the name of that module in a loaded transformers model."""
-        return _replaced(theirs, self.live.items())
+        return _replaced(hf_name, self.live.items())
 
     def _without_stacks(self, tensors: TensorSource) -> dict[str, LazyTensor]:
         """Replace each tensor that stacks all of a layer's experts with one tensor for each expert."""
@@ -339,22 +339,22 @@ class NameMap:
         normalised = _replaced(name, self.spellings.items())
         stored = _replaced(normalised, [(live, part) for part, live in self.live.items()])
         known = (prefix + one for one in (normalised, stored) for prefix in ("", self.prefix))
-        return next((full for full in known if self._is_ignored(full) or self._find(full, theirs=True)), name)
+        return next((full for full in known if self._is_ignored(full) or self._find(full, is_hf=True)), name)
 
     def _is_ignored(self, name: str) -> bool:
         return any(_compiled(pattern).fullmatch(name) for pattern in self.ignored)
 
-    def _find(self, name: str, *, theirs: bool) -> Counterparts | None:
-        """Return the first rule that matches `name`, which is an HF name if `theirs` is set and else a sat name."""
-        for ours, layout in self._pairs:
-            for pattern in layout.names if theirs else ours:
+    def _find(self, name: str, *, is_hf: bool) -> Counterparts | None:
+        """Return the first rule that matches `name`, which is an HF name if `is_hf` is set and else a sat name."""
+        for sat_side, layout in self._pairs:
+            for pattern in layout.names if is_hf else sat_side:
                 if match := _compiled(pattern).fullmatch(name):
-                    return Counterparts(_filled(ours, match), _filled(layout.names, match), layout)
+                    return Counterparts(_filled(sat_side, match), _filled(layout.names, match), layout)
         return None
 
     @functools.cached_property
     def _pairs(self) -> list[tuple[tuple[str, ...], Layout]]:
-        return [(_as_tuple(ours), _as_layout(theirs)) for ours, theirs in self.rules.items()]
+        return [(_as_tuple(sat_side), _as_layout(hf_side)) for sat_side, hf_side in self.rules.items()]
 
 
 def _replaced(name: str, pairs: Iterable[tuple[str, str]]) -> str:
@@ -368,15 +368,15 @@ def _as_tuple(names: str | tuple[str, ...]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else names
 
 
-def _as_layout(theirs: str | Layout) -> Layout:
-    return Rename(theirs) if isinstance(theirs, str) else theirs
+def _as_layout(hf_side: str | Layout) -> Layout:
+    return Rename(hf_side) if isinstance(hf_side, str) else hf_side
 
 
 def _converted(found: Counterparts, stored: list[LazyTensor]) -> list[LazyTensor]:
     try:
-        return found.layout.to_ours(stored)
+        return found.layout.to_sat(stored)
     except ValueError as error:
-        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(found.theirs, stored, strict=False))
+        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in zip(found.hf_names, stored, strict=False))
         raise CheckpointError(f"Cannot read {shapes}: {error}.") from None
 
 

@@ -83,7 +83,7 @@ class LazyTensor:
         """Copy the values into `target` block by block, and return `target`."""
         if isinstance(self.fetch, StoredBytes) and self._has_the_layout_of(target):
             torch.autograd.graph.increment_version(target)  # as `copy_` does; caches of derived weights rely on it
-            for _ in self.fetch.read_into(raw(target).numpy().data):
+            for _ in self.fetch.read_into(as_bytes(target).numpy().data):
                 pass
             return target
         for box in self.blocks():
@@ -100,7 +100,9 @@ class LazyTensor:
         """Return whether the two tensors have the same shape, dtype and bits."""
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             return False
-        return self is other or all(torch.equal(raw(self.fetch(box)), raw(other.fetch(box))) for box in self.blocks())
+        return self is other or all(
+            torch.equal(as_bytes(self.fetch(box)), as_bytes(other.fetch(box))) for box in self.blocks()
+        )
 
     def cast(self, dtype: torch.dtype) -> "LazyTensor":
         """Return this tensor converted to `dtype` as it is read. A value that overflows float16 is an error."""
@@ -162,7 +164,7 @@ def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
     return LazyTensor(shape, dtype, fetch)
 
 
-def raw(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor's bytes in row-major order, as a flat uint8 tensor on the CPU."""
     flat = tensor.cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

@@ -120,7 +120,7 @@ def with_tokens(generation: Mapping[str, Any], config: Mapping[str, Any]) -> dic
     return updated
 
 
-def make_way(folder: Path, stage: Path) -> list[str]:
+def prepare_overwrite(folder: Path, stage: Path) -> list[str]:
     """Return the files in `folder` to delete when the checkpoint in `stage` is committed over them.
 
     It also adds to `stage` whatever must be kept in another form, such as `.old` copies and older iterations' configs.

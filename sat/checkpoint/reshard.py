@@ -21,7 +21,7 @@ from sat.sharding import ShardSpec, vocabulary_spec
 _DRIFT = 1e-2
 
 
-def merged(shards: Sequence[TensorSource], specs: Mapping[str, ShardSpec], place: str) -> dict[str, LazyTensor]:
+def merge_shards(shards: Sequence[TensorSource], specs: Mapping[str, ShardSpec], place: str) -> dict[str, LazyTensor]:
     """Merge the state dicts of all tensor-parallel ranks into one of full tensors, without reading any values.
 
     A tensor that has no spec is replicated, and is taken from rank 0. `place` names the checkpoint in errors.
@@ -46,7 +46,7 @@ def merged(shards: Sequence[TensorSource], specs: Mapping[str, ShardSpec], place
             for rank, shard in enumerate(shards)
             for start, stop, offset in spec.ranges(rank, world)
         ]
-        whole[name] = assemble(spec.whole_shape(first.shape), spec.dim, parts)
+        whole[name] = assemble(spec.full_shape(first.shape), spec.dim, parts)
     return whole
 
 
@@ -74,7 +74,7 @@ def check_splittable(tensors: TensorSource, specs: Mapping[str, ShardSpec], worl
 def check_replicas(shards: Sequence[TensorSource], specs: Mapping[str, ShardSpec], place: str) -> None:
     """Read the tensors that have no spec from every shard, and raise if the ranks' copies differ.
 
-    This catches a sharded tensor that nobody declared, which `merged` would silently cut down to rank 0's part.
+    This catches a sharded tensor that nobody declared, which `merge_shards` would silently cut down to rank 0's part.
     A difference as small as rounding only gives a warning.
     """
     drifted = []

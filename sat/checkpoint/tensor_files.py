@@ -25,7 +25,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from sat.checkpoint.lazy_tensor import PIECE_BYTES, Box, LazyTensor, StoredBytes, TensorSource, raw
+from sat.checkpoint.lazy_tensor import PIECE_BYTES, Box, LazyTensor, StoredBytes, TensorSource, as_bytes
 from sat.errors import CheckpointError, listing, refuse_newer
 
 #: The key of the checksum table, in a safetensors file's metadata or a `.pt` file's dict.
@@ -61,7 +61,7 @@ def stream_with_checksums(tensor: LazyTensor, consume: Callable[[memoryview], ob
     """Pass the tensor's bytes to `consume`, a few rows at a time, and return its block checksums as one string."""
     hasher = _TensorHasher(tensor)
     for box in tensor.blocks():
-        data = raw(tensor.fetch(box)).numpy().data
+        data = as_bytes(tensor.fetch(box)).numpy().data
         hasher.update(data)
         consume(data)
     return hasher.checksums()
@@ -104,7 +104,7 @@ def _verify_on_read(tensor: LazyTensor, checksums: str, message: str) -> LazyTen
         whole = tensor.read()  # a view of the mapped file, of which only the pages that are touched get read
         for block in _blocks_under(tensor, box):
             if block in unchecked:
-                data = raw(whole)[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES].numpy().data
+                data = as_bytes(whole)[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES].numpy().data
                 if xxhash.xxh3_64_hexdigest(data, seed) != checksums[block * _DIGITS : (block + 1) * _DIGITS]:
                     raise CheckpointError(message)
                 unchecked.discard(block)

@@ -16,7 +16,7 @@ from sat.files import read_json
 FIRST_OPTIMIZER_FILE = "mp_rank_00_optimizer_states.safetensors"
 
 
-def completed(manifest: Manifest, step: SatFolder) -> Manifest:
+def upgrade_manifest(manifest: Manifest, step: SatFolder) -> Manifest:
     """Return the manifest of a version 1 step with its missing fields filled in. Return any other unchanged."""
     if not (step.place / "trainer.json").is_file():
         return manifest

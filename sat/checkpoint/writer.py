@@ -102,7 +102,7 @@ def write_hugging_face(config: dict[str, Any], tensors: TensorSource, folder: Pa
     write_json(config, folder / HF_CONFIG)
 
 
-def reporting(tensors: TensorSource, advance: Callable[[int], object]) -> dict[str, LazyTensor]:
+def with_progress(tensors: TensorSource, advance: Callable[[int], object]) -> dict[str, LazyTensor]:
     """Wrap the tensors so that each read calls `advance` with its size in bytes, to drive a progress bar."""
 
     def wrap(tensor: LazyTensor) -> LazyTensor:

@@ -26,7 +26,7 @@ def _inspect(args: argparse.Namespace) -> None:
     from sat.model.pretrained import weights
     from sat.model.pretrained.convert import skeleton
     from sat.model.pretrained.reader import open_checkpoint
-    from sat.mpu.groups import WHOLE
+    from sat.mpu.groups import SINGLE_RANK
 
     stored = open_checkpoint(args.model, args.iteration, **download_options(args))
     sections = {
@@ -45,7 +45,7 @@ def _inspect(args: argparse.Namespace) -> None:
         _print(f"The hook chains cannot be shown. {error}")
         return
     _print(model.explain())
-    report = weights.match(model, WHOLE, stored).report()
+    report = weights.match(model, SINGLE_RANK, stored).report()
     if report:
         _print(f"\n{report}")
 

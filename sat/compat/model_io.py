@@ -89,7 +89,7 @@ def _only_this_iteration(folder: Path, stage: Path) -> list[str]:
         raise DestinationExistsError(
             f"{folder} holds a Hugging Face model ({listing(hf_weights, 3)}). Set args.save to another folder."
         )
-    return overwriting.make_way(folder, stage)
+    return overwriting.prepare_overwrite(folder, stage)
 
 
 def _restore_attributes(model: BaseModel, stored: StoredCheckpoint) -> None:

@@ -59,7 +59,7 @@ def _split(model: BaseModel, full: nn.Module | None) -> None:
     if not world.gather_objects(full is not None)[0]:
         raise ShardingError("Rank 0 must call mp_split_model_rank0, with the full model.")
     for name, tensor in model.state_dict(keep_vars=True).items():
-        shape = specs[name].whole_shape(tensor.shape) if name in specs else tensor.shape
+        shape = specs[name].full_shape(tensor.shape) if name in specs else tensor.shape
         value = world.broadcast(full_state[name].to(tensor) if world.rank == 0 else tensor.new_empty(shape))
         copy_on_write.overwrite(tensor, specs[name].split(value, group.rank, group.size) if name in specs else value)
 
@@ -82,7 +82,7 @@ def _full_state(model: BaseModel, full: nn.Module | None) -> dict[str, torch.Ten
     specs = shard_specs(model, model.transformer.parallel_group.size)
     expected = {}
     for name, tensor in model.state_dict().items():
-        expected[name] = specs[name].whole_shape(tensor.shape) if name in specs else tuple(tensor.shape)
+        expected[name] = specs[name].full_shape(tensor.shape) if name in specs else tuple(tensor.shape)
     full_state = full.state_dict(keep_vars=True)
     found = {name: tuple(tensor.shape) for name, tensor in full_state.items()}
     different = sorted(name for name in expected | found if expected.get(name) != found.get(name))

@@ -13,7 +13,7 @@ from sat.model.official.roberta_model import RobertaPositionsMixin
 from sat.model.settings import live_config
 from sat.mpu import initialize
 from sat.mpu.eval_mode import evaluating
-from sat.mpu.groups import WHOLE, Group
+from sat.mpu.groups import SINGLE_RANK, Group
 from sat.tokenization import Tokenizer
 
 _Item = TypeVar("_Item")
@@ -50,7 +50,7 @@ def run_batches(
     """
     check_positive("batch_size", batch_size)
     budget = _CPU_TOKENS if device_of(model).type == "cpu" else _ACCELERATOR_TOKENS
-    group = _data_group() if data_parallel else WHOLE
+    group = _data_group() if data_parallel else SINGLE_RANK
     batches = list(_batches_by_length(lengths, batch_size, budget))[group.rank :: group.size]
 
     def run_own_batches() -> dict[int, _Answer]:

@@ -140,15 +140,15 @@ def _mentions_any(hook: Callable[..., Any], keywords: set[str]) -> bool:
 def _without_logits(model: HookedModel, call: Call, targets: Tensor | None) -> LabelledOutput:
     """Run the call with a chunked loss, and return an output whose logits are computed only if they are read."""
     transformer, keywords = model.transformer, call.keywords
-    hidden, layers, meaning = transformer.encode(
+    hidden, layers, mask_spec = transformer.encode(
         call.input_ids, call.position_ids, call.attention_mask, keywords, call.output_hidden_states
     )
-    heads = transformer.side_heads(hidden, layers, meaning, keywords)
+    heads = transformer.side_heads(hidden, layers, mask_spec, keywords)
     head = partial(transformer.running, model.binding, partial(transformer.head, extra=keywords))
     links = model.binding.plan.chain("final_forward").links
     owners = [model.named_mixins().get(link.owner, model) for link in links]
     try:
-        wanted = _targets(model, call, targets, meaning, hidden.shape[:2])
+        wanted = _targets(model, call, targets, mask_spec, hidden.shape[:2])
         deferred = DeferredHead(head, hidden, owners)
         total = scoring.from_hidden(model, hidden, wanted, keywords, summed=True)
         loss = scoring.with_terms(scoring.mean_loss(total, wanted), scoring.loss_terms(model), heads)
@@ -166,11 +166,11 @@ def _loss_from_logits(model: HookedModel, call: Call, targets: Tensor | None, lo
     """Return the token loss of a call that has already produced its full logits."""
     transformer, cache = model.transformer, call.keywords.get("kv_cache")
     logits = scoring.checked_logits(model, logits)
-    is_divided = logits.size(-1) == -(-model.config.vocab_size // transformer.parallel_group.size)
-    if is_divided and call.keywords.get("parallel_output", transformer.parallel_output):
+    is_sharded = logits.size(-1) == -(-model.config.vocab_size // transformer.parallel_group.size)
+    if is_sharded and call.keywords.get("parallel_output", transformer.parallel_output):
         logits = scoring.checked_logits(model, gather_from_model_parallel_region(logits, transformer.parallel_group))
     batch, length = len(tokens_of(call.input_ids, call.keywords)), logits.size(1)
-    meaning = read_mask(
+    mask_spec = read_mask(
         call.attention_mask,
         call.position_ids,
         causal=model.binding.causal,
@@ -179,12 +179,12 @@ def _loss_from_logits(model: HookedModel, call: Call, targets: Tensor | None, lo
         past=0 if cache is None else cache.length - length,  # the cache already includes this pass
         is_cached=cache is not None,
     )
-    wanted = _targets(model, call, targets, meaning, logits.shape[:2])
+    wanted = _targets(model, call, targets, mask_spec, logits.shape[:2])
     scoring.check_targets(wanted, logits.size(-1))
     return cross_entropy(logits, wanted)
 
 
-def _targets(model: HookedModel, call: Call, targets: Tensor | None, meaning: Any, shape: torch.Size) -> Tensor:
+def _targets(model: HookedModel, call: Call, targets: Tensor | None, mask_spec: Any, shape: torch.Size) -> Tensor:
     """Return the token [batch, length] that each position should predict, or -100 where there is none."""
     if is_headless(model):
         raise InputError("This model gives hidden states, not logits, so it has no loss. Add a head.")
@@ -192,12 +192,14 @@ def _targets(model: HookedModel, call: Call, targets: Tensor | None, meaning: An
         model.check_predicts_tokens()
         targets = call.keywords.get("shift_labels")
     if targets is None:
-        if scoring.masks_keys_only(meaning) or (isinstance(meaning, MaskSpec) and not meaning.causal):
+        if scoring.masks_keys_only(mask_spec) or (isinstance(mask_spec, MaskSpec) and not mask_spec.causal):
             raise InputError(
                 "This call attends in both directions, so each position sees the token that it is to predict. "
                 "Pass attention_mask=-1, or build the model with is_causal=True."
             )
-        targets = F.pad(scoring.next_tokens(call.keywords["labels"], meaning, shape[0]), (0, 1), value=scoring.IGNORED)
+        targets = F.pad(
+            scoring.next_tokens(call.keywords["labels"], mask_spec, shape[0]), (0, 1), value=scoring.IGNORED
+        )
     if not are_token_ids(targets) or targets.shape != shape:
         raise InputError(
             f"labels must be token ids of shape {list(shape)}: one for each position, with -100 for any that a "

@@ -11,7 +11,7 @@ from sat.config import misspellings
 from sat.errors import InputError, warn
 from sat.hooks.chain import HookPlan
 from sat.model.binding import Binding, Hooks
-from sat.mpu.groups import WHOLE
+from sat.mpu.groups import SINGLE_RANK
 from sat.mpu.layers import VocabParallelEmbedding
 from sat.mpu.sharded import shape_of
 from sat.ops.mask_arguments import (
@@ -142,13 +142,13 @@ class PassInputs:
             self.past = extra["mems"].size(2)
         self._given_positions = position_ids
         #: The mask spec, or the caller's own mask pattern. It is None until the length that it covers is known.
-        self.meaning: Any = None
+        self.mask_spec: Any = None
         if position_ids is None or not depends_on_length(attention_mask, self._batch, self.past + self._length):
-            self.meaning = self._read_mask(self._batch, self._length)
+            self.mask_spec = self._read_mask(self._batch, self._length)
         if self._cache is not None:
             self._cache.begin_pass(self._length, self._batch)
         if position_ids is None:
-            position_ids = default_positions(hooks, input_ids, self.meaning, self.past, extra)
+            position_ids = default_positions(hooks, input_ids, self.mask_spec, self.past, extra)
         self.position_ids = position_ids
 
     def check_context(self, table: Any) -> None:
@@ -173,26 +173,26 @@ class PassInputs:
 
     def for_tokens(self, x: torch.Tensor) -> Keywords:
         """Return the keywords `real_tokens` and `document_ids` that hooks get with `x` [batch, length, ...]."""
-        meaning = self.meaning
+        mask_spec = self.mask_spec
         # The mask is not parsed yet while the embedding hooks run, since they may change the length.
-        if meaning is None:
+        if mask_spec is None:
             is_padding = self._mask.shape == (len(x), self.past + x.size(1)) and len(x) != x.size(1)
-            meaning = MaskSpec(self._mask != 0 if is_padding else None)
-        return token_marks(meaning, x, self._extra)
+            mask_spec = MaskSpec(self._mask != 0 if is_padding else None)
+        return token_marks(mask_spec, x, self._extra)
 
     def for_layers(self, hidden: torch.Tensor) -> tuple[torch.Tensor, Keywords]:
         """Return the attention mask and the keywords that every layer gets, given the embeddings `hidden`."""
         extra, past = self._extra, self.past
         if hidden.size(1) == 0:
             raise InputError(f"input_ids has shape [{self._batch}, {self._length}]. Give it at least one token.")
-        if self.meaning is None:
-            self.meaning = self._read_mask(hidden.size(0), hidden.size(1))
-        documents = self.meaning.documents if isinstance(self.meaning, MaskSpec) else None
+        if self.mask_spec is None:
+            self.mask_spec = self._read_mask(hidden.size(0), hidden.size(1))
+        documents = self.mask_spec.documents if isinstance(self.mask_spec, MaskSpec) else None
         if documents is not None and documents.size(1) != past + hidden.size(1):
             # These position_ids do not match the sequence, so they cannot mark packed documents.
-            self.meaning = replace(self.meaning, documents=None, layout=None)
-        mask = build_mask(self.meaning, hidden.size(1), past, hidden)
-        key_positions = count_positions(self.meaning, past + hidden.size(1), 0, hidden.device)
+            self.mask_spec = replace(self.mask_spec, documents=None, layout=None)
+        mask = build_mask(self.mask_spec, hidden.size(1), past, hidden)
+        key_positions = count_positions(self.mask_spec, past + hidden.size(1), 0, hidden.device)
         shared = extra | self.for_tokens(hidden)
         shared |= {"position_ids": self.position_ids, "key_positions": key_positions, "known_masks": (mask,)}
         if extra.get("cross_attention_mask") is not None:
@@ -202,7 +202,7 @@ class PassInputs:
 
     def _read_mask(self, batch: int, queries: int) -> ParsedMask:
         past, is_cached = self.past, self._cache is not None or self.past > 0
-        meaning = read_mask(
+        mask_spec = read_mask(
             self._mask,
             self._given_positions,
             causal=self._causal,
@@ -211,31 +211,31 @@ class PassInputs:
             past=past,
             is_cached=is_cached,
         )
-        if isinstance(meaning, MaskSpec) and needs_layout(meaning, queries, past + queries):
-            return with_layout(meaning)
-        return meaning
+        if isinstance(mask_spec, MaskSpec) and needs_layout(mask_spec, queries, past + queries):
+            return with_layout(mask_spec)
+        return mask_spec
 
 
-def token_marks(meaning: ParsedMask, x: torch.Tensor, extra: Keywords) -> Keywords:
+def token_marks(mask_spec: ParsedMask, x: torch.Tensor, extra: Keywords) -> Keywords:
     """Return the keywords `real_tokens` and `document_ids` for `x` [batch, length, ...], derived from the mask.
 
     If the batch is not packed, the caller's own `document_ids` are passed on.
     """
-    marks = token_keywords(meaning, x)
+    marks = token_keywords(mask_spec, x)
     if marks["document_ids"] is None:
         marks["document_ids"] = extra.get("document_ids")
     return marks
 
 
 def default_positions(
-    hooks: Hooks, input_ids: torch.Tensor | None, meaning: ParsedMask, past: int, extra: Keywords
+    hooks: Hooks, input_ids: torch.Tensor | None, mask_spec: ParsedMask, past: int, extra: Keywords
 ) -> torch.Tensor:
     """Return position ids for a call that gives none: count the real tokens, and then run `position_ids_forward`."""
     tokens = tokens_of(input_ids, extra)
-    position_ids = count_positions(meaning, tokens.size(1), past, tokens.device)
+    position_ids = count_positions(mask_spec, tokens.size(1), past, tokens.device)
     if "position_ids_forward" not in hooks:
         return position_ids
-    keywords = {"input_ids": input_ids} | token_marks(meaning, tokens, extra)
+    keywords = {"input_ids": input_ids} | token_marks(mask_spec, tokens, extra)
     return hooks["position_ids_forward"](position_ids, **extra | keywords)
 
 
@@ -246,7 +246,11 @@ def in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
     """
     is_plain_table = type(table) in (nn.Embedding, VocabParallelEmbedding)
     if is_plain_table and not (ids.is_cpu or ids.is_meta or torch.compiler.is_compiling()):
-        rows = table.num_embeddings if getattr(table, "parallel_group", WHOLE).size > 1 else shape_of(table.weight)[0]
+        rows = (
+            table.num_embeddings
+            if getattr(table, "parallel_group", SINGLE_RANK).size > 1
+            else shape_of(table.weight)[0]
+        )
         if bool(((ids < 0) | (ids >= rows)).any()):
             raise IndexError
     return ids

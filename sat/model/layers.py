@@ -24,7 +24,7 @@ from sat.mpu.sharded import ShardedModule
 from sat.ops.activations import is_worth_recomputing
 from sat.ops.layer_state import run_with_own_state
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
-from sat.transformer_defaults import layer_at, stock_part
+from sat.transformer_defaults import layer_at, unwrapped_part
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
 
@@ -59,7 +59,7 @@ class _LayerPart(OnTransformer, ShardedModule):
         The default at the end of a chain finds its module by that id.
         """
         layer_id = kw_args.get("layer_id")
-        if layer_id is None or stock_part(layer_at(self.transformer, layer_id), attribute) is not self:
+        if layer_id is None or unwrapped_part(layer_at(self.transformer, layer_id), attribute) is not self:
             kw_args["layer_id"] = self.layer_id
 
 
@@ -411,7 +411,7 @@ class BaseTransformerLayer(_LayerPart):
 
 def head_shapes(transformer: Transformer) -> dict[int, tuple[int, int]]:
     """Map the index of each self-attention layer to its head size and its number of key/value heads over all ranks."""
-    mixers = {i: stock_part(layer, "attention") for i, layer in enumerate(transformer.layers)}
+    mixers = {i: unwrapped_part(layer, "attention") for i, layer in enumerate(transformer.layers)}
     return {
         i: (mixer.hidden_size_per_attention_head, mixer.num_multi_query_heads or mixer.num_attention_heads)
         for i, mixer in mixers.items()

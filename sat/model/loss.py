@@ -110,25 +110,25 @@ def side_heads(
 
 
 def full_pass(
-    model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, meaning: Any, extra: dict[str, Any]
+    model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, mask_spec: Any, extra: dict[str, Any]
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     """Call the model through its `forward`, and return the logits [batch, length, vocabulary] and the side heads."""
     tokens = tokens_of(input_ids, extra)
     cache, length = extra.get("kv_cache"), tokens.size(1)
     past = 0 if cache is None else cache.length
     if position_ids is None:
-        position_ids = default_positions(model.binding.table, input_ids, meaning, past, extra)
+        position_ids = default_positions(model.binding.table, input_ids, mask_spec, past, extra)
     # A user's `forward` may accept only a tensor as the mask, not a `MaskSpec`.
-    if isinstance(meaning, MaskSpec) and fast_paths.own_forward(model):
-        is_plain = meaning.real is None and meaning.documents is None
+    if isinstance(mask_spec, MaskSpec) and fast_paths.own_forward(model):
+        is_plain = mask_spec.real is None and mask_spec.documents is None
         # Embedding hooks may change the length, so a mask of fixed size would not fit.
         if is_plain and fast_paths.embeds_for_itself(model):
-            meaning = -1
+            mask_spec = -1
         else:
-            meaning = as_pattern(meaning, length, past + length, tokens.device)
+            mask_spec = as_pattern(mask_spec, length, past + length, tokens.device)
     if model.transformer.parallel_output:
         extra = extra | {"parallel_output": False}
-    output = model(input_ids, position_ids=position_ids, attention_mask=meaning, **extra)
+    output = model(input_ids, position_ids=position_ids, attention_mask=mask_spec, **extra)
     logits = output if isinstance(output, torch.Tensor) else output[0]
     return checked_logits(model, logits), getattr(output, "heads", {})
 
@@ -168,7 +168,7 @@ def _score(
         raise InputError("input_ids must be a tensor of shape [batch, length].")
     cache, (batch, length) = extra.get("kv_cache"), tokens_of(input_ids, extra).shape[:2]
     # Predicting the next token makes sense only under a causal mask, whatever the architecture's default.
-    meaning = read_mask(
+    mask_spec = read_mask(
         masks.OMITTED if mask is None else mask,
         position_ids,
         causal=True,
@@ -177,21 +177,21 @@ def _score(
         past=0 if cache is None else cache.length,
         is_cached=cache is not None,
     )
-    if masks_keys_only(meaning):
-        meaning = with_causal_order(meaning, batch, length)
-    targets = next_tokens(input_ids if labels is None else labels, meaning, batch)
+    if masks_keys_only(mask_spec):
+        mask_spec = with_causal_order(mask_spec, batch, length)
+    targets = next_tokens(input_ids if labels is None else labels, mask_spec, batch)
     reason = fast_paths.needs_all_positions(model)
     if reason:
         if not torch.compiler.is_compiling():
             warn(f"The loss is holding the full logits, because {reason}.")
-        logits, heads = full_pass(model, input_ids, position_ids, meaning, extra)
+        logits, heads = full_pass(model, input_ids, position_ids, mask_spec, extra)
         choose = pick or partial(from_logits, temperature=temperature)
         values = choose(_without_last_position(logits, targets), targets)
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, meaning, extra)
-        heads = model.transformer.side_heads(hidden, layer_outputs, meaning, extra) if with_heads else {}
+        hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, mask_spec, extra)
+        heads = model.transformer.side_heads(hidden, layer_outputs, mask_spec, extra) if with_heads else {}
         states = _without_last_position(hidden, targets)
         if pick is None:
             return from_hidden(model, states, targets, extra, summed, temperature), targets, heads
@@ -239,20 +239,24 @@ def from_hidden(
     return _fused(hidden, targets, projection, summed)
 
 
-def next_tokens(labels: Any, meaning: Any, batch: int) -> torch.Tensor:
+def next_tokens(labels: Any, mask_spec: Any, batch: int) -> torch.Tensor:
     """Shift `labels` [batch, length] into the targets [batch, length - 1] of all positions but the last.
 
-    The target is -100 wherever the mask spec `meaning` shows padding or the start of another document.
+    The target is -100 wherever `mask_spec` shows padding or the start of another document.
     """
     if not isinstance(labels, torch.Tensor) or labels.dim() != 2 or len(labels) != batch or labels.is_floating_point():
         raise InputError(f"labels must be token ids of shape [{batch}, length], lined up with input_ids.")
     targets = labels[:, 1:].long()
-    if isinstance(meaning, MaskSpec) and meaning.real is not None and meaning.real.size(1) >= labels.size(1):
-        real = meaning.real[:, -labels.size(1) :].to(targets.device)
+    if isinstance(mask_spec, MaskSpec) and mask_spec.real is not None and mask_spec.real.size(1) >= labels.size(1):
+        real = mask_spec.real[:, -labels.size(1) :].to(targets.device)
         targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)  # a pad neither predicts nor is predicted
-    if isinstance(meaning, MaskSpec) and meaning.documents is not None and meaning.documents.size(1) == labels.size(1):
+    if (
+        isinstance(mask_spec, MaskSpec)
+        and mask_spec.documents is not None
+        and mask_spec.documents.size(1) == labels.size(1)
+    ):
         # A document's first token is not predicted from the previous document.
-        targets = targets.masked_fill(meaning.documents.to(targets.device).diff() != 0, IGNORED)
+        targets = targets.masked_fill(mask_spec.documents.to(targets.device).diff() != 0, IGNORED)
     return targets
 
 

@@ -62,8 +62,8 @@ def owned_tensors(model: HookedModel, name: str) -> dict[str, torch.Tensor]:
         if other == name:
             owned |= in_wrappers
         else:  # a wrapper around one of this mixin's layers belongs to the mixin that put it there
-            foreign = {id(tensor) for tensor in in_wrappers.values()}
-            owned = {key: tensor for key, tensor in owned.items() if id(tensor) not in foreign}
+            wrapper_tensors = {id(tensor) for tensor in in_wrappers.values()}
+            owned = {key: tensor for key, tensor in owned.items() if id(tensor) not in wrapper_tensors}
     return owned
 
 

@@ -22,7 +22,7 @@ from sat.mpu.eval_mode import Evaluation
 from sat.ops.cache_slots import StateSlot
 from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
 from sat.ops.masks import MaskSpec
-from sat.transformer_defaults import stock_part
+from sat.transformer_defaults import unwrapped_part
 
 
 def is_headless(model: HookedModel) -> bool:
@@ -214,7 +214,7 @@ class EncoderDecoderStepper(Stepper):
             # Cross attention's keys and values are the same at every step, so project them once, unless a hook might
             # read the encoder's output itself.
             if not any(plan.chain(point).links for point in ("layer_forward", "cross_attention_forward")):
-                crosses = [stock_part(layer, "cross_attention") for layer in layers]
+                crosses = [unwrapped_part(layer, "cross_attention") for layer in layers]
                 if all(crosses):
                     states = [cross.keys_and_values(states) for cross in crosses]
         return keywords | {"encoder_outputs": states, "cross_attention_mask": real[:, None, None]}

@@ -158,11 +158,11 @@ class BaseTransformer(ShardedModule):
         **kw_args: Any,
     ) -> ModelOutput:
         """Run the embeddings, the layers and the heads. `BaseModel.forward` describes the arguments."""
-        hidden, layer_outputs, meaning = self.encode(
+        hidden, layer_outputs, mask_spec = self.encode(
             input_ids, position_ids, attention_mask, kw_args, output_hidden_states
         )
-        heads = self.side_heads(hidden, layer_outputs, meaning, kw_args)
-        token_keywords = token_marks(meaning, hidden, kw_args) if self.frame.binding.pools else {}
+        heads = self.side_heads(hidden, layer_outputs, mask_spec, kw_args)
+        token_keywords = token_marks(mask_spec, hidden, kw_args) if self.frame.binding.pools else {}
         return ModelOutput([self.head(hidden, kw_args | token_keywords), *layer_outputs], heads)
 
     def encode(
@@ -188,7 +188,7 @@ class BaseTransformer(ShardedModule):
         inputs.end()
         if self.use_final_layernorm:
             hidden = self.final_layernorm(hidden)
-        return hidden, outputs, inputs.meaning
+        return hidden, outputs, inputs.mask_spec
 
     def embed(
         self,

@@ -110,7 +110,7 @@ class Group:
 
 
 #: The group of one rank, which an unsharded model has.
-WHOLE = Group()
+SINGLE_RANK = Group()
 
 
 def current_accelerator() -> torch.device:
@@ -147,7 +147,7 @@ def initialize_model_parallel(model_parallel_size: int) -> None:
     if model_parallel_size < 1:
         raise ShardingError(f"model_parallel_size must be 1 or more, but it is {model_parallel_size}.")
     if model_parallel_size == 1 and not _is_launched():
-        _state.model = _state.data = WHOLE
+        _state.model = _state.data = SINGLE_RANK
     elif _state.model is None or _state.model.handle is None or _state.model.size != model_parallel_size:
         _state.model, _state.data = _new_groups(model_parallel_size)
 
@@ -164,7 +164,7 @@ def model_parallel_is_initialized() -> bool:
 
 def current_group() -> Group:
     """Return the model-parallel group of the model that this thread is building or running, or else the process's."""
-    return _override.group or _state.model or WHOLE
+    return _override.group or _state.model or SINGLE_RANK
 
 
 def group_of_size(size: int) -> Group:
@@ -172,7 +172,7 @@ def group_of_size(size: int) -> Group:
     if size == current_group().size:
         return current_group()
     if size == 1:
-        return WHOLE
+        return SINGLE_RANK
     if not _is_running():
         raise ShardingError(
             f"model_parallel_size is {size}, but torch.distributed is not running. Start the program with "
@@ -213,7 +213,7 @@ def global_rank() -> int:
 
 def world_group() -> Group:
     """Return the group of all processes."""
-    return Group(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if _is_running() else WHOLE
+    return Group(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if _is_running() else SINGLE_RANK
 
 
 def data_group() -> Group:
@@ -250,7 +250,7 @@ def own_group(groups: list[list[int]]) -> Group:
     """
     handle, _ = dist.new_subgroups_by_enumeration(groups, timeout=_state.timeout)
     ranks = next((ranks for ranks in groups if dist.get_rank() in ranks), None)
-    return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0]) if ranks else WHOLE
+    return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0]) if ranks else SINGLE_RANK
 
 
 def own_device_index(current: int, count: int) -> int:

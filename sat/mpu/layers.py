@@ -20,7 +20,7 @@ from sat.mpu.collectives import (
     reduce_from_model_parallel_region,
     scatter_to_model_parallel_region,
 )
-from sat.mpu.sharded import ShardedModule, is_skipping_init, weight_settler
+from sat.mpu.sharded import ShardedModule, is_skipping_init, weight_ready_callback
 from sat.sharding import ShardSpec, segments_by_stride, vocabulary_spec
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "VocabParallelHead"]
@@ -64,10 +64,10 @@ class _ParallelLinear(ShardedModule):
         else:
             self.register_parameter("bias", None)
 
-    def _settle(self, init: object) -> None:
-        settle = weight_settler()
-        if settle is not None and init is not None and not is_skipping_init():
-            settle(self.weight)
+    def _report_weight_ready(self, init: object) -> None:
+        on_ready = weight_ready_callback()
+        if on_ready is not None and init is not None and not is_skipping_init():
+            on_ready(self.weight)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.output_size}, bias={self.bias is not None}"
@@ -105,7 +105,7 @@ class ColumnParallelLinear(_ParallelLinear):
         init = _initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, spec)
-        self._settle(init)
+        self._report_weight_ready(init)
 
     @property
     def output_size_per_partition(self) -> int:
@@ -150,7 +150,7 @@ class RowParallelLinear(_ParallelLinear):
         init = _initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, None)
-        self._settle(init)
+        self._report_weight_ready(init)
 
     @property
     def input_size_per_partition(self) -> int:

@@ -11,11 +11,11 @@ from torch import nn
 from sat import copy_on_write
 from sat.errors import ShardingError
 from sat.mpu.eval_mode import ThreadModeModule
-from sat.mpu.groups import WHOLE, Group, current_group
+from sat.mpu.groups import SINGLE_RANK, Group, current_group
 from sat.sharding import ShardSpec
 
 _skipping_init = ContextVar("skipping_init", default=False)
-_settle: ContextVar[Callable[[nn.Parameter], None] | None] = ContextVar("settle", default=None)
+_on_ready: ContextVar[Callable[[nn.Parameter], None] | None] = ContextVar("on_ready", default=None)
 
 
 @contextmanager
@@ -34,21 +34,21 @@ def is_skipping_init() -> bool:
 
 
 @contextmanager
-def settling_weights(settle: Callable[[nn.Parameter], None]) -> Iterator[None]:
-    """Inside this context, call `settle` on each parallel linear layer's weight as soon as it has its values.
+def on_weight_ready(on_ready: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Inside this context, call `on_ready` on each parallel linear layer's weight as soon as it has its values.
 
     ZeRO-3 uses this to partition a model layer by layer, so that no rank ever holds all of it.
     """
-    token = _settle.set(settle)
+    token = _on_ready.set(on_ready)
     try:
         yield
     finally:
-        _settle.reset(token)
+        _on_ready.reset(token)
 
 
-def weight_settler() -> Callable[[nn.Parameter], None] | None:
-    """Return the function that the enclosing `settling_weights` block was given, or None outside one."""
-    return _settle.get()
+def weight_ready_callback() -> Callable[[nn.Parameter], None] | None:
+    """Return the function that the enclosing `on_weight_ready` block was given, or None outside one."""
+    return _on_ready.get()
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -108,7 +108,7 @@ class ShardedModule(ThreadModeModule):
 
     def group_of(self, name: str) -> Group:
         """Return the ranks that the parameter `name` is sharded across. A replicated one has a group of one."""
-        return self.parallel_group if name in self.shard_specs else WHOLE
+        return self.parallel_group if name in self.shard_specs else SINGLE_RANK
 
 
 class ShardedList(ShardedModule):

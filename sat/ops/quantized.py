@@ -40,7 +40,7 @@ class QuantizedWeight(ShardedModule):
         """Quantize this rank's `weight`. For an embedding table, `tokens` is its number of rows without padding."""
         super().__init__()
         self.bits, self.shape, self.parallel_group = bits, weight.shape, ranks
-        self.whole_size = math.prod(spec.whole_shape(weight.shape) if spec else weight.shape)
+        self.full_size = math.prod(spec.full_shape(weight.shape) if spec else weight.shape)
         rows, columns = weight.shape
         by_column = spec is not None and spec.dim == 1
         self.group_size = math.gcd(group_size, spec.size if spec and by_column else columns)
@@ -141,7 +141,7 @@ def rounds_inputs(model: torch.nn.Module) -> bool:
 def quantized_size(model: torch.nn.Module) -> int:
     """Return the number of weights in `model` that are quantized, counting the shards of all ranks."""
     weights = (module for module in model.modules() if isinstance(module, QuantizedWeight))
-    return sum(weight.whole_size for weight in weights)
+    return sum(weight.full_size for weight in weights)
 
 
 def _to_codes(values: Tensor, scales: Tensor) -> Tensor:

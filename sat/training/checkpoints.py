@@ -21,7 +21,7 @@ from sat.checkpoint import checksums, overwriting, tensor_files, writer
 from sat.checkpoint.folders import SatFolder, frozen_prefix, iteration_names, shard_name
 from sat.checkpoint.lazy_tensor import Box, LazyTensor
 from sat.checkpoint.manifest import FROZEN_FILE, Manifest
-from sat.checkpoint.reshard import merged, shard_of
+from sat.checkpoint.reshard import merge_shards, shard_of
 from sat.checkpoint.staging import staged
 from sat.checkpoint.tensor_files import header_for, read_header, read_safetensors, write_safetensors
 from sat.errors import CheckpointError, listing, warn
@@ -176,7 +176,7 @@ def _entries_by_kind(engine: Engine) -> tuple[dict[str, list[_Entry]], dict[str,
 
 def _outdated_files(folder: Path, staging: Path) -> list[str]:
     """Return the files that the commit must delete, among them the old shards of a step that is being saved again."""
-    outdated = overwriting.make_way(folder, staging)
+    outdated = overwriting.prepare_overwrite(folder, staging)
     for step in staging.iterdir():
         if (step / STATE_FILE).is_file():
             outdated += [f"{step.name}/{path.name}" for path in (folder / step.name).glob("mp_rank_*")]
@@ -337,4 +337,6 @@ def _open_tensors(kind: str, checkpoint: StoredCheckpoint, model_set: ModelSet) 
         )
     specs = model_set.specs() | checkpoint.manifest.specs
     specs |= {_Entry(name, key).stored_name: spec for name, spec in specs.items() for key in MOMENTS}
-    return merged([checkpoint.folder.read(path, rank, kind) for rank, path in enumerate(paths)], specs, str(place))
+    return merge_shards(
+        [checkpoint.folder.read(path, rank, kind) for rank, path in enumerate(paths)], specs, str(place)
+    )

@@ -26,7 +26,7 @@ from sat.model.pretrained.recipes import recorded_arguments
 from sat.model.pretrained.weights import find_ties, live_tensors
 from sat.model.recording.arguments import json_round_trip, named_arguments
 from sat.model.registry import mixin_registry
-from sat.mpu.groups import WHOLE, Group
+from sat.mpu.groups import SINGLE_RANK, Group
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.layernorm import LayerNorm, RMSNorm
 from sat.ops.quantized import QuantizedWeight
@@ -115,7 +115,9 @@ class Fingerprint:
         return [key for key in before | after if before.get(key) != after.get(key)]
 
 
-def fingerprint_of(model: BaseModel, replicas: Group = WHOLE, trained_before: Collection[str] = ()) -> Fingerprint:
+def fingerprint_of(
+    model: BaseModel, replicas: Group = SINGLE_RANK, trained_before: Collection[str] = ()
+) -> Fingerprint:
     """Compute a model's fingerprint, reading each weight once.
 
     Every tensor-parallel rank must call this, and under `zero_init` all of the data-parallel `replicas` too.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from sat.errors import ShardingError
 from sat.model import settings
 from sat.mpu import groups
-from sat.mpu.groups import WHOLE, Group
+from sat.mpu.groups import SINGLE_RANK, Group
 from sat.training.config import TrainConfig
 
 
@@ -24,17 +24,17 @@ class Layout:
 
     device: torch.device
     #: All ranks.
-    world: Group = WHOLE
+    world: Group = SINGLE_RANK
     #: The ranks that hold the shards of the same layers.
-    tensor: Group = WHOLE
+    tensor: Group = SINGLE_RANK
     #: The ranks that hold the same weights, and read different samples.
-    data: Group = WHOLE
+    data: Group = SINGLE_RANK
     #: One rank from each stage of the pipeline.
-    pipe: Group = WHOLE
+    pipe: Group = SINGLE_RANK
     #: The first and last ranks of `pipe`, which share tied embeddings.
-    ends: Group = WHOLE
+    ends: Group = SINGLE_RANK
     #: The ranks that together hold one copy of the model, and read the same samples.
-    replica: Group = WHOLE
+    replica: Group = SINGLE_RANK
 
     @property
     def is_first(self) -> bool:

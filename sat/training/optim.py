@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError
-from sat.mpu.groups import WHOLE, Group
+from sat.mpu.groups import SINGLE_RANK, Group
 from sat.mpu.sharded import shape_of
 from sat.training.config import TrainConfig
 
@@ -75,7 +75,7 @@ class AdamVariants(torch.optim.Optimizer):
         options: dict[str, Any],
         config: TrainConfig,
         sharded: Collection[int] = (),
-        tensor_group: Group = WHOLE,
+        tensor_group: Group = SINGLE_RANK,
     ) -> None:
         super().__init__(groups, options)
         self.first_moment_dtype = getattr(torch, config.first_moment_dtype)

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint.lazy_tensor import LazyTensor, raw
+from sat.checkpoint.lazy_tensor import LazyTensor, as_bytes
 from sat.checkpoint.manifest import Manifest
 from sat.config import Config
 from sat.model import mixin_stack
@@ -150,7 +150,7 @@ def tensor_hash(values: torch.Tensor) -> str:
     state, lazy = xxhash.xxh3_64(repr(tuple(values.shape)).encode()), LazyTensor.of(values)
     for box in lazy.blocks():
         block = lazy.fetch(box).cpu()
-        state.update(raw(block.float() if block.is_floating_point() else block).numpy().data)
+        state.update(as_bytes(block.float() if block.is_floating_point() else block).numpy().data)
     return state.hexdigest()
 
 

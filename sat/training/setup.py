@@ -295,7 +295,7 @@ def _describe_run(model: BaseModel, task: Task, layout: Layout) -> list[str]:
     config, specs = task.config, shard_specs(model, layout.tensor.size)
     total, trained = quantized_size(model), 0
     for name, parameter in model.named_parameters():
-        shape = specs[name].whole_shape(shape_of(parameter)) if name in specs else shape_of(parameter)
+        shape = specs[name].full_shape(shape_of(parameter)) if name in specs else shape_of(parameter)
         total += math.prod(shape)
         if parameter.requires_grad:
             trained += math.prod(shape)

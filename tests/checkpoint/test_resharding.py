@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from sat import AutoModel, BaseMixin, ShardSpec
 from sat.checkpoint import lazy_tensor
 from sat.checkpoint.lazy_tensor import LazyTensor
-from sat.checkpoint.reshard import merged, shard_of
+from sat.checkpoint.reshard import merge_shards, shard_of
 from sat.errors import CheckpointError, DestinationExistsError, SatWarning, ShardingError
 from sat.model import convert_checkpoint
 from sat.mpu import ColumnParallelLinear, RowParallelLinear
@@ -33,7 +33,7 @@ def test_lazy_resharding_equals_chunking_each_segment(seed):
         spec = ShardSpec(dim, [before * after * unit * rng.randint(1, 3) for _ in range(rng.randint(1, 3))], unit)
     else:
         spec = ShardSpec(dim, [rng.randint(1, 11)], pad=True)
-    whole = torch.randn(spec.whole_shape((3, 4, 5)))
+    whole = torch.randn(spec.full_shape((3, 4, 5)))
 
     def chunked(rank, world):
         padding = torch.zeros_like(whole.narrow(dim, 0, 1)).repeat_interleave(-spec.size % world, dim)
@@ -41,7 +41,7 @@ def test_lazy_resharding_equals_chunking_each_segment(seed):
         return torch.cat([segment.chunk(world, dim)[rank] for segment in segments], dim)
 
     stored = [chunked(rank, before) for rank in range(before)]
-    lazy = merged([{"w": LazyTensor.of(shard)} for shard in stored], {"w": spec}, "test")["w"]
+    lazy = merge_shards([{"w": LazyTensor.of(shard)} for shard in stored], {"w": spec}, "test")["w"]
     assert torch.equal(lazy.read(), whole) and torch.equal(spec.join(stored), whole)
     for rank in range(after):
         shard = shard_of(lazy, spec, rank, after)

@@ -230,7 +230,7 @@ def check_each_rank_reads_only_its_own_slices(folder):
     read, expected = checksums.read_weights, halves(model)
     for count in ("1", "4"):
         sizes = []
-        checksums.read_weights = lambda *args, sizes=sizes: writer.reporting(read(*args), sizes.append)
+        checksums.read_weights = lambda *args, sizes=sizes: writer.with_progress(read(*args), sizes.append)
         try:
             split = load(folder / count, 2)
         finally:

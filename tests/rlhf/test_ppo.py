@@ -367,7 +367,7 @@ def test_a_reward_model_forked_from_the_policy_does_not_train_with_it():
 def test_tensorflows_epsilon_softens_the_first_steps():
     config = sat.rlhf.PPOConfig(tensorflow_eps=True, lr=0.1, adam_eps=1e-3)
     weight, expected, first, second = torch.nn.Parameter(torch.zeros(3)), torch.zeros(3), 0, 0
-    optimizer = make_optimizer({"weight": weight}, config, (), sat.mpu.groups.WHOLE)
+    optimizer = make_optimizer({"weight": weight}, config, (), sat.mpu.groups.SINGLE_RANK)
     for step, grad in enumerate(torch.randn(4, 3) * 0.01, 1):
         weight.grad, first, second = grad, 0.9 * first + 0.1 * grad, 0.999 * second + 0.001 * grad**2
         optimizer.step()

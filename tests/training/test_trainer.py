@@ -18,7 +18,7 @@ from runs import BASE, DROPOUT, MODEL, Poison, figures, lines, optimizer_state, 
 from sat.data_utils import Stream, collate, language_samples
 from sat.errors import CheckpointError, ConfigError, DataError, DestinationExistsError, TrainingError
 from sat.model import BertModel, MixtralModel
-from sat.mpu.groups import WHOLE
+from sat.mpu.groups import SINGLE_RANK
 from sat.training import Task, TrainConfig
 from sat.training.optim import LossScale, Schedule, make_optimizer
 from support import byte_tokenizer, close, edit_json, ids, same_weights, tiny, tiny_hf
@@ -283,7 +283,10 @@ def test_the_optimizers_do_their_arithmetic(kind, corrects):
     config = TrainConfig(
         optimizer=kind, bias_correction=corrects, lr=0.1, weight_decay=0.3, adam_eps=1e-3, adam_beta2=0.9
     )
-    optimizer, (w, m, v) = make_optimizer({"weight": parameter}, config, (), WHOLE), (parameter.detach().double(), 0, 0)
+    optimizer, (w, m, v) = (
+        make_optimizer({"weight": parameter}, config, (), SINGLE_RANK),
+        (parameter.detach().double(), 0, 0),
+    )
     for step, gradient in enumerate(gradients, 1):
         parameter.grad = gradient.clone()
         optimizer.step()

@@ -13,7 +13,7 @@ from sat.errors import MixinError
 from sat.model.mixins.targets import innermost
 from sat.mpu import collectives
 from sat.mpu.eval_mode import Dropout
-from sat.mpu.groups import WHOLE
+from sat.mpu.groups import SINGLE_RANK
 from sat.mpu.layers import VocabParallelHead
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_of
@@ -47,7 +47,7 @@ class LoraLinear(ShardedModule):
         self.lora_dropout = Dropout(dropout)
         base = innermost(original)
         self.spec: ShardSpec | None = getattr(base, "shard_specs", {}).get("weight")
-        outputs, inputs = self.spec.whole_shape(shape_of(base.weight)) if self.spec else shape_of(base.weight)
+        outputs, inputs = self.spec.full_shape(shape_of(base.weight)) if self.spec else shape_of(base.weight)
         column_spec = self.spec if self.spec and self.spec.dim == 0 else None
         specs: list[ShardSpec | None] = [column_spec]
         if parts is not None and column_spec and len(column_spec.segments) > 1:
@@ -80,7 +80,7 @@ class LoraLinear(ShardedModule):
 
     def forward(self, x: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
         """Map `x` [..., inputs] to [..., outputs]. With `parallel_output`, a head gives this rank's logits only."""
-        base, group = innermost(self.original), self.parallel_group if self.spec else WHOLE
+        base, group = innermost(self.original), self.parallel_group if self.spec else SINGLE_RANK
         is_row_parallel = self.spec is not None and self.spec.dim == 1
         output, dropped = self.original(x), x
         if self.training and self.lora_dropout.p:

@@ -20,7 +20,7 @@ from sat.model.edits import Journal, Setting
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import added_mixins, owned_tensors, plain_path
 from sat.model.registry import mixin_registry
-from sat.mpu.groups import WHOLE, Group
+from sat.mpu.groups import SINGLE_RANK, Group
 from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
 
@@ -54,14 +54,14 @@ class Slot:
     @property
     def group(self) -> Group:
         """The ranks among which the tensor is sharded. For a replicated tensor, that is this rank alone."""
-        return WHOLE if self.spec is None else getattr(self.module, "parallel_group", WHOLE)
+        return SINGLE_RANK if self.spec is None else getattr(self.module, "parallel_group", SINGLE_RANK)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the full tensor, over all ranks."""
         if self.spec is None or self.group.size == 1:
             return tuple(self.tensor.shape)
-        return self.spec.whole_shape(self.tensor.shape)
+        return self.spec.full_shape(self.tensor.shape)
 
     def unsharded(self) -> LazyTensor:
         """Return the full tensor, lazily. Reading it gathers the shards, so all ranks must read it together."""

@@ -27,7 +27,7 @@ from sat.model.pretrained.hf_export import to_hugging_face
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint, open_checkpoint
 from sat.model.pretrained.recipes import ModelBuilder, check_size, without_weights
 from sat.model.recording import attributes
-from sat.mpu.groups import WHOLE, using_group
+from sat.mpu.groups import SINGLE_RANK, using_group
 from sat.sharding import ShardSpec
 
 _LAYER = re.compile(r"transformer\.layers\.(\d+)\.")
@@ -108,8 +108,8 @@ def convert_checkpoint(
         shards = writer.plan_shards(checkpoint, world, format)
     sizes = [_size_in_bytes(shard) for shard in shards]
     if not dry_run:
-        with staged(destination, overwrite, overwriting.make_way) as stage, _progress_bar(sum(sizes)) as bar:
-            shards = [writer.reporting(shard, bar.update) for shard in shards]
+        with staged(destination, overwrite, overwriting.prepare_overwrite) as stage, _progress_bar(sum(sizes)) as bar:
+            shards = [writer.with_progress(shard, bar.update) for shard in shards]
             if format == "hf":
                 writer.write_hugging_face(config, shards[0], stage)
             else:
@@ -135,7 +135,7 @@ def _progress_bar(size: int) -> Any:
 
 def skeleton(stored: StoredCheckpoint) -> Any:
     """Build the checkpoint's model unsharded and without weights, to inspect its structure at no cost in memory."""
-    with using_group(WHOLE):
+    with using_group(SINGLE_RANK):
         builder = ModelBuilder(stored.model_class(), stored)
         check_size(builder)
         model = without_weights(lambda: builder.build()[0])
@@ -209,7 +209,7 @@ def _add_specs_from_file(
 
 def _check_fit(model: HookedModel, stored: StoredCheckpoint, allow_extra: bool = False) -> None:
     """Raise if the stored weights are not those of `model`, which was built from the stored config."""
-    match = weights.match(model, WHOLE, stored)
+    match = weights.match(model, SINGLE_RANK, stored)
     # SwissArmyTransformer's files do not record added mixins, which may have renamed or replaced weights.
     if not (allow_extra and match.unexpected) and (report := match.report()):
         raise CheckpointError(f"{report} The config does not describe these weights.")

@@ -55,7 +55,7 @@ def to_hugging_face(model: HookedModel, checkpoint: Checkpoint) -> tuple[dict[st
     ties = checkpoint.manifest.ties.items()
     copies = {alias: checkpoint.tensors[main] for alias, main in ties if names.ties.get(alias) != main}
     try:
-        tensors, uncovered = names.to_theirs({**checkpoint.tensors, **copies})
+        tensors, uncovered = names.to_hf({**checkpoint.tensors, **copies})
     except ValueError as error:
         raise CheckpointError(f"The weights do not fit transformers' {family.architecture}: {error}.") from None
     read_back = argparse.Namespace(**family.read_config(hf_config, "The exported config", tensors))

@@ -23,7 +23,7 @@ from sat.model.pretrained.weights import finish_partial_load, origin_of, refuse_
 from sat.model.provenance import Companions
 from sat.model.recording import attributes
 from sat.model.registry import mixin_registry, model_registry
-from sat.mpu.groups import WHOLE, current_group, group_of_size, initialize_model_parallel, using_group
+from sat.mpu.groups import SINGLE_RANK, current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
 from sat.mpu.sharded import skipping_init
 from sat.ops.rotary import RotaryEmbedding
@@ -432,7 +432,7 @@ def _check_family(model: HookedModel, stored: StoredCheckpoint) -> None:
         return
     try:
         config = family.config_class.from_args(argparse.Namespace(**stored.settings), model_parallel_size=1)
-        with using_group(WHOLE):
+        with using_group(SINGLE_RANK):
             reference = without_weights(lambda: family(config))
     except (TypeError, AttributeError, RuntimeError):  # its constructor needs more than the settings
         return

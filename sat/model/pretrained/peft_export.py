@@ -337,16 +337,16 @@ class _DiffConverter:
                 sat_name = sat_name.replace(DEFAULT_HEAD, WORDS)
             if sat_name == key:
                 tables[hf_name] = self.values[key], (key,)
-        found = self.names.of_ours(key)
-        if tables or found is None or any(other not in self.values for other in found.ours):
+        found = self.names.match_sat_name(key)
+        if tables or found is None or any(other not in self.values for other in found.sat_names):
             return tables
         try:
-            tensors = found.layout.to_theirs([self.values[other] for other in found.ours])
+            tensors = found.layout.to_hf([self.values[other] for other in found.sat_names])
         except ValueError:
             return {}
-        hf_names = found.theirs[:1] if isinstance(found.layout, Either) else found.theirs
+        hf_names = found.hf_names[:1] if isinstance(found.layout, Either) else found.hf_names
         return {
-            name_in_memory(self.names, hf_name): (tensor, found.ours)
+            name_in_memory(self.names, hf_name): (tensor, found.sat_names)
             for hf_name, tensor in zip(hf_names, tensors, strict=False)
         }
 
@@ -383,13 +383,13 @@ def _hf_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, 
     converted: dict[str, LoraUpdate] = {}
     for weight, layer in layers.items():
         found = _counterparts(names, weight, name)
-        modules = [names.live_name(other).removesuffix(".weight") for other in found.theirs]
-        if len(found.ours) > 1:  # transformers fuses several of sat's layers
-            if updates[weight].magnitude is not None and any(other not in updates for other in found.ours):
+        modules = [names.live_name(other).removesuffix(".weight") for other in found.hf_names]
+        if len(found.sat_names) > 1:  # transformers fuses several of sat's layers
+            if updates[weight].magnitude is not None and any(other not in updates for other in found.sat_names):
                 raise CheckpointError(f"PEFT's DoRA covers all of {modules[0]}, but {name!r} adapts only half.")
-            converted[modules[0]] = stacked([updates.get(other) for other in found.ours])
+            converted[modules[0]] = stacked([updates.get(other) for other in found.sat_names])
             continue
-        pieces = rearranged(updates[weight], found.layout, to_ours=False)
+        pieces = rearranged(updates[weight], found.layout, to_sat=False)
         if len(pieces) > 1 and len(layer.part_specs) > 1:  # each part keeps only its own pair of matrices
             for index, part in enumerate(layer.parts):
                 converted[modules[part]] = pieces[part].rank_slice(index * layer.r, layer.r)
@@ -400,7 +400,7 @@ def _hf_updates(layers: dict[str, Any], names: NameMap, name: str) -> dict[str, 
 
 def _counterparts(names: NameMap, weight: str, name: str) -> Counterparts:
     """Look up the Hugging Face tensors for a weight that the LoRA `name` adapts, or raise if there are none."""
-    found = names.of_ours(weight)
+    found = names.match_sat_name(weight)
     if found is None:
         path = weight.removesuffix(".weight")
         raise CheckpointError(

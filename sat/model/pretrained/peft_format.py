@@ -95,14 +95,14 @@ class LoraUpdate:
         return LoraUpdate(F.pad(self.lora_a, (0, 0, 0, extra)), F.pad(lora_b, (0, extra)), self.magnitude, scaling)
 
 
-def rearranged(update: LoraUpdate, layout: Layout, *, to_ours: bool) -> list[LoraUpdate]:
-    """Split or reorder an update as `layout` does its layer's weight, towards sat if `to_ours` and else from it.
+def rearranged(update: LoraUpdate, layout: Layout, *, to_sat: bool) -> list[LoraUpdate]:
+    """Split or reorder an update as `layout` does its layer's weight, towards sat if `to_sat` and else from it.
 
     The rows of B and DoRA's magnitudes go where the weight's rows go. Every piece gets the same A.
     """
-    if isinstance(layout, (Transpose, Concat if to_ours else Split)):
+    if isinstance(layout, (Transpose, Concat if to_sat else Split)):
         return [update]
-    convert = layout.to_ours if to_ours else layout.to_theirs
+    convert = layout.to_sat if to_sat else layout.to_hf
     pieces = [piece.read() for piece in convert([LazyTensor.of(update.lora_b)])]
     magnitudes: list[torch.Tensor | None] = [None] * len(pieces)
     if update.magnitude is not None:

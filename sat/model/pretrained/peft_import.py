@@ -101,7 +101,7 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
     others: dict[str, LazyTensor] = {}
     for key, tensor in _read_weights(folder).items():
         match = _MATRIX.fullmatch(key)
-        if match and names.of_theirs(f"{match[1]}.weight"):
+        if match and names.match_hf_name(f"{match[1]}.weight"):
             matrices.setdefault(match[1], {})[match[2] or match[3]] = tensor.read()
         elif "lora_" in key:
             raise CheckpointError(
@@ -197,25 +197,27 @@ def _to_sat_names(
     for key, tensor in hf_tensors.items():
         if key in tables:
             translated[tables[key]] = tensor
-        elif place := names.of_theirs(key):
+        elif place := names.match_hf_name(key):
             found, index = place
-            _, given = groups.setdefault(found.ours, (found, {}))
+            _, given = groups.setdefault(found.sat_names, (found, {}))
             given[index] = tensor
         else:
             unknown[key] = tensor
     # What is left are fused experts, tensors that the model has no use for, and mistakes.
-    translated |= {key: tensor for key, tensor in names.to_ours(unknown).items() if key not in names.implied}
+    translated |= {key: tensor for key, tensor in names.to_sat(unknown).items() if key not in names.implied}
     for found, given in groups.values():
         pieces = [given[index] for index in sorted(given)]
-        if len(given) < len(found.theirs) and not isinstance(found.layout, Either):
-            if any(key not in slots for key in found.ours):
-                raise CheckpointError(f"{folder} holds {found.theirs[min(given)]}, for which the model has no place.")
-            current = found.layout.to_theirs([LazyTensor.of(slots[key].unsharded().read().cpu()) for key in found.ours])
+        if len(given) < len(found.hf_names) and not isinstance(found.layout, Either):
+            if any(key not in slots for key in found.sat_names):
+                raise CheckpointError(f"{folder} holds {found.hf_names[min(given)]}, for which the model has no place.")
+            current = found.layout.to_hf(
+                [LazyTensor.of(slots[key].unsharded().read().cpu()) for key in found.sat_names]
+            )
             pieces = [given.get(index, piece).cast(torch.float32) for index, piece in enumerate(current)]
         try:
-            translated |= zip(found.ours, found.layout.to_ours(pieces), strict=True)
+            translated |= zip(found.sat_names, found.layout.to_sat(pieces), strict=True)
         except ValueError as error:
-            raise CheckpointError(f"The weights in {folder} do not fit {listing(found.theirs)}: {error}.") from None
+            raise CheckpointError(f"The weights in {folder} do not fit {listing(found.hf_names)}: {error}.") from None
     if lost := [key for key in translated if key not in slots and not key.endswith(DEFAULT_HEAD)]:
         head = head_settings(folder, type(model))
         fix = f"Load its base with overwrite_args={head!r}." if head else "Load the base that it was trained on."
@@ -337,14 +339,14 @@ def _sat_updates(
                 f"but has {shapes}."
             )
         scaling = alpha / (rank**0.5 if config["use_rslora"] else rank)
-        found, part = cast(tuple[Counterparts, int], names.of_theirs(f"{module}.weight"))
-        is_split |= len(found.theirs) > 1
+        found, part = cast(tuple[Counterparts, int], names.match_hf_name(f"{module}.weight"))
+        is_split |= len(found.hf_names) > 1
         update = LoraUpdate(lora_a, lora_b, stored.get("lora_magnitude_vector"), scaling)
         try:
-            pieces = rearranged(update, found.layout, to_ours=True)
+            pieces = rearranged(update, found.layout, to_sat=True)
         except ValueError as error:
             raise CheckpointError(f"The weights in {folder} do not fit {module}: {error}.") from None
-        for weight, piece in zip(found.ours, pieces, strict=True):
+        for weight, piece in zip(found.sat_names, pieces, strict=True):
             updates.setdefault(weight.removesuffix(".weight"), {})[part] = piece
     return updates, is_split
 

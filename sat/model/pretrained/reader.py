@@ -12,7 +12,7 @@ from sat.checkpoint.hf_config import HuggingFaceFormat, copied_options
 from sat.checkpoint.hf_names import NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.manifest import Manifest
-from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merged, specs_by_name
+from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merge_shards, specs_by_name
 from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig, check_field
 from sat.errors import CheckpointError, ConfigError
@@ -53,7 +53,7 @@ class StoredCheckpoint:
         """The manifest of a checkpoint that sat wrote. SwissArmyTransformer's and Hugging Face's have none."""
         if not isinstance(self.folder, SatFolder) or self.folder.manifest is None:
             return None
-        return version1_runs.completed(self.folder.manifest, self.folder)
+        return version1_runs.upgrade_manifest(self.folder.manifest, self.folder)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class StoredCheckpoint:
         names, tensors = self.names, self.folder.tensors
         assert names is not None
         try:
-            return [names.to_ours(tensors)]
+            return [names.to_sat(tensors)]
         except CheckpointError as error:
             raise CheckpointError(f"{self.place}: {error}") from None
 
@@ -182,7 +182,7 @@ class StoredCheckpoint:
         specs = stored_specs(self.manifest.specs if self.manifest else specs, weights_format)
         if self.manifest is None and self._has_sharded_head():
             specs.setdefault(LLAMA_HEAD, ShardSpec(0, (self.settings["vocab_size"],)))
-        unsharded = merged(self.shards, specs, self.place)
+        unsharded = merge_shards(self.shards, specs, self.place)
         check_replicas(
             [{k: t for k, t in shard.items() if names is None or k in names} for shard in self.shards],
             specs,
@@ -197,8 +197,8 @@ class StoredCheckpoint:
 
     def describe(self, name: str) -> str:
         """Return a tensor's name for a message, followed by its Hugging Face name if the file uses that."""
-        found = self.names and self.names.of_ours(name)
-        return f"{name} ({' + '.join(found.theirs)})" if found else name
+        found = self.names and self.names.match_sat_name(name)
+        return f"{name} ({' + '.join(found.hf_names)})" if found else name
 
 
 def open_checkpoint(

@@ -72,7 +72,7 @@ def save(
     if group.rank == 0:
         warn_about_unsaved(model, checkpoint, format)
     with ExitStack() as cleanup:
-        staging = staged(destination, overwrite, outdated or overwriting.make_way)
+        staging = staged(destination, overwrite, outdated or overwriting.prepare_overwrite)
         stage = group.gather_objects(_on_first_rank(group, lambda: cleanup.enter_context(staging)))[0]
         assert stage is not None
         if group.size == 1:

@@ -23,7 +23,7 @@ from sat.model.provenance import Origin
 from sat.model.registry import mixin_registry
 from sat.mpu.groups import Group
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear
-from sat.mpu.sharded import shard_specs, weight_settler
+from sat.mpu.sharded import shard_specs, weight_ready_callback
 from sat.ops.quantized import quantized_buffers
 from sat.sharding import ShardSpec
 
@@ -79,7 +79,7 @@ class WeightMatch:
     pairs: list[tuple[torch.Tensor, LazyTensor]]
     missing: list[str]
     unexpected: list[str]
-    #: The ids of the parallel linear layers' weights, which `weight_settler` may want to see as each is loaded.
+    #: The ids of the parallel linear layers' weights, which `weight_ready_callback` may want to see as each is loaded.
     linear: frozenset[int] = frozenset()
     #: The ids of the buffers that hold quantised weights. They are cast as parameters are.
     quantized: frozenset[int] = frozenset()
@@ -111,7 +111,7 @@ class WeightMatch:
         With `dtype`, each parameter first gets new storage of that dtype on `device`, so that none is ever held twice.
         "stored" gives each parameter the dtype that it has in the file.
         """
-        jobs, settle = [], weight_settler()
+        jobs, on_ready = [], weight_ready_callback()
         for target, source in self.pairs:
             is_weight = isinstance(target, nn.Parameter) or id(target) in self.quantized
             if is_weight and dtype is not None and target.is_floating_point():
@@ -120,9 +120,9 @@ class WeightMatch:
                 )
             if copy_on_write.is_shared(target):  # a fork shares this storage, and must not see the new values
                 copy_on_write.overwrite(target, source.copy_to(torch.empty_like(target)))
-            elif settle is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
+            elif on_ready is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
                 source.copy_to(target.detach())
-                settle(target)
+                on_ready(target)
             elif is_weight or not _is_rounded(target, source):
                 jobs.append((source, target.detach()))
         if not all(target.is_cpu and not target.is_inference() for _, target in jobs):
@@ -225,7 +225,7 @@ def _pair_up(
 
 def unsharded_shape(tensor: torch.Tensor, spec: ShardSpec | None) -> tuple[int, ...]:
     """Return the shape of the full tensor, of which `tensor` is one rank's shard. No `spec` means replicated."""
-    return tuple(tensor.shape) if spec is None else spec.whole_shape(tensor.shape)
+    return tuple(tensor.shape) if spec is None else spec.full_shape(tensor.shape)
 
 
 def tensors_by_plain_name(stored: StoredCheckpoint, specs: Mapping[str, ShardSpec]) -> dict[str, LazyTensor]:

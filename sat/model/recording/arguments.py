@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.checkpoint.lazy_tensor import raw
+from sat.checkpoint.lazy_tensor import as_bytes
 from sat.config import Config
 from sat.mpu.groups import current_group
 from sat.ops.activations import ACTIVATIONS
@@ -111,7 +111,7 @@ def _encode_tensor(tensor: torch.Tensor) -> Any:
         raise UnencodableError(f"a {type(tensor).__name__}" if isinstance(tensor, nn.Parameter) else "a special tensor")
     if tensor.nbytes > _MAX_TENSOR_BYTES:
         raise UnencodableError(f"a tensor of more than {_MAX_TENSOR_BYTES >> 20} MiB")
-    data = base64.b64encode(raw(tensor.detach()).numpy().data).decode()
+    data = base64.b64encode(as_bytes(tensor.detach()).numpy().data).decode()
     return {"$tensor": [encode(tensor.dtype), list(tensor.shape), data]}
 
 

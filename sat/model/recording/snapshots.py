@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import nn
 
-from sat.checkpoint.lazy_tensor import raw
+from sat.checkpoint.lazy_tensor import as_bytes
 from sat.mpu.eval_mode import Dropout, ThreadModeModule
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
 from sat.ops.layernorm import LayerNorm
@@ -143,7 +143,7 @@ def _copy_value(value: Any) -> Any:
     if type(value) is torch.Tensor and not value.is_meta and value.layout is torch.strided:
         if value.nbytes <= _MAX_COPIED_BYTES:
             return value.detach().to("cpu", copy=True)
-        return LargeTensor(xxhash.xxh3_64_intdigest(raw(value.detach()).numpy().data), sketch_of(value))
+        return LargeTensor(xxhash.xxh3_64_intdigest(as_bytes(value.detach()).numpy().data), sketch_of(value))
     if type(value) is dict:
         return {key: _copy_value(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):

@@ -23,7 +23,7 @@ from sat.errors import ConfigError, MixinError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import layer_number
-from sat.mpu.sharded import settling_weights
+from sat.mpu.sharded import on_weight_ready
 from sat.training import unrounded
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
@@ -237,7 +237,7 @@ class ZeroInit(ModelInit):
     @contextmanager
     def building(self) -> Iterator[None]:
         try:
-            with settling_weights(self._shard):
+            with on_weight_ready(self._shard):
                 yield
         except RuntimeError as error:
             error.add_note(

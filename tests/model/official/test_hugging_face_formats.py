@@ -160,8 +160,8 @@ def test_edited_rotary_frequencies_are_not_exported(tmp_path):
 )
 def test_any_box_of_a_layout_reads_right_in_both_directions(layout, shapes, expected):
     theirs, chance = [torch.randn(shape) for shape in shapes], random.Random(0)
-    ours = layout.to_ours(list(map(LazyTensor.of, theirs)))
-    for lazy, tensor in zip([*ours, *layout.to_theirs(ours)], [*expected(*theirs), *theirs], strict=True):
+    ours = layout.to_sat(list(map(LazyTensor.of, theirs)))
+    for lazy, tensor in zip([*ours, *layout.to_hf(ours)], [*expected(*theirs), *theirs], strict=True):
         assert lazy.shape == tensor.shape
         for _ in range(30):
             box = tuple(slice(*sorted(chance.sample(range(size + 1), 2))) for size in tensor.shape)

@@ -13,7 +13,7 @@ from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.mpu.layers import ColumnParallelLinear, normal_init
 from sat.ops.precision import at_least_fp32
-from sat.transformer_defaults import layer_at, stock_part
+from sat.transformer_defaults import layer_at, unwrapped_part
 
 
 class OuterGateMixin(BaseMixin):
@@ -38,7 +38,7 @@ class OuterGateMixin(BaseMixin):
         self.add_module(attribute, nn.ModuleList(gates))
 
     def mlp_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
-        mlp = stock_part(layer_at(self.transformer, kw_args["layer_id"]), "mlp")
+        mlp = unwrapped_part(layer_at(self.transformer, kw_args["layer_id"]), "mlp")
         extra = getattr(self, self.attribute)[kw_args["layer_id"]](hidden_states)
         inner = mlp.dense_h_to_4h(hidden_states)
         gate, value = (extra, inner) if self.activated else (inner, extra)
