@@ -285,7 +285,7 @@ class Trainer:
         return scores
 
     def _evaluate_batches(self, batches: list[MicroBatch]) -> list[dict[str, Any]]:
-        """Evaluate the batches, and return the results of the real ones on the one rank of a replica that reports."""
+        """Evaluate the batches and return their results, without padding batches. Each is returned by one rank only."""
         prepared = [dataclasses.replace(batch, data=self.task.prepare_batch(batch.data)) for batch in batches]
         results = []
         for batch in prepared:

@@ -19,7 +19,7 @@ from sat.ops.precision import at_least_fp32
 
 
 class _Head(BaseMixin):
-    """The base of the heads, which checks on being added that its `hidden_size` is the model's."""
+    """The base class of the head mixins. Adding one checks that its `hidden_size` matches the model's."""
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__()
