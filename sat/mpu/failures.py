@@ -35,6 +35,11 @@ def cause_of(error: BaseException, rank: int) -> str:
     """Describe an error of `rank` for the other ranks. An error that is already relayed keeps its wording."""
     if isinstance(error, RankError):
         return str(error)
+    if _is_timeout(error):
+        return (
+            f"Timed out: rank {rank} waited too long for another rank, which is stuck or slow. "
+            "See the other ranks' logs, and raise distributed_timeout if one is only slow."
+        )
     return printable(f"Rank {rank} failed. {type(error).__name__}: {error}")
 
 
@@ -109,7 +114,7 @@ class Watch:
         if self._heard.is_set():  # a thread that is still running when Python exits can abort the process
             self._listener.join()
             dist.destroy_process_group(self._ring)
-        if is_echo and not is_first:
+        if (is_echo and not is_first) or _is_timeout(error):
             raise RankError(self._cause) from error
 
 
@@ -175,4 +180,11 @@ def _is_from_transport(error: BaseException | None) -> bool:
     """Return whether an error is a failed collective. Gloo has no error class, but its messages name its sources."""
     if isinstance(error, SatError) or not isinstance(error, RuntimeError):
         return False
-    return isinstance(error, dist.DistError) or "gloo/" in str(error).replace("\\", "/")
+    return isinstance(error, dist.DistError) or "gloo/" in str(error).replace("\\", "/") or _is_timeout(error)
+
+
+def _is_timeout(error: BaseException | None) -> bool:
+    """Return whether a Gloo collective gave up waiting. Those queued behind it get the second wording."""
+    if isinstance(error, SatError) or not isinstance(error, RuntimeError):
+        return False
+    return ("gloo" in str(error) and "Timed out" in str(error)) or "Application timeout caused" in str(error)

@@ -55,7 +55,7 @@ def check(launcher, settings, fault, rank, ranks=2):
     Path("run.yaml").write_text(json.dumps(CONFIG | settings))
     kind = "DataError" if fault == "data" else "ValueError"
     cause = f"Rank {rank} ended without a word" if "kill" in fault else f"Rank {rank} failed. {kind}: the planted fault"
-    cause = "Timed out" if fault == "stall" else cause
+    cause = "Timed out: rank 0 waited too long" if fault == "stall" else cause
     if launcher == "torchrun":
         result = torchrun(ranks, SCRIPT, fault, rank, "run.yaml", timeout=4 * SOON)
         assert result.returncode == 1 and ("SIGKILL" if "kill" in fault else "the planted fault") in result.stderr
