@@ -100,7 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--only", choices=["passes", "generation"])
-    parser.add_argument("--rounds", type=int, default=11, help="of generation")
+    parser.add_argument("--rounds", type=int, default=31, help="of generation")
     parser.add_argument("--cpu-time", action="store_true", help="time generation on one thread, for a busy machine")
     options = parser.parse_args()
     if options.cpu_time:

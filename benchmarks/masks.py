@@ -23,6 +23,8 @@ CASES = ("plain", "padded", "packed", "window", "alibi")
 WINDOW, WARM_UP_LENGTH = 1024, 16
 #: The most that a case may take, as a multiple of transformers' plain case.
 TARGET = 1.5
+#: The baseline varies by about 1 MB from run to run, which is 1 to 2% of a step's peak at the shorter length.
+GROWTH_MARGIN = 1.02
 #: glibc then returns each freed tensor at once. Otherwise what it happens to keep is a large share of a small peak.
 RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -115,7 +117,7 @@ def report(folder, work, cases, lengths, env):
                 missed.append(f"{work}, {case}: {ratio:.2f}x transformers' memory at {length} tokens")
             if case == "plain" and not math.isclose(run["value"], theirs["value"], rel_tol=1e-3):
                 missed.append(f"{work}: {run['value']} at {length} tokens, but transformers gives {theirs['value']}")
-        if case != "transformers" and growth > lengths[-1] / lengths[0]:
+        if case != "transformers" and growth > GROWTH_MARGIN * lengths[-1] / lengths[0]:
             missed.append(f"{work}, {case}: the memory grows {growth:.1f} times")
         print(f"{row} grows {growth:.1f}x", flush=True)
     return missed
