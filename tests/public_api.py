@@ -78,7 +78,7 @@ def exported():
 
 def members(cls, words, described):
     """What the class has, apart from what it inherits from one of the `described` classes."""
-    inherited = {base for other in described if other is not cls and issubclass(cls, other) for base in other.__mro__}
+    inherited = {base for other in described if other in cls.__mro__[1:] for base in other.__mro__}
     owners = [owner for owner in reversed(cls.__mro__) if is_ours(owner) and owner not in inherited]
     found = {name: value for owner in owners for name, value in vars(owner).items()}
     if dataclasses.is_dataclass(cls):
