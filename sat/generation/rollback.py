@@ -149,7 +149,7 @@ class Savepoint:
         return ()
 
     def _reserve(self, elements: int) -> bool:
-        """Count so many nested elements against the limit. Returns False if they do not fit."""
+        """Reserve room to copy this many tensor elements from inside containers. Return False if it has run out."""
         if elements > self._elements_left:
             return False
         self._elements_left -= elements
