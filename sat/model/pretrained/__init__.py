@@ -3,6 +3,7 @@
 Whole models:
 - `loading` is `from_pretrained`, `saving` is `save_pretrained`, and `convert` rewrites a checkpoint without loading it.
 - `reader` opens a folder of any format, `recipes` rebuilds its model and mixins, and `weights` fills them in.
+- `restoring` runs those steps for `loading`, and puts back what was frozen or changed by hand.
 - `hf_export` converts a model for transformers, and `companion_files` carries the tokenizer and the like along.
 
 One mixin alone, such as a LoRA:

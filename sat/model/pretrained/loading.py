@@ -1,7 +1,6 @@
-"""Implements `from_pretrained`: finds a checkpoint, builds its model and mixins, and loads the weights."""
+"""Implements `from_pretrained`: reads its options, finds the checkpoint, and adds its tokenizer and adapter."""
 
 import argparse
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,23 +9,19 @@ from typing import Any
 import torch
 
 from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter, open_folder
-from sat.errors import CheckpointError, ConfigError, MixinError, ModelNotFoundError, listing, warn
+from sat.errors import CheckpointError, ConfigError, ModelNotFoundError, listing, warn
 from sat.model import settings
 from sat.model.core import HookedModel
 from sat.model.mixin import BaseMixin
-from sat.model.mixin_stack import key_prefix
-from sat.model.pretrained import adapters, companion_files, lineage, weights
+from sat.model.pretrained import adapters, companion_files
 from sat.model.pretrained.base_diff import has_task_head
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint, open_checkpoint
-from sat.model.pretrained.recipes import ROTARY_SETTINGS, ModelBuilder, check_size, without_weights
-from sat.model.pretrained.weights import finish_partial_load, origin_of, refuse_mismatch
+from sat.model.pretrained.recipes import ModelBuilder, without_weights
+from sat.model.pretrained.restoring import build_and_load
 from sat.model.provenance import Companions
-from sat.model.recording import attributes
-from sat.model.registry import mixin_registry, model_registry
+from sat.model.registry import model_registry
 from sat.mpu.groups import SINGLE_RANK, current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
-from sat.mpu.sharded import skipping_init
-from sat.ops.rotary import RotaryEmbedding
 from sat.resources import locate
 
 _LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
@@ -158,7 +153,7 @@ def from_pretrained(
         if build_only:
             model, args = builder.build()
         else:
-            model, args = _build_and_load(builder, dtype, device, strict, _new, _elsewhere)
+            model, args = build_and_load(builder, dtype, device, strict, _new, _elsewhere)
     if not builder.is_partial:
         _check_family(model, stored)
     _attach_companions(model, companions)
@@ -222,202 +217,6 @@ def _load_adapter(model: Any, folder: Path) -> None:
     if model.get_mixin(ADAPTER_NAME).is_adapter:
         head = [model.head_prefix.rstrip(".")] if has_task_head(model) else []
         model.train_only(*(model.named_mixins().keys() - before), ADAPTER_NAME, *head)
-
-
-def _build_and_load(
-    builder: ModelBuilder,
-    dtype: torch.dtype | None,
-    device: torch.device | None,
-    strict: bool | None,
-    new: tuple[str, ...] | None,
-    elsewhere: tuple[str, ...],
-) -> tuple[Any, argparse.Namespace]:
-    """Build the model and restore its weights, frozen flags and attributes. A `dtype` of None keeps the stored one."""
-    stored = builder.stored
-    check_size(builder)
-    # Skipping initialisation is much faster. Only if the checkpoint lacks weights is the model built again with it.
-    for skips_init in (True, False):
-        with skipping_init(skips_init):
-            model, args = _build(builder)
-        if stored.manifest and not builder.is_partial:
-            weights.restore_ties(model, stored)
-        match, lacking = _checked_match(model, builder, args, strict, new or (), elsewhere)
-        if not match.missing:
-            break
-
-    _reconcile_rotary(model, match, builder)
-    if dtype is None and stored.manifest is not None and not match.missing:  # the model ran with this mix of dtypes
-        match.copy("stored", device)
-    else:
-        dtype = dtype or match.stored_dtype()
-        match.copy(dtype, device)
-    model.to(device=device, dtype=dtype)
-    _widen_loras(model, match)
-    if lacking or match.unexpected:
-        finish_partial_load(model, match, args)
-    elif match.missing and new is None:
-        warn(f"The task head is new, and needs training: {listing(match.missing)}.")
-
-    if not builder.is_partial:
-        _restore_frozen(model, stored)
-        _restore_attributes(model, builder, strict is False or getattr(args, "force_inference", False))
-        lineage.note_loaded(model, stored)
-    _delete_left_out(model, builder)
-    if None in builder.mixins.values() and not any(p.requires_grad for p in model.parameters()):
-        model.requires_grad_(True)  # the only mixin that trained was left out
-    return model, args
-
-
-def _build(builder: ModelBuilder) -> tuple[HookedModel, argparse.Namespace]:
-    """Build the model. If it is too large even to allocate, report the stored tensor that contradicts its size."""
-    try:
-        return builder.build(with_weights=True)
-    except RuntimeError as error:
-        if "allocate" in str(error):
-            with torch.device("meta"), skipping_init():
-                _match(builder.build()[0], builder, ())
-        raise
-
-
-def _checked_match(
-    model: HookedModel,
-    builder: ModelBuilder,
-    args: argparse.Namespace,
-    strict: bool | None,
-    new: tuple[str, ...],
-    elsewhere: tuple[str, ...],
-) -> tuple[weights.WeightMatch, list[str]]:
-    """Match the model's weights with the stored ones, and raise for a mismatch that the caller has not allowed.
-
-    Return the match, and those of its missing keys that neither a new task head nor `new` explains.
-    """
-    new_head = (builder.cls.head_prefix,) if builder.has_new_head else ()
-    # Even a classifier of the same shape is not loaded, since its rows stood for other classes.
-    unread = tuple(prefix + name for prefix in new_head for name in ("classifier.", "distillation_classifier."))
-    match = _match(model, builder, unread)
-    model.provenance.origin = origin_of(model, match, builder.prefix)
-
-    ignored = [key_prefix(name) for name, mixin in builder.mixins.items() if mixin is None]
-    ignored += [*new_head, *elsewhere]
-    if builder.into and (stored_head := builder.stored.model_class().head_prefix):
-        ignored.append(stored_head)
-    match.unexpected = [name for name in match.unexpected if not name.startswith(tuple(ignored))]
-    lacking = [name for name in match.missing if strict or not name.startswith((*new_head, *new))]
-    try:
-        refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)
-    except CheckpointError:
-        if lacking and match.unexpected:
-            _refuse_renamed(builder, lacking)
-        raise
-    return match, lacking
-
-
-def _match(model: HookedModel, builder: ModelBuilder, unread: tuple[str, ...]) -> weights.WeightMatch:
-    """Match the model's weights with the stored ones, with a hint if the caller changed `image_size`."""
-    try:
-        group = model.transformer.parallel_group
-        return weights.match(model, group, builder.stored, builder.prefix, unread, builder.into)
-    except CheckpointError as error:
-        if "image_size" not in builder.asked or "position_embeddings" not in str(error):
-            raise
-        raise CheckpointError(
-            f"{error} Leave image_size out: the model takes images of any size, and "
-            "the reinit(property=...) of its mixin 'pos_embedding' resizes the table for training."
-        ) from None
-
-
-def _refuse_renamed(builder: ModelBuilder, lacking: list[str]) -> None:
-    """Explain missing weights if the likely cause is a left-out mixin that had wrapped modules, and so renamed them."""
-    left_out = [name for name, mixin in builder.mixins.items() if mixin is None]
-    if names := [name for name in left_out if name not in builder.deleted_after_loading]:
-        raise CheckpointError(
-            f"Without {listing(map(repr, names))}, {builder.stored.place} has nothing for {listing(lacking, 3)}. "
-            "A mixin that wraps modules renames their weights: set renames_weights = True on its class, "
-            "or load with it, and then call del_mixin."
-        ) from None
-
-
-def _reconcile_rotary(model: HookedModel, match: weights.WeightMatch, builder: ModelBuilder) -> None:
-    """Choose between the stored rotary frequencies and those that the model computed from its settings.
-
-    The computed ones win if the user changed the settings, in the call or in the config file. Otherwise the stored ones
-    do, with a warning if they differ.
-    """
-    table = getattr(model.transformer, "position_embeddings", None)
-    mixin = dict(model.mixins.items()).get("rotary")
-    modules = [module for module in (table, getattr(mixin, "rotary_emb", None)) if type(module) is RotaryEmbedding]
-    frequencies = {id(module.inv_freq) for module in modules}
-    configured = [model.config.to_dict().get(key) for key in ROTARY_SETTINGS]
-    was_edited = builder.manifest.model.get("rotary", configured) != configured
-    if was_edited or any(key in builder.asked for key in ROTARY_SETTINGS):
-        match.pairs = [(target, source) for target, source in match.pairs if id(target) not in frequencies]
-    elif "rotary_base" in builder.stored.settings:
-        for target, source in match.pairs:
-            if id(target) in frequencies and not torch.allclose(source.read().float(), target.cpu(), 1e-2, 1e-7):
-                warn(
-                    f"{builder.stored.place} stores rotary frequencies that differ from its rotary_base or "
-                    "rotary_scaling, and they are used. To use the settings, pass them in overwrite_args."
-                )
-
-
-def _widen_loras(model: HookedModel, match: weights.WeightMatch) -> None:
-    """Read LoRA's matrices again in fp32 after the model was cast to half precision, so that a merge rounds once."""
-    sources = {id(target): source for target, source in match.pairs}
-    for mixin in model.named_mixins().values():
-        if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
-            for layer in mixin.layers().values():
-                layer.widen()
-                for parameter in layer.own_parameters():
-                    if id(parameter) in sources:
-                        sources[id(parameter)].copy_to(parameter.detach())
-
-
-def _restore_frozen(model: HookedModel, stored: StoredCheckpoint) -> None:
-    """Freeze the parameters that were frozen when the checkpoint was saved. Those that it lacks are left as built."""
-    if not stored.frozen:
-        return
-    saved = {*stored.shards[0], *stored.ties}
-    for name, parameter in model.named_parameters():
-        if name in saved and parameter.is_floating_point():
-            parameter.requires_grad_(name not in stored.frozen)
-
-
-def _restore_attributes(model: HookedModel, builder: ModelBuilder, is_forced: bool) -> None:
-    """Restore the attributes that were changed by hand before saving, except in the mixins that the caller passed.
-
-    A change that the checkpoint could not record is an error, or a warning if `is_forced`.
-    """
-    manifest, place = builder.manifest, builder.stored.place
-    given = tuple(key_prefix(name) for name in builder.mixins)
-    values = {key: value for key, value in manifest.attributes.items() if not key.startswith(given)}
-    # Under other settings, the constructor may rightly compute other tensors.
-    if "tensors" in manifest.model and manifest.model.get("built_from") == settings.digest(model):
-        attributes.restore_initial(model, manifest.model["tensors"], place)
-    attributes.restore(model, values, place, model.first_weight().device)
-    lost = [
-        f"{key} (then {what.removeprefix('now ')})"
-        for key, what in manifest.unrecorded.items()
-        if not key.startswith(given) and not attributes.is_transient(model, key)
-    ]
-    if lost and not is_forced:
-        raise CheckpointError(
-            f"{place} could not record {listing(lost)}, so it would open as another model. Load it with strict=False "
-            "and set that again. If a mixin only keeps a cache there, name the attribute in its `transient`."
-        )
-    if lost:
-        warn(f"{place} could not record {listing(lost)}. Set that again.")
-
-
-def _delete_left_out(model: HookedModel, builder: ModelBuilder) -> None:
-    """Delete the mixins that the caller left out, but that were needed to load the weights that they rename."""
-    for name in reversed(builder.deleted_after_loading):
-        try:
-            model.del_mixin(name)
-        except MixinError as error:
-            raise MixinError(
-                f"{name!r} cannot be left out of {builder.stored.place} alone. {error} "
-                "To do that, leave it out too: None in mixins=, or --without."
-            ) from None
 
 
 def _check_family(model: HookedModel, stored: StoredCheckpoint) -> None:
