@@ -197,7 +197,7 @@ def test_each_point_gets_the_documented_arguments():
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_side_outputs_reach_the_caller_and_the_next_layer_only(recompute):
-    class Relay(BaseMixin):
+    class Handover(BaseMixin):
         @non_conflict
         def word_embedding_forward(self, input_ids, old_impl, output_cross_layer, gift, **kw_args):
             output_cross_layer.update(baton=gift, once=True)
@@ -209,7 +209,7 @@ def test_side_outputs_reach_the_caller_and_the_next_layer_only(recompute):
             return self.transformer.layers[kw_args["layer_id"]](hidden_states, mask, **kw_args), "ignored"
 
     model, gift = tiny(num_layers=3, checkpoint_activations=recompute), torch.tensor(1.0, requires_grad=True)
-    model.add_mixin("relay", Relay())
+    model.add_mixin("relay", Handover())
     _, *layers = model(ids(), gift=gift)
     assert [(layer["baton"].item(), layer["once"]) for layer in layers] == [(1, True), (4, False), (16, False)]
     layers[-1]["baton"].backward()

@@ -176,7 +176,7 @@ def test_a_token_shift_stops_at_documents_and_skips_padding(point):
         return last_positions(self, old_impl(*args, **kw_args), 2, kw_args).sum(2)
 
     model, tokens = tiny(), ids()
-    model.add_mixin("shift", type("Shift", (BaseMixin,), {point: non_conflict(shift)})())
+    model.add_mixin("shift", type("Lag", (BaseMixin,), {point: non_conflict(shift)})())
     close(model(tokens, PACKED)[0][:, 4:], model(tokens[:, 4:])[0])
     close(model(tokens, attention_mask=LEFT_PADDED)[0][:1, 3:], model(tokens[:1, 3:])[0])
 

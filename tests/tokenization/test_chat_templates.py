@@ -209,8 +209,9 @@ for expression in [
 
 @pytest.mark.parametrize("name", RUNAWAY)
 def test_a_runaway_template_is_refused_quickly_and_in_little_memory(name, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
     template, limit = RUNAWAY[name]
+    if TIME in limit:  # in the other cases, a shorter time would race the limit that they test
+        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
     tokenizer, start = chatting(template), time.process_time()
     tracemalloc.start()
     try:
