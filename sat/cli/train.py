@@ -15,11 +15,23 @@ _NOTES = """notes:
   A task from --import also takes the fields of its config_class, which are not listed here."""
 
 
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the positional arguments that give a run's settings: a file, and `key=value` words."""
     parser.add_argument(
         "config", metavar="CONFIG", help="a YAML or JSON file; optional if key=value gives the settings"
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
+
+
+def config_source(args: argparse.Namespace) -> tuple[Any, list[str]]:
+    """Return the config file, or `{}` if the first word is already a setting, and the settings that override it."""
+    if "=" not in args.config or os.path.isfile(args.config):
+        return args.config, args.overrides
+    return {}, [args.config, *args.overrides]
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
     # Every command builds this parser, so the list of settings is made only when the help is asked for.
     format_help = parser.format_help
     parser.format_help = lambda: f"{format_help()}\n{_settings_help()}\n"  # type: ignore[method-assign]
@@ -66,10 +78,7 @@ def _setting_lines(config_class: Any) -> dict[str, str]:
 def _run(args: argparse.Namespace) -> None:
     from sat.training import config_files, setup
 
-    if "=" not in args.config or os.path.isfile(args.config):
-        source, overrides = args.config, args.overrides
-    else:
-        source, overrides = {}, [args.config, *args.overrides]
+    source, overrides = config_source(args)
     config = config_files.read_config(source, overrides)
     has_default_folder = "save" not in config_files.read_settings(source, overrides)
     if config.save is None and os.environ.get("RANK", "0") == "0":

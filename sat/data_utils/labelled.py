@@ -99,7 +99,7 @@ def labelled_samples(
     entry = cache.entry("labelled", key, lambda folder: writer.write(folder, files))
     name = source_name(source, files)
     warn_of_merges(name, entry.metadata["merges"])
-    return LabelledSamples(name, entry, classes.names, seq_length, share, cache)
+    return LabelledSamples(name, files, entry, classes.names, seq_length, share, cache)
 
 
 class _Row(NamedTuple):
@@ -196,9 +196,10 @@ class _RowWriter:
         """Write the rows of all the files into the entry's folder, and return its metadata."""
         counts = [0] * len(self._classes.names)
         class_of_label: dict[str, int] = {}
+        ends: list[int] = []
 
         def chunks() -> Iterator[Chunk]:
-            for row, encoding in self._encoded_rows(files):
+            for row, encoding in self._encoded_rows(files, ends):
                 if row.label not in class_of_label:
                     class_of_label[row.label] = self._classes.number(row.label, row.place)
                 number, is_pair = class_of_label[row.label], len(row.texts) == 2
@@ -212,10 +213,11 @@ class _RowWriter:
 
         with open(folder / "labels", "wb") as labels, open(folder / "truncated", "wb") as truncated:
             metadata = write_chunks(folder, chunks())
-        return metadata | {"counts": counts, "merges": self._classes.describe_merges(class_of_label)}
+        return metadata | {"counts": counts, "ends": ends, "merges": self._classes.describe_merges(class_of_label)}
 
-    def _encoded_rows(self, files: list[DataFile]) -> Iterator[tuple[_Row, Encoding]]:
-        texts_per_row = set()
+    def _encoded_rows(self, files: list[DataFile], ends: list[int]) -> Iterator[tuple[_Row, Encoding]]:
+        """Yield each row with its tokens. After each file, append the number of rows so far to `ends`."""
+        texts_per_row, total = set(), 0
         for file in files:
             rows = _read_rows(file, self._text_columns, self._label_column)
             while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
@@ -224,6 +226,8 @@ class _RowWriter:
                     raise DataError(f"Only one of {files[0].path} and {file.path} holds pairs. Give text_column.")
                 inputs = [row.texts if len(row.texts) == 2 else row.texts[0] for row in batch]
                 yield from zip(batch, self._backend.encode_batch_fast(inputs), strict=True)
+                total += len(batch)
+            ends.append(total)
 
     def _truncate(self, encoding: Encoding, is_pair: bool) -> tuple[list[int], list[int], bool]:
         """Return a row's ids and token types, at most `seq_length` of each, and whether any were dropped."""
@@ -250,11 +254,21 @@ class LabelledSamples(Samples):
     """The dataset that `labelled_samples` returns. `label_names` holds its classes in order."""
 
     def __init__(
-        self, name: str, entry: Entry, names: tuple[str, ...], length: int, share: tuple[float, float], cache: Cache
+        self,
+        name: str,
+        files: list[DataFile],
+        entry: Entry,
+        names: tuple[str, ...],
+        length: int,
+        share: tuple[float, float],
+        cache: Cache,
     ) -> None:
         self.label_names, self._name, self._length = names, name, length
         self._merges = entry.metadata["merges"]
         self._documents, self._labels = CachedDocuments(Path(name), entry, "line"), entry.array("labels", "<i4")
+        # The rows of all files are in one entry. These name a row by its own file, and say where each file's rows end.
+        self._files = [CachedDocuments(file.path, entry, "line") for file in files]
+        self._ends = entry.metadata["ends"]
         chosen = cache.entry("rows", [entry.folder.name, share], lambda folder: self._choose_rows(folder, entry, share))
         self._rows, self._truncated = chosen.array("rows"), chosen.metadata["truncated"]
         if not len(self._rows):
@@ -287,6 +301,10 @@ class LabelledSamples(Samples):
             start, stop = self._documents.edges(row, row + 1)
             sample["token_type_ids"] = self._documents.marks[start:stop].astype(np.int64)
         return sample
+
+    def places(self, index: int) -> list[str]:
+        row = int(self._rows[checked_index(len(self), index)])
+        return [self._files[bisect.bisect_right(self._ends, row)].place(row)]
 
     def describe(self) -> str:
         text = (

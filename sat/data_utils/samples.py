@@ -31,6 +31,10 @@ class Samples(ABC):
     def describe(self) -> str:
         """Return a one-line summary for the log: the source, the number of samples, and what was cut or left out."""
 
+    def places(self, index: int) -> list[str]:
+        """Return where a sample comes from, such as "chats.jsonl, line 7". A packed row has one for each part."""
+        return []
+
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
 

@@ -23,7 +23,7 @@ from sat.rlhf.maths import response_mask
 from sat.rlhf.reward_functions import REWARD_FUNCTIONS, Prompt, call_reward, describe_function, finite_scores
 from sat.rlhf.reward_model import Scorer
 from sat.rlhf.rollouts import Batch, Rollouts, episode_batch, response_log_probs, response_text, sample_responses
-from sat.training import Layout, MicroBatch, Task, TaskInputError, derive_seed, seed_all
+from sat.training import Layout, MicroBatch, Passage, Task, TaskInputError, derive_seed, seed_all
 
 _T = TypeVar("_T")
 
@@ -164,6 +164,9 @@ class OnPolicyTask(Task):
             max_length=self._max_prompt_length,
             cut=self.config.prompt_length,
         )
+
+    def passages(self, sample: Any) -> list[Passage]:
+        return [Passage(sample["input_ids"], title="a prompt to sample a response to")]
 
     def _read_prompts(self, stream: Stream, positions: range) -> list[Any]:
         """Read the same samples on every rank. If one rank fails to, all raise."""

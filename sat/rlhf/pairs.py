@@ -1,5 +1,6 @@
 """The base class of the tasks that learn from comparisons: pairs of a chosen and a rejected answer."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from sat.data_utils import preference_samples
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.rlhf.config import PairsConfig
-from sat.training import TextTask
+from sat.training import Passage, TextTask
 
 #: `input_ids`, `attention_mask` and `labels` [2 x pairs, length], with all chosen answers first; and `real` [pairs].
 Batch = dict[str, torch.Tensor]
@@ -36,6 +37,10 @@ class PairsTask(TextTask):
     def collate(self, samples: list[Any], count: int) -> Batch:
         rows = [sample["chosen"] for sample in samples] + [sample["rejected"] for sample in samples]
         return super().collate(rows, len(rows)) | {"real": torch.arange(len(samples)) < count}
+
+    def passages(self, sample: Any) -> list[Passage]:
+        [chosen], [rejected] = super().passages(sample["chosen"]), super().passages(sample["rejected"])
+        return [dataclasses.replace(chosen, title="chosen"), dataclasses.replace(rejected, title="rejected")]
 
     def weight(self, batch: Batch) -> float:
         return int(batch["real"].sum())

@@ -17,6 +17,7 @@ from sat.rlhf.maths import pairwise_loss
 from sat.rlhf.pairs import Batch, PairsTask, ranking_metrics
 from sat.rlhf.reward_functions import Prompt
 from sat.rlhf.roles import PublishedScoreMixin, load_model
+from sat.training import Passage
 
 # Training a reward model
 
@@ -61,6 +62,10 @@ class RewardTask(PairsTask):
         if self.config.reference_data is not None:
             datasets = [self.dataset(self.config.reference_data, (0.0, 1.0), model)]
         self._reference_pairs = Stream(datasets, seed=self.config.seed)
+
+    def passages(self, sample: Any) -> list[Passage]:
+        """Mark no token as trained, since each side is read whole and gets one score."""
+        return [Passage(side.input_ids, title=f"{side.title}, scored as a whole") for side in super().passages(sample)]
 
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
         scores = _pair_scores(model, batch) * ((self._training_gain or 1.0) / self._head.gain.float())

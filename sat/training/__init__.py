@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sat.training.config import LanguageConfig, TrainConfig
     from sat.training.layout import Layout
     from sat.training.model_io import load_checkpoint, save_checkpoint
+    from sat.training.passages import Passage
     from sat.training.run_folder import without_secrets
     from sat.training.setup import train
     from sat.training.task import Run, Task, TaskInputError
@@ -22,6 +23,7 @@ __all__ = [
     "LanguageTask",
     "Layout",
     "MicroBatch",
+    "Passage",
     "Run",
     "Task",
     "TaskInputError",
@@ -42,6 +44,7 @@ __getattr__ = lazy_exports(
         "sat.training.config": ["LanguageConfig", "TrainConfig"],
         "sat.training.layout": ["Layout"],
         "sat.training.model_io": ["load_checkpoint", "save_checkpoint"],
+        "sat.training.passages": ["Passage"],
         "sat.training.run_folder": ["without_secrets"],
         "sat.training.setup": ["train"],
         "sat.training.task": ["Run", "Task", "TaskInputError"],

@@ -85,6 +85,15 @@ def sources_are_on_disk(config: TrainConfig) -> bool:
         return False
 
 
+def names_an_adapter(config: TrainConfig) -> bool:
+    """Return whether the config's model is an adapter's folder, or a checkpoint that has an adapter beside it."""
+    spec = _model_spec(config)
+    if "name" not in spec:
+        return False
+    location = {key: spec[key] for key in _LOCATION_KEYS if key in spec}
+    return loading.open_with_adapter(spec["name"], spec.get("specific_iteration"), False, location)[1] is not None
+
+
 def _model_spec(config: TrainConfig) -> dict[str, Any]:
     """Return the config's `model` as a new dict. A plain name becomes `{"name": ...}`."""
     if isinstance(config.model, str):
@@ -126,24 +135,30 @@ def _mixin_calls(config: TrainConfig) -> dict[str, tuple[type[BaseMixin], dict[s
 # Building and loading
 
 
-def build_model(config: TrainConfig, task: Task, ranks: int, *, offline: bool = False) -> BaseModel:
-    """Load or build the config's model, without its mixins, sharded over `ranks` tensor-parallel ranks."""
+def build_model(
+    config: TrainConfig, task: Task, ranks: int, *, offline: bool = False, weights: bool = True
+) -> BaseModel:
+    """Load or build the config's model, without its mixins, sharded over `ranks` tensor-parallel ranks.
+
+    Without `weights`, those of a checkpoint are neither downloaded nor read.
+    """
     spec = _model_spec(config)
     if "name" not in spec:
         return _new_model(spec, config, task, ranks)
     if offline:
         spec["local_files_only"] = True
-    return _load_model(spec, task, ranks)
+    return _load_model(spec, task, ranks, weights)
 
 
-def _load_model(spec: dict[str, Any], task: Task, ranks: int) -> BaseModel:
+def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> BaseModel:
     name = str(spec.pop("name"))
     location = {key: spec.pop(key) for key in _LOCATION_KEYS if key in spec}
     options = {key: spec.pop(key) for key in _LOADING_KEYS if key in spec}
-    folder = locate(name, tag=options.get("specific_iteration"), **location)  # only once, since it may ask the hub
+    # It is located only once, since that may ask the hub.
+    folder = locate(name, weights=weights, tag=options.get("specific_iteration"), **location)
     # An adapter's folder names its base model, which has yet to be found.
     base_location = {key: value for key, value in location.items() if key not in ("revision", "url", "sha256")}
-    stored, adapter = loading.open_with_adapter(folder, options.get("specific_iteration"), True, base_location)
+    stored, adapter = loading.open_with_adapter(folder, options.get("specific_iteration"), weights, base_location)
     if adapter is not None and task.version_1_step is not None:  # version 1 ignored an adapter beside the weights
         options["mixins"], adapter = {ADAPTER_NAME: None}, None
     if adapter is not None and adapter != stored.adapter:  # the task must know of a head that the adapter brings
@@ -157,7 +172,7 @@ def _load_model(spec: dict[str, Any], task: Task, ranks: int) -> BaseModel:
                 raise ConfigError(f"model: {name} has no setting {key!r}.{hint}")
         overrides = {**changes, **task.model_settings(cls, {**stored.settings, **changes})}
         overrides["model_parallel_size"] = ranks
-        more = {"_new": (), **base_location, **options, **more}
+        more = {"_new": (), "build_only": not weights, **base_location, **options, **more}
         return loading.from_pretrained(cls, folder, overwrite_args=overrides, **more)[0]
 
     model = task.load_stored_model(stored, spec, load)

@@ -21,7 +21,7 @@ from sat.model.pretrained.weights import describe_origin
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
-from sat.training import checkpoints, model_setup, run_attributes, run_folder
+from sat.training import checkpoints, model_setup, preview, run_attributes, run_folder
 from sat.training.batches import seed_all
 from sat.training.config import TrainConfig
 from sat.training.config_files import Source, read_config
@@ -306,6 +306,7 @@ def _describe_run(model: BaseModel, task: Task, layout: Layout) -> list[str]:
     ]
     for part, datasets in task.datasets.items():
         lines += [f"{part}: {dataset.describe()}" for dataset in datasets if hasattr(dataset, "describe")]
+    lines += preview.first_sample(task, model.tokenizer)
     if task.extra_models:
         lines.append(_describe_extra_models(model, task))
     return lines

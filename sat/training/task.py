@@ -21,6 +21,7 @@ from sat.training.fingerprint import Fingerprint, fingerprint_of
 from sat.training.layout import Layout
 from sat.training.logging import MetricTotals, Reduction, as_total_and_weight
 from sat.training.optim import set_precision
+from sat.training.passages import Passage, next_token_passages
 
 #: The parts that a run's data is split into.
 PARTS = ("train", "valid", "test")
@@ -281,6 +282,13 @@ class Task:
     def read_batches(self, stream: Stream, positions: range, size: int, layout: Layout) -> Iterator[MicroBatch]:
         """Yield this rank's share of the samples at `positions`, collated into micro-batches of `size`."""
         return micro_batches(stream, positions, size, 1, self.collate, self.config, layout)
+
+    def passages(self, sample: Any) -> list[Passage]:
+        """Return the token sequences in one sample, for `sat data` and the start of a run to show.
+
+        By default they are read from a dict's `input_ids` and `labels`, and any other sample has none.
+        """
+        return next_token_passages(sample) if isinstance(sample, Mapping) and "input_ids" in sample else []
 
     # A step
 

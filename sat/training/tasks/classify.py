@@ -21,6 +21,7 @@ from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.ops.precision import at_least_fp32
 from sat.training.config import ClassifyConfig, TrainConfig
+from sat.training.passages import Passage
 from sat.training.task import Task
 from sat.training.tasks.images import Batch, ImageTask, check_encoder_transfer, load_at_image_size
 from sat.training.tasks.language import TextTask
@@ -120,7 +121,8 @@ class ClassifierTask(Task):
         has_own_head = self.num_classes_setting in cls.head_settings
         needs_new_head = has_own_head and not self._adopt_head({**stored.settings, **changes})
         model = load(cls, changes, _renews_head=needs_new_head)
-        if needs_new_head and stored.settings.get("task_head") in self.task_heads:
+        has_weights = model.provenance.origin is not None  # `sat data` loads none
+        if needs_new_head and has_weights and stored.settings.get("task_head") in self.task_heads:
             for name, parameter in model.named_parameters():
                 is_classifier = name.startswith(cls.head_prefix) and name.split(".")[-2].endswith("classifier")
                 if is_classifier and name in stored.shards[0]:
@@ -279,6 +281,9 @@ class ClassifyTask(ClassifierTask, TextTask):
             text_column=self.config.text_column,
             label_column=self.config.label_column,
         )
+
+    def passages(self, sample: Any) -> list[Passage]:
+        return [Passage(sample["input_ids"], title=f"label {self.label_names[sample['labels']]}")]
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         inputs = {key: value for key, value in batch.items() if key != "labels"}
