@@ -1,7 +1,7 @@
 """The options of `generate` and `stream`, and the checks on their other keywords, which go to the hooks."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -32,6 +32,8 @@ class GenerationOptions(Config):
     )
     eos_token_id: int | tuple[int, ...] | None = setting(None, "in place of the model's; [] for none", flag=False)
     pad_token_id: int | None = setting(None, "fills finished rows (default: the model's, or its end)", flag=False)
+    tools: Any = setting(None, "the tools that a chat may call, as JSON schemas or functions", flag=False)
+    template_args: Any = setting(None, "a dict of variables for the chat template", flag=False)
     use_cache: bool = setting(True, "keep keys and values between steps")
     draft: Any = setting(
         None, 'guesses at the next tokens come from this smaller model, or from the "prompt"', flag=False
@@ -51,6 +53,10 @@ class GenerationOptions(Config):
             raise ConfigError("Beam search takes no draft. Leave out draft or num_beams.")
         if not self.use_cache and (self.draft is not None or self.compile):
             raise ConfigError("draft and compile work on the KV cache. Leave them out, or keep use_cache on.")
+        if not isinstance(self.template_args, Mapping | None):
+            raise ConfigError(
+                f"template_args is {self.template_args!r}. Use a dict, like {{'enable_thinking': False}}."
+            )
         if "" in self.stops or () in self.stops:
             raise ConfigError("An entry of stop is empty.")
 
@@ -78,6 +84,8 @@ _UNSUPPORTED = {
     "decoder_input_ids": "The decoder starts from decoder_start_token_id.",
     "assistant_model": "Use draft.",
     "prompt_lookup_num_tokens": 'Use draft="prompt" and draft_tokens.',
+    "enable_thinking": 'Use template_args={"enable_thinking": ...}.',
+    "chat_template_kwargs": "Use template_args.",
     "kv_cache": "Generation makes its own.",
     "verifying": "Generation sets it itself.",
     "generation_config": "",

@@ -19,6 +19,7 @@ from sat.generation.speculative import Drafter, DraftModel, SpeculativeDecoder, 
 from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
 from sat.mpu.random import shared_seed
 from sat.tokenization.tokenizer import pad_rows
+from sat.tokenization.tool_schemas import tool_schemas
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Conversation | Sequence[str | Conversation] | Tensor
@@ -45,12 +46,14 @@ class Request:
         self._needs_text = self._input_ids is None or bool(self._stops.strings)
         if self._needs_text and model.tokenizer is None:
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
+        if self._options.tools or self._options.template_args:
+            _check_are_chats([inputs] if self._is_single_text or not isinstance(inputs, Sequence) else inputs)
         if self._input_ids is not None:
             self._prompts = _unpad(self._input_ids, attention_mask)
         elif attention_mask is not None:
             raise InputError("attention_mask goes with token ids. Text needs none.")
         else:
-            self._prompts = _tokenize(model, [inputs] if self._is_single_text else inputs)
+            self._prompts = _tokenize(model, [inputs] if self._is_single_text else inputs, self._options)
         _check_prompts(model, self._prompts)
         #: What the decoder continues: the prompts or, if those go to an encoder, the start token.
         self._decoder_prompts = self._prompts
@@ -196,7 +199,15 @@ def _is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(message, Mapping) for message in prompt)
 
 
-def _tokenize(model: LanguageModel, prompts: object) -> list[list[int]]:
+def _check_are_chats(prompts: Sequence[object]) -> None:
+    if not all(map(_is_conversation, prompts)):
+        raise InputError(
+            "tools and template_args go to the chat template, which text and ids do not pass through. "
+            'Give each prompt as messages: [{"role": "user", "content": ...}].'
+        )
+
+
+def _tokenize(model: LanguageModel, prompts: object, options: GenerationOptions) -> list[list[int]]:
     """Encode a list of strings and conversations. An empty string becomes the model's start token, if it has one."""
     if not isinstance(prompts, list | tuple) or not all(isinstance(p, str) or _is_conversation(p) for p in prompts):
         raise InputError("A prompt is a string, a list of chat messages, a list of either, or a tensor of token ids.")
@@ -208,11 +219,23 @@ def _tokenize(model: LanguageModel, prompts: object) -> list[list[int]]:
             ids = tokenizer.encode(prompt)
             if not ids and bos_token is not None:
                 ids = [bos_token]
-        else:  # rendering and encoding are two calls, so that a tokenizer from transformers works too
-            text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-            ids = tokenizer.encode(text, add_special_tokens=False)
+        else:
+            ids = chat_prompt_ids(tokenizer, prompt, options)
         encoded.append(ids)
     return encoded
+
+
+def chat_prompt_ids(tokenizer: Any, messages: Conversation, options: GenerationOptions) -> list[int]:
+    """Return the ids after which the model writes the next turn of a chat, with the options' tools and variables."""
+    variables = dict(options.template_args or {})
+    for name in ("messages", "tools", "add_generation_prompt", "tokenize"):
+        if name in variables:
+            raise InputError(f"template_args cannot set {name!r}, which generate passes to the template itself.")
+    if options.tools is not None:
+        variables["tools"] = tool_schemas(options.tools)
+    # Rendering and encoding are two calls, so that a tokenizer from transformers works too.
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
+    return list(tokenizer.encode(text, add_special_tokens=False))
 
 
 def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sat.errors import CheckpointError
 from sat.files import atomic_write, read_optional_json
-from sat.tokenization.chat import TEMPLATE_FILE, ChatTemplate
+from sat.tokenization.chat import ChatTemplate, template_files, template_paths
 from sat.tokenization.hf_classes import GENERIC
 
 if TYPE_CHECKING:
@@ -153,20 +153,16 @@ def write_tokenizer(
         | _with_token_types(settings)
         | {"added_tokens_decoder": _added_token_table(backend)}
     )
-    files = carried | {"tokenizer.json": backend.to_str().encode()}
-    if isinstance(template, str):
-        files[TEMPLATE_FILE] = template.encode()
-    elif template:
-        settings["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
+    files = carried | {"tokenizer.json": backend.to_str().encode()} | template_files(template)
     files["tokenizer_config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
     with ExitStack() as stack:  # No file is replaced until all are written, so a full disk leaves the old set whole.
         for name, data in files.items():
             file = stack.enter_context(atomic_write(folder / name))
             file.write(data)
             file.flush()
-    # An old template file would be read as this tokenizer's.
-    if TEMPLATE_FILE not in files and (folder / TEMPLATE_FILE).exists():
-        _set_aside(folder / TEMPLATE_FILE)
+    for path in template_paths(folder).values():  # an old template file would be read as this tokenizer's
+        if path.relative_to(folder).as_posix() not in files:
+            _set_aside(path)
 
 
 def _set_aside(path: Path) -> None:

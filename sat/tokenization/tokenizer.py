@@ -139,14 +139,9 @@ class Tokenizer:
         if found is None:
             return None
         backend, settings = found
-        source, template = folder / chat.TEMPLATE_FILE, settings.pop("chat_template", None)
-        if source.is_file():
-            template = chat.read_template(source)
-        else:
-            source = folder / "tokenizer_config.json"
-            template = chat.template_from_settings(template, str(source))
+        template, place = chat.read_templates(folder, settings.pop("chat_template", None))
         tokenizer = cls(backend, settings)
-        tokenizer._template, tokenizer._template_place = template, str(source)
+        tokenizer._template, tokenizer._template_place = template, place
         tokenizer._carried = {name: (folder / name).read_bytes() for name in CARRIED_FILES if (folder / name).is_file()}
         return tokenizer
 
@@ -283,8 +278,8 @@ class Tokenizer:
     ) -> str | list[int]:
         """Format a conversation with the chat template, and return its text, or with `tokenize` its ids.
 
-        `add_generation_prompt` appends the start of the assistant's turn. Other keywords, such as `tools`, are passed
-        to the template as variables.
+        `add_generation_prompt` appends the start of the assistant's turn. `tools` are JSON schemas or Python functions,
+        and `chat_template` names one of several templates. Other keywords are passed to the template as variables.
         """
         tokens = {name: content(token) for name, token in named_tokens(self._settings).items()}
         variables = tokens | variables | {"add_generation_prompt": add_generation_prompt}

@@ -18,6 +18,7 @@ from sat.images import ImageProcessor
 from sat.model.core import HookedModel
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.provenance import Companions
+from sat.tokenization.chat import template_paths
 from sat.tokenization.tokenizer import Tokenizer
 
 _MAX_BYTES = 256 << 20
@@ -45,7 +46,8 @@ def load(stored: StoredCheckpoint, adapter: Path | None = None) -> Companions:
     tokenizer = Tokenizer.from_folder(folders["tokenizer"]) if "tokenizer" in folders else None
     processor = ImageProcessor.from_folder(folders["processor"]) if "processor" in folders else None
     if tokenizer is not None:  # the tokenizer saves its own files
-        paths = {name: path for name, path in paths.items() if name not in TOKENIZER_FILES}
+        templates = template_paths(folders["tokenizer"]).values()
+        paths = {name: path for name, path in paths.items() if name not in TOKENIZER_FILES and path not in templates}
     return Companions(_read(stored, paths), tokenizer, processor)
 
 
