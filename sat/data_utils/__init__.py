@@ -1,7 +1,8 @@
 """Turns data files into datasets, and datasets into batches.
 
 - `sources` finds the files and their formats, and `formats` parses each format.
-- `records` reads JSONL and tables alike, and `documents` reads any file as text or token ids.
+- `in_memory` and `hub_datasets` are the sources that are no path.
+- `records` reads every format with named fields alike, and `documents` reads any file as text or token ids.
 - `tokenizing` and `conversations` turn text into ids, which `storage` caches on disk.
 - `language`, `labelled`, `rlhf_samples` and `images` build the dataset for each kind of task.
 - `stream` shuffles and mixes datasets, and `samples.collate` pads samples into a batch.

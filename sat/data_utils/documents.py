@@ -20,12 +20,12 @@ from sat.data_utils.formats.npy import NpyDocuments
 from sat.data_utils.formats.pickles import pickled_documents
 from sat.data_utils.formats.tables import Columns
 from sat.data_utils.formats.text import read_blocks, read_lines
-from sat.data_utils.records import peek_fields, read_jsonl, read_records
+from sat.data_utils.records import peek_fields, read_records
 from sat.data_utils.samples import IGNORED
-from sat.data_utils.sources import RECORD_FORMATS, DataFile, Source, find_files
+from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source, as_source, find_files
 from sat.data_utils.storage.arrays import block_ranges
 from sat.data_utils.storage.cache import Cache
-from sat.data_utils.storage.token_store import Chunk, Documents, as_ids, cached_documents
+from sat.data_utils.storage.token_store import Chunk, Documents, as_ids
 from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, tokenizer_digest
 from sat.errors import DataError, listing
 from sat.tokenization import Tokenizer
@@ -46,7 +46,7 @@ def find_documents(source: Source, key: str | None) -> list[DataFile]:
     """
     files = []
     for file in find_files(source):
-        if key is not None and not file.is_explicit and file.as_records().format == "jsonl":
+        if key is not None and not file.is_explicit and file.as_records().format in ("jsonl", "json"):
             file = file.as_records()
         files.append(file)
     return files
@@ -64,14 +64,14 @@ def content_of(file: DataFile, key: str | None) -> Content:
         value = record.value(key)
         if key.lower() != "messages":
             return "token ids" if isinstance(value, list) else "text"
-    elif _IDS_FIELD in record.fields and file.format == "jsonl":
+    elif _IDS_FIELD in record.fields and not file.is_table:
         return "token ids"
     if is_conversation(record.fields):
         return "prompts and responses"
     if _TEXT_FIELD in record.fields:
         return "text"
     found = listing(f"{name:.40}" for name in record.fields) or "none"
-    if file.format == "jsonl":
+    if not file.is_table:
         raise DataError(
             f"{record.place} has the fields: {found}. Name the one with the text or ids as the key, or "
             "use 'text', 'input_ids', 'messages', or 'prompt' with 'response'."
@@ -88,7 +88,7 @@ def content_of(file: DataFile, key: str | None) -> Content:
 def read_texts(file: DataFile, key: str | None = None, split: Split = "file") -> Iterator[TextDocument]:
     """Yield the text documents of a file: the field `key` of each record, or plain text divided as `split` says."""
     if file.format != "text":
-        for record in read_records(file, _DEFAULT_COLUMNS if key is None else Columns([key])):
+        for record in read_records(file, _DEFAULT_COLUMNS if key is None else Columns([key]), [key or _TEXT_FIELD]):
             text = record.text(key or _TEXT_FIELD)
             yield TextDocument(record.line, [text[start:stop] for start, stop in block_ranges(0, len(text), PART_SIZE)])
     elif split == "file":
@@ -113,12 +113,14 @@ def _paragraphs(path: Path) -> Iterator[TextDocument]:
 # Token ids
 
 
-def open_tokens(path: Source, key: str = _IDS_FIELD, *, cache_dir: str | os.PathLike[str] | None = None) -> Documents:
+def open_tokens(
+    path: DataSource, key: str = _IDS_FIELD, *, cache_dir: str | os.PathLike[str] | None = None
+) -> Documents:
     """Open one token file or Megatron prefix, and return its documents as stored: no padding dropped, nothing added.
 
     `key` names the TFRecord feature, or the JSONL field, that holds the ids.
     """
-    files = find_documents(path, key)
+    files = find_documents(as_source(path), key)
     if len(files) > 1:
         raise DataError(
             f"{path} is {len(files)} files: {listing((file.path for file in files), 3)}. Open one at a time."
@@ -140,12 +142,12 @@ def read_token_ids(file: DataFile, key: str | None, cache: Cache, apply_masks: b
     if file.format == "npy":
         return NpyDocuments(path)
     if file.format == "pickle":
-        return cached_documents(path, cache, "document", [file.format, key], lambda: pickled_documents(path, key))
-    if file.format == "jsonl":
-        return cached_documents(path, cache, "line", settings, lambda: _jsonl_ids(path, key, apply_masks))
+        return file.cached_documents(cache, [file.format, key], lambda: pickled_documents(path, key))
+    if file.format in RECORD_FORMATS:
+        return file.cached_documents(cache, settings, lambda: _record_ids(file, key, apply_masks))
     indexes = tfrecord.find_indexes(path)
     settings += [cache.digest(index) for index in indexes]
-    return cached_documents(path, cache, "record", settings, lambda: _tfrecord_ids(path, indexes, key, apply_masks))
+    return file.cached_documents(cache, settings, lambda: _tfrecord_ids(path, indexes, key, apply_masks))
 
 
 def _tfrecord_ids(path: Path, indexes: list[Path], key: str, apply_masks: bool) -> Iterator[Chunk]:
@@ -159,8 +161,8 @@ def _tfrecord_ids(path: Path, indexes: list[Path], key: str, apply_masks: bool) 
         yield Chunk(ids, number)
 
 
-def _jsonl_ids(path: Path, key: str, apply_masks: bool) -> Iterator[Chunk]:
-    for record in read_jsonl(path):
+def _record_ids(file: DataFile, key: str, apply_masks: bool) -> Iterator[Chunk]:
+    for record in read_records(file, Columns([key])):
         fields, place, value = record.fields, record.place, record.value(key)
         if isinstance(value, str):
             raise DataError(f"{place}: {key!r} is text, not a list of token ids. `sat tokenize` makes ids of text.")
@@ -207,18 +209,17 @@ class DocumentReader:
         settings: list[object] = [file.format, content, self._tokenizer_digest]
         if content == "prompts and responses":
             settings += [eos_id, tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
-            return cached_documents(path, cache, "line", settings, lambda: _conversations(file, tokenizer, eos_id))
+            return file.cached_documents(cache, settings, lambda: _conversations(file, tokenizer, eos_id))
 
         if file.format == "text":
-            unit, eos_id = "file", None  # a plain text file is taken exactly as it is
+            eos_id = None  # a plain text file is taken exactly as it is
         else:
-            unit = "line"
             settings += [key, eos_id]
 
         def tokenise() -> Iterator[Chunk]:
             return TextEncoder(tokenizer).encode_documents(read_texts(file, key), path, eos_id)
 
-        return cached_documents(path, cache, unit, settings, tokenise)
+        return file.cached_documents(cache, settings, tokenise)
 
     @functools.cached_property
     def _tokenizer_digest(self) -> str | None:

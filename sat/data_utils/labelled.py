@@ -1,4 +1,4 @@
-"""Datasets for text classification, from JSONL, CSV or TSV files with a text and a label in each record."""
+"""Datasets for text classification, from records that each have a text and a label."""
 
 import bisect
 import itertools
@@ -14,8 +14,9 @@ import numpy as np
 from tokenizers import Encoding
 
 from sat.data_utils.formats.tables import Columns, column_key
-from sat.data_utils.labels import Classes, clean_label, find_classes, warn_of_merges, warn_of_typos
-from sat.data_utils.records import Record, check_text, peek_fields, read_records
+from sat.data_utils.in_memory import as_setting
+from sat.data_utils.labels import Classes, clean_label, find_classes, match_classes, warn_of_merges, warn_of_typos
+from sat.data_utils.records import Record, check_text, class_names, peek_fields, read_records
 from sat.data_utils.samples import (
     Samples,
     check_integer,
@@ -25,7 +26,7 @@ from sat.data_utils.samples import (
     counted,
     share_range,
 )
-from sat.data_utils.sources import RECORD_FORMATS, DataFile, Source, find_files, source_name
+from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, as_source, find_files, source_name
 from sat.data_utils.storage.arrays import Entry, block_ranges
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import CachedDocuments, Chunk, write_chunks
@@ -51,25 +52,34 @@ _MAX_CLASSES = 100_000
 _ROWS_PER_BATCH = 256  # rows passed to one call of the tokenizer
 
 
-def read_label_names(sources: Sequence[Source], label_column: str | None = None) -> tuple[str, ...]:
-    """Return the classes found in labelled files: in numeric order if all are integers, and sorted otherwise."""
-    if isinstance(sources, str | os.PathLike):
-        sources = [sources]
+def read_label_names(sources: DataSource | Sequence[DataSource], label_column: str | None = None) -> tuple[str, ...]:
+    """Return the classes found in labelled data: in numeric order if all are integers, and sorted otherwise.
+
+    A `ClassLabel` column of the `datasets` library gives its own classes, in its own order.
+    """
+    given = as_setting(sources)
+    names = [given] if isinstance(given, str) else given
+    declared: dict[str, None] = {}
     first_places: dict[str, str] = {}
-    for source in sources:
-        for file in find_files(source):
-            for row in _read_rows(file, (), label_column):
-                first_places.setdefault(row.label, row.place)
-                if len(first_places) > _MAX_CLASSES:
-                    raise DataError(f"{file.path} has over {_MAX_CLASSES:,} different labels. Check label_column.")
-    if not first_places:
-        raise DataError(f"There is no labelled row in {listing(sources) or 'an empty list of sources'}. Add some.")
+    for file in (file for source in names for file in find_files(source)):
+        rows = _LabelledRows(file, (), label_column)
+        if rows.class_names is not None:
+            declared |= dict.fromkeys(rows.class_names)
+            continue
+        for row in rows.read():
+            first_places.setdefault(row.label, row.place)
+            if len(first_places) > _MAX_CLASSES:
+                raise DataError(f"{file.path} has over {_MAX_CLASSES:,} different labels. Check label_column.")
+    if not first_places and not declared:
+        raise DataError(f"There is no labelled row in {listing(names) or 'an empty list of sources'}. Add some.")
+    if declared:  # the labels of the other files must be these classes, by name or by number
+        return tuple(declared)
     warn_of_typos(first_places)
     return find_classes(first_places)
 
 
 def labelled_samples(
-    source: Source,
+    source: DataSource,
     *,
     seq_length: int,
     tokenizer: Tokenizer,
@@ -81,10 +91,11 @@ def labelled_samples(
 ) -> "LabelledSamples":
     """Return a classification dataset whose samples have `input_ids`, and a class number as `labels`.
 
-    `source` is JSONL, CSV or TSV. Columns that are not named are found by their usual names, and `text_column` may name
+    `source` holds records. Columns that are not named are found by their usual names, and `text_column` may name
     two, for sentence pairs. `label_names` lists the classes in order, and defaults to those in the data. `share` takes
     the rows between two fractions of each class. Texts are truncated to `seq_length` tokens.
     """
+    source = as_source(source)
     seq_length, share = check_integer("seq_length", seq_length, 1), check_share(share)
     check_tokenizer(tokenizer, source)
     text_columns = [text_column] if isinstance(text_column, str) else text_column
@@ -95,7 +106,7 @@ def labelled_samples(
         label_names = read_label_names([source], label_column)
     classes = Classes(label_names)
     writer = _RowWriter(tokenizer, seq_length, classes, text_columns, label_column)
-    key = [[(cache.digest(file.path), file.format) for file in files], writer.key]
+    key = [[(file.digest(cache), file.format) for file in files], writer.key]
     entry = cache.entry("labelled", key, lambda folder: writer.write(folder, files))
     name = source_name(source, files)
     warn_of_merges(name, entry.metadata["merges"])
@@ -109,35 +120,54 @@ class _Row(NamedTuple):
     place: str
 
 
-def _read_rows(file: DataFile, text_columns: Sequence[str] | None, label_column: str | None) -> Iterator[_Row]:
-    """Yield the texts and the label of each record. With `text_columns=()`, only the labels are read."""
-    file = file.as_records()
-    if file.format not in RECORD_FORMATS:
-        raise DataError(
-            f"{file.path} holds token ids. Classification reads TSV, CSV or JSONL, with a text and a label."
-        )
-    label_choices = _LABEL_COLUMNS if label_column is None else (label_column,)
-    text_choices = _TEXT_COLUMNS if text_columns is None else (text_columns,)
-    all_texts = [*itertools.chain.from_iterable(_TEXT_COLUMNS), *(text_columns or ())]
-    columns = Columns(label_choices, all_texts, trims_cells=True)
-    header = peek_fields(file, columns)
-    [label_name] = _find_columns(header, [(name,) for name in label_choices], "label")
-    text_names = _find_columns(header, text_choices, "text")
+class _LabelledRows:
+    """Finds the text and label columns of a file, and reads them. With `text_columns=()`, only the labels are read."""
 
-    for fields, line, place in read_records(file, columns):
-        for name in (*text_names, label_name):
-            if name not in fields:
-                raise DataError(f"{place} has no {name!r}, as the first line does. Add it.")
-        label = _parse_label(fields[label_name], label_name, place)
-        texts = tuple(check_text(fields[name], name, place).strip() for name in text_names)
-        if texts and not any(texts):
-            raise DataError(f"{place}: the text, {text_names[0]!r}, is empty. Fill it in, or remove the row.")
-        yield _Row(texts, label, line, place)
+    def __init__(self, file: DataFile, text_columns: Sequence[str] | None, label_column: str | None) -> None:
+        self._file = file = file.as_records()
+        if file.format not in RECORD_FORMATS:
+            raise DataError(
+                f"{file.path} holds token ids. Classification reads records with a text and a label, such as a CSV."
+            )
+        label_choices = _LABEL_COLUMNS if label_column is None else (label_column,)
+        text_choices = _TEXT_COLUMNS if text_columns is None else (text_columns,)
+        all_texts = [*itertools.chain.from_iterable(_TEXT_COLUMNS), *(text_columns or ())]
+        self._columns = Columns(label_choices, all_texts, trims_cells=True)
+        header = peek_fields(file, self._columns)
+        [self._label_name] = _find_columns(header, [(name,) for name in label_choices], "label")
+        self._text_names = _find_columns(header, text_choices, "text")
+        #: The classes that the file's labels are the numbers of, if it names them.
+        self.class_names = class_names(file, self._label_name)
+
+    def read(self, classes: Sequence[str] = ()) -> Iterator[_Row]:
+        """Yield the texts and the label of each record.
+
+        Where the file names its classes, a label is given by name, so that their order in `classes` does not matter.
+        If `classes` has none of those names, as when it is ("LABEL_0", "LABEL_1"), it is given by number.
+        """
+        label_name, text_names = self._label_name, self._text_names
+        names = self.class_names
+        is_by_name = names is not None and any(number is not None for number in match_classes(names, classes))
+        for fields, line, place, nulls in read_records(self._file, self._columns, only=[*text_names, label_name]):
+            for name in (*text_names, label_name):
+                if name not in fields and name not in nulls:
+                    raise DataError(f"{place} has no {name!r}, as the first {self._file.unit} does. Add it.")
+            value = fields.get(label_name)
+            if names is not None and isinstance(value, int):
+                if not 0 <= value < len(names):
+                    raise DataError(f"{place} has no class: its label is {value}. Leave out the unlabelled rows.")
+                if is_by_name:
+                    value = names[value]
+            label = _parse_label(value, label_name, place)
+            texts = tuple(check_text(fields.get(name), name, place).strip() for name in text_names)
+            if texts and not any(texts):
+                raise DataError(f"{place}: the text, {text_names[0]!r}, is empty. Fill it in, or remove the row.")
+            yield _Row(texts, label, line, place)
 
 
 def _find_columns(header: Record, choices: Sequence[Sequence[str]], role: str) -> list[str]:
     """Return the file's own names for the first group of columns in `choices` that it has in full."""
-    names = list(header.fields)
+    names = [*header.fields, *header.nulls]
     keys = [column_key(name) for name in names]
     for choice in choices:
         if all(column_key(name) in keys for name in choice):
@@ -161,8 +191,10 @@ def _parse_label(value: object, column: str, place: str) -> str:
         label = ""
     elif isinstance(value, str):
         label = clean_label(check_text(value, column, place))
-    else:
+    elif isinstance(value, int | float):
         label = json.dumps(value)
+    else:
+        raise DataError(f"{place}: the label is a {type(value).__name__}. Give each row one class, by name or number.")
     if label in _EMPTY_LABELS:
         raise DataError(f"{place}: the label, {column!r}, is empty. Fill it in, or remove the row.")
     if _FORMULA_ERROR.fullmatch(label):
@@ -219,7 +251,7 @@ class _RowWriter:
         """Yield each row with its tokens. After each file, append the number of rows so far to `ends`."""
         texts_per_row, total = set(), 0
         for file in files:
-            rows = _read_rows(file, self._text_columns, self._label_column)
+            rows = _LabelledRows(file, self._text_columns, self._label_column).read(self._classes.names)
             while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
                 texts_per_row.add(len(batch[0].texts))
                 if len(texts_per_row) > 1:

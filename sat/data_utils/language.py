@@ -9,7 +9,7 @@ import numpy as np
 from sat.data_utils.corpus import Corpus, Windowing, WindowSamples
 from sat.data_utils.documents import DocumentReader, content_of, find_documents
 from sat.data_utils.samples import Samples, check_integer, check_share, checked_index, counted
-from sat.data_utils.sources import Source, source_name
+from sat.data_utils.sources import DataSource, as_source, source_name
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.errors import ConfigError, DataError
 from sat.tokenization import Tokenizer
@@ -20,7 +20,7 @@ _CYCLE, _JUMP_ONE_IN = 64, 10
 
 
 def language_samples(
-    source: Source,
+    source: DataSource,
     *,
     seq_length: int,
     vocab_size: int,
@@ -41,6 +41,7 @@ def language_samples(
     everything but prompts and responses is packed. Samples start `stride` tokens apart. `share` takes the documents
     between two fractions of the source.
     """
+    source = as_source(source)
     seq_length, vocab_size = check_integer("seq_length", seq_length, 2), check_integer("vocab_size", vocab_size, 1)
     stride = seq_length if stride is None else check_integer("stride", stride, 1)
     share = check_share(share)

@@ -80,8 +80,8 @@ class MegatronExport:
             raise ConfigError(
                 f"--key names a field of JSONL or a table, but {path} is read as plain text. Leave it out."
             )
-        if file.format == "jsonl" and self._split is not None:
-            raise ConfigError(f"--split is for plain text, but {path} is JSONL, a document to a line. Leave it out.")
+        if file.format != "text" and self._split is not None:
+            raise ConfigError(f"--split is for plain text, but each {file.unit} of {path} is a document. Leave it out.")
         if content_of(file, self._key) == "prompts and responses":
             raise DataError(
                 f"{path} holds prompts and responses, and Megatron's format cannot mark which is which. "
@@ -128,7 +128,7 @@ class MegatronExport:
         """Create the empty staged files, readable only by those who can read every input: ids give away the text."""
         mode = 0o666
         for file in self._inputs:
-            mode &= _mode_for_copy(file.path, stage)
+            mode &= _mode_for_copy(file.path, stage) if file.in_memory is None else 0o600
         for name in ("bin", "idx"):
             (stage / name).unlink(missing_ok=True)
             (stage / name).touch(mode)

@@ -1,40 +1,40 @@
-"""Reads JSONL, CSV and TSV files alike, as records: dicts from a field's name to its value.
+"""Reads JSON, tables, Parquet, Arrow and data in memory alike, as records: dicts from a field's name to its value.
 
-Training, evaluation and `sat tokenize` all read such files through `read_records`, so a new record format needs a
+Training, evaluation and `sat tokenize` all read such data through `read_records`, so a new record format needs a
 branch here and a suffix in `sources`, and nothing else.
 """
 
-import json
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from sat.data_utils.formats import tables
+from sat.data_utils.formats import json_records, tables
 from sat.data_utils.formats.tables import Columns
-from sat.data_utils.formats.text import read_lines
 from sat.data_utils.sources import DataFile
 from sat.errors import DataError, did_you_mean, listing
-from sat.files import why_not_json
 
 
 class Record(NamedTuple):
-    """One line of JSONL or one row of a table."""
+    """One line of JSONL, one item of a JSON array, or one row."""
 
     #: The values by field name. Names are trimmed and in lower case, unless that would make two of them equal.
     fields: Mapping[str, Any]
+    #: The number of the line, item or row, as `DataFile.place` takes it.
     line: int
-    #: The file and the line, as the start of an error message.
+    #: The file and that number, as the start of an error message.
     place: str
+    #: The fields that were null. They count as absent, since a file with columns has no other way to leave one out.
+    nulls: tuple[str, ...] = ()
 
     def value(self, key: str) -> Any:
         """Return the field `key`, or raise an error that lists the fields that the record has."""
         for name in (key, key.strip().lower()):
             if name in self.fields:
                 return self.fields[name]
+        if key in self.nulls or key.strip().lower() in self.nulls:
+            raise DataError(f"{self.place}: {key!r} is null or missing. Fill it in, or remove the record.")
         raise DataError(
             f"{self.place} has no {key!r}, only: {listing(self.fields) or 'nothing'}. "
-            f"Give every line that field, or name another as the key.{did_you_mean(key, self.fields)}"
+            f"Give every record that field, or name another as the key.{did_you_mean(key, self.fields)}"
         )
 
     def text(self, key: str) -> str:
@@ -42,33 +42,61 @@ class Record(NamedTuple):
         return check_text(self.value(key), key, self.place)
 
 
-def read_records(file: DataFile, columns: Columns) -> Iterator[Record]:
-    """Yield the records of a JSONL, CSV or TSV file. `columns` names the fields by which a table's header is found."""
-    if file.format == "jsonl":
-        return read_jsonl(file.path)
-    rows = tables.read_rows(file.path, _header(file, columns))
-    return (Record(cells, line, f"{file.path}, line {line}") for line, cells in rows)
+def read_records(file: DataFile, columns: Columns, only: Collection[str] | None = None) -> Iterator[Record]:
+    """Yield the records of a file in one of the `RECORD_FORMATS`.
+
+    `columns` names the fields by which a table's header is found. If `only` names the fields that are needed, Parquet
+    and Arrow do not decode the others.
+    """
+    for number, values in _numbered_rows(file, columns, only):
+        if file.is_table:
+            yield Record(values, number, file.place(number))
+            continue
+        fields = {key.strip().lower(): value for key, value in values.items()}
+        if len(fields) < len(values):
+            fields = values
+        present = {key: value for key, value in fields.items() if value is not None}
+        yield Record(present, number, file.place(number), tuple(key for key in fields if key not in present))
 
 
 def peek_fields(file: DataFile, columns: Columns) -> Record:
-    """Return a record that shows which fields a file has: JSONL's first line, or a table's header with empty values."""
-    if file.format != "jsonl":
+    """Return a record that shows which fields a file has: its first, or a table's header with empty values."""
+    if file.is_table:
         header = _header(file, columns)
-        fields = {name.lower(): "" for name in header.names if name}
-        return Record(fields, header.line, f"{file.path}, line {header.line}")
-    with closing(read_jsonl(file.path)) as records:
-        for record in records:
-            return record
-    raise DataError(f"{file.path} has only blank lines. Remove it, or write it again.")
+        return Record({name.lower(): "" for name in header.names if name}, header.line, file.place(header.line))
+    for record in read_records(file, columns):
+        return record
+    if file.format == "jsonl":
+        raise DataError(f"{file.path} has only blank lines. Remove it, or write it again.")
+    raise DataError(f"{file.path} has no {file.unit}s. Leave it out, or add some.")
 
 
-def read_jsonl(path: Path) -> Generator[Record, None, None]:
-    """Yield the JSON object on each line of a file, skipping blank lines."""
-    for number, line in read_lines(path):
-        line = line.lstrip("\ufeff").strip()  # files joined with `cat` have a byte-order mark at each join
-        if line:
-            place = f"{path}, line {number}"
-            yield Record(_parse_object(line, place), number, place)
+def class_names(file: DataFile, column: str) -> list[str] | None:
+    """Return the names of the classes if `column` is a `ClassLabel` of the `datasets` library, and otherwise None."""
+    found = {}
+    if file.in_memory is not None:
+        found = file.in_memory.class_names()
+    elif file.format in ("parquet", "arrow"):
+        from sat.data_utils.formats import arrow
+
+        found = arrow.class_names(arrow.read_schema(file.path, file.format == "parquet"))
+    return next((names for name, names in found.items() if column in (name, name.strip().lower())), None)
+
+
+def _numbered_rows(
+    file: DataFile, columns: Columns, only: Collection[str] | None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    if file.in_memory is not None:
+        return enumerate(file.in_memory.rows(only))
+    if file.is_table:
+        return tables.read_rows(file.path, _header(file, columns))
+    if file.format == "jsonl":
+        return json_records.read_jsonl(file.path)
+    if file.format == "json":
+        return enumerate(json_records.read_array(file.path))
+    from sat.data_utils.formats import arrow
+
+    return enumerate(arrow.read_rows(file.path, file.format == "parquet", only))
 
 
 def check_text(value: object, key: str, place: str) -> str:
@@ -88,35 +116,3 @@ def check_text(value: object, key: str, place: str) -> str:
 
 def _header(file: DataFile, columns: Columns) -> tables.Header:
     return tables.find_header(file.path, columns, is_tsv=file.format == "tsv")
-
-
-def _parse_object(line: str, place: str) -> dict[str, Any]:
-    fix = 'JSONL has one whole object, {"key": ...}, on each line'
-    if line.startswith("["):
-        raise DataError(f"{place}: this is a JSON list. {fix}. To convert a list of objects: jq -c '.[]' FILE")
-    try:
-        record = _DECODER.decode(line)
-    except json.JSONDecodeError as error:
-        raise DataError(f"{place}, column {error.colno}: {why_not_json(error)} {fix}.") from None
-    except RecursionError:
-        raise DataError(f"{place} is nested too deeply to be a record. {fix}.") from None
-    except ValueError as error:
-        raise DataError(f"{place}: {error}") from None
-    if not isinstance(record, _JsonObject):
-        raise DataError(f"{place} holds a {type(record).__name__}. {fix}.")
-    for key, value in record.pairs:
-        if record[key] is not value and record[key] != value:
-            raise DataError(f"{place} sets {key!r} twice, to different values. Keep one.")
-    fields = {key.strip().lower(): value for key, value in record.items()}
-    return fields if len(fields) == len(record) else record
-
-
-class _JsonObject(dict[str, Any]):
-    """A JSON object that also keeps its key-value pairs, since a dict silently drops a key that is repeated."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_JsonObject)

@@ -27,7 +27,7 @@ from sat.data_utils.samples import (
     counted,
     share_range,
 )
-from sat.data_utils.sources import RECORD_FORMATS, DataFile, Source, find_files, source_name
+from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source, as_source, find_files, source_name
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import CachedDocuments, Chunk, write_chunks
 from sat.data_utils.tokenizing import TextEncoder, tokenizer_digest
@@ -83,8 +83,8 @@ class _CachedRecords:
         self.counts: list[Counter[str]] = []
         self._documents: list[CachedDocuments] = []
         for file in files:
-            entry = cache.entry("records", [cache.digest(file.path), file.format, key], partial(write, file))
-            self._documents.append(CachedDocuments(file.path, entry, "line"))
+            entry = cache.entry("records", [file.digest(cache), file.format, key], partial(write, file))
+            self._documents.append(CachedDocuments(file.path, entry, file.unit))
             self.counts.append(Counter(entry.metadata["counts"]))
         self._offsets = [0, *itertools.accumulate(len(documents) // 2 for documents in self._documents)]
         self.total = self._offsets[-1]
@@ -108,7 +108,7 @@ class _CachedRecords:
 
 
 def preference_samples(
-    source: Source,
+    source: DataSource,
     *,
     tokenizer: Tokenizer,
     seq_length: int,
@@ -121,6 +121,7 @@ def preference_samples(
     The labels are -100 outside the answer. In each record of the source, `chosen` and `rejected` are answers to its
     `prompt`, whole texts, or lists of messages. `response_prefix` goes before an answer that has no leading space.
     """
+    source = as_source(source)
     check_tokenizer(tokenizer, source)
     encoder = AnswerEncoder(tokenizer, check_integer("seq_length", seq_length, 4))
 
@@ -137,7 +138,7 @@ def preference_samples(
             if has_prompt != first_has_prompt:
                 here, there = ("a", "none") if has_prompt else ("no", "one")
                 raise DataError(
-                    f"{record.place} has {here} prompt, and line {first_line} has {there}. "
+                    f"{record.place} has {here} prompt, and {file.unit} {first_line} has {there}. "
                     "Give every line a prompt, or put whole texts in their own file."
                 )
             whole = [encoder.encode(prompt, answer, record.place) for answer in answers]
@@ -155,12 +156,12 @@ def _read_pair(record: Record, response_prefix: str) -> tuple[Any, list[Any]]:
     """Return a record's prompt, and its chosen and rejected answers. Each is text or a list of messages."""
     fields = record.fields
     for side in _SIDES:
-        if side not in fields:
+        if side not in (*fields, *record.nulls):
             raise DataError(
                 f"{record.place} has no {side!r}, only: {listing(fields) or 'nothing'}. "
                 f"Give every line 'chosen' and 'rejected'.{did_you_mean(side, fields)}"
             )
-    prompt, answers = read_prompt(record, "prompt"), [fields[side] for side in _SIDES]
+    prompt, answers = read_prompt(record, "prompt"), [record.value(side) for side in _SIDES]
     are_messages = all(isinstance(answer, list) for answer in answers)
     if "prompt" not in fields and not (are_messages and len(answers[0]) > 1):
         for key, value in fields.items():
@@ -257,7 +258,7 @@ class _PreferencePairs(Samples):
 
 
 def prompt_samples(
-    source: Source,
+    source: DataSource,
     *,
     tokenizer: Tokenizer,
     max_length: int,
@@ -270,6 +271,7 @@ def prompt_samples(
     `source` is text with a prompt on each line, JSONL with `prompt`, `messages` or `text`, a table with `prompt`, or
     "generated". `cut` keeps only that many tokens from the start of each. A prompt over `max_length` is an error.
     """
+    source = as_source(source)
     check_tokenizer(tokenizer, source)
     max_length = check_integer("max_length", max_length, 1)
     if cut is not None:
@@ -298,7 +300,7 @@ def prompt_samples(
 
     def read(file: DataFile, counts: Counter[str]) -> Iterator[Chunk]:
         for line, prompt in _read_prompts(file):
-            sample = encode(prompt, f"{file.path}, line {line}")
+            sample = encode(prompt, file.place(line))
             counts["longest"] = max(counts["longest"], len(sample["input_ids"]))
             yield Chunk(sample["input_ids"], line)
             yield Chunk(list(json.dumps(sample["prompt"]).encode()), line)  # the prompt itself, as bytes of JSON
@@ -319,7 +321,7 @@ def _read_prompts(file: DataFile) -> Iterator[tuple[int, str | list[Message]]]:
     if file.format not in RECORD_FORMATS:
         raise DataError(f"{file.path} holds token ids. {fix}")
     columns = Columns(["prompt"], _SIDES)
-    if file.format != "jsonl" and "prompt" not in peek_fields(file, columns).fields:
+    if file.is_table and "prompt" not in peek_fields(file, columns).fields:
         raise DataError(f"{file.path} is a table with no 'prompt' column. {fix}")
     for record in read_records(file, columns):
         yield record.line, _prompt_of(record)

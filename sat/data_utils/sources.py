@@ -1,7 +1,8 @@
 """Expands a data source into its files, and decides the format of each.
 
-A source is a path, a folder, a glob or a Megatron prefix. A file's suffix gives its format, and a prefix on the source,
-as in `jsonl:dump.txt`, overrides that. The first bytes decide only where the suffix says nothing.
+A source is a path, a folder, a glob, a Megatron prefix, a dataset on the hub (`hf:org/name`), or data in memory. A
+file's suffix gives its format, and a prefix on the source, as in `jsonl:dump.txt`, overrides that. The first bytes
+decide only where the suffix says nothing.
 """
 
 import dataclasses
@@ -9,23 +10,37 @@ import glob
 import json
 import os
 import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from sat.data_utils import hub_datasets
 from sat.data_utils.formats import megatron, tfrecord
 from sat.data_utils.formats.text import open_bytes
+from sat.data_utils.in_memory import DESCRIPTION, InMemory
+from sat.data_utils.storage.cache import Cache
+from sat.data_utils.storage.token_store import CachedDocuments, Chunk, place_in, write_chunks
 from sat.errors import DataError, did_you_mean, warn
 from sat.files import encoding_of, split_existing, user_path
 
 Source = str | os.PathLike[str]
-Format = Literal["text", "jsonl", "csv", "tsv", "tfrecord", "npy", "pickle", "megatron"]
+#: A source, or the data itself: a list of dicts or a `datasets.Dataset`.
+DataSource = Source | Iterable[Mapping[str, Any]]
+Format = Literal[
+    "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "memory", "tfrecord", "npy", "pickle", "megatron"
+]
 
 #: The formats whose files are records with named fields. `records.read_records` reads them all.
-RECORD_FORMATS = ("jsonl", "csv", "tsv")
-_TEXT_FORMATS = ("text", *RECORD_FORMATS)
+RECORD_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "memory")
+_TEXT_FORMATS = ("text", "jsonl", "json", "csv", "tsv")
+#: What messages call one record of a format, where that is not a line.
+_UNITS = {"json": "item", "parquet": "row", "arrow": "row", "memory": "row", "tfrecord": "record", "pickle": "document"}
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "text": (".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
-    "jsonl": (".jsonl", ".json", ".ndjson"),
+    "jsonl": (".jsonl", ".ndjson"),
+    "json": (".json",),
+    "parquet": (".parquet", ".parq", ".pq"),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "csv": (".csv",),
     "tsv": (".tsv", ".tab"),
     "tfrecord": (".tfrecord", ".tfrecords", ".tfrec"),
@@ -35,8 +50,7 @@ _SUFFIXES: dict[Format, tuple[str, ...]] = {
 #: The first bytes of files that sat does not read, and what to call them in the error.
 _UNSUPPORTED = {
     rb"PK\x03\x04": "a zip archive (as .xlsx, .npz and torch.save files are)",
-    rb"PAR1\x15": "a Parquet file",
-    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file",
+    rb"FEA1\0": "in version 1 of Feather",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd",
     rb"BZh\d1AY&SY": "compressed with bzip2",
     rb"\xfd7zXZ": "compressed with xz",
@@ -46,31 +60,62 @@ _UNSUPPORTED = {
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\([ld]p\d+\n|[\]}]q[\x00\x01]|cnumpy\.")
 #: Loose on purpose, so that JSONL with a broken first line is refused, and not trained on as prose.
 _JSON_START = re.compile(r"""(\[\s*)?\{\s*["'\u201c][^\n]*?["'\u201d]\s*:""")
-_DATA_FIELD = re.compile(r'"(text|input_ids|prompt|messages|chosen)"\s*:', re.IGNORECASE)
+_DATA_FIELD = re.compile(r'"(text|input_ids|prompt|messages|chosen|conversations|instruction)"\s*:', re.IGNORECASE)
 #: Files in a folder that are never data.
 _NOT_DATA = re.compile(
-    r"\..*|__MACOSX|_SUCCESS|Thumbs\.db|desktop\.ini|~\$.*|(README|LICEN[CS]E)(\..*)?", re.IGNORECASE
+    r"\..*|__MACOSX|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini|~\$.*|(README|LICEN[CS]E)(\..*)?"
+    r"|dataset_infos\.json",
+    re.IGNORECASE,
 )
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:"
 
 
 @dataclasses.dataclass(frozen=True)
 class DataFile:
     """One file of a data source, and the format in which to read it."""
 
+    #: For data in memory, this is only its description, for messages.
     path: Path
     format: Format
     #: Whether the source named the format with a prefix.
     is_explicit: bool = False
+    in_memory: InMemory | None = None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the file is CSV or TSV, in which every value is text."""
+        return self.format in ("csv", "tsv")
+
+    @property
+    def unit(self) -> str:
+        """What messages call one record of the file, such as "line" or "row"."""
+        return _UNITS.get(self.format, "line")
+
+    def place(self, number: int) -> str:
+        """Return the file and one of its lines or records, as the start of an error message."""
+        return place_in(self.path, self.unit, number)
+
+    def digest(self, cache: Cache) -> str:
+        """Return a hash of the content, for cache keys."""
+        return cache.digest(self.path) if self.in_memory is None else self.in_memory.digest()
+
+    def cached_documents(self, cache: Cache, settings: object, read: Callable[[], Iterable[Chunk]]) -> CachedDocuments:
+        """Return the documents that `read()` yields for this file, calling it only if they are not in the cache.
+
+        The cache key is the file's content and `settings`, so `read` must depend on nothing else.
+        """
+        entry = cache.entry("tokens", [self.digest(cache), settings], lambda folder: write_chunks(folder, read()))
+        return CachedDocuments(self.path, entry, "file" if self.format == "text" else self.unit)
 
     def as_records(self) -> "DataFile":
-        """Return the file as JSONL or a table, for a task that cannot use plain text. Other formats are unchanged.
+        """Return the file as JSON or a table, for a task that cannot use plain text. Other formats are unchanged.
 
         Spreadsheets save a tab-separated table as `.txt`, so for such a task that suffix says nothing.
         """
         if self.format != "text":
             return self
-        is_jsonl = _format_of_text(_decode(_head(self.path))) == "jsonl"
-        return dataclasses.replace(self, format="jsonl" if is_jsonl else "tsv")
+        likely = _format_of_text(_decode(_head(self.path)))
+        return dataclasses.replace(self, format=likely if likely in ("jsonl", "json") else "tsv")
 
     def warn_if_misnamed(self) -> None:
         """Warn if the file will be read as plain text because of its suffix, but starts like JSONL or a table."""
@@ -78,19 +123,52 @@ class DataFile:
             return
         start = _decode(_head(self.path))
         likely = _format_of_text(start)
-        if likely in ("csv", "tsv") or (likely == "jsonl" and _DATA_FIELD.search(start)):
+        if likely in ("csv", "tsv") or (likely != "text" and _DATA_FIELD.search(start)):
             warn(
                 f"{self.path} is read as plain text because of its suffix, but it starts like {likely.upper()}. "
                 f"Give it as {likely}:{self.path} to read its fields, or as text:{self.path} to silence this."
             )
 
 
+def as_source(source: DataSource) -> Source:
+    """Return a path as it is, and a list of dicts or a `datasets.Dataset` as a source that prints as a description."""
+    return source if isinstance(source, str | os.PathLike) else InMemory.of(source)
+
+
 def find_files(source: Source) -> list[DataFile]:
     """Return the data files of a source, sorted by path. A Megatron pair is listed once, as its `.idx`."""
+    if isinstance(source, InMemory):
+        return [DataFile(Path(str(source)), "memory", in_memory=source)]
+    if isinstance(source, str) and source.startswith(hub_datasets.PREFIX) and not os.path.lexists(source):
+        dataset, paths = hub_datasets.load(source)
+        if paths:
+            return [DataFile(path, "arrow") for path in paths]
+        return [DataFile(Path(source), "memory", in_memory=InMemory.of(dataset))]
+
     format, path = split_format(source)
-    if format is not None:
-        return [DataFile(file, format, is_explicit=True) for file in _expand(path)]
-    return [DataFile(file, _detect_format(file)) for file in _expand(path)]
+    files = [_data_file(file, format) for file in _expand(path)]
+    if len(files) == 1:
+        return files
+    is_repository = path.is_dir() and hub_datasets.is_repository(path)
+    if is_repository:  # its scripts and notes are not data
+        files = [file for file in files if file.format in RECORD_FORMATS] or files
+    # Among other files, a word such as "test" may not mean a split. And a glob may be meant to take every split.
+    is_strict = is_repository or (path.is_dir() and any(file.format in ("parquet", "arrow") for file in files))
+    records = [file.path for file in files if file.format in RECORD_FORMATS]
+    hub_datasets.check_one_split(path, split_existing(path)[0], records, is_strict)
+    return files
+
+
+def _data_file(path: Path, named: Format | None) -> DataFile:
+    """Return a file with the format that its source named, or else the one detected."""
+    format = named or _detect_format(path)
+    if format in ("json", "jsonl"):  # people use both names for both
+        format = _kind_of_json(_decode(_head(path)))
+    return DataFile(path, format, is_explicit=named is not None)
+
+
+def _kind_of_json(start: str) -> Format:
+    return "json" if start.lstrip().startswith("[") else "jsonl"
 
 
 def split_format(source: Source) -> tuple[Format | None, Path]:
@@ -108,7 +186,7 @@ def source_name(source: Source, files: list[DataFile]) -> str:
     """Return what to call a source in messages: as the user wrote it, with its number of files if it has several."""
     if len(files) > 1:
         return f"{os.fspath(source)} ({len(files):,} files)"
-    return os.fspath(source)
+    return str(os.fspath(source))
 
 
 def _expand(path: Path) -> list[Path]:
@@ -130,9 +208,13 @@ def _expand(path: Path) -> list[Path]:
         root, parts = split_existing(path)
         if not any(map(glob.has_magic, parts)):
             hint = did_you_mean(parts[0], os.listdir(root) if root.is_dir() else [])
+            if DESCRIPTION.fullmatch(str(path)):
+                hint = " It describes data that a Python program passed to sat.train. Pass that data again."
+            elif not hint and len(parts) == 2 and hub_datasets.NAME.fullmatch(path.as_posix()) and not _by_suffix(path):
+                hint = f" For the Hugging Face hub's dataset, give {hub_datasets.PREFIX}{path.as_posix()}"
             raise DataError(f"{path}: there is no such file, folder or Megatron prefix.{hint}")
         found = [file for match in _glob(path) for file in _files_below(match)]
-    files = {megatron.index_for(file) or file for file in found}
+    files = {megatron.index_for(file) or file for file in found if not hub_datasets.is_saved_metadata(file)}
     files -= {index for file in files for index in tfrecord.index_names(file) if not megatron.is_index(index)}
     if not files:
         raise DataError(f"{path} matches no data file. Check the path, which starts from {Path.cwd()}.")
@@ -155,6 +237,9 @@ def _files_below(path: Path, ancestors: tuple[Path, ...] = ()) -> list[Path]:
     # A symlink to an ancestor folder would repeat every file.
     if any(ancestor.is_relative_to(real) for ancestor in ancestors):
         return []
+    saved = hub_datasets.saved_files(path)
+    if saved is not None:
+        return saved
     megatron.finish_interrupted(path)
     children = [child for child in path.iterdir() if not _NOT_DATA.fullmatch(child.name)]
     return [file for child in children for file in _files_below(child, (*ancestors, real))]
@@ -166,8 +251,9 @@ def _detect_format(path: Path) -> Format:
     A binary file's signature also wins over its suffix: a zip archive named `.csv` is refused as what it is.
     """
     head = _head(path)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    by_suffix = next((format for format, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+    if head.startswith(_LFS_POINTER):
+        raise DataError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
+    suffix, by_suffix = _suffix(path), _by_suffix(path)
     start = _decode(head)
     has_nul, is_undecodable = "\0" in start, "\ufffd" in start[:-1]  # the last character may be cut in two
     if by_suffix in _TEXT_FORMATS and not (has_nul or is_undecodable):
@@ -182,6 +268,14 @@ def _detect_format(path: Path) -> Format:
     return _format_of_text(start)
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _by_suffix(path: Path) -> Format | None:
+    return next((format for format, suffixes in _SUFFIXES.items() if _suffix(path) in suffixes), None)
+
+
 def _format_of_signature(path: Path, head: bytes) -> Format | None:
     """Return the binary format that a file's first bytes identify, and raise for one that sat does not read."""
     if megatron.is_index(path):
@@ -190,6 +284,10 @@ def _format_of_signature(path: Path, head: bytes) -> Format | None:
         return "tfrecord"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return "arrow"
     if _PICKLE_START.match(head):
         return "pickle"
     for signature, description in _UNSUPPORTED.items():
@@ -201,16 +299,16 @@ def _format_of_signature(path: Path, head: bytes) -> Format | None:
 
 
 def _format_of_text(start: str) -> Format:
-    """Return what the start of a text file looks like: JSONL, a table of prompts and responses, or plain text."""
+    """Return what the start of a text file looks like: JSON, a table of prompts and responses, or plain text."""
     start = start.lstrip()
     first_line = start.splitlines()[0] if start else ""
     if _JSON_START.match(start):
         try:
             _, end = json.JSONDecoder().raw_decode(first_line)
         except (ValueError, RecursionError):
-            return "jsonl"
+            return _kind_of_json(start)
         is_followed_by_prose = first_line[end:].lstrip(", \t")[:1] not in ("", "{")
-        return "text" if is_followed_by_prose else "jsonl"
+        return "text" if is_followed_by_prose else _kind_of_json(start)
     names = {name.strip(' "') for name in re.split("[\t,;|]", first_line.lower())}
     if "prompt" in names and names & {"response", "completion", "chosen"}:
         return "tsv" if "\t" in first_line else "csv"

@@ -12,7 +12,7 @@ import numpy as np
 from sat.data_utils import holds_images, labelled_samples
 from sat.data_utils.documents import content_of, find_documents, read_texts, read_token_ids
 from sat.data_utils.formats.text import read_blocks, read_lines
-from sat.data_utils.sources import RECORD_FORMATS, DataFile, Source, source_name
+from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, as_source, source_name
 from sat.data_utils.storage.cache import Cache
 from sat.data_utils.tokenizing import TextDocument, TextEncoder
 from sat.errors import ConfigError, DataError, did_you_mean, listing, printable
@@ -39,7 +39,7 @@ _WIKITEXT = re.compile(r"wiki\.(train|valid|test)\.(raw|tokens)(\.gz)?")
 
 def evaluate(
     model: BaseModel,
-    source: Source,
+    source: DataSource,
     *,
     metric: Literal["perplexity", "lambada", "accuracy"] | None = None,
     window: int | None = None,
@@ -52,11 +52,12 @@ def evaluate(
     label_names: Sequence[str] | None = None,
     **running: Unpack[RunOptions],
 ) -> Result:
-    """Evaluate a model on a file, a Megatron prefix, a folder or a glob, as `sat eval` does with the same options.
+    """Evaluate a model on a data source, a list of dicts or a `Dataset`, as `sat eval` does with the same options.
 
     The default metric is accuracy for a classifier, lambada for files with that word in their names, and otherwise
     perplexity. Images must lie in class folders. An option that does not apply to the metric is an error.
     """
+    source = as_source(source)
     _check_choice("metric", metric, _METRIC_OPTIONS)
     _check_choice("read_as", read_as, _READINGS)
     given: dict[str, object] = {"stride": stride, "read_as": read_as, "key": key}
@@ -129,7 +130,7 @@ def _perplexity_documents(
     if read_as is not None:
         raise ConfigError(f"{file.path} is not plain text, and has its own documents. Leave out read_as.")
     if content == "text":
-        return f"each line's {key or 'text'!r} as a document", _texts_by_line(file, key)
+        return f"each {file.unit}'s {key or 'text'!r} as a document", _texts_by_line(file, key)
     if content != "token ids":
         raise DataError(
             f"{file.path} holds {content}, but perplexity takes text or token ids. Name one field as the key."
@@ -141,7 +142,7 @@ def _perplexity_documents(
 def _lambada_passages(file: DataFile, key: str | None) -> tuple[str, NamedDocuments]:
     """Return a description of how the file is read, and its passages."""
     if file.format in RECORD_FORMATS:
-        return f"each line's {key or 'text'!r} as a passage", _texts_by_line(file, key)
+        return f"each {file.unit}'s {key or 'text'!r} as a passage", _texts_by_line(file, key)
     if file.format != "text":
         raise DataError(
             f"{file.path} holds token ids, in which no last word can be found. Give text, or use perplexity."
@@ -159,7 +160,7 @@ def _refuse_key(file: DataFile, key: str | None) -> None:
 def _texts_by_line(file: DataFile, key: str | None) -> Iterator[tuple[str, str]]:
     """Yield the place and the text of each record, or of each line of plain text."""
     for line, blocks in read_texts(file, key, split="line"):
-        yield f"{file.path}, line {line}", "".join(blocks)
+        yield file.place(line), "".join(blocks)
 
 
 def _whole_text(model: BaseModel, path: Path, read_as: str) -> Iterator[tuple[str, np.ndarray]]:

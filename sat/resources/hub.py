@@ -109,7 +109,7 @@ class HubModel:
         except errors.LocalTokenNotFoundError:
             raise DownloadError("token=True needs a saved token. Run `hf auth login`, or set HF_TOKEN.") from None
         except Exception as error:  # the client's transport errors have no common base class
-            raise HubUnreachableError(f"{place}: no usable answer ({_describe(error)})") from None
+            raise HubUnreachableError(f"{place}: no usable answer ({describe_error(error)})") from None
         if not info.sha or not _COMMIT.fullmatch(info.sha) or info.siblings is None:
             raise HubUnreachableError(f"{place}: its answer has no commit or no list of files")
         return info.sha, sorted(sibling.rfilename for sibling in info.siblings)
@@ -154,7 +154,7 @@ class HubModel:
         except errors.GatedRepoError:
             raise DownloadError(f"Cannot download {listing(absent)} from {self.label}: {_GATED}.") from None
         except Exception as error:
-            cause = _describe(error)
+            cause = describe_error(error)
         if absent := self._absent(commit, absent):
             raise DownloadError(
                 f"Cannot download {listing(absent)} from {self.label} into {self.cache}: {cause}. "
@@ -327,13 +327,13 @@ def _optional_files(files: Collection[str]) -> list[str]:
     return [name for name in files if kind_of(name) and name not in _REQUIRED_COMPANIONS]
 
 
-def _describe(error: BaseException) -> str:
+def describe_error(error: BaseException, lines: int = 1) -> str:
     """Describe an error of the hub's client in one line, without the signed URLs and headers that it may quote."""
     if isinstance(error, FileNotFoundError) and error.__cause__:  # "not in the cache" hides the real cause
         error = error.__cause__
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return f"HTTP {status}"
-    text = _redact(str(error).strip().partition("\n")[0]).rstrip(".")
+    text = _redact(" ".join(str(error).strip().splitlines()[:lines])).rstrip(".")
     return f"{type(error).__name__}: {text}"
 
 

@@ -15,6 +15,8 @@ from sat.files import user_path
 
 #: Groups of settings that say the same thing in different units. A config may set one of each group.
 ALTERNATIVES = (("train_iters", "epochs"), ("warmup", "warmup_steps", "warmup_epochs"))
+#: The settings that name data. In Python they may hold the data itself.
+DATA_SETTINGS = ("train_data", "valid_data", "test_data", "reference_data", "ptx_data", "perplexity_data")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class TrainConfig(Config):
     freeze_layers: int | tuple[int, ...] = setting(0, "freeze the first N layers, or a list of layers", low=0)
 
     # The data
-    train_data: tuple[str, ...] = setting((), "training data: files, folders or globs", one_or_more=True)
+    train_data: tuple[str, ...] = setting((), "training data: files, folders, globs or hf:ORG/NAME", one_or_more=True)
     train_data_weights: tuple[float, ...] | None = setting(None, "the sampling weight of each entry of train_data")
     valid_data: tuple[str, ...] = setting((), "validation data", one_or_more=True)
     test_data: tuple[str, ...] = setting((), "test data, which is evaluated once, at the end", one_or_more=True)
@@ -113,6 +115,9 @@ class TrainConfig(Config):
     wandb_project_name: str = setting("sat", "the Weights & Biases project")
 
     def __post_init__(self) -> None:
+        from sat.data_utils.in_memory import as_setting  # not at the top, because it imports torch
+
+        self.force_fields(**{key: as_setting(value) for key, value in vars(self).items() if key in DATA_SETTINGS})
         super().__post_init__()
         for names in ALTERNATIVES:
             given = [name for name in names if getattr(self, name) is not None]

@@ -11,10 +11,11 @@ from typing import Any
 import xxhash
 import yaml
 
+from sat.data_utils.in_memory import as_setting
 from sat.data_utils.sources import split_format
 from sat.errors import CheckpointError, ConfigError
 from sat.files import read_json, read_text, user_path
-from sat.training.config import ALTERNATIVES, TrainConfig
+from sat.training.config import ALTERNATIVES, DATA_SETTINGS, TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.layout import world_size
 from sat.training.task import task_class
@@ -26,8 +27,7 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 SYNONYMS = {"tokenizer": "tokenizer_type", "learning_rate": "lr", "tensor_parallel_size": "model_parallel_size"}
 
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 100_000, 32
-_DATA_SETTINGS = ("train_data", "valid_data", "test_data")
-_PATH_SETTINGS = ("model", "tokenizer_type", *_DATA_SETTINGS, "deepspeed_config", "save", "load", "summary_dir")
+_PATH_SETTINGS = ("model", "tokenizer_type", *DATA_SETTINGS, "deepspeed_config", "save", "load", "summary_dir")
 #: On the command line these stay text even if they look like a number, as in `save=007`.
 _TEXT_SETTINGS = (*_PATH_SETTINGS, "model.name", "model.revision", "model.sha256", "model.home_path", "model.cache_dir")
 _LAYOUT_SIZES = ("model_parallel_size", "pipeline_parallel_size", "layers_per_stage")
@@ -99,7 +99,7 @@ def read_settings(source: Source, overrides: Iterable[str] = (), *, saves_by_def
     Keys get their canonical names, but values are not yet validated. With `saves_by_default`, settings that do not
     mention `save` get a folder under `runs`.
     """
-    content = source if isinstance(source, Mapping) else _read_file(user_path(source))
+    content = _with_data_as_sources(source) if isinstance(source, Mapping) else _read_file(user_path(source))
     values: dict[str, Any] = {}
     for key, value in _plain_copy(content).items():
         name = _canonical_name(key)
@@ -113,6 +113,13 @@ def read_settings(source: Source, overrides: Iterable[str] = (), *, saves_by_def
         values["save"] = _default_folder(source, values)
     _check_save_folder(values)
     return values
+
+
+def _with_data_as_sources(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Wrap each list of dicts or `Dataset` as a source, so that it is not copied or counted as settings."""
+    return {
+        key: as_setting(value) if _canonical_name(key) in DATA_SETTINGS else value for key, value in settings.items()
+    }
 
 
 def _canonical_name(key: object) -> str:
@@ -193,7 +200,7 @@ def _check_save_folder(values: Mapping[str, Any]) -> None:
         return
     if not save.strip():
         raise ConfigError("save is empty. Name the run's folder, or set it to null to keep nothing.")
-    for key in _DATA_SETTINGS:
+    for key in DATA_SETTINGS:
         for source in _strings_in(values.get(key)):
             if not source:
                 continue

@@ -162,7 +162,7 @@ def test_text_as_editors_save_it(tmp_path, save):
         (b'{"text": "a"}\n{"text": "b",}', "line 2, column"),
         (b'{"text": "a"}\n{"text": null}', "line 2: 'text' is null"),
         (b'{"text": "\\ud83d"}', "half of a character"),
-        (b'[\n {"text": "a"}]', "JSON list"),
+        (b'[\n {"text": "a"},]', "line 2, column 16.*no comma after the last"),
         (b"{'text': 'a'}", "double quotes"),
         (b'{"body": "a", "url": "b"}', "body, url"),
         (b'{"text": "' + b"a" * 2000, "over the limit"),

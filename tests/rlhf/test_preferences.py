@@ -13,7 +13,7 @@ from families import FAMILIES
 from runs import figures, lines, weights, write_preferences
 from sat import AutoModel
 from sat.data_utils import preference_samples, prompt_samples
-from sat.errors import ConfigError, DataError
+from sat.errors import ConfigError, DataError, SatWarning
 from sat.model import BertModel
 from sat.rlhf import score
 from support import SHARED, byte_tokenizer, close, ids, randomize, tiny
@@ -133,7 +133,9 @@ def test_a_bad_pair_names_its_line(record, message, pairs, tokenizer, tmp_path):
 def test_the_published_pairs_all_read(tokenizer):
     if not (SHARED / "data/preferences").is_dir():
         pytest.skip("needs the preferences in the shared data")
-    assert len(preference_samples(SHARED / "data/preferences", tokenizer=tokenizer, seq_length=256)) == 714 + 174
+    with pytest.warns(SatWarning, match="different splits"):
+        pairs = preference_samples(SHARED / "data/preferences", tokenizer=tokenizer, seq_length=256)
+    assert len(pairs) == 714 + 174
 
 
 def test_prompts_as_lines_or_records(tokenizer, tmp_path):

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from sat.data_utils.storage.arrays import MappedArray, block_ranges
 from sat.data_utils.storage.cache import Cache, digest_of
-from sat.data_utils.storage.token_store import Chunk, Documents, as_ids, cached_documents
+from sat.data_utils.storage.token_store import CachedDocuments, Chunk, Documents, as_ids, write_chunks
 from sat.errors import DataError
 
 MAGIC, _LEGACY_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0"
@@ -44,9 +44,9 @@ def open_megatron(index: Path, cache: Cache) -> Documents:
     documents = _MegatronDocuments(index)
     if documents.check():
         return documents
-    return cached_documents(
-        documents.path, cache, "document", ["megatron", cache.digest(index)], documents.read_in_order
-    )
+    key = [cache.digest(documents.path), ["megatron", cache.digest(index)]]
+    entry = cache.entry("tokens", key, lambda folder: write_chunks(folder, documents.read_in_order()))
+    return CachedDocuments(documents.path, entry, "document")
 
 
 class _MegatronDocuments(Documents):

@@ -6,7 +6,7 @@ yields `Chunk`s, and then read back as `CachedDocuments`.
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,7 +76,7 @@ class Chunk(NamedTuple):
 class CachedDocuments(Documents):
     """Documents that `write_chunks` stored in a cache entry.
 
-    `unit` is what a document was in the original file at `path`, for messages: "line", "record", "document" or "file".
+    `unit` is what a document was in the original file at `path`, for messages, such as "line", "row" or "file".
     """
 
     def __init__(self, path: Path, entry: Entry, unit: str) -> None:
@@ -97,20 +97,14 @@ class CachedDocuments(Documents):
     def place(self, index: int) -> str:
         if self._unit == "file":
             return str(self.path)
-        if self._unit == "line":
-            return f"{self.path}, line {self._numbers[index]}"
-        return f"{self.path}, {self._unit} {self._numbers[index]} (counting from 0)"
+        return place_in(self.path, self._unit, self._numbers[index])
 
 
-def cached_documents(
-    path: Path, cache: Cache, unit: str, settings: object, read: Callable[[], Iterable[Chunk]]
-) -> CachedDocuments:
-    """Return the documents that `read()` yields for a file, calling it only if they are not in the cache.
-
-    The cache key is the file's content and `settings`, so `read` must depend on nothing else.
-    """
-    entry = cache.entry("tokens", [cache.digest(path), settings], lambda folder: write_chunks(folder, read()))
-    return CachedDocuments(path, entry, unit)
+def place_in(path: Path, unit: str, number: int) -> str:
+    """Return a file and a line, row or other unit of it, as the start of an error message."""
+    if unit == "line":
+        return f"{path}, line {number}"
+    return f"{path}, {unit} {number} (counting from 0)"
 
 
 def write_chunks(folder: Path, chunks: Iterable[Chunk]) -> dict[str, Any]:
