@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from sat.data_utils.conversations import RESPONSE_FIELDS, ConversationEncoder, is_conversation
+from sat.data_utils.conversation_encoder import ConversationEncoder
+from sat.data_utils.conversations import CONVERSATION_COLUMNS, holds_messages, is_conversation
 from sat.data_utils.formats import tfrecord
 from sat.data_utils.formats.megatron import open_megatron
 from sat.data_utils.formats.npy import NpyDocuments
@@ -21,11 +20,11 @@ from sat.data_utils.formats.pickles import pickled_documents
 from sat.data_utils.formats.tables import Columns
 from sat.data_utils.formats.text import read_blocks, read_lines
 from sat.data_utils.records import peek_fields, read_records
-from sat.data_utils.samples import IGNORED
 from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source, as_source, find_files
 from sat.data_utils.storage.arrays import block_ranges
 from sat.data_utils.storage.cache import Cache
 from sat.data_utils.storage.token_store import Chunk, Documents, as_ids
+from sat.data_utils.token_records import MASK_FIELDS, masked_documents
 from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, tokenizer_digest
 from sat.errors import DataError, listing
 from sat.tokenization import Tokenizer
@@ -35,8 +34,7 @@ Content = Literal["token ids", "text", "prompts and responses"]
 Split = Literal["file", "paragraph", "line"]
 
 _IDS_FIELD, _TEXT_FIELD = "input_ids", "text"
-_MASK_FIELDS = ("attention_mask", "input_mask")
-_DEFAULT_COLUMNS = Columns((_TEXT_FIELD, "prompt", *RESPONSE_FIELDS))
+_DEFAULT_COLUMNS = Columns((_TEXT_FIELD, *CONVERSATION_COLUMNS))
 
 
 def find_documents(source: Source, key: str | None) -> list[DataFile]:
@@ -62,9 +60,10 @@ def content_of(file: DataFile, key: str | None) -> Content:
     record = peek_fields(file, _DEFAULT_COLUMNS if key is None else Columns([key]))
     if key is not None:
         value = record.value(key)
-        if key.lower() != "messages":
-            return "token ids" if isinstance(value, list) else "text"
-    elif _IDS_FIELD in record.fields and not file.is_table:
+        if key.lower() == "messages" or holds_messages(value):
+            return "prompts and responses"
+        return "token ids" if isinstance(value, list) else "text"
+    if _IDS_FIELD in record.fields and not file.is_table:
         return "token ids"
     if is_conversation(record.fields):
         return "prompts and responses"
@@ -74,7 +73,7 @@ def content_of(file: DataFile, key: str | None) -> Content:
     if not file.is_table:
         raise DataError(
             f"{record.place} has the fields: {found}. Name the one with the text or ids as the key, or "
-            "use 'text', 'input_ids', 'messages', or 'prompt' with 'response'."
+            "use 'text', 'input_ids', 'messages', 'prompt' with 'response', or 'instruction' with 'output'."
         )
     raise DataError(
         f"{record.place} has the columns: {found}. Name the one with the text as the key, or use 'text', or 'prompt' "
@@ -88,7 +87,13 @@ def content_of(file: DataFile, key: str | None) -> Content:
 def read_texts(file: DataFile, key: str | None = None, split: Split = "file") -> Iterator[TextDocument]:
     """Yield the text documents of a file: the field `key` of each record, or plain text divided as `split` says."""
     if file.format != "text":
-        for record in read_records(file, _DEFAULT_COLUMNS if key is None else Columns([key]), [key or _TEXT_FIELD]):
+        names = _DEFAULT_COLUMNS.main if key is None else [key]
+        for record in read_records(file, Columns(names), names):
+            if key is None and is_conversation(record.fields):
+                raise DataError(
+                    f"{record.place} is a conversation, where plain text is expected. Put it in a file of "
+                    "conversations, or name the field with the text as the key."
+                )
             text = record.text(key or _TEXT_FIELD)
             yield TextDocument(record.line, [text[start:stop] for start, stop in block_ranges(0, len(text), PART_SIZE)])
     elif split == "file":
@@ -133,7 +138,7 @@ def open_tokens(
 def read_token_ids(file: DataFile, key: str | None, cache: Cache, apply_masks: bool = True) -> Documents:
     """Open a file of token ids, converting it into the cache unless it can be memory-mapped as it is.
 
-    With `apply_masks`, a record's attention mask removes its padding, and its `labels` become the loss mask.
+    With `apply_masks`, a record's attention mask removes its padding, and its `labels` or the like are the loss mask.
     """
     path, key = file.path, key or _IDS_FIELD
     settings = [file.format, key, apply_masks]
@@ -155,10 +160,10 @@ def _tfrecord_ids(path: Path, indexes: list[Path], key: str, apply_masks: bool) 
         place = f"{path}, record {number} (counting from 0)"
         example = tfrecord.Example(payload, place)
         ids = as_ids(example.integers(key), place)
-        mask_name = next((name for name in _MASK_FIELDS if name in example), None)
-        if apply_masks and mask_name:
-            ids = ids[_real_tokens(ids, example.integers(mask_name), mask_name, place)]
-        yield Chunk(ids, number)
+        masks = {name: example.integers(name) for name in MASK_FIELDS if apply_masks and name in example}
+        if len(masks.get("labels", ids)) != len(ids):  # a class, for another task
+            del masks["labels"]
+        yield from masked_documents(ids, masks, number, place)
 
 
 def _record_ids(file: DataFile, key: str, apply_masks: bool) -> Iterator[Chunk]:
@@ -166,26 +171,7 @@ def _record_ids(file: DataFile, key: str, apply_masks: bool) -> Iterator[Chunk]:
         fields, place, value = record.fields, record.place, record.value(key)
         if isinstance(value, str):
             raise DataError(f"{place}: {key!r} is text, not a list of token ids. `sat tokenize` makes ids of text.")
-        ids, loss_mask = as_ids(value, place), None
-        if apply_masks and isinstance(fields.get("labels"), list):
-            labels = as_ids(fields["labels"], place)
-            loss_mask = labels != IGNORED
-            if len(labels) != len(ids) or (labels != ids)[loss_mask].any():
-                raise DataError(f"{place}: each of 'labels' should be the id at its place, not shifted, or {IGNORED}.")
-        mask_name = next((name for name in _MASK_FIELDS if name in fields), None)
-        if apply_masks and mask_name:
-            real = _real_tokens(ids, as_ids(fields[mask_name], f"{place}, {mask_name!r}"), mask_name, place)
-            ids = ids[real]
-            if loss_mask is not None:
-                loss_mask = loss_mask[real]
-        yield Chunk(ids, record.line, loss_mask)
-
-
-def _real_tokens(ids: np.ndarray, mask: np.ndarray, name: str, place: str) -> np.ndarray:
-    """Return a record's attention mask as booleans, which are false for padding."""
-    if len(mask) != len(ids):
-        raise DataError(f"{place} has {len(ids)} ids, but {len(mask)} values in {name!r}. Give each id a 1 or a 0.")
-    return np.asarray(mask != 0)
+        yield from masked_documents(as_ids(value, place), fields if apply_masks else {}, record.line, place)
 
 
 # Any content, for training
@@ -208,8 +194,8 @@ class DocumentReader:
             )
         settings: list[object] = [file.format, content, self._tokenizer_digest]
         if content == "prompts and responses":
-            settings += [eos_id, tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
-            return file.cached_documents(cache, settings, lambda: _conversations(file, tokenizer, eos_id))
+            settings += [key, eos_id, tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
+            return file.cached_documents(cache, settings, lambda: _conversations(file, tokenizer, key, eos_id))
 
         if file.format == "text":
             eos_id = None  # a plain text file is taken exactly as it is
@@ -226,8 +212,9 @@ class DocumentReader:
         return None if self._tokenizer is None else tokenizer_digest(self._tokenizer)
 
 
-def _conversations(file: DataFile, tokenizer: Tokenizer, eos_id: int | None) -> Iterator[Chunk]:
+def _conversations(file: DataFile, tokenizer: Tokenizer, key: str | None, eos_id: int | None) -> Iterator[Chunk]:
+    """Yield each sample as a document. Those of one conversation are adjacent, and have the number of its record."""
     encoder = ConversationEncoder(tokenizer, eos_id)
-    for record in read_records(file, _DEFAULT_COLUMNS):
-        ids, loss_mask = encoder.encode(record)
-        yield Chunk(ids, record.line, loss_mask)
+    for record in read_records(file, _DEFAULT_COLUMNS if key is None else Columns([key])):
+        for ids, loss_mask in encoder.encode(record, key):
+            yield Chunk(ids, record.line, loss_mask)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from sat.config import misspellings
-from sat.data_utils.conversations import ConversationEncoder, MaskedIds, Message, join_prompt_and_answer, read_prompt
+from sat.data_utils.conversation_encoder import ConversationEncoder, MaskedIds
+from sat.data_utils.conversations import CHAT_FIELDS, SIDES, Conversation, read_pair, read_prompt
 from sat.data_utils.formats.tables import Columns
 from sat.data_utils.formats.text import read_lines
-from sat.data_utils.records import Record, check_text, peek_fields, read_records
+from sat.data_utils.records import peek_fields, read_records
 from sat.data_utils.samples import (
     IGNORED,
     Samples,
@@ -31,13 +31,12 @@ from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source,
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import CachedDocuments, Chunk, write_chunks
 from sat.data_utils.tokenizing import TextEncoder, tokenizer_digest
-from sat.errors import DataError, SatError, did_you_mean, listing, printable
+from sat.errors import DataError, printable
 from sat.tokenization import Tokenizer
+from sat.tokenization.messages import Message, Tool
 
-_SIDES = ("chosen", "rejected")
-#: Fields in which other data sets keep the prompt. A pair that has one of these but no `prompt` is refused.
-_PROMPT_SYNONYMS = ("question", "instruction", "input", "query", "context", "messages", "conversations")
-_PROMPT_FIELDS = ("prompt", "messages", "text")
+#: In the cache, a side of a pair is one document. This mark is on the first token of each of its samples but the first.
+_NEXT_SAMPLE = 2
 # The prompts of the source "generated" are each of these subjects in each of these templates.
 _SUBJECTS = """The movie, My neighbour, This book, Our hotel, The ending, Her speech, The new phone, That restaurant,
 His first album, The weather, Monday morning, The train ride, Their plan, The coffee, My old job, The second season,
@@ -103,6 +102,11 @@ class _CachedRecords:
         file = bisect.bisect_right(self._offsets, record) - 1
         return self._documents[file], 2 * (record - self._offsets[file])
 
+    def place(self, index: int) -> str:
+        """Return the file and the line of record `index`."""
+        documents, first = self.locate(index)
+        return documents.place(first)
+
 
 # Preference pairs
 
@@ -113,13 +117,17 @@ def preference_samples(
     tokenizer: Tokenizer,
     seq_length: int,
     response_prefix: str = "",
+    last_turn_only: bool = False,
     share: tuple[float, float] = (0.0, 1.0),
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Samples:
     """Return a dataset of preference pairs. A sample has "chosen" and "rejected", each with `input_ids` and `labels`.
 
-    The labels are -100 outside the answer. In each record of the source, `chosen` and `rejected` are answers to its
-    `prompt`, whole texts, or lists of messages. `response_prefix` goes before an answer that has no leading space.
+    The labels are -100 outside the assistant's turns after the prompt. In each record of the source, `chosen` and
+    `rejected` are answers to its prompt, whole texts, or lists of messages. `response_prefix` goes before an answer
+    that has no leading space. If the template rewrites a side's earlier turns, the sample also has "earlier": for each
+    side, a list of the further sequences in which those turns are scored. With `last_turn_only`, only a side's last
+    turn has labels, so that it is always one sequence, as a reward model needs.
     """
     source = as_source(source)
     check_tokenizer(tokenizer, source)
@@ -130,9 +138,9 @@ def preference_samples(
         if file.format not in RECORD_FORMATS:
             raise DataError(f"{file.path} holds token ids. Give JSONL, CSV or TSV with prompt, chosen and rejected.")
         first_line, first_has_prompt = None, None
-        for record in read_records(file, Columns(_SIDES, ["prompt"])):
-            prompt, answers = _read_pair(record, response_prefix)
-            has_prompt = bool(prompt) or isinstance(answers[0], list)
+        for record in read_records(file, Columns(SIDES, ["prompt"])):
+            sides = read_pair(record, response_prefix)
+            has_prompt = sides[0].style != "text" or bool(sides[0].messages[0]["content"])
             if first_line is None:
                 first_line, first_has_prompt = record.line, has_prompt
             if has_prompt != first_has_prompt:
@@ -141,40 +149,19 @@ def preference_samples(
                     f"{record.place} has {here} prompt, and {file.unit} {first_line} has {there}. "
                     "Give every line a prompt, or put whole texts in their own file."
                 )
-            whole = [encoder.encode(prompt, answer, record.place) for answer in answers]
-            pair = encoder.fitted(whole)
+            whole = [encoder.encode(side.last_turn_only() if last_turn_only else side) for side in sides]
+            last = encoder.fitted([samples[-1] for samples in whole])
+            pair = [[encoder.fitted([sample])[0] for sample in samples[:-1]] for samples in whole]
+            pair = [[*earlier, sample] for earlier, sample in zip(pair, last, strict=True)]
             counts["truncated"] += pair != whole
-            counts["equal"] += pair[0][0] == pair[1][0]
-            for ids, loss_mask in pair:
-                yield Chunk(ids, record.line, loss_mask)
+            counts["equal"] += [ids for ids, _ in pair[0]] == [ids for ids, _ in pair[1]]
+            for samples in pair:
+                for number, (ids, loss_mask) in enumerate(samples):
+                    marks = [_NEXT_SAMPLE, *loss_mask[1:]] if number else loss_mask
+                    yield Chunk(ids, record.line, marks, is_last=number == len(samples) - 1)
 
-    settings = ["pairs", seq_length, response_prefix]
+    settings = ["pairs", seq_length, response_prefix, last_turn_only]
     return _PreferencePairs(_CachedRecords(source, read, tokenizer, settings, share, Cache(cache_dir)))
-
-
-def _read_pair(record: Record, response_prefix: str) -> tuple[Any, list[Any]]:
-    """Return a record's prompt, and its chosen and rejected answers. Each is text or a list of messages."""
-    fields = record.fields
-    for side in _SIDES:
-        if side not in (*fields, *record.nulls):
-            raise DataError(
-                f"{record.place} has no {side!r}, only: {listing(fields) or 'nothing'}. "
-                f"Give every line 'chosen' and 'rejected'.{did_you_mean(side, fields)}"
-            )
-    prompt, answers = read_prompt(record, "prompt"), [record.value(side) for side in _SIDES]
-    are_messages = all(isinstance(answer, list) for answer in answers)
-    if "prompt" not in fields and not (are_messages and len(answers[0]) > 1):
-        for key, value in fields.items():
-            if value and (key in _PROMPT_SYNONYMS or misspellings([key], ["prompt"])):
-                raise DataError(
-                    f"{record.place} has {key!r} but no 'prompt', so the answers would be read alone. Rename it."
-                )
-    if are_messages:
-        return prompt, answers
-    texts = [record.text(side) for side in _SIDES]
-    if prompt and isinstance(prompt, str):
-        texts = [text if text[:1].isspace() else response_prefix + text for text in texts]
-    return prompt, texts
 
 
 class AnswerEncoder:
@@ -190,20 +177,12 @@ class AnswerEncoder:
         self._encoder = ConversationEncoder(tokenizer, eos_id)
         self._prefix_length, self._length = len(encoder.prefix_ids), length
 
-    def encode(self, prompt: str | list[Message] | None, answer: str | list[Message], place: str) -> MaskedIds:
-        """Return the untruncated ids, and a mask that is true for the final answer. `place` starts any error."""
-        if isinstance(prompt, list) or isinstance(answer, list):
-            messages = join_prompt_and_answer(prompt, answer, place)
-            ids, mask = self._encoder.encode(Record({"messages": messages}, 0, place))
-            # The assistant's earlier messages are part of the prompt.
-            answer_start = max((i for i in range(1, len(mask)) if mask[i] and not mask[i - 1]), default=0)
-            mask = [False] * answer_start + mask[answer_start:]
-        else:
-            fields = {"prompt": "" if prompt is None else prompt, "response": answer}
-            ids, mask = self._encoder.encode(Record(fields, 0, place))
-        if not ids:
-            raise DataError(f"{place}: the text gives no token. Remove the line.")
-        return ids, mask
+    def encode(self, conversation: Conversation) -> list[MaskedIds]:
+        """Return a conversation's untruncated samples. The last one ends with its last answer."""
+        samples = self._encoder.encode_conversation(conversation)
+        if not samples[-1][0]:
+            raise DataError(f"{conversation.place}: the text gives no token. Remove the line.")
+        return samples
 
     def fitted(self, rows: list[MaskedIds]) -> list[MaskedIds]:
         """Truncate the encoded answers to one prompt so that each fits the length.
@@ -235,12 +214,21 @@ class _PreferencePairs(Samples):
     def __getitem__(self, index: int) -> dict[str, Any]:
         documents, first = self._records.locate(index)
         assert documents.marks is not None
-        sample = {}
-        for number, side in enumerate(_SIDES, first):
+        sides = []
+        for number in (first, first + 1):
             ids = documents[number].astype(np.int64)
             start, stop = documents.edges(number, number + 1)
-            sample[side] = {"input_ids": ids, "labels": np.where(documents.marks[start:stop], ids, IGNORED)}
+            marks = documents.marks[start:stop]
+            starts = np.flatnonzero(marks == _NEXT_SAMPLE)
+            parts = zip(np.split(ids, starts), np.split(np.where(marks == 1, ids, IGNORED), starts), strict=True)
+            sides.append([{"input_ids": input_ids, "labels": labels} for input_ids, labels in parts])
+        sample: dict[str, Any] = {side: samples[-1] for side, samples in zip(SIDES, sides, strict=True)}
+        if any(len(samples) > 1 for samples in sides):
+            sample["earlier"] = {side: samples[:-1] for side, samples in zip(SIDES, sides, strict=True)}
         return sample
+
+    def places(self, index: int) -> list[str]:
+        return [self._records.place(index)]
 
     def describe(self) -> str:
         records = self._records
@@ -257,6 +245,14 @@ class _PreferencePairs(Samples):
 # Prompts
 
 
+class ChatPrompt(list[Message]):
+    """The messages of a prompt, as a list that also has the `tools` and `template_args` that they are rendered with."""
+
+    def __init__(self, messages: list[Message], tools: list[Tool] | None, template_args: dict[str, Any]) -> None:
+        super().__init__(messages)
+        self.tools, self.template_args = tools, template_args
+
+
 def prompt_samples(
     source: DataSource,
     *,
@@ -268,7 +264,7 @@ def prompt_samples(
 ) -> "Prompts":
     """Return a dataset of prompts. A sample has `input_ids`, and the `prompt` itself as text or a list of messages.
 
-    `source` is text with a prompt on each line, JSONL with `prompt`, `messages` or `text`, a table with `prompt`, or
+    `source` is text with a prompt on each line, records of prompts, conversations or pairs in any form, or
     "generated". `cut` keeps only that many tokens from the start of each. A prompt over `max_length` is an error.
     """
     source = as_source(source)
@@ -276,10 +272,16 @@ def prompt_samples(
     max_length = check_integer("max_length", max_length, 1)
     if cut is not None:
         cut = check_integer("cut", cut, 1)
-    encoder = TextEncoder(tokenizer)
+    encoder = ConversationEncoder(tokenizer, None)
 
-    def encode(prompt: str | list[Message], place: str) -> dict[str, Any]:
-        ids = _prompt_ids(prompt, tokenizer, encoder, place)
+    def encode(conversation: Conversation) -> dict[str, Any]:
+        place = conversation.place
+        ids = encoder.encode_prompt(conversation) if conversation.messages else []
+        if not ids:
+            raise DataError(f"{place}: the prompt is empty. Remove the line.")
+        prompt: str | list[Message] = list(conversation.messages)
+        if not encoder.uses_template(conversation):
+            prompt = encoder.plain_prompt(conversation)
         if cut is not None and len(ids) > cut:
             if not isinstance(prompt, str):
                 raise DataError(f"{place}: a conversation of {len(ids)} tokens cannot be cut. Leave out prompt_length.")
@@ -296,70 +298,42 @@ def prompt_samples(
         # Split by subject, so that validation has unseen ones.
         chosen = [subjects[i] for i in share_range(check_share(share), len(subjects))]
         texts = [opening.format(subject) for subject in chosen for opening in _OPENINGS]
-        return _GeneratedPrompts([encode(text, "generated") for text in texts])
+        return _GeneratedPrompts([encode(_text_prompt(text, "generated")) for text in texts])
 
     def read(file: DataFile, counts: Counter[str]) -> Iterator[Chunk]:
-        for line, prompt in _read_prompts(file):
-            sample = encode(prompt, file.place(line))
+        for line, conversation in _read_prompts(file):
+            sample = encode(conversation)
+            stored = sample["prompt"]
+            if conversation.tools or conversation.template_args:
+                stored = {"messages": stored, "tools": conversation.tools, "template_args": conversation.template_args}
             counts["longest"] = max(counts["longest"], len(sample["input_ids"]))
             yield Chunk(sample["input_ids"], line)
-            yield Chunk(list(json.dumps(sample["prompt"]).encode()), line)  # the prompt itself, as bytes of JSON
+            yield Chunk(list(json.dumps(stored).encode()), line)  # the prompt itself, as bytes of JSON
 
     for file in find_files(source):
         file.warn_if_misnamed()
     return _FilePrompts(_CachedRecords(source, read, tokenizer, ["prompts", max_length, cut], share, Cache(cache_dir)))
 
 
-def _read_prompts(file: DataFile) -> Iterator[tuple[int, str | list[Message]]]:
+def _read_prompts(file: DataFile) -> Iterator[tuple[int, Conversation]]:
     """Yield the line number and the prompt of each line or record of a file."""
     fix = "Give a .txt file with a prompt on each line, or JSONL or a table with 'prompt'."
     if file.format == "text":
         for number, line in read_lines(file.path):
             if line.strip():
-                yield number, line.strip().lstrip("\ufeff")
+                yield number, _text_prompt(line.strip().lstrip("\ufeff"), f"{file.path}, line {number}")
         return
     if file.format not in RECORD_FORMATS:
         raise DataError(f"{file.path} holds token ids. {fix}")
-    columns = Columns(["prompt"], _SIDES)
-    if file.is_table and "prompt" not in peek_fields(file, columns).fields:
+    columns = Columns(["prompt", "instruction", *CHAT_FIELDS], SIDES)
+    if file.is_table and not set(columns.main) & set(peek_fields(file, columns).fields):
         raise DataError(f"{file.path} is a table with no 'prompt' column. {fix}")
     for record in read_records(file, columns):
-        yield record.line, _prompt_of(record)
+        yield record.line, read_prompt(record)
 
 
-def _prompt_of(record: Record) -> str | list[Message]:
-    """Return what the model is asked in a record of prompts, of chats or of preference pairs, without any answer."""
-    fields = record.fields
-    key = next((key for key in _PROMPT_FIELDS if key in fields), None)
-    prompt = read_prompt(record, key or "prompt")
-    if isinstance(fields.get("chosen"), list):  # the same prompt as the reward model was trained on
-        prompt = join_prompt_and_answer(prompt, fields["chosen"], record.place)
-    elif isinstance(fields.get("messages"), list) and not isinstance(prompt, list):
-        prompt = read_prompt(record, "messages")
-    elif key is None:
-        raise DataError(
-            f"{record.place} has the fields: {listing(fields) or 'none'}. Give it one of: {listing(_PROMPT_FIELDS)}."
-        )
-    if not isinstance(prompt, list):
-        return check_text(prompt, str(key), record.place)
-    if prompt and prompt[-1]["role"] == "assistant":  # the model is to write this answer itself
-        return prompt[:-1]
-    return prompt
-
-
-def _prompt_ids(prompt: str | list[Message], tokenizer: Tokenizer, encoder: TextEncoder, place: str) -> list[int]:
-    """Tokenise a prompt as generation would: with start tokens or the generation prompt, and no end token."""
-    ids = []
-    try:
-        if isinstance(prompt, str):
-            ids = encoder.prefix_ids + encoder.encode(prompt)
-        elif prompt:
-            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=True)
-    except SatError as error:
-        raise DataError(f"{place}: {error}") from None
-    if not ids:
-        raise DataError(f"{place}: the prompt is empty. Remove the line.")
-    return ids
+def _text_prompt(text: str, place: str) -> Conversation:
+    return Conversation(({"role": "user", "content": text},), (False,), style="text", place=place)
 
 
 class Prompts(Samples):
@@ -383,7 +357,12 @@ class _FilePrompts(Prompts):
     def __getitem__(self, index: int) -> dict[str, Any]:
         documents, first = self._records.locate(index)
         prompt = json.loads(documents[first + 1].astype(np.uint8).tobytes())
+        if isinstance(prompt, dict):
+            prompt = ChatPrompt(**prompt)
         return {"input_ids": documents[first].tolist(), "prompt": prompt}
+
+    def places(self, index: int) -> list[str]:
+        return [self._records.place(index)]
 
 
 class _GeneratedPrompts(Prompts):

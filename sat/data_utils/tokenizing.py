@@ -56,6 +56,25 @@ class TextEncoder:
         """Return the ids of a text, with no special tokens added."""
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
+    def with_prefix(self, ids: list[int]) -> list[int]:
+        """Put the start tokens before a text's ids, unless it has them, as text from a chat template does."""
+        return ids if ids[: len(self.prefix_ids)] == self.prefix_ids else self.prefix_ids + ids
+
+    def encode_start(self, text: str) -> list[int]:
+        """Return the ids of a text that the model is to continue: with the start tokens, and none at its end."""
+        return self.with_prefix(self.encode(text))
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Return ids that spell exactly `text` when they follow other ids.
+
+        Many tokenizers put a space before a text. So it is tokenised after a character that it does not merge with.
+        """
+        for lead in "\n0.a":
+            lead_ids, ids = self.encode(lead), self.encode(lead + text)
+            if ids[: len(lead_ids)] == lead_ids:
+                return ids[len(lead_ids) :]
+        return self.encode(text)
+
     def encode_documents(self, documents: Iterable[TextDocument], path: Path, eos_id: int | None) -> Iterator[Chunk]:
         """Yield the ids of each document that is not empty, in one or more chunks.
 
@@ -69,8 +88,8 @@ class TextEncoder:
                 if last_id is None:
                     if not ids:
                         continue
-                    ids = self.prefix_ids + ids
-                if part.is_last:
+                    ids = self.with_prefix(ids)
+                if part.is_last and ids[len(ids) - len(self.suffix_ids) :] != self.suffix_ids:
                     ids += self.suffix_ids
                 if ids:
                     last_id = ids[-1]
@@ -126,3 +145,39 @@ class TextEncoder:
             if self.encode(text[split - _OVERLAP : split + _OVERLAP])[: len(before)] == before:
                 return split
         return None
+
+
+class GrowingTextEncoder:
+    """Tokenises texts that each begin much like the one before, as the prompts of a conversation's turns do.
+
+    A tokenizer splits a text at its added tokens first, so the ids before one do not depend on what follows it. Only
+    the text from the last added token that two texts share is tokenised again, and a long chat takes linear time.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = tokenizer.backend
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {number: token.content for number, token in added.items() if not token.normalized}
+        self._longest = max((len(token.content) for token in added.values()), default=0)
+        self._text = ""
+        self._ids: list[int] = []
+        #: Where each added token of `_text` starts: in characters, and in ids.
+        self._starts: list[tuple[int, int]] = []
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of a text, with no special tokens added."""
+        position = count = 0
+        while self._starts:
+            start, index = self._starts.pop()
+            if text.startswith(self._text[: start + self._longest]):  # so no longer added token can match there now
+                position, count = start, index
+                break
+        encoding = self._backend.encode(text[position:], add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
+        for index, token in enumerate(ids):
+            if token in self._added:
+                start = position + offsets[index][0]
+                if text.startswith(self._added[token], start):
+                    self._starts.append((start, count + index))
+        self._text, self._ids = text, self._ids[:count] + ids
+        return self._ids

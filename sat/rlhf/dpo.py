@@ -1,9 +1,11 @@
 """`task: dpo`, direct preference optimisation: training a policy on comparisons, without a reward model."""
 
+import itertools
 from typing import Any
 
 import torch
 
+from sat.data_utils.conversations import SIDES
 from sat.model.base_model import BaseModel
 from sat.rlhf import roles
 from sat.rlhf.config import DPOConfig
@@ -25,6 +27,16 @@ class DPOTask(PairsTask):
     def add_models(self, model: BaseModel) -> None:
         roles.add_reference(self, model, shares=True)
 
+    def collate(self, samples: list[Any], count: int) -> Batch:
+        """Add a row for each sequence that scores a side's earlier turns, and in "owners" the row of that side."""
+        rows, owners = [sample[side] for side in SIDES for sample in samples], []
+        for owner, (side, sample) in enumerate(itertools.product(SIDES, samples)):
+            for row in sample.get("earlier", {}).get(side, ()):
+                rows.append(row)
+                owners.append(owner)
+        batch = self.collate_rows(rows, len(samples), count)
+        return batch | {"owners": torch.tensor(owners)} if owners else batch
+
     def prepare_batch(self, batch: Batch) -> Batch:
         """Add the reference model's log-probabilities, as "reference" [2, pairs]."""
         reference = self.extra_models["reference"]
@@ -41,4 +53,7 @@ class DPOTask(PairsTask):
 def _answer_log_probs(model: BaseModel, batch: Batch) -> torch.Tensor:
     """Return the log-probability of each whole answer: [2, pairs], the chosen first."""
     per_token = model.log_probs(batch["input_ids"], batch["labels"], attention_mask=batch["attention_mask"])
-    return per_token.sum(1).view(2, -1)
+    per_row, sides = per_token.sum(1), 2 * len(batch["real"])
+    if "owners" in batch:
+        per_row = per_row[:sides].index_add(0, batch["owners"], per_row[sides:])
+    return per_row.view(2, -1)

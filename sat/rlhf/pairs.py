@@ -6,17 +6,22 @@ from typing import Any
 import torch
 
 from sat.data_utils import preference_samples
+from sat.data_utils.conversations import SIDES
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.rlhf.config import PairsConfig
 from sat.training import Passage, TextTask
 
 #: `input_ids`, `attention_mask` and `labels` [2 x pairs, length], with all chosen answers first; and `real` [pairs].
+#: DPO may add further rows: see `DPOTask.collate`.
 Batch = dict[str, torch.Tensor]
 
 
 class PairsTask(TextTask):
     """Reads and batches pairs. Every pair has the same weight in the loss."""
+
+    #: Whether only the last turn of each side has labels, and not every assistant turn after the prompt.
+    last_turn_only = False
 
     def __init__(self, config: PairsConfig) -> None:
         super().__init__(config)
@@ -32,25 +37,37 @@ class PairsTask(TextTask):
             share=share,
             seq_length=self.seq_length,
             response_prefix=self.response_prefix,
+            last_turn_only=self.last_turn_only,
         )
 
     def collate(self, samples: list[Any], count: int) -> Batch:
         rows = [sample["chosen"] for sample in samples] + [sample["rejected"] for sample in samples]
-        return super().collate(rows, len(rows)) | {"real": torch.arange(len(samples)) < count}
+        return self.collate_rows(rows, len(samples), count)
+
+    def collate_rows(self, rows: list[Any], pairs: int, count: int) -> Batch:
+        """Pad the sequences of `pairs` pairs into a batch. The first `count` pairs are real, and the rest padding."""
+        return super().collate(rows, len(rows)) | {"real": torch.arange(pairs) < count}
 
     def passages(self, sample: Any) -> list[Passage]:
-        [chosen], [rejected] = super().passages(sample["chosen"]), super().passages(sample["rejected"])
-        return [dataclasses.replace(chosen, title="chosen"), dataclasses.replace(rejected, title="rejected")]
+        passages = []
+        for side in SIDES:
+            for sequence in [*sample.get("earlier", {}).get(side, ()), sample[side]]:
+                [passage] = super().passages(sequence)
+                passages.append(dataclasses.replace(passage, title=side))
+        return passages
 
     def weight(self, batch: Batch) -> float:
         return int(batch["real"].sum())
 
     def tokens(self, batch: Batch) -> int:
-        return int(batch["attention_mask"][batch["real"].repeat(2)].sum())
+        real = batch["real"].repeat(2)
+        if "owners" in batch:
+            real = torch.cat([real, real[batch["owners"]]])
+        return int(batch["attention_mask"][real].sum())
 
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:
         """Add a baseline to the metrics: `longer_accuracy`, the accuracy of always picking the longer answer."""
-        lengths = batch["attention_mask"].sum(1).view(2, -1).float()
+        lengths = batch["attention_mask"][: 2 * len(batch["real"])].sum(1).view(2, -1).float()
         longer_accuracy = ranking_metrics(lengths, batch["real"])["accuracy"]
         return super().evaluate(model, batch) | {"longer_accuracy": float(longer_accuracy) * self.weight(batch)}
 

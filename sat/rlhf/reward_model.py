@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 
 from sat.data_utils import Stream, collate
-from sat.data_utils.rlhf_samples import AnswerEncoder
+from sat.data_utils.conversations import Conversation, placed
+from sat.data_utils.rlhf_samples import AnswerEncoder, ChatPrompt
 from sat.errors import ConfigError, InputError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.mixins import RewardHeadMixin, ScoreHeadMixin
@@ -17,6 +18,8 @@ from sat.rlhf.maths import pairwise_loss
 from sat.rlhf.pairs import Batch, PairsTask, ranking_metrics
 from sat.rlhf.reward_functions import Prompt
 from sat.rlhf.roles import PublishedScoreMixin, load_model
+from sat.tokenization.chat_format import ChatFormat
+from sat.tokenization.messages import normalize_messages
 from sat.training import Passage
 
 # Training a reward model
@@ -27,6 +30,7 @@ class RewardTask(PairsTask):
 
     name = "reward"
     config_class = RewardConfig
+    last_turn_only = True
 
     def __init__(self, config: RewardConfig) -> None:
         super().__init__(config)
@@ -172,6 +176,7 @@ class Scorer:
         self._response_prefix = head_settings.get("response_prefix", "")
         self._max_length = model.longest_input() or 1 << 30
         self._encoder = AnswerEncoder(model.tokenizer, self._max_length)
+        self._chat_format = ChatFormat(model.tokenizer)
 
     def encode(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> dict[str, torch.Tensor]:
         """Tokenize each prompt with its response, and pad into `input_ids` and `attention_mask` [batch, length]."""
@@ -192,7 +197,7 @@ class Scorer:
         """Tokenize as `task: reward` does. Returns the ids, cut to fit, and their number before cutting."""
         if prompt and isinstance(prompt, str) and not response[:1].isspace():
             response = self._response_prefix + response
-        whole = self._encoder.encode(prompt, response, "The reward model")
+        whole = self._encoder.encode(_conversation(prompt, response))[-1]
         return list(self._encoder.fitted([whole])[0][0]), len(whole[0])
 
     def _encode_as_transformers(self, prompt: Prompt, response: str) -> tuple[list[int], int]:
@@ -201,7 +206,9 @@ class Scorer:
         if isinstance(prompt, str):
             ids = tokenizer.encode(prompt + response)
         elif tokenizer.chat_template:
-            ids = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": response}], tokenize=True)
+            chat = _conversation(prompt, response)
+            text = self._chat_format.render(chat.messages, chat.tools, chat.template_args)
+            ids = tokenizer.encode(text, add_special_tokens=False)
         else:
             ids = tokenizer.encode("".join(f"{turn.get('content') or ''}\n" for turn in prompt) + response)
         # transformers scores a decoder at its last token that is not the pad token, which may be the end token too.
@@ -220,6 +227,19 @@ class Scorer:
         if self._num_classes > 1 and self._output == "probability":
             scores = scores.sigmoid() if self._is_multi_label else scores.softmax(-1)
         return scores[:, self._class]
+
+
+def _conversation(prompt: Prompt, response: str) -> Conversation:
+    """Return a prompt with its response, as the conversation that a side of a preference pair would be."""
+    place, answer = "The reward model", {"role": "assistant", "content": response}
+    if isinstance(prompt, str):
+        return Conversation(({"role": "user", "content": prompt}, answer), (False, True), style="text", place=place)
+    with placed(place):
+        messages = (*normalize_messages(prompt, "prompt"), answer)
+    learnt = (False,) * len(prompt) + (True,)
+    if isinstance(prompt, ChatPrompt):
+        return Conversation(messages, learnt, prompt.tools, prompt.template_args, place=place)
+    return Conversation(messages, learnt, place=place)
 
 
 def _class_index(label: str | int | None, names: Sequence[str], count: int) -> int:

@@ -212,7 +212,7 @@ def test_conversations_go_through_the_chat_template():
     assert rows(samples("a", tokenizer=tokenizer)) == [tokenizer.apply_chat_template(turns, tokenize=True)]
     assert texts(samples("a", tokenizer=tokenizer), "labels") == ["b<|endoftext|>d<|endoftext|>"]
     tokenizer.chat_template = template.replace("END", "")
-    assert texts(samples("a", tokenizer=tokenizer), "labels") == ["bd<|endoftext|>"]
+    assert texts(samples("a", tokenizer=tokenizer), "labels") == ["b<|endoftext|>", "d<|endoftext|>"]
     typed = [
         turn | {"role": role} for turn, role in zip(turns, ["USER", "Assistant ", "user", "assistant"], strict=True)
     ]
@@ -224,8 +224,9 @@ def test_conversations_go_through_the_chat_template():
     with pytest.raises(DataError, match="nothing to learn"):
         samples(jsonl("b", [{"messages": turns[:1]}]), tokenizer=tokenizer)
     tokenizer.chat_template = "{{ messages | length }}" + template
-    with pytest.raises(DataError, match="rewrites earlier turns"):
-        samples("a", tokenizer=tokenizer)
+    rewritten = ["1user:a\nassistant:b<|endoftext|>", "3user:a\nassistant:b\nuser:c\nassistant:d<|endoftext|>"]
+    tokenizer.chat_template = tokenizer.chat_template.replace("END", "")
+    assert texts(samples("a", tokenizer=tokenizer)) == rewritten
 
 
 def test_generated_tokens_are_repeatable_and_predictable():

@@ -59,6 +59,7 @@ Q, YES, NO = say("user", "q"), say("assistant", "yes"), say("assistant", "no")
         ({"chosen": [Q, YES], "rejected": [Q, NO]}, "u:q;a:", "yes;$"),
         ({"prompt": "q", "chosen": [Q, YES], "rejected": [Q, NO]}, "u:q;a:", "yes;$"),
         ({"prompt": [Q], "chosen": [YES], "rejected": [NO]}, "u:q;a:", "yes;$"),
+        ({"prompt": "q", "chosen": YES, "rejected": NO}, "u:q;a:", "yes;$"),
         ({"prompt": [Q], "chosen": "yes", "rejected": "no"}, "u:q;a:", "yes;$"),
         ({"system": "", "prompt": "q", "chosen": "yes", "rejected": "no"}, "u:q;a:", "yes;$"),
         ({"system": "s", "prompt": "q", "chosen": [Q, YES], "rejected": [Q, NO]}, "s:s;u:q;a:", "yes;$"),
@@ -70,7 +71,7 @@ Q, YES, NO = say("user", "q"), say("assistant", "yes"), say("assistant", "no")
     ],
 )
 def test_each_form_of_a_pair(record, asked, answer, tokenizer, tmp_path):
-    options = {"tokenizer": tokenizer, "seq_length": 24, "response_prefix": " "}
+    options = {"tokenizer": tokenizer, "seq_length": 24, "response_prefix": " ", "last_turn_only": True}
     chosen = preference_samples(written(tmp_path / "one.jsonl", record), **options)[0]["chosen"]
     parts = [tokenizer.decode(chosen["input_ids"][(chosen["labels"] >= 0) == side]) for side in (False, True)]
     assert parts == [asked, answer.replace("$", "<|endoftext|>")]
@@ -119,7 +120,7 @@ def test_a_long_pair_loses_the_same_start_on_both_sides_and_says_so(tokenizer, t
         ({"question": "q", "chosen": "a", "rejected": "b"}, "'question' but no 'prompt'"),
         ({"promt": "q", "chosen": "a", "rejected": "b"}, "'promt' but no 'prompt'"),
         ({"prompt": None, "chosen": "a", "rejected": "b"}, "no prompt, and line 1 has one"),
-        ({"prompt": "q", "chosen": YES, "rejected": NO}, "'chosen' is an object"),
+        ({"prompt": "q", "chosen": {"text": "yes"}, "rejected": NO}, "'chosen' is an object"),
         ({"chosen": [say("user.", "q"), YES], "rejected": [Q, NO]}, "has the role 'user.'"),
         ({"chosen": [Q], "rejected": [Q, NO]}, "last message should be the answer"),
         ({"chosen": ["q", "a"], "rejected": [Q, NO]}, "should hold messages"),

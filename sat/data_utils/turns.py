@@ -1,0 +1,253 @@
+"""Finds the text of each assistant turn under any chat template: the prompt that generation renders, and the answer.
+
+The answer is what the finished conversation has after that prompt, through the end-of-turn token. For most templates
+the prompt is simply a prefix of the finished text. For the others, the two are lined up at the previous message.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sat.data_utils.conversations import Conversation
+from sat.errors import InputError, warn
+from sat.tokenization import Tokenizer
+from sat.tokenization.chat_format import MARKER, THINK_END, THINK_START, ChatFormat
+from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
+
+#: The variables by which templates switch reasoning on, where it is off by default.
+_REASONING_SWITCHES = {"enable_thinking": True, "thinking": True}
+#: A tag, a word or any other character. Two texts are never lined up in the middle of one of these.
+_PIECE = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|\w+|.", re.DOTALL)
+_EMPTY_REASONING = re.compile(rf"\s*({THINK_START})?\s*{THINK_END}\s*")
+_REASONING = REASONING_FIELDS[0]
+
+
+class Turn(NamedTuple):
+    """The text of one assistant turn. Only `answer` is learnt."""
+
+    prompt: str
+    answer: str
+    #: What the template puts after the end-of-turn token, such as a newline.
+    trailer: str
+    #: Whether the answer ends with a token that generation can stop at. If not, it needs the end token.
+    is_ended: bool
+
+
+class TurnFinder:
+    """Renders the turns of conversations with a tokenizer's chat template, and refuses what the template would drop."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._format = ChatFormat(tokenizer)
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._eos = added[tokenizer.eos_token_id].content if tokenizer.eos_token_id in added else None
+        tokens = {token.content for token in added.values() if token.content.strip()}
+        self._control_tokens = tuple(sorted(tokens, key=len, reverse=True))
+        #: For each shape of turn that has been checked, whether the template renders its reasoning.
+        self._checked: dict[str, bool] = {}
+
+    def prompt(self, conversation: Conversation) -> str:
+        """Return the text after which generation would write the next message of a conversation."""
+        self._check(conversation, 0, len(conversation.messages), conversation.template_args)
+        return self._render(conversation, conversation.messages, conversation.template_args, True)
+
+    def turn(self, conversation: Conversation, index: int, checked: int) -> Turn:
+        """Return the text of message `index`. The first `checked` messages are known to be rendered."""
+        block, _ = self._format.split_reasoning(conversation.messages[index])
+        has_reasoning = bool(block) and not _EMPTY_REASONING.fullmatch(block)
+        arguments = conversation.template_args
+        prompt, unmatched, answer = self._line_up(conversation, index, arguments)
+        if has_reasoning and _rules_out_reasoning(prompt, unmatched):
+            switches = {name: on for name, on in _REASONING_SWITCHES.items() if name in self._format.source}
+            arguments = switches | dict(arguments)
+            prompt, unmatched, answer = self._line_up(conversation, index, arguments)
+            if _rules_out_reasoning(prompt, unmatched):
+                raise InputError(
+                    f"message {index} has reasoning, but the chat template's prompt for it switches reasoning off. "
+                    "Switch it on in 'chat_template_kwargs', or remove the reasoning."
+                )
+        renders_reasoning = self._check(conversation, checked, index, arguments)
+
+        is_open = prompt.rstrip().endswith(THINK_START)
+        if has_reasoning and not renders_reasoning:
+            if THINK_END not in self._format.source:
+                raise InputError(_not_rendered(f"the reasoning of message {index}"))
+            # The template strips reasoning even from the last turn, though the model writes it.
+            if is_open:
+                block = block.lstrip().removeprefix(THINK_START)
+                block = block.removeprefix("\n") if prompt.endswith("\n") else block
+            answer = block + _without_empty_reasoning(answer)
+        elif is_open and THINK_END not in answer:
+            answer = f"\n{THINK_END}\n\n{answer}"  # or the model would learn to answer inside its reasoning
+        elif THINK_END in unmatched:
+            answer = _without_empty_reasoning(answer)
+        return self._end(prompt, answer)
+
+    def _render(
+        self, conversation: Conversation, messages: Sequence[Message], arguments: Mapping[str, Any], is_prompt: bool
+    ) -> str:
+        return self._format.render(messages, conversation.tools, arguments, add_generation_prompt=is_prompt)
+
+    def _line_up(self, conversation: Conversation, index: int, arguments: Mapping[str, Any]) -> tuple[str, str, str]:
+        """Return the prompt for message `index`, the end of it that the finished text lacks, and the rest of that."""
+        *before, previous, answer = conversation.messages[: index + 1]
+        prompt = self._render(conversation, [*before, previous], arguments, True)
+        finished = self._render(conversation, [*before, previous, answer], arguments, False)
+        if finished.startswith(prompt):
+            return prompt, "", finished[len(prompt) :]
+
+        marked = previous | {"content": previous["content"] + MARKER}
+        prompt_end = self._render(conversation, [*before, marked], arguments, True).rpartition(MARKER)[2]
+        finished_end = self._render(conversation, [*before, marked, answer], arguments, False).rpartition(MARKER)[2]
+        pieces = [_PIECE.findall(prompt_end), _PIECE.findall(finished_end)]
+        shared = len("".join(os.path.commonprefix(pieces)))  # noqa: RUF071
+        return prompt, prompt_end[shared:], finished_end[shared:]
+
+    # The end of a turn
+
+    def _end(self, prompt: str, rest: str) -> Turn:
+        """Divide the text after a prompt into the answer, through its end-of-turn token, and the trailer."""
+        trailer = self._trailer
+        if trailer is None:
+            answer = rest.rstrip()
+            return Turn(prompt, answer, "", self._eos is not None and answer.endswith(self._eos))
+        answer = rest.removesuffix(trailer).rstrip()
+        if not answer.endswith(self._control_tokens):
+            answer = rest.rstrip()
+        return Turn(prompt, answer, rest[len(answer) :], answer.endswith(self._control_tokens))
+
+    @cached_property
+    def _trailer(self) -> str | None:
+        """What the template puts after the last answer's end-of-turn token, or None if it has no such token."""
+        question, answer = {"role": "user", "content": "Question"}, {"role": "assistant", "content": MARKER}
+        at_the_end = self._format.render([question, answer]).rpartition(MARKER)[2]
+        with_prompt = self._format.render([question, answer], add_generation_prompt=True).rpartition(MARKER)[2]
+        continued = self._format.render([question, answer, question], add_generation_prompt=True).rpartition(MARKER)[2]
+        if not self._control_tokens:
+            return None
+        tokens = list(re.finditer("|".join(map(re.escape, self._control_tokens)), at_the_end))
+        if not tokens:
+            return None
+        # Tokens that close only the whole text, or open the next turn, do not belong to this one.
+        closing = [token for token in tokens if continued.startswith(at_the_end[: token.end()])]
+        ends = [token for token in closing if token[0] == self._eos]
+        always_opens_a_turn = with_prompt == at_the_end
+        if not ends:
+            ends = closing[-1:] if closing and not always_opens_a_turn else tokens
+        return at_the_end[ends[0].end() :]
+
+    # What a template leaves out
+
+    def _check(self, conversation: Conversation, start: int, index: int, arguments: Mapping[str, Any]) -> bool:
+        """Raise if the template drops the tools, a message from `start` on, or a part of the answer at `index`.
+
+        Returns whether it renders that answer's reasoning. Each piece is marked with a word of its own, which is then
+        looked for in the text. That takes further renders, so it is done once for each shape of turn.
+        """
+        messages = conversation.messages[: index + 1]
+        shapes = [self._shape(message) for message in messages[start:]]
+        key = json.dumps([start == 0, index - start, shapes, len(conversation.tools or ()), arguments], default=str)
+        if key not in self._checked:
+            if len(self._checked) >= 1 << 12:
+                self._checked.clear()
+            self._check_arguments(conversation.template_args)
+            self._checked[key] = self._find_pieces(conversation, start, index, arguments)
+        return self._checked[key]
+
+    def _shape(self, message: Message) -> list[Any]:
+        block, content = self._format.split_reasoning(message)
+        return [message["role"], list(message), bool(block), bool(content), len(message.get("tool_calls", ()))]
+
+    def _find_pieces(self, conversation: Conversation, start: int, index: int, arguments: Mapping[str, Any]) -> bool:
+        pieces = _Pieces()
+        tools = [pieces.mark_tool(tool) for tool in conversation.tools or ()]
+        messages = list(conversation.messages[:start])
+        for number in range(start, index):
+            messages.append(pieces.mark_message(conversation.messages[number], number, is_history=True))
+        pieces.require(self._format.render(messages, tools, arguments, add_generation_prompt=True))
+        if index == len(conversation.messages):
+            return True
+
+        answer = pieces.mark_message(conversation.messages[index], index, is_history=False)
+        reasoning_marker = f"{MARKER}Reasoning"
+        if _REASONING in answer:
+            answer[_REASONING] += reasoning_marker
+            if self._format.reasoning_field is None and THINK_END not in self._format.source:
+                warn(
+                    "The chat template has no place for reasoning, so it is learnt at the start of each answer, "
+                    f"between {THINK_START} and {THINK_END}. Remove it from the data to learn the answers alone."
+                )
+        elif self._format.split_reasoning(answer)[0]:
+            answer["content"] = answer["content"].replace(THINK_END, reasoning_marker + THINK_END, 1)
+        finished = self._format.render([*messages, answer], tools, arguments)
+        pieces.require(finished)
+        return reasoning_marker in finished
+
+    def _check_arguments(self, arguments: Mapping[str, Any]) -> None:
+        for name, value in arguments.items():
+            if not self._format.source or re.search(rf"\b{re.escape(name)}\b", self._format.source):
+                continue
+            if isinstance(value, bool):  # a switch, which adds no text of its own
+                warn(f"The data sets {name!r}, which has no effect, because the chat template does not read it.")
+            elif value:
+                raise InputError(_not_rendered(f"the template argument {name!r}"))
+
+
+class _Pieces:
+    """Marks the pieces of a conversation, each with a word of its own, and names one that a rendered text lacks."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._count = 0
+
+    def _marker(self, name: str) -> str:
+        self._count += 1
+        marker = f"{MARKER}{self._count}x"
+        self._names[marker] = name
+        return marker
+
+    def mark_tool(self, tool: Tool) -> Tool:
+        function = tool.get("function")
+        if not isinstance(function, dict) or "name" not in function:
+            return tool | {"description": self._marker("the tools")}
+        return tool | {"function": function | {"name": f"{function['name']}{self._marker('the tools')}"}}
+
+    def mark_message(self, message: Message, number: int, is_history: bool) -> Message:
+        marked = dict(message)
+        # Some templates take the text before a tool call for reasoning, which they leave out of later prompts.
+        may_be_dropped = is_history and "tool_calls" in message
+        if (message["content"] or "tool_calls" not in message) and not may_be_dropped:
+            marked["content"] += self._marker(f"the text of message {number}, whose role is {message['role']!r}")
+        if "tool_calls" in message:
+            marked["tool_calls"] = []
+            for call in message["tool_calls"]:
+                arguments = {"a": self._marker(f"a tool call of message {number}")}
+                marked["tool_calls"].append(call | {"function": call["function"] | {"arguments": arguments}})
+        return marked
+
+    def require(self, text: str) -> None:
+        """Raise unless the text holds every piece that was marked since the last call."""
+        for marker, name in self._names.items():
+            if marker not in text:
+                raise InputError(_not_rendered(name))
+        self._names.clear()
+
+
+def _not_rendered(what: str) -> str:
+    return (
+        f"the chat template does not render {what}, so the model would never see that. "
+        "Remove it from the data, or use a template that renders it."
+    )
+
+
+def _rules_out_reasoning(prompt: str, unmatched: str) -> bool:
+    """Return whether a prompt ends with an empty block of reasoning, in think tags or in the template's own markup."""
+    end = prompt.rstrip()
+    return end.endswith(THINK_END) or (bool(unmatched.strip()) and not end.endswith(THINK_START))
+
+
+def _without_empty_reasoning(answer: str) -> str:
+    match = _EMPTY_REASONING.match(answer)
+    return answer[match.end() :] if match else answer

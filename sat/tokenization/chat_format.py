@@ -1,0 +1,146 @@
+"""Renders normalised messages with any chat template, by giving each field the name and the type that it reads.
+
+Templates disagree. Reasoning is `reasoning_content` to one, `thinking` to another, and part of the content to a third.
+Some want a call's arguments as JSON text, and some want content as a list of parts. A template silently skips what it
+does not expect, so `ChatFormat` finds out what it reads by rendering a few tiny conversations.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from sat.errors import ConfigError
+from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
+
+THINK_START, THINK_END = "<think>", "</think>"
+#: A word that no template or data holds, by which a piece of a conversation is found in the rendered text.
+MARKER = "Qz7Marker"
+
+_REASONING = REASONING_FIELDS[0]
+_INLINE_REASONING = re.compile(rf"\s*({THINK_START})?(.*?){THINK_END}\s*", re.DOTALL)
+_QUESTION = {"role": "user", "content": "Question"}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": _PARAMETERS}}]
+
+
+class ChatFormat:
+    """A tokenizer's chat template, as it is now. Training and generation both render conversations through this."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        template = tokenizer.chat_template or ""
+        #: The template's Jinja source, or that of all its templates if it has several.
+        self.source: str = "\n".join(template.values()) if isinstance(template, dict) else template
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Tool] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """Return the text of messages from `normalize_messages`, with tools from `normalize_tools`."""
+        adapted = [self._adapt(message) for message in messages]
+        return self._apply(adapted, tools, add_generation_prompt=add_generation_prompt, **(template_args or {}))
+
+    def split_reasoning(self, message: Message) -> tuple[str, str]:
+        """Return an assistant message's reasoning as a block in think tags, or "", and the rest of its content."""
+        if _REASONING in message:
+            return f"{THINK_START}\n{message[_REASONING].strip()}\n{THINK_END}\n\n", message["content"]
+        match = self._inline_reasoning(message)
+        if match is None:
+            return "", message["content"]
+        return match[0], message["content"][match.end() :]
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """The field in which the template reads a message's reasoning, or None if it has none."""
+        names = [name for name in REASONING_FIELDS if name in self.source]
+        for answer in ({"content": "Answer"}, _call({"a": "b"})):  # some render reasoning only before a tool call
+            for name in names:
+                if MARKER in self._try(answer | {name: MARKER}):
+                    return name
+        return None
+
+    def _adapt(self, message: Message) -> Message:
+        """Return a normalised message as this template wants it."""
+        message = dict(message)
+        if _REASONING in message:
+            if self.reasoning_field is None:
+                message["content"] = "".join(self.split_reasoning(message))
+                del message[_REASONING]
+            else:
+                message[self.reasoning_field] = message.pop(_REASONING)
+        elif (match := self._inline_reasoning(message)) and self._needs_reasoning_apart:
+            message["content"] = message["content"][match.end() :]
+            if match[2].strip():
+                message[str(self.reasoning_field)] = match[2].strip()
+        if "tool_calls" in message and self._wants_json_arguments:
+            message["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
+        if self._wants_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        return message
+
+    def _inline_reasoning(self, message: Message) -> re.Match[str] | None:
+        """Match the think tags that an answer starts with. Only a template that knows them may supply the first."""
+        if message["role"] != "assistant" or THINK_END not in message["content"]:
+            return None
+        match = _INLINE_REASONING.match(message["content"])
+        return match if match and (match[1] or THINK_END in self.source) else None
+
+    @cached_property
+    def _needs_reasoning_apart(self) -> bool:
+        """Whether the template has a field for reasoning, and does not take think tags to mean the same."""
+        if self.reasoning_field is None:
+            return False
+        apart = self._try({"content": "Answer", self.reasoning_field: MARKER})
+        inline = self._try({"content": f"{THINK_START}{MARKER}{THINK_END}Answer"})
+        return MARKER in apart and "".join(apart.split()) != "".join(inline.split())
+
+    @cached_property
+    def _wants_json_arguments(self) -> bool:
+        """Whether the template fails on arguments that are a dict, or prints them in Python's syntax."""
+        arguments = {"a": MARKER}
+        as_dict = self._try(_call(arguments))
+        if MARKER in as_dict and repr(arguments) not in as_dict:
+            return False
+        return json.dumps(arguments) in self._try(_call(json.dumps(arguments)))
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Whether the template reads content only as a list of parts, as those of some image models do."""
+        if "text" not in self.source:
+            return False
+        parts = [{"type": "text", "text": MARKER}]
+        return MARKER not in self._try({"content": MARKER}) and MARKER in self._try({"content": parts})
+
+    def _try(self, answer: Message) -> str:
+        """Return the text of a question with this answer, or "" if the template does not take it."""
+        question: Message = dict(_QUESTION)
+        if isinstance(answer["content"], list):
+            question["content"] = [{"type": "text", "text": question["content"]}]
+        try:
+            return self._apply([question, {"role": "assistant"} | answer], _TOOLS if "tool_calls" in answer else None)
+        except ConfigError:  # the template itself is broken or unsafe
+            raise
+        except Exception:  # with a tokenizer from transformers, a template's own error may be of any type
+            return ""
+
+    def _apply(self, messages: list[Message], tools: list[Tool] | None, **variables: Any) -> str:
+        if tools:
+            variables["tools"] = tools
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
+
+
+def _call(arguments: object) -> Message:
+    """Return the fields of a message that calls the tool in `_TOOLS`. Mistral's templates want an id of this length."""
+    call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"content": "", "tool_calls": [call]}
+
+
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

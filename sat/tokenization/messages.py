@@ -1,0 +1,199 @@
+"""Brings chat messages and tool definitions, as the various data sets and APIs spell them, into one form.
+
+That form is OpenAI's, as transformers' chat templates read it. A message has a `role` and its `content` as one string.
+An assistant's may also have `reasoning_content`, and `tool_calls` whose `arguments` are dicts. No value is None.
+Training data and the prompts of `generate` both come through here, so that a model is asked as it was trained.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sat.errors import InputError, listing
+
+#: A chat message, such as {"role": "user", "content": "Hi"}.
+Message = dict[str, Any]
+#: A function that the model may call: {"type": "function", "function": {"name": ..., "parameters": ...}}.
+Tool = dict[str, Any]
+
+#: The names under which a message may hold its reasoning. The first is the one that a normalised message uses.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ROLE = re.compile("[a-z0-9_-]+")
+_ROLE_SYNONYMS = {
+    **dict.fromkeys(("human",), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+}
+#: The speakers in ShareGPT's form whose text is the JSON of a tool call.
+_CALLING_ROLES = ("function_call", "tool_call")
+_TOOL_ROLES = ("tool", "ipython")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
+_MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_EXAMPLE = '{"role": "user", "content": "..."}'
+
+
+def normalize_messages(messages: object, name: str = "messages") -> list[Message]:
+    """Return a list of messages in the one form, or raise an `InputError` that calls the list `name`.
+
+    It takes OpenAI's form and ShareGPT's (`from` and `value`). Fields that it does not know are kept for the template.
+    """
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+        raise InputError(f"{name!r} should hold messages, each like {_EXAMPLE}.")
+    # Arrow gives each object of a column the fields of all the others, as nulls, and does so at every depth. Null
+    # fields in the messages are the sign of that. Without it, a null among a call's arguments is meant.
+    is_padded = any(value is None and key != "content" for message in messages for key, value in message.items())
+    return [_normalize_message(message, name, index, is_padded) for index, message in enumerate(messages)]
+
+
+def normalize_tools(tools: object, name: str = "tools") -> list[Tool] | None:
+    """Return tool definitions as a list in OpenAI's form, or None if there are none. The list or each may be JSON."""
+    if isinstance(tools, str):
+        tools = parse_json(tools, repr(name)) if tools.strip() else None
+    if not tools:
+        return None
+    normalized = []
+    for tool in tools if isinstance(tools, list | tuple) else [tools]:
+        if isinstance(tool, str):
+            tool = parse_json(tool, repr(name))
+        if not isinstance(tool, Mapping):
+            raise InputError(f"{name!r} should be a list of dicts. Describe a function by its JSON schema.")
+        tool = _present(tool)
+        if "name" in tool and tool.get("type", "function") == "function":
+            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+        if isinstance(tool.get("function"), Mapping):
+            function = tool["function"] = _present(tool["function"])
+            if isinstance(function.get("parameters"), str):
+                function["parameters"] = parse_json(function["parameters"], f"'parameters' in {name!r}")
+        normalized.append(tool)
+    return normalized
+
+
+def without_nulls(value: Any) -> Any:
+    """Return a copy of a JSON value without the fields that are null, at every depth."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def parse_json(text: str, what: str) -> Any:
+    """Parse the JSON in a string, or raise an `InputError` that calls the string `what`."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} is text, but not valid JSON ({error}): {text!r:.60}. Correct it.") from None
+
+
+def refuse_media(fields: Mapping[str, Any], what: str) -> None:
+    """Raise if a message or a record, called `what`, comes with images, audio or video, which would go unread."""
+    for key in _MEDIA_FIELDS:
+        if fields.get(key):
+            raise InputError(f"{what} has {key!r}, but a conversation can hold only text. Remove it.")
+
+
+def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padded: bool) -> Message:
+    what = f"{name}[{index}]"
+    message: Message = without_nulls(given) if is_padded else _present(given)
+    if "role" not in message:
+        renamed = {"from": "role", "value": "content"}
+        message = {renamed.get(key.lower(), key.lower()): value for key, value in message.items()}
+    if not isinstance(message.get("role"), str):
+        raise InputError(f"{what} has no role. {name!r} should hold messages, each like {_EXAMPLE}.")
+    speaker = message["role"].strip().lower()
+    if not _ROLE.fullmatch(speaker):
+        raise InputError(f"{name!r} has the role {speaker!r}. Use one such as system, user or assistant.")
+    message["role"] = _ROLE_SYNONYMS.get(speaker, speaker)
+    refuse_media(message, what)
+
+    calls = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
+    if speaker in _CALLING_ROLES and not any(calls):
+        calls = [message.pop("content", None)]
+    tool_calls = [call for value in calls if value for call in _tool_calls(value, what)]
+    thoughts = [message.pop(key) for key in REASONING_FIELDS if key in message]
+    if "content" not in message and not tool_calls and not any(thoughts):
+        raise InputError(f"{what} has no content; its keys are {listing(given)}. Use {_EXAMPLE}.")
+
+    content = message.get("content", "")
+    if message["role"] in _TOOL_ROLES and not isinstance(content, str) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False)  # a tool's result may be any JSON value
+    elif isinstance(content, list | tuple):
+        content, reasoning = _join_parts(content, what)
+        thoughts.append(reasoning)
+    if not isinstance(content, str):
+        raise InputError(f"The content of {what} is of type {type(content).__name__}, but should be text.")
+    message["content"] = content
+
+    reasoning = _one_reasoning(thoughts, what)
+    if (reasoning or tool_calls) and message["role"] != "assistant":
+        raise InputError(f"{what} has reasoning or tool calls, but its role is {speaker!r}. Only the assistant's may.")
+    is_also_inline = "</think>" in content and reasoning.strip() in content
+    if reasoning and not is_also_inline:
+        message[REASONING_FIELDS[0]] = reasoning
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return message
+
+
+def _are_parts(content: object) -> bool:
+    """Return whether a tool's result is a list of content parts, and not JSON that happens to be a list."""
+    if not isinstance(content, list | tuple) or not content:
+        return False
+    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, *_MEDIA_FIELDS) for part in content)
+
+
+def _join_parts(parts: list[Any] | tuple[Any, ...], what: str) -> tuple[str, str]:
+    """Return the text and the reasoning of content that is a list of parts, such as {"type": "text", "text": "Hi"}."""
+    text, reasoning = "", ""
+    for part in parts:
+        part = _present(part) if isinstance(part, Mapping) else {"text": part}
+        kind = part.pop("type", "text")
+        if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            raise InputError(f"{what} has a part of type {kind!r}, but a conversation can hold only text. Remove it.")
+        refuse_media(part, what)
+        value = next((part.pop(key) for key in (kind, "text", "content", "value") if key in part), None)
+        if not isinstance(value, str):
+            raise InputError(f'{what} has a part with no text. Write it as {{"type": "text", "text": "..."}}.')
+        if any(key in part for key in ("weight", "train", "label", "loss")):
+            raise InputError(f"{what} marks one part of its content for training. Mark the whole message instead.")
+        if kind in _TEXT_PARTS:
+            text += value
+        else:
+            reasoning += value
+    return text, reasoning
+
+
+def _one_reasoning(thoughts: list[Any], what: str) -> str:
+    """Return a message's reasoning, which some APIs repeat under several names, or "" if it has none."""
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise InputError(f"The reasoning of {what} should be text.")
+    different = {thought for thought in thoughts if thought.strip()}
+    if len(different) > 1:
+        raise InputError(f"{what} has different reasoning in two of {listing(REASONING_FIELDS)}. Keep one.")
+    return str(different.pop()) if different else ""
+
+
+def _tool_calls(value: object, what: str) -> list[dict[str, Any]]:
+    """Return one tool call or a list of them, possibly as JSON, in OpenAI's form with the arguments as a dict."""
+    if isinstance(value, str):
+        value = parse_json(value, f"The tool call of {what}")
+    calls = []
+    for given in value if isinstance(value, list | tuple) else [value]:
+        call = _present(given) if isinstance(given, Mapping) else {}
+        if "function" not in call:
+            call["function"] = {key: call.pop(key) for key in ("name", "arguments", "parameters") if key in call}
+        function = _present(call["function"]) if isinstance(call["function"], Mapping) else {}
+        arguments = function.pop("arguments", None) or function.pop("parameters", None) or {}
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments, f"'arguments' in {what}")
+        if not isinstance(function.get("name"), str) or not isinstance(arguments, Mapping):
+            raise InputError(f'A tool call of {what} should be like {{"name": "add", "arguments": {{"a": 1}}}}.')
+        function = {"name": function["name"], "arguments": dict(arguments)} | function
+        calls.append(call | {"type": call.get("type", "function"), "function": function})
+    return calls
