@@ -15,12 +15,14 @@ from sat.checkpoint.manifest import FILE_NAME, Manifest
 from sat.checkpoint.staging import finish_interrupted_commit
 from sat.checkpoint.tensor_files import read_safetensors, read_torch
 from sat.companions import GENERATION_CONFIG
-from sat.errors import CheckpointError, listing
+from sat.errors import CheckpointError, listing, refuse_newer
 from sat.files import read_json, read_optional_json, read_text
 
 SAT_CONFIG, HF_CONFIG, LATEST = "model_config.json", "config.json", "latest"
 #: The file that marks a folder as a training run.
 RUN_FILE = "run.json"
+#: The file in which a run with `keep_best` names its best step.
+BEST_FILE = "best.json"
 #: The key under which an exported `config.json` stores `Manifest.leftovers`.
 HF_LEFTOVERS = "sat_leftovers"
 #: The config of a saved mixin, in sat's format and in PEFT's.
@@ -243,6 +245,22 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
     else:
         hint = f" It holds {_contents(path)}."
     raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
+
+
+def chosen_iteration(path: Path, iteration: int | str | None) -> int | str | None:
+    """Return the iteration to load a model from: `iteration` if it is given, or else the best step of a run.
+
+    None stands for the one that `latest` names. That is also the choice once `latest` has changed since the run wrote
+    its best step down, because someone then chose or saved another iteration.
+    """
+    finish_interrupted_commit(path)
+    if iteration is not None or not all((path / name).is_file() for name in (RUN_FILE, BEST_FILE, LATEST)):
+        return iteration
+    best = read_json(path / BEST_FILE)
+    refuse_newer(path / BEST_FILE, best.get("version"), 1)
+    if best.get("format") != "sat-best" or type(best.get("step")) is not int:
+        raise CheckpointError(f"{path / BEST_FILE} is damaged. Restore it, or delete it to open the last step.")
+    return best["step"] if str(best.get("latest")) == read_text(path / LATEST).strip() else None
 
 
 def is_adapter(folder: Path) -> bool:

@@ -9,6 +9,7 @@ from sat._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from sat.training.batches import MicroBatch, derive_seed, seed_all
+    from sat.training.callbacks import Callback, TrainState
     from sat.training.config import LanguageConfig, TrainConfig
     from sat.training.layout import Layout
     from sat.training.model_io import load_checkpoint, save_checkpoint
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from sat.training.tasks.language import LanguageTask, TextTask
 
 __all__ = [
+    "Callback",
     "LanguageConfig",
     "LanguageTask",
     "Layout",
@@ -29,6 +31,7 @@ __all__ = [
     "TaskInputError",
     "TextTask",
     "TrainConfig",
+    "TrainState",
     "derive_seed",
     "load_checkpoint",
     "save_checkpoint",
@@ -41,6 +44,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "sat.training.batches": ["MicroBatch", "derive_seed", "seed_all"],
+        "sat.training.callbacks": ["Callback", "TrainState"],
         "sat.training.config": ["LanguageConfig", "TrainConfig"],
         "sat.training.layout": ["Layout"],
         "sat.training.model_io": ["load_checkpoint", "save_checkpoint"],

@@ -27,15 +27,16 @@ from sat.checkpoint.tensor_files import header_for, read_header, read_safetensor
 from sat.errors import CheckpointError, listing, warn
 from sat.files import write_json
 from sat.model.base_model import BaseModel
-from sat.model.pretrained import lineage, saving
+from sat.model.pretrained import lineage, saving, weights
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.weights import find_ties
 from sat.model.recording import attributes
 from sat.mpu.groups import Group
 from sat.ops.quantized import quantized_buffers
+from sat.training import run_attributes
 from sat.training.engines.base import Engine, ModelSet
 from sat.training.optim import MOMENTS, STATE_KEYS
-from sat.training.run_folder import STATE_FILE, Resumption
+from sat.training.run_folder import STATE_FILE, Resumption, write_best
 
 
 class _Entry(NamedTuple):
@@ -119,6 +120,7 @@ class Saver:
         description = dataclasses.replace(self._description, tag=tag, manifest=manifest)
         writer.write_description(description, staging, ranks, "safetensors")
         write_json(state, staging / tag / STATE_FILE)
+        write_best(staging, state)
         paths = [staging / name if (staging / name).is_file() else folder / name for name in frozen_files]
         saving.finalize(self._model, staging, tag, "safetensors", paths)
 
@@ -281,6 +283,17 @@ def _remove_unused_frozen(folder: Path) -> None:
 
 
 # Restoring
+
+
+def load_weights(model: BaseModel, folder: Path, tag: str, *, with_attributes: bool = True) -> None:
+    """Give a model the weights of one step of its run, and the attributes that its mixins had at that step."""
+    stored = StoredCheckpoint(SatFolder(folder, tag))
+    match = weights.match(model, model.transformer.parallel_group, stored)
+    if report := match.report():
+        raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
+    if stored.manifest is not None and with_attributes:
+        run_attributes.restore_from_step(model, stored.manifest, stored.place)
+    match.copy()
 
 
 def restore_extra_models(model_set: ModelSet, resumption: Resumption, group: Group) -> None:

@@ -17,6 +17,9 @@ from sat.files import user_path
 ALTERNATIVES = (("train_iters", "epochs"), ("warmup", "warmup_steps", "warmup_epochs"))
 #: The settings that name data. In Python they may hold the data itself.
 DATA_SETTINGS = ("train_data", "valid_data", "test_data", "reference_data", "ptx_data", "perplexity_data")
+#: The last words of the metrics' names whose direction is known.
+_LOWER_IS_BETTER = ("loss", "perplexity", "error", "kl", "mse", "mae", "wer", "cer")
+_GREATER_IS_BETTER = ("accuracy", "reward", "margin", "f1", "precision", "recall", "auc", "bleu", "rouge", "match")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +112,11 @@ class TrainConfig(Config):
     eval_interval: int | None = setting(None, "steps between validations (default: a tenth of the run)", low=1)
     eval_iters: int = setting(100, "global batches in a validation, at most; 0 is all the data", low=0)
     eval_batch_size: int | None = setting(None, "the micro-batch size in evaluation (default: batch_size)", low=1)
+    keep_best: str | None = setting(None, "a validation metric, such as val_loss, whose best step is the run's result")
+    greater_is_better: bool | None = setting(None, "the direction of that metric (default: by its name)")
+    early_stopping_patience: int | None = setting(
+        None, "stop after this many validations without a better keep_best (default: val_loss)", low=1
+    )
     tensorboard: bool = setting(True, "write TensorBoard's files")
     summary_dir: str | None = setting(None, "TensorBoard's folder (default: tensorboard, in the run's folder)")
     wandb: bool = setting(False, "report to Weights & Biases")
@@ -131,6 +139,7 @@ class TrainConfig(Config):
         if self.loss_scale and not self.fp16:
             raise ConfigError("loss_scale is for fp16. Set fp16, or drop it.")
         self._check_layout()
+        self._check_watched_metric()
 
     @property
     def stages(self) -> int:
@@ -147,6 +156,18 @@ class TrainConfig(Config):
         """Whether the config says which parameters train, so that no default freezes any."""
         return bool(self.train_only or self.freeze or self.freeze_layers)
 
+    @property
+    def watched_metric(self) -> str | None:
+        """The metric that `keep_best` and `early_stopping_patience` go by, or None if neither is set."""
+        return self.keep_best or ("val_loss" if self.early_stopping_patience else None)
+
+    @property
+    def watches_maximum(self) -> bool:
+        """Whether a greater value of `watched_metric` is a better one."""
+        if self.greater_is_better is not None:
+            return self.greater_is_better
+        return str(self.watched_metric).lower().rpartition("_")[2] in _GREATER_IS_BETTER
+
     def check_learning_rates(self) -> None:
         """Raise if `min_lr` is above `lr`. A task that chooses `lr` later calls this again."""
         if self.min_lr is not None and self.lr is not None and self.min_lr > self.lr:
@@ -158,6 +179,24 @@ class TrainConfig(Config):
             raise ConfigError(f"train_data_weights needs a positive number for each of the {count} train_data.")
         if self.split and ((self.split[1] and self.valid_data) or (self.split[2] and self.test_data)):
             raise ConfigError("split sets aside data that valid_data or test_data already names. Drop one.")
+
+    def _check_watched_metric(self) -> None:
+        metric = self.keep_best
+        if metric is None:
+            if self.greater_is_better is not None:
+                raise ConfigError("greater_is_better is the direction of keep_best. Set that too, or drop it.")
+            return
+        if not metric.startswith("val_"):
+            suggestion = f"val_{metric.removeprefix('eval_').removeprefix('test_') or 'loss'}"
+            raise ConfigError(f"keep_best is {metric!r}. Name a validation metric, such as {suggestion}.")
+        is_known = metric.lower().rpartition("_")[2] in (*_LOWER_IS_BETTER, *_GREATER_IS_BETTER)
+        if not is_known and self.greater_is_better is None:
+            raise ConfigError(
+                f"keep_best is {metric!r}, whose name does not say which way is better. Check its spelling, or set "
+                "greater_is_better to true or false."
+            )
+        if self.save is None:
+            raise ConfigError("keep_best keeps a checkpoint, so the run needs a folder. Set save.")
 
     def _check_layout(self) -> None:
         layers, zero = self.layers_per_stage, self.zero_stage

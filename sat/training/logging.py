@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TextIO
 
+import torch
 from tqdm import tqdm
 
 from sat.errors import ConfigError, printable
@@ -32,7 +33,26 @@ def as_total_and_weight(value: Any, weight: float, reduction: Reduction) -> tupl
     weight = float(weight)  # `Task.weight` may return a tensor, such as `mask.sum()`
     if reduction == "mean":
         return float(value) * weight, weight
-    return float(value), weight
+    return float(value), weight or 1.0  # a batch without labels counts too, as it would inside a larger one
+
+
+def with_loss_as_mean(
+    total: torch.Tensor, metrics: Mapping[str, Any], weight: Any, reductions: Mapping[str, Reduction]
+) -> dict[str, Any]:
+    """Return a task's metrics with "loss", its summed loss `total` over the batch's `weight`.
+
+    A metric that repeats `total` is a sum too, so it is divided likewise. Otherwise it would grow with the micro-batch.
+    """
+    total = total.detach().float().reshape(())
+    mean = total / (weight or 1)
+    means = {"loss": mean, **metrics}
+    for name, value in metrics.items():
+        if isinstance(value, tuple) or reductions.get(name, "mean") != "mean":
+            continue
+        value = value.detach().reshape(()) if isinstance(value, torch.Tensor) else float(value)
+        # They are compared on the device, so that the backward pass need not wait for the result.
+        means[name] = torch.where((total - value).abs() < 1e-6 * total.abs(), mean, value)
+    return means
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.checkpoint import checksums
-from sat.checkpoint.folders import HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names, shard_names
+from sat.checkpoint.folders import BEST_FILE, HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names, shard_names
 from sat.checkpoint.overwriting import hugging_face_weights
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.companions import companions_in, kind_of
@@ -27,7 +27,7 @@ PLOT_FILE = "loss.png"
 VERSION = 2
 
 #: The files that every run writes at the top of its folder.
-_RUN_FILES = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE)
+_RUN_FILES = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, BEST_FILE)
 #: A checkpoint is renamed with this prefix before it is deleted, so that a kill leaves no half of one.
 _REMOVED_PREFIX = ".sat-removed-"
 
@@ -110,13 +110,30 @@ def write_record(folder: Path, stretches: Sequence[Mapping[str, Any]]) -> None:
     write_json({"format": "sat-run", "version": VERSION, "config": config, "stretches": stretches}, folder / RUN_FILE)
 
 
-def prune(folder: Path, step: int, keep: int) -> None:
-    """Delete all but the last `keep` of the checkpoints up to `step`. A `keep` of 0 keeps them all."""
-    if not keep:
+def write_best(folder: Path, state: Mapping[str, Any]) -> None:
+    """Write best.json as the trainer's `state` of the last step says, or delete it if the run keeps no best step."""
+    best = state.get("best")
+    if best is None or not best["is_kept"] or best["step"] is None:
+        (folder / BEST_FILE).unlink(missing_ok=True)
         return
-    tags = [tag for tag in steps_in(folder) if int(tag) <= step]
-    for tag in tags[:-keep]:
-        shutil.rmtree((folder / tag).rename(folder / f"{_REMOVED_PREFIX}{tag}"))
+    found = {key: best[key] for key in ("step", "metric", "value")}
+    write_json({"format": "sat-best", "version": 1, **found, "latest": state["progress"]["step"]}, folder / BEST_FILE)
+
+
+def tidy(folder: Path, state: Mapping[str, Any], keep: int) -> None:
+    """Bring the folder in line with the checkpoint that has this `state`, and delete all but the last `keep` up to it.
+
+    A `keep` of 0 keeps all. The best step always stays, but one that was saved only as the best goes when it is beaten.
+    """
+    write_best(folder, state)
+    best = state.get("best") or {}
+    steps = [int(tag) for tag in steps_in(folder) if int(tag) <= state["progress"]["step"]]
+    unwanted = [step for step in steps if step == best.get("outdated_step")]
+    if keep:
+        unwanted += [step for step in steps if step not in unwanted][:-keep]
+    for step in unwanted:
+        if not (best.get("is_kept") and step == best["step"]):
+            shutil.rmtree((folder / str(step)).rename(folder / f"{_REMOVED_PREFIX}{step}"))
 
 
 def drop_pictures_after(folder: Path, task_files: Sequence[str], step: int) -> None:

@@ -6,23 +6,22 @@ import datetime
 import gc
 import itertools
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sat.checkpoint.folders import SatFolder
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.files import user_path
 from sat.model import ownership
 from sat.model.base_model import BaseModel
-from sat.model.pretrained import weights
-from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.weights import describe_origin
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
-from sat.training import checkpoints, model_setup, preview, run_attributes, run_folder
+from sat.training import checkpoints, model_setup, preview, run_folder
 from sat.training.batches import seed_all
+from sat.training.callbacks import Callback, check_callbacks
 from sat.training.config import TrainConfig
 from sat.training.config_files import Source, read_config
 from sat.training.engines import engine_class
@@ -37,16 +36,20 @@ from sat.training.task import Task, task_class
 from sat.training.trainer import Progress, Trainer
 
 
-def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: Any = None) -> BaseModel:
+def train(
+    config: Source | TrainConfig, model: BaseModel | None = None, reward: Any = None, callbacks: Sequence[Callback] = ()
+) -> BaseModel:
     """Train as `config` says, and return the model in eval mode. If the `save` folder has a checkpoint, resume it.
 
-    Under a launcher such as torchrun, every rank must call this.
+    With `keep_best` it has the best step's weights. Under a launcher such as torchrun, every rank must call this.
 
     Args:
         config: A dict of settings, the path of a YAML or JSON file, or a `TrainConfig`.
         model: A model to train in place, instead of the one that the config names.
         reward: For PPO, instead of the config's: a model, or `reward(prompts, responses)` giving a number for each.
+        callbacks: Instances of `sat.training.Callback`, which are called in this order at each event of the run.
     """
+    check_callbacks(callbacks)
     if not isinstance(model, BaseModel | None):
         raise ConfigError(
             f"model must be a BaseModel, not a {type(model).__name__}. from_pretrained returns (model, args)."
@@ -55,7 +58,7 @@ def train(config: Source | TrainConfig, model: BaseModel | None = None, reward: 
     task = make_task(read_config(config, tensor_size=tensor_size, saves_by_default=False))
     if reward is not None:
         task.set_reward(reward)
-    return run(task, model)
+    return run(task, model, callbacks=callbacks)
 
 
 def make_task(config: TrainConfig) -> Task:
@@ -71,6 +74,7 @@ def run(
     first_step: int = 0,
     loaded: Resumption | None = None,
     try_numbered_folders: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> BaseModel:
     """Set up the task's run, train it, and return the model. `sat.train`, `sat train` and `training_main` end up here.
 
@@ -95,7 +99,7 @@ def run(
             if watch is not None:
                 watch.log = console.note
             try:
-                trainer = _create_trainer(task, model, layout, console, resumption, first_step)
+                trainer = _create_trainer(task, model, layout, console, resumption, first_step, callbacks)
                 break
             except OtherRunError as error:
                 if not try_numbered_folders or resumption is None or resumption.folder != folder:
@@ -116,6 +120,8 @@ def run(
             trainer.release(gather)
             if folder is not None and trainer.progress.step:
                 console.say(f"Step {trainer.progress.step} is in {folder}.")
+            if trainer.best_step.best is not None and trainer.best_step.best.last_step is not None:
+                console.say(trainer.best_step.describe())
     if received_signal:
         exit_for_signal(received_signal)
     return trainer.model
@@ -165,6 +171,7 @@ def _create_trainer(
     console: Console,
     resumption: Resumption | None,
     first_step: int,
+    callbacks: Sequence[Callback],
 ) -> Trainer:
     """Get the models and the data ready, restore the checkpoint if there is one, and print a summary of the run."""
     config, world = task.config, layout.world
@@ -186,20 +193,22 @@ def _create_trainer(
             task.load_state_dict(resumption.state["task"])
             world.together(lambda: checkpoints.restore_extra_models(ModelSet(model, task), resumption, layout.tensor))
             if passed is not None:  # last of all, since it cannot be undone
-                _load_weights_into(model, layout, resumption)
+                has_attributes = resumption.state.get("version") != 1
+                checkpoints.load_weights(model, resumption.folder, resumption.tag, with_attributes=has_attributes)
 
     summary = _describe_run(model, task, layout)  # before an engine shards the model
     if passed is None and resumption is None:
         summary += _describe_starting_weights(model, task)
-    trainer = Trainer(model, task, layout, console, progress, identity, resumption)
+    trainer = Trainer(model, task, layout, console, progress, identity, resumption, callbacks)
     if resumption is not None:
         world.together(lambda: checkpoints.restore_optimizer(trainer.engine, resumption))
         summary += _describe_resumption(resumption, trainer)
         if resumption.folder == config.run_folder:
             if names := world.on_first(resumption.set_damaged_aside):
                 summary.append(f"The damaged steps are kept as {listing(names)}.")
+            state = resumption.state | {"best": trainer.best_step.state_dict()}
             # A run that was killed just after its last save may not have done this.
-            world.on_first(lambda: run_folder.prune(resumption.folder, progress.step, config.keep_last))
+            world.on_first(lambda: run_folder.tidy(resumption.folder, state, config.keep_last))
     if not trainer.is_finished:
         summary.append(
             f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak learning rate of {config.lr:.3g}."
@@ -259,17 +268,6 @@ def _starting_model(
 
 
 # Resuming
-
-
-def _load_weights_into(model: BaseModel, layout: Layout, resumption: Resumption) -> None:
-    """Give a model that was passed the checkpoint's weights, and the attributes that its mixins had at that step."""
-    stored = StoredCheckpoint(SatFolder(resumption.folder, resumption.tag))
-    match = weights.match(model, layout.tensor, stored)
-    if report := match.report():
-        raise CheckpointError(f"{report} So it is a run of another model. Set save to another folder.")
-    if stored.manifest is not None and resumption.state.get("version") != 1:  # version 1 recorded no attributes
-        run_attributes.restore_from_step(model, stored.manifest, stored.place)
-    match.copy()
 
 
 def _stored_progress(resumption: Resumption, config: TrainConfig, layout: Layout) -> Progress:
@@ -349,6 +347,10 @@ def _describe_resumption(resumption: Resumption, trainer: Trainer) -> list[str]:
         heading = "Changed" if trainer.positions else "No step is left, so these have no effect"
         lines.append(f"{heading}: {'; '.join(changes)}.")
 
+    if "best" in resumption.state and trainer.config.keep_best:
+        best_step = resumption.state["best"]["step"]
+        if resumption.state["best"]["is_kept"] and best_step != trainer.best_step.kept_step:
+            lines.append(f"{trainer.folder} lacks the best step, {best_step}, so the search for one starts again.")
     for tag, faults in resumption.damaged.items():
         lines.append(f"Warning: step {tag} is damaged, so the run goes back to step {resumption.tag}: {faults}.")
     return lines

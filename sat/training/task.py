@@ -19,7 +19,7 @@ from sat.training.batches import MicroBatch, micro_batches
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import Fingerprint, fingerprint_of
 from sat.training.layout import Layout
-from sat.training.logging import MetricTotals, Reduction, as_total_and_weight
+from sat.training.logging import MetricTotals, Reduction, as_total_and_weight, with_loss_as_mean
 from sat.training.optim import set_precision
 from sat.training.passages import Passage, next_token_passages
 
@@ -175,6 +175,7 @@ class Task:
 
         The trainer divides the loss by the `weight` of the whole global batch. A metric is a mean over this batch's
         `weight`, or a pair (sum, count) if it averages over something else, or a value for one of the `reductions`.
+        The summed loss itself may be a metric too, and is then logged as its mean.
         """
         raise NotImplementedError
 
@@ -359,9 +360,10 @@ class Task:
         total, metrics = self.loss(model, batch)
         weight = self.weight(batch)
         result: dict[str, Any] = {"weight": weight, "loss": float(total)}
-        for name, value in metrics.items():
-            pair = as_total_and_weight(value, weight, self.reductions.get(name, "mean"))
-            result[name] = pair if isinstance(value, tuple) else pair[0]
+        means = with_loss_as_mean(torch.as_tensor(total), metrics, weight, self.reductions)
+        for name in metrics:
+            pair = as_total_and_weight(means[name], weight, self.reductions.get(name, "mean"))
+            result[name] = pair if isinstance(means[name], tuple) or pair[1] != weight else pair[0]
         return result
 
     def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:

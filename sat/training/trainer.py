@@ -5,7 +5,7 @@ import math
 import signal
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +16,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sat.errors import ConfigError, TrainingError
+from sat.errors import CheckpointError, ConfigError, TrainingError
 from sat.model.base_model import BaseModel
+from sat.model.pretrained import lineage
 from sat.mpu.eval_mode import switched_to_eval
 from sat.training import checkpoints, run_folder
 from sat.training.batches import MicroBatch, read_in_lockstep
+from sat.training.best_step import Best, BestStep
+from sat.training.callbacks import Callback, Callbacks
 from sat.training.engines import engine_class
 from sat.training.engines.base import TaskModule
 from sat.training.identity import Identity
@@ -66,6 +69,7 @@ class Trainer:
         progress: Progress,
         identity: Identity,
         resumption: Resumption | None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         config = task.config
         self.model, self.task, self.config = model, task, config
@@ -78,6 +82,9 @@ class Trainer:
         self.positions = self._remaining_positions()
         self.steps = progress.step + math.ceil(len(self.positions) / self.global_batch)
         self.schedule = Schedule(config, self.steps, task.epoch_size and task.epoch_size / self.global_batch)
+        self.best_step = BestStep(task, self.global_batch, _stored_best(resumption, self.folder))
+        if self.best_step.is_out_of_patience:
+            self._end_early()
 
         #: The step that the folder has a checkpoint of, or -1 if the current step's must be written again.
         self._saved_step = progress.step if resumption is not None and resumption.folder == self.folder else 0
@@ -88,10 +95,14 @@ class Trainer:
 
         self.engine = engine_class(config)(TaskModule(model, task, layout))
         self.shards_parameters = self.engine.shards_parameters
+        self.has_whole_model = not self.shards_parameters and layout.pipe.size == 1
         self._parameter_ids = [id(parameter) for parameter in model.parameters()]
+        self._callbacks = Callbacks(callbacks, self, resumption.state.get("callbacks", {}) if resumption else {})
 
         self._metrics = Metrics(self.folder) if layout.is_first else None
         self._window = MetricTotals(task.reductions, progress.window)
+        #: The metrics of the current step alone, if a callback wants them.
+        self._step_totals = MetricTotals(task.reductions) if self._callbacks.handles("on_step_end") else None
         #: The work since the last line of the log, from which the speed is reported.
         self._work = {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
         self._reported_unread: set[str] = set()
@@ -105,6 +116,10 @@ class Trainer:
             raise ConfigError("This data has no length, so epochs mean nothing. Set train_iters.")
         return range(progress.samples, math.ceil((config.epochs or 1) * epoch_size))
 
+    def _end_early(self) -> None:
+        """Make the current step the last. The learning rate schedule stays as it was planned."""
+        self.steps, self.positions = self.progress.step, range(self.progress.samples, self.progress.samples)
+
     @property
     def is_finished(self) -> bool:
         """Whether the run that was resumed has no step left to take or to log."""
@@ -115,20 +130,23 @@ class Trainer:
     def train(self) -> int:
         """Train to the end, and save. Returns the signal that stopped the run, or 0. Always call `close` afterwards."""
         interrupts, progress = Interrupts(), self.progress
-        if not self.is_finished:
-            self.layout.world.together(self._open_metrics)
         self.console.start(progress.step, self.steps, self.task.progress_metrics)
         self.task.reached(progress.step)
+        if not self.is_finished:
+            self._check_watched_metric()
+            self.layout.world.together(self._open_metrics)
         self._plotted_at = time.monotonic()
 
         steps: Any = self.task.steps(self.positions, self.layout)
         with interrupts.deferred(), closing(steps):  # closing the generator stops the data loader's workers
+            self._notify("on_train_begin")
             if progress.unreported is not None:
                 self._work = progress.unreported["work"]
-                self._report(progress.unreported["line"])
                 self._saved_step = -1  # save again, because the checkpoint still marks this step as not logged
+                self._report(progress.unreported["line"], progress.unreported.get("step_metrics", {}))
+                self._save_if_due()
             received = self._take_steps(steps, interrupts)
-            self.save()
+            self._save_and_notify()
             if self._metrics is not None:
                 self._metrics.plot(self.task.extra_plots)
             # A signal may arrive during the last step or the save.
@@ -136,12 +154,17 @@ class Trainer:
         if received:
             advice = " The same command resumes." if self.folder else ""
             self.say(f"Stopped by {signal.Signals(received).name} at step {progress.step}.{advice}")
+        elif self.best_step.is_out_of_patience:
+            patience = self.config.early_stopping_patience
+            self.say(f"Stopped early at step {progress.step}: the last {patience} validations were no better.")
+        elif self._callbacks.wants_stop and progress.step < self.steps:
+            self.say(f"Stopped by a callback at step {progress.step}.")
         return received
 
     def _take_steps(self, steps: Iterator[list[MicroBatch]], interrupts: Interrupts) -> int:
-        """Step until the data ends or `exit_interval` is reached, and return 0; or until a signal, and return that."""
+        """Step until the data ends or the run is to stop, and return 0; or until a signal, and return that."""
         config, progress, task = self.config, self.progress, self.task
-        while True:
+        while not (self._callbacks.wants_stop or self.best_step.is_out_of_patience):
             began = time.perf_counter()
             with self._saving_on_error():
                 batches = self.layout.world.together(lambda: next(steps, None))
@@ -169,11 +192,11 @@ class Trainer:
             self._work["samples"] += samples
             self.console.advance()
             task.reached(progress.step)
-            self._report(line)
-            if config.save_interval and progress.step % config.save_interval == 0:
-                self.save()
+            self._report(line, self._step_metrics())
+            self._save_if_due()
             if config.exit_interval and progress.step % config.exit_interval == 0:
                 return 0
+        return 0
 
     def _update(self, batches: list[MicroBatch]) -> dict[str, Any]:
         """Make one optimizer update. Returns its learning rate, gradient norm and loss scale, for the log."""
@@ -195,11 +218,21 @@ class Trainer:
                 "The model's parameters changed during the run. Add and delete mixins before it starts."
             )
         line["grad_norm"] = self.engine.step(line["lr"], scale)
-        if self.layout.tensor.rank == 0:
-            for metrics, weight in zip(all_metrics, weights, strict=False):
-                self.record(metrics, weight)
-        self._count_skips(math.isinf(line["grad_norm"]))
+        was_skipped = math.isinf(line["grad_norm"])
+        if not (was_skipped and self._has_infinite_loss(all_metrics)) and self.layout.tensor.rank == 0:
+            for metrics, weight, batch in zip(all_metrics, weights, batches, strict=False):
+                if weight or batch.count:
+                    self.record(metrics, weight)
+        self._count_skips(was_skipped)
         return line
+
+    def _has_infinite_loss(self, all_metrics: list[dict[str, Any]]) -> bool:
+        """Return whether any micro-batch of the update, on any rank, had a loss that is not finite.
+
+        The whole update is then left out of the log, since the layout decides which samples share that micro-batch.
+        """
+        losses = [as_total_and_weight(metrics["loss"], 1, "mean")[0] for metrics in all_metrics]
+        return any(self.layout.world.gather_objects(not all(map(math.isfinite, losses))))
 
     def _count_skips(self, was_skipped: bool) -> None:
         """Update the loss scale after an update, and end the run if too many in a row were not finite."""
@@ -257,6 +290,8 @@ class Trainer:
             total, count = as_total_and_weight(value, weight, self.task.reductions.get(name, "mean"))
             if math.isfinite(total):  # a skipped step must not spoil the mean
                 self._window.add(name, total, count)
+                if self._step_totals is not None:
+                    self._step_totals.add(name, total, count)
 
     def infer(self, function: Callable[[Any, Any], Any], data: Any) -> Any:
         with switched_to_eval(self.engine.module), torch.no_grad():
@@ -307,15 +342,47 @@ class Trainer:
             run_folder.drop_pictures_after(self.folder, self.task.output_files, last_logged)
         self._metrics.open(self.config, last_logged)
 
-    def _report(self, line: dict[str, Any]) -> None:
-        """Validate and log after a step, if either is due. `line` is what `_update` returned."""
-        step = self.progress.step
-        self.progress.unreported = {"line": line, "work": self._work}
+    def _check_watched_metric(self) -> None:
+        """Validate once before the first step, so that a `keep_best` that validation never gives costs no training."""
+        if self.config.watched_metric is None or self.best_step.has_seen_metric:
+            return
+        if not self._callbacks.handles("on_evaluate"):  # a callback may add the metric, which shows only when it runs
+            self.best_step.check_metric({f"val_{name}": value for name, value in self.task.validate("valid").items()})
+
+    def _notify(self, event: str) -> None:
+        """Call the callbacks at an event that has no metrics."""
+        self._add_to_next_line(self._callbacks.call(event, self.progress.step, {}))
+
+    def _add_to_next_line(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            if self.layout.is_first and math.isfinite(value):
+                self._window.add(name, value, 1)
+
+    def _step_metrics(self) -> dict[str, Any]:
+        """Return all ranks' metrics of the step that has just ended, or `{}` if no callback wants them."""
+        if self._step_totals is None:
+            return {}
+        self._step_totals.pool(self.layout.world)
+        metrics = self.layout.world.gather_objects(self._step_totals.results())[0]
+        self._step_totals.totals.clear()
+        return {"loss": None, **metrics}
+
+    def _report(self, line: dict[str, Any], step_metrics: dict[str, Any]) -> None:
+        """Call the callbacks after a step, and validate and log if either is due. `line` is what `_update` returned."""
+        step, before = self.progress.step, self.progress.unreported or {}
+        self.progress.unreported = before | {"line": line, "work": self._work, "step_metrics": step_metrics}
+        if message := self.best_step.adopt_settings():
+            self.say(message)
         with self._saving_on_error():
+            logged = self._callbacks.call("on_step_end", step, step_metrics | line)
+            if logged and not before.get("is_in_window"):
+                self._add_to_next_line(logged)
+                self.progress.unreported["is_in_window"] = True
             scores = self._validate()
             if scores or step == self.steps or step % self.config.log_interval == 0:
                 self._log(line | scores)
         self.progress.unreported = None
+        self._callbacks.end_step()
 
     def _validate(self) -> dict[str, float]:
         """Return the validation metrics if they are due at this step, and after the last step the test metrics too."""
@@ -324,6 +391,13 @@ class Trainer:
         if step % interval and step != self.steps:
             return {}
         scores = {f"val_{name}": value for name, value in task.validate("valid").items()}
+        if self._callbacks.handles("on_evaluate") or self.config.watched_metric:
+            scores = self.layout.world.gather_objects(scores)[0]  # all ranks must come to the same decision
+            scores |= self._callbacks.call("on_evaluate", step, scores)
+            self.best_step.update(step, scores)
+        if self.best_step.is_out_of_patience and step != self.steps:
+            self._end_early()
+            task.reached(step)  # again, since a task may have work to do at the last step
         if step == self.steps:
             scores |= {f"test_{name}": value for name, value in task.validate("test").items()}
         task.illustrate(step)
@@ -345,6 +419,8 @@ class Trainer:
             line["skipped"] = progress.skipped
         if progress.skipped_samples:
             line["skipped_samples"] = progress.skipped_samples
+        if self._callbacks.handles("on_log"):
+            line |= self._callbacks.call("on_log", progress.step, self.layout.world.gather_objects(line)[0])
 
         if self._metrics is not None:
             self._metrics.write(line)
@@ -358,11 +434,32 @@ class Trainer:
 
     # Saving
 
+    def _save_if_due(self) -> None:
+        """Save after a step, if `save_interval`, a callback or `keep_best` asks for it."""
+        step, interval = self.progress.step, self.config.save_interval
+        is_due = self._callbacks.wants_save or bool(interval and step % interval == 0)
+        if is_due or step == self.steps:
+            self.best_step.keep_for_good(step)
+        if is_due or self.best_step.kept_step == step:
+            self._save_and_notify()
+        self._callbacks.wants_save = False
+
+    def _save_and_notify(self) -> None:
+        if self.folder is not None and self._saved_step != self.progress.step:
+            self.save()
+            self._notify("on_save")
+
     def save(self) -> None:
         """Write a checkpoint of the current step, unless the folder has one. Every rank must call this."""
+        if self.folder is not None and self._saved_step != self.progress.step:
+            try:
+                self._callbacks.collect_states()
+            finally:  # a callback that cannot give its state must not cost the steps
+                self._write_checkpoint(self.folder)
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        assert self._saver is not None
         progress, world = self.progress, self.layout.world
-        if self._saver is None or self.folder is None or self._saved_step == progress.step:
-            return
         self._window.pool(world)
         if self._metrics is not None:
             self._metrics.flush()
@@ -377,16 +474,18 @@ class Trainer:
             "stretches": self._stretches,
             "identity": self._identity.state(),
         }
+        optional = {"best": self.best_step.state_dict(), "callbacks": self._callbacks.state_dict()}
+        state |= {key: value for key, value in optional.items() if value}
         # No step has run in this folder, so the record is that of the run that `load` names.
         if not self._has_recorded_settings:
-            world.on_first(partial(run_folder.write_record, self.folder, self._stretches))
-        self._saver.save(self.engine, self.folder, progress.step, run_folder.as_json(state))
+            world.on_first(partial(run_folder.write_record, folder, self._stretches))
+        self._saver.save(self.engine, folder, progress.step, run_folder.as_json(state))
         self._saved_step = progress.step
         self.console.note(f"Saved step {progress.step}.")
-        world.on_first(partial(self._prune_and_plot, self.folder))
+        world.on_first(partial(self._prune_and_plot, folder, state))
 
-    def _prune_and_plot(self, folder: Path) -> None:
-        run_folder.prune(folder, self.progress.step, self.config.keep_last)
+    def _prune_and_plot(self, folder: Path, state: Mapping[str, Any]) -> None:
+        run_folder.tidy(folder, state, self.config.keep_last)
         if self._metrics is not None and time.monotonic() - self._plotted_at > _PLOT_SECONDS:
             self._metrics.plot(self.task.extra_plots)
             self._plotted_at = time.monotonic()
@@ -423,8 +522,14 @@ class Trainer:
     # The end
 
     def release(self, gather: bool) -> None:
-        """Take the model back from the engine. With `gather`, what the engine has sharded is made whole."""
+        """Take the model back from the engine. With `gather` it is made whole, and gets the best step's weights."""
         self.engine.release(gather)
+        self.has_whole_model |= gather
+        kept_step = self.best_step.kept_step
+        if gather and self.folder is not None and kept_step not in (None, self.progress.step):
+            self.layout.world.together(partial(checkpoints.load_weights, self.model, self.folder, str(kept_step)))
+            lineage.note_saved(self.model, self.folder, str(kept_step))
+        self._notify("on_train_end")
         if self.layout.world.size > 1:  # no rank may stop watching for failures while another can still fail
             dist.barrier()
 
@@ -433,3 +538,16 @@ class Trainer:
         self.model.eval()
         if self._metrics is not None:
             self._metrics.close()
+
+
+def _stored_best(resumption: Resumption | None, folder: Path | None) -> Best | None:
+    """Return the checkpoint's record of the best step, unless the run's folder lacks the step that it promises."""
+    if resumption is None or "best" not in resumption.state:
+        return None
+    try:
+        best = Best(**resumption.state["best"])
+    except TypeError:
+        path = resumption.folder / resumption.tag / run_folder.STATE_FILE
+        raise CheckpointError(f"{path} is damaged. Restore it.") from None
+    has_step = folder is not None and str(best.step) in run_folder.steps_in(folder)
+    return best if has_step or best.step is None or not best.is_kept else None

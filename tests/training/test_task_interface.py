@@ -190,3 +190,33 @@ def test_rlhf_takes_only_documented_names_from_the_trainer():
                 assert node.module == "sat.training", path
                 for name in (alias.name for alias in node.names):
                     assert name in sat.training.__all__ and re.search(rf"\b{name}\b", page), (path, name)
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_metrics_do_not_depend_on_the_micro_batch_even_if_one_is_the_summed_loss(tmp_path, spoilt):
+    class Summing(Rows):
+        name = "summing"
+        reductions = {"rows": "sum"}  # noqa: RUF012
+
+        def weight(self, batch):  # the first row has no label
+            return int((batch["ids"] != ROWS[0]).any(1).sum())
+
+        def loss(self, model, batch):
+            rows = batch["ids"]
+            total = -(model.log_probs(rows).mean(1) * (rows != ROWS[0]).any(1)).sum()
+            if spoilt and model.training and (rows == ROWS[5]).all(1).any():
+                total = total * torch.inf
+            return total, {"loss": total, "again": total.detach(), "number": total.item(), "rows": len(rows)}
+
+    start, found = tiny(), []
+    for size in (1, 4):
+        settings = {"task": "summing", "valid_data": "rows", "train_iters": 2, "eval_interval": 2, "save": f"by{size}"}
+        sat.train(RUN | settings | {"batch_size": size, "gradient_accumulation_steps": 4 // size}, copy.deepcopy(start))
+        [line] = lines(tmp_path / f"by{size}")
+        found.append({key: value for key, value in line.items() if "second" not in key and value is not None})
+        for prefix in ("", "val_"):
+            assert [line[prefix + "again"], line[prefix + "number"]] == pytest.approx([line[prefix + "loss"]] * 2)
+        assert (line["rows"], line["val_rows"]) == (4 if spoilt else 8, 8)
+    assert found[0] == pytest.approx(found[1], rel=1e-4)
+    if spoilt:
+        assert found[0]["loss"] == pytest.approx(start.loss(ROWS[1:4]).item())

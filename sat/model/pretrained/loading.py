@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter, open_folder
+from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, chosen_iteration, is_adapter, open_folder
 from sat.errors import CheckpointError, ConfigError, ModelNotFoundError, listing, warn
 from sat.model import settings
 from sat.model.core import HookedModel
@@ -178,7 +178,7 @@ def open_with_adapter(
     has_model = any((folder / config).is_file() for config in (SAT_CONFIG, HF_CONFIG))
     base = adapters.base_of(folder) if is_adapter(folder) and not has_model else None
     if base is None:
-        stored = StoredCheckpoint(open_folder(folder, iteration), weights)
+        stored = StoredCheckpoint(open_folder(folder, chosen_iteration(folder, iteration)), weights)
         return stored, stored.adapter
     shared = {key: location[key] for key in ("home_path", "token", "cache_dir", "local_files_only") if key in location}
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sat.checkpoint import version1_runs
-from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder, open_folder
+from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder, chosen_iteration, open_folder
 from sat.checkpoint.hf_config import HuggingFaceFormat, copied_options
 from sat.checkpoint.hf_names import NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
@@ -206,7 +206,7 @@ def open_checkpoint(
 ) -> StoredCheckpoint:
     """Open the checkpoint that `name` stands for, downloading it if need be. `weights=False` skips the weights."""
     folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
-    return StoredCheckpoint(open_folder(folder, iteration), weights)
+    return StoredCheckpoint(open_folder(folder, chosen_iteration(folder, iteration)), weights)
 
 
 def _refuse_other_causality(folder: HuggingFaceFolder, is_causal: bool, has_parts: bool) -> None:

@@ -19,6 +19,7 @@ from sat.sharding import ShardSpec
 from sat.training.batches import MicroBatch, seed_all
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
+from sat.training.logging import with_loss_as_mean
 from sat.training.optim import make_optimizer
 from sat.training.task import Task
 
@@ -98,7 +99,7 @@ class TaskModule(nn.Module):
                 "The loss must be one number that depends on a parameter that trains. Check what is frozen."
             )
         total = total.float().reshape(())
-        metrics = {"loss": total.detach() / (self.task.weight(batch.data) or 1), **metrics}
+        metrics = with_loss_as_mean(total, metrics, self.task.weight(batch.data), self.task.reductions)
         # `0 * total` is NaN if the loss is not finite. That spoils the gradients, which are what every rank checks.
         scaled = total * (factor + 0 * total.detach())
         return scaled, _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, metrics)

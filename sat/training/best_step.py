@@ -1,0 +1,122 @@
+"""Follows one validation metric through a run, for the settings `keep_best` and `early_stopping_patience`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sat.errors import ConfigError, did_you_mean, listing
+from sat.training.task import Task
+
+
+@dataclass
+class Best:
+    """The best validation so far. A checkpoint keeps it in trainer.json, under these field names."""
+
+    metric: str
+    greater_is_better: bool
+    #: Whether the best step has a checkpoint, as it does with `keep_best`.
+    is_kept: bool
+    #: What was validated on: the data's fingerprints, and the most samples that were read.
+    measured_on: list[Any]
+    #: The best step and its value. They are None until a validation gives a finite number.
+    step: int | None = None
+    value: float | None = None
+    #: The validations since the best one, and the step of the last of them.
+    waited: int = 0
+    last_step: int | None = None
+    #: Whether the best step was saved only for being the best. If the best before it was, that is `outdated_step`.
+    is_extra: bool = False
+    outdated_step: int | None = None
+
+    @property
+    def basis(self) -> list[Any]:
+        """What two validations must have in common to be compared."""
+        return [self.metric, self.greater_is_better, self.is_kept, self.measured_on]
+
+
+class BestStep:
+    """Keeps a run's `Best` up to date, and says when to save and when to stop. Every rank has an equal one."""
+
+    def __init__(self, task: Task, global_batch: int, stored: Best | None) -> None:
+        config = self._config = task.config
+        #: The record to begin with under this start's settings, or None if they watch no metric.
+        self._fresh: Best | None = None
+        if config.watched_metric is not None:
+            datasets = task.datasets.get("valid", [])
+            fingerprints = [getattr(dataset, "fingerprint", str(len(dataset))) for dataset in datasets]
+            measured_on = [*fingerprints, config.eval_iters * global_batch]
+            self._fresh = Best(config.watched_metric, config.watches_maximum, bool(config.keep_best), measured_on)
+        #: A stored record stays until the run takes a step. So a start that trains nothing loses no best step.
+        self.best = stored or self._fresh
+
+    @property
+    def _is_current(self) -> bool:
+        return self.best is not None and self._fresh is not None and self.best.basis == self._fresh.basis
+
+    @property
+    def has_seen_metric(self) -> bool:
+        """Whether a validation of this run has given the metric that the settings name."""
+        return self._is_current and self.best is not None and self.best.last_step is not None
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        patience = self._config.early_stopping_patience
+        return self._is_current and self.best is not None and patience is not None and self.best.waited >= patience
+
+    @property
+    def kept_step(self) -> int | None:
+        """The best step, if the run keeps its checkpoint."""
+        return self.best.step if self.best is not None and self.best.is_kept else None
+
+    def adopt_settings(self) -> str | None:
+        """Start again if the settings or the validation data have changed. Returns a message if that drops a step."""
+        if self._is_current:
+            return None
+        dropped, self.best = self.best, self._fresh
+        if dropped is None or dropped.step is None:
+            return None
+        return f"keep_best or the validation has changed, so step {dropped.step} no longer counts as the best."
+
+    def check_metric(self, scores: Mapping[str, float]) -> None:
+        """Raise unless a validation's `scores` have the metric that is watched."""
+        metric = self._config.watched_metric
+        setting = "keep_best" if self._config.keep_best else "early_stopping_patience"
+        if not scores:
+            raise ConfigError(f"{setting} needs validation data. Set valid_data, or split: 95,5.")
+        if metric not in scores:
+            raise ConfigError(
+                f"{setting} watches {metric}, but validation gives only {listing(scores)}. "
+                f"Set keep_best to one of them.{did_you_mean(metric, scores)}"
+            )
+
+    def update(self, step: int, scores: Mapping[str, float]) -> None:
+        """Take in a step's validation. A step whose validation is repeated after an error counts once."""
+        best = self.best
+        if best is None or best.last_step == step:
+            return
+        self.check_metric(scores)
+        value, sign = float(scores[best.metric]), 1 if best.greater_is_better else -1
+        best.last_step = step
+        if math.isfinite(value) and (best.value is None or sign * value > sign * best.value):
+            best.outdated_step = best.step if best.is_extra else None
+            best.step, best.value, best.waited = step, value, 0
+            best.is_extra = best.is_kept
+        else:
+            best.waited += 1
+
+    def keep_for_good(self, step: int) -> None:
+        """Note that a step is saved for another reason too, so that a better one does not replace it."""
+        if self.best is not None and self.best.step == step:
+            self.best.is_extra = False
+
+    def describe(self) -> str:
+        """Return a sentence about the best step so far."""
+        assert self.best is not None
+        if self.best.step is None:
+            return f"No validation has given a finite {self.best.metric}, so there is no best step."
+        use = " That is the step which the run's folder opens as." if self.best.is_kept else ""
+        return f"The best {self.best.metric} is {self.best.value:.4g}, at step {self.best.step}.{use}"
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return None if self.best is None else asdict(self.best)
