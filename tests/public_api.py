@@ -53,12 +53,19 @@ def shown(default):
     return repr(default) if is_plain else "..."
 
 
-def signature(function):
+def earlier_signatures(function):
+    """The signature without its last optional parameters. Adding one at the end breaks no call."""
+    parameters = list(inspect.signature(function).parameters.values())
+    while parameters and parameters.pop().default is not inspect.Parameter.empty:
+        yield signature(function, len(parameters))
+
+
+def signature(function, count=None):
     parameters = [
         p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else _Text(shown(p.default)))
         for p in inspect.signature(function).parameters.values()
     ]
-    return str(inspect.Signature(parameters))
+    return str(inspect.Signature(parameters[:count]))
 
 
 class _Text(str):
@@ -100,7 +107,10 @@ def names(words):
         module, _, name = path.rpartition(".")
         is_first = first.setdefault(id(value), path) == path
         if name in words and (is_first or module in words or module.removeprefix("sat.") in words):
-            yield path + (signature(value) if is_first and is_ours(value) and inspect.isfunction(value) else "")
+            is_described = is_first and is_ours(value) and inspect.isfunction(value)
+            yield path + (signature(value) if is_described else "")
+            if is_described and words is ALL:
+                yield from (path + earlier for earlier in earlier_signatures(value))
     classes = {value: first[id(value)] for value in everything.values() if inspect.isclass(value) and is_ours(value)}
     described = {cls: path for cls, path in classes.items() if path.rpartition(".")[2] in words}
     # Users write a family's or a task's settings without ever naming its class.
