@@ -1,7 +1,7 @@
 """One call of `generate` or `stream`: it checks and tokenizes the prompts, decodes, and formats the results."""
 
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -62,6 +62,8 @@ class Request:
         self._max_steps = _max_steps(model, self._decoder_prompts, self._options)
         self._draft = _draft_model(model, self._options.draft)
         self._pad_token = _pad_token(model, self._options, self._stops)
+        #: Once decoding has ended: for each prompt, whether it reached a stop, and not `max_new_tokens`.
+        self.has_stopped: list[bool] = []
         if self._keywords and self._prompts:
             check_keywords_are_read(self._keywords, model.named_keywords(), self._trial_pass)
 
@@ -77,7 +79,7 @@ class Request:
         columns = [_like_a_column(self._input_ids, tokens)[..., None] for tokens, _ in steps if tokens]
         return torch.cat([prompts, *columns], -1)
 
-    def stream(self) -> Iterator[Any]:
+    def stream(self) -> OpenCall[Any]:
         """Return an iterator over the new pieces of text or, if the prompts were ids, over each step's tokens."""
         if self._options.num_beams > 1:
             raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
@@ -110,6 +112,7 @@ class Request:
             strategy = SamplingStrategy(sampler, rows, self._max_steps, self._pad_token)
             yield from decode(self._sampling_decoder(sampler), strategy, streaming=streaming)
             rows = strategy.rows
+        self.has_stopped = [row.done for row in rows]
         yield [], [row.finish() for row in rows]
 
     def _best_beams(self) -> list[list[int]]:
