@@ -178,13 +178,13 @@ class _Chat:
 
         A reply has room if its limit fits, or a quarter of the context.
         """
-        from sat.generation.request import chat_prompt_ids
+        from sat.generation.request import encode_chats
 
         options, context = GenerationOptions(**self._options), self._model.config.max_sequence_length or sys.maxsize
         limit: int = self._options.get("max_new_tokens", _DEFAULT_NEW_TOKENS)
         for dropped in range(0, len(self._turns) + 1, 2):
             messages = self._messages(self._turns[dropped:], question)
-            length = len(chat_prompt_ids(self._model.tokenizer, messages, options))
+            length = len(encode_chats(self._model.tokenizer, [messages], options)[0])
             if length + min(limit, context // 4) <= context:
                 break
         if length >= context:

@@ -18,6 +18,8 @@ from sat.generation.sampling import Sampler, SamplingStrategy
 from sat.generation.speculative import Drafter, DraftModel, SpeculativeDecoder, prompt_lookup
 from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
 from sat.mpu.random import shared_seed
+from sat.tokenization.chat_format import ChatFormat
+from sat.tokenization.messages import normalize_messages, normalize_tools
 from sat.tokenization.tokenizer import pad_rows
 from sat.tokenization.tool_schemas import tool_schemas
 
@@ -216,29 +218,38 @@ def _tokenize(model: LanguageModel, prompts: object, options: GenerationOptions)
         raise InputError("A prompt is a string, a list of chat messages, a list of either, or a tensor of token ids.")
     tokenizer: Any = model.tokenizer
     bos_token = _first_not_none(model.config.bos_token_id, getattr(tokenizer, "bos_token_id", None))
+    chats = iter(encode_chats(tokenizer, [prompt for prompt in prompts if not isinstance(prompt, str)], options))
     encoded = []
     for prompt in prompts:
         if isinstance(prompt, str):
             ids = tokenizer.encode(prompt)
             if not ids and bos_token is not None:
                 ids = [bos_token]
+            elif ids[:2] == [bos_token] * 2 and tokenizer.encode("")[:1] == [bos_token]:
+                ids = ids[1:]  # the text has its start token already, as a rendered chat does. Training adds none then
         else:
-            ids = chat_prompt_ids(tokenizer, prompt, options)
+            ids = next(chats)
         encoded.append(ids)
     return encoded
 
 
-def chat_prompt_ids(tokenizer: Any, messages: Conversation, options: GenerationOptions) -> list[int]:
-    """Return the ids after which the model writes the next turn of a chat, with the options' tools and variables."""
+def encode_chats(tokenizer: Any, chats: Sequence[Conversation], options: GenerationOptions) -> list[list[int]]:
+    """Return the ids after which the model writes the next turn of each chat, with the options' tools and variables.
+
+    They are normalised and rendered as training data is, so a turn is asked for with the ids that it was learnt after.
+    """
+    if not chats:
+        return []
     variables = dict(options.template_args or {})
     for name in ("messages", "tools", "add_generation_prompt", "tokenize"):
         if name in variables:
             raise InputError(f"template_args cannot set {name!r}, which generate passes to the template itself.")
-    if options.tools is not None:
-        variables["tools"] = tool_schemas(options.tools)
-    # Rendering and encoding are two calls, so that a tokenizer from transformers works too.
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables)
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    chat_format, tools = ChatFormat(tokenizer), normalize_tools(tool_schemas(options.tools))
+    encoded = []
+    for chat in chats:
+        text = chat_format.render(normalize_messages(chat), tools, variables, add_generation_prompt=True)
+        encoded.append(tokenizer.encode(text, add_special_tokens=False))
+    return encoded
 
 
 def _check_prompts(model: LanguageModel, prompts: list[list[int]]) -> None:

@@ -30,7 +30,7 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        template = tokenizer.chat_template or ""
+        template = getattr(tokenizer, "chat_template", None) or ""
         #: The template's Jinja source, or that of all its templates if it has several.
         self.source: str = "\n".join(template.values()) if isinstance(template, dict) else template
 

@@ -3,13 +3,17 @@
 import enum
 import json
 import random
+from pathlib import Path
 from typing import Any, Literal
 
 import pytest
 import torch
+from tokenizers.processors import TemplateProcessing
 
 from sat import AutoModel
 from sat.cli import main
+from sat.data_utils.conversation_encoder import ConversationEncoder
+from sat.data_utils.records import Record
 from sat.errors import CheckpointError, ConfigError, InputError
 from sat.tokenization import Tokenizer
 from sat.tokenization.tool_schemas import tool_schemas
@@ -174,3 +178,37 @@ def test_generate_passes_tools_and_variables(folder, monkeypatch):
         model.generate(CHAT, template_args="enable_thinking")
     with pytest.raises(InputError, match="cannot set 'tokenize'"):
         model.generate(CHAT, template_args={"tokenize": True})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss"])
+def test_generate_asks_with_the_ids_that_a_turn_was_learnt_after(folder, name):
+    source = Path(pytest.importorskip("trl").__file__).parent / "chat_templates" / f"{name}.jinja"
+    model = AutoModel.from_pretrained(folder)[0]
+    model.tokenizer.chat_template = source.read_text("utf-8")
+    turns = [
+        {"from": "human", "value": "Rain?"},
+        {"from": "function_call", "value": json.dumps(CALL["function"])},
+        {"from": "observation", "value": "dry"},
+        {"from": "gpt", "value": "No."},
+    ]
+    tools = json.dumps([{"name": "weather", "description": "Get it.", "parameters": {"properties": {}}}])
+    encoder = ConversationEncoder(model.tokenizer, model.tokenizer.eos_token_id)
+    learnt_after = []
+    for ids, mask in encoder.encode(Record({"conversations": turns, "tools": tools}, 1, "chat")):
+        learnt_after += [ids[:i] for i in range(1, len(ids)) if mask[i] and not mask[i - 1]]
+    seen = []
+    model.transformer.word_embeddings.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].tolist()))
+    for end in (1, 3):
+        model.generate(turns[:end], tools=tools, max_new_tokens=1)
+    assert seen == learnt_after
+
+
+def test_a_rendered_chat_gets_no_second_start_token(folder):
+    model = AutoModel.from_pretrained(folder, bos_token_id=256)[0]
+    seen = []
+    model.transformer.word_embeddings.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].tolist()))
+    model.generate("<|endoftext|>" * 2, max_new_tokens=1)  # this tokenizer adds none, so both are the user's
+    model.tokenizer.backend.post_processor = TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 256)])
+    model.generate("<|endoftext|>Hi", max_new_tokens=1)
+    model.generate("Hi", max_new_tokens=1)
+    assert seen == [[256, 256], *[model.tokenizer.encode("Hi")] * 2]
