@@ -16,7 +16,7 @@ from sat.files import user_path
 def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument(
-        "data", metavar="DATA", help="text, JSONL, a token file, a table with labels, or class folders of images"
+        "data", metavar="DATA", help="text, JSON, a table, Parquet, a token file, or class folders of images"
     )
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     group = parser.add_argument_group("what is measured")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="+", metavar="FILES", help="text, JSONL, CSV or TSV, gzipped or not; folders and globs too"
+        "files", nargs="+", metavar="FILES", help="text, JSON, CSV, TSV, Parquet or Arrow; folders and globs too"
     )
     parser.add_argument("--out", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
     tokenizer = "a folder, a name in SAT_HOME, or a Hugging Face repository (default: gpt2)"

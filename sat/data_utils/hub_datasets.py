@@ -102,8 +102,8 @@ def saved_files(folder: Path) -> list[Path] | None:
 
 
 def is_saved_metadata(path: Path) -> bool:
-    """Return whether a file is one of the JSON files that `save_to_disk` writes beside the data."""
-    if path.name in (_STATE, _INFO):
+    """Return whether a file is one that the `datasets` library keeps beside a saved dataset's own rows."""
+    if path.name in (_STATE, _INFO) or path.match("cache-*.arrow"):
         return path.with_name(_STATE).is_file() and path.with_name(_INFO).is_file()
     return path.name == _DICT
 

@@ -99,7 +99,8 @@ def _rows(data: Any, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     if not is_list and data.format["type"] != "custom":  # a transform's rows exist only in Python
         from sat.data_utils.formats import arrow
 
-        yield from arrow.rows_of(data.with_format("arrow").iter(_ROWS_AT_A_TIME), only)
+        shown = None if data.format["output_all_columns"] else data.format["columns"]
+        yield from arrow.rows_of(data.with_format("arrow", shown).iter(_ROWS_AT_A_TIME), only)
         return
     for number, row in enumerate(data):
         place = f"Row {number} (counting from 0) of the {type(data).__name__} that was given as data"

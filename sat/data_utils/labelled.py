@@ -299,7 +299,7 @@ class LabelledSamples(Samples):
         self._merges = entry.metadata["merges"]
         self._documents, self._labels = CachedDocuments(Path(name), entry, "line"), entry.array("labels", "<i4")
         # The rows of all files are in one entry. These name a row by its own file, and say where each file's rows end.
-        self._files = [CachedDocuments(file.path, entry, "line") for file in files]
+        self._files = [CachedDocuments(file.path, entry, file.unit) for file in files]
         self._ends = entry.metadata["ends"]
         chosen = cache.entry("rows", [entry.folder.name, share], lambda folder: self._choose_rows(folder, entry, share))
         self._rows, self._truncated = chosen.array("rows"), chosen.metadata["truncated"]

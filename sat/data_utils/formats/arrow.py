@@ -19,17 +19,18 @@ from sat.errors import DataError
 
 #: Few, because a file does not say how large its largest rows are.
 _ROWS_AT_A_TIME = 32
+_ROWS_IN_A_PART = 1024  # of an Arrow file, whose rows take no memory of their own until they are read
 _READ_BUFFER = 1 << 20  # bytes; without a buffer, pyarrow reads a row group's whole column at once
 #: Data may expand to this many times its size on disk, or to `_ALWAYS_ALLOWED` bytes if that is more.
 _MAX_EXPANSION, _ALWAYS_ALLOWED = 1000, 256 << 20
-_FILE_SIGNATURE, _END_OF_STREAM = b"ARROW1", bytes(4)
+_FILE_SIGNATURE, _END_OF_STREAM = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def read_rows(path: Path, is_parquet: bool, only: Collection[str] | None) -> Iterator[dict[str, Any]]:
     """Yield each row of a Parquet or Arrow file. `only` names the columns to read, in any letter case."""
     count, total, stored = 0, 0, path.stat().st_size
     with _explained(path, is_parquet) as progress:
-        batches = _parquet_batches(path, only) if is_parquet else _arrow_batches(path)
+        batches = _parquet_batches(path, only) if is_parquet else _arrow_batches(path, only)
         for row in rows_of(batches, only):
             size = _size_of(row)
             if size > text.MAX_RECORD:
@@ -95,7 +96,7 @@ def _explained(path: Path, is_parquet: bool) -> Iterator[_Progress]:
         yield progress
     except DataError:
         raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError, struct.error) as error:
+    except (pa.ArrowException, OSError, EOFError, ValueError, OverflowError, RecursionError, struct.error) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise DataError(
             f"{path} cannot be read as {name} from row {progress.rows} on (counting from 0): {cause:.200}. "
@@ -108,7 +109,8 @@ def _parquet_batches(path: Path, only: Collection[str] | None) -> Iterator[Any]:
         columns = _chosen_columns(file.schema_arrow, only)
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
-            _check_expansion(f"{path}, row group {number},", *arrow_sizes.of_row_group(group))
+            if group.num_rows:
+                _check_expansion(f"{path}, row group {number},", *arrow_sizes.of_row_group(path, file.metadata, number))
             count = 0
             for batch in file.iter_batches(_ROWS_AT_A_TIME, [number], columns, use_threads=False):
                 count += batch.num_rows
@@ -117,8 +119,8 @@ def _parquet_batches(path: Path, only: Collection[str] | None) -> Iterator[Any]:
                 raise ValueError(f"row group {number} has {count} rows, and should have {group.num_rows}")
 
 
-def _arrow_batches(path: Path) -> Iterator[Any]:
-    """Yield the record batches of a file in Arrow's file format, which is also Feather's, or in its stream format."""
+def _arrow_batches(path: Path, only: Collection[str] | None) -> Iterator[Any]:
+    """Yield small batches from a file in Arrow's file format, which is also Feather's, or in its stream format."""
     with open(path, "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     content = pa.py_buffer(mapped)
@@ -134,14 +136,49 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
         _check_expansion(f"{path} has a record batch that", *arrow_sizes.of_message(message))
         _release_pages(mapped)
     for batch in batches:
-        batch.validate(full=True)  # pyarrow trusts the offsets in a file, and would crash on damaged ones
-        yield batch
-        _release_pages(mapped)
+        for part in _validated_parts(batch.select(_chosen_columns(batch.schema, only))):
+            yield part
+            _release_pages(mapped)
     # pyarrow takes a stream that is cut between two batches for a whole one, and ignores what follows a stream.
     if is_stream and source.tell() != len(mapped):
         raise ValueError("more follows the end of its stream")
-    if is_stream and mapped[-8:] != b"\xff\xff\xff\xff" + _END_OF_STREAM:
+    if is_stream and mapped[-len(_END_OF_STREAM) :] != _END_OF_STREAM:
         raise ValueError("its stream has no end mark")
+
+
+def _validated_parts(batch: Any) -> Iterator[Any]:
+    """Yield a record batch in parts, each checked first: pyarrow trusts a file's offsets, and crashes on damaged ones.
+
+    A batch may be the whole file, so it is not checked all at once unless a column's type needs that.
+    """
+    in_parts = all(map(_can_validate_in_parts, batch.schema.types))
+    batch.validate(full=not in_parts)
+    for start in range(0, batch.num_rows, _ROWS_IN_A_PART):
+        part = batch.slice(start, _ROWS_IN_A_PART)
+        if in_parts:
+            for column in part.columns:
+                _validate_part(column)
+        yield part
+
+
+def _can_validate_in_parts(kind: Any) -> bool:
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.StructType):
+        return all(_can_validate_in_parts(kind.field(number).type) for number in range(kind.num_fields))
+    return not kind.num_fields and not isinstance(kind, pa.DictionaryType)
+
+
+def _validate_part(array: Any) -> None:
+    """Check the values of a slice of an array. For a nested one, pyarrow would check those of the whole array."""
+    if isinstance(array, pa.ListArray | pa.LargeListArray):
+        offsets = array.offsets.to_pylist() if len(array) else [0]
+        if offsets != sorted(offsets) or offsets[0] < 0 or offsets[-1] > len(array.values):
+            raise ValueError("the offsets of a list are out of order or out of bounds")
+        _validate_part(array.values[offsets[0] : offsets[-1]])
+    elif isinstance(array, pa.StructArray):
+        for number in range(array.type.num_fields):
+            _validate_part(array.field(number))
+    else:
+        array.validate(full=True)
 
 
 def _release_pages(mapped: mmap.mmap) -> None:

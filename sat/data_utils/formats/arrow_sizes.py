@@ -4,11 +4,15 @@ pyarrow allocates whatever a file asks for, so a few kilobytes could fill the me
 Arrow's. Those are read here from the FlatBuffers tables that the format's Message.fbs and File.fbs define.
 """
 
+import io
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 # The numbers of the fields that are read, in each kind of table.
 _MESSAGE_HEADER = 2
@@ -18,12 +22,29 @@ _FOOTER_DICTIONARIES, _FOOTER_BATCHES = 2, 3
 _FILE_END = struct.Struct("<i6s")  # the footer's length, and the signature
 
 
-def of_row_group(group: Any) -> tuple[int, int]:
+def of_row_group(path: Path, metadata: Any, number: int) -> tuple[int, int]:
     """Return the bytes that a Parquet row group takes at least when it is decoded, and its bytes on disk."""
-    columns = [group.column(number) for number in range(group.num_columns)]
+    # `group.column` aborts the process if the column's entry in the footer is damaged, but a reader raises an error.
+    # So let a reader look at the entries first, and stop it when it comes to the data.
+    with suppress(_ReachedDataError), _FileWithoutData(path) as file:
+        reader = pq.ParquetFile(file, metadata=metadata, buffer_size=1, pre_buffer=False)
+        next(reader.iter_batches(1, [number], use_threads=False), None)
+    group = metadata.row_group(number)
+    columns = [group.column(index) for index in range(group.num_columns)]
     # A run of equal values is stored once, even in the "uncompressed" size.
     expanded = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
     return expanded, sum(column.total_compressed_size for column in columns)
+
+
+class _ReachedDataError(Exception):
+    """Something has tried to read a `_FileWithoutData`."""
+
+
+class _FileWithoutData(io.FileIO):
+    """A file that shows its size, and refuses to be read."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        raise _ReachedDataError
 
 
 def of_message(message: Any) -> tuple[int, int]:
