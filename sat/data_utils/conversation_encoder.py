@@ -5,6 +5,7 @@ end-of-turn token and no further. Turns share a sample wherever one turn's ids a
 So most conversations are one sample, and those whose template rewrites earlier turns are several.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from sat.data_utils.conversations import Conversation, placed, read_conversation
 from sat.data_utils.records import Record
 from sat.data_utils.tokenizing import GrowingTextEncoder, TextEncoder
 from sat.data_utils.turns import TurnFinder
-from sat.errors import ConfigError, DataError
+from sat.errors import ConfigError, DataError, warn
 from sat.tokenization import Tokenizer
 from sat.tokenization.chat_format import ChatFormat
 
@@ -35,6 +36,8 @@ class ConversationEncoder:
         self._tokenizer, self._eos_id = tokenizer, eos_id
         self._encoder, self._chat_encoder = TextEncoder(tokenizer), GrowingTextEncoder(tokenizer)
         self._format, self._turns = ChatFormat(tokenizer), TurnFinder(tokenizer)
+        #: The first record that went through the chat template, under True, and the first that did not.
+        self._first_places: dict[bool, str] = {}
 
     def encode(self, record: Record, key: str | None = None) -> list[MaskedIds]:
         """Return the samples of a record of any form. `key` is as for `read_conversation`."""
@@ -45,6 +48,7 @@ class ConversationEncoder:
 
         A conversation with no such turn gives one sample with nothing to learn, so that it is counted as left out.
         """
+        self._note_style(conversation)
         if not any(conversation.learnt):
             ids = self.encode_prompt(conversation)
             return [(ids, [False] * len(ids))]
@@ -55,7 +59,7 @@ class ConversationEncoder:
             for number in reversed(range(len(samples))):
                 ids, learnt = samples[number]
                 if turn.prompt[len(ids) - 1 : len(ids)] == ids[-1:] and turn.prompt[: len(ids)] == ids:
-                    mask[: len(ids)] = [a or b for a, b in zip(learnt, mask, strict=False)] if any(mask) else learnt
+                    mask[: len(ids)] = map(operator.or_, learnt, mask)
                     del samples[number], trailers[number]
             samples.append((turn.prompt + turn.answer, mask + [True] * len(turn.answer)))
             trailers.append(turn.trailer)
@@ -84,6 +88,17 @@ class ConversationEncoder:
         headings = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
         turns = [headings.get(message["role"], "") + message["content"] for message in conversation.messages]
         return "\n\n".join([*turns, headings["assistant"]])
+
+    def _note_style(self, conversation: Conversation) -> None:
+        """Warn when a file mixes plain text with chats, as it does if only some prompts have a system text."""
+        uses_template, places = self.uses_template(conversation), self._first_places
+        if uses_template not in places:
+            places[uses_template] = conversation.place
+            if len(places) == 2 and places[True] != places[False]:
+                warn(
+                    f"{places[True]} goes through the chat template, but {places[False]} is plain text, which does "
+                    "not. To make every record a chat, give each a 'system' field, which may be empty."
+                )
 
     def _turn_ids(self, conversation: Conversation) -> Iterator[_TurnIds]:
         checked = 0

@@ -73,7 +73,7 @@ class Conversation:
 def is_conversation(fields: Mapping[str, Any]) -> bool:
     """Return whether a record has chat messages, or a prompt or an instruction with its response."""
     present = {name for name, value in fields.items() if value is not None}
-    return bool(present & {*CHAT_FIELDS} or (present & {*_QUESTION_FIELDS} and present & {*RESPONSE_FIELDS}))
+    return bool(_chat_fields(fields) or (present & {*_QUESTION_FIELDS} and present & {*RESPONSE_FIELDS}))
 
 
 def read_conversation(record: Record, key: str | None = None) -> Conversation:
@@ -207,6 +207,17 @@ def holds_messages(value: object) -> bool:
     return "role" in keys or {"from", "value"} <= keys
 
 
+def _chat_fields(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the names of a record's fields for messages. A `conversation` that is no list is only an id or a title."""
+    names = []
+    for name in CHAT_FIELDS:
+        value = fields.get(name)
+        is_list = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+        if is_list or (name == "messages" and value is not None):
+            names.append(name)
+    return tuple(names)
+
+
 class _Fields:
     """The fields of a record that are not null, and what each of them adds to a conversation."""
 
@@ -229,7 +240,7 @@ class _Fields:
 
     def chat_key(self) -> str | None:
         """Return the name of the field with the messages. In a table of several forms, its cell may be empty."""
-        key = self.one_of(CHAT_FIELDS)
+        key = self.one_of(_chat_fields(self.present))
         if key is not None and not self[key] and any(name in self.present for name in _QUESTION_FIELDS):
             return None
         return key
@@ -257,7 +268,7 @@ class _Fields:
         elif self.present.get("input") and self._record.text("input") not in text:
             raise InputError("'input' goes with 'instruction', not 'prompt'. Rename 'prompt', or remove 'input'.")
         history = self._history()
-        if history and style == "text":
+        if (history and style == "text") or any("tool_calls" in message for message in history):
             style = "chat"
         return [*history, {"role": "user", "content": text}], style
 
@@ -378,7 +389,7 @@ def _with_response(messages: list[Message], answer: list[Message], key: str) -> 
     """Join the messages of a record with its response, which either answers them or is a copy of one of them."""
     if not messages or messages[-1]["role"] != "assistant":
         return _join(messages, answer, False)
-    if not any(answer[-1]["content"].strip() in message["content"] for message in messages):
+    if not any(answer[-1].get("content", "").strip() in message.get("content", "") for message in messages):
         raise InputError(
             f"the messages end with an answer, and {key!r} holds another. Remove one, or name the messages as the key."
         )

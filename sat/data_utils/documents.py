@@ -25,7 +25,7 @@ from sat.data_utils.storage.arrays import block_ranges
 from sat.data_utils.storage.cache import Cache
 from sat.data_utils.storage.token_store import Chunk, Documents, as_ids
 from sat.data_utils.token_records import MASK_FIELDS, masked_documents
-from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, tokenizer_digest
+from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, template_settings, tokenizer_digest
 from sat.errors import DataError, listing
 from sat.tokenization import Tokenizer
 
@@ -57,7 +57,11 @@ def content_of(file: DataFile, key: str | None) -> Content:
         return "text"
     if file.format not in RECORD_FORMATS:
         return "token ids"
-    record = peek_fields(file, _DEFAULT_COLUMNS if key is None else Columns([key]))
+    columns = _DEFAULT_COLUMNS if key is None else Columns([key])
+    record = peek_fields(file, columns)
+    if file.is_table:  # only a cell shows whether its column holds messages
+        cells = next(read_records(file, columns), record).fields
+        record = record._replace(fields={name: cells.get(name) or "" for name in record.fields})
     if key is not None:
         value = record.value(key)
         if key.lower() == "messages" or holds_messages(value):
@@ -194,7 +198,7 @@ class DocumentReader:
             )
         settings: list[object] = [file.format, content, self._tokenizer_digest]
         if content == "prompts and responses":
-            settings += [key, eos_id, tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
+            settings += [key, eos_id, template_settings(tokenizer)]
             return file.cached_documents(cache, settings, lambda: _conversations(file, tokenizer, key, eos_id))
 
         if file.format == "text":

@@ -30,7 +30,7 @@ from sat.data_utils.samples import (
 from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source, as_source, find_files, source_name
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import CachedDocuments, Chunk, write_chunks
-from sat.data_utils.tokenizing import TextEncoder, tokenizer_digest
+from sat.data_utils.tokenizing import TextEncoder, template_settings, tokenizer_digest
 from sat.errors import DataError, printable
 from sat.tokenization import Tokenizer
 from sat.tokenization.messages import Message, Tool
@@ -75,8 +75,7 @@ class _CachedRecords:
             return write_chunks(folder, read(file, counts)) | {"counts": counts}
 
         files, share = find_files(source), check_share(share)
-        special_ids = [tokenizer.bos_token_id, tokenizer.eos_token_id]
-        key = [settings, tokenizer_digest(tokenizer), tokenizer.chat_template, special_ids]
+        key = [settings, tokenizer_digest(tokenizer), template_settings(tokenizer)]
         self.name = printable(source_name(source, files))
         #: What `read` counted in each file.
         self.counts: list[Counter[str]] = []

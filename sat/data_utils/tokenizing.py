@@ -9,6 +9,7 @@ from sat.data_utils.storage.cache import digest_of
 from sat.data_utils.storage.token_store import Chunk
 from sat.errors import warn
 from sat.tokenization import Tokenizer
+from sat.tokenization.chat_format import ChatFormat
 
 # Sizes in characters. The tokenizers library needs some hundred bytes for each character that it is given at once.
 PART_SIZE = 1 << 14  # a longer document is tokenised in parts of about this size
@@ -39,6 +40,11 @@ class _Part(NamedTuple):
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Return a hash of everything that decides which ids a tokenizer gives a text, for use in cache keys."""
     return digest_of(tokenizer.backend.to_str(), tokenizer.backend.encode_special_tokens)
+
+
+def template_settings(tokenizer: Tokenizer) -> list[object]:
+    """Return everything that decides the text which a chat template gives a conversation, for use in cache keys."""
+    return [tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id, ChatFormat(tokenizer).day]
 
 
 class TextEncoder:

@@ -17,11 +17,11 @@ from sat.tokenization import Tokenizer
 from sat.tokenization.chat_format import MARKER, THINK_END, THINK_START, ChatFormat
 from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
 
-#: The variables by which templates switch reasoning on, where it is off by default.
-_REASONING_SWITCHES = {"enable_thinking": True, "thinking": True}
 #: A tag, a word or any other character. Two texts are never lined up in the middle of one of these.
 _PIECE = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|\w+|.", re.DOTALL)
 _EMPTY_REASONING = re.compile(rf"\s*({THINK_START})?\s*{THINK_END}\s*")
+#: What closes a block of reasoning, in most templates and in Gemma's.
+_REASONING_ENDS = (THINK_END, "<channel|>")
 _REASONING = REASONING_FIELDS[0]
 
 
@@ -60,8 +60,7 @@ class TurnFinder:
         arguments = conversation.template_args
         prompt, unmatched, answer = self._line_up(conversation, index, arguments)
         if has_reasoning and _rules_out_reasoning(prompt, unmatched):
-            switches = {name: on for name, on in _REASONING_SWITCHES.items() if name in self._format.source}
-            arguments = switches | dict(arguments)
+            arguments = self._format.reasoning_switches | dict(arguments)
             prompt, unmatched, answer = self._line_up(conversation, index, arguments)
             if _rules_out_reasoning(prompt, unmatched):
                 raise InputError(
@@ -72,13 +71,11 @@ class TurnFinder:
 
         is_open = prompt.rstrip().endswith(THINK_START)
         if has_reasoning and not renders_reasoning:
-            if THINK_END not in self._format.source:
-                raise InputError(_not_rendered(f"the reasoning of message {index}"))
-            # The template strips reasoning even from the last turn, though the model writes it.
+            # The template leaves reasoning out even of the last turn, but the model is to write it.
             if is_open:
                 block = block.lstrip().removeprefix(THINK_START)
                 block = block.removeprefix("\n") if prompt.endswith("\n") else block
-            answer = block + _without_empty_reasoning(answer)
+            answer = block + _without_empty_reasoning(answer).lstrip()
         elif is_open and THINK_END not in answer:
             answer = f"\n{THINK_END}\n\n{answer}"  # or the model would learn to answer inside its reasoning
         elif THINK_END in unmatched:
@@ -98,7 +95,7 @@ class TurnFinder:
         if finished.startswith(prompt):
             return prompt, "", finished[len(prompt) :]
 
-        marked = previous | {"content": previous["content"] + MARKER}
+        marked = previous | {"content": previous.get("content", "") + MARKER}
         prompt_end = self._render(conversation, [*before, marked], arguments, True).rpartition(MARKER)[2]
         finished_end = self._render(conversation, [*before, marked, answer], arguments, False).rpartition(MARKER)[2]
         pieces = [_PIECE.findall(prompt_end), _PIECE.findall(finished_end)]
@@ -174,16 +171,18 @@ class TurnFinder:
         reasoning_marker = f"{MARKER}Reasoning"
         if _REASONING in answer:
             answer[_REASONING] += reasoning_marker
-            if self._format.reasoning_field is None and THINK_END not in self._format.source:
-                warn(
-                    "The chat template has no place for reasoning, so it is learnt at the start of each answer, "
-                    f"between {THINK_START} and {THINK_END}. Remove it from the data to learn the answers alone."
-                )
         elif self._format.split_reasoning(answer)[0]:
             answer["content"] = answer["content"].replace(THINK_END, reasoning_marker + THINK_END, 1)
         finished = self._format.render([*messages, answer], tools, arguments)
         pieces.require(finished)
-        return reasoning_marker in finished
+        is_rendered = reasoning_marker in finished
+        has_a_place = THINK_END in self._format.source or (is_rendered and self._format.reasoning_field is not None)
+        if _REASONING in answer and not has_a_place:
+            warn(
+                "The chat template has no place for the reasoning of some answers, so it is learnt at their start, "
+                f"between {THINK_START} and {THINK_END}. Remove it from the data to learn the answers alone."
+            )
+        return is_rendered
 
     def _check_arguments(self, arguments: Mapping[str, Any]) -> None:
         for name, value in arguments.items():
@@ -218,7 +217,7 @@ class _Pieces:
         marked = dict(message)
         # Some templates take the text before a tool call for reasoning, which they leave out of later prompts.
         may_be_dropped = is_history and "tool_calls" in message
-        if (message["content"] or "tool_calls" not in message) and not may_be_dropped:
+        if (message.get("content") or "tool_calls" not in message) and not may_be_dropped:
             marked["content"] += self._marker(f"the text of message {number}, whose role is {message['role']!r}")
         if "tool_calls" in message:
             marked["tool_calls"] = []
@@ -245,7 +244,7 @@ def _not_rendered(what: str) -> str:
 def _rules_out_reasoning(prompt: str, unmatched: str) -> bool:
     """Return whether a prompt ends with an empty block of reasoning, in think tags or in the template's own markup."""
     end = prompt.rstrip()
-    return end.endswith(THINK_END) or (bool(unmatched.strip()) and not end.endswith(THINK_START))
+    return end.endswith(_REASONING_ENDS) or (bool(unmatched.strip()) and not end.endswith(THINK_START))
 
 
 def _without_empty_reasoning(answer: str) -> str:

@@ -9,18 +9,19 @@ from typing import Literal, Unpack
 
 import numpy as np
 
-from sat.data_utils import holds_images, labelled_samples
-from sat.data_utils.documents import content_of, find_documents, read_texts, read_token_ids
+from sat.data_utils import Documents, holds_images, labelled_samples
+from sat.data_utils.documents import DocumentReader, content_of, find_documents, read_texts, read_token_ids
 from sat.data_utils.formats.text import read_blocks, read_lines
 from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, as_source, source_name
 from sat.data_utils.storage.cache import Cache
 from sat.data_utils.tokenizing import TextDocument, TextEncoder
 from sat.errors import ConfigError, DataError, did_you_mean, listing, printable
 from sat.evaluation.classification import accuracy, class_names, image_accuracy, is_classifier, reads_images
-from sat.evaluation.language import NamedDocuments, lambada_of_named, perplexity_of_named
+from sat.evaluation.language import Answers, NamedDocuments, lambada_of_named, perplexity_of_named
 from sat.evaluation.results import Result
 from sat.evaluation.running import RunOptions, check_causal, tokenizer_of, window_for
 from sat.model.base_model import BaseModel
+from sat.model.settings import live_config
 
 #: Each metric, and the options that apply to it but not to all.
 _METRIC_OPTIONS = {
@@ -131,12 +132,25 @@ def _perplexity_documents(
         raise ConfigError(f"{file.path} is not plain text, and has its own documents. Leave out read_as.")
     if content == "text":
         return f"each {file.unit}'s {key or 'text'!r} as a document", _texts_by_line(file, key)
-    if content != "token ids":
-        raise DataError(
-            f"{file.path} holds {content}, but perplexity takes text or token ids. Name one field as the key."
-        )
-    documents = read_token_ids(file, key, Cache())
-    return "documents of token ids", ((documents.place(i), documents[i]) for i in range(len(documents)))
+    if content == "token ids":
+        documents = read_token_ids(file, key, Cache())
+        reading = "documents of token ids" if documents.marks is None else "the labelled tokens of each document"
+        return reading, _stored_documents(documents)
+    tokenizer, eos = tokenizer_of(model), live_config(model).eos_token_id
+    if eos is None:
+        eos = tokenizer.eos_token_id
+    reader = DocumentReader(tokenizer, key, eos[0] if isinstance(eos, tuple) else eos, Cache())
+    return "the answers of each conversation, as in training", _stored_documents(reader.open(file, content))
+
+
+def _stored_documents(documents: Documents) -> NamedDocuments:
+    """Yield the place and the ids of each document, with its loss mask if the file has any."""
+    for index, ids in enumerate(documents):
+        if documents.marks is None:
+            yield documents.place(index), ids
+        else:
+            start, stop = documents.edges(index, index + 1)
+            yield documents.place(index), Answers(ids, documents.marks[start:stop] != 0)
 
 
 def _lambada_passages(file: DataFile, key: str | None) -> tuple[str, NamedDocuments]:

@@ -34,7 +34,7 @@ from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
 from sat.tokenization.tokenizer import pad_rows
 
-#: Pairs of a name for error messages, such as "a.jsonl, line 3", and a document, which is text or token ids.
+#: Pairs of a name for error messages, such as "a.jsonl, line 3", and a document, which is text, token ids or `Answers`.
 NamedDocuments = Iterable[tuple[str, Any]]
 
 
@@ -43,6 +43,14 @@ class Span(NamedTuple):
 
     ids: Sequence[int]
     scored: int
+
+
+class Answers(NamedTuple):
+    """A document of which only some tokens are scored, such as the answers in a conversation."""
+
+    ids: np.ndarray
+    #: For each id, whether it is scored.
+    mask: np.ndarray
 
 
 class Score(NamedTuple):
@@ -106,9 +114,12 @@ def perplexity_of_named(
         raise ConfigError(f"stride is {stride}, so a window of {window} would skip tokens. Use at most {window}.")
     spans: list[Span] = []
     tokens, count, partial = 0, 0, False
-    for ids in _token_rows(model, documents):
+    for ids, mask in _token_rows(model, documents):
         room = None if limit is None else limit - len(spans)
-        windows = sliding_windows(ids, window, stride)
+        if mask is None or mask.all():
+            windows = sliding_windows(ids, window, stride)
+        else:
+            windows = _answer_windows(ids, mask, window, stride)
         spans += islice(windows, room)
         if room != 0:
             tokens, count = tokens + len(ids), count + 1
@@ -167,17 +178,27 @@ def lambada_of_named(
     )
 
 
-def _token_rows(model: BaseModel, documents: NamedDocuments) -> Iterator[Any]:
-    """Yield each document as a 1-D int32 array, tokenising text and checking the ids against the vocabulary."""
+def _token_rows(model: BaseModel, documents: NamedDocuments) -> Iterator[tuple[Any, np.ndarray | None]]:
+    """Yield each document as a 1-D int32 array, with its mask if it has one. Tokenise text, and check the ids."""
     size = live_config(model).vocab_size
     for place, document in documents:
-        if isinstance(document, str):
-            document = tokenizer_of(model).encode(document)
+        mask = None
+        if isinstance(document, Answers):
+            document, mask = document
+        elif isinstance(document, str):
+            document = _encode(tokenizer_of(model), document)
         ids = np.asarray(document.cpu() if isinstance(document, torch.Tensor) else document)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise DataError(f"{place} is neither a text nor a row of token ids. Give a single row as [ids].")
         check_vocabulary(ids, size, place)
-        yield ids.astype(np.int32)
+        yield ids.astype(np.int32), mask
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    """Tokenise a text, with one start token even if a chat template has already put one in it."""
+    ids: list[int] = tokenizer.encode(text)
+    is_doubled = ids[:2] == [getattr(tokenizer, "bos_token_id", None)] * 2 and ids[:1] == tokenizer.encode("")[:1]
+    return ids[1:] if is_doubled else ids
 
 
 def _exp(loss: float) -> float:
@@ -209,6 +230,19 @@ def sliding_windows(ids: Sequence[int], window: int, stride: int) -> Iterator[Sp
         if end == len(ids):
             return
         done = end
+
+
+def _answer_windows(ids: Any, mask: np.ndarray, window: int, stride: int) -> Iterator[Span]:
+    """Yield a span for each run of tokens in `mask`, with as much of the text before it as fits in `window` tokens.
+
+    A run that is too long for that is scored in parts, each of `stride` tokens or half a window, whichever is less.
+    """
+    edges = np.flatnonzero(np.diff(np.concatenate([[0, 0], mask[1:], [0]]))).tolist()  # no token predicts the first
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        step = stop - start if stop - start < window else min(stride, max(window // 2, 1))
+        for begin in range(start, stop, step):
+            end = min(begin + step, stop)
+            yield Span(ids[max(end - window, 0) : end], end - begin)
 
 
 def encode_pair(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], list[int]]:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from sat.errors import ConfigError
+from sat.tokenization import clock
 from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
 
 THINK_START, THINK_END = "<think>", "</think>"
@@ -29,10 +30,17 @@ class ChatFormat:
     """A tokenizer's chat template, as it is now. Training and generation both render conversations through this."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._day = tokenizer, clock.fixed_day()
         template = getattr(tokenizer, "chat_template", None) or ""
         #: The template's Jinja source, or that of all its templates if it has several.
         self.source: str = "\n".join(template.values()) if isinstance(template, dict) else template
+        #: The variables that switch reasoning on, for the templates that have it off by default.
+        self.reasoning_switches = {name: True for name in ("enable_thinking", "thinking") if name in self.source}
+
+    @property
+    def day(self) -> str | None:
+        """The date that the template would write into a text, or None if it never reads the date."""
+        return str(self._day or clock.now().date()) if "strftime_now" in self.source else None
 
     def render(
         self,
@@ -48,12 +56,13 @@ class ChatFormat:
 
     def split_reasoning(self, message: Message) -> tuple[str, str]:
         """Return an assistant message's reasoning as a block in think tags, or "", and the rest of its content."""
+        content = message.get("content", "")
         if _REASONING in message:
-            return f"{THINK_START}\n{message[_REASONING].strip()}\n{THINK_END}\n\n", message["content"]
+            return f"{THINK_START}\n{message[_REASONING].strip()}\n{THINK_END}\n\n", content
         match = self._inline_reasoning(message)
         if match is None:
-            return "", message["content"]
-        return match[0], message["content"][match.end() :]
+            return "", content
+        return match[0], content[match.end() :]
 
     @cached_property
     def reasoning_field(self) -> str | None:
@@ -68,6 +77,8 @@ class ChatFormat:
     def _adapt(self, message: Message) -> Message:
         """Return a normalised message as this template wants it."""
         message = dict(message)
+        if "content" not in message and self._needs_content:
+            message["content"] = ""
         if _REASONING in message:
             if self.reasoning_field is None:
                 message["content"] = "".join(self.split_reasoning(message))
@@ -80,13 +91,13 @@ class ChatFormat:
                 message[str(self.reasoning_field)] = match[2].strip()
         if "tool_calls" in message and self._wants_json_arguments:
             message["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
-        if self._wants_parts:
+        if "content" in message and self._wants_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
     def _inline_reasoning(self, message: Message) -> re.Match[str] | None:
         """Match the think tags that an answer starts with. Only a template that knows them may supply the first."""
-        if message["role"] != "assistant" or THINK_END not in message["content"]:
+        if message["role"] != "assistant" or THINK_END not in message.get("content", ""):
             return None
         match = _INLINE_REASONING.match(message["content"])
         return match if match and (match[1] or THINK_END in self.source) else None
@@ -110,6 +121,13 @@ class ChatFormat:
         return json.dumps(arguments) in self._try(_call(json.dumps(arguments)))
 
     @cached_property
+    def _needs_content(self) -> bool:
+        """Whether the template fails on a message that has tool calls and no content."""
+        arguments = {"a": MARKER}
+        call = _call(json.dumps(arguments) if self._wants_json_arguments else arguments)
+        return MARKER not in self._try({"tool_calls": call["tool_calls"]})
+
+    @cached_property
     def _wants_parts(self) -> bool:
         """Whether the template reads content only as a list of parts, as those of some image models do."""
         if "text" not in self.source:
@@ -120,10 +138,11 @@ class ChatFormat:
     def _try(self, answer: Message) -> str:
         """Return the text of a question with this answer, or "" if the template does not take it."""
         question: Message = dict(_QUESTION)
-        if isinstance(answer["content"], list):
+        if isinstance(answer.get("content"), list):
             question["content"] = [{"type": "text", "text": question["content"]}]
+        tools = _TOOLS if "tool_calls" in answer else None
         try:
-            return self._apply([question, {"role": "assistant"} | answer], _TOOLS if "tool_calls" in answer else None)
+            return self._apply([question, {"role": "assistant"} | answer], tools, **self.reasoning_switches)
         except ConfigError:  # the template itself is broken or unsafe
             raise
         except Exception:  # with a tokenizer from transformers, a template's own error may be of any type
@@ -132,7 +151,8 @@ class ChatFormat:
     def _apply(self, messages: list[Message], tools: list[Tool] | None, **variables: Any) -> str:
         if tools:
             variables["tools"] = tools
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
+        with clock.on_day(self._day):
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
 
 
 def _call(arguments: object) -> Message:

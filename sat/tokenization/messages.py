@@ -1,7 +1,8 @@
 """Brings chat messages and tool definitions, as the various data sets and APIs spell them, into one form.
 
 That form is OpenAI's, as transformers' chat templates read it. A message has a `role` and its `content` as one string.
-An assistant's may also have `reasoning_content`, and `tool_calls` whose `arguments` are dicts. No value is None.
+An assistant's may also have `reasoning_content`, and `tool_calls` whose `arguments` are dicts. No value is None, so
+a message that only calls tools may have no `content`.
 Training data and the prompts of `generate` both come through here, so that a model is asked as it was trained.
 """
 
@@ -128,7 +129,8 @@ def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padde
         thoughts.append(reasoning)
     if not isinstance(content, str):
         raise InputError(f"The content of {what} is of type {type(content).__name__}, but should be text.")
-    message["content"] = content
+    if "content" in message or not tool_calls:
+        message["content"] = content
 
     reasoning = _one_reasoning(thoughts, what)
     if (reasoning or tool_calls) and message["role"] != "assistant":

@@ -13,7 +13,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from contextvars import ContextVar
-from datetime import datetime
 from types import GeneratorType, MethodType
 from typing import Any, NoReturn
 
@@ -26,6 +25,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from sat.errors import ConfigError, InputError
+from sat.tokenization import clock
 
 MAX_SOURCE_CHARACTERS = 200_000
 #: The most that the output, or any one value, may hold.
@@ -103,7 +103,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _strftime_now(pattern: str) -> str:
     _check_size(_squared(pattern))  # a field can ask for padding
-    return datetime.now().strftime(pattern)
+    return clock.now().strftime(pattern)
 
 
 def _to_json(

@@ -6,8 +6,10 @@ model's settings in the config decide only when the starting model can no longer
 """
 
 import dataclasses
+import datetime
 import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -24,7 +26,7 @@ from sat.model.base_model import BaseModel
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.recording.arguments import decode
 from sat.mpu.sharded import shard_specs
-from sat.tokenization import Tokenizer
+from sat.tokenization import Tokenizer, clock
 from sat.training import model_setup, run_attributes, run_folder
 from sat.training.fingerprint import (
     Fingerprint,
@@ -116,6 +118,17 @@ class Identity:
             self._recorded = run_folder.as_record(resumption.state["identity"])
             self._read_fingerprints(resumption)
             self._check_settings([*_FIXED_SETTINGS, *task.resume_settings])
+        #: The day on which the run began. A chat template that writes the date sees it, so the samples stay the same.
+        self.first_day = layout.world.on_first(self._find_first_day)
+        self._recorded["first_day"] = self.first_day.isoformat()
+
+    def _find_first_day(self) -> datetime.date:
+        if self._stored_run is None:
+            return clock.now().date()
+        with suppress(KeyError, TypeError, ValueError):
+            return datetime.date.fromisoformat(self._recorded["first_day"])
+        # A run that did not record it wrote its oldest file on that day.
+        return datetime.date.fromtimestamp(min(path.lstat().st_mtime for path in self._stored_run.folder.iterdir()))
 
     def _read_fingerprints(self, resumption: Resumption) -> None:
         stored = resumption.state["identity"].get("fingerprints")

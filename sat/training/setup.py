@@ -19,6 +19,7 @@ from sat.model.pretrained.weights import describe_origin
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
+from sat.tokenization import clock
 from sat.training import checkpoints, model_setup, preview, run_folder
 from sat.training.batches import seed_all
 from sat.training.callbacks import Callback, check_callbacks
@@ -181,7 +182,7 @@ def _create_trainer(
         task.prepare_resume(resumption.state["task"])
         task.version_1_step = identity.version_1_step()
 
-    with model_setup.restored_on_error(passed):
+    with model_setup.restored_on_error(passed), clock.on_day(identity.first_day):
         model = _get_model(task, passed, layout, resumption, identity)
         engine_class(config).check_model(model, config)
         world.together(lambda: task.open_data(model))
