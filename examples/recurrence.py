@@ -22,7 +22,7 @@ LINES = [f"{PROMPT} a spoonful of moonlight.", "Moonlight keeps best in a blue j
 class ShortConvolution(BaseMixin):
     """Each MLP also reads the last `k` positions. It starts at zero, so the model starts as it was."""
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, num_layers, hidden_size, k=4):
         super().__init__()
@@ -38,7 +38,7 @@ class ShortConvolution(BaseMixin):
 class GatedRecurrence(BaseMixin):
     """Beside each attention runs h[t] = keep[t] * h[t - 1] + (1 - keep[t]) * value[t]. It starts at zero too."""
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, num_layers, hidden_size, state_size=32):
         super().__init__()

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from sat import AutoModel, BaseMixin, non_conflict
+from sat import AutoModel, BaseMixin, last_positions, non_conflict
 from sat.model.mixins import LoraMixin, RewardHeadMixin
 from sat.rlhf import register_reward
 from sat.tokenization import Tokenizer
@@ -47,6 +47,22 @@ class Relay(BaseMixin):
         )
         skip = kw_args["earlier"] / kw_args["depth"] if kw_args["layer_id"] else 0
         return old_impl(hidden_states, mask, **kw_args) + self.gain * skip
+
+
+class Smear(BaseMixin):
+    """Adds the position before to each MLP's input. It starts at zero, and declares nothing.
+
+    With `leaks` it ignores where documents start.
+    """
+
+    def __init__(self, leaks=False):
+        super().__init__()
+        self.gain, self.leaks = torch.nn.Parameter(torch.zeros(32)), leaks
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        marks = kw_args | {"document_ids": None} if self.leaks else kw_args
+        return old_impl(hidden_states + self.gain * last_positions(self, hidden_states, 2, marks)[:, :, 0], **kw_args)
 
 
 class Poison(BaseMixin):
@@ -112,6 +128,16 @@ def write_ragged(path, count=23):
     documents = [[chance.randrange(2, 1000) for _ in range(chance.choice([2, 3, 11, 12]))] for _ in range(count)]
     documents[10][0] = 1002
     path.write_text("".join(json.dumps({"input_ids": document}) + "\n" for document in documents))
+    return str(path)
+
+
+def write_chats(path):
+    """Twelve exchanges of unequal lengths, as token ids with labels. They fill four rows of 12 tokens."""
+    chance, records = random.Random(0), []
+    for length in (7, 3, 2, 5, 5, 2, 9, 3, 4, 2, 2, 3):
+        tokens, prompt = [chance.randrange(2, 1000) for _ in range(length)], chance.randrange(1, length)
+        records.append({"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]})
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
 
 

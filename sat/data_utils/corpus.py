@@ -5,6 +5,7 @@ Nothing is copied: the corpus is an index of where each document starts, and a s
 
 import bisect
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.samples import IGNORED, Samples, checked_index, counted
+from sat.data_utils.samples import IGNORED, LISTED_PLACES, Omission, Samples, checked_index, counted
 from sat.data_utils.storage.arrays import MappedArray, block_ranges
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import Documents
@@ -66,6 +67,20 @@ class Corpus:
         """Return the number of the document that holds the token at `position`."""
         return self.starts.count_up_to(position) - 1
 
+    def place(self, document: int) -> str:
+        """Return the file and the line or record that a document came from."""
+        number = bisect.bisect_right(self._first_documents, document) - 1
+        return self._files[number].place(document - self._first_documents[number])
+
+    def _record_of(self, document: int) -> range:
+        """Return the documents that came from the same record as this one. A conversation may give several."""
+        place, start, stop = self.place(document), document, document + 1
+        while start > 0 and self.place(start - 1) == place:
+            start -= 1
+        while stop < len(self) and self.place(stop) == place:
+            stop += 1
+        return range(start, stop)
+
     def split_point(self, fraction: float) -> int:
         """Return the token position at which the corpus is split for `fraction`, on a document boundary if possible.
 
@@ -75,7 +90,8 @@ class Corpus:
         nearest = round(fraction * count)
         if self.has_loss_mask or fraction in (0, 1):  # never separate a response from its prompt
             if 0 < fraction < 1 and count > 1:
-                nearest = min(max(nearest, 1), count - 1)
+                record = self._record_of(min(max(nearest, 1), count - 1))
+                nearest = record.start or record.stop
             return int(self.starts[nearest])
         if count < _FEW_DOCUMENTS:
             return round(fraction * int(self.starts[-1]))
@@ -156,35 +172,43 @@ class Windowing:
         return start, np.minimum(start + self.length, end)
 
 
-class WindowSamples(Samples):
-    """A language-modelling dataset whose samples are windows of a corpus, each with `input_ids` and `labels`.
+class CorpusSamples(Samples):
+    """The base class of the language-modelling datasets whose samples are spans of a share of a corpus.
 
-    The windows of packed text follow from arithmetic. Otherwise they are listed once, in the cache.
+    A sample has `input_ids` and `labels`.
     """
 
-    def __init__(
-        self, name: str, corpus: Corpus, windowing: Windowing, share: tuple[float, float], cache: Cache
-    ) -> None:
-        self._name, self._corpus, self._windowing = name, corpus, windowing
+    _count: int
+
+    def __init__(self, name: str, corpus: Corpus, windowing: Windowing, share: tuple[float, float]) -> None:
+        self._name, self._corpus, self._windowing, self._share = name, corpus, windowing, share
         self._begin, self._end = map(corpus.split_point, share)
-        key = digest_of(corpus.digest, windowing.length, windowing.stride, windowing.packing, self._begin, self._end)
-        self.fingerprint = key[:16]
-        self._table: MappedArray | None = None
-        self._left_out = {"short": 0, "unlabelled": 0}
-        if windowing.packing and not corpus.has_loss_mask:
-            self._count = int(windowing.count(self._end - self._begin))
-        else:
-            entry = cache.entry("windows", key, self._write_windows)
-            self._table, self._left_out = entry.array("windows"), entry.metadata
-            self._count = len(self._table) // 2
-        if not self._count:
-            part, fix = name, "Check the file"
-            if share != (0, 1):
-                part, fix = f"The share {share} of {name}", "Take a larger share"
-            raise DataError(
-                f"{part} has {counted(self._end - self._begin, 'token')} and gives no sample, which takes a "
-                f"token to learn and one before it. {fix}, or add data."
-            )
+        cutting = (windowing.length, windowing.stride, windowing.packing)
+        self._key = digest_of(corpus.digest, *cutting, self._begin, self._end)
+        self.fingerprint = self._key[:16]
+
+    @abstractmethod
+    def _span(self, index: int) -> tuple[int, int]:
+        """Return the positions in the corpus at which a sample starts and stops."""
+
+    @abstractmethod
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        """Return the numbers of tokens in the samples from `start` to `stop - 1`, without reading them."""
+
+    @abstractmethod
+    def _manner(self) -> str:
+        """Return what `describe` says about the samples after their number and length."""
+
+    def _check_not_empty(self) -> None:
+        if self._count:
+            return
+        part, fix = self._name, "Check the file"
+        if self._share != (0, 1):
+            part, fix = f"The share {self._share} of {self._name}", "Take a larger share"
+        raise DataError(
+            f"{part} has {counted(self._end - self._begin, 'token')} and gives no sample, which takes a "
+            f"token to learn and one before it. {fix}, or add data."
+        )
 
     def _documents(self) -> tuple[int, int]:
         """Return the number of the first document in this dataset's share, and one past that of the last."""
@@ -192,65 +216,94 @@ class WindowSamples(Samples):
             return 0, 0
         return self._corpus.document_at(self._begin), self._corpus.document_at(self._end - 1) + 1
 
-    def _spans(self) -> Iterator[np.ndarray]:
-        """Yield arrays of the positions that no sample may cross: the share's two ends, or the documents' starts."""
-        if self._windowing.packing:
-            yield np.array([self._begin, self._end])
-        else:
-            for start, stop in block_ranges(*self._documents()):
-                yield self._corpus.starts.read(start, stop + 1).clip(self._begin, self._end)
-
-    def _write_windows(self, folder: Path) -> dict[str, Any]:
-        """Write the start and stop of every sample into a cache entry, and count what was left out."""
-        short = unlabelled = 0
-        with open(folder / "windows", "wb") as output:
-            for edges in self._spans():
-                counts = self._windowing.count(np.diff(edges))
-                firsts = np.cumsum(counts) - counts
-                short += int((counts == 0).sum())
-                for start, stop in block_ranges(0, int(counts.sum())):
-                    numbers = np.arange(start, stop)
-                    spans = np.searchsorted(firsts, numbers, "right") - 1
-                    windows = np.stack(
-                        self._windowing.window(edges[spans], edges[spans + 1], numbers - firsts[spans]), 1
-                    )
-                    if self._corpus.has_loss_mask:  # a window that holds only prompt would have no loss
-                        windows = windows[[self._has_targets(*window) for window in windows.tolist()]]
-                        unlabelled += len(numbers) - len(windows)
-                    output.write(windows.astype("<i8").tobytes())
-        return {"short": short, "unlabelled": unlabelled}
-
-    def _has_targets(self, start: int, stop: int) -> bool:
-        _, labels = self._corpus.read(start, stop)
-        return bool((labels[1:] != IGNORED).any())
+    def _document_edges(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the share's documents a block at a time: the first one's number, and the positions that bound them."""
+        for start, stop in block_ranges(*self._documents()):
+            yield start, self._corpus.starts.read(start, stop + 1).clip(self._begin, self._end)
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        index = checked_index(self._count, index)
-        if self._table is None:
-            start, stop = self._windowing.window(self._begin, self._end, index)
-        else:
-            start, stop = self._table[2 * index : 2 * index + 2]
-        ids, labels = self._corpus.read(int(start), int(stop))
-        return {"input_ids": ids, "labels": labels}
+    def places(self, index: int) -> list[str]:
+        start, _ = self._span(checked_index(self._count, index))
+        return [self._corpus.place(self._corpus.document_at(start))]
 
     def describe(self) -> str:
         windowing, (first, end) = self._windowing, self._documents()
         verb = "packed into" if windowing.packing else "as"
         text = (
             f"{self._name}: {counted(self._end - self._begin, 'token')} in {counted(end - first, 'document')}, "
-            f"{verb} {counted(len(self), 'sample')} of up to {windowing.length}"
+            f"{verb} {counted(len(self), 'sample')} of up to {windowing.length}{self._manner()}"
         )
+        for omission in self.omissions():
+            text += f"; {omission.what} (first: {omission.places[0]})"
+        return printable(text)
+
+
+class WindowSamples(CorpusSamples):
+    """A language-modelling dataset of plain text, whose samples are windows of a corpus.
+
+    The windows of packed text follow from arithmetic. Otherwise they are listed once, in the cache.
+    """
+
+    def __init__(
+        self, name: str, corpus: Corpus, windowing: Windowing, share: tuple[float, float], cache: Cache
+    ) -> None:
+        super().__init__(name, corpus, windowing, share)
+        self._table: MappedArray | None = None
+        self._short: dict[str, Any] = {"count": 0, "documents": []}
+        if windowing.packing:
+            self._count = int(windowing.count(self._end - self._begin))
+        else:
+            entry = cache.entry("spans", self._key, self._write_windows)
+            self._table, self._short = entry.array("windows"), entry.metadata
+            self._count = len(self._table) // 2
+        self._check_not_empty()
+
+    def _write_windows(self, folder: Path) -> dict[str, Any]:
+        """Write the start and stop of every sample into a cache entry, and count the documents that give none."""
+        short, examples = 0, list[int]()
+        with open(folder / "windows", "wb") as output:
+            for first_document, edges in self._document_edges():
+                counts = self._windowing.count(np.diff(edges))
+                firsts = np.cumsum(counts) - counts
+                left_out = first_document + np.flatnonzero(counts == 0)
+                short += len(left_out)
+                examples += left_out[: LISTED_PLACES - len(examples)].tolist()
+                for start, stop in block_ranges(0, int(counts.sum())):
+                    numbers = np.arange(start, stop)
+                    spans = np.searchsorted(firsts, numbers, "right") - 1
+                    windows = self._windowing.window(edges[spans], edges[spans + 1], numbers - firsts[spans])
+                    output.write(np.stack(windows, 1).astype("<i8").tobytes())
+        return {"count": short, "documents": examples}
+
+    def _span(self, index: int) -> tuple[int, int]:
+        if self._table is None:
+            start, stop = self._windowing.window(self._begin, self._end, index)
+        else:
+            start, stop = self._table[2 * index : 2 * index + 2]
+        return int(start), int(stop)
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        assert self._table is not None  # windows that run across documents are never packed again
+        windows = self._table.read(2 * start, 2 * stop).reshape(-1, 2)
+        return windows[:, 1] - windows[:, 0]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        ids, labels = self._corpus.read(*self._span(checked_index(self._count, index)))
+        return {"input_ids": ids, "labels": labels}
+
+    def omissions(self) -> list[Omission]:
+        count = self._short["count"]
+        if not count:
+            return []
+        places = [self._corpus.place(document) for document in self._short["documents"]]
+        return [Omission(f"left out {counted(count, 'document')} of under 2 tokens", count, places)]
+
+    def _manner(self) -> str:
+        windowing, (first, end), text = self._windowing, self._documents(), ""
         if windowing.stride != windowing.length:
             text += f", {windowing.stride} apart"
         if windowing.packing and self._corpus.separator is None and end - first > 1:
             text += ", with no end token added"
-        if self._corpus.has_loss_mask:
-            text += ", trained on the responses"
-        if self._left_out["short"]:
-            text += f"; left out {counted(self._left_out['short'], 'document')} of under 2 tokens"
-        if self._left_out["unlabelled"]:
-            text += f"; left out {counted(self._left_out['unlabelled'], 'window')} with no response"
-        return printable(text)
+        return text

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.corpus import Corpus, Windowing, WindowSamples
+from sat.data_utils.answers import AnswerSamples
+from sat.data_utils.corpus import Corpus, CorpusSamples, Windowing, WindowSamples
 from sat.data_utils.documents import DocumentReader, content_of, find_documents
+from sat.data_utils.packing import PackedSamples
 from sat.data_utils.samples import Samples, check_integer, check_share, checked_index, counted
 from sat.data_utils.sources import DataSource, as_source, source_name
 from sat.data_utils.storage.cache import Cache, digest_of
@@ -31,15 +33,17 @@ def language_samples(
     stride: int | None = None,
     share: tuple[float, float] = (0.0, 1.0),
     cache_dir: str | os.PathLike[str] | None = None,
+    isolate_documents: bool = False,
 ) -> Samples:
     """Return a language-modelling dataset whose samples have `input_ids` and `labels`, 2 to `seq_length` long.
 
     The labels are the ids, not shifted, with -100 on prompts. `source` is a file, a Megatron prefix, a folder, a glob,
     "generated" or "generated:N", and `key` names the field of a record that holds the text or the ids.
 
-    `packing` joins documents with the end token, which is the tokenizer's unless `eos_token_id` is given. By default
-    everything but prompts and responses is packed. Samples start `stride` tokens apart. `share` takes the documents
-    between two fractions of the source.
+    Plain text is packed by default: its documents are joined with the end token, which is the tokenizer's unless
+    `eos_token_id` is given, and cut into samples that start `stride` tokens apart. Documents with a loss mask, such as
+    chats, are packed only if `packing` is set, and then whole: see `PackedSamples`. `isolate_documents` packs plain
+    text in that way too. `share` takes the documents between two fractions of the source.
     """
     source = as_source(source)
     seq_length, vocab_size = check_integer("seq_length", seq_length, 2), check_integer("vocab_size", vocab_size, 1)
@@ -64,16 +68,25 @@ def language_samples(
     [content] = examples
     reader = DocumentReader(tokenizer, key, eos_token_id, cache)
     opened = [reader.open(file, content) for file in files]
+    has_loss_mask = any(documents.marks is not None for documents in opened)
     if packing is None:
-        packing = all(documents.marks is None for documents in opened)
-    separator = eos_token_id if packing and sum(map(len, opened)) > 1 else None
+        packing = not has_loss_mask
+    is_joined = packing and not (has_loss_mask or isolate_documents)
+    separator = eos_token_id if is_joined and sum(map(len, opened)) > 1 else None
     corpus = Corpus(opened, vocab_size, separator, cache)
     if separator is not None and separator >= vocab_size:
         raise ConfigError(
             f"The end token, {separator}, is outside the model's vocabulary of {vocab_size}. "
             "Give the model's own eos_token_id, or raise vocab_size."
         )
-    return WindowSamples(source_name(source, files), corpus, Windowing(seq_length, stride, packing), share, cache)
+    name, windowing = source_name(source, files), Windowing(seq_length, stride, is_joined)
+    samples: CorpusSamples
+    if has_loss_mask:
+        start_id = None if tokenizer is None else tokenizer.bos_token_id
+        samples = AnswerSamples(name, corpus, windowing, share, start_id, cache)
+    else:
+        samples = WindowSamples(name, corpus, windowing, share, cache)
+    return PackedSamples(samples, seq_length, cache) if packing and not is_joined else samples
 
 
 class GeneratedSamples(Samples):

@@ -4,7 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,18 @@ from sat.errors import ConfigError, DataError
 
 #: The label of a position that the loss ignores.
 IGNORED = -100
+#: An `Omission` lists at most this many places.
+LISTED_PLACES = 5
+
+
+class Omission(NamedTuple):
+    """One way in which a dataset cut or left out some of its source."""
+
+    #: A phrase for the log, such as "cut the end off 3 answers".
+    what: str
+    times: int
+    #: The file and the line or record of the first few.
+    places: list[str]
 
 
 class Samples(ABC):
@@ -35,6 +47,10 @@ class Samples(ABC):
         """Return where a sample comes from, such as "chats.jsonl, line 7". A packed row has one for each part."""
         return []
 
+    def omissions(self) -> list[Omission]:
+        """Return what was cut or left out, one item for each cause."""
+        return []
+
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
 
@@ -47,6 +63,9 @@ def collate(
     The batch has `input_ids` and `attention_mask`, both [batch, length]. If the samples have them, it also has
     `token_type_ids`, and `labels`: [batch] for classes, or [batch, length] padded with -100 for tokens. The mask comes
     from the samples' lengths and not from the ids, so an end token counts even if it is also the pad token.
+
+    A packed sample has `position_ids` that are 0 at the start of each of its documents. The batch then has
+    `document_ids` [batch, length], which keep the documents apart in a call of the model.
     """
     if not samples:
         raise DataError("A batch needs at least one sample.")
@@ -74,6 +93,12 @@ def collate(
         batch["labels"] = padded("labels", IGNORED)
     if any("token_type_ids" in sample for sample in samples):
         batch["token_type_ids"] = padded("token_type_ids", 0)
+    if any("position_ids" in sample for sample in samples):
+        starts = np.arange(length) == np.array(sizes)[:, None]  # the padding is one more document
+        for row, size, sample in zip(starts, sizes, samples, strict=True):
+            if "position_ids" in sample:
+                row[1:size] = np.asarray(sample["position_ids"])[1:] == 0
+        batch["document_ids"] = torch.from_numpy(starts.cumsum(1))
     return batch
 
 

@@ -102,7 +102,7 @@ def promises(holder: object, trait: str) -> bool:
         return vars(holder)[trait] is True
     if getattr(holder, trait, None) is not True:
         return False
-    if trait == "cacheable" and not HOOK_POINTS.keys().isdisjoint(vars(holder)):
+    if trait in ("cacheable", "supports_packing") and not HOOK_POINTS.keys().isdisjoint(vars(holder)):
         return False
     classes = type(holder).__mro__
     covered = {base for cls in classes if vars(cls).get(trait) is True for base in cls.__mro__}
@@ -121,6 +121,7 @@ class Traits:
     cacheable: bool = False
     observes: bool = False
     supports_parallelism: bool = False
+    supports_packing: bool = False
     is_backbone: bool = False
 
 

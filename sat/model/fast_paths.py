@@ -55,7 +55,7 @@ def of(model: HookedModel) -> FastPaths:
     observers = tuple(dict.fromkeys(link.owner for link in links if link.traits.observes))
     # Side heads do not count: they do not affect the logits, and generation does not run them.
     hooks = [link for link in links if not link.is_declared and link.point != "head_forward"]
-    others = list(dict.fromkeys(_undeclared_besides_hooks(model)))
+    others = list(dict.fromkeys(_undeclared_besides_hooks(model, "cacheable")))
     # Verification cannot check what an observer records, or a tokenwise head that differs by row, such as one with a
     # bias for each prompt. So both keep all their rows.
     heads = [link for link in model.binding.plan.chain("final_forward").links if not link.traits.cacheable]
@@ -127,10 +127,23 @@ def cache_refusal(model: HookedModel) -> str | None:
     return f"{type(model).__name__} is not cacheable." if model.cacheable is False else None
 
 
-def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
-    """Describe the code other than hooks that runs in a pass and has not been declared cacheable."""
+def undeclared_for_packing(model: HookedModel) -> list[str]:
+    """Describe the code that runs in a next-token loss and is not declared to keep packed documents apart."""
+    found = []
+    for link in model.binding.plan.links:
+        if link.point == "head_forward":
+            # A side head counts only if it is a loss. Even a tokenwise one then ends in a mean, perhaps over each row.
+            if getattr(model.named_mixins().get(link.owner), "loss_weights", None) and not link.traits.supports_packing:
+                found.append(f"{link.owner!r} ({link.place})")
+        elif not (link.marks.tokenwise or link.traits.supports_packing):
+            found.append(f"{link.owner!r} ({link.place})")
+    return [*found, *dict.fromkeys(_undeclared_besides_hooks(model, "supports_packing"))]
+
+
+def _undeclared_besides_hooks(model: HookedModel, trait: str) -> Iterator[str]:
+    """Describe the code other than hooks that runs in a pass and has not declared `trait`, such as "cacheable"."""
     reason = own_forward(model)
-    if reason and not promises(model, "cacheable"):
+    if reason and not promises(model, trait):
         yield reason
     if any(map(has_torch_hooks, model.modules())):
         yield "torch forward hooks are registered"
@@ -140,7 +153,7 @@ def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
     modules, declared_by_mixin = list(model.transformer.modules()), set[nn.Module]()
     for name, entry in model.mixin_stack.entries.items():
         added = entry.journal.added_modules()
-        if name in model.mixins and promises(model.mixins[name], "cacheable"):
+        if name in model.mixins and promises(model.mixins[name], trait):
             declared_by_mixin.update(added, (setting.module for setting in entry.journal.settings))
             continue
         modules += added
@@ -148,18 +161,18 @@ def _undeclared_besides_hooks(model: HookedModel) -> Iterator[str]:
             if callable(getattr(setting.module, setting.attribute, None)):
                 yield f"{name!r} sets {setting.attribute} to code of its own"
     for module in modules:
-        if module not in declared_by_mixin and not _is_declared(module):
+        if module not in declared_by_mixin and not _is_declared(module, trait):
             yield f"a {type(module).__name__} runs code of its own"
 
 
-def _is_declared(module: nn.Module) -> bool:
-    """Return whether a module's own code is known, or declared, to give the same results with the KV cache."""
+def _is_declared(module: nn.Module, trait: str) -> bool:
+    """Return whether a module's own code is known to treat each position alone, or declares `trait`."""
     if isinstance(module, MLP):  # an activation that is an `nn.Module` is checked separately, as a module
         is_known = isinstance(module.activation_func, nn.Module) or module.activation_func in ACTIVATIONS.values()
         if not (is_known and isinstance(module.runner, SlicedRun | None)):
             return False
     is_container = type(module).forward is nn.Module.forward
-    return is_container or type(module) in _TOKENWISE_MODULES or promises(module, "cacheable")
+    return is_container or type(module) in _TOKENWISE_MODULES or promises(module, trait)
 
 
 def _follows_length(model: HookedModel) -> str | None:

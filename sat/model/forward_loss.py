@@ -197,9 +197,8 @@ def _targets(model: HookedModel, call: Call, targets: Tensor | None, mask_spec: 
                 "This call attends in both directions, so each position sees the token that it is to predict. "
                 "Pass attention_mask=-1, or build the model with is_causal=True."
             )
-        targets = F.pad(
-            scoring.next_tokens(call.keywords["labels"], mask_spec, shape[0]), (0, 1), value=scoring.IGNORED
-        )
+        shifted = scoring.next_tokens(call.keywords["labels"], mask_spec, shape[0], call.keywords.get("document_ids"))
+        targets = F.pad(shifted, (0, 1), value=scoring.IGNORED)
     if not are_token_ids(targets) or targets.shape != shape:
         raise InputError(
             f"labels must be token ids of shape {list(shape)}: one for each position, with -100 for any that a "

@@ -20,8 +20,10 @@ from sat.ops.mask_arguments import (
     build_mask,
     count_positions,
     depends_on_length,
+    numbered_documents,
     read_mask,
     token_keywords,
+    with_documents,
 )
 from sat.ops.masks import MaskSpec, needs_layout, with_layout
 
@@ -30,13 +32,10 @@ Keywords = dict[str, Any]
 _KNOWN_KEYWORDS = (
     *("attention_mask", "position_ids", "labels", "output_hidden_states", "kv_cache", "token_type_ids"),
     *("enc_attention_mask", "dec_attention_mask", "decoder_attention_mask", "cross_attention_mask"),
-    *("output_attentions", "inputs_embeds", "shift_labels"),
+    *("output_attentions", "inputs_embeds", "shift_labels", "document_ids"),
 )
 #: Keywords that change the result in transformers and are ignored here, each with what to use instead.
-_UNSUPPORTED_KEYWORDS = {
-    "past_key_values": "Pass kv_cache=sat.KVCache().",
-    "document_ids": "To pack documents into a row, pass position_ids that start again with each.",
-}
+_UNSUPPORTED_KEYWORDS = {"past_key_values": "Pass kv_cache=sat.KVCache()."}
 
 #: The keywords whose tensors are moved to the model's device. Masks are moved later, because reading one on the CPU
 #: avoids a device sync. Any other keyword belongs to a hook, which may want it where it is.
@@ -189,6 +188,8 @@ class PassInputs:
             self.mask_spec = self._read_mask(hidden.size(0), hidden.size(1))
         documents = self.mask_spec.documents if isinstance(self.mask_spec, MaskSpec) else None
         if documents is not None and documents.size(1) != past + hidden.size(1):
+            if numbered_documents(extra.get("document_ids")) is not None:
+                raise InputError("A hook changes the number of positions, so document_ids cannot mark their documents.")
             # These position_ids do not match the sequence, so they cannot mark packed documents.
             self.mask_spec = replace(self.mask_spec, documents=None, layout=None)
         mask = build_mask(self.mask_spec, hidden.size(1), past, hidden)
@@ -211,6 +212,7 @@ class PassInputs:
             past=past,
             is_cached=is_cached,
         )
+        mask_spec = with_documents(mask_spec, self._extra.get("document_ids"), batch, queries, is_cached)
         if isinstance(mask_spec, MaskSpec) and needs_layout(mask_spec, queries, past + queries):
             return with_layout(mask_spec)
         return mask_spec
@@ -219,7 +221,7 @@ class PassInputs:
 def token_marks(mask_spec: ParsedMask, x: torch.Tensor, extra: Keywords) -> Keywords:
     """Return the keywords `real_tokens` and `document_ids` for `x` [batch, length, ...], derived from the mask.
 
-    If the batch is not packed, the caller's own `document_ids` are passed on.
+    If the mask shows no documents, the caller's own `document_ids` are passed on.
     """
     marks = token_keywords(mask_spec, x)
     if marks["document_ids"] is None:
@@ -232,7 +234,11 @@ def default_positions(
 ) -> torch.Tensor:
     """Return position ids for a call that gives none: count the real tokens, and then run `position_ids_forward`."""
     tokens = tokens_of(input_ids, extra)
-    position_ids = count_positions(mask_spec, tokens.size(1), past, tokens.device)
+    if isinstance(mask_spec, torch.Tensor) and not past:  # a mask pattern does not say where documents start
+        counted: ParsedMask = MaskSpec(documents=numbered_documents(extra.get("document_ids")))
+    else:
+        counted = mask_spec
+    position_ids = count_positions(counted, tokens.size(1), past, tokens.device)
     if "position_ids_forward" not in hooks:
         return position_ids
     keywords = {"input_ids": input_ids} | token_marks(mask_spec, tokens, extra)

@@ -162,7 +162,7 @@ class _Attention(_LayerPart):
 class SelfAttention(_Attention, TokenMixer):
     """Multi-head or grouped-query self attention, with a fused QKV projection and optional rotary positions."""
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, build: LayerBuilder) -> None:
         config = build.config
@@ -214,7 +214,7 @@ class CrossAttention(_Attention):
     """Attention from a decoder's hidden states to an encoder's output."""
 
     hook_point = "cross_attention_forward"
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, build: LayerBuilder) -> None:
         config = build.config
@@ -264,7 +264,7 @@ class MLP(FeedForward):
     Expert 0's projections are `dense_h_to_4h`, `dense_h_to_4h_gate` and `dense_4h_to_h`. Expert e's have `_e` appended.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, build: LayerBuilder) -> None:
         super().__init__(build)
@@ -353,7 +353,7 @@ class BaseTransformerLayer(_LayerPart):
     Calling a layer does not run the `layer_forward` hook, so that hook can call the layer itself.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, build: LayerBuilder) -> None:
         super().__init__(build)

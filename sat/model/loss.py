@@ -18,8 +18,9 @@ from sat.model import fast_paths
 from sat.model.core import HookedModel
 from sat.model.inputs import default_positions, tokens_of
 from sat.ops import masks
+from sat.ops.lazy_tensor import can_read
 from sat.ops.log_probs import chunk_spans, target_log_probs
-from sat.ops.mask_arguments import as_pattern, read_mask
+from sat.ops.mask_arguments import as_pattern, numbered_documents, read_mask, with_documents
 from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
 
@@ -85,10 +86,10 @@ def log_probs(
 
 
 def log_probs_and_hits(
-    model: HookedModel, input_ids: torch.Tensor | None, labels: torch.Tensor, mask: Any
+    model: HookedModel, input_ids: torch.Tensor | None, labels: torch.Tensor, mask: Any, extra: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return two tensors [batch, length - 1]: each label's log-probability, and 1 where it is the top prediction."""
-    values = _score(model, input_ids, labels, None, mask, {}, pick=_log_probs_and_hits)[0]
+    values = _score(model, input_ids, labels, None, mask, extra, pick=_log_probs_and_hits)[0]
     return values[..., 0], values[..., 1]
 
 
@@ -179,7 +180,9 @@ def _score(
     )
     if masks_keys_only(mask_spec):
         mask_spec = with_causal_order(mask_spec, batch, length)
-    targets = next_tokens(input_ids if labels is None else labels, mask_spec, batch)
+    document_ids = extra.get("document_ids")
+    mask_spec = with_documents(mask_spec, document_ids, batch, length, is_cached=cache is not None)
+    targets = next_tokens(input_ids if labels is None else labels, mask_spec, batch, document_ids)
     reason = fast_paths.needs_all_positions(model)
     if reason:
         if not torch.compiler.is_compiling():
@@ -239,10 +242,10 @@ def from_hidden(
     return _fused(hidden, targets, projection, summed)
 
 
-def next_tokens(labels: Any, mask_spec: Any, batch: int) -> torch.Tensor:
+def next_tokens(labels: Any, mask_spec: Any, batch: int, document_ids: Any) -> torch.Tensor:
     """Shift `labels` [batch, length] into the targets [batch, length - 1] of all positions but the last.
 
-    The target is -100 wherever `mask_spec` shows padding or the start of another document.
+    The target is -100 wherever `mask_spec` shows padding, and at the start of each of its documents or the caller's.
     """
     if not isinstance(labels, torch.Tensor) or labels.dim() != 2 or len(labels) != batch or labels.is_floating_point():
         raise InputError(f"labels must be token ids of shape [{batch}, length], lined up with input_ids.")
@@ -250,13 +253,10 @@ def next_tokens(labels: Any, mask_spec: Any, batch: int) -> torch.Tensor:
     if isinstance(mask_spec, MaskSpec) and mask_spec.real is not None and mask_spec.real.size(1) >= labels.size(1):
         real = mask_spec.real[:, -labels.size(1) :].to(targets.device)
         targets = targets.masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORED)  # a pad neither predicts nor is predicted
-    if (
-        isinstance(mask_spec, MaskSpec)
-        and mask_spec.documents is not None
-        and mask_spec.documents.size(1) == labels.size(1)
-    ):
-        # A document's first token is not predicted from the previous document.
-        targets = targets.masked_fill(mask_spec.documents.to(targets.device).diff() != 0, IGNORED)
+    for documents in (getattr(mask_spec, "documents", None), numbered_documents(document_ids)):
+        if documents is not None and documents.size(1) == labels.size(1):
+            # A document's first token is not predicted from the previous document.
+            targets = targets.masked_fill(documents.to(targets.device).diff() != 0, IGNORED)
     return targets
 
 
@@ -290,6 +290,33 @@ def _fused(hidden: torch.Tensor, targets: torch.Tensor, projection: Any, summed:
 
 
 def _chunked(
+    model: HookedModel,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    extra: dict[str, Any],
+    pick: Callable[..., torch.Tensor],
+) -> torch.Tensor:
+    """Run `final_forward` and `pick` on the positions that have a target. The result is 0 at all others."""
+    if not can_read(targets):  # a number of positions that depends on the data would break a compiled graph
+        return _in_chunks(model, hidden, targets, extra, pick)
+    rows, columns = (targets != IGNORED).nonzero(as_tuple=True)
+    if len(rows) in (0, targets.numel()):  # with no target, the head still runs, so that its weights get gradients
+        return _in_chunks(model, hidden, targets, extra, pick)
+    if all(link.traits.supports_packing for link in model.binding.plan.chain("final_forward").links):
+        new_rows, new_columns = torch.zeros_like(rows), torch.arange(len(rows), device=rows.device)
+        shape = (1, len(rows))
+    else:  # the head may differ by row, so each position stays in its row, and only moves to the front
+        ranks = (targets != IGNORED).cumsum(1)
+        new_rows, new_columns = rows, ranks[rows, columns] - 1
+        shape = (len(targets), int(ranks.max()))
+    places = (new_rows, new_columns)
+    states = hidden.new_zeros(*shape, hidden.size(-1)).index_put(places, hidden[rows, columns])
+    wanted = targets.new_full(shape, IGNORED).index_put(places, targets[rows, columns])
+    values = _in_chunks(model, states, wanted, extra, pick)
+    return values.new_zeros(*targets.shape, *values.shape[2:]).index_put((rows, columns), values[places])
+
+
+def _in_chunks(
     model: HookedModel,
     hidden: torch.Tensor,
     targets: torch.Tensor,

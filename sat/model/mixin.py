@@ -34,6 +34,8 @@ class BaseMixin(OnTransformer, ShardedModule):
     observes: ClassVar[bool] = False
     #: It is written for tensor parallelism: its head sums its own gradient, and any rank's initial weights will do.
     supports_parallelism: ClassVar[bool] = False
+    #: It treats each document of a packed row as if it were alone, so a training run may pack without checking that.
+    supports_packing: ClassVar[bool] = False
     #: It is a part of an architecture. If the model's constructor adds it, forks share its weights.
     is_backbone: ClassVar[bool] = False
     #: `attach` and `reinit` keep nothing from the model's weights, so loading may run them before reading those.

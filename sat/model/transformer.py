@@ -57,7 +57,7 @@ class BaseTransformer(ShardedModule):
     checkpoint_activations: bool
     checkpoint_num_layers: int
     checkpoint_skip_layers: int
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(
         self,

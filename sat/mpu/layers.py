@@ -80,7 +80,7 @@ class ColumnParallelLinear(_ParallelLinear):
     is sharded separately, and a rank's share of it is a multiple of `unit`.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class RowParallelLinear(_ParallelLinear):
     The bias is replicated, and is added once, after the sum.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(
         self,
@@ -220,7 +220,7 @@ class VocabularyModule(ShardedModule):
 class VocabParallelEmbedding(VocabularyModule):
     """An embedding table whose rows are sharded across the ranks."""
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(
         self,
@@ -266,7 +266,7 @@ class VocabParallelEmbedding(VocabularyModule):
 class VocabParallelHead(VocabularyModule):
     """A projection to the vocabulary that is sharded like `VocabParallelEmbedding`, so the two can share a weight."""
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(
         self,

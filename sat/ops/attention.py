@@ -108,10 +108,14 @@ def _attend(
     if bias is None and described is not None and described.is_plain_causal:
         return kernel.attention(query, key, value, None, dropout_p, True, scale)
     is_lazy = described is not None or described_bias(bias) is not None
-    if not (is_lazy and can_defer()) or is_short(query.size(2), key.size(2)):
+    has_segments = bias is None and described is not None and _has_simple_segments(described)
+    # On a CPU, a call for each document already pays in a row that is otherwise too short to be cut.
+    is_packed = has_segments and described is not None and described.spec.documents is not None
+    splits_early = is_packed and query.is_cpu and query.size(2) > 2 * MAX_JOINED_LENGTH
+    if not (is_lazy and can_defer()) or (is_short(query.size(2), key.size(2)) and not splits_early):
         query, sdpa_mask = _sdpa_inputs(query, mask, bias)
         return kernel.attention(query, key, value, sdpa_mask, dropout_p, False, scale)
-    if bias is None and described is not None and _has_simple_segments(described):
+    if has_segments and described is not None:
         return _attend_by_segments(query, key, value, described, dropout_p, scale)
     return _attend_by_blocks(query, key, value, mask, bias, dropout_p, scale)
 
@@ -254,6 +258,8 @@ def _plan_blocks(query: Tensor, keys: int, mask: DescribedMask | None, planes: i
     # For each row, the positions at which its segments start, followed by its length.
     edges = [[0, *accumulate(row)] for row in layout.segments] if layout else [[0, keys]]
     reach = min(keys, window + MAX_BLOCK_QUERIES) if window and causal else keys
+    if layout is not None and len(edges) == 1:  # a block reaches no further than the documents at its two ends
+        reach = min(reach, MAX_BLOCK_QUERIES + (1 if causal else 2) * max(layout.segments[0]))
     room = CPU_BLOCK_VALUES if query.is_cpu else DEVICE_BLOCK_VALUES
     size = min(max(room // (planes * reach), MIN_BLOCK_QUERIES), MAX_BLOCK_QUERIES)
     blocks = []

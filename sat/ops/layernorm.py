@@ -18,7 +18,7 @@ LayerNorm = nn.LayerNorm
 class RMSNorm(ThreadModeModule):
     """Divides each vector by its root mean square, computed in at least fp32, and multiplies by a learnt weight."""
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
         super().__init__()

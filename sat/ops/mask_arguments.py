@@ -1,5 +1,6 @@
 """Interprets a call's `attention_mask` and `position_ids` as padding, packed documents or the caller's own pattern."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -105,6 +106,44 @@ def documents_of(position_ids: Tensor) -> Tensor:
     before, after = position_ids[:, :-1], position_ids[:, 1:]
     starts = (after < before) | (after == position_ids.amin(1, keepdim=True))
     return F.pad(starts.cumsum(1), (1, 0))
+
+
+def numbered_documents(document_ids: Any) -> Tensor | None:
+    """Renumber a caller's `document_ids` [batch or 1, length] from 0, with a new document wherever the id changes.
+
+    Anything but a 2-D tensor gives None. It is a keyword of the caller's own, for the hooks.
+    """
+    if not isinstance(document_ids, Tensor) or document_ids.dim() != 2:
+        return None
+    return F.pad((document_ids[:, 1:] != document_ids[:, :-1]).cumsum(1), (1, 0))
+
+
+def with_documents(parsed: ParsedMask, document_ids: Any, batch: int, queries: int, is_cached: bool) -> ParsedMask:
+    """Return the result of `read_mask`, changed so that no token sees one of another of the caller's `document_ids`."""
+    documents = numbered_documents(document_ids)
+    if documents is None:
+        return parsed
+    if len(documents) not in (1, batch) or documents.size(1) != queries:
+        raise InputError(
+            f"document_ids has shape {list(documents.shape)}, but the model reads {[batch, queries]} positions. "
+            "Give each position the number of its document."
+        )
+    if is_cached:
+        if can_read(documents) and documents.any():
+            raise InputError(
+                "document_ids packs several documents into a row, but a cache holds one document in each row. "
+                "Give each its own row."
+            )
+        return parsed
+    if isinstance(parsed, Tensor):
+        documents = documents.to(parsed.device)
+        return parsed * (documents[:, None, :, None] == documents[:, None, None, :])
+    if parsed.real is not None:
+        documents = documents.to(parsed.real.device).expand(batch, -1)
+    if parsed.documents is not None and parsed.documents.size(1) == queries:
+        # Both numberings rise along a row, so their sum changes wherever either does.
+        documents = numbered_documents(documents + parsed.documents.to(documents.device))
+    return replace(parsed, documents=documents, layout=None)
 
 
 def refuse_mask_as_positions(position_ids: Any, keys: int, real: Tensor | None = None) -> None:

@@ -30,7 +30,7 @@ class RotaryEmbedding(ThreadModeModule):
     `scaling` is like the `rope_scaling` of transformers, with a `rope_type` of linear, dynamic, llama3 or yarn.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
     inv_freq: torch.Tensor
 
     def __init__(

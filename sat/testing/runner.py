@@ -35,7 +35,7 @@ _CHECKS: dict[str, tuple[Callable[[Harness], None], str]] = {
     ),
     "packed documents": (
         sequence_checks.packed_documents,
-        "Start again wherever document_ids changes, as last_positions does.",
+        "Start again wherever document_ids changes, as last_positions does. Average a loss over tokens, not rows.",
     ),
     "cache": (
         sequence_checks.kv_cache,

@@ -4,15 +4,18 @@ Each compares a position's outputs with those of one plain pass over its own tex
 themselves, because `generate` would notice a fault and hide it by going without the cache.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sat.data_utils import collate
+from sat.data_utils.packing import join_samples
 from sat.model.base_model import BaseModel
 from sat.ops.kv_cache import KVCache
-from sat.testing.harness import Harness, encoder_inputs, token_batch
+from sat.testing.harness import Harness, encoder_inputs, gradients, token_batch
 
 Outputs = dict[str, Tensor]
 
@@ -34,6 +37,8 @@ class SequenceRunner:
             for name, x in whole.items()
             if x.shape[:2] == self.ids.shape and shorter[name].size(1) == self.length - 1
         ]
+        #: Whether `out[0]` has a logit for each token at each position.
+        self.gives_logits = "out[0]" in self._by_position and whole["out[0]"].shape[2:] == (model.config.vocab_size,)
         self._by_row = [name for name, x in whole.items() if x.shape[:1] == (2,) and x.shape == shorter[name].shape]
 
     def read(self, ids: Tensor, start: int = 0, rows: Sequence[int] = (0, 1), **arguments: Any) -> Outputs:
@@ -126,17 +131,36 @@ def padding(harness: Harness) -> None:
                 harness.compare(_index(padded, 1), _index(run(ids), 1))
 
 
-@torch.no_grad()
 def packed_documents(harness: Harness) -> None:
-    """Check that three documents packed into one row give the same outputs as each does alone."""
+    """Check that three documents packed into one row give the same outputs, loss and gradients as they do unpacked."""
     for runner in _runners(harness):
         first = runner.length // 3
         spans = [slice(0, first), slice(first, first + 1), slice(first + 1, runner.length)]
         positions = [torch.arange(span.stop - span.start, device=runner.ids.device).expand(2, -1) for span in spans]
-        packed = runner.read(runner.ids, position_ids=torch.cat(positions, 1))
-        for span, own in zip(spans, positions, strict=True):
-            alone = runner.read(runner.ids[:, span], span.start, position_ids=own)
-            harness.compare(_index(packed, (slice(None), span)), alone)
+        with torch.no_grad():
+            packed = runner.read(runner.ids, position_ids=torch.cat(positions, 1))
+            for span, own in zip(spans, positions, strict=True):
+                alone = runner.read(runner.ids[:, span], span.start, position_ids=own)
+                harness.compare(_index(packed, (slice(None), span)), alone)
+        # A training run passes no keywords, and trains only a model that continues text.
+        model = runner.model
+        is_language_model = model.config.is_causal and model.predicts_tokens and runner.gives_logits
+        if is_language_model and not runner.keywords:
+            _compare_packed_training(harness, runner, spans)
+
+
+def _compare_packed_training(harness: Harness, runner: SequenceRunner, spans: list[slice]) -> None:
+    """Compare the loss and the gradients of packed rows with those of a batch that has a row for each document."""
+    rows = [[{"input_ids": ids[span], "labels": ids[span]} for span in spans] for ids in runner.ids.cpu().numpy()]
+    del rows[1][0]  # so that one packed row has padding too
+    results = []
+    for samples in ([join_samples(row) for row in rows], [document for row in rows for document in row]):
+        batch: dict[str, Any] = {name: x.to(runner.ids.device) for name, x in collate(samples, 0).items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The loss is holding the full logits")
+            loss = runner.model.loss(**batch)
+        results.append({"the loss": loss.detach()} | gradients(runner.model, loss))
+    harness.compare(*results)
 
 
 @torch.no_grad()

@@ -239,7 +239,8 @@ def _split_fractions(split: str | tuple[float, ...] | None) -> tuple[float, ...]
 class LanguageConfig(TrainConfig):
     """The settings of `task: lm`."""
 
-    packing: bool | None = setting(None, "pack documents into windows (default: unless they are prompts and responses)")
+    packing: bool | None = setting(None, "put several documents in a row (default: for plain text, but not for chats)")
+    isolate_documents: bool = setting(False, "pack plain text as chats are: whole, and without seeing each other")
     stride: int | None = setting(None, "tokens between the starts of windows (default: seq_length)", low=1)
     data_key: str | None = setting(None, "the field of a record that holds the text or the token ids")
 

@@ -20,6 +20,8 @@ from sat.checkpoint.folders import SatFolder
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.version1_runs import FIRST_OPTIMIZER_FILE, trained_in
+from sat.data_utils.answers import AnswerSamples
+from sat.data_utils.packing import PackedSamples
 from sat.errors import CheckpointError, ConfigError, listing
 from sat.model import ownership
 from sat.model.base_model import BaseModel
@@ -46,6 +48,10 @@ _T = TypeVar("_T")
 _FIXED_SETTINGS = ("task", "seed", "shuffle", "train_data_weights", "optimizer")
 #: The settings that describe the model.
 _MODEL_SETTINGS = ("model", "mixins", "train_only", "freeze", "freeze_layers")
+#: The settings that decide which samples a file gives.
+_DATA_SETTINGS = ("train_data", "split", "seq_length", "stride", "packing", "data_key", "response_prefix")
+#: The version of the rules by which chats are labelled, cut and packed. A run that records none had version 1.
+_CHAT_RULES = 2
 #: Under ZeRO, version 1 saved frozen weights rounded to half precision.
 _HALF_RTOL, _HALF_ATOL = 2**-8, 2**-24
 
@@ -146,7 +152,8 @@ class Identity:
         """Return the identity as JSON, for a checkpoint's trainer.json."""
         model = None if self._model is None else vars(self._model)
         inputs = {name: vars(fingerprint) for name, fingerprint in self._inputs.items()}
-        return self._recorded | {"fingerprints": {"model": model, "was_passed": self._was_passed, "roles": inputs}}
+        fingerprints = {"model": model, "was_passed": self._was_passed, "roles": inputs, "chat_rules": _CHAT_RULES}
+        return self._recorded | {"fingerprints": fingerprints}
 
     def forget_input(self, name: str) -> None:
         """Drop the fingerprint of an input that has failed, so that the next start may bring another."""
@@ -244,7 +251,43 @@ class Identity:
         if self._stored_run is None:
             self._recorded["data"] = now
         elif self._recorded.get("data") != now:
+            if fault := self._fault_of_earlier_release(now):
+                folder, step = self._resumption.folder, self._resumption.tag
+                raise OtherRunError(
+                    f"{folder} cannot resume from step {step}, because an earlier release of sat trained it, {fault}.",
+                    "Train again from the start, with save set to another folder. Or keep what it has learnt: "
+                    f"its weights still load, so set model to {folder} as well.",
+                )
             self._raise("a run that had other training data, or cut it otherwise")
+
+    def _fault_of_earlier_release(self, now: list[str]) -> str | None:
+        """Say what an earlier release got wrong in the run's chats, if that explains why their fingerprints differ."""
+        state, before = self._resumption.state, self._recorded.get("data") or []
+        if "chat_rules" in state["identity"].get("fingerprints", {}) or len(before) != len(now):
+            return None
+        stored, settings = run_folder.as_record(state["config"]), run_folder.as_record(vars(self._task.config))
+        if any(stored.get(key) != settings.get(key) for key in _DATA_SETTINGS):
+            return None
+        for dataset, old, new in zip(self._task.datasets["train"], before, now, strict=False):
+            if old == new:
+                continue
+            if isinstance(dataset, PackedSamples) and isinstance(dataset.unpacked, AnswerSamples):
+                return (
+                    "and its packing gave wrong labels: chats saw each other, and were cut between prompt and answer. "
+                    "Chats are now packed whole"
+                )
+            if isinstance(dataset, AnswerSamples) and old == dataset.windows_fingerprint:
+                return (
+                    "and gave wrong labels to chats longer than seq_length: it taught answers without their prompts. "
+                    "The data has not changed"
+                )
+            # A fingerprint hashes tokens and labels together, so it cannot rule out that the file was edited too.
+            if isinstance(dataset, AnswerSamples) or self._task.name in ("dpo", "reward"):
+                return (
+                    "and its labels were wrong for these samples, unless you have edited them since. That release "
+                    "misread some system prompts, tool calls, weights of turns, and start and end tokens"
+                )
+        return None
 
     def check_inputs(self) -> None:
         """Record or compare what the task has passed to `Task.record_input`, such as a reference model."""

@@ -190,7 +190,7 @@ def test_only_responses_and_their_end_tokens_are_learnt():
     assert texts(samples("a", packing=True), "labels") == ["2<|endoftext|>hi<|endoftext|>"]
     assert texts(samples("a", share=(0.9, 1))) == ["Say: hi<|endoftext|>"]
     cut = samples("a", seq_length=4)
-    assert texts(cut) == ["2<|endoftext|>", " hi<|endoftext|>"] and "2 windows with no response" in cut.describe()
+    assert texts(cut) == ["1=2<|endoftext|>", " hi<|endoftext|>"] and "prompt of 2 answers" in cut.describe()
 
 
 def test_labels_in_a_file_of_ids_are_kept():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from families import FAMILIES, VOCABULARY
 from sat import BaseMixin, KVCache, hook, last_positions, non_conflict
-from sat.errors import InputError, SatWarning
+from sat.errors import InputError
 from sat.evaluation import perplexity
 from sat.kernels import attention as kernel
 from sat.model import AutoModel, EncoderDecoderModel, GPT2Model, T5Model
@@ -192,9 +192,7 @@ def test_the_marks_cover_the_positions_that_a_hook_adds_and_not_those_in_the_cac
     close(list(marks.seen.values()), [(more.bool(), None)] * 4)
 
 
-def test_a_callers_document_ids_reach_only_hooks():
-    with pytest.warns(SatWarning, match="position_ids that start again"):
-        tiny()(ids(), document_ids=DOCUMENTS)
+def test_document_ids_that_are_no_tensor_are_left_to_the_hooks():
     model, marks = tiny(), Marks()
     model.add_mixin("marks", marks)
     model(ids(), document_ids="mine")

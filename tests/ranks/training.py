@@ -92,6 +92,13 @@ UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
 #: Near its limit, rounding also decides whether a scale overflows.
 ONE_OVERFLOW = {"fp16": True, "initial_loss_scale": 2.0**24, "loss_scale_factor": 2**14}
+#: Every step takes all the chats, whether they are packed or not.
+CHATS = {"train_data": "chats.jsonl", "valid_data": "chats.jsonl", "eval_interval": 2}
+PACKED = CHATS | {"packing": True, "batch_size": 1}
+SMEARED = PACKED | {"mixins": {"smear": {"class": "Smear"}, "prefix": PREFIX}, "train_only": "*"}
+LEAKING = PACKED | {"mixins": {"smear": {"class": "Smear", "leaks": True}}}
+ALIBI = {"model": MODEL | {"model_class": "BloomModel"}}
+WINDOW = {"model": MODEL | {"model_class": "MistralModel", "sliding_window": 3}}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
     2: {
@@ -133,6 +140,14 @@ RUNS = {
         "pipeline-poisoned": {"pipeline_parallel_size": 2, **POISONED},
         "pipeline-classify": {"pipeline_parallel_size": 2, **CLASSIFY},
         "pipeline-zero1-fp16": {"pipeline_parallel_size": 2, "zero_stage": 1, **FP16},
+        "packed-ddp+": PACKED,
+        "packed-ddp-leaking": LEAKING,
+        "packed-tensor": {"model_parallel_size": 2, **SMEARED, **ALIBI},
+        "packed-pipeline": {"pipeline_parallel_size": 2, **SMEARED, **WINDOW},
+        "packed-zero1": {"zero_stage": 1, **PACKED, **LLAMA},
+        "packed-zero2": {"zero_stage": 2, **SMEARED, "checkpoint_activations": True},
+        "packed-zero3": {"zero_stage": 3, **SMEARED, **WINDOW},
+        "packed-zero3-leaking": {"zero_stage": 3, **LEAKING},
         "ppo-ddp+": PPO,
         "ppo-tensor+": {"model_parallel_size": 2, **SEPARATE},
         "ppo-pipeline+": {"layers_per_stage": [1, 3], **MIXED},

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import sat
 from ranks.training import RUNS, SWITCHES, alone, train
-from runs import MODEL, figures, optimizer_state, weights, write_photos, write_preferences, write_ragged
+from runs import MODEL, figures, optimizer_state, weights, write_chats, write_photos, write_preferences, write_ragged
 from sat.model import BertModel
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 
@@ -31,6 +31,7 @@ def cases(names):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     write_ragged(folder / "ragged.jsonl")
+    write_chats(folder / "chats.jsonl")
     tiny(**{key: value for key, value in MODEL.items() if key != "model_class"}).save_pretrained(folder / "base")
     encoder = tiny(BertModel, vocab_size=257, task_head="sequence_classification")
     encoder.tokenizer = byte_tokenizer()
@@ -97,6 +98,15 @@ def test_a_layout_matches_one_process(name, spread_run, plain_run):
     assert (last.get("skipped", 0) > 0) == ("poison" in str(settings)) and (last.get("overflows", 0) > 0) == (
         "fp16" in name
     )
+
+
+@pytest.mark.parametrize("name", cases(name for name in CASES if name.startswith("packed")))
+def test_packed_chats_train_as_unpacked_ones_in_one_process(name, spread_run, plain_run):
+    run, plain = spread_run(name, 2), plain_run(CASES[name][1] | {"packing": False, "batch_size": 3})
+    for line, expected in zip(figures(run), figures(plain), strict=True):
+        assert line | {"samples": 3 * line["samples"]} == pytest.approx(expected, rel=2e-5)
+    close(weights(run), weights(plain))
+    assert ("is unpacked" in "".join(path.read_text() for path in (run / "logs").iterdir())) == ("leaking" in name)
 
 
 @pytest.mark.parametrize("name", cases(name for name in CASES if name.endswith("+")))

@@ -39,7 +39,7 @@ class ValueHeadMixin(_Head):
     The result is in `out.heads`, under the mixin's name.
     """
 
-    cacheable = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(self, hidden_size: int, init_std: float = 0.0) -> None:
         super().__init__(hidden_size)
@@ -58,7 +58,7 @@ class ScoreHeadMixin(_Head):
     the classes in order, and is enough to give their number.
     """
 
-    cacheable = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class RewardHeadMixin(ScoreHeadMixin):
     before each response that started without white space, which scoring must put there too.
     """
 
-    cacheable = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = True
     gain: torch.Tensor
     offset: torch.Tensor
 
@@ -138,7 +138,7 @@ class MLPHeadMixin(_Head):
     There is a linear layer for each of `output_sizes`, with the activation between them but not after the last.
     """
 
-    cacheable = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(
         self,

@@ -58,7 +58,7 @@ class LoraMixin(BaseMixin):
         ensure_weight_tying: also copy the layers that are tied to those, and keep the copies tied.
     """
 
-    cacheable = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = True
     is_adapter = renames_weights = True
 
     def __init__(

@@ -31,7 +31,7 @@ class LoraLinear(ShardedModule):
     Under tensor parallelism, B is sharded for a column-parallel layer, and A for a row-parallel one.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ class RecomputeMixin(BaseMixin):
     It applies to the given `layers`, or else to every `every`-th layer.
     """
 
-    cacheable = True
+    cacheable = supports_packing = True
 
     def __init__(self, layers: Iterable[int] | None = None, every: int = 1) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class SerializedLinearMixin(BaseMixin):
     slices of the vocabulary.
     """
 
-    cacheable = ignores_weights = True
+    cacheable = supports_packing = ignores_weights = True
 
     def __init__(self, factor: int = 4, mode: str = "output", targets: str | Sequence[str] | None = None) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class SerializedLinearMixin(BaseMixin):
 class SerializedEmbeddingMixin(BaseMixin):
     """Looks up the word embeddings in `factor` slices of the table, one after another."""
 
-    cacheable = ignores_weights = True
+    cacheable = supports_packing = ignores_weights = True
 
     def __init__(self, factor: int = 4) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ class PrefixTuningMixin(BaseMixin):
     the number of key/value heads, over all tensor-parallel ranks.
     """
 
-    cacheable = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = True
     is_adapter = True
 
     def __init__(

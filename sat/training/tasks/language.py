@@ -1,18 +1,25 @@
 """`task: lm`, which trains a model to predict the next token, and the base class of every task on token ids."""
 
 import math
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from sat.data_utils import collate, language_samples
-from sat.errors import ConfigError
+from sat.data_utils.packing import PackedSamples, join_samples, split_row
+from sat.errors import ConfigError, listing
+from sat.hooks.marks import promises
 from sat.model.base_model import BaseModel
+from sat.model.fast_paths import undeclared_for_packing
 from sat.model.loss import IGNORED, log_probs_and_hits, loss_terms
 from sat.training.config import LanguageConfig
+from sat.training.packing_trial import PackingTrial
 from sat.training.task import Task
 
-#: `input_ids` and `attention_mask` [batch, length], padded on the right, and `labels`.
+#: `input_ids` and `attention_mask` [batch, length], padded on the right, and `labels`. If its rows hold several
+#: documents, it also has `document_ids`.
 Batch = dict[str, torch.Tensor]
 _DEFAULT_SEQ_LENGTH = 1024
 
@@ -49,11 +56,31 @@ class TextTask(Task):
         return int(batch["attention_mask"][is_real].sum())
 
 
+class _Batching(Enum):
+    """How `task: lm` lays out the documents of a micro-batch. The loss and the gradients are the same in each."""
+
+    #: Each has a row of its own, with padding.
+    PADDED = auto()
+    #: They stay in the rows that the dataset packed them into.
+    PACKED = auto()
+    #: All are in one row, with no padding.
+    FLAT = auto()
+
+
 class LanguageTask(TextTask):
     """Next-token prediction, on plain text or on prompts with responses. Every labelled token has the same weight."""
 
     name = "lm"
     config_class = LanguageConfig
+    #: It passes a batch's `document_ids` to the model. A subclass with methods of its own must declare this again, or
+    #: it gets one document in each row.
+    supports_packing = True
+
+    #: The code in the model that has not declared `supports_packing`, and the trial that it needs for packed data.
+    _undeclared: Sequence[str] = ("the model",)
+    _trial: PackingTrial | None = None
+    #: Chosen before the first step. Until then batches are padded.
+    _batching: _Batching | None = None
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         if model.part_names or not model.predicts_tokens or model.config.is_decoder:
@@ -68,10 +95,60 @@ class LanguageTask(TextTask):
             tokenizer=model.tokenizer,
             eos_token_id=self.eos_token_id,
             packing=self.config.packing,
+            isolate_documents=self.config.isolate_documents,
             key=self.config.data_key,
             stride=self.config.stride,
             share=share,
         )
+
+    def open_data(self, model: BaseModel) -> None:
+        super().open_data(model)
+        # The model is looked at now, before an engine shards it and adds code of its own.
+        self._undeclared = undeclared_for_packing(model)
+        is_packed = any(isinstance(dataset, PackedSamples) for part in self.datasets.values() for dataset in part)
+        self._trial = PackingTrial(model, self.seq_length) if is_packed else None
+
+    def reached(self, step: int) -> None:
+        if self._batching is None:
+            self._batching = self._choose_batching()
+
+    def _choose_batching(self) -> _Batching:
+        """Choose the layout with the least padding in which the documents are sure not to affect each other.
+
+        Code that declares `supports_packing` is trusted. Other code is tried first, and only if the data is packed.
+        """
+        is_task_declared = promises(self, "supports_packing")
+        # A pipeline needs one shape for all batches, and compiled attention costs the square of a row's length.
+        keeps_rows = self.config.stages > 1 or self.config.compile
+        if is_task_declared and not self._undeclared:
+            return _Batching.PACKED if keeps_rows else _Batching.FLAT
+        if self._trial is None:  # the data is not packed
+            return _Batching.PADDED
+
+        if not is_task_declared:
+            fault = f"{type(self).__name__} does not declare supports_packing = True, so it may ignore document_ids"
+        elif self._trial.passes(self.run):
+            self.run.say(f"A trial showed that packed documents stay apart under {listing(self._undeclared, 3)}.")
+            return _Batching.PACKED
+        else:
+            fault = (
+                f"a trial could not show that packed documents stay apart under {listing(self._undeclared, 3)}. "
+                "If check_mixin passes, declare supports_packing = True"
+            )
+        if self.config.stages > 1:
+            raise ConfigError(f"A pipeline cannot train on this packed data: {fault}. Or set packing to false.")
+        self.run.say(f"Warning: each batch is unpacked and padded, which takes more time and memory: {fault}.")
+        return _Batching.PADDED
+
+    def collate(self, samples: list[Any], count: int) -> Batch:
+        if self._batching is _Batching.PACKED:
+            return super().collate(samples, count)
+        documents = [document for sample in samples[:count] for document in split_row(sample)]
+        needs_padding = len({len(document["input_ids"]) for document in documents}) > 1
+        if self._batching is _Batching.FLAT and needs_padding:
+            return super().collate([join_samples(documents)], 1)
+        fillers = [split_row(sample)[0] for sample in samples[count:]]
+        return super().collate(documents + fillers, len(documents))
 
     def weight(self, batch: Batch) -> float:
         return int((batch["labels"][:, 1:] != IGNORED).sum())
@@ -79,11 +156,12 @@ class LanguageTask(TextTask):
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
         # Padding is on the right and has no labels, so a causal model needs no mask. A router's balancing loss does.
         mask = batch["attention_mask"] if loss_terms(model) or not model.config.is_causal else None
-        mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask)
+        mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask, **_documents_of(batch))
         return mean * (batch["labels"][:, 1:] != IGNORED).sum(), {}
 
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:
-        log_probs, hits = log_probs_and_hits(model, batch["input_ids"], batch["labels"], batch["attention_mask"])
+        ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"]
+        log_probs, hits = log_probs_and_hits(model, ids, labels, mask, _documents_of(batch))
         return {"weight": self.weight(batch), "loss": -float(log_probs.sum()), "accuracy": float(hits.sum())}
 
     def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:
@@ -91,3 +169,8 @@ class LanguageTask(TextTask):
         if metrics:
             metrics["perplexity"] = math.exp(min(metrics["loss"], 700))  # `exp` overflows a little above 700
         return metrics
+
+
+def _documents_of(batch: Batch) -> dict[str, Any]:
+    """Return the keyword `document_ids` for a packed batch, and no keyword for any other."""
+    return {"document_ids": batch["document_ids"]} if "document_ids" in batch else {}

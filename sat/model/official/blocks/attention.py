@@ -32,7 +32,7 @@ class RotaryMixin(BaseMixin):
     norm, must see the queries and keys before they are rotated.
     """
 
-    is_backbone = cacheable = ignores_weights = True
+    is_backbone = cacheable = supports_packing = ignores_weights = True
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class QKNormMixin(BaseMixin):
     for each layer.
     """
 
-    is_backbone = cacheable = supports_parallelism = ignores_weights = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(self, num_layers: int, head_size: int | Sequence[int], eps: float = 1e-6) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class QKNormMixin(BaseMixin):
 class SlidingWindowMixin(BaseMixin):
     """Limits each query to the last `window` keys, counting its own, in the given `layers` or in all of them."""
 
-    is_backbone = cacheable = True
+    is_backbone = cacheable = supports_packing = True
 
     def __init__(self, window: int, layers: Iterable[int] | None = None) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ class SlidingWindowMixin(BaseMixin):
 class ALiBiMixin(BaseMixin):
     """Adds ALiBi position biases: each attention score falls linearly with the key's distance, at a slope per head."""
 
-    is_backbone = cacheable = True
+    is_backbone = cacheable = supports_packing = True
 
     @pre_cache
     def attention_fn(self, q: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
@@ -128,7 +128,7 @@ class ALiBiMixin(BaseMixin):
 class UnscaledAttentionMixin(BaseMixin):
     """Turns off the division of attention scores by the square root of the head size, as GPT-Neo needs."""
 
-    is_backbone = cacheable = True
+    is_backbone = cacheable = supports_packing = True
 
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:

@@ -21,7 +21,7 @@ from sat.ops.layernorm import LayerNorm
 class EmbeddingNormMixin(BaseMixin):
     """Applies a layer norm to the sum of the word and position embeddings, before the first layer."""
 
-    is_backbone = cacheable = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = True
 
     def __init__(self, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from sat.ops.activations import get_activation
 class LMHeadMixin(BaseMixin):
     """Projects the final hidden states to logits over the vocabulary, with an output matrix called `lm_head`."""
 
-    is_backbone = cacheable = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = True
     _whole_in_pt = False
 
     def __init__(self, vocab_size: int, hidden_size: int, *, init_std: float = 0.02, skip_init: bool = False) -> None:
@@ -54,7 +54,7 @@ class HiddenStatesMixin(BaseMixin):
     real token.
     """
 
-    is_backbone = cacheable = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = True
     returns_hidden_states = True
 
     def __init__(self, pooler_size: int | None = None) -> None:

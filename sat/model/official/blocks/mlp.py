@@ -23,7 +23,7 @@ class OuterGateMixin(BaseMixin):
     `activated` is set, and otherwise to the MLP's own `dense_h_to_4h`.
     """
 
-    is_backbone = cacheable = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = True
 
     def __init__(self, config: TransformerConfig, attribute: str, activated: bool) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class RouterMixin(BaseMixin):
     `loss_weight`.
     """
 
-    is_backbone = cacheable = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = True
 
     def __init__(
         self, num_layers: int, hidden_size: int, num_experts: int, top_k: int = 2, loss_weight: float = 0.0
