@@ -5,6 +5,7 @@ A `yaml` block starts with `# NAME`, and is written to that file for the page's 
 """
 
 import argparse
+import io
 import os
 import pkgutil
 import re
@@ -26,7 +27,7 @@ from sat.generation import GenerationOptions
 from sat.training import model_setup, setup
 from sat.training.config_files import SYNONYMS
 from sat.training.task import BUILT_IN_TASKS, task_class
-from support import ROOT, python, torchrun
+from support import ROOT, byte_tokenizer, python, tiny_hf, torchrun
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -83,7 +84,11 @@ def run_command(line):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(p, marks=[pytest.mark.slow] * (p.stem in SLOW), id=p.name) for p in PAGES if blocks(p, "python")],
+    [
+        pytest.param(p, marks=[pytest.mark.slow] * (p.stem in SLOW), id=p.name)
+        for p in PAGES
+        if blocks(p, "python") and p.stem != "chat"  # which has the next test
+    ],
 )
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
     if "gpt2" in "".join(blocks(page, "python", "sh")):
@@ -101,6 +106,28 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
     shutil.rmtree(tmp_path)  # gigabytes
     for result in results:
         assert result.returncode == 0 and "SatWarning" not in result.stderr, result.stderr
+
+
+def test_the_chat_page_runs_from_top_to_bottom(tmp_path, monkeypatch, capsys):
+    """A tiny model stands in, in a folder of the real one's name. `test_chat_lora.py` trains the real one."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples/data", "examples/data")
+    name, tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct", byte_tokenizer()
+    tiny_hf(vocab_size=257, n_positions=256, bos_token_id=256, eos_token_id=256).save_pretrained(name)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(name)
+    question = io.BytesIO(b"What is the capital of Norway?")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(question)))
+
+    page, printed, variables = DOCS / "chat.md", {}, {}
+    write_configs(page)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        _, *words = shlex.split(line)
+        assert runner.main(words) == 0, line
+        printed[words[0]] = capsys.readouterr().out
+    exec("".join(blocks(page, "python")), variables)
+    assert 'TRAINED "Ahoy, matey!' in printed["data"]
+    assert variables["reply"] and printed["chat"].startswith(variables["reply"])
 
 
 def check_command(program, *words):

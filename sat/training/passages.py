@@ -74,6 +74,8 @@ def format_passage(
         size += f", {sum(trained):,} trained"
     name = ", ".join(_escaped(part) for part in (place, passage.title) if part)
 
+    if tokenizer is not None and max(ids, default=0) >= len(tokenizer):
+        tokenizer = None  # decoding would skip the ids that have no text
     edges = [i for i in range(len(ids)) if each_token or i == 0 or trained[i] != trained[i - 1]]
     lines = []
     for start, stop in itertools.pairwise([*edges, len(ids)]):
@@ -91,8 +93,8 @@ def format_passage(
 
 
 def _decode(tokenizer: Tokenizer | None, ids: list[int], start: int, stop: int) -> str:
-    """Return the text of `ids[start:stop]` with its special tokens, or the ids themselves if they have no text."""
-    if tokenizer is None or not all(0 <= token < len(tokenizer) for token in (min(ids), max(ids))):
+    """Return the text of `ids[start:stop]` with its special tokens, or without a tokenizer the ids themselves."""
+    if tokenizer is None:
         return " ".join(map(str, ids[start:stop]))
     context = ids[max(start - _CONTEXT_TOKENS, 0) : start]
     before, text, alone = tokenizer.backend.decode_batch(

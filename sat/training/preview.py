@@ -54,12 +54,13 @@ def report(task: Task, tokenizer: Tokenizer | None, part: str, count: int, **sty
             yield from _totals(task, dataset)
 
 
-def first_sample(task: Task, tokenizer: Tokenizer | None) -> list[str]:
+def first_sample(task: Task, tokenizer: object) -> list[str]:
     """Return the lines with which a run shows its first sample, shortened, or none if its data is not text."""
     stream = task.streams.get("train")
-    # A user's own dataset is not read ahead of time, since reading it may have side effects.
-    if tokenizer is None or not isinstance(stream, Stream) or not all(isinstance(s, Samples) for s in stream.sources):
+    if not isinstance(tokenizer, Tokenizer) or not isinstance(stream, Stream):
         return []
+    if not all(isinstance(source, Samples) for source in stream.sources):
+        return []  # a user's own dataset is not read ahead of time, since reading it may have side effects
     lines = _sample_lines(task, tokenizer, stream, 0, most=2, shorten=True)
     return ["The first sample (`sat data` shows more):", *lines] if lines else []
 

@@ -10,7 +10,6 @@ import pytest
 import tokenizers
 
 import sat
-from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.cli import main
 from sat.model.mixins import LoraMixin
 from sat.tokenization import Tokenizer
@@ -69,10 +68,11 @@ def test_the_samples_are_those_of_the_first_step(show, monkeypatch, capsys, pack
     assert capsys.readouterr().err.count("The first sample") == 1
 
 
-def test_it_reads_no_weights_writes_nothing_and_counts_right(show, monkeypatch):
-    monkeypatch.setattr(LazyTensor, "read", lambda *_: pytest.fail("a weight was read"))
+def test_it_reads_no_weights_writes_nothing_and_counts_right(show):
+    assert main(["export", "ckpt", "hf"]) == 0
+    Path("hf/model.safetensors").unlink()
     before = sorted(Path().rglob("*"))
-    shown = show("train_data=chats.jsonl", "packing=false", "mixins.lora.class=LoraMixin")
+    shown = show("train_data=chats.jsonl", "packing=false", "mixins.lora.class=LoraMixin", model="hf")
     assert sorted(Path().rglob("*")) == before
     trained = sum(len(f"Answer {n}") + n + 1 for n in range(1, 11))
     assert re.search(rf"of which {trained} \(\d+\.\d%\) are trained\n  10 sequences of ", shown)
@@ -103,6 +103,18 @@ def test_pairs_prompts_and_classes(show):
     classes = show("task=classify", "train_data=*.csv")
     assert 'a.csv, line 2, label good: 4 tokens\n    read    "fine"' in classes
     assert 'b.csv, line 3, label bad: 5 tokens\n    read    "awful"' in classes
+
+
+def test_dpo_shows_every_sample_of_a_side_and_a_reward_model_the_last(show):
+    forgetful = byte_tokenizer()
+    forgetful.chat_template = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('/')[-1]")
+    forgetful.save_pretrained("forgetful")
+    chosen = [*chat("A?", "hm/One")["messages"], *chat("B?", "Two")["messages"]]
+    write("pairs.jsonl", [{"chosen": chosen, "rejected": chat("A?", "No")["messages"]}])
+    dpo = show("task=dpo", "train_data=pairs.jsonl", "tokenizer=forgetful")
+    assert read_back(dpo.splitlines())[1].split("<|endoftext|>") == ["hm/One", "Two", "No", ""]
+    assert dpo.count("pairs.jsonl, line 1, chosen") == 2
+    assert show("task=reward", "train_data=pairs.jsonl", "tokenizer=forgetful").count("line 1, chosen") == 1
 
 
 def test_mistakes_get_one_line(show, capsys):
