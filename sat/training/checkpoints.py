@@ -7,7 +7,7 @@ rank. The kinds are "model", "optimizer", and "role" for the task's extra models
 
 import dataclasses
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ from sat.model.pretrained.weights import find_ties
 from sat.model.recording import attributes
 from sat.mpu.groups import Group
 from sat.ops.quantized import quantized_buffers
-from sat.training import run_attributes
+from sat.training import optimizer_state, run_attributes
 from sat.training.engines.base import Engine, ModelSet
 from sat.training.optim import MOMENTS, STATE_KEYS
 from sat.training.run_folder import STATE_FILE, Resumption, write_best
@@ -44,6 +44,19 @@ class _Entry(NamedTuple):
 
     name: str
     key: str | None = None
+    #: The values, for a part of a user's optimizer state that the engine need not gather.
+    tensor: torch.Tensor | None = None
+
+    def read(self, engine: Engine) -> torch.Tensor:
+        return engine.read(self.name, self.key) if self.tensor is None else self.tensor
+
+    def dtype(self, engine: Engine) -> torch.dtype:
+        return engine.dtype_of(self.name, self.key) if self.tensor is None else self.tensor.dtype
+
+    def shape(self, engine: Engine) -> tuple[int, ...]:
+        if self.tensor is not None:
+            return tuple(self.tensor.shape)
+        return () if self.key == "step" else engine.shapes[self.name]
 
     @property
     def stored_name(self) -> str:
@@ -78,6 +91,9 @@ class Saver:
         is_writer, num_stages = layout.data.rank == 0, layout.pipe.size
         engine.refresh_buffers()
         per_step, frozen = _entries_by_kind(engine)
+        if engine.config.has_custom_optimizer:
+            per_step["optimizer"], description = _custom_optimizer_entries(engine)
+            state = state | {"optimizer": description}
         files = {_file_name(kind, layout.tensor.rank): entries for kind, entries in per_step.items()}
         with ExitStack() as commit:
 
@@ -176,6 +192,16 @@ def _entries_by_kind(engine: Engine) -> tuple[dict[str, list[_Entry]], dict[str,
     return per_step, frozen
 
 
+def _custom_optimizer_entries(engine: Engine) -> tuple[list[_Entry], dict[str, Any]]:
+    """Return this rank's entries for a user's optimizer, and the description of all stages' for trainer.json."""
+    found = engine.layout.world.together(lambda: optimizer_state.collect(engine))
+    parameters: dict[str, Any] = {}
+    for of_stage in engine.layout.pipe.gather_objects(found.parameters):
+        parameters |= of_stage
+    description = {"class": optimizer_state.class_name(engine), "parameters": parameters, "whole": found.whole}
+    return [_Entry(name, key, tensor) for (name, key), tensor in found.tensors.items()], description
+
+
 def _outdated_files(folder: Path, staging: Path) -> list[str]:
     """Return the files that the commit must delete, among them the old shards of a step that is being saved again."""
     outdated = overwriting.prepare_overwrite(folder, staging)
@@ -204,8 +230,8 @@ def _streamed(engine: Engine, entries: list[_Entry]) -> Iterator[dict[str, LazyT
     Under ZeRO each read is a collective, so all ranks must read every entry in the same order. Those that the block
     leaves unread are therefore read when it ends.
     """
-    entries = sorted(entries, key=lambda entry: -engine.dtype_of(*entry).itemsize)  # as a safetensors file orders them
-    unread = ((entry, engine.read(*entry)) for entry in entries)
+    entries = sorted(entries, key=lambda entry: -entry.dtype(engine).itemsize)  # as a safetensors file orders them
+    unread = ((entry, entry.read(engine)) for entry in entries)
     current: dict[_Entry, torch.Tensor] = {}
 
     def fetch(entry: _Entry, box: Box) -> torch.Tensor:
@@ -220,8 +246,7 @@ def _streamed(engine: Engine, entries: list[_Entry]) -> Iterator[dict[str, LazyT
 
     tensors = {}
     for entry in entries:
-        shape = () if entry.key == "step" else engine.shapes[entry.name]
-        tensors[entry.stored_name] = LazyTensor(shape, engine.dtype_of(*entry), partial(fetch, entry))
+        tensors[entry.stored_name] = LazyTensor(entry.shape(engine), entry.dtype(engine), partial(fetch, entry))
     try:
         yield tensors
     except Exception:  # the other ranks are waiting; but do not delay a KeyboardInterrupt
@@ -319,26 +344,42 @@ def restore_optimizer(engine: Engine, resumption: Resumption) -> None:
     """Load the optimizer's state, and the engine's master weights if it has any, from a checkpoint of any layout."""
     checkpoint = StoredCheckpoint(SatFolder(resumption.folder, resumption.tag))
     model_set, group = engine.module.model_set, engine.layout.tensor
-    stored = _open_tensors("optimizer", checkpoint, model_set) | checkpoint.unsharded_tensors({}, set())
+    custom = resumption.state.get("optimizer") if engine.config.has_custom_optimizer else None
+    elementwise = None
+    if custom is not None:
+        described = custom["parameters"].items()
+        elementwise = {name: optimizer_state.elementwise_keys(parts["state"]) for name, parts in described}
+    stored = _open_tensors("optimizer", checkpoint, model_set, elementwise) | checkpoint.unsharded_tensors({}, set())
     if model_set.saved_prefixes:
         stored |= _open_tensors("role", checkpoint, model_set)
+
+    def read(name: str, key: str | None, is_elementwise: bool) -> torch.Tensor:
+        whole = stored.get(_Entry(name, key).stored_name)
+        if whole is None:
+            raise CheckpointError(
+                f"{resumption.folder / resumption.tag} has no optimizer state for {name}, which did not train in "
+                "that run."
+            )
+        return shard_of(whole, engine.specs.get(name) if is_elementwise else None, group.rank, group.size).read()
+
     keys: list[str | None] = list(STATE_KEYS)
+    if custom is not None:
+        optimizer_state.restore(engine, custom, read)
+        keys = []
     if engine.has_master_weights:
         keys.append(None)
     for name in engine.trained:
         for key in keys:
-            whole = stored.get(_Entry(name, key).stored_name)
-            if whole is None:
-                raise CheckpointError(
-                    f"{resumption.folder / resumption.tag} has no optimizer state for {name}, which did not train in "
-                    "that run."
-                )
-            spec = None if key == "step" else engine.specs.get(name)
-            engine.write(name, key, shard_of(whole, spec, group.rank, group.size).read())
+            engine.write(name, key, read(name, key, key != "step"))
 
 
-def _open_tensors(kind: str, checkpoint: StoredCheckpoint, model_set: ModelSet) -> dict[str, LazyTensor]:
-    """Return the tensors in a step's files of one kind, as lazy tensors that join the tensor-parallel shards."""
+def _open_tensors(
+    kind: str, checkpoint: StoredCheckpoint, model_set: ModelSet, elementwise: Mapping[str, list[str]] | None = None
+) -> dict[str, LazyTensor]:
+    """Return the tensors in a step's files of one kind, as lazy tensors that join the tensor-parallel shards.
+
+    `elementwise` has the keys of each parameter's optimizer state that are sharded as it is, if they are not Adam's.
+    """
     assert checkpoint.manifest is not None and isinstance(checkpoint.folder, SatFolder)
     place = checkpoint.folder.root / checkpoint.folder.tag
     paths = [place / _file_name(kind, rank) for rank in range(checkpoint.manifest.model_parallel_size)]
@@ -349,7 +390,9 @@ def _open_tensors(kind: str, checkpoint: StoredCheckpoint, model_set: ModelSet) 
             "name it as the model of a new run."
         )
     specs = model_set.specs() | checkpoint.manifest.specs
-    specs |= {_Entry(name, key).stored_name: spec for name, spec in specs.items() for key in MOMENTS}
+    for name, spec in list(specs.items()):
+        for key in MOMENTS if elementwise is None else elementwise.get(name, ()):
+            specs[_Entry(name, key).stored_name] = spec
     return merge_shards(
         [checkpoint.folder.read(path, rank, kind) for rank, path in enumerate(paths)], specs, str(place)
     )

@@ -5,12 +5,14 @@ not import torch.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from sat.config import Config, setting
-from sat.errors import ConfigError
+from sat.errors import ConfigError, did_you_mean
 from sat.files import user_path
 
 #: Groups of settings that say the same thing in different units. A config may set one of each group.
@@ -20,6 +22,19 @@ DATA_SETTINGS = ("train_data", "valid_data", "test_data", "reference_data", "ptx
 #: The last words of the metrics' names whose direction is known.
 _LOWER_IS_BETTER = ("loss", "perplexity", "error", "kl", "mse", "mae", "wer", "cer")
 _GREATER_IS_BETTER = ("accuracy", "reward", "margin", "f1", "precision", "recall", "auc", "bleu", "rouge", "match")
+
+#: The optimizers that have a short name, and the start of the names of torch's.
+BUILT_IN_OPTIMIZERS, TORCH_OPTIMIZERS = ("adamw", "adam", "lamb"), "torch.optim."
+_ADAM_SETTINGS = ("adam_beta1", "adam_beta2", "adam_eps", "bias_correction", "tensorflow_eps", "first_moment_dtype")
+
+
+class OptimizerFactory(str):
+    """The name of a class or function that a caller gave as `optimizer`, with that object as `build`.
+
+    It is text, so a run records and compares it like any other optimizer's name. Nothing is ever imported by that name.
+    """
+
+    build: Callable[..., Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +74,8 @@ class TrainConfig(Config):
     seed: int = setting(1234, "seeds the new weights, the order of the data and the dropout", low=0)
 
     # The optimizer
-    optimizer: Literal["adamw", "adam", "lamb"] = setting("adamw", "adam adds the weight decay to the gradient")
+    optimizer: Any = setting("adamw", "adamw, adam (which adds the decay to the gradient), lamb, or torch.optim.NAME")
+    optimizer_args: dict[str, Any] | None = setting(None, "arguments for torch.optim.NAME, such as {momentum: 0.9}")
     lr: float = setting(1e-4, "the peak learning rate", low=0)
     base_lr: float | None = setting(None, "in place of lr: the peak learning rate per 256 samples in a step", low=0)
     weight_decay: float = setting(0.01, "weight decay, on all but biases and norms", low=0)
@@ -133,6 +149,8 @@ class TrainConfig(Config):
                 raise ConfigError(f"{given[0]} and {given[1]} say the same thing. Set only one.")
         self.force_fields(split=_split_fractions(self.split))
         self._check_data()
+        self._name_optimizer()
+        self._check_optimizer()
         self.check_learning_rates()
         if self.fp16 and self.bf16:
             raise ConfigError("Both fp16 and bf16 are set. Choose one.")
@@ -157,6 +175,11 @@ class TrainConfig(Config):
         return bool(self.train_only or self.freeze or self.freeze_layers)
 
     @property
+    def has_custom_optimizer(self) -> bool:
+        """Whether the optimizer is one of torch's by name or the caller's own, and not a built-in one."""
+        return isinstance(self.optimizer, OptimizerFactory) or self.optimizer not in BUILT_IN_OPTIMIZERS
+
+    @property
     def watched_metric(self) -> str | None:
         """The metric that `keep_best` and `early_stopping_patience` go by, or None if neither is set."""
         return self.keep_best or ("val_loss" if self.early_stopping_patience else None)
@@ -179,6 +202,45 @@ class TrainConfig(Config):
             raise ConfigError(f"train_data_weights needs a positive number for each of the {count} train_data.")
         if self.split and ((self.split[1] and self.valid_data) or (self.split[2] and self.test_data)):
             raise ConfigError("split sets aside data that valid_data or test_data already names. Drop one.")
+
+    def _name_optimizer(self) -> None:
+        """Replace a class or function in `optimizer` by its name. A `partial`'s keywords join `optimizer_args`."""
+        factory = self.optimizer
+        if isinstance(factory, partial) and not factory.args:
+            self.force_fields(optimizer_args=factory.keywords | (self.optimizer_args or {}) or None)
+            factory = factory.func
+        if not callable(factory):
+            return
+        name = getattr(factory, "__name__", type(factory).__name__)
+        if str(getattr(factory, "__module__", "")).startswith(TORCH_OPTIMIZERS):
+            name = TORCH_OPTIMIZERS + name
+        named = OptimizerFactory(name)
+        named.build = factory
+        self.force_fields(optimizer=named)
+
+    def _check_optimizer(self) -> None:
+        name, arguments = self.optimizer, self.optimizer_args or {}
+        if not isinstance(name, str):
+            raise ConfigError(
+                f"optimizer is a {type(name).__name__}. Give a name such as torch.optim.SGD, with its arguments under "
+                "optimizer_args; or in Python a class, which the trainer builds once it has placed the parameters."
+            )
+        if not self.has_custom_optimizer:
+            if arguments:
+                raise ConfigError(f"{name} takes no optimizer_args. Use its settings, such as adam_beta1.")
+            return
+        if not isinstance(name, OptimizerFactory) and not name.startswith(TORCH_OPTIMIZERS):
+            raise ConfigError(
+                f"optimizer must be one of {BUILT_IN_OPTIMIZERS}, or torch's by a name such as torch.optim.SGD, but it "
+                f"is {name!r}.{did_you_mean(name, BUILT_IN_OPTIMIZERS)} A config imports nothing else, so give any "
+                "other to sat.train as a class."
+            )
+        for key in ("lr", "weight_decay"):
+            if key in arguments:
+                raise ConfigError(f"{key} is a setting of the run. Put it beside optimizer, not among its arguments.")
+        for key in _ADAM_SETTINGS:
+            if getattr(self, key) != getattr(type(self), key):
+                raise ConfigError(f"{key} is for the built-in optimizers. Give {name} its own under optimizer_args.")
 
     def _check_watched_metric(self) -> None:
         metric = self.keep_best

@@ -1,10 +1,10 @@
 """The optimizers, the learning rate schedule, and the master weights and loss scale of mixed precision.
 
-Every optimizer keeps the same state for a parameter (`STATE_KEYS`), so one checkpoint format serves them all.
+Every built-in optimizer keeps the same state for a parameter (`STATE_KEYS`), so one checkpoint format serves them all.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import nn
 from sat.errors import ConfigError
 from sat.mpu.groups import SINGLE_RANK, Group
 from sat.mpu.sharded import shape_of
+from sat.training import custom_optimizer
 from sat.training.config import TrainConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,11 +27,17 @@ STATE_KEYS = ("step", *MOMENTS)
 def make_optimizer(
     parameters: Mapping[str, nn.Parameter], config: TrainConfig, sharded: Collection[int], group: Group
 ) -> torch.optim.Optimizer:
-    """Build the config's optimizer: torch's fused Adam or AdamW where it can serve, and `AdamVariants` otherwise.
+    """Build the config's optimizer: the user's, torch's fused Adam or AdamW where it can serve, or `AdamVariants`.
 
     `sharded` has the ids of the parameters that are sharded over the tensor-parallel `group`.
     """
     groups = _parameter_groups(parameters, config.weight_decay)
+    if config.has_custom_optimizer:
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        for own in groups:
+            own["param_names"] = [names[id(parameter)] for parameter in own["params"]]
+        custom_optimizer.check_layout(groups, config, group.size)
+        return custom_optimizer.build(groups, config)
     options: dict[str, Any] = {
         "lr": config.lr,
         "betas": (config.adam_beta1, config.adam_beta2),
@@ -57,8 +64,19 @@ def _parameter_groups(parameters: Mapping[str, nn.Parameter], weight_decay: floa
     return [{"params": params, "weight_decay": decay, "lr_scale": scale} for (decay, scale), params in groups.items()]
 
 
-def new_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Return a parameter's optimizer state before the first step. Engines create it early, to load into it."""
+def create_state(optimizer: torch.optim.Optimizer, tensors: Iterable[torch.Tensor], config: TrainConfig) -> None:
+    """Give the optimizer its state before the first step for `tensors`, which may have replaced its parameters."""
+    if not config.has_custom_optimizer:
+        for tensor in tensors:  # created early, so that a checkpoint can be read into it
+            optimizer.state[tensor] = _new_state(optimizer, tensor)
+    elif optimizer.state:  # most optimizers create it in their first step, but Adagrad does so as it is built
+        params = list(tensors)
+        group = {"params": params, "param_names": ["weight"] * len(params), "weight_decay": config.weight_decay}
+        optimizer.state.clear()
+        optimizer.state.update(custom_optimizer.build([group], config).state)
+
+
+def _new_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
     return {
         "step": torch.zeros((), device=parameter.device if optimizer.defaults.get("fused") else "cpu"),
         "exp_avg": torch.zeros_like(parameter, dtype=getattr(optimizer, "first_moment_dtype", None)),
@@ -98,7 +116,7 @@ class AdamVariants(torch.optim.Optimizer):
         config, state = self._config, self.state[parameter]
         beta1, beta2 = group["betas"]
         if not state:
-            state.update(new_state(self, parameter))
+            state.update(_new_state(self, parameter))
         if config.optimizer == "adam":
             grad = grad.add(parameter, alpha=group["weight_decay"])
 

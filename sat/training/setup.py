@@ -20,7 +20,7 @@ from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
 from sat.tokenization import clock
-from sat.training import checkpoints, model_setup, preview, run_folder
+from sat.training import checkpoints, custom_optimizer, model_setup, preview, run_folder
 from sat.training.batches import seed_all
 from sat.training.callbacks import Callback, check_callbacks
 from sat.training.config import TrainConfig
@@ -89,6 +89,8 @@ def run(
     config = copy.copy(task.config)  # as it is before the task fills in any setting
     model_setup.check_config(config, has_model=model is not None)
     check_wandb_is_installed(config)
+    if config.has_custom_optimizer:
+        custom_optimizer.find_factory(config)  # a misspelt name is an error before anything loads
     engine = engine_class(config)
     layout = create_layout(config, _tensor_parallel_size(config, model), engine.needs_backend)
     # The watch for failures ends first, so that the other ranks hear of one at once, and the log gets its true cause.

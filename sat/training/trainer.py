@@ -20,7 +20,7 @@ from sat.errors import CheckpointError, ConfigError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import lineage
 from sat.mpu.eval_mode import switched_to_eval
-from sat.training import checkpoints, run_folder
+from sat.training import checkpoints, optimizer_state, run_folder
 from sat.training.batches import MicroBatch, read_in_lockstep
 from sat.training.best_step import Best, BestStep
 from sat.training.callbacks import Callback, Callbacks
@@ -183,6 +183,8 @@ class Trainer:
             line: dict[str, Any] = {}
             for update in updates:
                 line = self._update(update)
+            if not self._has_recorded_settings and self.folder and config.has_custom_optimizer:
+                optimizer_state.collect(self.engine)  # so that a state which cannot be saved costs only one step
             self._record_settings()
 
             samples = min(self.global_batch, self.positions.stop - progress.samples)

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+import optimizers
 import sat
 from runs import BASE, DROPOUT, MODEL
 from sat.errors import SatWarning
@@ -99,6 +100,13 @@ SMEARED = PACKED | {"mixins": {"smear": {"class": "Smear"}, "prefix": PREFIX}, "
 LEAKING = PACKED | {"mixins": {"smear": {"class": "Smear", "leaks": True}}}
 ALIBI = {"model": MODEL | {"model_class": "BloomModel"}}
 WINDOW = {"model": MODEL | {"model_class": "MistralModel", "sliding_window": 3}}
+SGD = {"optimizer": "torch.optim.SGD", "optimizer_args": {"momentum": 0.9}, "adam_eps": None, "lr": 0.1}
+ADAGRAD = SGD | {"optimizer": "torch.optim.Adagrad", "optimizer_args": {"initial_accumulator_value": 0.01}}
+SIGN = {"optimizer": "SignMomentum", "adam_eps": None}
+ROW_NORMED = {"optimizer": "RowNormed", "adam_eps": None, "weight_decay": 0}
+#: The validation loss falls, so by this rule the first step stays the best, and the run ends after its third.
+BEST = {"keep_best": "val_loss", "greater_is_better": True, "early_stopping_patience": 2}
+BEST |= {"split": "9,1", "eval_interval": 1, "keep_last": 2}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
     2: {
@@ -162,6 +170,17 @@ RUNS = {
         "own-task-zero3": {"zero_stage": 3, "task": "imitate", **RAGGED},
         "own-task-pipeline": {"pipeline_parallel_size": 2, "task": "imitate", **RAGGED},
         "own-task-tensor": {"model_parallel_size": 2, "task": "imitate", **RAGGED},
+        "ddp-own-optimizer+": ROW_NORMED,
+        "zero1-adagrad+": {"zero_stage": 1, **ADAGRAD},
+        "zero2-own-optimizer+": {"zero_stage": 2, "offload_optimizer": True, **SIGN},
+        "zero2-sgd-bf16+": {"zero_stage": 2, "bf16": True, **SGD},
+        "zero3-adagrad+": {"zero_stage": 3, **ADAGRAD},
+        "zero3-own-optimizer+": {"zero_stage": 3, **SIGN},
+        "tensor-sgd+": {"model_parallel_size": 2, **SGD},
+        "pipeline-own-optimizer+": {"pipeline_parallel_size": 2, **SIGN},
+        "zero3-best+": {"zero_stage": 3, **BEST},
+        "tensor-best": {"model_parallel_size": 2, **BEST},
+        "pipeline-best": {"pipeline_parallel_size": 2, **BEST},
         "dpo-ddp+": {"task": "dpo", **PAIRS},
         "dpo-pipeline": {"pipeline_parallel_size": 2, "task": "dpo", **PAIRS},
     },
@@ -176,6 +195,8 @@ RUNS = {
 SWITCHES = {
     "zero3-to-tensor": ({"zero_stage": 3}, {"model_parallel_size": 2}),
     "tensor-to-zero1": ({"model_parallel_size": 2}, {"zero_stage": 1}),
+    "zero3-to-tensor-adagrad": ({"zero_stage": 3, **ADAGRAD}, {"model_parallel_size": 2, **ADAGRAD}),
+    "tensor-to-zero1-sgd": ({"model_parallel_size": 2, **SGD}, {"zero_stage": 1, **SGD}),
     "pipeline-to-ddp": ({"pipeline_parallel_size": 2}, {}),
 }
 
@@ -199,6 +220,8 @@ def train(settings):
     def fixed(logits, temperature, draws):
         return (draws * logits.size(1)).long(), *draw_tokens(logits, temperature, draws)[1:]
 
+    if hasattr(optimizers, settings.get("optimizer", "")):
+        settings = settings | {"optimizer": getattr(optimizers, settings["optimizer"])}
     is_half = settings.get("bf16") or settings.get("fp16")
     with mock.patch("sat.rlhf.rollouts.draw_tokens", fixed if is_half else draw_tokens), warnings.catch_warnings():
         if settings.get("mixins") == UNCACHEABLE["mixins"]:

@@ -9,11 +9,12 @@ import torch
 import transformers
 
 import sat
+from ranks.harness import launch
 from runs import BASE, DROPOUT, MODEL, figures, lines, optimizer_state, weights
 from sat.cli.runner import main
 from sat.errors import ConfigError, TrainingError
 from sat.training import Callback, LanguageTask
-from support import same_weights
+from support import ROOT, same_weights
 
 SMALL = BASE | {"model": MODEL | {"num_layers": 1}}
 VALIDATED = SMALL | {"split": "9,1", "eval_interval": 2}
@@ -266,3 +267,9 @@ def test_a_metric_that_cannot_be_watched_is_refused_before_the_first_step(tmp_pa
     with pytest.raises(ConfigError, match=message):
         sat.train(VALIDATED | {"save": "run"} | settings)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.slow
+def test_callbacks_on_two_ranks(tmp_path):
+    failures = launch(ROOT / "tests/ranks/callbacks.py", 2, tmp_path)
+    assert len(failures) == 2 and not any(failures.values()), "\n".join(failures.values())

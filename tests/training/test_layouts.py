@@ -121,7 +121,7 @@ def test_a_layout_resumes_bit_for_bit(name, spread_run):
 
 @pytest.mark.parametrize("name", cases(SWITCHES))
 def test_a_run_resumes_in_another_layout(name, spread_run, plain_run):
-    assert_alike(spread_run(name, 2), plain_run({}), 2e-5)
+    assert_alike(spread_run(name, 2), plain_run(SWITCHES[name][0]), 2e-5)
 
 
 @pytest.mark.parametrize("name", cases(["tensor-dropout+"]))

@@ -166,6 +166,9 @@ class Engine(ABC):
         self._collect_tensors()  # wrapping may have replaced some
         sharded = {id(parameter) for name, parameter in self.trained.items() if name in self.specs}
         self.optimizer = make_optimizer(self.trained, self.config, sharded, self.layout.tensor)
+        groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
+        #: The optimizer's parameter group for each tensor that trains.
+        self.optimizer_groups = {name: groups[id(parameter)] for name, parameter in self.trained.items()}
         self._attach_optimizer()
 
     @abstractmethod
@@ -260,6 +263,13 @@ class Engine(ABC):
     @abstractmethod
     def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
         """Set what `read` returns, for a tensor that trains."""
+
+    def state_holders(self, name: str) -> list[torch.Tensor]:
+        """Return the keys of `optimizer.state` that cover a parameter: itself, or flat tensors that stand in for it."""
+        return [self.trained[name]]
+
+    def link_optimizer_state(self) -> None:  # noqa: B027
+        """Let `read` and `write` find the tensors that are in `optimizer.state` now, which may be new ones."""
 
     def dtype_of(self, name: str, key: str | None = None) -> torch.dtype:
         """Return the dtype of `read(name, key)`, without reading it."""

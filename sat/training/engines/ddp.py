@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sat.training.batches import MicroBatch
 from sat.training.engines.base import Engine
-from sat.training.optim import half_dtype, new_state
+from sat.training.optim import create_state, half_dtype
 
 
 class DDPEngine(Engine):
@@ -34,8 +34,8 @@ class DDPEngine(Engine):
         self._ddp.broadcast_buffers = False
 
     def _attach_optimizer(self) -> None:
-        for parameter in self.trained.values():
-            self.optimizer.state[parameter] = new_state(self.optimizer, parameter)
+        if not self.config.has_custom_optimizer:
+            create_state(self.optimizer, self.trained.values(), self.config)
 
     def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
         ddp, all_metrics = self._ddp, []

@@ -30,7 +30,7 @@ from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.engines.base import Engine, ModelInit
 from sat.training.layout import Layout
-from sat.training.optim import half_dtype, new_state
+from sat.training.optim import create_state, half_dtype
 
 #: DeepSpeed's default size for its buffer of gradients, which it allocates however few parameters train.
 _DEFAULT_BUCKET_SIZE = 500_000_000
@@ -80,10 +80,9 @@ class ZeroEngine(Engine):
             config=_deepspeed_config(self.config, self.layout, num_trained),
             mpu=_deepspeed_mpu(self.layout),
         )
-        for partition in self._partitions():
-            self.optimizer.state[partition] = new_state(self.optimizer, partition)
-        if not self.shards_parameters:
-            self._zero._lazy_init_hp_params_optimizer_state()
+        self._zero.optimizer = self.optimizer  # DeepSpeed replaces an Adagrad by one of its own
+        create_state(self.optimizer, self._partitions(), self.config)
+        self.link_optimizer_state()
         for name, parameter in self.trained.items():  # the master weights start from the exact values
             if unrounded.kept_dtype(parameter) is not None:
                 self.write(name, None, unrounded.exact_values(parameter, self.layout.data).float())
@@ -92,6 +91,14 @@ class ZeroEngine(Engine):
     def _partitions(self) -> list[torch.Tensor]:
         """Return this rank's flat fp32 slices of the master weights. They are what the optimizer now updates."""
         return self._zero.single_partition_of_fp32_groups
+
+    def state_holders(self, name: str) -> list[torch.Tensor]:
+        return self.optimizer_groups[name]["params"]
+
+    def link_optimizer_state(self) -> None:
+        self._zero._relink_hp_params_optimizer_state()
+        # Otherwise DeepSpeed links it amid the first step, and so adds an empty state that an optimizer may trip over.
+        self._zero._hp_optimizer_states_linked = True
 
     def set_loss_scale(self, scale: float) -> float:
         self._zero.loss_scale = scale
@@ -207,6 +214,13 @@ class Zero3Engine(ZeroEngine):
 
     def _partitions(self) -> list[torch.Tensor]:
         return self._zero.fp32_partitioned_groups_flat
+
+    def state_holders(self, name: str) -> list[torch.Tensor]:
+        groups, numbers = self.optimizer.param_groups, self._zero.sub_group_to_group_id
+        return [flat for i, flat in enumerate(self._partitions()) if groups[numbers[i]] is self.optimizer_groups[name]]
+
+    def link_optimizer_state(self) -> None:
+        """ZeRO-3 looks the state up at each read, so there is nothing to do."""
 
     def _write_partition(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
         # DeepSpeed's setters for whole tensors fail here on a size that the ranks do not divide.
