@@ -40,10 +40,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _settings_help() -> str:
     """List the settings that every task has, and then what each built-in task adds or changes."""
     from sat.rlhf.config import DPOConfig, PPOConfig, RewardConfig
-    from sat.training.config import ClassifyConfig, LanguageConfig, MaskedImageConfig, TrainConfig
+    from sat.training.config import ClassifyConfig, LanguageConfig, MaskedImageConfig, Seq2SeqConfig, TrainConfig
 
     tasks = {
         "lm": LanguageConfig,
+        "seq2seq": Seq2SeqConfig,
         "classify": ClassifyConfig,
         "mae": MaskedImageConfig,
         "reward": RewardConfig,

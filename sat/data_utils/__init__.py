@@ -5,7 +5,7 @@
 - `records` reads every format with named fields alike, and `documents` reads any file as text or token ids.
 - `conversations` reads chats in every form, and `turns` finds each answer's text under the chat template.
 - `tokenizing` and `conversation_encoder` turn text into ids, which `storage` caches on disk.
-- `language`, `labelled`, `rlhf_samples` and `images` build the dataset for each kind of task.
+- `language`, `seq2seq`, `labelled`, `rlhf_samples` and `images` build the dataset for each kind of task.
 - `stream` shuffles and mixes datasets, and `samples.collate` pads samples into a batch.
 """
 

@@ -20,8 +20,10 @@ from sat.evaluation.classification import accuracy, class_names, image_accuracy,
 from sat.evaluation.language import Answers, NamedDocuments, lambada_of_named, perplexity_of_named
 from sat.evaluation.results import Result
 from sat.evaluation.running import RunOptions, check_causal, tokenizer_of, window_for
+from sat.evaluation.seq2seq import answer_perplexity
 from sat.model.base_model import BaseModel
 from sat.model.settings import live_config
+from sat.model.official.encoder_decoder_model import EncoderDecoderModel
 
 #: Each metric, and the options that apply to it but not to all.
 _METRIC_OPTIONS = {
@@ -84,6 +86,9 @@ def evaluate(
         )
         result = accuracy(model, samples, limit=limit, **running)
         return dataclasses.replace(result, reading=samples.describe().removeprefix(printable(f"{name}: ")))
+    if chosen == "perplexity" and isinstance(model, EncoderDecoderModel):
+        _refuse_unused(given, ("key",), "an encoder-decoder. Leave it out")
+        return answer_perplexity(model, source, key, window, limit, running)
     check_causal(model)
     if chosen == "lambada":
         opened = [_lambada_passages(file, key) for file in files]

@@ -1,4 +1,4 @@
-"""The settings of a training run, and the further settings of the tasks `lm`, `classify` and `mae`.
+"""The settings of a training run, and the further settings of `lm`, `seq2seq`, `classify` and `mae`.
 
 They have SwissArmyTransformer's names where it has one. `sat train --help` prints them from here, so this module must
 not import torch.
@@ -45,7 +45,7 @@ class TrainConfig(Config):
     steps_past_end: ClassVar[int] = 0
 
     # The model
-    task: str = setting("lm", "lm, classify, mae, reward, dpo, ppo, or the name of a Task of your own")
+    task: str = setting("lm", "lm, seq2seq, classify, mae, reward, dpo, ppo, or the name of a Task of your own")
     model: Any = setting(None, "a name or folder, {name: ..., settings}, or {model_class: ..., settings} for a new one")
     tokenizer_type: str | None = setting(None, "the model or folder whose tokenizer to use (default: the model's)")
     mixins: Any = setting(None, "mixins to add: {name: {class: ..., arguments}}")
@@ -305,6 +305,14 @@ class LanguageConfig(TrainConfig):
     isolate_documents: bool = setting(False, "pack plain text as chats are: whole, and without seeing each other")
     stride: int | None = setting(None, "tokens between the starts of windows (default: seq_length)", low=1)
     data_key: str | None = setting(None, "the field of a record that holds the text or the token ids")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seq2SeqConfig(TrainConfig):
+    """The settings of `task: seq2seq`. Its `seq_length` is the most tokens that the encoder reads."""
+
+    target_length: int | None = setting(None, "the most tokens in an answer (default: seq_length)", low=1)
+    data_key: str | None = setting(None, "the field of a record that holds the messages")
 
 
 @dataclass(frozen=True, kw_only=True)

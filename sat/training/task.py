@@ -29,6 +29,7 @@ PARTS = ("train", "valid", "test")
 #: The module that defines each built-in task. It is imported when a config names the task.
 BUILT_IN_TASKS = {
     "lm": "sat.training.tasks.language",
+    "seq2seq": "sat.training.tasks.seq2seq",
     "classify": "sat.training.tasks.classify",
     "mae": "sat.training.tasks.mae",
     "reward": "sat.rlhf.reward_model",

@@ -107,6 +107,7 @@ ROW_NORMED = {"optimizer": "RowNormed", "adam_eps": None, "weight_decay": 0}
 #: The validation loss falls, so by this rule the first step stays the best, and the run ends after its third.
 BEST = {"keep_best": "val_loss", "greater_is_better": True, "early_stopping_patience": 2}
 BEST |= {"split": "9,1", "eval_interval": 1, "keep_last": 2}
+SEQ2SEQ = {"task": "seq2seq", "model": "t5", "train_data": "answers.jsonl", "split": "2,1", "eval_interval": 2}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
     2: {
@@ -181,6 +182,10 @@ RUNS = {
         "zero3-best+": {"zero_stage": 3, **BEST},
         "tensor-best": {"model_parallel_size": 2, **BEST},
         "pipeline-best": {"pipeline_parallel_size": 2, **BEST},
+        "seq2seq-ddp+": SEQ2SEQ,
+        "seq2seq-tensor": {"model_parallel_size": 2, **SEQ2SEQ},
+        "seq2seq-zero3+": {"zero_stage": 3, **SEQ2SEQ},
+        "seq2seq-zero2-lora": {"zero_stage": 2, **LORA, **SEQ2SEQ},
         "dpo-ddp+": {"task": "dpo", **PAIRS},
         "dpo-pipeline": {"pipeline_parallel_size": 2, "task": "dpo", **PAIRS},
     },
@@ -236,6 +241,8 @@ def run(name, settings, ranks):
     torch.testing.assert_close(model.state_dict(), saved.state_dict(), atol=0, rtol=0)
     example = torch.ones(1, 3, 16, 16) if settings.get("train_data") == "photos" else torch.tensor([[5, 6, 7]])
     noise = {"noise": torch.arange(16)[None]} if settings.get("task") == "mae" else {}
+    if settings.get("task") == "seq2seq":
+        noise = {"decoder_input_ids": example}
     torch.testing.assert_close(model(example, **noise)[0], saved(example, **noise)[0])
     if name.endswith("+"):
         for stop in (2, None):

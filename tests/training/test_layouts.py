@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import sat
 from ranks.training import RUNS, SWITCHES, alone, train
 from runs import MODEL, figures, optimizer_state, weights, write_chats, write_photos, write_preferences, write_ragged
-from sat.model import BertModel
+from sat.model import BertModel, T5Model
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
@@ -39,6 +39,11 @@ def folder(tmp_path_factory):
     rows = [f"{'ab'[i % 2] * (1 + i % 7)}{i}\t{i % 2}\n" for i in range(42)]
     (folder / "labelled.tsv").write_text("text\tlabel\n" + "".join(rows))
     write_photos(folder / "photos", broken=True)
+    t5 = tiny(T5Model, vocab_size=257, eos_token_id=256)
+    t5.tokenizer = byte_tokenizer()
+    t5.save_pretrained(folder / "t5")
+    answers = [{"prompt": "p" * (i % 5) + str(i), "response": "ab"[i % 2] * (1 + i % 7)} for i in range(31)]
+    (folder / "answers.jsonl").write_text("".join(json.dumps(record) + "\n" for record in answers))
     return write_preferences(folder)
 
 

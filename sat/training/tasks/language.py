@@ -83,6 +83,10 @@ class LanguageTask(TextTask):
     _batching: _Batching | None = None
 
     def prepare_model(self, model: BaseModel) -> list[str]:
+        if model.part_names and model.predicts_tokens:
+            raise ConfigError(
+                f"{type(model).__name__} is an encoder-decoder, so task: lm is not for it. Set task: seq2seq."
+            )
         if model.part_names or not model.predicts_tokens or model.config.is_decoder:
             raise ConfigError(f"task: lm trains a model that continues text, and {type(model).__name__} is none.")
         return []
