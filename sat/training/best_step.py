@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from sat.errors import ConfigError, did_you_mean, listing
+from sat.errors import CheckpointError, ConfigError, did_you_mean, listing
+from sat.training import run_folder
+from sat.training.run_folder import Resumption
 from sat.training.task import Task
 
 
@@ -120,3 +123,16 @@ class BestStep:
 
     def state_dict(self) -> dict[str, Any] | None:
         return None if self.best is None else asdict(self.best)
+
+
+def stored_best(resumption: Resumption | None, folder: Path | None) -> Best | None:
+    """Return the checkpoint's record of the best step, unless the run's folder lacks the step that it promises."""
+    if resumption is None or "best" not in resumption.state:
+        return None
+    try:
+        best = Best(**resumption.state["best"])
+    except TypeError:
+        path = resumption.folder / resumption.tag / run_folder.STATE_FILE
+        raise CheckpointError(f"{path} is damaged. Restore it.") from None
+    has_step = folder is not None and str(best.step) in run_folder.steps_in(folder)
+    return best if has_step or best.step is None or not best.is_kept else None

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sat.errors import CheckpointError, ConfigError, listing
+from sat.errors import ConfigError, listing
 from sat.files import user_path
 from sat.model import ownership
 from sat.model.base_model import BaseModel
@@ -32,9 +32,10 @@ from sat.training.interrupts import exit_for_signal
 from sat.training.layout import Layout, create_layout
 from sat.training.logging import Console, check_wandb_is_installed
 from sat.training.optim import LossScale, set_precision
+from sat.training.progress import Progress, stored_progress
 from sat.training.run_folder import Resumption
 from sat.training.task import Task, task_class
-from sat.training.trainer import Progress, Trainer
+from sat.training.trainer import Trainer
 
 
 def train(
@@ -192,7 +193,7 @@ def _create_trainer(
         task.add_models(model)
         identity.check_inputs()
         if resumption is not None:
-            progress = _stored_progress(resumption, config, layout)
+            progress = stored_progress(resumption, config, layout)
             task.load_state_dict(resumption.state["task"])
             world.together(lambda: checkpoints.restore_extra_models(ModelSet(model, task), resumption, layout.tensor))
             if passed is not None:  # last of all, since it cannot be undone
@@ -271,22 +272,6 @@ def _starting_model(
 
 
 # Resuming
-
-
-def _stored_progress(resumption: Resumption, config: TrainConfig, layout: Layout) -> Progress:
-    state = resumption.state
-    try:
-        progress = Progress(**state["progress"])
-        scale = LossScale(**state["progress"]["scale"]) if state["config"]["fp16"] else None
-    except (TypeError, KeyError):
-        path = resumption.folder / resumption.tag / run_folder.STATE_FILE
-        raise CheckpointError(f"{path} is damaged. Restore it.") from None
-    progress.scale = LossScale.start(config, scale)
-    if not layout.is_first:  # the checkpoint has the totals of all ranks, which must count once
-        progress.window = {}
-    if run_folder.as_record(state["config"]) != run_folder.as_record(vars(config)):
-        progress.skipped_in_a_row = 0  # the new settings may have fixed what made the steps non-finite
-    return progress
 
 
 # The summary that a run prints

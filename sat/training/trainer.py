@@ -7,22 +7,20 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from sat.errors import CheckpointError, ConfigError, TrainingError
+from sat.errors import ConfigError, TrainingError
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import lineage
 from sat.mpu.eval_mode import switched_to_eval
 from sat.training import checkpoints, optimizer_state, run_folder
-from sat.training.batches import MicroBatch, read_in_lockstep
-from sat.training.best_step import Best, BestStep
+from sat.training.batches import MicroBatch
+from sat.training.best_step import BestStep, stored_best
 from sat.training.callbacks import Callback, Callbacks
 from sat.training.engines import engine_class
 from sat.training.engines.base import TaskModule
@@ -30,31 +28,14 @@ from sat.training.identity import Identity
 from sat.training.interrupts import Interrupts
 from sat.training.layout import Layout
 from sat.training.logging import Console, Metrics, MetricTotals, as_total_and_weight
-from sat.training.optim import LossScale, Schedule
+from sat.training.optim import Schedule
+from sat.training.progress import Progress
 from sat.training.run_folder import Resumption
 from sat.training.task import Task, TaskInputError
+from sat.training.validation import evaluate_part
 
 #: A save also redraws the plots, but no more often than this.
 _PLOT_SECONDS = 60
-
-
-@dataclass
-class Progress:
-    """How far a run has got. A checkpoint keeps it in trainer.json, under these field names."""
-
-    step: int = 0
-    #: The position in the training data. It does not depend on the number of ranks.
-    samples: int = 0
-    #: Updates that were skipped because their gradients were not finite.
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    #: Samples that could not be read.
-    skipped_samples: int = 0
-    scale: LossScale = field(default_factory=LossScale)
-    #: This rank's `MetricTotals.totals` since the last line of the log.
-    window: dict[str, list[float]] = field(default_factory=dict)
-    #: What the last step's line of the log needs, until it is written. So resuming can repeat a validation that failed.
-    unreported: dict[str, Any] | None = None
 
 
 class Trainer:
@@ -82,7 +63,7 @@ class Trainer:
         self.positions = self._remaining_positions()
         self.steps = progress.step + math.ceil(len(self.positions) / self.global_batch)
         self.schedule = Schedule(config, self.steps, task.epoch_size and task.epoch_size / self.global_batch)
-        self.best_step = BestStep(task, self.global_batch, _stored_best(resumption, self.folder))
+        self.best_step = BestStep(task, self.global_batch, stored_best(resumption, self.folder))
         if self.best_step.is_out_of_patience:
             self._end_early()
 
@@ -300,36 +281,10 @@ class Trainer:
             return self.engine.infer(function, data)
 
     def evaluate(self, part: str) -> dict[str, float]:
-        layout, world = self.layout, self.layout.world
         limit = self.config.eval_iters * self.global_batch if part == "valid" else None
-        # A rank that fails inside a collective pass cannot tell the others, which are still waiting in it.
-        are_passes_local = layout.replica.size == 1 and not self.shards_parameters
-        results, unread = [], 0
-        with switched_to_eval(self.engine.module), torch.no_grad():
-            own_batches = self.task.evaluation_batches(part, limit, layout)
-            for batches in read_in_lockstep(own_batches, layout, pad=self.shards_parameters):
-                evaluate = partial(self._evaluate_batches, batches)
-                results += world.together(evaluate) if are_passes_local else evaluate()
-                unread += sum(self._count_unread(batch) for batch in batches if batch.count)
-
-        in_order: list[dict[str, Any]] = []
-        for of_each_rank in zip_longest(*world.gather_objects(results)):  # the ranks took the batches in turn
-            in_order += [result for result in of_each_rank if result is not None]
+        scores, unread = evaluate_part(self.engine, part, limit, self._count_unread)
         _, (unread,) = self._sync(0, unread)
-        scores = world.together(lambda: self.task.summarise(in_order))
-        if unread:
-            scores = scores | {"skipped_samples": int(unread)}
-        return scores
-
-    def _evaluate_batches(self, batches: list[MicroBatch]) -> list[dict[str, Any]]:
-        """Evaluate the batches and return their results, without padding batches. Each is returned by one rank only."""
-        prepared = [dataclasses.replace(batch, data=self.task.prepare_batch(batch.data)) for batch in batches]
-        results = []
-        for batch in prepared:
-            result = self.engine.evaluate(batch)
-            if result is not None and batch.count and self.layout.tensor.rank == 0:
-                results.append(result)
-        return results
+        return scores | {"skipped_samples": int(unread)} if unread else scores
 
     # Validating and logging
 
@@ -540,16 +495,3 @@ class Trainer:
         self.model.eval()
         if self._metrics is not None:
             self._metrics.close()
-
-
-def _stored_best(resumption: Resumption | None, folder: Path | None) -> Best | None:
-    """Return the checkpoint's record of the best step, unless the run's folder lacks the step that it promises."""
-    if resumption is None or "best" not in resumption.state:
-        return None
-    try:
-        best = Best(**resumption.state["best"])
-    except TypeError:
-        path = resumption.folder / resumption.tag / run_folder.STATE_FILE
-        raise CheckpointError(f"{path} is damaged. Restore it.") from None
-    has_step = folder is not None and str(best.step) in run_folder.steps_in(folder)
-    return best if has_step or best.step is None or not best.is_kept else None
