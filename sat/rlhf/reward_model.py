@@ -86,6 +86,10 @@ class RewardTask(PairsTask):
             self._training_gain = float(self._head.gain)
         self._has_started = True
 
+    def finish_early(self) -> None:
+        if self.config.normalize:
+            self._normalize()
+
     def _normalize(self) -> None:
         """Set the head's gain and offset so that the reference answers' scores have mean 0 and standard deviation 1."""
         config, layout, head = self.config, self.run.layout, self._head

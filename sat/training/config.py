@@ -139,6 +139,8 @@ class TrainConfig(Config):
     wandb_project_name: str = setting("sat", "the Weights & Biases project")
 
     def __post_init__(self) -> None:
+        if isinstance(self.keep_best, bool):
+            self.force_fields(keep_best="val_loss" if self.keep_best else None)
         from sat.data_utils.in_memory import as_setting  # not at the top, because it imports torch
 
         self.force_fields(**{key: as_setting(value) for key, value in vars(self).items() if key in DATA_SETTINGS})

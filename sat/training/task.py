@@ -331,6 +331,12 @@ class Task:
     def reached(self, step: int) -> None:
         """Receive the number of steps that are done, once at the start and then after each step."""
 
+    def finish_early(self) -> None:
+        """Do to the model what `reached` does after the last step, because this earlier one may be the run's result.
+
+        It is called at each new best step under `keep_best`, where training goes on, and when the run stops early.
+        """
+
     def tokens(self, batch: Any) -> int:
         """Return the number of tokens in a batch, for `tokens_per_second`. With 0, the log counts samples."""
         return 0

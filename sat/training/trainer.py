@@ -352,9 +352,10 @@ class Trainer:
             scores = self.layout.world.gather_objects(scores)[0]  # all ranks must come to the same decision
             scores |= self._callbacks.call("on_evaluate", step, scores)
             self.best_step.update(step, scores)
-        if self.best_step.is_out_of_patience and step != self.steps:
+        if step != self.steps and (self.best_step.is_out_of_patience or self.best_step.kept_step == step):
+            task.finish_early()
+        if self.best_step.is_out_of_patience:
             self._end_early()
-            task.reached(step)  # again, since a task may have work to do at the last step
         if step == self.steps:
             scores |= {f"test_{name}": value for name, value in task.validate("test").items()}
         task.illustrate(step)

@@ -10,11 +10,12 @@ import transformers
 
 import sat
 from ranks.harness import launch
-from runs import BASE, DROPOUT, MODEL, figures, lines, optimizer_state, weights
+from ranks.training import PPO
+from runs import BASE, DROPOUT, MODEL, figures, lines, optimizer_state, weights, write_preferences
 from sat.cli.runner import main
 from sat.errors import ConfigError, TrainingError
 from sat.training import Callback, LanguageTask
-from support import ROOT, same_weights
+from support import ROOT, close, same_weights
 
 SMALL = BASE | {"model": MODEL | {"num_layers": 1}}
 VALIDATED = SMALL | {"split": "9,1", "eval_interval": 2}
@@ -249,6 +250,24 @@ def test_a_callbacks_metric_can_be_the_one_to_keep_and_other_validation_data_sta
     for changes, best in [({"train_iters": 2}, 1), ({"train_iters": 3}, 1), ({"valid_data": "generated:5"}, 4)]:
         sat.train(settings | changes, callbacks=earlier)
         assert json.loads((tmp_path / "run/best.json").read_text())["step"] == best
+
+
+def test_the_best_step_of_a_reward_model_is_normalised_as_a_last_step_is(tmp_path):
+    write_preferences(tmp_path)
+    settings = SMALL | {"task": "reward", "model": "policy", "train_data": "pairs.jsonl", "split": "2,1"}
+    settings |= {"lr_decay_style": "constant", "eval_interval": 1}
+    best = sat.train(settings | {"keep_best": True, "greater_is_better": True, "save": "run"})
+    step = json.loads((tmp_path / "run/best.json").read_text())["step"]
+    assert step < 4
+    close(best.state_dict(), sat.train(settings | {"train_iters": step}).state_dict(), 1e-4)
+
+
+@pytest.mark.slow
+def test_keeping_the_best_reward_does_not_change_what_ppo_does(tmp_path):
+    write_preferences(tmp_path)
+    sat.train(BASE | PPO | {"save": "plain"})
+    sat.train(BASE | PPO | {"save": "run", "keep_best": "val_reward"})
+    assert_same_runs(tmp_path / "run", tmp_path / "plain")
 
 
 @pytest.mark.parametrize(

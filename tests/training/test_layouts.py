@@ -124,6 +124,18 @@ def test_a_layout_resumes_bit_for_bit(name, spread_run):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["zero3-classify", "reward-zero3", "dpo-ddp+", "own-task-zero3", "ppo-zero3+"])
+def test_a_tasks_metrics_do_not_depend_on_the_micro_batch(name, folder, plain_run):
+    settings = CASES[name][1]
+    sizes = {"batch_size": 8, "gradient_accumulation_steps": 1}
+    if "ptx_data" in settings:
+        sizes["ptx_batch_size"] = 8
+    with contextlib.chdir(folder):
+        train(alone(settings) | sizes | {"save": f"{name}-at-once"})
+    assert_alike(folder / f"{name}-at-once", plain_run(settings), 1e-4)
+
+
 @pytest.mark.parametrize("name", cases(SWITCHES))
 def test_a_run_resumes_in_another_layout(name, spread_run, plain_run):
     assert_alike(spread_run(name, 2), plain_run(SWITCHES[name][0]), 2e-5)
