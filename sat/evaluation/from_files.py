@@ -22,8 +22,8 @@ from sat.evaluation.results import Result
 from sat.evaluation.running import RunOptions, check_causal, tokenizer_of, window_for
 from sat.evaluation.seq2seq import answer_perplexity
 from sat.model.base_model import BaseModel
-from sat.model.settings import live_config
 from sat.model.official.encoder_decoder_model import EncoderDecoderModel
+from sat.model.settings import live_config
 
 #: Each metric, and the options that apply to it but not to all.
 _METRIC_OPTIONS = {
