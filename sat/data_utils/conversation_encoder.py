@@ -5,15 +5,16 @@ end-of-turn token and no further. Turns share a sample wherever one turn's ids a
 So most conversations are one sample, and those whose template rewrites earlier turns are several.
 """
 
-import operator
+from array import array
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from sat.data_utils.conversations import Conversation, placed, read_conversation
+from sat.data_utils.conversations import Conversation, read_conversation
 from sat.data_utils.records import Record
 from sat.data_utils.tokenizing import GrowingTextEncoder, TextEncoder
-from sat.data_utils.turns import TurnFinder
-from sat.errors import ConfigError, DataError, warn
+from sat.data_utils.turns import Turn, TurnFinder
+from sat.errors import ConfigError, DataError, InputError, warn
 from sat.tokenization import Tokenizer
 from sat.tokenization.chat_format import ChatFormat
 
@@ -24,9 +25,24 @@ MaskedIds = tuple[list[int], list[bool]]
 class _TurnIds(NamedTuple):
     """The ids of one assistant turn. The `trailer` follows the end-of-turn token, and is not learnt."""
 
-    prompt: list[int]
+    prompt: "array[int]"
     answer: list[int]
     trailer: list[int]
+
+
+class _Sample(NamedTuple):
+    """The ids through the last answer that a sample has so far, where its answers are, and the last one's trailer."""
+
+    ids: "array[int]"
+    answers: list[range]
+    trailer: list[int]
+
+    def masked_ids(self) -> MaskedIds:
+        ids = [*self.ids, *self.trailer]
+        mask = [False] * len(ids)
+        for answer in self.answers:
+            mask[answer.start : answer.stop] = [True] * len(answer)
+        return ids, mask
 
 
 class ConversationEncoder:
@@ -52,28 +68,24 @@ class ConversationEncoder:
         if not any(conversation.learnt):
             ids = self.encode_prompt(conversation)
             return [(ids, [False] * len(ids))]
-        samples: list[MaskedIds] = []
-        trailers: list[list[int]] = []
-        for turn in self._turn_ids(conversation):
-            mask = [False] * len(turn.prompt)
-            for number in reversed(range(len(samples))):
-                ids, learnt = samples[number]
-                if turn.prompt[len(ids) - 1 : len(ids)] == ids[-1:] and turn.prompt[: len(ids)] == ids:
-                    mask[: len(ids)] = map(operator.or_, learnt, mask)
-                    del samples[number], trailers[number]
-            samples.append((turn.prompt + turn.answer, mask + [True] * len(turn.answer)))
-            trailers.append(turn.trailer)
-        return [(ids + end, mask + [False] * len(end)) for (ids, mask), end in zip(samples, trailers, strict=True)]
+        samples: list[_Sample] = []
+        for prompt, answer, trailer in self._turn_ids(conversation):
+            answers, apart = [range(len(prompt), len(prompt) + len(answer))], []
+            for sample in samples:
+                length = len(sample.ids)
+                if prompt[length - 1 : length] == sample.ids[-1:] and prompt[:length] == sample.ids:
+                    answers += sample.answers
+                else:
+                    apart.append(sample)
+            samples = [*apart, _Sample(prompt + array("i", answer), answers, trailer)]
+        return [sample.masked_ids() for sample in samples]
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
         """Return the ids after which generation would write the next message: with start tokens, and no end token."""
         if not self.uses_template(conversation):
             return self._encoder.encode_start(self.plain_prompt(conversation))
-        try:
-            with placed(conversation.place):
-                return self._encoder.encode(self._turns.prompt(conversation))
-        except ConfigError as error:
-            raise DataError(f"{conversation.place}: {error}") from None
+        with _rendering(conversation):
+            return self._encoder.encode(self._turns.prompt(conversation))
 
     def uses_template(self, conversation: Conversation) -> bool:
         """Return whether a conversation goes through the chat template, and is not joined as plain text."""
@@ -101,39 +113,41 @@ class ConversationEncoder:
                 )
 
     def _turn_ids(self, conversation: Conversation) -> Iterator[_TurnIds]:
-        checked = 0
+        if self.uses_template(conversation):
+            with _rendering(conversation):
+                yield from map(self._chat_turn, self._turns.turns(conversation))
+            return
         for index, is_learnt in enumerate(conversation.learnt):
-            if not is_learnt:
-                continue
-            if self.uses_template(conversation):
-                yield self._chat_turn(conversation, index, checked)
-            else:
+            if is_learnt:
                 # The two are tokenised separately, so that the prompt has the same ids as it will have in generation.
                 text = "".join(self._format.split_reasoning(conversation.messages[index]))
                 prompt, answer = self.encode_prompt(conversation.first(index)), self._encoder.encode(text)
-                if prompt and prompt == self._encoder.prefix_ids and len(answer) > len(prompt):
-                    answer = self._encoder.with_prefix(answer)[len(prompt) :]  # a whole text may bring its start token
-                yield _TurnIds(prompt, self._ended(answer), [])
-            checked = index + 1
+                if prompt == self._encoder.prefix_ids:  # a whole text, which may bring its own start token
+                    answer = self._encoder.with_prefix(answer)[len(prompt) :]
+                yield _TurnIds(array("i", prompt), self._ended(answer), [])
 
-    def _chat_turn(self, conversation: Conversation, index: int, checked: int) -> _TurnIds:
-        try:
-            with placed(conversation.place):
-                turn = self._turns.turn(conversation, index, checked)
-        except ConfigError as error:
-            raise DataError(f"{conversation.place}: {error}") from None
+    def _chat_turn(self, turn: Turn) -> _TurnIds:
         prompt = self._chat_encoder.encode(turn.prompt)
         whole = self._chat_encoder.encode(turn.prompt + turn.answer)
         if whole[: len(prompt)] == prompt:
-            answer = whole[len(prompt) :]
+            answer = whole[len(prompt) :].tolist()
         else:  # a token would span the boundary, but in generation the prompt's ids are fixed first
             answer = self._encoder.encode_continuation(turn.answer)
         if not turn.is_ended:
             return _TurnIds(prompt, self._ended(answer), [])
         with_trailer = self._chat_encoder.encode(turn.prompt + turn.answer + turn.trailer)
-        return _TurnIds(prompt, answer, with_trailer[len(whole) :])
+        return _TurnIds(prompt, answer, with_trailer[len(whole) :].tolist())
 
     def _ended(self, answer: list[int]) -> list[int]:
         if self._eos_id is None or answer[-1:] == [self._eos_id]:
             return answer
         return [*answer, self._eos_id]
+
+
+@contextmanager
+def _rendering(conversation: Conversation) -> Iterator[None]:
+    """Start each error of the chat template with the conversation's file and line."""
+    try:
+        yield
+    except (InputError, ConfigError) as error:
+        raise DataError(f"{conversation.place}: {error}") from None

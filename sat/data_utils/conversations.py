@@ -61,10 +61,6 @@ class Conversation:
     #: The file and the line, as the start of an error message.
     place: str = ""
 
-    def last_turn_only(self) -> "Conversation":
-        """Return the conversation with only its last message learnt."""
-        return replace(self, learnt=(False,) * (len(self.messages) - 1) + (True,))
-
     def first(self, count: int) -> "Conversation":
         """Return the conversation as it was after `count` messages."""
         return replace(self, messages=self.messages[:count], learnt=self.learnt[:count])

@@ -1,6 +1,7 @@
 """Datasets for RLHF: preference pairs for reward models and DPO, and prompts for PPO."""
 
 import bisect
+import dataclasses
 import itertools
 import json
 import os
@@ -148,7 +149,7 @@ def preference_samples(
                     f"{record.place} has {here} prompt, and {file.unit} {first_line} has {there}. "
                     "Give every line a prompt, or put whole texts in their own file."
                 )
-            whole = [encoder.encode(side.last_turn_only() if last_turn_only else side) for side in sides]
+            whole = [[encoder.encode_whole(side)] if last_turn_only else encoder.encode(side) for side in sides]
             last = encoder.fitted([samples[-1] for samples in whole])
             pair = [[encoder.fitted([sample])[0] for sample in samples[:-1]] for samples in whole]
             pair = [[*earlier, sample] for earlier, sample in zip(pair, last, strict=True)]
@@ -174,6 +175,7 @@ class AnswerEncoder:
         if eos_id is None and encoder.suffix_ids:  # BERT has no end token, but closes a text with [SEP]
             eos_id = encoder.suffix_ids[-1]
         self._encoder = ConversationEncoder(tokenizer, eos_id)
+        self._tokenizer = tokenizer
         self._prefix_length, self._length = len(encoder.prefix_ids), length
 
     def encode(self, conversation: Conversation) -> list[MaskedIds]:
@@ -182,6 +184,18 @@ class AnswerEncoder:
         if not samples[-1][0]:
             raise DataError(f"{conversation.place}: the text gives no token. Remove the line.")
         return samples
+
+    def encode_whole(self, conversation: Conversation) -> MaskedIds:
+        """Return a conversation as the one sequence that a reward model reads, with a mask of its last turn.
+
+        That includes whatever closes the text after the end-of-turn token, apart from white space.
+        """
+        learnt = (False,) * (len(conversation.messages) - 1) + (True,)
+        [(ids, mask)] = self.encode(dataclasses.replace(conversation, learnt=learnt))
+        start, end = mask.index(True) if True in mask else len(ids), len(ids)
+        while end > start and not mask[end - 1] and self._tokenizer.decode(ids[end - 1 : end]).isspace():
+            end -= 1
+        return ids, [start <= position < end for position in range(len(ids))]
 
     def fitted(self, rows: list[MaskedIds]) -> list[MaskedIds]:
         """Truncate the encoded answers to one prompt so that each fits the length.

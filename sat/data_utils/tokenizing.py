@@ -1,6 +1,7 @@
 """Tokenises documents of any length in bounded memory, with the same ids as if each were tokenised whole."""
 
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -166,12 +167,12 @@ class GrowingTextEncoder:
         self._added = {number: token.content for number, token in added.items() if not token.normalized}
         self._longest = max((len(token.content) for token in added.values()), default=0)
         self._text = ""
-        self._ids: list[int] = []
+        self._ids = array("i")
         #: Where each added token of `_text` starts: in characters, and in ids.
         self._starts: list[tuple[int, int]] = []
 
-    def encode(self, text: str) -> list[int]:
-        """Return the ids of a text, with no special tokens added."""
+    def encode(self, text: str) -> "array[int]":
+        """Return the ids of a text, with no special tokens added, as an array, which is quick to copy and compare."""
         position = count = 0
         while self._starts:
             start, index = self._starts.pop()
@@ -185,5 +186,5 @@ class GrowingTextEncoder:
                 start = position + offsets[index][0]
                 if text.startswith(self._added[token], start):
                     self._starts.append((start, count + index))
-        self._text, self._ids = text, self._ids[:count] + ids
+        self._text, self._ids = text, self._ids[:count] + array("i", ids)
         return self._ids

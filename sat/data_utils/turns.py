@@ -4,10 +4,12 @@ The answer is what the finished conversation has after that prompt, through the 
 the prompt is simply a prefix of the finished text. For the others, the two are lined up at the previous message.
 """
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from sat.tokenization import Tokenizer
 from sat.tokenization.chat_format import MARKER, THINK_END, THINK_START, ChatFormat
 from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
 
+#: Beyond this many turns, rendering the whole conversation for each would take too long.
+_MANY_TURNS = 16
 #: A tag, a word or any other character. Two texts are never lined up in the middle of one of these.
 _PIECE = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|\w+|.", re.DOTALL)
 _EMPTY_REASONING = re.compile(rf"\s*({THINK_START})?\s*{THINK_END}\s*")
@@ -53,7 +57,41 @@ class TurnFinder:
         self._check(conversation, 0, len(conversation.messages), conversation.template_args)
         return self._render(conversation, conversation.messages, conversation.template_args, True)
 
-    def turn(self, conversation: Conversation, index: int, checked: int) -> Turn:
+    def turns(self, conversation: Conversation) -> Iterator[Turn]:
+        """Yield the text of each turn that is to be learnt."""
+        indexes = [index for index, is_learnt in enumerate(conversation.learnt) if is_learnt]
+        steps = self._appended_turns(conversation, indexes) if len(indexes) > _MANY_TURNS else None
+        if steps is None:
+            for previous, index in itertools.pairwise([-1, *indexes]):
+                yield self._turn(conversation, index, previous + 1)
+            return
+        text = ""
+        for step in steps:
+            yield step._replace(prompt=text + step.prompt)
+            text += step.prompt + step.answer
+
+    def _appended_turns(self, conversation: Conversation, indexes: list[int]) -> list[Turn] | None:
+        """Find the turns of a long conversation in linear time, or return None if the template does not just append.
+
+        The `prompt` of each is only the text since the previous answer. That is read from a short conversation, which
+        has the first prompt, the previous answer and what follows it. The last turn's real prompt confirms them all.
+        """
+        first = indexes[0]
+        steps = [self._turn(conversation, first, 0)]
+        for previous, index in itertools.pairwise(indexes):
+            messages = conversation.messages[:first] + conversation.messages[previous : index + 1]
+            short = replace(conversation, messages=messages)
+            try:
+                before, turn = self._turn(short, first, 0), self._turn(short, len(messages) - 1, first + 1)
+            except InputError:  # the whole conversation decides whether this is a fault, and where
+                return None
+            if not turn.prompt.startswith(before.prompt + before.answer):
+                return None
+            steps.append(turn._replace(prompt=turn.prompt[len(before.prompt + before.answer) :]))
+        last = self._turn(conversation, indexes[-1], indexes[-2] + 1)
+        return steps if "".join(step.prompt + step.answer for step in steps) == last.prompt + last.answer else None
+
+    def _turn(self, conversation: Conversation, index: int, checked: int) -> Turn:
         """Return the text of message `index`. The first `checked` messages are known to be rendered."""
         block, _ = self._format.split_reasoning(conversation.messages[index])
         has_reasoning = bool(block) and not _EMPTY_REASONING.fullmatch(block)

@@ -9,7 +9,7 @@ import torch
 from sat.data_utils import Stream, collate
 from sat.data_utils.conversations import Conversation, placed
 from sat.data_utils.rlhf_samples import AnswerEncoder, ChatPrompt
-from sat.errors import ConfigError, InputError, listing, warn
+from sat.errors import ConfigError, DataError, InputError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.mixins import RewardHeadMixin, ScoreHeadMixin
 from sat.mpu.eval_mode import evaluating
@@ -201,7 +201,12 @@ class Scorer:
         """Tokenize as `task: reward` does. Returns the ids, cut to fit, and their number before cutting."""
         if prompt and isinstance(prompt, str) and not response[:1].isspace():
             response = self._response_prefix + response
-        whole = self._encoder.encode(_conversation(prompt, response))[-1]
+        try:
+            whole = self._encoder.encode_whole(_conversation(prompt, response))
+        except DataError:  # a policy may write what training data must not, such as reasoning that is switched off
+            if isinstance(prompt, str):
+                raise
+            return self._encode_as_transformers(prompt, response)
         return list(self._encoder.fitted([whole])[0][0]), len(whole[0])
 
     def _encode_as_transformers(self, prompt: Prompt, response: str) -> tuple[list[int], int]:
@@ -236,8 +241,10 @@ class Scorer:
 def _conversation(prompt: Prompt, response: str) -> Conversation:
     """Return a prompt with its response, as the conversation that a side of a preference pair would be."""
     place, answer = "The reward model", {"role": "assistant", "content": response}
-    if isinstance(prompt, str):
-        return Conversation(({"role": "user", "content": prompt}, answer), (False, True), style="text", place=place)
+    if isinstance(prompt, str) or not prompt:
+        return Conversation(
+            ({"role": "user", "content": prompt or ""}, answer), (False, True), style="text", place=place
+        )
     with placed(place):
         messages = (*normalize_messages(prompt, "prompt"), answer)
     learnt = (False,) * len(prompt) + (True,)

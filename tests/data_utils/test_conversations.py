@@ -299,7 +299,27 @@ def test_tokenising_a_growing_text_in_steps_changes_no_id(scheme):
     for _ in range(1000):
         text = text[: max(len(text) - chance.choice([0, 0, 0, 1, 4, 30]), 0)][:300]
         text += "".join(chance.choices([END, "<e>", ">", " ", "A", ":", "B", "\n"], k=3))
-        assert encoder.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+        assert encoder.encode(text).tolist() == tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_a_long_conversation_is_rendered_in_linear_time(monkeypatch):
+    tokenizer, sizes = chatting(), []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(
+        Tokenizer,
+        "apply_chat_template",
+        lambda _, messages, **more: sizes.append(len(messages)) or render(messages, **more),
+    )
+    messages = [S, *[Q, A | {"weight": 0}, *CALLS, Q2, A2] * 50]
+    [sample] = language_samples(written({"messages": messages}), tokenizer=tokenizer, seq_length=4096, vocab_size=257)
+    assert shown(sample, tokenizer) == "s:S$" + 'u:Q$a:A$u:Q$a:[f{"x": 1}$]t:T$a:[A$]u:R$a:[B$]' * 50
+    assert sum(sizes) < 15 * len(messages)
+
+
+def test_a_template_that_changes_only_long_conversations_is_still_followed():
+    template = "{{ '!' if messages | length > 34 }}" + PLAIN
+    samples = read(written({"messages": [Q, A] * 19}), template)
+    assert samples == ["u:Q$a:[A$]" * 17, "!" + "u:Q$a:A$" * 17 + "u:Q$a:[A$]" * 2]
 
 
 # The other tasks
@@ -347,6 +367,9 @@ def test_a_reward_model_scores_a_response_with_the_tools_of_its_prompt(tmp_path)
     prompt = prompt_samples(source, tokenizer=tokenizer, max_length=16)[0]["prompt"]
     [scored] = Scorer(model, None, "logit").encode([prompt], ["A"])["input_ids"]
     assert tokenizer.decode(scored) == f"fu:Q{END}a:A{END}"
+    tokenizer.chat_template = PLAIN.replace("'a:'", "'a:</think>'")  # data with this response would be refused
+    [scored] = Scorer(model, None, "logit").encode([[Q]], ["<think>A</think>"])["input_ids"]
+    assert tokenizer.decode(scored).endswith(f"A</think>{END}")
 
 
 @pytest.mark.parametrize(

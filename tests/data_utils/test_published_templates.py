@@ -241,3 +241,20 @@ def test_every_turn_is_learnt_after_the_prompt_that_transformers_renders(path, r
             raise
     record_property("refused", refused)
     assert refused["one turn"] is None and refused["several turns"] is None
+
+
+@pytest.mark.quick_cases(3)
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_the_shortcut_for_long_conversations_changes_nothing(path, monkeypatch):
+    ours, _ = tokenizer_pair(path.read_text(encoding="utf-8"))
+    encoder = ConversationEncoder(ours, ours.eos_token_id)
+
+    def outcome(chat, many_turns):
+        monkeypatch.setattr("sat.data_utils.turns._MANY_TURNS", many_turns)
+        try:
+            return encoder.encode(Record(chat, 1, "line 1"))
+        except DataError as error:
+            return str(error)
+
+    for messages in ([SYSTEM, *TURNS], [TURNS[0], THOUGHTS[0], *TURNS[2:]], [*CALL[:3], *CALL[1:], *CALL[:4]]):
+        assert outcome({"messages": messages}, 1) == outcome({"messages": messages}, 100)
