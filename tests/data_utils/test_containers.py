@@ -76,7 +76,7 @@ def test_every_reader_gives_the_samples_of_jsonl(container):
         assert b"Review" not in pickle.dumps(ours)  # a data loader's workers are not sent the rows
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("container", ["parquet", "feather", "json", "list", "dataset"])
 @pytest.mark.parametrize("task", ["lm", "classify", "reward", "dpo", "ppo"])
 def test_every_task_trains_as_on_jsonl(task, container, tmp_path):
@@ -217,6 +217,7 @@ def test_files_that_only_look_like_parquet():
             samples(name)
 
 
+@pytest.mark.slow
 def test_pyarrow_is_imported_only_for_its_files():
     script = (
         "import sat.training.setup, sys; from sat.training.config import *; TrainConfig(train_data=[{'text': 'a'}])"
