@@ -343,6 +343,9 @@ class _Fields:
         arguments = without_nulls(given)
         if isinstance(self.present.get("enable_thinking"), bool):
             arguments.setdefault("enable_thinking", self["enable_thinking"])
+        documents = self.present.get("documents")
+        if isinstance(documents, list) and documents and isinstance(documents[0], Mapping):  # for retrieval templates
+            arguments.setdefault("documents", without_nulls(documents))
         for name in ("messages", "add_generation_prompt", "tokenize"):
             if name in arguments:
                 raise InputError(f"{key!r} sets {name!r}, which is sat's to set. Remove it.")

@@ -6,6 +6,7 @@ a message that only calls tools may have no `content`.
 Training data and the prompts of `generate` both come through here, so that a model is asked as it was trained.
 """
 
+import difflib
 import json
 import re
 from collections.abc import Mapping
@@ -21,8 +22,9 @@ Tool = dict[str, Any]
 #: The names under which a message may hold its reasoning. The first is the one that a normalised message uses.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ROLE = re.compile("[a-z0-9_-]+")
+_MAIN_ROLES = ("system", "user", "assistant")
 _ROLE_SYNONYMS = {
-    **dict.fromkeys(("human",), "user"),
+    "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
@@ -110,6 +112,8 @@ def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padde
     speaker = message["role"].strip().lower()
     if not _ROLE.fullmatch(speaker):
         raise InputError(f"{name!r} has the role {speaker!r}. Use one such as system, user or assistant.")
+    if speaker not in _MAIN_ROLES and (meant := difflib.get_close_matches(speaker, _MAIN_ROLES, 1, 0.85)):
+        raise InputError(f"{what} has the role {speaker!r}. Did you mean {meant[0]!r}?")
     message["role"] = _ROLE_SYNONYMS.get(speaker, speaker)
     refuse_media(message, what)
 

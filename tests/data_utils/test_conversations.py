@@ -185,6 +185,8 @@ def test_without_a_template_alpaca_has_headings_and_a_system_text_comes_first():
         ({"messages": [Q, A], "response": "B"}, "'response' holds another"),
         ({"messages": [Q, A], "conversations": [Q, A2]}, "'messages' and 'conversations' differ"),
         ({"prompt": "Q", "completion": "A", "label": False}, "'label' is false"),
+        ({"messages": [Q, say("assistent", "A"), Q, A]}, "Did you mean 'assistant'"),
+        ({"messages": [Q, A], "documents": [{"text": "D"}]}, "does not render the template argument 'documents'"),
         ({"text": "plain"}, "the fields are: text"),
         ({"messages": [Q, A], "tools": TOOLS}, "does not render the tools"),
         ({"messages": CALLS}, "does not render a tool call of message 1"),
