@@ -370,7 +370,7 @@ def test_a_reward_model_scores_a_response_with_the_tools_of_its_prompt(tmp_path)
     [scored] = Scorer(model, None, "logit").encode([prompt], ["A"])["input_ids"]
     assert tokenizer.decode(scored) == f"fu:Q{END}a:A{END}"
     tokenizer.chat_template = PLAIN.replace("'a:'", "'a:</think>'")  # data with this response would be refused
-    [scored] = Scorer(model, None, "logit").encode([[Q]], ["<think>A</think>"])["input_ids"]
+    [scored] = Scorer(model, None, "logit").encode([[Q]], ["A</think>"])["input_ids"]
     assert tokenizer.decode(scored).endswith(f"A</think>{END}")
 
 
