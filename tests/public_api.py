@@ -96,6 +96,8 @@ def members(cls, words, described):
         function = getattr(value, "__func__", value)
         if inspect.isfunction(function) and (name in ("__init__", "__call__") or (name in words and name[0] != "_")):
             yield name + signature(function)
+            if words is ALL:
+                yield from (name + earlier for earlier in earlier_signatures(function))
         elif isinstance(value, property) and name in words:
             yield name
 

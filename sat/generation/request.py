@@ -22,6 +22,7 @@ from sat.tokenization.chat_format import ChatFormat
 from sat.tokenization.messages import normalize_messages, normalize_tools
 from sat.tokenization.tokenizer import pad_rows
 from sat.tokenization.tool_schemas import tool_schemas
+from sat.tokenization.turn_end import end_of_turn_ids
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Conversation | Sequence[str | Conversation] | Tensor
@@ -41,7 +42,7 @@ class Request:
     ) -> None:
         self._model = model
         self._options, self._keywords = split_keywords(keywords)
-        self._stops = _stop_criteria(model, self._options)
+        self._stops = _stop_criteria(model, self._options, _has_conversation(inputs))
         #: The caller's tensor, if the prompts came as ids. The results then have its type and number of dimensions.
         self._input_ids = inputs if isinstance(inputs, Tensor) else None
         self._is_single_text = isinstance(inputs, str) or _is_conversation(inputs)
@@ -303,12 +304,21 @@ def _max_steps(model: LanguageModel, prompts: list[list[int]], options: Generati
     return steps
 
 
-def _stop_criteria(model: LanguageModel, options: GenerationOptions) -> StopCriteria:
-    """Combine the `stop` option with the end tokens: those of the options, or else the config's or the tokenizer's."""
+def _has_conversation(inputs: Prompts) -> bool:
+    return _is_conversation(inputs) or (isinstance(inputs, list | tuple) and any(map(_is_conversation, inputs)))
+
+
+def _stop_criteria(model: LanguageModel, options: GenerationOptions, is_chat: bool) -> StopCriteria:
+    """Combine the `stop` option with the end tokens: those of the options, or else the config's or the tokenizer's.
+
+    Unless the options name the end tokens, a reply in a chat also stops at the template's end of turn.
+    """
     tokenizer_eos = getattr(model.tokenizer, "eos_token_id", None)
     end_tokens = _first_not_none(options.eos_token_id, model.config.eos_token_id, tokenizer_eos, ())
     if not isinstance(end_tokens, tuple):
         end_tokens = (end_tokens,)
+    if is_chat and options.eos_token_id is None:
+        end_tokens += end_of_turn_ids(model.tokenizer)
     sequences, strings = [], []
     for entry in (*end_tokens, *options.stops):
         if isinstance(entry, str):

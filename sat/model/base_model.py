@@ -19,7 +19,7 @@ from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.chain import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, forward_loss, ownership, settings
+from sat.model import explain, forward_loss, ownership, settings, vocabulary
 from sat.model import loss as scoring
 from sat.model.core import HookedModel
 from sat.model.inputs import Call, Keywords
@@ -175,6 +175,15 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         Each piece is a string for one text, a list of strings for a batch of texts, or that step's ids [batch] for ids.
         """
         return Request(self.make_stepper(), input_ids, attention_mask, options).stream()
+
+    def add_tokens(self, tokens: str | Iterable[str], *, special: bool = False) -> int:
+        """Add tokens to the tokenizer, the word embeddings and the head, and return how many of them were new.
+
+        A new token takes a spare row if there is one, and starts as the mean of the others. Its rows train with a LoRA,
+        added before or after. `special` tokens are left out of generated text. The model gets a new tokenizer object
+        and new parameters, so make the optimizer afterwards. Under tensor parallelism, every rank must call this.
+        """
+        return vocabulary.add_tokens(self, tokens, special)
 
     # Mixins
 

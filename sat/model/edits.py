@@ -7,6 +7,7 @@ A mixin makes its changes through an `Editor`, which records them in a `Journal`
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -183,7 +184,7 @@ class Editor:
 def place_like(module: nn.Module, transformer: nn.Module, skip: nn.Module | None = None) -> None:
     """Move `module` to the transformer's device, and cast it to the transformer's dtype unless that is fp32.
 
-    The submodule `skip` is left as it is.
+    The submodule `skip` is left as it is, and one with `keeps_dtype` is only moved.
     """
     weight = next((p for p in transformer.parameters() if p.is_floating_point()), None)
     if weight is None or (weight.is_cpu and weight.dtype == torch.float32):
@@ -192,7 +193,12 @@ def place_like(module: nn.Module, transformer: nn.Module, skip: nn.Module | None
     done = set(skip.modules() if skip else ())
     for part in module.modules():
         if part not in done:
-            part._apply(lambda x: x.to(weight.device, dtype if x.is_floating_point() else None), recurse=False)
+            wanted = None if getattr(part, "keeps_dtype", False) else dtype
+            part._apply(partial(_moved, device=weight.device, dtype=wanted), recurse=False)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
+    return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
 
 class Snapshot:

@@ -116,7 +116,8 @@ def bare_projection(model: HookedModel) -> Projection | None:
     (start, stop), slices = module.vocab_range, getattr(module.product, "factor", 1)
     group = module.group_of("weight")
     size = module.vocab_size if group.size > 1 else stop
-    return Projection(module.weight, module.bias, start, stop, size, group, slices)
+    rows, row_indices = module.local_token_rows() if module.token_rows else (None, None)
+    return Projection(module.weight, module.bias, start, stop, size, group, slices, rows, row_indices)
 
 
 def cache_refusal(model: HookedModel) -> str | None:

@@ -99,6 +99,13 @@ class BaseMixin(OnTransformer, ShardedModule):
         """
         return {}
 
+    def state_before_attach(self) -> dict[str, Any]:
+        """Return plain attributes that loading must set before it adds the mixin, because `attach` depends on them.
+
+        Override this if the mixin's parameters change their shapes after it is added.
+        """
+        return {}
+
     def recomputed_layers(self, count: int) -> Iterable[int]:
         """Return the indices, below `count`, of the layers that this mixin wants activation checkpointing for."""
         return ()

@@ -53,3 +53,5 @@ class Provenance(Bookkeeping):
     #: The checkpoints that it was loaded from or saved to, oldest first. See `pretrained.lineage`.
     bases: list[dict[str, Any]] = field(default_factory=list)
     companions: Companions = field(default_factory=Companions)
+    #: The ids that `add_tokens` has added, whose rows a LoRA trains. Merging that LoRA takes them off the list.
+    new_tokens: list[int] = field(default_factory=list)

@@ -57,8 +57,7 @@ def copy_with_references(module: _M, memo: dict[Any, Any]) -> _M:
     twin = memo[id(module)] = type(module).__new__(type(module))
     twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))
     for reference in memo.get(_COPIED, ()):
-        if reference() is module:
-            reference.point_at(twin)
+        reference.point_at(memo.get(id(reference()), reference()))  # its target may have been copied after it
     return twin
 
 

@@ -21,6 +21,7 @@ from sat.mpu.collectives import (
     scatter_to_model_parallel_region,
 )
 from sat.mpu.sharded import ShardedModule, is_skipping_init, weight_ready_callback
+from sat.mpu.token_rows import TokenRows
 from sat.sharding import ShardSpec, segments_by_stride, vocabulary_spec
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "VocabParallelHead"]
@@ -176,6 +177,10 @@ class VocabularyModule(ShardedModule):
     weight: nn.Parameter
     bias: nn.Parameter | None
     vocab_size: int
+    whole_in_pt = False
+    #: The trainable rows that replace some of the weight's, if any. They are a mixin's, so a tuple keeps them from
+    #: becoming a child of this module.
+    token_rows: tuple[TokenRows, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -192,13 +197,31 @@ class VocabularyModule(ShardedModule):
         start, stop, _ = self.shard_specs["weight"].ranges(group.rank, group.size)[0]
         return start, stop
 
+    def local_token_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the `token_rows` [tokens, hidden] that fall in this rank's shard, and their indices in it."""
+        return self.token_rows[0].in_shard(*self.vocab_range, self.group_of("weight"))
+
+    def with_token_rows(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return this rank's `weight` [rows, hidden] as the module uses it: with any `token_rows` in their places."""
+        if not self.token_rows:
+            return weight
+        rows, indices = self.local_token_rows()
+        return weight.index_copy(0, indices, rows.to(weight.dtype))
+
     def project(self, hidden_states: torch.Tensor, parallel_output: bool = False) -> torch.Tensor:
         """Map hidden states [..., hidden] to logits [..., vocabulary].
 
         With `parallel_output`, return only this rank's shard of the logits, padded with -inf.
         """
         group = self.group_of("weight")
-        logits = self.product(copy_to_model_parallel_region(hidden_states, group), self.weight, self.bias)
+        hidden_states = copy_to_model_parallel_region(hidden_states, group)
+        logits = self.product(hidden_states, self.weight, self.bias)
+        if self.token_rows:
+            rows, indices = self.local_token_rows()
+            own = F.linear(
+                hidden_states, rows.to(hidden_states.dtype), None if self.bias is None else self.bias[indices]
+            )
+            logits = logits.index_copy(-1, indices, own.to(logits.dtype))
         if not parallel_output:
             return gather_from_model_parallel_region(logits, group, self.shard_specs.get("weight"))
         if group.size == 1:
@@ -245,6 +268,10 @@ class VocabParallelEmbedding(VocabularyModule):
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         """Map token ids [...] to embeddings [..., hidden], summing what each rank finds in its own rows."""
+        embeddings = self._look_up(input_ids)
+        return self.token_rows[0].replace_embeddings(input_ids, embeddings) if self.token_rows else embeddings
+
+    def _look_up(self, input_ids: torch.Tensor) -> torch.Tensor:
         group = self.group_of("weight")
         if group.size == 1:
             return self.lookup(input_ids, self.weight, self.padding_idx)
@@ -281,7 +308,7 @@ class VocabParallelHead(VocabularyModule):
         whole_in_pt: bool = False,
     ) -> None:
         super().__init__()
-        self.input_size = input_size
+        self.input_size, self.whole_in_pt = input_size, whole_in_pt
         self.output_size = self.vocab_size = vocab_size
         spec = vocabulary_spec(vocab_size, whole_in_pt=whole_in_pt)
         init = _initializer(init_method, skip_init, module=self, name="lm_head")

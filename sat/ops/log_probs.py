@@ -32,6 +32,9 @@ class Projection:
     group: Group
     #: The number of slices of the vocabulary to project in turn. Above 1, the gradients need a second projection.
     slices: int = 1
+    #: Rows [tokens, width] to use in place of those at `row_indices` [tokens], so that they alone can train.
+    rows: torch.Tensor | None = None
+    row_indices: torch.Tensor | None = None
 
 
 def chunk_spans(length: int, vocab_size: int, device: torch.device, batch: int = 1) -> list[slice]:
@@ -58,13 +61,14 @@ def target_log_probs(
     if is_emulated(hidden, dtype) and projection.weight.dtype is torch.float32:
         dtype = torch.float32  # casting to an emulated dtype would only be slower
     chunked = _ChunkedPass(projection, dtype, targets)
-    is_frozen = not any(x is not None and x.requires_grad for x in (projection.weight, projection.bias))
+    parameters = (projection.weight, projection.bias, projection.rows)
+    is_frozen = not any(x is not None and x.requires_grad for x in parameters)
     function: Any = _PerToken
     if torch.is_grad_enabled() and summed:
         function = _Summed
     elif torch.is_grad_enabled() and is_frozen:
         function = _Frozen
-    result = function.apply(hidden, projection.weight, projection.bias, chunked)
+    result = function.apply(hidden, *parameters, chunked)
     return result.sum() if summed else result
 
 
@@ -81,26 +85,29 @@ class _ChunkedPass:
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        needs_grad: tuple[bool, ...] = (False, False, False),
+        token_rows: torch.Tensor | None,
+        needs_grad: tuple[bool, ...] = (False, False, False, False),
         grad_output: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
         """Return the log-probabilities, and the gradients of their sum, weighted by `grad_output`.
 
-        There is a gradient for each of `hidden`, `weight` and `bias`. It is None where `needs_grad` is false.
+        The gradients are those of `hidden`, `weight`, `bias` and `token_rows`, or None where `needs_grad` is false.
         """
         sum_dtype = torch.promote_types(self.dtype, torch.float32)
-        inputs = zip((hidden, weight, bias), needs_grad, strict=True)
+        inputs = zip((hidden, weight, bias, token_rows), needs_grad, strict=True)
         grads = [zeros_like(x, sum_dtype) if is_needed and x is not None else None for x, is_needed in inputs]
         weight = weight.to(self.dtype)
         bias = None if bias is None else bias.to(self.dtype)
+        token_rows = None if token_rows is None else token_rows.to(self.dtype)
         scale = (self.targets >= 0).to(sum_dtype) * (1 if grad_output is None else grad_output)
         result = hidden.new_empty(len(hidden), dtype=sum_dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunk_spans(len(hidden), len(weight), hidden.device):
-                chunk = _Chunk(self.projection, hidden[rows].to(self.dtype), weight, bias, self.targets[rows])
+                x = hidden[rows].to(self.dtype)
+                chunk = _Chunk(self.projection, x, weight, bias, token_rows, self.targets[rows])
                 result[rows] = chunk.log_probs()
                 if any(needs_grad):
-                    chunk.add_gradients(scale[rows], None if grads[0] is None else grads[0][rows], grads[1], grads[2])
+                    chunk.add_gradients(scale[rows], None if grads[0] is None else grads[0][rows], *grads[1:])
         if grads[0] is not None:
             grads[0] = self.projection.group.all_reduce(grads[0])
         return result, grads
@@ -110,9 +117,16 @@ class _Chunk:
     """Computes the log-probabilities, and then the gradients, for the hidden states `x` of one chunk of positions."""
 
     def __init__(
-        self, head: Projection, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
+        self,
+        head: Projection,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        rows: torch.Tensor | None,
+        targets: torch.Tensor,
     ) -> None:
         self.head, self.x, self.weight, self.bias, self.targets = head, x, weight, bias, targets[:, None]
+        self.rows = rows
         self.sum_dtype = torch.promote_types(x.dtype, torch.float32)
         size = -(-len(weight) // head.slices)
         self.slices = [slice(at, min(at + size, len(weight))) for at in range(0, len(weight), size)]
@@ -142,6 +156,7 @@ class _Chunk:
         grad_hidden: torch.Tensor | None,
         grad_weight: torch.Tensor | None,
         grad_bias: torch.Tensor | None,
+        grad_rows: torch.Tensor | None,
     ) -> None:
         """Add the gradients of `(scale * log_probs).sum()` to those that are given. Call `log_probs` first."""
         # The scale's magnitude is applied after the half-precision matmuls, in which a small one would underflow.
@@ -153,20 +168,38 @@ class _Chunk:
             grad_logits.mul_(-relative * (peak - self.peak).exp() / self.total)  # minus the softmax
             grad_logits.scatter_add_(1, columns, relative * is_here)  # plus one at the target
             grad_logits, self.exp_logits = grad_logits.to(self.x.dtype), None
+            if grad_bias is not None:
+                grad_bias[ids] += grad_logits.sum(0, dtype=self.sum_dtype) * size
+            if self.rows is not None:  # their columns' gradient goes through them, and not through the weight
+                columns, is_here = self._row_columns(ids)
+                grad_own = grad_logits[:, columns] * is_here
+                grad_logits.index_add_(1, columns, -grad_own)
+                if grad_hidden is not None:
+                    grad_hidden += (grad_own @ self.rows).to(self.sum_dtype) * size
+                if grad_rows is not None:
+                    grad_rows += grad_own.T.to(self.sum_dtype) @ self.x.to(self.sum_dtype) * size
             if grad_hidden is not None:
                 grad_hidden += input_gradient(grad_logits, self.weight[ids]).to(self.sum_dtype) * size
             if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
                 weight_gradient(grad_logits, self.x * size, grad_weight[ids])
             elif grad_weight is not None:
                 grad_weight[ids].addcmul_(weight_gradient(grad_logits, self.x), size)
-            if grad_bias is not None:
-                grad_bias[ids] += grad_logits.sum(0, dtype=self.sum_dtype) * size
             del grad_logits
 
     def _logits(self, ids: slice) -> torch.Tensor:
         logits = linear(self.x, self.weight[ids], None if self.bias is None else self.bias[ids]).to(self.sum_dtype)
+        if self.rows is not None:
+            columns, is_here = self._row_columns(ids)
+            own = torch.nn.functional.linear(self.x, self.rows, None if self.bias is None else self.bias[ids][columns])
+            logits.index_add_(1, columns, (own - logits[:, columns]) * is_here)
         logits[:, max(0, self.head.stop - self.head.start - ids.start) :] = -torch.inf  # padding
         return logits
+
+    def _row_columns(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the column of each of `rows` in this slice of the vocabulary, and whether it lies in the slice."""
+        assert self.head.row_indices is not None
+        local, width = self.head.row_indices - ids.start, ids.stop - ids.start
+        return local.clamp(0, width - 1), (local >= 0) & (local < width)
 
     def _target_columns(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each target's column in this slice of the vocabulary, and whether the target lies in the slice."""
@@ -179,16 +212,21 @@ class _PerToken(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunked: _ChunkedPass
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        rows: torch.Tensor | None,
+        chunked: _ChunkedPass,
     ) -> torch.Tensor:
-        ctx.save_for_backward(hidden, weight, bias)
+        ctx.save_for_backward(hidden, weight, bias, rows)
         ctx.chunked = chunked
-        return chunked.run(hidden, weight, bias)[0]
+        return chunked.run(hidden, weight, bias, rows)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *ctx.chunked.run(*ctx.saved_tensors, ctx.needs_input_grad[:3], grad_output)[1], None
+        return *ctx.chunked.run(*ctx.saved_tensors, ctx.needs_input_grad[:4], grad_output)[1], None
 
 
 class _Frozen(torch.autograd.Function):
@@ -196,16 +234,21 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunked: _ChunkedPass
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        rows: torch.Tensor | None,
+        chunked: _ChunkedPass,
     ) -> torch.Tensor:
-        values, grads = chunked.run(hidden, weight, bias, (hidden.requires_grad, False, False))
+        values, grads = chunked.run(hidden, weight, bias, rows, (hidden.requires_grad, False, False, False))
         ctx.save_for_backward(grads[0])
         return values
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return ctx.saved_tensors[0] * grad_output[:, None], None, None, None
+        return ctx.saved_tensors[0] * grad_output[:, None], None, None, None, None
 
 
 class _Summed(torch.autograd.Function):
@@ -213,10 +256,15 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunked: _ChunkedPass
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        rows: torch.Tensor | None,
+        chunked: _ChunkedPass,
     ) -> torch.Tensor:
-        needs_grad = tuple(x is not None and x.requires_grad for x in (hidden, weight, bias))
-        values, grads = chunked.run(hidden, weight, bias, needs_grad)
+        needs_grad = tuple(x is not None and x.requires_grad for x in (hidden, weight, bias, rows))
+        values, grads = chunked.run(hidden, weight, bias, rows, needs_grad)
         ctx.save_for_backward(*grads)
         return values.sum()
 

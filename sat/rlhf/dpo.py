@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from sat.data_utils.conversations import SIDES
+from sat.data_utils.chat_sources import uses_chat_template
+from sat.data_utils.conversations import SIDES, read_pair
 from sat.model.base_model import BaseModel
 from sat.rlhf import roles
 from sat.rlhf.config import DPOConfig
@@ -23,6 +24,9 @@ class DPOTask(PairsTask):
     def prepare_model(self, model: BaseModel) -> list[str]:
         roles.check_continues_text(model, "policy")
         return []
+
+    def trains_on_chats(self, model: BaseModel) -> bool:
+        return uses_chat_template(self.config.train_data, model.tokenizer, lambda record: read_pair(record)[0])
 
     def add_models(self, model: BaseModel) -> None:
         roles.add_reference(self, model, shares=True)

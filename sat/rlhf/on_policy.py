@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from sat import copy_on_write
 from sat.data_utils import Stream, prompt_samples
+from sat.data_utils.chat_sources import uses_chat_template
+from sat.data_utils.conversations import read_prompt
 from sat.errors import ConfigError, ModelNotFoundError, SatError, did_you_mean
 from sat.files import write_text
 from sat.model import ownership
@@ -68,6 +70,9 @@ class OnPolicyTask(Task):
         if isinstance(reward, nn.Module) and hasattr(reward, "from_pretrained") and not isinstance(reward, BaseModel):
             raise ConfigError("reward is a transformers model. Pass its name or folder, or call it in a function.")
         self._reward = reward
+
+    def trains_on_chats(self, model: BaseModel) -> bool:
+        return uses_chat_template(self.config.train_data, model.tokenizer, read_prompt)
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         """Check the policy. If it shares its backbone and nothing says what trains, give it a LoRA that does."""

@@ -1,5 +1,6 @@
 """`Tokenizer`, which turns text into token ids and back, and the padding and truncation of rows of ids."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -148,6 +149,26 @@ class Tokenizer:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer's files into `folder`, replacing any of the same names and deleting none."""
         write_tokenizer(user_path(folder), self.backend, self._settings, self._template, self._carried)
+
+    def with_tokens(self, tokens: Iterable[str], special: bool = False) -> "Tokenizer":
+        """Return a copy that reads each of `tokens` as one token. `model.add_tokens` also gives the model their rows.
+
+        A token that is in the vocabulary keeps its id. `special` marks the tokens as ones that decoding may skip.
+        """
+        from tokenizers import AddedToken
+
+        tokens = [_checked_text(token) for token in tokens]
+        if "" in tokens:
+            raise InputError("A token cannot be empty.")
+        known = {token.content: token for token in self.backend.get_added_tokens_decoder().values()}
+        twin = copy.deepcopy(self)
+        twin.backend.encode_special_tokens = self.backend.encode_special_tokens
+        for token in tokens:
+            if special and not (token in known and known[token].special):
+                twin.backend.add_special_tokens([AddedToken(token, normalized=False, special=True)])
+            elif twin.backend.token_to_id(token) is None:
+                twin.backend.add_tokens([AddedToken(token, normalized=False)])
+        return twin
 
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())

@@ -48,6 +48,9 @@ class TrainConfig(Config):
     task: str = setting("lm", "lm, seq2seq, classify, mae, reward, dpo, ppo, or the name of a Task of your own")
     model: Any = setting(None, "a name or folder, {name: ..., settings}, or {model_class: ..., settings} for a new one")
     tokenizer_type: str | None = setting(None, "the model or folder whose tokenizer to use (default: the model's)")
+    chat_template: str | None = setting(None, "the model or .jinja file to take a chat template from, with its tokens")
+    add_tokens: tuple[str, ...] = setting((), "tokens to add to the vocabulary, and to learn", one_or_more=True)
+    add_special_tokens: tuple[str, ...] = setting((), "the same, for tokens that replies do not show", one_or_more=True)
     mixins: Any = setting(None, "mixins to add: {name: {class: ..., arguments}}")
     train_only: tuple[str, ...] = setting(
         (), "the mixins, paths or globs that train (default: an adapter, or everything)", one_or_more=True

@@ -203,7 +203,8 @@ def tokenizer_hash(tokenizer: Any) -> str | None:
 
 
 def _setting_facts(config: Mapping[str, Any]) -> dict[str, Any]:
-    skipped = (*_LAYOUT_SETTINGS, *run_attributes.FROM_THE_DATA, "tokenizer_type")
+    # A run on chats adds to `eos_token_id`. The one that ends a document is in the data's fingerprint.
+    skipped = (*_LAYOUT_SETTINGS, *run_attributes.FROM_THE_DATA, "tokenizer_type", "eos_token_id")
     return {
         f"the setting {key}": value
         for key, value in without_secrets(config).items()

@@ -18,15 +18,17 @@ from sat.model import ownership, settings
 from sat.model.base_model import BaseModel
 from sat.model.edits import Snapshot
 from sat.model.mixin import BaseMixin
-from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
+from sat.model.mixins import LoraMixin, MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers, layer_number
 from sat.model.pretrained import adapters, loading
-from sat.model.pretrained.reader import ADAPTER_NAME
+from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
 from sat.model.registry import mixin_registry, model_registry
 from sat.resources import locate
 from sat.tokenization import Tokenizer
+from sat.training import chat_tokens
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import mixin_facts, unique_tensors
+from sat.training.optim import half_dtype
 from sat.training.task import Task
 
 #: The keys under `model` that say where to find a checkpoint, and how to load it. All others are model settings.
@@ -164,6 +166,9 @@ def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> 
     if adapter is not None and adapter != stored.adapter:  # the task must know of a head that the adapter brings
         spec = adapters.base_settings(adapter, stored.model_class()) | spec
 
+    if "dtype" not in options and _keeps_half_weights(task, stored, adapter is not None):
+        options["dtype"] = loading.AS_STORED
+
     def load(cls: type[BaseModel], changes: Mapping[str, Any], **more: Any) -> BaseModel:
         known = [*_setting_names(cls), *stored.settings]
         for key in changes:
@@ -182,6 +187,31 @@ def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> 
         names = {ownership.plain_path(name) for name in ownership.owned_tensors(model, ADAPTER_NAME)}
         model.provenance.origin = dataclasses.replace(origin, loaded=origin.loaded | names)
     return model
+
+
+def _keeps_half_weights(task: Task, stored: StoredCheckpoint, has_adapter: bool) -> bool:
+    """Return whether the checkpoint is in the run's half precision, and the run may freeze some of it.
+
+    Then it is loaded as it is stored, and only what trains is cast to fp32 later. Format version 1 cast everything.
+    """
+    config, half = task.config, half_dtype(task.config)
+    if half is None or task.version_1_step is not None:
+        return False
+    freezes = config.mixins or config.chooses_what_trains or getattr(config, "lora_rank", None)
+    largest = max(stored.shards[0].values(), key=lambda tensor: tensor.nbytes * tensor.dtype.is_floating_point)
+    return bool(freezes or has_adapter or stored.frozen) and largest.dtype == half
+
+
+def make_usable_without_autocast(model: BaseModel) -> None:
+    """Cast a trained model to fp32 if it mixes dtypes in a way that runs only under autocast.
+
+    LoRA's matrices and the heads can be in fp32 beside a half-precision base, but other layers cannot.
+    """
+    mixins = model.named_mixins().values()
+    exempt = {id(p) for mixin in mixins if isinstance(mixin, LoraMixin) for p in mixin.own_parameters()}
+    exempt |= {id(p) for mixin in mixins if isinstance(mixin, _HEAD_MIXINS) for p in mixin.parameters()}
+    if len({p.dtype for p in model.parameters() if id(p) not in exempt and p.is_floating_point()}) > 1:
+        model.float()
 
 
 def _new_model(spec: dict[str, Any], config: TrainConfig, task: Task, ranks: int) -> BaseModel:
@@ -264,6 +294,9 @@ def prepare(model: BaseModel, config: TrainConfig, task: Task, *, adapters_train
         if type(present).__qualname__ != cls.__qualname__ or mixin_facts(name, present) != mixin_facts(name, mixin):
             _add_mixin(model, name, mixin)
             added.add(name)
+    chat_tokens.add_configured_tokens(model, config)
+    if task.trains_on_chats(model):
+        chat_tokens.learn_end_of_turn(model, trains_rows=task.version_1_step is None)
     came_partly_frozen = has_frozen_weights(model, task)
     must_train = _prepare_for_task(model, config, task)
 
@@ -273,12 +306,16 @@ def prepare(model: BaseModel, config: TrainConfig, task: Task, *, adapters_train
     if adapter_names and adapters_train_alone and not config.chooses_what_trains and not keeps_frozen_set:
         _freeze_backbone(model, config.mixins)
     _freeze_as_configured(model, config, task, must_train)
+    chat_tokens.unfreeze_new_tokens(model, config)
 
 
 def prepare_resumed(model: BaseModel, config: TrainConfig, task: Task, trained: Collection[str]) -> None:
     """Prepare a model that was loaded from the run's own checkpoint. The parameters named in `trained` train."""
-    if config.tokenizer_type is not None and _is_tokenizer_on_disk(config.tokenizer_type):
+    extends_tokenizer = config.add_tokens or config.add_special_tokens or config.chat_template
+    if config.tokenizer_type is not None and not extends_tokenizer and _is_tokenizer_on_disk(config.tokenizer_type):
         model.tokenizer = _load_tokenizer(config.tokenizer_type)
+    if task.trains_on_chats(model):  # a run in format version 1 has not stored its end of turn
+        chat_tokens.learn_end_of_turn(model, trains_rows=False)
     for name, (cls, arguments) in _mixin_calls(config).items():
         if name not in model.named_mixins():  # a mixin that only saves memory may join a run
             _add_mixin(model, name, cls(**arguments))

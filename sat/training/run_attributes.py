@@ -47,6 +47,8 @@ def identifies(model: BaseModel, key: str) -> bool:
     if attributes.is_transient(model, key):
         return False
     module, name = _module_and_name(model, key)
+    if isinstance(module, BaseMixin) and name in module.state_before_attach():  # the weights show it
+        return False
     return name not in FROM_THE_DATA and not attributes.was_set_by_hook(module, name)
 
 

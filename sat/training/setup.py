@@ -122,6 +122,8 @@ def run(
         note_trained(trainer.model, failed_in=None)
         if not received_signal:
             trainer.release(gather)
+            if gather and model is None:
+                model_setup.make_usable_without_autocast(trainer.model)
             if folder is not None and trainer.progress.step:
                 console.say(f"Step {trainer.progress.step} is in {folder}.")
             if trainer.best_step.best is not None and trainer.best_step.best.last_step is not None:

@@ -206,6 +206,10 @@ class Task:
         """
         return []
 
+    def trains_on_chats(self, model: BaseModel) -> bool:
+        """Return whether the data goes through the chat template, so that the model must learn to end its turn."""
+        return False
+
     # Extra models
 
     def add_models(self, model: BaseModel) -> None:

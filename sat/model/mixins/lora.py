@@ -16,6 +16,7 @@ from sat.model.core import HookedModel
 from sat.model.edits import Editor, place_like
 from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin
+from sat.model.mixins import lora_tokens
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import (
     checked_layers,
@@ -27,6 +28,7 @@ from sat.model.mixins.targets import (
     other_layers,
 )
 from sat.model.ownership import is_quantized
+from sat.model.recording import attributes
 from sat.mpu.layers import VocabParallelHead
 from sat.mpu.sharded import is_skipping_init
 
@@ -56,6 +58,8 @@ class LoraMixin(BaseMixin):
         modules_to_save: layers, such as "classifier" or "word_embeddings", that this mixin trains in full, as
             copies. A name stands for the linear layers that it matches, or else for embeddings and norms.
         ensure_weight_tying: also copy the layers that are tied to those, and keep the copies tied.
+        trainable_token_indices: ids of tokens whose rows in the word embeddings and the head train with this mixin.
+            By default, those that `model.add_tokens` has added.
     """
 
     cacheable = supports_packing = supports_parallelism = ignores_weights = True
@@ -79,6 +83,7 @@ class LoraMixin(BaseMixin):
         alpha_pattern: Mapping[str, float] | None = None,
         modules_to_save: str | Sequence[str] = (),
         ensure_weight_tying: bool = False,
+        trainable_token_indices: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.modules_to_save = [modules_to_save] if isinstance(modules_to_save, str) else list(modules_to_save)
@@ -101,6 +106,9 @@ class LoraMixin(BaseMixin):
             raise ConfigError(f"lora_dropout must be at least 0 and under 1, but it is {lora_dropout!r}.")
         if not (isinstance(targets, Iterable | None) and isinstance(layer_range, Iterable | None)):
             raise ConfigError(f"targets and layer_range take lists, not {targets!r} and {layer_range!r}.")
+        tokens = [] if trainable_token_indices is None else trainable_token_indices
+        if not isinstance(tokens, Sequence) or any(type(token) is not int or token < 0 for token in tokens):
+            raise ConfigError(f"trainable_token_indices takes a list of token ids, not {trainable_token_indices!r}.")
         if qlora:
             raise ConfigError("In place of qlora=True, add QuantizeMixin(bits=4) before or after this mixin.")
         self.r, self.lora_alpha, self.lora_dropout = r, lora_alpha, lora_dropout
@@ -111,6 +119,9 @@ class LoraMixin(BaseMixin):
         self.targets = [targets] if isinstance(targets, str) else targets
         self.use_rslora, self.use_dora, self.split_fused = use_rslora, use_dora, split_fused
         self.ensure_weight_tying = ensure_weight_tying
+        self.trainable_token_indices = None if trainable_token_indices is None else sorted(set(tokens))
+        #: The `TokenRows` of those tokens: one for the word embeddings, and one for the head unless it is tied.
+        self.token_rows = nn.ModuleDict()
         self._edit: Editor | None = None
         #: Whether the originals of `modules_to_save` have real weights. A checkpoint stores only the copies.
         self._has_originals = True
@@ -138,11 +149,39 @@ class LoraMixin(BaseMixin):
             scaling = alpha / (r**0.5 if self.use_rslora else r)
             layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, parts, self.use_dora)
             edit.replace(path, layer)
-            layer.widen()
             layer.reset_magnitude()
             if earlier_layers:
                 layer.take_over(earlier_layers[path])
         self._copy_layers(edit, earlier_copies)
+        others = [mixin for mixin in edit.model.mixins.values() if isinstance(mixin, LoraMixin) and mixin is not self]
+        token_ids = self.trainable_token_indices
+        if token_ids is None and not any(other.token_rows for other in others):
+            token_ids = edit.model.provenance.new_tokens
+        if not (chosen or token_ids):
+            raise MixinError("LoRA would adapt nothing: targets is empty.")
+        if token_ids:
+            self._install_rows(token_ids)
+
+    def train_tokens(self, token_ids: Iterable[int]) -> None:
+        """Let the rows of these further tokens train with this mixin. `model.add_tokens` calls this."""
+        if self._edit is None or not self._edit.holds(self):
+            raise MixinError("This LoraMixin is in no model. Pass it trainable_token_indices, or add it first.")
+        model = self._edit.model
+        name = next(name for name, mixin in model.mixins.items() if mixin is self)
+        trains = any(parameter.requires_grad for parameter in self.own_parameters())
+        with attributes.recording(model, model.mixin_stack.entries[name].step):
+            self._install_rows([*(self.trainable_token_indices or ()), *token_ids])
+        self.token_rows.requires_grad_(trains).train(self.training)
+        attributes.remember_as_built(self)
+
+    def _install_rows(self, token_ids: Iterable[int]) -> None:
+        assert self._edit is not None
+        token_ids = sorted(set(token_ids))
+        lora_tokens.install_rows(self._edit, self.token_rows, token_ids, list(self.copies().values()))
+        self.trainable_token_indices = token_ids
+
+    def state_before_attach(self) -> dict[str, Any]:
+        return {"trainable_token_indices": self.trainable_token_indices} if self.trainable_token_indices else {}
 
     def _copy_layers(self, edit: Editor, earlier: dict[str, nn.Module]) -> None:
         """Replace the layers in `modules_to_save` by trainable copies, reusing any `earlier` copies."""
@@ -162,6 +201,8 @@ class LoraMixin(BaseMixin):
                 raise MixinError(f"modules_to_save cannot hold {path}, which is adapted.")
             if is_quantized(layers[path]):
                 raise MixinError(f"modules_to_save cannot train {path}, which is quantised. Add this LoRA first.")
+            if getattr(layers[path], "token_rows", ()):
+                raise MixinError(f"modules_to_save cannot hold {path}, where another LoRA trains tokens. Merge that.")
             if path in earlier:
                 edit.replace(path, earlier[path])
             else:
@@ -201,11 +242,18 @@ class LoraMixin(BaseMixin):
         """Set DoRA's magnitudes to the row norms of the current weights, in each layer whose update is still zero."""
         for layer in self.layers().values():
             layer.reset_magnitude()
+        if self._edit is not None and self._edit.holds(self):
+            lora_tokens.fill_empty_rows(self._edit.model, self.token_rows)
 
     def layers(self) -> dict[str, LoraLinear]:
         """Return the `LoraLinear` wrappers by path. After `merge_lora` there are none."""
         replacements = self._edit.journal.replacements if self._edit else []
         return {edit.path: edit.new for edit in replacements if isinstance(edit.new, LoraLinear)}
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """Return the matrices, DoRA magnitudes and token rows. They can be in fp32 in a half-precision model."""
+        in_layers = [parameter for layer in self.layers().values() for parameter in layer.own_parameters()]
+        return [*in_layers, *self.token_rows.parameters()]
 
     def copies(self) -> dict[str, nn.Module]:
         """Return the trainable copies of the layers in `modules_to_save`, by path."""
@@ -241,6 +289,7 @@ class LoraMixin(BaseMixin):
                 )
             if is_quantized(innermost(layer)):
                 raise MixinError(f"Cannot merge into {path}, which is quantised. Delete the QuantizeMixin first.")
+        lora_tokens.merge_rows(model, self.token_rows)
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
         with torch.no_grad():
             for path, layer in layers.items():
@@ -287,8 +336,6 @@ class LoraMixin(BaseMixin):
                 )
             for path in paths:
                 chosen.setdefault(path, set()).update(self._parts(path, innermost(layers[path]), letters))
-        if not chosen:
-            raise MixinError("LoRA would adapt nothing: targets is empty.")
         return {path: sorted(chosen[path]) if self.split_fused else None for path in layers if path in chosen}
 
     def _parts(self, path: str, base: nn.Module, letters: str) -> list[int]:
@@ -319,7 +366,7 @@ def _expose_default_head(edit: Editor) -> None:
     if is_quantized(table):
         raise MixinError("The language head is the quantised word embeddings. Add this LoRA before quantising.")
     head = VocabParallelHead(table.embedding_dim, table.num_embeddings, skip_init=True, device="meta")
-    head.weight = table.weight
+    head.weight, head.token_rows = table.weight, table.token_rows
     edit.set(transformer, "lm_head", head)
 
 

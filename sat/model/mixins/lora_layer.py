@@ -1,7 +1,7 @@
 """The wrapper that adds a LoRA or DoRA update to one linear layer, sharded in the same way as that layer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,6 +19,12 @@ from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedList, ShardedModule, is_skipping_init, shape_of
 from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
+
+
+class _Matrices(ShardedList):
+    """A list of a LoRA's matrices, which stay in fp32 when they are added to a half-precision model."""
+
+    keeps_dtype = True
 
 
 class LoraLinear(ShardedModule):
@@ -53,19 +59,20 @@ class LoraLinear(ShardedModule):
         if parts is not None and column_spec and len(column_spec.segments) > 1:
             specs = [ShardSpec(0, (size,), column_spec.unit) for size in column_spec.segments]
         self.parts, self.part_specs, self._outputs = tuple(parts or (0,)), specs, outputs
-        self.matrix_A, self.matrix_B = ShardedList(), ShardedList()
-        self.magnitude = ShardedList() if dora else None
+        self.matrix_A, self.matrix_B = _Matrices(), _Matrices()
+        self.magnitude = _Matrices() if dora else None
         for module in (self, self.matrix_A, self.matrix_B, self.magnitude):
             if module is not None:
                 module.parallel_group = getattr(base, "parallel_group", module.parallel_group)
+        like = base.weight.new_zeros(0).to(torch.promote_types(base.weight.dtype, torch.float32))
         for part in self.parts:
             spec = specs[part]
             rows = spec.size if spec else outputs
-            lora_a = nn.init.kaiming_uniform_(base.weight.new_zeros(r, inputs), a=math.sqrt(5))
+            lora_a = nn.init.kaiming_uniform_(like.new_zeros(r, inputs), a=math.sqrt(5))
             self.matrix_A.register_sharded(str(part), lora_a, None if column_spec else self.spec)
-            self.matrix_B.register_sharded(str(part), base.weight.new_zeros(rows, r), spec)
+            self.matrix_B.register_sharded(str(part), like.new_zeros(rows, r), spec)
             if self.magnitude is not None:
-                self.magnitude.register_sharded(str(part), base.weight.new_zeros(rows), spec)
+                self.magnitude.register_sharded(str(part), like.new_zeros(rows), spec)
         self.magnitudes_are_stale = False
         if dora:
             self.reset_magnitude()
@@ -160,6 +167,18 @@ class LoraLinear(ShardedModule):
             if parameter.dtype.itemsize < 4 and not hasattr(parameter, "ds_shape"):  # ZeRO-3 keeps its own fp32 copy
                 parameter.data, parameter.grad = parameter.data.float(), None
 
+    def resize_outputs(self, size: int, spec: ShardSpec | None, resized: Callable[..., nn.Parameter]) -> None:
+        """Follow a head that has grown to `size` tokens. `resized(parameter, fill)` gives a parameter the new rows."""
+        self.spec, self.part_specs, self._outputs = spec, [spec], size
+        lists = [(self.matrix_B, 0)] if self.magnitude is None else [(self.matrix_B, 0), (self.magnitude, torch.nan)]
+        for matrices, fill in lists:
+            matrices.register_parameter("0", resized(matrices[0], fill))
+            if spec is not None:
+                matrices.shard_specs["0"] = spec
+        if self.magnitude is not None:  # a new row, marked by NaN above, starts at its own norm
+            magnitude = self.magnitude[0]
+            magnitude.data = torch.where(magnitude.isnan(), self._row_norms(), magnitude)
+
     def take_over(self, earlier: "LoraLinear") -> None:
         """Replace this wrapper's new parameters by the very objects that an `earlier` wrapper has trained."""
         for name in ("matrix_A", "matrix_B", "magnitude"):
@@ -231,7 +250,8 @@ class LoraLinear(ShardedModule):
                 "Add LoRA before that wrapper."
             )
         weight = innermost(module).weight
-        return weight.dense() if isinstance(weight, QuantizedWeight) else weight
+        weight = weight.dense() if isinstance(weight, QuantizedWeight) else weight
+        return module.with_token_rows(weight) if isinstance(module, VocabParallelHead) else weight
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in ("weight", "bias"):  # a checkpoint from before LoRA was added

@@ -4,6 +4,7 @@ The folder holds the mixin's recipe, its unsharded tensors and a description of 
 tensor that differs from the base checkpoint, such as a new classifier.
 """
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,11 +24,12 @@ from sat.checkpoint.staging import finish_interrupted_commit, staged
 from sat.checkpoint.tensor_files import write_safetensors
 from sat.errors import CheckpointError, MixinError, did_you_mean, listing, refuse_newer, warn
 from sat.files import read_json, user_path, write_json
-from sat.model import mixin_stack
+from sat.model import mixin_stack, vocabulary
 from sat.model.core import HookedModel
+from sat.model.edits import Snapshot
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import added_mixins, owned_tensors, plain_path
-from sat.model.pretrained import base_weights, peft_export, peft_format, peft_import, saving
+from sat.model.pretrained import adapter_tokens, base_weights, peft_export, peft_format, peft_import, saving
 from sat.model.pretrained.base_diff import BaseDescription, BaseDiff, describe_unopened, diff_against_base
 from sat.model.pretrained.lineage import CheckpointRef
 from sat.model.pretrained.recipes import (
@@ -79,6 +81,8 @@ class _AdapterFiles:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     #: The recipe of a score head to add with it.
     score: Recipe | None = None
+    #: The token rows of a PEFT adapter. In sat's format they are among the tensors.
+    token_rows: adapter_tokens.RowsByTable = field(default_factory=dict)
 
 
 def save_mixin(
@@ -117,6 +121,11 @@ def save_mixin(
                 for path in list(stage.iterdir()):
                     if path.name.lower() == "readme.md":  # the base's model card, which must not replace the adapter's
                         path.unlink()
+            elif getattr(mixin, "token_rows", None):
+                raise CheckpointError(
+                    f"{name!r} has new tokens, and would replace the tokenizer of the checkpoint in {destination}. "
+                    "Save it to a folder of its own."
+                )
             for file, content in configs.items():
                 write_json(content, stage / file)
             write_safetensors({key: LazyTensor.of(tensor) for key, tensor in tensors.items()}, stage / weights_file)
@@ -139,7 +148,7 @@ def load_mixin(
     If the files do not fit, any mixin that was added is deleted again.
     """
     folder = locate(source, **location)
-    holder, own = model.holder_of(name)
+    holder, _ = model.holder_of(name)
     description = _read_description(folder)
     if strict:
         description.check_settings(model, folder)
@@ -147,7 +156,24 @@ def load_mixin(
         saved = _read_native(holder, folder)
     else:
         peft = peft_import.from_peft(holder, folder)
-        saved = _AdapterFiles(peft.recipe, peft.tensors, peft.carried, score=peft.score)
+        saved = _AdapterFiles(peft.recipe, peft.tensors, peft.carried, score=peft.score, token_rows=peft.token_rows)
+    end_tokens, before = adapter_tokens.stored_end_tokens(folder), Snapshot(model)
+    try:
+        token_ids = adapter_tokens.token_ids_of(saved.recipe, folder)
+        adapter_tokens.extend_vocabulary(holder, folder, token_ids, {**saved.tensors, **saved.carried})
+        _add_and_load(model, name, saved, description, folder, strict)
+    except BaseException:
+        before.restore()
+        raise
+    if model.predicts_tokens:
+        vocabulary.add_end_tokens(model, end_tokens)
+
+
+def _add_and_load(
+    model: HookedModel, name: str, saved: _AdapterFiles, description: BaseDescription, folder: Path, strict: bool
+) -> None:
+    """Add the adapter's mixin unless the model has it, check that the files fit it, and copy their tensors in."""
+    holder, own = model.holder_of(name)
     is_new = own not in holder.mixins
     _add_or_match(holder, saved.recipe | {"name": own}, folder)
     added = [name] if is_new else []
@@ -160,6 +186,9 @@ def load_mixin(
         if saved.score is not None:
             _add_or_match(model, saved.score, folder)
             added.append(saved.score["name"])
+        if saved.token_rows:
+            rows = adapter_tokens.completed_rows(holder, own, saved.token_rows, saved.carried)
+            saved = dataclasses.replace(saved, tensors={**saved.tensors, **rows})
         _check_fit(model, name, saved, folder)
         if strict:
             description.check_weights(model, name, folder)
@@ -373,6 +402,14 @@ def _add_or_match(model: HookedModel, recipe: Recipe, folder: Path) -> None:
                 f"The model's {name!r} was built with other arguments than the one in {folder}. "
                 f"Call del_mixin({name!r}) first."
             )
+    own = model.get_mixin(name)
+    if token_ids := adapter_tokens.token_ids_of(recipe, folder):
+        if not own.token_rows:
+            own.train_tokens(token_ids)
+        elif own.trainable_token_indices != token_ids:
+            raise MixinError(
+                f"The model's {name!r} trains other tokens than the one in {folder}. Call del_mixin first."
+            )
 
 
 def _check_fit(model: HookedModel, name: str, saved: _AdapterFiles, folder: Path) -> None:
@@ -406,5 +443,6 @@ def _load_tensors(model: HookedModel, name: str, saved: _AdapterFiles, labels: M
     if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
         for layer in mixin.layers().values():
             layer.widen()
+        mixin.token_rows.to(torch.promote_types(model.first_weight().dtype, torch.float32))
     for key, tensor in live.items():
         copy_on_write.overwrite(tensor, own[key])

@@ -83,7 +83,7 @@ def diff_against_base(
     slots, group = base_slots(model, name), model.transformer.parallel_group
     if named_base is not None:
         stored = group.together(lambda: open_checkpoint(named_base))
-        diff = _merged_over_ranks(model, slots, group.together(lambda: _compare(model, slots, stored)))
+        diff = _merged_over_ranks(model, slots, group.together(lambda: _compare(model, name, slots, stored)))
         check(diff)
         return diff
 
@@ -157,7 +157,7 @@ class _BaseSearch:
         if self._attempt(base, lambda: self._holds_mixin(stored)):
             self.with_mixin.append(base)
             return None
-        diff = self._attempt(base, lambda: _compare(self.model, self.slots, stored))
+        diff = self._attempt(base, lambda: _compare(self.model, self.name, self.slots, stored))
         return diff and _merged_over_ranks(self.model, self.slots, diff)
 
     def without_base(self) -> BaseDiff:
@@ -174,7 +174,7 @@ class _BaseSearch:
         since = None
         if self.with_mixin:
             last = self.with_mixin[-1]
-            since = self._attempt(last, lambda: _compare(model, self.slots, last.open()))
+            since = self._attempt(last, lambda: _compare(model, self.name, self.slots, last.open()))
         if since is not None:
             names |= _merged_over_ranks(model, self.slots, since).tensors.keys()
             changed |= since.settings
@@ -216,7 +216,7 @@ def has_frozen_weights(slots: dict[str, Slot]) -> bool:
     return any(slot.is_quantized or not slot.tensor.requires_grad for slot in weights)
 
 
-def _compare(model: HookedModel, slots: dict[str, Slot], stored: StoredCheckpoint) -> BaseDiff:
+def _compare(model: HookedModel, name: str, slots: dict[str, Slot], stored: StoredCheckpoint) -> BaseDiff:
     """Compare this rank's shards and the model's settings with a checkpoint, which is read a block at a time."""
     if stored.hugging_face is not None:
         free = [key for key in stored.hugging_face.free if key in model.config.field_names()]
@@ -226,6 +226,10 @@ def _compare(model: HookedModel, slots: dict[str, Slot], stored: StoredCheckpoin
     for prefix in model.submodels():
         if prefix + WORDS in base_tensors:
             base_tensors.setdefault(prefix + DEFAULT_HEAD, base_tensors[prefix + WORDS])
+    own_rows = set(model.get_mixin(name).modules())
+    for key, slot in slots.items():
+        for rows in own_rows.intersection(getattr(slot.module, "token_rows", ())):
+            base_tensors |= base_weights.without_token_rows(key, slot, base_tensors, rows.token_ids)
 
     changed = _changed_settings(model, stored)
     has_new_head = any(key in changed for key in model.head_settings)
@@ -277,6 +281,8 @@ def _changed_settings(model: HookedModel, stored: StoredCheckpoint) -> dict[str,
     for key, (value, resolved) in _resolved_settings(config).items():
         if key not in ignored and not key.endswith(_HARMLESS):
             base_value, base_resolved = in_base[key]
+            if key.endswith("vocab_size") and (resolved or 0) > (base_resolved or base_config.vocab_size):
+                continue  # loading the adapter adds the tokens again
             if value != base_value and resolved != base_resolved:
                 changed[key] = value
     return changed

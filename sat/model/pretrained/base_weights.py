@@ -5,14 +5,14 @@ that its files carry, such as a new head, in a way that `del_mixin` can undo.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.checkpoint.lazy_tensor import Box, LazyTensor
 from sat.checkpoint.reshard import shard_of
 from sat.errors import MixinError
 from sat.model.core import HookedModel
@@ -145,6 +145,47 @@ def matching_dtype(slot: Slot, stored: LazyTensor) -> torch.dtype | None:
 def differs(slot: Slot, stored: LazyTensor) -> bool:
     """Return whether the tensor differs from `stored` beyond a cast or quantisation. Every rank must call this."""
     return any(slot.group.gather_objects(matching_dtype(slot, stored) is None))
+
+
+def without_token_rows(
+    key: str, slot: Slot, stored: Mapping[str, LazyTensor], token_ids: Collection[int]
+) -> dict[str, LazyTensor]:
+    """Return a checkpoint's tensors for one table, with the model's own values in the rows that an adapter replaces.
+
+    Comparing those with the model's then ignores these rows, even if the checkpoint's table is too short to have them.
+    """
+    table: Any = slot.module
+    live = {key: slot.tensor}
+    if slot.is_quantized:
+        live |= {f"{key}.codes": slot.tensor.codes, f"{key}.scales": slot.tensor.scales}
+    patched = {}
+    for name in live.keys() & stored.keys():
+        appended = set(range(stored[name].shape[0], table.vocab_size))
+        if stored[name].shape[0] <= table.vocab_size and appended <= set(token_ids):
+            ignored = appended if slot.attribute == "bias" else token_ids  # an adapter has no rows for the bias
+            patched[name] = _with_live_rows(stored[name], live[name], table, ignored)
+    return patched
+
+
+def _with_live_rows(stored: LazyTensor, live: Any, table: Any, token_ids: Collection[int]) -> LazyTensor:
+    """Extend `stored` to the table's length, and put into it the rows `token_ids` that this rank's `live` shard has."""
+    start, stop = table.vocab_range
+    dtype = torch.promote_types(stored.dtype, live.dtype)
+
+    def fetch(box: Box) -> torch.Tensor:
+        first, end = box[0].start, box[0].stop
+        values = torch.zeros([part.stop - part.start for part in box], dtype=dtype)
+        if first < stored.shape[0]:
+            known = stored.fetch((slice(first, min(end, stored.shape[0])), *box[1:]))
+            values[: len(known)] = known
+        for token in token_ids:
+            if max(first, start) <= token < min(end, stop):
+                at = slice(token - start, token - start + 1)
+                row = live.dense(at) if isinstance(live, QuantizedWeight) else live.detach()[at]
+                values[token - first] = row[0][box[1:]]
+        return values
+
+    return LazyTensor((table.vocab_size, *stored.shape[1:]), dtype, fetch)
 
 
 def _is_equal(live: torch.Tensor, stored: LazyTensor, dtype: torch.dtype) -> bool:

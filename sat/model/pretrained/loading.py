@@ -26,6 +26,9 @@ from sat.resources import locate
 
 _LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_dir", "local_files_only")
 
+#: A `dtype` for training, which runs under autocast: each loaded weight keeps its own, and new ones are in fp32.
+AS_STORED = "stored"
+
 #: The built-in classes that belong to no family, and so certainly lack every family's mixins.
 _WITHOUT_ARCHITECTURE = ("BaseModel", "CachedAutoregressiveModel", "EncoderDecoderModel")
 
@@ -143,7 +146,8 @@ def from_pretrained(
     if device is not None and device.type == "meta" and not build_only:
         raise ConfigError("The meta device cannot hold weights. Pass build_only=True, or a real device.")
     dtype = dtype or kwargs.get("params_dtype") or settings.dtype_from_args(asked) or torch.float32
-    dtype = None if dtype == "auto" else settings.as_dtype(dtype)
+    keeps_each_dtype = dtype == AS_STORED
+    dtype = None if dtype in ("auto", AS_STORED) else settings.as_dtype(dtype)
     companions = companion_files.load(stored, adapter)
 
     size = builder.values["model_parallel_size"]
@@ -153,7 +157,7 @@ def from_pretrained(
         if build_only:
             model, args = builder.build()
         else:
-            model, args = build_and_load(builder, dtype, device, strict, _new, _elsewhere)
+            model, args = build_and_load(builder, dtype, device, strict, _new, _elsewhere, keeps_each_dtype)
     if not builder.is_partial:
         _check_family(model, stored)
     _attach_companions(model, companions)

@@ -17,7 +17,7 @@ from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import plain_path
-from sat.model.pretrained import hf_export
+from sat.model.pretrained import adapter_tokens, hf_export
 from sat.model.pretrained.base_diff import (
     BaseDiff,
     describe_unopened,
@@ -121,6 +121,7 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         for key, tensor in zip(_PEFT_KEYS, (update.lora_a, update.lora_b, update.magnitude), strict=True):
             if tensor is not None:
                 tensors[f"{KEY_PREFIX}{module}.{key}"] = tensor
+    token_option = adapter_tokens.to_peft(model, name, tensors, updates, saved.modules_to_save, score is None)
 
     config = {
         "peft_type": "LORA",
@@ -130,6 +131,7 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         **_lora_options(mixin, updates),
         "fan_in_fan_out": any(isinstance(_counterparts(names, weight, name).layout, Transpose) for weight in layers),
         "bias": saved.bias,
+        **token_option,
     }
     return PeftAdapter(config, tensors, diff, None if score is None else mixin_recipe(model, score))
 

@@ -20,6 +20,7 @@ from sat.errors import CheckpointError, listing, refuse_newer
 from sat.files import read_json
 from sat.model.core import HookedModel
 from sat.model.layers import PART_NAMES
+from sat.model.pretrained import adapter_tokens
 from sat.model.pretrained.base_diff import BaseDescription
 from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
 from sat.model.pretrained.lineage import CheckpointRef
@@ -45,6 +46,7 @@ from sat.model.registry import mixin_registry
 _MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
 #: Maps PEFT's `task_type` for a new head on a text encoder to sat's `task_head`.
 _TASK_HEADS = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}
+_TABLES = ("embed_tokens", "word_embeddings", "wte", "shared", "lm_head")
 _CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
 #: PEFT options that sat reads, or that the tensors imply, or that are only metadata. Any other that is set is refused.
 _UNDERSTOOD = frozenset(
@@ -75,6 +77,7 @@ _UNDERSTOOD = frozenset(
         "qalora_group_size",
         "eva_config",
         "ensure_weight_tying",
+        "trainable_token_indices",
     ]
 )
 #: The initialisations that leave the base weights alone. The others, such as PiSSA, rewrite them.
@@ -92,6 +95,7 @@ class ImportedAdapter:
     carried: dict[str, LazyTensor]
     #: The recipe of a score head that the model lacks. Its weight is among the carried tensors.
     score: Recipe | None
+    token_rows: adapter_tokens.RowsByTable
 
 
 def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
@@ -99,7 +103,9 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
     config, names, slots = _read_config(folder / PEFT_CONFIG), name_map(model), all_slots(model)
     matrices: dict[str, dict[str, torch.Tensor]] = {}  # by module, and then "lora_A" and so on
     others: dict[str, LazyTensor] = {}
-    for key, tensor in _read_weights(folder).items():
+    token_option = config.get(adapter_tokens.TOKEN_IDS)
+    token_rows, stored = adapter_tokens.from_peft(model, token_option, _read_weights(folder), folder)
+    for key, tensor in stored.items():
         match = _MATRIX.fullmatch(key)
         if match and names.match_hf_name(f"{match[1]}.weight"):
             matrices.setdefault(match[1], {})[match[2] or match[3]] = tensor.read()
@@ -139,7 +145,10 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
         arguments["ensure_weight_tying"] = True
         tensors = {key: tensor for key, tensor in tensors.items() if key in slots or key not in saved}
         arguments["modules_to_save"] = [f"^{layer}" for layer in layers if f"{layer}.weight" in slots]
-    return ImportedAdapter(recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments), tensors, carried, score)
+    recipe = recipe_for(mixin_registry.get("LoraMixin", "sat"), [], arguments)
+    if token_rows:
+        recipe["state"] = {adapter_tokens.TOKEN_IDS: sorted({token for rows in token_rows.values() for token in rows})}
+    return ImportedAdapter(recipe, tensors, carried, score, token_rows)
 
 
 def read_description(folder: Path) -> BaseDescription:
@@ -396,7 +405,8 @@ def _read_weights(folder: Path) -> dict[str, LazyTensor]:
             raise CheckpointError(f"{folder / name} holds {key}, but PEFT's keys start with {KEY_PREFIX!r}.")
         if "modules_to_save" not in steps and "original_module" not in steps:
             tensors[".".join(steps).removeprefix(KEY_PREFIX)] = tensor
-        elif steps[-1] != "bias":  # with bias="all", PEFT repeats a saved module's biases under such keys
+        # PEFT repeats under such keys a saved module's biases, with bias="all", and a saved table that was resized.
+        elif steps[-1] != "bias" and steps[-3] not in _TABLES:
             raise CheckpointError(
                 f"{folder / name} holds {key}: one of its modules_to_save lies inside another, which PEFT cannot "
                 "load either. Save it again with only the outer one."

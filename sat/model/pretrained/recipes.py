@@ -38,8 +38,8 @@ def mixin_recipe(model: HookedModel, name: str) -> Recipe:
     holder, local_name = model.holder_of(name)
     mixin, entry = holder.mixins[local_name], holder.mixin_stack.entries.get(local_name)
     recipe = recipe_for(type(mixin), *named_arguments(type(mixin), *mixin.constructor_call))
-    if entry is not None and entry.state.values:
-        recipe["state"] = entry.state.values
+    if state := (entry.state.values if entry else {}) | mixin.state_before_attach():
+        recipe["state"] = state
     if entry is not None:
         note_unrecorded_attributes(recipe, entry.state)
     is_sharded = holder.transformer.parallel_group.size > 1  # each rank may then hold different plain tensors
@@ -144,7 +144,12 @@ def build_mixin(recipe: Recipe, place: str) -> BaseMixin:
 def add_as_recorded(model: HookedModel, name: str, mixin: BaseMixin, recipe: Recipe) -> None:
     """Add a mixin to the model with the `reinit` and `replaces` options that its recipe records."""
     replaces = [owner for owner in recipe.get("replaces", ()) if owner == "model" or owner in model.mixins]
-    model.add_mixin(name, mixin, reinit=bool(recipe.get("reinit")), replaces=replaces)
+    # A LoRA would take on the model's new tokens, but must have just the rows that were saved with it.
+    new_tokens, model.provenance.new_tokens = model.provenance.new_tokens, []
+    try:
+        model.add_mixin(name, mixin, reinit=bool(recipe.get("reinit")), replaces=replaces)
+    finally:
+        model.provenance.new_tokens = new_tokens
 
 
 def differing_arguments(mixin: BaseMixin, recipe: Recipe) -> list[str]:
@@ -342,6 +347,7 @@ class ModelBuilder:
             warn(f"{self.cls.__name__} sets {listing(ignored)} itself, so the value that you passed has no effect.")
         vars(args).update(config)
         model.provenance.kept_settings, model.provenance.source = self.stored_settings, self.stored.folder.root
+        model.provenance.new_tokens = self._new_tokens()
         for name in self.manifest.removed_mixins:
             if name in model.named_mixins():
                 model.del_mixin(name)
@@ -357,6 +363,13 @@ class ModelBuilder:
                     "Restore manifest.json."
                 ) from error
         return model, args
+
+    def _new_tokens(self) -> list[int]:
+        """Return the ids that `add_tokens` had added to the saved model."""
+        ids = self.manifest.model.get("new_tokens", [])
+        if not isinstance(ids, list) or any(type(token) is not int or token < 0 for token in ids):
+            raise CheckpointError(f"{self.stored.place}: the manifest's new_tokens are damaged. Restore manifest.json.")
+        return list(ids)
 
     def _add_mixin(self, model: HookedModel, recipe: Recipe, with_weights: bool) -> None:
         """Add one recorded mixin: built from its recipe, or the object that the caller passed in its place."""

@@ -27,8 +27,12 @@ def build_and_load(
     strict: bool | None,
     new: tuple[str, ...] | None,
     elsewhere: tuple[str, ...],
+    keeps_each_dtype: bool = False,
 ) -> tuple[Any, argparse.Namespace]:
-    """Build the model and restore its weights, frozen flags and attributes. A `dtype` of None keeps the stored one."""
+    """Build the model and restore its weights, frozen flags and attributes. A `dtype` of None keeps the stored one.
+
+    That is the dtype of most weights, unless sat saved the model with several, or the caller `keeps_each_dtype`.
+    """
     stored = builder.stored
     check_size(builder)
     # Skipping initialisation is much faster. Only if the checkpoint lacks weights is the model built again with it.
@@ -42,7 +46,7 @@ def build_and_load(
             break
 
     _reconcile_rotary(model, match, builder)
-    if dtype is None and stored.manifest is not None and not match.missing:  # the model ran with this mix of dtypes
+    if keeps_each_dtype or (dtype is None and stored.manifest is not None and not match.missing):
         match.copy("stored", device)
     else:
         dtype = dtype or match.stored_dtype()
@@ -163,9 +167,10 @@ def _widen_loras(model: HookedModel, match: weights.WeightMatch) -> None:
         if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
             for layer in mixin.layers().values():
                 layer.widen()
-                for parameter in layer.own_parameters():
-                    if id(parameter) in sources:
-                        sources[id(parameter)].copy_to(parameter.detach())
+            mixin.token_rows.to(torch.promote_types(model.first_weight().dtype, torch.float32))
+            for parameter in mixin.own_parameters():
+                if id(parameter) in sources:
+                    sources[id(parameter)].copy_to(parameter.detach())
 
 
 def _restore_frozen(model: HookedModel, stored: StoredCheckpoint) -> None:

@@ -141,6 +141,8 @@ def manifest_of(model: HookedModel) -> Manifest:
     }
     if any(leaf.transformer.varied_layers for leaf in model.leaf_models()):
         recipe["varies_layers"] = True
+    if model.provenance.new_tokens:
+        recipe["new_tokens"] = model.provenance.new_tokens
     # The added mixins' own recipes record these modules.
     in_added = {module for name in added for module in mixins[name].modules()}
     if model.transformer.parallel_group.size == 1 and (tensors := attributes.initial_tensors(model, skip=in_added)):
@@ -162,7 +164,8 @@ def manifest_of(model: HookedModel) -> Manifest:
 def hand_changes(model: HookedModel) -> attributes.Changes:
     """Find the attributes of the model and its mixins that were changed by hand, which rebuilding would not restore."""
     merged = [mixin for mixin in model.named_mixins().values() if getattr(mixin, "is_merged", False)]
-    return attributes.changed(model, mixin_stack.steps_of(model), skip=merged)
+    rows = [mixin.token_rows for mixin in merged if hasattr(mixin, "token_rows")]
+    return attributes.changed(model, mixin_stack.steps_of(model), skip=[*merged, *rows])
 
 
 def for_folder(checkpoint: Checkpoint, destination: Path, companion_kinds: Collection[str]) -> Checkpoint:

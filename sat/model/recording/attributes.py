@@ -89,6 +89,11 @@ def remember_as_built(root: nn.Module) -> None:
             vars(module)[_AS_BUILT] = snapshot_of(module)
 
 
+def rebuilt(module: nn.Module) -> None:
+    """Take a module's present attributes as those that it was built with, because loading will build it so."""
+    vars(module)[_AS_BUILT] = snapshot_of(module)
+
+
 def remembering(constructor: Callable[..., None]) -> Callable[..., None]:
     """Wrap a mixin's `__init__` so that it calls `remember_as_built` at its end, if it is the outermost constructor."""
 

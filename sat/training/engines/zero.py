@@ -59,6 +59,10 @@ class ZeroEngine(Engine):
         for name, parameter in self.trained.items():  # without these marks, its gradient norm is wrong
             parameter.tensor_model_parallel = name in self.specs
             parameter.ds_pipe_replicated = not self.owns(name)
+        #: The frozen weights that came in half precision, and so are given back in it. `zero_init` has cast them all.
+        self._half = {name for name, tensor in self.tensors.items() if tensor.dtype.itemsize == 2} - set(self.trained)
+        if self.config.zero_init and any(unrounded.kept_dtype(self.tensors[name]) for name in self._half):
+            self._half = set()
         self._keep_unrounded_values()
 
     def _keep_unrounded_values(self) -> None:
@@ -167,10 +171,11 @@ class ZeroEngine(Engine):
             vars(module)["_parameters"] = parameters
 
     def _plain_parameter(self, name: str) -> nn.Parameter:
-        """Return an ordinary fp32 parameter with the gathered values of the one of this name."""
+        """Return an ordinary parameter with the gathered values of this one, in fp32 unless it came in half."""
         old = self.tensors[name]
         values = self.read(name).to(self.layout.device, copy=True)
-        new = nn.Parameter(values.float() if values.is_floating_point() else values, old.requires_grad)
+        keeps_dtype = name in self._half or not values.is_floating_point()
+        new = nn.Parameter(values if keeps_dtype else values.float(), old.requires_grad)
         vars(new).update({key: vars(old)[key] for key in ("no_weight_decay", "lr_scale") if key in vars(old)})
         return new
 

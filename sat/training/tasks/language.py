@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
 
 from sat.data_utils import collate, language_samples
+from sat.data_utils.chat_sources import uses_chat_template
+from sat.data_utils.conversations import read_conversation
 from sat.data_utils.packing import PackedSamples, join_samples, split_row
 from sat.errors import ConfigError, listing
 from sat.hooks.marks import promises
@@ -90,6 +93,10 @@ class LanguageTask(TextTask):
         if model.part_names or not model.predicts_tokens or model.config.is_decoder:
             raise ConfigError(f"task: lm trains a model that continues text, and {type(model).__name__} is none.")
         return []
+
+    def trains_on_chats(self, model: BaseModel) -> bool:
+        read = partial(read_conversation, key=self.config.data_key)
+        return uses_chat_template(self.config.train_data, model.tokenizer, read)
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
         return language_samples(

@@ -120,12 +120,22 @@ def test_saved_modules_inside_one_another_are_refused(published, tmp_path):
         load(published("bert")).load_mixin("lora", tmp_path)
 
 
-def test_a_resized_vocabulary_is_refused_by_its_shape(tmp_path):
-    base = tiny_hf()
+def test_a_larger_vocabulary_grows_the_model(tmp_path):
+    base, tokens = tiny_hf(), torch.tensor([[5, 99, 97, 8]])
+    base.save_pretrained(tmp_path / "base")
     base.resize_token_embeddings(100)
+    theirs, model = trained_in_peft(base, modules_to_save=["wte", "lm_head"]), load(tmp_path / "base")
+    theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    model.load_mixin("lora", tmp_path / "adapter")
+    close(model(tokens)[0], theirs(tokens).logits, 1e-4)
+
+
+def test_a_smaller_vocabulary_is_refused_by_its_shape(tmp_path):
+    base = tiny_hf()
+    base.resize_token_embeddings(90)
     trained_in_peft(base, modules_to_save=["wte", "lm_head"]).save_pretrained(tmp_path, save_embedding_layers=False)
     model = tiny(tie_word_embeddings=True)
-    with pytest.raises(CheckpointError, match=r"\[100, 32\], not \[97, 32\]"):
+    with pytest.raises(CheckpointError, match=r"\[90, 32\], not \[97, 32\]"):
         model.load_mixin("lora", tmp_path)
     same_weights(model, tiny(tie_word_embeddings=True))
 
