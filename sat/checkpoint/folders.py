@@ -247,6 +247,14 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
     raise CheckpointError(f"{path} is not a checkpoint: it has neither {SAT_CONFIG} nor {HF_CONFIG}.{hint}")
 
 
+def has_best_file(folder: Path) -> bool:
+    """Return whether the folder has a best.json that a run wrote, and not a user's own file of that name."""
+    if not (folder / BEST_FILE).is_file():
+        return False
+    with open(folder / BEST_FILE, "rb") as file:
+        return b'"sat-best"' in file.read(1024)
+
+
 def chosen_iteration(path: Path, iteration: int | str | None) -> int | str | None:
     """Return the iteration to load a model from: `iteration` if it is given, or else the best step of a run.
 
@@ -254,11 +262,11 @@ def chosen_iteration(path: Path, iteration: int | str | None) -> int | str | Non
     its best step down, because someone then chose or saved another iteration.
     """
     finish_interrupted_commit(path)
-    if iteration is not None or not all((path / name).is_file() for name in (RUN_FILE, BEST_FILE, LATEST)):
+    if iteration is not None or not (has_best_file(path) and (path / LATEST).is_file()):
         return iteration
     best = read_json(path / BEST_FILE)
     refuse_newer(path / BEST_FILE, best.get("version"), 1)
-    if best.get("format") != "sat-best" or type(best.get("step")) is not int:
+    if type(best.get("step")) is not int:
         raise CheckpointError(f"{path / BEST_FILE} is damaged. Restore it, or delete it to open the last step.")
     return best["step"] if str(best.get("latest")) == read_text(path / LATEST).strip() else None
 

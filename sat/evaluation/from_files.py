@@ -86,7 +86,11 @@ def evaluate(
         )
         result = accuracy(model, samples, limit=limit, **running)
         return dataclasses.replace(result, reading=samples.describe().removeprefix(printable(f"{name}: ")))
-    if chosen == "perplexity" and isinstance(model, EncoderDecoderModel):
+    if (
+        chosen == "perplexity"
+        and isinstance(model, EncoderDecoderModel)
+        and content_of(files[0], key) == "prompts and responses"
+    ):
         _refuse_unused(given, ("key",), "an encoder-decoder. Leave it out")
         return answer_perplexity(model, source, key, window, limit, running)
     check_causal(model)

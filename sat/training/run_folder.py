@@ -12,7 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from sat.checkpoint import checksums
-from sat.checkpoint.folders import BEST_FILE, HF_CONFIG, LATEST, SAT_CONFIG, SatFolder, iteration_names, shard_names
+from sat.checkpoint.folders import (
+    BEST_FILE,
+    HF_CONFIG,
+    LATEST,
+    SAT_CONFIG,
+    SatFolder,
+    has_best_file,
+    iteration_names,
+    shard_names,
+)
 from sat.checkpoint.overwriting import hugging_face_weights
 from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.companions import companions_in, kind_of
@@ -27,7 +36,7 @@ PLOT_FILE = "loss.png"
 VERSION = 2
 
 #: The files that every run writes at the top of its folder.
-_RUN_FILES = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE, BEST_FILE)
+_RUN_FILES = (SAT_CONFIG, HF_CONFIG, LATEST, METRICS_FILE, PLOT_FILE, RUN_FILE)
 #: A checkpoint is renamed with this prefix before it is deleted, so that a kill leaves no half of one.
 _REMOVED_PREFIX = ".sat-removed-"
 
@@ -110,11 +119,18 @@ def write_record(folder: Path, stretches: Sequence[Mapping[str, Any]]) -> None:
     write_json({"format": "sat-run", "version": VERSION, "config": config, "stretches": stretches}, folder / RUN_FILE)
 
 
+def check_best_is_free(folder: Path) -> None:
+    """Raise if `keep_best` would replace a file of the user's."""
+    if os.path.lexists(folder / BEST_FILE) and not has_best_file(folder):
+        raise DestinationExistsError(f"keep_best writes {folder / BEST_FILE}, which is another file now. Rename it.")
+
+
 def write_best(folder: Path, state: Mapping[str, Any]) -> None:
     """Write best.json as the trainer's `state` of the last step says, or delete it if the run keeps no best step."""
     best = state.get("best")
     if best is None or not best["is_kept"] or best["step"] is None:
-        (folder / BEST_FILE).unlink(missing_ok=True)
+        if has_best_file(folder):
+            (folder / BEST_FILE).unlink()
         return
     found = {key: best[key] for key in ("step", "metric", "value")}
     write_json({"format": "sat-best", "version": 1, **found, "latest": state["progress"]["step"]}, folder / BEST_FILE)

@@ -151,6 +151,8 @@ def _open_folder(
     """Lock the run's folder and open its log, both until `stack` closes, and find the checkpoint to resume from."""
     folder, world = task.config.run_folder, layout.world
     if folder is not None:
+        if task.config.keep_best:
+            world.on_first(lambda: run_folder.check_best_is_free(folder))
         task_files = [*task.output_files, *task.extra_plots]
         world.on_first(lambda: stack.enter_context(run_folder.claimed(folder, task_files)))
     console = stack.enter_context(Console(folder, world.rank))

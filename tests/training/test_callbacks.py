@@ -238,6 +238,14 @@ def test_early_stopping_survives_a_kill_and_is_then_finished(tmp_path, monkeypat
     assert steps_in(tmp_path / "run") == [6, 8, 9, 10]
 
 
+def test_a_users_own_best_json_is_left_alone(tmp_path):
+    (tmp_path / "best.json").write_text("[1]")
+    same_weights(sat.train(SMALL | {"save": tmp_path}), sat.AutoModel.from_pretrained(tmp_path)[0])
+    with pytest.raises(FileExistsError, match="Rename it"):
+        sat.train(VALIDATED | {"save": tmp_path, "keep_best": "val_loss"})
+    assert (tmp_path / "best.json").read_text() == "[1]"
+
+
 def test_a_run_without_a_finite_validation_has_no_best_step(tmp_path, monkeypatch):
     monkeypatch.setattr(Scripted, "values", (NAN, -math.inf, NAN))
     sat.train(SCRIPTED | {"save": "run", "early_stopping_patience": 2})
