@@ -7,6 +7,7 @@ import os
 import random
 import re
 
+import pyarrow.parquet
 import pytest
 import tokenizers
 import torch
@@ -146,6 +147,19 @@ FORMS = [
 @pytest.mark.parametrize(("record", "expected"), FORMS)
 def test_each_form_and_field(record, expected):
     assert read(written(record)) == [expected]
+
+
+def test_the_nulls_that_parquet_adds_change_nothing():
+    other = {"type": "function", "function": {"name": "g", "parameters": {"y": {"type": "string"}}}}
+    records = [
+        {"messages": CALLS, "tools": TOOLS, "system": None, "chat_template_kwargs": None},
+        {"messages": [Q, call("g", {"y": "z"}), CALLS[2], A | {"thinking": "T"}], "tools": [other], "system": "S"},
+        {"messages": [Q, A | {"weight": 0}, Q2, A2], "chat_template_kwargs": {"mood": "M"}},
+    ]
+    table = pyarrow.Table.from_pylist(records)
+    pyarrow.parquet.write_table(table, "chats.parquet")
+    expected = read(written(*records))
+    assert expected[0] == WITH_CALL and read("chats.parquet") == read(written(*table.to_pylist())) == expected
 
 
 def test_a_table_holds_json_in_its_cells_and_a_key_names_the_field():
