@@ -18,6 +18,7 @@ from sat.errors import InputError, warn
 from sat.tokenization import Tokenizer
 from sat.tokenization.chat_format import MARKER, THINK_END, THINK_START, ChatFormat
 from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
+from sat.tokenization.turn_end import end_of_turn_ids
 
 #: Beyond this many turns, rendering the whole conversation for each would take too long.
 _MANY_TURNS = 16
@@ -44,7 +45,7 @@ class TurnFinder:
     """Renders the turns of conversations with a tokenizer's chat template, and refuses what the template would drop."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._format = ChatFormat(tokenizer)
+        self._tokenizer, self._format = tokenizer, ChatFormat(tokenizer)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._eos = added[tokenizer.eos_token_id].content if tokenizer.eos_token_id in added else None
         tokens = {token.content for token in added.values() if token.content.strip()}
@@ -144,34 +145,37 @@ class TurnFinder:
 
     def _end(self, prompt: str, rest: str) -> Turn:
         """Divide the text after a prompt into the answer, through its end-of-turn token, and the trailer."""
-        trailer = self._trailer
-        if trailer is None:
-            answer = rest.rstrip()
-            return Turn(prompt, answer, "", self._eos is not None and answer.endswith(self._eos))
-        answer = rest.removesuffix(trailer).rstrip()
-        if not answer.endswith(self._control_tokens):
-            answer = rest.rstrip()
-        return Turn(prompt, answer, rest[len(answer) :], answer.endswith(self._control_tokens))
+        end_of_answer, trailer = self._closing
+        for answer in (rest.removesuffix(trailer).rstrip(), rest.rstrip()):
+            if answer.endswith(self._stop_tokens):
+                return Turn(prompt, answer, rest[len(answer) :] if end_of_answer else "", True)
+        return Turn(prompt, rest.rstrip(), "", False)
 
     @cached_property
-    def _trailer(self) -> str | None:
-        """What the template puts after the last answer's end-of-turn token, or None if it has no such token."""
+    def _stop_tokens(self) -> tuple[str, ...]:
+        """The tokens that may end a turn: those of an answer and of a tool call, and the end token."""
+        found = [self._tokenizer.backend.id_to_token(token) for token in end_of_turn_ids(self._tokenizer)]
+        return tuple(token for token in (self._closing[0], self._eos, *found) if token)
+
+    @cached_property
+    def _closing(self) -> tuple[str, str]:
+        """The end-of-turn token of a last answer and the text after it. Both are empty if there is no such token."""
         question, answer = {"role": "user", "content": "Question"}, {"role": "assistant", "content": MARKER}
         at_the_end = self._format.render([question, answer]).rpartition(MARKER)[2]
         with_prompt = self._format.render([question, answer], add_generation_prompt=True).rpartition(MARKER)[2]
         continued = self._format.render([question, answer, question], add_generation_prompt=True).rpartition(MARKER)[2]
         if not self._control_tokens:
-            return None
+            return "", ""
         tokens = list(re.finditer("|".join(map(re.escape, self._control_tokens)), at_the_end))
         if not tokens:
-            return None
+            return "", ""
         # Tokens that close only the whole text, or open the next turn, do not belong to this one.
         closing = [token for token in tokens if continued.startswith(at_the_end[: token.end()])]
         ends = [token for token in closing if token[0] == self._eos]
         always_opens_a_turn = with_prompt == at_the_end
         if not ends:
             ends = closing[-1:] if closing and not always_opens_a_turn else tokens
-        return at_the_end[ends[0].end() :]
+        return ends[0][0], at_the_end[ends[0].end() :]
 
     # What a template leaves out
 

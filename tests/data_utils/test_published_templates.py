@@ -61,6 +61,13 @@ CHATS = {
         "tools": TOOLS,
     },
 }
+#: The tokens at which the published models stop.
+END_OF_TURN = (
+    *("</s>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eot|>", "<|return|>", "<|call|>", "<|END_OF_TURN_TOKEN|>"),
+    *("<|user|>", "<|observation|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "</assistant>"),
+    *("<|content_model_end_sampling|>", "<｜end▁of▁sentence｜>"),
+)
 #: What the published tokenizers have as added tokens.
 MARKERS = r"<[|｜][^<>\s'\"]*>|<[^<>\s'\"]*[|｜]>|<\w+_of_\w+>|</?think>|</assistant>|\[/?[A-Z_]{4,}\]"
 
@@ -216,9 +223,10 @@ def check_chat(ours, theirs, encoder, chat):
             assert re.findall("</?think>", own_turn) in ([], ["</think>"], ["<think>", "</think>"])
         if rest.startswith(learnt):  # what is left belongs to no turn, or opens the next
             left = rest[len(learnt) :].strip()
+            assert learnt.endswith(END_OF_TURN)
             assert left in ("", "</s>") or oracle.render(oracle.turns[0], True).rstrip().endswith(left)
         else:  # the template has no end-of-turn token
-            assert theirs.decode(ids[:-1]) == rest.rstrip() and rest.split()[-1] not in theirs.get_added_vocab()
+            assert learnt == rest.rstrip() + "</s>" and not rest.rstrip().endswith(END_OF_TURN)
 
     if rest.startswith(learnt) and finished == prompt + rest:
         assert ours.decode(samples[-1][0]) == finished
