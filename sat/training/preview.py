@@ -37,7 +37,7 @@ def open_data(config: TrainConfig) -> tuple[Task, Tokenizer | None]:
 
 
 def report(task: Task, tokenizer: Tokenizer | None, part: str, count: int, **style: bool) -> Iterator[str]:
-    """Yield the lines of `sat data`: the first `count` samples of a part, and then the totals of every source.
+    """Yield the lines of `sat data`: the first `count` samples of a part, and then each source's totals and cuts.
 
     `style` goes to `format_passage`.
     """
@@ -52,6 +52,11 @@ def report(task: Task, tokenizer: Tokenizer | None, part: str, count: int, **sty
             summary = dataset.describe() if hasattr(dataset, "describe") else counted(len(dataset), "sample")
             yield printable(f"{name}: {summary}")
             yield from _totals(task, dataset)
+            for omission in dataset.omissions() if isinstance(dataset, Samples) else ():
+                yield f"  {omission.what}:"
+                yield from (printable(f"    {place}") for place in omission.places)
+                if omission.times > len(omission.places):
+                    yield "    ..."
 
 
 def first_sample(task: Task, tokenizer: object) -> list[str]:

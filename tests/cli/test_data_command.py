@@ -117,6 +117,14 @@ def test_dpo_shows_every_sample_of_a_side_and_a_reward_model_the_last(show):
     assert show("task=reward", "train_data=pairs.jsonl", "tokenizer=forgetful").count("line 1, chosen") == 1
 
 
+def test_each_sample_of_a_packed_row_has_its_place_and_cuts_are_listed(show):
+    shown = show("train_data=chats.jsonl", "packing=true", "--samples", "99")
+    found = re.findall(r'chats.jsonl, line (\d+): .*\n +read +"user: Question (\d+)', shown)
+    assert sorted(found) == sorted((str(n), str(n)) for n in range(1, 11)) and shown.count("Sample ") < 10
+    write("long.jsonl", [chat("Hi", "Yes"), chat("x" * 200, "Yes"), chat("y" * 200, "No")])
+    assert re.search(r"  cut .*:\n    long.jsonl, line 2\n    long.jsonl, line 3\n", show("train_data=long.jsonl"))
+
+
 def test_mistakes_get_one_line(show, capsys):
     for word, message in [("--part=valid", "no valid data"), ("--samples=-1", "0 or more"), ("sed=1", "'seed'")]:
         assert main(["data", "model=ckpt", "train_data=chats.jsonl", word]) == 1
