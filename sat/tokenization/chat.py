@@ -122,7 +122,7 @@ def _choose_template(template: ChatTemplate | None, place: str, asked: Any, has_
     if source is None:
         raise InputError(
             "This tokenizer has no chat template, so its model was probably not trained to chat. "
-            "Pass plain text, or set tokenizer.chat_template."
+            "Pass plain text, or set tokenizer.chat_template. In a run's config, chat_template: MODEL borrows one."
         )
     if isinstance(template, dict):
         place = f"{place} ({name})"
