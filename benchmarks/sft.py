@@ -41,7 +41,7 @@ def write_chats(data, folder, count, seq_length):
     from sat.data_utils import language_samples
     from sat.tokenization import get_tokenizer
 
-    tokenizer, chance = get_tokenizer(MODEL), random.Random(0)
+    tokenizer, chance = get_tokenizer(tokenizer_type=MODEL), random.Random(0)
     pairs = [json.loads(line) for line in (data / "pandalm_train.jsonl").read_text("utf-8").splitlines()]
     answers = {pair["prompt"]: pair["chosen"] for pair in pairs if str(pair["chosen"]).strip()}
     chats = []
@@ -130,7 +130,7 @@ def main():
     parser.add_argument("--search", action="store_true", help=f"also run {', '.join(CANDIDATES)}")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    steps, seq_length = (2, 160) if args.quick else (4, 1024)
+    steps, seq_length = (2, 160) if args.quick else (3, 768)
     if args.worker:
         measure_column(args.names[0], args.data, steps)
         return
