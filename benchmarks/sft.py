@@ -24,14 +24,14 @@ _ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 
 COLUMNS = {
     "trl": {},
     "sat-like-trl": {"bf16": True, "checkpoint_activations": True},
-    "trl-best": _NO_RECOMPUTE | _ONE_BY_ONE,
+    "trl-one-by-one": _NO_RECOMPUTE | _ONE_BY_ONE,
+    "trl-padding-free": _NO_RECOMPUTE | {"padding_free": True},
     "sat-like-best": {"bf16": True},
     "sat": {},
 }
-#: The other settings of TRL that `--search` tries, to see that none is faster than "trl-best".
+#: The other settings of TRL that `--search` tries, which were slower than its two tuned columns above.
 CANDIDATES = {
     "trl-no-recompute": _NO_RECOMPUTE,
-    "trl-padding-free": _NO_RECOMPUTE | {"padding_free": True},
     "trl-one-by-one-fp32": _NO_RECOMPUTE | _ONE_BY_ONE | {"bf16": False},
 }
 
@@ -115,6 +115,9 @@ def report(results, trained_tokens):
     if "trl" in results:
         rows["Speed, to trl's"] = lambda result: f"{results['trl']['seconds'] / result['seconds']:.2f}x"
         rows["Memory, to trl's"] = lambda result: f"{result['bytes'] / results['trl']['bytes']:.2f}"
+    if of_trl := [name for name in results if name.startswith("trl")]:
+        best = min(of_trl, key=lambda name: results[name]["seconds"])
+        rows[f"Speed, to TRL's best ({best})"] = lambda result: f"{results[best]['seconds'] / result['seconds']:.2f}x"
     print("", *results, sep=" | ")
     for title, show in rows.items():
         print(title, *map(show, results.values()), sep=" | ")
