@@ -69,9 +69,9 @@ class MetricTotals:
                 raise ConfigError(f"The task's reductions give {name} {reduction!r}. Use mean, sum, max or min.")
 
     def add(self, name: str, total: float, weight: float) -> None:
-        """Add one batch's part of a metric. A batch of no weight is only padding, and is ignored."""
+        """Add one batch's part of a metric. A batch of no weight counts only if it adds to the total of a mean."""
         total, weight = float(total), float(weight)  # a task may give tensors, which JSON cannot hold
-        if not weight:
+        if not weight and not (total and self.reductions.get(name, "mean") == "mean"):
             return
         if name in self.totals:
             before, weight_before = self.totals[name]
@@ -98,7 +98,8 @@ class MetricTotals:
         """Return the value of each metric so far."""
         results = {}
         for name, (total, weight) in self.totals.items():
-            results[name] = total / weight if self.reductions.get(name, "mean") == "mean" else total
+            if weight:
+                results[name] = total / weight if self.reductions.get(name, "mean") == "mean" else total
         return results
 
 

@@ -204,8 +204,11 @@ class Trainer:
         was_skipped = math.isinf(line["grad_norm"])
         if not (was_skipped and self._has_infinite_loss(all_metrics)) and self.layout.tensor.rank == 0:
             for metrics, weight, batch in zip(all_metrics, weights, batches, strict=False):
-                if weight or batch.count:
-                    self.record(metrics, weight)
+                if not weight:  # a term that needs no labels, such as PPO's pretraining loss, still counts
+                    metrics = metrics | {"loss": (as_total_and_weight(metrics["loss"], 1, "mean")[0], 0)}
+                if not (weight or batch.count):  # only padding, so only what brings its own weight is logged
+                    metrics = {name: value for name, value in metrics.items() if isinstance(value, tuple)}
+                self.record(metrics, weight)
         self._count_skips(was_skipped)
         return line
 

@@ -400,7 +400,8 @@ def test_the_pretraining_loss_is_logged_whole_when_a_micro_batch_has_no_episode(
     }
     for size in (4, 8):
         sat.train(RUN | mix | {"batch_size": size, "save": str(size)})
-    assert lines(tmp_path / "8")[0]["ptx_loss"] == pytest.approx(lines(tmp_path / "4")[0]["ptx_loss"])
+    for name in ("ptx_loss", "loss"):
+        assert lines(tmp_path / "8")[0][name] == pytest.approx(lines(tmp_path / "4")[0][name])
 
 
 def test_resuming_leaves_a_reward_model_that_was_made_from_the_policy_alone(rounds):
