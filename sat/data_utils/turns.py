@@ -28,6 +28,7 @@ _EMPTY_REASONING = re.compile(rf"\s*({THINK_START})?\s*{THINK_END}\s*")
 #: What closes a block of reasoning, in most templates and in Gemma's.
 _REASONING_ENDS = (THINK_END, "<channel|>")
 _REASONING = REASONING_FIELDS[0]
+_TOOL_MARKER = f"{MARKER}Tool"
 
 
 class Turn(NamedTuple):
@@ -111,13 +112,15 @@ class TurnFinder:
         is_open = prompt.rstrip().endswith(THINK_START)
         if has_reasoning and not renders_reasoning:
             # The template leaves reasoning out even of the last turn, but the model is to write it.
-            if is_open:
-                block = block.lstrip().removeprefix(THINK_START)
-                block = block.removeprefix("\n") if prompt.endswith("\n") else block
             answer = block + _without_empty_reasoning(answer).lstrip()
+        if has_reasoning and is_open:  # the prompt has opened the block, so the answer must not close or open one first
+            reopened = _without_empty_reasoning(answer).lstrip()
+            if reopened.startswith(THINK_START):
+                answer = reopened.removeprefix(THINK_START)
+                answer = answer.removeprefix("\n") if prompt.endswith("\n") else answer
         elif is_open and THINK_END not in answer:
             answer = f"\n{THINK_END}\n\n{answer}"  # or the model would learn to answer inside its reasoning
-        elif THINK_END in unmatched:
+        elif THINK_END in unmatched and not has_reasoning:
             answer = _without_empty_reasoning(answer)
         return self._end(prompt, answer)
 
@@ -180,7 +183,7 @@ class TurnFinder:
     # What a template leaves out
 
     def _check(self, conversation: Conversation, start: int, index: int, arguments: Mapping[str, Any]) -> bool:
-        """Raise if the template drops the tools, a message from `start` on, or a part of the answer at `index`.
+        """Raise if the template drops a message from `start` on, or a part of the answer at `index`.
 
         Returns whether it renders that answer's reasoning. Each piece is marked with a word of its own, which is then
         looked for in the text. That takes further renders, so it is done once for each shape of turn.
@@ -201,11 +204,18 @@ class TurnFinder:
 
     def _find_pieces(self, conversation: Conversation, start: int, index: int, arguments: Mapping[str, Any]) -> bool:
         pieces = _Pieces()
-        tools = [pieces.mark_tool(tool) for tool in conversation.tools or ()]
+        tools = [_with_marker(tool) for tool in conversation.tools or ()]
         messages = list(conversation.messages[:start])
         for number in range(start, index):
             messages.append(pieces.mark_message(conversation.messages[number], number, is_history=True))
-        pieces.require(self._format.render(messages, tools, arguments, add_generation_prompt=True))
+        prompt = self._format.render(messages, tools, arguments, add_generation_prompt=True)
+        pieces.require(prompt)
+        if tools and _TOOL_MARKER not in prompt:
+            # This is no error, since such a template's users describe the tools in the system text, as DeepSeek's do.
+            warn(
+                "The chat template has no place for 'tools', so the model sees them neither in training nor in "
+                "generation. Describe them in the system text, or set chat_template to one that lists them."
+            )
         if index == len(conversation.messages):
             return True
 
@@ -249,12 +259,6 @@ class _Pieces:
         self._names[marker] = name
         return marker
 
-    def mark_tool(self, tool: Tool) -> Tool:
-        function = tool.get("function")
-        if not isinstance(function, dict) or "name" not in function:
-            return tool | {"description": self._marker("the tools")}
-        return tool | {"function": function | {"name": f"{function['name']}{self._marker('the tools')}"}}
-
     def mark_message(self, message: Message, number: int, is_history: bool) -> Message:
         marked = dict(message)
         # Some templates take the text before a tool call for reasoning, which they leave out of later prompts.
@@ -274,6 +278,14 @@ class _Pieces:
             if marker not in text:
                 raise InputError(_not_rendered(name))
         self._names.clear()
+
+
+def _with_marker(tool: Tool) -> Tool:
+    """Return a tool's schema with a word in it by which to find it in a rendered text."""
+    function = tool.get("function")
+    if not isinstance(function, dict) or "name" not in function:
+        return tool | {"description": _TOOL_MARKER}
+    return tool | {"function": function | {"name": f"{function['name']}{_TOOL_MARKER}"}}
 
 
 def _not_rendered(what: str) -> str:

@@ -115,10 +115,10 @@ class ChatFormat:
     def _wants_json_arguments(self) -> bool:
         """Whether the template fails on arguments that are a dict, or prints them in Python's syntax."""
         arguments = {"a": MARKER}
-        as_dict = self._try(_call(arguments))
+        as_dict = self._try_call(arguments)
         if MARKER in as_dict and repr(arguments) not in as_dict:
             return False
-        return json.dumps(arguments) in self._try(_call(json.dumps(arguments)))
+        return json.dumps(arguments) in self._try_call(json.dumps(arguments))
 
     @cached_property
     def _needs_content(self) -> bool:
@@ -134,6 +134,12 @@ class ChatFormat:
             return False
         parts = [{"type": "text", "text": MARKER}]
         return MARKER not in self._try({"content": MARKER}) and MARKER in self._try({"content": parts})
+
+    def _try_call(self, arguments: object) -> str:
+        """Return the text of a tool call. Some templates render one only in a message that has no content at all."""
+        call = _call(arguments)
+        text = self._try(call)
+        return text if MARKER in text else self._try({"tool_calls": call["tool_calls"]})
 
     def _try(self, answer: Message) -> str:
         """Return the text of a question with this answer, or "" if the template does not take it."""

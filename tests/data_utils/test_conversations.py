@@ -202,7 +202,6 @@ def test_without_a_template_alpaca_has_headings_and_a_system_text_comes_first():
         ({"messages": [Q, say("assistent", "A"), Q, A]}, "Did you mean 'assistant'"),
         ({"messages": [Q, A], "documents": [{"text": "D"}]}, "does not render the template argument 'documents'"),
         ({"text": "plain"}, "the fields are: text"),
-        ({"messages": [Q, A], "tools": TOOLS}, "does not render the tools"),
         ({"messages": CALLS}, "does not render a tool call of message 1"),
         ({"messages": [Q, A], "system": "S"}, "does not render the text of message 0, whose role is 'system'"),
         ({"messages": [Q, A], "chat_template_kwargs": {"persona": "P"}}, "does not render the template argument"),
@@ -225,6 +224,11 @@ def test_reasoning_that_a_template_has_no_place_for_is_learnt_in_think_tags():
     with pytest.warns(SatWarning, match="no place for the reasoning"):
         samples = read(written({"messages": [Q, A | {"reasoning": "T"}]}), PLAIN)
     assert samples == ["u:Q$a:[<think>\nT\n</think>\n\nA$]"]
+
+
+def test_tools_that_a_template_has_no_place_for_give_the_prompt_of_generation_and_a_warning():
+    with pytest.warns(SatWarning, match="no place for 'tools'"):
+        assert read(written({"messages": [Q, A], "tools": TOOLS}), PLAIN) == ["u:Q$a:[A$]"]
 
 
 def test_records_with_nothing_to_learn_are_left_out():

@@ -157,8 +157,6 @@ class Oracle:
                 prompt, finished = self.render(index, True), self.render(index + 1, False)
             except Exception:
                 return "transformers raises"
-            if "tools" in self.chat and "Gives a forecast." not in prompt:
-                return "drops the tools"
             for text, part in ((prompt, messages[previous + 1 : index]), (finished, [messages[index]])):
                 if any(word not in text for message in part for word in words(message)):
                     return "drops a turn"
@@ -193,7 +191,7 @@ def check_chat(ours, theirs, encoder, chat):
     oracle = Oracle(theirs, chat)
     if oracle.fault == "transformers raises" and chat["messages"][1]["content"] is None:
         oracle = Oracle(theirs, chat | {"messages": [m | {"content": m["content"] or ""} for m in chat["messages"]]})
-    if oracle.fault in ("drops the tools", "drops a turn", "transformers raises"):
+    if oracle.fault in ("drops a turn", "transformers raises"):
         with pytest.raises(DataError, match=r"^line 1: .*(does not render|chat template (refuses|failed))"):
             encoder.encode(Record(chat, 1, "line 1"))
         return oracle.fault
@@ -214,6 +212,8 @@ def check_chat(ours, theirs, encoder, chat):
         thought, learnt, first_word = thought_and_text(message)[0], theirs.decode(ids), words(message)[0]
         if finished.startswith(prompt) and thought in finished[len(prompt) :]:
             rest = finished[len(prompt) :]
+            if prompt.endswith("<think>"):  # the block is open, and must not be opened twice
+                rest = rest.removeprefix("<think>")
         else:  # the finished text does not follow the prompt, so only the answer's own words can be compared
             lead = learnt[: learnt.index(first_word)]
             rest = lead + finished[finished.rindex(first_word) :]
