@@ -123,6 +123,8 @@ class _PairEncoder:
         """Yield each sample's source and then its target. `losses` gets the count and first line of each `_LOSSES`."""
         for record in read_records(file, Columns(CONVERSATION_COLUMNS if key is None else [key])):
             conversation = read_conversation(record, key)
+            if conversation.tools:
+                raise DataError(f"{record.place} has tools, which an encoder-decoder cannot call. Remove them.")
             found = [] if any(conversation.learnt) else ["unlearnt"]
             for index in itertools.compress(itertools.count(), conversation.learnt):
                 prompt = conversation.first(index)
