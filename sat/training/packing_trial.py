@@ -15,8 +15,8 @@ from sat.model.loss import loss_terms
 from sat.mpu.sharded import shape_of
 from sat.training.task import Run
 
-#: The most tokens in the two documents. The first is odd, so that code which works in blocks of positions shows too.
-_LENGTHS = (13, 6)
+#: The fewest tokens in the two documents, unless a sample is shorter.
+_LEAST_LENGTHS = (13, 6)
 #: In half precision, rounding alone may exceed this. The run is then unpacked, which is slower but never wrong.
 _TOLERANCE = 2e-4
 _NOISE = 0.1
@@ -31,7 +31,10 @@ class PackingTrial:
 
     def __init__(self, model: BaseModel, seq_length: int) -> None:
         generator = torch.Generator().manual_seed(0)
-        first, second = (min(length, seq_length) for length in _LENGTHS)
+        # The two fill a row, so that code shows which looks far back. The first is odd, for code that works in blocks.
+        odd = (3 * seq_length // 4) | 1
+        first = min(max(odd, _LEAST_LENGTHS[0]), seq_length)
+        second = min(max(seq_length - odd, _LEAST_LENGTHS[1]), seq_length)
         draws = [torch.randint(model.config.vocab_size, (n,), generator=generator) for n in (first, second, first)]
         self._documents = [{"input_ids": ids.numpy(), "labels": ids.numpy()} for ids in draws]
         self._has_terms = bool(loss_terms(model))
@@ -40,8 +43,9 @@ class PackingTrial:
     def passes(self, run: Run) -> bool:
         """Return whether a document gets the same log-probabilities after another one as at the start of a row.
 
-        Any auxiliary losses must be those of the unpacked documents too. The passes go through the run's engine, so
-        every rank must make this call, and all get the same answer.
+        Any auxiliary losses must be those of the unpacked documents too. With the undeclared mixins in training mode,
+        it must not matter which document comes before. The passes go through the run's engine, so every rank must make
+        this call, and all get the same answer.
         """
         first, second, other = self._documents
         # The two rows have the same shape, so that they are rounded alike.
@@ -49,6 +53,10 @@ class PackingTrial:
         before = run.infer(self._one_pass, collate([join_samples([second, other])], 0))
         count = len(second["input_ids"]) - 1
         pairs = [(after["log_probs"][0, -count:], before["log_probs"][0, :count])]
+        # Each pass has the same seed, so any dropout is the same in these two.
+        rows = [collate([join_samples([start, second])], 0) for start in (first, other)]
+        one, another = (run.infer(self._one_training_pass, row)["log_probs"][0, -count:] for row in rows)
+        pairs.append((one, another))
         if self._has_terms:
             pairs.append((after["terms"], run.infer(self._one_pass, collate([first, second], 0))["terms"]))
         agrees = all(torch.allclose(a, b, rtol=_TOLERANCE / 10, atol=_TOLERANCE) for a, b in pairs)
@@ -63,6 +71,27 @@ class PackingTrial:
             log_probs, heads = model.log_probs(**batch, with_heads=True, verifying=True)
         terms = torch.tensor([float(heads[name]) for name in loss_terms(model)])
         return {"log_probs": log_probs, "terms": terms, "had_noise": had_noise}
+
+    def _one_training_pass(self, model: BaseModel, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
+        with _undeclared_mixins_training(model):
+            return self._one_pass(model, batch)
+
+
+@contextmanager
+def _undeclared_mixins_training(model: BaseModel) -> Iterator[None]:
+    """Put the undeclared mixins in training mode during the block, since some mix positions only then.
+
+    A module with buffers of its own stays in eval mode, so that the trial changes no running statistics.
+    """
+    mixins = [mixin for mixin in model.named_mixins().values() if not promises(mixin, "supports_packing")]
+    modules = [module for mixin in mixins for module in mixin.modules() if not list(module.buffers(recurse=False))]
+    try:
+        for module in modules:
+            module.training = True
+        yield
+    finally:
+        for module in modules:
+            module.training = False
 
 
 def _weights_to_disturb(model: BaseModel) -> set[str]:

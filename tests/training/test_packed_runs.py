@@ -11,6 +11,7 @@ import torch
 import sat
 from recurrence import GatedRecurrence, ShortConvolution
 from runs import BASE, MODEL, figures, weights, write_chats, write_ragged
+from sat import BaseMixin, non_conflict
 from sat.errors import ConfigError
 from sat.model import BaseModel
 from sat.training import LanguageConfig, LanguageTask
@@ -32,6 +33,31 @@ class ForgetsDocuments(LanguageTask):
 
     def loss(self, model, batch):
         return model.loss(batch["input_ids"], batch["labels"]) * self.weight(batch), {}
+
+
+class CollatesAlone(LanguageTask):
+    def collate(self, samples, count):
+        return sat.data_utils.collate([{key: row[key] for key in ("input_ids", "labels")} for row in samples], 0)
+
+
+class CarelessShift(BaseMixin):
+    """Adds the position `distance` before to each MLP's input, whatever its document."""
+
+    def __init__(self, distance, only_in_training=False):
+        super().__init__()
+        self.distance, self.only_in_training = distance, only_in_training
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        earlier = torch.nn.functional.pad(hidden_states, (0, 0, self.distance, 0))[:, : hidden_states.size(1)]
+        is_on = self.training or not self.only_in_training
+        return old_impl(hidden_states + is_on * earlier, **kw_args)
+
+
+class DropsInputs(BaseMixin):
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(torch.nn.functional.dropout(hidden_states, 0.5, self.training), **kw_args)
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +138,28 @@ def test_undeclared_code_is_tried_and_gets_unpacked_rows_if_it_fails(settings, s
     folder, shapes = run("packed", packing=True, batch_size=4, **settings)
     assert shapes == {shape} and re.search(message, capsys.readouterr().err)
     assert_same_run(folder, expected)
+
+
+@pytest.mark.parametrize(
+    ("mixin", "is_unpacked"),
+    [
+        ({"class": "CarelessShift", "distance": 32}, True),
+        ({"class": "CarelessShift", "distance": 1, "only_in_training": True}, True),
+        ({"class": "DropsInputs"}, False),
+    ],
+    ids=["far back", "only in training", "dropout"],
+)
+def test_the_trial_covers_a_whole_row_and_training_mode(mixin, is_unpacked):
+    settings = {"model": MODEL | {"max_sequence_length": 48}, "seq_length": 48, "train_iters": 1}
+    _, shapes = run("run", packing=True, batch_size=1, mixins={"own": mixin}, **settings)
+    assert shapes == {(12, 9) if is_unpacked else (1, 47)}
+
+
+def test_an_undeclared_collate_is_never_given_packed_rows():
+    task = CollatesAlone(LanguageConfig(train_data="chats.jsonl", packing=True))
+    task.open_data(tiny(vocab_size=1003))
+    with pytest.raises(ConfigError, match="CollatesAlone has a collate of its own"):
+        task.reached(0)
 
 
 def test_a_pipeline_refuses_packed_data_that_it_would_have_to_unpack():

@@ -136,6 +136,11 @@ class LanguageTask(TextTask):
         if self._trial is None:  # the data is not packed
             return _Batching.PADDED
 
+        if not is_task_declared and type(self).collate is not LanguageTask.collate:
+            raise ConfigError(
+                f"{type(self).__name__} has a collate of its own, which would get rows of several documents. Keep them "
+                "apart with document_ids and declare supports_packing = True, or set packing to false."
+            )
         if not is_task_declared:
             fault = f"{type(self).__name__} does not declare supports_packing = True, so it may ignore document_ids"
         elif self._trial.passes(self.run):
