@@ -22,7 +22,8 @@ from sat.checkpoint.reshard import shard_of
 from sat.checkpoint.version1_runs import FIRST_OPTIMIZER_FILE, trained_in
 from sat.data_utils.answers import AnswerSamples
 from sat.data_utils.packing import PackedSamples
-from sat.errors import CheckpointError, ConfigError, listing
+from sat.data_utils.samples import Samples
+from sat.errors import CheckpointError, ConfigError, DataError, listing
 from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.pretrained.reader import StoredCheckpoint
@@ -247,6 +248,7 @@ class Identity:
 
     def check_data(self) -> None:
         """Record or compare the fingerprints of the training data."""
+        self._check_ranks_have_same_data()
         now = run_folder.as_record(self._task.fingerprints())
         if self._stored_run is None:
             self._recorded["data"] = now
@@ -259,6 +261,21 @@ class Identity:
                     f"its weights still load, so set model to {folder} as well.",
                 )
             self._raise("a run that had other training data, or cut it otherwise")
+
+    def _check_ranks_have_same_data(self) -> None:
+        """Raise unless all ranks opened the same samples. Each reads only its own positions, so some would be lost."""
+        own = {
+            part: [dataset.fingerprint for dataset in datasets if isinstance(dataset, Samples)]
+            for part, datasets in self._task.datasets.items()
+        }
+        every = self._layout.world.gather_objects(own)
+        for rank, theirs in enumerate(every):
+            for part, fingerprints in every[0].items():
+                if theirs.get(part) != fingerprints:
+                    raise DataError(
+                        f"Rank {rank} has other {part} data than rank 0. Give every rank all of it, in the same order: "
+                        "sat divides it among them. If the script shuffles it, use one seed."
+                    )
 
     def _fault_of_earlier_release(self, now: list[str]) -> str | None:
         """Say what an earlier release got wrong in the run's chats, if that explains why their fingerprints differ."""

@@ -389,3 +389,12 @@ def test_data_in_memory_under_torchrun(tmp_path, datasets):
     sat.train(RUN | {"train_data": [stored(TEXTS[:30], "jsonl", "a"), stored(shuffled, "jsonl", "b")], "save": "one"})
     two, one = ([line["loss"] for line in figures(tmp_path / name)] for name in ("two", "one"))
     assert two == pytest.approx(one, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_ranks_that_pass_different_rows_are_refused(tmp_path):
+    write_preferences(tmp_path)
+    data = f"{TEXTS}[int(os.environ['RANK']) :: 2]"
+    Path("train.py").write_text(f"import os, sat\nsat.train({RUN} | {{'train_data': {data}}})\n", "utf-8")
+    result = torchrun(2, "train.py")
+    assert result.returncode != 0 and "Rank 1 has other train data than rank 0" in result.stderr
