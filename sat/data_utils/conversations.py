@@ -12,11 +12,13 @@ from typing import Any, Literal
 
 from sat.config import misspellings
 from sat.data_utils.records import Record, check_text
+from sat.data_utils.training_marks import mark_value, split_mark
 from sat.errors import DataError, InputError, did_you_mean, listing
 from sat.tokenization.messages import (
     REASONING_FIELDS,
     Message,
     Tool,
+    holds_messages,
     normalize_messages,
     normalize_tools,
     parse_json,
@@ -32,18 +34,11 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 RESPONSE_FIELDS = ("response", "completion", "output")
 SIDES = ("chosen", "rejected")
 #: The columns by which the header of a table of conversations is found.
-CONVERSATION_COLUMNS = (*CHAT_FIELDS, "prompt", "instruction", *RESPONSE_FIELDS)
+CONVERSATION_COLUMNS = (*CHAT_FIELDS, "prompt", "instruction", "question", *RESPONSE_FIELDS)
 
-_QUESTION_FIELDS = ("prompt", "instruction", "input")
+_QUESTION_FIELDS = ("prompt", "instruction", "question", "input")
 #: Fields in which other data sets keep the prompt. A pair that has one of these and no prompt is refused.
 _PROMPT_SYNONYMS = ("question", "query", "context")
-#: The fields by which tools say whether a message is learnt, each with the value that means that it is.
-_MARKS = {
-    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable", "learn"), True),
-    **dict.fromkeys(("masked", "mask"), False),
-}
-_PARTIAL_MARKS = ("train_detail", "training_detail")
-_SPELLED_MARKS = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 
 
 @dataclass(frozen=True)
@@ -68,8 +63,8 @@ class Conversation:
 
 def is_conversation(fields: Mapping[str, Any]) -> bool:
     """Return whether a record has chat messages, or a prompt or an instruction with its response."""
-    present = {name for name, value in fields.items() if value is not None}
-    return bool(_chat_fields(fields) or (present & {*_QUESTION_FIELDS} and present & {*RESPONSE_FIELDS}))
+    has_response = any(fields.get(name) is not None for name in RESPONSE_FIELDS)
+    return bool(_chat_fields(fields) or (has_response and _question_fields(fields)))
 
 
 def read_conversation(record: Record, key: str | None = None) -> Conversation:
@@ -82,6 +77,8 @@ def read_conversation(record: Record, key: str | None = None) -> Conversation:
             messages = fields.messages(chat_key)
             style: Style | None = "chat"
             prompt_length = 0
+            if key is not None and messages and messages[0]["role"] == "assistant":  # the key names only the answer
+                messages, prompt_length = _join(fields.question()[0], messages, False)
             if response_key is not None and fields[response_key] != "":
                 messages, prompt_length = _with_response(messages, fields.answer(response_key), response_key)
         else:
@@ -102,9 +99,9 @@ def read_conversation(record: Record, key: str | None = None) -> Conversation:
         conversation = fields.conversation(messages, prompt_length, style)
         if not any(message["role"] == "assistant" for message in conversation.messages[1:]):
             raise InputError("no message with the role 'assistant' answers another, so there is nothing to learn.")
-        if fields.present.get("label") is False:
+        if _as_switch(fields.present.get("label")) is False:
             raise InputError("'label' is false, which marks an answer as bad. Remove such lines, or that field.")
-        if "weight" in fields.present and not _mark_value("weight", fields["weight"], "the record"):
+        if "weight" in fields.present and not mark_value("weight", fields["weight"], "the record"):
             return replace(conversation, learnt=(False,) * len(conversation.messages))
         return conversation
 
@@ -132,7 +129,7 @@ def read_pair(record: Record, response_prefix: str = "") -> tuple[Conversation, 
             style = "chat"
         elif not asked:  # each side is a whole text
             asked = [{"role": "user", "content": ""}]
-        if "weight" in fields.present and not _mark_value("weight", fields["weight"], "the record"):
+        if "weight" in fields.present and not mark_value("weight", fields["weight"], "the record"):
             raise InputError("'weight' is 0, but every pair counts the same. Remove the line.")
 
         joined = [_join(asked, answer, fields.has_text_question()) for answer in answers]
@@ -186,23 +183,6 @@ def placed(place: str) -> Iterator[None]:
         raise DataError(f"{place}: {error}") from None
 
 
-def holds_messages(value: object) -> bool:
-    """Return whether a field's value is one message or a list of them, possibly as JSON in a table's cell."""
-    if isinstance(value, str):
-        if not value.lstrip().startswith("[") or not ('"role"' in value or '"from"' in value):
-            return False
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return False
-    if isinstance(value, Mapping):
-        value = [value]
-    if not isinstance(value, list) or not value or not isinstance(value[0], Mapping):
-        return False
-    keys = {key.lower() for key in value[0]}
-    return "role" in keys or {"from", "value"} <= keys
-
-
 def _chat_fields(fields: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the names of a record's fields for messages. A `conversation` that is no list is only an id or a title."""
     names = []
@@ -212,6 +192,14 @@ def _chat_fields(fields: Mapping[str, Any]) -> tuple[str, ...]:
         if is_list or (name == "messages" and value is not None):
             names.append(name)
     return tuple(names)
+
+
+def _question_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Return the names of a record's fields that ask something. Beside `text`, a `question` only describes that."""
+    names = [name for name in _QUESTION_FIELDS if fields.get(name) is not None]
+    if "question" in names and (fields.get("text") is not None or not isinstance(fields["question"], str)):
+        names.remove("question")
+    return names
 
 
 class _Fields:
@@ -237,7 +225,7 @@ class _Fields:
     def chat_key(self) -> str | None:
         """Return the name of the field with the messages. In a table of several forms, its cell may be empty."""
         key = self.one_of(_chat_fields(self.present))
-        if key is not None and not self[key] and any(name in self.present for name in _QUESTION_FIELDS):
+        if key is not None and not self[key] and _question_fields(self.present):
             return None
         return key
 
@@ -246,11 +234,13 @@ class _Fields:
         return isinstance(value, list) or holds_messages(value)
 
     def has_text_question(self) -> bool:
-        return any(name in self.present and not self.holds_messages(name) for name in ("prompt", "instruction"))
+        """Return whether the record asks its question as text, and not as messages."""
+        names = [name for name in _question_fields(self.present) if self[name]] or _question_fields(self.present)
+        return bool(names) and not self.holds_messages(names[0])
 
     def question(self) -> tuple[list[Message], Style | None]:
         """Return the messages of the record's prompt or instruction, and their style, which is None without one."""
-        names = [name for name in _QUESTION_FIELDS if name in self.present]
+        names = _question_fields(self.present)
         if not names:
             return [], None
         key = next((name for name in names if self[name]), names[0])
@@ -258,24 +248,51 @@ class _Fields:
             return [*self._history(), *self.messages(key)], "chat"
         text = self._record.text(key)
         style: Style = "text"
-        if key != "prompt":
+        if key == "prompt":
+            self._refuse_parts_beside_prompt(text)
+        else:
+            if "question" in names and self["question"] not in text:
+                text = f"{text}\n\n{self['question']}"
             inputs = [name for name in ("input", "context") if name != key and name in self.present]
             text, style = "\n\n".join(filter(None, [text, *map(self._record.text, inputs)])), "chat or alpaca"
-        elif self.present.get("input") and self._record.text("input") not in text:
-            raise InputError("'input' goes with 'instruction', not 'prompt'. Rename 'prompt', or remove 'input'.")
         history = self._history()
         if (history and style == "text") or any("tool_calls" in message for message in history):
             style = "chat"
+        elif style == "text" and "history" in self.present:  # the first exchange of a chat is rendered like the others
+            style = "chat or text"
         return [*history, {"role": "user", "content": text}], style
 
+    def _refuse_parts_beside_prompt(self, prompt: str) -> None:
+        """Raise if one of Alpaca's fields has text that the prompt lacks, since a prompt is used as it is."""
+        for name in ("instruction", "input", "context"):
+            value = self.present.get(name)
+            if isinstance(value, str) and value.strip() not in prompt:
+                raise InputError(f"{name!r} has text that 'prompt' lacks. Put it in 'prompt', or remove {name!r}.")
+
     def pair_prompt(self, answers: list[list[Message]]) -> tuple[list[Message], Style | None]:
-        """Like `question`, for a preference pair, whose prompt may also be in the field for messages."""
+        """Return the prompt of a preference pair, and its style. It may be a question, or in the field for messages.
+
+        That field often has the chosen answer at its end, for supervised tuning, and then this is left off.
+        """
         asked, style = self.question()
-        if style is not None or (key := self.chat_key()) is None:
+        key = self.chat_key()
+        if key is None:
             return asked, style
-        asked = self.messages(key)
-        is_copy_of_a_side = asked in answers or (len(answers[0]) > 1 and asked[:-1] == answers[0][:-1])
-        return [] if is_copy_of_a_side else asked, "chat"
+        is_whole = answers[0][0]["role"] != "assistant"
+        if style is not None and (is_whole or not self.has_text_question() or not holds_messages(self[key])):
+            return asked, style
+        turns = self.messages(key)
+        if turns in answers or (is_whole and turns[:-1] == answers[0][:-1]):
+            return asked, style or "chat"
+        for answer in answers:
+            if turns[-len(answer) :] == answer:
+                turns = turns[: -len(answer)]
+                break
+        if style is None:
+            return turns, "chat"
+        if turns and turns[-1]["role"] != "user":  # they are the history before the question
+            return [*turns, *asked], "chat"
+        return (turns, "chat") if len(turns) > 1 else (asked, style)
 
     def messages(self, key: str) -> list[Message]:
         """Return the list of messages in a field."""
@@ -295,7 +312,7 @@ class _Fields:
         """Give the last answer the reasoning that the record has in a field of its own."""
         key = self.one_of(REASONING_FIELDS)
         # Some data sets have such a field only to say whether their answers reason.
-        if key is None or not isinstance(self[key], str) or self[key].strip().lower() in ("", "on", "off"):
+        if key is None or not isinstance(_as_switch(self[key]), str) or self[key].strip().lower() in ("", "on", "off"):
             return messages
         if not messages or messages[-1]["role"] != "assistant":
             raise InputError(f"there is {key!r}, but the last message is no answer. Put it in its message.")
@@ -304,7 +321,7 @@ class _Fields:
 
     def conversation(self, messages: list[Message], prompt_length: int, style: Style) -> Conversation:
         """Complete the messages with the record's system text, tools and template arguments, and read their marks."""
-        marked = [_split_mark(message, index) for index, message in enumerate(messages)]
+        marked = [split_mark(message, index) for index, message in enumerate(messages)]
         messages = [message for message, _ in marked]
         learnt = [is_learnt and index >= prompt_length for index, (_, is_learnt) in enumerate(marked)]
         system_key = self.one_of(("system", "system_prompt"))
@@ -341,9 +358,12 @@ class _Fields:
         if not isinstance(given, Mapping):
             raise InputError(f"""{key!r} should be an object, such as {{"enable_thinking": false}}.""")
         arguments = without_nulls(given)
-        if isinstance(self.present.get("enable_thinking"), bool):
-            arguments.setdefault("enable_thinking", self["enable_thinking"])
+        enable_thinking = _as_switch(self.present.get("enable_thinking"))
+        if isinstance(enable_thinking, bool):
+            arguments.setdefault("enable_thinking", enable_thinking)
         documents = self.present.get("documents")
+        if isinstance(documents, str) and documents.startswith("[{"):
+            documents = _decoded(documents, "documents")
         if isinstance(documents, list) and documents and isinstance(documents[0], Mapping):  # for retrieval templates
             arguments.setdefault("documents", without_nulls(documents))
         for name in ("messages", "add_generation_prompt", "tokenize"):
@@ -363,6 +383,11 @@ def _decoded(value: object, key: str) -> Any:
     return parse_json(value, repr(key)) if isinstance(value, str) else value
 
 
+def _as_switch(value: object) -> object:
+    """Return "true" or "false" as a bool, since a table's cell holds only text. Other values are returned unchanged."""
+    return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
 def _join(asked: list[Message], answered: list[Message], is_text_prompt: bool) -> tuple[list[Message], int]:
     """Join a prompt and an answer. Return the messages, and how many are the prompt, or 0 if the record does not say.
 
@@ -372,7 +397,8 @@ def _join(asked: list[Message], answered: list[Message], is_text_prompt: bool) -
     if asked and asked[0]["role"] == "system" and answered[0]["role"] != "system":
         system = asked[:1]
     is_whole_conversation = answered[0]["role"] in ("system", "user")
-    if is_whole_conversation and is_text_prompt and len(asked) == 1:  # the prompt is only a copy of a question
+    if is_whole_conversation and is_text_prompt and len(asked) == 1:
+        _check_is_copy(asked[0]["content"], answered)
         return answered, 0
     if is_whole_conversation and all(message in answered for message in asked[len(system) :]):
         whole = [*system, *answered]
@@ -382,6 +408,14 @@ def _join(asked: list[Message], answered: list[Message], is_text_prompt: bool) -
     while asked[len(asked) - repeated :] != answered[:repeated]:
         repeated -= 1
     return [*asked, *answered[repeated:]], len(asked)
+
+
+def _check_is_copy(prompt: str, messages: list[Message]) -> None:
+    """Raise unless a text prompt only repeats a part of the whole conversation beside it, perhaps with other markup."""
+    prompt = " ".join(prompt.split())
+    texts = [" ".join(message.get("content", "").split()) for message in messages]
+    if not any(prompt in text or (text and text in prompt) for text in texts):
+        raise InputError("the answer is a whole conversation, which lacks the prompt. Put it there, or remove it.")
 
 
 def _with_response(messages: list[Message], answer: list[Message], key: str) -> tuple[list[Message], int]:
@@ -410,28 +444,3 @@ def _refuse_misnamed_prompt(record: Record) -> None:
             raise DataError(
                 f"{record.place} has {key!r} but no 'prompt', so the answers would be read alone. Rename it."
             )
-
-
-def _split_mark(message: Message, index: int) -> tuple[Message, bool]:
-    """Return a message without its marks for training, and whether it is learnt."""
-    what, is_answer = f"message {index}", message["role"] == "assistant"
-    for name in _PARTIAL_MARKS:
-        if message.get(name):
-            raise InputError(f"{what} has {name!r}, but a message is learnt whole or not at all. Use 'weight' 0 or 1.")
-    marks = {name: _mark_value(name, message[name], what) == _MARKS[name] for name in message if name in _MARKS}
-    if len(set(marks.values())) > 1:
-        raise InputError(f"{what} has marks that disagree: {listing(marks)}. Keep one.")
-    if any(marks.values()) and not is_answer:
-        raise InputError(
-            f"{what} is marked to be learnt, by {listing(marks)}, but its role is {message['role']!r}. Only the "
-            "assistant's messages can be. Remove the mark."
-        )
-    return {name: value for name, value in message.items() if name not in _MARKS}, is_answer and all(marks.values())
-
-
-def _mark_value(name: str, value: object, what: str) -> bool:
-    if isinstance(value, str):
-        value = _SPELLED_MARKS.get(value.strip().lower() or "1", value)
-    if value not in (0, 1):
-        raise InputError(f"{name!r} of {what} is {value!r:.40}. Use 1 or 0: an answer is learnt in full or not at all.")
-    return bool(value)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from sat.data_utils.conversation_encoder import ConversationEncoder
-from sat.data_utils.conversations import CONVERSATION_COLUMNS, holds_messages, is_conversation
+from sat.data_utils.conversations import CONVERSATION_COLUMNS, is_conversation
 from sat.data_utils.formats import tfrecord
 from sat.data_utils.formats.megatron import open_megatron
 from sat.data_utils.formats.npy import NpyDocuments
@@ -28,6 +28,7 @@ from sat.data_utils.token_records import MASK_FIELDS, masked_documents
 from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, template_settings, tokenizer_digest
 from sat.errors import DataError, listing
 from sat.tokenization import Tokenizer
+from sat.tokenization.messages import holds_messages
 
 Content = Literal["token ids", "text", "prompts and responses"]
 #: What makes one document in a plain text file.

@@ -20,6 +20,8 @@ from sat.data_utils.formats.text import read_lines
 from sat.data_utils.records import peek_fields, read_records
 from sat.data_utils.samples import (
     IGNORED,
+    LISTED_PLACES,
+    Omission,
     Samples,
     check_integer,
     check_share,
@@ -30,7 +32,7 @@ from sat.data_utils.samples import (
 )
 from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source, as_source, find_files, source_name
 from sat.data_utils.storage.cache import Cache, digest_of
-from sat.data_utils.storage.token_store import CachedDocuments, Chunk, write_chunks
+from sat.data_utils.storage.token_store import CachedDocuments, Chunk, place_in, write_chunks
 from sat.data_utils.tokenizing import TextEncoder, template_settings, tokenizer_digest
 from sat.errors import DataError, printable
 from sat.tokenization import Tokenizer
@@ -51,8 +53,25 @@ The hospital, Breakfast, The final match, This course, The waiter, Our manager, 
 That summer, The library, His explanation"""
 _OPENINGS = ("{}", "{} was", "{} is", "{} seemed", "{} made me", "{} has been", "{}, to be honest,", "{} turned out")
 
-#: Yields two chunks for each record of a file, and may add counts of its own to the counter.
-_Reader = Callable[[DataFile, Counter[str]], Iterator[Chunk]]
+
+@dataclasses.dataclass
+class _Tally:
+    """What a reader counted in one file, by kind, and the first lines of each kind."""
+
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    lines: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+
+    def add(self, kind: str, line: int) -> None:
+        self.counts[kind] = self.counts.get(kind, 0) + 1
+        if self.counts[kind] <= LISTED_PLACES:
+            self.lines.setdefault(kind, []).append(line)
+
+    def keep_largest(self, kind: str, value: int) -> None:
+        self.counts[kind] = max(self.counts.get(kind, 0), value)
+
+
+#: Yields two chunks for each record of a file, and may count things in the tally.
+_Reader = Callable[[DataFile, _Tally], Iterator[Chunk]]
 
 
 class _CachedRecords:
@@ -72,19 +91,24 @@ class _CachedRecords:
         cache: Cache,
     ) -> None:
         def write(file: DataFile, folder: Path) -> dict[str, Any]:
-            counts: Counter[str] = Counter()
-            return write_chunks(folder, read(file, counts)) | {"counts": counts}
+            tally = _Tally()
+            return write_chunks(folder, read(file, tally)) | {"tally": vars(tally)}
 
         files, share = find_files(source), check_share(share)
         key = [settings, tokenizer_digest(tokenizer), template_settings(tokenizer)]
         self.name = printable(source_name(source, files))
         #: What `read` counted in each file.
         self.counts: list[Counter[str]] = []
+        #: The first places of each kind that it counted.
+        self.examples: dict[str, list[str]] = {}
         self._documents: list[CachedDocuments] = []
         for file in files:
             entry = cache.entry("records", [file.digest(cache), file.format, key], partial(write, file))
             self._documents.append(CachedDocuments(file.path, entry, file.unit))
-            self.counts.append(Counter(entry.metadata["counts"]))
+            tally = _Tally(**entry.metadata["tally"])
+            self.counts.append(Counter(tally.counts))
+            for kind, lines in tally.lines.items():
+                self.examples.setdefault(kind, []).extend(place_in(file.path, file.unit, line) for line in lines)
         self._offsets = [0, *itertools.accumulate(len(documents) // 2 for documents in self._documents)]
         self.total = self._offsets[-1]
         self._chosen = share_range(share, self.total)
@@ -133,7 +157,7 @@ def preference_samples(
     check_tokenizer(tokenizer, source)
     encoder = AnswerEncoder(tokenizer, check_integer("seq_length", seq_length, 4))
 
-    def read(file: DataFile, counts: Counter[str]) -> Iterator[Chunk]:
+    def read(file: DataFile, tally: _Tally) -> Iterator[Chunk]:
         file = file.as_records()
         if file.format not in RECORD_FORMATS:
             raise DataError(f"{file.path} holds token ids. Give JSONL, CSV or TSV with prompt, chosen and rejected.")
@@ -153,8 +177,11 @@ def preference_samples(
             last = encoder.fitted([samples[-1] for samples in whole])
             pair = [[encoder.fitted([sample])[0] for sample in samples[:-1]] for samples in whole]
             pair = [[*earlier, sample] for earlier, sample in zip(pair, last, strict=True)]
-            counts["truncated"] += pair != whole
-            counts["equal"] += [ids for ids, _ in pair[0]] == [ids for ids, _ in pair[1]]
+            tally.keep_largest("earlier", sum(len(samples) - 1 for samples in pair))
+            if pair != whole:
+                tally.add("truncated", record.line)
+            if [ids for ids, _ in pair[0]] == [ids for ids, _ in pair[1]]:
+                tally.add("equal", record.line)
             for samples in pair:
                 for number, (ids, loss_mask) in enumerate(samples):
                     marks = [_NEXT_SAMPLE, *loss_mask[1:]] if number else loss_mask
@@ -220,6 +247,8 @@ class AnswerEncoder:
 class _PreferencePairs(Samples):
     def __init__(self, records: _CachedRecords) -> None:
         self._records, self.fingerprint = records, records.fingerprint
+        #: The most sequences that any pair of the source has under "earlier", on both sides together.
+        self.most_earlier = max(counts["earlier"] for counts in records.counts)
 
     def __len__(self) -> int:
         return len(self._records)
@@ -242,6 +271,15 @@ class _PreferencePairs(Samples):
 
     def places(self, index: int) -> list[str]:
         return [self._records.place(index)]
+
+    def omissions(self) -> list[Omission]:
+        """Return the pairs that were cut, and those that teach nothing, in the whole source."""
+        counts, found = sum(self._records.counts, Counter[str]()), []
+        for kind, phrase in {"truncated": "cut {} to seq_length", "equal": "found {} with equal sides"}.items():
+            if counts[kind]:
+                places = self._records.examples[kind][:LISTED_PLACES]
+                found.append(Omission(phrase.format(counted(counts[kind], "pair")), counts[kind], places))
+        return found
 
     def describe(self) -> str:
         records = self._records
@@ -313,13 +351,13 @@ def prompt_samples(
         texts = [opening.format(subject) for subject in chosen for opening in _OPENINGS]
         return _GeneratedPrompts([encode(_text_prompt(text, "generated")) for text in texts])
 
-    def read(file: DataFile, counts: Counter[str]) -> Iterator[Chunk]:
+    def read(file: DataFile, tally: _Tally) -> Iterator[Chunk]:
         for line, conversation in _read_prompts(file):
             sample = encode(conversation)
             stored = sample["prompt"]
             if conversation.tools or conversation.template_args:
                 stored = {"messages": stored, "tools": conversation.tools, "template_args": conversation.template_args}
-            counts["longest"] = max(counts["longest"], len(sample["input_ids"]))
+            tally.keep_largest("longest", len(sample["input_ids"]))
             yield Chunk(sample["input_ids"], line)
             yield Chunk(list(json.dumps(stored).encode()), line)  # the prompt itself, as bytes of JSON
 
@@ -338,7 +376,7 @@ def _read_prompts(file: DataFile) -> Iterator[tuple[int, Conversation]]:
         return
     if file.format not in RECORD_FORMATS:
         raise DataError(f"{file.path} holds token ids. {fix}")
-    columns = Columns(["prompt", "instruction", *CHAT_FIELDS], SIDES)
+    columns = Columns(["prompt", "instruction", "question", *CHAT_FIELDS], SIDES)
     if file.is_table and not set(columns.main) & set(peek_fields(file, columns).fields):
         raise DataError(f"{file.path} is a table with no 'prompt' column. {fix}")
     for record in read_records(file, columns):

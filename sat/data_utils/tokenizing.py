@@ -45,7 +45,7 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
 
 def template_settings(tokenizer: Tokenizer) -> list[object]:
     """Return everything that decides the text which a chat template gives a conversation, for use in cache keys."""
-    return [tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id, ChatFormat(tokenizer).day]
+    return [tokenizer.chat_template, tokenizer.special_tokens_map, ChatFormat(tokenizer).day]
 
 
 class TextEncoder:

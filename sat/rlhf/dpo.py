@@ -7,6 +7,7 @@ import torch
 
 from sat.data_utils.chat_sources import uses_chat_template
 from sat.data_utils.conversations import SIDES, read_pair
+from sat.data_utils.samples import IGNORED
 from sat.model.base_model import BaseModel
 from sat.rlhf import roles
 from sat.rlhf.config import DPOConfig
@@ -38,6 +39,11 @@ class DPOTask(PairsTask):
             for row in sample.get("earlier", {}).get(side, ()):
                 rows.append(row)
                 owners.append(owner)
+        if self.config.stages > 1:  # a pipeline needs one shape for all batches, so add rows with nothing to score
+            most = max(getattr(dataset, "most_earlier", 0) for dataset in self.datasets["train"])
+            missing = most * len(samples) - len(owners)
+            rows += [{"input_ids": [self.pad_token_id], "labels": [IGNORED]}] * missing
+            owners += [0] * missing
         batch = self.collate_rows(rows, len(samples), count)
         return batch | {"owners": torch.tensor(owners)} if owners else batch
 

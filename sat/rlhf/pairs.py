@@ -7,6 +7,7 @@ import torch
 
 from sat.data_utils import preference_samples
 from sat.data_utils.conversations import SIDES
+from sat.data_utils.samples import IGNORED
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.rlhf.config import PairsConfig
@@ -62,7 +63,8 @@ class PairsTask(TextTask):
     def tokens(self, batch: Batch) -> int:
         real = batch["real"].repeat(2)
         if "owners" in batch:
-            real = torch.cat([real, real[batch["owners"]]])
+            is_scored = (batch["labels"][len(real) :] != IGNORED).any(1)
+            real = torch.cat([real, real[batch["owners"]] & is_scored])
         return int(batch["attention_mask"][real].sum())
 
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:

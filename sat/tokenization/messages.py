@@ -24,17 +24,47 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ROLE = re.compile("[a-z0-9_-]+")
 _MAIN_ROLES = ("system", "user", "assistant")
 _ROLE_SYNONYMS = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 #: The speakers in ShareGPT's form whose text is the JSON of a tool call.
 _CALLING_ROLES = ("function_call", "tool_call")
 _TOOL_ROLES = ("tool", "ipython")
+_SPEAKERS = (*_MAIN_ROLES, *_ROLE_SYNONYMS, *_TOOL_ROLES, "developer")
+#: The start of messages as Python prints them, which is how pandas and `datasets` write them into a CSV file.
+_PYTHON_MESSAGES = re.compile(r"\s*\[?\{'(role|content|from|value)': ['\"N]")
+_PYTHON_SPEAKER = re.compile(rf"'(role|from)': '({'|'.join(_SPEAKERS)})'")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning")
 _MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _EXAMPLE = '{"role": "user", "content": "..."}'
+
+
+def holds_messages(value: object) -> bool:
+    """Return whether a field's value is one message or a list of them, possibly as JSON in a table's cell.
+
+    An answer may itself be JSON with a "role" or a "from", so text counts only if it names a known speaker. Messages in
+    Python's syntax count too, so that they are refused as bad JSON and not learnt as text.
+    """
+    is_text = isinstance(value, str)
+    if isinstance(value, str):
+        if _PYTHON_MESSAGES.match(value) and _PYTHON_SPEAKER.search(value):
+            return True
+        if not value.lstrip().startswith(("[", "{")) or not ('"role"' in value or '"from"' in value):
+            return False
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return False
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, Mapping):
+        return False
+    fields = {key.lower(): item for key, item in first.items()}
+    if not is_text:
+        return "role" in fields or {"from", "value"} <= fields.keys()
+    has_body = any(key in fields for key in ("content" if "role" in fields else "value", "tool_calls"))
+    return has_body and str(fields.get("role", fields.get("from"))).strip().lower() in _SPEAKERS
 
 
 def normalize_messages(messages: object, name: str = "messages") -> list[Message]:
@@ -112,6 +142,8 @@ def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padde
     speaker = message["role"].strip().lower()
     if not _ROLE.fullmatch(speaker):
         raise InputError(f"{name!r} has the role {speaker!r}. Use one such as system, user or assistant.")
+    if speaker.replace("-", "_") in _ROLE_SYNONYMS:
+        speaker = speaker.replace("-", "_")
     if speaker not in _MAIN_ROLES and (meant := difflib.get_close_matches(speaker, _MAIN_ROLES, 1, 0.85)):
         raise InputError(f"{what} has the role {speaker!r}. Did you mean {meant[0]!r}?")
     message["role"] = _ROLE_SYNONYMS.get(speaker, speaker)

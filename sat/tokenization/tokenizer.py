@@ -170,6 +170,11 @@ class Tokenizer:
                 twin.backend.add_tokens([AddedToken(token, normalized=False)])
         return twin
 
+    @property
+    def special_tokens_map(self) -> dict[str, Any]:
+        """The special tokens by role, such as {"eos_token": "</s>"}. A chat template may print any of them."""
+        return {name: content(token) for name, token in named_tokens(self._settings).items()}
+
     def __len__(self) -> int:
         return int(self.backend.get_vocab_size())
 
@@ -302,8 +307,7 @@ class Tokenizer:
         `add_generation_prompt` appends the start of the assistant's turn. `tools` are JSON schemas or Python functions,
         and `chat_template` names one of several templates. Other keywords are passed to the template as variables.
         """
-        tokens = {name: content(token) for name, token in named_tokens(self._settings).items()}
-        variables = tokens | variables | {"add_generation_prompt": add_generation_prompt}
+        variables = self.special_tokens_map | variables | {"add_generation_prompt": add_generation_prompt}
         text = chat.render_chat(self._template, self._template_place, messages, variables)
         return self.encode(text, add_special_tokens=False) if tokenize else text
 

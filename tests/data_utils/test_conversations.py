@@ -117,6 +117,25 @@ FORMS = [
     ({"messages": [S, Q, A, Q2, A2 | {"training": False}]}, "s:S$u:Q$a:[A$]"),
     ({"instruction": "Q", "input": "I", "output": "A", "text": "all of it"}, "u:Q\n\nI$a:[A$]"),
     ({"instruction": "Q", "context": "I", "response": "A"}, "u:Q\n\nI$a:[A$]"),
+    ({"id": "t0.1", "system_prompt": "S", "question": "Q", "response": "A"}, "s:S$u:Q$a:[A$]"),
+    ({"instruction": "I", "question": "Q", "output": "A"}, "u:I\n\nQ$a:[A$]"),
+    ({"question": "Q", "input": "I", "output": "A"}, "u:Q\n\nI$a:[A$]"),
+    ({"question": "Q", "response": "A", "text": "T"}, "[T$]"),
+    ({"prompt": "Q", "response": "A", "history": []}, "u:Q$a:[A$]"),
+    ({"prompt": "I Q", "response": "A", "instruction": "Q", "context": "I"}, "I Q[A$]"),
+    ({"prompt": "Q", "response": '[{"name": "N", "role": "cook"}]'}, 'Q[[{"name": "N", "role": "cook"}]$]'),
+    ({"prompt": "Q", "response": '[{"from": "Oslo", "value": 3}]'}, 'Q[[{"from": "Oslo", "value": 3}]$]'),
+    ({"prompt": json.dumps([Q]), "response": json.dumps(A)}, "u:Q$a:[A$]"),
+    ({"messages": [Q, A], "reasoning": "False"}, "u:Q$a:[A$]"),
+    ({"messages": [say("prompter", "Q"), say("AI", "A")]}, "u:Q$a:[A$]"),
+    (
+        {
+            "conversations": share_gpt(
+                ("human", "Q"), ("function-call", '{"name": "f"}'), ("function-response", "T"), ("gpt", "A")
+            )
+        },
+        "u:Q$a:[f{}$]t:T$a:[A$]",
+    ),
     ({"prompt": "Q", "response": "A"}, "Q[A$]"),
     ({"prompt": "Q", "response": "A", "conversation": "an id"}, "Q[A$]"),
     ({"system": "S", "prompt": "Q", "response": "A"}, "s:S$u:Q$a:[A$]"),
@@ -170,6 +189,24 @@ def test_a_table_holds_json_in_its_cells_and_a_key_names_the_field():
         csv.writer(file).writerows([["id", "dialog"], [1, json.dumps([S, Q, A, Q2, A2])]])
     assert read("dialogs.csv", key="dialog") == [TWO_TURNS]
     assert read(written({"chosen": [Q, A], "rejected": [Q, A2]}), key="chosen") == ["u:Q$a:[A$]"]
+    apart = written({"prompt": [S, Q, A, Q2], "chosen": [A2], "rejected": [A]})
+    assert read(apart, key="chosen") == [LAST_TURN]
+
+
+def test_a_tables_cells_set_the_templates_variables():
+    with open("chats.csv", "w", newline="") as file:
+        rows = [["messages", "enable_thinking", "documents"], [json.dumps([Q, A]), "FALSE", '[{"text": "D"}]']]
+        csv.writer(file).writerows(rows)
+    template = "{{ enable_thinking }}{{ documents[0].text if documents }}" + PLAIN
+    assert read("chats.csv", template) == ["FalseDu:Q$a:[A$]"]
+
+
+def test_the_cache_follows_every_special_token_that_a_template_prints():
+    tokenizer, source = chatting("{{ pad_token }}" + PLAIN), written({"messages": [Q, A]})
+    for token in "xy":
+        tokenizer.pad_token = token
+        [sample] = language_samples(source, tokenizer=tokenizer, seq_length=32, vocab_size=257)
+        assert shown(sample, tokenizer) == f"{token}u:Q$a:[A$]"
 
 
 def test_without_a_template_alpaca_has_headings_and_a_system_text_comes_first():
@@ -199,6 +236,11 @@ def test_without_a_template_alpaca_has_headings_and_a_system_text_comes_first():
         ({"messages": [Q, A], "response": "B"}, "'response' holds another"),
         ({"messages": [Q, A], "conversations": [Q, A2]}, "'messages' and 'conversations' differ"),
         ({"prompt": "Q", "completion": "A", "label": False}, "'label' is false"),
+        ({"prompt": "Q", "completion": "A", "label": "False"}, "'label' is false"),
+        ({"prompt": repr([Q]), "completion": repr([A])}, "'prompt' is text, but not valid JSON"),
+        ({"prompt": "Q", "context": "C", "response": "A"}, "'context' has text that 'prompt' lacks"),
+        ({"prompt": "Q", "instruction": "I", "response": "A"}, "'instruction' has text that 'prompt' lacks"),
+        ({"prompt": "P", "completion": [Q, A]}, "lacks the prompt"),
         ({"messages": [Q, say("assistent", "A"), Q, A]}, "Did you mean 'assistant'"),
         ({"messages": [Q, A], "documents": [{"text": "D"}]}, "does not render the template argument 'documents'"),
         ({"text": "plain"}, "the fields are: text"),
@@ -361,7 +403,12 @@ def save_policy(template):
     [
         {"system": "S", "prompt": "Q", "chosen": "A", "rejected": "B"},
         {"system": "S", "instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
+        {"system": "S", "question": "Q", "chosen": "A", "rejected": "B"},
         {"messages": [S, Q], "chosen": A, "rejected": A2},
+        {"messages": [S, Q], "chosen": json.dumps(A), "rejected": json.dumps(A2)},
+        {"messages": [S, Q], "prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"messages": [S, Q, A], "chosen": "A", "rejected": "B"},
+        {"input": "Q\n", "chosen": [S, Q, A], "rejected": [S, Q, A2]},
         {"messages": [S, Q, A], "chosen": [S, Q, A], "rejected": json.dumps([S, Q, A2])},
         {
             "conversations": share_gpt(("system", "S"), ("human", "Q")),

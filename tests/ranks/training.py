@@ -93,6 +93,8 @@ UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
 #: Near its limit, rounding also decides whether a scale overflows.
 ONE_OVERFLOW = {"fp16": True, "initial_loss_scale": 2.0**24, "loss_scale_factor": 2**14}
+#: The template rewrites earlier turns, so some sides of the pairs are several sequences.
+TURNS = PAIRS | {"task": "dpo", "model": "rewriter", "train_data": "turns.jsonl", "seq_length": 16}
 #: Every step takes all the chats, whether they are packed or not.
 CHATS = {"train_data": "chats.jsonl", "valid_data": "chats.jsonl", "eval_interval": 2}
 PACKED = CHATS | {"packing": True, "batch_size": 1}
@@ -187,6 +189,9 @@ RUNS = {
         "seq2seq-zero3+": {"zero_stage": 3, **SEQ2SEQ},
         "seq2seq-zero2-lora": {"zero_stage": 2, **LORA, **SEQ2SEQ},
         "dpo-ddp+": {"task": "dpo", **PAIRS},
+        "dpo-turns-ddp": TURNS,
+        "dpo-turns-zero3": {"zero_stage": 3, **TURNS},
+        "dpo-turns-pipeline": {"pipeline_parallel_size": 2, **TURNS},
         "dpo-pipeline": {"pipeline_parallel_size": 2, "task": "dpo", **PAIRS},
     },
     8: {

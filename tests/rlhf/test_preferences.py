@@ -109,6 +109,11 @@ def test_a_long_pair_loses_the_same_start_on_both_sides_and_says_so(tokenizer, t
     samples = preference_samples(written(tmp_path / "long.jsonl", *records), tokenizer=tokenizer, seq_length=8)
     assert [tokenizer.decode(side["input_ids"], True) for side in samples[0].values()] == ["6789abcd", "6789x"]
     assert "2 pairs; 1 cut to seq_length, and 1 with equal sides" in samples.describe()
+    places = [[f"{tmp_path / 'long.jsonl'}, line {line}"] for line in (1, 2)]
+    assert samples.omissions() == [
+        ("cut 1 pair to seq_length", 1, places[0]),
+        ("found 1 pair with equal sides", 1, places[1]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +122,8 @@ def test_a_long_pair_loses_the_same_start_on_both_sides_and_says_so(tokenizer, t
         ({"prompt": "q", "chosen": "a", "rejectd": "b"}, "no 'rejected'.*Did you mean"),
         ({"prompt": "q", "chosen": None, "rejected": "b"}, "'chosen' is null"),
         ({"prompt": 3, "chosen": "a", "rejected": "b"}, "'prompt' is a int"),
-        ({"question": "q", "chosen": "a", "rejected": "b"}, "'question' but no 'prompt'"),
+        ({"chosen": repr([Q, YES]), "rejected": repr([Q, NO])}, "'chosen' is text, but not valid JSON"),
+        ({"query": "q", "chosen": "a", "rejected": "b"}, "'query' but no 'prompt'"),
         ({"promt": "q", "chosen": "a", "rejected": "b"}, "'promt' but no 'prompt'"),
         ({"prompt": None, "chosen": "a", "rejected": "b"}, "no prompt, and line 1 has one"),
         ({"prompt": "q", "chosen": {"text": "yes"}, "rejected": NO}, "'chosen' is an object"),

@@ -44,7 +44,23 @@ def folder(tmp_path_factory):
     t5.save_pretrained(folder / "t5")
     answers = [{"prompt": "p" * (i % 5) + str(i), "response": "ab"[i % 2] * (1 + i % 7)} for i in range(31)]
     (folder / "answers.jsonl").write_text("".join(json.dumps(record) + "\n" for record in answers))
-    return write_preferences(folder)
+    write_preferences(folder)
+    write_rewritten_pairs(folder)
+    return folder
+
+
+def write_rewritten_pairs(folder):
+    """A policy whose template marks only the last answer, and pairs whose sides have one to three turns."""
+    model = sat.AutoModel.from_pretrained(folder / "policy")[0]
+    mark = "{{ '!' if loop.last and m.role == 'assistant' }}"
+    model.tokenizer.chat_template = "{% for m in messages %}" + mark + "{{ m.content }}<|endoftext|>{% endfor %}"
+    model.save_pretrained(folder / "rewriter")
+
+    def side(letter, turns):
+        return ([{"role": "assistant", "content": letter}, {"role": "user", "content": "?"}] * turns)[:-1]
+
+    pairs = [{"prompt": str(n), "chosen": side("a", 1 + n % 3), "rejected": side("b", 1 + n // 9)} for n in range(27)]
+    (folder / "turns.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,7 @@ from sat.resources.lookup import home_folder
 _VERSION = 3
 # Part of every entry's key. Raise it whenever a reader would give other results for the same file and settings, so
 # that no stale entry is served. The old entries are then evicted like any others.
-_READER_VERSION = 4
+_READER_VERSION = 5
 # A smaller file is hashed on every use. That is cheap, and catches an edit that left its modification time unchanged.
 _REMEMBER_FROM = 32 << 20
 _DEFAULT_GB = 50
