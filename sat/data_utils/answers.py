@@ -99,7 +99,7 @@ class AnswerSamples(CorpusSamples):
         has_long_prompted = False
         with open(folder / "pieces", "wb") as output:
             for document, begin, end in self._each_document():
-                is_learnt = self._corpus.read(begin, end)[1] != IGNORED if end > begin else np.zeros(0, bool)
+                is_learnt = self._corpus.loss_mask(document)
                 if is_learnt[1:].all():
                     numbers = np.arange(self._windowing.count(end - begin))
                     windows = zip(*self._windowing.window(0, end - begin, numbers), strict=True)

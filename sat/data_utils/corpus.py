@@ -72,6 +72,15 @@ class Corpus:
         number = bisect.bisect_right(self._first_documents, document) - 1
         return self._files[number].place(document - self._first_documents[number])
 
+    def loss_mask(self, document: int) -> np.ndarray:
+        """Return whether each token of a document is learnt. It maps no tokens into memory, so it suits a full pass."""
+        number = bisect.bisect_right(self._first_documents, document) - 1
+        file, index = self._files[number], document - self._first_documents[number]
+        start, stop = file.edges(index, index + 1).tolist()
+        if file.marks is None or start == stop:
+            return np.ones(stop - start, bool)
+        return file.marks.read(start, stop).astype(bool)
+
     def _record_of(self, document: int) -> range:
         """Return the documents that came from the same record as this one. A conversation may give several."""
         place, start, stop = self.place(document), document, document + 1

@@ -4,12 +4,14 @@ import json
 import pickle
 import random
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from sat.data_utils import collate, language_samples, packing
 from sat.data_utils.packing import best_fit_decreasing, split_row
+from sat.data_utils.storage import arrays
 from sat.tokenization import Tokenizer
 from support import byte_tokenizer
 
@@ -145,6 +147,14 @@ def test_a_batch_of_packed_rows_numbers_their_documents():
     batch = collate([*rows, samples([chat(1, 1)])[0]], 0)
     assert batch["document_ids"].tolist() == [[0, 0, 0, 1, 1], [0, 0, 0, 0, 1], [0, 0, 1, 1, 1]]
     assert batch["attention_mask"].sum(1).tolist() == [5, 4, 2]
+
+
+def test_opening_chats_leaves_their_tokens_out_of_memory():
+    with mock.patch("sat.data_utils.storage.arrays._map", side_effect=arrays._map) as mapping:
+        rows = [{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}] * 8
+        assert len(language_samples(rows, seq_length=6, vocab_size=9, packing=True)) == 4
+    mapped = {call.args[0].name for call in mapping.call_args_list}
+    assert mapped and not mapped & {"tokens", "marks"}
 
 
 @pytest.mark.slow
