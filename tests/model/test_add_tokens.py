@@ -236,10 +236,33 @@ def test_every_format_gives_the_same_logits(name, base, tmp_path):
     assert tokenizer.decode([7, VOCABULARY + 1], skip_special_tokens=True) == "w7"
 
 
-def test_peft_is_refused_rows_that_it_would_ignore(base, tmp_path):
-    for name, options in (("flan-t5", {}), ("llama", {"targets": ["lm_head", "mlp"]})):
-        with pytest.raises(CheckpointError, match="--merge-lora"):
-            tuned(load(base(name)), **options).save_mixin("lora", tmp_path, "peft")
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"targets": ["lm_head", "mlp"]}),
+        ("qwen3", {"modules_to_save": ["lm_head"]}),
+        ("qwen3", {"modules_to_save": ["word_embeddings"]}),
+        ("qwen3", {"targets": ["lm_head", "mlp"], "use_dora": True}),
+        ("gpt2", {"targets": ["lm_head", "mlp"]}),
+        ("flan-t5", {}),
+    ],
+)
+def test_peft_gets_whole_tables_where_it_would_ignore_single_rows(name, options, base, tmp_path):
+    from peft import PeftModel
+
+    model, inputs = tuned(load(base(name)), **options), inputs_of(name)
+    expected = model(**inputs)[0]
+    model.save_mixin("lora", tmp_path, "peft")
+    theirs = CASES[name].cls.from_pretrained(base(name))
+    theirs.resize_token_embeddings(VOCABULARY + 2)
+    close(logits_of(PeftModel.from_pretrained(theirs, tmp_path), inputs), expected, 1e-4)
+    close(load(tmp_path)(**inputs)[0], expected, 1e-4)
+
+
+def test_peft_is_refused_a_head_that_transformers_would_tie(base, tmp_path):
+    with pytest.raises(CheckpointError, match="--merge-lora"):
+        tuned(load(base("flan-t5")), targets=["lm_head", "mlp"]).save_mixin("lora", tmp_path, "peft")
 
 
 def test_the_pt_format_takes_merged_rows_only(tmp_path):

@@ -17,9 +17,10 @@ from sat.files import read_optional_json
 from sat.model import vocabulary
 from sat.model.core import HookedModel
 from sat.model.ownership import is_head_weight, plain_path
-from sat.model.pretrained.base_weights import WORDS
+from sat.model.pretrained.base_weights import WORDS, Slot
 from sat.model.pretrained.peft_format import KEY_PREFIX, name_map, shared_tables
 from sat.model.recording.arguments import Recipe
+from sat.mpu.token_rows import TokenRows
 from sat.tokenization import Tokenizer
 
 #: The name of the token ids, as PEFT's option and as `LoraMixin`'s.
@@ -101,38 +102,66 @@ def to_peft(
     name: str,
     tensors: dict[str, torch.Tensor],
     adapted: Collection[str],
-    saved: Collection[str],
+    saved: list[str],
     has_head: bool,
 ) -> dict[str, Any]:
     """Add the token rows of the LoRA `name` to the `tensors` of its PEFT export, and return PEFT's option for them.
 
     `adapted` and `saved` are the modules that PEFT adapts and saves in full. Without `has_head`, its model is a
-    classifier that has no language head.
+    classifier that has no language head. Where PEFT cannot apply single rows, the whole tables are written instead,
+    and `saved` may gain the head.
     """
     mixin, names = model.get_mixin(name), name_map(model)
-    ids, done = {}, set()
+    tables = []  # each with its module in transformers, and the LoRA's rows in it if it has any
     for path, table in vocabulary.tables_of(model).items() if mixin.token_rows else ():
         found = names.match_sat_name(f"{plain_path(path)}.weight")
         module = names.live_name(found.hf_names[0]).removesuffix(".weight") if found else "lm_head"
         rows = next((rows for rows in table.token_rows if rows in mixin.token_rows.values()), None)
-        is_tied = getattr(model.config, "tie_word_embeddings", False)
-        if module in adapted or (module in saved and (rows is not None or is_tied)):
+        if has_head or module != "lm_head":
+            tables.append((table, module, rows))
+
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    # PEFT cannot wrap a table twice.
+    is_wrapped = any(m in adapted or (m in saved and (rows is not None or is_tied)) for _, m, rows in tables)
+    heads = [table for table, module, _ in tables if module == "lm_head"]
+    has_untied_t5_head = bool(model.part_names) and any(head.weight is not tables[0][0].weight for head in heads)
+    if has_untied_t5_head:  # resizing ties it to the embeddings in transformers, so PEFT must keep a copy of its own
+        if "lm_head" in adapted:
             raise CheckpointError(
-                f"PEFT cannot train single tokens in a model whose {module} it also adapts or saves whole, as "
-                f"{name!r} does. Use the default format, or merge the LoRA and export the whole model (--merge-lora)."
-            )
-        if model.part_names and module == "lm_head" and rows is not None and rows not in done:
-            raise CheckpointError(
-                "PEFT gives the head of every T5 the new tokens' embeddings, but this one has rows of its own. "
+                f"PEFT cannot hold new tokens in a T5 whose head is not tied and has a LoRA, as under {name!r}. "
                 "Use the default format, or merge the LoRA and export the whole model (--merge-lora)."
             )
+        if "lm_head" not in saved:
+            saved.append("lm_head")
+    if is_wrapped or has_untied_t5_head:
+        for table, module, rows in tables:
+            if rows is not None:
+                key = f"{module}.base_layer.weight" if module in adapted else f"{module}.weight"
+                tensors[KEY_PREFIX + key] = _whole_table(table, rows)
+        return {}
+
+    ids, done = {}, set()
+    for _, module, rows in tables:
         if rows is not None and f"{KEY_PREFIX}{module}.bias" in tensors:
             tensors[f"{KEY_PREFIX}{module}{_PEFT_WRAPPER}bias"] = tensors.pop(f"{KEY_PREFIX}{module}.bias")
-        if rows is not None and rows not in done and (has_head or module != "lm_head"):
+        if rows is not None and rows not in done:
             done.add(rows)  # PEFT follows the ties itself
             ids[module] = list(rows.token_ids)
             tensors[KEY_PREFIX + module + _PEFT_ROWS] = rows.weight.detach()
     return {TOKEN_IDS: ids} if ids else {}
+
+
+def _whole_table(table: Any, rows: TokenRows) -> torch.Tensor:
+    """Return a copy of the table's full weight [vocabulary, hidden], with `rows` in their tokens' places."""
+    slot = Slot(table, "weight")
+    if slot.is_quantized:
+        raise CheckpointError(
+            "PEFT can hold this model's new tokens only as whole tables, but those are quantised. "
+            "Use the default format, or leave the QuantizeMixin out (--without)."
+        )
+    weight = slot.unsharded().read().clone()
+    weight[list(rows.token_ids)] = rows.weight.detach().to(weight)
+    return weight
 
 
 def from_peft(
