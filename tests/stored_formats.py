@@ -21,6 +21,7 @@ from sat.model.mixins import LoraMixin, QuantizeMixin
 from sat.resources.archive import write_record
 from sat.resources.urls import ArchiveUrl
 from sat.tokenization import Tokenizer
+from sat.training import Callback
 from support import byte_tokenizer, randomize, tiny
 
 SIZES = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 16, "max_sequence_length": 16}
@@ -32,6 +33,10 @@ PPO |= {"kl_target": 0.01, "kl_horizon": 8, "ptx_data": "tokens.jsonl", "text_le
 PPO |= {"samples": 0, "tensorboard": False}
 #: Its frozen weights are stored once, and its base has a companion file and an attribute that was changed by hand.
 LORA = RUN | {"model": "edited", "mixins": {"lora": {"class": "LoraMixin", "r": 2}}}
+#: Its folder has a best.json, and its trainer.json the best step, a callback's state and the optimizer's description.
+BEST = RUN | {"valid_data": "tokens.jsonl", "test_data": "tokens.jsonl", "eval_interval": 1, "keep_best": "val_error"}
+BEST |= {"optimizer": "torch.optim.SGD", "optimizer_args": {"momentum": 0.9}}
+del BEST["adam_eps"]
 TOKENS = torch.tensor([[3, 1, 4, 15, 9]])
 URL = "https://example.com/model.zip"
 
@@ -41,13 +46,29 @@ def logits(model):
         return model(TOKENS)[0][0, -1].tolist()
 
 
-def half_run(config, name):
+class CountsValidations(Callback):
+    """Logs an error that rises with each validation, so the first step is the best unless the count is lost."""
+
+    count = 0
+
+    def on_evaluate(self, state):
+        self.count += 1
+        state.log({"val_error": self.count})
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def half_run(config, name, callbacks=()):
     """Leaves two steps of the run under `name`. Returns the model of the whole run, which is in "finished"."""
-    sat.train(config | {"save": name, "exit_interval": 2})
+    sat.train(config | {"save": name, "exit_interval": 2}, callbacks=[cls() for cls in callbacks])
     for spare in [*Path(name).glob("*.png"), *Path(name).glob(".lock")]:
         spare.unlink()
     shutil.rmtree(Path(name, "logs"))
-    return sat.train(config | {"save": "finished"})
+    return sat.train(config | {"save": "finished"}, callbacks=[cls() for cls in callbacks])
 
 
 def write_ppo():
@@ -70,6 +91,12 @@ def write_lora_run():
     for spare in ("finished", "edited"):
         shutil.rmtree(spare)
     return expected
+
+
+def write_best_run():
+    expected = {"best": logits(half_run(BEST, "best-run", [CountsValidations])), "lines": figures(Path("finished"))}
+    Path("best-run.json").write_text(json.dumps(expected) + "\n")
+    shutil.rmtree("finished")
 
 
 def write_adapters():
@@ -106,6 +133,7 @@ def main(folder):
     model = half_run(RUN, "run")
     expected |= {"run": logits(model), "losses": [line["loss"] for line in lines(Path("finished"))]}
     shutil.rmtree("finished")
+    write_best_run()
     Path("expected.json").write_text(json.dumps(expected | write_ppo() | write_lora_run() | write_adapters()) + "\n")
 
 

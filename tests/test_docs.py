@@ -43,7 +43,7 @@ SLOW += (
     "families",
     "memory",
     "cookbook",
-    "steering",
+    "callbacks",
 )
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

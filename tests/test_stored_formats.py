@@ -12,7 +12,7 @@ from sat.checkpoint import checksums
 from sat.checkpoint.folders import verify
 from sat.errors import ConfigError
 from sat.resources import locate
-from stored_formats import LORA, PPO, RUN, URL, logits
+from stored_formats import BEST, LORA, PPO, RUN, URL, CountsValidations, logits
 from support import ROOT
 
 VERSIONS = sorted(path.name for path in (ROOT / "tests/fixtures").iterdir())
@@ -69,6 +69,15 @@ def test_an_adapter_brings_the_embedding_that_trained_with_it(expected, name):
     model = sat.AutoModel.from_pretrained("hf")[0]
     model.load_mixin("lora", name)
     assert logits(model) == pytest.approx(expected["carrying"], abs=1e-5)
+
+
+@since_version_2
+def test_a_run_keeps_its_best_step_its_callbacks_state_and_its_own_optimizer(expected):
+    stored = json.loads(Path("best-run.json").read_text())
+    assert logits(sat.AutoModel.from_pretrained("best-run")[0]) == pytest.approx(stored["best"], abs=1e-5)
+    model = sat.train(BEST | {"save": "best-run"}, callbacks=[CountsValidations()])
+    assert logits(model) == pytest.approx(stored["best"], abs=1e-5)
+    assert figures(Path("best-run")) == [pytest.approx(line, abs=1e-4) for line in stored["lines"]]
 
 
 def test_a_download_still_knows_where_it_came_from(expected):

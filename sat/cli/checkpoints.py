@@ -51,11 +51,13 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> None:
-    from sat.checkpoint.folders import verify
+    from sat.checkpoint.folders import chosen_iteration, verify
     from sat.resources import locate
 
     folder = locate(args.model, tag=args.iteration, **download_options(args))
-    _print(f"{verify(folder, args.iteration)} is as it was written.")
+    # A run with a best step resumes from one iteration, and opens as another.
+    for iteration in dict.fromkeys([args.iteration, chosen_iteration(folder, args.iteration)]):
+        _print(f"{verify(folder, iteration)} is as it was written.")
 
 
 def _describe_files(stored: Any) -> list[str]:

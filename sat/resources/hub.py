@@ -284,9 +284,12 @@ class _Selection:
 
     def _sat_layout(self, tags: list[str], weights: bool, tag: str | None) -> list[str]:
         """Return the files of one iteration of a repository in SAT's layout, whose iterations are `tags`."""
-        required = self._existing("model_config.json", "latest")
+        required = self._existing("model_config.json", "latest", "best.json")
         if tag is None and "latest" in self.files:
             tag = read_text(self.fetch("latest")).strip()
+            best = read_json_or_empty(self.fetch("best.json")) if "best.json" in self.files else {}
+            if best.get("format") == "sat-best" and str(best.get("latest")) == tag:  # a run opens as its best step
+                tag = str(best.get("step"))
         elif tag is None and len(tags) == 1:
             tag = tags[0]
         if tag not in tags:  # this also keeps a hostile `latest` from naming a path

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,9 @@ class Best:
     #: Whether the best step was saved only for being the best. If the best before it was, that is `outdated_step`.
     is_extra: bool = False
     outdated_step: int | None = None
+    #: The best step's metrics on the test data, if the step is kept, and the fingerprints of that data.
+    test_scores: dict[str, float] = field(default_factory=dict)
+    tested_on: list[str] = field(default_factory=list)
 
     @property
     def basis(self) -> list[Any]:
@@ -45,10 +48,13 @@ class BestStep:
         config = self._config = task.config
         #: The record to begin with under this start's settings, or None if they watch no metric.
         self._fresh: Best | None = None
+        self._test_data: list[str] = []
         if config.watched_metric is not None:
-            datasets = task.datasets.get("valid", [])
-            fingerprints = [getattr(dataset, "fingerprint", str(len(dataset))) for dataset in datasets]
-            measured_on = [*fingerprints, config.eval_iters * global_batch]
+            # If validation reads all of its data, the batch size makes no difference to it.
+            limit = config.eval_iters * global_batch
+            size = task.streams["valid"].epoch_size if "valid" in task.streams else limit
+            measured_on = [*_fingerprints(task, "valid"), min(limit, size)]
+            self._test_data = _fingerprints(task, "test")
             self._fresh = Best(config.watched_metric, config.watches_maximum, bool(config.keep_best), measured_on)
         #: A stored record stays until the run takes a step. So a start that trains nothing loses no best step.
         self.best = stored or self._fresh
@@ -71,6 +77,17 @@ class BestStep:
     def kept_step(self) -> int | None:
         """The best step, if the run keeps its checkpoint."""
         return self.best.step if self.best is not None and self.best.is_kept else None
+
+    @property
+    def test_scores(self) -> dict[str, float]:
+        """The best step's test metrics, or `{}` if the test data has changed since they were measured."""
+        return self.best.test_scores if self.best is not None and self.best.tested_on == self._test_data else {}
+
+    def keep_test_scores(self, scores: Mapping[str, float]) -> None:
+        """Note the test metrics of the best step, which is the current one."""
+        assert self.best is not None
+        self.best.test_scores = {name: float(value) for name, value in scores.items()}
+        self.best.tested_on = self._test_data
 
     def adopt_settings(self) -> str | None:
         """Start again if the settings or the validation data have changed. Returns a message if that drops a step."""
@@ -104,7 +121,7 @@ class BestStep:
         if math.isfinite(value) and (best.value is None or sign * value > sign * best.value):
             best.outdated_step = best.step if best.is_extra else None
             best.step, best.value, best.waited = step, value, 0
-            best.is_extra = best.is_kept
+            best.is_extra, best.test_scores = best.is_kept, {}
         else:
             best.waited += 1
 
@@ -119,10 +136,18 @@ class BestStep:
         if self.best.step is None:
             return f"No validation has given a finite {self.best.metric}, so there is no best step."
         use = " That is the step which the run's folder opens as." if self.best.is_kept else ""
+        if self.test_scores:
+            use += " The test_ metrics are that step's."
+        elif self.best.is_kept and self._test_data:
+            use += " It was not tested on this test_data: use `sat eval`."
         return f"The best {self.best.metric} is {self.best.value:.4g}, at step {self.best.step}.{use}"
 
     def state_dict(self) -> dict[str, Any] | None:
         return None if self.best is None else asdict(self.best)
+
+
+def _fingerprints(task: Task, part: str) -> list[str]:
+    return [getattr(dataset, "fingerprint", str(len(dataset))) for dataset in task.datasets.get(part, [])]
 
 
 def stored_best(resumption: Resumption | None, folder: Path | None) -> Best | None:

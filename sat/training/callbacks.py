@@ -1,10 +1,11 @@
-"""`Callback`, with which a user's code watches and steers a run, and the object that calls a run's callbacks."""
+"""`Callback`, with which a user's code watches and controls a run, and the object that calls a run's callbacks."""
 
 import inspect
 import json
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -214,6 +215,9 @@ class Callbacks:
         #: resuming replays these and makes only the others, so that no callback sees an event twice.
         self._finished: dict[str, dict[str, Any]] = dict(stored.get("finished", {}))
         self.wants_stop = self.wants_save = False
+        half = run.engine.module.autocast_dtype
+        #: Frozen weights in half precision work together with trained ones in fp32 only under autocast.
+        self._autocast_dtype = half if any(parameter.dtype == half for parameter in run.model.parameters()) else None
         for key, callback in self._callbacks.items():
             if key in self._states:
                 callback.load_state_dict(json.loads(json.dumps(self._states[key])))
@@ -247,8 +251,9 @@ class Callbacks:
         for module, _ in modes:
             module.training = False
         seed_all(derive_seed(run.config.seed, event, step))
+        half = self._autocast_dtype
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast(run.layout.device.type, half) if half else nullcontext():
                 run.layout.world.together(lambda: getattr(callback, event)(TrainState(run, event, step, metrics, own)))
         finally:
             for module, was_training in modes:

@@ -8,7 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import torch
+
+from sat.training.layout import Layout
 
 #: A launcher may forward one Ctrl-C twice, so a repeat within this time does not count as a second one.
 _REPEAT_SECONDS = 2
@@ -78,3 +82,19 @@ def _exit_on_sigterm_from(parent: int) -> None:
     while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
         pass
     os._exit(0)
+
+
+def sync(layout: Layout, received: int, *amounts: float) -> tuple[int, list[Any]]:
+    """Return a signal that any rank has received, or 0, and each amount summed over the data-parallel ranks.
+
+    Both travel in one all-reduce, so that watching for signals costs a step nothing.
+    """
+    world = layout.world
+    if layout.replica.rank > 0:  # the ranks of a replica all read the same samples
+        amounts = (0,) * len(amounts)
+    own = [received == signal.SIGINT, received == signal.SIGTERM, *amounts]
+    totals = world.all_reduce(torch.tensor(own, dtype=torch.float64, device=world.device))
+    interrupted, terminated, *sums = totals.tolist()
+    if terminated:
+        return signal.SIGTERM, sums
+    return signal.SIGINT if interrupted else 0, sums

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sat.errors import ConfigError, TrainingError
+from sat.errors import TrainingError
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import lineage
 from sat.mpu.eval_mode import switched_to_eval
@@ -25,7 +25,7 @@ from sat.training.callbacks import Callback, Callbacks
 from sat.training.engines import engine_class
 from sat.training.engines.base import TaskModule
 from sat.training.identity import Identity
-from sat.training.interrupts import Interrupts
+from sat.training.interrupts import Interrupts, sync
 from sat.training.layout import Layout
 from sat.training.logging import Console, Metrics, MetricTotals, as_total_and_weight
 from sat.training.optim import Schedule
@@ -60,7 +60,7 @@ class Trainer:
 
         self.global_batch = task.samples_per_step(layout)
         #: The positions in the training data that are still to come.
-        self.positions = self._remaining_positions()
+        self.positions = progress.remaining_positions(config, task.epoch_size, self.global_batch)
         self.steps = progress.step + math.ceil(len(self.positions) / self.global_batch)
         self.schedule = Schedule(config, self.steps, task.epoch_size and task.epoch_size / self.global_batch)
         self.best_step = BestStep(task, self.global_batch, stored_best(resumption, self.folder))
@@ -88,14 +88,6 @@ class Trainer:
         self._work = {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
         self._reported_unread: set[str] = set()
         task.run = weakref.proxy(self)  # a cycle would keep the optimizer's state in memory after the run
-
-    def _remaining_positions(self) -> range:
-        config, progress, epoch_size = self.config, self.progress, self.task.epoch_size
-        if config.train_iters is not None:
-            return range(progress.samples, progress.samples + (config.train_iters - progress.step) * self.global_batch)
-        if epoch_size is None:
-            raise ConfigError("This data has no length, so epochs mean nothing. Set train_iters.")
-        return range(progress.samples, math.ceil((config.epochs or 1) * epoch_size))
 
     def _end_early(self) -> None:
         """Make the current step the last. The learning rate schedule stays as it was planned."""
@@ -131,7 +123,7 @@ class Trainer:
             if self._metrics is not None:
                 self._metrics.plot(self.task.extra_plots)
             # A signal may arrive during the last step or the save.
-            received, _ = self._sync(received or interrupts.received)
+            received, _ = sync(self.layout, received or interrupts.received)
         if received:
             advice = " The same command resumes." if self.folder else ""
             self.say(f"Stopped by {signal.Signals(received).name} at step {progress.step}.{advice}")
@@ -153,7 +145,7 @@ class Trainer:
                 return 0
             tokens = sum(task.tokens(batch.data) for batch in batches)
             unread = sum(self._count_unread(batch) for batch in batches)
-            received, (tokens, unread) = self._sync(interrupts.received, tokens, unread)
+            received, (tokens, unread) = sync(self.layout, interrupts.received, tokens, unread)
             if received:
                 return received
 
@@ -188,7 +180,7 @@ class Trainer:
         if self.config.fp16:
             line["loss_scale"] = scale
         weights = [self.task.weight(batch.data) for batch in batches]
-        _, (total_weight,) = self._sync(0, sum(weights))
+        _, (total_weight,) = sync(self.layout, 0, sum(weights))
         if not total_weight:
             self.say(f"Step {step} changes nothing: none of its samples could be read, or has a label.")
             return line
@@ -209,7 +201,7 @@ class Trainer:
                 if not (weight or batch.count):  # only padding, so only what brings its own weight is logged
                     metrics = {name: value for name, value in metrics.items() if isinstance(value, tuple)}
                 self.record(metrics, weight)
-        self._count_skips(was_skipped)
+        self.progress.count_update(was_skipped, self.config, self.console)
         return line
 
     def _has_infinite_loss(self, all_metrics: list[dict[str, Any]]) -> bool:
@@ -219,43 +211,6 @@ class Trainer:
         """
         losses = [as_total_and_weight(metrics["loss"], 1, "mean")[0] for metrics in all_metrics]
         return any(self.layout.world.gather_objects(not all(map(math.isfinite, losses))))
-
-    def _count_skips(self, was_skipped: bool) -> None:
-        """Update the loss scale after an update, and end the run if too many in a row were not finite."""
-        config, progress = self.config, self.progress
-        scale = progress.scale.value
-        progress.scale.update(config, was_skipped)
-        if not was_skipped:
-            progress.skipped_in_a_row = 0
-            return
-        progress.skipped += 1
-        cause = f"it overflowed at a loss scale of {scale:g}" if config.fp16 else "its loss or gradients are not finite"
-        message = f"Step {progress.step} is skipped: {cause}."
-        if progress.scale.value < scale:  # this is normal: a dynamic loss scale finds its level by overflowing
-            self.console.note(message)
-        else:
-            self.say(message)
-            progress.skipped_in_a_row += 1
-        if progress.skipped_in_a_row > config.max_skipped_steps:
-            raise TrainingError(
-                f"{progress.skipped_in_a_row} steps in a row, up to step {progress.step}, were not finite. "
-                "None reached the weights or a checkpoint. Lower lr or loss_scale, try bf16, or check the data."
-            )
-
-    def _sync(self, received: int, *amounts: float) -> tuple[int, list[Any]]:
-        """Return a signal that any rank has received, or 0, and each amount summed over the data-parallel ranks.
-
-        Both travel in one all-reduce, so that watching for signals costs a step nothing.
-        """
-        world = self.layout.world
-        if self.layout.replica.rank > 0:  # the ranks of a replica all read the same samples
-            amounts = (0,) * len(amounts)
-        own = [received == signal.SIGINT, received == signal.SIGTERM, *amounts]
-        totals = world.all_reduce(torch.tensor(own, dtype=torch.float64, device=world.device))
-        interrupted, terminated, *sums = totals.tolist()
-        if terminated:
-            return signal.SIGTERM, sums
-        return signal.SIGINT if interrupted else 0, sums
 
     def _count_unread(self, batch: MicroBatch) -> int:
         """Return how many of the batch's samples could not be read, and print each cause the first time."""
@@ -286,7 +241,7 @@ class Trainer:
     def evaluate(self, part: str) -> dict[str, float]:
         limit = self.config.eval_iters * self.global_batch if part == "valid" else None
         scores, unread = evaluate_part(self.engine, part, limit, self._count_unread)
-        _, (unread,) = self._sync(0, unread)
+        _, (unread,) = sync(self.layout, 0, unread)
         return scores | {"skipped_samples": int(unread)} if unread else scores
 
     # Validating and logging
@@ -345,7 +300,7 @@ class Trainer:
         self._callbacks.end_step()
 
     def _validate(self) -> dict[str, float]:
-        """Return the validation metrics if they are due at this step, and after the last step the test metrics too."""
+        """Return the validation metrics if they are due, and at the last step the test metrics of the run's result."""
         step, task = self.progress.step, self.task
         interval = self.config.eval_interval or max(1, self.steps // 10)
         if step % interval and step != self.steps:
@@ -359,8 +314,12 @@ class Trainer:
             task.finish_early()
         if self.best_step.is_out_of_patience:
             self._end_early()
+        # The best step is tested while the model has its weights, since it may turn out to be the run's result.
+        if self.best_step.kept_step == step:
+            self.best_step.keep_test_scores(self.layout.world.gather_objects(task.validate("test"))[0])
         if step == self.steps:
-            scores |= {f"test_{name}": value for name, value in task.validate("test").items()}
+            tested = task.validate("test") if self.best_step.kept_step is None else self.best_step.test_scores
+            scores |= {f"test_{name}": value for name, value in tested.items()}
         task.illustrate(step)
         return scores
 
@@ -369,17 +328,8 @@ class Trainer:
         progress, work = self.progress, self._work
         own_loss = self._window.results().get("loss")
         self._window.pool(self.layout.world)
-        line = {"step": progress.step, "loss": None, **self._window.results(), **values, "samples": progress.samples}
-        if self.task.epoch_size:
-            line["epoch"] = progress.samples / self.task.epoch_size
-        unit = "tokens" if work["tokens"] else "samples"
-        line[f"{unit}_per_second"] = work[unit] / work["seconds"]
-        if self.config.fp16:
-            line["overflows"] = progress.skipped
-        elif progress.skipped:
-            line["skipped"] = progress.skipped
-        if progress.skipped_samples:
-            line["skipped_samples"] = progress.skipped_samples
+        line = {"step": progress.step, "loss": None, **self._window.results(), **values}
+        line |= progress.for_the_log(self.config, self.task.epoch_size, work)
         if self._callbacks.handles("on_log"):
             line |= self._callbacks.call("on_log", progress.step, self.layout.world.gather_objects(line)[0])
 

@@ -57,5 +57,19 @@ def check_a_callback_runs_a_sharded_model_without_disturbing_it(folder):
         torch.testing.assert_close(watched.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
+class PrefersStepTwo(Callback):
+    def on_evaluate(self, state):
+        state.log({"val_error": abs(state.step - 2)})
+
+
+def check_the_test_metrics_are_the_best_steps_in_a_sharded_model(folder):
+    settings = BASE | {"test_data": "generated:6", "lr_decay_style": "constant", "eval_interval": 1}
+    for name, layout in {"zero": {"zero_stage": 3}, "pipeline": {"pipeline_parallel_size": 2}}.items():
+        short, kept = folder / f"short-{name}", folder / f"kept-{name}"
+        sat.train(settings | layout | {"train_iters": 2, "save": short})
+        sat.train(settings | layout | {"keep_best": "val_error", "save": kept}, callbacks=[PrefersStepTwo()])
+        assert lines(kept)[-1]["test_loss"] == lines(short)[-1]["test_loss"]
+
+
 if __name__ == "__main__":
     run_checks(globals())

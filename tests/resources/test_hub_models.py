@@ -83,6 +83,14 @@ class TestWhatIsFetched:
         hub.publish(["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
         assert files_in(locate(NAME)) == {"adapter_config.json", "adapter_model.safetensors"}
 
+    @pytest.mark.parametrize(("latest", "step"), [(9, 3), (8, 9)])
+    def test_a_runs_best_step_unless_a_later_save_has_outdated_it(self, hub, files_in, latest, step):
+        best = json.dumps({"format": "sat-best", "version": 1, "step": 3, "latest": latest})
+        small = {"model_config.json": "{}", "latest": "9", "best.json": best}
+        hub.publish(named("3/mp_rank_00_model_states.pt", "9/mp_rank_00_model_states.pt") | small)
+        for offline in (False, True):
+            assert files_in(locate(NAME, local_files_only=offline)) == {*small, f"{step}/mp_rank_00_model_states.pt"}
+
     def test_sat_layout(self, hub, files_in):
         small = {"model_config.json", "tokenizer.json", "latest", "2/manifest.json", "2/model_config.json"}
         small |= {"2/checksums.json"}

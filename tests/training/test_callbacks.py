@@ -238,6 +238,25 @@ def test_early_stopping_survives_a_kill_and_is_then_finished(tmp_path, monkeypat
     assert steps_in(tmp_path / "run") == [6, 8, 9, 10]
 
 
+def test_the_test_metrics_are_those_of_the_best_step(tmp_path, capsys):
+    settings = VALIDATED | {"test_data": "generated:6", "lr_decay_style": "constant", "eval_interval": 1}
+    sat.train(settings | {"train_iters": 2, "save": "two"})
+    script = written(on_evaluate=lambda self, state: state.log({"val_error": abs(state.step - 2)}))
+    kept = settings | {"keep_best": "val_error", "save": "run"}
+    sat.train(kept | {"exit_interval": 3}, callbacks=script)
+    sat.train(kept, callbacks=script)
+    assert [line["step"] for line in lines(tmp_path / "run") if "test_loss" in line] == [4]
+    assert lines(tmp_path / "run")[-1]["test_loss"] == lines(tmp_path / "two")[-1]["test_loss"]
+    main(["inspect", "run", "--verify"])
+    assert "2 is as it was written" in capsys.readouterr().out
+
+    # Another batch size validates on the same samples, so the best step stays. Other test data has no score yet.
+    changes = {"train_iters": 5, "batch_size": 1, "keep_last": 1, "test_data": "generated:7"}
+    sat.train(kept | changes, callbacks=script)
+    assert steps_in(tmp_path / "run") == [2, 5]
+    assert "test_loss" not in lines(tmp_path / "run")[-1] and "sat eval" in capsys.readouterr().err
+
+
 def test_a_users_own_best_json_is_left_alone(tmp_path):
     (tmp_path / "best.json").write_text("[1]")
     same_weights(sat.train(SMALL | {"save": tmp_path}), sat.AutoModel.from_pretrained(tmp_path)[0])
@@ -299,4 +318,4 @@ def test_a_metric_that_cannot_be_watched_is_refused_before_the_first_step(tmp_pa
 @pytest.mark.slow
 def test_callbacks_on_two_ranks(tmp_path):
     failures = launch(ROOT / "tests/ranks/callbacks.py", 2, tmp_path)
-    assert len(failures) == 2 and not any(failures.values()), "\n".join(failures.values())
+    assert len(failures) == 3 and not any(failures.values()), "\n".join(failures.values())
