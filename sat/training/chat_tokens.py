@@ -96,10 +96,15 @@ def unfreeze_new_tokens(model: BaseModel, config: TrainConfig) -> None:
     frozen = [t for t in vocabulary.tables_of(model).values() if not getattr(t.weight, "requires_grad", False)]
     if not frozen:  # this run learns them like any other token, so a later LoRA need not
         model.provenance.new_tokens = []
+    adds_tokens = config.add_tokens or config.add_special_tokens or config.chat_template
+    if adds_tokens and not config.chooses_what_trains:  # the rows may be in an earlier LoRA, which is frozen now
+        for table in frozen:
+            for rows in table.token_rows:
+                rows.requires_grad_(True)
     if all(table.token_rows and table.token_rows[0].weight.requires_grad for table in frozen):
         return
     adapters = [mixin for mixin in model.mixins.values() if getattr(mixin, "is_adapter", False) and not mixin.is_merged]
     if adapters and not (config.chooses_what_trains or any(isinstance(mixin, LoraMixin) for mixin in adapters)):
         model.add_mixin(_ROWS_MIXIN, LoraMixin(targets=[]))
-    elif config.add_tokens or config.add_special_tokens or config.chat_template:
+    elif adds_tokens:
         warn("The new tokens' rows are frozen, so they cannot be learnt. Train a LoRA, or word_embeddings and lm_head.")

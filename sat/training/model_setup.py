@@ -18,7 +18,7 @@ from sat.model import ownership, settings
 from sat.model.base_model import BaseModel
 from sat.model.edits import Snapshot
 from sat.model.mixin import BaseMixin
-from sat.model.mixins import LoraMixin, MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
+from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers, layer_number
 from sat.model.pretrained import adapters, loading
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
@@ -202,18 +202,6 @@ def _keeps_half_weights(task: Task, stored: StoredCheckpoint, has_adapter: bool)
     return bool(freezes or has_adapter or stored.frozen) and largest.dtype == half
 
 
-def make_usable_without_autocast(model: BaseModel) -> None:
-    """Cast a trained model to fp32 if it mixes dtypes in a way that runs only under autocast.
-
-    LoRA's matrices and the heads can be in fp32 beside a half-precision base, but other layers cannot.
-    """
-    mixins = model.named_mixins().values()
-    exempt = {id(p) for mixin in mixins if isinstance(mixin, LoraMixin) for p in mixin.own_parameters()}
-    exempt |= {id(p) for mixin in mixins if isinstance(mixin, _HEAD_MIXINS) for p in mixin.parameters()}
-    if len({p.dtype for p in model.parameters() if id(p) not in exempt and p.is_floating_point()}) > 1:
-        model.float()
-
-
 def _new_model(spec: dict[str, Any], config: TrainConfig, task: Task, ranks: int) -> BaseModel:
     """Build a model with random weights. Unless `spec` says otherwise, it fits the tokenizer and `seq_length`."""
     tokenizer = _tokenizer_for_new_model(spec, config)
@@ -236,7 +224,8 @@ def _new_model(spec: dict[str, Any], config: TrainConfig, task: Task, ranks: int
 def load_step(folder: Path, tag: str, ranks: int) -> BaseModel:
     """Load the model from one step of a run, in its stored dtypes, sharded over `ranks` tensor-parallel ranks."""
     overrides = {"model_parallel_size": ranks}
-    return loading.from_pretrained(None, folder, specific_iteration=tag, dtype="auto", overwrite_args=overrides)[0]
+    dtype = loading.AS_STORED
+    return loading.from_pretrained(None, folder, specific_iteration=tag, dtype=dtype, overwrite_args=overrides)[0]
 
 
 def revert_to_version_1_loading(model: BaseModel, step: Manifest) -> None:

@@ -15,6 +15,7 @@ from sat.errors import ConfigError, listing
 from sat.files import user_path
 from sat.model import ownership
 from sat.model.base_model import BaseModel
+from sat.model.pretrained.restoring import make_usable_without_autocast
 from sat.model.pretrained.weights import describe_origin
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
@@ -123,7 +124,7 @@ def run(
         if not received_signal:
             trainer.release(gather)
             if gather and model is None:
-                model_setup.make_usable_without_autocast(trainer.model)
+                make_usable_without_autocast(trainer.model)
             if folder is not None and trainer.progress.step:
                 console.say(f"Step {trainer.progress.step} is in {folder}.")
             if trainer.best_step.best is not None and trainer.best_step.best.last_step is not None:
@@ -275,9 +276,6 @@ def _starting_model(
     return model
 
 
-# Resuming
-
-
 # The summary that a run prints
 
 
@@ -315,11 +313,13 @@ def _describe_extra_models(model: BaseModel, task: Task) -> str:
 
 
 def _describe_starting_weights(model: BaseModel, task: Task) -> list[str]:
-    lines = describe_origin(model, model.provenance.origin) if model.provenance.origin else []
-    if not task.config.chooses_what_trains and model_setup.has_frozen_weights(model, task):
-        lines.append(
-            "Some weights are frozen, for an adapter or as in the checkpoint. train_only: '*' trains them all."
-        )
+    config, origin = task.config, model.provenance.origin
+    lines = [describe_origin(model, origin)] if origin else []
+    # Whoever names an adapter in the config expects the rest to be frozen.
+    names_adapter = any(getattr(model.get_mixin(name), "is_adapter", False) for name in config.mixins or ())
+    expects_frozen = names_adapter or config.chooses_what_trains or getattr(config, "lora_rank", None)
+    if not expects_frozen and model_setup.has_frozen_weights(model, task):
+        lines.append("The weights that were frozen in the checkpoint stay frozen. train_only: '*' trains them all.")
     return lines
 
 

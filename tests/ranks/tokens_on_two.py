@@ -55,6 +55,7 @@ def check_every_engine_trains_new_rows_on_a_base_that_stays_in_bf16(folder):
     config |= {"mixins": {"lora": {"class": "LoraMixin", "r": 2}}}
     layouts = {
         "ddp": {},
+        "zero1": {"zero_stage": 1},
         "zero2": {"zero_stage": 2},
         "zero3": {"zero_stage": 3, "zero_init": True},
         "pipeline": {"pipeline_parallel_size": 2, "gradient_accumulation_steps": 2},
@@ -69,6 +70,23 @@ def check_every_engine_trains_new_rows_on_a_base_that_stays_in_bf16(folder):
         saved, expected = weights(folder / name), weights(folder / "ddp")
         for key, tensor in saved.items():
             close(tensor, expected[key], 2e-2 if "matrix_" in key or "token_rows" in key else 0)
+
+
+def check_fp16_trains_on_a_base_that_stays_in_fp16(folder):
+    base = write_base(folder / "fp16-base", 1003, torch.float16)
+    config = BASE | {"model": str(base), "fp16": True, "initial_loss_scale": 16, "add_tokens": NEW[:2]}
+    config |= {"mixins": {"lora": {"class": "LoraMixin", "r": 2}}}
+    sat.train(config | {"model": {"name": str(base), "dtype": "float32"}, "save": str(folder / "wide")})
+    layouts = {
+        "fp16-ddp": {},
+        "fp16-pipeline": {"pipeline_parallel_size": 2, "gradient_accumulation_steps": 2},
+        "fp16-tensor": {"model_parallel_size": 2, "gradient_accumulation_steps": 2},
+    }
+    for name, layout in layouts.items():
+        sat.train(config | layout | {"save": str(folder / name), "exit_interval": 2})
+        model = sat.train(config | layout | {"save": str(folder / name)})
+        assert {p.dtype for p in model.parameters() if not p.requires_grad} == {torch.float16}, name
+        close(*(torch.tensor([line["loss"] for line in lines(folder / run)]) for run in (name, "wide")), 2e-3)
 
 
 if __name__ == "__main__":

@@ -116,6 +116,18 @@ def test_only_the_new_rows_have_optimizer_state_and_the_old_ones_keep_their_bits
         assert torch.equal(after[name][:259], before[name])
 
 
+def test_tokens_that_a_second_lora_adds_are_learnt(capsys):
+    first = sat.train(RUN | {"add_tokens": ["no"], "train_iters": 1})
+    assert "New: lora.\n" in capsys.readouterr().err
+    config = RUN | {"model": "run", "mixins": {"second": LORA["lora"]}, "add_tokens": ["ok"], "save": "second"}
+    sat.train(config | {"exit_interval": 2})
+    model = sat.train(config)
+    lora = model.get_mixin("lora")
+    assert not torch.equal(lora.token_rows["output"].weight[-1], model.mixins["lm"].lm_head.weight[-1])
+    for path, layer in first.get_mixin("lora").layers().items():
+        close(lora.layers()[path].own_parameters(), layer.own_parameters(), 0)
+
+
 def test_plain_text_changes_neither_the_end_tokens_nor_what_trains():
     model = sat.train(RUN | {"train_data": "texts.jsonl", "train_iters": 1})
     assert model.config.eos_token_id == END_OF_TEXT

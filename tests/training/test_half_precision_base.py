@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sat
 from runs import BASE, figures, lines, weights
 from sat import AutoModel
 from sat.model import MistralModel
+from sat.training import Callback
 from support import Operations, close, ids, tiny
 
 LORA = {"class": "LoraMixin", "r": 3, "lora_alpha": 6}
@@ -70,4 +72,27 @@ def test_a_run_that_stored_its_base_in_fp32_still_resumes(config):
 def test_a_model_whose_own_layers_trained_comes_back_in_one_dtype(config):
     model = sat.train(config | {"mixins": {"lora": LORA | {"modules_to_save": "lm_head"}}})
     assert model(ids())[0].dtype == torch.float32
-    assert weights("run")["transformer.word_embeddings.weight"].dtype.itemsize == 2
+    assert torch.equal(AutoModel.from_pretrained("run", dtype="auto")[0](ids())[0], model(ids())[0])
+    [frozen] = Path("run/frozen").iterdir()
+    assert load_file(frozen)["transformer.word_embeddings.weight"].dtype.itemsize == 2
+
+
+@pytest.mark.quick_cases(1)
+def test_a_callback_can_call_a_model_of_which_only_some_layers_train(config):
+    class Generates(Callback):
+        def on_train_begin(self, state):
+            self.logits = state.model(ids())[0]
+            state.model.generate(ids(), max_new_tokens=2)
+
+    callback = Generates()
+    sat.train(config | {"mixins": None, "freeze_layers": 1, "train_iters": 1, "save": None}, callbacks=[callback])
+    close(callback.logits.float(), AutoModel.from_pretrained("base")[0](ids())[0], 0.1)
+
+
+@pytest.mark.quick_cases(1)
+def test_a_lora_run_starts_with_one_short_line_on_its_weights(config, capsys):
+    sat.train(config | {"train_iters": 1})
+    log = capsys.readouterr().err
+    assert "base. New: lora.\n" in log and "train_only" not in log
+    sat.train(config | {"train_iters": 1, "model": "run", "mixins": None, "save": None})
+    assert "stay frozen. train_only" in capsys.readouterr().err

@@ -213,8 +213,8 @@ def test_an_encoder_alone_gets_a_new_decoder_and_says_so(kind, pretrained, photo
     capsys.readouterr()
     settings = {"model": {"name": tmp_path / "encoder"} | DECODER, "lr": 0, "save": tmp_path / "run"}
     model = sat.train(RUN | settings | {"train_data": photos})
-    unused = "nothing" if kind == "ViTMAEModel" else "mixins.cls"
-    assert f"encoder. Not loaded: {unused}. New: decoder." in capsys.readouterr().err
+    unused = "" if kind == "ViTMAEModel" else " Not loaded: mixins.cls."
+    assert f"encoder.{unused} New: decoder." in capsys.readouterr().err
     image, noise = torch.randn(2, 3, 16, 16), {"noise": torch.arange(16.0).expand(2, -1)}
     expected = theirs(image, **noise)[0] if kind == "ViTMAEModel" else theirs.vit(image)[0]
     visible = {"visible": torch.arange(4).expand(2, -1)} if kind == "ViTMAEModel" else {}
@@ -282,7 +282,7 @@ def test_the_encoder_becomes_a_classifier_and_goes_to_transformers(way, pretrain
     sat.train(RUN | settings | way | {"eval_interval": 60, "lr": 3e-2 if way else 3e-3, "save": tmp_path / "run"})
     report = next(line for line in capsys.readouterr().err.splitlines() if line.startswith("Loaded"))
     assert "Not loaded: decoder." in report and "mixins.cls" in report.partition("New")[2]
-    assert ("matrix_A" in report) == ("mixins" in way)
+    assert ("New: lora, " in report) == ("mixins" in way)
     model, source = (AutoModel.from_pretrained(folder)[0] for folder in (tmp_path / "run", pretrained))
     assert lines(tmp_path / "run")[-1]["val_accuracy"] == pytest.approx(evaluate(model, photos).accuracy) == 1
     kept = model.transformer.layers[1].mlp.dense_4h_to_h.weight

@@ -63,9 +63,28 @@ def build_and_load(
         _restore_attributes(model, builder, strict is False or getattr(args, "force_inference", False))
         lineage.note_loaded(model, stored)
     _delete_left_out(model, builder)
+    is_partly_frozen_run = stored.manifest is not None and stored.manifest.frozen_files
+    if dtype is None and is_partly_frozen_run and not keeps_each_dtype:
+        make_usable_without_autocast(model)
     if None in builder.mixins.values() and not any(p.requires_grad for p in model.parameters()):
         model.requires_grad_(True)  # the only mixin that trained was left out
     return model, args
+
+
+def make_usable_without_autocast(model: HookedModel) -> None:
+    """Cast a trained model to fp32 if it mixes dtypes in a way that runs only under autocast.
+
+    LoRA's matrices and the heads can be in fp32 beside a half-precision base, but other layers cannot.
+    """
+    heads = tuple(mixin_registry.get(name, "sat") for name in ("MLPHeadMixin", "ScoreHeadMixin", "ValueHeadMixin"))
+    exempt: set[int] = set()
+    for mixin in model.named_mixins().values():
+        if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
+            exempt.update(map(id, mixin.own_parameters()))
+        elif isinstance(mixin, heads):
+            exempt.update(map(id, mixin.parameters()))
+    if len({p.dtype for p in model.parameters() if id(p) not in exempt and p.is_floating_point()}) > 1:
+        model.float()
 
 
 def _build(builder: ModelBuilder) -> tuple[HookedModel, argparse.Namespace]:

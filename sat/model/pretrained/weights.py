@@ -366,16 +366,30 @@ def origin_of(model: nn.Module, match: WeightMatch, prefix: str) -> Origin:
     return Origin(match.stored.place, frozenset(loaded), _shorten_keys(unused, stored.keys() - set(unused)))
 
 
-def describe_origin(model: nn.Module, origin: Origin) -> list[str]:
-    """Describe for a training log which weights were loaded, which of the checkpoint's were not, and which are new."""
-    names = list(dict.fromkeys(map(plain_path, live_tensors(model))))
+def describe_origin(model: HookedModel, origin: Origin) -> str:
+    """Say where the weights came from, which of the checkpoint's were not loaded, and which are new.
+
+    An adapter's new weights are called by the adapter's name.
+    """
+    live = live_tensors(model)
+    names = list(dict.fromkeys(map(plain_path, live)))
     loaded = [name for name in names if name in origin.loaded]
     new = [name for name in names if name not in origin.loaded]
-    return [
-        f"Loaded {len(loaded)} tensors from {origin.place}: {listing(_shorten_keys(loaded, ()), 6)}. "
-        f"Not loaded: {listing(origin.unused, 6) or 'nothing'}. "
-        f"New: {listing(_shorten_keys(new, loaded), 6) or 'nothing'}."
-    ]
+    adapters = []
+    for name, mixin in model.named_mixins().items():
+        if not getattr(mixin, "is_adapter", False):
+            continue
+        owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
+        own = {plain_path(key) for key, tensor in live.items() if id(tensor) in owned}
+        if own.intersection(new):
+            adapters.append(name)
+            new = [key for key in new if key not in own]
+    sentences = [f"Loaded the weights in {origin.place}."]
+    if origin.unused:
+        sentences.append(f"Not loaded: {listing(origin.unused, 6)}.")
+    if adapters or new:
+        sentences.append(f"New: {listing([*adapters, *_shorten_keys(new, loaded)], 6)}.")
+    return " ".join(sentences)
 
 
 def _shorten_keys(names: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:
