@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 
 import sat
@@ -196,3 +197,20 @@ def test_the_end_of_turn_of_published_templates(name):
     model.tokenizer.bos_token = "<|endoftext|>"
     add_configured_tokens(model, TrainConfig(chat_template=str(path)))
     assert model.tokenizer.convert_ids_to_tokens(end_of_turn_ids(model.tokenizer)) == PUBLISHED[name]
+
+
+def test_a_base_model_that_ends_at_token_0_stops_at_the_templates_token_2():
+    from transformers import AutoModelForCausalLM
+
+    names = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "user", "assistant", "ok", *(f"{n}?" for n in range(8))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: i for i, name in enumerate(names)}, "ok"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(names[:3])
+    model = tiny(MistralModel, vocab_size=len(names), eos_token_id=0, max_sequence_length=64)
+    model.tokenizer = Tokenizer(backend, {"eos_token": names[0], "chat_template": CHATML})
+    model.save_pretrained("zero", "hf")
+    model = sat.train(RUN | {"model": "zero", "mixins": None, "train_iters": 10})
+    main(["export", "run", "exported"])
+    prompt = torch.tensor([model.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=True)])
+    for each in (load("run"), AutoModelForCausalLM.from_pretrained("exported")):
+        assert each.generate(prompt, max_new_tokens=9)[0].tolist() == [*prompt[0].tolist(), 5, 2]
