@@ -25,14 +25,14 @@ COLUMNS = {
     "trl": {},
     "sat-like-trl": {"bf16": True, "checkpoint_activations": True},
     "trl-one-by-one": _NO_RECOMPUTE | _ONE_BY_ONE,
-    "trl-padding-free": _NO_RECOMPUTE | {"padding_free": True},
+    "trl-one-by-one-fp32": _NO_RECOMPUTE | _ONE_BY_ONE | {"bf16": False},
     "sat-like-best": {"bf16": True},
     "sat": {},
 }
 #: The other settings of TRL that `--search` tries, which were slower than its two tuned columns above.
 CANDIDATES = {
     "trl-no-recompute": _NO_RECOMPUTE,
-    "trl-one-by-one-fp32": _NO_RECOMPUTE | _ONE_BY_ONE | {"bf16": False},
+    "trl-padding-free": _NO_RECOMPUTE | {"padding_free": True},
 }
 
 
