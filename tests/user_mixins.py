@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from sat import BaseMixin, last_positions, layer_state, non_conflict, tokenwise
 
 
-class ShortConvolution(BaseMixin):
+class CausalFilter(BaseMixin):
     cacheable = True
 
     @non_conflict

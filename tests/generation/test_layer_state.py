@@ -12,14 +12,14 @@ from sat import BaseMixin, KVCache, last_positions, layer_state, non_conflict
 from sat.errors import CacheError, InputError
 from sat.model.official.blocks.attention import ALiBiMixin, SlidingWindowMixin
 from support import close, gradients, greedy, ids, tiny
-from user_mixins import Changes, Recurrence, ShortConvolution
+from user_mixins import CausalFilter, Changes, Recurrence
 
 MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9, [0] + [1] * 8])
 
 
 def stateful(**settings):
     model = tiny(**settings)
-    model.add_mixin("convolution", ShortConvolution())
+    model.add_mixin("convolution", CausalFilter())
     model.add_mixin("recurrence", Recurrence())
     return model
 

@@ -17,7 +17,7 @@ from sat.model import GPT2Model, convert_checkpoint
 from sat.mpu import operation
 from sat.training.model_io import save_checkpoint
 from support import close, differ, gradients, ids, plain_loss, randomize, same_weights, tiny, tiny_args
-from user_mixins import ShortConvolution
+from user_mixins import CausalFilter
 
 VOCAB = 1001  # divided, with a row of padding
 TOKENS = torch.cat([ids(vocab=VOCAB), torch.tensor([[0, 500, 501, 1000, 0, 500, 501, 1000, 7]])])
@@ -159,7 +159,7 @@ def check_a_hook_that_acts_on_one_rank_does_not_hang_generation(folder):
 
 def check_split_generation_keeps_state_and_falls_back_together(folder):
     model = whole()
-    model.add_mixin("convolution", ShortConvolution())
+    model.add_mixin("convolution", CausalFilter())
     expected = model.generate(TOKENS, max_new_tokens=6, num_beams=2, use_cache=False)
     assert torch.equal(halves(model).generate(TOKENS, max_new_tokens=6, num_beams=2), expected)
     model.add_mixin("sum", RunningSum())
