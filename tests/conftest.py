@@ -38,7 +38,7 @@ def gpt2_folder():
 
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
-    """Gives the folder of a case of `families.py`, by name."""
+    """Gives the folder of a case of `families`, by name."""
     root = tmp_path_factory.mktemp("published")
     return lambda name: families.saved(name, root)
 

@@ -1,84 +1,7 @@
-"""A small random transformers model of each family and variant, with inputs for it and for ours."""
+"""The cases of GPT-2, LLaMA and its near relatives, BERT, T5, ViT and CLIP."""
 
-import functools
-from dataclasses import dataclass, field
+from families.case import BERT, CLIP, CLIP_TEXT, DISTIL, LLAMA, MAE, SIZES, T5, TOKENS, TRAINED, VIT, WINDOW, Case, rope
 
-import torch
-
-from support import randomize
-
-#: Over 1000 and odd, so that a split divides the vocabulary and pads it.
-VOCABULARY, LENGTH, WINDOW = 1003, 14, 4
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-LLAMA = SIZES | TOKENS | {"num_key_value_heads": 2, "max_position_embeddings": 64}
-BERT = SIZES | {"vocab_size": VOCABULARY, "max_position_embeddings": 32}
-DISTIL = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "vocab_size": VOCABULARY}
-T5 = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": VOCABULARY}
-T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 10, "decoder_start_token_id": 0}
-VIT = SIZES | {"image_size": 12, "patch_size": 4}
-MAE = VIT | {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1, "decoder_num_attention_heads": 2}
-CLIP = {"vision_config": VIT, "projection_dim": 10}
-CLIP_TEXT = SIZES | TOKENS | {"hidden_size": 16, "num_hidden_layers": 3, "hidden_act": "gelu"}
-TRAINED = {"original_max_position_embeddings": 16}
-
-
-def rope(rope_type, **values):
-    return LLAMA | {"head_dim": 16, "rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **values}}
-
-
-@dataclass(frozen=True, eq=False)
-class Case:
-    architecture: str
-    kind: str
-    settings: dict = field(repr=False)
-
-    @property
-    def cls(self):
-        import transformers
-
-        return getattr(transformers, self.architecture)
-
-    def build(self):
-        return randomize(self.cls(self.cls.config_class(**self.settings))).eval()
-
-    def inputs(self, padded=True):
-        """Keywords for our model. The second row is padded on the right."""
-        generator = torch.Generator().manual_seed(1)
-        ids = torch.randint(4, VOCABULARY - 1, (2, LENGTH), generator=generator)
-        real = torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 5 * padded]])
-        if self.kind == "clip":
-            ids[torch.arange(2), real.sum(1) - 2] = self.settings["text_config"]["eos_token_id"]
-        text = {"input_ids": ids.masked_fill(~real, "Roberta" in self.architecture), "attention_mask": real.long()}
-        image = {"image": torch.randn(2, 3, 12, 12, generator=generator)}
-        if self.architecture.startswith("Bert"):
-            text["token_type_ids"] = torch.randint(2, ids.shape, generator=generator)
-        return {
-            "decoder": text,
-            "encoder": text,
-            "seq2seq": text | {"decoder_input_ids": ids[:, 1:].flip(1)},
-            "vision": image,
-            "mae": image | {"noise": torch.rand(2, 9, generator=generator)},
-            "clip": text | image,
-        }[self.kind]
-
-    def ours(self, model, inputs):
-        return self._at_real_tokens(model(**inputs)[0], inputs)
-
-    def theirs(self, model, inputs):
-        output = model(**for_transformers(inputs))
-        name = next(name for name in ("logits", "logits_per_image", "last_hidden_state") if name in output)
-        return self._at_real_tokens(output[name], inputs)
-
-    def _at_real_tokens(self, output, inputs):
-        return output[inputs["attention_mask"].bool()] if self.kind == "decoder" else output
-
-
-def for_transformers(inputs):
-    return {"pixel_values" if key == "image" else key: value for key, value in inputs.items()}
-
-
-#: One of each family. Every check runs on these.
 FAMILIES = {
     "gpt2": Case("GPT2LMHeadModel", "decoder", TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "llama": Case(
@@ -116,7 +39,6 @@ FAMILIES = {
     "mae": Case("ViTMAEForPreTraining", "mae", MAE | {"decoder_intermediate_size": 24, "mask_ratio": 0.6}),
     "clip": Case("CLIPModel", "clip", CLIP | {"text_config": CLIP_TEXT | {"eos_token_id": 3}}),
 }
-#: Other options and heads. These are checked against transformers, in both directions.
 VARIANTS = {
     "llama-plain": Case("LlamaForCausalLM", "decoder", SIZES | TOKENS | {"tie_word_embeddings": True}),
     "llama-biases": Case("LlamaForCausalLM", "decoder", LLAMA | {"attention_bias": True, "mlp_bias": True}),
@@ -157,20 +79,3 @@ VARIANTS = {
     "mae-normalised": Case("ViTMAEForPreTraining", "mae", MAE | {"norm_pix_loss": True}),
     "clip-first-configs": Case("CLIPModel", "clip", CLIP | {"text_config": CLIP_TEXT}),
 }
-CASES = FAMILIES | VARIANTS
-
-
-@functools.cache
-def saved(name, root):
-    """The folder that transformers wrote for this case. It is shared, so copy it before any edit."""
-    model = CASES[name].build()
-    if name == "flan-t5":  # transformers 5 ties any new T5, but keeps the published ones' own head
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
-    model.save_pretrained(root / name)
-    return root / name
-
-
-def gradient_of(model, output):
-    model.zero_grad()
-    output.sin().mean().backward()
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
