@@ -98,6 +98,7 @@ def test_the_first_window_is_full_no_token_counts_twice_and_the_mean_is_over_tok
 
 
 @pytest.mark.parametrize("name", [name for name, case in families.FAMILIES.items() if case.kind == "decoder"])
+@pytest.mark.quick_cases(6)
 def test_each_family_gives_the_loss_of_transformers_on_documents_of_mixed_lengths(name, published):
     ours, theirs = AutoModel.from_pretrained(published(name))[0], families.CASES[name].build()
     rows = [ids(1, length, seed=length) for length in (3, 14, 7)]

@@ -7,8 +7,6 @@ import functools
 import importlib
 import pkgutil
 
-import torch
-
 from families.case import T5, VOCABULARY, WINDOW, for_transformers
 
 __all__ = ["CASES", "FAMILIES", "T5", "VOCABULARY", "WINDOW", "for_transformers", "gradient_of", "saved"]
@@ -26,10 +24,7 @@ CASES = FAMILIES | VARIANTS
 @functools.cache
 def saved(name, root):
     """The folder that transformers wrote for this case. It is shared, so copy it before any edit."""
-    model = CASES[name].build()
-    if name == "flan-t5":  # transformers 5 ties any new T5, but keeps the published ones' own head
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
-    model.save_pretrained(root / name)
+    CASES[name].build().save_pretrained(root / name)
     return root / name
 
 

@@ -1,6 +1,8 @@
 """What a case is, and the sizes that cases share."""
 
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
@@ -28,9 +30,34 @@ def rope(rope_type, **values):
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """A class of transformers with a tiny config, and the facts about it that the shared tests need.
+
+    For other inputs or outputs than those of the `kind`s below, subclass it.
+    """
+
     architecture: str
     kind: str
     settings: dict = field(repr=False)
+    _: KW_ONLY
+    #: Changes the random model in place before it is saved, say to fill a buffer.
+    edit: Callable | None = None
+    padding_id: int = 0
+    token_types: bool = False
+    #: False if the inputs leave no room in the context for new tokens.
+    generates: bool = True
+    #: Whether a variant is also sharded over two ranks, as every family is.
+    on_two_ranks: bool = False
+    #: Options of the config that sat does not read, since they change nothing in this model.
+    harmless: tuple[str, ...] = ()
+    #: LoRA targets that PEFT can run too: all of them, and a few, with only some parts of a fused layer.
+    lora_all: tuple[str, ...] = ("attention", "mlp")
+    lora_some: tuple[str, ...] = ("query_key_value:qv", "dense_h_to_4h")
+    #: Parts of the names of sat's parameters for which PEFT has no place, as they are outside any layer of their own.
+    peft_cannot_hold: tuple[str, ...] = ()
+    #: Parts of tensor names as transformers saves them, each with the spelling that an export has.
+    export_respells: dict = field(default_factory=dict)
+    #: Tensors that the model does not use, which an export may add, drop or change.
+    export_differs: tuple[str, ...] = ()
 
     @property
     def cls(self):
@@ -39,7 +66,11 @@ class Case:
         return getattr(transformers, self.architecture)
 
     def build(self):
-        return randomize(self.cls(self.cls.config_class(**self.settings))).eval()
+        model = randomize(self.cls(self.cls.config_class(**copy.deepcopy(self.settings)))).eval()
+        if self.edit is not None:
+            with torch.no_grad():
+                self.edit(model)
+        return model
 
     def inputs(self, padded=True):
         """Keywords for our model. The second row is padded on the right."""
@@ -48,9 +79,9 @@ class Case:
         real = torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 5 * padded]])
         if self.kind == "clip":
             ids[torch.arange(2), real.sum(1) - 2] = self.settings["text_config"]["eos_token_id"]
-        text = {"input_ids": ids.masked_fill(~real, "Roberta" in self.architecture), "attention_mask": real.long()}
+        text = {"input_ids": ids.masked_fill(~real, self.padding_id), "attention_mask": real.long()}
         image = {"image": torch.randn(2, 3, 12, 12, generator=generator)}
-        if self.architecture.startswith("Bert"):
+        if self.token_types:
             text["token_type_ids"] = torch.randint(2, ids.shape, generator=generator)
         return {
             "decoder": text,

@@ -1,6 +1,7 @@
-"""Every family on two ranks, against one."""
+"""Every family on two ranks, against one. To check only some cases, name them: `SAT_TEST_CASES=gpt2,t5`."""
 
 import contextlib
+import os
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,9 @@ from sat.model import EncoderDecoderModel, LLaMAModel, T5Model, convert_checkpoi
 from sat.model.mixins import LoraMixin, RecomputeMixin
 from support import close, ids, randomize, same_weights, tiny
 
-NAMES = [*FAMILIES, "flan-t5", "bert-bare", "llama-biases"]
+NAMES = [name for name, case in CASES.items() if name in FAMILIES or case.on_two_ranks]
+if "SAT_TEST_CASES" in os.environ:
+    NAMES = os.environ["SAT_TEST_CASES"].split(",")
 
 
 def load(folder, size, **options):
@@ -49,7 +52,7 @@ def check_outputs_gradients_and_text_equal_one_ranks(folder):
             same_weights(split, load(source, 2))
             assert sum(p.numel() for p in split.parameters()) < 0.8 * sum(p.numel() for p in whole.parameters())
             compare(case, split, whole)
-            if case.kind in ("decoder", "seq2seq"):
+            if case.kind in ("decoder", "seq2seq") and case.generates:
                 inputs = {key: case.inputs()[key] for key in ("input_ids", "attention_mask")}
                 assert torch.equal(*(model.generate(**inputs, max_new_tokens=6) for model in (split, whole)))
                 loss, expected = (model.loss(**inputs, labels=inputs["input_ids"]) for model in (split, whole))

@@ -14,15 +14,18 @@ import sat.model
 from families import CASES, FAMILIES, WINDOW, gradient_of
 from sat import AutoModel, KVCache
 from sat.cli import split_main
+from sat.data_utils import collate
+from sat.data_utils.packing import join_samples
 from sat.model.families import FAMILIES as BUILT_IN
+from sat.model.fast_paths import undeclared_for_packing
 from sat.model.mixins import LoraMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.training.model_io import save_checkpoint
-from support import close, differ, python, randomize, same_weights
+from support import close, differ, gradients, python, randomize, same_weights
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 every_case = pytest.mark.parametrize("name", CASES)
-# The dynamic case runs past its context length, where generation stops.
-GENERATING = [name for name, case in CASES.items() if case.kind in ("decoder", "seq2seq") and name != "llama-dynamic"]
+GENERATING = [name for name, case in CASES.items() if case.kind in ("decoder", "seq2seq") and case.generates]
+DECODERS = [name for name in GENERATING if CASES[name].kind == "decoder"]
 
 
 def load(folder, **options):
@@ -57,10 +60,11 @@ def test_using_one_family_imports_no_other():
 
 
 @every_case
-@pytest.mark.parametrize("padded", [False, True])
-def test_outputs_equal_transformers(name, padded, published):
-    case, inputs = CASES[name], CASES[name].inputs(padded)
-    close(case.ours(load(published(name)), inputs), case.theirs(load_theirs(name, published(name)), inputs), 1e-4)
+@torch.no_grad()
+def test_outputs_equal_transformers(name, published):
+    case, ours, theirs = CASES[name], load(published(name)), load_theirs(name, published(name))
+    for inputs in (case.inputs(padded=False), case.inputs(padded=True)):
+        close(case.ours(ours, inputs), case.theirs(theirs, inputs), 1e-4)
 
 
 @every_family
@@ -84,11 +88,12 @@ def test_the_export_holds_the_same_tensors_and_transformers_runs_it(name, publis
     case, model = CASES[name], load(published(name))
     model.save_pretrained(tmp_path, "hf")
     before, after = (load_file(folder / "model.safetensors") for folder in (published(name), tmp_path))
-    before = {key.replace("decoder_encoder.layer", "decoder_layers"): tensor for key, tensor in before.items()}
-    spare = before.keys() ^ after.keys()
-    assert spare <= {"cls.predictions.decoder.bias", "lm_head.decoder.bias"}
-    changed = [key for key in before if not torch.equal(before[key], after[key])]
-    assert changed == ["cls.predictions.bias"] * (name == "bert-untied")  # which that model does not use
+    for old, new in case.export_respells.items():
+        before = {key.replace(old, new): tensor for key, tensor in before.items()}
+    for key in case.export_differs:
+        before.pop(key, None)
+        after.pop(key, None)
+    close(after, before, 0)
     close(case.theirs(load_theirs(name, tmp_path), case.inputs()), case.ours(model, case.inputs()), 1e-4)
     returned = load(tmp_path).config
     assert vars(returned) | returned.spelt_out() == vars(model.config) | model.config.spelt_out()
@@ -116,13 +121,16 @@ def test_splitting_and_merging_change_no_bit(name, published, tmp_path):
     assert not split_main([str(published(name)), str(tmp_path / "two"), "--mp", "2"])
     assert not split_main([str(tmp_path / "two"), str(tmp_path / "one"), "--mp", "1", "--format", "hf"])
     model, half = load(published(name)), load_file(tmp_path / "two/1/mp_rank_01_model_states.safetensors")
-    key = next(key for key in half if key.endswith("layers.0.attention.query_key_value.weight"))
-    assert 2 * len(half[key]) == len(model.state_dict()[key])
+    halved = [
+        key for key, tensor in model.state_dict().items() if key in half and 2 * half[key].numel() == tensor.numel()
+    ]
+    assert any(".attention." in key for key in halved) and any(".mlp." in key for key in halved)
     same_weights(load(tmp_path / "two"), model)
     same_weights(load(tmp_path / "one"), model)
 
 
 @every_family
+@pytest.mark.quick_cases(12)
 def test_the_stored_type_is_kept_on_request(name, published, tmp_path):
     case, inputs = CASES[name], CASES[name].inputs()
     load_theirs(name, published(name)).bfloat16().save_pretrained(tmp_path)
@@ -143,10 +151,9 @@ def with_lora(name, published, **options):
 @pytest.mark.parametrize("style", ["all", "some", "shared"])
 @pytest.mark.quick_cases(5)
 def test_peft_runs_our_lora(name, style, published, tmp_path):
-    mlp = [] if name == "mixtral" else ["mlp"]  # PEFT adapts experts in another way
     options = {
-        "all": {"targets": ["attention", *mlp, *["cross_attention"] * (name == "t5")], "use_dora": True},
-        "some": {"targets": ["query_key_value:qv", *["dense_h_to_4h"] * len(mlp)], "use_rslora": True},
+        "all": {"targets": list(CASES[name].lora_all), "use_dora": True},
+        "some": {"targets": list(CASES[name].lora_some), "use_rslora": True},
         "shared": {"split_fused": False},
     }[style]
     case, model = CASES[name], with_lora(name, published, **options)
@@ -173,7 +180,7 @@ def test_we_run_a_lora_of_peft(name, published, tmp_path):
         r=2,
         lora_alpha=3,
         target_modules=targets,
-        fan_in_fan_out=name == "gpt2",
+        fan_in_fan_out=type(theirs.get_submodule(targets[0])).__name__ == "Conv1D",
         rank_pattern={targets[0]: 3},
         alpha_pattern={targets[1]: 7},
     )
@@ -231,6 +238,7 @@ def test_the_model_compiles_into_one_graph(name, published):
 
 @pytest.mark.parametrize("name", GENERATING)
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.quick_cases(24)
 def test_generation_equals_transformers_past_any_window(name, beams, published):
     inputs = {key: CASES[name].inputs()[key].flip(1) for key in ("input_ids", "attention_mask")}
     options = {"max_new_tokens": 3 * WINDOW, "num_beams": beams, "repetition_penalty": 1.0 if beams > 1 else 1.3}
@@ -240,7 +248,8 @@ def test_generation_equals_transformers_past_any_window(name, beams, published):
     assert torch.equal(model.generate(**inputs, **options, use_cache=False), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in GENERATING if CASES[name].kind == "decoder"])
+@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.quick_cases(30)
 @torch.no_grad()
 def test_the_cache_and_padding_change_no_logit(name, published):
     model, inputs = load(published(name)), CASES[name].inputs()
@@ -252,11 +261,22 @@ def test_the_cache_and_padding_change_no_logit(name, published):
     close(torch.cat(steps, 1)[real], torch.cat(alone), 1e-4)
 
 
-#: Options that change nothing in a model of the kinds that we load.
-HARMLESS = {
-    *("use_cache", "pretraining_tp", "initializer_range", "initializer_factor", "reorder_and_upcast_attn"),
-    *("classifier_dropout", "qa_dropout", "seq_classif_dropout", "encoder_stride", "projection_dim"),
-}
+@pytest.mark.parametrize("name", [name for name in DECODERS if name in FAMILIES])
+@pytest.mark.quick_cases(10)
+def test_packed_documents_give_what_each_gives_alone(name, published):
+    model, row, lengths = load(published(name)), CASES[name].inputs()["input_ids"][0], [WINDOW + 2, 2, WINDOW + 2]
+    assert not undeclared_for_packing(model)  # or training would refuse to pack
+    documents = [{"input_ids": part.numpy(), "labels": part.numpy()} for part in row.split(lengths)]
+    losses = [model.loss(**collate(samples, 0)) for samples in ([join_samples(documents)], documents)]
+    close(losses[0], losses[1], 1e-4)
+    close(gradients(model, losses[0]), gradients(model, losses[1]), 1e-4)
+    restarting = torch.cat([torch.arange(length) for length in lengths])
+    alone = torch.cat([model(part[None])[0] for part in row.split(lengths)], 1)
+    close(model(row[None], position_ids=restarting[None])[0], alone, 1e-4)
+
+
+#: Options that change nothing in any model that sat builds. A case lists those of its own family as `harmless`.
+HARMLESS = {"use_cache", "pretraining_tp", "initializer_range", "initializer_factor", "classifier_dropout"}
 
 
 @every_family
@@ -273,8 +293,5 @@ def test_every_option_of_transformers_is_read_or_known_to_be_harmless(name, publ
     theirs = {key for key in config.to_dict() if key not in config.sub_configs}
     theirs |= {f"{part}.{key}" for part in config.sub_configs for key in getattr(config, part).to_dict()}
     known = {*options.keys_read, *family.fixed, *hf_config._MEANINGFUL}
-    assert not [
-        key
-        for key in theirs - known
-        if key.rpartition(".")[2] not in {*HARMLESS, *common} and not key.startswith("summary_")
-    ]
+    harmless = {*HARMLESS, *CASES[name].harmless, *common}
+    assert not [key for key in theirs - known - harmless if key.rpartition(".")[2] not in harmless]

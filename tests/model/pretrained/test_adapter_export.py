@@ -81,12 +81,10 @@ def assert_is_the_same_model(model, folder, format, base):
 @pytest.mark.quick_cases(4)
 def test_embeddings_norms_biases_and_heads_travel_with_the_adapter(name, format, published, tmp_path):
     case, model = CASES[name], load(published(name))
-    # PEFT has no place for a parameter outside any layer, such as CLIP's scale and the tables of MAE's decoder.
-    left = ["query_key_value.weight", "attention.dense.weight", "attention.query.weight", "key_value.weight"]
-    if format == "peft":
-        left += ["logit_scale", *["decoder.transformer.word", "decoder.transformer.position"] * (name == "mae")]
-    else:
-        left = []
+    left = []
+    if format == "peft":  # it has no place for the weights under a LoRA either
+        adapted = [key.partition(".matrix_A")[0] for key in tuned(model.fork()).state_dict() if ".matrix_A" in key]
+        left = [*(f"{layer}.weight" for layer in adapted), *case.peft_cannot_hold]
     trained = [key for key, _ in model.named_parameters() if not any(part in key for part in left)]
     expected = case.ours(tuned(model, *trained), case.inputs())
     model.save_mixin("lora", tmp_path, format)
