@@ -3,14 +3,17 @@
 from sat.ops.activations import register_activation
 from sat.ops.biases import alibi_bias, lazy_bias, relative_bias, with_bias
 from sat.ops.kv_cache import KVCache
-from sat.ops.layernorm import LayerNorm, RMSNorm, register_norm
+from sat.ops.layernorm import Fp32RMSNorm, LayerNorm, OffsetRMSNorm, RMSNorm, register_norm
 from sat.ops.masks import with_prefix, with_window
 from sat.ops.rotary import RotaryEmbedding
+from sat.ops.scores import soft_cap
 from sat.ops.serialized import SerializedEmbedding, SerializedLinear
 
 __all__ = [
+    "Fp32RMSNorm",
     "KVCache",
     "LayerNorm",
+    "OffsetRMSNorm",
     "RMSNorm",
     "RotaryEmbedding",
     "SerializedEmbedding",
@@ -20,6 +23,7 @@ __all__ = [
     "register_activation",
     "register_norm",
     "relative_bias",
+    "soft_cap",
     "with_bias",
     "with_prefix",
     "with_window",

@@ -1,7 +1,7 @@
 """The default attention function, which `attention_fn` runs when no hook replaces it.
 
-A short input takes one call of the kernel. A long one whose mask or bias is lazy is computed in pieces, a document or
-a block of queries at a time, so that memory stays linear in the length.
+A short input takes one call of the kernel. A long one whose mask or bias is lazy, or that has a soft cap or sinks, is
+computed in pieces, a document or a block of queries at a time, so that memory stays linear in the length.
 """
 
 import math
@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sat.errors import InputError
-from sat.kernels import attention as kernel
 from sat.mpu.collectives import gather_from_model_parallel_region
 from sat.mpu.eval_mode import Dropout
 from sat.mpu.random import per_rank_rng
 from sat.ops.biases import described_bias, is_short, slice_block
 from sat.ops.lazy_tensor import can_defer, materialize
 from sat.ops.masks import EVERY_ROW, DescribedMask, KernelForm, KnownMask, described_mask, kernel_form
+from sat.ops.scores import Scoring, grouped_matmul
 
 __all__ = ["attention"]
 
@@ -45,6 +45,10 @@ def attention(
     log_attention_weights: Tensor | None = None,
     scaling_attention_score: bool = True,
     known_masks: Sequence[KnownMask] = (),
+    *,
+    attention_scale: float | None = None,
+    attention_score_cap: float | None = None,
+    attention_sinks: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """Attend from queries [b, n, s, d] to keys and values [b, g, t, d], giving [b, n, s, d].
@@ -52,23 +56,30 @@ def attention(
     In the mask 1 attends and 0 blocks; a wholly blocked query attends evenly. `log_attention_weights` is added to
     the scores. Query head h reads key/value head h // (n / g). With `output_attentions`, the attention weights
     [b, n, s, t] are stored in `output_this_layer`.
+
+    `attention_scale` multiplies the scores in place of 1 / sqrt(d). `attention_score_cap` is a soft cap on the scaled
+    scores. `attention_sinks` [n] gives each head one more logit in its softmax, which has no value.
     """
     query, key, value, bias = query_layer, key_layer, value_layer, log_attention_weights
     mask = _read_mask(attention_mask, known_masks, query.size(2), key.size(2))
-    scale = query.size(-1) ** -0.5 if scaling_attention_score else 1.0
+    if attention_scale is None:
+        attention_scale = query.size(-1) ** -0.5 if scaling_attention_score else 1.0
+    scoring = Scoring(attention_scale, attention_score_cap, attention_sinks)
     dropout = attention_dropout
     is_reported = kwargs.get("output_attentions") and "output_this_layer" in kwargs
     if is_reported or not (dropout is None or type(dropout) in (nn.Dropout, Dropout)):
         # SDPA takes only a dropout probability, and gives no weights.
-        weights = _attention_weights(query, key, mask, bias, scale, dropout)
+        weights = _attention_weights(query, key, mask, bias, scoring, dropout)
         if is_reported:
             name = "cross_attentions" if kwargs.get("cross_attention") else "attentions"
             kwargs["output_this_layer"][name] = gather_from_model_parallel_region(weights.movedim(1, -1)).movedim(-1, 1)
-        return (weights.unflatten(1, (key.size(1), -1)) @ value[:, :, None]).flatten(1, 2)
+        return grouped_matmul(weights, value)
     if not isinstance(dropout, nn.Dropout) or not (dropout.training and dropout.p):
-        return _attend(query, key, value, mask, bias, 0.0, scale)
+        return _attend(query, key, value, mask, bias, scoring)
     with per_rank_rng(query.device):
-        return _attend(query, key, value, mask, bias, dropout.p, scale)
+        return _attend(
+            query, key, value, mask, bias, Scoring(attention_scale, attention_score_cap, attention_sinks, dropout.p)
+        )
 
 
 def _read_mask(mask: Tensor | None, known_masks: Sequence[KnownMask], queries: int, keys: int) -> _Mask:
@@ -98,15 +109,15 @@ def _check_fit(name: str, x: Tensor, queries: int, keys: int) -> None:
         )
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: _Mask, bias: Tensor | None, dropout_p: float, scale: float
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: _Mask, bias: Tensor | None, scoring: Scoring) -> Tensor:
     """Choose between one call of the kernel, a call for each document, and a call for each block of queries."""
     described = mask if isinstance(mask, DescribedMask) else None
+    if not scoring.is_fused and query.size(2) > MAX_JOINED_LENGTH and can_defer():
+        return _attend_by_blocks(query, key, value, mask, bias, scoring)
     if bias is None and mask is None:
-        return kernel.attention(query, key, value, None, dropout_p, False, scale)
+        return scoring.attend(query, key, value, None)
     if bias is None and described is not None and described.is_plain_causal:
-        return kernel.attention(query, key, value, None, dropout_p, True, scale)
+        return scoring.attend(query, key, value, None, causal=True)
     is_lazy = described is not None or described_bias(bias) is not None
     has_segments = bias is None and described is not None and _has_simple_segments(described)
     # On a CPU, a call for each document already pays in a row that is otherwise too short to be cut.
@@ -114,14 +125,14 @@ def _attend(
     splits_early = is_packed and query.is_cpu and query.size(2) > 2 * MAX_JOINED_LENGTH
     if not (is_lazy and can_defer()) or (is_short(query.size(2), key.size(2)) and not splits_early):
         query, sdpa_mask = _sdpa_inputs(query, mask, bias)
-        return kernel.attention(query, key, value, sdpa_mask, dropout_p, False, scale)
+        return scoring.attend(query, key, value, sdpa_mask)
     if has_segments and described is not None:
-        return _attend_by_segments(query, key, value, described, dropout_p, scale)
-    return _attend_by_blocks(query, key, value, mask, bias, dropout_p, scale)
+        return _attend_by_segments(query, key, value, described, scoring)
+    return _attend_by_blocks(query, key, value, mask, bias, scoring)
 
 
 def _attend_by_blocks(
-    query: Tensor, key: Tensor, value: Tensor, mask: _Mask, bias: Tensor | None, dropout_p: float, scale: float
+    query: Tensor, key: Tensor, value: Tensor, mask: _Mask, bias: Tensor | None, scoring: Scoring
 ) -> Tensor:
     """Attend from one block of queries at a time, building only that block of the mask and of the bias."""
     described = mask if isinstance(mask, DescribedMask) else None
@@ -154,12 +165,14 @@ def _attend_by_blocks(
         else:
             part = None
         query, sdpa_mask = _sdpa_inputs(query, part, bias_block(query_span, key_span))
-        return kernel.attention(query, key, value, sdpa_mask, dropout_p, False, scale)
+        return scoring.attend(query, key, value, sdpa_mask)
 
     whole_mask = mask[0] if isinstance(mask, tuple) else mask
     shapes = [x.shape[:-2] for x in (bias, whole_mask) if x is not None]
+    if not scoring.is_fused:  # the scores are stored too
+        shapes.append(query.shape[:2])
     blocks = _plan_blocks(query, keys, described, math.prod(torch.broadcast_shapes(*shapes)))
-    return _run_blocks(query, key, value, blocks, prefix, attend, dropout_p > 0)
+    return _run_blocks(query, key, value, blocks, prefix, attend, scoring.dropout_p > 0)
 
 
 def _sdpa_inputs(query: Tensor, mask: _Mask, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -178,14 +191,16 @@ def _sdpa_inputs(query: Tensor, mask: _Mask, bias: Tensor | None) -> tuple[Tenso
 
 
 def _attention_weights(
-    query: Tensor, key: Tensor, mask: _Mask, bias: Tensor | None, scale: float, edit: Callable[[Tensor], Tensor] | None
+    query: Tensor,
+    key: Tensor,
+    mask: _Mask,
+    bias: Tensor | None,
+    scoring: Scoring,
+    edit: Callable[[Tensor], Tensor] | None,
 ) -> Tensor:
     """Return the attention weights [b, n, s, t] after `edit`, which is dropout or a hook's own function."""
     query, sdpa_mask = _sdpa_inputs(query, mask, bias)
-    scores = (query.unflatten(1, (key.size(1), -1)) @ key[:, :, None].mT).flatten(1, 2) * scale
-    if sdpa_mask is not None:
-        scores = scores.masked_fill(~sdpa_mask, -torch.inf) if sdpa_mask.dtype is torch.bool else scores + sdpa_mask
-    weights = scores.softmax(-1)
+    weights = scoring.weights(query, key, sdpa_mask).to(query.dtype)
     if edit is None:
         return weights
     if type(edit) not in (nn.Dropout, Dropout):
@@ -205,9 +220,7 @@ def _has_simple_segments(mask: DescribedMask) -> bool:
     return mask.window is None or mask.window >= max(map(max, layout.segments))
 
 
-def _attend_by_segments(
-    query: Tensor, key: Tensor, value: Tensor, mask: DescribedMask, dropout_p: float, scale: float
-) -> Tensor:
+def _attend_by_segments(query: Tensor, key: Tensor, value: Tensor, mask: DescribedMask, scoring: Scoring) -> Tensor:
     """Attend within each packed document and each run of padding separately, which needs no mask."""
     assert mask.spec.layout is not None
     segments = mask.spec.layout.segments
@@ -219,9 +232,9 @@ def _attend_by_segments(
         for run, q, k, v in zip(runs, *pieces, strict=True):
             span = slice(start, start + sum(run))
             if len(run) == 1:
-                output = kernel.attention(q, k, v, None, dropout_p, mask.spec.causal, scale)
+                output = scoring.attend(q, k, v, None, mask.spec.causal)
             else:
-                output = kernel.attention(q, k, v, mask.block(span, span, rows), dropout_p, False, scale)
+                output = scoring.attend(q, k, v, mask.block(span, span, rows))
             outputs.append(output.transpose(1, 2))
             start = span.stop
         return outputs

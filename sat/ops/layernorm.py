@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, and the registry of norms by name. A model builds each as `factory(width, eps=...)`."""
+"""LayerNorm, the RMS norms, and the registry of norms by name. A model builds each as `factory(width, eps=...)`."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.precision import at_least_fp32
 from sat.ops.registry import NameRegistry
 
-__all__ = ["LayerNorm", "RMSNorm", "register_norm"]
+__all__ = ["Fp32RMSNorm", "LayerNorm", "OffsetRMSNorm", "RMSNorm", "register_norm"]
 
 LayerNorm = nn.LayerNorm
 
@@ -26,10 +26,36 @@ class RMSNorm(ThreadModeModule):
         self.eps = eps
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return self.normalize(x, self.weight)
+
+    def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Apply the norm with `weight` in place of its own, such as a view whose gradient is summed over ranks."""
+        return rms_norm(x, weight, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.weight.numel()}, eps={self.eps}"
+
+
+class Fp32RMSNorm(RMSNorm):
+    """An RMS norm that also multiplies by its weight in at least fp32, so that a half-precision result rounds once."""
+
+    cacheable = supports_packing = True
+
+    def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return (F.rms_norm(at_least_fp32(x), x.shape[-1:], eps=self.eps) * weight).to(x.dtype)
+
+
+class OffsetRMSNorm(Fp32RMSNorm):
+    """An RMS norm that multiplies by `1 + weight`, in at least fp32, as Gemma's does. Its weight starts at zero."""
+
+    cacheable = supports_packing = True
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
+        super().__init__(hidden_size, eps)
+        nn.init.zeros_(self.weight)
+
+    def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return super().normalize(x, 1 + at_least_fp32(weight))
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
@@ -38,7 +64,9 @@ def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 NormFactory = Callable[..., nn.Module]
-NORMS = NameRegistry[NormFactory]("norm", {"layer": LayerNorm, "rms": RMSNorm})
+NORMS = NameRegistry[NormFactory](
+    "norm", {"layer": LayerNorm, "rms": RMSNorm, "fp32_rms": Fp32RMSNorm, "offset_rms": OffsetRMSNorm}
+)
 
 
 def register_norm(name: str, factory: NormFactory) -> None:

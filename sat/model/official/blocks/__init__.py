@@ -18,9 +18,13 @@ from sat.model.official.blocks.embeddings import (
 )
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
 from sat.model.official.blocks.mlp import RouterMixin
+from sat.model.official.blocks.scores import AttentionCapMixin, AttentionScaleMixin, AttentionSinkMixin
 
 __all__ = [
     "ALiBiMixin",
+    "AttentionCapMixin",
+    "AttentionScaleMixin",
+    "AttentionSinkMixin",
     "ClassifierMixin",
     "ClsMixin",
     "EmbeddingNormMixin",

@@ -19,7 +19,7 @@ from sat.model.mixin import BaseMixin
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.sharded import shape_of
 from sat.ops import alibi_bias, with_bias, with_window
-from sat.ops.layernorm import RMSNorm, rms_norm
+from sat.ops.layernorm import RMSNorm, get_norm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
 
 AttentionFn = Callable[..., Tensor]
@@ -60,16 +60,18 @@ class QKNormMixin(BaseMixin):
     """Applies an RMS norm to each head of the queries and of the keys in self attention.
 
     Each layer has one gain for its queries and one for its keys, shared by all heads. `head_size` is one number, or one
-    for each layer.
+    for each layer. `norm` is the registered name of an `RMSNorm` or a subclass, such as "offset_rms".
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
-    def __init__(self, num_layers: int, head_size: int | Sequence[int], eps: float = 1e-6) -> None:
+    def __init__(self, num_layers: int, head_size: int | Sequence[int], eps: float = 1e-6, norm: str = "rms") -> None:
         super().__init__()
         sizes = head_size if isinstance(head_size, Sequence) else [head_size] * num_layers
-        self.query = nn.ModuleList(RMSNorm(size, eps) for size in sizes)
-        self.key = nn.ModuleList(RMSNorm(size, eps) for size in sizes)
+        self.query = nn.ModuleList(get_norm(norm)(size, eps=eps) for size in sizes)
+        self.key = nn.ModuleList(get_norm(norm)(size, eps=eps) for size in sizes)
+        if not all(isinstance(module, RMSNorm) for module in self.query):
+            raise ConfigError(f"QKNormMixin needs an RMSNorm or a subclass of it, but the norm {norm!r} is neither.")
 
     def attach(self, edit: Editor) -> None:
         for layer_id, (size, _) in head_shapes(self.transformer).items():
@@ -86,7 +88,7 @@ class QKNormMixin(BaseMixin):
         if self.parallel_group.size == 1:
             return norm(x)
         # Each rank has the whole gain but only some heads, so the gain's gradient needs summing.
-        return rms_norm(x, copy_to_model_parallel_region(norm.weight, self.parallel_group), norm.eps)
+        return norm.normalize(x, copy_to_model_parallel_region(norm.weight, self.parallel_group))
 
 
 class SlidingWindowMixin(BaseMixin):

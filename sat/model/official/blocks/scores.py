@@ -1,0 +1,95 @@
+"""Mixins that change how attention scores become weights: a scale, a soft cap, and sinks.
+
+Each only passes a keyword to the default attention. So their order among other mixins does not matter, and a sliding
+window still keeps only its last keys in the cache. Cross attention is left alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sat.errors import ConfigError, MixinError
+from sat.hooks import pre_cache
+from sat.model.edits import Editor
+from sat.model.layers import head_shapes
+from sat.model.mixin import BaseMixin
+from sat.mpu.sharded import ShardedList
+from sat.sharding import ShardSpec
+
+AttentionFn = Callable[..., Tensor]
+
+
+def checked_positive(name: str, value: float) -> float:
+    """Return the argument `name` as a float, or raise unless it is a finite number above 0."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < torch.inf:
+        raise ConfigError(f"{name} must be a finite number above 0, but it is {value!r}.")
+    return float(value)
+
+
+class AttentionScaleMixin(BaseMixin):
+    """Multiplies the attention scores by `scale`, in place of dividing them by the square root of the head size."""
+
+    is_backbone = cacheable = supports_packing = True
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = checked_positive("The scale of the attention scores", scale)
+
+    @pre_cache
+    def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
+        if not kw_args.get("cross_attention"):
+            kw_args["attention_scale"] = self.scale
+        return old_impl(*args, **kw_args)
+
+
+class AttentionCapMixin(BaseMixin):
+    """Applies a soft cap to the scaled attention scores: each becomes `cap * tanh(score / cap)`, as in Gemma 2."""
+
+    is_backbone = cacheable = supports_packing = True
+
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        self.cap = checked_positive("The cap on the attention scores", cap)
+
+    @pre_cache
+    def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
+        if not kw_args.get("cross_attention"):
+            kw_args["attention_score_cap"] = self.cap
+        return old_impl(*args, **kw_args)
+
+
+class AttentionSinkMixin(BaseMixin):
+    """Gives each head a learnt logit that joins its softmax but has no value, so that the head can attend to nothing.
+
+    `sinks[i]` holds the logits [heads] of layer i, which start at `initial`. `num_attention_heads` is the number of
+    query heads over all tensor-parallel ranks.
+    """
+
+    is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+
+    def __init__(self, num_layers: int, num_attention_heads: int, initial: float = 0.0) -> None:
+        super().__init__()
+        self.num_attention_heads, self.sinks = num_attention_heads, ShardedList()
+        for layer_id in range(num_layers):
+            logits = torch.full((num_attention_heads,), float(initial))
+            self.sinks.register_sharded(str(layer_id), logits, ShardSpec(0, (num_attention_heads,)))
+
+    def attach(self, edit: Editor) -> None:
+        layers = self.transformer.layers
+        for layer_id in head_shapes(self.transformer):
+            heads = layers[layer_id].config.num_attention_heads
+            if (len(self.sinks), self.num_attention_heads) != (len(layers), heads):
+                raise MixinError(
+                    f"The sinks are for {len(self.sinks)} layers of {self.num_attention_heads} heads, but the model "
+                    f"has {len(layers)} layers, and {heads} heads in layer {layer_id}."
+                )
+
+    @pre_cache
+    def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
+        if not kw_args.get("cross_attention"):
+            sinks, earlier = self.sinks[kw_args["layer_id"]], kw_args.get("attention_sinks")
+            # Two sinks in one softmax take the same share as one whose exponential is the sum of theirs.
+            kw_args["attention_sinks"] = sinks if earlier is None else torch.logaddexp(sinks, earlier)
+        return old_impl(*args, **kw_args)
