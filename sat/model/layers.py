@@ -180,7 +180,7 @@ class SelfAttention(_Attention, TokenMixer):
             config
         ) == rotary_settings(model)
         if config.is_rotary_emb and not self._follows_model:
-            self.rotary_emb = RotaryEmbedding.from_config(config, build.device)
+            self.rotary_emb = RotaryEmbedding.from_config(config, build.device, persistent=False)
 
     @property
     def stride(self) -> int | list[int]:

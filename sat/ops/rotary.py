@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with the scalings that extend a model's context: linear, dynamic, llama3, yarn."""
+"""Rotary position embeddings (RoPE), with the scalings that extend a model's context, such as YaRN and LongRoPE."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,18 +20,24 @@ _SCALINGS = {
     "dynamic": (("factor", _TRAINED), ()),
     "llama3": (("factor", _TRAINED, "low_freq_factor", "high_freq_factor"), ()),
     "yarn": (("factor", _TRAINED), ("attention_factor", "beta_fast", "beta_slow", "truncate")),
+    "longrope": (("factor", _TRAINED, "short_factor", "long_factor"), ("attention_factor",)),
+    "proportional": (("partial_rotary_factor",), ("factor",)),
 }
+#: The keys of longrope that hold a divisor for each frequency.
+_LISTS = ("short_factor", "long_factor")
 
 
 class RotaryEmbedding(ThreadModeModule):
     """Applies rotary position embeddings to the first `dim` elements of each query and key head.
 
     Element i is rotated together with element i + dim/2, or with i + 1 if `interleaved`.
-    `scaling` is like the `rope_scaling` of transformers, with a `rope_type` of linear, dynamic, llama3 or yarn.
+    `scaling` is like the `rope_scaling` of transformers, with a `rope_type` of linear, dynamic, llama3, yarn, longrope
+    or proportional. The frequencies are part of the state dict only if `persistent` is set.
     """
 
     cacheable = supports_packing = True
     inv_freq: torch.Tensor
+    long_inv_freq: torch.Tensor
 
     def __init__(
         self,
@@ -41,16 +47,24 @@ class RotaryEmbedding(ThreadModeModule):
         *,
         scaling: Mapping[str, Any] | None = None,
         device: Device = None,
+        persistent: bool = True,
     ) -> None:
         super().__init__()
         self.dim, self.interleaved, self.scaling = dim, interleaved, dict(scaling or {})
-        self.register_buffer("inv_freq", frequencies(dim, base, scaling, device))
+        self.register_buffer("inv_freq", frequencies(dim, base, scaling, device), persistent)
         self._kind, self._gain = self.scaling.get("rope_type"), 1.0
         if self._kind == "yarn":
             self._gain = self.scaling.get("attention_factor", 1 + 0.1 * math.log(max(1, self.scaling["factor"])))
+        elif self._kind == "longrope":
+            long = frequencies(dim, base, self.scaling | {"short_factor": self.scaling["long_factor"]}, device)
+            self.register_buffer("long_inv_freq", long, persistent=False)
+            stretch = math.log(max(1, self.scaling["factor"])) / math.log(max(2, self.scaling[_TRAINED]))
+            self._gain = self.scaling.get("attention_factor", math.sqrt(1 + stretch))
 
     @classmethod
-    def from_config(cls, config: TransformerConfig, device: Device = None) -> "RotaryEmbedding":
+    def from_config(
+        cls, config: TransformerConfig, device: Device = None, persistent: bool = True
+    ) -> "RotaryEmbedding":
         """Build the embedding from a config's `rotary_*` settings."""
         return cls(
             config.rotary_size,
@@ -58,14 +72,17 @@ class RotaryEmbedding(ThreadModeModule):
             config.rotary_interleaved,
             scaling=config.rotary_scaling,
             device=device,
+            persistent=persistent,
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "RotaryEmbedding":
         # Half-precision frequencies put far positions at the wrong angle, so a cast only moves them.
-        frequencies = self.inv_freq
+        before = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
-        if self.inv_freq.dtype != torch.float32:
-            self.inv_freq = frequencies.to(self.inv_freq.device)
+        for name, exact in before.items():
+            moved = self.get_buffer(name)
+            if moved.dtype != torch.float32:
+                setattr(self, name, exact.to(moved.device))
         return self
 
     def forward(
@@ -80,7 +97,11 @@ class RotaryEmbedding(ThreadModeModule):
 
         `max_seqlen` and `layer_id` are ignored. Code for SwissArmyTransformer passes them.
         """
-        inv_freq = self._dynamic_frequencies(position_ids) if self._kind == "dynamic" else self.inv_freq
+        inv_freq = self.inv_freq
+        if self._kind == "dynamic":
+            inv_freq = self._dynamic_frequencies(position_ids)
+        elif self._kind == "longrope":
+            inv_freq = torch.where(position_ids.max() >= self.scaling[_TRAINED], self.long_inv_freq, inv_freq)
         angles = position_ids[:, None, :, None].float() * inv_freq
         cos, sin = angles.cos(), angles.sin()
         if self._gain != 1:
@@ -89,8 +110,8 @@ class RotaryEmbedding(ThreadModeModule):
         return self._rotate(query, cos, sin), self._rotate(key, cos, sin)
 
     def follows_length(self, context: int) -> bool:
-        """Whether dynamic scaling makes the angles depend on a pass's length, within a `context` (0 is unlimited)."""
-        return self._kind == "dynamic" and not 0 < context <= self.scaling[_TRAINED]
+        """Whether the scaling makes the angles depend on a pass's length, within a `context` (0 is unlimited)."""
+        return self._kind in ("dynamic", "longrope") and not 0 < context <= self.scaling[_TRAINED]
 
     def _dynamic_frequencies(self, position_ids: torch.Tensor) -> torch.Tensor:
         """Return `inv_freq` under dynamic scaling, where the base grows with the positions past the trained length."""
@@ -115,6 +136,12 @@ def frequencies(dim: int, base: float, scaling: Mapping[str, Any] | None = None,
     check_scaling(scaling)
     if scaling["rope_type"] == "dynamic":
         return plain
+    if scaling["rope_type"] == "longrope":  # these are the frequencies within the trained length
+        if any(len(scaling[key]) != dim // 2 for key in _LISTS):
+            raise ConfigError(f"short_factor and long_factor need {dim // 2} numbers each, one for each rotated pair.")
+        return 1 / (pairs.new_tensor(scaling["short_factor"]) * base ** (2 * pairs / dim))
+    if scaling["rope_type"] == "proportional":  # only the fastest pairs rotate
+        return plain * (pairs < int(scaling["partial_rotary_factor"] * dim // 2)) / scaling.get("factor", 1)
     # Pairs that turn often within the trained length keep their frequency. The others' is divided by the factor.
     kept: torch.Tensor | float = 0.0
     if scaling["rope_type"] == "llama3":
@@ -143,8 +170,16 @@ def check_scaling(scaling: Mapping[str, Any], name: str = "rotary_scaling") -> N
         raise ConfigError(f"{name} sets {listing(unknown)}, which sat does not implement for {kind}.")
     optional_numbers = [key for key in optional if key in scaling and key != "truncate"]
     for key in (*needed, *optional_numbers):
-        if not (type(scaling.get(key)) in (int, float) and 0 < scaling[key] < math.inf):
-            raise ConfigError(f"{name} of the type {kind} needs a positive {key}, but has {scaling.get(key)!r}.")
+        value = scaling.get(key)
+        if key in _LISTS:
+            if not (isinstance(value, list | tuple) and all(map(_is_positive, value))):
+                raise ConfigError(f"{name} of the type {kind} needs positive numbers as {key}, but has {value!r}.")
+        elif not _is_positive(value):
+            raise ConfigError(f"{name} of the type {kind} needs a positive {key}, but has {value!r}.")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
 
 
 def rotary_settings(config: TransformerConfig) -> tuple[Any, ...]:

@@ -44,7 +44,7 @@ class RotaryMixin(BaseMixin):
         for layer_id in transformer.varied_layers:
             config = transformer.layers[layer_id].config
             if rotary_settings(config) != rotary_settings(transformer.config):
-                by_layer[str(layer_id)] = RotaryEmbedding.from_config(config)
+                by_layer[str(layer_id)] = RotaryEmbedding.from_config(config, persistent=False)
         if by_layer:
             self.by_layer = nn.ModuleDict(by_layer)
 

@@ -70,3 +70,21 @@ class WindowConfig(TiedConfig):
     def spelt_out(self) -> dict[str, Any]:
         window = self.sliding_window if any(self.windowed) else None
         return super().spelt_out() | {"sliding_window": window, "sliding_layers": self.windowed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingRotaryConfig(WindowConfig):
+    """The settings of a family whose sliding-window layers have rotary settings of their own.
+
+    `rotary_base` and `rotary_scaling` are then those of the other layers. The model's `layer_spec` must return
+    `spec.replace(**config.rotary_of(spec.layer_id))`.
+    """
+
+    sliding_rotary_base: float = setting(10000.0, "rotary_base of the layers with the window", flag=False, low=1)
+    sliding_rotary_scaling: dict[str, Any] | None = setting(None, "rotary_scaling of those layers", flag=False)
+
+    def rotary_of(self, layer_id: int) -> dict[str, Any]:
+        """Return the rotary settings that this layer has in place of the model's."""
+        if not self.windowed[layer_id]:
+            return {}
+        return {"rotary_base": self.sliding_rotary_base, "rotary_scaling": self.sliding_rotary_scaling}
