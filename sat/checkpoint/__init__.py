@@ -4,8 +4,9 @@ To load, save or convert a model, use `from_pretrained`, `save_pretrained` or `s
 exported here are for describing a new architecture's Hugging Face format.
 """
 
-from sat.checkpoint.hf_config import ACTIVATION_NAMES, Derived, Field, HuggingFaceFormat, Options
+from sat.checkpoint.hf_config import ACTIVATION_NAMES, Derived, Field, HuggingFaceFormat, Options, prediction_layers
 from sat.checkpoint.hf_names import ByHead, Concat, Either, NameMap, Rows, Split, Transpose, under
+from sat.checkpoint.multimodal import Multimodal
 
 __all__ = [
     "ACTIVATION_NAMES",
@@ -15,10 +16,12 @@ __all__ = [
     "Either",
     "Field",
     "HuggingFaceFormat",
+    "Multimodal",
     "NameMap",
     "Options",
     "Rows",
     "Split",
     "Transpose",
+    "prediction_layers",
     "under",
 ]

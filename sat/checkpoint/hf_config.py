@@ -9,6 +9,7 @@ from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from sat.checkpoint.hf_names import NameMap
+from sat.checkpoint.multimodal import Multimodal
 from sat.config import LINEAR_LAYERS, TransformerConfig
 from sat.errors import CheckpointError, ConfigError
 
@@ -52,6 +53,8 @@ _IRRELEVANT = (
 )
 #: What a field's `read` may raise if an option has the wrong type or shape.
 _MALFORMED = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError)
+#: More than any model has. It keeps a damaged config from taking long.
+_MAX_PREDICTION_LAYERS = 64
 
 
 class Options:
@@ -157,6 +160,16 @@ class HuggingFaceFormat:
     settings: Mapping[str, Any] = field(default_factory=dict)
     #: sat settings that an export may lose, because the model computes the same either way.
     free: Sequence[str] = ()
+    #: The multimodal checkpoints that have this family as their text model.
+    inside: Sequence[Multimodal] = ()
+    #: Returns the modules that a file with this config may hold although the model does not run them. Loading skips
+    #: them, with a warning. `prediction_layers` is such a function.
+    left_out: Callable[[Options], Sequence[str]] | None = None
+
+    @property
+    def model_types(self) -> list[str]:
+        """Every `model_type` that this format reads."""
+        return [self.model_type, *(outer.model_type for outer in self.inside)]
 
     def read_config(self, theirs: Mapping[str, Any], place: str, tensors: Collection[str] = ()) -> dict[str, Any]:
         """Convert the content of an HF `config.json` to sat settings, or raise for an option that sat lacks.
@@ -204,6 +217,17 @@ class HuggingFaceFormat:
             names = ["use_bias" if name == "biased_layers" and config.biased_layers is None else name for name in lost]
             settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
             raise CheckpointError(f"transformers' {self.architecture} has nothing like {settings}. Use another format.")
+
+
+def prediction_layers(options: Options) -> list[str]:
+    """Return the modules for multi-token prediction, which only serve to draft tokens, for a format's `left_out`.
+
+    Files keep them under `mtp`, or as further layers after the model's last.
+    """
+    first, count = options.get("num_hidden_layers"), options.get("num_nextn_predict_layers")
+    if not (type(first) is int and type(count) is int):
+        return ["mtp"]
+    return ["mtp", *(f"model.layers.{first + index}" for index in range(min(count, _MAX_PREDICTION_LAYERS)))]
 
 
 def copied_options(family: HuggingFaceFormat, content: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:

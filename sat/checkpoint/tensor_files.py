@@ -7,6 +7,7 @@ first read, so finding damage takes no second pass, and a tensor-parallel rank v
 
 import argparse
 import json
+import math
 import mmap
 import os
 import pickle
@@ -149,6 +150,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -181,8 +183,9 @@ def read_safetensors(path: Path, fix: str | None = _COPY_AGAIN) -> dict[str, Laz
                 entry = file.get_slice(name)
                 if entry.get_dtype() not in _DTYPES:
                     raise CheckpointError(f"{path}: {name} has the type {entry.get_dtype()}, which sat cannot read.")
-                fetch = StoredBytes(partial(_fetch, path, stamp, name), partial(_read_into, path, stamp, offset))
-                tensors[name] = LazyTensor(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], fetch)
+                shape, dtype = tuple(entry.get_shape()), _DTYPES[entry.get_dtype()]
+                fetch = partial(_fetch, path, stamp, offset, shape, dtype)
+                tensors[name] = LazyTensor(shape, dtype, StoredBytes(fetch, partial(_read_into, path, stamp, offset)))
                 offset += tensors[name].nbytes
     except SafetensorError as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error}). {_damage_hint(path)}") from None
@@ -284,11 +287,20 @@ def _read_into(path: Path, stamp: tuple[int, int], offset: int, buffer: memoryvi
             yield piece
 
 
-def _fetch(path: Path, stamp: tuple[int, int], name: str, box: Box) -> torch.Tensor:
+def _fetch(
+    path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: torch.dtype, box: Box
+) -> torch.Tensor:
+    """Return a part of the tensor that starts at the byte `offset`, as a view of the mapped file.
+
+    The file is mapped anew for each read, so that its pages leave this process as soon as the result is dropped. The
+    safetensors library would parse the whole header each time, which makes a load quadratic in the number of tensors.
+    """
     _refuse_if_changed(path, stamp)
-    # Map the file anew for each read, so that its pages leave this process as soon as the result is dropped.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)[box]
+    end = offset + math.prod(shape) * dtype.itemsize
+    data = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8, device="cpu")[offset:]
+    if offset % dtype.itemsize:  # early versions of the library did not align their tensors
+        data = data.clone()
+    return data.view(dtype).view(shape)[box]
 
 
 class _Unread:

@@ -62,9 +62,14 @@ def _verify(args: argparse.Namespace) -> None:
 
 def _describe_files(stored: Any) -> list[str]:
     """Return the lines of `sat inspect` that say where a checkpoint is, and its format, shards and dtypes."""
+    stored.keep_stored_dtype()
     shards, manifest = stored.shards, stored.manifest
     if stored.hugging_face:
         origin = "Hugging Face"
+        if stored.quantization:
+            origin += f", {stored.quantization.method} (the sizes and types below are those after widening)"
+        if stored.left_out:
+            origin += f", without {listing(stored.left_out)}"
     elif manifest is None:
         origin = "SwissArmyTransformer"
     else:

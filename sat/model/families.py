@@ -16,6 +16,8 @@ class Family(NamedTuple):
     file: str
     #: The `model_type` in a Hugging Face `config.json`, or None if transformers has no such model.
     model_type: str | None
+    #: The `model_type` of each multimodal checkpoint that has this family as its text model.
+    inside: tuple[str, ...] = ()
 
 
 FAMILIES = (

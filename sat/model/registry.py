@@ -126,12 +126,12 @@ def class_for_model_type(model_type: object, place: str) -> Any:
     A built-in family comes first, and then the most recently defined class that declares such a format. `place` names
     the config file in the error.
     """
-    builtin = {family.model_type: family.class_name for family in FAMILIES if family.model_type}
+    builtin = {name: family.class_name for family in FAMILIES for name in (family.model_type, *family.inside) if name}
     imported = {}
     for cls in model_registry.imported():
         hf_format = vars(cls).get("hugging_face")
         if hf_format is not None:
-            imported[hf_format.model_type] = cls
+            imported |= dict.fromkeys(hf_format.model_types, cls)
     if isinstance(model_type, str):
         if model_type in builtin:
             return model_registry.get(builtin[model_type], "sat")

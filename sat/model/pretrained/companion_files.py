@@ -95,7 +95,10 @@ def write(files: Mapping[str, bytes], config: Mapping[str, Any], stage: Path) ->
 
 def _paths(stored: StoredCheckpoint) -> dict[str, Path]:
     root = stored.folder.root
-    return {name: root / name for name in own_companions(stored.folder)}
+    names = own_companions(stored.folder)
+    if stored.multimodal is not None:  # the text model takes no images
+        names = [name for name in names if kind_of(name) != "processor"]
+    return {name: root / name for name in names}
 
 
 def _read(stored: StoredCheckpoint, paths: Mapping[str, Path]) -> dict[str, bytes]:

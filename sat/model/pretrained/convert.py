@@ -86,6 +86,8 @@ def convert_checkpoint(
             f"from_pretrained and save it, or run sat export with --merge-lora or --without {ADAPTER_NAME}."
         )
 
+    if dtype is None:
+        stored.keep_stored_dtype()
     companions = companion_files.files_of_checkpoint(stored)
     checkpoint = _read(stored, world, spec_file, [replicate] if isinstance(replicate, str) else replicate)
     checkpoint = saving.for_folder(checkpoint, destination, {str(kind_of(name)) for name in companions})
@@ -106,6 +108,7 @@ def convert_checkpoint(
         shards = [tensors]
     else:
         shards = writer.plan_shards(checkpoint, world, format)
+    stored.warn_about_left_out()
     sizes = [_size_in_bytes(shard) for shard in shards]
     if not dry_run:
         with staged(destination, overwrite, overwriting.prepare_overwrite) as stage, _progress_bar(sum(sizes)) as bar:

@@ -148,6 +148,8 @@ def from_pretrained(
     dtype = dtype or kwargs.get("params_dtype") or settings.dtype_from_args(asked) or torch.float32
     keeps_each_dtype = dtype == AS_STORED
     dtype = None if dtype in ("auto", AS_STORED) else settings.as_dtype(dtype)
+    if dtype is None:
+        stored.keep_stored_dtype()
     companions = companion_files.load(stored, adapter)
 
     size = builder.values["model_parallel_size"]
@@ -164,6 +166,7 @@ def from_pretrained(
     if build_only:
         model.to(device=device, dtype=dtype)
         return model, args
+    stored.warn_about_left_out()
     if adapter is not None:
         _load_adapter(model, adapter)
     if getattr(args, "mode", "inference") == "inference":

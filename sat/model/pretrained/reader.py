@@ -6,16 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sat.checkpoint import version1_runs
+from sat.checkpoint.dequantize import Quantization
 from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder, chosen_iteration, open_folder
-from sat.checkpoint.hf_config import HuggingFaceFormat, copied_options
+from sat.checkpoint.hf_config import HuggingFaceFormat, Options, copied_options
 from sat.checkpoint.hf_names import NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.manifest import Manifest
+from sat.checkpoint.multimodal import Multimodal, module_holding
 from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merge_shards, specs_by_name
 from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig, check_field
-from sat.errors import CheckpointError, ConfigError
+from sat.errors import CheckpointError, ConfigError, listing, warn
 from sat.model.registry import class_for_model_type, model_registry
 from sat.resources import locate
 from sat.sharding import ShardSpec
@@ -36,6 +40,8 @@ class StoredCheckpoint:
         #: The caller's settings that affect how Hugging Face tensors map to sat's. Set it before `names` is read.
         self.layout: dict[str, Any] = {}
         self.config_file: Path = folder.config_file
+        #: The type that quantised weights are widened to. fp32 holds them exactly. None is that of the other weights.
+        self._widened_dtype: torch.dtype | None = torch.float32
 
     @property
     def place(self) -> str:
@@ -62,14 +68,18 @@ class StoredCheckpoint:
             return (self.manifest.settings if self.manifest else {}) | self.folder.config
         cls = self.model_class()
         assert cls.hugging_face is not None
-        tensors = self.folder.tensors if self._reads_weights and self.folder.has_weights else ()
+        tensors = self.hf_tensors if self._reads_weights and self.folder.has_weights else ()
+        options = dict(self.hf_config)
+        if self.quantization is not None:  # the model is built for the widened weights
+            del options["quantization_config"]
         try:
-            settings = cls.hugging_face.read_config(self.folder.config, str(self.config_file), tensors)
+            settings = cls.hugging_face.read_config(options, str(self.config_file), tensors)
         except CheckpointError:
             # An invalid size makes the options that depend on it look wrong, so report the size instead.
             self.check_hugging_face_values(cls.config_class)
             raise
-        _refuse_other_causality(self.folder, cls.architecture_defaults.get("is_causal", False), bool(cls.part_names))
+        is_causal = cls.architecture_defaults.get("is_causal", False)
+        _refuse_other_causality(options, self.config_file, is_causal, bool(cls.part_names))
         return {"model_class": cls.__name__, **cls.architecture_defaults, **settings}
 
     @property
@@ -114,6 +124,68 @@ class StoredCheckpoint:
         return self.model_class().hugging_face if isinstance(self.folder, HuggingFaceFolder) else None
 
     @cached_property
+    def multimodal(self) -> Multimodal | None:
+        """The kind of multimodal checkpoint that this is, if only its text model is read; otherwise None."""
+        kinds = self.hugging_face.inside if self.hugging_face else ()
+        return next((kind for kind in kinds if kind.model_type == self.folder.config.get("model_type")), None)
+
+    @cached_property
+    def hf_config(self) -> dict[str, Any]:
+        """The content of a Hugging Face `config.json`, or of its text model's part if only that is read."""
+        if self.multimodal is None or self.hugging_face is None:
+            return self.folder.config
+        return self.multimodal.text_config(self.folder.config, self.hugging_face.model_type, str(self.config_file))
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """How the weights in a Hugging Face folder are quantised, or None if they are not."""
+        option = self.hf_config.get("quantization_config") if self.hugging_face else None
+        return Quantization.from_config(option, str(self.config_file)) if option else None
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """The modules in a Hugging Face folder that the model does not run, such as a vision tower."""
+        if self.hugging_face is None or not isinstance(self.folder, HuggingFaceFolder):
+            return []
+        modules = self.multimodal.tower_modules if self.multimodal else []
+        if self.hugging_face.left_out is not None:
+            modules += self.hugging_face.left_out(Options(self.hf_config, ()))
+        if not modules:
+            return []
+        found = {module_holding(self._text_name(name), modules) for name in self.folder.tensors}
+        return [module for module in modules if module in found]
+
+    @cached_property
+    def hf_tensors(self) -> dict[str, LazyTensor]:
+        """The model's tensors in a Hugging Face folder, under the names that the family's name map expects."""
+        assert isinstance(self.folder, HuggingFaceFolder)
+        tensors = {}
+        for stored_name, tensor in self.folder.tensors.items():
+            name = self._text_name(stored_name)
+            if name in tensors:
+                raise CheckpointError(f"{self.place} holds {name} twice, in two spellings. Remove one of them.")
+            if module_holding(name, self.left_out) is None:
+                tensors[name] = tensor
+        return tensors
+
+    def _text_name(self, name: str) -> str:
+        return self.multimodal.text_name(name) if self.multimodal else name
+
+    def warn_about_left_out(self) -> None:
+        """Tell the user which parts of the checkpoint are not read."""
+        if self.left_out:
+            result = "It is the text model alone, and takes no images or sound"
+            if self.multimodal is None:
+                result = "The model's results do not depend on them"
+            warn(f"These parts of {self.place} are left out: {listing(self.left_out)}. {result}.")
+
+    def keep_stored_dtype(self) -> None:
+        """Widen quantised weights to the type of the checkpoint's other weights, and not to fp32."""
+        self._widened_dtype = None
+        if self.quantization is not None:
+            vars(self).pop("shards", None)
+
+    @cached_property
     def names(self) -> NameMap | None:
         """The map between the folder's tensor names and sat's, for a Hugging Face folder; otherwise None."""
         family = self.hugging_face
@@ -125,9 +197,11 @@ class StoredCheckpoint:
         if isinstance(self.folder, SatFolder):
             ties = self.manifest.ties if self.manifest else {}
             return [{name: t for name, t in shard.items() if name not in ties} for shard in self.folder.shards]
-        names, tensors = self.names, self.folder.tensors
+        names, tensors = self.names, self.hf_tensors
         assert names is not None
         try:
+            if self.quantization is not None:
+                tensors = self.quantization.widened(tensors, self._widened_dtype)
             return [names.to_sat(tensors)]
         except CheckpointError as error:
             raise CheckpointError(f"{self.place}: {error}") from None
@@ -169,7 +243,7 @@ class StoredCheckpoint:
         """
         if self.hugging_face is None:
             return
-        for name, (key, value) in copied_options(self.hugging_face, self.folder.config).items():
+        for name, (key, value) in copied_options(self.hugging_face, self.hf_config).items():
             if in_use is None or in_use.get(name) is value:
                 check_field(cls, name, value, shown_as=f"{self.config_file}: {key}")
 
@@ -209,15 +283,15 @@ def open_checkpoint(
     return StoredCheckpoint(open_folder(folder, chosen_iteration(folder, iteration)), weights)
 
 
-def _refuse_other_causality(folder: HuggingFaceFolder, is_causal: bool, has_parts: bool) -> None:
+def _refuse_other_causality(content: Mapping[str, Any], file: Path, is_causal: bool, has_parts: bool) -> None:
     """Refuse a Hugging Face config whose `is_causal` contradicts the architecture.
 
     transformers 5 accepts that key in any config, nested ones too, as a switch for the attention mask.
     """
-    nested = [value for value in folder.config.values() if isinstance(value, dict)]
-    for config in (folder.config, *nested):
+    nested = [value for value in content.values() if isinstance(value, dict)]
+    for config in (content, *nested):
         if "is_causal" in config and (has_parts or bool(config["is_causal"]) != bool(is_causal)):
             raise CheckpointError(
-                f"{folder.config_file} sets is_causal={config['is_causal']!r}, which sat does not implement for "
-                f"{folder.config.get('model_type')}. Remove it, and choose the attention with attention_mask=."
+                f"{file} sets is_causal={config['is_causal']!r}, which sat does not implement for "
+                f"{content.get('model_type')}. Remove it, and choose the attention with attention_mask=."
             )

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sat.checkpoint import checksums, original_sat, overwriting, writer
-from sat.checkpoint.folders import SatFolder
+from sat.checkpoint.folders import HF_CONFIG, HuggingFaceFolder, SatFolder
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
-from sat.errors import CheckpointError, listing, warn
+from sat.errors import CheckpointError, DestinationExistsError, listing, warn
 from sat.files import user_path
 from sat.model import mixin_stack, settings
 from sat.model.core import HookedModel
@@ -173,8 +173,24 @@ def for_folder(checkpoint: Checkpoint, destination: Path, companion_kinds: Colle
 
     `companion_kinds` are the kinds of file, such as "tokenizer", that the new checkpoint brings itself.
     """
+    _refuse_losing_parts(destination)
     leftovers = overwriting.leftovers(destination, companion_kinds)
     return dataclasses.replace(checkpoint, manifest=dataclasses.replace(checkpoint.manifest, leftovers=leftovers))
+
+
+def _refuse_losing_parts(destination: Path) -> None:
+    """Refuse to save over weights that loading leaves out, such as a vision tower, since no save has them."""
+    if not (destination / HF_CONFIG).is_file():
+        return
+    try:
+        left_out = StoredCheckpoint(HuggingFaceFolder(destination)).left_out
+    except CheckpointError:  # it holds no model that sat could have loaded
+        return
+    if left_out:
+        raise DestinationExistsError(
+            f"{destination} also holds {listing(left_out)}, which sat does not load, so saving over it would lose "
+            "them. Choose another folder."
+        )
 
 
 def copy_named_paths(root: Path, names: Iterable[str], stage: Path) -> None:
