@@ -127,7 +127,7 @@ def class_for_model_type(model_type: object, place: str) -> Any:
     the config file in the error.
     """
     builtin = {name: family.class_name for family in FAMILIES for name in (family.model_type, *family.inside) if name}
-    imported = {}
+    imported: dict[str, Any] = {}
     for cls in model_registry.imported():
         hf_format = vars(cls).get("hugging_face")
         if hf_format is not None:

@@ -17,7 +17,7 @@ from sat.errors import CheckpointError, listing
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import plain_path
-from sat.model.pretrained import adapter_tokens, hf_export
+from sat.model.pretrained import adapter_tokens, hf_export, peft_multimodal
 from sat.model.pretrained.base_diff import (
     BaseDiff,
     describe_unopened,
@@ -133,6 +133,9 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         "bias": saved.bias,
         **token_option,
     }
+    outer = diff.base.open().multimodal if diff.base else None
+    if outer is not None and (outer.causal_lm_has_towers or score is not None):  # PEFT will load the base whole
+        config, tensors = peft_multimodal.for_whole_model(outer, config, tensors)
     return PeftAdapter(config, tensors, diff, None if score is None else mixin_recipe(model, score))
 
 

@@ -4,12 +4,15 @@ PEFT has one pair of LoRA matrices for each linear layer of transformers. sat ma
 as with Q, K and V, so the matrices must be rearranged in the same way as the weights.
 """
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from sat.checkpoint.folders import PEFT_CONFIG
 from sat.checkpoint.hf_names import Concat, Layout, NameMap, Split, Transpose
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError
@@ -20,6 +23,8 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 #: sat's extra file, for what PEFT's config has no place for: class names, and how to recognise the base.
 EXTRAS, EXTRAS_FORMAT, EXTRAS_VERSION = "sat_adapter.json", "sat-peft-extras", 1
 KEY_PREFIX = "base_model.model."
+#: Maps two of PEFT's options to those that give single modules another value.
+PATTERNS = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}
 #: A decoder's classification head: the name of sat's mixin, and the key of its weight in sat and in transformers.
 SCORE_MIXIN, SAT_SCORE, HF_SCORE = "score", "mixins.score.linear.weight", "score.weight"
 
@@ -62,6 +67,20 @@ def is_inside(name: str, module: str) -> bool:
 def alpha_for(scaling: float, rank: int, use_rslora: bool) -> float:
     """Return the `lora_alpha` that gives an update of this rank the factor `scaling`."""
     return scaling * (rank**0.5 if use_rslora else rank)
+
+
+def option_for(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
+    """Return PEFT's `r` or `lora_alpha` for one module. Its patterns are regular expressions for the end of a name."""
+    patterns = config[PATTERNS[option]]
+    try:
+        for pattern, value in patterns.items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+    except re.error as error:
+        raise CheckpointError(
+            f"{folder / PEFT_CONFIG}: a pattern for {option} is no regular expression ({error})."
+        ) from None
+    return config[option]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from sat.errors import CheckpointError, listing, refuse_newer
 from sat.files import read_json
 from sat.model.core import HookedModel
 from sat.model.layers import PART_NAMES
-from sat.model.pretrained import adapter_tokens
+from sat.model.pretrained import adapter_tokens, peft_multimodal
 from sat.model.pretrained.base_diff import BaseDescription
 from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
 from sat.model.pretrained.lineage import CheckpointRef
@@ -37,6 +37,7 @@ from sat.model.pretrained.peft_format import (
     alpha_for,
     module_of,
     name_map,
+    option_for,
     rearranged,
     shared_tables,
 )
@@ -103,8 +104,10 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
     config, names, slots = _read_config(folder / PEFT_CONFIG), name_map(model), all_slots(model)
     matrices: dict[str, dict[str, torch.Tensor]] = {}  # by module, and then "lora_A" and so on
     others: dict[str, LazyTensor] = {}
-    token_option = config.get(adapter_tokens.TOKEN_IDS)
-    token_rows, stored = adapter_tokens.from_peft(model, token_option, _read_weights(folder), folder)
+    stored = _read_weights(folder)
+    for outer in model.hugging_face.inside if model.hugging_face else ():
+        config, stored = peft_multimodal.for_text_model(outer, config, stored, folder)
+    token_rows, stored = adapter_tokens.from_peft(model, config.get(adapter_tokens.TOKEN_IDS), stored, folder)
     for key, tensor in stored.items():
         match = _MATRIX.fullmatch(key)
         if match and names.match_hf_name(f"{match[1]}.weight"):
@@ -339,7 +342,7 @@ def _sat_updates(
     updates: dict[str, dict[int, LoraUpdate]] = {}
     is_split = False
     for module, stored in matrices.items():
-        rank, alpha = (_option_for(config, option, module, folder) for option in ("r", "lora_alpha"))
+        rank, alpha = (option_for(config, option, module, folder) for option in ("r", "lora_alpha"))
         lora_a, lora_b = stored.get("lora_A"), stored.get("lora_B")
         if lora_a is None or lora_b is None or (lora_a.shape[:-1], lora_b.shape[1:]) != ((rank,), (rank,)) or not rank:
             shapes = listing(f"{kind} {list(tensor.shape)}" for kind, tensor in stored.items())
@@ -412,17 +415,3 @@ def _read_weights(folder: Path) -> dict[str, LazyTensor]:
                 "load either. Save it again with only the outer one."
             )
     return tensors
-
-
-def _option_for(config: dict[str, Any], option: str, module: str, folder: Path) -> Any:
-    """Return PEFT's `r` or `lora_alpha` for one module. Its patterns are regular expressions for the end of a name."""
-    patterns = config["rank_pattern" if option == "r" else "alpha_pattern"]
-    try:
-        for pattern, value in patterns.items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-    except re.error as error:
-        raise CheckpointError(
-            f"{folder / PEFT_CONFIG}: a pattern for {option} is no regular expression ({error})."
-        ) from None
-    return config[option]
