@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from sat.arguments import get_args
     from sat.compat.training import training_main
     from sat.config import TransformerConfig
-    from sat.hooks import hook, non_conflict, post_cache, pre_cache, replacable, tokenwise
+    from sat.hooks import hook, non_conflict, post_cache, pre_cache, replacable, rescales_logits, tokenwise
     from sat.model.base_model import BaseModel, get_model
     from sat.model.mixin import BaseMixin
     from sat.model.pretrained.loading import AutoModel
@@ -39,6 +39,7 @@ __all__ = [
     "post_cache",
     "pre_cache",
     "replacable",
+    "rescales_logits",
     "tokenwise",
     "train",
     "training_main",
@@ -51,7 +52,7 @@ __getattr__ = lazy_exports(
         "sat.compat.training": ["training_main"],
         "sat.training.setup": ["train"],
         "sat.config": ["TransformerConfig"],
-        "sat.hooks": ["hook", "non_conflict", "post_cache", "pre_cache", "replacable", "tokenwise"],
+        "sat.hooks": ["hook", "non_conflict", "post_cache", "pre_cache", "replacable", "rescales_logits", "tokenwise"],
         "sat.model.pretrained.loading": ["AutoModel"],
         "sat.model.base_model": ["BaseModel", "get_model"],
         "sat.model.mixin": ["BaseMixin"],

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+from sat.errors import MixinError
 from sat.hooks.points import HOOK_POINTS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -34,6 +35,9 @@ class Marks:
     stage: Stage | None = None
     #: For a `final_forward` that only calls one module of its mixin: the attribute that holds that module.
     projection: str | None = None
+    #: For a `final_forward` that ends by rescaling the logits: the attributes that hold its scale and its soft cap.
+    logit_scale: str | None = None
+    logit_cap: str | None = None
 
 
 def marks_of(function: object) -> Marks | None:
@@ -90,6 +94,17 @@ def tokenwise(function: _F) -> _F:
 def projects_with(attribute: str) -> Callable[[_F], _F]:
     """Declare that a `final_forward` only calls its mixin's module `attribute`, so that the loss can fuse with it."""
     return lambda function: mark(function, tokenwise=True, projection=attribute)
+
+
+def rescales_logits(*, scale: str | None = None, cap: str | None = None) -> Callable[[_F], _F]:
+    """Declare that a `final_forward` wrapper only multiplies the logits by a scale, and then applies a soft cap.
+
+    `scale` and `cap` name the attributes of the mixin that hold those numbers. The fused loss reads them in place of
+    running the hook. If either is a tensor, which may be learnt, the hook runs on chunks, as a `@tokenwise` one does.
+    """
+    if not (scale or cap) or not all(isinstance(name, str | None) for name in (scale, cap)):
+        raise MixinError('rescales_logits takes the names of attributes, as in @rescales_logits(scale="factor").')
+    return lambda function: mark(function, tokenwise=True, logit_scale=scale, logit_cap=cap)
 
 
 def promises(holder: object, trait: str) -> bool:

@@ -6,11 +6,12 @@ one.
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from sat.hooks.chain import Link
 from sat.hooks.marks import promises
 from sat.kernels import linear
 from sat.model.core import HookedModel
@@ -103,13 +104,18 @@ def needs_all_positions(model: HookedModel) -> str | None:
 
 
 def bare_projection(model: HookedModel) -> Projection | None:
-    """Return the output matrix for the fused loss, or None if the head does more than one matmul with it."""
+    """Return the output matrix for the fused loss, or None if the head does more than one matmul with it.
+
+    Hooks that are marked `@rescales_logits` become the projection's scale and cap.
+    """
     chain = model.binding.plan.chain("final_forward")
     module: Any = model.transformer.lm_head or getattr(model.transformer, "word_embeddings", None)
     if chain.provider is not None:
         name, attribute = chain.provider.owner, chain.provider.marks.projection
         module = getattr(model.mixins[name], attribute) if attribute and name in model.mixins else None
-    if chain.wrappers or type(module) not in (VocabParallelEmbedding, VocabParallelHead) or has_torch_hooks(module):
+    if any(not (link.marks.logit_scale or link.marks.logit_cap) for _, link in chain.wrappers):
+        return None
+    if type(module) not in (VocabParallelEmbedding, VocabParallelHead) or has_torch_hooks(module):
         return None
     if module.product is not linear and not isinstance(module.product, SlicedProduct):
         return None
@@ -117,7 +123,28 @@ def bare_projection(model: HookedModel) -> Projection | None:
     group = module.group_of("weight")
     size = module.vocab_size if group.size > 1 else stop
     rows, row_indices = module.local_token_rows() if module.token_rows else (None, None)
-    return Projection(module.weight, module.bias, start, stop, size, group, slices, rows, row_indices)
+    projection = Projection(module.weight, module.bias, start, stop, size, group, slices, rows, row_indices)
+    return _with_rescaling(projection, model, chain.links[::-1])
+
+
+def _with_rescaling(projection: Projection, model: HookedModel, links: list[Link]) -> Projection | None:
+    """Apply the logit scales and caps that `links` declare, in order. Return None if the fused loss cannot."""
+    for link in links:
+        owner = model.named_mixins().get(link.owner, model)
+        scale = getattr(owner, link.marks.logit_scale) if link.marks.logit_scale else 1.0
+        cap = getattr(owner, link.marks.logit_cap) if link.marks.logit_cap else None
+        if not _is_positive_number(scale):
+            return None
+        projection = projection.scaled(scale)
+        if cap is not None:
+            if projection.cap is not None or not _is_positive_number(cap):
+                return None
+            projection = replace(projection, cap=cap)
+    return projection
+
+
+def _is_positive_number(value: object) -> bool:
+    return isinstance(value, int | float) and value > 0
 
 
 def cache_refusal(model: HookedModel) -> str | None:

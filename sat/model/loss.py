@@ -4,7 +4,6 @@ They take the cheapest of three routes that the model's hooks allow. A plain out
 `@tokenwise` head runs on a chunk of positions at a time. Any other head produces the full logits.
 """
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -236,10 +235,7 @@ def from_hidden(
         values = _chunked(model, hidden, targets, extra, partial(from_logits, temperature=temperature))
         return values.sum() if summed else values
     check_targets(targets, projection.vocab_size)
-    if temperature != 1:
-        bias = None if projection.bias is None else projection.bias / temperature
-        hidden, projection = hidden / temperature, dataclasses.replace(projection, bias=bias)
-    return _fused(hidden, targets, projection, summed)
+    return _fused(hidden, targets, projection.scaled(1 / temperature), summed)
 
 
 def next_tokens(labels: Any, mask_spec: Any, batch: int, document_ids: Any) -> torch.Tensor:

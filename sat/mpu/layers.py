@@ -244,6 +244,8 @@ class VocabParallelEmbedding(VocabularyModule):
     """An embedding table whose rows are sharded across the ranks."""
 
     cacheable = supports_packing = True
+    #: Multiplies the rows that are looked up, after being rounded to their dtype, as in Gemma. A tied head ignores it.
+    scale = 1.0
 
     def __init__(
         self,
@@ -269,7 +271,9 @@ class VocabParallelEmbedding(VocabularyModule):
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         """Map token ids [...] to embeddings [..., hidden], summing what each rank finds in its own rows."""
         embeddings = self._look_up(input_ids)
-        return self.token_rows[0].replace_embeddings(input_ids, embeddings) if self.token_rows else embeddings
+        if self.token_rows:
+            embeddings = self.token_rows[0].replace_embeddings(input_ids, embeddings)
+        return embeddings if self.scale == 1 else embeddings * embeddings.new_full((), self.scale)
 
     def _look_up(self, input_ids: torch.Tensor) -> torch.Tensor:
         group = self.group_of("weight")

@@ -5,7 +5,7 @@ that is sharded over ranks, each rank projects only its own rows.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,15 @@ class Projection:
     #: Rows [tokens, width] to use in place of those at `row_indices` [tokens], so that they alone can train.
     rows: torch.Tensor | None = None
     row_indices: torch.Tensor | None = None
+    #: The logits are multiplied by `scale`, and then become `cap * tanh(logit / cap)` if there is a cap.
+    scale: float = 1.0
+    cap: float | None = None
+
+    def scaled(self, factor: float) -> "Projection":
+        """Return the projection whose final logits, after any cap, are `factor` times this one's."""
+        if factor == 1:
+            return self
+        return replace(self, scale=self.scale * factor, cap=None if self.cap is None else self.cap * factor)
 
 
 def chunk_spans(length: int, vocab_size: int, device: torch.device, batch: int = 1) -> list[slice]:
@@ -132,6 +141,8 @@ class _Chunk:
         self.slices = [slice(at, min(at + size, len(weight))) for at in range(0, len(weight), size)]
         #: With a single slice: `exp(logits - peak)`, kept from `log_probs` for `add_gradients`.
         self.exp_logits: torch.Tensor | None = None
+        #: With a cap: the `tanh` in the logits of the slice that was projected last, which gives the cap's slope.
+        self.tanh: torch.Tensor | None = None
 
     def log_probs(self) -> torch.Tensor:
         """Return each target's logit minus the log-sum-exp over all slices and ranks."""
@@ -161,12 +172,15 @@ class _Chunk:
         """Add the gradients of `(scale * log_probs).sum()` to those that are given. Call `log_probs` first."""
         # The scale's magnitude is applied after the half-precision matmuls, in which a small one would underflow.
         size = scale.abs().max().clamp(min=torch.finfo(self.sum_dtype).tiny)
-        relative = (scale / size)[:, None]
+        relative, size = (scale / size)[:, None], size * self.head.scale
         for ids, peak in zip(self.slices, self.peaks, strict=True):
             grad_logits = self._logits(ids).sub_(peak).exp_() if self.exp_logits is None else self.exp_logits
             columns, is_here = self._target_columns(ids)
             grad_logits.mul_(-relative * (peak - self.peak).exp() / self.total)  # minus the softmax
             grad_logits.scatter_add_(1, columns, relative * is_here)  # plus one at the target
+            if self.tanh is not None:
+                grad_logits.mul_(self.tanh.square_().neg_().add_(1))
+                self.tanh = None
             grad_logits, self.exp_logits = grad_logits.to(self.x.dtype), None
             if grad_bias is not None:
                 grad_bias[ids] += grad_logits.sum(0, dtype=self.sum_dtype) * size
@@ -192,6 +206,11 @@ class _Chunk:
             columns, is_here = self._row_columns(ids)
             own = torch.nn.functional.linear(self.x, self.rows, None if self.bias is None else self.bias[ids][columns])
             logits.index_add_(1, columns, (own - logits[:, columns]) * is_here)
+        if self.head.cap is not None:
+            self.tanh = logits.mul_(self.head.scale / self.head.cap).tanh_()
+            logits = self.tanh * self.head.cap
+        elif self.head.scale != 1:
+            logits.mul_(self.head.scale)
         logits[:, max(0, self.head.stop - self.head.start - ids.start) :] = -torch.inf  # padding
         return logits
 

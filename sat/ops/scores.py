@@ -1,4 +1,4 @@
-"""How attention turns its scores into weights: the scale, a soft cap, sinks and dropout.
+"""Soft caps, and how attention turns its scores into weights: the scale, a cap, sinks and dropout.
 
 The fused kernels know only the scale and dropout. With a cap or sinks the scores are computed here, and
 `sat.ops.attention` keeps them small by passing a block of queries at a time.
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sat.errors import ConfigError
 from sat.kernels import attention as kernel
 from sat.kernels.matmul import is_emulated
 from sat.ops.precision import at_least_fp32
@@ -23,6 +24,22 @@ _MIN_CONVERTED_QUERIES = 16
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     """Return `cap * tanh(x / cap)`, which keeps `x` between `-cap` and `cap`, and hardly changes small values."""
     return torch.tanh(x / cap) * cap
+
+
+def rescaled_logits(logits: Tensor, scale: float = 1.0, cap: float | None = None) -> Tensor:
+    """Multiply `logits` by `scale`, and then apply the soft `cap`. A logit of -inf, as in a shard's padding, stays."""
+    if scale != 1:
+        logits = logits * scale
+    if cap is None:
+        return logits
+    return soft_cap(logits, cap).masked_fill_(logits.isneginf(), -torch.inf)
+
+
+def checked_positive(name: str, value: float) -> float:
+    """Return the argument `name` as a float, or raise unless it is a finite number above 0."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < torch.inf:
+        raise ConfigError(f"{name} must be a finite number above 0, but it is {value!r}.")
+    return float(value)
 
 
 class Scoring(NamedTuple):

@@ -3,14 +3,26 @@
 import pytest
 import torch
 
+from sat import BaseMixin, non_conflict, rescales_logits
 from sat.errors import ConfigError, MixinError
 from sat.model import LLaMAModel
-from sat.model.official.blocks import AttentionCapMixin, AttentionScaleMixin, AttentionSinkMixin, QKNormMixin
+from sat.model.loss import log_probs
+from sat.model.mixins import LoraMixin, SerializedEmbeddingMixin
+from sat.model.official.blocks import (
+    AttentionCapMixin,
+    AttentionScaleMixin,
+    AttentionSinkMixin,
+    EmbeddingScaleMixin,
+    LogitCapMixin,
+    LogitScaleMixin,
+    QKNormMixin,
+)
 from sat.ops import Fp32RMSNorm, KVCache, OffsetRMSNorm
 from sat.ops.attention import attention
 from sat.ops.masks import MaskSpec, mask_from
+from sat.ops.scores import rescaled_logits
 from sat.testing import check_mixin
-from support import Operations, close, ids, randomize, tiny
+from support import Operations, close, gradients, ids, randomize, tiny
 
 
 def written_out(q, k, v, allowed, bias, scale, cap, sinks):
@@ -102,3 +114,55 @@ def test_the_norms_start_and_round_as_in_transformers(dtype):
     for ours, theirs in [(OffsetRMSNorm(64), Gemma2RMSNorm(64)), (Fp32RMSNorm(64), Olmo2RMSNorm(64))]:
         assert torch.equal(ours.weight, theirs.weight)
         close(randomize(ours).to(dtype)(x), randomize(theirs).to(dtype)(x), 1e-6)
+
+
+# Logit scales and caps
+
+
+class HalvedLogitsMixin(BaseMixin):
+    def __init__(self, is_learnt=False):
+        super().__init__()
+        self.factor = torch.nn.Parameter(torch.tensor(0.5)) if is_learnt else 0.5
+
+    @non_conflict
+    @rescales_logits(scale="factor")
+    def final_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) * self.factor
+
+
+STACKS = {
+    "scale": (lambda: [LogitScaleMixin(3)], True),
+    "cap": (lambda: [LogitCapMixin(0.7)], True),
+    "around a cap": (lambda: [LogitScaleMixin(3), LogitCapMixin(2), HalvedLogitsMixin()], True),
+    "in slices": (lambda: [LogitCapMixin(0.7), SerializedEmbeddingMixin(3)], True),
+    "trainable rows": (lambda: [LogitCapMixin(0.7), LoraMixin(r=2, trainable_token_indices=[3, 40])], True),
+    "two caps": (lambda: [LogitCapMixin(2), LogitCapMixin(1)], False),
+    "learnt": (lambda: [HalvedLogitsMixin(is_learnt=True)], False),
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_the_loss_stays_fused_and_right_under_a_logit_scale_or_cap(name):
+    (mixins, is_fused), model, text = STACKS[name], tiny(), ids()
+    for number, mixin in enumerate(mixins()):
+        model.add_mixin(f"m{number}", mixin)
+    assert ("loss: fused" in str(model.explain())) == is_fused
+
+    def plain(temperature):
+        return (model(text)[0][:, :-1] / temperature).log_softmax(-1).gather(2, text[:, 1:, None])[..., 0]
+
+    close(model.loss(text), -plain(1).mean())
+    close(gradients(model, model.loss(text)), gradients(model, -plain(1).mean()))
+    ours, weights = log_probs(model, text, None, None, None, {}, False, temperature=0.6), torch.linspace(-1, 2, 8)
+    close(ours, plain(0.6))
+    close(gradients(model, (ours * weights).sum()), gradients(model, (plain(0.6) * weights).sum()), 1e-4)
+
+
+def test_the_scales_and_the_cap_do_what_they_say():
+    model, text = tiny(LLaMAModel), ids()
+    expected = 2 * torch.tanh(model(inputs_embeds=5 * model.transformer.word_embeddings(text))[0] * 3 / 2)
+    model.add_mixin("embeddings", EmbeddingScaleMixin(5))
+    model.add_mixin("scale", LogitScaleMixin(3))
+    model.add_mixin("cap", LogitCapMixin(2))
+    close(model(text)[0], expected)
+    assert rescaled_logits(torch.tensor([-torch.inf, -1e9]), cap=2).tolist() == [-torch.inf, -2]

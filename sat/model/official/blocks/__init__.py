@@ -18,6 +18,7 @@ from sat.model.official.blocks.embeddings import (
 )
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
 from sat.model.official.blocks.mlp import RouterMixin
+from sat.model.official.blocks.scales import EmbeddingScaleMixin, LogitCapMixin, LogitScaleMixin
 from sat.model.official.blocks.scores import AttentionCapMixin, AttentionScaleMixin, AttentionSinkMixin
 
 __all__ = [
@@ -28,10 +29,13 @@ __all__ = [
     "ClassifierMixin",
     "ClsMixin",
     "EmbeddingNormMixin",
+    "EmbeddingScaleMixin",
     "HiddenStatesMixin",
     "ImagePatchEmbeddingMixin",
     "InterpolatedPositionEmbeddingMixin",
     "LMHeadMixin",
+    "LogitCapMixin",
+    "LogitScaleMixin",
     "QKNormMixin",
     "RotaryMixin",
     "RouterMixin",

@@ -29,11 +29,14 @@ class FamilyModel(BaseModel):
         """Add the family's mixins. The constructor calls this once the transformer is built."""
         raise NotImplementedError
 
-    def _add_lm_head(self, name: str, head_class: type[LMHeadMixin] = LMHeadMixin) -> None:
-        """Add the output matrix as the mixin `name`, tied to the word embeddings if the `TiedConfig` says so."""
+    def _add_lm_head(self, name: str, head_class: type[LMHeadMixin] = LMHeadMixin, **options: Any) -> None:
+        """Add the output matrix as the mixin `name`, tied to the word embeddings if the `TiedConfig` says so.
+
+        `options` go to the head, such as a `scale` or a soft `cap` for its logits.
+        """
         config: Any = self.config
         tied_to = self.transformer.word_embeddings if config.tie_word_embeddings else None
-        self.add_mixin(name, head_class.for_model(config, tied_to))
+        self.add_mixin(name, head_class.for_model(config, tied_to, **options))
 
     def _add_window(self) -> None:
         """Add sliding-window attention if the `WindowConfig` asks for it."""

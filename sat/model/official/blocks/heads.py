@@ -6,23 +6,38 @@ import torch
 from torch import Tensor
 
 from sat.config import TransformerConfig
-from sat.hooks import hook, replacable, tokenwise
+from sat.hooks import hook, replacable, rescales_logits, tokenwise
 from sat.hooks.marks import projects_with
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import VocabParallelHead, normal_init
 from sat.ops.activations import get_activation
+from sat.ops.scores import checked_positive, rescaled_logits
 
 
 class LMHeadMixin(BaseMixin):
-    """Projects the final hidden states to logits over the vocabulary, with an output matrix called `lm_head`."""
+    """Projects the final hidden states to logits over the vocabulary, with an output matrix called `lm_head`.
+
+    The logits are then multiplied by `scale`, and get the soft `cap` if there is one.
+    """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = True
     _whole_in_pt = False
 
-    def __init__(self, vocab_size: int, hidden_size: int, *, init_std: float = 0.02, skip_init: bool = False) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        init_std: float = 0.02,
+        skip_init: bool = False,
+        scale: float = 1.0,
+        cap: float | None = None,
+    ) -> None:
         super().__init__()
+        self.logit_multiplier = checked_positive("The scale of the logits", scale)
+        self.logit_cap = None if cap is None else checked_positive("The cap on the logits", cap)
         self.lm_head = VocabParallelHead(
             hidden_size,
             vocab_size,
@@ -32,19 +47,25 @@ class LMHeadMixin(BaseMixin):
         )
 
     @classmethod
-    def for_model(cls, config: TransformerConfig, tied_to: Any = None) -> "LMHeadMixin":
-        """Build a head of the config's sizes. If `tied_to` is an embedding module, the head shares its weight."""
+    def for_model(cls, config: TransformerConfig, tied_to: Any = None, **options: Any) -> "LMHeadMixin":
+        """Build a head of the config's sizes. If `tied_to` is an embedding module, the head shares its weight.
+
+        `options` are further keywords of the constructor, such as `scale` and `cap`.
+        """
         skip = config.skip_init or tied_to is not None
-        head = cls(config.vocab_size, config.hidden_size, init_std=config.init_method_std, skip_init=skip)
+        head = cls(config.vocab_size, config.hidden_size, init_std=config.init_method_std, skip_init=skip, **options)
         if tied_to is not None:
             head.lm_head.weight = tied_to.weight
         return head
 
     @projects_with("lm_head")
+    @rescales_logits(scale="logit_multiplier", cap="logit_cap")
     def final_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
         if kw_args.get("parallel_output"):
-            return self.lm_head(hidden_states, parallel_output=True)
-        return self.lm_head(hidden_states)  # users swap in a plain nn.Linear
+            logits = self.lm_head(hidden_states, parallel_output=True)
+        else:
+            logits = self.lm_head(hidden_states)  # users swap in a plain nn.Linear
+        return rescaled_logits(logits, self.logit_multiplier, self.logit_cap)
 
 
 class HiddenStatesMixin(BaseMixin):

@@ -10,22 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sat.errors import ConfigError, MixinError
+from sat.errors import MixinError
 from sat.hooks import pre_cache
 from sat.model.edits import Editor
 from sat.model.layers import head_shapes
 from sat.model.mixin import BaseMixin
 from sat.mpu.sharded import ShardedList
+from sat.ops.scores import checked_positive
 from sat.sharding import ShardSpec
 
 AttentionFn = Callable[..., Tensor]
-
-
-def checked_positive(name: str, value: float) -> float:
-    """Return the argument `name` as a float, or raise unless it is a finite number above 0."""
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < torch.inf:
-        raise ConfigError(f"{name} must be a finite number above 0, but it is {value!r}.")
-    return float(value)
 
 
 class AttentionScaleMixin(BaseMixin):
