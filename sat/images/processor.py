@@ -12,7 +12,7 @@ import torch
 
 from sat.errors import CheckpointError, ConfigError, InputError
 from sat.files import read_json, read_optional_json, read_text, user_path, write_json, write_text
-from sat.images.loading import MAX_PIXELS, as_rgb, load_image
+from sat.images.loading import MAX_PIXELS, ImageSource, as_rgb, image_name, load_image
 from sat.images.processor_config import ProcessingSteps, class_for_model, is_length, named_class, parse_steps
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _FILE = "preprocessor_config.json"
 # transformers 5 saves the settings of a model with several inputs together, and reads these first.
 _COMBINED_FILE, _SECTION = "processor_config.json", "image_processor"
-_Source: TypeAlias = "str | os.PathLike[str] | Image"
 _Size: TypeAlias = tuple[int, int]
 # ImageNet's mean and standard deviation, by the number of channels. Grey takes the average of the colours.
 _IMAGENET_STATISTICS = {3: ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), 1: ([0.449], [0.226])}
@@ -40,6 +39,8 @@ class ImageProcessor:
         self._place = "The image processor's settings"
         self._text: str | None = None  # the file as it was read, so that it is saved back unchanged
         self._combined: dict[str, Any] | None = None  # the `processor_config.json` that held the settings
+        #: A `processor_config.json` that lay beside the settings. transformers reads an image's token count there.
+        self._beside: dict[str, Any] = {}
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> "ImageProcessor | None":
@@ -55,6 +56,7 @@ class ImageProcessor:
         elif (folder / _FILE).is_file():
             processor = cls(read_json(folder / _FILE))
             processor._place, processor._text = str(folder / _FILE), read_text(folder / _FILE)
+            processor._beside = read_optional_json(folder / _COMBINED_FILE)
         else:
             return None
         processor._class = processor._class or class_for_model(folder)
@@ -80,9 +82,23 @@ class ImageProcessor:
             resize, _ = _target_sizes((1, 1), steps, final)
             if resize:
                 changes["size"] = {"shortest_edge": resize[0]} if isinstance(steps.resize, int) else _size_dict(resize)
+        return self.with_settings(**changes)
+
+    def with_settings(self, **changes: Any) -> "ImageProcessor":
+        """Return a copy with other values for some of its file's settings, such as `do_image_splitting=False`."""
         processor = ImageProcessor(self._settings | changes)
-        processor._class, processor._combined = self._class, self._combined
+        processor._class, processor._combined = processor._class or self._class, self._combined
+        processor._beside = self._beside
+        processor.steps()  # raises if a change is wrong
         return processor
+
+    def grid(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Return the rows and columns of tiles for an image of this width and height, or (0, 0) if it is not cut.
+
+        The image gives one more tile than their product: the whole of it.
+        """
+        tiling = self.steps().tiling
+        return (0, 0) if tiling is None else tiling.grid(size)
 
     @property
     def channels(self) -> int:
@@ -109,17 +125,20 @@ class ImageProcessor:
             if (folder / _COMBINED_FILE).is_file():
                 combined = read_json(folder / _COMBINED_FILE)
             write_json(combined | {_SECTION: settings}, folder / _COMBINED_FILE)
+        elif self._beside and self._text is None and not (folder / _COMBINED_FILE).exists():
+            write_json(self._beside, folder / _COMBINED_FILE)  # a model carries it along only with unchanged settings
 
     def __call__(
         self,
-        images: "_Source | Sequence[_Source]",
+        images: "ImageSource | Sequence[ImageSource]",
         *,
         size: int | _Size | None = None,
         device: torch.device | str | None = None,
     ) -> dict[str, torch.Tensor]:
-        """Preprocess paths or Pillow images into {"image": float32 [batch, channels, height, width]}.
+        """Preprocess paths, bytes or Pillow images into {"image": float32 [batch, channels, height, width]}.
 
-        `size` overrides the output's size, as one side or as (height, width).
+        `size` overrides the output's size, as one side or as (height, width). If the processor cuts images into tiles,
+        the batch has the tiles of each image in turn.
         """
         steps = self.steps()
         final = None if size is None else _final_size(size)
@@ -129,7 +148,8 @@ class ImageProcessor:
         rows: list[np.ndarray] = []
         for index, source in enumerate(sources):
             image, name = _open(source, index)
-            rows.append(resize_and_crop(image, name, steps, final))
+            for tile in [image] if steps.tiling is None else steps.tiling.cut(image, steps.resample):
+                rows.append(resize_and_crop(tile, name, steps, final))
             if rows[-1].shape != rows[0].shape:
                 raise InputError(
                     f"{name} comes out with the height and width {rows[-1].shape[1:]}, but the first image with "
@@ -204,22 +224,36 @@ def _final_size(size: int | Sequence[int]) -> _Size:
     return sides[0], sides[1]
 
 
-def _open(source: object, index: int) -> "tuple[Image, str]":
-    """Return a path or a Pillow image as an RGB image, with a name for it in error messages."""
+def _open(source: Any, index: int) -> "tuple[Image, str]":
+    """Return an image of any form in RGB, with a name for it in error messages."""
     from PIL import Image
 
-    if isinstance(source, str | os.PathLike):
-        return load_image(source), os.fspath(source)
-    if not isinstance(source, Image.Image):
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
         raise InputError(
             f"Image {index} is of type {type(source).__name__}. Pass a path, a PIL image or a list of them."
         )
-    name = str(getattr(source, "filename", "") or f"Image {index}")
-    return as_rgb(source, name), name
+    name = image_name(source, f"Image {index}")
+    return as_rgb(source, name) if isinstance(source, Image.Image) else load_image(source), name
+
+
+def _padded_to_square(image: "Image", name: str, mean: tuple[float, ...]) -> "Image":
+    """Centre an RGB image on a square of the mean colour."""
+    from PIL import Image
+
+    side = max(image.size)
+    if side**2 > MAX_PIXELS:
+        raise InputError(
+            f"{name} would become {side} x {side}, over the limit of {MAX_PIXELS:,} pixels. Crop it first."
+        )
+    square = Image.new("RGB", (side, side), tuple(int(255 * level) for level in (mean * 3)[:3]))
+    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+    return square
 
 
 def resize_and_crop(image: "Image", name: str, steps: ProcessingSteps, final: _Size | None) -> np.ndarray:
     """Resize and centre-crop an RGB image into uint8 [channels, height, width]. `final` overrides the size."""
+    if steps.pads_to_square:
+        image = _padded_to_square(image, name, steps.mean)
     resize, crop = _target_sizes((image.height, image.width), steps, final)
     for height, width in filter(None, (resize, crop)):
         if height * width > MAX_PIXELS:  # a thin strip grows without bound when its shorter edge is set

@@ -8,6 +8,7 @@ from typing import Any
 
 from sat.errors import ConfigError, did_you_mean, listing
 from sat.files import read_optional_json
+from sat.images.tiles import Tiling
 
 # The defaults of transformers' image processor classes, which a config file need not repeat.
 _VIT: dict[str, Any] = {
@@ -24,17 +25,25 @@ _VIT: dict[str, Any] = {
     "image_std": 0.5,
 }
 _CROPPING = _VIT | {"resample": 3, "do_center_crop": True, "crop_size": 224}
+_CLIP = _CROPPING | {
+    "default_to_square": False,
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+_TILING = _VIT | {"resample": 1, "size": {"longest_edge": 1456}, "max_image_size": {"longest_edge": 364}}
+# Tiles all have one size, so `do_pad` changes none. The last two settings are for other callers, and for videos.
+_TILING |= {"do_image_splitting": True, "do_pad": True, "return_row_col_info": False, "video_sampling": None}
 _DEFAULTS = {
     "ViTImageProcessor": _VIT,
     "DeiTImageProcessor": _CROPPING | {"size": 256},
-    "CLIPImageProcessor": _CROPPING
-    | {
-        "default_to_square": False,
-        "image_mean": [0.48145466, 0.4578275, 0.40821073],
-        "image_std": [0.26862954, 0.26130258, 0.27577711],
-    },
+    "CLIPImageProcessor": _CLIP,
+    "SiglipImageProcessor": _VIT | {"resample": 3, "default_to_square": False, "size": [224, 224]},
+    "LlavaImageProcessor": _CLIP | {"do_pad": False},
+    "Idefics3ImageProcessor": _TILING,
+    "SmolVLMImageProcessor": _TILING,
 }
 _FAMILIES = {"vit": "ViT", "vitmae": "ViT", "mae": "ViT", "deit": "DeiT", "clip": "CLIP", "clipvision": "CLIP"}
+_FAMILIES |= {"siglip": "Siglip", "llava": "Llava", "idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type")
 # These settings have no effect in sat, which always converts to RGB and always returns a batch of tensors.
 _IGNORED_KEYS = {*_CLASS_KEYS, "processor_class", "do_convert_rgb", "return_tensors", "disable_grouping", "device"}
@@ -51,6 +60,10 @@ class ProcessingSteps:
     scale: float
     mean: tuple[float, ...]  # one value for each channel
     std: tuple[float, ...]
+    #: Whether the image is first made square, with borders of the mean colour.
+    pads_to_square: bool = False
+    #: If set, the image is cut into tiles, in place of the resize and the crop.
+    tiling: Tiling | None = None
 
 
 def named_class(settings: dict[str, Any]) -> str | None:
@@ -109,8 +122,11 @@ class _StepParser:
     place: str
 
     def parse(self) -> ProcessingSteps:
-        resize = self._size("size", self._flag("default_to_square")) if self._flag("do_resize") else None
-        crop = self._size("crop_size", True) if self._flag("do_center_crop") else None
+        tiling = self._tiling() if "max_image_size" in self.values else None
+        resize = crop = None
+        if tiling is None:
+            resize = self._size("size", self._flag("default_to_square")) if self._flag("do_resize") else None
+            crop = self._size("crop_size", True) if self._flag("do_center_crop") else None
         if isinstance(crop, int):
             raise self._invalid("crop_size", "a height and a width")
         if type(self.values["resample"]) is not int or not 0 <= self.values["resample"] <= 5:
@@ -119,7 +135,21 @@ class _StepParser:
         if not _is_number(scale) or scale <= 0:
             raise self._invalid("rescale_factor", "a number above 0")
         mean, std = self._statistics() if self._flag("do_normalize") else ((0.0,) * 3, (1.0,) * 3)
-        return ProcessingSteps(resize, self.values["resample"], crop, scale, mean, std)
+        pads = tiling is None and "do_pad" in self.values and self._flag("do_pad")
+        return ProcessingSteps(resize, self.values["resample"], crop, scale, mean, std, pads, tiling)
+
+    def _tiling(self) -> Tiling:
+        side, longest = _longest_edge(self.values["max_image_size"]), _longest_edge(self.values["size"])
+        if side is None:
+            raise self._invalid("max_image_size", '{"longest_edge": ...}, with a whole number above 0')
+        size: tuple[int, int] | int | None = None
+        if self._flag("do_resize"):
+            size = longest or self._size("size", True)
+            if isinstance(size, tuple):
+                size = size[1], size[0]
+            elif longest is None:
+                raise self._invalid("size", '{"longest_edge": ...} or {"height": ..., "width": ...}')
+        return Tiling(size, side, self._flag("do_image_splitting"))
 
     def _flag(self, key: str) -> bool:
         if not isinstance(self.values[key], bool):
@@ -159,6 +189,13 @@ class _StepParser:
 
     def _invalid(self, key: str, expected: str) -> ConfigError:
         return ConfigError(f"{self.place}: {key} is {self.values[key]!r}, but should be {expected}.")
+
+
+def _longest_edge(size: Any) -> int | None:
+    """Return the length in a size such as {"longest_edge": 512}, or None if the size has another form."""
+    if not isinstance(size, dict) or [name for name in size if size[name] is not None] != ["longest_edge"]:
+        return None
+    return size["longest_edge"] if is_length(size["longest_edge"]) else None
 
 
 def _is_number(value: Any) -> bool:
