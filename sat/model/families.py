@@ -36,6 +36,7 @@ FAMILIES = (
     Family("MixtralModel", "mixtral_model", "mixtral"),
     Family("Qwen2Model", "qwen_model", "qwen2"),
     Family("Qwen3Model", "qwen_model", "qwen3"),
+    Family("Qwen3MoEModel", "qwen_moe_model", "qwen3_moe"),
     Family("RobertaModel", "roberta_model", "roberta"),
     Family("T5Model", "t5_model", "t5"),
     Family("ViTModel", "vit_model", "vit"),

@@ -13,6 +13,7 @@ from sat.config import TransformerConfig
 from sat.errors import ConfigError, did_you_mean, listing
 from sat.mpu.layers import ColumnParallelLinear, InitMethod, RowParallelLinear, normal_init
 from sat.ops.activations import get_activation
+from sat.ops.experts import ExpertsLinear
 from sat.ops.layernorm import NormFactory, get_norm
 
 __all__ = ["LayerBuilder", "LayerSpec"]
@@ -122,10 +123,22 @@ class LayerBuilder:
 
     def row(self, owner: nn.Module, name: str, inputs: int, **options: Any) -> RowParallelLinear:
         """Create a row-parallel linear layer, from each rank's shard of `inputs` features back to the hidden size."""
-        # These add to the residual stream, whose variance would otherwise grow with depth.
-        std = self.config.init_method_std / (2 * self.config.num_layers) ** 0.5
-        options = self._options(owner, name, std) | options
+        options = self._options(owner, name, self._residual_std) | options
         return RowParallelLinear(inputs, self.config.hidden_size, input_is_parallel=True, **options)
+
+    def expert_columns(self, owner: nn.Module, name: str, count: int, inputs: int, outputs: int) -> ExpertsLinear:
+        """Create what `column` does for each of `count` experts, as one layer."""
+        return ExpertsLinear(count, inputs, outputs, **self._options(owner, name, self.config.init_method_std))
+
+    def expert_rows(self, owner: nn.Module, name: str, count: int, inputs: int) -> ExpertsLinear:
+        """Create what `row` does for each of `count` experts, as one layer."""
+        options = self._options(owner, name, self._residual_std)
+        return ExpertsLinear(count, inputs, self.config.hidden_size, shard_inputs=True, **options)
+
+    @property
+    def _residual_std(self) -> float:
+        """The deviation of weights that add to the residual stream, whose variance would otherwise grow with depth."""
+        return self.config.init_method_std / (2 * self.config.num_layers) ** 0.5
 
     def _options(self, owner: nn.Module, name: str, std: float) -> dict[str, Any]:
         return {

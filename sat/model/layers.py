@@ -22,6 +22,7 @@ from sat.mpu.layers import RowParallelLinear
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
 from sat.ops.activations import is_worth_recomputing
+from sat.ops.experts import Routes
 from sat.ops.layer_state import run_with_own_state
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
 from sat.transformer_defaults import layer_at, unwrapped_part
@@ -258,7 +259,43 @@ class CrossAttention(_Attention):
         return key, value
 
 
-class MLP(FeedForward):
+class RoutedFeedForward(FeedForward):
+    """The base class of an MLP that can have `num_experts` experts. `compute` takes the keyword `expert_id`."""
+
+    def __init__(self, build: LayerBuilder) -> None:
+        super().__init__(build)
+        self.num_experts = build.config.num_experts
+
+    def route(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Run `routing_forward`, and return the weights and the indices of each token's experts."""
+        self._set_layer_id("mlp", kw_args)
+        router = self.hooks.get("routing_forward")
+        return self.route_at_random(hidden_states) if router is None else router(hidden_states, **kw_args)
+
+    def route_at_random(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Send each token to two random experts, and return their weights and indices, each [tokens, 2].
+
+        This is the default only. A learnt router is a `routing_forward` hook.
+        """
+        scores = torch.randn(hidden_states.shape[:-1].numel(), self.num_experts, device=hidden_states.device)
+        scores, experts = self.parallel_group.broadcast(scores).topk(min(2, self.num_experts))
+        return scores.softmax(-1).to(hidden_states.dtype), experts
+
+    def mix_one_by_one(
+        self, hidden_states: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, kw_args: dict[str, Any]
+    ) -> torch.Tensor:
+        """Run each expert on its own tokens, through the `mlp_forward` hooks, and sum the results by `weights`."""
+
+        def run(expert: int, rows: torch.Tensor) -> torch.Tensor:
+            return self.through_hooks(rows, kw_args | {"expert_id": expert})
+
+        # Under ZeRO all ranks must call the same modules and get the same gradients, whatever their tokens are.
+        idle_too = torch.is_grad_enabled() or has_torch_hooks(self)
+        mixed = Routes.of(weights, chosen, self.num_experts).run_each(hidden_states.flatten(0, -2), run, idle_too)
+        return mixed.to(hidden_states.dtype).view_as(hidden_states)
+
+
+class MLP(RoutedFeedForward):
     """The default feed-forward block: plain or gated, and with one or several experts.
 
     Expert 0's projections are `dense_h_to_4h`, `dense_h_to_4h_gate` and `dense_4h_to_h`. Expert e's have `_e` appended.
@@ -270,7 +307,7 @@ class MLP(FeedForward):
         super().__init__(build)
         config = build.config
         self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
-        self.is_gated_mlp, self.num_experts = config.is_gated_mlp, config.num_experts
+        self.is_gated_mlp = config.is_gated_mlp
         self.activation_func = build.activation
         #: A mixin may set this to run the MLP its own way, such as in slices. It is called as `runner(mlp, x)`.
         self.runner: Callable[..., torch.Tensor] | None = None
@@ -287,7 +324,7 @@ class MLP(FeedForward):
         if self.num_experts == 1:
             output = self.through_hooks(hidden_states, kw_args)
         else:
-            output = self._mix_experts(hidden_states, kw_args)
+            output = self.mix_one_by_one(hidden_states, *self.route(hidden_states, kw_args), kw_args)
         return self.dropout(output) if self.training else output
 
     def compute(self, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
@@ -314,28 +351,6 @@ class MLP(FeedForward):
             return inner
         with per_rank_rng(inner.device, self.parallel_group):
             return nn.functional.dropout(inner, self.activation_dropout)
-
-    def route_at_random(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Send each token to two random experts, and return their weights and indices, each [tokens, 2].
-
-        This is the default only. A learnt router is a `routing_forward` hook.
-        """
-        scores = torch.randn(hidden_states.shape[:-1].numel(), self.num_experts, device=hidden_states.device)
-        scores, experts = self.parallel_group.broadcast(scores).topk(min(2, self.num_experts))
-        return scores.softmax(-1).to(hidden_states.dtype), experts
-
-    def _mix_experts(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
-        """Route the tokens, run each expert on its own tokens, and sum the results by the router's weights."""
-        self._set_layer_id("mlp", kw_args)
-        router = self.hooks.get("routing_forward")
-        weights, experts = self.route_at_random(hidden_states) if router is None else router(hidden_states, **kw_args)
-        tokens = hidden_states.flatten(0, -2)
-        mixed = torch.zeros_like(tokens)
-        for expert in range(self.num_experts):
-            rows, choices = torch.where(experts == expert)
-            output = self.through_hooks(tokens[rows], kw_args | {"expert_id": expert}) * weights[rows, choices, None]
-            mixed.index_add_(0, rows, output.to(mixed.dtype))
-        return mixed.view_as(hidden_states)
 
 
 def _gated(activation: Callable[[torch.Tensor], torch.Tensor], inner: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ def normal_init(weight: torch.Tensor, std: float = 0.02) -> None:
     weight.normal_(std=std)
 
 
-def _initializer(method: InitMethod | None, skip: bool, **context: Any) -> Callable[[torch.Tensor], Any] | None:
+def initializer(method: InitMethod | None, skip: bool, **context: Any) -> Callable[[torch.Tensor], Any] | None:
     """Return the function that fills a weight, or None if `skip`. `method` gets what it accepts of `context`."""
     if skip:
         return None
@@ -49,7 +49,9 @@ def _initializer(method: InitMethod | None, skip: bool, **context: Any) -> Calla
     return partial(method, **{key: value for key, value in context.items() if takes_any or key in parameters})
 
 
-class _ParallelLinear(ShardedModule):
+class ParallelLinear(ShardedModule):
+    """The base class of the linear layers whose weights are sharded."""
+
     weight: nn.Parameter
     bias: nn.Parameter | None
 
@@ -74,7 +76,7 @@ class _ParallelLinear(ShardedModule):
         return f"{self.input_size}, {self.output_size}, bias={self.bias is not None}"
 
 
-class ColumnParallelLinear(_ParallelLinear):
+class ColumnParallelLinear(ParallelLinear):
     """A linear layer whose output features are sharded across the ranks.
 
     `stride` splits the outputs into that many equal parts, or by a list of ratios, as for a fused Q, K and V. Each part
@@ -103,7 +105,7 @@ class ColumnParallelLinear(_ParallelLinear):
         super().__init__(input_size, output_size)
         self.gather_output, self.stride = gather_output, stride
         spec = ShardSpec(0, segments_by_stride(output_size, stride), unit)
-        init = _initializer(init_method, skip_init, module=module, name=name)
+        init = initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, spec)
         self._report_weight_ready(init)
@@ -119,7 +121,7 @@ class ColumnParallelLinear(_ParallelLinear):
         return gather_from_model_parallel_region(y, group, self.shard_specs["weight"]) if self.gather_output else y
 
 
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """A linear layer whose input features are sharded across the ranks, which sum their partial results.
 
     The bias is replicated, and is added once, after the sum.
@@ -148,7 +150,7 @@ class RowParallelLinear(_ParallelLinear):
         super().__init__(input_size, output_size)
         self.input_is_parallel = input_is_parallel
         spec = ShardSpec(1, (input_size,), unit)
-        init = _initializer(init_method, skip_init, module=module, name=name)
+        init = initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)
         self._add_bias(bias, None)
         self._report_weight_ready(init)
@@ -263,7 +265,7 @@ class VocabParallelEmbedding(VocabularyModule):
         self.embedding_dim = embedding_dim
         self.lookup: Callable[..., torch.Tensor] = F.embedding
         self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
-        init = _initializer(init_method, skip_init, module=self, name="word_embeddings")
+        init = initializer(init_method, skip_init, module=self, name="word_embeddings")
         spec = vocabulary_spec(num_embeddings)
         self._add_weight((num_embeddings, embedding_dim), spec, init, dtype=params_dtype, device=device)
         self.register_parameter("bias", None)
@@ -315,7 +317,7 @@ class VocabParallelHead(VocabularyModule):
         self.input_size, self.whole_in_pt = input_size, whole_in_pt
         self.output_size = self.vocab_size = vocab_size
         spec = vocabulary_spec(vocab_size, whole_in_pt=whole_in_pt)
-        init = _initializer(init_method, skip_init, module=self, name="lm_head")
+        init = initializer(init_method, skip_init, module=self, name="lm_head")
         self._add_weight((vocab_size, input_size), spec, init, dtype=params_dtype, device=device)
         if bias:
             self.register_sharded("bias", self.weight.new_zeros(vocab_size), spec)

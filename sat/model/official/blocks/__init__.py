@@ -16,8 +16,9 @@ from sat.model.official.blocks.embeddings import (
     InterpolatedPositionEmbeddingMixin,
     ViTProperty,
 )
+from sat.model.official.blocks.experts import Experts, MixtureOfExperts
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
-from sat.model.official.blocks.mlp import RouterMixin
+from sat.model.official.blocks.routers import RouterMixin, SigmoidRouterMixin
 from sat.model.official.blocks.scales import EmbeddingScaleMixin, LogitCapMixin, LogitScaleMixin
 from sat.model.official.blocks.scores import AttentionCapMixin, AttentionScaleMixin, AttentionSinkMixin
 
@@ -30,15 +31,18 @@ __all__ = [
     "ClsMixin",
     "EmbeddingNormMixin",
     "EmbeddingScaleMixin",
+    "Experts",
     "HiddenStatesMixin",
     "ImagePatchEmbeddingMixin",
     "InterpolatedPositionEmbeddingMixin",
     "LMHeadMixin",
     "LogitCapMixin",
     "LogitScaleMixin",
+    "MixtureOfExperts",
     "QKNormMixin",
     "RotaryMixin",
     "RouterMixin",
+    "SigmoidRouterMixin",
     "SlidingWindowMixin",
     "UnscaledAttentionMixin",
     "ViTProperty",
