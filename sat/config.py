@@ -21,6 +21,8 @@ __all__ = ["Config", "TransformerConfig", "setting"]
 
 _C = TypeVar("_C", bound="Config")
 
+LayerOrder = Literal["pre", "post", "sandwich", "parallel"]
+
 LINEAR_LAYERS = (
     "query_key_value",
     "query",
@@ -146,7 +148,7 @@ class TransformerConfig(Config):
     num_attention_heads: int = setting(16, "number of query heads", low=1)
     vocab_size: int = setting(100, "rows of the word embedding table", low=0)
     max_sequence_length: int = setting(512, "context length (0: any), and rows of the position table", low=0)
-    layernorm_order: Literal["pre", "post", "sandwich"] = setting("pre", "where the norms are in a layer")
+    layernorm_order: LayerOrder = setting("pre", "where the norms are in a layer")
     layernorm_epsilon: float = setting(1e-5, "epsilon of every norm", low=0)
     layernorm_type: str | None = setting(None, "the norm, by name (default: by model)", flag=False)
     use_final_layernorm: bool = setting(True, "apply a norm after the last layer", flag=False)

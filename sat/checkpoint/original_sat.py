@@ -16,6 +16,7 @@ from sat.sharding import ShardSpec
 #: The config fields that SAT ignores, each with the values that match what SAT computes.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": (None, "gelu_tanh"),
+    "layernorm_order": ("post", "sandwich", "pre"),
     "layernorm_type": (None, "layer"),
     "use_position_table": (None, True),
     "rotary_base": (10000,),

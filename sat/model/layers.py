@@ -411,7 +411,8 @@ class BaseTransformerLayer(_LayerPart):
                 x = norm(x + self._dropped(self.cross_attention(x, **kw_args)))
             else:
                 x = x + self._dropped(self.cross_attention(norm(x), **kw_args))
-        branch = self.mlp(x if post else _normed(self.post_attention_layernorm, x), **kw_args)
+        mlp_input = hidden_states if self.layernorm_order == "parallel" else x
+        branch = self.mlp(x if post else _normed(self.post_attention_layernorm, mlp_input), **kw_args)
         if sandwich:
             branch = self.fourth_layernorm(branch)
         return x + self._dropped(branch)

@@ -30,7 +30,9 @@ __all__ = ["LLaMAConfig", "LLaMAModel"]
 
 #: The Hugging Face prefix of the names within layer i.
 HF_LAYER = "model.layers.{i}."
-_ATTENTION, _MLP = ("query_key_value", "dense"), ("dense_h_to_4h", "dense_h_to_4h_gate", "dense_4h_to_h")
+#: The linear layers to which the options `attention_bias` and `mlp_bias` apply.
+ATTENTION_LAYERS = ("query_key_value", "dense")
+MLP_LAYERS = ("dense_h_to_4h", "dense_h_to_4h_gate", "dense_4h_to_h")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,13 +152,20 @@ class LLaMAModel(FamilyModel):
     hugging_face = llama_format(
         "llama",
         "LlamaForCausalLM",
-        [key_heads_field(None), rotary_fields(10000.0), bias_fields(attention_bias=_ATTENTION, mlp_bias=_MLP)],
+        [
+            key_heads_field(None),
+            rotary_fields(10000.0),
+            bias_fields(attention_bias=ATTENTION_LAYERS, mlp_bias=MLP_LAYERS),
+        ],
     )
 
     def _add_mixins(self, config: Any) -> None:
         if not config.is_rotary_emb:
-            self.add_mixin("rotary", RotaryMixin(config))
+            self.add_mixin("rotary", self._rotary_mixin(config))
         if not config.is_gated_mlp:
             self.add_mixin("mlp", OuterGateMixin(config, "gate_proj", activated=True))
         self._add_window()
         self._add_lm_head("lm")
+
+    def _rotary_mixin(self, config: Any) -> RotaryMixin:
+        return RotaryMixin(config)

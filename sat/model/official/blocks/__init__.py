@@ -10,6 +10,7 @@ from sat.model.official.blocks.attention import (
     SlidingWindowMixin,
     UnscaledAttentionMixin,
 )
+from sat.model.official.blocks.cross_head_norm import CrossHeadQKNormMixin
 from sat.model.official.blocks.embeddings import (
     EmbeddingNormMixin,
     ImagePatchEmbeddingMixin,
@@ -18,6 +19,7 @@ from sat.model.official.blocks.embeddings import (
 )
 from sat.model.official.blocks.experts import Experts, MixtureOfExperts
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
+from sat.model.official.blocks.residual import ResidualScaleMixin
 from sat.model.official.blocks.routers import RouterMixin, SigmoidRouterMixin
 from sat.model.official.blocks.scales import EmbeddingScaleMixin, LogitCapMixin, LogitScaleMixin
 from sat.model.official.blocks.scores import AttentionCapMixin, AttentionScaleMixin, AttentionSinkMixin
@@ -29,6 +31,7 @@ __all__ = [
     "AttentionSinkMixin",
     "ClassifierMixin",
     "ClsMixin",
+    "CrossHeadQKNormMixin",
     "EmbeddingNormMixin",
     "EmbeddingScaleMixin",
     "Experts",
@@ -40,6 +43,7 @@ __all__ = [
     "LogitScaleMixin",
     "MixtureOfExperts",
     "QKNormMixin",
+    "ResidualScaleMixin",
     "RotaryMixin",
     "RouterMixin",
     "SigmoidRouterMixin",

@@ -29,14 +29,15 @@ class RotaryMixin(BaseMixin):
     """Applies rotary position embeddings to the queries and keys, as the config's `rotary_*` settings say.
 
     The setting `is_rotary_emb` does the same inside the layers. Use this mixin instead when another hook, such as a QK
-    norm, must see the queries and keys before they are rotated.
+    norm, must see the queries and keys before they are rotated. It applies to the given `layers`, or to all.
     """
 
     is_backbone = cacheable = supports_packing = ignores_weights = True
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, layers: Iterable[int] | None = None) -> None:
         super().__init__()
         self.rotary_emb = RotaryEmbedding.from_config(config)
+        self.layers = None if layers is None else tuple(layers)
 
     def attach(self, edit: Editor) -> None:
         """Build separate frequencies for each layer whose rotary settings differ from the model's."""
@@ -50,7 +51,7 @@ class RotaryMixin(BaseMixin):
 
     @pre_cache
     def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
-        if not kw_args.get("cross_attention"):
+        if not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers):
             rotary = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
             q, k = rotary(q, k, kw_args["position_ids"])
         return old_impl(q, k, *args, **kw_args)
