@@ -88,6 +88,16 @@ class Quantization:
         return {name: tensor for name, tensor in result.items() if not name.endswith(_ACTIVATION_SCALES)}
 
 
+def refuse_scales(tensors: TensorSource) -> None:
+    """Raise if a checkpoint that does not say how it is quantised has FP8 weights with scales."""
+    for name, tensor in tensors.items():
+        for scales in (f"{name}_scale_inv", f"{name}_scale") if tensor.dtype in _FP8 else ():
+            if scales in tensors:
+                raise CheckpointError(
+                    f"It has {scales}, but its config has no quantization_config. Restore that option."
+                )
+
+
 def _refuse(place: str, key: str, value: Any) -> NoReturn:
     raise CheckpointError(
         f"{place} sets quantization_config{key}={value!r:.200}, which sat does not implement. It reads FP8 and MXFP4 "

@@ -17,6 +17,12 @@ from sat.mpu.groups import current_group, using_group
 __all__ = ["MetaModel", "model_registry"]
 
 _HOW_TO_ADD = "To add an architecture, follow docs/add-an-architecture.md."
+#: For these, the built-in family comes before a user's class of the same `model_type`. Programs rely on that, since
+#: they were built in from the first release. Never add to them.
+_ALWAYS_BUILT_IN = (
+    *("bert", "bloom", "clip", "deit", "distilbert", "glm", "gpt2", "gpt_neo", "llama"),
+    *("mistral", "mixtral", "qwen2", "qwen3", "roberta", "t5", "vit", "vit_mae"),
+)
 
 
 def _is_in_sat(module: str) -> bool:
@@ -36,6 +42,7 @@ class Registry:
 
     def register(self, cls: type) -> type:
         """Add a class. One that is defined again, as in a notebook, replaces the earlier definition."""
+        self._classes.pop((cls.__module__, cls.__qualname__), None)  # so that the order is that of definition
         self._classes[cls.__module__, cls.__qualname__] = cls
         return cls
 
@@ -54,7 +61,8 @@ class Registry:
         """Return the class with this qualified name in `module`, or else the only class with the same short name.
 
         Any module inside sat, such as "sat" itself, selects the built-in class. So old checkpoints still open after a
-        built-in class has moved to another file.
+        built-in class has moved to another file. Without a module, a user's class comes before a built-in one, so that
+        a new built-in class changes nothing for a program that has its own of that name.
         """
         short_name = name.rpartition(".")[2]
         if short_name in self.builtin():
@@ -64,8 +72,11 @@ class Registry:
         if module is not None and (module, name) in self._classes:
             return self._classes[module, name]
         found = [cls for cls in self._classes.values() if cls.__name__ == short_name]
-        if module is not None and not _is_in_sat(module):  # a built-in class never stands in for a user's
-            found = [cls for cls in found if not _is_in_sat(cls.__module__)]
+        users = [cls for cls in found if not _is_in_sat(cls.__module__)]
+        if module is None:
+            found = users or found
+        elif not _is_in_sat(module):  # a built-in class never stands in for a user's
+            found = users
         if not found:
             raise CheckpointError(f"The {self._kind} class {short_name} is not known. {self._fix(short_name, module)}")
         if len(found) > 1:
@@ -120,27 +131,31 @@ model_registry = Registry("model", _builtin_models)
 mixin_registry = Registry("mixin", _builtin_mixins)
 
 
-def class_for_model_type(model_type: object, place: str) -> Any:
+def class_for_model_type(model_type: object, place: str, wanted: type | None = None) -> Any:
     """Return the model class that reads Hugging Face checkpoints of this `model_type`.
 
-    A built-in family comes first, and then the most recently defined class that declares such a format. `place` names
-    the config file in the error.
+    The format of `wanted`, the class that the caller is loading, comes first. Next is the user's most recently defined
+    class that declares such a format, and then a built-in family. So a program keeps its own class when a later release
+    adds that family. `place` names the config file in the error.
     """
-    builtin = {name: family.class_name for family in FAMILIES for name in (family.model_type, *family.inside) if name}
-    imported: dict[str, Any] = {}
-    for cls in model_registry.imported():
+    builtin = {name: family for family in FAMILIES for name in (family.model_type, *family.inside) if name}
+    users = [cls for cls in model_registry.imported() if not _is_in_sat(cls.__module__)]
+    declared: dict[str, type] = {}
+    for cls in (*users, *reversed(wanted.__mro__ if wanted else ())):
         hf_format = vars(cls).get("hugging_face")
-        if hf_format is not None:
-            imported |= dict.fromkeys(hf_format.model_types, cls)
+        for name in hf_format.model_types if hf_format else ():
+            # A format that was copied for another text model does not take over its original's multimodal files.
+            if name not in builtin or hf_format.model_type in (name, builtin[name].model_type):
+                declared[name] = cls
     if isinstance(model_type, str):
+        if model_type in declared and model_type not in _ALWAYS_BUILT_IN:
+            return declared[model_type]
         if model_type in builtin:
-            return model_registry.get(builtin[model_type], "sat")
-        if model_type in imported:
-            return imported[model_type]
-    known = sorted({*builtin, *imported})
+            return model_registry.get(builtin[model_type].class_name, "sat")
+    known = sorted({*builtin, *declared})
     raise CheckpointError(
         f"{place} has the model_type {model_type!r}, which sat does not implement."
-        f"{did_you_mean(str(model_type), known)} It reads: {listing(known, len(known))}. {_HOW_TO_ADD}"
+        f"{did_you_mean(str(model_type), known)} It reads: {listing(known, len(known))}."
     )
 
 

@@ -131,6 +131,7 @@ def from_pretrained(
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
     stored, adapter = open_with_adapter(name, specific_iteration, not build_only, location)
     mixins = _checked_mixins(mixins)
+    stored.wanted_class = cls
     cls = cls or stored.model_class()
     if adapter is not None and adapter != stored.adapter:  # the adapter may bring a task head that its base lacks
         overwrite_args = adapters.base_settings(adapter, cls) | dict(overwrite_args or {})

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sat.checkpoint import version1_runs
-from sat.checkpoint.dequantize import Quantization
+from sat.checkpoint.dequantize import Quantization, refuse_scales
 from sat.checkpoint.folders import PEFT_CONFIG, Folder, HuggingFaceFolder, SatFolder, chosen_iteration, open_folder
 from sat.checkpoint.hf_config import HuggingFaceFormat, Options, copied_options
 from sat.checkpoint.hf_names import NameMap
@@ -20,6 +20,7 @@ from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merge_shards, spe
 from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig, check_field
 from sat.errors import CheckpointError, ConfigError, listing, warn
+from sat.model.pretrained.unknown_family import how_to_add
 from sat.model.registry import class_for_model_type, model_registry
 from sat.resources import locate
 from sat.sharding import ShardSpec
@@ -39,6 +40,8 @@ class StoredCheckpoint:
         self.folder, self._reads_weights = folder, reads_weights
         #: The caller's settings that affect how Hugging Face tensors map to sat's. Set it before `names` is read.
         self.layout: dict[str, Any] = {}
+        #: The class that the caller is loading, whose own Hugging Face format is preferred. Set it first of all.
+        self.wanted_class: type | None = None
         self.config_file: Path = folder.config_file
         #: The type that quantised weights are widened to. fp32 holds them exactly. None is that of the other weights.
         self._widened_dtype: torch.dtype | None = torch.float32
@@ -103,7 +106,11 @@ class StoredCheckpoint:
     def model_class(self) -> Any:
         """Look up the class that the checkpoint names. This never imports a user's module."""
         if isinstance(self.folder, HuggingFaceFolder):
-            return class_for_model_type(self.folder.config.get("model_type"), str(self.config_file))
+            model_type = self.folder.config.get("model_type")
+            try:
+                return class_for_model_type(model_type, str(self.config_file), self.wanted_class)
+            except CheckpointError as error:
+                raise CheckpointError(f"{error}\n{how_to_add(self.folder)}") from None
         if "module_class" in self.settings:
             raise CheckpointError(
                 f"{self.place} holds a {self.settings['module_class']}, which is no BaseModel. "
@@ -202,6 +209,8 @@ class StoredCheckpoint:
         try:
             if self.quantization is not None:
                 tensors = self.quantization.widened(tensors, self._widened_dtype)
+            else:
+                refuse_scales(tensors)
             return [names.to_sat(tensors)]
         except CheckpointError as error:
             raise CheckpointError(f"{self.place}: {error}") from None
