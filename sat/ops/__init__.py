@@ -2,12 +2,14 @@
 
 from sat.ops.activations import register_activation
 from sat.ops.biases import alibi_bias, lazy_bias, relative_bias, with_bias
+from sat.ops.delta_rule import chunked_delta_rule, delta_rule_step
 from sat.ops.kv_cache import KVCache
 from sat.ops.layernorm import Fp32RMSNorm, LayerNorm, OffsetRMSNorm, RMSNorm, register_norm
 from sat.ops.masks import with_prefix, with_window
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.scores import soft_cap
 from sat.ops.serialized import SerializedEmbedding, SerializedLinear
+from sat.ops.short_conv import causal_conv
 
 __all__ = [
     "Fp32RMSNorm",
@@ -19,6 +21,9 @@ __all__ = [
     "SerializedEmbedding",
     "SerializedLinear",
     "alibi_bias",
+    "causal_conv",
+    "chunked_delta_rule",
+    "delta_rule_step",
     "lazy_bias",
     "register_activation",
     "register_norm",
