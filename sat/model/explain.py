@@ -10,6 +10,7 @@ from sat.model import fast_paths, ownership
 from sat.model.core import HookedModel
 from sat.model.stepper import is_headless
 from sat.ops.quantized import QuantizedWeight, quantized_size
+from sat.transformer_defaults import unwrapped_part
 
 
 def explain(model: HookedModel) -> str:
@@ -89,6 +90,12 @@ def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
         lines.append("attention: SDPA, and in blocks when it has dropout")
     else:
         lines.append("attention: SDPA")
+    other_mixers: dict[str, list[int]] = {}
+    for layer_id, layer in enumerate(model.transformer.layers):
+        mixer = unwrapped_part(layer, "attention")
+        if not getattr(mixer, "has_attention", True):
+            other_mixers.setdefault(type(mixer).__name__, []).append(layer_id)
+    lines += [f"{name} in place of attention: layers {listing(ids, 64)}" for name, ids in other_mixers.items()]
 
     recomputed: list[int] = []
     for layers, is_recomputed in model.transformer.blocks(range(len(model.transformer.layers))):

@@ -73,12 +73,16 @@ class TokenMixer(_LayerPart):
     """
 
     hook_point = "attention_forward"
+    #: False says that it never calls `attention_fn`, so that tools such as prefix tuning leave its layer out.
+    has_attention = True
 
     def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """Run the `attention_forward` hook if there is one, and otherwise `compute`."""
         hook = self.hooks.get("attention_forward")
-        if hook is None:
+        if hook is None and self.has_attention:
             return self.compute(hidden_states, mask, **kw_args)
+        if hook is None:  # a `layer_forward` hook may call it twice, and then each run needs its own state
+            return run_with_own_state("attention_forward", self.compute, None, hidden_states, mask, **kw_args)
         self._set_layer_id("attention", kw_args)
         return hook(hidden_states, mask, **kw_args)
 
@@ -149,14 +153,22 @@ class _Attention(_LayerPart):
         return x.view(*x.shape[:-1], -1, self.hidden_size_per_attention_head).transpose(1, 2)
 
     def _attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, kw_args: dict[str, Any]
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor,
+        kw_args: dict[str, Any],
+        gate: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """Run `attention_fn`, multiply by any `gate` [batch, length, heads * head size], and project back."""
         kw_args.setdefault("layer_id", self.layer_id)
         attention_fn = self.hooks.get("attention_fn")
         if attention_fn is None:  # not `or`: torch 2.8 cannot compile the truth of a partial
             attention_fn = self.transformer.frame.binding.table["attention_fn"]
         context = attention_fn(query, key, value, mask, self.attention_dropout if self.training else None, **kw_args)
-        output = self.dense(context.transpose(1, 2).flatten(2))
+        context = context.transpose(1, 2).flatten(2)
+        output = self.dense(context if gate is None else context * gate)
         return self.output_dropout(output) if self.training else output
 
 
@@ -164,13 +176,15 @@ class SelfAttention(_Attention, TokenMixer):
     """Multi-head or grouped-query self attention, with a fused QKV projection and optional rotary positions."""
 
     cacheable = supports_packing = True
+    #: How many vectors the fused projection makes for each query head. A subclass may add one, such as a gate.
+    vectors_per_query = 1
 
     def __init__(self, build: LayerBuilder) -> None:
         config = build.config
         super().__init__(build, config.head_size, config.num_multi_query_heads)
         heads, size = self.num_attention_heads, config.head_size
         key_heads = self.num_multi_query_heads or heads
-        stride = [heads, key_heads, key_heads]
+        stride = [self.vectors_per_query * heads, key_heads, key_heads]
         self.query_key_value = build.column(
             self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size
         )
@@ -433,6 +447,16 @@ def head_shapes(transformer: Transformer) -> dict[int, tuple[int, int]]:
         for i, mixer in mixers.items()
         if isinstance(mixer, SelfAttention)
     }
+
+
+def attending_layers(transformer: Transformer) -> list[int]:
+    """Return the indices of the layers that may call `attention_fn`, unlike those that only have a recurrence."""
+    return [
+        i
+        for i, layer in enumerate(transformer.layers)
+        if getattr(unwrapped_part(layer, "attention"), "has_attention", True)
+        or unwrapped_part(layer, "cross_attention") is not None
+    ]
 
 
 def has_torch_hooks(module: nn.Module) -> bool:

@@ -80,7 +80,8 @@ class ColumnParallelLinear(ParallelLinear):
     """A linear layer whose output features are sharded across the ranks.
 
     `stride` splits the outputs into that many equal parts, or by a list of ratios, as for a fused Q, K and V. Each part
-    is sharded separately, and a rank's share of it is a multiple of `unit`.
+    is sharded separately, and a rank's share of it is a multiple of `unit`. LoRA gives each part a pair of matrices,
+    unless `adapts_as_one` is set.
     """
 
     cacheable = supports_packing = True
@@ -101,9 +102,10 @@ class ColumnParallelLinear(ParallelLinear):
         device: Device = None,
         *,
         unit: int = 1,
+        adapts_as_one: bool = False,
     ) -> None:
         super().__init__(input_size, output_size)
-        self.gather_output, self.stride = gather_output, stride
+        self.gather_output, self.stride, self.adapts_as_one = gather_output, stride, adapts_as_one
         spec = ShardSpec(0, segments_by_stride(output_size, stride), unit)
         init = initializer(init_method, skip_init, module=module, name=name)
         self._add_weight((output_size, input_size), spec, init, dtype=params_dtype, device=device)

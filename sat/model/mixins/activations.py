@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from sat.errors import ConfigError, InputError, did_you_mean
+from sat.errors import ConfigError, InputError, MixinError, did_you_mean, listing
 from sat.hooks import HOOK_POINTS, hook, non_conflict, post_cache
 from sat.model.edits import Editor
+from sat.model.layers import attending_layers
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import checked_layers
 
@@ -57,6 +58,13 @@ class ActivationMixin(BaseMixin):
     def attach(self, edit: Editor) -> None:
         if self._layers is not None:
             self._layers = sorted(checked_layers(self._layers, len(self.transformer.layers), "layers"))
+        if self.point == "attention_fn":
+            attending = attending_layers(self.transformer)
+            if not attending or not set(self._layers or ()) <= set(attending):
+                raise MixinError(
+                    f"attention_fn runs only in the layers that have attention: {listing(attending, 24) or 'none'}. "
+                    "Choose among those, or use attention_forward, which runs in every layer."
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"captured": {}}  # a fork starts with nothing captured

@@ -336,7 +336,12 @@ class LoraMixin(BaseMixin):
                 )
             for path in paths:
                 chosen.setdefault(path, set()).update(self._parts(path, innermost(layers[path]), letters))
-        return {path: sorted(chosen[path]) if self.split_fused else None for path in layers if path in chosen}
+        as_one = {path for path in chosen if getattr(innermost(layers[path]), "adapts_as_one", False)}
+        return {
+            path: sorted(chosen[path]) if self.split_fused and path not in as_one else None
+            for path in layers
+            if path in chosen
+        }
 
     def _parts(self, path: str, base: nn.Module, letters: str) -> list[int]:
         """Turn letters such as "qv" into the indices of those parts of a fused layer. No letters mean all parts."""

@@ -8,7 +8,7 @@ import torch
 from sat.errors import MixinError
 from sat.hooks import post_cache
 from sat.model.edits import Editor
-from sat.model.layers import head_shapes
+from sat.model.layers import attending_layers, head_shapes
 from sat.model.mixin import BaseMixin
 from sat.mpu.sharded import ShardedList
 from sat.ops import with_prefix
@@ -19,7 +19,7 @@ class PrefixTuningMixin(BaseMixin):
     """Gives each layer `prefix_len` learnt keys and values, to which every query can attend.
 
     `prefix[i]` holds layer i's keys and then its values, as [2, heads, prefix_len, head size]. `num_attention_heads` is
-    the number of key/value heads, over all tensor-parallel ranks.
+    the number of key/value heads, over all tensor-parallel ranks. A layer without attention gets no prefix.
     """
 
     cacheable = supports_packing = supports_parallelism = ignores_weights = True
@@ -43,6 +43,14 @@ class PrefixTuningMixin(BaseMixin):
                     f"The prefix is for {self._sizes} layers, head size and key/value heads, but the model has "
                     f"{needed} in layer {layer_id}."
                 )
+        wanted, held = set(map(str, attending_layers(self.transformer))), set(self.prefix.shard_specs)
+        if not wanted:
+            raise MixinError("Prefix tuning needs attention, and no layer of this model has any. Use LoraMixin.")
+        if not wanted <= held:
+            raise MixinError("This prefix lacks some of the layers in which this model attends. Make a new one.")
+        for name in held - wanted:  # they would never get a gradient
+            delattr(self.prefix, name)
+            del self.prefix.shard_specs[name]
 
     @post_cache
     def attention_fn(

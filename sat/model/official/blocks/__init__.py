@@ -18,7 +18,9 @@ from sat.model.official.blocks.embeddings import (
     ViTProperty,
 )
 from sat.model.official.blocks.experts import Experts, MixtureOfExperts
+from sat.model.official.blocks.gated_attention import GatedAttention
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
+from sat.model.official.blocks.recurrent import CausalConvolution, GatedDeltaNet, GatedShortConvolution
 from sat.model.official.blocks.residual import ResidualScaleMixin
 from sat.model.official.blocks.routers import RouterMixin, SigmoidRouterMixin
 from sat.model.official.blocks.scales import EmbeddingScaleMixin, LogitCapMixin, LogitScaleMixin
@@ -29,12 +31,16 @@ __all__ = [
     "AttentionCapMixin",
     "AttentionScaleMixin",
     "AttentionSinkMixin",
+    "CausalConvolution",
     "ClassifierMixin",
     "ClsMixin",
     "CrossHeadQKNormMixin",
     "EmbeddingNormMixin",
     "EmbeddingScaleMixin",
     "Experts",
+    "GatedAttention",
+    "GatedDeltaNet",
+    "GatedShortConvolution",
     "HiddenStatesMixin",
     "ImagePatchEmbeddingMixin",
     "InterpolatedPositionEmbeddingMixin",

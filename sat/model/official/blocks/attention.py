@@ -61,21 +61,26 @@ class QKNormMixin(BaseMixin):
     """Applies an RMS norm to each head of the queries and of the keys in self attention.
 
     Each layer has one gain for its queries and one for its keys, shared by all heads. `head_size` is one number, or one
-    for each layer. `norm` is the registered name of an `RMSNorm` or a subclass, such as "offset_rms".
+    for each layer, where None means no norms. `norm` is the registered name of an `RMSNorm` or a subclass, such as
+    "offset_rms".
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
-    def __init__(self, num_layers: int, head_size: int | Sequence[int], eps: float = 1e-6, norm: str = "rms") -> None:
+    def __init__(
+        self, num_layers: int, head_size: int | Sequence[int | None], eps: float = 1e-6, norm: str = "rms"
+    ) -> None:
         super().__init__()
         sizes = head_size if isinstance(head_size, Sequence) else [head_size] * num_layers
-        self.query = nn.ModuleList(get_norm(norm)(size, eps=eps) for size in sizes)
-        self.key = nn.ModuleList(get_norm(norm)(size, eps=eps) for size in sizes)
-        if not all(isinstance(module, RMSNorm) for module in self.query):
+        self.query = nn.ModuleList(nn.Identity() if size is None else get_norm(norm)(size, eps=eps) for size in sizes)
+        self.key = nn.ModuleList(nn.Identity() if size is None else get_norm(norm)(size, eps=eps) for size in sizes)
+        if not all(isinstance(module, RMSNorm | nn.Identity) for module in self.query):
             raise ConfigError(f"QKNormMixin needs an RMSNorm or a subclass of it, but the norm {norm!r} is neither.")
 
     def attach(self, edit: Editor) -> None:
         for layer_id, (size, _) in head_shapes(self.transformer).items():
+            if layer_id < len(self.query) and isinstance(self.query[layer_id], nn.Identity):
+                continue
             if layer_id >= len(self.query) or size != shape_of(self.query.get_parameter(f"{layer_id}.weight"))[0]:
                 raise MixinError(f"Layer {layer_id} has heads of size {size}. Give QKNormMixin each layer's head size.")
 
@@ -86,7 +91,7 @@ class QKNormMixin(BaseMixin):
         return old_impl(q, k, *args, **kw_args)
 
     def _normed(self, x: Tensor, norm: Any) -> Tensor:
-        if self.parallel_group.size == 1:
+        if self.parallel_group.size == 1 or isinstance(norm, nn.Identity):
             return norm(x)
         # Each rank has the whole gain but only some heads, so the gain's gradient needs summing.
         return norm.normalize(x, copy_to_model_parallel_region(norm.weight, self.parallel_group))

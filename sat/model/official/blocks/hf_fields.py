@@ -125,6 +125,7 @@ def rotary_fields(
     base_key: str = "rope_theta",
     share_key: str = "partial_rotary_factor",
     renamed_types: Mapping[str, str] | None = None,
+    unused_keys: tuple[str, ...] = (),
 ) -> Derived:
     """Return the field for the rotary base and scaling, which reads the spellings of transformers 4 and 5.
 
@@ -134,12 +135,13 @@ def rotary_fields(
         head_size: Its default `head_dim`, of which that share rotates. None stands for the width over the heads.
         base_key, share_key: The family's names for those two options in transformers 4.
         renamed_types: The family's older names of scalings, each with the current one.
+        unused_keys: Entries of `rope_parameters` that change nothing for text, such as those for an image's axes.
     """
 
     def read(options: Options) -> dict[str, Any]:
         name = "rope_scaling" if options.get("rope_scaling") else "rope_parameters"
         options.get("rope_parameters")  # an option that is never read would be refused
-        scaling = _given(options.get(name))
+        scaling = {key: value for key, value in _given(options.get(name)).items() if key not in unused_keys}
         if any(isinstance(value, dict) for value in scaling.values()):  # settings by layer type
             options.refuse(name)
         settings = {"rotary_base": scaling.pop("rope_theta", options.get(base_key, base))}
