@@ -139,9 +139,9 @@ def class_for_model_type(model_type: object, place: str, wanted: type | None = N
     adds that family. `place` names the config file in the error.
     """
     builtin = {name: family for family in FAMILIES for name in (family.model_type, *family.inside) if name}
-    users = [cls for cls in model_registry.imported() if not _is_in_sat(cls.__module__)]
+    users_last = sorted(model_registry.imported(), key=lambda cls: not _is_in_sat(cls.__module__))
     declared: dict[str, type] = {}
-    for cls in (*users, *reversed(wanted.__mro__ if wanted else ())):
+    for cls in (*users_last, *reversed(wanted.__mro__ if wanted else ())):
         hf_format = vars(cls).get("hugging_face")
         for name in hf_format.model_types if hf_format else ():
             # A format that was copied for another text model does not take over its original's multimodal files.
