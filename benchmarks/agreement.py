@@ -119,6 +119,7 @@ CHECKS = {
     "google/flan-t5-small": encoder_decoder,
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder,
     "EleutherAI/gpt-neo-125m": decoder,
+    "EleutherAI/pythia-70m": decoder,
     "google/vit-base-patch16-224": vision,
     "mae-vit-base": vision,
 }

@@ -195,6 +195,13 @@ class MemsDecoder(BaseDecoder):
         tokens = self._tokens[:, :length].expand(max(len(self._tokens), self._mems_rows()), -1)
         if self._is_cached and start and (self.mems is None or self.mems.size(2) > start):
             self._drop_cache("The strategy did not return the mems that it was given.")
+        if self._is_cached and self._is_stale(start, length):
+            self._verify()  # no longer pass could reproduce the steps so far
+            self._log.clear()
+            if self._visible_keys[-1].start == 0:
+                self.mems, start = None, 0
+            else:
+                self._drop_cache("The rotary frequencies have changed, and max_memory_length has dropped the start.")
         if self._is_cached:
             try:
                 logits = self._cached_pass(tokens, start)
@@ -208,6 +215,13 @@ class MemsDecoder(BaseDecoder):
                     return logits
         self.mems = None
         return self._uncached_pass(tokens, self._memory_mask(length))[:, -1]
+
+    def _is_stale(self, start: int, length: int) -> bool:
+        """Whether the positions from `start` to `length` change the keys and values of those before them."""
+        if not (start and self.model.refill_lengths):
+            return False
+        before, after = (int(self._positions[..., :end].max()) for end in (start, length))
+        return any(before < limit <= after for limit in self.model.refill_lengths)
 
     def _cached_pass(self, tokens: Tensor, start: int) -> Tensor:
         """Run the tokens from `start` on over `mems`, add their entries to it, and return the last logits."""

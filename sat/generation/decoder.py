@@ -65,7 +65,13 @@ class Decoder(BaseDecoder):
         self._cache = KVCache(self._capacity) if use_cache else None
         self._compiles = compiles
         self._is_compile_checked = model.is_architecture_only
-        self._skips_rows = skips_rows and not model.needs_all_rows
+        #: The model's `refill_lengths` that this call may pass, counted with the longest row's padding.
+        self._refill_lengths: list[int] = []
+        if model.refill_lengths:
+            padding = int((~real).sum(1).min())
+            self._refill_lengths = [n + padding for n in model.refill_lengths if n + padding < self._tokens.size(1)]
+        # Past such a length, every row depends on the longest one being there.
+        self._skips_rows = skips_rows and not (model.needs_all_rows or self._refill_lengths)
         #: Once finished rows have been dropped: the rows that the cache still holds, and their keywords.
         self._active_rows: Tensor | None = None
         self._active_keywords: dict[str, Any] = {}
@@ -183,6 +189,10 @@ class Decoder(BaseDecoder):
         cache = self._cache
         if cache is None:
             return self._forward(None, self.length)[0][:, 0]
+        if self._is_stale(cache, self.length):
+            self._verify()  # no longer pass could reproduce the steps so far
+            self._log.clear()
+            cache.truncate(0)
         is_prefill = cache.length == 0
         cache.checks_layers = not self.is_verifying
         try:
@@ -196,6 +206,10 @@ class Decoder(BaseDecoder):
         if self.is_verifying and (self._shortcuts or not is_prefill):
             self._log_step(self.length, outputs[:, 0], self._unfinished)
         return logits[:, 0]
+
+    def _is_stale(self, cache: KVCache, length: int) -> bool:
+        """Whether a text of `length` tokens has other keys and values than those that `cache` holds of its start."""
+        return any(0 < cache.length <= limit < length for limit in self._refill_lengths)
 
     def _forward(self, cache: KVCache | None, end: int, count: int = 1, **more_keywords: Any) -> Prediction:
         """Run the tokens up to `end` that `cache` lacks, and return the prediction at the last `count` of them."""

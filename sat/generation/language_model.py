@@ -41,6 +41,8 @@ class LanguageModel(Protocol):
     draft_refusal: str | None
     #: Whether a hook relies on seeing every row, so that finished or repeated rows must not be skipped.
     needs_all_rows: bool
+    #: The lengths past which the longest text changes the results at all positions, so that a cache goes stale.
+    refill_lengths: Sequence[int]
     #: The names of the hooks and modules that have not declared themselves right with the cache.
     undeclared: Sequence[str]
     #: Whether only the architecture's own code runs, so that the compiled step needs no check.

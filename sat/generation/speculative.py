@@ -45,7 +45,9 @@ class SpeculativeDecoder(Decoder):
     def logits(self) -> Tensor:
         if self._cache is not None and not self._predictions:
             self._run_guesses(self._cache)
-        return super().logits()
+        logits = super().logits()
+        self.vocab_size = logits.size(-1)
+        return logits
 
     def append(self, tokens: Tensor) -> None:
         was_guessed = len(self._predictions) > 1 and bool(((tokens == self._tokens[:, self.length]) | self.done).all())
@@ -67,7 +69,7 @@ class SpeculativeDecoder(Decoder):
     def _run_guesses(self, cache: KVCache) -> None:
         """Ask the drafter for guesses, and compute the predictions before and after each of them."""
         room = min(self._draft_tokens, self._tokens.size(1) - self.length - 1)
-        if room < 1 or cache.length <= self.prompt_length:
+        if room < 1 or cache.length <= self.prompt_length or self._is_stale(cache, self.length + room):
             return
         if self.length - cache.length > 2 * self._draft_tokens + 1:
             return  # a cache that keeps going back to its snapshot catches up in an ordinary step
@@ -83,9 +85,7 @@ class SpeculativeDecoder(Decoder):
         self._predictions = list(zip(logits.split(1, 1), outputs.split(1, 1), strict=True))
 
     def _step(self, cache: KVCache) -> Prediction:
-        prediction = self._predictions[0] if self._predictions else super()._step(cache)
-        self.vocab_size = prediction[0].size(-1)
-        return prediction
+        return self._predictions[0] if self._predictions else super()._step(cache)
 
     def _give_up_shortcuts(self) -> None:
         super()._give_up_shortcuts()

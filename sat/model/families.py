@@ -40,6 +40,7 @@ FAMILIES = (
     Family("MixtralModel", "mixtral_model", "mixtral"),
     Family("OLMo2Model", "olmo_model", "olmo2"),
     Family("OLMo3Model", "olmo_model", "olmo3"),
+    Family("Phi3Model", "phi3_model", "phi3"),
     Family("Qwen2Model", "qwen_model", "qwen2"),
     Family("Qwen3Model", "qwen_model", "qwen3"),
     Family("Qwen3MoEModel", "qwen_moe_model", "qwen3_moe"),

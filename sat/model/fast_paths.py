@@ -48,6 +48,8 @@ class FastPaths:
     needs_all_positions: str | None
     #: Whether only the architecture's own code runs. Otherwise the first compiled step is checked.
     is_architecture_only: bool
+    #: The lengths past which rotary frequencies change for all positions, so that the cache must be filled again.
+    refill_lengths: tuple[int, ...]
 
 
 def of(model: HookedModel) -> FastPaths:
@@ -70,6 +72,7 @@ def of(model: HookedModel) -> FastPaths:
         draft_refusal=sees_drafts or _follows_length(model),
         needs_all_positions=needs_all_positions(model),
         is_architecture_only=not (hooks or row_reasons or model.binding.has_added_hooks),
+        refill_lengths=tuple(sorted({table.switch_length for table in _rotaries(model) if table.switch_length})),
     )
 
 
@@ -203,10 +206,13 @@ def _is_declared(module: nn.Module, trait: str) -> bool:
     return is_container or type(module) in _TOKENWISE_MODULES or promises(module, trait)
 
 
+def _rotaries(model: HookedModel) -> list[RotaryEmbedding]:
+    return [module for module in model.modules() if isinstance(module, RotaryEmbedding)]
+
+
 def _follows_length(model: HookedModel) -> str | None:
     """Say so if the rotary frequencies depend on the longest sequence in a pass. Otherwise return None."""
-    tables = [module for module in model.modules() if isinstance(module, RotaryEmbedding)]
-    if any(table.follows_length(model.config.max_sequence_length) for table in tables):
+    if any(table.follows_length(model.config.max_sequence_length) for table in _rotaries(model)):
         return "dynamic rotary scaling follows the furthest position of each pass"
     return None
 

@@ -26,6 +26,7 @@ from sat.ops.mask_arguments import (
     with_documents,
 )
 from sat.ops.masks import MaskSpec, needs_layout, with_layout
+from sat.ops.rotary import RotaryEmbedding
 
 Keywords = dict[str, Any]
 #: The keywords of a call that the built-in models read.
@@ -151,7 +152,12 @@ class PassInputs:
         self.position_ids = position_ids
 
     def check_context(self, table: Any) -> None:
-        """Raise if the input is longer than the position `table`. On a GPU, a bad index would kill the process."""
+        """Raise if the input is longer than the position `table`. On a GPU, a bad index would kill the process.
+
+        For rotary positions, raise if the input outgrows the frequencies that the cache was filled with.
+        """
+        if isinstance(table, RotaryEmbedding):
+            table.check_cache(self.past, self.position_ids)
         keys = self.past + self._length
         is_plain_table = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self._hooks
         is_given = self._given_positions is not None

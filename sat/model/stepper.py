@@ -119,6 +119,7 @@ class Stepper:
         self.cache_refusal, self.draft_refusal = paths.cache_refusal, paths.draft_refusal
         self.needs_all_rows, self.is_architecture_only = bool(paths.needs_all_rows), paths.is_architecture_only
         self.undeclared: Sequence[str] = paths.undeclared
+        self.refill_lengths: Sequence[int] = paths.refill_lengths
         self.hook_owners: Sequence[torch.nn.Module] = _hook_owners(model)
         self.open_calls: Sequence[MutableSet[Any]] = [open_calls(model.transformer)]
         has_own_embedding = (

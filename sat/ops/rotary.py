@@ -8,7 +8,7 @@ import torch
 from torch.types import Device
 
 from sat.config import TransformerConfig
-from sat.errors import ConfigError, listing
+from sat.errors import CacheError, ConfigError, listing
 from sat.mpu.eval_mode import ThreadModeModule
 
 __all__ = ["RotaryEmbedding"]
@@ -110,8 +110,24 @@ class RotaryEmbedding(ThreadModeModule):
         return self._rotate(query, cos, sin), self._rotate(key, cos, sin)
 
     def follows_length(self, context: int) -> bool:
-        """Whether the scaling makes the angles depend on a pass's length, within a `context` (0 is unlimited)."""
-        return self._kind in ("dynamic", "longrope") and not 0 < context <= self.scaling[_TRAINED]
+        """Whether dynamic scaling makes the angles depend on a pass's length, within a `context` (0 is unlimited)."""
+        return self._kind == "dynamic" and not 0 < context <= self.scaling[_TRAINED]
+
+    @property
+    def switch_length(self) -> int | None:
+        """Under longrope, the length past which all positions of a pass get other frequencies. Otherwise None."""
+        return self.scaling[_TRAINED] if self._kind == "longrope" else None
+
+    def check_cache(self, cached: int, position_ids: torch.Tensor) -> None:
+        """Raise if these positions switch the frequencies under which the `cached` earlier positions were computed."""
+        switch = self.switch_length
+        if switch is None or torch.compiler.is_compiling() or not 0 < cached <= switch < cached + position_ids.size(-1):
+            return
+        if bool((position_ids[:, 0].max() <= switch) & (position_ids.max() >= switch)):
+            raise CacheError(
+                f"Past {switch} positions, longrope changes the frequencies of all positions, so the cache no longer "
+                "fits. Run the whole text again with a new cache, as generate does."
+            )
 
     def _dynamic_frequencies(self, position_ids: torch.Tensor) -> torch.Tensor:
         """Return `inv_freq` under dynamic scaling, where the base grows with the positions past the trained length."""

@@ -19,6 +19,7 @@ BIASES = {"attention_bias": True, "mlp_bias": True}
 
 FAMILIES = {
     "gpt-neox": Case("GPTNeoXForCausalLM", "decoder", NEOX),
+    "phi3": Case("Phi3ForCausalLM", "decoder", PHI3, harmless=("embd_pdrop",)),
     "olmo2": Case("Olmo2ForCausalLM", "decoder", LLAMA | {"rope_theta": 500.0}),
     "olmo3": Case("Olmo3ForCausalLM", "decoder", OLMO3 | {"rope_parameters": OLMO3_ROTARY}),
     "smollm3": Case("SmolLM3ForCausalLM", "decoder", LLAMA | {"no_rope_layers": [1, 0], "rope_theta": 500.0}),
@@ -31,6 +32,7 @@ VARIANTS = {
         "decoder",
         NEOX | {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0, "hidden_act": "gelu_fast"},
     ),
+    "phi3-window": Case("Phi3ForCausalLM", "decoder", LLAMA | {"sliding_window": WINDOW}),
     "smollm3-window": Case(
         "SmolLM3ForCausalLM",
         "decoder",

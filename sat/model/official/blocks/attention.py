@@ -53,6 +53,8 @@ class RotaryMixin(BaseMixin):
     def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers):
             rotary = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
+            if rotary.switch_length is not None:
+                rotary.check_cache(kw_args["key_positions"].size(1) - q.size(2), kw_args["position_ids"])
             q, k = rotary(q, k, kw_args["position_ids"])
         return old_impl(q, k, *args, **kw_args)
 
