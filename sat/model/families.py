@@ -27,6 +27,8 @@ FAMILIES = (
     Family("DeiTModel", "deit_model", "deit"),
     Family("DistilBertModel", "distilbert_model", "distilbert"),
     Family("EncoderDecoderModel", "encoder_decoder_model", None),
+    Family("Gemma2Model", "gemma_model", "gemma2"),
+    Family("Gemma3Model", "gemma_model", "gemma3_text", inside=("gemma3",)),
     Family("GLM4Model", "glm4_model", "glm"),
     Family("GLM4SandwichModel", "glm4_model", "glm4"),
     Family("GPT2Model", "gpt2_model", "gpt2"),
