@@ -48,7 +48,8 @@ class HookedModel(ThreadModeModule):
     head_prefix: ClassVar[str] = ""
     #: For a composite, the names of the attributes that hold its parts.
     part_names: ClassVar[tuple[str, ...]] = ()
-    predicts_tokens: ClassVar[bool] = True
+    #: Whether it is a language model. A decoder that was built with another task head sets it to False.
+    predicts_tokens: bool = True
     #: The same trait as `BaseMixin.cacheable`, for the model's own hooks and its `forward`.
     cacheable: ClassVar[bool | None] = None
     transformer: BaseTransformer

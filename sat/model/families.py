@@ -53,6 +53,7 @@ FAMILIES = (
     Family("SmolLM3Model", "smollm3_model", "smollm3"),
     Family("T5Model", "t5_model", "t5"),
     Family("ViTModel", "vit_model", "vit"),
+    Family("XLMRobertaModel", "xlm_roberta_model", "xlm-roberta"),
 )
 
 #: Maps the name of each family's class to the module that defines it.

@@ -1,7 +1,8 @@
 """Reward models: `task: reward`, which trains one on comparisons, and scoring responses with one or a classifier."""
 
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,12 +13,13 @@ from sat.data_utils.rlhf_samples import AnswerEncoder, ChatPrompt
 from sat.errors import ConfigError, DataError, InputError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.mixins import RewardHeadMixin, ScoreHeadMixin
+from sat.model.pretrained.reader import StoredCheckpoint
 from sat.mpu.eval_mode import evaluating
 from sat.rlhf.config import RewardConfig
 from sat.rlhf.maths import pairwise_loss
 from sat.rlhf.pairs import Batch, PairsTask, ranking_metrics
 from sat.rlhf.reward_functions import Prompt
-from sat.rlhf.roles import PublishedScoreMixin, load_model
+from sat.rlhf.roles import PublishedScoreMixin, classifier_weight, is_classifying_decoder, load_model
 from sat.tokenization.chat_format import ChatFormat
 from sat.tokenization.messages import normalize_messages
 from sat.training import Passage
@@ -40,7 +42,24 @@ class RewardTask(PairsTask):
         self._has_started = False
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
-        return {"task_head": "none"} if "num_labels" in cls.head_settings else {}
+        is_language_model = stored.get("task_head", getattr(cls.config_class, "task_head", None)) == "causal_lm"
+        has_task_head = "num_labels" in cls.head_settings and not (is_language_model or cls.part_names)
+        return {"task_head": "none"} if has_task_head else {}
+
+    def load_stored_model(
+        self, stored: StoredCheckpoint, changes: dict[str, Any], load: Callable[..., BaseModel]
+    ) -> BaseModel:
+        """Load the checkpoint. A decoder that classifies with one output goes on training that head, as `score`."""
+        model = super().load_stored_model(stored, changes, load)
+        is_scorer = is_classifying_decoder(type(model), stored.settings) and stored.settings["num_labels"] == 1
+        origin = model.provenance.origin  # `sat data` loads no weights
+        if is_scorer and origin is not None and "score" not in model.mixins:
+            head = RewardHeadMixin(model.config.hidden_size)
+            model.add_mixin("score", head)
+            classifier_weight(stored).copy_to(head.linear.weight.detach())
+            loaded = origin.loaded | {f"mixins.score.{name}" for name in head.state_dict()}
+            model.provenance.origin = dataclasses.replace(origin, loaded=loaded, unused=())
+        return model
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         reads_text = model.predicts_tokens or "num_labels" in model.head_settings

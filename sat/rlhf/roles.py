@@ -4,24 +4,26 @@ A shared weight is one `nn.Parameter` that several models hold, so it takes memo
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from sat.errors import ConfigError
+from sat.checkpoint.lazy_tensor import LazyTensor
+from sat.errors import CheckpointError, ConfigError
 from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
+from sat.model.mixins.targets import innermost
 from sat.model.pretrained import loading
+from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.pretrained.weights import tensors_by_plain_name
 from sat.resources import locate
 from sat.training import Task
 
 #: The names of the mixins that are added to a policy and a critic.
 LORA, VALUE = "rlhf", "value"
-#: The key of the head in a decoder that transformers has saved as a sequence classifier.
-_HF_SCORE_WEIGHT = "score.weight"
 
 
 def check_continues_text(model: BaseModel, role: str) -> None:
@@ -66,6 +68,11 @@ def add_value_head(model: BaseModel) -> None:
             with torch.no_grad():
                 head.linear.weight.copy_(score.linear.weight * gain)
                 head.linear.bias.zero_().add_(bias * gain + offset)
+        elif is_classifying_decoder(type(model), vars(model.config)):
+            weight = innermost(model.get_submodule(model.head_prefix + "classifier")).weight
+            if len(weight) == 1:
+                with torch.no_grad():
+                    head.linear.weight.copy_(weight)
     model.mixins[VALUE].requires_grad_(True)
 
 
@@ -150,30 +157,46 @@ class PublishedScoreMixin(ScoreHeadMixin):
         self.problem_type = problem_type
 
 
+def classifier_weight(stored: StoredCheckpoint) -> LazyTensor:
+    """Return the weight [classes, hidden] of the classifier in a decoder's checkpoint."""
+    tensors = tensors_by_plain_name(stored, {})
+    name = stored.model_class().head_prefix + "classifier.weight"
+    if name not in tensors:
+        raise CheckpointError(f"{stored.place} is a classifier by its config, but lacks {stored.describe(name)}.")
+    return tensors[name]
+
+
+def is_classifying_decoder(cls: type[BaseModel], settings: Mapping[str, Any]) -> bool:
+    """Return whether a model of this class and these settings is a decoder with a sequence classifier as its head."""
+    return cls.predicts_tokens and not cls.part_names and settings.get("task_head") == "sequence_classification"
+
+
 def load_model(name: str | os.PathLike[str], **overrides: Any) -> BaseModel:
-    """Load a model in its stored dtype. A decoder that was saved as a sequence classifier gets the mixin `score`."""
+    """Load a model in its stored dtype.
+
+    A decoder that transformers saved as a sequence classifier gets that head as the side head `score`, like the models
+    of `task: reward`. A stored run knows its reward model and its critic by the names that their weights then have.
+    """
     folder = locate(name)  # only once, since it may ask the hub
-    stored = loading.open_checkpoint(folder)
-    if stored.hugging_face is None or _HF_SCORE_WEIGHT not in stored.shards[0]:
+    stored, adapter = loading.open_with_adapter(folder, None, True, {})
+    if stored.hugging_face is None or adapter or not is_classifying_decoder(stored.model_class(), stored.settings):
         return loading.from_pretrained(None, folder, overwrite_args=overrides, dtype="auto")[0]
-    overrides["tie_word_embeddings"] = True  # the file has no language head to load
-    model, _ = loading.from_pretrained(
-        None, folder, overwrite_args=overrides, dtype="auto", _elsewhere=(_HF_SCORE_WEIGHT,)
-    )
-    weight, hf_config = stored.shards[0][_HF_SCORE_WEIGHT].read(), stored.folder.config
-    id2label = hf_config.get("id2label") or {}
-    label_names = [id2label.get(str(number), str(number)) for number in range(len(weight))]
-    head = PublishedScoreMixin(model.config.hidden_size, label_names, hf_config.get("problem_type"))
+    # The file has no language head to load.
+    overrides |= {"task_head": "causal_lm", "num_labels": None, "tie_word_embeddings": True}
+    model, _ = loading.from_pretrained(None, folder, overwrite_args=overrides, dtype="auto")
+    weight, id2label = classifier_weight(stored), stored.hf_config.get("id2label") or {}
+    label_names = [id2label.get(str(number), str(number)) for number in range(weight.shape[0])]
+    head = PublishedScoreMixin(model.config.hidden_size, label_names, stored.settings["problem_type"])
     model.add_mixin("score", head)
-    with torch.no_grad():
-        head.linear.weight.copy_(weight)
+    weight.copy_to(head.linear.weight.detach())
     return model
 
 
 def load_language_model(name: str, policy: BaseModel, role: str) -> BaseModel:
     """Load a model that will read the policy's token ids, sharded as the policy is. Its vocabulary must be the same."""
     model = load_model(name, model_parallel_size=policy.transformer.parallel_group.size)
-    check_continues_text(model, role)
+    if role != "critic" or not is_classifying_decoder(type(model), vars(model.config)):
+        check_continues_text(model, role)
     is_same = model.config.vocab_size == policy.config.vocab_size
     if is_same and model.tokenizer is not None and policy.tokenizer is not None:
         is_same = model.tokenizer.backend.get_vocab() == policy.tokenizer.backend.get_vocab()

@@ -16,52 +16,27 @@ from sat.model.inputs import tokens_of
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import new_linear
 from sat.model.official.blocks import ClassifierMixin, HiddenStatesMixin
-from sat.model.official.blocks.family import TiedConfig
 from sat.model.official.blocks.hf_fields import LAYER, lm_ties, size_fields, token_fields
-from sat.model.official.blocks.task_model import TaskConfig, TaskModel, head_fields
+from sat.model.official.blocks.task_model import head_fields
+from sat.model.official.blocks.text_encoder import FINAL, HEADS, TextEncoder, TextEncoderConfig
 from sat.mpu.layers import VocabParallelHead, normal_init
 from sat.ops.activations import get_activation
 from sat.ops.layernorm import LayerNorm
 
 __all__ = ["BertConfig", "BertFinalMixin", "BertModel", "BertTypeMixin"]
 
-Head = Literal["masked_lm", "sequence_classification", "token_classification", "none"]
-#: Maps the endings of transformers' class names to `task_head`.
-HEADS = {
-    "ForMaskedLM": "masked_lm",
-    "ForPreTraining": "masked_lm",
-    "ForSequenceClassification": "sequence_classification",
-    "ForTokenClassification": "token_classification",
-    "Model": "none",
-}
-#: The prefix of the task head's keys.
-FINAL = "mixins.bert-final."
-
 
 @dataclass(frozen=True, kw_only=True)
-class BertConfig(TaskConfig, TiedConfig):
+class BertConfig(TextEncoderConfig):
     """BERT's settings: its token types, and which task head it has."""
 
     layernorm_order: Literal["pre", "post", "sandwich"] = setting("post", "where the norms stand")
     num_types: int = setting(2, "kinds of token, such as the two texts of a pair", low=0)
-    task_head: Head = setting("masked_lm", "what the model gives")
-    num_labels: int = setting(2, "classes of a classification head", low=1)
-    classifier_dropout: float | None = setting(None, "if not hidden_dropout", flag=False, low=0, high=1)
     head_layernorm_epsilon: float = setting(1e-5, "epsilon of the masked-LM head's norm", flag=False, low=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_labels("num_labels")
-
     def spelt_out(self) -> dict[str, Any]:
-        unused: list[str] = []
-        if not self.task_head.endswith("classification"):
-            unused += ["num_labels", "problem_type"]
-        if self.task_head != "none":
-            unused += ["use_pooler"]
-        if self.task_head != "masked_lm":
-            unused += ["head_layernorm_epsilon", "tie_word_embeddings"]
-        return super().spelt_out() | dict.fromkeys(unused)
+        unused = {} if self.task_head == "masked_lm" else {"head_layernorm_epsilon": None}
+        return super().spelt_out() | unused
 
 
 class BertTypeMixin(BaseMixin):
@@ -186,7 +161,7 @@ def _names(config: BertConfig) -> NameMap:
         "lm_head.decoder.bias": Either("cls.predictions.decoder.bias", "cls.predictions.bias"),
         "lm_head.decoder": "cls.predictions.decoder",
         "pooler": "bert.pooler.dense",
-        "classifier": "classifier",
+        "classifier": "qa_outputs" if config.task_head == "question_answering" else "classifier",
     }
     return bert_names(config, "bert.", head, ignored=["cls.seq_relationship"])
 
@@ -206,8 +181,8 @@ BERT_FIELDS = [
 ]
 
 
-class BertModel(TaskModel):
-    """BERT. The setting `task_head` chooses a masked-LM head, a classifier of sequences or of tokens, or no head."""
+class BertModel(TextEncoder):
+    """BERT. The setting `task_head` chooses a masked-LM head, a classifier, a head for answers, or no head."""
 
     config: BertConfig
     config_class = BertConfig
@@ -219,7 +194,6 @@ class BertModel(TaskModel):
         _names,
         settings={"layernorm_order": "post"},
     )
-    head_settings, head_prefix = ("task_head", "num_labels"), FINAL
     _pooler_activation: ClassVar[str] = "tanh"
 
     def _add_mixins(self, config: Any) -> None:
@@ -240,12 +214,16 @@ class BertModel(TaskModel):
             if tied:
                 head.lm_head.decoder.weight = self.transformer.word_embeddings.weight
             return head
-        per_token = config.task_head == "token_classification"
         return ClassifierMixin(
             config.hidden_size,
-            config.num_labels,
-            per_token=per_token,
-            pooler=None if per_token else self._pooler_activation,
-            dropout=config.hidden_dropout if config.classifier_dropout is None else config.classifier_dropout,
+            config.head_outputs,
+            per_token=config.head_is_per_token,
+            pooler=None if config.head_is_per_token else self._pooler_activation,
+            dropout=self._head_dropout(config),
             init_std=config.init_method_std,
         )
+
+    def _head_dropout(self, config: Any) -> float:
+        if config.task_head == "question_answering":
+            return 0.0
+        return config.hidden_dropout if config.classifier_dropout is None else config.classifier_dropout

@@ -5,9 +5,10 @@ from typing import Any
 
 from sat.checkpoint import ACTIVATION_NAMES, Concat, Derived, Field, HuggingFaceFormat, NameMap, Options, under
 from sat.config import setting
-from sat.model.official.bert_model import FINAL, HEADS, BertConfig, BertModel, BertPositionsMixin, post_norm_names
+from sat.model.official.bert_model import BertConfig, BertModel, BertPositionsMixin, post_norm_names
 from sat.model.official.blocks.hf_fields import LAYER, token_fields
 from sat.model.official.blocks.task_model import head_fields
+from sat.model.official.blocks.text_encoder import FINAL, HEADS
 
 __all__ = ["DistilBertConfig", "DistilBertModel"]
 
@@ -33,26 +34,40 @@ def _names(config: DistilBertConfig) -> NameMap:
         "lm_head.layer_norm": "vocab_layer_norm",
         "lm_head.decoder": "vocab_projector",
         "pooler": "pre_classifier",
-        "classifier": "classifier",
+        "classifier": "qa_outputs" if config.task_head == "question_answering" else "classifier",
     }
     hf_layer = "distilbert.transformer.layer.{i}."
     rules = under(LAYER, hf_layer, layer) | under(FINAL, "", head)
     return post_norm_names(config, "distilbert.", hf_layer, "output_layer_norm", rules)
 
 
+#: For each head with a dropout rate of its own, that option and its default.
+_HEAD_DROPOUT = {
+    "sequence_classification": ("seq_classif_dropout", 0.2),
+    "multiple_choice": ("seq_classif_dropout", 0.2),
+    "question_answering": ("qa_dropout", 0.1),
+}
+
+
 def _read_dropout(options: Options) -> dict[str, Any]:
-    pools = any(name.endswith("ForSequenceClassification") for name in options.get("architectures") or ())
-    return {"classifier_dropout": options.get("seq_classif_dropout", 0.2) if pools else None}
+    architecture = (options.get("architectures") or [""])[0]
+    for ending, head in HEADS.items():
+        if architecture.endswith(ending) and head in _HEAD_DROPOUT:
+            return {"classifier_dropout": options.get(*_HEAD_DROPOUT[head])}
+    return {"classifier_dropout": None}
 
 
 def _write_dropout(config: DistilBertConfig) -> dict[str, Any]:
-    return {} if config.classifier_dropout is None else {"seq_classif_dropout": config.classifier_dropout}
+    if config.classifier_dropout is None or config.task_head not in _HEAD_DROPOUT:
+        return {}
+    return {_HEAD_DROPOUT[config.task_head][0]: config.classifier_dropout}
 
 
 class DistilBertModel(BertModel):
     """DistilBERT, with the same choice of task heads as `BertModel`."""
 
     config_class = DistilBertConfig
+    # `sinusoidal_pos_embds` only says how the position table began. The table itself is in the file.
     hugging_face = HuggingFaceFormat(
         "distilbert",
         "DistilBertModel",
@@ -73,7 +88,6 @@ class DistilBertModel(BertModel):
             head_fields("DistilBert", HEADS, "num_labels", has_pooler=False),
         ],
         _names,
-        fixed={"sinusoidal_pos_embds": False},
         settings={"layernorm_order": "post"},
         free=["num_types"],
     )
@@ -81,3 +95,6 @@ class DistilBertModel(BertModel):
 
     def _add_embedding_mixins(self, config: Any) -> None:
         self.add_mixin("bert-positions", BertPositionsMixin())
+
+    def _head_dropout(self, config: Any) -> float:
+        return config.hidden_dropout if config.classifier_dropout is None else config.classifier_dropout

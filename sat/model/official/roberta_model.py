@@ -12,9 +12,10 @@ from sat.config import setting
 from sat.errors import ConfigError
 from sat.hooks import replacable
 from sat.model.mixin import BaseMixin
-from sat.model.official.bert_model import BERT_FIELDS, HEADS, BertConfig, BertModel, BertTypeMixin, bert_names
+from sat.model.official.bert_model import BERT_FIELDS, BertConfig, BertModel, BertTypeMixin, bert_names
 from sat.model.official.blocks.hf_fields import token_fields
 from sat.model.official.blocks.task_model import head_fields
+from sat.model.official.blocks.text_encoder import HEADS
 
 __all__ = ["RobertaConfig", "RobertaModel"]
 
@@ -56,16 +57,17 @@ class RobertaPositionsMixin(BaseMixin):
 
 def _names(config: RobertaConfig) -> NameMap:
     pools = config.task_head == "sequence_classification"
+    classifiers = {"sequence_classification": "classifier.out_proj", "question_answering": "qa_outputs"}
     head = {
         "lm_head.dense": "lm_head.dense",
         "lm_head.layer_norm": "lm_head.layer_norm",
         "lm_head.decoder.bias": Either("lm_head.decoder.bias", "lm_head.bias"),
         "lm_head.decoder": "lm_head.decoder",
         "pooler": "classifier.dense" if pools else "roberta.pooler.dense",
-        "classifier": "classifier.out_proj" if pools else "classifier",
+        "classifier": classifiers.get(config.task_head, "classifier"),
     }
     options: dict[str, Any] = {}
-    if config.task_head != "none":
+    if config.task_head not in ("none", "multiple_choice"):
         options["ignored"] = ["roberta.pooler.dense"]
     if not config.use_token_types:
         zeros = LazyTensor.of(torch.zeros(1, config.hidden_size))
@@ -73,26 +75,26 @@ def _names(config: RobertaConfig) -> NameMap:
     return bert_names(config, "roberta.", head, **options)
 
 
+def roberta_format(model_type: str, family: str, vocab_size: int) -> HuggingFaceFormat:
+    """Return the format of a model that is built like RoBERTa, and whose class names start with `family`."""
+    fields: list[Field | Derived] = [
+        *BERT_FIELDS,
+        Field("vocab_size", "vocab_size", vocab_size),
+        Derived(
+            lambda _: {"use_token_types": True}, lambda config: {"type_vocab_size": config.spelt_out()["num_types"]}
+        ),
+        *token_fields(0, 2, 1),
+        head_fields(family, HEADS, "num_labels"),
+    ]
+    settings = {"layernorm_order": "post"}
+    return HuggingFaceFormat(model_type, family + "Model", fields, _names, settings=settings, free=["use_token_types"])
+
+
 class RobertaModel(BertModel):
     """RoBERTa, with the same choice of task heads as `BertModel`."""
 
     config_class = RobertaConfig
-    hugging_face = HuggingFaceFormat(
-        "roberta",
-        "RobertaModel",
-        [
-            *BERT_FIELDS,
-            Field("vocab_size", "vocab_size", 50265),
-            Derived(
-                lambda _: {"use_token_types": True}, lambda config: {"type_vocab_size": config.spelt_out()["num_types"]}
-            ),
-            *token_fields(0, 2, 1),
-            head_fields("Roberta", HEADS, "num_labels"),
-        ],
-        _names,
-        settings={"layernorm_order": "post"},
-        free=["use_token_types"],
-    )
+    hugging_face = roberta_format("roberta", "Roberta", vocab_size=50265)
 
     def _add_embedding_mixins(self, config: Any) -> None:
         self.add_mixin("bert-positions", RobertaPositionsMixin(config.pad_token_id))

@@ -122,7 +122,8 @@ def describe_unopened(unopened: Sequence[tuple[CheckpointRef, str]]) -> str:
 
 def has_task_head(model: HookedModel) -> bool:
     """Return whether the model ends in a task-specific classifier, which a pretrained base is unlikely to have."""
-    return bool(model.head_prefix) and getattr(model.config, "task_head", "none") not in ("none", "masked_lm")
+    head = getattr(model.config, "task_head", "none")
+    return bool(model.head_prefix) and head != "none" and not head.endswith("_lm")
 
 
 class _BaseSearch:
@@ -275,7 +276,7 @@ def _changed_settings(model: HookedModel, stored: StoredCheckpoint) -> dict[str,
     if not getattr(config, "rotary_scaling", None):
         ignored.add("max_sequence_length")
     # RoBERTa's positions start after the pad id. In other families it changes nothing.
-    if model.hugging_face is None or model.hugging_face.model_type != "roberta":
+    if model.hugging_face is None or not model.hugging_face.model_type.endswith("roberta"):
         ignored.add("pad_token_id")
     changed, in_base = {}, _resolved_settings(base_config)
     for key, (value, resolved) in _resolved_settings(config).items():
@@ -292,6 +293,7 @@ def _resolved_settings(config: TransformerConfig) -> dict[str, tuple[Any, Any]]:
     """Map each saved setting to its value as given, and to its value after defaults such as None are resolved."""
     resolved = config.spelt_out()
     saved = [field.name for field in dataclasses.fields(config) if field.metadata.get("saved", "always") == "always"]
+    saved += [name for name in config.field_names() if name in resolved]  # a decoder's head is saved only if set
     return {key: (getattr(config, key), resolved.get(key, getattr(config, key))) for key in saved}
 
 

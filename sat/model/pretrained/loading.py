@@ -112,7 +112,6 @@ def from_pretrained(
     _into: str = "",
     _renews_head: bool = False,
     _new: tuple[str, ...] | None = None,
-    _elsewhere: tuple[str, ...] = (),
     **kwargs: Any,
 ) -> tuple[Any, argparse.Namespace]:
     """Load a checkpoint as the class `cls`, or as the class that it names if `cls` is None.
@@ -124,7 +123,6 @@ def from_pretrained(
         _into: load the checkpoint into the part of the model whose keys start with this.
         _renews_head: give the model a new task head, even if the stored one has the right size.
         _new: prefixes of the keys that the checkpoint may lack. The caller then reports the new weights itself.
-        _elsewhere: prefixes of stored keys that the caller reads itself, so that they are not unexpected.
     """
     location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
@@ -160,7 +158,7 @@ def from_pretrained(
         if build_only:
             model, args = builder.build()
         else:
-            model, args = build_and_load(builder, dtype, device, strict, _new, _elsewhere, keeps_each_dtype)
+            model, args = build_and_load(builder, dtype, device, strict, _new, keeps_each_dtype)
     if not builder.is_partial:
         _check_family(model, stored)
     _attach_companions(model, companions)

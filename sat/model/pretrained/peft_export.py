@@ -47,9 +47,13 @@ from sat.model.settings import live_config
 
 _PEFT_KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 #: Maps sat's `task_head` to PEFT's `task_type`. For other heads, PEFT's config names the class in transformers.
-_TASK_TYPES = {"sequence_classification": "SEQ_CLS", "token_classification": "TOKEN_CLS"}
-#: For those two tasks PEFT saves these modules whole, asked or not.
-_HEAD_MODULES = ("classifier", "pre_classifier", "score")
+_TASK_TYPES = {
+    "sequence_classification": "SEQ_CLS",
+    "token_classification": "TOKEN_CLS",
+    "question_answering": "QUESTION_ANS",
+}
+#: For those tasks PEFT saves these modules whole, asked or not.
+_HEAD_MODULES = ("classifier", "pre_classifier", "score", "classification_head", "qa_outputs")
 _OTHER_FORMAT = "Use the default format, or merge the LoRA and export the whole model (--merge-lora)."
 
 
@@ -134,7 +138,7 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         **token_option,
     }
     outer = diff.base.open().multimodal if diff.base else None
-    if outer is not None and (outer.causal_lm_has_towers or score is not None):  # PEFT will load the base whole
+    if outer is not None and (outer.causal_lm_has_towers or heads):  # PEFT will load the base whole
         config, tensors = peft_multimodal.for_whole_model(outer, config, tensors)
     return PeftAdapter(config, tensors, diff, None if score is None else mixin_recipe(model, score))
 
@@ -215,7 +219,7 @@ def _score_mixin(model: HookedModel) -> str | None:
     linear = (kind.head_forward, mixin_registry.get("RewardHeadMixin", "sat").head_forward)
     if len(heads) > 1:
         cause = f"PEFT holds one score head, but the model has {listing(map(repr, heads))}"
-    elif model.part_names or not model.predicts_tokens:
+    elif model.part_names or not type(model).predicts_tokens or has_task_head(model):
         cause = f"transformers has no head like {name!r} for {type(model).__name__}"
     elif head.pooling != "last":
         cause = f"The head {name!r} reads the first token, and transformers' reads the last"

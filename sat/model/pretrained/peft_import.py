@@ -45,10 +45,17 @@ from sat.model.recording.arguments import Recipe, recipe_for
 from sat.model.registry import mixin_registry
 
 _MATRIX = re.compile(r"(.+)\.(?:(lora_[AB])\.weight|(lora_magnitude_vector)(?:\.weight)?)")
-#: Maps PEFT's `task_type` for a new head on a text encoder to sat's `task_head`.
-_TASK_HEADS = {"SEQ_CLS": "sequence_classification", "TOKEN_CLS": "token_classification"}
+#: Maps PEFT's `task_type` for a new head on a text model to sat's `task_head`.
+_TASK_HEADS = {
+    "SEQ_CLS": "sequence_classification",
+    "TOKEN_CLS": "token_classification",
+    "QUESTION_ANS": "question_answering",
+}
 _TABLES = ("embed_tokens", "word_embeddings", "wte", "shared", "lm_head")
-_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
+_CLASSIFIERS = (
+    *("classifier.weight", "classifier.out_proj.weight"),
+    *("classification_head.out_proj.weight", "qa_outputs.weight"),
+)
 #: PEFT options that sat reads, or that the tensors imply, or that are only metadata. Any other that is set is refused.
 _UNDERSTOOD = frozenset(
     [
@@ -126,7 +133,8 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
     if endings and not copies:
         raise CheckpointError(f"{folder / PEFT_CONFIG} sets modules_to_save, but the weights hold no such layer.")
     in_place = {key.replace(".base_layer.", "."): t for key, t in others.items() if key not in copies}
-    score, score_weight = None, copies.pop(HF_SCORE, None)
+    # A language model takes a score head as a side head. In a classifier it is the model's own.
+    score, score_weight = None, None if names.match_hf_name(HF_SCORE) else copies.pop(HF_SCORE, None)
     if names.copies:  # T5 never looks a word up in this copy
         copies.pop("shared.weight", None)
     carried = _with_tied_names(_to_sat_names(model, slots, in_place, folder), slots)
@@ -169,7 +177,8 @@ def read_description(folder: Path) -> BaseDescription:
 def head_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
     """Return the settings that give a model of class `cls` the classifier that the adapter holds, if any."""
     tensors, task = _read_weights(folder), read_json(folder / PEFT_CONFIG).get("task_type")
-    classes = next((tensors[key].shape[0] for key in _CLASSIFIERS if key in tensors and tensors[key].shape), None)
+    keys = (*_CLASSIFIERS, HF_SCORE) if task == "TOKEN_CLS" else _CLASSIFIERS
+    classes = next((tensors[key].shape[0] for key in keys if key in tensors and tensors[key].shape), None)
     if classes is not None and "num_classes" in cls.head_settings:
         return {"task_head": "classification", "num_classes": classes}
     if classes is not None and "num_labels" in cls.head_settings and str(task) in _TASK_HEADS:
@@ -285,7 +294,7 @@ def _copyable_layers(saved: dict[str, LazyTensor], slots: dict[str, Slot], adapt
 
 def _new_score_head(model: HookedModel, weight: LazyTensor, folder: Path) -> Recipe | None:
     """Return the recipe of a head to hold PEFT's `score` weight, or None if the model already has an equivalent one."""
-    if model.part_names or not model.predicts_tokens or len(weight.shape) != 2:
+    if model.part_names or not type(model).predicts_tokens or len(weight.shape) != 2:
         raise CheckpointError(f"{folder} holds {HF_SCORE}, a decoder's head, which does not fit this model.")
     kind = mixin_registry.get("ScoreHeadMixin", "sat")
     if SCORE_MIXIN not in model.mixins:

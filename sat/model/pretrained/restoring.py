@@ -26,7 +26,6 @@ def build_and_load(
     device: torch.device | None,
     strict: bool | None,
     new: tuple[str, ...] | None,
-    elsewhere: tuple[str, ...],
     keeps_each_dtype: bool = False,
 ) -> tuple[Any, argparse.Namespace]:
     """Build the model and restore its weights, frozen flags and attributes. A `dtype` of None keeps the stored one.
@@ -41,7 +40,7 @@ def build_and_load(
             model, args = _build(builder)
         if stored.manifest and not builder.is_partial:
             weights.restore_ties(model, stored)
-        match, lacking = _checked_match(model, builder, args, strict, new or (), elsewhere)
+        match, lacking = _checked_match(model, builder, args, strict, new or ())
         if not match.missing:
             break
 
@@ -104,7 +103,6 @@ def _checked_match(
     args: argparse.Namespace,
     strict: bool | None,
     new: tuple[str, ...],
-    elsewhere: tuple[str, ...],
 ) -> tuple[weights.WeightMatch, list[str]]:
     """Match the model's weights with the stored ones, and raise for a mismatch that the caller has not allowed.
 
@@ -117,10 +115,12 @@ def _checked_match(
     model.provenance.origin = origin_of(model, match, builder.prefix)
 
     ignored = [key_prefix(name) for name, mixin in builder.mixins.items() if mixin is None]
-    ignored += [*new_head, *elsewhere]
+    ignored += new_head
     if builder.into and (stored_head := builder.stored.model_class().head_prefix):
         ignored.append(stored_head)
     match.unexpected = [name for name in match.unexpected if not name.startswith(tuple(ignored))]
+    if new_head and not model.predicts_tokens:  # it has replaced the language head
+        match.unexpected = [name for name in match.unexpected if ".lm_head." not in name]
     lacking = [name for name in match.missing if strict or not name.startswith((*new_head, *new))]
     try:
         refuse_mismatch(model, dataclasses.replace(match, missing=lacking), args, strict)

@@ -334,11 +334,13 @@ def _likely_cause(model: nn.Module, stored: StoredCheckpoint) -> list[str]:
     if stored.hugging_face is None:
         return []
     named, built = stored.folder.config.get("architectures"), stored.hugging_face.architecture
-    if getattr(model, "head_settings", ()):
-        return [] if named else [f"{stored.config_file.name} has no 'architectures', which chooses the head. Add it."]
-    if not named or built.lower() in str(named).lower():
+    has_other_heads = bool(getattr(model, "head_settings", ()))
+    if has_other_heads and not named:
+        return [f"{stored.config_file.name} has no 'architectures', which chooses the head. Add it."]
+    if not named or built.lower() in str(named).lower() or (has_other_heads and not model.predicts_tokens):
         return []
-    return [f"It sets architectures={named!r}, but of that family's heads sat implements only {built}."]
+    heads = f"{built} and its classifiers" if has_other_heads else built
+    return [f"It sets architectures={named!r}, but of that family's heads sat implements only {heads}."]
 
 
 def finish_partial_load(model: nn.Module, match: WeightMatch, args: object) -> None:

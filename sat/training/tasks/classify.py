@@ -78,10 +78,15 @@ class ClassifierTask(Task):
     def prepare_resume(self, state: Mapping[str, Any]) -> None:
         self._fixed_names = self._fixed_names or state.get("label_names")
 
-    # An encoder's own classification head
+    # A model's own classification head
+
+    def _has_own_head(self, cls: type[BaseModel], settings: Mapping[str, Any]) -> bool:
+        """Return whether `task_head` gives the classifier. A language model keeps its head, and gets a side head."""
+        head = settings.get("task_head", getattr(cls.config_class, "task_head", None))
+        return self.num_classes_setting in cls.head_settings and head != "causal_lm"
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
-        if self.num_classes_setting not in cls.head_settings:
+        if not self._has_own_head(cls, stored):
             return {}
         head = self._configured_head()
         if not self._adopt_head(stored):
@@ -118,8 +123,8 @@ class ClassifierTask(Task):
     ) -> BaseModel:
         """Load the checkpoint, with a new head if its own does not have the data's classes."""
         cls = stored.model_class()
-        has_own_head = self.num_classes_setting in cls.head_settings
-        needs_new_head = has_own_head and not self._adopt_head({**stored.settings, **changes})
+        settings = {**stored.settings, **changes}
+        needs_new_head = self._has_own_head(cls, settings) and not self._adopt_head(settings)
         model = load(cls, changes, _renews_head=needs_new_head)
         has_weights = model.provenance.origin is not None  # `sat data` loads none
         if needs_new_head and has_weights and stored.settings.get("task_head") in self.task_heads:
@@ -183,7 +188,7 @@ class ClassifierTask(Task):
 
 
 class ClassifyTask(ClassifierTask, TextTask):
-    """Classifies texts, with an encoder's own head or with the side head `score` on a decoder."""
+    """Classifies texts, with a model's own classifier or with the side head `score` on a language model."""
 
     name = "classify"
     data_kind = "text"
@@ -221,7 +226,7 @@ class ClassifyTask(ClassifierTask, TextTask):
         """Load the checkpoint. A decoder's `score` head is replaced too if it does not have the data's classes."""
         model = super().load_stored_model(stored, changes, load)
         old = dict(model.mixins.items()).get("score")
-        if self.num_classes_setting in model.head_settings or not isinstance(old, ScoreHeadMixin):
+        if self._has_own_head(type(model), vars(model.config)) or not isinstance(old, ScoreHeadMixin):
             return model
         if self._adopt_classes(old.linear.out_features, old.label_names):
             return model
@@ -245,7 +250,7 @@ class ClassifyTask(ClassifierTask, TextTask):
         return head
 
     def prepare_model(self, model: BaseModel) -> list[str]:
-        if self.num_classes_setting in model.head_settings:
+        if self._has_own_head(type(model), vars(model.config)):
             return self._prepare_own_head(model)
         if isinstance(model.config, PatchConfig):
             raise DataError(
@@ -287,7 +292,7 @@ class ClassifyTask(ClassifierTask, TextTask):
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         inputs = {key: value for key, value in batch.items() if key != "labels"}
-        if self.num_classes_setting in model.head_settings:
+        if self._has_own_head(type(model), vars(model.config)):
             return model(**inputs)[0]
         return model.side_heads(**inputs)["score"]
 

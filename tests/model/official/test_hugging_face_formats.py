@@ -45,11 +45,10 @@ def edited(published, name, folder, **changes):
         ("gpt-neo", "attention_layers", ["global", "sparse"], ""),
         ("bert", "position_embedding_type", "relative_key", ""),
         ("bert", "is_decoder", True, ""),
-        ("bert", "architectures", ["BertForQuestionAnswering"], ""),
+        ("bert", "architectures", ["BertForNextSentencePrediction"], ""),
         ("bert", "architectures", ["BertLMHeadModel"], ""),
         ("bert-token", "id2label", {"0": "a", "5": "b"}, "malformed"),
         ("roberta", "add_cross_attention", True, ""),
-        ("distilbert", "sinusoidal_pos_embds", True, ""),
         ("t5", "dense_act_fn", "relu2", ""),
         ("vit-bare", "pooler_act", "relu", ""),
         ("vit-bare", "pooler_output_size", 7, ""),
@@ -209,10 +208,10 @@ def test_a_config_that_names_no_class_opens_with_its_pretraining_head(name, publ
 def test_a_mismatch_names_the_head_that_causes_it(published, tmp_path):
     with pytest.raises(CheckpointError, match="no 'architectures'"):
         AutoModel.from_pretrained(edited(published, "bert-token", tmp_path / "bert", architectures=None))
-    folder = edited(published, "llama-plain", tmp_path / "llama", architectures=["LlamaForSequenceClassification"])
+    folder = edited(published, "llama-plain", tmp_path / "llama", architectures=["LlamaForQuestionAnswering"])
     file = folder / "model.safetensors"
-    save_file(load_file(file) | {"score.weight": torch.zeros(2, 32)}, file)
-    with pytest.raises(CheckpointError, match=r"LlamaForSequenceClassification.*only LlamaForCausalLM"):
+    save_file(load_file(file) | {"qa_outputs.weight": torch.zeros(2, 32)}, file)
+    with pytest.raises(CheckpointError, match=r"LlamaForQuestionAnswering.*only LlamaForCausalLM"):
         AutoModel.from_pretrained(folder)
 
 

@@ -1,19 +1,38 @@
 """The base class of most built-in families, and the settings that several of them have."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
-from sat.model.official.blocks import LMHeadMixin, SlidingWindowMixin
+from sat.model.inputs import Call
+from sat.model.mixin import BaseMixin
+from sat.model.official.blocks import ClassifierMixin, HiddenStatesMixin, LMHeadMixin, SlidingWindowMixin, task_loss
+from sat.model.official.blocks.decoder_heads import HEAD_MIXIN, HEAD_PREFIX, with_task_heads
+from sat.model.official.blocks.task_loss import ProblemType
+from sat.model.output import ModelOutput
 from sat.model.transformer import BaseTransformer
+
+DecoderHead = Literal["causal_lm", "sequence_classification", "token_classification", "none"]
 
 
 class FamilyModel(BaseModel):
-    """A model whose architecture is the default transformer plus the mixins that `_add_mixins` adds."""
+    """A model whose architecture is the default transformer plus the mixins that `_add_mixins` adds.
+
+    A decoder, whose config is a `TiedConfig`, can have a classifier in place of its language head. It needs no code
+    for that: `_add_lm_head` follows the setting `task_head`, and the class's Hugging Face format is extended to match.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if issubclass(cls.config_class, TiedConfig):
+            cls.head_settings, cls.head_prefix = ("task_head", "num_labels"), HEAD_PREFIX
+            if vars(cls).get("hugging_face") is not None:
+                cls.hugging_face = with_task_heads(vars(cls)["hugging_face"])
 
     def __init__(
         self,
@@ -24,6 +43,35 @@ class FamilyModel(BaseModel):
     ) -> None:
         super().__init__(args, transformer, params_dtype, **kwargs)
         self._add_mixins(self.config)
+        if isinstance(self.config, TiedConfig) and self.config.task_head != "causal_lm":
+            if HEAD_MIXIN not in self.mixins:
+                raise ConfigError(f"{type(self).__name__} has a head of its own, so task_head must be 'causal_lm'.")
+            self.predicts_tokens = False
+
+    def loss(self, input_ids: Any = None, labels: Any = None, *, with_heads: bool = False, **kw_args: Any) -> Any:
+        """Return the mean next-token loss as `BaseModel.loss` does, or with a task head, that head's loss.
+
+        There, integer `labels` give a class for each sequence or each token, where -100 and padding are skipped. Float
+        labels give the squared error for one output, and binary cross entropy for several.
+        """
+        if self.predicts_tokens:
+            return super().loss(input_ids, labels, with_heads=with_heads, **kw_args)
+        return task_loss.loss(self, input_ids, labels, with_heads, kw_args)
+
+    def run_with_labels(self, call: Call) -> ModelOutput:
+        """Run one pass, and add the loss of the model's head for the call's `labels` to its output."""
+        return super().run_with_labels(call) if self.predicts_tokens else task_loss.run_with_labels(self, call)
+
+    def run_call(self, call: Call) -> ModelOutput:
+        """Run one pass. A decoder classifies a text by its last token that is not `pad_token_id`, as in transformers.
+
+        That token may end the text too, and published classifiers were trained without reading it.
+        """
+        config, ids = self.config, call.input_ids
+        classifies = isinstance(config, TiedConfig) and config.task_head == "sequence_classification"
+        if classifies and config.pad_token_id is not None and isinstance(ids, torch.Tensor):
+            call = dataclasses.replace(call, keywords={"pooled_tokens": ids != config.pad_token_id} | call.keywords)
+        return super().run_call(call)
 
     def _add_mixins(self, config: Any) -> None:
         """Add the family's mixins. The constructor calls this once the transformer is built."""
@@ -32,9 +80,13 @@ class FamilyModel(BaseModel):
     def _add_lm_head(self, name: str, head_class: type[LMHeadMixin] = LMHeadMixin, **options: Any) -> None:
         """Add the output matrix as the mixin `name`, tied to the word embeddings if the `TiedConfig` says so.
 
-        `options` go to the head, such as a `scale` or a soft `cap` for its logits.
+        `options` go to the head, such as a `scale` or a soft `cap` for its logits. If the config names another
+        `task_head`, that is added instead.
         """
         config: Any = self.config
+        if config.task_head != "causal_lm":
+            self.add_mixin(HEAD_MIXIN, _task_head(config))
+            return
         tied_to = self.transformer.word_embeddings if config.tie_word_embeddings else None
         self.add_mixin(name, head_class.for_model(config, tied_to, **options))
 
@@ -47,9 +99,48 @@ class FamilyModel(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class TiedConfig(TransformerConfig):
-    """The settings of a family whose output matrix can be tied to its word embeddings."""
+    """The settings of a decoder's head: an output matrix that can be tied to the word embeddings, or a classifier."""
 
     tie_word_embeddings: bool = setting(False, "use the word embedding matrix as the output matrix")
+    # Scripts often have flags of these names for a head of their own, so these have none.
+    task_head: DecoderHead = setting("causal_lm", "what the model gives", flag=False, saved="if set")
+    num_labels: int | None = setting(None, "classes of a classifier (default: 2)", flag=False, low=1, saved="if set")
+    label_names: tuple[str, ...] | None = setting(None, "the name of each class", flag=False, saved="if set")
+    problem_type: ProblemType | None = setting(None, "the loss (default: by the labels)", flag=False, saved="if set")
+    classifier_dropout: float | None = setting(None, "before a classifier", flag=False, low=0, high=1, saved="if set")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task_head.endswith("classification"):
+            self.force_fields(num_labels=self.num_labels or 2)
+            if self.label_names is not None and len(self.label_names) != self.num_labels:
+                raise ConfigError(
+                    f"There are {len(self.label_names)} label_names, but num_labels is {self.num_labels}."
+                )
+
+    def spelt_out(self) -> dict[str, Any]:
+        head: dict[str, Any] = {"task_head": self.task_head, "num_labels": None}
+        if self.task_head.endswith("classification"):
+            head["num_labels"] = self.num_labels
+        if self.task_head != "causal_lm":
+            head["tie_word_embeddings"] = None
+        return super().spelt_out() | head
+
+
+def _task_head(config: Any) -> BaseMixin:
+    """Build the mixin that a decoder has in place of its language head. Only a classifier of tokens has a bias."""
+    if config.task_head == "none":
+        return HiddenStatesMixin()
+    per_token = config.task_head == "token_classification"
+    return ClassifierMixin(
+        config.hidden_size,
+        config.num_labels,
+        per_token=per_token,
+        dropout=config.classifier_dropout or 0.0,
+        init_std=config.init_method_std,
+        pooling="last",
+        bias=per_token,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

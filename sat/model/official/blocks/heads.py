@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sat.config import TransformerConfig
@@ -13,6 +13,7 @@ from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import VocabParallelHead, normal_init
 from sat.ops.activations import get_activation
+from sat.ops.pooling import check_pooling, pool
 from sat.ops.scores import checked_positive, rescaled_logits
 
 
@@ -91,16 +92,15 @@ class HiddenStatesMixin(BaseMixin):
     def head_forward(self, hidden_states: Tensor, **kw_args: Any) -> dict[str, Tensor]:
         if self.pooler is None:
             return {}
-        return {
-            "pooled": apply_in_own_type(self.pooler, _first_real_token(hidden_states, kw_args["real_tokens"])).tanh()
-        }
+        return {"pooled": apply_in_own_type(self.pooler, pool(hidden_states, kw_args["real_tokens"], "first")).tanh()}
 
 
 class ClassifierMixin(BaseMixin):
-    """Classifies each sequence by its first real token, or each token with `per_token`.
+    """Classifies each sequence, or each token with `per_token`.
 
-    The logits are [batch, classes] or [batch, length, classes]. If `pooler` names an activation, a square linear layer
-    with that activation comes before the classifier.
+    The logits are [batch, classes] or [batch, length, classes]. `pooling` says what stands for a sequence: its "first"
+    or "last" real token, or their "mean". The keyword `pooled_tokens` [batch, length] narrows that to some tokens. If
+    `pooler` names an activation, a square linear layer with that activation comes before the classifier.
     """
 
     is_backbone = supports_parallelism = True
@@ -114,26 +114,31 @@ class ClassifierMixin(BaseMixin):
         pooler: str | None = None,
         dropout: float = 0.0,
         init_std: float = 0.02,
+        pooling: str = "first",
+        bias: bool = True,
     ) -> None:
         super().__init__()
-        self.per_token, self.dropout = per_token, Dropout(dropout)
+        check_pooling(pooling)
+        self.per_token, self.pooling, self.dropout = per_token, pooling, Dropout(dropout)
         self.activation = get_activation(pooler) if pooler else None
         self.pooler = new_linear(hidden_size, hidden_size, std=init_std) if pooler else None
-        self.classifier = new_linear(hidden_size, num_classes, std=init_std)
+        self.classifier = new_linear(hidden_size, num_classes, std=init_std, bias=bias)
 
     def final_forward(self, hidden_states: Tensor, **kw_args: Any) -> Tensor:
-        x = hidden_states if self.per_token else _first_real_token(hidden_states, kw_args.get("real_tokens"))
-        if self.pooler is not None and self.activation is not None:
-            x = self.activation(apply_in_own_type(self.pooler, x))
-        return apply_in_own_type(self.classifier, self.dropout(x))
+        x = hidden_states
+        if not self.per_token:
+            real, chosen = kw_args.get("real_tokens"), kw_args.get("pooled_tokens")
+            if chosen is not None:  # a hook may have put positions before the tokens
+                chosen = F.pad(chosen, (x.size(1) - chosen.size(1), 0))
+            x = pool(x, real, self.pooling, chosen)
+        return apply_in_own_type(self.classifier, self.dropout(self.features(x)))
+
+    def features(self, x: Tensor) -> Tensor:
+        """Map the pooled hidden states [..., hidden] to the classifier's input."""
+        if self.pooler is None or self.activation is None:
+            return x
+        return self.activation(apply_in_own_type(self.pooler, x))
 
 
 class ClsMixin(ClassifierMixin):
     """A linear classifier on the class token. This is SwissArmyTransformer's name for ViT's head."""
-
-
-def _first_real_token(hidden_states: Tensor, real_tokens: Tensor | None) -> Tensor:
-    """Return the hidden state [batch, hidden] of each row's first token that is not padding."""
-    if real_tokens is None:
-        return hidden_states[:, 0]
-    return hidden_states[torch.arange(len(hidden_states), device=hidden_states.device), real_tokens.int().argmax(-1)]
