@@ -55,6 +55,15 @@ def attention(
                 return attention(query.float(), key.float(), value.float(), mask, dropout_p, causal, scale).to(dtype)
     if query.is_cuda:
         return fused_attention(query, key, value, mask, dropout_p, causal, scale)
+    if query.is_cpu and value.size(3) != query.size(3):  # torch's fused kernel takes only one width
+        width, wanted = max(query.size(3), value.size(3)), value.size(3)
+        query, key, value = (x if x.size(3) == width else F.pad(x, (0, width - x.size(3))) for x in (query, key, value))
+        return attention(query, key, value, mask, dropout_p, causal, scale)[..., :wanted]
+    if grouped and key.size(1) == query.size(2) == 1 and not causal:
+        # The heads become the queries of one head, so that a decoding step reads their shared keys only once.
+        mask = mask.transpose(-3, -2) if mask is not None and mask.dim() > 2 else mask
+        output = F.scaled_dot_product_attention(query.transpose(1, 2), key, value, mask, dropout_p, scale=scale)
+        return output.transpose(1, 2)
     if grouped and query.is_cpu and not _CPU_FUSES_GROUPS:
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
         grouped = False
