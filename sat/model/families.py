@@ -29,6 +29,7 @@ FAMILIES = (
     Family("EncoderDecoderModel", "encoder_decoder_model", None),
     Family("Gemma2Model", "gemma_model", "gemma2"),
     Family("Gemma3Model", "gemma_model", "gemma3_text", inside=("gemma3",)),
+    Family("Gemma4Model", "gemma4_model", "gemma4_text", inside=("gemma4",)),
     Family("GLM4Model", "glm4_model", "glm"),
     Family("GLM4SandwichModel", "glm4_model", "glm4"),
     Family("GPT2Model", "gpt2_model", "gpt2"),

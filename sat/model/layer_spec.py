@@ -48,10 +48,12 @@ class LayerSpec:
     mlp: "Callable[[LayerBuilder], nn.Module] | None" = None
     #: The norms that differ from `layernorm_type`, by their names in the layer. Each is a registered name, or None.
     norms: Mapping[str, str | None] = field(default_factory=dict)
+    #: A subclass of `BaseTransformerLayer` to build in its place, for a layer with further parts.
+    layer: "Callable[[LayerBuilder], nn.Module] | None" = None
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with another `mixer`, `mlp` or `norms`, or with other settings such as `num_experts`."""
-        parts = {name: changes.pop(name) for name in ("mixer", "mlp", "norms") if name in changes}
+        """Return a copy with another `mixer`, `mlp`, `norms` or `layer`, or other settings such as `num_experts`."""
+        parts = {name: changes.pop(name) for name in ("mixer", "mlp", "norms", "layer") if name in changes}
         self._check_names(changes, PER_LAYER_SETTINGS)
         self._check_names(parts.get("norms", ()), NORM_NAMES)
         try:

@@ -173,18 +173,21 @@ class _Attention(_LayerPart):
 
 
 class SelfAttention(_Attention, TokenMixer):
-    """Multi-head or grouped-query self attention, with a fused QKV projection and optional rotary positions."""
+    """Multi-head or grouped-query self attention, with a fused QKV projection and optional rotary positions.
+
+    A subclass that gets its values, or also its keys, in another way passes the `parts` "qk" or "q".
+    """
 
     cacheable = supports_packing = True
     #: How many vectors the fused projection makes for each query head. A subclass may add one, such as a gate.
     vectors_per_query = 1
 
-    def __init__(self, build: LayerBuilder) -> None:
+    def __init__(self, build: LayerBuilder, parts: str = "qkv") -> None:
         config = build.config
         super().__init__(build, config.head_size, config.num_multi_query_heads)
         heads, size = self.num_attention_heads, config.head_size
         key_heads = self.num_multi_query_heads or heads
-        stride = [self.vectors_per_query * heads, key_heads, key_heads]
+        stride = [self.vectors_per_query * heads, key_heads, key_heads][: len(parts)]
         self.query_key_value = build.column(
             self, "query_key_value", config.hidden_size, sum(stride) * size, stride=stride, unit=size
         )

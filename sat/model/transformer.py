@@ -27,6 +27,7 @@ from sat.mpu.layers import InitMethod, VocabParallelEmbedding, VocabParallelHead
 from sat.mpu.random import shared_rng
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.ops import masks
+from sat.ops.cross_layer import passed_on
 from sat.ops.layer_state import LayerStates
 from sat.ops.layernorm import get_norm
 from sat.ops.mask_arguments import ParsedMask
@@ -115,7 +116,7 @@ class BaseTransformer(ShardedModule):
             if not (config.skip_init or is_skipping_init()):
                 init(table)
             self.position_embeddings = nn.Embedding.from_pretrained(table, freeze=False)
-        self.layers = nn.ModuleList(BaseTransformerLayer(dataclasses.replace(build, spec=spec)) for spec in specs)
+        self.layers = nn.ModuleList(_build_layer(dataclasses.replace(build, spec=spec)) for spec in specs)
         if config.use_final_layernorm:
             self.final_layernorm = build.norm()
         self.register_module("lm_head", None)
@@ -290,7 +291,7 @@ class BaseTransformer(ShardedModule):
         hook, cache, outputs = self.hooks.get("layer_forward"), shared.get("kv_cache"), []
         for layer_id in layers:
             own: Keywords = {}
-            onward: Keywords = {}
+            onward: Keywords = passed_on(carried) if carried else {}
             keywords = shared | carried | {"layer_id": layer_id, "output_this_layer": own, "output_cross_layer": onward}
             keywords["layer_states"] = LayerStates((layer_id,))  # a recomputation of the layer gets fresh states too
             layer = layer_at(self, layer_id) if hook is None else hook
@@ -396,6 +397,18 @@ class BaseTransformer(ShardedModule):
         for frame in running_frames():
             if frame.binding.owner is binding.owner:
                 frame.binding, frame.hooks = binding, dict(binding.table)
+
+
+def _build_layer(build: LayerBuilder) -> nn.Module:
+    if build.spec.layer is None:
+        return BaseTransformerLayer(build)
+    layer = build.spec.layer(build)
+    if not isinstance(layer, BaseTransformerLayer):
+        raise ConfigError(
+            f"Layer {build.spec.layer_id} is a {type(layer).__name__}. Derive it from BaseTransformerLayer, so that "
+            "hooks reach its parts."
+        )
+    return build.place(layer)
 
 
 def _checked_spec(spec: object) -> LayerSpec:

@@ -2,6 +2,7 @@
 
 from sat.ops.activations import register_activation
 from sat.ops.biases import alibi_bias, lazy_bias, relative_bias, with_bias
+from sat.ops.cross_layer import shared_keys
 from sat.ops.delta_rule import chunked_delta_rule, delta_rule_step
 from sat.ops.kv_cache import KVCache
 from sat.ops.layernorm import Fp32RMSNorm, LayerNorm, OffsetRMSNorm, RMSNorm, register_norm
@@ -28,6 +29,7 @@ __all__ = [
     "register_activation",
     "register_norm",
     "relative_bias",
+    "shared_keys",
     "soft_cap",
     "with_bias",
     "with_prefix",

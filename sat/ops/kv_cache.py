@@ -13,6 +13,7 @@ from sat.errors import CacheError
 from sat.ops import masks
 from sat.ops.attention import attention
 from sat.ops.cache_slots import SPARE_POSITIONS, KeySlot, StateSlot
+from sat.ops.cross_layer import exchange_keys
 
 __all__ = ["KVCache"]
 
@@ -350,7 +351,13 @@ class FixedStep(KVCache):
 def cache_link(
     query: Tensor, key: Tensor, value: Tensor, /, *args: Any, old_impl: Callable[..., Tensor], **kw_args: Any
 ) -> Tensor:
-    """The wrapper in the `attention_fn` chain that adds the cached keys and values, if the call has a `kv_cache`."""
+    """The wrapper in the `attention_fn` chain that adds the cached keys and values, if the call has a `kv_cache`.
+
+    Layers that share keys, by the keyword `keys_of_layer`, exchange them here, so that they are the same with a cache
+    and without.
+    """
+    if "keys_of_layer" in kw_args:
+        key, value = exchange_keys(key, value, kw_args["keys_of_layer"], kw_args)
     cache = kw_args.get("kv_cache")
     if cache is None or kw_args.get("cross_attention"):
         return old_impl(query, key, value, *args, **kw_args)

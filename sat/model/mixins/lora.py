@@ -335,7 +335,8 @@ class LoraMixin(BaseMixin):
                     f"LoRA would adapt nothing for the target {target!r}: it is not in the layers {sorted(in_range)}."
                 )
             for path in paths:
-                chosen.setdefault(path, set()).update(self._parts(path, innermost(layers[path]), letters))
+                if parts := self._parts(path, innermost(layers[path]), letters):
+                    chosen.setdefault(path, set()).update(parts)
         as_one = {path for path in chosen if getattr(innermost(layers[path]), "adapts_as_one", False)}
         return {
             path: sorted(chosen[path]) if self.split_fused and path not in as_one else None
@@ -346,14 +347,16 @@ class LoraMixin(BaseMixin):
     def _parts(self, path: str, base: nn.Module, letters: str) -> list[int]:
         """Turn letters such as "qv" into the indices of those parts of a fused layer. No letters mean all parts."""
         spec, names = getattr(base, "shard_specs", {}).get("weight"), PART_NAMES.get(path.rpartition(".")[2], "")
+        count = len(spec.segments) if spec and spec.dim == 0 else 1
         if not letters:
-            return list(range(len(spec.segments) if spec and spec.dim == 0 else 1))
+            return list(range(count))
         if not self.split_fused or not set(letters) <= set(names):
             raise MixinError(
                 f"{path} has no parts {letters!r}. With split_fused, query_key_value has q, k and v, "
                 "and key_value has k and v."
             )
-        return [names.index(letter) for letter in letters]
+        # A layer that shares another's keys has only some of the parts. A plain `nn.Linear` declares none.
+        return [names.index(letter) for letter in letters if spec is None or names.index(letter) < count]
 
 
 def _pattern_value(path: str, patterns: Mapping[str, Any], default: Any) -> Any:

@@ -136,7 +136,8 @@ class GemmaBase(LLaMAModel):
         "hidden_act": "gelu_tanh",
         "layernorm_type": "offset_rms",
     }
-    hugging_face = None  # type: ignore[assignment]
+    config_class: ClassVar[Any] = GemmaConfig
+    hugging_face: ClassVar[Any] = None
 
     def _add_mixins(self, config: Any) -> None:
         innermost(self.transformer.word_embeddings).scale = config.hidden_size**0.5

@@ -11,6 +11,7 @@ from sat.model.official.blocks.attention import (
     UnscaledAttentionMixin,
 )
 from sat.model.official.blocks.cross_head_norm import CrossHeadQKNormMixin
+from sat.model.official.blocks.cross_layer import LayerEmbeddingsMixin, SharedKeysMixin, layer_embedding
 from sat.model.official.blocks.embeddings import (
     EmbeddingNormMixin,
     ImagePatchEmbeddingMixin,
@@ -45,6 +46,7 @@ __all__ = [
     "ImagePatchEmbeddingMixin",
     "InterpolatedPositionEmbeddingMixin",
     "LMHeadMixin",
+    "LayerEmbeddingsMixin",
     "LogitCapMixin",
     "LogitScaleMixin",
     "MixtureOfExperts",
@@ -52,8 +54,10 @@ __all__ = [
     "ResidualScaleMixin",
     "RotaryMixin",
     "RouterMixin",
+    "SharedKeysMixin",
     "SigmoidRouterMixin",
     "SlidingWindowMixin",
     "UnscaledAttentionMixin",
     "ViTProperty",
+    "layer_embedding",
 ]
