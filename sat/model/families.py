@@ -24,6 +24,7 @@ FAMILIES = (
     Family("BertModel", "bert_model", "bert"),
     Family("BloomModel", "bloom_model", "bloom"),
     Family("CLIP", "clip_model", "clip"),
+    Family("DeepseekV3Model", "deepseek_model", "deepseek_v3"),
     Family("DeiTModel", "deit_model", "deit"),
     Family("DistilBertModel", "distilbert_model", "distilbert"),
     Family("EncoderDecoderModel", "encoder_decoder_model", None),
