@@ -85,6 +85,9 @@ def test_a_pasted_mixin_is_treated_as_the_built_in_one(name, pasted):
 
 def test_so_are_the_blocks_of_every_architecture(published, pasted):
     models, seen = [AutoModel.from_pretrained(published(name))[0] for name in FAMILIES], set()
+    models.append(tiny())  # with the blocks that are only for users
+    models[-1].add_mixin("scale", blocks.LogitScaleMixin(2))
+    models[-1].add_mixin("cap", blocks.LogitCapMixin(2))
     for model in models:
         expected = treatment(model)
         for mixin in model.named_mixins().values():

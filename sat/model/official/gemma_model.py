@@ -137,7 +137,7 @@ class GemmaBase(LLaMAModel):
         "layernorm_type": "offset_rms",
     }
     config_class: ClassVar[Any] = GemmaConfig
-    hugging_face: ClassVar[Any] = None
+    hugging_face: ClassVar[Any] = None  # not LLaMA's
 
     def _add_mixins(self, config: Any) -> None:
         innermost(self.transformer.word_embeddings).scale = config.hidden_size**0.5
