@@ -4,6 +4,7 @@ import argparse
 import codecs
 import io
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ _FLAGS = {
     "seed": (int, "makes the same conversation get the same replies"),
 }
 _COMMANDS = {
+    "/image": "followed by a file's path, attach that image to the next message; alone, remove any that wait",
     "/clear": "forget the conversation, but keep the system prompt",
     "/undo": "forget the last message and its reply",
     "/system": "followed by text, set the system prompt; alone, remove it",
@@ -47,6 +49,9 @@ _HELP = "\n".join(
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt (default: the template's, if it has one)")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="an image for the first message; may be repeated"
+    )
     parser.add_argument(
         "--template-arg",
         action="append",
@@ -72,6 +77,8 @@ def _run(args: argparse.Namespace) -> None:
             "continue a text, choose the model's instruct version, or put a chat_template.jinja beside its tokenizer."
         )
     chat = _Chat(model, _options(model, args.model, given) | {"template_args": template_args}, args.system)
+    for path in args.image:
+        chat.attach(path)
     is_interactive = sys.stdin.isatty()
     if is_interactive:
         _note("Type a message, or /help. Ctrl-C stops a reply, and Ctrl-D leaves.")
@@ -121,7 +128,9 @@ class _Chat:
     def __init__(self, model: "BaseModel", options: dict[str, Any], system: str | None) -> None:
         self._model, self._options, self._system = model, options, system
         #: The user's messages and the replies, in turn.
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
+        #: The images that go with the next message.
+        self._images: list[Any] = []
         #: Added to the seed, so that each reply has random numbers of its own.
         self._replies = 0
 
@@ -131,10 +140,15 @@ class _Chat:
         if command == "/system":
             self._system = rest.strip() or None
             _note("(The system prompt is set.)" if self._system else "(The system prompt is removed.)")
+        elif command == "/image" and rest.strip():
+            self.attach(_typed_path(rest))
+        elif command == "/image":
+            self._images = []
+            _note("(No image is attached. To attach one, write /image and its path.)")
         elif rest or not re.fullmatch(r"/[\w?]+", command):
             self._reply(text)
         elif command == "/clear":
-            self._turns, self._replies = [], 0
+            self._turns, self._images, self._replies = [], [], 0
             _note("(The conversation is forgotten.)")
         elif command == "/undo":
             del self._turns[-2:]
@@ -144,16 +158,26 @@ class _Chat:
         else:
             raise InputError(f"There is no command {command}.{did_you_mean(command, _COMMANDS)} /help lists them.")
 
+    def attach(self, path: str) -> None:
+        """Read an image for the next message. It is kept in memory, so its file may change or go."""
+        from sat.images import load_image
+
+        if self._model.make_stepper().image_input is None:
+            raise InputError("This model reads only text. For images, use a vision-language model such as SmolVLM.")
+        image = load_image(path)
+        self._images.append(image)
+        _note(f"(An image of {image.width} x {image.height} pixels goes with the next message.)")
+
     def _reply(self, text: str) -> None:
         from sat.generation.request import Request
 
-        question = {"role": "user", "content": text}
+        question = {"role": "user", "content": text, "images": self._images}
         limit = self._make_room(question)
         options = self._options | {"max_new_tokens": limit}
         if "seed" in options:
             options["seed"] = (options["seed"] + self._replies) % 2**63
         request = Request(self._model.make_stepper(), self._messages(self._turns, question), None, options)
-        reply = ""
+        reply, self._images = "", []
         try:
             with closing(request.stream()) as pieces:
                 for piece in pieces:
@@ -169,22 +193,23 @@ class _Chat:
             cause = "the context is full" if is_full else "--max-new-tokens allows no more"
             _note(f"(The reply was cut after {limit:,} tokens: {cause}.)")
 
-    def _messages(self, turns: list[dict[str, str]], question: dict[str, str]) -> list[dict[str, str]]:
+    def _messages(self, turns: list[dict[str, Any]], question: dict[str, Any]) -> list[dict[str, Any]]:
         system = [] if self._system is None else [{"role": "system", "content": self._system}]
         return [*system, *turns, question]
 
-    def _make_room(self, question: dict[str, str]) -> int:
+    def _make_room(self, question: dict[str, Any]) -> int:
         """Drop the oldest turns until a reply has room, and return the most tokens that it may have.
 
         A reply has room if its limit fits, or a quarter of the context.
         """
-        from sat.generation.request import encode_chats
+        from sat.generation.chats import encode_chats
 
         options, context = GenerationOptions(**self._options), self._model.config.max_sequence_length or sys.maxsize
         limit: int = self._options.get("max_new_tokens", _DEFAULT_NEW_TOKENS)
+        stepper = self._model.make_stepper()
         for dropped in range(0, len(self._turns) + 1, 2):
             messages = self._messages(self._turns[dropped:], question)
-            length = len(encode_chats(self._model.tokenizer, [messages], options)[0])
+            length = len(encode_chats(stepper, [messages], options)[0].ids)
             if length + min(limit, context // 4) <= context:
                 break
         if length >= context:
@@ -196,6 +221,16 @@ class _Chat:
             del self._turns[:dropped]
             _note(f"(The context of {context:,} tokens is full, so the oldest {dropped} messages are dropped.)")
         return min(limit, context - length)
+
+
+def _typed_path(text: str) -> str:
+    """Return a path without the quotes or backslashes that a terminal adds when a file is dragged into it."""
+    text = text.strip()
+    if os.path.exists(text):
+        return text
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    return text if os.name == "nt" else re.sub(r"\\(.)", r"\1", text)
 
 
 def _typed_messages() -> Iterator[str]:
@@ -252,6 +287,7 @@ COMMAND = Command(
     "Talk with a chat model in the terminal.",
     "examples:\n  sat chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
     '  sat chat runs/chat-lora --system "Answer in French." --temperature 0.7 --seed 1\n'
+    "  sat chat HuggingFaceTB/SmolVLM-256M-Instruct --image photo.jpg\n"
     "  sat chat runs/chat-lora < questions.txt > replies.txt    # a message on each line, all in one conversation\n\n"
     f"in the conversation:\n{_HELP}",
     _add_arguments,

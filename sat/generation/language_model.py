@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from sat.config import TransformerConfig
+from sat.images import ImageInput
 from sat.mpu.groups import Group
 from sat.ops.kv_cache import KVCache
 
@@ -57,11 +58,20 @@ class LanguageModel(Protocol):
     can_retry: bool
     #: The token that an encoder-decoder's decoder starts from. None for a model without an encoder.
     start_token: int | None
+    #: How the model takes images. None if it reads only text.
+    image_input: ImageInput | None
 
     def run_encoder(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         """Encode the prompts, and return `keywords` with what the decoder needs to attend to them.
 
         It is called only if the model has a `start_token`.
+        """
+        ...
+
+    def encode_images(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Return `keywords` with any `image` replaced by its features, which have a row for each of the padded prompts.
+
+        It is called only if the model has an `image_input`.
         """
         ...
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sat.errors import InputError
 from sat.generation.beam_search import BeamSearch
+from sat.generation.chats import Conversation, Prompt, encode_chats
 from sat.generation.decoder import Decoder
 from sat.generation.language_model import LanguageModel
 from sat.generation.loop import OpenCall, decode
@@ -18,13 +19,9 @@ from sat.generation.sampling import Sampler, SamplingStrategy
 from sat.generation.speculative import Drafter, DraftModel, SpeculativeDecoder, prompt_lookup
 from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
 from sat.mpu.random import shared_seed
-from sat.tokenization.chat_format import ChatFormat
-from sat.tokenization.messages import normalize_messages, normalize_tools
 from sat.tokenization.tokenizer import pad_rows
-from sat.tokenization.tool_schemas import tool_schemas
 from sat.tokenization.turn_end import end_of_turn_ids
 
-Conversation = Sequence[Mapping[str, Any]]
 Prompts = str | Conversation | Sequence[str | Conversation] | Tensor
 _T = TypeVar("_T")
 _DecoderT = TypeVar("_DecoderT", bound=Decoder)
@@ -51,12 +48,15 @@ class Request:
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
         if self._options.tools or self._options.template_args:
             _check_are_chats([inputs] if self._is_single_text or not isinstance(inputs, Sequence) else inputs)
+        #: The images of each prompt, if they came in messages.
+        self._images: list[Sequence[Any]] = []
         if self._input_ids is not None:
             self._prompts = _unpad(self._input_ids, attention_mask)
         elif attention_mask is not None:
             raise InputError("attention_mask goes with token ids. Text needs none.")
         else:
-            self._prompts = _tokenize(model, [inputs] if self._is_single_text else inputs, self._options)
+            prompts = _tokenize(model, [inputs] if self._is_single_text else inputs, self._options)
+            self._prompts, self._images = [prompt.ids for prompt in prompts], [prompt.images for prompt in prompts]
         _check_prompts(model, self._prompts)
         #: What the decoder continues: the prompts or, if those go to an encoder, the start token.
         self._decoder_prompts = self._prompts
@@ -65,6 +65,8 @@ class Request:
         self._max_steps = _max_steps(model, self._decoder_prompts, self._options)
         self._draft = _draft_model(model, self._options.draft)
         self._pad_token = _pad_token(model, self._options, self._stops)
+        # The images are decoded only now that the prompts are known to fit, and in time for a damaged one to raise.
+        self._pixels = self._read_images()
         #: Once decoding has ended: for each prompt, whether it reached a stop, and not `max_new_tokens`.
         self.has_stopped: list[bool] = []
         if self._keywords and self._prompts:
@@ -87,6 +89,15 @@ class Request:
         if self._options.num_beams > 1:
             raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
         return self._open(self._stream_pieces())
+
+    def _read_images(self) -> Tensor | None:
+        """Return the tiles of all the messages' images, or None if they have none."""
+        images = [image for row in self._images for image in row]
+        if not images or self._model.image_input is None:
+            return None
+        if given := sorted(self._keywords.keys() & {"image", "pixel_values", "image_mask"}):
+            raise InputError(f"The messages have images, so leave out {given[0]}=.")
+        return self._model.image_input.pixels(images)
 
     def _open(self, steps: Generator[_T, None, None]) -> OpenCall[_T]:
         registries = list(self._model.open_calls)
@@ -163,11 +174,18 @@ class Request:
         return cls(model, ids, real, self._max_steps, self._options.use_cache, keywords, **options)
 
     def _decoder_inputs(self, model: LanguageModel, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """Return the padded ids, their mask and the keywords for the first pass. This runs any encoder."""
+        """Return the padded ids, their mask and the keywords for the first pass. This runs any encoder or tower."""
         if model.start_token is not None:
             with pass_lock(model.hook_owners).shared():
                 keywords = model.run_encoder(*self._pad(self._prompts, left=False), keywords)
         ids, real = self._pad(self._decoder_prompts, left=True)
+        if model.image_input is not None and model is self._model:
+            if self._pixels is not None:  # a plain text in the same batch may hold the token too
+                has_images = real.new_tensor([bool(row) for row in self._images])[:, None]
+                mask = (ids == model.image_input.token_id) & real & has_images
+                keywords = keywords | {"image": self._pixels, "image_mask": mask}
+            with pass_lock(model.hook_owners).shared():
+                keywords = model.encode_images(ids, real, keywords)
         return ids, real, keywords
 
     def _trial_pass(self, keywords: dict[str, Any]) -> None:
@@ -213,13 +231,13 @@ def _check_are_chats(prompts: Sequence[object]) -> None:
         )
 
 
-def _tokenize(model: LanguageModel, prompts: object, options: GenerationOptions) -> list[list[int]]:
+def _tokenize(model: LanguageModel, prompts: object, options: GenerationOptions) -> list[Prompt]:
     """Encode a list of strings and conversations. An empty string becomes the model's start token, if it has one."""
     if not isinstance(prompts, list | tuple) or not all(isinstance(p, str) or _is_conversation(p) for p in prompts):
         raise InputError("A prompt is a string, a list of chat messages, a list of either, or a tensor of token ids.")
     tokenizer: Any = model.tokenizer
     bos_token = _first_not_none(model.config.bos_token_id, getattr(tokenizer, "bos_token_id", None))
-    chats = iter(encode_chats(tokenizer, [prompt for prompt in prompts if not isinstance(prompt, str)], options))
+    chats = iter(encode_chats(model, [prompt for prompt in prompts if not isinstance(prompt, str)], options))
     encoded = []
     for prompt in prompts:
         if isinstance(prompt, str):
@@ -228,28 +246,9 @@ def _tokenize(model: LanguageModel, prompts: object, options: GenerationOptions)
                 ids = [bos_token]
             elif ids[:2] == [bos_token] * 2 and tokenizer.encode("")[:1] == [bos_token]:
                 ids = ids[1:]  # the text has its start token already, as a rendered chat does. Training adds none then
+            encoded.append(Prompt(ids))
         else:
-            ids = next(chats)
-        encoded.append(ids)
-    return encoded
-
-
-def encode_chats(tokenizer: Any, chats: Sequence[Conversation], options: GenerationOptions) -> list[list[int]]:
-    """Return the ids after which the model writes the next turn of each chat, with the options' tools and variables.
-
-    They are normalised and rendered as training data is, so a turn is asked for with the ids that it was learnt after.
-    """
-    if not chats:
-        return []
-    variables = dict(options.template_args or {})
-    for name in ("messages", "tools", "add_generation_prompt", "tokenize"):
-        if name in variables:
-            raise InputError(f"template_args cannot set {name!r}, which generate passes to the template itself.")
-    chat_format, tools = ChatFormat(tokenizer), normalize_tools(tool_schemas(options.tools))
-    encoded = []
-    for chat in chats:
-        text = chat_format.render(normalize_messages(chat), tools, variables, add_generation_prompt=True)
-        encoded.append(tokenizer.encode(text, add_special_tokens=False))
+            encoded.append(next(chats))
     return encoded
 
 

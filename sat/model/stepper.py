@@ -16,6 +16,7 @@ from sat.hooks.marks import promises
 from sat.model import fast_paths
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
+from sat.model.image_tokens import image_input_of, image_mixin_of
 from sat.model.loss import checked_logits, full_pass
 from sat.model.settings import live_config
 from sat.mpu.eval_mode import Evaluation
@@ -115,6 +116,7 @@ class Stepper:
             )
         self._model, self.config, self.tokenizer = model, model.config, model.tokenizer
         self.device, self.group = model.first_weight().device, model.transformer.parallel_group
+        self.image_input = image_input_of(model)
         paths = fast_paths.of(model)
         self.cache_refusal, self.draft_refusal = paths.cache_refusal, paths.draft_refusal
         self.needs_all_rows, self.is_architecture_only = bool(paths.needs_all_rows), paths.is_architecture_only
@@ -136,6 +138,12 @@ class Stepper:
 
     def run_encoder(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
+
+    def encode_images(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+        mixin = image_mixin_of(self._model)
+        assert mixin is not None
+        with torch.no_grad(), self._evaluation.mode():
+            return self._model.transformer.running(self._binding, mixin.encode_prompts, input_ids, real, keywords)
 
     def predict(
         self,

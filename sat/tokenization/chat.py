@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from sat.errors import CheckpointError, InputError, listing
-from sat.files import read_text
+from sat.files import read_optional_json, read_text
 from sat.tokenization.tool_schemas import tool_schemas
 
 TEMPLATE_FILE = "chat_template.jinja"
+#: Where transformers 4 kept the template of a model that reads images, whose tokenizer may have one for text alone.
+_PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 #: The folder that has a NAME.jinja for each template besides the default one.
 TEMPLATE_FOLDER = "additional_chat_templates"
 #: One template, or several by name.
@@ -45,7 +47,7 @@ def template_paths(folder: Path) -> dict[str, Path]:
 def read_templates(folder: Path, setting: Any) -> tuple[ChatTemplate | None, str]:
     """Return a folder's template or templates, and their place for errors.
 
-    `setting` is the `chat_template` of its `tokenizer_config.json`, which counts only without a `chat_template.jinja`.
+    `setting` is the `chat_template` of its `tokenizer_config.json`, which counts only without a template's own file.
     """
     files = {name: _read_template(path) for name, path in template_paths(folder).items()}
     if list(files) == ["default"]:
@@ -53,6 +55,8 @@ def read_templates(folder: Path, setting: Any) -> tuple[ChatTemplate | None, str
     if "default" in files:
         return files, str(folder)
     place = str(folder / "tokenizer_config.json")
+    if of_processor := read_optional_json(folder / _PROCESSOR_TEMPLATE_FILE).get("chat_template"):
+        setting, place = of_processor, str(folder / _PROCESSOR_TEMPLATE_FILE)
     template = template_from_settings(setting, place)
     if not files:
         return template, place

@@ -13,7 +13,7 @@ from typing import Any
 
 from sat.errors import ConfigError
 from sat.tokenization import clock
-from sat.tokenization.messages import REASONING_FIELDS, Message, Tool
+from sat.tokenization.messages import IMAGE_PLACE, IMAGES, REASONING_FIELDS, Message, Tool
 
 THINK_START, THINK_END = "<think>", "</think>"
 #: A word that no template or data holds, by which a piece of a conversation is found in the rendered text.
@@ -27,10 +27,13 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "pa
 
 
 class ChatFormat:
-    """A tokenizer's chat template, as it is now. Training and generation both render conversations through this."""
+    """A tokenizer's chat template, as it is now. Training and generation both render conversations through this.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._day = tokenizer, clock.fixed_day()
+    For messages with images, it needs the text of the model's `image_token`, and renders that once for each.
+    """
+
+    def __init__(self, tokenizer: Any, image_token: str = "") -> None:
+        self._tokenizer, self._day, self._image_token = tokenizer, clock.fixed_day(), image_token
         template = getattr(tokenizer, "chat_template", None) or ""
         #: The template's Jinja source, or that of all its templates if it has several.
         self.source: str = "\n".join(template.values()) if isinstance(template, dict) else template
@@ -91,6 +94,10 @@ class ChatFormat:
                 message[str(self.reasoning_field)] = match[2].strip()
         if "tool_calls" in message and self._wants_json_arguments:
             message["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
+        if message.pop(IMAGES, None):
+            if self._takes_image_parts:
+                return message | {"content": _with_image_parts(message["content"])}
+            message["content"] = message["content"].replace(IMAGE_PLACE, self._image_token)
         if "content" in message and self._wants_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
@@ -135,17 +142,25 @@ class ChatFormat:
         parts = [{"type": "text", "text": MARKER}]
         return MARKER not in self._try({"content": MARKER}) and MARKER in self._try({"content": parts})
 
+    @cached_property
+    def _takes_image_parts(self) -> bool:
+        """Whether the template writes the image token for a part of type "image". One for text alone does not."""
+        question = {"content": _with_image_parts(IMAGE_PLACE + MARKER)}
+        text = self._try({"content": [{"type": "text", "text": "Answer"}]}, question)
+        return MARKER in text and self._image_token in text
+
     def _try_call(self, arguments: object) -> str:
         """Return the text of a tool call. Some templates render one only in a message that has no content at all."""
         call = _call(arguments)
         text = self._try(call)
         return text if MARKER in text else self._try({"tool_calls": call["tool_calls"]})
 
-    def _try(self, answer: Message) -> str:
+    def _try(self, answer: Message, asked: Message | None = None) -> str:
         """Return the text of a question with this answer, or "" if the template does not take it."""
         question: Message = dict(_QUESTION)
         if isinstance(answer.get("content"), list):
             question["content"] = [{"type": "text", "text": question["content"]}]
+        question |= asked or {}
         tools = _TOOLS if "tool_calls" in answer else None
         try:
             return self._apply([question, {"role": "assistant"} | answer], tools, **self.reasoning_switches)
@@ -165,6 +180,12 @@ def _call(arguments: object) -> Message:
     """Return the fields of a message that calls the tool in `_TOOLS`. Mistral's templates want an id of this length."""
     call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
     return {"content": "", "tool_calls": [call]}
+
+
+def _with_image_parts(content: str) -> list[dict[str, str]]:
+    """Return the content of a normalised message as a list of parts, with one for the place of each image."""
+    pieces = filter(None, re.split(f"({IMAGE_PLACE})", content))
+    return [{"type": "image"} if piece == IMAGE_PLACE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

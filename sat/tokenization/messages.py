@@ -3,13 +3,14 @@
 That form is OpenAI's, as transformers' chat templates read it. A message has a `role` and its `content` as one string.
 An assistant's may also have `reasoning_content`, and `tool_calls` whose `arguments` are dicts. No value is None, so
 a message that only calls tools may have no `content`.
+A message with images lists them under `images`, and its content has `IMAGE_PLACE` where each one goes.
 Training data and the prompts of `generate` both come through here, so that a model is asked as it was trained.
 """
 
 import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sat.errors import InputError, listing
@@ -21,6 +22,11 @@ Tool = dict[str, Any]
 
 #: The names under which a message may hold its reasoning. The first is the one that a normalised message uses.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+#: The field in which a message lists its images, and the character that marks the place of each in its content.
+#: Unicode keeps that code point for a program's internal use.
+IMAGES, IMAGE_PLACE = "images", "\ufdd0"
+#: The fields in which a message or a record may hold its images.
+IMAGE_FIELDS = ("image", "images", "image_url")
 _ROLE = re.compile("[a-z0-9_-]+")
 _MAIN_ROLES = ("system", "user", "assistant")
 _ROLE_SYNONYMS = {
@@ -37,7 +43,8 @@ _PYTHON_MESSAGES = re.compile(r"\s*\[?\{'(role|content|from|value)': ['\"N]")
 _PYTHON_SPEAKER = re.compile(rf"'(role|from)': '({'|'.join(_SPEAKERS)})'")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning")
-_MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_MEDIA_FIELDS = (*IMAGE_FIELDS, "audio", "audios", "video", "videos")
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
@@ -67,17 +74,18 @@ def holds_messages(value: object) -> bool:
     return has_body and str(fields.get("role", fields.get("from"))).strip().lower() in _SPEAKERS
 
 
-def normalize_messages(messages: object, name: str = "messages") -> list[Message]:
+def normalize_messages(messages: object, name: str = "messages", *, images: bool = False) -> list[Message]:
     """Return a list of messages in the one form, or raise an `InputError` that calls the list `name`.
 
     It takes OpenAI's form and ShareGPT's (`from` and `value`). Fields that it does not know are kept for the template.
+    Images are refused without `images`. They are not opened, and one whose part only marks its place is None.
     """
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
         raise InputError(f"{name!r} should hold messages, each like {_EXAMPLE}.")
     # Arrow gives each object of a column the fields of all the others, as nulls, and does so at every depth. Null
     # fields in the messages are the sign of that. Without it, a null among a call's arguments is meant.
     is_padded = any(value is None and key != "content" for message in messages for key, value in message.items())
-    return [_normalize_message(message, name, index, is_padded) for index, message in enumerate(messages)]
+    return [_normalize_message(message, name, index, is_padded, images) for index, message in enumerate(messages)]
 
 
 def normalize_tools(tools: object, name: str = "tools") -> list[Tool] | None:
@@ -120,18 +128,59 @@ def parse_json(text: str, what: str) -> Any:
         raise InputError(f"{what} is text, but not valid JSON ({error}): {text!r:.60}. Correct it.") from None
 
 
-def refuse_media(fields: Mapping[str, Any], what: str) -> None:
-    """Raise if a message or a record, called `what`, comes with images, audio or video, which would go unread."""
+def refuse_media(fields: Mapping[str, Any], what: str, *, images: bool = False) -> None:
+    """Raise if a message or a record, called `what`, has audio or video, or images that would go unread."""
     for key in _MEDIA_FIELDS:
-        if fields.get(key):
-            raise InputError(f"{what} has {key!r}, but a conversation can hold only text. Remove it.")
+        if _is_given(fields.get(key)) and not (images and key in IMAGE_FIELDS):
+            raise _unread(what, repr(key), is_image=key in IMAGE_FIELDS)
+
+
+def images_in(fields: Mapping[str, Any]) -> list[Any]:
+    """Return the images in the `IMAGE_FIELDS` of a message or a record. Each holds one or a list, perhaps as JSON."""
+    found = []
+    for key in IMAGE_FIELDS:
+        value = fields.get(key)
+        if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
+            value = parse_json(value, repr(key))
+        found += [_image_source(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    return [image for image in found if _is_given(image)]
+
+
+def images_of(messages: Sequence[Message]) -> list[Any]:
+    """Return the images of normalised messages, in order."""
+    return [image for message in messages for image in message.get(IMAGES, ())]
+
+
+def _is_given(value: object) -> bool:
+    """Return whether a field holds something. An array has no truth value, so it cannot be asked."""
+    return bool(value) if isinstance(value, str | bytes | list | tuple | Mapping | int | None) else True
+
+
+def _image_source(value: object) -> Any:
+    """Return an image without the dict that OpenAI or the `datasets` library puts around it, or None for none."""
+    if not isinstance(value, Mapping):
+        return value
+    keys = ("image", "image_url", "bytes", "url", "path")
+    source = next((_image_source(value[key]) for key in keys if _is_given(value.get(key))), None)
+    if source is None and isinstance(value.get("base64"), str):
+        return value["base64"] if value["base64"].startswith("data:") else f"data:;base64,{value['base64']}"
+    return source
+
+
+def _unread(what: str, thing: str, is_image: bool) -> InputError:
+    if is_image:
+        return InputError(
+            f"{what} has {thing}, but this model or task reads only text. Remove it, or use a vision-language model "
+            "such as SmolVLM, which reads images in generate, in sat chat and in task: lm."
+        )
+    return InputError(f"{what} has {thing}, but a conversation can hold only text and images. Remove it.")
 
 
 def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padded: bool) -> Message:
+def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padded: bool, takes_images: bool) -> Message:
     what = f"{name}[{index}]"
     message: Message = without_nulls(given) if is_padded else _present(given)
     if "role" not in message:
@@ -147,22 +196,30 @@ def _normalize_message(given: Mapping[str, Any], name: str, index: int, is_padde
     if speaker not in _MAIN_ROLES and (meant := difflib.get_close_matches(speaker, _MAIN_ROLES, 1, 0.85)):
         raise InputError(f"{what} has the role {speaker!r}. Did you mean {meant[0]!r}?")
     message["role"] = _ROLE_SYNONYMS.get(speaker, speaker)
-    refuse_media(message, what)
+    refuse_media(message, what, images=takes_images)
+    attached = images_in(message)
+    message = {key: value for key, value in message.items() if key not in IMAGE_FIELDS}
 
     calls = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
     if speaker in _CALLING_ROLES and not any(calls):
         calls = [message.pop("content", None)]
     tool_calls = [call for value in calls if value for call in _tool_calls(value, what)]
     thoughts = [message.pop(key) for key in REASONING_FIELDS if key in message]
-    if "content" not in message and not tool_calls and not any(thoughts):
+    if "content" not in message and not (tool_calls or any(thoughts) or attached):
         raise InputError(f"{what} has no content; its keys are {listing(given)}. Use {_EXAMPLE}.")
 
     content = message.get("content", "")
     if message["role"] in _TOOL_ROLES and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)  # a tool's result may be any JSON value
-    elif isinstance(content, list | tuple):
-        content, reasoning = _join_parts(content, what)
+    if isinstance(content, list | tuple) or (attached and isinstance(content, str)):
+        parts = [{"type": "image", "image": image} for image in attached]
+        parts += [content] if isinstance(content, str) else content  # type: ignore[list-item]
+        content, reasoning, images = _join_parts(parts, what, takes_images)
         thoughts.append(reasoning)
+        if images and message["role"] == "assistant":
+            raise InputError(f"{what} is the assistant's and has an image, but a model writes only text. Move it.")
+        if images:
+            message[IMAGES] = images
     if not isinstance(content, str):
         raise InputError(f"The content of {what} is of type {type(content).__name__}, but should be text.")
     if "content" in message or not tool_calls:
@@ -186,14 +243,20 @@ def _are_parts(content: object) -> bool:
     return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, *_MEDIA_FIELDS) for part in content)
 
 
-def _join_parts(parts: list[Any] | tuple[Any, ...], what: str) -> tuple[str, str]:
-    """Return the text and the reasoning of content that is a list of parts, such as {"type": "text", "text": "Hi"}."""
-    text, reasoning = "", ""
+def _join_parts(parts: list[Any], what: str, takes_images: bool) -> tuple[str, str, list[Any]]:
+    """Return the text, the reasoning and the images of a list of parts, such as {"type": "text", "text": "Hi"}."""
+    texts, reasoning, images = [""], "", []
     for part in parts:
         part = _present(part) if isinstance(part, Mapping) else {"text": part}
-        kind = part.pop("type", "text")
+        kind = part.pop("type", "image" if list(part) == ["image"] else "text")
+        if kind in _IMAGE_PARTS and takes_images:
+            images.append(_image_source(part))
+            texts.append("")
+            continue
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
-            raise InputError(f"{what} has a part of type {kind!r}, but a conversation can hold only text. Remove it.")
+            raise _unread(what, f"a part of type {kind!r}", is_image=kind in _IMAGE_PARTS)
+        if takes_images and images_in(part):
+            raise InputError(f'{what} has an image in a part of text. Give it its own: {{"type": "image", ...}}.')
         refuse_media(part, what)
         value = next((part.pop(key) for key in (kind, "text", "content", "value") if key in part), None)
         if not isinstance(value, str):
@@ -201,10 +264,12 @@ def _join_parts(parts: list[Any] | tuple[Any, ...], what: str) -> tuple[str, str
         if any(key in part for key in ("weight", "train", "label", "loss")):
             raise InputError(f"{what} marks one part of its content for training. Mark the whole message instead.")
         if kind in _TEXT_PARTS:
-            text += value
+            texts[-1] += value
         else:
             reasoning += value
-    return text, reasoning
+    if images:
+        texts = [text.replace(IMAGE_PLACE, "\N{REPLACEMENT CHARACTER}") for text in texts]
+    return IMAGE_PLACE.join(texts), reasoning, images
 
 
 def _one_reasoning(thoughts: list[Any], what: str) -> str:

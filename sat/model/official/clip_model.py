@@ -1,5 +1,6 @@
 """CLIP: a ViT and a causal text encoder, whose outputs are projected into one embedding space."""
 
+import argparse
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -59,23 +60,37 @@ _TOWER = {
     "transformer.position_embeddings": "embeddings.position_embedding",
     **under(LAYER, "encoder.layers.{i}.", _LAYER),
 }
+#: The name rules of an image tower that has only patches, of one with CLIP's class token and norm, and of a text tower.
+PATCH_RULES = {
+    **_TOWER,
+    "mixins.patch_embedding.proj": "embeddings.patch_embedding",
+    "transformer.final_layernorm": "post_layernorm",
+}
+IMAGE_RULES = {
+    **PATCH_RULES,
+    WORDS: Rows("embeddings.class_embedding", dims=1),
+    "mixins.embedding-norm.layernorm": "pre_layrnorm",
+}
+TEXT_RULES = {
+    **_TOWER,
+    "transformer.word_embeddings": "embeddings.token_embedding",
+    "transformer.final_layernorm": "final_layer_norm",
+}
+
+
+def clip_tower(settings: Mapping[str, Any], **options: Any) -> ViTModel:
+    """Build a ViT that has a norm after its embeddings, and returns its hidden states."""
+    fixed = {"task_head": "none", "patch_bias": False}
+    tower = ViTModel(argparse.Namespace(**{**settings, **fixed}), **options)
+    tower.add_mixin("embedding-norm", EmbeddingNormMixin(tower.config.hidden_size, tower.config.layernorm_epsilon))
+    return tower
 
 
 def _names(config: Any) -> NameMap:
-    image = {
-        WORDS: Rows("embeddings.class_embedding", dims=1),
-        "mixins.patch_embedding.proj": "embeddings.patch_embedding",
-        "mixins.embedding-norm.layernorm": "pre_layrnorm",
-        "transformer.final_layernorm": "post_layernorm",
-    }
-    text = {
-        "transformer.word_embeddings": "embeddings.token_embedding",
-        "transformer.final_layernorm": "final_layer_norm",
-    }
     return NameMap(
         {
-            **under("image_encoder.", "vision_model.", {**_TOWER, **image}),
-            **under("text_encoder.", "text_model.", {**_TOWER, **text}),
+            **under("image_encoder.", "vision_model.", IMAGE_RULES),
+            **under("text_encoder.", "text_model.", TEXT_RULES),
             **{name: name for name in ("visual_projection", "text_projection", "logit_scale")},
         },
         ignored=["vision_model.embeddings.position_ids", "text_model.embeddings.position_ids"],
@@ -117,9 +132,8 @@ class CLIP(CompositeModel):
 
     def __init__(self, args: Any, params_dtype: torch.dtype = torch.float, **kwargs: Any) -> None:
         super().__init__(args, params_dtype, **kwargs)
-        config, image_args = self.config, self.part_args("image_encoder", task_head="none", patch_bias=False)
-        self.image_encoder = ViTModel(image_args, **self.part_options)
-        self.image_encoder.add_mixin("embedding-norm", EmbeddingNormMixin(config.hidden_size, config.layernorm_epsilon))
+        config = self.config
+        self.image_encoder = clip_tower(vars(self.part_args("image_encoder")), **self.part_options)
         self.text_encoder = BaseModel(self.part_args("text_encoder", is_causal=True), **self.part_options)
         self.text_encoder.add_mixin("final", HiddenStatesMixin())
         weight = self.first_weight()

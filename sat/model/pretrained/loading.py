@@ -130,7 +130,7 @@ def from_pretrained(
     stored, adapter = open_with_adapter(name, specific_iteration, not build_only, location)
     mixins = _checked_mixins(mixins)
     stored.wanted_class = cls
-    cls = cls or stored.model_class()
+    cls = cls.class_for(stored.settings) if cls else stored.model_class()
     if adapter is not None and adapter != stored.adapter:  # the adapter may bring a task head that its base lacks
         overwrite_args = adapters.base_settings(adapter, cls) | dict(overwrite_args or {})
         _new = _new or ()

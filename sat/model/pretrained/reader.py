@@ -105,6 +105,13 @@ class StoredCheckpoint:
 
     def model_class(self) -> Any:
         """Look up the class that the checkpoint names. This never imports a user's module."""
+        named = self._named_class()
+        try:
+            return named.class_for(self.folder.config)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.config_file}: {error}") from None
+
+    def _named_class(self) -> Any:
         if isinstance(self.folder, HuggingFaceFolder):
             model_type = self.folder.config.get("model_type")
             try:
