@@ -5,6 +5,8 @@ import torch
 
 def at_least_fp32(x: torch.Tensor) -> torch.Tensor:
     """Upcast a half-precision tensor to fp32. Unlike `x.float()`, this leaves fp64 as it is."""
+    if x.dtype is torch.float32:  # even a cast that does nothing takes time in a step of decoding
+        return x
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
