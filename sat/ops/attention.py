@@ -267,10 +267,13 @@ def _plan_blocks(query: Tensor, keys: int, mask: DescribedMask | None, planes: i
     queries, past = query.size(2), keys - query.size(2)
     causal = mask is not None and mask.spec.causal
     window = None if mask is None else mask.window
+    ahead = None if mask is None else mask.spec.window_ahead
+    if causal:
+        ahead = 1
     layout = None if mask is None or mask.is_per_key else mask.spec.layout
     # For each row, the positions at which its segments start, followed by its length.
     edges = [[0, *accumulate(row)] for row in layout.segments] if layout else [[0, keys]]
-    reach = min(keys, window + MAX_BLOCK_QUERIES) if window and causal else keys
+    reach = min(keys, window + ahead - 1 + MAX_BLOCK_QUERIES) if window and ahead else keys
     if layout is not None and len(edges) == 1:  # a block reaches no further than the documents at its two ends
         reach = min(reach, MAX_BLOCK_QUERIES + (1 if causal else 2) * max(layout.segments[0]))
     room = CPU_BLOCK_VALUES if query.is_cpu else DEVICE_BLOCK_VALUES
@@ -285,6 +288,8 @@ def _plan_blocks(query: Tensor, keys: int, mask: DescribedMask | None, planes: i
         if window:
             first = max(first, past + start - window + 1)
         last = past + stop if causal else max(row[bisect_right(row, past + stop - 1)] for row in edges)
+        if ahead:
+            last = min(last, past + stop + ahead - 1)
         blocks.append((slice(start, stop), slice(first, last)))
     return blocks
 

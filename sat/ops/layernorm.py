@@ -1,6 +1,7 @@
 """LayerNorm, the RMS norms, and the registry of norms by name. A model builds each as `factory(width, eps=...)`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,14 @@ def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
 
 NormFactory = Callable[..., nn.Module]
 NORMS = NameRegistry[NormFactory](
-    "norm", {"layer": LayerNorm, "rms": RMSNorm, "fp32_rms": Fp32RMSNorm, "offset_rms": OffsetRMSNorm}
+    "norm",
+    {
+        "layer": LayerNorm,
+        "unbiased_layer": partial(LayerNorm, bias=False),
+        "rms": RMSNorm,
+        "fp32_rms": Fp32RMSNorm,
+        "offset_rms": OffsetRMSNorm,
+    },
 )
 
 

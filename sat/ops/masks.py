@@ -53,6 +53,8 @@ class MaskSpec:
     documents: Tensor | None = None
     #: A query sees no further back than this many keys, its own among them.
     window: int | None = None
+    #: With a window, a query also sees no further ahead than this many keys, its own among them.
+    window_ahead: int | None = None
     #: The number of further keys, after all others, that every query sees.
     prefix: int = 0
     #: Set by `with_layout`.
@@ -193,6 +195,8 @@ class DescribedMask(Description):
                 allowed = allowed.tril_(diagonal)
             if self.window is not None:
                 allowed = allowed.triu_(diagonal - self.window + 1)
+                if spec.window_ahead is not None:
+                    allowed = allowed.tril_(diagonal + spec.window_ahead - 1)
             own = slice(past + queries.start, past + queries.stop)
             if self._groups is not None:
                 groups = _rows(self._groups, rows)
@@ -256,20 +260,24 @@ def described_mask(mask: object, known_masks: Sequence[KnownMask] = ()) -> Descr
     return None
 
 
-def with_window(mask: Tensor, window: int, queries: int, keys: int) -> Tensor:
+def with_window(mask: Tensor, window: int, queries: int, keys: int, *, two_sided: bool = False) -> Tensor:
     """Return `mask` with a sliding window: each query sees at most the last `window` keys, including its own.
 
-    A lazy mask stays lazy. `keys` counts the cached keys too, as `kw_args["key_positions"].size(1)` does.
+    A lazy mask stays lazy. `keys` counts the cached keys too, as `kw_args["key_positions"].size(1)` does. A window
+    that is `two_sided` reaches as far ahead as it does back, and no further, as an encoder needs.
     """
     if window < 1:
         raise InputError(f"The window is {window}, but must hold at least the query's own key.")
     known = described_mask(mask)
     if known is not None and (known.queries, known.keys) == (queries, keys):
         narrowest = min(window, known.spec.window or window)
-        return _derived(known, ("window", window), keys, lambda spec: replace(spec, window=narrowest))
+        ahead = min(window, known.spec.window_ahead or window) if two_sided else known.spec.window_ahead
+        name = ("two-sided window" if two_sided else "window", window)
+        return _derived(known, name, keys, lambda spec: replace(spec, window=narrowest, window_ahead=ahead))
     if keys <= window:
         return mask
-    return mask * mask.new_ones(queries, keys).triu_(keys - queries - window + 1)
+    band = mask.new_ones(queries, keys).triu_(keys - queries - window + 1)
+    return mask * (band.tril_(keys - queries + window - 1) if two_sided else band)
 
 
 def window_of(mask: Tensor | None, kw_args: Mapping[str, Any]) -> int | None:

@@ -100,15 +100,19 @@ class QKNormMixin(BaseMixin):
 
 
 class SlidingWindowMixin(BaseMixin):
-    """Limits each query to the last `window` keys, counting its own, in the given `layers` or in all of them."""
+    """Limits each query to the last `window` keys, counting its own, in the given `layers` or in all of them.
+
+    In an encoder, set `two_sided`. A query then sees as many keys after it as before it, and no more.
+    """
 
     is_backbone = cacheable = supports_packing = True
 
-    def __init__(self, window: int, layers: Iterable[int] | None = None) -> None:
+    def __init__(self, window: int, layers: Iterable[int] | None = None, *, two_sided: bool = False) -> None:
         super().__init__()
         if type(window) is not int or window < 1:
             raise ConfigError(f"The window must be a whole number from 1, but it is {window!r}.")
         self.window, self.layers = window, None if layers is None else tuple(layers)
+        self.two_sided = two_sided
 
     @pre_cache
     def attention_fn(
@@ -117,7 +121,7 @@ class SlidingWindowMixin(BaseMixin):
         keys, queries = kw_args["key_positions"].size(1), q.size(2)
         applies = not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers)
         if applies:
-            mask = with_window(mask, self.window, queries, keys)
+            mask = with_window(mask, self.window, queries, keys, two_sided=self.two_sided)
         return old_impl(q, k, v, mask, *args, **kw_args)
 
 

@@ -15,17 +15,17 @@ from sat.config import Config
 from sat.errors import ConfigError, InputError, MixinError
 from sat.hooks import non_conflict, tokenwise
 from sat.model.mixin import BaseMixin
-from sat.ops.layernorm import LayerNorm
+from sat.ops.layernorm import get_norm
 
 
 class EmbeddingNormMixin(BaseMixin):
-    """Applies a layer norm to the sum of the word and position embeddings, before the first layer."""
+    """Applies a norm, of the registered kind `norm`, to the sum of the word and position embeddings."""
 
     is_backbone = cacheable = supports_packing = supports_parallelism = True
 
-    def __init__(self, hidden_size: int, eps: float = 1e-5) -> None:
+    def __init__(self, hidden_size: int, eps: float = 1e-5, norm: str = "layer") -> None:
         super().__init__()
-        self.layernorm = LayerNorm(hidden_size, eps=eps)
+        self.layernorm = get_norm(norm)(hidden_size, eps=eps)
 
     @non_conflict
     @tokenwise
