@@ -8,6 +8,7 @@ hold three matrices for each expert.
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -118,8 +119,9 @@ def with_experts(
                 interleaved=interleaved,
             )
             rules[tuple(ours + name + ending for name in parts.values())] = layout
-    fields = {field.name: getattr(names, field.name) for field in dataclasses.fields(names)}
-    return ExpertsNameMap(**fields | {"rules": rules, "apart": apart})
+    fields: dict[str, Any] = {field.name: getattr(names, field.name) for field in dataclasses.fields(names)}
+    fields.update(rules=rules, apart=apart)
+    return ExpertsNameMap(**fields)
 
 
 def _stack_experts(tensors: TensorSource) -> dict[str, LazyTensor]:

@@ -7,13 +7,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from sat.kernels.grouped import grouped_linear
+from sat.kernels import linear
+from sat.kernels.grouped import group_spans, grouped_linear
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.layers import Device, InitMethod, ParallelLinear, initializer
+from sat.ops import quantized
+from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
 
-__all__ = ["ExpertsLinear", "Routes", "clamped_swiglu"]
+__all__ = ["ExpertsLinear", "Routes", "SingleExpert", "clamped_swiglu"]
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
@@ -58,6 +62,31 @@ class Routes:
         by_token = outputs.index_select(0, self.order.argsort()).unflatten(0, self.weights.shape)
         return (by_token * self.weights[..., None]).sum(1)
 
+    def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
+        """Multiply each row of `x` [rows, inputs] by its expert's matrix in `weight` [experts * outputs, inputs]."""
+        count = self.ends.size(0)
+        if isinstance(weight, Tensor):
+            return grouped_linear(x, weight.unflatten(0, (count, -1)), self.ends)
+        if x.is_cpu and len(x) and not torch.compiler.is_compiling():
+            spans = group_spans(self.ends)
+            return torch.cat([SingleExpert(expert, count).multiply(x[rows], weight) for expert, rows in spans])
+        if x.requires_grad and torch.is_grad_enabled():  # the dequantized weight is not kept for the backward pass
+            return checkpoint(self._multiply_dequantized, x, weight, use_reentrant=False)
+        return self._multiply_dequantized(x, weight)
+
+    def _multiply_dequantized(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        """Multiply with no host read. With fewer rows than experts, only the rows' own matrices are dequantized."""
+        count = self.ends.size(0)
+        if x.size(0) >= count:
+            return self.multiply(x, weight.dense().to(x.dtype))
+        outputs = weight.shape[0] // count
+        matrices = weight.dense(self.experts[:, None] * outputs + torch.arange(outputs, device=x.device))
+        return torch.bmm(matrices.to(x.dtype), x[..., None]).squeeze(-1)
+
+    def select(self, values: Tensor) -> Tensor:
+        """Give each row its expert's part of `values` [experts * outputs], such as a bias, as [rows, outputs]."""
+        return values.view(self.ends.size(0), -1).index_select(0, self.experts)
+
     def run_each(self, tokens: Tensor, run: Callable[[int, Tensor], Tensor], idle_too: bool) -> Tensor:
         """Mix the experts by calling `run(expert, its rows)` for each. This reads their sizes on the host, once.
 
@@ -67,6 +96,34 @@ class Routes:
         idle_too = idle_too or torch.compiler.is_compiling() or not len(tokens)
         parts = self.dispatch(tokens).split(sizes)
         return self.combine(torch.cat([run(e, rows) for e, rows in enumerate(parts) if idle_too or len(rows)]))
+
+
+@dataclass(frozen=True)
+class SingleExpert:
+    """Stands in for `Routes` where all the rows go to the same one of `count` experts."""
+
+    expert: int
+    count: int
+    #: Each weight's matrices, by its id. If the experts of a pass share this, a weight is cut only once, and the
+    #: backward pass makes one gradient of its full size in place of one for each expert.
+    matrices: dict[int, tuple[Tensor, ...]] | None = None
+
+    def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
+        """Multiply `x` [..., inputs] by this expert's matrix in `weight` [experts * outputs, inputs]."""
+        outputs = weight.shape[0] // self.count
+        rows = slice(self.expert * outputs, (self.expert + 1) * outputs)
+        if isinstance(weight, QuantizedWeight):
+            return quantized.product(x, weight.row_range(rows))
+        trains = isinstance(weight, nn.Parameter) and weight.requires_grad and torch.is_grad_enabled()
+        if self.matrices is None or not trains:
+            return linear(x, weight[rows])
+        if id(weight) not in self.matrices:
+            self.matrices[id(weight)] = weight.chunk(self.count)
+        return linear(x, self.matrices[id(weight)][self.expert])
+
+    def select(self, values: Tensor) -> Tensor:
+        """Return this expert's part [outputs] of `values` [experts * outputs]."""
+        return values.view(self.count, -1)[self.expert]
 
 
 class ExpertsLinear(ParallelLinear):
@@ -107,15 +164,10 @@ class ExpertsLinear(ParallelLinear):
             self.register_parameter("bias", None)
         self._report_weight_ready(init)
 
-    def forward(self, x: Tensor, routes: Routes) -> Tensor:
+    def forward(self, x: Tensor, routes: Routes | SingleExpert) -> Tensor:
         """Map the sorted rows `x` [rows, inputs] to [rows, outputs], each by its own expert."""
-        y = grouped_linear(x, self.by_expert(self.weight), routes.ends)
-        bias = self.local_bias()
-        return y if bias is None else y + self.by_expert(bias)[routes.experts].to(y.dtype)
-
-    def by_expert(self, stacked: Tensor) -> Tensor:
-        """View a tensor [count * rows, ...], such as the weight, as [count, rows, ...]."""
-        return stacked.unflatten(0, (self.count, -1))
+        y, bias = routes.multiply(x, self.weight), self.local_bias()
+        return y if bias is None else y + routes.select(bias).to(y.dtype)
 
     def local_bias(self) -> Tensor | None:
         """Return what this rank adds of the bias. Where the ranks' outputs are summed, each adds an equal share."""

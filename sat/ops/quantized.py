@@ -1,5 +1,6 @@
 """Weight matrices quantized to 8 or 4 bits, with the matmul and the embedding lookup that read them."""
 
+import copy
 import dataclasses
 import math
 from typing import Any
@@ -80,6 +81,14 @@ class QuantizedWeight(ShardedModule):
         """Return these rows of the matrix, dequantized."""
         values = self._dequantize(rows)
         return values if self.means is None or self.spreads is None else torch.addcmul(self.means, values, self.spreads)
+
+    def row_range(self, rows: slice) -> "QuantizedWeight":
+        """Return these rows, such as one expert's, as a quantized matrix that shares this one's memory."""
+        part = copy.copy(self)
+        own = {"codes": self.codes[rows], "scales": self.scales[rows]}
+        own |= {} if self.offsets is None else {"offsets": self.offsets[rows]}
+        vars(part).update(_buffers=self._buffers | own, shape=torch.Size((len(own["codes"]), self.shape[1])))
+        return part
 
     def slices(self) -> list[slice]:
         """Cut the rows into slices that are small enough to dequantize at once."""

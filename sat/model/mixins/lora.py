@@ -17,6 +17,7 @@ from sat.model.edits import Editor, place_like
 from sat.model.layers import PART_NAMES
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import lora_tokens
+from sat.model.mixins.lora_experts import LoraExperts
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import (
     checked_layers,
@@ -31,6 +32,7 @@ from sat.model.ownership import is_quantized
 from sat.model.recording import attributes
 from sat.mpu.layers import VocabParallelHead
 from sat.mpu.sharded import is_skipping_init
+from sat.ops.experts import ExpertsLinear
 
 #: The default targets.
 _SELF_ATTENTION, _CROSS_ATTENTION = "transformer.layers.*.attention", "transformer.layers.*.cross_attention"
@@ -147,7 +149,11 @@ class LoraMixin(BaseMixin):
             r = _pattern_value(path, self.rank_pattern, self.r)
             alpha = _pattern_value(path, self.alpha_pattern, self.lora_alpha)
             scaling = alpha / (r**0.5 if self.use_rslora else r)
-            layer = LoraLinear(edit.model.get_submodule(path), r, scaling, self.lora_dropout, parts, self.use_dora)
+            original = edit.model.get_submodule(path)
+            if isinstance(innermost(original), ExpertsLinear):
+                layer: LoraLinear = LoraExperts(original, r, scaling, self.lora_dropout, dora=self.use_dora)
+            else:
+                layer = LoraLinear(original, r, scaling, self.lora_dropout, parts, self.use_dora)
             edit.replace(path, layer)
             layer.reset_magnitude()
             if earlier_layers:

@@ -68,7 +68,7 @@ class LoraLinear(ShardedModule):
         for part in self.parts:
             spec = specs[part]
             rows = spec.size if spec else outputs
-            lora_a = nn.init.kaiming_uniform_(like.new_zeros(r, inputs), a=math.sqrt(5))
+            lora_a = nn.init.kaiming_uniform_(like.new_zeros(self._pairs() * r, inputs), a=math.sqrt(5))
             self.matrix_A.register_sharded(str(part), lora_a, None if column_spec else self.spec)
             self.matrix_B.register_sharded(str(part), like.new_zeros(rows, r), spec)
             if self.magnitude is not None:
@@ -213,12 +213,19 @@ class LoraLinear(ShardedModule):
     def _gathered(self, x: torch.Tensor) -> torch.Tensor:
         return collectives.gather_from_model_parallel_region(x, self.parallel_group, self.spec)
 
+    def _pairs(self) -> int:
+        """Return how many pairs of matrices are stacked in each A and B. A layer of experts has one for each."""
+        return 1
+
+    def _low_rank_product(self, lora_a: torch.Tensor, lora_b: torch.Tensor) -> torch.Tensor:
+        return lora_b @ lora_a
+
     def _updated(self, weight: torch.Tensor) -> torch.Tensor:
-        """Return `weight + scaling * B @ A`, in at least fp32."""
+        """Return `weight + scaling * B @ A`, in at least fp32. `addmm` would round unlike PEFT's merge."""
         precise = torch.promote_types(weight.dtype, torch.float32)
         lora_a, lora_b = (matrix.to(precise) for matrix in self.matrices())
         with torch.autocast(weight.device.type, enabled=False) if not weight.is_meta else nullcontext():
-            return (lora_b @ lora_a).mul_(self.scaling).add_(weight)  # not addmm, which rounds unlike PEFT's merge
+            return self._low_rank_product(lora_a, lora_b).mul_(self.scaling).add_(weight)
 
     def _row_norms(self) -> torch.Tensor:
         """Return the norm of each row of the updated weight. As in the DoRA paper, no gradient flows through it."""

@@ -9,10 +9,10 @@ from torch import nn
 
 from sat.errors import MixinError, did_you_mean, listing
 from sat.model.ownership import is_quantized, plain_path
-from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelHead
+from sat.mpu.layers import ParallelLinear, VocabParallelHead
 from sat.mpu.sharded import ShardedList
 
-_LINEAR = (ColumnParallelLinear, RowParallelLinear, VocabParallelHead, nn.Linear)
+_LINEAR = (ParallelLinear, VocabParallelHead, nn.Linear)
 _IN_LAYER = re.compile(r"(?:(?!mixins\.)\w+\.)?transformer\.layers\.(\d+)\.")
 
 

@@ -13,11 +13,11 @@ import torch
 
 from sat.checkpoint.hf_names import Counterparts, Either, NameMap, Transpose
 from sat.checkpoint.lazy_tensor import LazyTensor
-from sat.errors import CheckpointError, listing
+from sat.errors import CheckpointError, listing, warn
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import plain_path
-from sat.model.pretrained import adapter_tokens, hf_export, peft_multimodal
+from sat.model.pretrained import adapter_tokens, hf_export, peft_experts, peft_multimodal
 from sat.model.pretrained.base_diff import (
     BaseDiff,
     describe_unopened,
@@ -106,21 +106,21 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
     merged = {key: layers.pop(key).merged_weight().detach() for key in list(layers) if key.startswith(tuple(heads))}
     if not layers:
         raise CheckpointError(f"{name!r} adapts only the head, which leaves PEFT nothing to adapt. {_OTHER_FORMAT}")
+    on_experts, expert_tensors = peft_experts.to_peft(model, layers)
+    if on_experts and mixin.use_dora:
+        raise CheckpointError(f"{name!r} is a DoRA on experts, for which PEFT has only plain LoRA. {_OTHER_FORMAT}")
     updates = _hf_updates(layers, names, name)
-    if experts := [module for module in updates if ".experts." in module]:
-        raise CheckpointError(
-            f"{name!r} adapts {listing(experts, 2)}, but transformers fuses a layer's experts. {_OTHER_FORMAT}"
-        )
     if score is not None and "lm_head" in updates:
         raise CheckpointError(
             f"{name!r} adapts lm_head, which transformers' model with the head {score!r} lacks. "
             f"Leave that head out with del_mixin (--without {score}), or use the default format."
         )
 
-    converter = _DiffConverter(model, name, list(updates), merged, score)
+    converter = _DiffConverter(model, name, [*updates, *map(module_of, on_experts)], merged, score)
     diff = diff_against_base(model, name, base, prefers_hf=True, check=converter.convert)
     saved = converter.convert(diff)
     tensors = {KEY_PREFIX + key: tensor.read() for key, tensor in saved.tensors.items()}
+    tensors |= {KEY_PREFIX + key: tensor for key, tensor in expert_tensors.items()}
     for module, update in updates.items():
         for key, tensor in zip(_PEFT_KEYS, (update.lora_a, update.lora_b, update.magnitude), strict=True):
             if tensor is not None:
@@ -132,7 +132,7 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
         **_task(model, score),
         "target_modules": list(updates),
         "modules_to_save": saved.modules_to_save or None,
-        **_lora_options(mixin, updates),
+        **_lora_options(mixin, updates | on_experts),
         "fan_in_fan_out": any(isinstance(_counterparts(names, weight, name).layout, Transpose) for weight in layers),
         "bias": saved.bias,
         **token_option,
@@ -140,6 +140,10 @@ def to_peft(model: HookedModel, name: str, base: str | os.PathLike[str] | None) 
     outer = diff.base.open().multimodal if diff.base else None
     if outer is not None and (outer.causal_lm_has_towers or heads):  # PEFT will load the base whole
         config, tensors = peft_multimodal.for_whole_model(outer, config, tensors)
+    if on_experts:
+        config |= {"target_parameters": list(on_experts), "lora_dropout": 0.0}
+        if mixin.lora_dropout:
+            warn(f"PEFT allows no dropout beside LoRA on experts, so its files of {name!r} have lora_dropout=0.")
     return PeftAdapter(config, tensors, diff, None if score is None else mixin_recipe(model, score))
 
 

@@ -100,7 +100,7 @@ class LoraUpdate:
 
     @property
     def rank(self) -> int:
-        return len(self.lora_a)
+        return self.lora_b.size(1)
 
     def rank_slice(self, start: int, rank: int) -> "LoraUpdate":
         """Keep `rank` of the update's rank dimensions, from `start` on."""

@@ -6,6 +6,7 @@ Module names are translated with the family's name map. Any PEFT option that sat
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from sat.errors import CheckpointError, listing, refuse_newer
 from sat.files import read_json
 from sat.model.core import HookedModel
 from sat.model.layers import PART_NAMES
-from sat.model.pretrained import adapter_tokens, peft_multimodal
+from sat.model.pretrained import adapter_tokens, peft_experts, peft_multimodal
 from sat.model.pretrained.base_diff import BaseDescription
 from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, differs
 from sat.model.pretrained.lineage import CheckpointRef
@@ -70,6 +71,7 @@ _UNDERSTOOD = frozenset(
         "bias",
         "init_lora_weights",
         "target_modules",
+        "target_parameters",
         "modules_to_save",
         "exclude_modules",
         "layers_to_transform",
@@ -110,6 +112,7 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
     """Read the PEFT adapter in `folder`, and translate it for `model`, which is not changed."""
     config, names, slots = _read_config(folder / PEFT_CONFIG), name_map(model), all_slots(model)
     matrices: dict[str, dict[str, torch.Tensor]] = {}  # by module, and then "lora_A" and so on
+    on_experts: dict[str, dict[str, torch.Tensor]] = {}
     others: dict[str, LazyTensor] = {}
     stored = _read_weights(folder)
     for outer in model.hugging_face.inside if model.hugging_face else ():
@@ -119,13 +122,19 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
         match = _MATRIX.fullmatch(key)
         if match and names.match_hf_name(f"{match[1]}.weight"):
             matrices.setdefault(match[1], {})[match[2] or match[3]] = tensor.read()
+        elif match and peft_experts.EXPERT_MODULE.fullmatch(match[1]):
+            on_experts.setdefault(match[1], {})[match[2] or match[3]] = tensor.read()
         elif "lora_" in key:
             raise CheckpointError(
                 f"{folder} holds {key}, which is not LoRA on a linear layer of {type(model).__name__}."
             )
         else:
             others[key] = tensor
-    arguments, tensors = _lora_arguments(matrices, names, config, folder)
+    updates, is_split = _sat_updates(matrices, names, config, folder)
+    sizes = partial(_rank_and_scaling, config, folder)
+    for path, update in peft_experts.from_peft(model, on_experts, config["target_parameters"], sizes, folder).items():
+        updates[path] = {0: update}
+    arguments, tensors = _lora_arguments(updates, is_split, config)
 
     # PEFT gives each module in modules_to_save a copy. It loads the rest in place, and so into tied layers too.
     endings = tuple(config["modules_to_save"])
@@ -313,11 +322,10 @@ def _new_score_head(model: HookedModel, weight: LazyTensor, folder: Path) -> Rec
 
 
 def _lora_arguments(
-    matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
+    updates: dict[str, dict[int, LoraUpdate]], is_split: bool, config: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
-    """Return the arguments of a `LoraMixin` that fits PEFT's matrices, and the matrices under the mixin's keys."""
+    """Return the arguments of a `LoraMixin` that fits `_sat_updates`, and the matrices under the mixin's keys."""
     tensors: dict[str, LazyTensor] = {}
-    updates, is_split = _sat_updates(matrices, names, config, folder)
     targets, ranks, alphas = [], {}, {}
     for path, by_part in updates.items():
         ranks[path] = max(update.rank for update in by_part.values())
@@ -341,6 +349,14 @@ def _lora_arguments(
     return arguments, tensors
 
 
+def _rank_and_scaling(config: dict[str, Any], folder: Path, name: str) -> tuple[int, float]:
+    """Return the rank and the scaling that PEFT's config gives to the module or the parameter `name`."""
+    rank, alpha = (option_for(config, option, name, folder) for option in ("r", "lora_alpha"))
+    if rank < 1:
+        return rank, 0.0  # no matrix has such a rank, which the caller reports
+    return rank, alpha / (rank**0.5 if config["use_rslora"] else rank)
+
+
 def _sat_updates(
     matrices: dict[str, dict[str, torch.Tensor]], names: NameMap, config: dict[str, Any], folder: Path
 ) -> tuple[dict[str, dict[int, LoraUpdate]], bool]:
@@ -351,7 +367,8 @@ def _sat_updates(
     updates: dict[str, dict[int, LoraUpdate]] = {}
     is_split = False
     for module, stored in matrices.items():
-        rank, alpha = (option_for(config, option, module, folder) for option in ("r", "lora_alpha"))
+        is_parameter = peft_experts.is_targeted(f"{module}.weight", config["target_parameters"])  # a router's is
+        rank, scaling = _rank_and_scaling(config, folder, f"{module}.weight" if is_parameter else module)
         lora_a, lora_b = stored.get("lora_A"), stored.get("lora_B")
         if lora_a is None or lora_b is None or (lora_a.shape[:-1], lora_b.shape[1:]) != ((rank,), (rank,)) or not rank:
             shapes = listing(f"{kind} {list(tensor.shape)}" for kind, tensor in stored.items())
@@ -359,7 +376,6 @@ def _sat_updates(
                 f"The weights in {folder} do not fit {PEFT_CONFIG}: {module} needs lora_A and lora_B of rank {rank}, "
                 f"but has {shapes}."
             )
-        scaling = alpha / (rank**0.5 if config["use_rslora"] else rank)
         found, part = cast(tuple[Counterparts, int], names.match_hf_name(f"{module}.weight"))
         is_split |= len(found.hf_names) > 1
         update = LoraUpdate(lora_a, lora_b, stored.get("lora_magnitude_vector"), scaling)
@@ -383,6 +399,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         "rank_pattern": {},
         "alpha_pattern": {},
         "modules_to_save": [],
+        "target_parameters": [],
     }
     config: dict[str, Any] = defaults | {key: value for key, value in read_json(path).items() if value is not None}
     refused = [key for key, value in config.items() if value and key not in _UNDERSTOOD]

@@ -31,6 +31,9 @@ def for_text_model(
 
     config = dict(config)
     adapted = [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]
+    parameters = {target.rpartition(".")[2] for target in config["target_parameters"]}
+    adapted += [f"{module.removesuffix('.base_layer')}.{name}" for module in adapted for name in parameters]
+    config["target_parameters"] = [outer.text_name(target) for target in config["target_parameters"]]
     for option, pattern in PATTERNS.items():  # a pattern is matched against the name in the whole model
         values = {module: option_for(config, option, module, folder) for module in adapted}
         config[pattern] = {
@@ -48,7 +51,7 @@ def for_whole_model(
 ) -> tuple[dict[str, Any], dict[str, _T]]:
     """Return the config and tensors of an export, with the module names that transformers' whole model has."""
     config = dict(config)
-    for option in ("target_modules", "modules_to_save", TOKEN_IDS, *PATTERNS.values()):
+    for option in ("target_modules", "target_parameters", "modules_to_save", TOKEN_IDS, *PATTERNS.values()):
         modules = config.get(option)
         if isinstance(modules, dict):
             config[option] = {outer.whole_name(module): value for module, value in modules.items()}

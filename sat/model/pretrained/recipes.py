@@ -431,7 +431,7 @@ def check_size(builder: ModelBuilder) -> None:
     shards = builder.stored.shards
     tensor_count = len(shards[0])
     value_count = sum(tensor.numel for tensor in shards[0].values()) * len(shards)
-    limits = {"num_layers": 16 * tensor_count, "num_experts": 16 * tensor_count}
+    limits = {"num_layers": 16 * tensor_count, "num_experts": max(16 * tensor_count, 1 << 12)}  # experts may be stacked
     limits["hidden_size"] = int(16 * value_count**0.5)
     limits |= dict.fromkeys(("vocab_size", "inner_hidden_size", "num_attention_heads"), max(value_count, 1 << 20))
     for prefix in ("", *getattr(builder.cls, "parts", {}).values()):

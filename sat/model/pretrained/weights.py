@@ -22,7 +22,7 @@ from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.provenance import Origin
 from sat.model.registry import mixin_registry
 from sat.mpu.groups import Group
-from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear
+from sat.mpu.layers import ParallelLinear
 from sat.mpu.sharded import shard_specs, weight_ready_callback
 from sat.ops.quantized import quantized_buffers
 from sat.sharding import ShardSpec
@@ -176,7 +176,7 @@ def match(
     missing = [name for name, target in live.items() if id(target) not in pairs]
     used = {ties.get(key, key) for key in keys.values()}
     unexpected = [key for key in stored.shards[0] if key in available and key not in used and not stored.is_spare(key)]
-    linear = [module for module in model.modules() if isinstance(module, ColumnParallelLinear | RowParallelLinear)]
+    linear = [module for module in model.modules() if isinstance(module, ParallelLinear)]
     return WeightMatch(
         stored,
         list(pairs.values()),

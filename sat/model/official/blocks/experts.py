@@ -13,7 +13,7 @@ from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.mpu.collectives import copy_to_model_parallel_region, reduce_from_model_parallel_region
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
-from sat.ops.experts import Routes
+from sat.ops.experts import Routes, SingleExpert
 
 #: Makes an MLP's inner activation from the results of its two first projections, `gate` and `up`.
 Gated = Callable[[Tensor, Tensor], Tensor]
@@ -60,9 +60,17 @@ class Experts(_GatedMLP):
         group = self.parallel_group
         routes = Routes.of(copy_to_model_parallel_region(weights, group), chosen, self.count)
         rows = routes.dispatch(copy_to_model_parallel_region(hidden_states.flatten(0, -2), group))
-        inner = self.activate(self.dense_h_to_4h_gate(rows, routes), self.dense_h_to_4h(rows, routes))
-        mixed = routes.combine(self.dense_4h_to_h(inner, routes)).to(hidden_states.dtype)
+        mixed = routes.combine(self._project(rows, routes)).to(hidden_states.dtype)
         return reduce_from_model_parallel_region(mixed, group).view_as(hidden_states)
+
+    def run_one(self, hidden_states: Tensor, expert: SingleExpert) -> Tensor:
+        """Run all the tokens of [..., hidden] through one expert."""
+        output = self._project(copy_to_model_parallel_region(hidden_states, self.parallel_group), expert)
+        return reduce_from_model_parallel_region(output, self.parallel_group)
+
+    def _project(self, rows: Tensor, routes: Routes | SingleExpert) -> Tensor:
+        inner = self.activate(self.dense_h_to_4h_gate(rows, routes), self.dense_h_to_4h(rows, routes))
+        return self.dense_4h_to_h(inner, routes)
 
 
 class SharedExpert(_GatedMLP):
@@ -118,7 +126,8 @@ class MixtureOfExperts(RoutedFeedForward):
         if self.hooks.get("mlp_forward") is None:
             output = self.experts(hidden_states, weights, chosen)
         else:
-            output = self.mix_one_by_one(hidden_states, weights, chosen, kw_args)
+            matrices: dict[int, Any] | None = None if torch.compiler.is_compiling() else {}
+            output = self.mix_one_by_one(hidden_states, weights, chosen, kw_args | {"expert_matrices": matrices})
         if self.shared_expert is not None:
             tokens = hidden_states.flatten(0, -2)
             shared = self.through_hooks(tokens, kw_args | {"expert_id": self.num_experts})
@@ -131,5 +140,6 @@ class MixtureOfExperts(RoutedFeedForward):
         """Apply one expert to hidden states [..., hidden], without running any hook."""
         if expert_id == self.num_experts and self.shared_expert is not None:
             return self.shared_expert(hidden_states)
-        weights = hidden_states.new_ones(hidden_states.shape[:-1].numel(), 1)
-        return self.experts(hidden_states, weights, torch.full_like(weights, expert_id, dtype=torch.long))
+        return self.experts.run_one(
+            hidden_states, SingleExpert(expert_id, self.num_experts, kw_args.get("expert_matrices"))
+        )
