@@ -16,7 +16,19 @@ from sat.tokenization import Tokenizer
 from support import Operations, close, differ, gradients, greedy, ids, plain_loss, randomize, same_weights, tiny
 
 NEW = ["<plan>", "</plan>", "<act>"]
-TEXT_MODELS = ["llama", "qwen3", "bert", "t5", "gpt2", "roberta-masked", "bert-untied", "bloom", "roberta"]
+TEXT_MODELS = [
+    "llama",
+    "qwen3",
+    "bert",
+    "t5",
+    "gpt2",
+    "roberta-masked",
+    "bert-untied",
+    "bloom",
+    "roberta",
+    "gemma3",
+    "gemma4",
+]
 
 
 def words(count):

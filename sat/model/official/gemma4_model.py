@@ -32,7 +32,7 @@ from sat.model.official.blocks.hf_fields import LAYER, sliding_rotary_fields, wi
 from sat.model.official.gemma_model import CAUSAL_FIELD, GemmaBase, GemmaConfig, gemma_fields, gemma_names
 from sat.model.official.llama_model import HF_LAYER, llama_format
 from sat.mpu.collectives import copy_to_model_parallel_region, scatter_to_model_parallel_region
-from sat.ops import Fp32RMSNorm, shared_keys
+from sat.ops import Fp32RMSNorm, RMSNorm, shared_keys
 from sat.ops.precision import at_least_fp32
 
 __all__ = ["Gemma4Config", "Gemma4Model"]
@@ -161,6 +161,17 @@ class Gemma4Experts(MixtureOfExperts):
         return self.dropout(output) if self.training else output
 
 
+class _ExpertScales(nn.Module):
+    """Looks up a learnt scale for each of the chosen experts."""
+
+    def __init__(self, num_experts: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(num_experts))
+
+    def forward(self, experts: Tensor) -> Tensor:
+        return self.weight[experts]
+
+
 class Gemma4RouterMixin(RouterMixin):
     """A softmax router that norms its input, and multiplies each expert's weight by a learnt scale."""
 
@@ -168,17 +179,15 @@ class Gemma4RouterMixin(RouterMixin):
 
     def __init__(self, num_layers: int, hidden_size: int, num_experts: int, top_k: int, eps: float) -> None:
         super().__init__(num_layers, hidden_size, num_experts, top_k)
-        self.eps = eps
-        self.input_scales = nn.ParameterList(torch.ones(hidden_size) for _ in range(num_layers))
-        self.expert_scales = nn.ParameterList(torch.ones(num_experts) for _ in range(num_layers))
+        self.norms = nn.ModuleList(RMSNorm(hidden_size, eps) for _ in range(num_layers))
+        self.scales = nn.ModuleList(_ExpertScales(num_experts) for _ in range(num_layers))
 
     def logits(self, tokens: Tensor, layer_id: int) -> Tensor:
-        scaled = _without_weight(tokens, self.eps) * self.input_scales[layer_id] * tokens.size(-1) ** -0.5
-        return super().logits(scaled, layer_id)
+        return super().logits(self.norms[layer_id](tokens) * tokens.size(-1) ** -0.5, layer_id)
 
     def choose(self, logits: Tensor, layer_id: int) -> tuple[Tensor, Tensor]:
         weights, experts = super().choose(logits, layer_id)
-        return weights * self.expert_scales[layer_id][experts], experts
+        return weights * self.scales[layer_id](experts), experts
 
 
 class Gemma4Layer(BaseTransformerLayer):
@@ -295,7 +304,7 @@ _EXPERTS_NAMES = {
     "routed_input_norm": "pre_feedforward_layernorm_2",
     "routed_output_norm": "post_feedforward_layernorm_2",
 }
-_ROUTER_NAMES = {"gates.{i}": "proj", "input_scales.{i}": "scale", "expert_scales.{i}": "per_expert_scale"}
+_ROUTER_NAMES = {"gates.{i}": "proj", "norms.{i}.weight": "scale", "scales.{i}.weight": "per_expert_scale"}
 
 
 def _names(config: Gemma4Config) -> NameMap:

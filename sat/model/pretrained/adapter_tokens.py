@@ -169,6 +169,7 @@ def from_peft(
 ) -> tuple[RowsByTable, dict[str, LazyTensor]]:
     """Split a PEFT adapter's tensors into its token rows and the rest. `option` is its `trainable_token_indices`."""
     names, rows, others = name_map(model), RowsByTable(), {}
+    tables = {f"{plain_path(path)}.weight" for path in vocabulary.tables_of(model)}
     for key, tensor in tensors.items():
         if not key.endswith(_PEFT_ROWS):
             others[key.replace(_PEFT_WRAPPER, ".")] = tensor
@@ -178,7 +179,7 @@ def from_peft(
             ids = next((option[end] for end in option if module.endswith(end)), next(iter(option.values()), None))
         place = names.match_hf_name(f"{module}.weight")
         weight = shared_tables(names).get(f"{module}.weight") or (place and place[0].sat_names[0])
-        is_table = weight and (weight.endswith(WORDS) or is_head_weight(weight))
+        is_table = weight and (weight.endswith(WORDS) or is_head_weight(weight) or weight in tables)
         if not (weight and is_table and _is_id_list(ids) and len(tensor.shape) == 2 and len(ids) == tensor.shape[0]):
             raise CheckpointError(
                 f"{folder} holds {key}, which does not fit this model's embeddings and {TOKEN_IDS} in {PEFT_CONFIG}."

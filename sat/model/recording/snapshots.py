@@ -83,6 +83,8 @@ def kind_of(module: nn.Module) -> str:
     """Return the name of the module's class. Equivalent classes, such as all linear layers, share one name."""
     if is_lora_layer(module):  # a LoRA wrapper counts as the layer inside it, which merging restores
         return kind_of(module.get_submodule("original"))
+    if type(module) is VocabParallelEmbedding and module.scale != 1:  # no `nn.Embedding` can stand in for it
+        return "scaled embedding"
     for kind, classes in _EQUIVALENT.items():
         if type(module) in classes:
             return kind
@@ -99,7 +101,7 @@ def snapshot_of(module: nn.Module) -> ModuleSnapshot:
     for name, value in vars(module).items():
         if name in _TORCH_ATTRIBUTES or name in transient or (name in _IGNORED and not _is_own(module, name, is_mixin)):
             continue
-        if type(module) in (*_LINEAR, *_EMBEDDING) and name != "forward":
+        if type(module) in (*_LINEAR, *_EMBEDDING) and name not in ("forward", "scale"):
             continue
         if isinstance(value, argparse.Namespace):  # a script's `args`, which the script owns and which may hold secrets
             continue

@@ -154,11 +154,14 @@ def test_a_new_head_is_carried_with_its_class_names(name, head, targets, format,
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.quick_cases(3)
 def test_a_decoders_score_head_makes_a_sequence_classifier(name, published, tmp_path):
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
     model, inputs = load(published(name)), CASES[name].inputs()
     model.add_mixin("score", ScoreHeadMixin(model.config.hidden_size, bias=False, label_names=["a", "b", "c"]))
     expected = tuned(model, "score", WORDS).side_heads(**inputs)["score"]
     model.save_mixin("lora", tmp_path, "peft")
-    close(open_in_peft(tmp_path, num_labels=3)(**inputs).logits, expected, 2e-4)
+    if CASES[name].cls.config_class in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        close(open_in_peft(tmp_path, num_labels=3)(**inputs).logits, expected, 2e-4)
     fresh = load(published(name))
     fresh.load_mixin("lora", tmp_path)
     close(fresh.side_heads(**inputs)["score"], expected, 1e-4)
