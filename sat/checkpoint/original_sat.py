@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sat.checkpoint.reshard import LLAMA_HEAD
+from sat.checkpoint.reshard import CHATGLM_HEAD, LLAMA_HEAD
 from sat.checkpoint.writer import Checkpoint
 from sat.errors import CheckpointError, did_you_mean, listing, warn
 from sat.sharding import ShardSpec
@@ -27,10 +27,17 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "untied_head": (False,),
 }
 _BERT = {"hidden_act": ("gelu",), "task_head": ("masked_lm",), "head_layernorm_epsilon": (1e-5,)}
+_CHATGLM: dict[str, tuple[Any, ...]] = {"use_position_table": (False,)}
+_CHATGLM4 = _CHATGLM | {"hidden_act": ("silu",), "layernorm_type": ("rms",)}
+_CHATGLM2 = _CHATGLM4 | {"rotary_interleaved": (True,)}
 #: The built-in classes that SAT has too, and how each departs from `_FIXED`.
 _CLASSES: dict[str, dict[str, tuple[Any, ...]]] = {
     "BaseModel": {},
     "CachedAutoregressiveModel": {},
+    "ChatGLMModel": _CHATGLM,
+    "ChatGLM2Model": _CHATGLM2,
+    "ChatGLM3Model": _CHATGLM2,
+    "ChatGLM4Model": _CHATGLM4,
     "GPT2Model": {},
     "PlainModule": {},
     "LLaMAModel": {
@@ -61,11 +68,15 @@ def for_original(checkpoint: Checkpoint, world: int, is_export: bool = True) -> 
     no_paths = {k: v for k, v in checkpoint.config.items() if k.endswith("_path") and not isinstance(v, str)}
     config = {key: value for key, value in checkpoint.config.items() if key not in no_paths}
     specs = dict(checkpoint.manifest.specs)
-    head = checkpoint.tensors.get(checkpoint.manifest.ties.get(LLAMA_HEAD, LLAMA_HEAD))
-    if head is not None and _nearest_class(checkpoint) == "LLaMAModel" and LLAMA_HEAD not in specs:
+    is_chatglm = CHATGLM_HEAD in checkpoint.tensors
+    if is_chatglm and config.get("inner_hidden_size") is None:  # SAT's later ChatGLMs have no default for it
+        config["inner_hidden_size"] = 4 * config["hidden_size"]
+    name = CHATGLM_HEAD if is_chatglm else LLAMA_HEAD
+    head = checkpoint.tensors.get(checkpoint.manifest.ties.get(name, name))
+    if head is not None and (is_chatglm or _nearest_class(checkpoint) == "LLaMAModel") and name not in specs:
         rows = head.shape[0]  # SAT shards this head even when it replicates a small embedding
         if world > 1 and (is_export or rows % world == 0):
-            specs[LLAMA_HEAD] = ShardSpec(0, (rows,), pad=True)
+            specs[name] = ShardSpec(0, (rows,), pad=True)
     manifest = dataclasses.replace(checkpoint.manifest, specs=specs, settings=no_paths)
     return dataclasses.replace(checkpoint, config=config, manifest=manifest)
 
@@ -115,7 +126,7 @@ def lost_on_original(checkpoint: Checkpoint) -> list[str]:
     nearest = _nearest_class(checkpoint)
     fixed = _FIXED | _CLASSES[nearest]
     lost = [f"{key}={config[key]!r} (it has {fixed[key][-1]!r})" for key in _ignored_settings(config, nearest)]
-    is_rotary = config.get("is_rotary_emb") or nearest == "LLaMAModel"
+    is_rotary = config.get("is_rotary_emb") or nearest == "LLaMAModel" or nearest.startswith("ChatGLM")
     if is_rotary and _has_own_head_size(config):  # it rotates hidden_size / heads elements
         lost.append(f"hidden_size_per_attention_head={config['hidden_size_per_attention_head']} with rotary positions")
     if manifest.model.get("varies_layers"):
@@ -202,7 +213,8 @@ def _nearest_class(checkpoint: Checkpoint) -> str:
     name = str(checkpoint.config.get("model_class"))
     if name in _CLASSES:
         return name
-    return min(_CLASSES, key=lambda other: len(_ignored_settings(checkpoint.config, other)))
+    candidates = [other for other in _CLASSES if other.startswith("ChatGLM") == (CHATGLM_HEAD in checkpoint.tensors)]
+    return min(candidates, key=lambda other: len(_ignored_settings(checkpoint.config, other)))
 
 
 def _ignored_settings(config: Mapping[str, Any], class_name: str) -> list[str]:

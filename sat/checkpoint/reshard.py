@@ -5,7 +5,7 @@ SwissArmyTransformer they come from the tensors' names (`specs_by_name`) or from
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -105,8 +105,8 @@ def _check_alike(shards: Sequence[TensorSource], place: str) -> None:
             )
 
 
-#: SwissArmyTransformer shards this head whatever the size of the vocabulary.
-LLAMA_HEAD = "mixins.lm.lm_head.weight"
+#: SwissArmyTransformer shards these heads whatever the size of the vocabulary.
+LLAMA_HEAD, CHATGLM_HEAD = "mixins.lm.lm_head.weight", "mixins.chatglm-final.lm_head.weight"
 _LINEAR = re.compile(
     r"transformer\.layers\.\d+\.(?P<layer>(?:attention|cross_attention|mlp)\.[a-z_4]+?)(?:_\d+)?"
     r"\.(?:(?:original\.)?(?P<kind>weight|bias)|matrix_(?P<lora>[AB])\.(?P<part>\d+))"
@@ -117,12 +117,15 @@ _REPLICATED = re.compile(
 )
 
 
-def specs_by_name(names: Iterable[str], config: TransformerConfig, model_class: str) -> dict[str, ShardSpec | None]:
+def specs_by_name(names: Collection[str], config: TransformerConfig, model_class: str) -> dict[str, ShardSpec | None]:
     """Infer from each tensor's name how SwissArmyTransformer shards it, for checkpoints without a manifest.
 
     A replicated tensor maps to None. A name that no rule covers is left out of the result.
     """
     linears = _linear_specs(config)
+    gate = "w2" if CHATGLM_HEAD in names else None  # the gates that a mixin holds
+    if model_class == "LLaMAModel":
+        gate = "gate_proj"
     specs: dict[str, ShardSpec | None] = {}
     for name in names:
         match = _LINEAR.fullmatch(name)
@@ -134,9 +137,9 @@ def specs_by_name(names: Iterable[str], config: TransformerConfig, model_class: 
             specs[name] = vocabulary_spec(config.vocab_size)
         elif name == "mixins.gpt2-final.lm_head.weight":
             specs[name] = vocabulary_spec(config.vocab_size, whole_in_pt=True)
-        elif model_class == "LLaMAModel" and name == LLAMA_HEAD:
+        elif name == CHATGLM_HEAD or (model_class == "LLaMAModel" and name == LLAMA_HEAD):
             specs[name] = ShardSpec(0, (config.vocab_size,), pad=True)
-        elif model_class == "LLaMAModel" and re.fullmatch(r"mixins\.mlp\.gate_proj\.\d+\.weight", name):
+        elif gate and re.fullmatch(rf"mixins\.mlp\.{gate}\.\d+\.(weight|bias)", name):
             specs[name] = linears["mlp.dense_h_to_4h"]
     return specs
 

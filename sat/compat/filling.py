@@ -271,7 +271,7 @@ def _prepare(
             f"get_masks_and_position_ids gave tokens {list(tokens.shape)} and position_ids {list(positions.shape)}. "
             f"Return [1, {len(seq)}] and [..., {len(seq)}]."
         )
-    mask = _as_square("The mask from get_masks_and_position_ids", mask, seq)
+    mask = caller.model.plain_mask(_as_square("The mask from get_masks_and_position_ids", mask, seq))
     if bias is not None:
         bias = _as_square("log_attention_weights", bias, seq)
     if mems is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import nn
@@ -25,6 +25,17 @@ from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.masks import OMITTED, MaskSpec
 
 __all__ = ["HookedModel"]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def only_translates(forward: _F) -> _F:
+    """Declare that a model's own `forward` gives the same logits as the usual one, and only takes other arguments.
+
+    The loss and generation may then bypass it, and so keep their fast paths. An override does not inherit this.
+    """
+    vars(forward)["only_translates"] = True
+    return forward
 
 
 class UnknownMixinError(MixinError, KeyError):
@@ -52,6 +63,10 @@ class HookedModel(ThreadModeModule):
     predicts_tokens: bool = True
     #: The same trait as `BaseMixin.cacheable`, for the model's own hooks and its `forward`.
     cacheable: ClassVar[bool | None] = None
+    #: Whether a boolean mask pattern from the caller is true where it blocks, and not where it attends.
+    true_blocks: ClassVar[bool] = False
+    #: Whether this is a prefix language model, whose loss must skip the tokens that a position already sees.
+    is_prefix_lm: ClassVar[bool] = False
     transformer: BaseTransformer
 
     def __init__(self, config: TransformerConfig, args: Any) -> None:
@@ -99,8 +114,25 @@ class HookedModel(ThreadModeModule):
         these two and every other keyword.
         """
         input_ids, position_ids, kw_args = self.on_device(input_ids, position_ids, kw_args)
-        call = Call(input_ids, position_ids, attention_mask, kw_args, output_hidden_states)
+        position_ids, mask = self.complete_inputs(input_ids, position_ids, self.plain_mask(attention_mask), kw_args)
+        call = Call(input_ids, position_ids, mask, kw_args, output_hidden_states)
         return self.run_call(call) if kw_args.get("labels") is None else self.run_with_labels(call)
+
+    def plain_mask(self, mask: Any) -> Any:
+        """Return a caller's mask in the form where 1 attends, if this model takes it in another."""
+        if self.true_blocks and isinstance(mask, torch.Tensor) and mask.dtype is torch.bool and mask.dim() == 4:
+            return (~mask).to(self.dtype)
+        return mask
+
+    def complete_inputs(
+        self, input_ids: torch.Tensor | None, position_ids: Any, mask: Any, keywords: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """Return the positions and the mask of a pass. Override this if an architecture has defaults of its own.
+
+        A call, the loss and generation all come through here, the last two with a causal `MaskSpec` as the mask. It
+        may run again on its own result, which it must then leave as it is.
+        """
+        return position_ids, mask
 
     def run_call(self, call: Call) -> ModelOutput:
         """Run one pass of the transformer under this model's hooks."""

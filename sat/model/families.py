@@ -23,6 +23,10 @@ class Family(NamedTuple):
 FAMILIES = (
     Family("BertModel", "bert_model", "bert"),
     Family("BloomModel", "bloom_model", "bloom"),
+    Family("ChatGLM2Model", "chatglm2_model", None),
+    Family("ChatGLM3Model", "chatglm3_model", None),
+    Family("ChatGLM4Model", "chatglm4_model", None),
+    Family("ChatGLMModel", "chatglm_model", None),
     Family("CLIP", "clip_model", "clip"),
     Family("DeepseekV3Model", "deepseek_model", "deepseek_v3"),
     Family("DeiTModel", "deit_model", "deit"),

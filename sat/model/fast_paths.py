@@ -81,8 +81,9 @@ def own_forward(model: HookedModel, like: type[HookedModel] = HookedModel) -> st
 
     That is a `forward` other than that of the class `like`, or a torch hook. Shortcuts that bypass `forward` need None.
     """
-    assigned = model.__dict__.get("forward")
-    if type(model).forward is not like.forward or (assigned is not None and _unwrapped(assigned) is not like.forward):
+    assigned, defined = model.__dict__.get("forward"), type(model).forward
+    is_usual = defined is like.forward or getattr(defined, "only_translates", False)
+    if not is_usual or (assigned is not None and _unwrapped(assigned) is not defined):
         return f"{type(model).__name__} overrides forward"
     if any(module._forward_hooks or module._forward_pre_hooks for module in (model, model.transformer)):
         return "torch forward hooks are registered on the model"

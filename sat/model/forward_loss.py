@@ -198,6 +198,8 @@ def _targets(model: HookedModel, call: Call, targets: Tensor | None, mask_spec: 
                 "Pass attention_mask=-1, or build the model with is_causal=True."
             )
         shifted = scoring.next_tokens(call.keywords["labels"], mask_spec, shape[0], call.keywords.get("document_ids"))
+        if model.is_prefix_lm:
+            shifted = scoring.without_seen(shifted, mask_spec)
         targets = F.pad(shifted, (0, 1), value=scoring.IGNORED)
     if not are_token_ids(targets) or targets.shape != shape:
         raise InputError(

@@ -102,6 +102,7 @@ def side_heads(
         if mask is not masks.OMITTED:
             given["attention_mask"] = mask
         return dict(model(input_ids, **given, **extra).heads)
+    position_ids, mask = model.complete_inputs(input_ids, position_ids, model.plain_mask(mask), extra)
 
     def run() -> dict[str, Any]:
         return model.transformer.side_heads(*model.transformer.encode(input_ids, position_ids, mask, extra), extra)
@@ -126,6 +127,8 @@ def full_pass(
             mask_spec = -1
         else:
             mask_spec = as_pattern(mask_spec, length, past + length, tokens.device)
+            if model.true_blocks:
+                mask_spec = mask_spec.to(model.dtype)
     if model.transformer.parallel_output:
         extra = extra | {"parallel_output": False}
     output = model(input_ids, position_ids=position_ids, attention_mask=mask_spec, **extra)
@@ -169,7 +172,7 @@ def _score(
     cache, (batch, length) = extra.get("kv_cache"), tokens_of(input_ids, extra).shape[:2]
     # Predicting the next token makes sense only under a causal mask, whatever the architecture's default.
     mask_spec = read_mask(
-        masks.OMITTED if mask is None else mask,
+        masks.OMITTED if mask is None else model.plain_mask(mask),
         position_ids,
         causal=True,
         batch=batch,
@@ -182,6 +185,9 @@ def _score(
     document_ids = extra.get("document_ids")
     mask_spec = with_documents(mask_spec, document_ids, batch, length, is_cached=cache is not None)
     targets = next_tokens(input_ids if labels is None else labels, mask_spec, batch, document_ids)
+    position_ids, mask_spec = model.complete_inputs(input_ids, position_ids, mask_spec, extra)
+    if model.is_prefix_lm:
+        targets = without_seen(targets, mask_spec)
     reason = fast_paths.needs_all_positions(model)
     if reason:
         if not torch.compiler.is_compiling():
@@ -254,6 +260,16 @@ def next_tokens(labels: Any, mask_spec: Any, batch: int, document_ids: Any) -> t
             # A document's first token is not predicted from the previous document.
             targets = targets.masked_fill(documents.to(targets.device).diff() != 0, IGNORED)
     return targets
+
+
+def without_seen(targets: torch.Tensor, mask: Any) -> torch.Tensor:
+    """Skip the `targets` [batch, length - 1] that a mask pattern already shows to their position, and its padding."""
+    length = targets.size(1) + 1
+    if not isinstance(mask, torch.Tensor) or mask.dim() != 4 or mask.size(-2) != length:
+        return targets
+    sees = (mask[..., -length:] != 0).any(1).to(targets.device)
+    is_real = sees.diagonal(0, 1, 2)
+    return targets.masked_fill(sees.diagonal(1, 1, 2) | ~(is_real[:, 1:] & is_real[:, :-1]), IGNORED)
 
 
 def _without_last_position(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -56,14 +56,15 @@ def _predict(
 
     The head runs only on those, unless it `needs_all_positions`, and not at all without `needs_logits`.
     """
-    transformer, padding = model.transformer, MaskSpec(real, causal=True)
+    transformer = model.transformer
     extra = keywords if cache is None else keywords | {"kv_cache": cache}
+    positions, mask = model.complete_inputs(input_ids, None, MaskSpec(real, causal=True), extra)
     if needs_all_positions:
-        logits = full_pass(model, input_ids, None, padding, extra)[0][:, -count:]
+        logits = full_pass(model, input_ids, positions, mask, extra)[0][:, -count:]
         return logits, logits
 
     def last_positions() -> Prediction:
-        hidden = transformer.encode(input_ids, None, padding, extra)[0][:, -count:]
+        hidden = transformer.encode(input_ids, positions, mask, extra)[0][:, -count:]
         if not needs_logits:
             return hidden, hidden
         return checked_logits(model, transformer.head(hidden, extra | {"parallel_output": False})), hidden

@@ -58,6 +58,17 @@ class KVCache:
         self._shared: dict[str, tuple[Tensor, Tensor]] = {}
         self._calls: dict[Hashable, int] = {}
 
+    @classmethod
+    def holding(cls, pairs: Sequence[tuple[Tensor, Tensor]]) -> "KVCache":
+        """Return a cache with a copy of each layer's keys and values [batch, heads, length, head size]."""
+        batch, _, length, _ = pairs[0][0].shape
+        cache = cls(length + 1, keep_all=True)
+        for number, (key, value) in enumerate(pairs):
+            cache.key_slots[number] = KeySlot.for_keys(key, value, cache.capacity, None)
+            cache.key_slots[number].write(key.detach(), value.detach(), 0)
+        cache.length, cache.batch = length, batch
+        return cache
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshots": []}
 

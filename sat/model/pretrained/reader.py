@@ -16,7 +16,7 @@ from sat.checkpoint.hf_names import NameMap
 from sat.checkpoint.lazy_tensor import LazyTensor, TensorSource
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.multimodal import Multimodal, module_holding
-from sat.checkpoint.reshard import LLAMA_HEAD, check_replicas, merge_shards, specs_by_name
+from sat.checkpoint.reshard import CHATGLM_HEAD, LLAMA_HEAD, check_replicas, merge_shards, specs_by_name
 from sat.checkpoint.writer import stored_specs
 from sat.config import TransformerConfig, check_field
 from sat.errors import CheckpointError, ConfigError, listing, warn
@@ -270,8 +270,9 @@ class StoredCheckpoint:
         """
         weights_format = self.manifest.weights_format if self.manifest else "pt"
         specs = stored_specs(self.manifest.specs if self.manifest else specs, weights_format)
-        if self.manifest is None and self._has_sharded_head():
-            specs.setdefault(LLAMA_HEAD, ShardSpec(0, (self.settings["vocab_size"],)))
+        for head in (LLAMA_HEAD, CHATGLM_HEAD):
+            if self.manifest is None and self._has_sharded_head(head):
+                specs.setdefault(head, ShardSpec(0, (self.settings["vocab_size"],)))
         unsharded = merge_shards(self.shards, specs, self.place)
         check_replicas(
             [{k: t for k, t in shard.items() if names is None or k in names} for shard in self.shards],
@@ -280,9 +281,9 @@ class StoredCheckpoint:
         )
         return unsharded
 
-    def _has_sharded_head(self) -> bool:
-        """Return whether SwissArmyTransformer has sharded a LLaMA's head, which sat replicates if it is small."""
-        head = self.shards[0].get(LLAMA_HEAD) if len(self.shards) > 1 and self.config_file.is_file() else None
+    def _has_sharded_head(self, name: str) -> bool:
+        """Return whether SwissArmyTransformer has sharded the head `name`, which sat replicates if it is small."""
+        head = self.shards[0].get(name) if len(self.shards) > 1 and self.config_file.is_file() else None
         return head is not None and head.shape[0] * len(self.shards) == self.settings.get("vocab_size")
 
     def describe(self, name: str) -> str:

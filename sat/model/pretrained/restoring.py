@@ -163,8 +163,9 @@ def _reconcile_rotary(model: HookedModel, match: weights.WeightMatch, builder: M
     do, with a warning if they differ.
     """
     table = getattr(model.transformer, "position_embeddings", None)
-    mixin = dict(model.mixins.items()).get("rotary")
-    modules = [module for module in (table, getattr(mixin, "rotary_emb", None)) if type(module) is RotaryEmbedding]
+    mixins = [mixin for name, mixin in model.mixins.items() if name == "rotary" or getattr(mixin, "is_backbone", False)]
+    candidates = [table, *(module for mixin in mixins for module in mixin.children())]
+    modules = [module for module in candidates if type(module) is RotaryEmbedding]
     frequencies = {id(module.inv_freq) for module in modules}
     configured = [model.config.to_dict().get(key) for key in ROTARY_SETTINGS]
     was_edited = builder.manifest.model.get("rotary", configured) != configured

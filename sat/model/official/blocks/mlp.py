@@ -14,16 +14,16 @@ class OuterGateMixin(BaseMixin):
     """Makes each layer's MLP a gated one, keeping the extra projections in this mixin under the name `attribute`.
 
     Some SwissArmyTransformer checkpoints store them like this. The activation applies to the extra projection if
-    `activated` is set, and otherwise to the MLP's own `dense_h_to_4h`.
+    `activated` is set, and otherwise to the MLP's own `dense_h_to_4h`. By default it has a `bias` if a gate would.
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = True
 
-    def __init__(self, config: TransformerConfig, attribute: str, activated: bool) -> None:
+    def __init__(self, config: TransformerConfig, attribute: str, activated: bool, bias: bool | None = None) -> None:
         super().__init__()
         self.attribute, self.activated = attribute, activated
         options: dict[str, Any] = {
-            "bias": config.has_bias("dense_h_to_4h_gate"),
+            "bias": config.has_bias("dense_h_to_4h_gate") if bias is None else bias,
             "gather_output": False,
             "init_method": lambda weight: normal_init(weight, config.init_method_std),
             "skip_init": config.skip_init,
