@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from families.case import BERT, DISTIL, Case, for_transformers
+from families.case import BERT, DISTIL, SIZES, TOKENS, VIT, WINDOW, Case, for_transformers
 
 
 class Answers(Case):
@@ -23,10 +23,41 @@ class Choices(Case):
         return {key: torch.stack([value, value.flip(0), value[:1].expand(2, -1)]) for key, value in rows.items()}
 
 
+class AtRealTokens(Case):
+    """An encoder with a window, in which what a pad sees is arbitrary."""
+
+    def _at_real_tokens(self, output, inputs):
+        return output[inputs["attention_mask"].bool()] if output.dim() == 3 else output
+
+
+class AnswersAtRealTokens(AtRealTokens, Answers):
+    pass
+
+
+MODERN = SIZES | TOKENS | {"num_hidden_layers": 3, "local_attention": WINDOW, "max_position_embeddings": 64}
+MODERN |= {"cls_token_id": 1, "sep_token_id": 2}
+MODERN_YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+DINO = {key: value for key, value in VIT.items() if key != "intermediate_size"} | {"mlp_ratio": 2}
+modernbert = partial(
+    AtRealTokens,
+    harmless=(
+        *("initializer_cutoff_factor", "cls_token_id", "sep_token_id", "deterministic_flash_attn"),
+        *("sparse_prediction", "sparse_pred_ignore_index"),
+    ),
+)
+dinov2 = partial(
+    Case,
+    # These belong to the class that gives feature maps, Dinov2Backbone.
+    harmless=("apply_layernorm", "reshape_hidden_states", "stage_names", "out_features", "out_indices"),
+    peft_cannot_hold=("layer-scale", "mask-token"),
+)
 roberta = partial(Case, padding_id=1, export_differs=("lm_head.decoder.bias",))
 
 FAMILIES = {
     "xlm-roberta": roberta("XLMRobertaForMaskedLM", "encoder", BERT | {"type_vocab_size": 1, "layer_norm_eps": 1e-5}),
+    "modernbert": modernbert("ModernBertForMaskedLM", "encoder", MODERN),
+    # Its inputs are smaller than `image_size`, as those of the published models are.
+    "dinov2": dinov2("Dinov2ForImageClassification", "vision", DINO | {"image_size": 20, "use_swiglu_ffn": True}),
 }
 VARIANTS = {
     "xlm-roberta-sequence": roberta("XLMRobertaForSequenceClassification", "encoder", BERT | {"num_labels": 1}),
@@ -36,4 +67,29 @@ VARIANTS = {
     "bert-choices": Choices("BertForMultipleChoice", "encoder", BERT, token_types=True),
     "roberta-choices": Choices("RobertaForMultipleChoice", "encoder", BERT, padding_id=1),
     "distilbert-choices": Choices("DistilBertForMultipleChoice", "encoder", DISTIL),
+    "modernbert-bare": modernbert("ModernBertModel", "encoder", MODERN | {"global_attn_every_n_layers": 2}),
+    "modernbert-biases": modernbert(
+        "ModernBertForMaskedLM",
+        "encoder",
+        MODERN
+        | dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
+        | {"decoder_bias": False, "tie_word_embeddings": False, "classifier_activation": "silu", "local_attention": 7},
+    ),
+    "modernbert-mean": modernbert(
+        "ModernBertForSequenceClassification", "encoder", MODERN | {"classifier_pooling": "mean"}, on_two_ranks=True
+    ),
+    "modernbert-first": modernbert(
+        "ModernBertForSequenceClassification",
+        "encoder",
+        MODERN
+        | {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"], "num_labels": 1}
+        | {"rope_parameters": {"full_attention": MODERN_YARN, "sliding_attention": {"rope_theta": 9.0}}},
+    ),
+    "modernbert-token": modernbert("ModernBertForTokenClassification", "encoder", MODERN | {"num_labels": 4}),
+    "modernbert-answers": AnswersAtRealTokens("ModernBertForQuestionAnswering", "encoder", MODERN),
+    "modernbert-choices": Choices("ModernBertForMultipleChoice", "encoder", MODERN | {"classifier_pooling": "mean"}),
+    "dinov2-bare": dinov2("Dinov2Model", "vision", DINO | {"layerscale_value": 0.1}),
+    "dinov2-plain": dinov2(
+        "Dinov2ForImageClassification", "vision", DINO | {"qkv_bias": False, "use_mask_token": False}
+    ),
 }

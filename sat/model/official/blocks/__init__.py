@@ -22,6 +22,7 @@ from sat.model.official.blocks.experts import Experts, MixtureOfExperts
 from sat.model.official.blocks.gated_attention import GatedAttention
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
 from sat.model.official.blocks.latent_attention import LatentAttention
+from sat.model.official.blocks.layer_scale import LayerScaleMixin
 from sat.model.official.blocks.recurrent import CausalConvolution, GatedDeltaNet, GatedShortConvolution
 from sat.model.official.blocks.residual import ResidualScaleMixin
 from sat.model.official.blocks.routers import RouterMixin, SigmoidRouterMixin
@@ -49,6 +50,7 @@ __all__ = [
     "LMHeadMixin",
     "LatentAttention",
     "LayerEmbeddingsMixin",
+    "LayerScaleMixin",
     "LogitCapMixin",
     "LogitScaleMixin",
     "MixtureOfExperts",
