@@ -268,6 +268,8 @@ class BaseTransformer(ShardedModule):
         may_recompute = shared.get("kv_cache") is None and torch.is_grad_enabled()
         outputs: list[Keywords] = []
         blocks = self.blocks(layers) if may_recompute else [(layers, False)]
+        if may_recompute and shared.get("recompute_layers"):  # as a model asks of one inside it, such as its tower
+            blocks = [(range(i, i + 1), True) for i in layers]
         for block, is_recomputed in blocks:
             run = self._recompute_block if is_recomputed else self._run_block
             hidden, carried, more = run(block, hidden, mask, shared, carried, keep_hidden)

@@ -212,6 +212,7 @@ def test_saving_memory_changes_no_gradient(name, published):
     model, calls = copy.deepcopy(plain), []
     model.add_mixin("recompute", RecomputeMixin())
     layers = [module for key, module in model.named_modules() if key.endswith(".attention")]
+    layers = [layer for layer in layers if layer not in set(model.mixins.modules())]  # a frozen tower has no backward
     for layer in layers:
         layer.register_forward_pre_hook(lambda module, _: calls.append(module))
 

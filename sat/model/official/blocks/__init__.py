@@ -3,6 +3,7 @@
 `family` and `task_model` hold the families' base classes, and `hf_fields` the parts of their Hugging Face formats.
 """
 
+from sat.model.image_tokens import ImageTokensMixin
 from sat.model.official.blocks.attention import (
     ALiBiMixin,
     QKNormMixin,
@@ -21,6 +22,7 @@ from sat.model.official.blocks.embeddings import (
 from sat.model.official.blocks.experts import Experts, MixtureOfExperts
 from sat.model.official.blocks.gated_attention import GatedAttention
 from sat.model.official.blocks.heads import ClassifierMixin, ClsMixin, HiddenStatesMixin, LMHeadMixin
+from sat.model.official.blocks.images import AttentionPoolingMixin, pixel_shuffle
 from sat.model.official.blocks.latent_attention import LatentAttention
 from sat.model.official.blocks.layer_scale import LayerScaleMixin
 from sat.model.official.blocks.recurrent import CausalConvolution, GatedDeltaNet, GatedShortConvolution
@@ -32,6 +34,7 @@ from sat.model.official.blocks.scores import AttentionCapMixin, AttentionScaleMi
 __all__ = [
     "ALiBiMixin",
     "AttentionCapMixin",
+    "AttentionPoolingMixin",
     "AttentionScaleMixin",
     "AttentionSinkMixin",
     "CausalConvolution",
@@ -46,6 +49,7 @@ __all__ = [
     "GatedShortConvolution",
     "HiddenStatesMixin",
     "ImagePatchEmbeddingMixin",
+    "ImageTokensMixin",
     "InterpolatedPositionEmbeddingMixin",
     "LMHeadMixin",
     "LatentAttention",
@@ -64,4 +68,5 @@ __all__ = [
     "UnscaledAttentionMixin",
     "ViTProperty",
     "layer_embedding",
+    "pixel_shuffle",
 ]
