@@ -36,7 +36,8 @@ SAT_NAMES = {
     "add_text_generate_args add_tokenization_args "
     "overwrite_args_by_dict reset_random_seed set_random_seed update_args_with_file",
     "sat.helpers": "check_if_zero3 get_free_port print_all print_parser print_rank0",
-    "sat.model": "AutoModel BaseMixin BaseModel GPT2Model ViTModel",
+    "sat.model": "AutoModel BaseMixin BaseModel ChatGLMModel ChatGLM2Model ChatGLM3Model ChatGLM4Model "
+    "GPT2Model ViTModel",
     "sat.model.base_model": "ARGS_DEFAULT AutoModel BaseMixin BaseModel BaseTransformer HOOKS_DEFAULT MetaModel "
     "auto_create get_model get_node_rank model_registry mp_split_model_rank0 non_conflict replacable "
     "standard_attention",
@@ -47,8 +48,13 @@ SAT_NAMES = {
     "sat.model.finetune.lora2": "LoraMixin",
     "sat.model.finetune.prompt_tuning": "PTuningV2Mixin",
     "sat.model.mixins": "BaseMixin CachedAutoregressiveMixin MLPHeadMixin PrefixTuningMixin",
-    "sat.model.official": "CachedAutoregressiveModel GPT2Model LLaMAModel ViTModel",
+    "sat.model.official": "CachedAutoregressiveModel ChatGLMModel ChatGLM2Model ChatGLM3Model ChatGLM4Model "
+    "GPT2Model LLaMAModel ViTModel",
     "sat.model.official.bert_model": "BertModel",
+    "sat.model.official.chatglm_model": "ChatGLMModel",
+    "sat.model.official.chatglm2_model": "ChatGLM2Model",
+    "sat.model.official.chatglm3_model": "ChatGLM3Model",
+    "sat.model.official.chatglm4_model": "ChatGLM4Model",
     "sat.model.official.clip_model": "CLIP",
     "sat.model.official.llama_model": "LLaMAModel",
     "sat.model.official.roberta_model": "RobertaModel",
@@ -72,7 +78,7 @@ SAT_NAMES = {
     "sat.training.model_io": "load_checkpoint save_checkpoint",
     "sat.transformer_defaults": "ARGS_DEFAULT HOOKS_DEFAULT attention_fn_default standard_attention",
 }
-UNSUPPORTED = ("ChatGLMModel", "load_hf_dataset", "generate_continually", "timed_name")
+UNSUPPORTED = ("load_hf_dataset", "generate_continually", "timed_name")
 
 
 def test_everything_imports_quietly_and_runs_without_deepspeed_or_the_oracles():

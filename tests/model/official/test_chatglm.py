@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-import sat.model
 from chatglm_by_hand import BOS, GMASK, MASK, PAD, VERSIONS, chatglm, first_defaults, logits_by_hand, text
 from sat import AutoModel, BaseMixin, KVCache
 from sat.errors import CheckpointError, InputError, SatWarning
@@ -325,8 +324,3 @@ def test_a_subclass_in_the_manner_of_visualglm_trains_saves_and_fills(tmp_path):
             model, blanks, 1, BaseStrategy(top_k=1), get_masks_and_position_ids=lambda seq, x=inputs: (seq, *x), **image
         )
         assert torch.equal(filled[0], expected)
-
-
-def test_the_classes_are_exported_where_sat_has_them():
-    for name, _ in VERSIONS.values():
-        assert getattr(sat.model, name) is getattr(importlib.import_module("sat.model.official"), name)
