@@ -40,11 +40,13 @@ KINDS: dict[str, tuple[str, ...]] = {
     "processor": ("*processor_config.json",),
     "sentence-transformers": (
         "modules.json",
-        "sentence_bert_config.json",
+        "sentence_*_config.json",
         "config_sentence_transformers.json",
         "*_pooling/config.json",
         "*_dense/config.json",
         "*_dense/model.safetensors",
+        "*_dense/pytorch_model.bin",
+        "*_normalize/config.json",
     ),
     "papers": ("readme.md", "licen[sc]e", "licen[sc]e.md", "licen[sc]e.txt", "notice", "notice.txt", "use_policy.md"),
 }

@@ -1,13 +1,13 @@
 """`sat generate`, which continues a prompt and prints the text as it is generated."""
 
 import argparse
-import dataclasses
 import os
 import sys
 from collections.abc import Iterable
 
 from sat.cli.options import Command, add_device_arguments, add_model_arguments, load_model
 from sat.errors import InputError, printable
+from sat.generation.checkpoint_settings import seq2seq_defaults
 from sat.generation.options import GenerationOptions
 
 
@@ -22,6 +22,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--draft", metavar="MODEL", help="for speculative decoding: a smaller model, or the word prompt"
     )
     GenerationOptions.add_flags(parser)
+    # A flag that is left out must not override a default that the checkpoint has.
+    parser.set_defaults(**dict.fromkeys(GenerationOptions.flag_names()))
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -29,7 +31,9 @@ def _run(args: argparse.Namespace) -> None:
     from sat.mpu.groups import global_rank, world_group
     from sat.mpu.initialize import initialize_model_parallel
 
-    options = GenerationOptions.from_args(args)
+    names = (*GenerationOptions.flag_names(), "stop", "draft")
+    given = {name: getattr(args, name) for name in names if getattr(args, name) not in (None, [])}
+    GenerationOptions(**given)  # report a wrong flag before the model is loaded
     size = int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp
     initialize_model_parallel(size)
     reads_stdin = args.prompt == "-" and global_rank() == 0
@@ -42,15 +46,15 @@ def _run(args: argparse.Namespace) -> None:
             f"{args.model} has no tokenizer, so it cannot read text. Put its tokenizer.json in that folder."
         )
     if args.draft not in (None, "prompt"):
-        small, _ = AutoModel.from_pretrained(args.draft, dtype=args.dtype, device=args.device)
-        options = dataclasses.replace(options, draft=small)
+        given["draft"], _ = AutoModel.from_pretrained(args.draft, dtype=args.dtype, device=args.device)
     if args.chat:
         prompt = [{"role": "user", "content": prompt}]
     pieces: Iterable[str]
-    if options.num_beams > 1:  # beam search knows its text only at the end
-        pieces = [model.generate(prompt, **vars(options))]
+    defaults = seq2seq_defaults(model.make_stepper().generation_settings, given)
+    if (defaults | given).get("num_beams", 1) > 1:  # beam search knows its text only at the end
+        pieces = [model.generate(prompt, **given)]
     else:
-        pieces = model.stream(prompt, **vars(options))
+        pieces = model.stream(prompt, **given)
     for piece in pieces:
         if global_rank() == 0:
             # A terminal would obey the model's escape codes. A file or a pipe gets the exact text.

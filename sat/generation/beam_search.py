@@ -158,9 +158,19 @@ class BeamSearch(Strategy[Decoder, None]):
         for beam in ended:
             if not search.is_done and beam.score > -torch.inf:
                 finished = finished.adding(self._normalised_score(beam), beam.tokens)
-        is_done = search.is_done or not running or finished.outscore(self._normalised_score(running[0]))
+        is_done = search.is_done or not running or self._is_settled(finished, running[0])
         filler = _Beam([0], -torch.inf, search.beams[0].row)  # keeps the batch rectangular
         return _Search(running + [filler] * (num_beams - len(running)), finished, is_done)
+
+    def _is_settled(self, finished: FinishedBeams[list[int]], best: _Beam) -> bool:
+        """Whether a prompt's search may end, given the `best` beam that is still running."""
+        options = self._options
+        if options.early_stopping is True:
+            return finished.is_full
+        length = len(best.tokens)
+        if options.early_stopping == "never" and options.length_penalty > 0:  # it scores best at the greatest length
+            length += self._steps_left
+        return finished.outscore(best.score / length**options.length_penalty)
 
     def _normalised_score(self, beam: _Beam) -> float:
         return float(beam.score / len(beam.tokens) ** self._options.length_penalty)

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sat.companions import GENERATION_CONFIG
+from sat.errors import ConfigError, listing, warn
+from sat.generation.options import GenerationOptions
+
 _SAMPLING = ("temperature", "top_k", "top_p")
 _ALWAYS_USED = ("repetition_penalty", "max_new_tokens", "min_new_tokens")
 #: What transformers samples with if the file says only `do_sample`.
@@ -25,6 +29,19 @@ _NOT_APPLIED: dict[str, Any] = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
 }
+#: The settings that `seq2seq_defaults` takes as they are.
+_SAME_NAME = (
+    *("num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size"),
+    *("forced_bos_token_id", "forced_eos_token_id"),
+)
+#: Further settings that it does not apply.
+_NOT_APPLIED_TO_SEQ2SEQ: dict[str, Any] = {
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+}
 
 
 def checkpoint_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +60,43 @@ def checkpoint_options(settings: Mapping[str, Any], given: Mapping[str, Any]) ->
     if settings.get("stop_strings"):
         options["stop"] = settings["stop_strings"]
     return {name: value for name, value in options.items() if name not in given}
+
+
+def seq2seq_defaults(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all options that an encoder-decoder's `settings` ask for, apart from those that the user has `given`.
+
+    A setting that contradicts a given option yields to it: sampling turns the beams off, and beams the sampling.
+    """
+    given = {name: value for name, value in given.items() if value is not None}
+    options = checkpoint_options(settings, given)
+    options |= {name: settings[name] for name in _SAME_NAME if settings.get(name) is not None}
+    try:
+        for length, new_tokens in (("min_length", "min_new_tokens"), ("max_length", "max_new_tokens")):
+            if settings.get(length):  # transformers counts the decoder's start token
+                options.setdefault(new_tokens, settings[length] - 1)
+        for name, value in options.items():
+            GenerationOptions(**{name: value})
+    except (ConfigError, TypeError) as error:
+        raise ConfigError(f"The model's {GENERATION_CONFIG} has a wrong setting: {error}") from None
+    options = {name: value for name, value in options.items() if name not in given}
+
+    if given.get("num_beams", 1) != 1:
+        options = {name: value for name, value in options.items() if name not in _SAMPLING}
+    sampling = {name: value for name, value in (options | given).items() if name in _SAMPLING}
+    if "draft" in given or GenerationOptions(**sampling).samples:
+        options.pop("num_beams", None)
+    if "max_new_tokens" in options and isinstance(given.get("min_new_tokens"), int):
+        options["max_new_tokens"] = max(options["max_new_tokens"], given["min_new_tokens"] + 1)
+    most = (options | given).get("max_new_tokens")
+    if "min_new_tokens" in options and isinstance(most, int):
+        ends_by_force = (options | given).get("forced_eos_token_id") is not None
+        options["min_new_tokens"] = max(0, min(options["min_new_tokens"], most - ends_by_force))
+
+    ignored = [name for name in settings_not_applied(settings) if name not in (*_SAME_NAME, "min_length")]
+    ignored += [name for name, neutral in _NOT_APPLIED_TO_SEQ2SEQ.items() if settings.get(name) not in (None, neutral)]
+    if ignored:
+        warn(f"generate does not apply these settings in the model's {GENERATION_CONFIG}: {listing(ignored)}.")
+    return options
 
 
 def settings_not_applied(settings: Mapping[str, Any]) -> list[str]:

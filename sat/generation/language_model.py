@@ -1,6 +1,6 @@
 """The interface through which generation runs a model. `sat.model.stepper` implements it for sat's models."""
 
-from collections.abc import MutableSet, Sequence
+from collections.abc import Mapping, MutableSet, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -58,6 +58,8 @@ class LanguageModel(Protocol):
     can_retry: bool
     #: The token that an encoder-decoder's decoder starts from. None for a model without an encoder.
     start_token: int | None
+    #: The content of a `generation_config.json` that gives the options their defaults. For most models it is empty.
+    generation_settings: Mapping[str, Any]
     #: How the model takes images. None if it reads only text.
     image_input: ImageInput | None
 

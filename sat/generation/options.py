@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, Literal
 
 from sat.config import Config, misspellings, setting
 from sat.errors import ConfigError, InputError, did_you_mean
@@ -27,6 +27,10 @@ class GenerationOptions(Config):
     repetition_penalty: float = setting(1.0, "above 1, discourages tokens that have appeared", low=1e-6)
     num_beams: int = setting(1, "width of the beam search", low=1)
     length_penalty: float = setting(1.0, "a beam's score is divided by its length to this power")
+    early_stopping: bool | Literal["never"] = setting(False, "end once num_beams beams have ended", flag=False)
+    no_repeat_ngram_size: int = setting(0, "no run of this many tokens appears twice; 0 allows any", low=0)
+    forced_bos_token_id: int | None = setting(None, "the first new token", flag=False, low=0)
+    forced_eos_token_id: int | tuple[int, ...] | None = setting(None, "the last that max_new_tokens allows", flag=False)
     stop: str | int | tuple[str | int | tuple[int, ...], ...] = setting(
         (), "strings, ids or id sequences that end a row", flag=False
     )
@@ -90,11 +94,9 @@ _UNSUPPORTED = {
     "verifying": "Generation sets it itself.",
     "generation_config": "",
     "logits_processor": "",
-    "no_repeat_ngram_size": "",
     "bad_words_ids": "",
     "min_p": "",
     "typical_p": "",
-    "early_stopping": "",
     "return_dict_in_generate": "",
     "output_scores": "",
     "past_key_values": "",

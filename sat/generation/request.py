@@ -1,5 +1,6 @@
 """One call of `generate` or `stream`: it checks and tokenizes the prompts, decodes, and formats the results."""
 
+import dataclasses
 import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from torch import Tensor
 from sat.errors import InputError
 from sat.generation.beam_search import BeamSearch
 from sat.generation.chats import Conversation, Prompt, encode_chats
+from sat.generation.checkpoint_settings import seq2seq_defaults
 from sat.generation.decoder import Decoder
 from sat.generation.language_model import LanguageModel
 from sat.generation.loop import OpenCall, decode
@@ -38,7 +40,9 @@ class Request:
         self, model: LanguageModel, inputs: Prompts, attention_mask: Tensor | None, keywords: dict[str, Any]
     ) -> None:
         self._model = model
-        self._options, self._keywords = split_keywords(keywords)
+        #: The options that come from the checkpoint, and not from the caller.
+        self._defaults = seq2seq_defaults(model.generation_settings, keywords) if model.generation_settings else {}
+        self._options, self._keywords = split_keywords(keywords | self._defaults)
         self._stops = _stop_criteria(model, self._options, _has_conversation(inputs))
         #: The caller's tensor, if the prompts came as ids. The results then have its type and number of dimensions.
         self._input_ids = inputs if isinstance(inputs, Tensor) else None
@@ -63,6 +67,7 @@ class Request:
         if model.start_token is not None:
             self._decoder_prompts = [[model.start_token]] * len(self._prompts)
         self._max_steps = _max_steps(model, self._decoder_prompts, self._options)
+        self._options = dataclasses.replace(self._options, max_new_tokens=self._max_steps)
         self._draft = _draft_model(model, self._options.draft)
         self._pad_token = _pad_token(model, self._options, self._stops)
         # The images are decoded only now that the prompts are known to fit, and in time for a damaged one to raise.
@@ -86,6 +91,8 @@ class Request:
 
     def stream(self) -> OpenCall[Any]:
         """Return an iterator over the new pieces of text or, if the prompts were ids, over each step's tokens."""
+        if "num_beams" in self._defaults:
+            self._options = dataclasses.replace(self._options, num_beams=1)
         if self._options.num_beams > 1:
             raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
         return self._open(self._stream_pieces())
@@ -139,7 +146,7 @@ class Request:
     def _new_rows(self) -> list[Row]:
         tokenizer = self._model.tokenizer if self._needs_text else None
         if self._model.start_token is not None:  # an encoder-decoder's answer does not continue the prompt's text
-            return [Row(self._stops, tokenizer, ()) for _ in self._prompts]
+            return [Row(self._stops, tokenizer, (), self._model.config.bos_token_id) for _ in self._prompts]
         return [Row(self._stops, tokenizer, prompt) for prompt in self._prompts]
 
     def _new_generator(self) -> torch.Generator | None:

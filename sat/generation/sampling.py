@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from sat.errors import InputError
 from sat.generation.decoder import Decoder
 from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
@@ -26,6 +27,27 @@ def penalize_repetition(logits: Tensor, tokens: Tensor, real: Tensor | None, pen
         counted = counted & real
     counts = torch.zeros_like(logits).scatter_add_(1, tokens * counted, counted.to(logits.dtype))
     return torch.where(counts > 0, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def ban_repeated_ngrams(logits: Tensor, tokens: Tensor, real: Tensor | None, size: int) -> Tensor:
+    """Set to -inf the `logits` [batch, vocabulary] of the ids that would repeat `size` of `tokens` [batch, length]."""
+    length = tokens.size(1)
+    if not 0 < size <= length:
+        return logits
+    ngrams = tokens.unfold(1, size, 1)
+    repeats = (ngrams[..., :-1] == tokens[:, None, length - size + 1 :]).all(-1) & (ngrams[..., -1] < logits.size(-1))
+    if real is not None:
+        repeats &= real.unfold(1, size, 1).all(-1)
+    counts = torch.zeros_like(logits).scatter_add_(1, ngrams[..., -1] * repeats, repeats.to(logits.dtype))
+    return logits.masked_fill(counts > 0, -torch.inf)
+
+
+def force_tokens(logits: Tensor, tokens: int | tuple[int, ...]) -> Tensor:
+    """Return logits like `logits` [batch, vocabulary] that are 0 for `tokens`, and -inf for all others."""
+    allowed = [tokens] if isinstance(tokens, int) else list(tokens)
+    if not allowed or not 0 <= min(allowed) <= max(allowed) < logits.size(-1):
+        raise InputError(f"Cannot force the token {tokens}, since the vocabulary has {logits.size(-1)} tokens.")
+    return torch.full_like(logits, -torch.inf).index_fill_(-1, torch.tensor(allowed, device=logits.device), 0)
 
 
 def keep_top_k(logits: Tensor, k: int | None) -> Tensor:
@@ -60,12 +82,18 @@ def sample(
 
 
 def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions, stops: StopCriteria) -> Tensor:
-    """Apply `repetition_penalty` and `min_new_tokens` to the `logits` [batch, vocabulary] after a decoder's tokens.
+    """Apply the options that penalise, ban or force tokens to a decoder's next `logits` [batch, vocabulary].
 
     Sampling, beam search and a draft model's guesses all pass their logits through here.
     """
     logits = penalize_repetition(logits, decoder.tokens, decoder.real, options.repetition_penalty)
-    if decoder.length - decoder.prompt_length < options.min_new_tokens:
+    logits = ban_repeated_ngrams(logits, decoder.tokens, decoder.real, options.no_repeat_ngram_size)
+    written = decoder.length - decoder.prompt_length
+    if options.forced_eos_token_id is not None and written + 1 == options.max_new_tokens:
+        return force_tokens(logits, options.forced_eos_token_id)
+    if options.forced_bos_token_id is not None and written == 0:
+        return force_tokens(logits, options.forced_bos_token_id)
+    if written < options.min_new_tokens:
         banned = [token for token in stops.tokens if 0 <= token < logits.size(-1)]
         logits = logits.index_fill(-1, torch.tensor(banned, dtype=torch.long, device=logits.device), -torch.inf)
     return logits

@@ -33,11 +33,14 @@ class Row:
     """Follows the new tokens of one prompt: it sets `done` at a stop, and decodes the tokens incrementally.
 
     Text is held back while it could still be the start of a stop, or part of a character. Without a tokenizer, a row
-    gives no text.
+    gives no text. The token `silent` gives none either.
     """
 
-    def __init__(self, stops: StopCriteria, tokenizer: TextCodec | None, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, stops: StopCriteria, tokenizer: TextCodec | None, prompt: Sequence[int], silent: int | None = None
+    ) -> None:
         self.done = False
+        self._silent = silent
         self._stops = stops
         self._tokenizer = tokenizer
         self._tokens: list[int] = []
@@ -78,7 +81,7 @@ class Row:
 
     def _decode(self, end: int, is_final: bool) -> str:
         """Return the text of the tokens up to `end` that are not decoded yet, unless a later token could change it."""
-        pending = self._tokens[self._decoded_count : end]
+        pending = [token for token in self._tokens[self._decoded_count : end] if token != self._silent]
         if self._tokenizer is None or not pending:
             return ""
         before = self._tokenizer.decode(self._context)

@@ -6,7 +6,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from sat.generation.request import Prompts, Request
 from sat.helpers import print_parser
 from sat.hooks.chain import check_names
 from sat.hooks.marks import non_conflict, replacable
-from sat.model import explain, forward_loss, ownership, settings, vocabulary
+from sat.model import explain, forward_loss, ownership, sentence_embeddings, settings, vocabulary
 from sat.model import loss as scoring
 from sat.model.core import HookedModel
 from sat.model.inputs import Call, Keywords
@@ -37,11 +37,29 @@ from sat.ops.masks import OMITTED
 __all__ = ["BaseMixin", "BaseModel", "get_model", "non_conflict", "replacable"]
 
 _M = TypeVar("_M", bound=nn.Module)
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 #: The settings in which models that share one transformer may still differ.
 _PER_MODEL_FIELDS = ("is_causal", "bos_token_id", "eos_token_id", "pad_token_id")
 #: All live models, for `models_on`. A transformer does not refer to its models, or copying it would copy them.
 _MODELS: "weakref.WeakSet[BaseModel]" = weakref.WeakSet()
+
+
+class _MethodOrSubmodule:
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        submodule = None if model is None else vars(model).get("_modules", {}).get(self.method.__name__)
+        return self.method.__get__(model, owner) if submodule is None else submodule
+
+
+def yields_to_submodule(method: _F) -> _F:
+    """Mark a method whose name subclasses like to give to a layer, as in `self.embed = nn.Embedding(...)`.
+
+    torch keeps such a layer where the method would hide it. With this mark, the layer wins.
+    """
+    return cast(_F, _MethodOrSubmodule(method))
 
 
 class BaseModel(HookedModel, metaclass=MetaModel):
@@ -175,6 +193,41 @@ class BaseModel(HookedModel, metaclass=MetaModel):
         Each piece is a string for one text, a list of strings for a batch of texts, or that step's ids [batch] for ids.
         """
         return Request(self.make_stepper(), input_ids, attention_mask, options).stream()
+
+    @yields_to_submodule
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        max_length: int | None = None,
+        batch_size: int = 32,
+    ) -> torch.Tensor:
+        """Return an embedding of each text, [texts, width], or [width] for one string. It has no gradient.
+
+        The checkpoint's sentence-transformers files say how. Without them it is the mean of the final hidden states, or
+        a decoder's last, and is not normalised.
+
+        Args:
+            prompt, prompt_name: a text to put before each text, or the name of one that the checkpoint has.
+            pooling: in place of the checkpoint's: "mean", "first", "last", "max", "sqrt_mean" or "weighted_mean".
+            normalize: whether the embeddings get length 1, in place of the checkpoint's choice.
+            max_length: the most tokens to read of a text, in place of the checkpoint's limit.
+            batch_size: the number of texts in a pass. Texts of like length go together.
+        """
+        return sentence_embeddings.embed(
+            self,
+            texts,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            pooling=pooling,
+            normalize=normalize,
+            max_length=max_length,
+            batch_size=batch_size,
+        )
 
     def add_tokens(self, tokens: str | Iterable[str], *, special: bool = False) -> int:
         """Add tokens to the tokenizer, the word embeddings and the head, and return how many of them were new.

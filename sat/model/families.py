@@ -21,6 +21,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = (
+    Family("BartModel", "bart_model", "bart"),
     Family("BertModel", "bert_model", "bert"),
     Family("BloomModel", "bloom_model", "bloom"),
     Family("ChatGLM2Model", "chatglm2_model", None),

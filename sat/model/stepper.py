@@ -1,8 +1,9 @@
 """Runs a model's forward passes for generation, by implementing `sat.generation.language_model.LanguageModel`."""
 
 import functools
-from collections.abc import Callable, Hashable, MutableSet, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableSet, Sequence
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -108,6 +109,7 @@ class Stepper:
     """
 
     start_token: int | None = None
+    generation_settings: Mapping[str, Any] = MappingProxyType({})
     can_retry = True
 
     def __init__(self, model: HookedModel, *, needs_logits: bool = True) -> None:

@@ -45,6 +45,8 @@ class Case:
     token_types: bool = False
     #: False if the inputs leave no room in the context for new tokens.
     generates: bool = True
+    #: False if transformers gives other results for a prompt that is padded on the left, and so must not get one.
+    pads_prompts_on_the_left: bool = True
     #: Whether a variant is also sharded over two ranks, as every family is.
     on_two_ranks: bool = False
     #: Options of the config that sat does not read, since they change nothing in this model.

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from families.case import BERT, DISTIL, SIZES, TOKENS, VIT, WINDOW, Case, for_transformers
+from families.case import BERT, DISTIL, SIZES, TOKENS, VIT, VOCABULARY, WINDOW, Case, for_transformers
 
 
 class Answers(Case):
@@ -34,10 +34,36 @@ class AnswersAtRealTokens(AtRealTokens, Answers):
     pass
 
 
+class BothSidesRead(AtRealTokens):
+    """A head of BART, whose decoder reads the encoder's text too. The text is a pair, so it has two end tokens."""
+
+    def inputs(self, padded=True):
+        inputs = super().inputs(padded)
+        inputs["input_ids"][:, 3] = inputs["input_ids"][[0, 1], inputs["attention_mask"].sum(1) - 2] = 2
+        return inputs
+
+
+class BothSidesAnswer(BothSidesRead, Answers):
+    pass
+
+
+def fill_logits_bias(model):
+    model.final_logits_bias.normal_(generator=torch.Generator().manual_seed(0))
+
+
+BART = {
+    "d_model": 32,
+    "encoder_layers": 3,
+    "decoder_layers": 2,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 32,
+}
+BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 24}
 MODERN = SIZES | TOKENS | {"num_hidden_layers": 3, "local_attention": WINDOW, "max_position_embeddings": 64}
 MODERN |= {"cls_token_id": 1, "sep_token_id": 2}
 MODERN_YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
 DINO = {key: value for key, value in VIT.items() if key != "intermediate_size"} | {"mlp_ratio": 2}
+bart = partial(Case, padding_id=1, pads_prompts_on_the_left=False)
 modernbert = partial(
     AtRealTokens,
     harmless=(
@@ -56,6 +82,14 @@ roberta = partial(Case, padding_id=1, export_differs=("lm_head.decoder.bias",))
 FAMILIES = {
     "xlm-roberta": roberta("XLMRobertaForMaskedLM", "encoder", BERT | {"type_vocab_size": 1, "layer_norm_eps": 1e-5}),
     "modernbert": modernbert("ModernBertForMaskedLM", "encoder", MODERN),
+    "bart": bart(
+        "BartForConditionalGeneration",
+        "seq2seq",
+        BART,
+        edit=fill_logits_bias,
+        harmless=("forced_eos_token_id",),  # it is read from generation_config.json
+        lora_all=("attention", "mlp", "cross_attention"),
+    ),
     # Its inputs are smaller than `image_size`, as those of the published models are.
     "dinov2": dinov2("Dinov2ForImageClassification", "vision", DINO | {"image_size": 20, "use_swiglu_ffn": True}),
 }
@@ -88,6 +122,9 @@ VARIANTS = {
     "modernbert-token": modernbert("ModernBertForTokenClassification", "encoder", MODERN | {"num_labels": 4}),
     "modernbert-answers": AnswersAtRealTokens("ModernBertForQuestionAnswering", "encoder", MODERN),
     "modernbert-choices": Choices("ModernBertForMultipleChoice", "encoder", MODERN | {"classifier_pooling": "mean"}),
+    "bart-scaled": bart("BartForConditionalGeneration", "seq2seq", BART | {"scale_embedding": True}),
+    "bart-sequence": BothSidesRead("BartForSequenceClassification", "encoder", BART, padding_id=1, on_two_ranks=True),
+    "bart-answers": BothSidesAnswer("BartForQuestionAnswering", "encoder", BART, padding_id=1),
     "dinov2-bare": dinov2("Dinov2Model", "vision", DINO | {"layerscale_value": 0.1}),
     "dinov2-plain": dinov2(
         "Dinov2ForImageClassification", "vision", DINO | {"qkv_bias": False, "use_mask_token": False}

@@ -241,7 +241,9 @@ def test_the_model_compiles_into_one_graph(name, published):
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.quick_cases(24)
 def test_generation_equals_transformers_past_any_window(name, beams, published):
-    inputs = {key: CASES[name].inputs()[key].flip(1) for key in ("input_ids", "attention_mask")}
+    inputs = {key: CASES[name].inputs()[key] for key in ("input_ids", "attention_mask")}
+    if CASES[name].pads_prompts_on_the_left:
+        inputs = {key: value.flip(1) for key, value in inputs.items()}
     options = {"max_new_tokens": 3 * WINDOW, "num_beams": beams, "repetition_penalty": 1.0 if beams > 1 else 1.3}
     expected = load_theirs(name, published(name)).generate(**inputs, **options, do_sample=False)
     model = load(published(name))

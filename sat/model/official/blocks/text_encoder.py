@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sat.config import setting
 from sat.errors import InputError
+from sat.model.base_model import yields_to_submodule
 from sat.model.inputs import Call
 from sat.model.official.blocks import answering
 from sat.model.official.blocks.task_model import TaskConfig, TaskModel
@@ -72,6 +73,7 @@ class TextEncoder(TaskModel):
     config: TextEncoderConfig
     head_settings, head_prefix = ("task_head", "num_labels"), FINAL
 
+    @yields_to_submodule
     def answer(
         self,
         question: str | Sequence[str],
