@@ -5,6 +5,7 @@ converted while only one block of one tensor is in memory.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -140,14 +141,16 @@ class Part:
 def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
     """Return a lazy tensor of `shape` that is made of `parts` along `dim`, with zeros in any gaps.
 
-    A read touches only the parts that it overlaps.
+    The parts must not overlap. A read looks only at those that it needs, since there may be one for each expert.
     """
     dtype = parts[0].source.dtype
+    parts = sorted((part for part in parts if part.length), key=lambda part: part.at)
+    starts, ends = [part.at for part in parts], [part.at + part.length for part in parts]
 
     def fetch(box: Box) -> torch.Tensor:
         low, high = box[dim].start, box[dim].stop
         reads = []
-        for part in parts:
+        for part in parts[bisect_right(ends, low) : bisect_left(starts, high)]:
             first, last = max(low, part.at), min(high, part.at + part.length)
             if first < last:
                 inner = slice(part.start + first - part.at, part.start + last - part.at)
