@@ -16,6 +16,8 @@ from PIL import Image
 
 from measure import machine
 from sat import AutoModel
+from sat.generation import GenerationOptions
+from sat.generation.chats import encode_chats
 
 TOLERANCE = 1e-3
 TEXTS = [
@@ -109,6 +111,35 @@ def vision(name, options):
     )
 
 
+def image_chat(name, options):
+    ours, theirs, folder = load(name)
+    processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    files = sorted(path for path in Path(options.photos or "").rglob("*.JPEG") if options.photos)[::60][:4]
+    images = [str(file) for file in files] or [Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50).convert("RGB")]
+    question = {"type": "text", "text": "Describe what you see in one sentence."}
+    # The first image is cut into tiles, as published. The others are one tile each, in a batch of 2, 1 and 0 images.
+    gaps, same, replies = [], True, []
+    for splits, rows in ((True, [images[:1]]), (False, [images[-2:], images[-3:][:1], []])):
+        ours.image_processor = ours.image_processor.with_settings(do_image_splitting=splits)
+        processor.image_processor.do_image_splitting, processor.tokenizer.padding_side = splits, "left"
+        chats = [
+            [{"role": "user", "content": [*({"type": "image", "image": i} for i in row), question]}] for row in rows
+        ]
+        wanted = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": {"padding": True}}
+        inputs = processor.apply_chat_template(chats, add_generation_prompt=True, **wanted)
+        ids, real = inputs["input_ids"], inputs["attention_mask"].bool()
+        prompts = encode_chats(ours.make_stepper(), chats, GenerationOptions())
+        same &= [prompt.ids for prompt in prompts] == [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+        tiles = ours.image_processor([image for row in rows for image in row])["image"]
+        same &= torch.equal(tiles, inputs["pixel_values"][inputs["pixel_attention_mask"].flatten(2).any(2).bool()])
+        gaps.append(gap(ours(ids, attention_mask=real, image=tiles)[0][real], theirs(**inputs).logits[real]))
+        answers = theirs.generate(**inputs, max_new_tokens=32, do_sample=False)[:, ids.size(1) :]
+        texts = ours.generate(chats, max_new_tokens=32)
+        same &= texts == processor.batch_decode(answers, skip_special_tokens=True)
+        replies.append(f"{len(tiles)} tiles, {ids.size(1)} tokens: {texts[0]!r}")
+    return max(gaps), same, f"ids, pixels and text; {'; '.join(replies)}"
+
+
 CHECKS = {
     "bert-base-uncased": encoder,
     "roberta-base": encoder,
@@ -122,6 +153,7 @@ CHECKS = {
     "EleutherAI/pythia-70m": decoder,
     "google/vit-base-patch16-224": vision,
     "mae-vit-base": vision,
+    "HuggingFaceTB/SmolVLM-256M-Instruct": image_chat,
 }
 
 

@@ -22,8 +22,9 @@ from torch.distributed.run import get_args_parser
 import sat
 from sat.checkpoint.reshard import specs_from_file
 from sat.cli import runner
-from sat.errors import ConfigError
+from sat.errors import ConfigError, DownloadError, ModelNotFoundError
 from sat.generation import GenerationOptions
+from sat.resources import locate
 from sat.training import model_setup, setup
 from sat.training.config_files import SYNONYMS
 from sat.training.task import BUILT_IN_TASKS, task_class
@@ -44,6 +45,7 @@ SLOW += (
     "memory",
     "cookbook",
     "callbacks",
+    "vision-language",
 )
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -94,6 +96,11 @@ def run_command(line):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
     if "gpt2" in "".join(blocks(page, "python", "sh")):
         request.getfixturevalue("gpt2_folder")
+    for name in re.findall(r'from_pretrained\("(HuggingFaceTB/[\w.-]+)"', "".join(blocks(page, "python"))):
+        try:
+            locate(name)
+        except (DownloadError, ModelNotFoundError) as error:
+            pytest.skip(f"needs {name} from the Hugging Face hub: {error}")
     monkeypatch.chdir(tmp_path)
     write_configs(page)
     launched = [block for block in blocks(page, "python") if LAUNCH.match(block)]

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sat.data_utils.corpus import Corpus, CorpusSamples, Windowing
-from sat.data_utils.samples import IGNORED, LISTED_PLACES, Omission, checked_index, counted
+from sat.data_utils.samples import IGNORED, LISTED_PLACES, Omission, checked_index, counted, images_between
 from sat.data_utils.storage.cache import Cache, digest_of
+from sat.errors import DataError
 
 #: What can happen to a document, each with the noun that is counted and the phrase for the log.
 _OMISSIONS = {
     "prompt": ("answer", "cut the start off the prompt of {}"),
     "answer": ("answer", "cut the end off {}"),
+    "images": ("answer", "left out {} whose images do not fit into seq_length"),
     "unlabelled": ("document", "left out {} with nothing to learn"),
 }
 
@@ -59,12 +61,30 @@ def cut_at_answers(is_learnt: np.ndarray, length: int) -> Iterator[Piece]:
         yield Piece(start, min(start + length, end), begin, tuple(cuts))
 
 
+def keep_images(piece: Piece, first_image: int, length: int) -> Piece | None:
+    """Move a piece back until it has all of its prompt's images, or return None if its answer then has no room.
+
+    An answer that was learnt without an image would teach the model to make things up. `first_image` is the position at
+    which the document's first image starts.
+    """
+    start = max(first_image - 1, 0)  # the start token may take the first position
+    if piece.start <= start:
+        return piece
+    stop = min(start + length, piece.stop)
+    if stop <= piece.learn_from:
+        return None
+    cuts = ["prompt"] if start > 0 else []
+    if stop < piece.stop or "answer" in piece.cuts:
+        cuts.append("answer")
+    return Piece(start, stop, piece.learn_from, tuple(cuts))
+
+
 class AnswerSamples(CorpusSamples):
     """A language-modelling dataset of documents with a loss mask. A document that fits is one sample.
 
     A longer one is cut by `cut_at_answers`. If it begins with `start_id`, so does each of its samples, since a model
     that expects a start token reads badly without one. A document that has no prompt is plain text, and goes into the
-    windows of `windowing`.
+    windows of `windowing`. An image is never cut, and an answer is never learnt without the images before it.
     """
 
     def __init__(
@@ -85,6 +105,12 @@ class AnswerSamples(CorpusSamples):
         self.windows_fingerprint = self.fingerprint
         if entry.metadata["has_long_prompted"]:
             self.fingerprint = digest_of(self._key, "cut at answers", start_id)[:16]
+        if not self._count and (unfit := self._omitted.get("images", {}).get("documents")):
+            raise DataError(
+                f"{name} gives no sample, because its images take all of seq_length, {windowing.length}: those of "
+                f"{corpus.place(unfit[0])} end at token {corpus.images(unfit[0])[-1].stop:,}. Raise seq_length, or let "
+                "the image_processor make fewer tiles."
+            )
         self._check_not_empty()
 
     def _each_document(self) -> Iterator[tuple[int, int, int]]:
@@ -107,8 +133,13 @@ class AnswerSamples(CorpusSamples):
                 else:
                     pieces = list(cut_at_answers(is_learnt, self._windowing.length))
                     has_long_prompted |= bool(pieces) and end - begin > self._windowing.length
+                left_out = [] if pieces else ["unlabelled"]
+                if end - begin > self._windowing.length and (images := self._corpus.images(document)):
+                    moved = [keep_images(piece, images[0].start, self._windowing.length) for piece in pieces]
+                    pieces = [piece for piece in moved if piece is not None]
+                    left_out += ["images"] * moved.count(None)
                 output.write((begin + np.array([piece[:3] for piece in pieces], "<i8")).tobytes())
-                for kind in [cut for piece in pieces for cut in piece.cuts] if pieces else ["unlabelled"]:
+                for kind in [*(cut for piece in pieces for cut in piece.cuts), *left_out]:
                     omitted[kind]["count"] += 1
                     examples = omitted[kind]["documents"]
                     if len(examples) < LISTED_PLACES and document not in examples:
@@ -129,16 +160,19 @@ class AnswerSamples(CorpusSamples):
         ids, labels = self._corpus.read(start, stop)
         prompt_length = max(learn_from - start, 0)
         labels[:prompt_length] = IGNORED
-        if prompt_length > 1 and self._start_id is not None:
-            begin = int(self._corpus.starts[self._corpus.document_at(start)])
-            if self._corpus.read(begin, begin + 1)[0][0] == self._start_id:
-                ids[0] = self._start_id
-        return {"input_ids": ids, "labels": labels}
+        document = self._corpus.document_at(start)
+        begin = int(self._corpus.starts[document])
+        if prompt_length > 1 and self._corpus.read(begin, begin + 1)[0][0] == self._start_id:
+            ids[0] = self._start_id
+        sample: dict[str, Any] = {"input_ids": ids, "labels": labels}
+        if images := images_between(self._corpus.images(document), start - begin, stop - begin):
+            sample["images"] = images
+        return sample
 
     def omissions(self) -> list[Omission]:
         found = []
         for kind, (noun, phrase) in _OMISSIONS.items():
-            if count := self._omitted[kind]["count"]:
+            if count := self._omitted.get(kind, {}).get("count"):
                 places = [self._corpus.place(document) for document in self._omitted[kind]["documents"]]
                 found.append(Omission(phrase.format(counted(count, noun)), count, places))
         return found

@@ -46,12 +46,15 @@ class _Sample(NamedTuple):
 
 
 class ConversationEncoder:
-    """Turns conversations into samples with a loss mask. `eos_id` ends each answer that has no end-of-turn token."""
+    """Turns conversations into samples with a loss mask. `eos_id` ends each answer that has no end-of-turn token.
 
-    def __init__(self, tokenizer: Tokenizer, eos_id: int | None) -> None:
+    With an `image_token`, each image becomes that one token, for `ImageChatEncoder` to expand.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, eos_id: int | None, image_token: str = "") -> None:
         self._tokenizer, self._eos_id = tokenizer, eos_id
         self._encoder, self._chat_encoder = TextEncoder(tokenizer), GrowingTextEncoder(tokenizer)
-        self._format, self._turns = ChatFormat(tokenizer), TurnFinder(tokenizer)
+        self._format, self._turns = ChatFormat(tokenizer), TurnFinder(tokenizer, image_token)
         #: The first record that went through the chat template, under True, and the first that did not.
         self._first_places: dict[bool, str] = {}
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from sat.config import misspellings
+from sat.data_utils.record_images import with_images
 from sat.data_utils.records import Record, check_text
 from sat.data_utils.training_marks import mark_value, split_mark
 from sat.errors import DataError, InputError, did_you_mean, listing
@@ -19,6 +20,8 @@ from sat.tokenization.messages import (
     Message,
     Tool,
     holds_messages,
+    images_in,
+    images_of,
     normalize_messages,
     normalize_tools,
     parse_json,
@@ -67,10 +70,13 @@ def is_conversation(fields: Mapping[str, Any]) -> bool:
     return bool(_chat_fields(fields) or (has_response and _question_fields(fields)))
 
 
-def read_conversation(record: Record, key: str | None = None) -> Conversation:
-    """Read a record to learn from. `key` names the field that holds the messages, if it is not a usual one."""
+def read_conversation(record: Record, key: str | None = None, *, images: bool = False) -> Conversation:
+    """Read a record to learn from. `key` names the field that holds the messages, if it is not a usual one.
+
+    With `images`, the record may have some, in its messages or in a field of their own. They are not opened.
+    """
     with placed(record.place):
-        fields = _Fields(record)
+        fields = _Fields(record, images)
         response_key = None if key else fields.one_of(RESPONSE_FIELDS)
         chat_key = key or fields.chat_key()
         if chat_key is not None:
@@ -95,6 +101,9 @@ def read_conversation(record: Record, key: str | None = None) -> Conversation:
                 style = "chat"
         if key is None:
             messages = fields.with_reasoning(messages)
+        messages = with_images(messages, images_in(fields.present))
+        if images_of(messages):
+            style = "chat"
         assert style is not None
         conversation = fields.conversation(messages, prompt_length, style)
         if not any(message["role"] == "assistant" for message in conversation.messages[1:]):
@@ -205,10 +214,10 @@ def _question_fields(fields: Mapping[str, Any]) -> list[str]:
 class _Fields:
     """The fields of a record that are not null, and what each of them adds to a conversation."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, takes_images: bool = False) -> None:
+        self._record, self._takes_images = record, takes_images
         self.present = {name: value for name, value in record.fields.items() if value is not None}
-        refuse_media(self.present, "the record")
+        refuse_media(self.present, "the record", images=takes_images)
 
     def __getitem__(self, name: str) -> Any:
         return self.present[name]
@@ -296,14 +305,14 @@ class _Fields:
 
     def messages(self, key: str) -> list[Message]:
         """Return the list of messages in a field."""
-        return normalize_messages(_decoded(self._record.value(key), key), key)
+        return normalize_messages(_decoded(self._record.value(key), key), key, images=self._takes_images)
 
     def answer(self, key: str) -> list[Message]:
         """Return the messages of a field that holds an answer: text, one message, or a list of them."""
         if not self.holds_messages(key):
             return [{"role": "assistant", "content": self._record.text(key)}]
         value = _decoded(self[key], key)
-        messages = normalize_messages([value] if isinstance(value, Mapping) else value, key)
+        messages = normalize_messages([value] if isinstance(value, Mapping) else value, key, images=self._takes_images)
         if not messages:
             raise InputError(f"{key!r} is empty. Its last message should be the answer, with the role 'assistant'.")
         return messages
@@ -345,7 +354,7 @@ class _Fields:
         """Return the earlier turns of an Alpaca record, which are pairs of a question and its answer."""
         history = _decoded(self.present.get("history") or [], "history")
         if holds_messages(history):
-            return normalize_messages(history, "history")
+            return normalize_messages(history, "history", images=self._takes_images)
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError("""'history' should be a list of pairs, such as [["A question", "Its answer"]].""")
         roles = ("user", "assistant")

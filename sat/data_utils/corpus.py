@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from sat.data_utils.samples import IGNORED, LISTED_PLACES, Omission, Samples, checked_index, counted
+from sat.data_utils.samples import IGNORED, LISTED_PLACES, Omission, SampleImage, Samples, checked_index, counted
 from sat.data_utils.storage.arrays import MappedArray, block_ranges
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import Documents
@@ -71,6 +71,11 @@ class Corpus:
         """Return the file and the line or record that a document came from."""
         number = bisect.bisect_right(self._first_documents, document) - 1
         return self._files[number].place(document - self._first_documents[number])
+
+    def images(self, document: int) -> list[SampleImage]:
+        """Return the images of a document, with their positions in it."""
+        number = bisect.bisect_right(self._first_documents, document) - 1
+        return self._files[number].images(document - self._first_documents[number])
 
     def loss_mask(self, document: int) -> np.ndarray:
         """Return whether each token of a document is learnt. It maps no tokens into memory, so it suits a full pass."""

@@ -19,6 +19,7 @@ from sat.data_utils.formats.npy import NpyDocuments
 from sat.data_utils.formats.pickles import pickled_documents
 from sat.data_utils.formats.tables import Columns
 from sat.data_utils.formats.text import read_blocks, read_lines
+from sat.data_utils.image_chats import ImageChatFile
 from sat.data_utils.records import peek_fields, read_records
 from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, Source, as_source, find_files
 from sat.data_utils.storage.arrays import block_ranges
@@ -27,8 +28,9 @@ from sat.data_utils.storage.token_store import Chunk, Documents, as_ids
 from sat.data_utils.token_records import MASK_FIELDS, masked_documents
 from sat.data_utils.tokenizing import PART_SIZE, TextDocument, TextEncoder, template_settings, tokenizer_digest
 from sat.errors import DataError, listing
+from sat.images import ImageInput
 from sat.tokenization import Tokenizer
-from sat.tokenization.messages import holds_messages
+from sat.tokenization.messages import holds_messages, images_in
 
 Content = Literal["token ids", "text", "prompts and responses"]
 #: What makes one document in a plain text file.
@@ -183,10 +185,21 @@ def _record_ids(file: DataFile, key: str, apply_masks: bool) -> Iterator[Chunk]:
 
 
 class DocumentReader:
-    """Opens files of any content as documents of token ids. Text is tokenised once, and then kept in the cache."""
+    """Opens files of any content as documents of token ids. Text is tokenised once, and then kept in the cache.
 
-    def __init__(self, tokenizer: Tokenizer | None, key: str | None, eos_id: int | None, cache: Cache) -> None:
+    Conversations may have images only if the model's `image_input` is given.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        key: str | None,
+        eos_id: int | None,
+        cache: Cache,
+        image_input: ImageInput | None = None,
+    ) -> None:
         self._tokenizer, self._key, self._eos_id, self._cache = tokenizer, key, eos_id, cache
+        self._image_input = image_input
 
     def open(self, file: DataFile, content: Content) -> Documents:
         """Return the documents of a file, whose `content` is what `content_of` found."""
@@ -198,14 +211,19 @@ class DocumentReader:
                 f"{path} holds {content}, and there is no tokenizer. Give one, or make ids with `sat tokenize`."
             )
         settings: list[object] = [file.format, content, self._tokenizer_digest]
+        columns = _DEFAULT_COLUMNS if key is None else Columns([key])
         if content == "prompts and responses":
             settings += [key, eos_id, template_settings(tokenizer)]
+            if self._image_input is not None:
+                return ImageChatFile(file, columns, key, self._image_input).open(tokenizer, eos_id, settings, cache)
             return file.cached_documents(cache, settings, lambda: _conversations(file, tokenizer, key, eos_id))
 
         if file.format == "text":
             eos_id = None  # a plain text file is taken exactly as it is
         else:
             settings += [key, eos_id]
+            if self._image_input is not None:
+                _refuse_captions(file, columns)
 
         def tokenise() -> Iterator[Chunk]:
             return TextEncoder(tokenizer).encode_documents(read_texts(file, key), path, eos_id)
@@ -215,6 +233,16 @@ class DocumentReader:
     @functools.cached_property
     def _tokenizer_digest(self) -> str | None:
         return None if self._tokenizer is None else tokenizer_digest(self._tokenizer)
+
+
+def _refuse_captions(file: DataFile, columns: Columns) -> None:
+    """Raise if records of plain text come with images, which the model would not be shown."""
+    record = next(read_records(file, columns), None)
+    if record is not None and images_in(record.fields):
+        raise DataError(
+            f"{record.place} has an image beside plain text, so it is not clear what the model is asked. Give each "
+            """record 'messages', or a 'prompt' such as "Describe the image." with the text as its 'response'."""
+        )
 
 
 def _conversations(file: DataFile, tokenizer: Tokenizer, key: str | None, eos_id: int | None) -> Iterator[Chunk]:

@@ -14,6 +14,7 @@ from sat.data_utils.samples import Samples, check_integer, check_share, checked_
 from sat.data_utils.sources import DataSource, as_source, source_name
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.errors import ConfigError, DataError
+from sat.images import ImageInput
 from sat.tokenization import Tokenizer
 
 # The source "generated": its default number of samples, the number of ids in its cycle, and how rarely it jumps.
@@ -34,6 +35,7 @@ def language_samples(
     share: tuple[float, float] = (0.0, 1.0),
     cache_dir: str | os.PathLike[str] | None = None,
     isolate_documents: bool = False,
+    image_input: ImageInput | None = None,
 ) -> Samples:
     """Return a language-modelling dataset whose samples have `input_ids` and `labels`, 2 to `seq_length` long.
 
@@ -44,6 +46,8 @@ def language_samples(
     `eos_token_id` is given, and cut into samples that start `stride` tokens apart. Documents with a loss mask, such as
     chats, are packed only if `packing` is set, and then whole: see `PackedSamples`. `isolate_documents` packs plain
     text in that way too. `share` takes the documents between two fractions of the source.
+
+    With a model's `image_input`, chats may have images, which a sample lists under `images` for `collate` to decode.
     """
     source = as_source(source)
     seq_length, vocab_size = check_integer("seq_length", seq_length, 2), check_integer("vocab_size", vocab_size, 1)
@@ -66,7 +70,7 @@ def language_samples(
         found = ", and ".join(f"{content} in {path}" for content, path in examples.items())
         raise DataError(f"{source} mixes kinds of data: {found}. Narrow it with a glob, or list them as two sources.")
     [content] = examples
-    reader = DocumentReader(tokenizer, key, eos_token_id, cache)
+    reader = DocumentReader(tokenizer, key, eos_token_id, cache, image_input)
     opened = [reader.open(file, content) for file in files]
     has_loss_mask = any(documents.marks is not None for documents in opened)
     if packing is None:

@@ -3,13 +3,14 @@
 import bisect
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sat.data_utils.corpus import CorpusSamples
-from sat.data_utils.samples import IGNORED, Omission, Samples, checked_index, counted
+from sat.data_utils.samples import IGNORED, Omission, Samples, checked_index, counted, images_between
 from sat.data_utils.storage.arrays import block_ranges
 from sat.data_utils.storage.cache import Cache, digest_of
 
@@ -90,9 +91,16 @@ class PackedSamples(Samples):
 
 def join_samples(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Join samples that have `input_ids` and `labels` into one packed row, which also has `position_ids`."""
-    row = {name: np.concatenate([sample[name] for sample in samples]) for name in ("input_ids", "labels")}
+    row: dict[str, Any] = {
+        name: np.concatenate([sample[name] for sample in samples]) for name in ("input_ids", "labels")
+    }
     row["position_ids"] = np.concatenate([np.arange(len(sample["input_ids"])) for sample in samples])
     row["labels"][row["position_ids"] == 0] = IGNORED
+    offset = 0
+    for sample in samples:
+        for image in sample.get("images", ()):
+            row.setdefault("images", []).append(replace(image, start=offset + image.start, stop=offset + image.stop))
+        offset += len(sample["input_ids"])
     return row
 
 
@@ -102,4 +110,8 @@ def split_row(row: dict[str, Any]) -> list[dict[str, Any]]:
         return [row]
     starts = np.flatnonzero(np.asarray(row["position_ids"]) == 0)[1:]
     parts = zip(np.split(row["input_ids"], starts), np.split(row["labels"], starts), strict=True)
-    return [{"input_ids": ids, "labels": labels} for ids, labels in parts]
+    samples: list[dict[str, Any]] = [{"input_ids": ids, "labels": labels} for ids, labels in parts]
+    for start, sample in zip([0, *starts.tolist()], samples, strict=True):
+        if images := images_between(row.get("images", ()), start, start + len(sample["input_ids"])):
+            sample["images"] = images
+    return samples

@@ -2,7 +2,8 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,6 +26,38 @@ class Omission(NamedTuple):
     times: int
     #: The file and the line or record of the first few.
     places: list[str]
+
+
+@dataclass(frozen=True)
+class SampleImage:
+    """An image of a sample, which is decoded only when `collate` makes a batch. A sample lists them under "images"."""
+
+    #: The positions in the sample at which the image's tokens start and stop, with any markers among them.
+    start: int
+    stop: int
+    #: The id at the positions that its features fill.
+    token_id: int
+    #: The path of its file, or a description.
+    name: str
+    #: Returns its tiles [tiles, channels, height, width].
+    load: Callable[[], torch.Tensor]
+
+
+def images_between(images: Sequence[SampleImage], start: int, stop: int) -> list[SampleImage]:
+    """Return the images that lie between two positions, with their positions counted from `start`."""
+    inside = [image for image in images if start <= image.start and image.stop <= stop]
+    return [replace(image, start=image.start - start, stop=image.stop - start) for image in inside]
+
+
+def image_keywords(input_ids: torch.Tensor, images: Sequence[Sequence[SampleImage]]) -> dict[str, torch.Tensor]:
+    """Decode the images of each row, and return the model's `image` and `image_mask`. Without images it has neither."""
+    if not any(images):
+        return {}
+    mask = torch.zeros_like(input_ids, dtype=torch.bool)
+    for row, of_row in enumerate(images):
+        for image in of_row:
+            mask[row, image.start : image.stop] = input_ids[row, image.start : image.stop] == image.token_id
+    return {"image": torch.cat([image.load() for of_row in images for image in of_row]), "image_mask": mask}
 
 
 class Samples(ABC):
@@ -66,6 +99,8 @@ def collate(
 
     A packed sample has `position_ids` that are 0 at the start of each of its documents. The batch then has
     `document_ids` [batch, length], which keep the documents apart in a call of the model.
+
+    If any sample has `images`, the batch has all their tiles as `image`, and `image_mask` [batch, length].
     """
     if not samples:
         raise DataError("A batch needs at least one sample.")
@@ -99,7 +134,13 @@ def collate(
             if "position_ids" in sample:
                 row[1:size] = np.asarray(sample["position_ids"])[1:] == 0
         batch["document_ids"] = torch.from_numpy(starts.cumsum(1))
-    return batch
+    return batch | image_keywords(batch["input_ids"], [images_of_sample(sample) for sample in samples])
+
+
+def images_of_sample(sample: Mapping[str, Any]) -> list[SampleImage]:
+    """Return a sample's images. One from a user's own dataset may hold anything else under that name."""
+    images = sample.get("images")
+    return [image for image in images if isinstance(image, SampleImage)] if isinstance(images, list) else []
 
 
 def checked_index(size: int, index: int) -> int:

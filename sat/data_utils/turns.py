@@ -45,8 +45,8 @@ class Turn(NamedTuple):
 class TurnFinder:
     """Renders the turns of conversations with a tokenizer's chat template, and refuses what the template would drop."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._format = tokenizer, ChatFormat(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, image_token: str = "") -> None:
+        self._tokenizer, self._format = tokenizer, ChatFormat(tokenizer, image_token)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._eos = added[tokenizer.eos_token_id].content if tokenizer.eos_token_id in added else None
         tokens = {token.content for token in added.values() if token.content.strip()}

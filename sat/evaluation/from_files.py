@@ -22,6 +22,7 @@ from sat.evaluation.results import Result
 from sat.evaluation.running import RunOptions, check_causal, tokenizer_of, window_for
 from sat.evaluation.seq2seq import answer_perplexity
 from sat.model.base_model import BaseModel
+from sat.model.image_tokens import image_input_of
 from sat.model.official.encoder_decoder_model import EncoderDecoderModel
 from sat.model.settings import live_config
 
@@ -148,7 +149,7 @@ def _perplexity_documents(
     tokenizer, eos = tokenizer_of(model), live_config(model).eos_token_id
     if eos is None:
         eos = tokenizer.eos_token_id
-    reader = DocumentReader(tokenizer, key, eos[0] if isinstance(eos, tuple) else eos, Cache())
+    reader = DocumentReader(tokenizer, key, eos[0] if isinstance(eos, tuple) else eos, Cache(), image_input_of(model))
     return "the answers of each conversation, as in training", _stored_documents(reader.open(file, content))
 
 
@@ -159,7 +160,7 @@ def _stored_documents(documents: Documents) -> NamedDocuments:
             yield documents.place(index), ids
         else:
             start, stop = documents.edges(index, index + 1)
-            yield documents.place(index), Answers(ids, documents.marks[start:stop] != 0)
+            yield documents.place(index), Answers(ids, documents.marks[start:stop] != 0, documents.images(index))
 
 
 def _lambada_passages(file: DataFile, key: str | None) -> tuple[str, NamedDocuments]:

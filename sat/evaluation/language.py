@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 import torch
 
+from sat.data_utils.samples import SampleImage, image_keywords, images_between
 from sat.errors import ConfigError, DataError, InputError
 from sat.evaluation.results import LambadaResult, PerplexityResult
 from sat.evaluation.running import (
@@ -43,6 +44,7 @@ class Span(NamedTuple):
 
     ids: Sequence[int]
     scored: int
+    images: Sequence[SampleImage] = ()
 
 
 class Answers(NamedTuple):
@@ -51,6 +53,7 @@ class Answers(NamedTuple):
     ids: np.ndarray
     #: For each id, whether it is scored.
     mask: np.ndarray
+    images: Sequence[SampleImage] = ()
 
 
 class Score(NamedTuple):
@@ -114,12 +117,12 @@ def perplexity_of_named(
         raise ConfigError(f"stride is {stride}, so a window of {window} would skip tokens. Use at most {window}.")
     spans: list[Span] = []
     tokens, count, partial = 0, 0, False
-    for ids, mask in _token_rows(model, documents):
+    for place, (ids, mask, images) in _token_rows(model, documents):
         room = None if limit is None else limit - len(spans)
         if mask is None or mask.all():
             windows = sliding_windows(ids, window, stride)
         else:
-            windows = _answer_windows(ids, mask, window, stride)
+            windows = _answer_windows(Answers(ids, mask, images), window, stride, place)
         spans += islice(windows, room)
         if room != 0:
             tokens, count = tokens + len(ids), count + 1
@@ -178,20 +181,21 @@ def lambada_of_named(
     )
 
 
-def _token_rows(model: BaseModel, documents: NamedDocuments) -> Iterator[tuple[Any, np.ndarray | None]]:
-    """Yield each document as a 1-D int32 array, with its mask if it has one. Tokenise text, and check the ids."""
+def _token_rows(model: BaseModel, documents: NamedDocuments) -> Iterator[tuple[str, tuple[Any, Any, Any]]]:
+    """Yield each document's place, and its ids as int32 with any mask and images. Tokenise text, and check the ids."""
     size = live_config(model).vocab_size
     for place, document in documents:
-        mask = None
+        mask: Any = None
+        images: Sequence[SampleImage] = ()
         if isinstance(document, Answers):
-            document, mask = document
+            document, mask, images = document
         elif isinstance(document, str):
             document = _encode(tokenizer_of(model), document)
         ids = np.asarray(document.cpu() if isinstance(document, torch.Tensor) else document)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise DataError(f"{place} is neither a text nor a row of token ids. Give a single row as [ids].")
         check_vocabulary(ids, size, place)
-        yield ids.astype(np.int32), mask
+        yield place, (ids.astype(np.int32), mask, images)
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:
@@ -232,17 +236,26 @@ def sliding_windows(ids: Sequence[int], window: int, stride: int) -> Iterator[Sp
         done = end
 
 
-def _answer_windows(ids: Any, mask: np.ndarray, window: int, stride: int) -> Iterator[Span]:
+def _answer_windows(document: Answers, window: int, stride: int, place: str) -> Iterator[Span]:
     """Yield a span for each run of tokens in `mask`, with as much of the text before it as fits in `window` tokens.
 
     A run that is too long for that is scored in parts, each of `stride` tokens or half a window, whichever is less.
+    No answer is scored without the images before it.
     """
+    ids: Any = document.ids
+    mask, images = document.mask, document.images
     edges = np.flatnonzero(np.diff(np.concatenate([[0, 0], mask[1:], [0]]))).tolist()  # no token predicts the first
     for start, stop in zip(edges[::2], edges[1::2], strict=True):
         step = stop - start if stop - start < window else min(stride, max(window // 2, 1))
         for begin in range(start, stop, step):
             end = min(begin + step, stop)
-            yield Span(ids[max(end - window, 0) : end], end - begin)
+            first = max(end - window, 0)
+            if images and images[0].start < first:
+                raise DataError(
+                    f"{place}: an answer and the images before it take {stop - images[0].start:,} tokens, but the "
+                    f"window holds {window:,}. Widen it, or remove the record."
+                )
+            yield Span(ids[first:end], end - begin, images_between(images, first, end))
 
 
 def encode_pair(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], list[int]]:
@@ -269,14 +282,20 @@ def _score_batch(model: BaseModel, spans: list[Span]) -> list[Score]:
     left_to_read = reads.flip(1).cumsum(1).flip(1)
     scored = reads & (left_to_read <= ids.new_tensor(counts)[:, None])
     padding = MaskSpec(None if reads.all() else reads, causal=True)
-    values, hits = _predict(model, ids[:, :-1], padding, scored, ids[:, 1:][scored])
+    keywords = image_keywords(ids[:, :-1], [span.images for span in spans])
+    values, hits = _predict(model, ids[:, :-1], padding, scored, ids[:, 1:][scored], keywords)
     check_no_nan(model, values)
     rows = zip(values.cpu().double().split(counts), hits.cpu().split(counts), strict=True)
     return [Score(float(row.sum()), bool(right.all())) for row, right in rows]
 
 
 def _predict(
-    model: BaseModel, ids: torch.Tensor, padding: MaskSpec, scored: torch.Tensor, targets: torch.Tensor
+    model: BaseModel,
+    ids: torch.Tensor,
+    padding: MaskSpec,
+    scored: torch.Tensor,
+    targets: torch.Tensor,
+    keywords: dict[str, Any],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each target's log-probability, and whether it is the model's most likely token, both [targets].
 
@@ -301,7 +320,7 @@ def _predict(
         return checked_logits(model, transformer.head(hidden[None], {"parallel_output": False}))[0]
 
     if fast_paths.needs_all_positions(model):
-        return pick(full_pass(model, ids, None, padding, {})[0], lambda logits: logits)
+        return pick(full_pass(model, ids, None, padding, keywords)[0], lambda logits: logits)
     return transformer.run_pass(
-        model.mixin_stack.binding, lambda: pick(transformer.encode(ids, None, padding, {})[0], project)
+        model.mixin_stack.binding, lambda: pick(transformer.encode(ids, None, padding, keywords)[0], project)
     )

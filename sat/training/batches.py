@@ -134,9 +134,10 @@ class _BatchDataset(Dataset[MicroBatch | DataError]):
             missing = (self.size if self.has_fixed_size else 1) - count
             if missing > 0:
                 samples += [self.stream[0]] * missing
+            batch = self.collate(samples, count)
         except DataError as error:  # if it were raised in a worker, it would arrive wrapped in a traceback
             return error
-        return MicroBatch(self.collate(samples, count), count, derive_seed(self.seed, "step", start))
+        return MicroBatch(batch, count, derive_seed(self.seed, "step", start))
 
 
 def _unchanged(batch: Any) -> Any:

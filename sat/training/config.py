@@ -310,6 +310,9 @@ class LanguageConfig(TrainConfig):
     isolate_documents: bool = setting(False, "pack plain text as chats are: whole, and without seeing each other")
     stride: int | None = setting(None, "tokens between the starts of windows (default: seq_length)", low=1)
     data_key: str | None = setting(None, "the field of a record that holds the text or the token ids")
+    image_processor: dict[str, Any] | None = setting(
+        None, "settings to change in the model's, such as do_image_splitting"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

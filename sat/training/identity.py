@@ -50,7 +50,16 @@ _FIXED_SETTINGS = ("task", "seed", "shuffle", "train_data_weights", "optimizer")
 #: The settings that describe the model.
 _MODEL_SETTINGS = ("model", "mixins", "train_only", "freeze", "freeze_layers")
 #: The settings that decide which samples a file gives.
-_DATA_SETTINGS = ("train_data", "split", "seq_length", "stride", "packing", "data_key", "response_prefix")
+_DATA_SETTINGS: tuple[str, ...] = (
+    "train_data",
+    "split",
+    "seq_length",
+    "stride",
+    "packing",
+    "data_key",
+    "response_prefix",
+)
+_DATA_SETTINGS += ("image_processor",)
 #: The version of the rules by which chats are labelled, cut and packed. A run that records none had version 1.
 _CHAT_RULES = 2
 #: Under ZeRO, version 1 saved frozen weights rounded to half precision.

@@ -1,13 +1,14 @@
 """`Passage`, which is what a task shows of a sample, and its formatting as text with the trained tokens marked."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sat.data_utils.samples import IGNORED, counted
+from sat.data_utils.samples import IGNORED, counted, images_between, images_of_sample
 from sat.tokenization import Tokenizer
 
 _TRAINED, _READ = "TRAINED", "read"
@@ -16,6 +17,8 @@ _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 _CONTEXT_TOKENS = 6
 #: A shortened passage keeps this many lines at each end, and this many characters at each end of a line.
 _KEPT_LINES, _KEPT_CHARACTERS = 5, 50
+#: A special token that is repeated, as an image's token is.
+_REPEATED = re.compile(r"(<[^<>\s]+>|\[\w+\])\1+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Passage:
     labels: Sequence[int] | None = None
     #: What the passage is, such as "chosen".
     title: str = ""
+    #: The names of its images.
+    images: Sequence[str] = ()
 
     @property
     def trained(self) -> list[bool]:
@@ -48,10 +53,11 @@ def next_token_passages(sample: Mapping[str, Any], title: str = "") -> list[Pass
     labels = np.asarray(sample["labels"]).tolist()
     restarts = np.flatnonzero(np.asarray(sample.get("position_ids", ())) == 0).tolist()
     edges = sorted({0, *restarts, len(ids)})
-    return [
-        Passage(ids[start:stop], [IGNORED, *labels[start + 1 : stop]], title)
-        for start, stop in itertools.pairwise(edges)
-    ]
+    images, passages = images_of_sample(sample), []
+    for start, stop in itertools.pairwise(edges):
+        names = tuple(image.name for image in images_between(images, start, stop))
+        passages.append(Passage(ids[start:stop], [IGNORED, *labels[start + 1 : stop]], title, names))
+    return passages
 
 
 def format_passage(
@@ -83,13 +89,16 @@ def format_passage(
         if each_token:
             margin += f"{ids[start]:>7} "
         text = _decode(tokenizer, ids, start, stop)
+        if passage.images:
+            text = _REPEATED.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
         pieces = [text] if each_token else text.splitlines(keepends=True) or [""]
         for piece in pieces:
             line = f"    {margin}{_quoted(piece, shorten)}"
             lines.append(f"{_GREEN}{line}{_PLAIN}" if colour and trained[start] else line)
     if shorten and len(lines) > 2 * _KEPT_LINES + 1:
         lines[_KEPT_LINES:-_KEPT_LINES] = [f"    ({len(lines) - 2 * _KEPT_LINES:,} more lines)"]
-    return [f"  {name}: {size}" if name else f"  {size}", *lines]
+    images = [f"    {'image':<8}{_escaped(image)}" for image in passage.images]
+    return [f"  {name}: {size}" if name else f"  {size}", *images, *lines]
 
 
 def _decode(tokenizer: Tokenizer | None, ids: list[int], start: int, stop: int) -> str:

@@ -178,7 +178,7 @@ def test_wrong_pixels_are_refused(model):
         with pytest.raises(InputError, match="hides a part of a tile"):
             call(ids, image=image, pixel_attention_mask=torch.ones(5, 16, 16).tril())
     model.tokenizer.chat_template = "{{ messages[-1].content }}"
-    with pytest.raises(InputError, match="writes 1 image tokens .* for 3 images"):
+    with pytest.raises(InputError, match=r"writes 1 image tokens .* for 3 images"):
         model.generate(CHATS[1])
 
 

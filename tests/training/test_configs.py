@@ -82,19 +82,26 @@ def test_an_override_changes_only_what_it_says(capsys):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.name)
 @pytest.mark.quick_cases(1)
 def test_the_example_configs_train(path, tmp_path, monkeypatch):
-    from runs import lines
+    import image_chats
+    from runs import lines, write_photos
     from sat.model import BertModel
-    from support import byte_tokenizer
+    from support import byte_tokenizer, python
 
     monkeypatch.chdir(ROOT)
     base = (
         tiny(BertModel, task_head="sequence_classification", vocab_size=257, max_sequence_length=128)
         if "sst2" in path.name
-        else tiny(vocab_size=257, max_sequence_length=128)
+        else tiny(vocab_size=257, max_sequence_length=256)
     )
     base.tokenizer = byte_tokenizer()
+    if "chat" in path.name:
+        base.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
     base.save_pretrained(tmp_path / "base")
     small = [f"tokenizer={tmp_path}/base"] if "shakespeare" in path.name else [f"model.name={tmp_path}/base"]
+    if "photo" in path.name:
+        chats = tmp_path / "data/chats.jsonl"
+        assert python("examples/caption_photos.py", write_photos(tmp_path / "photos"), chats).returncode == 0
+        small = [f"model.name={image_chats.saved('idefics3', tmp_path)}", f"train_data={chats}", f"valid_data={chats}"]
     if "ppo" in path.name:
         small += ["reward=letters", "num_rollouts=4"]
     if "mae" in path.name:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sat.data_utils.samples import checked_index, counted
+from sat.data_utils.samples import SampleImage, checked_index, counted
 from sat.data_utils.storage.arrays import Entry, MappedArray
 from sat.data_utils.storage.cache import Cache, digest_of, file_digest
 from sat.errors import DataError
@@ -47,6 +47,10 @@ class Documents(ABC):
     def place(self, index: int) -> str:
         """Return the file and the line or record of a document, as the start of an error message."""
         return f"{self.path}, document {index} (counting from 0)"
+
+    def images(self, index: int) -> list[SampleImage]:
+        """Return the images of a document, with their positions in it."""
+        return []
 
     def __getitem__(self, index: int) -> np.ndarray:
         index = checked_index(len(self), index)

@@ -65,7 +65,7 @@ class Idefics3VisionMixin(ImageTokensMixin):
         config, patches = self.tower.config, whole_patches(tiles, self.tower.config.patch_size)
         if patches.shape[-2:] != config.image_size:
             raise InputError(
-                f"The tiles are {list(tiles.shape[-2:])}, but the tower reads {list(config.sequence.image_size)}. "
+                f"The tiles are {list(tiles.shape[-2:])}, but the tower reads {config.image_size}. "
                 "Make them with model.image_processor, and leave its max_image_size as it is."
             )
         states = self.tower(image=patches, recompute_layers=self.recomputes)[0]

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from sat.data_utils import collate, language_samples
 from sat.data_utils.chat_sources import uses_chat_template
@@ -14,17 +15,20 @@ from sat.data_utils.conversations import read_conversation
 from sat.data_utils.packing import PackedSamples, join_samples, split_row
 from sat.errors import ConfigError, listing
 from sat.hooks.marks import promises
+from sat.images import ImageInput
 from sat.model.base_model import BaseModel
 from sat.model.fast_paths import undeclared_for_packing
+from sat.model.image_tokens import image_input_of
 from sat.model.loss import IGNORED, log_probs_and_hits, loss_terms
 from sat.training.config import LanguageConfig
 from sat.training.packing_trial import PackingTrial
 from sat.training.task import Task
 
 #: `input_ids` and `attention_mask` [batch, length], padded on the right, and `labels`. If its rows hold several
-#: documents, it also has `document_ids`.
+#: documents, it also has `document_ids`. If they have images, it has `image` and `image_mask`.
 Batch = dict[str, torch.Tensor]
-_DEFAULT_SEQ_LENGTH = 1024
+#: The second is for a model that reads images, one of which may take over a thousand tokens.
+_DEFAULT_SEQ_LENGTH, _DEFAULT_WITH_IMAGES = 1024, 4096
 
 
 class TextTask(Task):
@@ -35,7 +39,8 @@ class TextTask(Task):
 
     def open_data(self, model: BaseModel) -> None:
         context = model.longest_input()
-        self.seq_length = self.config.seq_length or min(context or _DEFAULT_SEQ_LENGTH, _DEFAULT_SEQ_LENGTH)
+        default = _DEFAULT_SEQ_LENGTH if image_input_of(model) is None else _DEFAULT_WITH_IMAGES
+        self.seq_length = self.config.seq_length or min(context or default, default)
         if context and self.seq_length > context:
             raise ConfigError(
                 f"seq_length is {self.seq_length}, but the model takes at most {context} tokens. Lower it."
@@ -84,6 +89,8 @@ class LanguageTask(TextTask):
     _trial: PackingTrial | None = None
     #: Chosen before the first step. Until then batches are padded.
     _batching: _Batching | None = None
+    #: The `image` for a batch that has none, if ranks must all run the tower.
+    _no_image: torch.Tensor | None = None
 
     def prepare_model(self, model: BaseModel) -> list[str]:
         if model.part_names and model.predicts_tokens:
@@ -94,8 +101,17 @@ class LanguageTask(TextTask):
             raise ConfigError(f"task: lm trains a model that continues text, and {type(model).__name__} is none.")
         return []
 
+    def _change_image_processor(self, model: BaseModel) -> None:
+        """Apply the config's `image_processor`. The model is saved with it, and so is used as it was trained."""
+        changes = getattr(self.config, "image_processor", None)
+        if not changes:
+            return
+        if image_input_of(model) is None or model.image_processor is None:
+            raise ConfigError(f"image_processor is set, but this {type(model).__name__} has none for chats. Remove it.")
+        model.image_processor = model.image_processor.with_settings(**changes)
+
     def trains_on_chats(self, model: BaseModel) -> bool:
-        read = partial(read_conversation, key=self.config.data_key)
+        read = partial(read_conversation, key=self.config.data_key, images=image_input_of(model) is not None)
         return uses_chat_template(self.config.train_data, model.tokenizer, read)
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
@@ -110,10 +126,15 @@ class LanguageTask(TextTask):
             key=self.config.data_key,
             stride=self.config.stride,
             share=share,
+            image_input=image_input_of(model),
         )
 
     def open_data(self, model: BaseModel) -> None:
+        self._change_image_processor(model)
         super().open_data(model)
+        image_input = image_input_of(model)
+        if image_input is not None and image_input.processor is not None and dist.is_initialized():
+            self._no_image = _padding_tile(image_input)
         # The model is looked at now, before an engine shards it and adds code of its own.
         self._undeclared = undeclared_for_packing(model)
         is_packed = any(isinstance(dataset, PackedSamples) for part in self.datasets.values() for dataset in part)
@@ -157,6 +178,13 @@ class LanguageTask(TextTask):
         return _Batching.PADDED
 
     def collate(self, samples: list[Any], count: int) -> Batch:
+        batch = self._laid_out(samples, count)
+        # Ranks gather the tower's shards and reduce its gradients together, so none may skip it.
+        if self._no_image is not None and "image" not in batch:
+            batch |= {"image": self._no_image, "image_mask": torch.zeros_like(batch["input_ids"], dtype=torch.bool)}
+        return batch
+
+    def _laid_out(self, samples: list[Any], count: int) -> Batch:
         if self._batching is _Batching.PACKED:
             return super().collate(samples, count)
         documents = [document for sample in samples[:count] for document in split_row(sample)]
@@ -172,12 +200,12 @@ class LanguageTask(TextTask):
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
         # Padding is on the right and has no labels, so a causal model needs no mask. A router's balancing loss does.
         mask = batch["attention_mask"] if loss_terms(model) or not model.config.is_causal else None
-        mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask, **_documents_of(batch))
+        mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask, **_keywords_of(batch))
         return mean * (batch["labels"][:, 1:] != IGNORED).sum(), {}
 
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:
         ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"]
-        log_probs, hits = log_probs_and_hits(model, ids, labels, mask, _documents_of(batch))
+        log_probs, hits = log_probs_and_hits(model, ids, labels, mask, _keywords_of(batch))
         return {"weight": self.weight(batch), "loss": -float(log_probs.sum()), "accuracy": float(hits.sum())}
 
     def summarise(self, results: list[dict[str, Any]]) -> dict[str, float]:
@@ -187,6 +215,13 @@ class LanguageTask(TextTask):
         return metrics
 
 
-def _documents_of(batch: Batch) -> dict[str, Any]:
-    """Return the keyword `document_ids` for a packed batch, and no keyword for any other."""
-    return {"document_ids": batch["document_ids"]} if "document_ids" in batch else {}
+def _keywords_of(batch: Batch) -> dict[str, Any]:
+    """Return the model's keywords for a batch's packed documents and its images, if it has any."""
+    return {name: batch[name] for name in ("document_ids", "image", "image_mask") if name in batch}
+
+
+def _padding_tile(image_input: ImageInput) -> torch.Tensor:
+    """Return an `image` [1, 1, channels, height, width] of zeros, which the tower reads but which fills no token."""
+    from PIL import Image
+
+    return torch.zeros_like(image_input.pixels([Image.new("RGB", (1, 1))])[:1])[None]

@@ -80,8 +80,8 @@ class VisionLanguageFormat:
 
     model_type: str
     architecture: str
-    #: The settings of the tower and the connector.
-    config_class: type[VisionConfig]
+    #: The subclass of `VisionConfig` with the settings of the tower and the connector.
+    config_class: Any
     fields: Sequence[Field | Derived]
     #: Returns the map of the tower's and the connector's tensors. Its sat names are those within the mixin.
     names: Callable[[Any], NameMap]
@@ -160,9 +160,8 @@ def _joined_names(text: NameMap, vision: NameMap) -> NameMap:
 
 
 @functools.cache
-def _joined_config(vision: type[VisionConfig], text: type[BaseModel]) -> Any:
+def _joined_config(vision: Any, text: Any) -> Any:
     """Make the config class that has the settings of both a tower and a text model."""
-    assert text.hugging_face is not None
     model_type = text.hugging_face.model_type
     only_this_type = ("text_model_type", Literal[model_type], setting(model_type, "the family of the text model"))
     namespace = {"__reduce__": lambda config: (_rebuilt_config, (vision, text, vars(config)))}
@@ -172,7 +171,7 @@ def _joined_config(vision: type[VisionConfig], text: type[BaseModel]) -> Any:
     )
 
 
-def _rebuilt_config(vision: type[VisionConfig], text: type[BaseModel], values: dict[str, Any]) -> Any:
+def _rebuilt_config(vision: Any, text: Any, values: dict[str, Any]) -> Any:
     """Unpickle a config, whose class cannot be found by its name."""
     config = object.__new__(_joined_config(vision, text))
     config.force_fields(**values)
