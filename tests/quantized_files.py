@@ -3,10 +3,12 @@
 import itertools
 import math
 import shutil
+from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from families import CASES
 from support import edit_json
 
 #: It divides no size of the test models, so the last blocks are partial, and a rank's shard starts inside a block.
@@ -90,9 +92,11 @@ def fp8_copy(source, root, scheme):
     return _write_both(source, root, quantized, plain, config)
 
 
-def mxfp4_copy(source, root):
-    """Two copies of a gpt-oss with the same new experts: one in MXFP4 beside bf16, and one in fp32."""
-    generator = torch.Generator().manual_seed(0)
+def mxfp4_copy(root):
+    """Two copies of a gpt-oss with the same experts: one in MXFP4 beside bf16, and one in fp32."""
+    generator, source, case = torch.Generator().manual_seed(0), root / "source", CASES["gpt-oss"]
+    # Three groups of inputs, so that two ranks part in the middle of one.
+    replace(case, settings=case.settings | {"intermediate_size": 96}).build().save_pretrained(source)
     quantized = {key: tensor.bfloat16() for key, tensor in load_file(source / "model.safetensors").items()}
     plain = {key: tensor.float() for key, tensor in quantized.items()}
     for key in [key for key in plain if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:

@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quantized_files import BLOCK, FP8_CONFIGS, fp8_copy, mxfp4_values
+from quantized_files import BLOCK, FP8_CONFIGS, fp8_copy, mxfp4_copy, mxfp4_values
 from sat import AutoModel
+from sat.checkpoint import tensor_files
 from sat.checkpoint.dequantize import Quantization
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.cli import split_main
@@ -44,6 +45,27 @@ def test_a_split_and_an_export_hold_plain_weights(published, tmp_path):
         assert "quantization_config" not in json.loads((folder / "config.json").read_text())
         close(load_file(folder / "model.safetensors"), load_file(plain / "model.safetensors"), 0)
     close(transformers.AutoModelForCausalLM.from_pretrained(folder)(ids()).logits, load(plain)(ids())[0], 1e-4)
+
+
+def test_mxfp4_weights_load_and_split_exactly(tmp_path):
+    import transformers
+
+    quantized, plain = mxfp4_copy(tmp_path)
+    model = load(quantized)
+    same_weights(model, load(plain))
+    close(model(ids())[0], transformers.GptOssForCausalLM.from_pretrained(plain)(ids()).logits, 1e-4)
+    assert not split_main([str(quantized), str(tmp_path / "two"), "--mp", "2"])
+    same_weights(load(tmp_path / "two", dtype="auto"), load(plain, dtype=torch.bfloat16))
+    model.save_pretrained(tmp_path / "export", "hf")
+    assert "quantization_config" not in json.loads((tmp_path / "export/config.json").read_text())
+    close(load_file(tmp_path / "export/model.safetensors"), load_file(plain / "model.safetensors"), 0)
+
+
+def test_a_files_header_is_parsed_once_however_many_tensors_are_read(published, monkeypatch):
+    opened, safe_open = [], tensor_files.safe_open
+    monkeypatch.setattr(tensor_files, "safe_open", lambda *arguments: opened.append(1) or safe_open(*arguments))
+    load(published("mixtral"))
+    assert len(opened) == 1
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])

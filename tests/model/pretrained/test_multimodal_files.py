@@ -11,12 +11,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import sat.model
+from families import FAMILIES
 from families.case import LLAMA, VIT
 from sat import AutoModel
 from sat.checkpoint import Multimodal, prediction_layers
 from sat.cli import split_main
 from sat.errors import CheckpointError, DestinationExistsError, SatWarning
 from sat.model import Qwen2Model
+from sat.model.families import FAMILIES as BUILT_IN
 from sat.model.mixins import LoraMixin
 from sat.model.registry import model_registry
 from support import close, differ, edit_json, ids, randomize, same_weights, tree
@@ -161,3 +164,37 @@ def test_peft_runs_our_adapter_on_the_whole_model(folder, tmp_path):
         2e-4,
     )
     close(load(tmp_path / "adapter")(ids())[0], expected, 1e-4)
+
+
+#: Small towers, in the words of each kind of checkpoint.
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+TOWERS = {"gemma3": VIT, "gemma4": VIT | {"num_key_value_heads": 4, "head_dim": 8, "position_embedding_size": 16}}
+TOWERS |= {"qwen3_5": QWEN_TOWER, "qwen3_5_moe": QWEN_TOWER}
+
+
+@pytest.mark.parametrize(
+    ("family", "outer"),
+    [(f, outer) for f in BUILT_IN for outer in f.inside],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+@pytest.mark.quick_cases(1)
+def test_each_built_in_text_model_and_its_adapters_agree_with_the_whole(family, outer, tmp_path):
+    assert getattr(sat.model, family.class_name).hugging_face.model_types == [family.model_type, *family.inside]
+    case = next(case for case in FAMILIES.values() if case.cls.config_class.model_type == family.model_type)
+    config = transformers.AutoConfig.for_model(outer, text_config=dict(case.settings), vision_config=TOWERS[outer])
+    theirs = randomize(transformers.AutoModelForImageTextToText.from_config(config)).eval()
+    theirs.save_pretrained(tmp_path / "whole")
+    with pytest.warns(SatWarning, match="text model alone"):
+        model = load(tmp_path / "whole")
+    close(model(ids())[0], theirs(ids()).logits, 2e-4)
+
+    model.add_mixin("lora", LoraMixin(r=2))
+    randomize(model.train_only("lora"), 5, trainable_only=True).save_mixin("lora", tmp_path / "ours", "peft")
+    close(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")(ids()).logits, model(ids())[0], 5e-4)
+
+    options = peft.LoraConfig(r=2, target_modules=r".*language_model.*\.(q_proj|o_proj)")
+    theirs = randomize(peft.get_peft_model(theirs, options), 5, trainable_only=True).eval()
+    theirs.save_pretrained(tmp_path / "theirs")
+    model = load(tmp_path / "whole")
+    model.load_mixin("lora", tmp_path / "theirs")
+    close(model(ids())[0], theirs(ids()).logits, 5e-4)
