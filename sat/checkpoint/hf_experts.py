@@ -7,6 +7,7 @@ hold three matrices for each expert.
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +22,12 @@ STACKS = {
     "gate_up_proj": {"gate_proj": "dense_h_to_4h_gate", "up_proj": "dense_h_to_4h"},
     "down_proj": {"down_proj": "dense_4h_to_h"},
 }
-_ONE_EXPERT = re.compile(r"(.*\.experts\.)(0|[1-9][0-9]{0,5})\.(gate_proj|up_proj|down_proj)\.weight")
+_ONE_EXPERT = re.compile(r"(.*\.experts\.)(0|[1-9][0-9]{0,5})\.(\w+)\.weight")
+#: For each stack, the usual names of one expert's matrices in a file.
+_MATRICES = {stack: tuple(parts) for stack, parts in STACKS.items()}
 _STACK = re.compile(r"(.*\.experts\.)(gate_up_proj|down_proj)")
+
+Matrices = Mapping[str, tuple[str, ...]]
 
 
 class Stacked(Layout):
@@ -84,13 +89,15 @@ class ExpertsNameMap(NameMap):
 
     #: Whether an export writes a matrix for each expert.
     apart: bool = False
+    #: For each stack, the names of one expert's matrices.
+    matrices: Matrices = dataclasses.field(default_factory=_MATRICES.copy)
 
     def to_sat(self, tensors: TensorSource) -> dict[str, LazyTensor]:
-        return super().to_sat(_stack_experts(tensors))
+        return super().to_sat(_stack_experts(tensors, self.matrices))
 
     def to_hf(self, tensors: TensorSource) -> tuple[dict[str, LazyTensor], list[str]]:
         converted, uncovered = super().to_hf(tensors)
-        return _unstack_experts(converted) if self.apart else converted, uncovered
+        return _unstack_experts(converted, self.matrices) if self.apart else converted, uncovered
 
 
 def with_experts(
@@ -100,13 +107,14 @@ def with_experts(
     count: int,
     *,
     apart: bool,
+    matrices: Matrices = _MATRICES,
     transposed: bool = False,
     interleaved: bool = False,
 ) -> NameMap:
     """Return `names` with rules for `count` stacked experts, whose names start with `ours` in sat and `theirs` in HF.
 
-    Both layouts are read, and `apart` says whether an export writes a matrix for each expert. The other options are
-    those of `Stacked`.
+    Both layouts are read, and `apart` says whether an export writes a matrix for each expert. `matrices` has their
+    names, if they are not the usual ones. The other options are those of `Stacked`.
     """
     rules = dict(names.rules)
     for stack, parts in STACKS.items():
@@ -120,25 +128,27 @@ def with_experts(
             )
             rules[tuple(ours + name + ending for name in parts.values())] = layout
     fields: dict[str, Any] = {field.name: getattr(names, field.name) for field in dataclasses.fields(names)}
-    fields.update(rules=rules, apart=apart)
+    fields.update(rules=rules, apart=apart, matrices=matrices)
     return ExpertsNameMap(**fields)
 
 
-def _stack_experts(tensors: TensorSource) -> dict[str, LazyTensor]:
+def _stack_experts(tensors: TensorSource, names: Matrices) -> dict[str, LazyTensor]:
     """Replace the matrices of single experts by the stacks that they make up."""
     result: dict[str, LazyTensor] = {}
+    stack_of = {part: stack for stack, parts in names.items() for part in parts}
     last_expert: dict[tuple[str, str], int] = {}
     for name, tensor in tensors.items():
         match = _ONE_EXPERT.fullmatch(name)
-        stack = "down_proj" if name.endswith("down_proj.weight") else "gate_up_proj"
-        if match is None or match[1] + stack in tensors:  # if a file has both forms, the loader reports one
+        stack = stack_of.get(match[3]) if match else None
+        # If a file has both forms, the loader reports one.
+        if match is None or stack is None or match[1] + stack in tensors:
             result[name] = tensor
         else:
             last_expert[match[1], stack] = max(int(match[2]), last_expert.get((match[1], stack), 0))
     for (prefix, stack), last in last_expert.items():
         matrices: Tensors = []
         for expert in range(last + 1):
-            for part in STACKS[stack]:
+            for part in names[stack]:
                 matrices.append(_matrix(tensors, f"{prefix}{expert}.{part}.weight", matrices))
         result[prefix + stack] = _stack(matrices, last + 1)
     return result
@@ -172,7 +182,7 @@ def _stack(matrices: Tensors, experts: int) -> LazyTensor:
     return LazyTensor((experts, parts * rows, width), matrices[0].dtype, fetch)
 
 
-def _unstack_experts(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+def _unstack_experts(tensors: dict[str, LazyTensor], names: Matrices) -> dict[str, LazyTensor]:
     """Replace each stack by the matrices of its experts."""
     result = {}
     for name, tensor in tensors.items():
@@ -180,7 +190,7 @@ def _unstack_experts(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         if match is None:
             result[name] = tensor
             continue
-        parts = STACKS[match[2]]
+        parts = names[match[2]]
         rows = tensor.shape[1] // len(parts)
         for expert in range(tensor.shape[0]):
             for index, part in enumerate(parts):

@@ -131,7 +131,7 @@ class ExpertsLinear(ParallelLinear):
 
     Under tensor parallelism every rank has a shard of every expert: of its outputs, or of its inputs with
     `shard_inputs`. The layer itself sends nothing between the ranks. Its caller sums the input's gradient or the
-    partial outputs, once for all the experts.
+    partial outputs, once for all the experts. The routes choose the matmul, so `product` has no effect.
     """
 
     cacheable = supports_packing = True

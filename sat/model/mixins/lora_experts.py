@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import torch
+import torch.nn.functional as F
 
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import innermost
@@ -32,6 +33,9 @@ class LoraExperts(LoraLinear):
             lora_b = copy_to_model_parallel_region(lora_b, group)
         else:
             lora_a = copy_to_model_parallel_region(lora_a, group)
+        if x.is_cuda and (extra := -self.r % 8):  # CUDA's grouped matmul needs rows of whole multiples of 16 bytes
+            lora_a = F.pad(lora_a.unflatten(0, (-1, self.r)), (0, 0, 0, extra)).flatten(0, 1)
+            lora_b = F.pad(lora_b, (0, extra))
         update = routes.multiply(routes.multiply(dropped, lora_a), lora_b)
         if self.magnitude is None:
             return output.add(update, alpha=self.scaling)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from sat.errors import ConfigError, MixinError
 from sat.model.edits import Editor
-from sat.model.layers import MLP
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import checked_layers, find, innermost, is_named, linear_layers
 from sat.model.ownership import is_quantized
@@ -69,7 +68,8 @@ class SerializedLinearMixin(BaseMixin):
             if not is_quantized(layer):  # a quantized layer already computes in slices
                 edit.set(layer, "product", self.product)
         modules = (module for leaf in edit.model.leaf_models() for module in leaf.transformer.modules())
-        for mlp in (module for module in modules if isinstance(module, MLP)):
+        # The default MLP has a runner, and so have stacked experts.
+        for mlp in (module for module in modules if hasattr(module, "runner")):
             if all(id(innermost(layer)) in chosen for layer in linear_layers(mlp).values()):
                 edit.set(mlp, "runner", SlicedRun(self.product.factor))
 

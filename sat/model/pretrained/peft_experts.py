@@ -100,7 +100,8 @@ def _stacks(model: HookedModel) -> list[_Stack]:
         for ours, layout in rules:
             if ours[0].endswith(".weight"):
                 parts = [[module_of(name.format(i=i))] for name in ours]
-                stacks.append(_Stack(layout.names[0].format(i=i), layout.experts, parts, layout.interleaved))
+                name = names.live_name(layout.names[0].format(i=i))
+                stacks.append(_Stack(name, layout.experts, parts, layout.interleaved))
         for name, patterns in names.stacks.items():
             count = model.config.num_experts
             parts = [[_sat_layer(names, pattern.format(i=i, e=e)) for e in range(count)] for pattern in patterns]

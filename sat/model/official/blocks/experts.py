@@ -51,22 +51,33 @@ class Experts(_GatedMLP):
         self.dense_h_to_4h = build.expert_columns(self, "dense_h_to_4h", count, hidden, width)
         self.dense_h_to_4h_gate = build.expert_columns(self, "dense_h_to_4h_gate", count, hidden, width)
         self.dense_4h_to_h = build.expert_rows(self, "dense_4h_to_h", count, width)
+        #: A mixin may set this to run the experts on some of the tokens at a time, as it may for the default MLP.
+        self.runner: Callable[..., Tensor] | None = None
 
     def forward(self, hidden_states: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """Run each token of [..., hidden] through its `chosen` experts, and sum the results by their `weights`.
 
         Both are [tokens, experts for a token], as `routing_forward` returns them.
         """
-        group = self.parallel_group
-        routes = Routes.of(copy_to_model_parallel_region(weights, group), chosen, self.count)
-        rows = routes.dispatch(copy_to_model_parallel_region(hidden_states.flatten(0, -2), group))
-        mixed = routes.combine(self._project(rows, routes)).to(hidden_states.dtype)
-        return reduce_from_model_parallel_region(mixed, group).view_as(hidden_states)
+        tokens = hidden_states.flatten(0, -2)
+        if self.runner is None:
+            return self._mix(tokens, weights, chosen).view_as(hidden_states)
+
+        def mix_some(indices: Tensor) -> Tensor:
+            return self._mix(*(tensor[indices[:, 0]] for tensor in (tokens, weights, chosen)))
+
+        return self.runner(mix_some, torch.arange(len(tokens), device=tokens.device)[:, None]).view_as(hidden_states)
 
     def run_one(self, hidden_states: Tensor, expert: SingleExpert) -> Tensor:
         """Run all the tokens of [..., hidden] through one expert."""
         output = self._project(copy_to_model_parallel_region(hidden_states, self.parallel_group), expert)
         return reduce_from_model_parallel_region(output, self.parallel_group)
+
+    def _mix(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        group = self.parallel_group
+        routes = Routes.of(copy_to_model_parallel_region(weights, group), chosen, self.count)
+        rows = routes.dispatch(copy_to_model_parallel_region(tokens, group))
+        return reduce_from_model_parallel_region(routes.combine(self._project(rows, routes)).to(tokens.dtype), group)
 
     def _project(self, rows: Tensor, routes: Routes | SingleExpert) -> Tensor:
         inner = self.activate(self.dense_h_to_4h_gate(rows, routes), self.dense_h_to_4h(rows, routes))
@@ -126,8 +137,7 @@ class MixtureOfExperts(RoutedFeedForward):
         if self.hooks.get("mlp_forward") is None:
             output = self.experts(hidden_states, weights, chosen)
         else:
-            matrices: dict[int, Any] | None = None if torch.compiler.is_compiling() else {}
-            output = self.mix_one_by_one(hidden_states, weights, chosen, kw_args | {"expert_matrices": matrices})
+            output = self.mix_one_by_one(hidden_states, weights, chosen, kw_args)
         if self.shared_expert is not None:
             tokens = hidden_states.flatten(0, -2)
             shared = self.through_hooks(tokens, kw_args | {"expert_id": self.num_experts})
@@ -135,6 +145,11 @@ class MixtureOfExperts(RoutedFeedForward):
                 shared = shared * apply_in_own_type(self.shared_expert_gate, tokens).sigmoid()
             output = output + shared.view_as(output).to(output.dtype)
         return self.dropout(output) if self.training else output
+
+    def mix_one_by_one(self, hidden_states: Tensor, weights: Tensor, chosen: Tensor, kw_args: dict[str, Any]) -> Tensor:
+        """Run the experts through the `mlp_forward` hooks. They share the `matrices` of `SingleExpert` by a keyword."""
+        matrices: dict[int, Any] | None = None if torch.compiler.is_compiling() else {}
+        return super().mix_one_by_one(hidden_states, weights, chosen, kw_args | {"expert_matrices": matrices})
 
     def compute(self, hidden_states: Tensor, expert_id: int = 0, **kw_args: Any) -> Tensor:
         """Apply one expert to hidden states [..., hidden], without running any hook."""

@@ -65,13 +65,13 @@ def experts_spec(spec: LayerSpec, gated: Gated | None = None) -> LayerSpec:
 
 def experts_names(
     names: NameMap,
-    config: ExpertsConfig,
+    config: Any,
     *,
     shared: str = "shared_experts",
     router: str = "gate",
     block: str = "model.layers.{i}.mlp.",
     apart: bool = True,
-    **layout: bool,
+    **layout: Any,
 ) -> NameMap:
     """Return `names` with the rules for a `MixtureOfExperts`, and for a router that is the mixin "router".
 
