@@ -271,14 +271,6 @@ class BaseModel(HookedModel, metaclass=MetaModel):
     # Settings
 
     @classmethod
-    def class_for(cls, config: Mapping[str, Any]) -> Any:
-        """Return the class that loads a checkpoint with this config, which is in sat's format or Hugging Face's.
-
-        Override this if the config chooses a subclass, as LLaVA's does by naming the family of its text model.
-        """
-        return cls
-
-    @classmethod
     def get_args(cls, **overrides: Any) -> argparse.Namespace:
         """Return this class's default settings as a Namespace, with `overrides` applied. Unknown keys are kept."""
         defaults = cls.config_class.flag_defaults() | settings.declared_defaults(cls)

@@ -200,6 +200,14 @@ class HookedModel(ThreadModeModule):
             raise InputError(f"{type(self).__name__} does not predict the next token. Call the model for its output.")
 
     @classmethod
+    def class_for(cls, config: Mapping[str, Any]) -> Any:
+        """Return the class that loads a checkpoint with this config, which is in sat's format or Hugging Face's.
+
+        Override this if the config chooses a subclass, as LLaVA's does by naming the family of its text model.
+        """
+        return cls
+
+    @classmethod
     def add_model_specific_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Add this class's own command-line flags to `parser`. Checkpoints store the settings declared here."""
         return cls.config_class.add_flags(parser, skip=TransformerConfig.flag_names())

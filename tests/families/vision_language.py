@@ -57,7 +57,12 @@ def llava(text, tower, vision=None, **settings):
 
 QWEN = LLAMA | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
 FAMILIES = {
-    "siglip": Case("SiglipModel", "clip", {"vision_config": VIT, "text_config": SIGLIP_TEXT}),
+    "siglip": Case(
+        "SiglipModel",
+        "clip",
+        {"vision_config": VIT, "text_config": SIGLIP_TEXT},
+        peft_cannot_hold=("logit_", "pooling.pro"),
+    ),
     "idefics3": idefics3("Idefics3"),
     "smolvlm": idefics3("SmolVLM", vision={"image_size": 26}, scale_factor=3, tie_word_embeddings=True),
     "llava": llava(LLAMA | {"model_type": "llama"}, "clip"),

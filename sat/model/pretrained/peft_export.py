@@ -15,6 +15,7 @@ from sat.checkpoint.hf_names import Counterparts, Either, NameMap, Transpose
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, listing, warn
 from sat.model.core import HookedModel
+from sat.model.image_tokens import image_mixin_of
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import plain_path
 from sat.model.pretrained import adapter_tokens, hf_export, peft_experts, peft_multimodal
@@ -173,7 +174,7 @@ def _task(model: HookedModel, score: str | None) -> dict[str, Any]:
     head = getattr(model.config, "task_head", None)
     if score is not None:
         return {"task_type": "SEQ_CLS"}
-    if model.predicts_tokens:
+    if model.predicts_tokens and image_mixin_of(model) is None:  # no task type of PEFT loads a model for images
         return {"task_type": "SEQ_2_SEQ_LM" if model.part_names else "CAUSAL_LM"}
     if head in _TASK_TYPES:
         return {"task_type": _TASK_TYPES[head]}

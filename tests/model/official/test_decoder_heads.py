@@ -24,7 +24,7 @@ NAMES = {0: "no", 1: "so", 2: "yes"}
 
 
 def decoders_with(auto_class):
-    cases = {name: case for name, case in FAMILIES.items() if case.kind == "decoder"}
+    cases = {name: case for name, case in FAMILIES.items() if case.kind == "decoder" and "image" not in case.inputs()}
     return [name for name, case in cases.items() if case.cls.config_class in auto_class._model_mapping]
 
 

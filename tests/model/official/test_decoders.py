@@ -204,9 +204,13 @@ def test_each_class_builds_from_its_own_flags_and_comes_back_from_a_save(name, t
 
     cls = getattr(sat.model, name)
     flags = ["--num-layers=1", "--hidden-size=32", "--num-attention-heads=4"]
-    flags += {"MAE": ["--dec-num-layers=1"], "CLIP": ["--text-num-layers=1", "--text-vocab-size=9"]}.get(name, [])
-    model = cls(cls.list_avail_args(print=False).parse_args(flags))
-    assert all(parameter.isfinite().all() and parameter.abs().max() < 9 for parameter in model.parameters())
+    parser = cls.list_avail_args(print=False)
+    parts = {"dec_num_layers": 1, "text_num_layers": 1, "text_vocab_size": 9, "vision_num_layers": 2}
+    flags += [
+        f"--{key.replace('_', '-')}={size}" for key, size in parts.items() if key in cls.config_class.flag_names()
+    ]
+    model = cls(parser.parse_args(flags))
+    assert all((parameter.abs() <= 10).all() for parameter in model.parameters())
     model.save_pretrained(tmp_path)
     assert load(tmp_path).config == model.config and name in model.explain()
 

@@ -27,6 +27,7 @@ VISION = "mixins.vision."
 _DEFAULT_TEXT_MODEL = "llama"
 #: Options that belong to the text family's own head, each with its value for "off". The whole model has a plain head.
 _HEAD_OPTIONS = {"architectures": None, "final_logit_softcapping": None, "logits_scaling": 1.0}
+_HEADS = ("lm_head", "embed_out")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -124,6 +125,8 @@ class VisionLanguageFormat:
             raise ConfigError(str(error)) from None
 
     def _write_text(self, inner: HuggingFaceFormat, config: Any) -> dict[str, Any]:
+        if getattr(config, "task_head", "causal_lm") != "causal_lm":
+            raise CheckpointError(f"transformers' {self.architecture} has no other task_head. Use another format.")
         content = inner.write_config(config)
         del content["architectures"]
         outer = {key: content[key] for key in _TOKENS if content.get(key) is not None}
@@ -135,7 +138,8 @@ class VisionLanguageFormat:
         def move(name: str) -> str:
             if name.startswith(names.prefix):
                 return f"{self.backbone}.{name.removeprefix(names.prefix)}"
-            return ".".join([self.head, *name.split(".")[1:]])
+            module, dot, rest = name.partition(".")
+            return self.head + dot + rest if module in _HEADS else name
 
         return dataclasses.replace(
             names,
@@ -246,6 +250,8 @@ def _joined_class(written: Any, model_type: str) -> Any:
     else:  # a user's subclass, which an export must still be able to tell from the family
         bases = (written, _joined_class(family, model_type))
     joined = type(written)(written.__name__, bases, namespace)
+    if "hugging_face" in namespace:  # the text family's base class has added its classifiers, which this one lacks
+        joined.hugging_face = namespace["hugging_face"]
     model_registry.register(written)  # making the subclass has registered that under the same name
     return joined
 
