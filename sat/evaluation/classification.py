@@ -14,7 +14,7 @@ from sat.evaluation.results import AccuracyResult
 from sat.evaluation.running import RunOptions, check_no_nan, check_positive, check_vocabulary, device_of, run_batches
 from sat.model.base_model import BaseModel
 from sat.model.mixins import ScoreHeadMixin
-from sat.model.official.vit_model import PatchConfig, ViTConfig
+from sat.model.official.vit_model import PatchConfig, ViTConfig, ViTModel
 from sat.model.settings import live_config
 
 
@@ -123,7 +123,8 @@ def image_accuracy(
             "This model has no image processor, so it cannot read images. Put its preprocessor_config.json in the "
             "model's folder, or set model.image_processor."
         )
-    names, size = class_names(model, label_names), cast(tuple[int, int], config.image_size)
+    names = class_names(model, label_names)
+    size = model.input_size() if isinstance(model, ViTModel) else cast(tuple[int, int], config.image_size)
     names = label_names or distinct_names(names)
     # Bad images are refused below. With on_bad="error", the message would suggest a setting that only training has.
     samples = image_samples(source, processor=processor, size=size, label_names=names, on_bad="skip")

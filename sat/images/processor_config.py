@@ -37,13 +37,14 @@ _DEFAULTS = {
     "ViTImageProcessor": _VIT,
     "DeiTImageProcessor": _CROPPING | {"size": 256},
     "CLIPImageProcessor": _CLIP,
+    "BitImageProcessor": _CLIP,
     "SiglipImageProcessor": _VIT | {"resample": 3, "default_to_square": False, "size": [224, 224]},
     "LlavaImageProcessor": _CLIP | {"do_pad": False},
     "Idefics3ImageProcessor": _TILING,
     "SmolVLMImageProcessor": _TILING,
 }
 _FAMILIES = {"vit": "ViT", "vitmae": "ViT", "mae": "ViT", "deit": "DeiT", "clip": "CLIP", "clipvision": "CLIP"}
-_FAMILIES |= {"siglip": "Siglip", "llava": "Llava", "idefics3": "Idefics3", "smolvlm": "SmolVLM"}
+_FAMILIES |= {"siglip": "Siglip", "llava": "Llava", "idefics3": "Idefics3", "smolvlm": "SmolVLM", "dinov2": "Bit"}
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type")
 # These settings have no effect in sat, which always converts to RGB and always returns a batch of tensors.
 _IGNORED_KEYS = {*_CLASS_KEYS, "processor_class", "do_convert_rgb", "return_tensors", "disable_grouping", "device"}

@@ -98,7 +98,7 @@ class _BiasedHeadMixin(LMHeadMixin):
     def __init__(self, vocab_size: int, hidden_size: int, **options: Any) -> None:
         super().__init__(vocab_size, hidden_size, **options)
         self.lm_head = VocabParallelHead(hidden_size, vocab_size, bias=True, skip_init=True)
-        self.lm_head.bias.requires_grad_(False)
+        self.lm_head.get_parameter("bias").requires_grad_(False)
 
 
 class _OneRow(Layout):
@@ -219,7 +219,7 @@ class BartModel(EncoderDecoderModel):
 
     cacheable = True
     config: BartConfig
-    config_class = BartConfig
+    config_class: ClassVar[type[EncoderDecoderConfig]] = BartConfig
     architecture_defaults: ClassVar[Mapping[str, Any]] = {"hidden_act": "gelu"}
     hugging_face = _FORMAT
     head_settings, head_prefix = ("task_head", "num_labels"), "decoder." + HEAD_PREFIX

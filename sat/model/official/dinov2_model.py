@@ -180,6 +180,11 @@ class Dinov2Model(ViTModel):
         if config.use_mask_token:
             self.add_mixin("mask-token", _MaskTokenMixin(config.hidden_size))
 
+    def input_size(self) -> Any:
+        """Return the size that the image processor crops to. The published models run at 224, with a table for 518."""
+        crop = None if self.image_processor is None else self.image_processor.steps().crop
+        return crop or super().input_size()
+
     def _head(self, config: Any) -> BaseMixin:
         if config.task_head == "none":
             return _FeaturesMixin()

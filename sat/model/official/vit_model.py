@@ -209,6 +209,10 @@ class ViTModel(TaskModel):
             attention_mask = None  # full attention: an image's `position_ids` must not be read as packed documents
         return super().forward(input_ids, position_ids, attention_mask, **kw_args)
 
+    def input_size(self) -> Any:
+        """Return the height and width that training and evaluation give to images: those of the position table."""
+        return vars(self.transformer)["property"].image_size
+
     def current_config(self) -> TransformerConfig:
         """Return the config with the image size that the position table has now, since `reinit` can resize it."""
         return dataclasses.replace(self.config, image_size=vars(self.transformer)["property"].image_size)

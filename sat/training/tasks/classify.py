@@ -16,6 +16,7 @@ from sat.errors import ConfigError, DataError, listing
 from sat.model.base_model import BaseModel
 from sat.model.loss import IGNORED
 from sat.model.mixins import ScoreHeadMixin
+from sat.model.mixins.targets import innermost
 from sat.model.official.mae_model import MAE
 from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.pretrained.reader import StoredCheckpoint
@@ -348,8 +349,9 @@ def _check_is_vit(cls: type[BaseModel]) -> None:
 class ProbeTask(ImageClassifyTask):
     """A linear probe: only the head trains, on the standardised features of a frozen ViT.
 
-    The features are the hidden states of the leading tokens before the final norm. Without `augment` they never change,
-    so each image's are computed once.
+    The features are the normalised hidden states of the leading tokens, before the final norm's weight and bias. For a
+    head that also reads the mean of the patches, as DINOv2's does, that comes last. Without `augment` the features
+    never change, so each image's are computed once.
     """
 
     resume_settings = ("probe",)
@@ -384,10 +386,16 @@ class ProbeTask(ImageClassifyTask):
 
     def _encode(self, model: Any, pixels: torch.Tensor) -> torch.Tensor:
         last_layer = model(self.processor.normalize(pixels), output_hidden_states=True)[-1]
-        return last_layer["hidden_states"][:, : max(1, model.config.pre_len)].to("cpu", copy=True)
+        norm, leading = model.transformer.final_layernorm, max(1, model.config.pre_len)
+        hidden = F.layer_norm(last_layer["hidden_states"], norm.normalized_shape, eps=norm.eps)
+        features = hidden[:, :leading]
+        if innermost(model.mixins["cls"].classifier).in_features > hidden.size(-1):
+            features = torch.cat([features, hidden[:, leading:].mean(1, keepdim=True)], 1)
+        return features.to("cpu", copy=True)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        return model.transformer.head(model.transformer.final_layernorm(batch["features"]), {})
+        norm = model.transformer.final_layernorm
+        return model.transformer.head(batch["features"] * norm.weight + norm.bias, {})
 
     def reached(self, step: int) -> None:
         if step == 0:
@@ -406,7 +414,8 @@ class ProbeTask(ImageClassifyTask):
         ):
             prepared = self.prepare_batch(batch.data)
             own.append(prepared["features"][prepared["real"], 0])
-        features = norm(torch.cat(layout.data.gather_objects(torch.cat(own))).to(norm.weight)).float()
+        normalised = torch.cat(layout.data.gather_objects(torch.cat(own))).to(norm.weight)
+        features = (normalised * norm.weight + norm.bias).float()
         variance, mean = torch.var_mean(features, 0, correction=0)
         std = (variance + 1e-6).sqrt()
         copy_on_write.overwrite(norm.weight, norm.weight / std)
@@ -414,5 +423,6 @@ class ProbeTask(ImageClassifyTask):
         for layer in self._model.mixins["cls"].children():
             if isinstance(layer, torch.nn.Linear):  # compensate, so that a head which was loaded gives the same logits
                 copy_on_write.unshare(layer.bias)
-                layer.bias.add_(layer.weight @ mean)
-                layer.weight.mul_(std)
+                tokens = layer.in_features // len(mean)
+                layer.bias.add_(layer.weight @ mean.repeat(tokens))
+                layer.weight.mul_(std.repeat(tokens))

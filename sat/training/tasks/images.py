@@ -11,6 +11,7 @@ from sat.errors import ConfigError, warn
 from sat.images import ImageProcessor
 from sat.model.base_model import BaseModel
 from sat.model.official.blocks.embeddings import sequence_of
+from sat.model.official.vit_model import ViTModel
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.training.config import ImageConfig, TrainConfig
 from sat.training.task import Task
@@ -38,7 +39,8 @@ class ImageTask(Task):
 
     def set_up_processor(self, model: Any) -> None:
         """Take the model's image processor, or give it one with ImageNet's statistics. It is saved with the model."""
-        self.size = sequence_of(model.leaf_models()[0]).image_size
+        encoder = model.leaf_models()[0]
+        self.size = encoder.input_size() if isinstance(encoder, ViTModel) else sequence_of(encoder).image_size
         channels = model.config.in_channels
         if channels not in (1, 3):
             raise ConfigError(f"Images are read with 1 channel or 3, but the model's in_channels is {channels}.")
@@ -104,6 +106,8 @@ def load_at_image_size(changes: dict[str, Any], load: Callable[[dict[str, Any]],
         for leaf in model.leaf_models():
             sequence = dataclasses.replace(sequence_of(leaf), image_size=changes["image_size"])
             leaf.get_mixin("pos_embedding").reinit(property=sequence)
+        if model.image_processor is not None:
+            model.image_processor = model.image_processor.resized(sequence.image_size)
     return model
 
 
