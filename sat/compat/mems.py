@@ -321,7 +321,8 @@ def _why_not_cacheable(entries: list[Tensor | None], new_tokens: int) -> str | N
         if entry is None:
             return (
                 f"Layer {layer} reports no mem_kv. A hook that replaces attention must call "
-                "self.transformer.hooks['attention_fn'] once and pass **kw_args on."
+                "self.transformer.hooks['attention_fn'] once and pass **kw_args on. If the layer is a recurrence "
+                "or a convolution, use model.generate, whose cache can hold its state."
             )
         if entry.size(1) != new_tokens:
             return (

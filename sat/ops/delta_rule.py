@@ -23,23 +23,32 @@ __all__ = ["chunked_delta_rule", "delta_rule_step"]
 
 
 def delta_rule_step(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    *,
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Run the rule for one position, and return the output [batch, heads, value size] and the new state.
+    """Run the rule for one position, and return the output, which is like `value`, and the new state.
 
-    The arguments are those of `chunked_delta_rule`, without the dimension of the length.
+    The arguments are those of `chunked_delta_rule`, with a length of 1. With `in_place`, the new state may overwrite
+    `state`, which is faster but allows no gradients.
     """
-    _check_shapes(query, key, value, log_decay, beta, state, "batch")
-    dtype = value.dtype
-    query, key, value, log_decay, beta, state = _prepared(query, key, value, log_decay, beta, state)
+    _check_shapes(query, key, value, log_decay, beta, state)
+    if value.size(1) != 1:
+        raise InputError(f"delta_rule_step takes one position, but got {value.size(1)}. Use chunked_delta_rule.")
+    like, count = value, len(value) * value.size(2)
+    *inputs, state = _prepared(query, key, value, log_decay, beta, state)
+    query, key, value, log_decay, beta = (x.reshape(count, 1, -1) for x in inputs)
     with _without_autocast(value):
-        decayed = state * log_decay.exp()[..., None, None]
-        change = beta[..., None, None] * (value[..., None, :] - key[..., None, :] @ decayed)
-        if decayed.requires_grad or change.requires_grad:
-            state = torch.addcmul(decayed, key[..., None], change)
-        else:
-            state = decayed.addcmul_(key[..., None], change)
-        return (query[..., None, :] @ state).squeeze(-2).to(dtype), state
+        matrices, decay = state.flatten(0, 1), log_decay.exp()
+        matrices = matrices.mul_(decay) if in_place else matrices * decay
+        change = beta * torch.baddbmm(value, key, matrices, alpha=-1)
+        matrices = matrices.addcmul_(key.mT, change) if in_place else matrices.addcmul(key.mT, change)
+        return torch.bmm(query, matrices).view_as(like).to(like.dtype), matrices.view_as(state)
 
 
 def chunked_delta_rule(
@@ -64,7 +73,7 @@ def chunked_delta_rule(
             is, as padding must.
         state: [batch, heads, key size, value size], as an earlier call returned it. None stands for zeros.
     """
-    _check_shapes(query, key, value, log_decay, beta, state, "batch, length")
+    _check_shapes(query, key, value, log_decay, beta, state)
     if chunk_size < 1 or value.size(1) < 1:
         raise InputError(
             f"The length and chunk_size must be at least 1, but they are {value.size(1)} and {chunk_size}."
@@ -125,7 +134,7 @@ def _prepared(
         query, key = query.repeat_interleave(group, -2), key.repeat_interleave(group, -2)
     if state is None:
         state = value.new_zeros(len(value), value.size(-2), key.size(-1), value.size(-1), dtype=dtype)
-    return [x.to(dtype) for x in (query, key, value, log_decay, beta, state)]
+    return [x if x.dtype is dtype else x.to(dtype) for x in (query, key, value, log_decay, beta, state)]
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
@@ -135,11 +144,11 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
 
 
 def _check_shapes(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None, leading: str
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> None:
-    """Raise unless the shapes fit. `leading` names the dimensions before the heads. Many wrong ones would broadcast."""
+    """Raise unless the shapes fit, since many wrong ones would broadcast."""
     fits = (
-        value.dim() == leading.count(",") + 3
+        value.dim() == 4
         and query.shape == key.shape
         and key.shape[:-2] == value.shape[:-2]
         and value.size(-2) % key.size(-2) == 0
@@ -150,7 +159,7 @@ def _check_shapes(
         given = {"query": query, "key": key, "value": value, "log_decay": log_decay, "beta": beta, "state": state}
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items() if x is not None)
         raise InputError(
-            f"The delta rule got {shapes}. It needs query and key as [{leading}, key heads, key size], value as "
-            f"[{leading}, heads, value size], log_decay and beta as [{leading}, heads], and state as "
+            f"The delta rule got {shapes}. It needs query and key as [batch, length, key heads, key size], value as "
+            "[batch, length, heads, value size], log_decay and beta as [batch, length, heads], and state as "
             "[batch, heads, key size, value size]. The key heads must divide the heads."
         )

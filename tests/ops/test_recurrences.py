@@ -34,10 +34,10 @@ def written_out(query, key, value, log_decay, beta, state):
 def step_by_step(*inputs):
     *sequences, state = inputs
     outputs = []
-    for position in zip(*(x.unbind(1) for x in sequences), strict=True):
+    for position in zip(*(x.split(1, 1) for x in sequences), strict=True):
         output, state = delta_rule_step(*position, state)
         outputs.append(output)
-    return torch.stack(outputs, 1), state
+    return torch.cat(outputs, 1), state
 
 
 def with_gradients(function, inputs):
@@ -54,6 +54,13 @@ def test_the_delta_rule_equals_the_recurrence_in_values_and_gradients(form, leng
     close(with_gradients(form, inputs), expected, 1e-10)
     close(list(form(*inputs)), expected[:2], 1e-10)
     close(inputs, before, 0)
+
+
+def test_a_step_in_place_gives_the_same_and_reuses_the_state():
+    inputs = delta_inputs(1)
+    expected, found = written_out(*inputs), delta_rule_step(*inputs, in_place=True)
+    close(found, expected, 1e-10)
+    assert found[1].data_ptr() == inputs[-1].data_ptr()
 
 
 @pytest.mark.parametrize("chunk_size", [1, 3, 8, 100])
@@ -114,7 +121,7 @@ def test_shapes_that_would_broadcast_are_refused():
     query, key, value, log_decay, beta, state = delta_inputs(4)
     with pytest.raises(InputError, match=r"beta \[2, 4, 1\].*\[batch, length, heads\]"):
         chunked_delta_rule(query, key, value, log_decay, beta[..., :1], state)
-    with pytest.raises(InputError, match=r"value as \[batch, heads, value size\]"):
+    with pytest.raises(InputError, match="one position, but got 4"):
         delta_rule_step(query, key, value, log_decay, beta)
     with pytest.raises(InputError, match="chunk_size"):
         chunked_delta_rule(query, key, value, log_decay, beta, chunk_size=0)

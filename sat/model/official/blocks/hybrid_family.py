@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sat.config import TransformerConfig, setting
+from sat.config import Config, setting
 from sat.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
-class HybridConfig(TransformerConfig):
-    """Says which layers attend."""
+class HybridConfig(Config):
+    """Says which layers attend. List it before a `TransformerConfig` among a config's base classes."""
 
     attention_layers: tuple[int, ...] | None = setting(None, "the layers that attend (default: every fourth)")
 
@@ -25,7 +25,9 @@ class HybridConfig(TransformerConfig):
     @property
     def head_sizes(self) -> list[int | None]:
         """Each layer's attention head size, or None for a layer without attention, as `QKNormMixin` takes them."""
-        return [self.head_size if self.attends(layer) else None for layer in range(self.num_layers)]
+        config: Any = self
+        return [config.head_size if self.attends(layer) else None for layer in range(config.num_layers)]
 
     def spelt_out(self) -> dict[str, Any]:
-        return super().spelt_out() | {"attention_layers": list(filter(self.attends, range(self.num_layers)))}
+        layers = tuple(layer for layer, size in enumerate(self.head_sizes) if size is not None)
+        return super().spelt_out() | {"attention_layers": layers}  # type: ignore[misc]

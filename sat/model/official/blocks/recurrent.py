@@ -152,14 +152,14 @@ class GatedDeltaNet(TokenMixer):
             starts = documents.diff(dim=1, prepend=documents[:, :1]) != 0
             log_decay = log_decay.masked_fill(starts[..., None], -torch.inf)
 
-        state = layer_state(self, kw_args)
+        state, has_gradients = layer_state(self, kw_args), torch.is_grad_enabled()
+        inputs = (query, key, value, log_decay, beta, state.get("memory"))
         if hidden_states.size(1) == 1:
-            query, key, value, log_decay, beta = (x.squeeze(1) for x in (query, key, value, log_decay, beta))
-            output, memory = delta_rule_step(query, key, value, log_decay, beta, state.get("memory"))
-            output = output[:, None]
+            output, memory = delta_rule_step(*inputs, in_place=not has_gradients)
         else:
-            output, memory = chunked_delta_rule(query, key, value, log_decay, beta, state.get("memory"))
-        state["memory"] = memory.detach()
+            output, memory = chunked_delta_rule(*inputs)
+        # A later step may overwrite it, and this pass's graph must not see that.
+        state["memory"] = memory.detach().clone() if has_gradients else memory
         output = self.out_proj(self._normed(output).flatten(2) * F.silu(gate))
         return self.output_dropout(output) if self.training else output
 
