@@ -46,6 +46,8 @@ SLOW += (
     "cookbook",
     "callbacks",
     "vision-language",
+    "encoders",
+    "embeddings",
 )
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -96,7 +98,7 @@ def run_command(line):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
     if "gpt2" in "".join(blocks(page, "python", "sh")):
         request.getfixturevalue("gpt2_folder")
-    for name in re.findall(r'from_pretrained\("(HuggingFaceTB/[\w.-]+)"', "".join(blocks(page, "python"))):
+    for name in re.findall(r'from_pretrained\("((?:HuggingFaceTB|distilbert|sentence-transformers)/[\w.-]+)"', "".join(blocks(page, "python"))):
         try:
             locate(name)
         except (DownloadError, ModelNotFoundError) as error:
