@@ -156,6 +156,8 @@ class Stepper:
         keywords: dict[str, Any],
         count: int,
     ) -> Prediction:
+        if self.is_architecture_only and not self._needs_all_positions and count < input_ids.size(1):
+            keywords = keywords | {"needed_positions": count}  # an architecture's last layers may skip the others
         return self._run(
             lambda: _predict(self._model, self._needs_all_positions, input_ids, real, cache, keywords, count)
         )

@@ -6,7 +6,7 @@ from sat.ops.cross_layer import shared_keys
 from sat.ops.delta_rule import chunked_delta_rule, delta_rule_step
 from sat.ops.kv_cache import KVCache
 from sat.ops.layernorm import Fp32RMSNorm, LayerNorm, OffsetRMSNorm, RMSNorm, register_norm
-from sat.ops.masks import with_prefix, with_window
+from sat.ops.masks import last_queries, with_prefix, with_window
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.scores import soft_cap
 from sat.ops.serialized import SerializedEmbedding, SerializedLinear
@@ -25,6 +25,7 @@ __all__ = [
     "causal_conv",
     "chunked_delta_rule",
     "delta_rule_step",
+    "last_queries",
     "lazy_bias",
     "register_activation",
     "register_norm",

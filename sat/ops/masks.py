@@ -327,6 +327,14 @@ def last_keys(x: Any, count: int) -> Any:
     return lazy_bias(block, bias.queries, count, *bias.tensors)
 
 
+def last_queries(mask: Tensor, count: int) -> Tensor:
+    """Cut a mask to its last `count` queries. A lazy one stays lazy."""
+    known = described_mask(mask)
+    if known is None:
+        return mask[..., -count:, :]
+    return LazyTensor(DescribedMask(known.spec, count, known.keys, known.dtype, known.device))
+
+
 def _last_of_spec(spec: MaskSpec, count: int) -> MaskSpec:
     real, documents = (None if x is None else x[:, -count:] for x in (spec.real, spec.documents))
     return replace(spec, real=real, documents=documents, layout=None)

@@ -17,8 +17,9 @@ from sat.checkpoint import Concat, Derived, Field, Multimodal, NameMap, Options,
 from sat.checkpoint.hf_experts import with_experts
 from sat.config import setting
 from sat.errors import ConfigError
+from sat.hooks import HOOK_POINTS
 from sat.model.layer_spec import LayerBuilder, LayerSpec
-from sat.model.layers import BaseTransformerLayer, SelfAttention
+from sat.model.layers import MLP, BaseTransformerLayer, SelfAttention
 from sat.model.official.blocks import (
     LayerEmbeddingsMixin,
     MixtureOfExperts,
@@ -32,7 +33,7 @@ from sat.model.official.blocks.hf_fields import LAYER, sliding_rotary_fields, wi
 from sat.model.official.gemma_model import CAUSAL_FIELD, GemmaBase, GemmaConfig, gemma_fields, gemma_names
 from sat.model.official.llama_model import HF_LAYER, llama_format
 from sat.mpu.collectives import copy_to_model_parallel_region, scatter_to_model_parallel_region
-from sat.ops import Fp32RMSNorm, RMSNorm, shared_keys
+from sat.ops import Fp32RMSNorm, RMSNorm, last_queries, shared_keys
 from sat.ops.precision import at_least_fp32
 
 __all__ = ["Gemma4Config", "Gemma4Model"]
@@ -205,14 +206,32 @@ class Gemma4Layer(BaseTransformerLayer):
             self.embedding_gate = build.column(self, "embedding_gate", config.hidden_size, size, bias=False)
             self.embedding_projection = build.row(self, "embedding_projection", size, bias=False)
             self.embedding_norm, self.activation_func = build.norm(), build.activation
+        self.may_skip_positions = config.projections_of(self.layer_id) == "q"
 
     def forward(self, hidden_states: Tensor, mask: Tensor, **kw_args: Any) -> Tensor:
+        """Run the layer. If it makes no keys, nothing reads its output at a prompt's earlier positions: skip them."""
+        count = kw_args.get("needed_positions")
+        if count is None or not (self.may_skip_positions and _is_plain(self.transformer)):
+            return self._with_embedding(hidden_states, mask, kw_args)
+        kw_args["position_ids"] = kw_args["position_ids"][:, -count:]
+        last = self._with_embedding(hidden_states[:, -count:], last_queries(mask, count), kw_args)
+        return torch.cat([hidden_states[:, :-count], last], 1)
+
+    def _with_embedding(self, hidden_states: Tensor, mask: Tensor, kw_args: dict[str, Any]) -> Tensor:
         x = super().forward(hidden_states, mask, **kw_args)
         if self.has_embedding:
-            embedding = scatter_to_model_parallel_region(layer_embedding(kw_args), self.parallel_group)
+            embedding = layer_embedding(kw_args)[:, -x.size(1) :]
+            embedding = scatter_to_model_parallel_region(embedding, self.parallel_group)
             gated = self.activation_func(self.embedding_gate(x)) * embedding
             x = x + self.embedding_norm(self.embedding_projection(gated))
         return x * self.layer_scalar
+
+
+def _is_plain(transformer: Any) -> bool:
+    """Return whether no subclass has changed the layers or hooked them, perhaps to mix positions in another way."""
+    owners = {link.owner for link in transformer.frame.binding.plan.links if HOOK_POINTS[link.point].per_layer}
+    parts = {type(part) for layer in transformer.layers for part in (layer, layer.attention, layer.mlp)}
+    return owners <= {"window", "score-scale", "shared-keys"} and parts == {Gemma4Layer, Gemma4Attention, MLP}
 
 
 # Hugging Face's files

@@ -15,8 +15,9 @@ from sat import AutoModel, BaseMixin, KVCache, non_conflict, pre_cache
 from sat.errors import CheckpointError, ConfigError, InputError, MixinError
 from sat.model import Gemma4Model, Qwen3Model
 from sat.model.official.blocks import SharedKeysMixin
+from sat.model.stepper import Stepper
 from sat.testing import check_mixin
-from support import close, differ, edit_json, gradients, ids, plain_loss, randomize, tiny
+from support import Operations, close, differ, edit_json, gradients, ids, plain_loss, randomize, tiny
 
 GEMMAS = ["gemma2", "gemma3", "gemma4", "gemma4-experts"]
 
@@ -141,6 +142,18 @@ def test_inputs_embeds_need_the_embeddings_of_the_layers_too(published):
     close(model(inputs_embeds=embeddings, per_layer_inputs=rows)[0], model(ids())[0])
     with pytest.raises(InputError, match="per_layer_inputs="):
         model(inputs_embeds=embeddings)
+
+
+@torch.no_grad()
+def test_layers_that_share_keys_run_only_on_the_end_of_a_prompt(published):
+    model, text = load(published("gemma4"), overwrite_args={"max_sequence_length": 700}), ids(2, 600)
+    real = torch.arange(600) >= torch.tensor([[0], [17]])
+    expected = model(text, attention_mask=real)[0][:, -3:]
+    for positions in (3, 600):
+        with Operations() as operations:
+            close(Stepper(model).predict(text, real, KVCache(), {}, 3)[0], expected, 1e-4)
+        assert operations.largest(96) == 2 * positions * 96  # in their MLPs, which are twice as wide
+        model.add_mixin(f"hook-{positions}", WithoutOneLayer(None))  # a user's hook gets every position
 
 
 class WithoutOneLayer(BaseMixin):
