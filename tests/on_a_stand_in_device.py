@@ -3,12 +3,14 @@
 import fake_cuda  # noqa: F401
 import torch
 
-from sat.model import CLIP, MAE, BertModel, T5Model, ViTModel
+from sat.model import CLIP, MAE, BertModel, Idefics3Model, LlavaModel, SigLIP, T5Model, ViTModel
 from sat.model.mixins import ScoreHeadMixin
 from support import close, ids, tiny
 
 text = {"input_ids": ids(), "attention_mask": (torch.arange(9) >= torch.tensor([[3], [0]])).long()}
 image, classes, small = torch.randn(2, 3, 8, 8), torch.tensor([1, 0]), {"image_size": 8, "patch_size": 4}
+tower = small | {"vision_num_layers": 2, "vision_hidden_size": 8, "vision_num_attention_heads": 2, "image_token_id": 1}
+chats = {"input_ids": torch.tensor([[5, 1, 1, 1, 1, 6], [1, 1, 1, 1, 7, 8]]), "image": image}
 decoder = tiny()
 decoder.add_mixin("score", ScoreHeadMixin(32))
 for model, calls in [
@@ -38,6 +40,11 @@ for model, calls in [
         [lambda m: m.loss(image, noise=torch.eye(2, 4))],
     ),
     (tiny(CLIP, text_vocab_size=97, eos_token_id=None, **small), [lambda m: m.loss(**text, image=image)]),
+    (tiny(SigLIP, text_vocab_size=97, text_num_layers=1, **small), [lambda m: m.loss(**text, image=image)]),
+    *(
+        (model, [lambda m: m.loss(**chats), lambda m: m.generate(**chats, max_new_tokens=3)])
+        for model in (tiny(LlavaModel, **tower), tiny(Idefics3Model, scale_factor=1, **tower))
+    ),
 ]:
     expected = [call(model) for call in calls]
     assert model.cuda().device.type == "cuda"

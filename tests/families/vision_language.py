@@ -61,6 +61,7 @@ FAMILIES = {
         "SiglipModel",
         "clip",
         {"vision_config": VIT, "text_config": SIGLIP_TEXT},
+        edit=lambda model: model.logit_scale.fill_(1.5),
         peft_cannot_hold=("logit_", "pooling.pro"),
     ),
     "idefics3": idefics3("Idefics3"),

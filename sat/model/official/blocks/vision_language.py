@@ -143,7 +143,9 @@ class VisionLanguageFormat:
 
         return dataclasses.replace(
             names,
-            rules={ours: layout.renamed(move) for ours, layout in under("", "", names.rules).items()},
+            rules={
+                ours: move(rule) if isinstance(rule, str) else rule.renamed(move) for ours, rule in names.rules.items()
+            },
             prefix="",
             ignored=[*map(move, names.ignored)],
             copies={move(copy): move(original) for copy, original in names.copies.items()},
