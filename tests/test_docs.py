@@ -98,7 +98,10 @@ def run_command(line):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
     if "gpt2" in "".join(blocks(page, "python", "sh")):
         request.getfixturevalue("gpt2_folder")
-    for name in re.findall(r'from_pretrained\("((?:HuggingFaceTB|distilbert|sentence-transformers)/[\w.-]+)"', "".join(blocks(page, "python"))):
+    for name in re.findall(
+        r'from_pretrained\("((?:HuggingFaceTB|distilbert|sentence-transformers)/[\w.-]+)"',
+        "".join(blocks(page, "python")),
+    ):
         try:
             locate(name)
         except (DownloadError, ModelNotFoundError) as error:

@@ -87,6 +87,7 @@ FAMILIES = {
         "seq2seq",
         BART,
         edit=fill_logits_bias,
+        peft_cannot_hold=("lm_head.bias",),  # a buffer in transformers
         harmless=("forced_eos_token_id",),  # it is read from generation_config.json
         lora_all=("attention", "mlp", "cross_attention"),
     ),

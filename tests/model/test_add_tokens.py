@@ -21,6 +21,8 @@ TEXT_MODELS = [
     "qwen3",
     "bert",
     "t5",
+    "bart-scaled",
+    "modernbert",
     "gpt2",
     "roberta-masked",
     "bert-untied",

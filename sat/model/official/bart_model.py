@@ -1,5 +1,6 @@
 """BART: an encoder-decoder with post-norm layers and learnt positions, which writes text or classifies it."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from sat.checkpoint import ACTIVATION_NAMES, Concat, Derived, Field, HuggingFace
 from sat.checkpoint.hf_names import Layout, Rules, Tensors
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.companions import GENERATION_CONFIG
-from sat.config import setting
+from sat.config import TransformerConfig, setting
 from sat.errors import ConfigError, InputError
 from sat.hooks import non_conflict, tokenwise
 from sat.model.mixin import BaseMixin
@@ -23,6 +24,7 @@ from sat.model.official.blocks.task_loss import ProblemType
 from sat.model.official.blocks.text_encoder import span_labels
 from sat.model.official.encoder_decoder_model import EncoderDecoderConfig, EncoderDecoderModel
 from sat.model.output import LabelledOutput, ModelOutput
+from sat.model.ownership import plain_path
 from sat.model.stepper import Stepper
 from sat.mpu.layers import VocabParallelHead
 
@@ -91,13 +93,15 @@ class _EmbeddingMixin(BaseMixin):
 
 
 class _BiasedHeadMixin(LMHeadMixin):
-    """The tied output matrix with `final_logits_bias`. That is a buffer in transformers, so it does not train."""
+    """The output matrix with `final_logits_bias`. That is a buffer in transformers, so it does not train."""
 
     is_backbone = cacheable = supports_packing = supports_parallelism = True
 
     def __init__(self, vocab_size: int, hidden_size: int, **options: Any) -> None:
         super().__init__(vocab_size, hidden_size, **options)
+        weight = self.lm_head.weight
         self.lm_head = VocabParallelHead(hidden_size, vocab_size, bias=True, skip_init=True)
+        self.lm_head.weight = weight
         self.lm_head.get_parameter("bias").requires_grad_(False)
 
 
@@ -232,8 +236,8 @@ class BartModel(EncoderDecoderModel):
             side.add_mixin("embedding", _EmbeddingMixin(scale))
         if config.task_head == "seq2seq_lm":
             head_class = _BiasedHeadMixin if config.final_logits_bias else LMHeadMixin
-            head = head_class.for_model(self.decoder.config, self.decoder.transformer.word_embeddings)
-            self.decoder.add_mixin("lm", head)
+            tied_to = self.decoder.transformer.word_embeddings if config.tie_word_embeddings else None
+            self.decoder.add_mixin("lm", head_class.for_model(self.decoder.config, tied_to))
             return
         self.predicts_tokens = self.decoder.predicts_tokens = False
         answers = config.task_head == "question_answering"
@@ -294,6 +298,14 @@ class BartModel(EncoderDecoderModel):
     ) -> Any:
         """Return the span of `context` that answers `question`, as `BertModel.answer` does."""
         return answering.answer(self, question, context, max_answer_tokens, max_length)
+
+    def current_config(self) -> TransformerConfig:
+        """Return the config as the model now stands. It counts as tied only if the head still shares the table too."""
+        config: Any = super().current_config()
+        weights = {plain_path(name): p for name, p in self.named_parameters(remove_duplicate=False)}
+        table = weights.get("decoder." + WORDS)
+        is_tied = config.tie_word_embeddings and weights.get(_LM_HEAD + ".weight", table) is table
+        return dataclasses.replace(config, tie_word_embeddings=is_tied)
 
     def longest_input(self) -> int:
         """Return the most tokens that the encoder can read."""

@@ -37,13 +37,13 @@ def name_map(model: HookedModel) -> NameMap:
 
 
 def shared_tables(names: NameMap) -> dict[str, str]:
-    """Map the Hugging Face names of the weights that T5 ties to its table `shared` to sat's names.
+    """Map the Hugging Face names of the weights that T5 or BART ties to its table `shared` to sat's names.
 
-    T5's files leave these weights out, but PEFT can give each a copy of its own. `shared` itself is never looked up.
+    Their files leave these weights out, but PEFT can give each a copy of its own. `shared` itself is never looked up.
     """
     tables = {
-        "encoder.embed_tokens.weight": f"encoder.{WORDS}",
-        "decoder.embed_tokens.weight": f"decoder.{WORDS}",
+        names.prefix + "encoder.embed_tokens.weight": f"encoder.{WORDS}",
+        names.prefix + "decoder.embed_tokens.weight": f"decoder.{WORDS}",
         "lm_head.weight": f"decoder.{DEFAULT_HEAD}",
     }
     return {hf_name: sat_name for hf_name, sat_name in tables.items() if hf_name in names.copies}

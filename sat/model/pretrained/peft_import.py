@@ -144,8 +144,8 @@ def from_peft(model: HookedModel, folder: Path) -> ImportedAdapter:
     in_place = {key.replace(".base_layer.", "."): t for key, t in others.items() if key not in copies}
     # A language model takes a score head as a side head. In a classifier it is the model's own.
     score, score_weight = None, None if names.match_hf_name(HF_SCORE) else copies.pop(HF_SCORE, None)
-    if names.copies:  # T5 never looks a word up in this copy
-        copies.pop("shared.weight", None)
+    if names.copies:  # T5 and BART never look a word up in this copy
+        copies.pop(names.prefix + "shared.weight", None)
     carried = _with_tied_names(_to_sat_names(model, slots, in_place, folder), slots)
     saved = _to_sat_names(model, slots, copies, folder)
     if score_weight is not None:

@@ -45,6 +45,8 @@ def trained_in_peft(base, **options):
         ("bert", {"modules_to_save": ["cls", "output.LayerNorm"]}),
         ("t5", {"modules_to_save": ["lm_head"]}),
         ("t5", {"modules_to_save": ["shared"]}),
+        ("bart", {"modules_to_save": ["shared", "lm_head"]}),
+        ("bart", {"modules_to_save": ["embed_tokens"]}),
         ("t5", {"modules_to_save": ["embed_tokens", "relative_attention_bias"]}),
         ("flan-t5", {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("vit", QUERY | {"modules_to_save": ["vit.embeddings", "classifier"]}),
@@ -96,7 +98,7 @@ def test_keys_of_a_compiled_model_load(tmp_path):
         close(model(ids())[0], theirs(ids()).logits, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "t5"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "t5", "bart"])
 def test_saved_embedding_layers_replace_the_bases(name, published, tmp_path):
     case = CASES[name]
     theirs = trained_in_peft(case.cls.from_pretrained(published(name)))
