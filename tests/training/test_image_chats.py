@@ -239,6 +239,7 @@ def test_a_run_logs_the_loss_of_its_images_even_beside_text_that_holds_the_token
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.quick_cases(1)
 def test_a_lora_trains_on_the_text_model_and_runs_in_transformers_and_peft(family, config, folder, tmp_path):
     changes = {"idefics3": {"do_image_splitting": False}, "llava": {"resample": 2}}[family]
     trained = sat.train(config | {"model": str(folder(family)), "image_processor": changes}).eval()
@@ -255,6 +256,16 @@ def test_a_lora_trains_on_the_text_model_and_runs_in_transformers_and_peft(famil
         close(theirs(**inputs).logits, expected, 2e-4)
     for saved in (run, merged, adapter):
         assert AutoModel.from_pretrained(saved)[0].generate(chat) == trained.generate(chat)
+
+
+def test_a_lora_trains_on_a_base_that_stays_in_half_precision(config, folder, tmp_path):
+    shutil.copytree(folder(), tmp_path / "half")
+    their_model(folder()).bfloat16().save_pretrained(tmp_path / "half")
+    config |= {"model": str(tmp_path / "half"), "train_iters": 1}
+    trained = sat.train(config | {"bf16": True})
+    assert trained.get_mixin("vision").projection.weight.dtype is torch.bfloat16
+    sat.train(config | {"save": str(tmp_path / "full")})
+    close(figures(tmp_path / "run")[0]["loss"], figures(tmp_path / "full")[0]["loss"], 1e-2)
 
 
 def test_sat_data_names_the_images_and_shortens_their_tokens(config, tmp_path, capsys):
