@@ -1,4 +1,4 @@
-"""Published weights in sat and in transformers, each with its own tokenizer or image processor. Downloads 4 GB.
+"""Published weights in sat and in transformers, each with its own tokenizer or image processor. Downloads 9 GB.
 
 python benchmarks/agreement.py [--sst2 dev.tsv] [--photos FOLDER] [NAME ...]
 
@@ -7,6 +7,7 @@ It fails if any output differs by more than 1e-3, or any generated text at all.
 
 import argparse
 import csv
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -30,6 +31,15 @@ TASKS = [
     "translate English to French: Where is the station?",
     f"summarize: {' '.join(TEXTS)}",
 ]
+QUESTIONS = ["Where did Marie Curie teach?", "When did she move?", "By how much did prices rise?"]
+ARTICLE = (
+    "The town's old ferry made its last crossing on Sunday, after ninety years on the river. Hundreds of people lined "
+    "both banks to watch it. The council decided in March to retire the boat, because a new bridge two miles upstream "
+    "had taken most of its passengers, and repairs to its hull would have cost more than a million pounds. The "
+    "captain, who has steered it since 1998, said that he would miss the early mornings most. A group of volunteers "
+    "hopes to buy the ferry and turn it into a floating museum. They have until the end of the year to raise the "
+    "money, and have so far collected about a third of it. The council has promised them a mooring free of charge."
+)
 
 
 def load(name):
@@ -86,6 +96,69 @@ def decoder(name, options):
     answer, text = theirs.generate(ids, max_new_tokens=24, do_sample=False), ours.generate(prompt, max_new_tokens=24)
     same = text == tokenizer.decode(answer[0, ids.size(1) :], skip_special_tokens=True)
     return gap(ours(answer)[0], theirs(answer).logits), same, f"{answer.size(1)} tokens: {text[:50]!r}"
+
+
+def answers(name, options):
+    ours, theirs, folder = load(name)
+    tokenizer, questions = transformers.AutoTokenizer.from_pretrained(folder), list(QUESTIONS)
+    contexts = [" ".join(TEXTS)] * len(questions)
+    batch = tokenizer(questions, contexts, padding=True, return_tensors="pt")
+    output = theirs(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])
+    expected = torch.stack([output.start_logits, output.end_logits], -1)
+    found = [answer.text for answer in ours.answer(questions, contexts)]
+    spans = [
+        (batch.token_to_chars(row, first).start, batch.token_to_chars(row, last).end)
+        for row, (first, last) in enumerate(expected.argmax(1).tolist())
+    ]
+    same = found == [contexts[0][start:end] for start, end in spans]
+    far = ours.answer(questions[0], " ".join([TEXTS[1]] * 100 + TEXTS)).text
+    return gap(ours(**ours.tokenizer(questions, contexts))[0], expected), same, f"{found}; after 1,600 tokens {far!r}"
+
+
+def summary(name, options):
+    """The text is written with the checkpoint's own generation settings, on both sides."""
+    ours, theirs, folder = load(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    batch = tokenizer(ARTICLE, return_tensors="pt")
+    written, text = theirs.generate(**batch), ours.generate(ARTICLE)
+    same = text == tokenizer.decode(written[0], skip_special_tokens=True)
+    logits = ours(**ours.tokenizer(ARTICLE), decoder_input_ids=written)[0]
+    return (
+        gap(logits, theirs(**batch, decoder_input_ids=written).logits),
+        same,
+        f"{written.size(1)} tokens: {text[:60]!r}",
+    )
+
+
+def embeddings(name, options):
+    """The other side is sentence-transformers if that is installed, and else its steps for this model, written out."""
+    ours, theirs, folder = load(name)
+    texts = [*TEXTS, *TASKS, "", ARTICLE * 3]
+    if importlib.util.find_spec("sentence_transformers"):
+        from sentence_transformers import SentenceTransformer
+
+        other = "sentence-transformers"
+        expected = SentenceTransformer(str(folder), device="cpu").encode(texts, convert_to_tensor=True)
+    else:
+        tokenizer, other = transformers.AutoTokenizer.from_pretrained(folder), "transformers' normalised mean"
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
+        total = (theirs(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
+        expected = torch.nn.functional.normalize(total)
+    return gap(ours.embed(texts), expected), True, f"{len(texts)} texts, one cut to 256 tokens, against {other}"
+
+
+def image_features(name, options):
+    ours, theirs, folder = load(name)
+    files = sorted(path for path in Path(options.photos or "").rglob("*.JPEG") if options.photos)[::5][:12]
+    images = [Image.open(file) for file in files] or [Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50)]
+    expected = theirs(**transformers.BitImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt"))
+    output = ours(**ours.image_processor(files or images))
+    gaps = [gap(output[0], expected.last_hidden_state), gap(output.heads["pooled"], expected.pooler_output)]
+    for size in ((518, 518), (280, 392)):
+        image = ours.image_processor(images[:1], size=size)["image"]
+        gaps.append(gap(ours(image)[0], theirs(image).last_hidden_state))
+    what = f"{len(files)} photos" if files else "a drawn image"
+    return max(gaps), True, f"{what}, also at 518 x 518 and 280 x 392"
 
 
 def vision(name, options):
@@ -146,6 +219,12 @@ CHECKS = {
     "dslim/bert-base-NER": encoder,
     "distilbert/distilbert-base-uncased": encoder,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": encoder,
+    "FacebookAI/xlm-roberta-base": encoder,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": encoder,
+    "facebook/bart-large-mnli": encoder,
+    "distilbert/distilbert-base-cased-distilled-squad": answers,
+    "sentence-transformers/all-MiniLM-L6-v2": embeddings,
+    "facebook/bart-large-cnn": summary,
     "t5-small": encoder_decoder,
     "google/flan-t5-small": encoder_decoder,
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder,
@@ -153,6 +232,7 @@ CHECKS = {
     "EleutherAI/pythia-70m": decoder,
     "google/vit-base-patch16-224": vision,
     "mae-vit-base": vision,
+    "facebook/dinov2-small": image_features,
     "HuggingFaceTB/SmolVLM-256M-Instruct": image_chat,
 }
 
