@@ -262,8 +262,14 @@ def test_a_lora_trains_on_a_base_that_stays_in_half_precision(config, folder, tm
     shutil.copytree(folder(), tmp_path / "half")
     their_model(folder()).bfloat16().save_pretrained(tmp_path / "half")
     config |= {"model": str(tmp_path / "half"), "train_iters": 1}
-    trained = sat.train(config | {"bf16": True})
-    assert trained.get_mixin("vision").projection.weight.dtype is torch.bfloat16
+    seen = set()
+
+    class NoteTypes(Callback):
+        def on_step_end(self, state):
+            seen.update(p.dtype for p in state.model.get_mixin("vision").parameters() if p.numel())
+
+    sat.train(config | {"bf16": True}, callbacks=[NoteTypes()])
+    assert seen == {torch.bfloat16}
     sat.train(config | {"save": str(tmp_path / "full")})
     close(figures(tmp_path / "run")[0]["loss"], figures(tmp_path / "full")[0]["loss"], 1e-2)
 
