@@ -5,18 +5,27 @@ empty groups, and uses the kernels of `sat.kernels.matmul`. The loop is register
 sees one call whose shapes do not depend on the routing.
 """
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.kernels import matmul
+from sat.kernels import cpu, matmul
 from sat.kernels.memory import empty_result
 
 #: `grouped_mm` needs each row to start at a multiple of this many bytes.
 _ALIGNMENT = 16
+#: A matrix with fewer elements is small: the cost of each call counts, and no special kernel pays.
+_SMALL = 1 << 18
+#: With small matrices and up to this many rows, one call for all dot products is faster than a matmul for each group.
+_MAX_DOT_ROWS = 16
+#: With fewer elements, copying rows costs less than setting up an embedding bag.
+_MIN_BAG = 1 << 16
+_HAS_MKL = torch.backends.mkl.is_available()
 #: The operators read the groups' sizes on the host, which a CUDA graph cannot record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -39,6 +48,17 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return _output(x, weights, ends)
 
 
+def weighted_sum(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+    """Sum `rows` [tokens * k, width] by `weights` [tokens, k] to [tokens, width]. Row i has the weight `order[i]`.
+
+    Each token gathers its own rows, since adding rows into tokens would round differently from run to run on a GPU.
+    """
+    is_fp32 = rows.dtype is torch.float32 and weights.dtype is torch.float32
+    if is_fp32 and _has_dot_products(rows, rows) and rows.numel() >= _MIN_BAG:
+        return _WeightedSum.apply(rows, order, weights)
+    return (rows.index_select(0, order.argsort()).unflatten(0, weights.shape) * weights[..., None]).sum(1)
+
+
 def group_spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
     """Yield the index and the rows of each group that is not empty. This reads `ends` on the host, once."""
     start = 0
@@ -56,26 +76,107 @@ def _suits_grouped_mm(x: Tensor, weights: Tensor) -> bool:
 
 
 def _output(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    parts = [matmul.linear(x[rows], weights[group]) for group, rows in group_spans(ends)]
-    return torch.cat(parts) if parts else x.new_empty(0, weights.size(1))
+    if not _is_small(weights):
+        return _multiply_groups(x, weights, ends, matmul.linear)
+    if 0 < x.size(0) <= _MAX_DOT_ROWS and _has_dot_products(x, weights):
+        return _output_by_dot_products(x, weights, ends)
+    return _multiply_small_groups(x, weights.mT, ends)
 
 
 def _input_gradient(grad_output: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    parts = [matmul.input_gradient(grad_output[rows], weights[group]) for group, rows in group_spans(ends)]
-    return torch.cat(parts) if parts else grad_output.new_empty(0, weights.size(2))
+    if _is_small(weights):
+        return _multiply_small_groups(grad_output, weights, ends)
+    return _multiply_groups(grad_output, weights, ends, matmul.input_gradient)
 
 
 def _weight_gradient(grad_output: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    result = empty_result(x, len(ends), grad_output.size(1), x.size(1))
-    spans = dict(group_spans(ends))
-    for group, gradient in enumerate(result):
-        if group not in spans:
+    result, sizes = empty_result(x, len(ends), grad_output.size(1), x.size(1)), _sizes(ends)
+    is_plain = _is_small(result) or not (matmul.is_emulated(x) or cpu.RULES.onednn_gradients)
+    for size, grad, rows, gradient in zip(sizes, grad_output.T.split(sizes, 1), x.split(sizes), result, strict=True):
+        if not size:
             gradient.zero_()
-        elif matmul.is_emulated(x):
-            gradient.copy_(matmul.weight_gradient(grad_output[spans[group]], x[spans[group]]))
+        elif is_plain:
+            torch.mm(grad, rows, out=gradient)
         else:
-            torch.mm(grad_output[spans[group]].T, x[spans[group]], out=gradient)
+            gradient.copy_(matmul.weight_gradient(grad.T, rows))
     return result
+
+
+def _sizes(ends: Tensor) -> list[int]:
+    return [end - start for start, end in itertools.pairwise([0, *ends.tolist()])]
+
+
+def _multiply_groups(x: Tensor, weights: Tensor, ends: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    parts = [multiply(x[rows], weights[group]) for group, rows in group_spans(ends)]
+    return torch.cat(parts) if parts else multiply(x, weights[0])
+
+
+def _multiply_small_groups(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Multiply by `matrices` [groups, inputs, outputs] straight into the result, with the fewest calls for a group."""
+    result, spans = empty_result(x, x.size(0), matrices.size(2)), dict(group_spans(ends))
+    sizes = [rows.stop - rows.start for rows in spans.values()]
+    for group, rows, output in zip(spans, x.split_with_sizes(sizes), result.split_with_sizes(sizes), strict=True):
+        torch.mm(rows, matrices[group], out=output)
+    return result
+
+
+def _is_small(weights: Tensor) -> bool:
+    return weights.size(1) * weights.size(2) < _SMALL
+
+
+def _has_dot_products(x: Tensor, table: Tensor) -> bool:
+    """Whether `_dot_products` is fast for these tensors, as it is for fp32 with MKL and for bf16 on some CPUs."""
+    if torch.compiler.is_compiling() or not (cpu.RULES.enabled and cpu.are_ordinary_tensors(x, table)):
+        return False
+    is_fast = (x.dtype is torch.float32 and _HAS_MKL) or cpu.RULES.uses_dot_products(x.dtype, 1)
+    return is_fast and x.dtype == table.dtype and x.size(-1) == table.size(-1) and table.is_contiguous()
+
+
+def _dot_products(x: Tensor, x_rows: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
+    """Return `(x[x_rows] * table[table_rows]).sum(-1)` without copying any row. The indices are not checked."""
+    # This gradient of an embedding bag is the one place where torch runs its dot product on all threads.
+    kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
+    return kernel(x.contiguous(), table, table_rows, table_rows[:1], x_rows, 0)
+
+
+def _output_by_dot_products(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Multiply a few rows, as in decoding, in one call for all the groups."""
+    count, width = x.size(0), weights.size(1)
+    rows, outputs, x_rows = _dot_product_indices(count, width)
+    # Taking the groups in turn for each output reads several streams of memory at once.
+    weight_rows = outputs.add(torch.searchsorted(ends[:-1], rows, right=True), alpha=width).view(-1)
+    return _dot_products(x, x_rows, weights.flatten(0, 1), weight_rows).view(width, count).T.contiguous()
+
+
+@functools.lru_cache(32)
+def _dot_product_indices(rows: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the indices of the rows, those of the outputs as a column, and the row of each dot product."""
+    indices = torch.arange(rows, device="cpu")
+    return indices.int(), torch.arange(outputs, device="cpu")[:, None], indices.repeat(outputs)
+
+
+class _WeightedSum(torch.autograd.Function):
+    """`weighted_sum` as an embedding bag, which makes no copy of the rows. Unlike torch's, it has all derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if weights.requires_grad else None, order, weights)
+        return F.embedding_bag(order.argsort().view_as(weights), rows, mode="sum", per_sample_weights=weights).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, order, weights = ctx.saved_tensors
+        tokens, own_weights = order // weights.size(1), weights.flatten()[order, None]
+        if torch.is_grad_enabled() or not cpu.are_ordinary_tensors(grad):
+            grad_rows = grad[tokens] * own_weights
+            products = None if rows is None else (grad[tokens] * rows).sum(-1)
+        else:
+            grad_rows = torch.index_select(grad, 0, tokens, out=empty_result(grad, len(order), grad.size(1)))
+            grad_rows *= own_weights
+            products = (
+                None if rows is None else _dot_products(grad, tokens, rows, torch.arange(len(rows), device="cpu"))
+            )
+        return grad_rows, None, None if products is None else products[order.argsort()].view_as(weights)
 
 
 # The derivatives of each of the three operators are the other two, so gradients of any order work.

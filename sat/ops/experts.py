@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sat.kernels import linear
-from sat.kernels.grouped import group_spans, grouped_linear
+from sat.kernels.grouped import group_spans, grouped_linear, weighted_sum
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.layers import Device, InitMethod, ParallelLinear, initializer
 from sat.ops import quantized
@@ -52,15 +53,11 @@ class Routes:
 
     def dispatch(self, tokens: Tensor) -> Tensor:
         """Copy `tokens` [tokens, hidden] to the rows [rows, hidden] that the experts take."""
-        return tokens.index_select(0, self.order // self.weights.size(1))
+        return F.embedding(self.order // self.weights.size(1), tokens)  # its backward pass is faster than indexing's
 
     def combine(self, outputs: Tensor) -> Tensor:
-        """Sum the experts' `outputs` [rows, hidden] by the router's weights, to [tokens, hidden].
-
-        Each token gathers its own rows, since adding rows into tokens would round differently from run to run on a GPU.
-        """
-        by_token = outputs.index_select(0, self.order.argsort()).unflatten(0, self.weights.shape)
-        return (by_token * self.weights[..., None]).sum(1)
+        """Sum the experts' `outputs` [rows, hidden] by the router's weights, to [tokens, hidden]."""
+        return weighted_sum(outputs, self.order, self.weights)
 
     def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
         """Multiply each row of `x` [rows, inputs] by its expert's matrix in `weight` [experts * outputs, inputs]."""

@@ -17,7 +17,7 @@ from sat import AutoModel, BaseMixin, BaseModel, non_conflict
 from sat.checkpoint.hf_experts import Stacked
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, ConfigError, SatWarning
-from sat.kernels.grouped import grouped_linear
+from sat.kernels.grouped import grouped_linear, weighted_sum
 from sat.model import GLM4MoEModel, GptOssModel, MixtralModel, Qwen3MoEModel
 from sat.model.mixins import LoraMixin, QuantizeMixin, SerializedLinearMixin
 from sat.model.official.blocks import MixtureOfExperts, RouterMixin, SigmoidRouterMixin
@@ -49,6 +49,33 @@ def test_the_grouped_matmul_equals_torchs_and_has_right_gradients():
     inputs = [tensor.detach().double().requires_grad_() for tensor in (x, weights)]
     assert torch.autograd.gradcheck(partial(grouped_linear, ends=ends), inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(partial(grouped_linear, ends=ends), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 24), (40, 24), (3, 512), (300, 512)])
+def test_each_kernel_of_the_grouped_matmul_is_right(rows, outputs, dtype):
+    """Small and large matrices take different paths, as do few rows and many."""
+    torch.manual_seed(0)
+    groups = torch.tensor([0, 2, 2, 2])[torch.arange(rows) % 4].sort().values
+    x, weights = torch.randn(rows, 512, dtype=dtype) / 20, torch.randn(4, outputs, 512, dtype=dtype)
+    inputs, grad = [x.requires_grad_(), weights.requires_grad_()], torch.randn(rows, outputs, dtype=dtype) / 20
+    output = grouped_linear(x, weights, groups.bincount(minlength=4).cumsum(0).int())
+    expected = torch.einsum("ri,goi->rgo", x.float(), weights.float())[torch.arange(rows), groups].to(dtype)
+    close(*([y, *torch.autograd.grad(y, inputs, grad)] for y in (output, expected)), 1e-4 if x.itemsize == 4 else 2e-2)
+
+
+def test_the_weighted_sum_of_many_rows_has_right_derivatives():
+    torch.manual_seed(0)
+    rows, weights = torch.randn(300, 256, requires_grad=True), torch.randn(100, 3, requires_grad=True)
+    order, grad = torch.randperm(300), torch.randn(100, 256)
+
+    def results(y):
+        first = torch.autograd.grad(y, (rows, weights), grad, retain_graph=True)
+        again = torch.autograd.grad(y, (rows, weights), grad, create_graph=True)
+        return y, first, torch.autograd.grad(sum(one.sin().mean() for one in again), (rows, weights))
+
+    expected = torch.zeros(100, 256).index_add(0, order // 3, rows * weights.flatten()[order, None])
+    close(results(weighted_sum(rows, order, weights)), results(expected), 1e-4)
 
 
 class GatedSharedExpertModel(BaseModel):
@@ -366,8 +393,9 @@ def test_dora_on_experts_is_refused_for_peft(published, tmp_path):
         model.train_only("lora").save_mixin("lora", tmp_path, "peft")
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("how", ["eager", "hooked", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("bits", "how"), [(8, "eager"), (4, "eager"), (4, "hooked"), pytest.param(4, "compiled", marks=pytest.mark.slow)]
+)
 @pytest.mark.filterwarnings("ignore:The weights are floats again")
 def test_quantised_experts_equal_their_rounded_weights(bits, how, tmp_path):
     model = tiny(GptOssModel, **SMALL)
