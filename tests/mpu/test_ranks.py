@@ -11,7 +11,7 @@ RANKS = {"two_ranks": 2, "four_ranks": 4, "stacks_on_two": 2, "families_on_two":
 RANKS |= {"uneven_data": 2, "adapters_on_two": 2, "tokens_on_two": 2}
 RANKS |= {"plain_modules": 2, "wrapped_models": 2, "chatglm_on_two": 2}
 RANKS |= {"images_on_two": 2}
-RANKS |= {"quantized_on_two": 2}
+RANKS |= {"quantized_on_two": 2, "experts_on_two": 2}
 SCRIPTS = {name: ROOT / "tests/ranks" / f"{name}.py" for name in RANKS}
 CHECKS = [
     pytest.param(name, check, marks=[pytest.mark.slow] * (name != "two_ranks"))
