@@ -40,7 +40,7 @@ def check_a_decoding_step_of_latent_attention_with_lora_and_8_bits(folder):
     on_first_rank(prepare)
     whole, split = load(folder / "tuned", 1), load(folder / "tuned", 2)
     output, expected = last_step(split), last_step(whole)
-    close([output, expected], [whole(ids())[0][:, 7:]] * 2, 1e-4)
+    close([output, expected, torch.no_grad()(last_step)(split)], [whole(ids())[0][:, 7:]] * 3, 1e-4)
     close(gathered(split, gradient_of(split, output)), gradient_of(whole, expected), 1e-4)
 
 

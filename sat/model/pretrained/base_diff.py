@@ -155,6 +155,7 @@ class _BaseSearch:
         stored = self._attempt(base, base.open)
         if stored is None:
             return None
+        stored.wanted_class = type(self.model)
         if self._attempt(base, lambda: self._holds_mixin(stored)):
             self.with_mixin.append(base)
             return None

@@ -138,14 +138,14 @@ class LatentAttention(TokenMixer):
         that as one key and value for all heads, and applies the values' projection to the result.
         """
         is_decoding = query.size(2) <= _MAX_ABSORBED_QUERIES and query.size(2) < latent.size(2)
-        weight = _matrix_of(self.key_value_up) if is_decoding else None
+        # Gradients go through the layer itself, which sums them over the ranks where that is needed.
+        weight = _matrix_of(self.key_value_up) if is_decoding and not torch.is_grad_enabled() else None
         if weight is None:
             return attention(query, *self._expand(latent), *args, **kw_args)
         by_head = weight.to(query.dtype).unflatten(0, (query.size(1), -1))
         to_keys, to_values = by_head.split([self.content_size, self.value_size], 1)
         content, rotary_query = query.split([self.content_size, self.rotary_size], -1)
         query = torch.cat([_times_each_head(content, to_keys), rotary_query], -1)
-        latent = copy_to_model_parallel_region(latent, self.parallel_group)
         # Values as wide as the keys suit the fused kernels, and need no copy. The rotary part is dropped afterwards.
         mixed = attention(query, latent, latent, *args, **kw_args)[..., : self.rank]
         return _times_each_head(mixed, to_values.mT)
