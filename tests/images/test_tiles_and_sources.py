@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import random
 
 import numpy as np
@@ -70,6 +71,13 @@ def test_a_changed_setting_is_checked_and_saved(tmp_path):
     assert [len(p(noise(30, 30))["image"]) for p in (processor, ImageProcessor.from_folder(tmp_path))] == [10, 1]
     with pytest.raises(ConfigError, match="Did you mean 'do_image_splitting'"):
         processor.with_settings(do_image_spliting=False)
+
+
+def test_a_changed_processor_keeps_the_token_count_that_transformers_4_saved_beside_it(tmp_path):
+    transformers.Idefics3ImageProcessorPil(**TILES).save_pretrained(tmp_path / "old")
+    (tmp_path / "old/processor_config.json").write_text('{"image_seq_len": 4}')
+    ImageProcessor.from_folder(tmp_path / "old").with_settings(do_resize=False).save_pretrained(tmp_path / "new")
+    assert json.loads((tmp_path / "new/processor_config.json").read_text()) == {"image_seq_len": 4}
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF"])

@@ -140,6 +140,13 @@ def test_what_is_not_implemented_is_refused_by_name(name, part, changes, message
         load(tmp_path)
 
 
+def test_a_pad_token_from_beyond_the_vocabulary_is_passed_over(published, tmp_path):
+    copy_of(published, "smolvlm", tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", pad_token_id=128002)
+    assert load(tmp_path).config.pad_token_id == 0
+
+
 def test_a_classifier_on_a_vision_language_model_sees_the_images_and_is_not_exported(published, tmp_path):
     with pytest.warns(SatWarning, match="task head is new"):
         model = load(published("idefics3"), task_head="sequence_classification")

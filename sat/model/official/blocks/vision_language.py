@@ -7,6 +7,7 @@ subclass is made when a config first asks for it.
 import argparse
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -112,10 +113,11 @@ class VisionLanguageFormat:
 
     def _read_text(self, inner: HuggingFaceFormat, options: Options) -> dict[str, Any]:
         content = dict(options.get("text_config") or {})
-        content |= {key: off for key, off in _HEAD_OPTIONS.items() if key in content}
-        if "final_logit_softcapping" in {key for entry in inner.fields for key in entry.renames}:
-            content["final_logit_softcapping"] = None
-        content |= {key: options.get(key) for key in _TOKENS if options.get(key) is not None}
+        content |= _HEAD_OPTIONS
+        outer = {key: options.get(key) for key in _TOKENS if options.get(key) is not None}
+        if outer.get("pad_token_id", 0) >= content.get("vocab_size", math.inf):  # SmolVLM2 has kept Idefics3's
+            del outer["pad_token_id"]
+        content |= outer
         is_tied = bool(options.get("tie_word_embeddings"))
         if is_tied or not self.text_config_may_tie:
             content["tie_word_embeddings"] = is_tied
