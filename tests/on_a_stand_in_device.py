@@ -3,9 +3,21 @@
 import fake_cuda  # noqa: F401
 import torch
 
-from sat.model import CLIP, MAE, BertModel, Idefics3Model, LlavaModel, SigLIP, T5Model, ViTModel
+from sat.model import (
+    CLIP,
+    MAE,
+    BartModel,
+    BertModel,
+    Dinov2Model,
+    Idefics3Model,
+    LlavaModel,
+    ModernBertModel,
+    SigLIP,
+    T5Model,
+    ViTModel,
+)
 from sat.model.mixins import ScoreHeadMixin
-from support import close, ids, tiny
+from support import byte_tokenizer, close, ids, tiny
 
 text = {"input_ids": ids(), "attention_mask": (torch.arange(9) >= torch.tensor([[3], [0]])).long()}
 image, classes, small = torch.randn(2, 3, 8, 8), torch.tensor([1, 0]), {"image_size": 8, "patch_size": 4}
@@ -13,6 +25,8 @@ tower = small | {"vision_num_layers": 2, "vision_hidden_size": 8, "vision_num_at
 chats = {"input_ids": torch.tensor([[5, 1, 1, 1, 1, 6], [1, 1, 1, 1, 7, 8]]), "image": image}
 decoder = tiny()
 decoder.add_mixin("score", ScoreHeadMixin(32))
+embedder = tiny(vocab_size=257)
+embedder.tokenizer = byte_tokenizer()
 for model, calls in [
     (
         decoder,
@@ -33,6 +47,22 @@ for model, calls in [
         [lambda m: m.loss(**text, labels=ids(), token_type_ids=ids() % 2), lambda m: m(**text, labels=ids()).loss],
     ),
     (tiny(BertModel, task_head="sequence_classification"), [lambda m: m(**text, labels=classes).loss]),
+    (
+        tiny(BertModel, task_head="question_answering"),
+        [lambda m: m(**text, labels=ids()[:, :2] % 9).loss],
+    ),
+    (tiny(ModernBertModel, local_attention=4, task_head="sequence_classification"), [lambda m: m(**text)[0]]),
+    (tiny(task_head="sequence_classification", pad_token_id=0), [lambda m: m(**text, labels=classes).loss]),
+    (embedder, [lambda m: m.embed(["a", "bcd"], pooling="weighted_mean")]),
+    (tiny(BartModel, task_head="sequence_classification"), [lambda m: m(**text, labels=classes).loss]),
+    (
+        tiny(BartModel),
+        [
+            lambda m: m.loss(**text, labels=ids()),
+            lambda m: m.generate(**text, max_new_tokens=4, no_repeat_ngram_size=2, forced_eos_token_id=2),
+        ],
+    ),
+    (tiny(Dinov2Model, **small), [lambda m: m(image, bool_masked_pos=torch.eye(2, 4))[0]]),
     (tiny(T5Model), [lambda m: m.loss(**text, labels=ids()), lambda m: m(**text, labels=ids()).loss]),
     (tiny(ViTModel, num_classes=2, **small), [lambda m: m.loss(image, classes), lambda m: m(pixel_values=image)[0]]),
     (

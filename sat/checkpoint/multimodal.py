@@ -14,6 +14,7 @@ from sat.errors import CheckpointError
 _OUTER_OPTIONS = (
     *("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
     *("quantization_config", "transformers_weights", "is_causal"),
+    *("architectures", "id2label", "num_labels", "problem_type"),  # they describe a classifier
 )
 #: Where transformers keeps a text model: in its newer spelling, in its older one, and in a model without a head.
 _PREFIXES = {

@@ -27,7 +27,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "untied_head": (False,),
 }
 _BERT = {"hidden_act": ("gelu",), "task_head": ("masked_lm",), "head_layernorm_epsilon": (1e-5,)}
-_CHATGLM: dict[str, tuple[Any, ...]] = {"use_position_table": (False,)}
+_DECODER: dict[str, tuple[Any, ...]] = {"task_head": ("causal_lm",)}
+_CHATGLM = _DECODER | {"use_position_table": (False,)}
 _CHATGLM4 = _CHATGLM | {"hidden_act": ("silu",), "layernorm_type": ("rms",)}
 _CHATGLM2 = _CHATGLM4 | {"rotary_interleaved": (True,)}
 #: The built-in classes that SAT has too, and how each departs from `_FIXED`.
@@ -38,9 +39,10 @@ _CLASSES: dict[str, dict[str, tuple[Any, ...]]] = {
     "ChatGLM2Model": _CHATGLM2,
     "ChatGLM3Model": _CHATGLM2,
     "ChatGLM4Model": _CHATGLM4,
-    "GPT2Model": {},
+    "GPT2Model": _DECODER,
     "PlainModule": {},
     "LLaMAModel": {
+        **_DECODER,
         "hidden_act": ("silu",),
         "layernorm_type": ("rms",),
         "use_position_table": (False,),

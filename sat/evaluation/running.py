@@ -9,7 +9,6 @@ from tqdm import tqdm
 
 from sat.errors import ConfigError, DataError, InputError
 from sat.model.base_model import BaseModel
-from sat.model.official.roberta_model import RobertaPositionsMixin
 from sat.model.settings import live_config
 from sat.mpu import initialize
 from sat.mpu.eval_mode import evaluating
@@ -115,8 +114,8 @@ def window_for(model: BaseModel, window: int | None) -> int:
     """Return the most tokens to give the model at once: `window` if it is given, or else the context length."""
     check_positive("window", window, low=2)
     context = live_config(model).max_sequence_length
-    # RoBERTa's positions start after the padding id, so the first rows of its table hold no token.
-    context -= sum(m.pad_token_id + 1 for m in model.mixins.values() if isinstance(m, RobertaPositionsMixin))
+    if any("position_ids_forward" in leaf.hooks for leaf in model.leaf_models()):
+        context = model.longest_input()  # in RoBERTa and BART, the first rows of the position table hold no token
     if window is None and not context:
         raise ConfigError("This model has no context length of its own. Give a window, such as 2048.")
     if window is not None and context and window > context:

@@ -46,7 +46,7 @@ def answer_perplexity(
 ) -> AnswerPerplexityResult:
     """Score each answer given its prompt, as the validation of `task: seq2seq` does."""
     check_positive("limit", limit)
-    window = window_for(model, window or model.config.max_sequence_length or _DEFAULT_WINDOW)
+    window = window_for(model, window or model.longest_input() or _DEFAULT_WINDOW)
     context, eos = model.decoder.longest_input(), model.config.eos_token_id
     samples = seq2seq_samples(
         source,

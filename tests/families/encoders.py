@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from families.case import BERT, DISTIL, SIZES, TOKENS, VIT, VOCABULARY, WINDOW, Case, for_transformers
+from families.case import BERT, DISTIL, LLAMA, SIZES, TOKENS, VIT, VOCABULARY, WINDOW, Case, for_transformers
 
 
 class Answers(Case):
@@ -123,6 +123,8 @@ VARIANTS = {
     "modernbert-token": modernbert("ModernBertForTokenClassification", "encoder", MODERN | {"num_labels": 4}),
     "modernbert-answers": AnswersAtRealTokens("ModernBertForQuestionAnswering", "encoder", MODERN),
     "modernbert-choices": Choices("ModernBertForMultipleChoice", "encoder", MODERN | {"classifier_pooling": "mean"}),
+    # A decoder with a classifier does not generate, so it counts as an encoder here.
+    "llama-sequence": Case("LlamaForSequenceClassification", "encoder", LLAMA | {"num_labels": 3}, on_two_ranks=True),
     "bart-scaled": bart("BartForConditionalGeneration", "seq2seq", BART | {"scale_embedding": True}),
     "bart-sequence": BothSidesRead("BartForSequenceClassification", "encoder", BART, padding_id=1, on_two_ranks=True),
     "bart-answers": BothSidesAnswer("BartForQuestionAnswering", "encoder", BART, padding_id=1),

@@ -315,5 +315,6 @@ class BartModel(EncoderDecoderModel):
         """Return the stepper, with the checkpoint's generation settings. BART's published models depend on them."""
         self.check_predicts_tokens()
         stepper = super().make_stepper()
+        stepper.config = dataclasses.replace(stepper.config, max_sequence_length=self.decoder.longest_input())
         stepper.generation_settings = json.loads(self.provenance.companions.files.get(GENERATION_CONFIG, b"{}"))
         return stepper

@@ -141,6 +141,14 @@ def test_the_loss_equals_transformers_and_is_fused(published):
     assert "LOST" not in str(ours.explain()) and ours.longest_input() == 32
 
 
+def test_generation_and_evaluation_stay_within_the_context(summarizer, tmp_path):
+    """The position tables have two more rows than the context has tokens."""
+    ours, _, folder = summarizer({})
+    assert ours.generate(**PROMPTS, eos_token_id=[]).size(1) == 32
+    (tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "w4 " * 50, "completion": "w5 " * 50}))
+    assert not main(["eval", str(folder), str(tmp_path / "long.jsonl")])
+
+
 def test_the_classifier_has_transformers_loss_and_ignores_left_padding(published):
     case, labels = CASES["bart-sequence"], torch.tensor([2, 0])
     ours, theirs = load(published("bart-sequence")), case.cls.from_pretrained(published("bart-sequence"))

@@ -89,6 +89,16 @@ def test_a_backbone_without_a_language_head_gives_hidden_states(name, tmp_path):
     close(reopened(transformers.AutoModel, tmp_path / "b").state_dict(), theirs.state_dict(), 0)
 
 
+@pytest.mark.filterwarnings("ignore:These parts")
+def test_a_classifier_on_a_multimodal_checkpoint_opens_for_text(tmp_path):
+    case, tower = FAMILIES["gemma3"], {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = {"text_config": copy.deepcopy(case.settings), "vision_config": tower | {"image_size": 8, "patch_size": 4}}
+    config = transformers.Gemma3Config(**parts, mm_tokens_per_image=4, id2label=NAMES)
+    theirs = randomize(transformers.Gemma3ForSequenceClassification(config)).eval()
+    theirs.save_pretrained(tmp_path)
+    close(load(tmp_path)(**case.inputs())[0], theirs(**case.inputs()).logits, 1e-4)
+
+
 def test_a_tied_backbone_is_still_a_language_model(tmp_path):
     published_as(transformers.AutoModel, "gpt2", tmp_path)
     assert load(tmp_path).generate(torch.tensor([[5, 6]]), max_new_tokens=2, eos_token_id=[]).shape == (1, 4)
@@ -102,6 +112,8 @@ def test_a_language_model_gets_a_new_classifier_and_keeps_it(name, published, tm
     same_weights(model.transformer, load(published(name)).transformer)
     with pytest.raises(InputError, match="does not predict the next token"):
         model.generate(inputs["input_ids"])
+    with pytest.raises(CheckpointError, match="task_head='sequence_classification'"):
+        model.save_pretrained(tmp_path / "for-sat", "pt")
     model.save_pretrained(tmp_path / "own")
     assert not split_main([str(tmp_path / "own"), str(tmp_path / "two"), "--mp", "2"])
     assert not split_main([str(tmp_path / "two"), str(tmp_path / "hf"), "--mp", "1", "--format", "hf"])
