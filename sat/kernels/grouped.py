@@ -7,7 +7,7 @@ sees one call whose shapes do not depend on the routing.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,8 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         dtype = torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
             return grouped_linear(x.to(dtype), weights.to(dtype), ends)
+    if not torch.compiler.is_compiling() and _is_transformed():
+        return _multiply_groups(x, weights.unbind(), ends, F.linear)
     if _suits_grouped_mm(x, weights):
         return F.grouped_mm(x.contiguous(), weights.mT, offs=ends)
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
@@ -66,6 +68,11 @@ def group_spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
         if end > start:
             yield group, slice(start, end)
         start = end
+
+
+def _is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode AD, for which the operators have no rules."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def _suits_grouped_mm(x: Tensor, weights: Tensor) -> bool:
@@ -106,7 +113,9 @@ def _sizes(ends: Tensor) -> list[int]:
     return [end - start for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 
-def _multiply_groups(x: Tensor, weights: Tensor, ends: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _multiply_groups(
+    x: Tensor, weights: Tensor | Sequence[Tensor], ends: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
     parts = [multiply(x[rows], weights[group]) for group, rows in group_spans(ends)]
     return torch.cat(parts) if parts else multiply(x, weights[0])
 

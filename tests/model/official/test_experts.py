@@ -64,6 +64,15 @@ def test_each_kernel_of_the_grouped_matmul_is_right(rows, outputs, dtype):
     close(*([y, *torch.autograd.grad(y, inputs, grad)] for y in (output, expected)), 1e-4 if x.itemsize == 4 else 2e-2)
 
 
+def test_torch_func_differentiates_experts():
+    model = tiny(Qwen3MoEModel, **SMALL)
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, (ids(),))[0].sin().mean()
+
+    close(torch.func.grad(loss)(dict(model.named_parameters())), outcome(model)[1])
+
+
 def test_the_weighted_sum_of_many_rows_has_right_derivatives():
     torch.manual_seed(0)
     rows, weights = torch.randn(300, 256, requires_grad=True), torch.randn(100, 3, requires_grad=True)
@@ -87,7 +96,9 @@ class GatedSharedExpertModel(BaseModel):
 class FixedRouting(BaseMixin):
     def routing_forward(self, hidden_states, **kw_args):
         tokens = hidden_states.flatten(0, 1)
-        return tokens[:, :3].sigmoid(), torch.tensor([[4, 1, -1], [1, 1, 2]]).repeat(len(tokens) // 2, 1)
+        return tokens[:, :3].sigmoid(), torch.tensor([[4, 1, -1], [1, 1, 2]], dtype=torch.int32).repeat(
+            len(tokens) // 2, 1
+        )
 
 
 def test_the_mixture_is_the_sum_written_out():
