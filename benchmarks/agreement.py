@@ -161,6 +161,14 @@ def image_features(name, options):
     return max(gaps), True, f"{what}, also at 518 x 518 and 280 x 392"
 
 
+def decoder_in_fp64(name, options):
+    """For logits near 1000, on which transformers' own two attention kernels differ by 0.04 in fp32."""
+    in_fp32, same, note = decoder(name, options)
+    ours, theirs, folder = load(name)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(" ".join(TEXTS * 7), return_tensors="pt")["input_ids"]
+    return gap(ours.double()(ids)[0], theirs.double()(ids).logits), same, f"in fp64, and {in_fp32:.1e} in fp32; {note}"
+
+
 def vision(name, options):
     ours, theirs, folder = load(name)
     files = sorted(path for path in Path(options.photos or "").rglob("*.JPEG") if options.photos)[::5][:12]
@@ -229,7 +237,7 @@ CHECKS = {
     "google/flan-t5-small": encoder_decoder,
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder,
     "EleutherAI/gpt-neo-125m": decoder,
-    "EleutherAI/pythia-70m": decoder,
+    "EleutherAI/pythia-70m": decoder_in_fp64,
     "google/vit-base-patch16-224": vision,
     "mae-vit-base": vision,
     "facebook/dinov2-small": image_features,

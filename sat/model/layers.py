@@ -413,6 +413,8 @@ class BaseTransformerLayer(_LayerPart):
     def _compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         if self.layer_id % 4 == 3 and kw_args.get("kv_cache") is None:
             release_freed_memory(hidden_states, self)  # not in every layer: released pages must be faulted in again
+        if self.layernorm_order == "parallel":
+            return self._side_by_side(hidden_states, mask, kw_args)
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
         normed = _normed(self.input_layernorm, hidden_states)
         branch = self.attention(normed, mask, **kw_args)
@@ -428,11 +430,17 @@ class BaseTransformerLayer(_LayerPart):
                 x = norm(x + self._dropped(self.cross_attention(x, **kw_args)))
             else:
                 x = x + self._dropped(self.cross_attention(norm(x), **kw_args))
-        mlp_input = hidden_states if self.layernorm_order == "parallel" else x
-        branch = self.mlp(x if post else _normed(self.post_attention_layernorm, mlp_input), **kw_args)
+        branch = self.mlp(x if post else _normed(self.post_attention_layernorm, x), **kw_args)
         if sandwich:
             branch = self.fourth_layernorm(branch)
         return x + self._dropped(branch)
+
+    def _side_by_side(self, x: torch.Tensor, mask: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
+        """Run every branch on the layer's input. They are summed before it is added, which rounds as GPT-NeoX does."""
+        update = self._dropped(self.attention(_normed(self.input_layernorm, x), mask, **kw_args))
+        if self.is_decoder and _has_encoder_outputs(kw_args):
+            update = update + self._dropped(self.cross_attention(self.post_cross_attention_layernorm(x), **kw_args))
+        return x + (update + self._dropped(self.mlp(_normed(self.post_attention_layernorm, x), **kw_args)))
 
     def _dropped(self, branch: torch.Tensor) -> torch.Tensor:
         """Apply stochastic depth: in training, drop the residual branch of each row with probability `drop_path`."""

@@ -5,6 +5,7 @@ A model has two kinds of settings: the fields of its config class, and the extra
 """
 
 import argparse
+import dataclasses
 import inspect
 import json
 import os
@@ -47,7 +48,12 @@ _DTYPES = {
 def parser_for(cls: type[HookedModel]) -> argparse.ArgumentParser:
     """Return an argument parser with the transformer's flags and those that the model class adds."""
     parser = argparse.ArgumentParser(prog=cls.__name__, add_help=False, conflict_handler="resolve")
-    cls.add_model_specific_args(TransformerConfig.add_flags(parser))
+    TransformerConfig.add_flags(parser)
+    usual, own = TransformerConfig(), cls.config_class.flag_defaults()
+    for field in dataclasses.fields(cls.config_class):  # such as the order of an architecture's norms
+        if field.name in TransformerConfig.flag_names() and field.default != getattr(usual, field.name):
+            parser.set_defaults(**{field.name: own[field.name]})
+    cls.add_model_specific_args(parser)
     return parser
 
 

@@ -4,9 +4,10 @@ The later GLM-4-0414 and GLM-Z1 add a norm after each branch.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from sat.checkpoint import Derived, Field, NameMap, Split, under
-from sat.config import LayerOrder, setting
+from sat.config import setting
 from sat.model.official.blocks.hf_fields import LAYER, key_heads_field, rotary_fields, size_fields, token_fields
 from sat.model.official.llama_model import HF_LAYER, LLaMALikeConfig, LLaMAModel, gate_name, llama_format, llama_names
 
@@ -29,7 +30,7 @@ class GLM4Config(LLaMALikeConfig):
 class GLM4SandwichConfig(GLM4Config):
     """The settings of GLM-4-0414: GLM-4's, with sandwich norms."""
 
-    layernorm_order: LayerOrder = setting("sandwich", "where the norms are in a layer")
+    layernorm_order: Literal["sandwich"] = setting("sandwich", "a norm before and after each branch")
 
 
 def _names(config: GLM4Config) -> NameMap:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from sat.checkpoint import ByHead, Derived, Field, HuggingFaceFormat, NameMap, Options, under
 from sat.config import LayerOrder, setting
+from sat.model.official.blocks import RotaryMixin
 from sat.model.official.blocks.family import FamilyModel, TiedConfig
 from sat.model.official.blocks.hf_fields import (
     LAYER,
@@ -26,7 +27,11 @@ class GPTNeoXConfig(TiedConfig):
     """GPT-NeoX's settings. Unless `rotary_dim` says otherwise, a quarter of each head is rotated."""
 
     layernorm_order: LayerOrder = setting("parallel", "where the norms are in a layer")
-    is_rotary_emb: bool = setting(True, "rotary positions in place of a table")
+    is_rotary_emb: bool = setting(True, "keep the rotary frequencies in the transformer, not in a mixin")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_rotary()
 
     @property
     def rotary_size(self) -> int:
@@ -74,7 +79,11 @@ class GPTNeoXModel(FamilyModel):
 
     config: GPTNeoXConfig
     config_class = GPTNeoXConfig
-    architecture_defaults: ClassVar[Mapping[str, Any]] = {"is_causal": True, "hidden_act": "gelu"}
+    architecture_defaults: ClassVar[Mapping[str, Any]] = {
+        "is_causal": True,
+        "hidden_act": "gelu",
+        "use_position_table": False,
+    }
     hugging_face = HuggingFaceFormat(
         model_type="gpt_neox",
         architecture="GPTNeoXForCausalLM",
@@ -91,8 +100,11 @@ class GPTNeoXModel(FamilyModel):
             rotary_fields(10000.0, 0.25, head_size=None, base_key="rotary_emb_base", share_key="rotary_pct"),
             *token_fields(0, 2),
         ],
+        free=["is_rotary_emb"],
         names=_names,
     )
 
     def _add_mixins(self, config: GPTNeoXConfig) -> None:
+        if not config.is_rotary_emb:
+            self.add_mixin("rotary", RotaryMixin(config))
         self._add_lm_head("lm")

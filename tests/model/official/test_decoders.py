@@ -210,6 +210,7 @@ def test_each_class_builds_from_its_own_flags_and_comes_back_from_a_save(name, t
         f"--{key.replace('_', '-')}={size}" for key, size in parts.items() if key in cls.config_class.flag_names()
     ]
     model = cls(parser.parse_args(flags))
+    assert model.config.layernorm_order == cls.config_class.layernorm_order
     assert all((parameter.abs() <= 10).all() for parameter in model.parameters())
     model.save_pretrained(tmp_path)
     assert load(tmp_path).config == model.config and name in model.explain()

@@ -108,15 +108,25 @@ def test_a_model_built_from_settings_runs_alike_in_transformers(cls, tmp_path):
     close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(ids()).logits, model(ids())[0], 1e-4)
 
 
+def test_cross_attention_in_a_parallel_layer_reads_the_layers_input():
+    model = tiny(BaseModel, layernorm_order="parallel", is_decoder=True)
+    layer, x, mask = model.transformer.layers[0], torch.randn(2, 5, 32), torch.ones(1, 1)
+    keywords = {"encoder_outputs": torch.randn(2, 3, 32)}
+    branches = layer.attention(layer.input_layernorm(x), mask) + layer.mlp(layer.post_attention_layernorm(x))
+    branches += layer.cross_attention(layer.post_cross_attention_layernorm(x), **keywords)
+    close(layer(x, mask, **keywords), x + branches)
+
+
 def test_swissarmytransformer_is_given_no_parallel_layer(tmp_path):
     with pytest.raises(CheckpointError, match="layernorm_order='parallel'"):
         tiny(BaseModel, layernorm_order="parallel").save_pretrained(tmp_path, "pt")
 
 
-def test_smollm3_skips_the_same_layers_when_a_mixin_rotates(published):
-    moved = load(published("smollm3"), overwrite_args={"is_rotary_emb": False})
+@pytest.mark.parametrize("name", ["smollm3", "gpt-neox"])
+def test_a_mixin_rotates_the_same_layers_and_elements(name, published):
+    moved = load(published(name), overwrite_args={"is_rotary_emb": False})
     assert "rotary" in moved.mixins
-    close(moved(ids())[0], load(published("smollm3"))(ids())[0])
+    close(moved(ids())[0], load(published(name))(ids())[0])
 
 
 def test_a_new_base_for_the_sliding_layers_applies_to_a_saved_model(published, tmp_path):
