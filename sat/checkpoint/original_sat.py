@@ -213,9 +213,12 @@ def _lora_call(recipe: Mapping[str, Any], checkpoint: Checkpoint) -> str:
 def _nearest_class(checkpoint: Checkpoint) -> str:
     """Return the name of the SAT class that the model is, or for a user's class the one whose settings fit best."""
     name = str(checkpoint.config.get("model_class"))
-    if name in _CLASSES:
+    recipe = checkpoint.manifest.model
+    # Users wrote their own ChatGLMs before sat had one, so there the name alone says nothing about the settings.
+    is_users_chatglm = name.startswith("ChatGLM") and bool(recipe) and not _is_builtin(recipe)
+    if name in _CLASSES and not is_users_chatglm:
         return name
-    candidates = [other for other in _CLASSES if other.startswith("ChatGLM") == (CHATGLM_HEAD in checkpoint.tensors)]
+    candidates = [other for other in _CLASSES if CHATGLM_HEAD in checkpoint.tensors or not other.startswith("ChatGLM")]
     return min(candidates, key=lambda other: len(_ignored_settings(checkpoint.config, other)))
 
 

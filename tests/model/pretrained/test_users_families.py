@@ -138,6 +138,12 @@ def test_a_copy_of_a_first_family_does_not_take_over_its_files(published):
     assert differ(mine.from_pretrained(published("llama"))[0](ids())[0], load(published("llama"))(ids())[0])
 
 
+def test_a_users_chatglm_is_not_held_to_the_settings_of_the_built_in_one(tmp_path):
+    model = tiny(type(BaseModel)("ChatGLMModel", (BaseModel,), {"__module__": __name__}))
+    model.save_pretrained(tmp_path, "pt")
+    assert type(load(tmp_path)) is type(model)
+
+
 def test_a_training_config_gets_the_users_model_and_mixin(tmp_path):
     name = LATER[0][0]
     mine = type(BaseModel)(name, (BaseModel,), {"__module__": __name__, "architecture_defaults": {"is_causal": True}})
