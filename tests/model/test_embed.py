@@ -144,6 +144,7 @@ def test_a_long_text_is_cut_between_its_special_tokens(described):
 
 
 @pytest.mark.parametrize(("name", "mode"), [("bert", "mean"), ("modernbert", "mean"), ("llama", "lasttoken")])
+@pytest.mark.quick_cases(2)
 def test_without_the_files_an_encoder_gives_its_mean_and_a_decoder_its_last_token(name, mode, published):
     model = load(published(name)).train()
     model.tokenizer = tokenizer_with_ends()
@@ -197,6 +198,7 @@ def test_the_files_travel_with_saves_splits_exports_and_adapters(described, tmp_
         ("config_sentence_transformers.json", {"default_prompt_name": "gone"}, "default_prompt_name"),
     ],
 )
+@pytest.mark.quick_cases(5)
 def test_anything_else_in_the_files_is_refused_by_name(file, change, message, described):
     folder = described("Dense")
     content = json.loads((folder / file).read_text())

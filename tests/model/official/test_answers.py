@@ -80,6 +80,7 @@ class PointsAtAda(BaseMixin):
 
 
 @pytest.mark.parametrize("before", [0, 7, 9, 11, 200, 400])
+@pytest.mark.quick_cases(3)
 def test_a_long_context_is_read_in_windows_and_the_text_keeps_its_spelling(before, tokenizer):
     model = tiny(BertModel, task_head="question_answering")
     model.tokenizer = tokenizer
@@ -105,6 +106,7 @@ def test_bad_calls_are_explained(tokenizer):
             model.answer(*arguments)
 
 
+@pytest.mark.slow
 def test_a_peft_adapter_for_answers_goes_both_ways(published, tmp_path):
     case, base = CASES["distilbert-answers"], published("distilbert-bare")
     theirs = peft.get_peft_model(

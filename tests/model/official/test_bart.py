@@ -69,6 +69,7 @@ def summarizer(published, tmp_path):
         {"no_repeat_ngram_size": 0, "forced_eos_token_id": None, "num_beams": 2, "repetition_penalty": 1.5},
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_the_files_generation_settings_give_transformers_tokens(changes, summarizer):
     ours, theirs, _ = summarizer(SUMMARY | changes)
     assert torch.equal(ours.generate(**PROMPTS), theirs.generate(**PROMPTS))
@@ -108,6 +109,7 @@ def test_settings_that_are_wrong_or_not_applied_are_named(summarizer):
 
 
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.quick_cases(1)
 def test_a_decoder_takes_the_same_options(beams, published):
     """Its n-grams count the prompt's tokens. transformers counts padding too, so it gets each row alone."""
     options = {"no_repeat_ngram_size": 2, "forced_eos_token_id": 2, "max_new_tokens": 12, "num_beams": beams}
@@ -141,6 +143,7 @@ def test_the_loss_equals_transformers_and_is_fused(published):
     assert "LOST" not in str(ours.explain()) and ours.longest_input() == 32
 
 
+@pytest.mark.slow
 def test_generation_and_evaluation_stay_within_the_context(summarizer, tmp_path):
     """The position tables have two more rows than the context has tokens."""
     ours, _, folder = summarizer({})
@@ -149,6 +152,7 @@ def test_generation_and_evaluation_stay_within_the_context(summarizer, tmp_path)
     assert not main(["eval", str(folder), str(tmp_path / "long.jsonl")])
 
 
+@pytest.mark.slow
 def test_the_classifier_has_transformers_loss_and_ignores_left_padding(published):
     case, labels = CASES["bart-sequence"], torch.tensor([2, 0])
     ours, theirs = load(published("bart-sequence")), case.cls.from_pretrained(published("bart-sequence"))
@@ -164,6 +168,7 @@ def test_the_classifier_has_transformers_loss_and_ignores_left_padding(published
         ours.generate(**inputs)
 
 
+@pytest.mark.slow
 def test_a_classifiers_peft_adapter_goes_both_ways(published, tmp_path):
     inputs, cls = CASES["bart-sequence"].inputs(), CASES["bart-sequence"].cls
     with pytest.warns(SatWarning, match="task head is new"):
@@ -177,6 +182,7 @@ def test_a_classifiers_peft_adapter_goes_both_ways(published, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["seq2seq", "classify"])
+@pytest.mark.slow
 def test_sat_train_teaches_it_and_transformers_runs_the_result(task, tmp_path):
     torch.manual_seed(0)
     model = BartModel({"num_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "vocab_size": 1003})

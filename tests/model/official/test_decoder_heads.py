@@ -90,6 +90,7 @@ def test_a_backbone_without_a_language_head_gives_hidden_states(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:These parts")
+@pytest.mark.slow
 def test_a_classifier_on_a_multimodal_checkpoint_opens_for_text(tmp_path):
     case, tower = FAMILIES["gemma3"], {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     parts = {"text_config": copy.deepcopy(case.settings), "vision_config": tower | {"image_size": 8, "patch_size": 4}}
@@ -105,6 +106,7 @@ def test_a_tied_backbone_is_still_a_language_model(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.quick_cases(1)
 def test_a_language_model_gets_a_new_classifier_and_keeps_it(name, published, tmp_path):
     inputs = FAMILIES[name].inputs()
     with pytest.warns(sat.errors.SatWarning, match="task head is new.*task-head.classifier.weight"):
@@ -126,6 +128,7 @@ def test_a_language_model_gets_a_new_classifier_and_keeps_it(name, published, tm
         close(load(tmp_path / "hf", task_head="causal_lm")(**inputs)[0], load(published(name))(**inputs)[0])
 
 
+@pytest.mark.slow
 def test_padding_on_the_left_changes_nothing_and_the_model_compiles():
     model = tiny(LLaMAModel, task_head="sequence_classification", num_labels=3, pad_token_id=0).eval()
     ids = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 5, 6, 0]])

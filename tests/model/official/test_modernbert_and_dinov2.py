@@ -84,12 +84,14 @@ def test_modernberts_packed_documents_and_left_padding_change_nothing():
     close(model(ids, attention_mask=ids > 12)[0][:, 8:], alone[:, 8:], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_new_blocks_pass_check_mixin():
     check_mixin(lambda config: LayerScaleMixin(config.num_layers, config.hidden_size, 0.5))
     check_mixin(lambda: SlidingWindowMixin(3, two_sided=True))
 
 
 @pytest.mark.parametrize("size", [(12, 12), (8, 20), (28, 28)])
+@pytest.mark.quick_cases(1)
 def test_dinov2_at_any_size_and_with_hidden_patches(size, published):
     ours, theirs = load(published("dinov2-bare")), transformers.AutoModel.from_pretrained(published("dinov2-bare"))
     image = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))
@@ -116,6 +118,7 @@ def test_dinov2s_image_processor_equals_transformers(with_processor):
 
 
 @pytest.mark.parametrize(("probe", "image_size"), [(True, None), (False, 16)])
+@pytest.mark.quick_cases(1)
 def test_dinov2_trains_at_its_processors_size_and_reports_the_models_own_loss(
     probe, image_size, with_processor, tmp_path
 ):
