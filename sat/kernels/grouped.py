@@ -38,6 +38,9 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
+        if weights.dtype != dtype and x.size(0) < weights.size(0):  # as in decoding: cast only the matrices in use
+            groups = torch.searchsorted(ends, torch.arange(x.size(0), device=x.device), right=True)
+            return torch.bmm(weights[groups], x[..., None]).squeeze(-1)
         with torch.autocast(device, enabled=False):
             return grouped_linear(x.to(dtype), weights.to(dtype), ends)
     if not torch.compiler.is_compiling() and _is_transformed():

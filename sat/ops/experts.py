@@ -89,10 +89,15 @@ class Routes:
 
         An expert that got no token is skipped, unless `idle_too` is set.
         """
-        sizes = self.ends.diff(prepend=self.ends.new_zeros(1)).tolist()
-        idle_too = idle_too or torch.compiler.is_compiling() or not len(tokens)
-        parts = self.dispatch(tokens).split(sizes)
-        return self.combine(torch.cat([run(e, rows) for e, rows in enumerate(parts) if idle_too or len(rows)]))
+        rows = self.dispatch(tokens)
+        if torch.compiler.is_compiling():  # a graph cannot hold a list of sizes, or skip an expert
+            outputs = torch.zeros_like(rows)
+            for expert in range(self.ends.size(0)):
+                (own,) = torch.where(self.experts == expert)
+                outputs.index_add_(0, own, run(expert, rows[own]).to(outputs.dtype))
+            return self.combine(outputs)
+        parts = enumerate(rows.split(self.ends.diff(prepend=self.ends.new_zeros(1)).tolist()))
+        return self.combine(torch.cat([run(e, part) for e, part in parts if idle_too or len(part) or not len(rows)]))
 
 
 @dataclass(frozen=True)

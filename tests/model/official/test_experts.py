@@ -64,6 +64,18 @@ def test_each_kernel_of_the_grouped_matmul_is_right(rows, outputs, dtype):
     close(*([y, *torch.autograd.grad(y, inputs, grad)] for y in (output, expected)), 1e-4 if x.itemsize == 4 else 2e-2)
 
 
+@pytest.mark.parametrize("rows", [2, 20])
+def test_autocast_casts_no_more_matrices_than_there_are_rows(rows):
+    x, weights = torch.randn(rows, 8), torch.randn(6, 4, 8)
+    ends = torch.tensor([0, 1, 1, 1, rows, rows], dtype=torch.int32)
+    with torch.autocast("cpu", torch.bfloat16), Operations() as operations:
+        output = grouped_linear(x, weights, ends)
+    assert output.dtype is torch.bfloat16
+    close(output.float(), grouped_linear(x, weights, ends), 0.05)
+    casts = [shapes[0] for name, shapes, _ in operations.seen if "_to_copy" in name and shapes[0][1:] == (4, 8)]
+    assert casts == [(min(rows, 6), 4, 8)]
+
+
 def test_torch_func_differentiates_experts():
     model = tiny(Qwen3MoEModel, **SMALL)
 
