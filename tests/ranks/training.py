@@ -102,6 +102,13 @@ SMEARED = PACKED | {"mixins": {"smear": {"class": "Smear"}, "prefix": PREFIX}, "
 LEAKING = PACKED | {"mixins": {"smear": {"class": "Smear", "leaks": True}}}
 ALIBI = {"model": MODEL | {"model_class": "BloomModel"}}
 WINDOW = {"model": MODEL | {"model_class": "MistralModel", "sliding_window": 3}}
+#: The last two layers use the keys of the first two, and each gets an embedding that the first stage makes.
+GEMMA4 = MODEL | {"model_class": "Gemma4Model", "sliding_window": 3, "sliding_layers": [0, 2], "logit_cap": 2.0}
+GEMMA4 |= {"num_key_sharing_layers": 2, "layer_embedding_size": 4, "global_head_size": 16}
+#: With the usual epsilon, its many norms magnify the rounding of fp32 to the size of the tests' tolerance.
+GEMMA4 |= {"layernorm_epsilon": 0.1}
+SPARSE = GEMMA4 | {"num_experts": 3}
+SINKS = {"mixins": {"sinks": {"class": "AttentionSinkMixin", "num_layers": 4, "num_attention_heads": 4}}}
 SGD = {"optimizer": "torch.optim.SGD", "optimizer_args": {"momentum": 0.9}, "adam_eps": None, "lr": 0.1}
 ADAGRAD = SGD | {"optimizer": "torch.optim.Adagrad", "optimizer_args": {"initial_accumulator_value": 0.01}}
 SIGN = {"optimizer": "SignMomentum", "adam_eps": None}
@@ -151,6 +158,10 @@ RUNS = {
         "pipeline-poisoned": {"pipeline_parallel_size": 2, **POISONED},
         "pipeline-classify": {"pipeline_parallel_size": 2, **CLASSIFY},
         "pipeline-zero1-fp16": {"pipeline_parallel_size": 2, "zero_stage": 1, **FP16},
+        "pipeline-gemma4+": {"layers_per_stage": [3, 1], "model": GEMMA4, "checkpoint_activations": True},
+        "pipeline-gemma4-experts": {"layers_per_stage": [1, 3], "model": SPARSE, **SINKS},
+        "tensor-gemma4": {"model_parallel_size": 2, "model": GEMMA4, **SINKS},
+        "zero3-gemma4": {"zero_stage": 3, "model": SPARSE, **SINKS},
         "packed-ddp+": PACKED,
         "packed-ddp-leaking": LEAKING,
         "packed-tensor": {"model_parallel_size": 2, **SMEARED, **ALIBI},

@@ -345,6 +345,9 @@ def _stage_finder(model: BaseModel, spans: list[range]) -> Callable[[str], set[i
     # A mixin whose hooks all run after the last layer is a head, and lives on the last stage alone.
     heads = {link.owner for link in plan.links}
     heads -= {link.owner for link in plan.links if link.point not in ("final_forward", "head_forward")}
+    # Likewise, a part of the architecture whose hooks all run before the first layer lives on the first stage.
+    embedders = {link.owner for link in plan.links if link.traits.is_backbone}
+    embedders -= {link.owner for link in plan.links if not link.point.endswith("embedding_forward")}
     has_tied_head = plan.chain("final_forward").provider is None and model.transformer.lm_head is None
     has_unknown_head = any(link.owner in heads and not link.traits.supports_parallelism for link in plan.links)
 
@@ -360,6 +363,8 @@ def _stage_finder(model: BaseModel, spans: list[range]) -> Callable[[str], set[i
             return {last}
         if name.startswith("mixins.") and name.split(".")[1] in heads:
             return {last}
+        if name.startswith("mixins.") and name.split(".")[1] in embedders:
+            return {first}
         return set(range(len(spans)))
 
     return stages_of
