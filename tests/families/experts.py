@@ -37,6 +37,7 @@ FAMILIES = {
         "GptOssForCausalLM",
         "decoder",
         rope("yarn", factor=4.0, truncate=False, **TRAINED) | OSS,
+        peft_cannot_hold=("sinks",),
         **LORA,
     ),
 }

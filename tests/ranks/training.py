@@ -117,6 +117,12 @@ ROW_NORMED = {"optimizer": "RowNormed", "adam_eps": None, "weight_decay": 0}
 BEST = {"keep_best": "val_loss", "greater_is_better": True, "early_stopping_patience": 2}
 BEST |= {"split": "9,1", "eval_interval": 1, "keep_last": 2}
 SEQ2SEQ = {"task": "seq2seq", "model": "t5", "train_data": "answers.jsonl", "split": "2,1", "eval_interval": 2}
+#: A micro-batch leaves many of the experts idle, and other ones on each rank.
+SPARSE = {"num_experts": 24, "inner_hidden_size": 16, "num_layers": 2}
+EXPERTS = {"model": MODEL | SPARSE | {"model_class": "GLM4MoEModel", "shared_expert_hidden_size": 8}}
+BIASED_EXPERTS = {"model": MODEL | SPARSE | {"model_class": "GptOssModel"}}
+MIXTRAL = {"model": MODEL | SPARSE | {"model_class": "MixtralModel"}}
+EXPERT_LORA = {"mixins": {"lora": {"class": "LoraMixin", "r": 3, "lora_alpha": 30, "targets": "mlp"}}}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
     2: {
@@ -195,6 +201,14 @@ RUNS = {
         "zero3-best+": {"zero_stage": 3, **BEST},
         "tensor-best": {"model_parallel_size": 2, **BEST},
         "pipeline-best": {"pipeline_parallel_size": 2, **BEST},
+        "experts-ddp+": EXPERTS,
+        "experts-tensor": {"model_parallel_size": 2, **BIASED_EXPERTS, "checkpoint_activations": True},
+        "experts-pipeline": {"pipeline_parallel_size": 2, **EXPERTS},
+        "experts-zero2": {"zero_stage": 2, **BIASED_EXPERTS},
+        "experts-zero3-init": {"zero_stage": 3, "zero_init": True, **EXPERTS},
+        "experts-zero3-lora": {"zero_stage": 3, **BIASED_EXPERTS, **EXPERT_LORA},
+        "experts-mixtral-zero2": {"zero_stage": 2, **MIXTRAL},
+        "experts-mixtral-zero3": {"zero_stage": 3, **MIXTRAL, "split": "9,1", "eval_interval": 2},
         "seq2seq-ddp+": SEQ2SEQ,
         "seq2seq-tensor": {"model_parallel_size": 2, **SEQ2SEQ},
         "seq2seq-zero3+": {"zero_stage": 3, **SEQ2SEQ},
