@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+import sat
+import stored_mixtral
 from families import CASES, gradient_of
 from sat import AutoModel, BaseMixin, BaseModel, non_conflict
 from sat.checkpoint.hf_experts import Stacked
@@ -337,6 +339,16 @@ def test_mixtral_with_stacked_experts_is_the_same_model(published, tmp_path):
     theirs = peft.PeftModel.from_pretrained(theirs_of("mixtral", published), tmp_path / "lora")
     for logits in (plain(tokens)[0], theirs(tokens).logits):
         close(logits, model(tokens)[0], 2e-4)
+
+
+def test_a_stored_mixtral_run_resumes_and_takes_its_stored_lora(tmp_path, capsys):
+    shutil.copytree(ROOT / "tests/fixtures/v1/mixtral", tmp_path, dirs_exist_ok=True)
+    expected = load_file(tmp_path / "logits.safetensors")
+    model = sat.train(stored_mixtral.RUN | {"save": tmp_path / "run"}).eval()
+    assert "Resuming from step 3" in "".join(capsys.readouterr())
+    close(model(stored_mixtral.IDS)[0], expected["run"])
+    model.load_mixin("lora", tmp_path / "lora")
+    close(model(stored_mixtral.IDS)[0], expected["lora"])
 
 
 # LoRA and quantising
