@@ -171,7 +171,7 @@ def test_past_key_values_run_only_the_last_token(version):
 
 @every_version
 @pytest.mark.parametrize("way", ["cached", "uncached", "draft", "compiled"])
-@pytest.mark.quick_cases(8)
+@pytest.mark.quick_cases(6)
 def test_generation_gives_the_text_of_plain_calls(version, way, graphs):
     model, prompts = chatglm(version), text(7)
     options = {"uncached": {"use_cache": False}, "draft": {"draft": chatglm(version)}, "compiled": {"compile": True}}

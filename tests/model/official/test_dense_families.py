@@ -1,6 +1,7 @@
 """What is particular to GPT-NeoX, Phi-3, OLMo, SmolLM3 and Granite. `test_families.py` has what all must do."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -16,7 +17,7 @@ from sat.generation.sampling_strategies import BaseStrategy
 from sat.model import GPTNeoXModel, GraniteModel, LLaMAModel, OLMo3Model, Phi3Model, SmolLM3Model
 from sat.model.official.blocks import CrossHeadQKNormMixin, ResidualScaleMixin
 from sat.testing import check_mixin
-from support import Operations, close, differ, greedy, ids, tiny
+from support import ROOT, SHARED, Operations, close, differ, greedy, ids, python, tiny
 
 
 def load(folder, **options):
@@ -165,8 +166,9 @@ class UndeclaredDamping(BaseMixin):
 
 
 @pytest.mark.parametrize("prompt_length", [7, TRAINED - 1, TRAINED, TRAINED + 1])
-@pytest.mark.parametrize("way", ["plain", "draft", "compiled", "undeclared", "padded", "mems"])
-@pytest.mark.quick_cases(12)
+@pytest.mark.parametrize(
+    "way", ["plain", "draft", pytest.param("compiled", marks=pytest.mark.slow), "undeclared", "padded", "mems"]
+)
 def test_text_that_passes_the_trained_length_is_that_of_uncached_passes(way, prompt_length, graphs):
     model, prompt = long_model(), ids(1, prompt_length)
     if way == "undeclared":  # giving up the cache would warn, and so fail
@@ -227,3 +229,12 @@ def test_long_frequencies_keep_their_precision_in_a_half_precision_model():
 def test_factors_for_another_head_size_are_refused():
     with pytest.raises(ConfigError, match="need 8 numbers"):
         tiny(LLaMAModel, rotary_scaling=SCALING, num_attention_heads=2)
+
+
+@pytest.mark.slow
+def test_dense_decoders_and_chatglm_follow_their_device():
+    if not (SHARED / "fake-cuda").is_dir() or not torch.__version__.startswith("2.13"):
+        pytest.skip(f"needs the stand-in device in {SHARED}, which is made for torch 2.13")
+    path = os.pathsep.join(map(str, [ROOT, SHARED / "fake-cuda"]))
+    result = python(ROOT / "tests" / "dense_on_a_stand_in_device.py", env={"PYTHONPATH": path})
+    assert result.returncode == 0, result.stderr
