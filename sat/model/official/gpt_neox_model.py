@@ -64,6 +64,7 @@ def _names(config: GPTNeoXConfig) -> NameMap:
 
 def _read_layout(options: Options) -> dict[str, Any]:
     """Read the order of a layer's branches, and which of them have biases. The MLP always has."""
+    options.get("is_decoder")  # some files set it, and the model is causal either way
     return {
         "layernorm_order": "parallel" if options.get("use_parallel_residual", True) else "pre",
         "biased_layers": None if options.get("attention_bias", True) else ["dense_h_to_4h", "dense_4h_to_h"],

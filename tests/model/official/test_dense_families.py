@@ -42,7 +42,7 @@ PHI4_MINI |= {"attention_bias": False, "mlp_bias": False, "rope_theta": 70.0}
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("gpt-neox", {"rotary_pct": 0.5, "rotary_emb_base": 70}),
+        ("gpt-neox", {"rotary_pct": 0.5, "rotary_emb_base": 70, "is_decoder": True}),
         ("gpt-neox", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
         ("phi3", PHI4_MINI),
         ("phi3", PHI4_MINI | {"rope_scaling": LONGROPE | {"type": "su"}, "original_max_position_embeddings": 14}),
