@@ -12,6 +12,8 @@ rule is that of Yang, Kautz and Hatamizadeh, "Gated Delta Networks" (2024).
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -78,9 +80,16 @@ def chunked_delta_rule(
         raise InputError(
             f"The length and chunk_size must be at least 1, but they are {value.size(1)} and {chunk_size}."
         )
-    (batch, length, heads, _), dtype = value.shape, value.dtype
-    *inputs, state = _prepared(query, key, value, log_decay, beta, state)
-    query, key, value, log_decay, beta = (_in_chunks(x, min(chunk_size, length)) for x in inputs)
+    run = _chunked_operator if torch.compiler.is_compiling() else _chunked
+    output, last_state = run(_prepared(query, key, value, log_decay, beta, state), chunk_size)
+    return output.to(value.dtype), last_state
+
+
+def _chunked(inputs: list[Tensor], chunk_size: int) -> tuple[Tensor, Tensor]:
+    """Do `chunked_delta_rule` on what `_prepared` returns."""
+    *sequences, state = inputs
+    batch, length, heads, _ = sequences[0].shape
+    query, key, value, log_decay, beta = (_in_chunks(x, min(chunk_size, length)) for x in sequences)
     with _without_autocast(value):
         between, from_start = _decays(log_decay)
         # Each position's change to the state depends on the earlier changes in its chunk: a triangular system. Its
@@ -97,7 +106,38 @@ def chunked_delta_rule(
             outputs.append(torch.baddbmm((q @ state) * since_start, read, changes))
             state = torch.baddbmm(state * since_start[:, -1:], k.mT, changes * until_end)
     output = torch.cat([x.unflatten(0, (batch, heads)).transpose(1, 2) for x in outputs], 1)
-    return output[:, :length].to(dtype), state.unflatten(0, (batch, heads))
+    return output[:, :length], state.unflatten(0, (batch, heads))
+
+
+# To the compiler the chunked form is one operator. It would unroll the loop, and start again for each number of chunks.
+
+
+@torch.library.custom_op("sat::chunked_delta_rule", mutates_args=())
+def _chunked_operator(inputs: list[Tensor], chunk_size: int) -> tuple[Tensor, Tensor]:
+    output, state = _chunked(inputs, chunk_size)
+    return output.clone(memory_format=torch.contiguous_format), state.contiguous()
+
+
+@torch.library.custom_op("sat::chunked_delta_rule_backward", mutates_args=())
+def _gradients_operator(inputs: list[Tensor], chunk_size: int, grad_output: Tensor, grad_state: Tensor) -> list[Tensor]:
+    """Run the forward pass again, and return the gradients of the `inputs`."""
+    with _without_autocast(grad_output):
+        backward = torch.func.vjp(partial(_chunked, chunk_size=chunk_size), inputs)[1]
+        return [x.clone(memory_format=torch.contiguous_format) for x in backward((grad_output, grad_state))[0]]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[list[Tensor], int], output: object) -> None:
+    ctx.save_for_backward(*inputs[0])
+    ctx.chunk_size = inputs[1]
+
+
+def _backward(ctx: Any, grad_output: Tensor, grad_state: Tensor) -> tuple[list[Tensor], None]:
+    return _gradients_operator(list(ctx.saved_tensors), ctx.chunk_size, grad_output, grad_state), None
+
+
+_chunked_operator.register_autograd(_backward, setup_context=_save_inputs)
+_chunked_operator.register_fake(lambda inputs, _: tuple(x.new_empty(x.shape) for x in (inputs[2], inputs[5])))
+_gradients_operator.register_fake(lambda inputs, *_: [x.new_empty(x.shape) for x in inputs])
 
 
 def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:

@@ -117,6 +117,17 @@ def test_the_memory_of_the_chunked_form_is_linear_in_the_length():
     assert elements(1024) < 4.1 * elements(256)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_one_compiled_graph_serves_every_length(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(chunked_delta_rule, fullgraph=True, dynamic=True, backend=backend)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for length in (9, 64, 131):
+            inputs = delta_inputs(length)
+            close(with_gradients(compiled, inputs), with_gradients(written_out, inputs), 1e-10)
+
+
 def test_shapes_that_would_broadcast_are_refused():
     query, key, value, log_decay, beta, state = delta_inputs(4)
     with pytest.raises(InputError, match=r"beta \[2, 4, 1\].*\[batch, length, heads\]"):

@@ -158,6 +158,17 @@ def test_under_autocast_the_state_stays_in_fp32():
     assert [state.dtype for state in states] == [torch.float32] * 2
 
 
+@both_kinds
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_inductor_gives_the_same_gradients_and_text(cls):
+    torch.compiler.reset()
+    model, text = hybrid(cls, num_layers=2, checkpoint_activations=True), ids(2, 70)
+    documents, compiled = torch.arange(70)[None] // 30, torch.compile(model.loss, fullgraph=True)
+    close(*(gradients(model, loss(text, document_ids=documents)) for loss in (compiled, model.loss)), 1e-4)
+    assert torch.equal(model.generate(ids(), max_new_tokens=8, compile=True), greedy(model, ids(), 8))
+
+
 # Tools that work on attention
 
 
