@@ -44,7 +44,16 @@ class Fp32RMSNorm(RMSNorm):
     cacheable = supports_packing = True
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return (F.rms_norm(at_least_fp32(x), x.shape[-1:], eps=self.eps) * weight).to(x.dtype)
+        if x.dtype.itemsize < 4:
+            return self._normalize_precisely(x.float(), weight).to(x.dtype)
+        return self._normalize_precisely(x, weight)
+
+    def _normalize_precisely(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if weight.dtype is not x.dtype:
+            weight = weight.to(x.dtype)
+        if suits_fused_rms_norm(x, weight):
+            return fused_rms_norm(x, weight, self.eps)
+        return torch.rms_norm(x, x.shape[-1:], weight, self.eps)
 
 
 class OffsetRMSNorm(Fp32RMSNorm):

@@ -107,6 +107,9 @@ class RotaryEmbedding(ThreadModeModule):
         if self._gain != 1:
             cos, sin = cos * self._gain, sin * self._gain
         cos, sin = cos.to(query.dtype), sin.to(query.dtype)
+        if not self.interleaved and query.size(-1) == key.size(-1) == self.dim:  # the same in fewer operations
+            cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+            return _rotate_halves(query, cos, sin), _rotate_halves(key, cos, sin)
         return self._rotate(query, cos, sin), self._rotate(key, cos, sin)
 
     def follows_length(self, context: int) -> bool:
@@ -141,6 +144,14 @@ class RotaryEmbedding(ThreadModeModule):
         pair = (a * cos - b * sin, b * cos + a * sin)
         rotated = torch.stack(pair, dim=-1).flatten(-2) if self.interleaved else torch.cat(pair, dim=-1)
         return rotated if self.dim == x.size(-1) else torch.cat([rotated, x[..., self.dim :]], dim=-1)
+
+
+def _rotate_halves(x: torch.Tensor, cos: torch.Tensor, signed_sin: torch.Tensor) -> torch.Tensor:
+    """Rotate whole heads, given the cosines and the sines at their full width, with the first half's sines negated."""
+    if x.size(1) == 0:  # a layer that shares another's keys has none to rotate
+        return x
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([second, first], -1) * signed_sin
 
 
 def frequencies(dim: int, base: float, scaling: Mapping[str, Any] | None = None, device: Device = None) -> torch.Tensor:
