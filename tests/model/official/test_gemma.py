@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 
 import pytest
@@ -17,7 +18,20 @@ from sat.model import Gemma4Model, Qwen3Model
 from sat.model.official.blocks import SharedKeysMixin
 from sat.model.stepper import Stepper
 from sat.testing import check_mixin
-from support import Operations, close, differ, edit_json, gradients, ids, plain_loss, randomize, tiny
+from support import (
+    ROOT,
+    SHARED,
+    Operations,
+    close,
+    differ,
+    edit_json,
+    gradients,
+    ids,
+    plain_loss,
+    python,
+    randomize,
+    tiny,
+)
 
 GEMMAS = ["gemma2", "gemma3", "gemma4", "gemma4-experts"]
 
@@ -205,3 +219,12 @@ def test_impossible_sharing_is_refused():
         SharedKeysMixin([1, None])
     with pytest.raises(ConfigError, match="one with the sliding window and one without"):
         tiny(Gemma4Model, sliding_window=4, sliding_layers=[0], num_key_sharing_layers=1)
+
+
+@pytest.mark.slow
+def test_gemma_reads_nothing_on_the_host_of_a_device():
+    if not (SHARED / "fake-cuda").is_dir() or not torch.__version__.startswith("2.13"):
+        pytest.skip(f"needs the stand-in device in {SHARED}, which is made for torch 2.13")
+    path = os.pathsep.join(map(str, [ROOT, SHARED / "fake-cuda"]))
+    result = python(ROOT / "tests" / "gemma_on_a_stand_in_device.py", env={"PYTHONPATH": path})
+    assert result.returncode == 0, result.stderr
