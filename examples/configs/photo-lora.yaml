@@ -10,7 +10,7 @@ image_processor: {do_image_splitting: false}    # one tile of 64 tokens for a ph
 train_data: runs/photos/train.jsonl
 valid_data: runs/photos/valid.jsonl
 batch_size: 4
-train_iters: 16
+train_iters: 10
 lr: 2e-3
 warmup_steps: 2
 log_interval: 1
