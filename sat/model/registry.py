@@ -143,7 +143,9 @@ def class_for_model_type(model_type: object, place: str, wanted: type | None = N
     declared: dict[str, type] = {}
     for cls in (*users_last, *reversed(wanted.__mro__ if wanted else ())):
         hf_format = vars(cls).get("hugging_face")
-        for name in hf_format.model_types if hf_format else ():
+        if hf_format is None:
+            continue
+        for name in hf_format.model_types:
             # A format that was copied for another text model does not take over its original's multimodal files.
             if name not in builtin or hf_format.model_type in (name, builtin[name].model_type):
                 declared[name] = cls
