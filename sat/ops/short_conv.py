@@ -37,6 +37,11 @@ def causal_conv(
             f"{list(x.shape)} and {list(weight.shape)}."
         )
     (batch, length, channels), kept = x.shape, weight.size(2) - 1
+    for name, marks in (("real_tokens", real_tokens), ("document_ids", document_ids)):
+        if marks is not None and marks.shape[1:] != (length,):
+            raise InputError(f"causal_conv got {length} positions, but {name} has shape {list(marks.shape)}.")
+    if history is not None and history.shape != (batch, kept, channels):
+        raise InputError(f"causal_conv needs a history of {[batch, kept, channels]}, but it is {list(history.shape)}.")
     history = x.new_zeros(batch, kept, channels) if history is None else history.to(x.dtype)
     if length == 1:
         return _one_position(x, weight, bias, history, real_tokens)

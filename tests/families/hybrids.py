@@ -22,6 +22,8 @@ def as_if_trained(model):
             parameter[::2] -= 3
         elif name.endswith("norm.weight") and "linear_attn" not in name:
             parameter -= 1
+        elif name.endswith("mlp.gate.weight"):  # the last expert chosen, which rounding can change, then weighs little
+            parameter *= 3
 
 
 FAMILIES = {

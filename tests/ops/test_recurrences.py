@@ -138,6 +138,10 @@ def test_shapes_that_would_broadcast_are_refused():
         chunked_delta_rule(query, key, value, log_decay, beta, chunk_size=0)
     with pytest.raises(InputError, match=r"\[channels, 1, kernel size\]"):
         causal_conv(torch.zeros(2, 4, 3), torch.zeros(3, 2))
+    with pytest.raises(InputError, match=r"4 positions, but real_tokens has shape \[2, 3\]"):
+        causal_conv(torch.zeros(2, 4, 3), torch.zeros(3, 1, 2), real_tokens=torch.ones(2, 3, dtype=torch.bool))
+    with pytest.raises(InputError, match=r"history of \[2, 1, 3\]"):
+        causal_conv(torch.zeros(2, 4, 3), torch.zeros(3, 1, 2), history=torch.zeros(2, 2, 3))
 
 
 def conv_written_out(x, weight, bias, history, real, documents):

@@ -17,7 +17,7 @@ from sat.errors import CheckpointError, ConfigError, InputError, MixinError, Sat
 from sat.generation.autoregressive_sampling import filling_sequence
 from sat.generation.sampling_strategies import BaseStrategy
 from sat.model import LFM2Model, Qwen3_5Model, Qwen3NextModel, fast_paths
-from sat.model.mixins import ActivationMixin, LoraMixin, PrefixTuningMixin
+from sat.model.mixins import ActivationMixin, AdapterMixin, LoraMixin, PrefixTuningMixin
 from sat.model.official.blocks import CausalConvolution, GatedAttention, GatedDeltaNet, GatedShortConvolution
 from sat.testing import check_mixin
 from support import Operations, close, differ, edit_json, gradients, greedy, ids, randomize, tiny
@@ -190,6 +190,15 @@ def test_a_prefix_exists_only_where_there_is_attention(tmp_path):
         hybrid(attention_layers=[]).add_mixin("prefix", PrefixTuningMixin(3, 8, 4, 2))
 
 
+@both_kinds
+def test_a_bottleneck_adapter_reaches_every_layer(cls):
+    model = hybrid(cls)
+    model.add_mixin("adapter", randomize(AdapterMixin(3, 32, 4)))
+    trained = {name for name, parameter in model.train_only("adapter").named_parameters() if parameter.requires_grad}
+    assert trained == gradients(model, model.loss(ids())).keys()
+    assert torch.equal(model.generate(ids(), max_new_tokens=4), greedy(model, ids(), 4))
+
+
 def test_attention_weights_come_from_the_layers_that_attend(published):
     theirs = CASES["qwen3.5"].cls.from_pretrained(published("qwen3.5"), attn_implementation="eager")
     _, *layers = load(published("qwen3.5"))(ids(), output_attentions=True)
@@ -252,7 +261,7 @@ class ConvolvesBeforeTheMLP(BaseMixin):
 
     @non_conflict
     def mlp_forward(self, hidden_states, old_impl, **kw_args):
-        return old_impl(self.conv(hidden_states, **kw_args), **kw_args)
+        return old_impl(self.conv(self.conv(hidden_states, **kw_args), **kw_args), **kw_args)
 
 
 def test_the_blocks_compose_in_a_model_and_a_mixin_of_ones_own():
@@ -297,6 +306,20 @@ def test_the_spellings_of_transformers_4_mean_the_same(name, options, published,
     expected = case.theirs(case.cls.from_pretrained(folder), case.inputs())
     assert differ(expected, case.ours(load(published(name)), case.inputs()))
     close(case.ours(load(folder), case.inputs()), expected, 1e-4)
+
+
+def test_a_bf16_file_with_fp32_decays_and_prediction_layers_opens(published, tmp_path):
+    case, folder = CASES["qwen3-next"], shutil.copytree(published("qwen3-next"), tmp_path / "file")
+    tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.zeros(32, 64)}
+    tensors = {key: value if key.endswith("A_log") else value.bfloat16() for key, value in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", dtype="bfloat16")
+    with pytest.warns(SatWarning, match="mtp"):
+        plain, half = load(folder), load(folder, dtype="auto")
+    expected = case.theirs(case.cls.from_pretrained(folder, dtype=torch.float32), case.inputs())
+    close(case.ours(plain, case.inputs()), expected, 1e-4)
+    logits = case.ours(half, case.inputs())
+    assert logits.dtype is torch.bfloat16 and (logits - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])

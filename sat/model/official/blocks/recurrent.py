@@ -50,12 +50,13 @@ class CausalConvolution(ShardedModule):
 
     def forward(self, x: Tensor, **kw_args: Any) -> Tensor:
         """Map this rank's channels [batch, length, channels] to as many."""
-        state, documents = layer_state(self, kw_args), numbered_documents(kw_args.get("document_ids"))
-        real = kw_args.get("real_tokens")
-        x, history = causal_conv(
-            x, self.weight, self.bias, state.get("history"), real_tokens=real, document_ids=documents
-        )
-        state["history"] = history.detach()
+        state, cache = layer_state(self, kw_args), kw_args.get("kv_cache")
+        # Several calls in one layer are told apart by their order. Without a cache, none has a history.
+        call = None if cache is None else cache.count_call((id(self), int(kw_args.get("layer_id", -1))))
+        real, documents = kw_args.get("real_tokens"), numbered_documents(kw_args.get("document_ids"))
+        x, history = causal_conv(x, self.weight, self.bias, state.get(call), real_tokens=real, document_ids=documents)
+        if call is not None:
+            state[call] = history.detach()
         return x
 
 
