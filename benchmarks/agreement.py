@@ -112,7 +112,7 @@ def answers(name, options):
     ]
     same = found == [contexts[0][start:end] for start, end in spans]
     far = ours.answer(questions[0], " ".join([TEXTS[1]] * 100 + TEXTS)).text
-    return gap(ours(**ours.tokenizer(questions, contexts))[0], expected), same, f"{found}; after 1,600 tokens {far!r}"
+    return gap(ours(**ours.tokenizer(questions, contexts))[0], expected), same, f"{found}; in windows {far!r}"
 
 
 def summary(name, options):
