@@ -28,8 +28,9 @@ SHAPE = {
 SHAPE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "norm_topk_prob": True}
 SHAPE |= {"vocab_size": 8192}
 PROMPT, NEW_TOKENS, TRAINING_BATCH = 16, 48, (2, 512)
-#: `batched_mm` copies an expert's weights for each of its tokens, which would take 10 GB a layer in this training step.
-IMPLEMENTATIONS = {"decoding": ("eager", "grouped_mm", "batched_mm"), "training": ("eager", "grouped_mm")}
+#: transformers' implementations of experts. In training, `eager` takes over ten times as long as `grouped_mm`, and
+#: `batched_mm` would copy 10 GB of weights in each layer.
+IMPLEMENTATIONS = {"decoding": ("eager", "grouped_mm", "batched_mm"), "training": ("grouped_mm",)}
 
 
 def build():
@@ -69,7 +70,7 @@ def training(ours, theirs):
     )
 
 
-def compare(title, work, theirs, implementations, rounds, clock):
+def compare(title, work, theirs, implementations, rounds, clock, in_a_loop=False):
     """Time the sides in turn, after a round to warm up in which their results must agree, and print one row."""
 
     def run(side):
@@ -83,10 +84,12 @@ def compare(title, work, theirs, implementations, rounds, clock):
     for _, result in warm_up.values():
         torch.testing.assert_close(result, warm_up["sat"][1], atol=1e-4, rtol=1e-4)
     fastest = min(warm_up[side][0] for side in implementations)
-    hopeless = {side: warm_up[side][0] for side in implementations if warm_up[side][0] > 3 * fastest}
+    hopeless = {side: warm_up[side][0] for side in implementations if warm_up[side][0] > 1.5 * fastest}
     times = {side: [] for side in warm_up if side not in hopeless}
     for _ in range(rounds):
         for side, seconds in times.items():
+            if in_a_loop:  # a step is faster right after another, whose freed memory the system still has at hand
+                run(side)
             seconds.append(run(side)[0])
     medians = {side: statistics.median(seconds) for side, seconds in times.items()} | hopeless
     best = min(implementations, key=medians.get)
@@ -113,7 +116,7 @@ def main():
             compare(title, decoding(ours, theirs, batch), theirs, IMPLEMENTATIONS["decoding"], *timing)
     if "training" in args.only:
         title = "Training step, {} x {}".format(*TRAINING_BATCH)
-        compare(title, training(ours, theirs), theirs, IMPLEMENTATIONS["training"], *timing)
+        compare(title, training(ours, theirs), theirs, IMPLEMENTATIONS["training"], *timing, in_a_loop=True)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,8 @@ def _output(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     if not _is_small(weights):
         return _multiply_groups(x, weights, ends, matmul.linear)
     if 0 < x.size(0) <= _MAX_DOT_ROWS and _has_dot_products(x, weights):
-        return _output_by_dot_products(x, weights, ends)
+        groups = torch.searchsorted(ends[:-1], torch.arange(x.size(0), device="cpu"), right=True)
+        return linear_by_dot_products(x, weights.flatten(0, 1), groups, weights.size(1))
     return _multiply_small_groups(x, weights.mT, ends)
 
 
@@ -151,20 +152,27 @@ def _dot_products(x: Tensor, x_rows: Tensor, table: Tensor, table_rows: Tensor) 
     return kernel(x.contiguous(), table, table_rows, table_rows[:1], x_rows, 0)
 
 
-def _output_by_dot_products(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Multiply a few rows, as in decoding, in one call for all the groups."""
-    count, width = x.size(0), weights.size(1)
-    rows, outputs, x_rows = _dot_product_indices(count, width)
-    # Taking the groups in turn for each output reads several streams of memory at once.
-    weight_rows = outputs.add(torch.searchsorted(ends[:-1], rows, right=True), alpha=width).view(-1)
-    return _dot_products(x, x_rows, weights.flatten(0, 1), weight_rows).view(width, count).T.contiguous()
+def suits_dot_products(x: Tensor, weight: Tensor, outputs: int) -> bool:
+    """Whether `linear_by_dot_products` takes these tensors, and is faster than a matmul for each row."""
+    is_small = outputs * weight.size(1) < _SMALL and x.size(0) <= _MAX_DOT_ROWS
+    return is_small and not torch.is_autocast_enabled("cpu") and _has_dot_products(x, weight)
+
+
+def linear_by_dot_products(x: Tensor, weight: Tensor, groups: Tensor, outputs: int) -> Tensor:
+    """Multiply row i of `x` by matrix `groups[i]` of `weight` [matrices * outputs, inputs], in one call.
+
+    There is no gradient, and `groups` is not checked.
+    """
+    output_indices, x_rows = _dot_product_indices(x.size(0), outputs)
+    # Taking the rows in turn for each output reads several streams of memory at once.
+    weight_rows = output_indices.add(groups, alpha=outputs).view(-1)
+    return _dot_products(x, x_rows, weight, weight_rows).view(outputs, -1).T.contiguous()
 
 
 @functools.lru_cache(32)
-def _dot_product_indices(rows: int, outputs: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the indices of the rows, those of the outputs as a column, and the row of each dot product."""
-    indices = torch.arange(rows, device="cpu")
-    return indices.int(), torch.arange(outputs, device="cpu")[:, None], indices.repeat(outputs)
+def _dot_product_indices(rows: int, outputs: int) -> tuple[Tensor, Tensor]:
+    """Return the indices of the outputs as a column, and the row of each dot product."""
+    return torch.arange(outputs, device="cpu")[:, None], torch.arange(rows, device="cpu").repeat(outputs)
 
 
 class _WeightedSum(torch.autograd.Function):

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sat.kernels import linear
-from sat.kernels.grouped import group_spans, grouped_linear, weighted_sum
+from sat.kernels import cpu, linear
+from sat.kernels.grouped import group_spans, grouped_linear, linear_by_dot_products, suits_dot_products, weighted_sum
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.layers import Device, InitMethod, ParallelLinear, initializer
 from sat.ops import quantized
 from sat.ops.quantized import QuantizedWeight
 from sat.sharding import ShardSpec
 
-__all__ = ["ExpertsLinear", "Routes", "SingleExpert", "clamped_swiglu"]
+__all__ = ["ExpertsLinear", "Routes", "Routing", "SingleExpert", "SingleToken", "clamped_swiglu", "plan_routes"]
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
@@ -128,6 +128,45 @@ class SingleExpert:
         return values.view(self.count, -1)[self.expert]
 
 
+@dataclass(frozen=True)
+class SingleToken:
+    """Stands in for `Routes` when a CPU decodes one token. Its rows go to different experts, so need no sorting."""
+
+    #: [rows] The expert of each row.
+    experts: Tensor
+    count: int
+    #: [1, rows] The router's weights.
+    weights: Tensor
+
+    def dispatch(self, tokens: Tensor) -> Tensor:
+        return tokens.expand(self.experts.size(0), -1).contiguous()
+
+    def combine(self, outputs: Tensor) -> Tensor:
+        return (outputs * self.weights.T).sum(0, keepdim=True)
+
+    def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
+        outputs = weight.shape[0] // self.count
+        if isinstance(weight, Tensor) and suits_dot_products(x, weight, outputs):
+            return linear_by_dot_products(x, weight, self.experts, outputs)
+        rows = zip(self.experts.tolist(), x.split(1), strict=True)
+        return torch.cat([SingleExpert(expert, self.count).multiply(row, weight) for expert, row in rows])
+
+    def select(self, values: Tensor) -> Tensor:
+        return values.view(self.count, -1).index_select(0, self.experts)
+
+
+#: Says which expert each row of an `ExpertsLinear`'s input goes to.
+Routing = Routes | SingleExpert | SingleToken
+
+
+def plan_routes(weights: Tensor, chosen: Tensor, count: int) -> Routes | SingleToken:
+    """Prepare a router's result, each [tokens, choices], for `count` experts, in the cheaper of the two ways."""
+    is_decoding = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and chosen.size(0) == 1
+    if is_decoding and cpu.are_ordinary_tensors(chosen) and all(0 <= e < count for e in chosen.tolist()[0]):
+        return SingleToken(chosen[0], count, weights)
+    return Routes.of(weights, chosen, count)
+
+
 class ExpertsLinear(ParallelLinear):
     """One linear layer for each of `count` experts. Their matrices are stacked in `weight` [count * outputs, inputs].
 
@@ -166,8 +205,8 @@ class ExpertsLinear(ParallelLinear):
             self.register_parameter("bias", None)
         self._report_weight_ready(init)
 
-    def forward(self, x: Tensor, routes: Routes | SingleExpert) -> Tensor:
-        """Map the sorted rows `x` [rows, inputs] to [rows, outputs], each by its own expert."""
+    def forward(self, x: Tensor, routes: Routing) -> Tensor:
+        """Map the rows `x` [rows, inputs] to [rows, outputs], each by its own expert."""
         y, bias = routes.multiply(x, self.weight), self.local_bias()
         return y if bias is None else y + routes.select(bias).to(y.dtype)
 

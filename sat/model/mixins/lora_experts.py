@@ -9,7 +9,7 @@ from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import innermost
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.random import per_rank_rng
-from sat.ops.experts import Routes, SingleExpert
+from sat.ops.experts import Routing
 
 
 class LoraExperts(LoraLinear):
@@ -21,7 +21,7 @@ class LoraExperts(LoraLinear):
 
     cacheable = supports_packing = True
 
-    def forward(self, x: torch.Tensor, routes: Routes | SingleExpert) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, x: torch.Tensor, routes: Routing) -> torch.Tensor:  # type: ignore[override]
         """Map the rows `x` [rows, inputs] to [rows, outputs], each by its own expert."""
         base, group = innermost(self.original), self.parallel_group
         output, dropped = self.original(x, routes), x

@@ -132,6 +132,9 @@ def test_the_mixture_is_the_sum_written_out():
     second = (weights[1, 0] + weights[1, 1]) * expert(1, b) + weights[1, 2] * expert(2, b)
     shared = mlp.shared_expert(x) * (x @ mlp.shared_expert_gate.weight.T).sigmoid()
     close(mlp(x), torch.stack([first, second]) + shared)
+    with torch.no_grad():  # one token takes another path
+        close(mlp.experts(a[None], weights[:1], torch.tensor([[4, 1, -1]])), first[None])
+        close(mlp.experts(b[None], weights[1:], torch.tensor([[1, 1, 2]], dtype=torch.int32)), second[None])
 
 
 class ScaleOneExpert(BaseMixin):
@@ -447,6 +450,8 @@ def test_quantised_experts_equal_their_rounded_weights(bits, how, tmp_path):
     for tokens in (ids(), ids(1, 1)):  # more rows than experts, and fewer
         output, expected = runner(tokens)[0], rounded.train_only("lora")(tokens)[0]
         close((output, gradient_of(model, output)), (expected, gradient_of(rounded, expected)), 1e-4)
+    with torch.no_grad():
+        close(model(tokens)[0], expected, 1e-4)
 
 
 @pytest.mark.slow

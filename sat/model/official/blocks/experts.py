@@ -13,7 +13,7 @@ from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.mpu.collectives import copy_to_model_parallel_region, reduce_from_model_parallel_region
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule
-from sat.ops.experts import Routes, SingleExpert
+from sat.ops.experts import Routing, SingleExpert, plan_routes
 
 #: Makes an MLP's inner activation from the results of its two first projections, `gate` and `up`.
 Gated = Callable[[Tensor, Tensor], Tensor]
@@ -75,11 +75,11 @@ class Experts(_GatedMLP):
 
     def _mix(self, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         group = self.parallel_group
-        routes = Routes.of(copy_to_model_parallel_region(weights, group), chosen, self.count)
+        routes = plan_routes(copy_to_model_parallel_region(weights, group), chosen, self.count)
         rows = routes.dispatch(copy_to_model_parallel_region(tokens, group))
         return reduce_from_model_parallel_region(routes.combine(self._project(rows, routes)).to(tokens.dtype), group)
 
-    def _project(self, rows: Tensor, routes: Routes | SingleExpert) -> Tensor:
+    def _project(self, rows: Tensor, routes: Routing) -> Tensor:
         inner = self.activate(self.dense_h_to_4h_gate(rows, routes), self.dense_h_to_4h(rows, routes))
         return self.dense_4h_to_h(inner, routes)
 
