@@ -14,4 +14,5 @@ train_iters: 10
 lr: 2e-3
 warmup_steps: 2
 log_interval: 1
+eval_interval: 5
 save: runs/photo-lora

@@ -266,7 +266,7 @@ def test_a_lora_trains_on_a_base_that_stays_in_half_precision(config, folder, tm
 
     class NoteTypes(Callback):
         def on_step_end(self, state):
-            seen.update(p.dtype for p in state.model.get_mixin("vision").parameters() if p.numel())
+            seen.update(p.dtype for p in state.model.get_mixin("vision").parameters())
 
     sat.train(config | {"bf16": True}, callbacks=[NoteTypes()])
     assert seen == {torch.bfloat16}

@@ -86,6 +86,8 @@ class SerializedEmbeddingMixin(BaseMixin):
     def attach(self, edit: Editor) -> None:
         for leaf in edit.model.leaf_models():
             table = getattr(leaf.transformer, "word_embeddings", None)
+            if table is None and leaf.config.vocab_size == 0:  # an image tower without a class token
+                continue
             if table is None or not isinstance(innermost(table), VocabParallelEmbedding):
                 raise MixinError(
                     "The model's word_embeddings is not the default table. Wrap yours in sat.ops.SerializedEmbedding."

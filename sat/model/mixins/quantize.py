@@ -64,7 +64,6 @@ class QuantizeMixin(BaseMixin):
             own = ("transformer.", *(key_prefix(name) for name in entries if entries[name].from_constructor))
             paths = [path for path in layers if path.startswith(own) or is_named(path, "transformer.layers")]
             paths += [path for path in layers if isinstance(layers[path], VocabularyModule)]
-            paths = [path for path in paths if not _is_empty_table(layers[path])]
             paths = [path for path in paths if hasattr(layers[path], "product") and layers[path] not in copies]
         for path in paths:
             if layers[path] in copies:
@@ -95,11 +94,6 @@ class QuantizeMixin(BaseMixin):
             _set_weight(layer, floats[layer.weight])
         self._layers = []
         warn("The weights are floats again, but they stay rounded and frozen. Load the checkpoint for the exact ones.")
-
-
-def _is_empty_table(layer: nn.Module) -> bool:
-    """Return whether a layer is a table of no tokens, as a tower without a class token has."""
-    return isinstance(layer, VocabParallelEmbedding) and layer.num_embeddings == 0
 
 
 def _set_weight(layer: nn.Module, weight: nn.Module | nn.Parameter) -> None:

@@ -73,7 +73,7 @@ class Idefics3VisionMixin(ImageTokensMixin):
 
 
 def _names(config: Any) -> NameMap:
-    tower = siglip_tower_names("tower.", "model.vision_model.", config.vision_hidden_size)
+    tower = siglip_tower_names("tower.", "model.vision_model.")
     return dataclasses.replace(tower, rules={**tower.rules, "projection": "model.connector.modality_projection.proj"})
 
 

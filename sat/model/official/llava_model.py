@@ -125,7 +125,7 @@ def _names(config: Any) -> NameMap:
     theirs = "vision_tower.vision_model."
     tower = NameMap(under("tower.", theirs, IMAGE_RULES), ignored=[theirs + "embeddings.position_ids"])
     if config.vision_model_type == "siglip":
-        tower = siglip_tower_names("tower.", theirs, config.vision_hidden_size)
+        tower = siglip_tower_names("tower.", theirs)
     return dataclasses.replace(
         tower,
         rules={**tower.rules, "up": "multi_modal_projector.linear_1", "down": "multi_modal_projector.linear_2"},

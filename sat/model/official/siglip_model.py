@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sat.checkpoint import Derived, Field, HuggingFaceFormat, NameMap, Options, under
-from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.config import setting
 from sat.errors import InputError, warn
 from sat.model.base_model import BaseModel
@@ -21,7 +20,7 @@ from sat.model.composite import CompositeConfig, CompositeModel
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.model.official.blocks import AttentionPoolingMixin, HiddenStatesMixin
 from sat.model.official.blocks.embeddings import take_image
-from sat.model.official.blocks.hf_fields import WORDS, size_fields, token_fields
+from sat.model.official.blocks.hf_fields import size_fields, token_fields
 from sat.model.official.clip_model import PATCH_RULES, TEXT_RULES
 from sat.model.official.vit_model import ViTModel
 from sat.model.output import ModelOutput
@@ -51,11 +50,19 @@ class SigLIPConfig(CompositeConfig):
     text_attention_dropout: float | None = setting(None, "if not attention_dropout", flag=False, low=0, high=1)
 
 
+class PatchTower(ViTModel):
+    """A ViT that has only patches, and so no table of special tokens. ZeRO-3 could not shard an empty one."""
+
+    def _add_mixins(self, config: Any) -> None:
+        self.transformer.word_embeddings = None
+        super()._add_mixins(config)
+
+
 def siglip_tower(settings: Mapping[str, Any], *, pooling: bool, **options: Any) -> ViTModel:
     """Build a ViT with no class token that returns its hidden states and, with `pooling`, the side head "pooled"."""
     side = settings["image_size"] - settings["image_size"] % settings["patch_size"]
     fixed = {"image_size": side, "task_head": "none", "vocab_size": 0, "pre_len": 0}
-    tower = ViTModel(argparse.Namespace(**{**settings, **fixed}), **options)
+    tower = PatchTower(argparse.Namespace(**{**settings, **fixed}), **options)
     if pooling:
         config = tower.config
         sizes = config.hidden_size, config.num_attention_heads, config.mlp_size
@@ -71,7 +78,7 @@ def whole_patches(image: Any, patch_size: int) -> Any:
     return image[..., :height, :width]
 
 
-def siglip_tower_names(ours: str, theirs: str, width: int) -> NameMap:
+def siglip_tower_names(ours: str, theirs: str) -> NameMap:
     """Return the map for a `siglip_tower` whose names start with `ours` in sat, and with `theirs` in the files."""
     pooling = {
         "probe": "probe",
@@ -83,17 +90,15 @@ def siglip_tower_names(ours: str, theirs: str, width: int) -> NameMap:
         "down": "mlp.fc2",
     }
     rules = under(ours, theirs, {**PATCH_RULES, **under("mixins.pooling.", "head.", pooling)})
-    no_class_token = LazyTensor.of(torch.zeros(0, width, device="cpu"))
-    return NameMap(rules, ignored=[theirs + "embeddings.position_ids"], implied={ours + WORDS: no_class_token})
+    return NameMap(rules, ignored=[theirs + "embeddings.position_ids"])
 
 
 def _names(config: Any) -> NameMap:
-    image = siglip_tower_names("image_encoder.", "vision_model.", config.hidden_size)
+    image = siglip_tower_names("image_encoder.", "vision_model.")
     rest = {"text_projection": "text_model.head", "logit_scale": "logit_scale", "logit_bias": "logit_bias"}
     return NameMap(
         {**image.rules, **under("text_encoder.", "text_model.", TEXT_RULES), **rest},
         ignored=[*image.ignored, "text_model.embeddings.position_ids"],
-        implied=image.implied,
     )
 
 

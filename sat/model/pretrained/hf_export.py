@@ -113,7 +113,7 @@ def code_differences(model: HookedModel, reference: HookedModel, ignored: Collec
         if reason := fast_paths.own_forward(part, like=type(built) if built else HookedModel):
             found.append(reason)
     for part in model.leaf_models():
-        tables = ["word_embeddings"]
+        tables = ["word_embeddings"] if part.config.vocab_size else []
         if part.config.use_position_table is not False:
             tables.append("position_embeddings")
         found += [f"it has no {name}" for name in tables if getattr(part.transformer, name, None) is None]

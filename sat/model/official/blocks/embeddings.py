@@ -124,9 +124,9 @@ class ImagePatchEmbeddingMixin(BaseMixin):
                 f"but has shape {list(input_ids.shape)}."
             )
         patches = self.proj(image.to(self.proj.weight.dtype)).flatten(2).transpose(1, 2)
+        if self.transformer.word_embeddings is None:  # the model has no special tokens
+            return patches
         special = self.transformer.embed_words(input_ids).expand(len(patches), -1, -1)
-        if not special.size(1):  # no file holds a table of no tokens, so it may be of another type than the rest
-            special = special.to(patches.dtype)
         return torch.cat([special[:, : shape.pre_len], patches, special[:, shape.pre_len :]], 1)
 
 

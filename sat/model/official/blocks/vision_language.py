@@ -163,7 +163,6 @@ def _joined_names(text: NameMap, vision: NameMap) -> NameMap:
         ignored=[*text.ignored, *vision.ignored],
         spellings={**text.spellings, **vision.spellings},
         live={**text.live, **vision.live},
-        implied={**text.implied, **{VISION + name: value for name, value in vision.implied.items()}},
     )
 
 
