@@ -6,6 +6,7 @@ dropout, it works in blocks and recomputes them in the backward pass.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -25,6 +26,8 @@ _MIN_SCORES, _MIN_QUERIES = 1 << 20, 16
 _LEVELS = 1 << 16
 #: The widest head that FlashAttention takes.
 _FLASH_WIDTH = 256
+#: torch's CPU kernel takes 512 keys at a time, so up to there a causal mask saves it no work. Halving the queries does.
+_HALVED_LENGTHS = range(384, 513)
 #: Given grouped keys on a CPU, torch 2.8 leaves its fused kernel for one that holds every score.
 _CPU_FUSES_GROUPS = torch.__version__ >= "2.9"
 
@@ -67,6 +70,8 @@ def attention(
     if grouped and query.is_cpu and not _CPU_FUSES_GROUPS:
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
         grouped = False
+    if causal and _suits_halves(query, key, value, mask, dropout_p):
+        return _causal_in_halves(query, key, value, scale)
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
     )
@@ -100,6 +105,24 @@ def fused_attention(
         query, key, value, mask, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
     )
     return output.flatten(1, 2)[:, :, None] if is_folded else output
+
+
+def _suits_halves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
+    if torch.compiler.is_compiling() or mask is not None or dropout_p or not query.requires_grad:
+        return False
+    is_square = query.size(2) == key.size(2) and query.size(2) in _HALVED_LENGTHS
+    return is_square and _may_use_own_kernel(query, key, value, mask)
+
+
+def _causal_in_halves(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attend causally in two calls, so that the first half of the queries is not scored against the later keys."""
+    attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=query.size(1) != key.size(1))
+    early, late = query.chunk(2, 2)
+    half = early.size(2)
+    mask = query.new_full((late.size(2), key.size(2)), -torch.inf).triu_(half + 1)
+    parts = attend(early, key[:, :, :half], value[:, :, :half], is_causal=True), attend(late, key, value, mask)
+    # Joined by position and then by head, as the output projection takes them.
+    return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
 
 
 def _may_use_own_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:

@@ -90,7 +90,7 @@ def _output(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         return _multiply_groups(x, weights, ends, matmul.linear)
     if 0 < x.size(0) <= _MAX_DOT_ROWS and _has_dot_products(x, weights):
         groups = torch.searchsorted(ends[:-1], torch.arange(x.size(0), device="cpu"), right=True)
-        return linear_by_dot_products(x, weights.flatten(0, 1), groups, weights.size(1))
+        return linear_by_dot_products(x, weights.flatten(0, 1), groups, weights.size(1)).contiguous()
     return _multiply_small_groups(x, weights.mT, ends)
 
 
@@ -161,12 +161,12 @@ def suits_dot_products(x: Tensor, weight: Tensor, outputs: int) -> bool:
 def linear_by_dot_products(x: Tensor, weight: Tensor, groups: Tensor, outputs: int) -> Tensor:
     """Multiply row i of `x` by matrix `groups[i]` of `weight` [matrices * outputs, inputs], in one call.
 
-    There is no gradient, and `groups` is not checked.
+    The result is not contiguous and has no gradient. `groups` is not checked.
     """
     output_indices, x_rows = _dot_product_indices(x.size(0), outputs)
     # Taking the rows in turn for each output reads several streams of memory at once.
     weight_rows = output_indices.add(groups, alpha=outputs).view(-1)
-    return _dot_products(x, x_rows, weight, weight_rows).view(outputs, -1).T.contiguous()
+    return _dot_products(x, x_rows, weight, weight_rows).view(outputs, -1).T
 
 
 @functools.lru_cache(32)

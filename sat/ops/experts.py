@@ -142,6 +142,8 @@ class SingleToken:
         return tokens.expand(self.experts.size(0), -1).contiguous()
 
     def combine(self, outputs: Tensor) -> Tensor:
+        if outputs.dtype is self.weights.dtype and not torch.is_autocast_enabled("cpu"):
+            return torch.mm(self.weights, outputs)
         return (outputs * self.weights.T).sum(0, keepdim=True)
 
     def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sat.kernels.norms import fused_rms_norm, suits_fused_rms_norm
+from sat.kernels.norms import fused_rms_norm, step_rms_norm, suits_fused_rms_norm, suits_step_rms_norm
 from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.precision import at_least_fp32
 from sat.ops.registry import NameRegistry
@@ -71,6 +71,8 @@ class OffsetRMSNorm(Fp32RMSNorm):
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
     """Normalise the last dimension of `x` by its root mean square, in at least fp32, and multiply by `gain`."""
+    if suits_step_rms_norm(x):
+        return step_rms_norm(x, gain, eps)
     if suits_fused_rms_norm(x, gain):
         return fused_rms_norm(x, gain, eps)
     return gain * F.rms_norm(at_least_fp32(x), x.shape[-1:], eps=eps).to(x.dtype)

@@ -1,4 +1,4 @@
-"""The RMS norm's kernel for training on a CPU, against torch's own."""
+"""The RMS norm's kernels for a CPU, against torch's own."""
 
 import pytest
 import torch
@@ -27,3 +27,10 @@ def test_the_result_and_two_derivatives_equal_torchs(by_head, trains_gain):
     assert "RMSNorm" in ours[0].grad_fn.name() and torch.equal(ours[0], expected[0])
     close(ours[1], expected[1], 1e-4)
     close(ours[2], expected[2], 1e-5)
+
+
+@pytest.mark.parametrize("size", [0, 1e-2, 1, 1e4])
+@torch.no_grad()
+def test_one_position_equals_torchs(size):
+    x, gain = torch.randn(2, 1, 6, 64).transpose(1, 2)[:, :4] * size, torch.randn(64)
+    close(rms_norm(x, gain, 1e-3), gain * F.rms_norm(x, [64], eps=1e-3), 2e-6)
