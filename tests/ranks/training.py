@@ -118,10 +118,10 @@ BEST = {"keep_best": "val_loss", "greater_is_better": True, "early_stopping_pati
 BEST |= {"split": "9,1", "eval_interval": 1, "keep_last": 2}
 SEQ2SEQ = {"task": "seq2seq", "model": "t5", "train_data": "answers.jsonl", "split": "2,1", "eval_interval": 2}
 #: A micro-batch leaves many of the experts idle, and other ones on each rank.
-SPARSE = {"num_experts": 24, "inner_hidden_size": 16, "num_layers": 2}
-EXPERTS = {"model": MODEL | SPARSE | {"model_class": "GLM4MoEModel", "shared_expert_hidden_size": 8}}
-BIASED_EXPERTS = {"model": MODEL | SPARSE | {"model_class": "GptOssModel"}}
-MIXTRAL = {"model": MODEL | SPARSE | {"model_class": "MixtralModel"}}
+MANY_EXPERTS = {"num_experts": 24, "inner_hidden_size": 16, "num_layers": 2}
+EXPERTS = {"model": MODEL | MANY_EXPERTS | {"model_class": "GLM4MoEModel", "shared_expert_hidden_size": 8}}
+BIASED_EXPERTS = {"model": MODEL | MANY_EXPERTS | {"model_class": "GptOssModel"}}
+MIXTRAL = {"model": MODEL | MANY_EXPERTS | {"model_class": "MixtralModel"}}
 EXPERT_LORA = {"mixins": {"lora": {"class": "LoraMixin", "r": 3, "lora_alpha": 30, "targets": "mlp"}}}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
