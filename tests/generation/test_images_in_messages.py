@@ -80,13 +80,17 @@ def test_the_features_of_the_prompts_give_the_logits_of_transformers_in_pieces_t
     close(torch.cat(steps, 1)[real], expected, 1e-4)
 
 
-def test_every_way_of_decoding_gives_each_row_its_own_images(model, graphs):
+def test_every_way_of_decoding_gives_each_row_its_own_images(model):
     alone = [model.generate(chat, **SHORT) for chat in CHATS]
     assert ["".join(pieces) for pieces in zip(*model.stream(CHATS, **SHORT), strict=True)] == alone
     assert model.generate(CHATS, **SHORT, draft="prompt") == model.generate(CHATS, **SHORT, draft=model) == alone
-    assert model.generate(CHATS, **SHORT, compile=True) == alone and graphs
     stop = [int(model.generate(**their_ids(model, CHATS[row]), max_new_tokens=2)[0, -1]) for row in (0, 1)]
     assert model.generate(CHATS, **SHORT, stop=stop) == [model.generate(chat, **SHORT, stop=stop) for chat in CHATS]
+
+
+@pytest.mark.slow
+def test_the_compiled_step_follows_prompts_with_images(model, graphs):
+    assert model.generate(CHATS, **SHORT, compile=True) == model.generate(CHATS, **SHORT) and graphs
 
 
 def their_ids(model, chat):
