@@ -63,13 +63,19 @@ class Routes:
         """Multiply each row of `x` [rows, inputs] by its expert's matrix in `weight` [experts * outputs, inputs]."""
         count = self.ends.size(0)
         if isinstance(weight, Tensor):
-            return grouped_linear(x, weight.unflatten(0, (count, -1)), self.ends)
+            # Autograd would save a view of the weight, and so keep what ZeRO-3 has gathered until the backward pass.
+            if hasattr(weight, "ds_shape") and torch.is_grad_enabled():
+                return checkpoint(self._multiply_grouped, x, weight, use_reentrant=False, preserve_rng_state=False)
+            return self._multiply_grouped(x, weight)
         if x.is_cpu and len(x) and not torch.compiler.is_compiling():
             spans = group_spans(self.ends)
             return torch.cat([SingleExpert(expert, count).multiply(x[rows], weight) for expert, rows in spans])
         if x.requires_grad and torch.is_grad_enabled():  # the dequantized weight is not kept for the backward pass
             return checkpoint(self._multiply_dequantized, x, weight, use_reentrant=False)
         return self._multiply_dequantized(x, weight)
+
+    def _multiply_grouped(self, x: Tensor, weight: Tensor) -> Tensor:
+        return grouped_linear(x, weight.unflatten(0, (self.ends.size(0), -1)), self.ends)
 
     def _multiply_dequantized(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
         """Multiply with no host read. With fewer rows than experts, only the rows' own matrices are dequantized."""

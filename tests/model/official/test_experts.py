@@ -78,6 +78,17 @@ def test_autocast_casts_no_more_matrices_than_there_are_rows(rows):
     assert casts == [(min(rows, 6), 4, 8)]
 
 
+def test_no_view_of_a_weight_that_zero_3_gathered_is_saved():
+    model = tiny(Qwen3MoEModel, **SMALL)
+    expected, saved = outcome(model), []
+    for parameter in model.parameters():
+        parameter.ds_shape = parameter.shape
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        close(outcome(model), expected)
+    weight = model.transformer.layers[0].mlp.experts.dense_4h_to_h.weight
+    assert [tensor is weight for tensor in saved if tensor.data_ptr() == weight.data_ptr()] == [True]
+
+
 def test_torch_func_differentiates_experts():
     model = tiny(Qwen3MoEModel, **SMALL)
 
