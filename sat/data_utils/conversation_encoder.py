@@ -48,11 +48,15 @@ class _Sample(NamedTuple):
 class ConversationEncoder:
     """Turns conversations into samples with a loss mask. `eos_id` ends each answer that has no end-of-turn token.
 
-    With an `image_token`, each image becomes that one token, for `ImageChatEncoder` to expand.
+    With an `image_token`, each image becomes that one token, for `ImageChatEncoder` to expand. With
+    `starts_chats`, a chat that lacks the tokenizer's start token gets it, as the processors of models that read images
+    do. Templates such as LLaVA's count on that.
     """
 
-    def __init__(self, tokenizer: Tokenizer, eos_id: int | None, image_token: str = "") -> None:
-        self._tokenizer, self._eos_id = tokenizer, eos_id
+    def __init__(
+        self, tokenizer: Tokenizer, eos_id: int | None, image_token: str = "", starts_chats: bool = False
+    ) -> None:
+        self._tokenizer, self._eos_id, self._starts_chats = tokenizer, eos_id, starts_chats
         self._encoder, self._chat_encoder = TextEncoder(tokenizer), GrowingTextEncoder(tokenizer)
         self._format, self._turns = ChatFormat(tokenizer), TurnFinder(tokenizer, image_token)
         #: The first record that went through the chat template, under True, and the first that did not.
@@ -88,7 +92,8 @@ class ConversationEncoder:
         if not self.uses_template(conversation):
             return self._encoder.encode_start(self.plain_prompt(conversation))
         with _rendering(conversation):
-            return self._encoder.encode(self._turns.prompt(conversation))
+            ids = self._encoder.encode(self._turns.prompt(conversation))
+        return self._encoder.with_prefix(ids) if self._starts_chats else ids
 
     def uses_template(self, conversation: Conversation) -> bool:
         """Return whether a conversation goes through the chat template, and is not joined as plain text."""
@@ -136,6 +141,8 @@ class ConversationEncoder:
             answer = whole[len(prompt) :].tolist()
         else:  # a token would span the boundary, but in generation the prompt's ids are fixed first
             answer = self._encoder.encode_continuation(turn.answer)
+        if self._starts_chats:
+            prompt = array("i", self._encoder.with_prefix(prompt.tolist()))
         if not turn.is_ended:
             return _TurnIds(prompt, self._ended(answer), [])
         with_trailer = self._chat_encoder.encode(turn.prompt + turn.answer + turn.trailer)

@@ -51,11 +51,11 @@ class ImageChatEncoder:
     def __init__(self, tokenizer: Tokenizer, eos_id: int | None, image_input: ImageInput) -> None:
         self._eos_id, self._image_input = eos_id, image_input
         self._tokens = ImageTokens(tokenizer, image_input.token_id)
-        self._encoder = ConversationEncoder(tokenizer, eos_id, self._tokens.text)
+        self._encoder = ConversationEncoder(tokenizer, eos_id, self._tokens.text, starts_chats=True)
 
     @cached_property
     def _escaping_encoder(self) -> ConversationEncoder:
-        return ConversationEncoder(self._tokens.escaping_tokenizer, self._eos_id, self._tokens.text)
+        return ConversationEncoder(self._tokens.escaping_tokenizer, self._eos_id, self._tokens.text, starts_chats=True)
 
     def encode(self, conversation: Conversation, images: list[_Stored]) -> list[ImageChatSample]:
         """Return a conversation's samples. Each has the first few `images`, and the last has all before an answer."""
@@ -71,9 +71,7 @@ class ImageChatEncoder:
         samples = []
         with placed(conversation.place):
             texts = [self._image_input.text_of(image, tokens.text) for image in images]
-            for number, (own_ids, own_mask) in enumerate(unexpanded, 1):
-                ids = tokens.with_start(own_ids)
-                mask = [False] * (len(ids) - len(own_mask)) + own_mask
+            for number, (ids, mask) in enumerate(unexpanded, 1):
                 count = len(texts) if number == len(unexpanded) else ids.count(tokens.token_id)
                 pieces = tokens.expand(ids, texts[:count], is_escaped)
                 lengths = [len(piece) for piece in pieces]

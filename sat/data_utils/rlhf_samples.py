@@ -144,6 +144,7 @@ def preference_samples(
     last_turn_only: bool = False,
     share: tuple[float, float] = (0.0, 1.0),
     cache_dir: str | os.PathLike[str] | None = None,
+    starts_chats: bool = False,
 ) -> Samples:
     """Return a dataset of preference pairs. A sample has "chosen" and "rejected", each with `input_ids` and `labels`.
 
@@ -151,11 +152,12 @@ def preference_samples(
     `rejected` are answers to its prompt, whole texts, or lists of messages. `response_prefix` goes before an answer
     that has no leading space. If the template rewrites a side's earlier turns, the sample also has "earlier": for each
     side, a list of the further sequences in which those turns are scored. With `last_turn_only`, only a side's last
-    turn has labels, so that it is always one sequence, as a reward model needs.
+    turn has labels, so that it is always one sequence, as a reward model needs. `starts_chats` gives a chat
+    the tokenizer's start token if the template writes none, as generation does on a model that reads images.
     """
     source = as_source(source)
     check_tokenizer(tokenizer, source)
-    encoder = AnswerEncoder(tokenizer, check_integer("seq_length", seq_length, 4))
+    encoder = AnswerEncoder(tokenizer, check_integer("seq_length", seq_length, 4), starts_chats)
 
     def read(file: DataFile, tally: _Tally) -> Iterator[Chunk]:
         file = file.as_records()
@@ -187,7 +189,7 @@ def preference_samples(
                     marks = [_NEXT_SAMPLE, *loss_mask[1:]] if number else loss_mask
                     yield Chunk(ids, record.line, marks, is_last=number == len(samples) - 1)
 
-    settings = ["pairs", seq_length, response_prefix, last_turn_only]
+    settings = ["pairs", seq_length, response_prefix, last_turn_only, starts_chats]
     return _PreferencePairs(_CachedRecords(source, read, tokenizer, settings, share, Cache(cache_dir)))
 
 
@@ -197,11 +199,11 @@ class AnswerEncoder:
     A reward model's training data and the responses that it later scores both go through this class, so they match.
     """
 
-    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, length: int, starts_chats: bool = False) -> None:
         encoder, eos_id = TextEncoder(tokenizer), tokenizer.eos_token_id
         if eos_id is None and encoder.suffix_ids:  # BERT has no end token, but closes a text with [SEP]
             eos_id = encoder.suffix_ids[-1]
-        self._encoder = ConversationEncoder(tokenizer, eos_id)
+        self._encoder = ConversationEncoder(tokenizer, eos_id, starts_chats=starts_chats)
         self._tokenizer = tokenizer
         self._prefix_length, self._length = len(encoder.prefix_ids), length
 
@@ -312,18 +314,20 @@ def prompt_samples(
     cut: int | None = None,
     share: tuple[float, float] = (0.0, 1.0),
     cache_dir: str | os.PathLike[str] | None = None,
+    starts_chats: bool = False,
 ) -> "Prompts":
     """Return a dataset of prompts. A sample has `input_ids`, and the `prompt` itself as text or a list of messages.
 
     `source` is text with a prompt on each line, records of prompts, conversations or pairs in any form, or
     "generated". `cut` keeps only that many tokens from the start of each. A prompt over `max_length` is an error.
+    `starts_chats` is as for `preference_samples`.
     """
     source = as_source(source)
     check_tokenizer(tokenizer, source)
     max_length = check_integer("max_length", max_length, 1)
     if cut is not None:
         cut = check_integer("cut", cut, 1)
-    encoder = ConversationEncoder(tokenizer, None)
+    encoder = ConversationEncoder(tokenizer, None, starts_chats=starts_chats)
 
     def encode(conversation: Conversation) -> dict[str, Any]:
         place = conversation.place
@@ -363,7 +367,8 @@ def prompt_samples(
 
     for file in find_files(source):
         file.warn_if_misnamed()
-    return _FilePrompts(_CachedRecords(source, read, tokenizer, ["prompts", max_length, cut], share, Cache(cache_dir)))
+    settings = ["prompts", max_length, cut, starts_chats]
+    return _FilePrompts(_CachedRecords(source, read, tokenizer, settings, share, Cache(cache_dir)))
 
 
 def _read_prompts(file: DataFile) -> Iterator[tuple[int, Conversation]]:

@@ -4,6 +4,7 @@ A `Binding` is one state of a model's hooks. A `Frame` puts a binding into effec
 models can share a transformer, and a call keeps the hooks that it began with.
 """
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, MutableSet
@@ -46,6 +47,8 @@ class Binding:
     has_added_hooks: bool
     #: Whether the hooks that could replace attention are all tokenwise, so that a layer may cache no keys.
     may_skip_attention: bool
+    #: Whether a hook names the keyword `pixel_values` among its parameters.
+    names_pixel_values: bool
 
 
 def bind(
@@ -73,6 +76,7 @@ def bind(
         pools=any(not link.marks.tokenwise for link in head),
         has_added_hooks=any(not link.traits.is_backbone for link in plan.links),
         may_skip_attention=bool(around) and all(link.marks.tokenwise for link in around),
+        names_pixel_values=any("pixel_values" in inspect.signature(link.function).parameters for link in plan.links),
     )
 
 

@@ -95,6 +95,15 @@ def _check_embeddings(plan: HookPlan, input_ids: object, keywords: dict[str, Any
         )
 
 
+def _check_images(binding: Binding, keywords: dict[str, Any]) -> None:
+    may_read_them = not binding.causal or binding.has_added_hooks or binding.names_pixel_values
+    if keywords.get("pixel_values") is not None and not may_read_them:
+        raise InputError(
+            "This model reads only text, so it would ignore pixel_values. docs/vision-language.md lists the models "
+            "that read images. If a hook of your architecture reads them, make pixel_values one of its parameters."
+        )
+
+
 def _warn_of_ignored_keywords(keywords: tuple[str, ...], has_added_hooks: bool) -> None:
     """Warn about keywords that look misspelt, and about those of transformers that nothing here would read."""
     # Generation passes names that record each lookup. Use plain strings, so that this check is not recorded.
@@ -131,6 +140,7 @@ class PassInputs:
         extra: Keywords,
     ) -> None:
         _check_embeddings(binding.plan, input_ids, extra)
+        _check_images(binding, extra)
         if extra and not torch.compiler.is_compiling():
             _warn_of_ignored_keywords(tuple(extra), binding.has_added_hooks)
         self._hooks, self._causal, self._mask, self._extra = hooks, binding.causal, attention_mask, extra

@@ -18,6 +18,7 @@ from sat.errors import ConfigError, ModelNotFoundError, SatError, did_you_mean
 from sat.files import write_text
 from sat.model import ownership
 from sat.model.base_model import BaseModel
+from sat.model.image_tokens import image_input_of
 from sat.ops.quantized import rounds_inputs
 from sat.rlhf import roles
 from sat.rlhf.config import OnPolicyConfig
@@ -168,6 +169,7 @@ class OnPolicyTask(Task):
             share=share,
             max_length=self._max_prompt_length,
             cut=self.config.prompt_length,
+            starts_chats=image_input_of(model) is not None,
         )
 
     def passages(self, sample: Any) -> list[Passage]:

@@ -10,6 +10,7 @@ from sat.data_utils.conversations import SIDES
 from sat.data_utils.samples import IGNORED
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
+from sat.model.image_tokens import image_input_of
 from sat.rlhf.config import PairsConfig
 from sat.training import Passage, TextTask
 
@@ -39,6 +40,7 @@ class PairsTask(TextTask):
             seq_length=self.seq_length,
             response_prefix=self.response_prefix,
             last_turn_only=self.last_turn_only,
+            starts_chats=image_input_of(model) is not None,
         )
 
     def collate(self, samples: list[Any], count: int) -> Batch:

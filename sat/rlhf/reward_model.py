@@ -12,6 +12,7 @@ from sat.data_utils.conversations import Conversation, placed
 from sat.data_utils.rlhf_samples import AnswerEncoder, ChatPrompt
 from sat.errors import ConfigError, DataError, InputError, listing, warn
 from sat.model.base_model import BaseModel
+from sat.model.image_tokens import image_input_of
 from sat.model.mixins import RewardHeadMixin, ScoreHeadMixin
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.mpu.eval_mode import evaluating
@@ -198,7 +199,7 @@ class Scorer:
         self._is_multi_label = head_settings.get("problem_type") == "multi_label_classification"
         self._response_prefix = head_settings.get("response_prefix", "")
         self._max_length = model.longest_input() or 1 << 30
-        self._encoder = AnswerEncoder(model.tokenizer, self._max_length)
+        self._encoder = AnswerEncoder(model.tokenizer, self._max_length, image_input_of(model) is not None)
         self._chat_format = ChatFormat(model.tokenizer)
 
     def encode(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> dict[str, torch.Tensor]:

@@ -31,7 +31,7 @@ from runs import figures, weights
 from sat import AutoModel
 from sat.cli import main
 from sat.data_utils import collate, language_samples
-from sat.errors import ConfigError, DataError
+from sat.errors import ConfigError, DataError, InputError
 from sat.evaluation import evaluate
 from sat.generation import GenerationOptions
 from sat.generation.chats import encode_chats
@@ -134,6 +134,33 @@ def test_each_turn_is_learnt_after_the_prompt_that_generation_gives_it(model):
     assert [sample["input_ids"][:start].tolist() for start in starts] == [prompt.ids for prompt in prompts]
     assert IMAGE not in sample["labels"] and len(sample["images"]) == 2
     assert model.tokenizer.decode(sample["labels"][sample["labels"] != -100]) == "<image> is.</s>Yes</s>"
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("task", ["dpo", "reward", "ppo"])
+def test_preference_tuning_reads_the_prompt_that_transformers_processor_gives(family, task, config, folder, tmp_path):
+    seen = []
+
+    def note(_, inputs):
+        seen.append(inputs[0][0].tolist())
+
+    model = AutoModel.from_pretrained(folder(family))[0]
+    model.transformer.word_embeddings.register_forward_pre_hook(note)
+    pair = {"prompt": [user("Hm?")], "chosen": [ANSWER], "rejected": [message("assistant", "No")]}
+    run = config | {"task": task, "train_iters": 1, "batch_size": 1, "model": None}
+    run["train_data"] = write_records(tmp_path / "pairs.jsonl", [pair])
+    if task == "ppo":
+        sat.train(run | {"max_new_tokens": 2, "num_rollouts": 2}, model, lambda _, texts: [1.0] * len(texts))
+    else:
+        sat.train(run, model)
+    prompt = their_inputs(folder(family), [pair["prompt"]])["input_ids"][0].tolist()
+    assert prompt[0] == START and any(ids[: len(prompt)] == prompt for ids in seen)
+
+
+def test_a_model_for_text_refuses_pixels(published):
+    model = AutoModel.from_pretrained(published("qwen3"))[0]
+    with pytest.raises(InputError, match="reads only text"):
+        model(torch.tensor([[5, 6]]), pixel_values=torch.zeros(1, 3, 12, 12))
 
 
 def test_at_no_length_is_an_image_cut_or_an_answer_learnt_without_its_images(model):
