@@ -4,7 +4,7 @@ The later GLM-4-0414 and GLM-Z1 add a norm after each branch.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from sat.checkpoint import Derived, Field, NameMap, Split, under
 from sat.config import setting
@@ -65,5 +65,5 @@ class GLM4Model(LLaMAModel):
 class GLM4SandwichModel(LLaMAModel):
     """The GLM-4-0414 and GLM-Z1 language models, with four norms in a layer. Their `model_type` is "glm4"."""
 
-    config_class = GLM4SandwichConfig
+    config_class: ClassVar[type[GLM4SandwichConfig]] = GLM4SandwichConfig
     hugging_face = llama_format("glm4", "Glm4ForCausalLM", _FIELDS, settings={"rotary_interleaved": True}, names=_names)
