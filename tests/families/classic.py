@@ -66,7 +66,7 @@ FAMILIES = {
         "DistilBertForTokenClassification",
         "encoder",
         DISTIL | {"num_labels": 3},
-        harmless=("qa_dropout", "seq_classif_dropout"),
+        harmless=("qa_dropout", "seq_classif_dropout", "sinusoidal_pos_embds"),
     ),
     "t5": Case(
         "T5ForConditionalGeneration",
