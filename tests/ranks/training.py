@@ -109,6 +109,14 @@ GEMMA4 |= {"num_key_sharing_layers": 2, "layer_embedding_size": 4, "global_head_
 GEMMA4 |= {"layernorm_epsilon": 0.1}
 SPARSE = GEMMA4 | {"num_experts": 3}
 SINKS = {"mixins": {"sinks": {"class": "AttentionSinkMixin", "num_layers": 4, "num_attention_heads": 4}}}
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 8,
+}
+RECURRENT = {"model": MODEL | DELTA_NET | {"model_class": "Qwen3_5Model", "attention_layers": [1]}}
+CONVOLVED = {"model": MODEL | {"model_class": "LFM2Model", "attention_layers": [2]}}
 SGD = {"optimizer": "torch.optim.SGD", "optimizer_args": {"momentum": 0.9}, "adam_eps": None, "lr": 0.1}
 ADAGRAD = SGD | {"optimizer": "torch.optim.Adagrad", "optimizer_args": {"initial_accumulator_value": 0.01}}
 SIGN = {"optimizer": "SignMomentum", "adam_eps": None}
@@ -175,6 +183,11 @@ RUNS = {
         "packed-zero1": {"zero_stage": 1, **PACKED, **LLAMA},
         "packed-zero2": {"zero_stage": 2, **SMEARED, "checkpoint_activations": True},
         "packed-zero3": {"zero_stage": 3, **SMEARED, **WINDOW},
+        "packed-recurrent-ddp": {**SMEARED, **RECURRENT},
+        "packed-recurrent-tensor": {"model_parallel_size": 2, **PACKED, **RECURRENT},
+        "packed-recurrent-pipeline": {"pipeline_parallel_size": 2, **SMEARED, **RECURRENT},
+        "packed-recurrent-zero3": {"zero_stage": 3, "zero_init": True, **PACKED, **RECURRENT},
+        "convolved-pipeline": {"pipeline_parallel_size": 2, "checkpoint_activations": True, **RAGGED, **CONVOLVED},
         "packed-zero3-leaking": {"zero_stage": 3, **LEAKING},
         "ppo-ddp+": PPO,
         "ppo-tensor+": {"model_parallel_size": 2, **SEPARATE},
