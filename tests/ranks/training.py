@@ -107,7 +107,7 @@ GEMMA4 = MODEL | {"model_class": "Gemma4Model", "sliding_window": 3, "sliding_la
 GEMMA4 |= {"num_key_sharing_layers": 2, "layer_embedding_size": 4, "global_head_size": 16}
 #: With the usual epsilon, its many norms magnify the rounding of fp32 to the size of the tests' tolerance.
 GEMMA4 |= {"layernorm_epsilon": 0.1}
-SPARSE = GEMMA4 | {"num_experts": 3}
+GEMMA4_EXPERTS = GEMMA4 | {"num_experts": 3}
 SINKS = {"mixins": {"sinks": {"class": "AttentionSinkMixin", "num_layers": 4, "num_attention_heads": 4}}}
 DELTA_NET = {
     "linear_num_key_heads": 2,
@@ -173,9 +173,9 @@ RUNS = {
         "pipeline-classify": {"pipeline_parallel_size": 2, **CLASSIFY},
         "pipeline-zero1-fp16": {"pipeline_parallel_size": 2, "zero_stage": 1, **FP16},
         "pipeline-gemma4+": {"layers_per_stage": [3, 1], "model": GEMMA4, "checkpoint_activations": True},
-        "pipeline-gemma4-experts": {"layers_per_stage": [1, 3], "model": SPARSE, **SINKS},
+        "pipeline-gemma4-experts": {"layers_per_stage": [1, 3], "model": GEMMA4_EXPERTS, **SINKS},
         "tensor-gemma4": {"model_parallel_size": 2, "model": GEMMA4, **SINKS},
-        "zero3-gemma4": {"zero_stage": 3, "model": SPARSE, **SINKS},
+        "zero3-gemma4": {"zero_stage": 3, "model": GEMMA4_EXPERTS, **SINKS},
         "packed-ddp+": PACKED,
         "packed-ddp-leaking": LEAKING,
         "packed-tensor": {"model_parallel_size": 2, **SMEARED, **ALIBI},
