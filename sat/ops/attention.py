@@ -47,6 +47,7 @@ def attention(
     known_masks: Sequence[KnownMask] = (),
     *,
     attention_scale: float | None = None,
+    default_attention_scale: float | None = None,
     attention_score_cap: float | None = None,
     attention_sinks: Tensor | None = None,
     **kwargs: Any,
@@ -57,13 +58,14 @@ def attention(
     the scores. Query head h reads key/value head h // (n / g). With `output_attentions`, the attention weights
     [b, n, s, t] are stored in `output_this_layer`.
 
-    `attention_scale` multiplies the scores in place of 1 / sqrt(d). `attention_score_cap` is a soft cap on the scaled
+    `attention_scale` multiplies the scores in place of 1 / sqrt(d). A token mixer passes `default_attention_scale`
+    instead, so that hooks can still replace it or turn it off. `attention_score_cap` is a soft cap on the scaled
     scores. `attention_sinks` [n] gives each head one more logit in its softmax, which has no value.
     """
     query, key, value, bias = query_layer, key_layer, value_layer, log_attention_weights
     mask = _read_mask(attention_mask, known_masks, query.size(2), key.size(2))
     if attention_scale is None:
-        attention_scale = query.size(-1) ** -0.5 if scaling_attention_score else 1.0
+        attention_scale = (default_attention_scale or query.size(-1) ** -0.5) if scaling_attention_score else 1.0
     scoring = Scoring(attention_scale, attention_score_cap, attention_sinks)
     dropout = attention_dropout
     is_reported = kwargs.get("output_attentions") and "output_this_layer" in kwargs

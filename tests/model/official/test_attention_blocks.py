@@ -5,7 +5,7 @@ import torch
 
 from sat import BaseMixin, non_conflict, rescales_logits
 from sat.errors import ConfigError, MixinError
-from sat.model import LLaMAModel
+from sat.model import DeepseekV3Model, Gemma2Model, LLaMAModel
 from sat.model.loss import log_probs
 from sat.model.mixins import LoraMixin, SerializedEmbeddingMixin
 from sat.model.official.blocks import (
@@ -16,6 +16,7 @@ from sat.model.official.blocks import (
     LogitCapMixin,
     LogitScaleMixin,
     QKNormMixin,
+    UnscaledAttentionMixin,
 )
 from sat.ops import Fp32RMSNorm, KVCache, OffsetRMSNorm
 from sat.ops.attention import attention
@@ -94,6 +95,27 @@ def test_a_window_with_sinks_and_a_cap_keeps_only_its_last_keys():
     with torch.no_grad():
         close(torch.cat([model(part, kv_cache=cache)[0] for part in text.split(10, 1)], 1), model(text)[0])
     assert all(slot.keys.size(2) < 150 for slot in cache.key_slots.values())
+
+
+@pytest.mark.parametrize(
+    ("factory", "setting"),
+    [
+        (lambda: AttentionScaleMixin(0.5), {"query_pre_attn_scalar": 4}),
+        (UnscaledAttentionMixin, {"query_pre_attn_scalar": 1}),
+        (lambda: AttentionCapMixin(0.3), {"attention_score_cap": 0.3}),
+    ],
+)
+def test_an_added_scale_or_cap_replaces_the_architectures(factory, setting):
+    model = tiny(Gemma2Model, attention_score_cap=50.0)
+    model.add_mixin("mine", factory())
+    close(model(ids())[0], tiny(Gemma2Model, **{"attention_score_cap": 50.0} | setting)(ids())[0])
+
+
+def test_a_hook_can_turn_off_the_scale_of_latent_attention():
+    unscaled, by_one = tiny(DeepseekV3Model), tiny(DeepseekV3Model)
+    unscaled.add_mixin("mine", UnscaledAttentionMixin())
+    by_one.add_mixin("mine", AttentionScaleMixin(1))
+    close(unscaled(ids())[0], by_one(ids())[0])
 
 
 def test_wrong_arguments_are_refused():

@@ -190,6 +190,21 @@ def test_a_hook_may_skip_any_layer_that_shares_no_keys(published):
         model(ids())
 
 
+class EachLayerTwice(BaseMixin):
+    cacheable = True
+
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        return old_impl(old_impl(hidden_states, mask, **kw_args), mask, **kw_args)
+
+
+@torch.no_grad()
+def test_a_hook_may_repeat_the_layers_that_share_keys(published):
+    model, cache = load(published("gemma4")), KVCache()
+    model.add_mixin("twice", EachLayerTwice())
+    close(torch.cat([model(part, kv_cache=cache)[0] for part in ids().split(3, 1)], 1), model(ids())[0], 1e-4)
+
+
 class KeysByLayer(BaseMixin):
     cacheable = True
 

@@ -56,7 +56,19 @@ class SharedKeysMixin(BaseMixin):
         if self.last_readers[kw_args["layer_id"]]:  # so that a pipeline does not send them any further
             for name in shared_names(source):
                 kw_args["output_cross_layer"].pop(name, None)
-        return old_impl(*args, **kw_args | {"keys_of_layer": source, "cache_slot": f"keys of layer {source}"})
+        return old_impl(*args, **kw_args | {"keys_of_layer": source, "cache_slot": _cache_slot(source, kw_args)})
+
+
+def _cache_slot(source: int, kw_args: dict[str, Any]) -> str | None:
+    """Name the cache's slot for the keys of the layer `source`, or return None without a cache.
+
+    A hook may run that layer several times in a pass. Each run gets a slot, whose name travels with its keys.
+    """
+    cache, entry = kw_args.get("kv_cache"), f"{FOR_LATER_LAYERS}cache_slot_{source}"
+    if cache is None or kw_args["layer_id"] != source:
+        return kw_args.get(entry)
+    name = kw_args["output_cross_layer"][entry] = f"keys of layer {source}, run {cache.count_call(entry)}"
+    return name
 
 
 class LayerEmbeddingsMixin(BaseMixin):

@@ -98,7 +98,7 @@ class LatentAttention(TokenMixer):
         """Project [batch, length, hidden] to queries and a latent, attend, and project back."""
         query, latent = self._project(hidden_states, kw_args["position_ids"])
         dropout = self.attention_dropout if self.training else None
-        kw_args = {"layer_id": self.layer_id, "attention_scale": self.scale} | kw_args
+        kw_args = {"layer_id": self.layer_id, "default_attention_scale": self.scale} | kw_args
         chain = self.hooks.get("attention_fn")
         if chain is None or _has_no_hooks(chain):  # the cache stores the latent as its keys, and values of no width
             context = cache_link(query, latent, latent[..., :0], mask, dropout, old_impl=self._attend, **kw_args)

@@ -1,7 +1,8 @@
 """Mixins that change how attention scores become weights: a scale, a soft cap, and sinks.
 
-Each only passes a keyword to the default attention. So their order among other mixins does not matter, and a sliding
-window still keeps only its last keys in the cache. Cross attention is left alone.
+Each only passes a keyword to the default attention, so a sliding window still keeps only its last keys in the cache.
+Of two scales or two caps, the one that was added later holds, so a user's replaces an architecture's. Cross attention
+is left alone.
 """
 
 from collections.abc import Callable
@@ -33,8 +34,8 @@ class AttentionScaleMixin(BaseMixin):
 
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
-        if not kw_args.get("cross_attention"):
-            kw_args["attention_scale"] = self.scale
+        if not kw_args.get("cross_attention") and kw_args.get("scaling_attention_score", True):
+            kw_args.setdefault("attention_scale", self.scale)
         return old_impl(*args, **kw_args)
 
 
@@ -50,7 +51,7 @@ class AttentionCapMixin(BaseMixin):
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention"):
-            kw_args["attention_score_cap"] = self.cap
+            kw_args.setdefault("attention_score_cap", self.cap)
         return old_impl(*args, **kw_args)
 
 
