@@ -170,7 +170,7 @@ def _apply_settings(backend: "Backend", settings: dict[str, Any], hf_class: Toke
         # SentencePiece drops spaces at the ends and before a sentinel; some conversions to tokenizer.json keep them.
         marker = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="always")
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marker])
-    if hf_class and hf_class.algorithm == "pieces":
+    if hf_class in (CLASSES["llama"], CLASSES["codellama"]):
         # Older files put a space after every special token. That is right only for models marked as legacy.
         prefix = settings.get("add_prefix_space") is not False
         scheme = "first"

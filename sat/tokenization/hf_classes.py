@@ -41,6 +41,7 @@ def _roles(**tokens: str) -> dict[str, str]:
 _BERT = _roles(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
 _ROBERTA = _roles(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 _LLAMA = _roles(bos="<s>", eos="</s>", unk="<unk>")
+_GEMMA = _roles(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
 _INFILLING = _roles(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>")
 _QWEN = _roles(eos=END_OF_TEXT, unk=END_OF_TEXT, pad=END_OF_TEXT)
 CLASSES = {
@@ -52,6 +53,7 @@ CLASSES = {
     "qwen2": TokenizerClass("Qwen2Tokenizer", "bytes", _QWEN),
     "llama": TokenizerClass("LlamaTokenizer", "pieces", _LLAMA, padding_side="left"),
     "codellama": TokenizerClass("CodeLlamaTokenizer", "pieces", _LLAMA | _INFILLING, padding_side="left"),
+    "gemma": TokenizerClass("GemmaTokenizer", "pieces", _GEMMA, padding_side="left"),
     "xlmroberta": TokenizerClass("XLMRobertaTokenizer", "unigram", _ROBERTA),
     "t5": TokenizerClass("T5Tokenizer", "unigram", _roles(eos="</s>", unk="<unk>", pad="<pad>")),
 }
@@ -60,6 +62,7 @@ _ALIASES = {"BartTokenizer": "roberta", "ElectraTokenizer": "bert"}
 #: The class of each model family. LLaMA's models have several, so there only `tokenizer_class` says which.
 _FAMILIES = {name: name for name in CLASSES if name != "llama"}
 _FAMILIES |= {"gptneo": "gpt2", "qwen3": "qwen2", "cliptext": "clip", "bart": "roberta", "electra": "bert"}
+_FAMILIES |= dict.fromkeys(("gemma2", "gemma3", "gemma3text"), "gemma")
 #: Families whose files may borrow LlamaTokenizer's name, but whose tokenizer.json transformers takes as it is.
 _COMPLETE_FILES = re.compile(
     "mistral|mixtral|ministral3?|phi3|phimoe|glm|glm4.*|granite|granitemoe.*|ernie45.*|jamba|minicpm3|internlm3|"

@@ -246,6 +246,24 @@ def test_llama_style_tokenizers(model_type, settings, tmp_path):
     assert "token_type_ids" not in agree_after_saving(folder, tmp_path / "out")("a", "b")
 
 
+GEMMA = {"tokenizer_class": "GemmaTokenizer", "bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [("gemma2", GEMMA), ("gemma3", GEMMA), ("gemma3_text", {})])
+def test_gemma_pads_on_the_left_and_puts_no_space_before_a_text(model_type, settings, tmp_path):
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdet", "▁a", "▁t", "▁▁"]
+    vocabulary, merges = {token: i for i, token in enumerate(tokens)}, [("▁", "a"), ("▁", "t"), ("▁", "▁")]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens(special)
+    backend.post_processor = processors.TemplateProcessing("<bos> $A", "<bos> $A <bos>:1 $B:1", [("<bos>", 2)])
+    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": settings}
+    folder = write(tmp_path / "in", files | {"config.json": {"model_type": model_type}})
+    assert agree_after_saving(folder, tmp_path / "out").padding_side == "left"
+
+
 def test_only_pairs_for_models_with_segments_get_token_type_ids():
     assert ours_for(BERT)("a", "b c")["token_type_ids"].tolist() == [[0, 0, 0, 1, 1, 1]]
     assert "token_type_ids" not in ours_for(BERT)("a")
