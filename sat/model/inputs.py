@@ -167,7 +167,8 @@ class PassInputs:
         For rotary positions, raise if the input outgrows the frequencies that the cache was filled with.
         """
         if isinstance(table, RotaryEmbedding):
-            table.check_cache(self.past, self.position_ids)
+            is_plain = isinstance(self.mask_spec, MaskSpec) and self.mask_spec.real is None
+            table.check_cache(self.past, self.position_ids, is_padded=not is_plain)
         keys = self.past + self._length
         is_plain_table = isinstance(table, nn.Embedding) and "position_embedding_forward" not in self._hooks
         is_given = self._given_positions is not None

@@ -121,10 +121,15 @@ class RotaryEmbedding(ThreadModeModule):
         """Under longrope, the length past which all positions of a pass get other frequencies. Otherwise None."""
         return self.scaling[_TRAINED] if self._kind == "longrope" else None
 
-    def check_cache(self, cached: int, position_ids: torch.Tensor) -> None:
-        """Raise if these positions switch the frequencies under which the `cached` earlier positions were computed."""
+    def check_cache(self, cached: int, position_ids: torch.Tensor, is_padded: bool) -> None:
+        """Raise if these positions switch the frequencies under which the `cached` earlier positions were computed.
+
+        It reads the positions only in a pass that may switch. With padding, that is any from the trained length on.
+        """
         switch = self.switch_length
-        if switch is None or torch.compiler.is_compiling() or not 0 < cached <= switch < cached + position_ids.size(-1):
+        if switch is None or cached == 0 or torch.compiler.is_compiling():
+            return
+        if cached + position_ids.size(-1) <= switch or (cached > switch and not is_padded):
             return
         if bool((position_ids[:, 0].max() <= switch) & (position_ids.max() >= switch)):
             raise CacheError(

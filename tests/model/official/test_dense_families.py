@@ -221,6 +221,21 @@ def test_a_callers_own_cache_is_refused_at_the_trained_length(is_rotary_emb):
     close(model(text[:, TRAINED + 1 :], kv_cache=cache)[0], model(text)[0][:, TRAINED + 1 :])
 
 
+@pytest.mark.parametrize("is_rotary_emb", [True, False])
+@torch.no_grad()
+def test_a_callers_own_cache_is_refused_there_though_every_row_is_padded(is_rotary_emb):
+    model, text, cache = long_model(is_rotary_emb=is_rotary_emb), ids(2, TRAINED + 4), KVCache()
+    real = torch.arange(TRAINED + 4) >= torch.tensor([[3], [5]])
+
+    def run(end):
+        return model(text[:, cache.length : end], attention_mask=real[:, :end], kv_cache=cache)[0][:, -1]
+
+    for end in range(TRAINED, TRAINED + 4):
+        close(run(end), model(text[:, :end], attention_mask=real[:, :end])[0][:, -1])
+    with pytest.raises(CacheError, match=f"Past {TRAINED} positions"):
+        run(TRAINED + 4)
+
+
 def test_long_frequencies_keep_their_precision_in_a_half_precision_model():
     exact = long_model().transformer.position_embeddings.long_inv_freq
     assert torch.equal(long_model().bfloat16().transformer.position_embeddings.long_inv_freq, exact)

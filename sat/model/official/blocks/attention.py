@@ -54,7 +54,8 @@ class RotaryMixin(BaseMixin):
         if not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers):
             rotary = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
             if rotary.switch_length is not None:
-                rotary.check_cache(kw_args["key_positions"].size(1) - q.size(2), kw_args["position_ids"])
+                cached = kw_args["key_positions"].size(1) - q.size(2)
+                rotary.check_cache(cached, kw_args["position_ids"], is_padded=kw_args.get("real_tokens") is not None)
             q, k = rotary(q, k, kw_args["position_ids"])
         return old_impl(q, k, *args, **kw_args)
 
