@@ -132,6 +132,12 @@ def with_experts(
     return ExpertsNameMap(**fields)
 
 
+def stacked_name(name: str) -> str:
+    """Return the HF name of the stack that holds one expert's matrix `name`. Any other name is returned as it is."""
+    match = _ONE_EXPERT.fullmatch(name)
+    return next((match[1] + stack for stack, parts in STACKS.items() if match and match[3] in parts), name)
+
+
 def _stack_experts(tensors: TensorSource, names: Matrices) -> dict[str, LazyTensor]:
     """Replace the matrices of single experts by the stacks that they make up."""
     result: dict[str, LazyTensor] = {}

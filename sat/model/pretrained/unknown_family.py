@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sat.checkpoint.folders import HuggingFaceFolder
+from sat.checkpoint.hf_experts import stacked_name
 from sat.errors import SatError, listing
 from sat.model.families import FAMILIES
 from sat.model.registry import model_registry
@@ -81,7 +82,11 @@ def _nearest_family(names: Iterable[str]) -> tuple[Any, list[str]]:
             name_map = cls.hugging_face.names(cls.config_class(**settings))
         except SatError:  # it has no defaults for some options
             continue
-        uncovered = [kind for kind, name in kinds.items() if name_map.match_hf_name(name) is None]
+        uncovered = [
+            kind
+            for kind, name in kinds.items()
+            if not (name_map.match_hf_name(name) or name_map.match_hf_name(stacked_name(name)))
+        ]
         # Of the families that cover as much, the one with the fewest rules and base classes adds the least.
         candidates.append(((len(uncovered), len(name_map.rules), len(cls.__mro__)), cls, uncovered))
     _, cls, uncovered = min(candidates, key=lambda candidate: candidate[0])

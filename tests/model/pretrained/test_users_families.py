@@ -56,6 +56,12 @@ def test_the_error_names_the_nearest_family(name, family, published, tmp_path):
     assert f"class NextYearModel({family}):" in refusal(folder)
 
 
+def test_the_error_counts_a_matrix_for_each_expert_among_what_a_family_reads(published, tmp_path):
+    folder = shutil.copytree(published("deepseek-v3"), tmp_path / "kimi")
+    edit_json(folder / "config.json", model_type="kimi_k2")
+    assert "named like those of DeepseekV3Model. To add it" in refusal(folder)
+
+
 def test_the_error_lists_what_that_family_lacks_or_starts_from_nothing(tmp_path):
     transformers.BitNetForCausalLM(transformers.BitNetConfig(**LLAMA)).save_pretrained(tmp_path / "near")
     assert re.search(
