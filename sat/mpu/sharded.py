@@ -123,6 +123,16 @@ class ShardedList(ShardedModule):
     def __len__(self) -> int:
         return len(self._parameters)
 
+    def keep_only(self, numbers: Iterable[int]) -> bool:
+        """Delete all other parameters, and keep the numbering. If one of `numbers` is absent, only return False."""
+        wanted, held = set(map(str, numbers)), set(self.shard_specs)
+        if not wanted <= held:
+            return False
+        for name in held - wanted:
+            delattr(self, name)
+            del self.shard_specs[name]
+        return True
+
 
 def shard_specs(model: nn.Module, world: int | None = None) -> dict[str, ShardSpec]:
     """Map the state-dict key of each tensor that tensor parallelism shards to its `ShardSpec`.

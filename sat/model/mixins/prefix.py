@@ -43,14 +43,11 @@ class PrefixTuningMixin(BaseMixin):
                     f"The prefix is for {self._sizes} layers, head size and key/value heads, but the model has "
                     f"{needed} in layer {layer_id}."
                 )
-        wanted, held = set(map(str, attending_layers(self.transformer))), set(self.prefix.shard_specs)
+        wanted = attending_layers(self.transformer)
         if not wanted:
             raise MixinError("Prefix tuning needs attention, and no layer of this model has any. Use LoraMixin.")
-        if not wanted <= held:
+        if not self.prefix.keep_only(wanted):  # the others would never get a gradient
             raise MixinError("This prefix lacks some of the layers in which this model attends. Make a new one.")
-        for name in held - wanted:  # they would never get a gradient
-            delattr(self.prefix, name)
-            del self.prefix.shard_specs[name]
 
     @post_cache
     def attention_fn(
@@ -68,6 +65,13 @@ class PrefixTuningMixin(BaseMixin):
         if bias is not None:
             kw_args["log_attention_weights"] = bias
         keys, values = self.prefix[kw_args["layer_id"]].to(k.dtype)[:, None].expand(-1, len(k), -1, -1, -1)
+        # `attach` knows the heads of only the standard attention, and not those of another token mixer.
+        if not keys.shape[1::2] == k.shape[1::2] == v.shape[1::2]:
+            raise MixinError(
+                f"The prefix has {keys.size(1)} heads of size {keys.size(3)}, but layer {int(kw_args['layer_id'])} has "
+                f"{k.size(1)}, with keys of size {k.size(3)} and values of size {v.size(3)}. Give the prefix those "
+                "sizes. If the keys' and the values' differ, use LoraMixin."
+            )
         return old_impl(q, torch.cat([k, keys], 2), torch.cat([v, values], 2), mask, dropout_fn, **kw_args)
 
 

@@ -18,7 +18,13 @@ from sat.generation.autoregressive_sampling import filling_sequence
 from sat.generation.sampling_strategies import BaseStrategy
 from sat.model import LFM2Model, Qwen3_5Model, Qwen3NextModel, fast_paths
 from sat.model.mixins import ActivationMixin, AdapterMixin, LoraMixin, PrefixTuningMixin
-from sat.model.official.blocks import CausalConvolution, GatedAttention, GatedDeltaNet, GatedShortConvolution
+from sat.model.official.blocks import (
+    AttentionSinkMixin,
+    CausalConvolution,
+    GatedAttention,
+    GatedDeltaNet,
+    GatedShortConvolution,
+)
 from sat.testing import check_mixin
 from support import Operations, close, differ, edit_json, gradients, greedy, ids, randomize, tiny
 
@@ -188,6 +194,18 @@ def test_a_prefix_exists_only_where_there_is_attention(tmp_path):
     close(other(ids())[0], tuned)
     with pytest.raises(MixinError, match="no layer of this model has any"):
         hybrid(attention_layers=[]).add_mixin("prefix", PrefixTuningMixin(3, 8, 4, 2))
+
+
+def test_sinks_exist_only_where_there_is_attention(tmp_path):
+    model = hybrid()
+    model.add_mixin("sinks", randomize(AttentionSinkMixin(3, 4)))
+    logits = model.train_only("sinks")(ids())[0]
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert trained == gradients(model, logits.sum()).keys() == {"mixins.sinks.sinks.1"}
+    model.save_pretrained(tmp_path)
+    close(load(tmp_path)(ids())[0], logits)
+    with pytest.raises(MixinError, match="no layer of this model has any"):
+        hybrid(attention_layers=[]).add_mixin("sinks", AttentionSinkMixin(3, 4))
 
 
 @both_kinds

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from families import CASES
 from quantized_files import fp8_copy
 from sat import AutoModel, BaseMixin, BaseModel, KVCache, pre_cache
-from sat.errors import CheckpointError, ConfigError, SatWarning
+from sat.errors import CheckpointError, ConfigError, MixinError, SatWarning
 from sat.model import DeepseekV3Model
 from sat.model.mixins import LoraMixin, PrefixTuningMixin, QuantizeMixin, SerializedLinearMixin
 from sat.model.official.blocks import LatentAttention, SlidingWindowMixin
@@ -112,6 +112,14 @@ def test_values_of_another_width_need_no_matrix_of_scores():
     with Operations() as operations:
         model.loss(ids(1, 1024)).backward()
     assert max(shape.numel() for _, shapes, _ in operations.seen for shape in shapes) < 1024 * 1024  # one head's scores
+
+
+@pytest.mark.parametrize("size", [8, 12])
+def test_a_prefix_is_refused_if_keys_and_values_differ_in_size(size):
+    model = latent_model(hidden_size_per_attention_head=12)
+    model.add_mixin("prefix", PrefixTuningMixin(2, size, 4, 3))
+    with pytest.raises(MixinError, match="keys of size 12 and values of size 8.*LoraMixin"):
+        model(ids())
 
 
 def test_a_head_must_have_a_part_that_is_not_rotated():

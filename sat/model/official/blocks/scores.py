@@ -14,7 +14,7 @@ from torch import Tensor
 from sat.errors import MixinError
 from sat.hooks import pre_cache
 from sat.model.edits import Editor
-from sat.model.layers import head_shapes
+from sat.model.layers import attending_layers, head_shapes
 from sat.model.mixin import BaseMixin
 from sat.mpu.sharded import ShardedList
 from sat.ops.scores import checked_positive
@@ -59,14 +59,14 @@ class AttentionSinkMixin(BaseMixin):
     """Gives each head a learnt logit that joins its softmax but has no value, so that the head can attend to nothing.
 
     `sinks[i]` holds the logits [heads] of layer i, which start at `initial`. `num_attention_heads` is the number of
-    query heads over all tensor-parallel ranks.
+    query heads over all tensor-parallel ranks. A layer without attention gets no sinks.
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(self, num_layers: int, num_attention_heads: int, initial: float = 0.0) -> None:
         super().__init__()
-        self.num_attention_heads, self.sinks = num_attention_heads, ShardedList()
+        self.num_layers, self.num_attention_heads, self.sinks = num_layers, num_attention_heads, ShardedList()
         for layer_id in range(num_layers):
             logits = torch.full((num_attention_heads,), float(initial))
             self.sinks.register_sharded(str(layer_id), logits, ShardSpec(0, (num_attention_heads,)))
@@ -75,11 +75,16 @@ class AttentionSinkMixin(BaseMixin):
         layers = self.transformer.layers
         for layer_id in head_shapes(self.transformer):
             heads = layers[layer_id].config.num_attention_heads
-            if (len(self.sinks), self.num_attention_heads) != (len(layers), heads):
+            if (self.num_layers, self.num_attention_heads) != (len(layers), heads):
                 raise MixinError(
-                    f"The sinks are for {len(self.sinks)} layers of {self.num_attention_heads} heads, but the model "
+                    f"The sinks are for {self.num_layers} layers of {self.num_attention_heads} heads, but the model "
                     f"has {len(layers)} layers, and {heads} heads in layer {layer_id}."
                 )
+        wanted = attending_layers(self.transformer)
+        if not wanted:
+            raise MixinError("Sinks need attention, and no layer of this model has any.")
+        if not self.sinks.keep_only(wanted):  # the others would never get a gradient
+            raise MixinError("These sinks lack some of the layers in which this model attends. Make new ones.")
 
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
