@@ -89,8 +89,7 @@ def seq2seq_defaults(settings: Mapping[str, Any], given: Mapping[str, Any]) -> d
         options["max_new_tokens"] = max(options["max_new_tokens"], given["min_new_tokens"] + 1)
     most = (options | given).get("max_new_tokens")
     if "min_new_tokens" in options and isinstance(most, int):
-        ends_by_force = (options | given).get("forced_eos_token_id") is not None
-        options["min_new_tokens"] = max(0, min(options["min_new_tokens"], most - ends_by_force))
+        options["min_new_tokens"] = max(0, min(options["min_new_tokens"], most))
 
     ignored = [name for name in settings_not_applied(settings) if name not in (*_SAME_NAME, "min_length")]
     ignored += [name for name, neutral in _NOT_APPLIED_TO_SEQ2SEQ.items() if settings.get(name) not in (None, neutral)]

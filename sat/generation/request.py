@@ -68,6 +68,9 @@ class Request:
             self._decoder_prompts = [[model.start_token]] * len(self._prompts)
         self._max_steps = _max_steps(model, self._decoder_prompts, self._options)
         self._options = dataclasses.replace(self._options, max_new_tokens=self._max_steps)
+        if self._options.forced_eos_token_id not in (None, ()):  # it must end its row, or it would show in the text
+            least = min(self._stops.min_new_tokens, self._max_steps - 1)
+            self._stops = dataclasses.replace(self._stops, min_new_tokens=least)
         self._draft = _draft_model(model, self._options.draft)
         self._pad_token = _pad_token(model, self._options, self._stops)
         # The images are decoded only now that the prompts are known to fit, and in time for a damaged one to raise.

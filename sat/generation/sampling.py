@@ -45,7 +45,7 @@ def ban_repeated_ngrams(logits: Tensor, tokens: Tensor, real: Tensor | None, siz
 def force_tokens(logits: Tensor, tokens: int | tuple[int, ...]) -> Tensor:
     """Return logits like `logits` [batch, vocabulary] that are 0 for `tokens`, and -inf for all others."""
     allowed = [tokens] if isinstance(tokens, int) else list(tokens)
-    if not allowed or not 0 <= min(allowed) <= max(allowed) < logits.size(-1):
+    if not 0 <= min(allowed) <= max(allowed) < logits.size(-1):
         raise InputError(f"Cannot force the token {tokens}, since the vocabulary has {logits.size(-1)} tokens.")
     return torch.full_like(logits, -torch.inf).index_fill_(-1, torch.tensor(allowed, device=logits.device), 0)
 
@@ -89,7 +89,7 @@ def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions,
     logits = penalize_repetition(logits, decoder.tokens, decoder.real, options.repetition_penalty)
     logits = ban_repeated_ngrams(logits, decoder.tokens, decoder.real, options.no_repeat_ngram_size)
     written = decoder.length - decoder.prompt_length
-    if options.forced_eos_token_id is not None and written + 1 == options.max_new_tokens:
+    if options.forced_eos_token_id not in (None, ()) and written + 1 == options.max_new_tokens:
         return force_tokens(logits, options.forced_eos_token_id)
     if options.forced_bos_token_id is not None and written == 0:
         return force_tokens(logits, options.forced_bos_token_id)

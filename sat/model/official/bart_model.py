@@ -192,7 +192,7 @@ _FORMAT = HuggingFaceFormat(
         Field("num_layers", "encoder_layers", 12),
         Field("dec_num_layers", "decoder_layers", 12, explicit=True),
         Field("hidden_size", "d_model", 1024, alias="hidden_size"),
-        Field("num_attention_heads", "encoder_attention_heads", 16),
+        Field("num_attention_heads", "encoder_attention_heads", 16, alias="num_attention_heads"),
         Field("dec_num_attention_heads", "decoder_attention_heads", 16, explicit=True),
         Field("inner_hidden_size", "encoder_ffn_dim", 4096, explicit=True),
         Field("dec_inner_hidden_size", "decoder_ffn_dim", 4096, explicit=True),

@@ -18,7 +18,7 @@ from sat.errors import ConfigError, InputError, SatWarning
 from sat.model import BartModel
 from sat.model.mixins import LoraMixin
 from sat.tokenization import Tokenizer
-from support import close, randomize, tiny
+from support import close, edit_json, randomize, tiny
 
 #: Those of facebook/bart-large-cnn, with shorter lengths.
 SUMMARY = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True, "no_repeat_ngram_size": 3}
@@ -85,6 +85,16 @@ def test_the_callers_options_override_the_files(summarizer):
         ours.generate(**PROMPTS, max_new_tokens=4), theirs.generate(**PROMPTS, max_length=5, min_length=5)
     )
     assert ours.generate(**PROMPTS, min_new_tokens=20).size(1) == 22
+    unforced = theirs.generate(**PROMPTS, max_length=5, min_length=5, forced_eos_token_id=None)
+    assert torch.equal(ours.generate(**PROMPTS, max_new_tokens=4, forced_eos_token_id=[]), unforced)
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_a_forced_end_is_not_in_the_text_even_at_the_least_length(beams, summarizer):
+    ours, theirs, _ = summarizer(SUMMARY)
+    options = {"min_new_tokens": 5, "max_new_tokens": 5, "num_beams": beams}
+    expected = theirs.generate(**ours.tokenizer("w5 w6"), **options)[0]
+    assert ours.generate("w5 w6", **options) == ours.tokenizer.decode(expected, skip_special_tokens=True)
 
 
 def test_text_has_no_special_token_and_the_settings_travel(summarizer, tmp_path, capsys):
@@ -131,6 +141,13 @@ def test_the_first_published_files_open(published, tmp_path):
     assert torch.equal(ours.generate(**PROMPTS), theirs.generate(**PROMPTS, **SUMMARY))
     ours.save_pretrained(tmp_path / "out", "hf")
     close(load_file(tmp_path / "out/model.safetensors")["final_logits_bias"], theirs.final_logits_bias)
+
+
+def test_the_common_name_for_the_encoders_heads_wins_as_in_transformers(published, tmp_path):
+    folder = shutil.copytree(published("bart"), tmp_path / "bart")
+    edit_json(folder / "config.json", num_attention_heads=2)
+    case = CASES["bart"]
+    close(case.ours(load(folder), case.inputs()), case.theirs(case.cls.from_pretrained(folder), case.inputs()), 2e-4)
 
 
 def test_the_loss_equals_transformers_and_is_fused(published):
