@@ -4,7 +4,7 @@ Its image tower is also that of Idefics3, SmolVLM and some LLaVA models.
 """
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -110,6 +110,13 @@ def _read_projection(options: Options) -> dict[str, Any]:
     return {}
 
 
+def _read_architecture(options: Options) -> dict[str, Any]:
+    """Refuse `SiglipForImageClassification`, whose files have a classifier in place of the text encoder."""
+    if any("ForImageClassification" in name for name in options.get("architectures") or ()):
+        options.refuse("architectures")
+    return {}
+
+
 _FORMAT = HuggingFaceFormat(
     "siglip",
     "SiglipModel",
@@ -127,6 +134,7 @@ _FORMAT = HuggingFaceFormat(
         Field("text_attention_dropout", "text_config.attention_dropout", 0.0, explicit=True),
         *token_fields(49406, 49407, 1, hf_prefix="text_config."),
         Derived(_read_projection, lambda config: {"text_config.projection_size": config.hidden_size}),
+        Derived(_read_architecture, lambda config: {}),
     ],
     _names,
     fixed={"vision_config.vision_use_head": True},
@@ -159,11 +167,14 @@ class SigLIP(CompositeModel):
         self.logit_bias = nn.Parameter(weight.new_full((1,), -10.0))
 
     def tokenize(self, texts: str | Sequence[str]) -> Tensor:
-        """Return the ids [texts, text_max_sequence_length] of texts, cut or padded to that length as in training."""
+        """Return the ids [texts, text_max_sequence_length] of texts as in training: lower-cased, and cut or padded."""
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
         length = self.config.text_max_sequence_length
-        ids = self.tokenizer(texts, truncation=True, max_length=length, padding_side="right")["input_ids"]
+        # SigLIP 2 never saw a capital letter, but it has Gemma's tokenizer, which keeps them.
+        listed = texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+        lowered = [text.lower() if isinstance(text, str) else text for text in listed]
+        ids = self.tokenizer(lowered, truncation=True, max_length=length, padding_side="right")["input_ids"]
         return F.pad(ids, (0, length - ids.size(1)), value=self.tokenizer.pad_token_id or 0)
 
     def encode_image(self, image: Tensor, **kw_args: Any) -> Tensor:

@@ -180,8 +180,16 @@ def test_siglip_pads_strings_to_the_full_length_and_warns_of_shorter_ids(publish
     ids = torch.tensor([(model.tokenizer.encode(text) + [256] * 64)[:64] for text in texts])
     close(model.encode_text(texts), model.encode_text(ids), 0)
     close(model.encode_text(texts[0]), model.encode_text(ids[:1]), 0)
+    assert torch.equal(model.tokenize("A Cat"), ids[:1])
     with pytest.warns(SatWarning, match="padded to 64 tokens"):
         model.encode_text(**model.tokenizer(texts[0]))
+
+
+def test_siglips_image_classifier_is_refused_by_name(published, tmp_path):
+    copy_of(published, "siglip", tmp_path)
+    edit_json(tmp_path / "config.json", architectures=["SiglipForImageClassification"])
+    with pytest.raises(CheckpointError, match=r"architectures=\['SiglipForImageClassification'\]"):
+        load(tmp_path)
 
 
 @pytest.mark.slow
