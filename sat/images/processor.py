@@ -228,6 +228,8 @@ def _open(source: Any, index: int) -> "tuple[Image, str]":
     """Return an image of any form in RGB, with a name for it in error messages."""
     from PIL import Image
 
+    if isinstance(source, bytearray | memoryview):
+        source = bytes(source)
     if not isinstance(source, str | os.PathLike | bytes | Image.Image):
         raise InputError(
             f"Image {index} is of type {type(source).__name__}. Pass a path, a PIL image or a list of them."

@@ -124,9 +124,8 @@ def test_an_image_token_that_the_model_writes_gets_no_features(model):
 def test_every_spelling_of_an_image_gives_the_same_reply(model, tmp_path):
     A.save(tmp_path / "a.png")
     url, text = data_url(A), {"type": "text", "text": "What is it?"}
-    parts = [
-        {"type": "image", "image": source} for source in (tmp_path / "a.png", str(tmp_path / "a.png"), png(A), url)
-    ]
+    sources = (tmp_path / "a.png", str(tmp_path / "a.png"), png(A), bytearray(png(A)), url)
+    parts = [{"type": "image", "image": source} for source in sources]
     parts += [{"type": "image", "path": str(tmp_path / "a.png")}, {"type": "image", "base64": url.partition(",")[2]}]
     parts += [
         {"type": "image_url", "image_url": {"url": url, "detail": "auto"}},

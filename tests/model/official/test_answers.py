@@ -101,9 +101,13 @@ def test_bad_calls_are_explained(tokenizer):
         (("who " * 600, "a"), "Question 0 alone fills"),
         ((["a"], ["a", "b"]), "1 questions and 2 contexts"),
         (("who?", None), "a string or a list"),
+        (("who?", ["a", "\ud800"]), "Question 1 or its context is not valid Unicode"),
     ):
         with pytest.raises(InputError, match=message):
             model.answer(*arguments)
+    for name, value in (("max_answer_tokens", None), ("max_length", 10.5), ("max_length", 10**6)):
+        with pytest.raises(InputError, match=f"{name} is {value}"):
+            model.answer("who?", "a", **{name: value})
 
 
 @pytest.mark.slow

@@ -36,6 +36,10 @@ def edited(source, folder, without=(), **changes):
     return folder
 
 
+def test_a_modernbert_config_that_names_no_class_opens_with_its_pretraining_head(published, tmp_path):
+    assert load(edited(published("modernbert"), tmp_path / "model", ["architectures"])).config.task_head == "masked_lm"
+
+
 def test_modernberts_published_config_on_a_text_that_goes_by_blocks(published, tmp_path):
     changes = OLDER | {"max_position_embeddings": 2048, "local_attention": 128}
     folder = edited(published("modernbert"), tmp_path / "old", ("layer_types", "rope_parameters"), **changes)

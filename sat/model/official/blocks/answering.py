@@ -54,11 +54,10 @@ def answer(
     context_length = model.longest_input() or 1 << 30
     if max_length is None:
         max_length = min(DEFAULT_WINDOW, context_length)
-    if max_answer_tokens < 1 or not 1 <= max_length <= context_length:
-        raise InputError(
-            f"max_answer_tokens must be 1 or more, and max_length from 1 to {context_length}, but they are "
-            f"{max_answer_tokens} and {max_length}."
-        )
+    if type(max_answer_tokens) is not int or max_answer_tokens < 1:
+        raise InputError(f"max_answer_tokens is {max_answer_tokens!r}. Use a whole number above 0.")
+    if type(max_length) is not int or not 1 <= max_length <= context_length:
+        raise InputError(f"max_length is {max_length!r}. Use a whole number from 1 to {context_length}.")
     pairs = _pairs(question, context)
     windows = [w for number, pair in enumerate(pairs) for w in _windows(model.tokenizer, number, *pair, max_length)]
     best: dict[int, Answer] = {}
@@ -87,7 +86,10 @@ def _pairs(question: Any, context: Any) -> list[tuple[str, str]]:
 
 def _windows(tokenizer: Any, number: int, question: str, context: str, max_length: int) -> Iterator[_Window]:
     """Cut a context into overlapping stretches, so that each fits into `max_length` tokens with its question."""
-    encoding = tokenizer.backend.encode(question, context)
+    try:
+        encoding = tokenizer.backend.encode(question, context)
+    except TypeError:
+        raise InputError(f"Question {number} or its context is not valid Unicode. Check its encoding.") from None
     ids, types, offsets = encoding.ids, encoding.type_ids, encoding.offsets
     inside = [position for position, text in enumerate(encoding.sequence_ids) if text == 1]
     if not inside:

@@ -18,7 +18,13 @@ from sat.model.output import ModelOutput
 
 #: The heads whose config names no classes.
 _WITHOUT_CLASSES = (None, "none", "masked_lm", "question_answering", "multiple_choice")
-_MASKED_LM_WEIGHTS = ("predictions.transform.dense.weight", "lm_head.dense.weight", "vocab_transform.weight")
+#: A tensor that only the masked-LM head has, in BERT, RoBERTa, DistilBERT and ModernBERT.
+_MASKED_LM_WEIGHTS = (
+    "predictions.transform.dense.weight",
+    "lm_head.dense.weight",
+    "vocab_transform.weight",
+    "decoder.bias",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
