@@ -118,7 +118,7 @@ def test_values_of_another_width_need_no_matrix_of_scores():
 def test_a_prefix_is_refused_if_keys_and_values_differ_in_size(size):
     model = latent_model(hidden_size_per_attention_head=12)
     model.add_mixin("prefix", PrefixTuningMixin(2, size, 4, 3))
-    with pytest.raises(MixinError, match="keys of size 12 and values of size 8.*LoraMixin"):
+    with pytest.raises(MixinError, match=r"keys of size 12 and values of size 8.*LoraMixin"):
         model(ids())
 
 
