@@ -4,6 +4,7 @@ VENV ?= .venv
 FLOORS_VENV ?= .venv-floors
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+KERNEL_SOURCES := setup.py $(wildcard sat/kernels/csrc/*)
 PYTEST_FLAGS := --numprocesses 2 --dist loadfile
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
 # Compiling only the modules that get imported saves minutes, if Python may keep the result.
@@ -49,6 +50,9 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/mixins.py
 	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/masks.py
+	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/hybrids.py
+	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/checksums.py
 	$(BIN)/python benchmarks/agreement.py
@@ -57,7 +61,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/image_index.py
 
 # torch goes first, so that DeepSpeed's set-up finds it.
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml constraints.txt $(KERNEL_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
 	$(INSTALL) --editable .
@@ -67,7 +71,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
-$(FLOORS_VENV)/.installed-floors: pyproject.toml constraints-floors.txt
+$(FLOORS_VENV)/.installed-floors: pyproject.toml constraints-floors.txt $(KERNEL_SOURCES)
 	test -x $(FLOORS_VENV)/bin/python || $(PYTHON) -m venv $(FLOORS_VENV)
 	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints-floors.txt torch
 	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints-floors.txt \

@@ -26,16 +26,11 @@ class Rules:
     onednn_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
     #: Whether the fp32 matmuls of the backward pass go through oneDNN too.
     onednn_gradients: bool = False
-    #: For each dtype, the numbers of rows that are computed as separate dot products. This takes precedence.
-    dot_product_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
     #: The half-precision dtypes that the CPU has no instructions for. Their matmuls are several times faster in fp32.
     emulated: frozenset[torch.dtype] = frozenset()
 
     def uses_onednn(self, dtype: torch.dtype, rows: int) -> bool:
         return rows in self.onednn_rows.get(dtype, ())
-
-    def uses_dot_products(self, dtype: torch.dtype, rows: int) -> bool:
-        return rows in self.dot_product_rows.get(dtype, ())
 
 
 ANY_ROWS = range(1, 1 << 62)
@@ -91,14 +86,9 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
         onednn_rows[torch.float32] = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
     if has_onednn and has_avx512 and torch.bfloat16 in emulated:
         onednn_rows[torch.bfloat16] = range(1, MIN_UPCAST_ROWS)
-    dot_product_rows: dict[torch.dtype, range] = {}
-    if is_amd and choice == "auto":  # on AMD, MKL and oneDNN both read the weights at half the memory bandwidth
-        dot_product_rows[torch.float32] = range(1, 4)
-        if cpu.get("avx512_bf16"):
-            dot_product_rows[torch.bfloat16] = range(1, 3)
     # oneDNN's gradients need reordering, which pays only where MKL leaves half of each register unused.
     onednn_gradients = choice == "onednn" or (has_onednn and is_amd and has_avx512)
-    return Rules(True, onednn_rows, onednn_gradients, dot_product_rows, frozenset(emulated))
+    return Rules(True, onednn_rows, onednn_gradients, frozenset(emulated))
 
 
 RULES = rules_for(
@@ -115,6 +105,11 @@ def are_ordinary_tensors(*tensors: torch.Tensor | None) -> bool:
             return False
         if x is not None and torch._C._functorch.is_legacy_batchedtensor(x):
             return False
+    return is_plain_eager()
+
+
+def is_plain_eager() -> bool:
+    """Whether this runs outside `torch.func`, forward AD and `torch.jit.trace`."""
     return not (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -125,10 +120,9 @@ def are_ordinary_tensors(*tensors: torch.Tensor | None) -> bool:
 def describe() -> str:
     """Describe the rules in force in one line, for `model.explain()`."""
     parts = []
-    for kernel, rows_by_dtype in (("dot products", RULES.dot_product_rows), ("oneDNN", RULES.onednn_rows)):
-        for dtype, rows in rows_by_dtype.items():
-            limits = "" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows"
-            parts.append(f"{kernel} for {_name(dtype)}{limits}")
+    for dtype, rows in RULES.onednn_rows.items():
+        limits = "" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows"
+        parts.append(f"oneDNN for {_name(dtype)}{limits}")
     if RULES.onednn_gradients:
         parts.append("oneDNN for gradients")
     if RULES.emulated:

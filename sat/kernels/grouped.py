@@ -1,11 +1,11 @@
 """A grouped matmul: consecutive groups of rows, each multiplied by a matrix of its own, as experts need.
 
 On CUDA it is torch's `grouped_mm`. On a CPU that is only a loop over `mm`, so the loop here takes its place: it skips
-empty groups, and uses the kernels of `sat.kernels.matmul`. The loop is registered as an operator, so `torch.compile`
-sees one call whose shapes do not depend on the routing.
+empty groups, and uses the kernels of `sat.kernels.matmul`. A few rows for each group take one call of sat's C kernel
+instead. All this is registered as an operator, so `torch.compile` sees one call whose shapes do not depend on the
+routing.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,15 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.kernels import cpu, matmul
+from sat.kernels import cpu, matmul, native
 from sat.kernels.memory import empty_result
 
 #: `grouped_mm` needs each row to start at a multiple of this many bytes.
 _ALIGNMENT = 16
 #: A matrix with fewer elements is small: the cost of each call counts, and no special kernel pays.
 _SMALL = 1 << 18
-#: With small matrices and up to this many rows, one call for all dot products is faster than a matmul for each group.
-_MAX_DOT_ROWS = 16
 #: With fewer elements, copying rows costs less than setting up an embedding bag.
 _MIN_BAG = 1 << 16
 _HAS_MKL = torch.backends.mkl.is_available()
@@ -59,7 +57,7 @@ def weighted_sum(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     Each token gathers its own rows, since adding rows into tokens would round differently from run to run on a GPU.
     """
     is_fp32 = rows.dtype is torch.float32 and weights.dtype is torch.float32
-    if is_fp32 and _has_dot_products(rows, rows) and rows.numel() >= _MIN_BAG:
+    if is_fp32 and _has_dot_products(rows) and rows.numel() >= _MIN_BAG:
         return _WeightedSum.apply(rows, order, weights)
     return (rows.index_select(0, order.argsort()).unflatten(0, weights.shape) * weights[..., None]).sum(1)
 
@@ -86,11 +84,12 @@ def _suits_grouped_mm(x: Tensor, weights: Tensor) -> bool:
 
 
 def _output(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    if x.is_cpu and native.is_usable():
+        groups = torch.searchsorted(ends[:-1], torch.arange(x.size(0), device="cpu"), right=True)
+        if (result := native.indexed_linear(x, weights, len(weights), groups)) is not None:
+            return result
     if not _is_small(weights):
         return _multiply_groups(x, weights, ends, matmul.linear)
-    if 0 < x.size(0) <= _MAX_DOT_ROWS and _has_dot_products(x, weights):
-        groups = torch.searchsorted(ends[:-1], torch.arange(x.size(0), device="cpu"), right=True)
-        return linear_by_dot_products(x, weights.flatten(0, 1), groups, weights.size(1)).contiguous()
     return _multiply_small_groups(x, weights.mT, ends)
 
 
@@ -137,12 +136,11 @@ def _is_small(weights: Tensor) -> bool:
     return weights.size(1) * weights.size(2) < _SMALL
 
 
-def _has_dot_products(x: Tensor, table: Tensor) -> bool:
-    """Whether `_dot_products` is fast for these tensors, as it is for fp32 with MKL and for bf16 on some CPUs."""
-    if torch.compiler.is_compiling() or not (cpu.RULES.enabled and cpu.are_ordinary_tensors(x, table)):
+def _has_dot_products(table: Tensor) -> bool:
+    """Whether `_dot_products` is fast for this fp32 table, as it is with MKL."""
+    if torch.compiler.is_compiling() or not (cpu.RULES.enabled and cpu.are_ordinary_tensors(table)):
         return False
-    is_fast = (x.dtype is torch.float32 and _HAS_MKL) or cpu.RULES.uses_dot_products(x.dtype, 1)
-    return is_fast and x.dtype == table.dtype and x.size(-1) == table.size(-1) and table.is_contiguous()
+    return _HAS_MKL and table.is_contiguous()
 
 
 def _dot_products(x: Tensor, x_rows: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
@@ -150,29 +148,6 @@ def _dot_products(x: Tensor, x_rows: Tensor, table: Tensor, table_rows: Tensor) 
     # This gradient of an embedding bag is the one place where torch runs its dot product on all threads.
     kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
     return kernel(x.contiguous(), table, table_rows, table_rows[:1], x_rows, 0)
-
-
-def suits_dot_products(x: Tensor, weight: Tensor, outputs: int) -> bool:
-    """Whether `linear_by_dot_products` takes these tensors, and is faster than a matmul for each row."""
-    is_small = outputs * weight.size(1) < _SMALL and x.size(0) <= _MAX_DOT_ROWS
-    return is_small and not torch.is_autocast_enabled("cpu") and _has_dot_products(x, weight)
-
-
-def linear_by_dot_products(x: Tensor, weight: Tensor, groups: Tensor, outputs: int) -> Tensor:
-    """Multiply row i of `x` by matrix `groups[i]` of `weight` [matrices * outputs, inputs], in one call.
-
-    The result is not contiguous and has no gradient. `groups` is not checked.
-    """
-    output_indices, x_rows = _dot_product_indices(x.size(0), outputs)
-    # Taking the rows in turn for each output reads several streams of memory at once.
-    weight_rows = output_indices.add(groups, alpha=outputs).view(-1)
-    return _dot_products(x, x_rows, weight, weight_rows).view(outputs, -1).T
-
-
-@functools.lru_cache(32)
-def _dot_product_indices(rows: int, outputs: int) -> tuple[Tensor, Tensor]:
-    """Return the indices of the outputs as a column, and the row of each dot product."""
-    return torch.arange(outputs, device="cpu")[:, None], torch.arange(rows, device="cpu").repeat(outputs)
 
 
 class _WeightedSum(torch.autograd.Function):

@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sat.kernels import cpu
+from sat.kernels import cpu, native
 from sat.kernels.cpu import MIN_UPCAST_ROWS
 from sat.kernels.memory import empty_result
 
@@ -35,13 +35,13 @@ _RECOMPUTATIONS = WeakIdKeyDictionary()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear(x, weight, bias)` with the fastest kernel that torch has for this CPU, dtype and size."""
+    """Compute `F.linear(x, weight, bias)` with the fastest kernel for this CPU, dtype and size."""
     if torch.compiler.is_compiling() or not weight.is_cpu or weight.numel() < _MIN_WEIGHTS:
         return F.linear(x, weight, bias)
     rules, rows = cpu.RULES, x.numel() // weight.size(-1)
-    if rows < MIN_UPCAST_ROWS and not (
-        rules.uses_dot_products(weight.dtype, rows) or rules.uses_onednn(weight.dtype, rows)
-    ):
+    if rows <= native.MAX_ROWS and (result := native.linear(x, weight, bias)) is not None:
+        return result
+    if rows < MIN_UPCAST_ROWS and not rules.uses_onednn(weight.dtype, rows):
         return F.linear(x, weight, bias)
     if not (rules.enabled and cpu.are_ordinary_tensors(x, weight, bias) and _is_well_formed(x, weight, bias)):
         return F.linear(x, weight, bias)
@@ -78,8 +78,6 @@ def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    if cpu.RULES.uses_dot_products(x.dtype, rows):
-        return _dot_product_linear(x, weight, bias, rows)
     if cpu.RULES.uses_onednn(x.dtype, rows):
         return _onednn_linear(x, weight, bias, rows)
     if rows >= MIN_UPCAST_ROWS and x.dtype in cpu.RULES.emulated:
@@ -110,25 +108,6 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) ->
     else:
         torch.add(product, bias, out=result.view(rows, -1))
     return result
-
-
-def _dot_product_linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    """Compute `F.linear` for very few rows as separate dot products, which read the weight once and in order."""
-    # This gradient of an embedding bag is the one place where torch runs its dot product on all threads. For bf16,
-    # `F.linear` would reach the same kernel only with oneDNN switched off, which would affect the whole process.
-    kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
-    flat = kernel(x.contiguous().view(rows, -1), weight, *_dot_product_indices(weight.size(0), rows), 0)
-    if rows > 1:
-        flat = flat.view(-1, rows).T.contiguous()
-    result = flat.view(*x.shape[:-1], -1)
-    return result if bias is None else result.add_(bias)
-
-
-@functools.lru_cache(32)
-def _dot_product_indices(outputs: int, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each dot product's row of the weight, offsets that the kernel ignores, and each one's row of the input."""
-    indices = torch.arange(outputs * rows, dtype=torch.int32, device="cpu")
-    return indices // rows, indices.new_zeros(1), indices % rows
 
 
 def _row_slices(weight: Tensor) -> list[slice]:

@@ -1,6 +1,5 @@
-"""RMS norms for a CPU, where torch has no fused kernel: one for training, and one for a step of decoding."""
+"""An RMS norm for training on a CPU, where torch has no fused kernel."""
 
-import functools
 from typing import Any
 
 import torch
@@ -23,24 +22,6 @@ def suits_fused_rms_norm(x: Tensor, gain: Tensor) -> bool:
 def fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Return `gain * F.rms_norm(x)`, saving only `x` for a backward pass of three steps."""
     return _RMSNorm.apply(x, gain, eps)
-
-
-def suits_step_rms_norm(x: Tensor) -> bool:
-    """Whether `x` is one fp32 position of each row and needs no gradient, so that `step_rms_norm` is faster."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or x.dtype is not torch.float32:
-        return False
-    return x.dim() > 2 and x.size(-2) == 1 and cpu.RULES.enabled and cpu.are_ordinary_tensors(x)
-
-
-def step_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Return `gain * F.rms_norm(x)` in the fewest calls, which for so few numbers are all that costs time."""
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return x * torch.addcmul(_as_tensor(eps), length, length, value=1 / x.size(-1)).rsqrt_() * gain
-
-
-@functools.lru_cache(16)
-def _as_tensor(eps: float) -> Tensor:
-    return torch.tensor(eps, dtype=torch.float32, device="cpu")
 
 
 class _RMSNorm(torch.autograd.Function):

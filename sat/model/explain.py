@@ -5,7 +5,7 @@ from collections import Counter
 from sat.errors import listing
 from sat.hooks.chain import Chain, Link
 from sat.hooks.marks import Stage
-from sat.kernels import cpu
+from sat.kernels import cpu, native
 from sat.model import fast_paths, ownership
 from sat.model.core import HookedModel
 from sat.model.stepper import is_headless
@@ -102,7 +102,7 @@ def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
         if is_recomputed:
             recomputed += layers
     lines.append(f"recomputed layers: {listing(recomputed, 24) or 'none'}")
-    lines.append(f"linear layers: {cpu.describe() if is_tuned else 'torch'}")
+    lines.append(f"linear layers: {native.describe()}; {cpu.describe()}" if is_tuned else "linear layers: torch")
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
     return lines + [f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()]
 

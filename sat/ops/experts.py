@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sat.kernels import cpu, linear
-from sat.kernels.grouped import group_spans, grouped_linear, linear_by_dot_products, suits_dot_products, weighted_sum
+from sat.kernels import cpu, linear, native
+from sat.kernels.grouped import group_spans, grouped_linear, weighted_sum
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.layers import Device, InitMethod, ParallelLinear, initializer
 from sat.ops import quantized
@@ -63,6 +63,8 @@ class Routes:
         """Multiply each row of `x` [rows, inputs] by its expert's matrix in `weight` [experts * outputs, inputs]."""
         count = self.ends.size(0)
         if isinstance(weight, Tensor):
+            if (result := native.indexed_linear(x, weight, count, self.experts)) is not None:
+                return result
             # Autograd would save a view of the weight, and so keep what ZeRO-3 has gathered until the backward pass.
             if hasattr(weight, "ds_shape") and torch.is_grad_enabled():
                 return checkpoint(self._multiply_grouped, x, weight, use_reentrant=False, preserve_rng_state=False)
@@ -153,9 +155,10 @@ class SingleToken:
         return (outputs * self.weights.T).sum(0, keepdim=True)
 
     def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
-        outputs = weight.shape[0] // self.count
-        if isinstance(weight, Tensor) and suits_dot_products(x, weight, outputs):
-            return linear_by_dot_products(x, weight, self.experts, outputs)
+        if isinstance(weight, Tensor):
+            result = native.indexed_linear(x, weight, self.count, self.experts)
+            if result is not None:
+                return result
         rows = zip(self.experts.tolist(), x.split(1), strict=True)
         return torch.cat([SingleExpert(expert, self.count).multiply(row, weight) for expert, row in rows])
 

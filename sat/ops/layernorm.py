@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sat.kernels.norms import fused_rms_norm, step_rms_norm, suits_fused_rms_norm, suits_step_rms_norm
+from sat.kernels import native
+from sat.kernels.norms import fused_rms_norm, suits_fused_rms_norm
 from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.precision import at_least_fp32
 from sat.ops.registry import NameRegistry
@@ -44,6 +45,8 @@ class Fp32RMSNorm(RMSNorm):
     cacheable = supports_packing = True
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if (result := native.rms_norm(x, weight, self.eps)) is not None:
+            return result
         if x.dtype.itemsize < 4:
             return self._normalize_precisely(x.float(), weight).to(x.dtype)
         return self._normalize_precisely(x, weight)
@@ -66,13 +69,15 @@ class OffsetRMSNorm(Fp32RMSNorm):
         nn.init.zeros_(self.weight)
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if (result := native.rms_norm(x, weight, self.eps, offset=1.0)) is not None:
+            return result
         return super().normalize(x, 1 + at_least_fp32(weight))
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
     """Normalise the last dimension of `x` by its root mean square, in at least fp32, and multiply by `gain`."""
-    if suits_step_rms_norm(x):
-        return step_rms_norm(x, gain, eps)
+    if (result := native.rms_norm(x, gain, eps, rounds_twice=True)) is not None:
+        return result
     if suits_fused_rms_norm(x, gain):
         return fused_rms_norm(x, gain, eps)
     return gain * F.rms_norm(at_least_fp32(x), x.shape[-1:], eps=eps).to(x.dtype)

@@ -52,8 +52,6 @@ def test_the_rules_follow_the_cpu_and_the_switch():
     rules = {name: cpu_rules.rules_for(cpu, "auto", True) for name, cpu in CPUS.items()}
     assert [name for name in rules if rules[name].uses_onednn(torch.float32, 1)] == ["zen2", "zen4"]
     assert [name for name in rules if rules[name].uses_onednn(torch.float32, 16)] == ["skylake", "zen2", "zen4"]
-    assert [name for name in rules if rules[name].uses_dot_products(torch.float32, 1)] == ["zen2", "zen4"]
-    assert [name for name in rules if rules[name].uses_dot_products(torch.bfloat16, 1)] == ["zen4"]
     assert [name for name in rules if rules[name].onednn_gradients] == ["zen4"]
     assert [name for name in rules if torch.bfloat16 in rules[name].emulated] == ["skylake", "zen2"]
     assert not cpu_rules.rules_for(CPUS["zen4"], "auto", False).uses_onednn(torch.float32, 16)
@@ -125,9 +123,8 @@ def test_the_chosen_kernels_run_see_new_weights_and_obey_the_switch(monkeypatch)
         near(result, F.linear(x, weight), 2e-6)
         for kernel in ("_linear_pointwise", "convolution_backward", "linear_backward_weights"):
             assert operations.count(kernel) == 1
-        with Operations() as operations, torch.no_grad():
+        with torch.no_grad():
             near(linear(x[:3], weight), result[:3].detach(), 2e-6)
-        assert operations.count("per_sample_weights") == 1
     assert "oneDNN for gradients" in wide_model().explain()
     monkeypatch.setattr(cpu_rules, "RULES", PLAIN)
     with Operations() as operations:

@@ -1,0 +1,73 @@
+"""sat's own CPU kernels, from the C in `csrc/`: a few rows times a weight, and an RMS norm of a few rows.
+
+They are for decoding, where a step must read every weight once and do little else. None of them has a gradient. Each
+returns None for tensors that it does not take, and the caller then uses torch. So does an install without a compiler.
+"""
+
+import ctypes
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sat.kernels import cpu
+
+#: For more rows, torch's matmul is faster.
+MAX_ROWS = 16
+#: The same for experts, as the mean number of rows for each.
+MAX_GROUP_ROWS = 16
+#: For more elements, torch's operators normalise faster, since they use all the threads.
+_MAX_NORM_ELEMENTS = 1 << 15
+
+
+def _load() -> Any:
+    """Return the extension, or None if it was not built or torch's threads are not OpenMP's."""
+    try:
+        extension = importlib.import_module("sat.kernels._native")
+        # Looked up through torch, so that this is the OpenMP library whose threads torch's own operators keep awake.
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (ImportError, AttributeError):
+        return None
+    dtypes = (torch.float32, torch.bfloat16, torch.int64)
+    extension.start(Tensor, torch.nn.Parameter, dtypes, ctypes.cast(parallel, ctypes.c_void_p).value)
+    return extension
+
+
+EXTENSION = _load()
+
+
+def is_usable() -> bool:
+    """Whether the kernels may run now: not if torch has to record, cast or intercept operators, as it sees none."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or EXTENSION is None or not cpu.RULES.enabled:
+        return False
+    return cpu.is_plain_eager() and not (torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack())
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Return `F.linear(x, weight, bias)` for a contiguous weight in fp32 or bf16, with sums in fp32."""
+    return EXTENSION.linear(x.contiguous(), weight, bias, torch.get_num_threads()) if is_usable() else None
+
+
+def indexed_linear(x: Tensor, weight: Tensor, count: int, matrices: Tensor) -> Tensor | None:
+    """Multiply row i of `x` [rows, inputs] by matrix `matrices[i]` of `weight` [count * outputs, inputs].
+
+    Neighbouring rows that have the same matrix read it only once.
+    """
+    if not is_usable() or x.size(0) > MAX_GROUP_ROWS * count:
+        return None
+    return EXTENSION.indexed_linear(x, weight, count, matrices, torch.get_num_threads())
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float = 0.0, rounds_twice: bool = False) -> Tensor | None:
+    """Return `F.rms_norm(x) * (gain + offset)`, computed in fp32. `rounds_twice` rounds the first factor to bf16."""
+    if not is_usable() or not x.is_cpu or x.numel() > _MAX_NORM_ELEMENTS:
+        return None
+    return EXTENSION.rms_norm(x.contiguous(), gain, eps, offset, rounds_twice)
+
+
+def describe() -> str:
+    """Say in a few words whether the kernels are there, for `model.explain()`."""
+    if EXTENSION is None:
+        return "no C kernel (it needs a compiler when sat is installed, and a torch with OpenMP)"
+    return f"sat's C kernel ({EXTENSION.instruction_sets()[0]}) up to {MAX_ROWS} rows without gradients"
