@@ -66,7 +66,7 @@ _FAMILIES |= dict.fromkeys(("gemma2", "gemma3", "gemma3text"), "gemma")
 #: Families whose files may borrow LlamaTokenizer's name, but whose tokenizer.json transformers takes as it is.
 _COMPLETE_FILES = re.compile(
     "mistral|mixtral|ministral3?|phi3|phimoe|glm|glm4.*|granite|granitemoe.*|ernie45.*|jamba|minicpm3|internlm3|"
-    "nemotron|persimmon|fuyu|stablelm|olmo[23]"
+    "nemotron|persimmon|fuyu|stablelm|olmo[23]|llava|smolvlm|modernbert"
 )
 
 

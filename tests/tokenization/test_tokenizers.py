@@ -228,6 +228,7 @@ def test_the_kinds_of_byte_level_vocabulary(model_type, special, suffix, setting
         ("mistral", {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_eos_token": True}),
         ("mixtral", {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "legacy": True}),
         ("phi3", {"bos_token": "<s>", "eos_token": "</s>", "legacy": False}),
+        ("llava", {"bos_token": "<s>", "eos_token": "</s>", "legacy": False}),
         ("llama", {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True, "fill_token": None}),
     ],
 )
