@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from sat.config import misspellings
-from sat.data_utils.record_images import with_images
+from sat.data_utils.record_images import refuse_unread_images, with_images
 from sat.data_utils.records import Record, check_text
 from sat.data_utils.training_marks import mark_value, split_mark
 from sat.errors import DataError, InputError, did_you_mean, listing
@@ -102,6 +102,8 @@ def read_conversation(record: Record, key: str | None = None, *, images: bool = 
         if key is None:
             messages = fields.with_reasoning(messages)
         messages = with_images(messages, images_in(fields.present))
+        if images:
+            refuse_unread_images(fields.present, messages)
         if images_of(messages):
             style = "chat"
         assert style is not None

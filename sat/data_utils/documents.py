@@ -204,6 +204,9 @@ class DocumentReader:
     def open(self, file: DataFile, content: Content) -> Documents:
         """Return the documents of a file, whose `content` is what `content_of` found."""
         path, tokenizer, key, eos_id, cache = file.path, self._tokenizer, self._key, self._eos_id, self._cache
+        columns = _DEFAULT_COLUMNS if key is None else Columns([key])
+        if self._image_input is not None and file.format in RECORD_FORMATS and content != "prompts and responses":
+            _refuse_images_outside_chats(file, columns)
         if content == "token ids":
             return read_token_ids(file, key, cache)
         if tokenizer is None:
@@ -211,7 +214,6 @@ class DocumentReader:
                 f"{path} holds {content}, and there is no tokenizer. Give one, or make ids with `sat tokenize`."
             )
         settings: list[object] = [file.format, content, self._tokenizer_digest]
-        columns = _DEFAULT_COLUMNS if key is None else Columns([key])
         if content == "prompts and responses":
             settings += [key, eos_id, template_settings(tokenizer)]
             if self._image_input is not None:
@@ -222,8 +224,6 @@ class DocumentReader:
             eos_id = None  # a plain text file is taken exactly as it is
         else:
             settings += [key, eos_id]
-            if self._image_input is not None:
-                _refuse_captions(file, columns)
 
         def tokenise() -> Iterator[Chunk]:
             return TextEncoder(tokenizer).encode_documents(read_texts(file, key), path, eos_id)
@@ -235,12 +235,12 @@ class DocumentReader:
         return None if self._tokenizer is None else tokenizer_digest(self._tokenizer)
 
 
-def _refuse_captions(file: DataFile, columns: Columns) -> None:
-    """Raise if records of plain text come with images, which the model would not be shown."""
+def _refuse_images_outside_chats(file: DataFile, columns: Columns) -> None:
+    """Raise if records of plain text or token ids come with images, which the model would not be shown."""
     record = next(read_records(file, columns), None)
     if record is not None and images_in(record.fields):
         raise DataError(
-            f"{record.place} has an image beside plain text, so it is not clear what the model is asked. Give each "
+            f"{record.place} has an image beside plain text or token ids, but only a chat can show one. Give each "
             """record 'messages', or a 'prompt' such as "Describe the image." with the text as its 'response'."""
         )
 

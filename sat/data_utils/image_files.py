@@ -212,7 +212,7 @@ class _ImageSearch:
                 yield from self._walk(root, b"", self._skip_double_stars({0}), ())
                 return
             path = os.path.join(root, self._file)
-            if os.path.isfile(path) and (_has_image_suffix(path) or _has_image_signature(path)):
+            if os.path.isfile(path) and (has_image_suffix(path) or _has_image_signature(path)):
                 yield b"", [self._file]
             else:
                 self._ignore([self._file])
@@ -253,7 +253,7 @@ class _ImageSearch:
                         continue
                 if name.startswith(b"."):
                     others.append(name)
-                elif _has_image_suffix(name) and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+                elif has_image_suffix(name) and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
                     images.append(name)
                 elif entry.is_dir() and name.lower() not in _SYSTEM_FOLDERS:
                     folders.append(name)
@@ -289,7 +289,8 @@ class _ImageSearch:
         self.examples += map(os.fsdecode, sorted(names)[: _EXAMPLES - len(self.examples)])
 
 
-def _has_image_suffix(name: bytes) -> bool:
+def has_image_suffix(name: bytes) -> bool:
+    """Return whether a file's name ends as that of an image does."""
     _, dot, suffix = name.rpartition(b".")
     return bool(dot) and suffix.lower() in _IMAGE_SUFFIXES
 

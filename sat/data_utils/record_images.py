@@ -1,8 +1,10 @@
 """Puts the images that a record has in a field of its own into the messages that they belong to."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
+from sat.data_utils.image_files import has_image_suffix
 from sat.data_utils.samples import counted
 from sat.errors import InputError
 from sat.tokenization.messages import IMAGE_PLACE, IMAGES, Message, images_of
@@ -34,6 +36,26 @@ def with_images(messages: list[Message], images: list[Any]) -> list[Message]:
             message = message | {IMAGES: [next(waiting) if image is None else image for image in message[IMAGES]]}
         placed.append(message)
     return placed
+
+
+def refuse_unread_images(fields: Mapping[str, Any], messages: list[Message]) -> None:
+    """Raise if a record's messages have no image, while a field with a name that is not read holds one.
+
+    A model that was trained on such records would learn to describe images that it has not seen.
+    """
+    if images_of(messages):
+        return
+    texts = [message.get("content", "") for message in messages]
+    for key, value in fields.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, str):
+            is_image = has_image_suffix(first.encode(errors="replace")) and not any(first in text for text in texts)
+        else:  # as the `datasets` library stores one
+            is_image = isinstance(first, Mapping) and bool(first) and first.keys() <= {"bytes", "path"}
+        if is_image:
+            raise InputError(
+                f"{key!r} holds an image, which the model would not be shown. Rename it to 'image', or remove it."
+            )
 
 
 def _with_places(messages: list[Message], count: int) -> list[Message]:

@@ -225,12 +225,22 @@ def test_images_are_decoded_only_for_a_batch_and_a_changed_one_is_noticed(model,
         ({"prompt": "Hm?", "response": "Yes", "image": "cut.png"}, "cut short"),
         ({"prompt": "Hm?", "response": "Yes", "video": "a.mp4"}, "only text and images"),
         ({"text": "A caption", "image": "a.png"}, "an image beside plain text"),
+        ({"input_ids": [1, 2, 3], "image": "a.png"}, "an image beside plain text or token ids"),
+        ({"messages": [user("Hm?"), ANSWER], "image_path": "a.png"}, "'image_path' holds an image"),
+        ({"prompt": "Hm?", "response": "Yes", "photos": [{"path": "a", "bytes": None}]}, "'photos' holds an image"),
     ],
 )
 def test_a_wrong_record_is_refused_by_its_line(model, record, error, tmp_path):
     (tmp_path / "cut.png").write_bytes(png(A)[:200])
     with pytest.raises(DataError, match=f"bad.jsonl, line 1.*{error}"):
         batch_of(samples_of(model, write_records(tmp_path / "bad.jsonl", [record])))
+
+
+def test_a_file_name_in_the_text_or_beside_a_shown_image_is_no_unread_image(model, tmp_path):
+    A.save(tmp_path / "a.png")
+    records = [{"system": "", "prompt": "Name a file", "response": "b.png"}]
+    records += [{"prompt": "Hm?", "response": "Yes", "image": "a.png", "source": "b.png"}]
+    assert len(samples_of(model, write_records(tmp_path / "good.jsonl", records))) == 2
 
 
 def test_a_model_for_text_refuses_data_with_images(model, tmp_path):
