@@ -14,7 +14,7 @@ from sat.model.sentence_files import EmbeddingSteps
 from sat.mpu.eval_mode import evaluating
 from sat.ops.pooling import check_pooling, pool
 from sat.ops.precision import at_least_fp32
-from sat.tokenization.tokenizer import kept_positions, pad_rows
+from sat.tokenization.tokenizer import Tokenizer, kept_positions, pad_rows
 
 #: Texts are sorted by length within chunks of this many, so that the token ids of a corpus are never all held.
 _TEXTS_AT_ONCE = 8192
@@ -56,8 +56,11 @@ def _check_reads_text(model: HookedModel) -> None:
     name = type(model).__name__
     if model.part_names or model.config.is_decoder:
         raise InputError(f"embed reads text with one transformer, and {name} has several. Call a part, and pool that.")
-    if model.tokenizer is None:
-        raise InputError(f"This {name} has no tokenizer, so it cannot embed text. Set model.tokenizer.")
+    if not isinstance(model.tokenizer, Tokenizer):
+        raise InputError(
+            f"This {name} has no tokenizer of sat's, so it cannot embed text. Set model.tokenizer to "
+            "Tokenizer.from_folder(folder)."
+        )
     if type(model).forward is not HookedModel.forward:
         warn(f"{name} overrides forward, but embed runs only its transformer and its hooks.")
 

@@ -94,6 +94,9 @@ def test_bad_calls_are_explained(tokenizer):
     with pytest.raises(InputError, match="task_head='question_answering'"):
         tiny(BertModel).answer("who?", "a")
     model = tiny(BertModel, task_head="question_answering")
+    model.tokenizer = tokenizer.backend
+    with pytest.raises(InputError, match="no tokenizer of sat's"):
+        model.answer("who?", "a")
     model.tokenizer = tokenizer
     assert len(model.answer("who?", ["a", "b"])) == 2 and model.answer([], []) == []
     for arguments, message in (

@@ -10,7 +10,7 @@ from torch import Tensor
 from sat.errors import InputError
 from sat.model.core import HookedModel
 from sat.mpu.eval_mode import evaluating
-from sat.tokenization.tokenizer import pad_rows
+from sat.tokenization.tokenizer import Tokenizer, pad_rows
 
 #: The published models were trained on windows of 384 tokens that overlap by a third.
 DEFAULT_WINDOW = 384
@@ -49,8 +49,11 @@ def answer(
         raise InputError(
             f"This {type(model).__name__} has no head for answers. It needs task_head='question_answering'."
         )
-    if model.tokenizer is None:
-        raise InputError("This model has no tokenizer, so it cannot read text. Set model.tokenizer.")
+    if not isinstance(model.tokenizer, Tokenizer):
+        raise InputError(
+            "This model has no tokenizer of sat's, so it cannot find a span of text. Set model.tokenizer to "
+            "Tokenizer.from_folder(folder)."
+        )
     context_length = model.longest_input() or 1 << 30
     if max_length is None:
         max_length = min(DEFAULT_WINDOW, context_length)
