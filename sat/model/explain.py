@@ -8,6 +8,7 @@ from sat.hooks.marks import Stage
 from sat.kernels import cpu, native
 from sat.model import fast_paths, ownership
 from sat.model.core import HookedModel
+from sat.model.layers import TokenMixer
 from sat.model.stepper import is_headless
 from sat.ops.quantized import QuantizedWeight, quantized_size
 from sat.transformer_defaults import unwrapped_part
@@ -83,19 +84,7 @@ def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
         lines += _language_model_paths(model)
 
     is_tuned = cpu.RULES.enabled and model.first_weight().is_cpu
-    provider = model.mixin_stack.binding.plan.chain("attention_fn").provider
-    if provider is not None:
-        lines.append(f"attention: by {provider.owner!r}")
-    elif is_tuned:
-        lines.append("attention: SDPA, and in blocks when it has dropout")
-    else:
-        lines.append("attention: SDPA")
-    other_mixers: dict[str, list[int]] = {}
-    for layer_id, layer in enumerate(model.transformer.layers):
-        mixer = unwrapped_part(layer, "attention")
-        if not getattr(mixer, "has_attention", True):
-            other_mixers.setdefault(type(mixer).__name__, []).append(layer_id)
-    lines += [f"{name} in place of attention: layers {listing(ids, 64)}" for name, ids in other_mixers.items()]
+    lines += _attention_paths(model, is_tuned)
 
     recomputed: list[int] = []
     for layers, is_recomputed in model.transformer.blocks(range(len(model.transformer.layers))):
@@ -105,6 +94,31 @@ def _fast_paths(model: HookedModel, composite: HookedModel) -> list[str]:
     lines.append(f"linear layers: {native.describe()}; {cpu.describe()}" if is_tuned else "linear layers: torch")
     widths = Counter(module.bits for module in model.modules() if isinstance(module, QuantizedWeight))
     return lines + [f"quantised: {count} matrices in {bits} bits" for bits, count in widths.items()]
+
+
+def _attention_paths(model: HookedModel, is_tuned: bool) -> list[str]:
+    """Say what computes attention, which layers have another token mixer, and what such mixers say of their paths."""
+    binding = model.mixin_stack.binding
+    provider = binding.plan.chain("attention_fn").provider
+    unfused = [name for name, mixin in model.mixins.items() if getattr(mixin, "needs_attention_scores", False)]
+    if provider is not None:
+        lines = [f"attention: by {provider.owner!r}"]
+    elif unfused:
+        lines = [f"attention: in blocks of queries, since SDPA cannot apply {listing(map(repr, unfused))}"]
+    elif is_tuned:
+        lines = ["attention: SDPA, and in blocks when it has dropout"]
+    else:
+        lines = ["attention: SDPA"]
+    other_mixers: dict[str, list[int]] = {}
+    notes = []
+    for layer_id, layer in enumerate(model.transformer.layers):
+        mixer = unwrapped_part(layer, "attention")
+        if not getattr(mixer, "has_attention", True):
+            other_mixers.setdefault(type(mixer).__name__, []).append(layer_id)
+        if isinstance(mixer, TokenMixer):
+            notes += mixer.describe_fast_paths(binding.table)
+    lines += [f"{name} in place of attention: layers {listing(ids, 64)}" for name, ids in other_mixers.items()]
+    return [*lines, *dict.fromkeys(notes)]
 
 
 def _language_model_paths(model: HookedModel) -> list[str]:

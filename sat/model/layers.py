@@ -90,6 +90,10 @@ class TokenMixer(_LayerPart):
         """Map the normed hidden states [batch, length, hidden] to the update that is added to the residual stream."""
         raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, mask, **kw_args).")
 
+    def describe_fast_paths(self, hooks: dict[str, Callable[..., Any]]) -> list[str]:
+        """Return lines for `explain()` on any fast path of its own, which a model with these `hooks` has or loses."""
+        return []
+
 
 class FeedForward(_LayerPart):
     """The base class of the part of a layer that transforms each position independently, such as an MLP.

@@ -118,6 +118,15 @@ def test_a_hook_can_turn_off_the_scale_of_latent_attention():
     close(unscaled(ids())[0], by_one(ids())[0])
 
 
+def test_explain_says_what_rules_out_the_fused_kernel():
+    model = tiny()
+    model.add_mixin("scale", AttentionScaleMixin(2))
+    assert "attention: SDPA" in str(model.explain())
+    model.add_mixin("sinks", AttentionSinkMixin(2, 4))
+    model.add_mixin("cap", AttentionCapMixin(0.5))
+    assert "attention: in blocks of queries, since SDPA cannot apply 'sinks', 'cap'" in str(model.explain())
+
+
 def test_wrong_arguments_are_refused():
     with pytest.raises(MixinError, match="2 layers of 8 heads"):
         tiny().add_mixin("sinks", AttentionSinkMixin(2, 8))

@@ -82,6 +82,7 @@ def test_decoding_equals_one_pass_and_caches_only_the_latent(name):
     assert name in ("none", "in slices") or differ(model(ids())[0], latent_model()(ids())[0])
     close(decoded(model, ids(), cache), model(ids())[0], 1e-4)
     assert (cache.nbytes == 2 * 2 * 16 * (RANK + ROTARY) * 4) == is_latent  # layers, rows, room, width, bytes
+    assert str(model.explain()).count("latent cache: on" if is_latent else "latent cache: LOST") == 1
     with Operations() as operations, torch.no_grad():
         model(ids(length=1), kv_cache=cache)
     expands = any(shape.numel() == 2 * 10 * 4 * 12 for _, shapes, _ in operations.seen for shape in shapes)

@@ -107,6 +107,11 @@ class LatentAttention(TokenMixer):
         output = self.dense(context.transpose(1, 2).flatten(2))
         return self.output_dropout(output) if self.training else output
 
+    def describe_fast_paths(self, hooks: dict[str, Any]) -> list[str]:
+        if _has_no_hooks(hooks["attention_fn"]):
+            return ["latent cache: on"]
+        return ["latent cache: LOST, holds the full keys and values, which the attention_fn hooks need"]
+
     def _project(self, hidden_states: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return the queries [b, heads, s, head size], and the latent with the rotary key [b, 1, s, rank + rotary]."""
         if self.has_query_bottleneck:

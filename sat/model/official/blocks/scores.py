@@ -43,6 +43,8 @@ class AttentionCapMixin(BaseMixin):
     """Applies a soft cap to the scaled attention scores: each becomes `cap * tanh(score / cap)`, as in Gemma 2."""
 
     is_backbone = cacheable = supports_packing = True
+    #: It tells `explain()` that no fused kernel can do this.
+    needs_attention_scores = True
 
     def __init__(self, cap: float) -> None:
         super().__init__()
@@ -63,6 +65,7 @@ class AttentionSinkMixin(BaseMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    needs_attention_scores = True
 
     def __init__(self, num_layers: int, num_attention_heads: int, initial: float = 0.0) -> None:
         super().__init__()
