@@ -11,7 +11,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -88,6 +88,14 @@ class Config:
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def unused_fields(cls, values: Mapping[str, Any], declared: Collection[str]) -> set[str]:
+        """Return the fields that a model with these settings leaves to its user's code, and does not take from `args`.
+
+        `declared` are the names of the model class's own flags and constructor parameters.
+        """
+        return set()
 
     @classmethod
     def flag_names(cls) -> list[str]:

@@ -74,6 +74,26 @@ def as_dict(args: object) -> dict[str, Any]:
     return dict(copied(values))
 
 
+def config_fields(cls: Any, args: Mapping[str, Any], decided: Mapping[str, Any] | None = None) -> list[str]:
+    """Return the config's fields, but for those that a model of class `cls` leaves to its user's code.
+
+    `args` holds settings that may be either's. `decided` holds values that are certainly the config's.
+    """
+    declared = set(declared_defaults(cls))
+    for base in cls.__mro__:
+        if inspect.isfunction(vars(base).get("__init__")):
+            declared.update(inspect.signature(base.__init__).parameters)
+    values = dict(cls.architecture_defaults)
+    values |= {name: value for name, value in args.items() if name not in declared and value is not None}
+    unused = cls.config_class.unused_fields(values | dict(decided or {}), declared)
+    return [name for name in cls.config_class.field_names() if name not in unused]
+
+
+def fields_in_use(model: HookedModel) -> list[str]:
+    """Return the `config_fields` of a model that is built."""
+    return config_fields(type(model), {}, vars(model.config))
+
+
 def make_config(cls: type[HookedModel], args: object, overrides: Mapping[str, Any], size: int) -> TransformerConfig:
     """Build the config of a new model of class `cls` from `args`, with `overrides` taking precedence.
 
@@ -84,7 +104,9 @@ def make_config(cls: type[HookedModel], args: object, overrides: Mapping[str, An
     if not isinstance(args, Config):
         own = declared_defaults(cls)
         warn_of_misspellings([key for key in getattr(args, "__dict__", ()) if key not in own], fields)
-    values = {name: getattr(args, name) for name in fields if hasattr(args, name)} | dict(overrides)
+    given = {name: getattr(args, name) for name in fields if hasattr(args, name)}
+    used = fields if isinstance(args, Config) else config_fields(cls, given, overrides)
+    values = {name: value for name, value in given.items() if name in used} | dict(overrides)
     values |= {name: value for name, value in cls.architecture_defaults.items() if values.get(name) is None}
     return cls.config_class.from_dict({"model_parallel_size": size} | values)
 
@@ -140,7 +162,7 @@ def arguments_to_record(
     """
     first_parameter = list(inspect.signature(type(model).__init__).parameters)[1:2]
     implied = {"args", "transformer", "params_dtype", "device", "init_method", *first_parameter}
-    implied |= {*FIELD_ALIASES, *model.config.field_names()}
+    implied |= {*FIELD_ALIASES, *fields_in_use(model)}
     positional, named = named_arguments(type(model), args, kwargs)
     # None holds the position of a shared transformer, so that the loaded model builds its own.
     positional = [None if value is model.transformer else value for value in positional[1:]]
@@ -202,17 +224,17 @@ def undeclared_settings(model: HookedModel) -> dict[str, Any]:
     for cls in classes:
         if cls.__module__.partition(".")[0] not in ("sat", "torch", "builtins"):
             mentioned |= names_in_function(cls.__init__)  # type: ignore[misc]
-    mentioned -= {*model.config.field_names(), *_extra_settings(model), *PROCESS_SETTINGS}
+    mentioned -= {*fields_in_use(model), *_extra_settings(model), *PROCESS_SETTINGS}
     return _json_values({name: value for name, value in as_dict(model.provenance.args).items() if name in mentioned})
 
 
 def _extra_settings(model: HookedModel) -> dict[str, Any]:
     """Return the settings outside the config that a module of the model declares, or that it was loaded with."""
     args = model.provenance.args
-    names = {*model.provenance.kept_settings, "tokenizer_type"}
+    names = {*model.provenance.kept_settings, "tokenizer_type"} - set(model.config.field_names())
     for cls in {type(module) for module in model.modules() if hasattr(module, "add_model_specific_args")}:
         names.update(declared_defaults(cls))
-    names -= {"model_class", *model.config.field_names()}
+    names -= {"model_class", *fields_in_use(model)}
     extras = {name: getattr(args, name) for name in sorted(names) if hasattr(args, name)}
     if extras.get("tokenizer_type") == "fake":  # SwissArmyTransformer's default, which means no tokenizer
         del extras["tokenizer_type"]

@@ -206,7 +206,7 @@ def _new_model(spec: dict[str, Any], config: TrainConfig, task: Task, ranks: int
     """Build a model with random weights. Unless `spec` says otherwise, it fits the tokenizer and `seq_length`."""
     tokenizer = _tokenizer_for_new_model(spec, config)
     cls = _registered_class(model_registry, spec.pop("model_class"), "model")
-    fields = cls.config_class.field_names()
+    fields = settings.config_fields(cls, spec)
     values = {key: value for key, value in settings.declared_defaults(cls).items() if key not in fields}
     if (config.seq_length or 0) > 512:
         values["max_sequence_length"] = config.seq_length

@@ -242,10 +242,16 @@ class ModelBuilder:
         return self.kwargs | self.overwrites
 
     @property
+    def fields(self) -> list[str]:
+        """The settings that go to the model's config. Any others are for the user's own code."""
+        return settings.config_fields(self.cls, settings.as_dict(self.args) | self.stored_settings | self.asked)
+
+    @property
     def has_new_head(self) -> bool:
         """Whether the caller wants another task head than the checkpoint has."""
         stored = vars(self.cls.config_class()) | self.stored.settings
-        differs = any(self.asked.get(key, stored[key]) != stored[key] for key in self.cls.head_settings)
+        head_settings = set(self.cls.head_settings) & set(self.fields)
+        differs = any(self.asked.get(key, stored[key]) != stored[key] for key in head_settings)
         return differs or self.renews_head
 
     @property
@@ -255,9 +261,9 @@ class ModelBuilder:
 
     def _merged_settings(self) -> dict[str, Any]:
         """Merge the settings. Later ones win: defaults, `args`, the checkpoint, keywords, `overwrite_args`."""
-        fields = self.cls.config_class.field_names()
-        values = dict(self.manifest.model.get("fallbacks", {}))
-        values |= vars(self.cls.config_class()) | settings.declared_defaults(self.cls)
+        fields, fallbacks = self.fields, self.manifest.model.get("fallbacks", {})
+        values = vars(self.cls.config_class()) | {key: value for key, value in fallbacks.items() if key not in fields}
+        values |= settings.declared_defaults(self.cls)
         values |= {"model_parallel_size": current_group().size} | settings.as_dict(self.args)
         saved = settings.with_full_paths(self.stored_settings, self.stored.folder.root)
         saved.pop("model_parallel_size", None)  # how the files are sharded says nothing about how to run
@@ -320,7 +326,7 @@ class ModelBuilder:
         kwargs = {key: self.overwrites.get(key, value) for key, value in (kwargs | self.kwargs).items()}
         # Fields travel in args, so that a subclass which sets one itself does not get it twice. But a default in
         # the constructor's own signature must not hide the checkpoint's value.
-        fields, named = self.cls.config_class.field_names(), inspect.signature(self.cls.__init__).parameters
+        fields, named = self.fields, inspect.signature(self.cls.__init__).parameters
         explicit = {*self.stored.settings, *self.kwargs, *self.overwrites}
         own = {key: self.values[key] for key in fields if key in named and key in explicit}
         return positional, {key: value for key, value in kwargs.items() if key not in fields} | own

@@ -129,7 +129,8 @@ def to_checkpoint(model: HookedModel) -> Checkpoint:
 def manifest_of(model: HookedModel) -> Manifest:
     """Build the model's manifest, with all that loading needs besides the config and the weights."""
     mixins, added = model.named_mixins(), added_mixins(model)
-    extras = [key for key in settings.saved_config(model) if key not in model.config.field_names()]
+    fields = settings.fields_in_use(model)
+    extras = [key for key in settings.saved_config(model) if key not in fields]
     merged = [name for name, mixin in mixins.items() if getattr(mixin, "is_merged", False)]
     frozen = [name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
     changes = hand_changes(model)

@@ -15,9 +15,9 @@ from sat import AutoModel
 from sat.cli import split_main
 from sat.errors import CheckpointError, ConfigError, InputError
 from sat.model import GPT2Model, LLaMAModel
-from sat.model.mixins import LoraMixin
+from sat.model.mixins import LoraMixin, ScoreHeadMixin
 from sat.rlhf import roles, score
-from support import byte_tokenizer, close, randomize, same_weights, tiny
+from support import TINY, byte_tokenizer, close, randomize, same_weights, tiny
 
 SEQUENCES, TOKENS = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification
 NAMES = {0: "no", 1: "so", 2: "yes"}
@@ -209,3 +209,43 @@ def test_a_classifier_is_a_reward_model_a_critic_and_the_start_of_task_reward(tm
     sat.train(run | {"save": str(tmp_path / "run"), "train_iters": 1, "batch_size": 1, "lr": 1e-9, "normalize": False})
     head = load(tmp_path / "run").get_mixin("score").linear.weight
     close(head.data, load_file(tmp_path / "hf/model.safetensors")["score.weight"], 1e-6)
+
+
+class ScorerByKeyword(GPT2Model):
+    def __init__(self, args, num_labels=2, **kwargs):
+        super().__init__(args, **kwargs)
+        self.add_mixin("mine", ScoreHeadMixin(32, num_labels))
+
+
+class ScorerByAttribute(LLaMAModel):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        self.add_mixin("mine", ScoreHeadMixin(32, len(args.label_names.split(","))))
+
+
+class ScorerByFlags(GPT2Model):
+    def __init__(self, args, **kwargs):
+        super().__init__(args, **kwargs)
+        self.add_mixin("mine", ScoreHeadMixin(32, args.num_labels, pooling=args.task_head))
+
+    @classmethod
+    def add_model_specific_args(cls, parser):
+        parser.add_argument("--task-head", default="last")
+        parser.add_argument("--num-labels", type=int, default=2)
+        return super().add_model_specific_args(parser)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ScorerByKeyword(TINY, num_labels=3),
+        lambda: ScorerByAttribute(LLaMAModel.get_args(**TINY, label_names="a,b,c")),
+        lambda: ScorerByFlags(ScorerByFlags.get_args(**TINY, task_head="first", num_labels=3)),
+    ],
+)
+def test_a_subclass_may_use_the_names_of_these_settings_for_a_head_of_its_own(build, tmp_path):
+    model, text = randomize(build()).eval(), torch.arange(12).view(2, 6)
+    model.save_pretrained(tmp_path)
+    again, _ = AutoModel.from_pretrained(tmp_path)
+    assert again(text)[0].shape == (2, 6, TINY["vocab_size"]) and again(text).heads["mine"].shape == (2, 3)
+    close(again(text).heads["mine"], model(text).heads["mine"])

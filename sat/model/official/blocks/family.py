@@ -1,6 +1,7 @@
 """The base class of most built-in families, and the settings that several of them have."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -117,6 +118,14 @@ class TiedConfig(TransformerConfig):
                 raise ConfigError(
                     f"There are {len(self.label_names)} label_names, but num_labels is {self.num_labels}."
                 )
+
+    @classmethod
+    def unused_fields(cls, values: Mapping[str, Any], declared: Collection[str]) -> set[str]:
+        """A language model has no classes, so a subclass may use names such as `num_labels` for a head of its own."""
+        unused = {"task_head"} if "task_head" in declared else set()
+        if values.get("task_head", cls.task_head) == "causal_lm":
+            unused |= {"num_labels", "label_names", "problem_type", "classifier_dropout"}
+        return unused
 
     def spelt_out(self) -> dict[str, Any]:
         head: dict[str, Any] = {"task_head": self.task_head, "num_labels": None}
