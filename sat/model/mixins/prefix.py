@@ -1,11 +1,11 @@
 """Prefix tuning, also called P-Tuning v2: learnt keys and values in the attention of every layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from sat.errors import MixinError
+from sat.errors import ConfigError, MixinError
 from sat.hooks import post_cache
 from sat.model.edits import Editor
 from sat.model.layers import attending_layers, head_shapes
@@ -19,29 +19,41 @@ class PrefixTuningMixin(BaseMixin):
     """Gives each layer `prefix_len` learnt keys and values, to which every query can attend.
 
     `prefix[i]` holds layer i's keys and then its values, as [2, heads, prefix_len, head size]. `num_attention_heads` is
-    the number of key/value heads, over all tensor-parallel ranks. A layer without attention gets no prefix.
+    the number of key/value heads, over all tensor-parallel ranks. Where layers differ, give a list of the head
+    sizes and a list of the heads. A layer without attention gets no prefix.
     """
 
     cacheable = supports_packing = supports_parallelism = ignores_weights = True
     is_adapter = True
 
     def __init__(
-        self, num_layers: int, hidden_size_per_attention_head: int, num_attention_heads: int, prefix_len: int
+        self,
+        num_layers: int,
+        hidden_size_per_attention_head: int | Sequence[int],
+        num_attention_heads: int | Sequence[int],
+        prefix_len: int,
     ) -> None:
         super().__init__()
-        self.prefix_len, self._sizes = prefix_len, (num_layers, hidden_size_per_attention_head, num_attention_heads)
+        sizes, heads = (_by_layer(given, num_layers) for given in (hidden_size_per_attention_head, num_attention_heads))
+        self.prefix_len, self._shapes = prefix_len, tuple(zip(sizes, heads, strict=True))
         self.prefix = ShardedList()
-        for i in range(num_layers):
-            value = 0.01 * torch.randn(2, num_attention_heads, prefix_len, hidden_size_per_attention_head)
-            self.prefix.register_sharded(str(i), value, ShardSpec(1, (num_attention_heads,)))
+        for i, (size, count) in enumerate(self._shapes):
+            value = 0.01 * torch.randn(2, count, prefix_len, size)
+            self.prefix.register_sharded(str(i), value, ShardSpec(1, (count,)))
 
     def attach(self, edit: Editor) -> None:
-        for layer_id, shape in head_shapes(self.transformer).items():
-            needed = (len(self.transformer.layers), *shape)
-            if self._sizes != needed:
+        layers, shapes = len(self.transformer.layers), head_shapes(self.transformer)
+        if len(self._shapes) != layers:
+            raise MixinError(f"The prefix is for {len(self._shapes)} layers, but the model has {layers}.")
+        for layer_id, needed in shapes.items():
+            if self._shapes[layer_id] != needed:
+                fix = ""
+                if len(set(shapes.values())) > 1:
+                    sizes, heads = zip(*(shapes.get(i, needed) for i in range(layers)), strict=True)
+                    fix = f" Its layers differ, so pass the head sizes {list(sizes)} and the heads {list(heads)}."
                 raise MixinError(
-                    f"The prefix is for {self._sizes} layers, head size and key/value heads, but the model has "
-                    f"{needed} in layer {layer_id}."
+                    f"The prefix is for {(layers, *self._shapes[layer_id])} layers, head size and key/value heads, but "
+                    f"the model has {(layers, *needed)} in layer {layer_id}.{fix}"
                 )
         wanted = attending_layers(self.transformer)
         if not wanted:
@@ -73,6 +85,13 @@ class PrefixTuningMixin(BaseMixin):
                 "sizes. If the keys' and the values' differ, use LoraMixin."
             )
         return old_impl(q, torch.cat([k, keys], 2), torch.cat([v, values], 2), mask, dropout_fn, **kw_args)
+
+
+def _by_layer(given: int | Sequence[int], num_layers: int) -> list[int]:
+    numbers = list(given) if isinstance(given, Sequence) else [given] * num_layers
+    if len(numbers) != num_layers:
+        raise ConfigError(f"The prefix needs one number, or one for each of its {num_layers} layers, but got {given}.")
+    return numbers
 
 
 PTuningV2Mixin = PrefixTuningMixin
