@@ -177,9 +177,10 @@ class PassInputs:
             return
         may_overrun = keys > len(table.weight) or "position_ids_forward" in self._hooks
         if may_overrun and not torch.compiler.is_compiling() and int(self.position_ids.max()) >= len(table.weight):
+            last, rows = int(self.position_ids.max()), len(table.weight)
             raise InputError(
-                f"The input has {keys} positions, numbered up to {int(self.position_ids.max())}, but the context "
-                f"length is {len(table.weight)} (max_sequence_length). Shorten it."
+                f"The input has {keys} positions, numbered up to {last}, but the context length is {rows} "
+                f"(max_sequence_length). Shorten it by {last + 1 - rows}."
             )
 
     def end(self) -> None:

@@ -158,6 +158,8 @@ def test_the_loss_equals_transformers_and_is_fused(published):
         [theirs(**PROMPTS, labels=labels).loss] * 2,
     )
     assert "LOST" not in str(ours.explain()) and ours.longest_input() == 32
+    with pytest.raises(InputError, match=r"35 positions.*Shorten it by 3\."):
+        ours.generate(torch.full((1, 35), 5))
 
 
 @pytest.mark.slow
