@@ -18,7 +18,7 @@ from families import CASES, gradient_of
 from sat import AutoModel, BaseMixin, BaseModel, non_conflict
 from sat.checkpoint.hf_experts import Stacked
 from sat.checkpoint.lazy_tensor import LazyTensor
-from sat.errors import CheckpointError, ConfigError, SatWarning
+from sat.errors import CheckpointError, ConfigError, MixinError, SatWarning
 from sat.kernels.grouped import grouped_linear, weighted_sum
 from sat.model import GLM4MoEModel, GptOssModel, MixtralModel, Qwen3MoEModel
 from sat.model.mixins import LoraMixin, QuantizeMixin, SerializedLinearMixin
@@ -472,3 +472,19 @@ def test_experts_read_nothing_on_the_host_of_a_device():
     path = os.pathsep.join(map(str, [ROOT, SHARED / "fake-cuda"]))
     result = python(ROOT / "tests" / "experts_on_a_stand_in_device.py", env={"PYTHONPATH": path})
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("router", "message"),
+    [
+        (lambda: RouterMixin(2, 32, 8), "among 8 experts, but layer 0 has 6"),
+        (lambda: SigmoidRouterMixin(2, 32, 4), "among 4 experts, but layer 0 has 6"),
+        (lambda: RouterMixin(2, 32, 6, dense_layers=[1]), "Layer 1 has experts but no router"),
+        (lambda: RouterMixin(1, 32, 6), "Layer 1 has experts but no router"),
+    ],
+)
+def test_a_router_that_does_not_fit_the_experts_is_refused(router, message):
+    model = tiny(Qwen3MoEModel, **SMALL)
+    model.del_mixin("router")
+    with pytest.raises(MixinError, match=message):
+        model.add_mixin("router", router())

@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sat.errors import ConfigError
+from sat.errors import ConfigError, MixinError
 from sat.hooks import hook
+from sat.model.edits import Editor
 from sat.model.layers import has_torch_hooks
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
+from sat.model.official.blocks.experts import MixtureOfExperts
 from sat.ops.precision import at_least_fp32
+from sat.transformer_defaults import unwrapped_part
 
 
 class RouterMixin(BaseMixin):
@@ -29,7 +32,7 @@ class RouterMixin(BaseMixin):
         dense_layers: the layers that have no experts, and so no router.
     """
 
-    is_backbone = cacheable = supports_packing = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class RouterMixin(BaseMixin):
             raise ConfigError(
                 f"A router cannot choose {top_k} of {num_experts} experts. It needs 2 or more to choose from."
             )
-        self.top_k, self.normalize = top_k, normalize
+        self.num_experts, self.top_k, self.normalize = num_experts, top_k, normalize
         self.loss_weights = {"balancing_loss": loss_weight} if loss_weight else {}
         self.gates = _by_layer(num_layers, dense_layers, lambda: new_linear(hidden_size, num_experts, 0.02, bias=bias))
 
@@ -58,6 +61,20 @@ class RouterMixin(BaseMixin):
         sizes = (config.num_layers, config.hidden_size, config.num_experts, config.num_experts_per_token)
         loss_weight = config.balancing_loss_weight if config.add_balancing_loss else 0.0
         return cls(*sizes, loss_weight, normalize=config.normalize_routing, dense_layers=config.dense_layers, **options)
+
+    def attach(self, edit: Editor) -> None:
+        """Check each `MixtureOfExperts`, since a token that is sent to an expert that it lacks would get nothing."""
+        for layer_id, layer in enumerate(self.transformer.layers):
+            mlp = unwrapped_part(layer, "mlp")
+            if not isinstance(mlp, MixtureOfExperts):
+                continue
+            if layer_id >= len(self.gates) or isinstance(self.gates[layer_id], nn.Identity):
+                raise MixinError(f"Layer {layer_id} has experts but no router. Check num_layers and dense_layers.")
+            if mlp.num_experts != self.num_experts:
+                raise MixinError(
+                    f"The router chooses among {self.num_experts} experts, but layer {layer_id} has {mlp.num_experts}. "
+                    "Set num_experts in the model's settings, or in the layer's spec."
+                )
 
     def routing_forward(self, hidden_states: Tensor, **kw_args: Any) -> tuple[Tensor, Tensor]:
         """Return the weights and the indices of each token's chosen experts, both [tokens, top_k]."""
@@ -110,7 +127,7 @@ class SigmoidRouterMixin(RouterMixin):
         scale: multiplies the weights.
     """
 
-    is_backbone = cacheable = supports_packing = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
 
     def __init__(
         self,
