@@ -89,9 +89,19 @@ def config_fields(cls: Any, args: Mapping[str, Any], decided: Mapping[str, Any] 
     return [name for name in cls.config_class.field_names() if name not in unused]
 
 
+def for_config(cls: Any, args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings `args` that go to the config of a model of class `cls`."""
+    return {name: args[name] for name in config_fields(cls, args) if name in args}
+
+
 def fields_in_use(model: HookedModel) -> list[str]:
     """Return the `config_fields` of a model that is built."""
     return config_fields(type(model), {}, vars(model.config))
+
+
+def config_values(model: HookedModel) -> dict[str, Any]:
+    """Return the model's value of each of its `fields_in_use`."""
+    return {name: getattr(model.config, name) for name in fields_in_use(model)}
 
 
 def make_config(cls: type[HookedModel], args: object, overrides: Mapping[str, Any], size: int) -> TransformerConfig:

@@ -15,6 +15,7 @@ from sat.model.base_model import BaseModel
 from sat.model.image_tokens import image_input_of
 from sat.model.mixins import RewardHeadMixin, ScoreHeadMixin
 from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.settings import for_config
 from sat.mpu.eval_mode import evaluating
 from sat.rlhf.config import RewardConfig
 from sat.rlhf.maths import pairwise_loss
@@ -43,8 +44,8 @@ class RewardTask(PairsTask):
         self._has_started = False
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
-        is_language_model = stored.get("task_head", getattr(cls.config_class, "task_head", None)) == "causal_lm"
-        has_task_head = "num_labels" in cls.head_settings and not (is_language_model or cls.part_names)
+        head = for_config(cls, stored).get("task_head", getattr(cls.config_class, "task_head", None))
+        has_task_head = "num_labels" in cls.head_settings and not (head == "causal_lm" or cls.part_names)
         return {"task_head": "none"} if has_task_head else {}
 
     def load_stored_model(

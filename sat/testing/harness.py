@@ -17,6 +17,7 @@ from sat.model.official.clip_model import CLIP
 from sat.model.official.encoder_decoder_model import EncoderDecoderModel
 from sat.model.official.mae_model import MAE
 from sat.model.ownership import owned_tensors
+from sat.model.settings import config_values
 
 
 def reads_text(model: BaseModel) -> bool:
@@ -104,7 +105,7 @@ class Harness:
         required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL and p.name != "self"]
         if len(required) > 1 or (required and inspect.isclass(maker) and required[0].name not in ("args", "config")):
             raise ConfigError(f"The factory may take only the model's args. Pass `lambda args: {maker.__name__}(...)`.")
-        args = argparse.Namespace(**getattr(model.provenance.args, "__dict__", {}) | vars(model.config))
+        args = argparse.Namespace(**getattr(model.provenance.args, "__dict__", {}) | config_values(model))
         return self.factory(args) if required else self.factory()
 
     def add_to(self, root: BaseModel, seed: int = 0) -> BaseModel:

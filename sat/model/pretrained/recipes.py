@@ -346,7 +346,7 @@ class ModelBuilder:
                 "Pass them in args or overwrite_args."
             )
         model = self.cls(args, *positional, **keywords)
-        config = vars(model.config)
+        config = settings.config_values(model)
         asked = {key: value for key, value in self.asked.items() if key in config}
         wanted = vars(type(model.config).from_dict(config | asked)) if asked else config
         if ignored := [f"{key}={config[key]!r}" for key in asked if wanted[key] not in (config[key], None)]:

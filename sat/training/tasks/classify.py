@@ -20,6 +20,7 @@ from sat.model.mixins.targets import innermost
 from sat.model.official.mae_model import MAE
 from sat.model.official.vit_model import PatchConfig, ViTModel
 from sat.model.pretrained.reader import StoredCheckpoint
+from sat.model.settings import for_config
 from sat.ops.precision import at_least_fp32
 from sat.training.config import ClassifyConfig, TrainConfig
 from sat.training.passages import Passage
@@ -87,7 +88,7 @@ class ClassifierTask(Task):
         return self.num_classes_setting in cls.head_settings and head != "causal_lm"
 
     def model_settings(self, cls: type[BaseModel], stored: Mapping[str, Any]) -> dict[str, Any]:
-        if not self._has_own_head(cls, stored):
+        if not self._has_own_head(cls, for_config(cls, stored)):
             return {}
         head = self._configured_head()
         if not self._adopt_head(stored):
@@ -125,7 +126,7 @@ class ClassifierTask(Task):
         """Load the checkpoint, with a new head if its own does not have the data's classes."""
         cls = stored.model_class()
         settings = {**stored.settings, **changes}
-        needs_new_head = self._has_own_head(cls, settings) and not self._adopt_head(settings)
+        needs_new_head = self._has_own_head(cls, for_config(cls, settings)) and not self._adopt_head(settings)
         model = load(cls, changes, _renews_head=needs_new_head)
         has_weights = model.provenance.origin is not None  # `sat data` loads none
         if needs_new_head and has_weights and stored.settings.get("task_head") in self.task_heads:

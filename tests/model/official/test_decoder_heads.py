@@ -245,7 +245,21 @@ class ScorerByFlags(GPT2Model):
 )
 def test_a_subclass_may_use_the_names_of_these_settings_for_a_head_of_its_own(build, tmp_path):
     model, text = randomize(build()).eval(), torch.arange(12).view(2, 6)
-    model.save_pretrained(tmp_path)
-    again, _ = AutoModel.from_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "first")
+    load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    again = load(tmp_path / "second")
     assert again(text)[0].shape == (2, 6, TINY["vocab_size"]) and again(text).heads["mine"].shape == (2, 3)
     close(again(text).heads["mine"], model(text).heads["mine"])
+
+
+@pytest.mark.parametrize("task", ["classify", "reward"])
+def test_a_task_leaves_a_subclasss_own_task_head_flag_alone(task, tmp_path):
+    model = ScorerByFlags(ScorerByFlags.get_args(**TINY | {"vocab_size": 300}, task_head="first", num_labels=3))
+    model.tokenizer = byte_tokenizer()
+    model.save_pretrained(tmp_path / "base")
+    rows = [{"text": "a", "label": label} for label in "xy"]
+    rows = rows if task == "classify" else [{"prompt": "q", "chosen": "a", "rejected": "b"}]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run = {"task": task, "model": str(tmp_path / "base"), "train_data": str(tmp_path / "data.jsonl"), "train_iters": 1}
+    trained = sat.train(run | {"normalize": False} if task == "reward" else run)
+    assert "score" in trained.mixins and trained.get_mixin("mine").linear.out_features == 3
