@@ -16,7 +16,7 @@ from sat.files import user_path
 from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.pretrained.restoring import make_usable_without_autocast
-from sat.model.pretrained.weights import describe_origin
+from sat.model.pretrained.weights import describe_origin, new_adapters
 from sat.mpu.failures import watching
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
@@ -315,9 +315,9 @@ def _describe_extra_models(model: BaseModel, task: Task) -> str:
 def _describe_starting_weights(model: BaseModel, task: Task) -> list[str]:
     config, origin = task.config, model.provenance.origin
     lines = [describe_origin(model, origin)] if origin else []
-    # Whoever names an adapter in the config expects the rest to be frozen.
+    # Whoever names an adapter in the config, or has the task add one, expects the rest to be frozen.
     names_adapter = any(getattr(model.get_mixin(name), "is_adapter", False) for name in config.mixins or ())
-    expects_frozen = names_adapter or config.chooses_what_trains or getattr(config, "lora_rank", None)
+    expects_frozen = names_adapter or config.chooses_what_trains or (origin and new_adapters(model, origin))
     if not expects_frozen and model_setup.has_frozen_weights(model, task):
         lines.append("The weights that were frozen in the checkpoint stay frozen. train_only: '*' trains them all.")
     return lines

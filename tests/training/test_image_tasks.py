@@ -330,7 +330,7 @@ def classifier(folder, names, cls=ViTModel, **settings):
 def test_a_head_is_kept_only_for_its_own_classes(theirs, settings, given, ours, is_kept, photos, tmp_path, capsys):
     before, image = classifier(tmp_path, theirs, **settings).eval(), torch.randn(2, 3, 16, 16)
     model = sat.train(CLASSIFY | {"model": tmp_path, "train_data": photos, "label_names": given})
-    assert ("New: nothing" in capsys.readouterr().err) == torch.equal(model(image)[0], before(image)[0]) == is_kept
+    assert ("New:" not in capsys.readouterr().err) == torch.equal(model(image)[0], before(image)[0]) == is_kept
     assert model.config.label_names == ours and evaluate(model, photos).samples == 20
 
 

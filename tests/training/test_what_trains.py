@@ -162,7 +162,8 @@ def write_adapter(format="peft"):
 def test_an_adapters_folder_as_the_model_opens_on_its_base_and_resumes(format, capsys):
     logits, settings = write_adapter(format).eval()(ids())[0], RUN | {"model": "adapter", "train_iters": 2}
     close(sat.train(settings | {"lr": 1e-12})(ids())[0], logits)
-    assert "New: nothing" in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "Loaded the weights" in log and "New:" not in log
     sat.train(settings | {"save": "run", "exit_interval": 1})
     resumed = sat.train(settings | {"save": "run"})
     assert trained(resumed) == {"lora"}

@@ -373,25 +373,29 @@ def describe_origin(model: HookedModel, origin: Origin) -> str:
 
     An adapter's new weights are called by the adapter's name.
     """
-    live = live_tensors(model)
-    names = list(dict.fromkeys(map(plain_path, live)))
+    names = list(dict.fromkeys(map(plain_path, live_tensors(model))))
+    adapters = new_adapters(model, origin)
+    in_adapters = set().union(*adapters.values())
     loaded = [name for name in names if name in origin.loaded]
-    new = [name for name in names if name not in origin.loaded]
-    adapters = []
-    for name, mixin in model.named_mixins().items():
-        if not getattr(mixin, "is_adapter", False):
-            continue
-        owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
-        own = {plain_path(key) for key, tensor in live.items() if id(tensor) in owned}
-        if own.intersection(new):
-            adapters.append(name)
-            new = [key for key in new if key not in own]
+    new = [name for name in names if name not in origin.loaded and name not in in_adapters]
     sentences = [f"Loaded the weights in {origin.place}."]
     if origin.unused:
         sentences.append(f"Not loaded: {listing(origin.unused, 6)}.")
     if adapters or new:
         sentences.append(f"New: {listing([*adapters, *_shorten_keys(new, loaded)], 6)}.")
     return " ".join(sentences)
+
+
+def new_adapters(model: HookedModel, origin: Origin) -> dict[str, set[str]]:
+    """Map each adapter that has weights which were not loaded to the keys of all its weights."""
+    live, adapters = live_tensors(model), {}
+    for name, mixin in model.named_mixins().items():
+        if getattr(mixin, "is_adapter", False):
+            owned = {id(tensor) for tensor in owned_tensors(model, name).values()}
+            keys = {plain_path(key) for key, tensor in live.items() if id(tensor) in owned}
+            if not keys.issubset(origin.loaded):
+                adapters[name] = keys
+    return adapters
 
 
 def _shorten_keys(names: Iterable[str], others: Iterable[str]) -> tuple[str, ...]:

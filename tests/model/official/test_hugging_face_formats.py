@@ -87,7 +87,7 @@ def test_a_wrong_override_is_reported_under_the_name_that_was_passed(published):
 
 
 def test_an_unknown_architecture_lists_the_known_ones_and_the_guide(published, tmp_path):
-    with pytest.raises(CheckpointError, match=r"'falcon'.*bert, bloom, clip.*vit_mae.*add-an-architecture\.md"):
+    with pytest.raises(CheckpointError, match=r"(?s)'falcon'.*bert, bloom, clip.*vit_mae.*add-an-architecture\.md"):
         AutoModel.from_pretrained(edited(published, "llama", tmp_path, model_type="falcon"))
 
 
