@@ -15,7 +15,8 @@ from sat.hooks.chain import Link
 from sat.hooks.marks import promises
 from sat.kernels import linear
 from sat.model.core import HookedModel
-from sat.model.layers import MLP, has_torch_hooks
+from sat.model.layer_parts import has_torch_hooks
+from sat.model.layers import MLP
 from sat.model.transformer import BaseTransformer
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
 from sat.ops.activations import ACTIVATIONS

@@ -24,7 +24,7 @@ from sat.model import loss as scoring
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
 from sat.model.inputs import Call, tokens_of
-from sat.model.layers import has_torch_hooks
+from sat.model.layer_parts import has_torch_hooks
 from sat.model.output import LabelledOutput, ModelOutput
 from sat.model.recording.snapshots import same
 from sat.model.stepper import is_headless

@@ -1,132 +1,32 @@
-"""One transformer layer and its parts: attention or another token mixer, cross attention, the MLP and the norms.
+"""One transformer layer, and its self and cross attention. `mlp.py` has its MLP.
 
 Each part's `forward` runs the hook at its hook point, if there is one. Its `compute` does the default work.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_modules
 
 from sat.errors import ConfigError, InputError
 from sat.kernels.matmul import recomputable
 from sat.kernels.memory import release_freed_memory
-from sat.model.binding import running
+from sat.model.layer_parts import FeedForward, LayerPart, TokenMixer, Transformer, has_torch_hooks
 from sat.model.layer_spec import LayerBuilder
-from sat.model.weak_refs import OnTransformer
+from sat.model.mlp import MLP
 from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import RowParallelLinear
-from sat.mpu.random import per_rank_rng
-from sat.mpu.sharded import ShardedModule
-from sat.ops.activations import is_worth_recomputing
-from sat.ops.experts import Routes
 from sat.ops.layer_state import run_with_own_state
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
-from sat.transformer_defaults import layer_at, unwrapped_part
+from sat.transformer_defaults import unwrapped_part
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
 
-#: Stands for `BaseTransformer`, which imports this module.
-Transformer = Any
 #: The parts of each fused projection, one letter for each.
 PART_NAMES = {"query_key_value": "qkv", "key_value": "kv"}
 
 
-class _LayerPart(OnTransformer, ShardedModule):
-    """A layer or one of its parts. It knows its layer's index, and its transformer, which holds the hooks."""
-
-    def __init__(self, build: LayerBuilder) -> None:
-        super().__init__()
-        self.layer_id = build.spec.layer_id
-        self.set_transformer(build.transformer)
-
-    def find_transformer(self) -> Transformer:
-        """Return the running transformer. A layer that was moved out of a deleted model uses that one's hooks."""
-        if running.frame is None:
-            raise InputError(f"The model of this {type(self).__name__} was deleted. Keep the model to call its layers.")
-        return running.frame.transformer
-
-    @property
-    def hooks(self) -> dict[str, Callable[..., Any]]:
-        """The hooks of the model that is running, by hook point."""
-        return self.transformer.hooks
-
-    def _set_layer_id(self, attribute: str, kw_args: dict[str, Any]) -> None:
-        """Make `kw_args["layer_id"]` name this layer, even when a hook calls it from another layer.
-
-        The default at the end of a chain finds its module by that id.
-        """
-        layer_id = kw_args.get("layer_id")
-        if layer_id is None or unwrapped_part(layer_at(self.transformer, layer_id), attribute) is not self:
-            kw_args["layer_id"] = self.layer_id
-
-
-class TokenMixer(_LayerPart):
-    """The base class of the part of a layer that mixes positions: attention, a convolution or a recurrence.
-
-    A subclass takes a `LayerBuilder` in its constructor, and implements `compute`. It becomes `layer.attention`, and
-    `attention_forward` hooks wrap it. To work with the cache, it keeps what it needs of earlier positions in
-    `layer_state`.
-    """
-
-    hook_point = "attention_forward"
-    #: False says that it never calls `attention_fn`, so that tools such as prefix tuning leave its layer out.
-    has_attention = True
-
-    def forward(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """Run the `attention_forward` hook if there is one, and otherwise `compute`."""
-        hook = self.hooks.get("attention_forward")
-        if hook is None and self.has_attention:
-            return self.compute(hidden_states, mask, **kw_args)
-        if hook is None:  # a `layer_forward` hook may call it twice, and then each run needs its own state
-            return run_with_own_state("attention_forward", self.compute, None, hidden_states, mask, **kw_args)
-        self._set_layer_id("attention", kw_args)
-        return hook(hidden_states, mask, **kw_args)
-
-    def compute(self, hidden_states: torch.Tensor, mask: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """Map the normed hidden states [batch, length, hidden] to the update that is added to the residual stream."""
-        raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, mask, **kw_args).")
-
-    def describe_fast_paths(self, hooks: dict[str, Callable[..., Any]]) -> list[str]:
-        """Return lines for `explain()` on any fast path of its own, which a model with these `hooks` has or loses."""
-        return []
-
-
-class FeedForward(_LayerPart):
-    """The base class of the part of a layer that transforms each position independently, such as an MLP.
-
-    A subclass takes a `LayerBuilder` in its constructor, and implements `compute`. It becomes `layer.mlp`, and
-    `mlp_forward` hooks wrap it.
-    """
-
-    hook_point = "mlp_forward"
-
-    def __init__(self, build: LayerBuilder) -> None:
-        super().__init__(build)
-        self.dropout = Dropout(build.config.hidden_dropout)
-
-    def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """Run the block through its hooks, and then apply dropout in training."""
-        output = self.through_hooks(hidden_states, kw_args)
-        return self.dropout(output) if self.training else output
-
-    def through_hooks(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
-        """Run the `mlp_forward` hook if there is one, and otherwise `compute`."""
-        hook = self.hooks.get("mlp_forward")
-        if hook is None:
-            return self.compute(hidden_states, **kw_args)
-        self._set_layer_id("mlp", kw_args)
-        return hook(hidden_states, **kw_args)
-
-    def compute(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """Map the normed hidden states [batch, length, hidden] to the update that is added to the residual stream."""
-        raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, **kw_args).")
-
-
-class _Attention(_LayerPart):
+class _Attention(LayerPart):
     """What self and cross attention share: the head counts, the `attention_fn` chain and the output projection."""
 
     dense: RowParallelLinear
@@ -280,110 +180,7 @@ class CrossAttention(_Attention):
         return key, value
 
 
-class RoutedFeedForward(FeedForward):
-    """The base class of an MLP that can have `num_experts` experts. `compute` takes the keyword `expert_id`."""
-
-    def __init__(self, build: LayerBuilder) -> None:
-        super().__init__(build)
-        self.num_experts = build.config.num_experts
-
-    def route(self, hidden_states: torch.Tensor, kw_args: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Run `routing_forward`, and return the weights and the indices of each token's experts."""
-        self._set_layer_id("mlp", kw_args)
-        router = self.hooks.get("routing_forward")
-        return self.route_at_random(hidden_states) if router is None else router(hidden_states, **kw_args)
-
-    def route_at_random(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Send each token to two random experts, and return their weights and indices, each [tokens, 2].
-
-        This is the default only. A learnt router is a `routing_forward` hook.
-        """
-        scores = torch.randn(hidden_states.shape[:-1].numel(), self.num_experts, device=hidden_states.device)
-        scores, experts = self.parallel_group.broadcast(scores).topk(min(2, self.num_experts))
-        return scores.softmax(-1).to(hidden_states.dtype), experts
-
-    def mix_one_by_one(
-        self, hidden_states: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, kw_args: dict[str, Any]
-    ) -> torch.Tensor:
-        """Run each expert on its own tokens, through the `mlp_forward` hooks, and sum the results by `weights`."""
-
-        def run(expert: int, rows: torch.Tensor) -> torch.Tensor:
-            return self.through_hooks(rows, kw_args | {"expert_id": expert})
-
-        # Under ZeRO all ranks must call the same modules and get the same gradients, whatever their tokens are.
-        idle_too = torch.is_grad_enabled() or has_torch_hooks(self)
-        mixed = Routes.of(weights, chosen, self.num_experts).run_each(hidden_states.flatten(0, -2), run, idle_too)
-        return mixed.to(hidden_states.dtype).view_as(hidden_states)
-
-
-class MLP(RoutedFeedForward):
-    """The default feed-forward block: plain or gated, and with one or several experts.
-
-    Expert 0's projections are `dense_h_to_4h`, `dense_h_to_4h_gate` and `dense_4h_to_h`. Expert e's have `_e` appended.
-    """
-
-    cacheable = supports_packing = True
-
-    def __init__(self, build: LayerBuilder) -> None:
-        super().__init__(build)
-        config = build.config
-        self.hidden_size, self.inner_hidden_size = config.hidden_size, config.mlp_size
-        self.is_gated_mlp = config.is_gated_mlp
-        self.activation_func = build.activation
-        #: A mixin may set this to run the MLP its own way, such as in slices. It is called as `runner(mlp, x)`.
-        self.runner: Callable[..., torch.Tensor] | None = None
-        self.activation_dropout = config.activation_dropout
-        for expert in range(config.num_experts):
-            up, gate, down = _projection_names(expert)
-            self.add_module(up, build.column(self, "dense_h_to_4h", config.hidden_size, config.mlp_size))
-            self.add_module(down, build.row(self, "dense_4h_to_h", config.mlp_size))
-            if config.is_gated_mlp:
-                self.add_module(gate, build.column(self, "dense_h_to_4h_gate", config.hidden_size, config.mlp_size))
-
-    def forward(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
-        """Run the MLP, or the mixture of its experts, on [batch, length, hidden], with dropout in training."""
-        if self.num_experts == 1:
-            output = self.through_hooks(hidden_states, kw_args)
-        else:
-            output = self.mix_one_by_one(hidden_states, *self.route(hidden_states, kw_args), kw_args)
-        return self.dropout(output) if self.training else output
-
-    def compute(self, hidden_states: torch.Tensor, expert_id: int = 0, **kw_args: Any) -> torch.Tensor:
-        """Apply one expert's projections and activation to hidden states [..., hidden], without running any hook."""
-        # Without experts, a keyword `expert_id` is the caller's own, and is ignored here.
-        expert_id = expert_id if self.num_experts > 1 else 0
-        if self.runner is None:
-            return self._project(expert_id, hidden_states)
-        return self.runner(partial(self._project, expert_id), hidden_states)
-
-    def _project(self, expert_id: int, hidden_states: torch.Tensor) -> torch.Tensor:
-        up, gate, down = _projection_names(expert_id)
-        inputs, function = [getattr(self, up)(hidden_states)], self.activation_func
-        if self.is_gated_mlp:
-            inputs, function = [*inputs, getattr(self, gate)(hidden_states)], partial(_gated, function)
-        inner = function(*inputs)
-        if inner.requires_grad and is_worth_recomputing(self.activation_func):
-            recomputable(inner, function, *inputs)
-        return getattr(self, down)(self.dropped(inner))
-
-    def dropped(self, inner: torch.Tensor) -> torch.Tensor:
-        """Apply `activation_dropout` to this rank's shard of the inner activation."""
-        if not (self.training and self.activation_dropout):
-            return inner
-        with per_rank_rng(inner.device, self.parallel_group):
-            return nn.functional.dropout(inner, self.activation_dropout)
-
-
-def _gated(activation: Callable[[torch.Tensor], torch.Tensor], inner: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    return activation(gate) * inner
-
-
-def _projection_names(expert: int) -> tuple[str, str, str]:
-    suffix = f"_{expert}" if expert > 0 else ""
-    return "dense_h_to_4h" + suffix, "dense_h_to_4h_gate" + suffix, "dense_4h_to_h" + suffix
-
-
-class BaseTransformerLayer(_LayerPart):
+class BaseTransformerLayer(LayerPart):
     """One transformer layer: attention, optional cross attention and an MLP, each with a norm and a residual.
 
     Calling a layer does not run the `layer_forward` hook, so that hook can call the layer itself.
@@ -472,15 +269,6 @@ def attending_layers(transformer: Transformer) -> list[int]:
         if getattr(unwrapped_part(layer, "attention"), "has_attention", True)
         or unwrapped_part(layer, "cross_attention") is not None
     ]
-
-
-def has_torch_hooks(module: nn.Module) -> bool:
-    """Return whether torch forward hooks, or an assigned `forward`, run when `module` is called.
-
-    ZeRO-3 and FSDP rely on such hooks, so a shortcut must then call the module and not use its weights directly.
-    """
-    hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
-    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__
 
 
 def _build_custom_part(build: LayerBuilder, part: str, base: type[nn.Module]) -> Any:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sat.model.layer_spec import LayerBuilder
-from sat.model.layers import RoutedFeedForward
 from sat.model.mixins.heads import apply_in_own_type, new_linear
+from sat.model.mlp import RoutedFeedForward
 from sat.mpu.collectives import copy_to_model_parallel_region, reduce_from_model_parallel_region
 from sat.mpu.random import per_rank_rng
 from sat.mpu.sharded import ShardedModule

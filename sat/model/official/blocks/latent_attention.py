@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from sat.errors import ConfigError
 from sat.kernels import linear
+from sat.model.layer_parts import has_torch_hooks
 from sat.model.layer_spec import LayerBuilder
-from sat.model.layers import TokenMixer, has_torch_hooks
+from sat.model.layers import TokenMixer
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.eval_mode import Dropout
@@ -59,6 +60,8 @@ class LatentAttention(TokenMixer):
         width, heads, head_size = config.hidden_size, config.num_attention_heads, config.head_size
         if config.rotary_size >= head_size:
             raise ConfigError(f"Latent attention needs a rotary_dim that is smaller than the head size, {head_size}.")
+        if rank < 1 or (query_rank is not None and query_rank < 1):
+            raise ConfigError(f"rank and query_rank must be at least 1, but they are {rank} and {query_rank}.")
         self.rank, self.rotary_size, self.content_size = rank, config.rotary_size, head_size - config.rotary_size
         self.value_size = value_size or self.content_size
         self.scale = head_size**-0.5 if scale is None else checked_positive("scale", scale)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sat.errors import ConfigError, MixinError
 from sat.hooks import hook
 from sat.model.edits import Editor
-from sat.model.layers import has_torch_hooks
+from sat.model.layer_parts import has_torch_hooks
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.model.official.blocks.experts import MixtureOfExperts
