@@ -187,7 +187,9 @@ class PPOTask(OnPolicyTask):
     def _value_loss(self, values: Tensor, batch: Batch) -> LossTerm:
         config, mask = self.config, batch["mask"]
         losses = maths.value_loss(values, batch["values"], batch["returns"], mask, config.value_clip_range)
-        return config.value_coef * losses.sum(), {"value_loss": _masked_mean(losses, mask)}
+        # With its count: a bare mean would be taken for this term's sum wherever value_coef is 1 / count.
+        total = torch.where(mask, losses.detach(), 0).sum()
+        return config.value_coef * losses.sum(), {"value_loss": (total, mask.sum())}
 
     def _ptx_term(self, model: BaseModel, batch: Batch) -> LossTerm:
         assert self._ptx is not None
