@@ -1,4 +1,6 @@
+import importlib.metadata
 import random
+import re
 from collections import defaultdict
 
 import pytest
@@ -21,6 +23,17 @@ def pytest_collection_modifyitems(items):
         random.Random(name).shuffle(group)
         for item in group[count:]:
             item.add_marker(pytest.mark.slow)
+
+
+#: transformers 5.13, beside which the oldest versions are tested, ignores Gemma 2's cap and gpt-oss's limit, refuses
+#: one spelling of Phi-3's config, and needs torchvision for Idefics3.
+NEEDS_A_RECENT_ORACLE = re.compile(r"gemma2|gpt-oss|phi3-options3|test_image_chats")
+
+
+@pytest.fixture(autouse=True)
+def _has_a_recent_oracle(request):
+    if NEEDS_A_RECENT_ORACLE.search(request.node.nodeid) and importlib.metadata.version("transformers") == "5.13.1":
+        pytest.skip("needs a newer transformers to compare with")
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ routing.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     `ends` [groups], of int32, says where each group ends, and the last one ends at `len(x)`. Returns [rows, outputs].
     """
     device = x.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+    if not x.is_meta and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         if weights.dtype != dtype and x.size(0) < weights.size(0):  # as in decoding: cast only the matrices in use
             groups = torch.searchsorted(ends, torch.arange(x.size(0), device=x.device), right=True)
@@ -42,7 +42,8 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         with torch.autocast(device, enabled=False):
             return grouped_linear(x.to(dtype), weights.to(dtype), ends)
     if not torch.compiler.is_compiling() and _is_transformed():
-        return _multiply_groups(x, weights.unbind(), ends, F.linear)
+        starts = [int(end) for end in ends[:-1]]  # torch 2.8 has no `tolist` here
+        return torch.cat(list(map(F.linear, x.tensor_split(starts), weights.unbind())))
     if _suits_grouped_mm(x, weights):
         return F.grouped_mm(x.contiguous(), weights.mT, offs=ends)
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
@@ -116,9 +117,7 @@ def _sizes(ends: Tensor) -> list[int]:
     return [end - start for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 
-def _multiply_groups(
-    x: Tensor, weights: Tensor | Sequence[Tensor], ends: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
+def _multiply_groups(x: Tensor, weights: Tensor, ends: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     parts = [multiply(x[rows], weights[group]) for group, rows in group_spans(ends)]
     return torch.cat(parts) if parts else multiply(x, weights[0])
 
