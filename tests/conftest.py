@@ -26,8 +26,11 @@ def pytest_collection_modifyitems(items):
 
 
 #: transformers 5.13, beside which the oldest versions are tested, ignores Gemma 2's cap and gpt-oss's limit, refuses
-#: one spelling of Phi-3's config, and needs torchvision for Idefics3.
-NEEDS_A_RECENT_ORACLE = re.compile(r"gemma2|gpt-oss|phi3-options3|test_image_chats")
+#: one spelling of Phi-3's config, needs torchvision for Idefics3, and reads tools and named templates in another way.
+NEEDS_A_RECENT_ORACLE = re.compile(
+    r"gemma2|gpt-oss|mxfp4_weights|phi3-options3|test_image_chats|test_images_in_messages"
+    r"|test_tiles_and_sources.*transformers|gets_the_schema|named_templates_are_read|passes_tools_and_variables"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -41,9 +41,11 @@ def image_size(source: ImageSource) -> tuple[int, int]:
         _check_size(image, image_name(source))
         with _decoding(image_name(source)):
             lies_on_its_side = image.getexif().get(_ORIENTATION_TAG) in (5, 6, 7, 8)
-        if lies_on_its_side and image.format != "TIFF":  # Pillow turns the size of a TIFF itself
-            return image.height, image.width
-        return image.size
+        if not lies_on_its_side:
+            return image.size
+        if image.format == "TIFF":  # only some versions of Pillow turn its size before they decode it
+            return as_rgb(image, image_name(source)).size
+        return image.height, image.width
 
 
 def image_name(source: object, unnamed: str = "The image") -> str:

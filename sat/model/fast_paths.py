@@ -149,7 +149,7 @@ def _with_rescaling(projection: Projection, model: HookedModel, links: list[Link
 
 
 def _is_positive_number(value: object) -> bool:
-    return isinstance(value, int | float) and value > 0
+    return isinstance(value, (int, float)) and value > 0  # a tuple: torch 2.8 cannot compile `int | float`
 
 
 def cache_refusal(model: HookedModel) -> str | None:

@@ -185,6 +185,7 @@ PUBLISHED = {
 @pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_end_of_turn_of_published_templates(name):
+    pytest.importorskip("trl")
     from importlib.util import find_spec
 
     from sat.training.chat_tokens import add_configured_tokens
