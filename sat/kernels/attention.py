@@ -172,8 +172,11 @@ class _BlockPlan:
             elif mask is not None:
                 own = _unexpanded(mask[query_index])
                 scores.add_(torch.where(own, 0.0, -torch.inf) if own.dtype is torch.bool else own)
-            # A bias can block a whole row, to which SDPA gives zeros.
-            weights = torch._safe_softmax(scores, -1) if mask is not None else scores.softmax(-1)
+            if mask is None:
+                weights = scores.softmax(-1)
+            else:  # a bias can block a whole row, to which SDPA gives zeros
+                is_open = scores.amax(-1, keepdim=True) != -torch.inf
+                weights = scores.masked_fill_(~is_open, 0).softmax(-1) * is_open
             yield query_index, key_index, weights, self._dropout_mask(scores, generator)
 
     def _dropout_mask(self, like: Tensor, generator: torch.Generator) -> Tensor:
@@ -211,8 +214,10 @@ class _BlockedAttention(torch.autograd.Function):
             grad_output = grad_output.float() * plan.gain
             for query_index, key_index, weights, kept in plan.blocks(query, key, mask):
                 grad_weights = torch.bmm(grad_output[query_index], value[key_index].mT)
-                grad_value[key_index].add_(torch.bmm((weights * kept).mT, grad_output[query_index]))
-                grad_scores = torch._softmax_backward_data(grad_weights.mul_(kept), weights, -1, weights.dtype)
+                dropped = weights * kept
+                grad_value[key_index].add_(torch.bmm(dropped.mT, grad_output[query_index]))
+                products = grad_weights * dropped
+                grad_scores = torch.addcmul(products, weights, products.sum(-1, keepdim=True), value=-1)  # softmax's
                 grad_query[query_index].add_(torch.bmm(grad_scores, key[key_index]), alpha=plan.scale)
                 grad_key[key_index].add_(torch.bmm(grad_scores.mT, query[query_index]), alpha=plan.scale)
         return grad_query, grad_key, grad_value, None, None

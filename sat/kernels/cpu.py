@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from sat.errors import ConfigError
+from sat.torch_private import HAS_ONEDNN, is_batched_gradient, is_plain_eager
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -94,7 +95,7 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
 RULES = rules_for(
     cpu_capabilities(),
     os.environ.get("SAT_MATMUL", "auto").strip().lower() or "auto",
-    torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"),
+    HAS_ONEDNN,
 )
 
 
@@ -103,18 +104,9 @@ def are_ordinary_tensors(*tensors: torch.Tensor | None) -> bool:
     for x in tensors:
         if x is not None and not (type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided):
             return False
-        if x is not None and torch._C._functorch.is_legacy_batchedtensor(x):
+        if x is not None and is_batched_gradient(x):
             return False
     return is_plain_eager()
-
-
-def is_plain_eager() -> bool:
-    """Whether this runs outside `torch.func`, forward AD and `torch.jit.trace`."""
-    return not (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-    )
 
 
 def describe() -> str:

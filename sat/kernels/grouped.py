@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sat.kernels import cpu, matmul, native
 from sat.kernels.memory import empty_result
+from sat.torch_private import is_transformed
 
 #: `grouped_mm` needs each row to start at a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -23,7 +24,6 @@ _ALIGNMENT = 16
 _SMALL = 1 << 18
 #: With fewer elements, copying rows costs less than setting up an embedding bag.
 _MIN_BAG = 1 << 16
-_HAS_MKL = torch.backends.mkl.is_available()
 #: The operators read the groups' sizes on the host, which a CUDA graph cannot record.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
@@ -41,7 +41,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
             return torch.bmm(weights[groups], x[..., None]).squeeze(-1)
         with torch.autocast(device, enabled=False):
             return grouped_linear(x.to(dtype), weights.to(dtype), ends)
-    if not torch.compiler.is_compiling() and _is_transformed():
+    if not torch.compiler.is_compiling() and is_transformed():  # the operators below have no rules for that
         starts = [int(end) for end in ends[:-1]]  # torch 2.8 has no `tolist` here
         return torch.cat(list(map(F.linear, x.tensor_split(starts), weights.unbind())))
     if _suits_grouped_mm(x, weights):
@@ -58,7 +58,8 @@ def weighted_sum(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     Each token gathers its own rows, since adding rows into tokens would round differently from run to run on a GPU.
     """
     is_fp32 = rows.dtype is torch.float32 and weights.dtype is torch.float32
-    if is_fp32 and _has_dot_products(rows) and rows.numel() >= _MIN_BAG:
+    is_plain = not torch.compiler.is_compiling() and cpu.RULES.enabled and cpu.are_ordinary_tensors(rows)
+    if is_fp32 and is_plain and rows.is_contiguous() and rows.numel() >= _MIN_BAG:
         return _WeightedSum.apply(rows, order, weights)
     return (rows.index_select(0, order.argsort()).unflatten(0, weights.shape) * weights[..., None]).sum(1)
 
@@ -70,11 +71,6 @@ def group_spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
         if end > start:
             yield group, slice(start, end)
         start = end
-
-
-def _is_transformed() -> bool:
-    """Whether this runs under `torch.func` or forward-mode AD, for which the operators have no rules."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def _suits_grouped_mm(x: Tensor, weights: Tensor) -> bool:
@@ -135,20 +131,6 @@ def _is_small(weights: Tensor) -> bool:
     return weights.size(1) * weights.size(2) < _SMALL
 
 
-def _has_dot_products(table: Tensor) -> bool:
-    """Whether `_dot_products` is fast for this fp32 table, as it is with MKL."""
-    if torch.compiler.is_compiling() or not (cpu.RULES.enabled and cpu.are_ordinary_tensors(table)):
-        return False
-    return _HAS_MKL and table.is_contiguous()
-
-
-def _dot_products(x: Tensor, x_rows: Tensor, table: Tensor, table_rows: Tensor) -> Tensor:
-    """Return `(x[x_rows] * table[table_rows]).sum(-1)` without copying any row. The indices are not checked."""
-    # This gradient of an embedding bag is the one place where torch runs its dot product on all threads.
-    kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
-    return kernel(x.contiguous(), table, table_rows, table_rows[:1], x_rows, 0)
-
-
 class _WeightedSum(torch.autograd.Function):
     """`weighted_sum` as an embedding bag, which makes no copy of the rows. Unlike torch's, it has all derivatives."""
 
@@ -161,15 +143,9 @@ class _WeightedSum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, order, weights = ctx.saved_tensors
         tokens, own_weights = order // weights.size(1), weights.flatten()[order, None]
-        if torch.is_grad_enabled() or not cpu.are_ordinary_tensors(grad):
-            grad_rows = grad[tokens] * own_weights
-            products = None if rows is None else (grad[tokens] * rows).sum(-1)
-        else:
-            grad_rows = torch.index_select(grad, 0, tokens, out=empty_result(grad, len(order), grad.size(1)))
-            grad_rows *= own_weights
-            products = (
-                None if rows is None else _dot_products(grad, tokens, rows, torch.arange(len(rows), device="cpu"))
-            )
+        grad_rows = grad.index_select(0, tokens)
+        products = None if rows is None else torch.linalg.vecdot(grad_rows, rows)
+        grad_rows = grad_rows * own_weights if torch.is_grad_enabled() else grad_rows.mul_(own_weights)
         return grad_rows, None, None if products is None else products[order.argsort()].view_as(weights)
 
 

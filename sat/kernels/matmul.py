@@ -6,18 +6,16 @@ an edit could leave stale.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import xxhash
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from sat.kernels import cpu, native
 from sat.kernels.cpu import MIN_UPCAST_ROWS
 from sat.kernels.memory import empty_result
+from sat.torch_private import onednn_linear
 
 #: For a weight with fewer elements, a special kernel's cost per call outweighs its gain.
 _MIN_WEIGHTS = 1 << 18
@@ -30,8 +28,6 @@ _MANY_ROWS = 128
 #: With more rows, dequantizing a weight is faster than the int8 kernel.
 _MAX_INT8_ROWS = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-#: For each `recomputable` tensor: its function, its inputs and its checksum. An attribute would be pickled with it.
-_RECOMPUTATIONS = WeakIdKeyDictionary()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,10 +53,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _forward(x, weight, bias, rows)
     if rows < _MANY_ROWS and x.dtype not in rules.emulated:
         return F.linear(x, weight, bias)
-    if weight.requires_grad and rows >= _MANY_ROWS:
-        recompute, inputs = _recomputation_of(x)
-        return _Linear.apply(x, weight, bias, recompute, *inputs)
-    return _Linear.apply(x, weight, bias, None)
+    return _Linear.apply(x, weight, bias)
 
 
 def is_emulated(x: Tensor, dtype: torch.dtype | None = None) -> bool:
@@ -98,10 +91,9 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tenso
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    kernel = torch.ops.mkldnn._linear_pointwise.default
     if rows not in _SWAPPED_ROWS:
-        return kernel(x, weight, bias, "none", [], "")
-    product = kernel(weight, x.reshape(rows, -1).contiguous(), None, "none", [], "").T
+        return onednn_linear(x, weight, bias)
+    product = onednn_linear(weight, x.reshape(rows, -1).contiguous(), None).T
     result = x.new_empty(*x.shape[:-1], len(weight))
     if bias is None:
         result.view(rows, -1).copy_(product)
@@ -194,76 +186,29 @@ def _onednn_weight_gradient(grad_output: Tensor, x: Tensor, add_to: Tensor | Non
 
 
 class _Linear(torch.autograd.Function):
-    """A linear layer on this module's kernels. Given `recompute`, it saves that function's `inputs` instead of `x`."""
+    """A linear layer on this module's kernels."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        recompute: Callable[..., Tensor] | None,
-        *inputs: Tensor,
-    ) -> Tensor:
-        ctx.recompute, ctx.shape = recompute, x.shape
-        for_weight_grad: tuple[Tensor, ...] = ()
-        if ctx.needs_input_grad[1]:
-            for_weight_grad = inputs if recompute else (x,)
-        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *for_weight_grad)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.shape = x.shape
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
         # Detached, because autograd would forbid a hook to edit a view in place.
         return _forward(x, weight, bias, x.shape[:-1].numel()).detach()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         needs_grad = ctx.needs_input_grad
         grad_output = grad_output.reshape(-1, grad_output.size(-1))
         grads: list[Tensor | None] = [None] * len(needs_grad)
         with torch.autocast("cpu", enabled=False):
             if needs_grad[1]:
-                x = ctx.recompute(*saved) if ctx.recompute else saved[0]
                 grads[1] = weight_gradient(grad_output, x.reshape(len(grad_output), -1))
-                del x
             if needs_grad[0]:
                 grads[0] = input_gradient(grad_output, weight).view(ctx.shape)
             if needs_grad[2]:
                 grads[2] = grad_output.sum(0)
         return tuple(grads)
-
-
-# Recomputing a layer's input in the backward pass
-
-
-def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    """Note that `result` equals `function(*inputs)`, so that a `linear` need not save it for the backward pass.
-
-    The `linear` recomputes it there instead, unless something has edited it meanwhile. `function` must be pure and
-    cheap, as an activation or a norm is, and autograd should be saving its inputs anyway. Returns `result`.
-    """
-    if torch.compiler.is_compiling() or not cpu.RULES.enabled or not cpu.are_ordinary_tensors(result):
-        return result
-    is_suitable = result.shape[:-1].numel() >= _MANY_ROWS and result.is_contiguous() and result.dtype in _DTYPES
-    if is_suitable and not _has_saved_tensor_hooks():
-        _RECOMPUTATIONS[result] = (function, inputs, _checksum(result))
-    return result
-
-
-def _recomputation_of(x: Tensor) -> tuple[Callable[..., Tensor] | None, tuple[Tensor, ...]]:
-    """Return the function and the inputs that `recomputable` noted for `x`, if they still give its values."""
-    function, inputs, checksum = _RECOMPUTATIONS.get(x, (None, (), None))
-    if function is None or _has_saved_tensor_hooks() or not x.is_contiguous() or checksum != _checksum(x):
-        return None, ()
-    return function, inputs
-
-
-def _has_saved_tensor_hooks() -> bool:
-    """Whether saved tensors are being intercepted, as by checkpointing, whose two passes must save the same ones."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def _checksum(x: Tensor) -> tuple[int, ...]:
-    """Return a value that changes with any edit of `x`. The version counter alone misses edits through `.data`."""
-    return x._version, x.data_ptr(), xxhash.xxh3_64_intdigest(x.detach().view(-1).view(torch.uint8).numpy().data)
 
 
 # 8-bit weights

@@ -15,7 +15,6 @@ from sat.hooks.chain import Link
 from sat.hooks.marks import promises
 from sat.kernels import linear
 from sat.model.core import HookedModel
-from sat.model.layer_parts import has_torch_hooks
 from sat.model.layers import MLP
 from sat.model.transformer import BaseTransformer
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
@@ -23,6 +22,7 @@ from sat.ops.activations import ACTIVATIONS
 from sat.ops.log_probs import Projection
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.serialized import SlicedProduct, SlicedRun
+from sat.torch_private import forward_hooks, has_torch_hooks
 
 #: torch's modules that treat each position alone. They cannot declare it themselves.
 _TOKENWISE_MODULES = (
@@ -86,7 +86,7 @@ def own_forward(model: HookedModel, like: type[HookedModel] = HookedModel) -> st
     is_usual = defined is like.forward or getattr(defined, "only_translates", False)
     if not is_usual or (assigned is not None and _unwrapped(assigned) is not defined):
         return f"{type(model).__name__} overrides forward"
-    if any(module._forward_hooks or module._forward_pre_hooks for module in (model, model.transformer)):
+    if any(forward_hooks(model)) or any(forward_hooks(model.transformer)):
         return "torch forward hooks are registered on the model"
     if type(model.transformer).forward is not BaseTransformer.forward:
         return f"{type(model.transformer).__name__} overrides forward"

@@ -17,23 +17,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from sat.errors import InputError, SatError, warn
 from sat.model import loss as scoring
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
 from sat.model.inputs import Call, tokens_of
-from sat.model.layer_parts import has_torch_hooks
 from sat.model.output import LabelledOutput, ModelOutput
 from sat.model.recording.snapshots import same
 from sat.model.stepper import is_headless
 from sat.model.transformer import BaseTransformer
 from sat.mpu.collectives import gather_from_model_parallel_region
-from sat.ops.lazy_tensor import Description, LazyTensor, can_defer, edit_count
+from sat.ops.lazy_tensor import Description, LazyTensor, can_defer
 from sat.ops.mask_arguments import read_mask
 from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
+from sat.torch_private import after_backward, edit_count, has_saved_tensor_hooks, has_torch_hooks, pytree
 
 #: A deferred head copies its mixin's tensor attributes up to this size, in case they are changed in place.
 _MAX_COPIED_BYTES = 1 << 20
@@ -217,7 +216,7 @@ class _OnParameters(TorchFunctionMode):
         self.replace = replace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(nn.Parameter, self.replace, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(nn.Parameter, self.replace, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -288,7 +287,7 @@ class DeferredHead(Description):
 
         for output in outputs:
             if output.grad_fn is not None:
-                output.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(copy_weights))
+                output.register_hook(lambda _: after_backward(copy_weights))
 
     def copy_weights(self) -> None:
         """Copy the head's trainable weights that are still as they were at the call."""
@@ -325,7 +324,7 @@ def _settings_in(table: dict[str, Any]) -> dict[str, Any]:
 
 def _outside_checkpoints() -> AbstractContextManager[Any]:
     """Return a context that escapes any enclosing activation checkpoint, whose rerun would not repeat a first read."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not has_saved_tensor_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 

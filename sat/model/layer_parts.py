@@ -7,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules import module as torch_modules
 
 from sat.errors import InputError
 from sat.model.binding import running
@@ -112,12 +110,3 @@ class FeedForward(LayerPart):
     def compute(self, hidden_states: torch.Tensor, **kw_args: Any) -> torch.Tensor:
         """Map the normed hidden states [batch, length, hidden] to the update that is added to the residual stream."""
         raise NotImplementedError(f"{type(self).__name__} must define compute(hidden_states, **kw_args).")
-
-
-def has_torch_hooks(module: nn.Module) -> bool:
-    """Return whether torch forward hooks, or an assigned `forward`, run when `module` is called.
-
-    ZeRO-3 and FSDP rely on such hooks, so a shortcut must then call the module and not use its weights directly.
-    """
-    hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
-    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from sat.errors import ConfigError, InputError
-from sat.kernels.matmul import recomputable
 from sat.kernels.memory import release_freed_memory
-from sat.model.layer_parts import FeedForward, LayerPart, TokenMixer, Transformer, has_torch_hooks
+from sat.model.layer_parts import FeedForward, LayerPart, TokenMixer, Transformer
 from sat.model.layer_spec import LayerBuilder
 from sat.model.mlp import MLP
 from sat.mpu.eval_mode import Dropout
@@ -217,7 +216,7 @@ class BaseTransformerLayer(LayerPart):
         if self.layernorm_order == "parallel":
             return self._side_by_side(hidden_states, mask, kw_args)
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
-        normed = _normed(self.input_layernorm, hidden_states)
+        normed = self.input_layernorm(hidden_states)
         branch = self.attention(normed, mask, **kw_args)
         if sandwich:
             branch = self.third_layernorm(branch)
@@ -231,17 +230,17 @@ class BaseTransformerLayer(LayerPart):
                 x = norm(x + self._dropped(self.cross_attention(x, **kw_args)))
             else:
                 x = x + self._dropped(self.cross_attention(norm(x), **kw_args))
-        branch = self.mlp(x if post else _normed(self.post_attention_layernorm, x), **kw_args)
+        branch = self.mlp(x if post else self.post_attention_layernorm(x), **kw_args)
         if sandwich:
             branch = self.fourth_layernorm(branch)
         return x + self._dropped(branch)
 
     def _side_by_side(self, x: torch.Tensor, mask: torch.Tensor, kw_args: dict[str, Any]) -> torch.Tensor:
         """Run every branch on the layer's input. They are summed before it is added, which rounds as GPT-NeoX does."""
-        update = self._dropped(self.attention(_normed(self.input_layernorm, x), mask, **kw_args))
+        update = self._dropped(self.attention(self.input_layernorm(x), mask, **kw_args))
         if self.is_decoder and _has_encoder_outputs(kw_args):
             update = update + self._dropped(self.cross_attention(self.post_cross_attention_layernorm(x), **kw_args))
-        return x + (update + self._dropped(self.mlp(_normed(self.post_attention_layernorm, x), **kw_args)))
+        return x + (update + self._dropped(self.mlp(self.post_attention_layernorm(x), **kw_args)))
 
     def _dropped(self, branch: torch.Tensor) -> torch.Tensor:
         """Apply stochastic depth: in training, drop the residual branch of each row with probability `drop_path`."""
@@ -280,21 +279,6 @@ def _build_custom_part(build: LayerBuilder, part: str, base: type[nn.Module]) ->
             "so that hooks reach it."
         )
     return build.place(module)
-
-
-def _normed(norm: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    """Return `norm(x)`. A plain LayerNorm's result is marked as recomputable, so the next matmul need not save it."""
-    result = norm(x)
-    if (
-        result.requires_grad
-        and type(norm) is nn.LayerNorm
-        and not (torch.compiler.is_compiling() or has_torch_hooks(norm))
-    ):
-        shape, eps = norm.normalized_shape, norm.eps
-        recomputable(
-            result, lambda x, gain, bias: torch.layer_norm(x, shape, gain, bias, eps), x, norm.weight, norm.bias
-        )
-    return result
 
 
 def _has_encoder_outputs(kw_args: dict[str, Any]) -> bool:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from sat.kernels.matmul import recomputable
-from sat.model.layer_parts import FeedForward, has_torch_hooks
+from sat.model.layer_parts import FeedForward
 from sat.model.layer_spec import LayerBuilder
 from sat.mpu.random import per_rank_rng
-from sat.ops.activations import is_worth_recomputing
 from sat.ops.experts import Routes
+from sat.torch_private import has_torch_hooks
 
 
 class RoutedFeedForward(FeedForward):
@@ -93,12 +92,11 @@ class MLP(RoutedFeedForward):
 
     def _project(self, expert_id: int, hidden_states: torch.Tensor) -> torch.Tensor:
         up, gate, down = _projection_names(expert_id)
-        inputs, function = [getattr(self, up)(hidden_states)], self.activation_func
+        inner = getattr(self, up)(hidden_states)
         if self.is_gated_mlp:
-            inputs, function = [*inputs, getattr(self, gate)(hidden_states)], partial(_gated, function)
-        inner = function(*inputs)
-        if inner.requires_grad and is_worth_recomputing(self.activation_func):
-            recomputable(inner, function, *inputs)
+            inner = self.activation_func(getattr(self, gate)(hidden_states)) * inner
+        else:
+            inner = self.activation_func(inner)
         return getattr(self, down)(self.dropped(inner))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
@@ -107,10 +105,6 @@ class MLP(RoutedFeedForward):
             return inner
         with per_rank_rng(inner.device, self.parallel_group):
             return nn.functional.dropout(inner, self.activation_dropout)
-
-
-def _gated(activation: Callable[[torch.Tensor], torch.Tensor], inner: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    return activation(gate) * inner
 
 
 def _projection_names(expert: int) -> tuple[str, str, str]:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from sat.errors import InputError
 from sat.ops.lazy_tensor import LazyTensor
+from sat.torch_private import pytree
 
 
 class ModelOutput(list[Any]):
@@ -102,12 +102,12 @@ def _register_labelled(kind: type[LabelledOutput]) -> None:
         *items, heads, loss = values
         return kind(items, heads, problem or loss)
 
-    _pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=f"sat.model.output.{kind.__name__}")
+    pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=f"sat.model.output.{kind.__name__}")
 
 
 def _register(kind: type[ModelOutput]) -> None:
     """Register an output class as a pytree node, so that torch.export and FSDP find its tensors and side heads."""
-    _pytree.register_pytree_node(
+    pytree.register_pytree_node(
         kind,
         lambda output: ([*output, output.heads], None),
         lambda values, _: kind(list(values)[:-1], list(values)[-1]),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from sat import torch_private
 from sat.errors import InputError, warn
 from sat.generation.language_model import Prediction
 from sat.generation.options import keywords_named_in
@@ -177,10 +178,10 @@ class Stepper:
         slots, step = cache.begin_fixed_step(), _compiled_step(self.device.type == "cuda")
         if self.device.type == "cuda":  # CUDA graphs write in place only to buffers that stay where they are
             for buffer in (buffer for slot in slots.values() for buffer in slot[:2]):
-                torch._dynamo.mark_static_address(buffer, guard=False)
+                torch_private.mark_static_address(buffer)
             torch.compiler.cudagraph_mark_step_begin()
         # Each model and each set of mixins counts as a recompilation of this one function.
-        limits = torch._dynamo.config.patch(recompile_limit=256, capture_dynamic_output_shape_ops=True)
+        limits = torch_private.compiler_settings(recompile_limit=256, capture_dynamic_output_shape_ops=True)
         inputs = (self._model, self._needs_all_positions, input_ids, real, slots, cache.state_slots, keywords)
         with self._evaluation.mode(), limits:
             logits, outputs = self._model.transformer.running(self._binding, step, *inputs)
@@ -196,7 +197,7 @@ class Stepper:
     def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
         # Without user hooks, torch need not track views and in-place edits, which takes 5% of a small model's step.
         skips_tracking = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        tracking = torch._C._AutoDispatchBelowADInplaceOrView if skips_tracking else nullcontext
+        tracking = torch_private.without_view_tracking if skips_tracking else nullcontext
         with self._evaluation.mode(), tracking():
             return self._model.transformer.running(self._binding, one_pass)
 

@@ -22,6 +22,7 @@ from sat.ops.biases import described_bias, is_short, slice_block
 from sat.ops.lazy_tensor import can_defer, materialize
 from sat.ops.masks import EVERY_ROW, DescribedMask, KernelForm, KnownMask, described_mask, kernel_form
 from sat.ops.scores import Scoring, grouped_matmul
+from sat.torch_private import is_in_func_transform
 
 __all__ = ["attention"]
 
@@ -328,7 +329,7 @@ def _run_blocks(
         return attend(block_query, block_key, block_value, query_span, key_span).transpose(1, 2)
 
     # torch.func allows no recomputation.
-    recompute = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+    recompute = torch.is_grad_enabled() and not is_in_func_transform()
     pieces = query.split([query_span.stop - query_span.start for query_span, _ in blocks], 2)
     outputs = []
     # The widest block goes first, so that the others fit into the memory that it frees.

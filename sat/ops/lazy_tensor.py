@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from sat import torch_private
+from sat.torch_private import edit_count, pytree
 
 
 class Description:
@@ -42,19 +44,16 @@ class Description:
         return not self.escaped and edit_count(self.values) == self._built_version
 
 
-def edit_count(tensor: Tensor) -> int:
-    """Return how often a tensor has been changed in place. In compiled code, which cannot tell, this is 0."""
-    return 0 if torch.compiler.is_compiling() else tensor._version
-
-
 def can_defer() -> bool:
     """Whether lazy tensors may be used here: not under a compiler or a tracer, which drop unread work themselves."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return torch_private.AVAILABLE and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
 def can_read(x: Tensor) -> bool:
     """Whether Python may choose a branch by the values of `x`: not in compiled code, nor under `torch.vmap`."""
-    return can_defer() and not x.is_meta and torch.func.debug_unwrap(x) is x
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_meta) and torch.func.debug_unwrap(x) is x
+    )
 
 
 def _getters(names: str) -> set[Any]:
@@ -88,7 +87,7 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls, description: Description) -> "LazyTensor":
-        self = Tensor._make_wrapper_subclass(cls, description.shape, dtype=description.dtype, device=description.device)
+        self = torch_private.tensor_without_memory(cls, description.shape, description.dtype, description.device)
         self.description = description
         return self
 
@@ -98,13 +97,13 @@ class LazyTensor(Tensor):
         if args and isinstance(args[0], LazyTensor):
             description = args[0].description
             if description.values is None:
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch_private.without_subclass_overrides():
                     result = _without_values(func, args, kwargs)
                 if result is not NotImplemented:
                     return result
             if func in _SHARE_MEMORY:
                 description.escaped = True
-        args, kwargs = tree_map_only(LazyTensor, lambda x: x.description.dense(), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(LazyTensor, lambda x: x.description.dense(), (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -118,7 +117,7 @@ class LazyTensor(Tensor):
             x.description.escaped = True
             return x.description.dense()
 
-        args, kwargs = tree_map_only(LazyTensor, values, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(LazyTensor, values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

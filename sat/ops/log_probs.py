@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from sat.kernels.matmul import input_gradient, is_emulated, linear, weight_gradient
 from sat.kernels.memory import zeros_like
 from sat.mpu.groups import Group
+from sat.torch_private import is_batched_gradient, retains_graph
 
 #: The most logits in one chunk. An accelerator needs larger matmuls to stay busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 24, 1 << 26
@@ -291,10 +292,6 @@ class _Summed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # Scale in place if possible: the head's gradient may be the largest tensor, and memory peaks at this point.
-        is_last_use = not (
-            torch.compiler.is_compiling()
-            or torch._C._autograd._get_current_graph_task_keep_graph()
-            or torch._C._functorch.is_legacy_batchedtensor(grad_output)
-        )
+        is_last_use = not (torch.compiler.is_compiling() or retains_graph() or is_batched_gradient(grad_output))
         scaled = torch.Tensor.mul_ if is_last_use else torch.mul
         return *(None if grad is None else scaled(grad, grad_output) for grad in ctx.saved_tensors), None

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from sat.errors import InputError
 from sat.ops.biases import DescribedBias, described_bias, is_short, lazy_bias
-from sat.ops.lazy_tensor import Description, LazyTensor, can_defer, can_read, description_of, edit_count
+from sat.ops.lazy_tensor import Description, LazyTensor, can_defer, can_read, description_of
+from sat.torch_private import edit_count
 
 EVERY_ROW = slice(None)
 #: A mask ready for SDPA: a bool mask in which every query sees some key, and a bool tensor [..., queries, 1] that

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
@@ -18,6 +17,7 @@ from sat.model.official.encoder_decoder_model import EncoderDecoderModel
 from sat.model.official.mae_model import MAE
 from sat.model.ownership import owned_tensors
 from sat.model.settings import config_values
+from sat.torch_private import pytree
 
 
 def reads_text(model: BaseModel) -> bool:
@@ -142,7 +142,7 @@ class Harness:
             first = [inputs.pop("input_ids")] if "input_ids" in inputs else []  # a subclass may name it otherwise
             output = model(*first, **inputs)
             for name, value in {"out[0]": output[0], **getattr(output, "heads", {})}.items():
-                tensors = [x for x in _pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+                tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
                 for index, tensor in enumerate(tensors):
                     suffix = f" #{index}" if index else ""
                     results[f"{label}{name}{suffix}"] = tensor

@@ -14,11 +14,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset
 
 from sat.data_utils import Stream
 from sat.errors import DataError
+from sat.torch_private import pytree
 from sat.training.config import TrainConfig
 from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
@@ -54,7 +54,7 @@ class MicroBatch:
 
     def pin_memory(self) -> Self:
         """Return a copy with its tensors in pinned memory. The data loader calls this, in a thread of its own."""
-        return replace(self, data=_pytree.tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.data))
+        return replace(self, data=pytree.tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.data))
 
     def data_on(self, device: torch.device) -> Any:
         """Return `data` with its tensors moved to `device`."""
@@ -66,7 +66,7 @@ class MicroBatch:
                 return value.to(device)
             return value
 
-        return _pytree.tree_map(move, self.data)
+        return pytree.tree_map(move, self.data)
 
 
 def micro_batches(

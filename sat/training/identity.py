@@ -30,6 +30,7 @@ from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.recording.arguments import decode
 from sat.mpu.sharded import shard_specs
 from sat.tokenization import Tokenizer, clock
+from sat.torch_private import edit_count
 from sat.training import model_setup, run_attributes, run_folder
 from sat.training.fingerprint import (
     Fingerprint,
@@ -109,7 +110,7 @@ def note_trained(model: BaseModel, failed_in: Path | None) -> None:
 
 def _parameter_versions(model: BaseModel) -> list[tuple[int, int]]:
     """Return each parameter's id and version counter. They change when it is replaced or written to."""
-    return [(id(parameter), parameter._version) for parameter in model.parameters()]
+    return [(id(parameter), edit_count(parameter)) for parameter in model.parameters()]
 
 
 class Identity:

@@ -14,9 +14,9 @@ from sat.kernels import cpu as cpu_rules
 from sat.model import GPT2Model, LLaMAModel
 from sat.model.mixins import LoraMixin, RecomputeMixin
 from sat.mpu import checkpoint
+from sat.torch_private import HAS_ONEDNN
 from support import Operations, close, gradients, ids, plain_loss, randomize, tiny_args
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 AVX512 = {"avx2": True, "avx512_bw": True, "avx512_vl": True, "avx512_dq": True}
 CPUS = {
     "skylake": AVX512 | {"cpu_name": "Intel Xeon"},
@@ -145,38 +145,12 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
     use(monkeypatch, cpu)
     x, weight = torch.randn(128, 512, requires_grad=True), (torch.randn(512, 512) / 20).requires_grad_()
     results = []
-    for product, activated in (
-        (linear, lambda: matmul.recomputable(F.gelu(x), F.gelu, x)),
-        (F.linear, lambda: F.gelu(x)),
-    ):
-        first = torch.autograd.grad(product(activated(), weight).square().sum(), (x, weight), create_graph=True)
+    for product in (linear, F.linear):
+        first = torch.autograd.grad(product(F.gelu(x), weight).square().sum(), (x, weight), create_graph=True)
         second = torch.autograd.grad(sum(grad.square().sum() for grad in first), (x, weight))
         results.append([*second, torch.func.grad(lambda w, f=product: f(x, w).square().sum())(weight)])
     for ours, theirs in zip(*results, strict=True):
         near(ours, theirs, 2e-5)
-
-
-EDITS = {
-    "in place": lambda x: x[5, 7].fill_(100),
-    "one value": lambda x: x.data[5, 7].fill_(100),
-    "scale": lambda x: x.data.mul_(0.5),
-    "sign": lambda x: x.data.neg_(),
-    "order": lambda x: x.data.copy_(x.data.flip(0)),
-    "new data": lambda x: setattr(x, "data", x.data.flip(0)),
-}
-
-
-@pytest.mark.parametrize("edit", [None, *EDITS])
-def test_an_activation_is_not_kept_unless_a_hook_edited_it(monkeypatch, edit):
-    use(monkeypatch, "skylake")
-    x, weight = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
-    inner = matmul.recomputable(F.gelu(x), F.gelu, x)
-    if edit:
-        EDITS[edit](inner)
-    result, expected = linear(inner, weight), inner.detach().sum(0).expand(512, -1)
-    assert any(saved is inner for saved in result.grad_fn.saved_tensors) == bool(edit)
-    close(torch.autograd.grad(result.sum(), weight)[0], expected, 1e-3)
-    assert not vars(inner)  # so it pickles as any tensor does
 
 
 def test_a_watcher_may_leave_before_a_recomputed_backward(monkeypatch):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+from torch.utils.module_tracker import ModuleTracker
 
 from sat.errors import ConfigError, InputError, MixinError, did_you_mean, listing
 from sat.hooks import HOOK_POINTS, hook, non_conflict, post_cache
@@ -12,6 +12,7 @@ from sat.model.edits import Editor
 from sat.model.layers import attending_layers
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.targets import checked_layers
+from sat.torch_private import pytree
 
 
 class ActivationMixin(BaseMixin):
@@ -101,6 +102,6 @@ class ActivationMixin(BaseMixin):
 
     def _keep(self, output: Any, layer: int | None) -> None:
         # A layer that is being recomputed for the backward pass has been seen already.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
-            kept = _pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), output) if self.detach else output
+        if torch.compiler.is_compiling() or not ModuleTracker().is_bw:
+            kept = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), output) if self.detach else output
             self.captured.setdefault(layer, []).append(kept)

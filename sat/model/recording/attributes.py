@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree
 
 from sat.errors import CheckpointError
 from sat.hooks.points import HOOK_POINTS
@@ -36,6 +35,7 @@ from sat.model.recording.snapshots import (
     snapshot_of,
 )
 from sat.model.weak_refs import Token
+from sat.torch_private import forward_hooks, pytree
 
 #: The attributes in which a module keeps its snapshot from when it was built, and its key in `Step.changes`.
 _AS_BUILT, _TOKEN = "_as_built", "_step_token"
@@ -142,12 +142,12 @@ def was_set_by_hook(module: nn.Module, name: str) -> bool:
 def recording(root: nn.Module, step: Step) -> Iterator[None]:
     """Record in `step` every attribute of the modules in `root` that the `with` block assigns or deletes."""
     before = {module: vars(module) | module._modules for module in root.modules()}
-    hook_counts = {module: len(module._forward_hooks) + len(module._forward_pre_hooks) for module in before}
+    hook_counts = {module: sum(map(len, forward_hooks(module))) for module in before}
     yield
     for module, old in before.items():
         new = vars(module) | module._modules
         assigned = [name for name in old | new if old.get(name, _DELETED) is not new.get(name, _DELETED)]
-        if len(module._forward_hooks) + len(module._forward_pre_hooks) != hook_counts[module]:
+        if sum(map(len, forward_hooks(module))) != hook_counts[module]:
             assigned.append(HOOKS)
         if assigned:
             step.note(module, assigned, snapshot_of(module))
@@ -202,7 +202,7 @@ def reset(root: nn.Module, steps: Iterable[Step] = (), skip: Collection[nn.Modul
         for name in differences(expected, snapshot_of(module)):
             if name not in expected or name not in vars(module):
                 continue
-            if all(isinstance(leaf, _DATA) for leaf in _pytree.tree_leaves(expected[name])):
+            if all(isinstance(leaf, _DATA) for leaf in pytree.tree_leaves(expected[name])):
                 device = getattr(vars(module)[name], "device", None)
                 vars(module)[name] = _on_device(copy.deepcopy(expected[name]), device)
 
@@ -379,7 +379,7 @@ def _is_container(module: nn.Module) -> bool:
 
 
 def _on_device(value: Any, device: torch.device | None) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 def _is_activation(module: nn.Module, name: str, built: Any) -> bool:
@@ -388,7 +388,7 @@ def _is_activation(module: nn.Module, name: str, built: Any) -> bool:
     A vector that a hook keeps, such as a running mean, is state and not an activation.
     """
     value = vars(module)[name]
-    tensors = [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
     is_mixin = hasattr(module, "constructor_call")
     if not is_mixin or not (isinstance(value, torch.Tensor) or was_set_by_hook(module, name)):
         # A `grad_fn` is the only sign that a forward pass set it.

@@ -19,6 +19,7 @@ from sat.checkpoint.lazy_tensor import as_bytes
 from sat.mpu.eval_mode import Dropout, ThreadModeModule
 from sat.mpu.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding, VocabParallelHead
 from sat.ops.layernorm import LayerNorm
+from sat.torch_private import forward_hooks
 
 #: Maps each attribute's name to a copy of its value.
 ModuleSnapshot = dict[str, Any]
@@ -96,7 +97,7 @@ def snapshot_of(module: nn.Module) -> ModuleSnapshot:
 
     Private attributes are left out too, except for a mixin's numbers and strings.
     """
-    snapshot: ModuleSnapshot = {HOOKS: len(module._forward_hooks) + len(module._forward_pre_hooks)}
+    snapshot: ModuleSnapshot = {HOOKS: sum(map(len, forward_hooks(module)))}
     is_mixin, transient = hasattr(module, "constructor_call"), getattr(module, "transient", ())
     for name, value in vars(module).items():
         if name in _TORCH_ATTRIBUTES or name in transient or (name in _IGNORED and not _is_own(module, name, is_mixin)):

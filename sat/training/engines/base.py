@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
-from torch.utils import _pytree
 
 from sat import copy_on_write
 from sat.errors import ConfigError, TrainingError
@@ -16,6 +15,7 @@ from sat.model.base_model import BaseModel
 from sat.model.pretrained.weights import find_ties, live_tensors
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.sharding import ShardSpec
+from sat.torch_private import pytree
 from sat.training.batches import MicroBatch, seed_all
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
@@ -102,7 +102,7 @@ class TaskModule(nn.Module):
         metrics = with_loss_as_mean(total, metrics, self.task.weight(batch.data), self.task.reductions)
         # `0 * total` is NaN if the loss is not finite. That spoils the gradients, which are what every rank checks.
         scaled = total * (factor + 0 * total.detach())
-        return scaled, _pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, metrics)
+        return scaled, pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, metrics)
 
 
 class ModelInit:

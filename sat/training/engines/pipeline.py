@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils import _pytree
 
 from sat import copy_on_write
 from sat.errors import ConfigError, MixinError, listing
@@ -24,6 +23,7 @@ from sat.model.mixins.targets import layer_number
 from sat.model.pretrained.weights import find_ties
 from sat.model.transformer import BaseTransformer
 from sat.mpu.groups import Group
+from sat.torch_private import pytree
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines.base import Engine, ModelSet, TaskModule
@@ -215,7 +215,7 @@ class PipelineEngine(Engine):
 
     def _broadcast_from_last(self, result: Any) -> Any:
         """Return the last stage's `result` on every stage. Tensors travel apart, since a pickle names their device."""
-        leaves, structure = _pytree.tree_flatten(result)
+        leaves, structure = pytree.tree_flatten(result)
         headers = [_TensorHeader(x.shape, x.dtype, x.is_cpu) if isinstance(x, torch.Tensor) else x for x in leaves]
         headers, structure = self._pipe.gather_objects((headers, structure))[-1]
         values = list(headers)
@@ -225,7 +225,7 @@ class PipelineEngine(Engine):
                 tensor = tensor.to(self._pipe.device).contiguous()
                 dist.broadcast(tensor, group_src=self._pipe.size - 1, group=self._pipe.handle)
                 values[index] = tensor.to("cpu" if header.is_cpu else self.layout.device)
-        return _pytree.tree_unflatten(values, structure)
+        return pytree.tree_unflatten(values, structure)
 
     def release(self, gather: bool) -> None:
         super().release(gather)

@@ -24,6 +24,7 @@ from sat.model.base_model import BaseModel
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.model.mixins.targets import layer_number
 from sat.mpu.sharded import on_weight_ready
+from sat.torch_private import edit_count, forward_hooks
 from sat.training import unrounded
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
@@ -190,7 +191,7 @@ class Zero3Engine(ZeroEngine):
         return ZeroInit(config, layout) if config.zero_init else ModelInit()
 
     def _attach_optimizer(self) -> None:
-        own_hooks = {module: {*module._forward_pre_hooks, *module._forward_hooks} for module in self.module.modules()}
+        own_hooks = {module: set().union(*forward_hooks(module)) for module in self.module.modules()}
         super()._attach_optimizer()
         for model in self.module.model_set.models.values():
             self._gather_for_mixin_hooks(model, own_hooks)
@@ -208,7 +209,7 @@ class Zero3Engine(ZeroEngine):
         for path, module in model.named_modules():
             if layer_number(f"{path}.") is None:
                 # DeepSpeed's hooks here would rule out the fused loss, and need every rank to cut as many chunks.
-                for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                for hooks in forward_hooks(module):
                     for key in set(hooks) - own_hooks[module]:
                         del hooks[key]
                 continue
@@ -266,7 +267,9 @@ class ZeroInit(ModelInit):
 
     def finish(self, model: BaseModel) -> None:
         """Shard the remaining parameters. Raises if one was written to after it had been sharded."""
-        lost = [name for name, p in model.named_parameters() if self._versions.get(id(p), p._version) != p._version]
+        lost = [
+            name for name, p in model.named_parameters() if self._versions.get(id(p), edit_count(p)) != edit_count(p)
+        ]
         if lost:
             raise MixinError(
                 f"{listing(lost, 3)} were set after zero_init had sharded them, which is lost. Turn zero_init off."
@@ -291,7 +294,7 @@ class ZeroInit(ModelInit):
             )
         weight.data = weight.data.to(self._layout.device)
         self._zero_init._zero_init_param(weight)
-        self._versions[id(weight)] = weight._version
+        self._versions[id(weight)] = edit_count(weight)
 
 
 def import_deepspeed(config: TrainConfig, device: torch.device) -> Any:

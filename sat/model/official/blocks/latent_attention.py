@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from sat.errors import ConfigError
 from sat.kernels import linear
-from sat.model.layer_parts import has_torch_hooks
 from sat.model.layer_spec import LayerBuilder
 from sat.model.layers import TokenMixer
 from sat.model.mixins.lora_layer import LoraLinear
@@ -21,6 +20,7 @@ from sat.ops.kv_cache import cache_link
 from sat.ops.layernorm import RMSNorm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
 from sat.ops.scores import checked_positive
+from sat.torch_private import has_torch_hooks
 
 #: Up to this many new tokens, it is cheaper to project the queries onto the latent than to expand the cached latents.
 _MAX_ABSORBED_QUERIES = 64

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from sat.errors import ConfigError, MixinError
 from sat.hooks import hook
 from sat.model.edits import Editor
-from sat.model.layer_parts import has_torch_hooks
 from sat.model.mixin import BaseMixin
 from sat.model.mixins.heads import apply_in_own_type, new_linear
 from sat.model.official.blocks.experts import MixtureOfExperts
 from sat.ops.precision import at_least_fp32
+from sat.torch_private import has_torch_hooks
 from sat.transformer_defaults import unwrapped_part
 
 

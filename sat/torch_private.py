@@ -1,0 +1,151 @@
+"""Every private name of torch that sat uses, so that a new torch can break only this file. Ruff enforces that.
+
+One check at import sets `AVAILABLE`. If any name is missing, none is used: each question gets its cautious answer, and
+sat takes its plain paths, which give the same results more slowly. The names under "Always needed" have no such
+substitute. They have been stable since before torch 2.0, and DeepSpeed and transformers rely on them too.
+"""
+
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_modules
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+_NAMES = (
+    "Tensor._make_wrapper_subclass",
+    "_C.DisableTorchFunctionSubclass",
+    "_C._AutoDispatchBelowADInplaceOrView",
+    "_C._are_functorch_transforms_active",
+    "_C._autograd._get_current_graph_task_keep_graph",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._functorch.is_legacy_batchedtensor",
+    "_C._get_tracing_state",
+    "_C._len_torch_dispatch_stack",
+    "autograd.Variable._execution_engine.queue_callback",
+    "autograd.forward_ad._current_level",
+)
+
+
+def _has_all_names() -> bool:
+    try:
+        operator.attrgetter(*_NAMES)(torch)
+    except AttributeError:
+        return False
+    return True
+
+
+AVAILABLE = _has_all_names()
+
+
+# Questions about what is running. These are torch's own C functions where possible, since decoding asks often.
+
+#: How many `TorchDispatchMode`s are active.
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack if AVAILABLE else lambda: 1
+#: Whether this runs under a transform of `torch.func`.
+is_in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active if AVAILABLE else lambda: True
+#: Whether a tensor is a batch of gradients, from `torch.autograd.grad(is_grads_batched=True)`.
+is_batched_gradient: Callable[[Tensor], bool] = (
+    torch._C._functorch.is_legacy_batchedtensor if AVAILABLE else lambda _: True
+)
+#: Whether the backward pass that is running retains its graph.
+retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph if AVAILABLE else lambda: True
+
+
+def is_plain_eager() -> bool:
+    """Whether this runs outside `torch.func`, forward AD and `torch.jit.trace`."""
+    return AVAILABLE and not (is_in_func_transform() or forward_ad._current_level >= 0 or torch._C._get_tracing_state())
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward AD."""
+    return is_in_func_transform() or forward_ad._current_level >= 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether the tensors saved for backward are being intercepted, as by activation checkpointing."""
+    return not AVAILABLE or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+# Autograd and the compiler
+
+#: A context in which torch does not track views and in-place edits. Unlike inference mode, it makes ordinary tensors.
+without_view_tracking: Callable[[], AbstractContextManager[Any]] = (
+    torch._C._AutoDispatchBelowADInplaceOrView if AVAILABLE else nullcontext
+)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the backward pass that is running, or else at once."""
+    if AVAILABLE:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    else:
+        callback()
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Promise the compiler that `tensor` stays where it is, so that a CUDA graph may write to it in place."""
+    if AVAILABLE:
+        torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def compiler_settings(**settings: Any) -> AbstractContextManager[Any]:
+    """Return a context that changes these settings of `torch.compile`'s front end."""
+    return torch._dynamo.config.patch(**settings) if AVAILABLE else nullcontext()
+
+
+# Tensors without memory. Only for use if `AVAILABLE`.
+
+
+def tensor_without_memory(cls: type[Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """Return an instance of the tensor subclass `cls`, which has to handle every operation itself."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def without_subclass_overrides() -> AbstractContextManager[Any]:
+    """Return a context in which no tensor subclass's `__torch_function__` runs."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+# Kernels
+
+#: Whether `onednn_linear` can be used. Not every build of torch has oneDNN.
+HAS_ONEDNN = AVAILABLE and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` with oneDNN. Torch's own uses MKL for fp32, which takes a slow path on AMD's CPUs."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def library_path() -> str:
+    """Return the file of torch's C extension, through which the libraries that it links can be looked up."""
+    return torch._C.__file__
+
+
+# Always needed: these, and `pytree`, which maps a function over the tensors in nested containers.
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Return how often a tensor has been changed in place. In compiled code, which cannot tell, this is 0."""
+    return 0 if torch.compiler.is_compiling() else tensor._version
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Return a module's own tables of torch hooks, by id: those that run before `forward`, and those after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def has_torch_hooks(module: nn.Module) -> bool:
+    """Return whether torch forward hooks, or an assigned `forward`, run when `module` is called.
+
+    ZeRO-3 and FSDP rely on such hooks, so a shortcut must then call the module and not use its weights directly.
+    """
+    hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
+    return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__
