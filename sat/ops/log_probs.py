@@ -19,6 +19,8 @@ from sat.torch_private import is_batched_gradient, retains_graph
 
 #: The most logits in one chunk. An accelerator needs larger matmuls to stay busy.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 24, 1 << 26
+#: On a CPU a chunk is projected on this many ids at a time, so that every temporary tensor stays in the cache.
+_CPU_SLICE = 2048
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class _ChunkedPass:
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunk_spans(len(hidden), len(weight), hidden.device):
                 x = hidden[rows].to(self.dtype)
-                chunk = _Chunk(self.projection, x, weight, bias, token_rows, self.targets[rows])
+                chunk = _Chunk(self.projection, x, weight, bias, token_rows, self.targets[rows], any(needs_grad))
                 result[rows] = chunk.log_probs()
                 if any(needs_grad):
                     chunk.add_gradients(scale[rows], None if grads[0] is None else grads[0][rows], *grads[1:])
@@ -134,28 +136,32 @@ class _Chunk:
         bias: torch.Tensor | None,
         rows: torch.Tensor | None,
         targets: torch.Tensor,
+        needs_gradients: bool,
     ) -> None:
         self.head, self.x, self.weight, self.bias, self.targets = head, x, weight, bias, targets[:, None]
         self.rows = rows
         self.sum_dtype = torch.promote_types(x.dtype, torch.float32)
         size = -(-len(weight) // head.slices)
+        if x.is_cpu and not torch.compiler.is_compiling():
+            size = min(size, _CPU_SLICE)
         self.slices = [slice(at, min(at + size, len(weight))) for at in range(0, len(weight), size)]
-        #: With a single slice: `exp(logits - peak)`, kept from `log_probs` for `add_gradients`.
-        self.exp_logits: torch.Tensor | None = None
-        #: With a cap: the `tanh` in the logits of the slice that was projected last, which gives the cap's slope.
-        self.tanh: torch.Tensor | None = None
+        #: Whether `log_probs` keeps its results for `add_gradients`, which otherwise projects again.
+        self.keeps = needs_gradients and head.slices == 1
+        #: For each slice in turn: `exp(logits - peak)`, and the second result of `_logits`.
+        self.kept: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
     def log_probs(self) -> torch.Tensor:
         """Return each target's logit minus the log-sum-exp over all slices and ranks."""
         peaks, totals, chosen = [], [], []
         for ids in self.slices:
-            logits = self._logits(ids)
+            logits, tanh = self._logits(ids)
             columns, is_here = self._target_columns(ids)
             chosen.append(logits.gather(1, columns).masked_fill(~is_here, 0))
             peaks.append(logits.amax(1, keepdim=True).clamp(min=torch.finfo(self.sum_dtype).min))
             totals.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
-            self.exp_logits = logits if len(self.slices) == 1 else None
-            del logits
+            if self.keeps:
+                self.kept.append((logits, tanh))
+            del logits, tanh
         self.peaks, group = torch.stack(peaks), self.head.group
         self.peak = group.all_reduce(self.peaks.amax(0), dist.ReduceOp.MAX)
         total = (torch.stack(totals) * (self.peaks - self.peak).exp()).sum(0)
@@ -175,14 +181,17 @@ class _Chunk:
         size = scale.abs().max().clamp(min=torch.finfo(self.sum_dtype).tiny)
         relative, size = (scale / size)[:, None], size * self.head.scale
         for ids, peak in zip(self.slices, self.peaks, strict=True):
-            grad_logits = self._logits(ids).sub_(peak).exp_() if self.exp_logits is None else self.exp_logits
+            if self.keeps:
+                grad_logits, tanh = self.kept.pop(0)
+            else:
+                grad_logits, tanh = self._logits(ids)
+                grad_logits.sub_(peak).exp_()
             columns, is_here = self._target_columns(ids)
             grad_logits.mul_(-relative * (peak - self.peak).exp() / self.total)  # minus the softmax
             grad_logits.scatter_add_(1, columns, relative * is_here)  # plus one at the target
-            if self.tanh is not None:
-                grad_logits.mul_(self.tanh.square_().neg_().add_(1))
-                self.tanh = None
-            grad_logits, self.exp_logits = grad_logits.to(self.x.dtype), None
+            if tanh is not None:
+                grad_logits.mul_(tanh.square_().neg_().add_(1))
+            grad_logits, tanh = grad_logits.to(self.x.dtype), None
             if grad_bias is not None:
                 grad_bias[ids] += grad_logits.sum(0, dtype=self.sum_dtype) * size
             if self.rows is not None:  # their columns' gradient goes through them, and not through the weight
@@ -194,26 +203,28 @@ class _Chunk:
                 if grad_rows is not None:
                     grad_rows += grad_own.T.to(self.sum_dtype) @ self.x.to(self.sum_dtype) * size
             if grad_hidden is not None:
-                grad_hidden += input_gradient(grad_logits, self.weight[ids]).to(self.sum_dtype) * size
+                grad_hidden.addcmul_(input_gradient(grad_logits, self.weight[ids]), size)
             if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
                 weight_gradient(grad_logits, self.x * size, grad_weight[ids])
             elif grad_weight is not None:
                 grad_weight[ids].addcmul_(weight_gradient(grad_logits, self.x), size)
             del grad_logits
 
-    def _logits(self, ids: slice) -> torch.Tensor:
+    def _logits(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the logits of a slice of the vocabulary and, under a cap, the `tanh` that gives the cap's slope."""
         logits = linear(self.x, self.weight[ids], None if self.bias is None else self.bias[ids]).to(self.sum_dtype)
         if self.rows is not None:
             columns, is_here = self._row_columns(ids)
             own = torch.nn.functional.linear(self.x, self.rows, None if self.bias is None else self.bias[ids][columns])
             logits.index_add_(1, columns, (own - logits[:, columns]) * is_here)
+        tanh = None
         if self.head.cap is not None:
-            self.tanh = logits.mul_(self.head.scale / self.head.cap).tanh_()
-            logits = self.tanh * self.head.cap
+            tanh = logits.mul_(self.head.scale / self.head.cap).tanh_()
+            logits = tanh * self.head.cap
         elif self.head.scale != 1:
             logits.mul_(self.head.scale)
         logits[:, max(0, self.head.stop - self.head.start - ids.start) :] = -torch.inf  # padding
-        return logits
+        return logits, tanh
 
     def _row_columns(self, ids: slice) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the column of each of `rows` in this slice of the vocabulary, and whether it lies in the slice."""
