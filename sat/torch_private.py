@@ -28,6 +28,9 @@ _NAMES = (
     "_C._functorch.is_legacy_batchedtensor",
     "_C._get_tracing_state",
     "_C._len_torch_dispatch_stack",
+    "_convert_weight_to_int4pack",
+    "_weight_int4pack_mm",
+    "_weight_int8pack_mm",
     "autograd.Variable._execution_engine.queue_callback",
     "autograd.forward_ad._current_level",
 )
@@ -122,6 +125,25 @@ HAS_ONEDNN = AVAILABLE and torch.backends.mkldnn.is_available() and hasattr(torc
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear` with oneDNN. Torch's own uses MKL for fp32, which takes a slow path on AMD's CPUs."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+#: Whether `int8_matmul` and `int4_matmul` can be used. Before torch 2.9, the first has no CUDA kernel.
+HAS_QUANTIZED_MATMULS = AVAILABLE and torch.__version__ >= "2.9"
+
+
+def int8_matmul(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    """Return `x` [rows, inputs] times the transposed weight `codes * scales[:, None]`."""
+    return torch._weight_int8pack_mm(x, codes, scales)
+
+
+def int4_matmul(x: Tensor, codes: Tensor, group_size: int, scales_and_zeros: Tensor) -> Tensor:
+    """On CUDA, return `x` [rows, inputs] in bf16 times the transposed weight `(code - 8) * scale + zero`.
+
+    `codes` [outputs, inputs / 2] has two in each byte, the first in its high half. `scales_and_zeros` is
+    [inputs / group_size, outputs, 2].
+    """
+    tiles = next(tiles for tiles in (8, 4, 2) if x.size(1) % (16 * tiles) == 0)
+    return torch._weight_int4pack_mm(x, torch._convert_weight_to_int4pack(codes, tiles), group_size, scales_and_zeros)
 
 
 def library_path() -> str:

@@ -94,6 +94,18 @@ def test_lora_on_quantised_weights_agrees_with_the_cpu(bits):
         assert (model(ids(1).cuda())[0].cpu() - expected).abs().max() < 0.1 * expected.abs().max()
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_torchs_quantised_kernels_agree_with_floats(bits, rows):
+    model = tiny(hidden_size=512, num_layers=1)
+    model.add_mixin("quantize", QuantizeMixin(bits))
+    layer = model.to("cuda", torch.bfloat16).transformer.layers[0].mlp.dense_h_to_4h
+    x = torch.randn(rows, 512).to("cuda", torch.bfloat16)
+    expected = x.float() @ layer.weight.dense().float().T + layer.bias
+    with torch.no_grad():
+        assert (layer(x) - expected).abs().max() < 0.03 * expected.abs().max()
+
+
 def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
     config = BASE | {"model": DROPOUT, "device": "cuda"}
     train(config | {"save": tmp_path / "whole"})

@@ -185,7 +185,7 @@ def epsilon_of(model: nn.Module, weight: Tensor) -> float:
     dtypes = [torch.float32, weight.dtype]
     device = weight.device.type
     if rounds_inputs(model):
-        dtypes.append(torch.bfloat16)
+        dtypes.append(torch.float16)  # 16-bit integers with one scale are about as exact
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtypes.append(torch.get_autocast_dtype(device))
     if device != "cpu" and is_tf32_enabled():

@@ -81,9 +81,9 @@ def _suits_grouped_mm(x: Tensor, weights: Tensor) -> bool:
 
 
 def _output(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    if x.is_cpu and native.is_usable():
+    if x.is_cpu and weights.is_contiguous() and native.is_usable():
         groups = torch.searchsorted(ends[:-1], torch.arange(x.size(0), device="cpu"), right=True)
-        if (result := native.indexed_linear(x, weights, len(weights), groups)) is not None:
+        if (result := native.indexed_linear(x, weights.flatten(0, 1), len(weights), groups)) is not None:
             return result
     if not _is_small(weights):
         return _multiply_groups(x, weights, ends, matmul.linear)

@@ -25,8 +25,6 @@ _SLICE = 1 << 22
 _SWAPPED_ROWS = range(9, 49)
 #: With fewer rows, torch's own autograd and its cache of autocast weights are faster.
 _MANY_ROWS = 128
-#: With more rows, dequantizing a weight is faster than the int8 kernel.
-_MAX_INT8_ROWS = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -209,37 +207,3 @@ class _Linear(torch.autograd.Function):
             if needs_grad[2]:
                 grads[2] = grad_output.sum(0)
         return tuple(grads)
-
-
-# 8-bit weights
-
-
-def has_int8_kernel(codes: Tensor) -> bool:
-    """Whether `int8_linear` is available for the quantized weight `codes` [outputs, inputs]."""
-    is_large = codes.numel() >= _MIN_WEIGHTS and codes.size(1) % 32 == 0
-    exists = codes.device.type in ("cpu", "cuda") and hasattr(torch, "_weight_int8pack_mm")
-    return codes.dtype is torch.int8 and is_large and exists and cpu.RULES.enabled
-
-
-def suits_int8_kernel(x: Tensor, codes: Tensor) -> bool:
-    """Whether `int8_linear` is faster for `x` than dequantizing the weight: for a few rows, without gradients."""
-    return (
-        not torch.is_grad_enabled()
-        and x.dtype in (torch.float32, torch.bfloat16)
-        and 0 < x.numel() <= _MAX_INT8_ROWS * codes.size(1)
-        and has_int8_kernel(codes)
-        and (torch.compiler.is_compiling() or codes.data_ptr() % 32 == 0)
-    )
-
-
-def int8_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear` with the weight `codes * scales[:, None]`. The input and the sums are rounded to bf16."""
-    # Always a copy: the kernel crashes on an address that is not aligned, as a slice's may be.
-    rows = x.reshape(-1, x.size(-1)).to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
-    if scales.dtype is torch.bfloat16:
-        y = torch._weight_int8pack_mm(rows, codes, scales)
-        y = y if bias is None else y + bias
-    else:  # the kernel would round the scales too
-        y = torch._weight_int8pack_mm(rows, codes, rows.new_ones(codes.size(0)))
-        y = y * scales if bias is None else torch.addcmul(bias, y, scales)
-    return y.to(x.dtype).view(*x.shape[:-1], -1)

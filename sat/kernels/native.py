@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sat.kernels import cpu
+from sat.torch_private import dispatch_mode_count, is_plain_eager, library_path
 
 #: For more rows, torch's matmul is faster.
 MAX_ROWS = 16
@@ -26,10 +27,10 @@ def _load() -> Any:
     try:
         extension = importlib.import_module("sat.kernels._native")
         # Looked up through torch, so that this is the OpenMP library whose threads torch's own operators keep awake.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(library_path()).GOMP_parallel
     except (ImportError, AttributeError):
         return None
-    dtypes = (torch.float32, torch.bfloat16, torch.int64)
+    dtypes = (torch.float32, torch.bfloat16, torch.int8, torch.uint8, torch.int64)
     extension.start(Tensor, torch.nn.Parameter, dtypes, ctypes.cast(parallel, ctypes.c_void_p).value)
     return extension
 
@@ -41,22 +42,38 @@ def is_usable() -> bool:
     """Whether the kernels may run now: not if torch has to record, cast or intercept operators, as it sees none."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or EXTENSION is None or not cpu.RULES.enabled:
         return False
-    return cpu.is_plain_eager() and not (torch.is_autocast_enabled("cpu") or torch._C._len_torch_dispatch_stack())
+    return is_plain_eager() and not (torch.is_autocast_enabled("cpu") or dispatch_mode_count())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """Return `F.linear(x, weight, bias)` for a contiguous weight in fp32 or bf16, with sums in fp32."""
-    return EXTENSION.linear(x.contiguous(), weight, bias, torch.get_num_threads()) if is_usable() else None
+    if not is_usable():
+        return None
+    return EXTENSION.linear(x.contiguous(), weight, None, None, bias, torch.get_num_threads())
 
 
-def indexed_linear(x: Tensor, weight: Tensor, count: int, matrices: Tensor) -> Tensor | None:
+def quantized_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None
+) -> Tensor | None:
+    """Return `F.linear` with a weight in 8 bits or, given `offsets`, in 4, as `QuantizedWeight` stores it.
+
+    Each row of `x` is rounded to 16-bit integers with one scale, so that the products are exact integers.
+    """
+    if not is_usable():
+        return None
+    return EXTENSION.linear(x.contiguous(), codes, scales, offsets, bias, torch.get_num_threads())
+
+
+def indexed_linear(
+    x: Tensor, weight: Tensor, count: int, matrices: Tensor, scales: Tensor | None = None, offsets: Tensor | None = None
+) -> Tensor | None:
     """Multiply row i of `x` [rows, inputs] by matrix `matrices[i]` of `weight` [count * outputs, inputs].
 
-    Neighbouring rows that have the same matrix read it only once.
+    Neighbouring rows that have the same matrix read it only once. With `scales`, the weight is quantized codes.
     """
     if not is_usable() or x.size(0) > MAX_GROUP_ROWS * count:
         return None
-    return EXTENSION.indexed_linear(x, weight, count, matrices, torch.get_num_threads())
+    return EXTENSION.indexed_linear(x, weight, scales, offsets, count, matrices, torch.get_num_threads())
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float = 0.0, rounds_twice: bool = False) -> Tensor | None:

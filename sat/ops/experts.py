@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sat.kernels import cpu, linear, native
 from sat.kernels.grouped import group_spans, grouped_linear, weighted_sum
+from sat.kernels.quantized import MIN_WEIGHTS
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.layers import Device, InitMethod, ParallelLinear, initializer
 from sat.ops import quantized
@@ -62,9 +63,9 @@ class Routes:
     def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
         """Multiply each row of `x` [rows, inputs] by its expert's matrix in `weight` [experts * outputs, inputs]."""
         count = self.ends.size(0)
+        if (result := _by_kernel(x, weight, count, self.experts)) is not None:
+            return result
         if isinstance(weight, Tensor):
-            if (result := native.indexed_linear(x, weight, count, self.experts)) is not None:
-                return result
             # Autograd would save a view of the weight, and so keep what ZeRO-3 has gathered until the backward pass.
             if hasattr(weight, "ds_shape") and torch.is_grad_enabled():
                 return checkpoint(self._multiply_grouped, x, weight, use_reentrant=False, preserve_rng_state=False)
@@ -155,15 +156,22 @@ class SingleToken:
         return (outputs * self.weights.T).sum(0, keepdim=True)
 
     def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
-        if isinstance(weight, Tensor):
-            result = native.indexed_linear(x, weight, self.count, self.experts)
-            if result is not None:
-                return result
+        if (result := _by_kernel(x, weight, self.count, self.experts)) is not None:
+            return result
         rows = zip(self.experts.tolist(), x.split(1), strict=True)
         return torch.cat([SingleExpert(expert, self.count).multiply(row, weight) for expert, row in rows])
 
     def select(self, values: Tensor) -> Tensor:
         return values.view(self.count, -1).index_select(0, self.experts)
+
+
+def _by_kernel(x: Tensor, weight: Tensor | QuantizedWeight, count: int, experts: Tensor) -> Tensor | None:
+    """Multiply each row by its expert's matrix in one call of sat's C kernel, or return None if that does not suit."""
+    if isinstance(weight, Tensor):
+        return native.indexed_linear(x, weight, count, experts)
+    if weight.codes.numel() < MIN_WEIGHTS:
+        return None
+    return native.indexed_linear(x, weight.codes, count, experts, weight.scales, weight.offsets)
 
 
 #: Says which expert each row of an `ExpertsLinear`'s input goes to.

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sat.kernels.matmul import has_int8_kernel, input_gradient, int8_linear, linear, suits_int8_kernel
+from sat.kernels.matmul import input_gradient, linear
+from sat.kernels.quantized import MIN_WEIGHTS, quantized_linear
 from sat.mpu.groups import Group
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.sharding import ShardSpec
@@ -143,8 +144,8 @@ def quantized_buffers(model: torch.nn.Module) -> list[Tensor]:
 
 
 def rounds_inputs(model: torch.nn.Module) -> bool:
-    """Whether `model` uses the int8 kernel, which rounds the inputs of a pass over a few tokens to bf16."""
-    return any(isinstance(m, QuantizedWeight) and has_int8_kernel(m.codes) for m in model.modules())
+    """Whether `model` may use a quantized kernel, which rounds the inputs of a short pass to 16 bits."""
+    return any(isinstance(m, QuantizedWeight) and m.codes.numel() >= MIN_WEIGHTS for m in model.modules())
 
 
 def quantized_size(model: torch.nn.Module) -> int:
@@ -165,13 +166,8 @@ def _packed_spec(spec: ShardSpec, width: int) -> ShardSpec:
 
 def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` with a quantized weight, without saving the dequantized matrix for the backward pass."""
-    codes = weight.codes
-    if suits_int8_kernel(x, codes):
-        means = weight.means
-        if means is not None and weight.spreads is not None:
-            shift = (x * means).sum(-1, True)
-            return int8_linear(x * weight.spreads, codes, weight.scales, bias) + shift
-        return int8_linear(x, codes, weight.scales, bias)
+    if not torch.is_grad_enabled() and (y := _by_kernel(x, weight, bias)) is not None:
+        return y
     if not (x.requires_grad and torch.is_grad_enabled()):
         y = _dequantized_matmul(x, weight)
     elif torch.compiler.is_compiling():
@@ -184,6 +180,14 @@ def product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> T
 def lookup(ids: Tensor, weight: QuantizedWeight, padding_idx: int | None = None) -> Tensor:
     """Compute `F.embedding` with a quantized table. `padding_idx` is ignored, since the table gets no gradient."""
     return weight.dense(torch.where(ids < 0, len(weight), ids))  # a negative id must fail, not count from the end
+
+
+def _by_kernel(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor | None:
+    stored: Any = weight._buffers  # attribute lookups on a module are slow, and this runs for every product
+    if stored["means"] is None:
+        return quantized_linear(x, stored["codes"], stored["scales"], stored["offsets"], bias)
+    y = quantized_linear(x * stored["spreads"], stored["codes"], stored["scales"], stored["offsets"], bias)
+    return None if y is None else y.add_((x * stored["means"]).sum(-1, True))
 
 
 def _dequantized_matmul(x: Tensor, weight: QuantizedWeight) -> Tensor:

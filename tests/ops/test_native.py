@@ -40,10 +40,10 @@ def instruction_set(request):
     native.EXTENSION.choose(native.EXTENSION.instruction_sets()[0])
 
 
-def rounds_to(actual, exact, dtype):
+def rounds_to(actual, exact, dtype, noise=1e-5):
     """`actual` is `exact`, summed in fp32 and rounded to `dtype` once."""
     assert actual.dtype is dtype and actual.shape == exact.shape
-    slack = 1e-5 * max(1, exact.abs().max()) + exact.abs() * torch.finfo(dtype).eps / 2
+    slack = noise * max(1, exact.abs().max()) + exact.abs() * torch.finfo(dtype).eps / 2
     assert ((actual - exact).abs() <= slack).all()
 
 
@@ -74,6 +74,84 @@ def test_each_row_by_its_own_matrix(instruction_set, dtype):
         x, weight = torch.randn(len(matrices), inputs).to(dtype), torch.randn(count, outputs, inputs).to(dtype)
         exact = torch.einsum("ri,roi->ro", x.double(), weight.double()[matrices])
         rounds_to(native.indexed_linear(x, weight.flatten(0, 1), count, matrices), exact, dtype)
+
+
+def quantized_matrix(bits, outputs, inputs, block, dtype):
+    """Random codes, scales and offsets at odd addresses, and the matrix that they stand for."""
+    if bits == 8:
+        codes = torch.randint(-128, 128, (outputs * inputs + 1,), dtype=torch.int8)[1:].view(outputs, inputs)
+        scales = (torch.rand(outputs) / 64).to(dtype)
+        return (codes, scales, None), codes.double() * scales.double()[:, None]
+    codes = torch.randint(256, (outputs * inputs // 2 + 1,), dtype=torch.uint8)[1:].view(outputs, -1)
+    scales, offsets = (torch.rand(outputs, inputs // block).mul(size).to(dtype) for size in (0.25, -2))
+    values = torch.stack([codes % 16, codes // 16], -1).view(outputs, -1, block).double()
+    return (codes, scales, offsets), (values * scales[..., None] + offsets[..., None]).flatten(1)
+
+
+def in_16_bits(*shape, dtype):
+    """Rows that rounding to 16 bits with one scale leaves as they are, if they are in fp32."""
+    x = torch.randint(-32767, 32768, shape)
+    x[..., -1] = 32767
+    return (x / 32768).to(dtype)
+
+
+@every_type
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_weights_at_odd_sizes(instruction_set, dtype, bits):
+    draw, noise = random.Random(2), 1e-5 if dtype is torch.float32 else 1e-4
+    sizes = [(draw.randint(16, 70), draw.randint(1, 21), 8 * draw.randint(1, 19)) for _ in range(50)]
+    for outputs, blocks, block in [*sizes, (1003, 9, 64), (3, 601, 32)]:
+        inputs = blocks * block - (draw.randint(0, 7) if bits == 8 else 0)
+        stored, weight = quantized_matrix(bits, outputs, inputs, block, dtype)
+        x = in_16_bits(*draw.choice([(), (1,), (draw.randint(2, 19),), (2, 1, 3)]), inputs, dtype=dtype)
+        bias = draw.choice([None, torch.randn(outputs).to(dtype)])
+        exact = F.linear(x.double(), weight, None if bias is None else bias.double())
+        rounds_to(native.quantized_linear(x, *stored, bias), exact, dtype, noise)
+
+        count = next(count for count in (5, 3, 2, 1) if outputs % count == 0)
+        x, matrices = in_16_bits(7, inputs, dtype=dtype), torch.randint(count, (7,))
+        exact = torch.einsum("ri,roi->ro", x.double(), weight.unflatten(0, (count, -1))[matrices])
+        rounds_to(native.indexed_linear(x, stored[0], count, matrices, *stored[1:]), exact, dtype, noise)
+
+
+def test_the_largest_int8_products_do_not_overflow_their_sums(instruction_set):
+    codes = torch.full((9, 70_001), -128, dtype=torch.int8)
+    result = native.quantized_linear(-torch.ones(2, 70_001), codes, torch.ones(9), None, None)
+    torch.testing.assert_close(result, torch.full((2, 9), 128 * 70_001.0))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_each_row_is_rounded_by_its_own_scale_whatever_its_size(instruction_set, bits):
+    stored, weight = quantized_matrix(bits, 301, 576, 64, torch.float32)
+    x = torch.randn(7, 576) * torch.tensor([1, 1e-25, 1e25, 0, 1e-42, 1, 1])[:, None]
+    x[5, 3], x[6, 575] = torch.nan, -torch.inf
+    result, exact = native.quantized_linear(x, *stored, None), x.double() @ weight.T
+    assert ((result - exact).norm(dim=1) / exact.norm(dim=1))[:3].max() < 1e-4
+    assert result[3:5].abs().max() < 1e-30 and result[5:].isnan().all()
+    torch.set_num_threads(1)
+    assert torch.equal(torch.stack([native.quantized_linear(row, *stored, None) for row in x[:5]]), result[:5])
+
+
+@needs_kernel
+def test_quantized_tensors_that_do_not_fit_are_left_to_torch():
+    x, bias = torch.randn(2, 32), torch.randn(16)
+    (bytes_, row_scales, _), (codes, scales, offsets) = (quantized_matrix(b, 16, 32, 8, x.dtype)[0] for b in (8, 4))
+    for stored in (
+        (bytes_, row_scales[:15], None),
+        (bytes_, row_scales.bfloat16(), None),
+        (bytes_, row_scales, row_scales),
+        (bytes_, None, None),
+        (bytes_.view(torch.uint8), scales, offsets),
+        (codes, scales, None),
+        (codes, scales, offsets[:15]),
+        (codes, scales[:15], offsets),
+        (codes, scales.repeat(1, 2), offsets.repeat(1, 2)),
+        (codes, scales[:, :3].clone(), offsets[:, :3].clone()),
+        (bytes_.float(), row_scales, None),
+    ):
+        assert native.quantized_linear(x, *stored, bias) is None
+    assert native.quantized_linear(x, codes[:3], scales[:3], offsets[:3], None) is None
+    assert native.quantized_linear(x, codes, scales, offsets, bias) is not None
 
 
 @every_type

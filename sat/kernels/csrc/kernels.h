@@ -7,9 +7,17 @@
 #include <stdint.h>
 #include <string.h>
 
-typedef enum { FLOAT32, BFLOAT16, INT64 } Type;
+/* INT4 is torch's uint8, in which a byte holds two weights, the first in its low half. */
+typedef enum { FLOAT32, BFLOAT16, INT8, INT4, INT64, TYPES } Type;
 
-static inline size_t size_of(Type type) { return type == BFLOAT16 ? 2 : type == FLOAT32 ? 4 : 8; }
+static inline bool is_float(Type type) { return type == FLOAT32 || type == BFLOAT16; }
+static inline bool is_quantized(Type type) { return type == INT8 || type == INT4; }
+static inline size_t size_of(Type type) { return type == INT64 ? 8 : type == FLOAT32 ? 4 : type == BFLOAT16 ? 2 : 1; }
+static inline size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+/* The floats in the widest register of any instruction set. */
+#define MAX_LANES 16
 
 static inline float from_bfloat16(uint16_t half) {
     uint32_t bits = (uint32_t)half << 16;
@@ -37,28 +45,52 @@ static inline void store(void *array, Type type, size_t index, float value) {
     }
 }
 
+/* How many rows of the weight are read side by side for one row of input. For more rows, half as many are. */
+#ifndef STREAMS
+#define STREAMS 8
+#endif
+
+/* How many registers of the packed input go with one register of the weight. */
+static inline size_t planes_of(Type weight_type) { return weight_type == FLOAT32 ? 1 : weight_type == INT4 ? 4 : 2; }
+
 /* Consecutive rows of the input that are multiplied by the same matrix. A plain linear layer has one such group. */
 typedef struct {
     size_t first_row, rows, matrix;
 } Group;
 
-/* result[row, output] = the sum over inputs of x[row, input] * weight[matrix, output, input], plus bias[output]. */
+/* result[row, output] = the sum over inputs of x[row, input] * weight[matrix, output, input], plus bias[output].
+ *
+ * An INT8 weight is its code times the scale of its row. An INT4 weight is its code times the scale of its block, plus
+ * that block's offset. A row has `blocks` of them, each of a multiple of 8 inputs, and there are at least MAX_LANES.
+ */
 typedef struct {
-    Type type;
-    size_t rows, inputs, outputs;
-    const void *x, *weight, *bias;
+    /* `type` is that of all the floats. `weight_type` is the same, or a quantized one. */
+    Type type, weight_type;
+    size_t rows, inputs, outputs, matrices, blocks;
+    const void *x, *weight, *scales, *offsets, *bias;
     void *result;
     const Group *groups;
     size_t group_count;
-    /* Set by run_matmul: `x` in fp32, in the order that the tiles read it, and how many floats a row of that has. */
-    float *packed;
-    size_t packed_inputs;
+
+    /* The rest is set by run_matmul. A row of the weight has `row_bytes`, which are read in `steps` of a register. */
+    size_t row_bytes, steps;
+    /* `x` in the form and order that the tiles read it, with `packed_bytes` for each row. */
+    char *packed;
+    size_t packed_bytes;
+    /* For a quantized weight `packed` holds integers, and this has the value of a 1 in each row. */
+    float *units;
+    /* For INT4: each row's sum over each block, padded with zeros; and the block that each lane of each step is in. */
+    float *block_sums;
+    size_t padded_blocks;
+    int32_t *lane_blocks;
 } Matmul;
 
 /* The loops of tiles.h, compiled for one instruction set. */
 typedef struct {
     const char *name;
     size_t vector_bytes;
+    /* Fill in one row of `packed`, and of `units` and `block_sums`. `spare` has room for that row as floats. */
+    void (*pack)(const Matmul *job, size_t row, float *spare);
     /* Compute the outputs from `first` up to `end`, for all the rows of one group. */
     void (*multiply)(const Matmul *job, const Group *group, size_t first, size_t end);
 } InstructionSet;
@@ -67,7 +99,7 @@ typedef struct {
 typedef void (*Parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
 
 /* Put the instruction sets that this CPU has into `found`, the best first, and return their number. */
-#define MAX_INSTRUCTION_SETS 3
+#define MAX_INSTRUCTION_SETS 4
 size_t find_instruction_sets(const InstructionSet **found);
 
 /* Return false if there is no memory for the copy of `x`. */

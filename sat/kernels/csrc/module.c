@@ -13,7 +13,7 @@
 #define MAX_DIMENSIONS 8
 
 /* What `start` and `choose` were given. */
-static PyObject *tensor_class, *parameter_class, *dtypes[3];
+static PyObject *tensor_class, *parameter_class, *dtypes[TYPES];
 static Parallel parallel;
 static const InstructionSet *chosen_set;
 
@@ -36,7 +36,7 @@ static bool is(PyObject *value, PyObject *expected) {
 static bool read_type(PyObject *tensor, Array *array) {
     PyObject *dtype = PyObject_GetAttr(tensor, name_dtype);
     Py_XDECREF(dtype);
-    for (array->type = FLOAT32; array->type <= INT64; array->type++) {
+    for (array->type = FLOAT32; array->type < TYPES; array->type++) {
         if (dtype == dtypes[array->type]) return true;
     }
     return false;
@@ -102,21 +102,51 @@ static PyObject *new_result(PyObject *tensor, const Array *x, size_t columns, Ar
     return NULL;
 }
 
-static bool read_factors(PyObject *x_tensor, PyObject *weight_tensor, Array *x, Array *weight) {
-    return read_array(x_tensor, x) && read_array(weight_tensor, weight) && x->type != INT64 &&
-           weight->type == x->type && weight->columns == x->columns;
+/* Describe a tensor that must hold `count` values of `type`, in rows of `columns`. Return its data, or NULL. */
+static const void *read_values(PyObject *tensor, Type type, size_t count, size_t columns) {
+    Array array;
+    const bool fits = read_array(tensor, &array) && array.type == type && array.columns == columns &&
+                      array.rows * columns == count && array.dimensions <= (count == columns ? 1 : 2);
+    return fits ? array.data : NULL;
 }
 
-/* Fill in the rest of a job whose `outputs`, `bias` and groups are set, run it, and return the result. */
-static PyObject *multiply(Matmul *job, PyObject *x_tensor, const Array *x, const Array *weight, int threads) {
+/* Fill in the scales and offsets of a job whose weight has `rows` rows, or return false if they do not fit. */
+static bool read_scales(Matmul *job, size_t rows, PyObject *scales_tensor, PyObject *offsets_tensor) {
+    if (job->weight_type == job->type) return scales_tensor == Py_None && offsets_tensor == Py_None;
+    if (job->weight_type == INT8) {
+        return offsets_tensor == Py_None && (job->scales = read_values(scales_tensor, job->type, rows, rows));
+    }
+    Array scales;
+    if (job->weight_type != INT4 || !read_array(scales_tensor, &scales) || scales.type != job->type) return false;
+    job->scales = scales.data;
+    job->blocks = scales.columns;
+    const size_t count = rows * job->blocks;
+    return scales.rows == rows && job->inputs % (8 * job->blocks) == 0 && count >= MAX_LANES &&
+           (job->offsets = read_values(offsets_tensor, job->type, count, job->blocks));
+}
+
+/* Fill in a job's input and weight, given its number of `matrices`, or return false if the tensors do not fit. */
+static bool read_factors(Matmul *job, Array *x, PyObject *x_tensor, PyObject *weight_tensor, PyObject *scales,
+                         PyObject *offsets) {
+    Array weight;
+    if (!read_array(x_tensor, x) || !read_array(weight_tensor, &weight) || !is_float(x->type)) return false;
+    job->type = x->type;
+    job->weight_type = weight.type;
+    job->rows = x->rows;
+    job->inputs = x->columns;
+    job->outputs = weight.rows / job->matrices;
+    job->x = x->data;
+    job->weight = weight.data;
+    return weight.dimensions == 2 && weight.rows % job->matrices == 0 &&
+           weight.columns * (weight.type == INT4 ? 2 : 1) == x->columns &&
+           read_scales(job, weight.rows, scales, offsets);
+}
+
+/* Run a job that lacks only its result, and return that. */
+static PyObject *multiply(Matmul *job, PyObject *x_tensor, const Array *x, int threads) {
     Array result;
     PyObject *result_tensor = new_result(x_tensor, x, job->outputs, &result);
     if (!result_tensor) return decline();
-    job->type = x->type;
-    job->rows = x->rows;
-    job->inputs = x->columns;
-    job->x = x->data;
-    job->weight = weight->data;
     job->result = result.data;
     const InstructionSet *set = chosen_set;
     PyThreadState *state = PyEval_SaveThread();
@@ -128,18 +158,16 @@ static PyObject *multiply(Matmul *job, PyObject *x_tensor, const Array *x, const
 }
 
 static PyObject *linear(PyObject *module, PyObject *arguments) {
-    PyObject *x_tensor, *weight_tensor, *bias_tensor;
+    PyObject *x_tensor, *weight, *scales, *offsets, *bias;
     int threads;
-    if (!PyArg_ParseTuple(arguments, "OOOi", &x_tensor, &weight_tensor, &bias_tensor, &threads)) return NULL;
-    Array x, weight, bias = {0};
-    if (!read_factors(x_tensor, weight_tensor, &x, &weight) || weight.dimensions != 2) return decline();
-    if (bias_tensor != Py_None) {
-        const bool is_vector = read_array(bias_tensor, &bias) && bias.dimensions == 1;
-        if (!is_vector || bias.type != x.type || bias.columns != weight.rows) return decline();
-    }
-    const Group all = {0, x.rows, 0};
-    Matmul job = {.outputs = weight.rows, .bias = bias.data, .groups = &all, .group_count = 1};
-    return multiply(&job, x_tensor, &x, &weight, threads);
+    if (!PyArg_ParseTuple(arguments, "OOOOOi", &x_tensor, &weight, &scales, &offsets, &bias, &threads)) return NULL;
+    Array x;
+    Group all = {0};
+    Matmul job = {.matrices = 1, .groups = &all, .group_count = 1};
+    if (!read_factors(&job, &x, x_tensor, weight, scales, offsets)) return decline();
+    if (bias != Py_None && !(job.bias = read_values(bias, x.type, job.outputs, job.outputs))) return decline();
+    all.rows = x.rows;
+    return multiply(&job, x_tensor, &x, threads);
 }
 
 /* Find the runs of equal numbers in `matrices`, and return how many there are, or 0 if a number is out of range. */
@@ -155,21 +183,22 @@ static size_t find_groups(const int64_t *matrices, size_t rows, size_t matrix_co
 }
 
 static PyObject *indexed_linear(PyObject *module, PyObject *arguments) {
-    PyObject *x_tensor, *weight_tensor, *matrices_tensor;
+    PyObject *x_tensor, *weight, *scales, *offsets, *indices;
     Py_ssize_t count;
     int threads;
-    if (!PyArg_ParseTuple(arguments, "OOnOi", &x_tensor, &weight_tensor, &count, &matrices_tensor, &threads)) {
+    if (!PyArg_ParseTuple(arguments, "OOOOnOi", &x_tensor, &weight, &scales, &offsets, &count, &indices, &threads)) {
         return NULL;
     }
-    Array x, weight, matrices;
-    if (!read_factors(x_tensor, weight_tensor, &x, &weight) || !read_array(matrices_tensor, &matrices)) return decline();
-    if (count < 1 || weight.rows % (size_t)count) return decline();
-    if (matrices.type != INT64 || matrices.dimensions != 1 || matrices.columns != x.rows) return decline();
+    Array x;
+    Matmul job = {.matrices = (size_t)count};
+    if (count < 1 || !read_factors(&job, &x, x_tensor, weight, scales, offsets)) return decline();
+    const int64_t *matrices = read_values(indices, INT64, x.rows, x.rows);
+    if (!matrices) return decline();
     Group *groups = PyMem_Malloc(x.rows * sizeof(Group));
     if (!groups) return PyErr_NoMemory();
-    Matmul job = {.outputs = weight.rows / (size_t)count, .groups = groups};
-    job.group_count = find_groups(matrices.data, x.rows, (size_t)count, groups);
-    PyObject *result = job.group_count ? multiply(&job, x_tensor, &x, &weight, threads) : decline();
+    job.groups = groups;
+    job.group_count = find_groups(matrices, x.rows, job.matrices, groups);
+    PyObject *result = job.group_count ? multiply(&job, x_tensor, &x, threads) : decline();
     PyMem_Free(groups);
     return result;
 }
@@ -179,11 +208,12 @@ static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
     float eps, offset;
     int rounds_twice;
     if (!PyArg_ParseTuple(arguments, "OOffp", &x_tensor, &gain_tensor, &eps, &offset, &rounds_twice)) return NULL;
-    Array x, gain, result;
-    if (!read_factors(x_tensor, gain_tensor, &x, &gain) || gain.dimensions != 1) return decline();
-    PyObject *result_tensor = new_result(x_tensor, &x, x.columns, &result);
+    Array x, result;
+    if (!read_array(x_tensor, &x) || !is_float(x.type)) return decline();
+    const void *gain = read_values(gain_tensor, x.type, x.columns, x.columns);
+    PyObject *result_tensor = gain ? new_result(x_tensor, &x, x.columns, &result) : NULL;
     if (!result_tensor) return decline();
-    const RmsNorm job = {x.type, x.rows, x.columns, x.data, gain.data, result.data, eps, offset, rounds_twice};
+    const RmsNorm job = {x.type, x.rows, x.columns, x.data, gain, result.data, eps, offset, rounds_twice};
     run_rms_norm(&job);
     return result_tensor;
 }
@@ -213,16 +243,16 @@ static PyObject *choose(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *start(PyObject *module, PyObject *arguments) {
-    PyObject *tensor, *parameter, *types[3];
+    PyObject *tensor, *parameter, *types;
     unsigned long long address;
-    if (!PyArg_ParseTuple(arguments, "OO(OOO)K", &tensor, &parameter, &types[0], &types[1], &types[2], &address)) {
-        return NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOK", &tensor, &parameter, &types, &address)) return NULL;
+    for (Py_ssize_t i = 0; i < TYPES; i++) {
+        if (!(dtypes[i] = PySequence_GetItem(types, i))) return NULL;
     }
     const InstructionSet *sets[MAX_INSTRUCTION_SETS];
     find_instruction_sets(sets);
     chosen_set = sets[0];
     parallel = (Parallel)(uintptr_t)address;
-    for (size_t i = 0; i < 3; i++) dtypes[i] = Py_NewRef(types[i]);
     tensor_class = Py_NewRef(tensor);
     parameter_class = Py_NewRef(parameter);
     Py_RETURN_NONE;
@@ -230,11 +260,12 @@ static PyObject *start(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"start", start, METH_VARARGS,
-     "start(Tensor, Parameter, (float32, bfloat16, int64), address of GOMP_parallel). Until then no tensor is taken."},
+     "start(Tensor, Parameter, the dtype of each Type, address of GOMP_parallel). Until then no tensor is taken."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The names of this CPU's instruction sets, the best first."},
     {"choose", choose, METH_VARARGS, "choose(name) uses that instruction set in place of the best."},
-    {"linear", linear, METH_VARARGS, "linear(x, weight, bias or None, threads)"},
-    {"indexed_linear", indexed_linear, METH_VARARGS, "indexed_linear(x, weight, count, each row's matrix, threads)"},
+    {"linear", linear, METH_VARARGS, "linear(x, weight, scales, offsets, bias, threads)"},
+    {"indexed_linear", indexed_linear, METH_VARARGS,
+     "indexed_linear(x, weight, scales, offsets, count, each row's matrix, threads)"},
     {"rms_norm", rms_norm, METH_VARARGS, "rms_norm(x, gain, eps, offset, rounds_twice)"},
     {NULL, NULL, 0, NULL},
 };

@@ -7,17 +7,20 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 import sat
 from families import FAMILIES
 from runs import BASE, MODEL, weights
-from sat import AutoModel, BaseModel
+from sat import AutoModel, BaseModel, torch_private
 from sat.errors import CheckpointError, ConfigError, InputError, MixinError, SatWarning
-from sat.model import GPT2Model
+from sat.kernels import native
+from sat.kernels import quantized as kernels
+from sat.model import GPT2Model, Qwen3MoEModel
 from sat.model.mixins import LoraMixin, QuantizeMixin, RecomputeMixin, SerializedEmbeddingMixin, SerializedLinearMixin
 from sat.ops import quantized
 from sat.quantization.kernels import quantize
-from support import Operations, close, differ, gradients, greedy, ids, randomize, same_weights, tiny
+from support import close, differ, gradients, greedy, ids, randomize, same_weights, tiny
 
 
 def rounded(bits, cls=GPT2Model, **settings):
@@ -94,16 +97,44 @@ def test_the_floats_are_freed_and_the_backward_pass_keeps_none():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 5])
-def test_the_int8_kernel_agrees_with_floats(dtype, rows):
-    model = rounded(8, num_layers=1, hidden_size=256, vocab_size=1031).to(dtype)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_kernel_agrees_with_floats(dtype, bits):
+    model = rounded(bits, num_layers=1, hidden_size=256, vocab_size=1031).to(dtype)
     for layer in (model.transformer.layers[0].mlp.dense_h_to_4h, model.get_mixin("gpt2-final").lm_head):
-        x = torch.randn(rows, 1, 256).to(dtype)
-        with torch.no_grad(), Operations() as operations:
-            fast = layer(x)
-        expected = F.linear(x, layer.weight.dense(), layer.bias)
-        assert operations.count("int8pack") == 1 and (fast - expected).abs().max() < 0.02 * expected.abs().max()
-        close(layer(x.requires_grad_()), expected, 1e-5 if dtype is torch.float32 else 0.1)
+        for rows in (1, 5, 300):
+            x = torch.randn(rows, 1, 256).to(dtype)
+            with torch.no_grad():
+                fast = layer(x)
+            expected = F.linear(x, layer.weight.dense(), layer.bias)
+            assert (fast - expected).abs().max() < (1e-4 if dtype is torch.float32 else 0.02) * expected.abs().max()
+            assert native.EXTENSION is None or rows == 300 or not torch.equal(fast, expected)
+            with torch.no_grad(), torch.autocast("cpu"):
+                assert layer(x).dtype is torch.bfloat16 and (layer(x) - fast).abs().max() < 0.02 * fast.abs().max()
+            close(layer(x.requires_grad_()), expected, 1e-5 if dtype is torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_experts_by_the_kernel_agree_with_floats(bits):
+    sizes = {"num_layers": 1, "hidden_size": 128, "num_attention_heads": 4, "vocab_size": 97}
+    model = Qwen3MoEModel(sizes, num_experts=16, num_experts_per_token=3, expert_hidden_size=80).eval()
+    model.add_mixin("small", QuantizeMixin(bits))
+    with torch.no_grad():
+        for inputs in (ids(), ids()[:1, :1]):
+            close(model(inputs)[0], as_floats(model)(inputs)[0], 1e-4)
+
+
+def test_torchs_4_bit_kernel_is_given_the_layout_that_it_documents(monkeypatch):
+    def documented(x, codes, group_size, scales_and_zeros):
+        scales, zeros = scales_and_zeros.permute(2, 1, 0).repeat_interleave(group_size, 2)
+        return F.linear(x, (torch.stack([codes >> 4, codes & 15], -1).flatten(1) - 8.0) * scales + zeros)
+
+    weight, x = rounded(4).transformer.layers[0].mlp.dense_4h_to_h.weight, torch.randn(3, 128)
+    stored = (weight.codes, weight.scales, weight.offsets)
+    inputs = (x.bfloat16(), *stored)
+    with FakeTensorMode() as fake:  # torch's own checks of the shapes and types
+        assert kernels._int4(*(fake.from_tensor(t) for t in inputs)).shape == (3, 32)
+    monkeypatch.setattr(torch_private, "int4_matmul", documented)
+    close(kernels._int4(x, *stored), F.linear(x, weight.dense()), 1e-5)
 
 
 @pytest.mark.parametrize(("bits", "dtype", "cls"), [(8, torch.bfloat16, GPT2Model), (4, torch.float32, BaseModel)])
