@@ -23,6 +23,7 @@ class Run:
     private: int
     resident: int
     output: str
+    errors: str
 
     @property
     def result(self) -> Any:
@@ -54,7 +55,7 @@ def run_program(*command: object, watch_memory: bool = False, env: dict[str, str
         errors.seek(0)
         if status:
             raise subprocess.SubprocessError(errors.read())
-        return Run(seconds, private, resident, out.read())
+        return Run(seconds, private, resident, out.read(), errors.read())
 
 
 def peak_bytes(device: str = "cpu") -> int:

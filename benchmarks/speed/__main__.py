@@ -1,63 +1,91 @@
-"""Speed and memory beside transformers, PEFT, TRL, llama.cpp and cp, and beside the machine's limits."""
+"""Measure sat against its speed targets: beside llama.cpp, transformers, an earlier checkout and the machine's limits.
+
+A user's hook runs in every layer of sat's model. The command prints one table, and can draw one plot.
+"""
 
 import argparse
+import dataclasses
 import json
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import run_python
-from benchmarks.speed import report
+from benchmarks.speed import ppo, report, resharding
 from benchmarks.speed.job import Job
+from benchmarks.speed.llama_cpp import LlamaCpp
+from benchmarks.speed.report import Result
 from benchmarks.speed.rows import Rows
 
-GROUPS = [name for name in vars(Rows) if not name.startswith("_")]
+MODELS = ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+TARGETS = ["int8", "int4", "fp32", "bf16", "batch16", "eager", "compiled", "start", "train_fp32", "train_bf16"]
+#: These have no target, and run only when asked for. The last two bring their own models.
+EXTRAS = ["lora", "ppo", "reshard"]
 EXAMPLES = Path(__file__).parents[2] / "examples/data"
-HAS_TRL = "import importlib.util as u; print(int(bool(u.find_spec('trl') and u.find_spec('trl.experimental.ppo'))))"
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="*", choices=TARGETS + EXTRAS, default=TARGETS, help=f"the rows; by default not {EXTRAS}")
+    add("--models", nargs="+", default=MODELS, metavar="NAME")
+    add("--device", default="cpu", help="cpu, cuda or another kind of device")
+    add("--llama-cpp", type=Path, metavar="FOLDER", help="where llama-bench is; also needs the gguf package")
+    add("--baseline", type=lambda folder: str(Path(folder).resolve()), metavar="FOLDER", help="another checkout of sat")
+    add("--text", default=str(EXAMPLES / "prose.txt"), help="for the perplexity, which reads up to 2,048 tokens")
+    add("--compile-peer", choices=("never", "decoding", "always"), default="decoding", help="also compile transformers")
+    add("--repeats", type=int, default=5, help="timed runs of each side; batch 16 takes at most 3, and training 2")
+    add("--new-tokens", type=int, default=64, help="after a prompt of 32")
+    add("--length", type=int, default=512, help="of the 4 rows in a training step")
+    add("--save", type=Path, metavar="FILE.json", help="keeps the results, and adds those of earlier runs to the table")
+    add("--plot", metavar="FILE.png")
+    add = parser.add_argument_group("ppo and reshard").add_argument
+    add("--trl-python", default=sys.executable, metavar="PYTHON", help="one that has trl==1.12.0")
+    add("--sentences", default=str(EXAMPLES / "reviews.tsv"), help="PPO's prompts: a TSV's first column")
+    add("--episodes", type=int, default=768, help="the separate models run half as many")
+    add("--gigabytes", type=float, default=5, help="to reshard; needs three times that in TMPDIR")
+    args = parser.parse_args()
+    if args.repeats < 1 or args.new_tokens < 2:
+        parser.error("--repeats must be at least 1, and --new-tokens at least 2.")
+    return args
+
+
+def measure(row, model, args, llama, scratch):
+    if row not in ("ppo", "reshard"):
+        return getattr(Rows(args, model, llama, scratch), row)()
+    if model != args.models[0]:
+        return []
+    return ppo.compare(args) if row == "ppo" else resharding.compare(scratch, args.gigabytes)
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=GROUPS, default=GROUPS, help="the groups of rows to run")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or another kind of device")
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each side")
-    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peers")
-    parser.add_argument("--llama-cpp", metavar="FOLDER", help="where llama-bench is; also needs the gguf package")
-    parser.add_argument("--trl-python", default=sys.executable, metavar="PYTHON", help="one that has trl==1.12.0")
-    parser.add_argument("--text", default=str(EXAMPLES / "prose.txt"), help="for the perplexity")
-    parser.add_argument(
-        "--sentences", default=str(EXAMPLES / "reviews.tsv"), help="PPO's prompts: a TSV's first column"
-    )
-    parser.add_argument("--episodes", type=int, default=768, help="the separate models run half as many")
-    parser.add_argument("--gigabytes", type=float, default=5, help="to reshard; needs three times that in TMPDIR")
-    parser.add_argument(
-        "--save", type=Path, metavar="FILE.json", help="keeps the results; its groups are not run again"
-    )
-    parser.add_argument("--plot", metavar="FILE.png")
-    args = parser.parse_args()
+    args = parse_arguments()
     about = Job("describe", device=args.device).run()
-    results = {"version": 1, "machine": about["text"], "groups": [], "rows": []}
+    saved = {"machine": about["text"], "models": {}}
     if args.save and args.save.exists():
-        results = json.loads(args.save.read_text())
-        if results["machine"].partition(" Reads")[0] != about["text"].partition(" Reads")[0]:
-            parser.error(f"{args.save} is from another device or other versions. Save to another file.")
-    groups = [group for group in args.only if group not in results["groups"]]
-    if "ppo" in groups and not run_python("-c", HAS_TRL, python=args.trl_python).result:
-        groups.remove("ppo")
-        print("Leaving out PPO: it needs trl==1.12.0, here or under --trl-python.", file=sys.stderr)
-    if not args.llama_cpp:
-        print("Leaving out llama.cpp: pass --llama-cpp.", file=sys.stderr)
+        saved = json.loads(args.save.read_text())
+        if saved["machine"] != about["text"] or "models" not in saved:
+            raise SystemExit(f"{args.save} is from another machine or other versions. Save to another file.")
+    for option in ("llama_cpp", "baseline"):
+        if not getattr(args, option):
+            print(f"Without --{option.replace('_', '-')}, the targets that need it are left out.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = Rows(args, Path(scratch), about["threads"])
-        for group in groups:
-            for row in getattr(rows, group)():
-                results["rows"].append(row | {"group": group})
-                print(report.tables(results | {"rows": [row]}).partition("---|\n")[2], file=sys.stderr, flush=True)
-            results["groups"].append(group)
-            if args.save:
-                args.save.write_text(json.dumps(results))
-    results["rows"].sort(key=lambda row: GROUPS.index(row["group"]))
-    print(report.tables(results))
+        llama = args.llama_cpp and LlamaCpp(args.llama_cpp, Path(scratch), about["threads"], args.device)
+        for row in args.only:
+            for model in args.models:
+                found = saved["models"].setdefault(model, {})[row] = []
+                for result in measure(row, model, args, llama, Path(scratch)):
+                    print(f"{model}: {result.title}: {result.cell}", file=sys.stderr, flush=True)
+                    found.append(dataclasses.asdict(result))
+                if llama and llama.build:
+                    saved["llama.cpp"] = llama.build
+                if args.save:
+                    args.save.write_text(json.dumps(saved))
+    results = {
+        model: [Result(**result) for row in TARGETS + EXTRAS for result in rows.get(row, [])]
+        for model, rows in saved["models"].items()
+    }
+    print(saved["machine"] + (f"; llama.cpp with {saved['llama.cpp']}" if "llama.cpp" in saved else ""))
+    print(f"\n{report.table(results)}")
     if args.plot:
         report.plot(results, args.plot)
 

@@ -1,4 +1,4 @@
-"""What the machine can do. A shared one drifts, so each process measures this right after its work."""
+"""What the machine can do: how fast it reads memory, and how fast it multiplies matrices."""
 
 import statistics
 import time
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 
 def timed(function, device):
-    """Seconds, and the result."""
+    """Return the seconds that `function` takes, and its result."""
     wait = torch.get_device_module(device).synchronize
     wait()
     start, result = time.perf_counter(), function()
@@ -17,25 +17,35 @@ def timed(function, device):
 
 
 def _fastest(candidates, device, repeats):
-    """The median seconds of the fastest candidate."""
+    """Return the median seconds of the fastest candidate."""
     return min(statistics.median(timed(f, device)[0] for _ in range(repeats)) for f in candidates)
 
 
-def bandwidth(device):
-    """Bytes a second, reading a matrix far larger than any cache."""
+def bandwidth_probe(device):
+    """Return a function that measures bytes a second, for the fastest way to read a matrix far larger than any cache.
+
+    The ways are torch's sum and matrix-vector product, and sat's own matmul on short and long rows in fp32 and bf16.
+    """
+    from sat.kernels import linear
     from sat.kernels.memory import empty_weight
 
     matrix = empty_weight((1 << (17 if device == "cpu" else 19), 1024), torch.float32, torch.device(device)).fill_(1)
-    return matrix.nbytes / _fastest([matrix.sum, lambda: matrix @ matrix[0]], device, 9)
+    candidates = [matrix.sum, lambda: matrix @ matrix[0]]
+    for dtype in (torch.float32, torch.bfloat16):
+        for inputs in (1024, 8192):
+            weight = matrix.view(dtype).view(-1, inputs)
+            candidates.append(torch.no_grad()(lambda weight=weight: linear(weight[:1], weight)))
+    return lambda: matrix.nbytes / _fastest(candidates, device, 3)
 
 
-def matrix_rate(device, dtype):
-    """Operations a second in the best product that could serve `dtype`: its own, or that of fp32."""
-    rows, inputs, outputs = (1024, 768, 3072) if device == "cpu" else (8192, 8192, 8192)
-    candidates = []
-    for kind in {dtype, torch.float32}:
-        x, weight = (torch.randn(n, inputs, device=device).to(kind) for n in (rows, outputs))
-        candidates.append(lambda x=x, weight=weight: F.linear(x, weight))
-        if device == "cpu" and kind is torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-            candidates.append(lambda x=x, w=weight: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""))
-    return 2 * rows * inputs * outputs / _fastest(candidates, device, 15)
+def matrix_rate_probe(device, dtype):
+    """Return a function that measures operations a second, for the fastest large matmul in `dtype`.
+
+    The candidates are torch's default and, on a CPU, oneDNN's, which is twice as fast as MKL on some of AMD's.
+    """
+    rows, inputs, outputs = (2048, 768, 3072) if device == "cpu" else (8192, 8192, 8192)
+    x, weight = (torch.randn(n, inputs, device=device).to(dtype) for n in (rows, outputs))
+    candidates = [lambda: F.linear(x, weight)]
+    if device == "cpu" and dtype is torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        candidates.append(lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
+    return lambda: 2 * rows * inputs * outputs / _fastest(candidates, device, 5)

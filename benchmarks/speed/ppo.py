@@ -1,4 +1,4 @@
-"""One side's PPO on distilgpt2, as a program. TRL's needs trl==1.12.0, the last release with a PPO trainer."""
+"""PPO on distilgpt2 beside TRL's, which needs trl==1.12.0, its last with a PPO trainer. The program runs one side."""
 
 import argparse
 import json
@@ -6,14 +6,46 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from statistics import mean
 from types import SimpleNamespace
 
-from benchmarks.measure import peak_bytes
+from benchmarks.measure import peak_bytes, run_python
+from benchmarks.speed.job import ENV
+from benchmarks.speed.report import Result
+from benchmarks.speed.rows import TIMES, speedup
 
 POLICY, JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH, EPOCHS, RATE, KL_COEF, PROMPT, RESPONSE = 32, 2, 3e-5, 0.02, 4, 16
 #: That of examples/configs/ppo-sentiment.yaml.
 LORA_RATE = 1e-3
+
+
+def compare(args):
+    """Run the sides one after the other, and yield sat's speed with separate models and with one backbone."""
+    runs = {}
+    for side in ("trl", "separate", "shared"):
+        count = args.episodes // 2 if side == "separate" else args.episodes
+        options = [args.sentences, "--side", side, "--episodes", count, "--device", args.device]
+        python = {"python": args.trl_python} if side == "trl" else {}
+        runs[side] = run_python("-m", __name__, *options, env=ENV | {"THP_MEM_ALLOC_ENABLE": "1"}, **python).result
+    rounds = len(runs["separate"]["rewards"])
+    ours, theirs = (mean(runs[side]["rewards"][:rounds][-4:]) for side in ("separate", "trl"))
+    if not abs(ours - theirs) < 0.2:  # they draw different samples, so this is a few times the noise
+        raise SystemExit(f"PPO's reward is {ours}, and TRL's {theirs}.")
+    rates = {side: {"values": [BATCH / seconds for seconds in run["seconds"]]} for side, run in runs.items()}
+    yield speedup("PPO, separate models: speed over TRL", rates["separate"], rates["trl"], None, "episodes/s")
+    goal = mean(runs["trl"]["rewards"][-4:])
+    ours, theirs = _seconds_to(goal, runs["shared"]), _seconds_to(goal, runs["trl"])
+    detail = f"{ours:.0f} to {theirs:.0f} s, for a reward of {goal:.2f}"
+    yield Result("PPO, one backbone: speed to TRL's last reward", theirs / ours, TIMES, detail)
+
+
+def _seconds_to(goal, run):
+    """Return the time until the mean reward of four rounds reaches `goal`."""
+    for end in range(min(4, len(run["rewards"])), len(run["rewards"]) + 1):
+        if mean(run["rewards"][:end][-4:]) >= goal:
+            return sum(run["seconds"][:end])
+    return float("inf")
 
 
 def with_sat(args, sentences, scratch):

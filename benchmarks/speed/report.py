@@ -1,103 +1,82 @@
-"""The results as Markdown tables and a plot."""
+"""The results, as one Markdown table and one plot."""
 
-from statistics import median
-
-#: A row's peer is the first of these that it has.
-PEERS = ("transformers", "PEFT", "TRL", "cp", "llama.cpp")
+from dataclasses import dataclass
 
 
-def _values(results):
-    return [value for result in results for value in result["values"]]
+@dataclass(frozen=True)
+class Result:
+    """One cell of the table: a figure for one model, and the target that it is held to."""
+
+    #: What was measured, against what. It names the table's row.
+    title: str
+    value: float
+    #: How to print the value and the target, such as "{:.2f}x".
+    form: str
+    #: The measurements that the value comes from.
+    detail: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def margin(self) -> float | None:
+        """How many times as good as its target the value is. None without a target."""
+        if self.at_least is not None:
+            return self.value / self.at_least
+        return None if self.at_most is None else self.at_most / self.value
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"≥ {self.form.format(self.at_least)}"
+        return "none" if self.at_most is None else f"≤ {self.form.format(self.at_most)}"
+
+    @property
+    def cell(self) -> str:
+        verdict = "" if self.margin is None else " holds" if self.margin >= 1 else " MISSES"
+        return f"**{self.form.format(self.value)}**{verdict} ({self.detail})"
 
 
-def _number(value):
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+#: For each model, its results in order.
+Results = dict[str, list[Result]]
 
 
-def _figure(results):
-    values = _values(results)
-    span = f" ({_number(min(values))}-{_number(max(values))})" if len(values) > 1 else ""
-    return _number(median(values)) + span
+def _by_title(results: Results) -> dict[str, dict[str, Result]]:
+    rows = {}
+    for model, found in results.items():
+        for result in found:
+            rows.setdefault(result.title, {})[model] = result
+    return rows
 
 
-def _peak(results):
-    return max(result.get("peak", 0) for result in results) / 1e6
+def _short(model):
+    return model.rpartition("/")[2]
 
 
-def _cold(results):
-    return f", {results[0]['cold']:.0f} s to compile" if results[0].get("cold") else ""
+def table(results: Results) -> str:
+    lines = [["Work", "Target", *map(_short, results)], ["---"] * (2 + len(results))]
+    for title, row in _by_title(results).items():
+        targets = "; ".join(dict.fromkeys(result.target for result in row.values()))
+        lines.append([title, targets, *(row[model].cell if model in row else "" for model in results)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def advantage(row, side):
-    """How many times as fast sat is."""
-    ratio = median(_values(row["sides"]["sat"])) / median(_values(row["sides"][side]))
-    return 1 / ratio if row["unit"] == "s" else ratio
-
-
-def _peer(row):
-    return next((side for side in PEERS if side in row["sides"]), None)
-
-
-def _line(*cells):
-    return "| " + " | ".join(cells) + " |"
-
-
-def _beside_peers(row):
-    sides, peer = row["sides"], _peer(row)
-    shares = [value / result["limit"] for result in sides["sat"] if "limit" in result for value in result["values"]]
-    memory = f"{_peak(sides['sat']):.0f}"
-    if peer and _peak(sides[peer]):
-        memory += f", {_peak(sides['sat']) / _peak(sides[peer]):.2f} of {_peak(sides[peer]):.0f}"
-    others = [
-        f"{side} {_figure(results)}" + (f" in {_peak(results):.0f} MB" if _peak(results) else "")
-        for side, results in sides.items()
-        if side not in ("sat", peer, "compiled")
-    ]
-    compiled = sides.get("compiled")
-    return _line(
-        f"{row['title']}, {row['unit']}",
-        _figure(sides["sat"]),
-        f"{peer} {_figure(sides[peer])}" if peer else "",
-        f"**{advantage(row, peer):.2f}x**" if peer else "",
-        f"{_figure(compiled)} in {_peak(compiled):.0f} MB{_cold(compiled)}" if compiled else "",
-        f"{median(shares):.0%}" if shares else "",
-        memory,
-        "; ".join(others),
-    )
-
-
-def tables(results):
-    header = ("Work", "sat", "Peer", "sat's speed", "Peer, compiled", "Of the limit", "Peak MB", "Also")
-    rows, lines = results["rows"], [results["machine"]]
-    if compared := [row for row in rows if not row.get("is_ours")]:
-        lines += ["", _line(*header), "|---" * len(header) + "|", *map(_beside_peers, compared)]
-    if notes := [row["note"] for row in rows if "note" in row]:
-        lines += ["", *notes]
-    if own := [row for row in rows if row.get("is_ours")]:
-        lines += ["", _line("Work", "With", "sat", "Peak MB"), "|---" * 4 + "|"]
-        for row in own:
-            for side, found in row["sides"].items():
-                names = (f"{row['title']}, {row['unit']}", "") if side == "sat" else ("", side)
-                lines.append(_line(*names, _figure(found) + _cold(found), f"{_peak(found):.0f}"))
-    return "\n".join(lines)
-
-
-def plot(results, path):
+def plot(results: Results, path: str) -> None:
+    """Draw a bar for each result that has a target, from the target's line: to the right if it holds."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in results["rows"] if not row.get("is_ours") and _peer(row)]
-    figure = Figure(figsize=(8, 1.2 + 0.3 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    ratios = [advantage(row, _peer(row)) for row in rows]
-    labels = [f"{row['title']} ({_peer(row)})" for row in rows]
-    axes.barh(
-        labels, ratios, color=["#4878a8" if ratio >= 1 else "#c8643c" for ratio in ratios], label="the peer named"
-    )
-    for side, marker, label in (("compiled", "D", "that peer, compiled"), ("llama.cpp", "o", "llama.cpp")):
-        if points := [(advantage(r, side), i) for i, r in enumerate(rows) if side in r["sides"] and side != _peer(r)]:
-            axes.scatter(*zip(*points, strict=True), marker=marker, c="white", edgecolors="black", label=label)
-    axes.axvline(1, color="black", linewidth=0.8)
+    rows = _by_title({model: [r for r in found if r.margin is not None] for model, found in results.items()})
+    figure = Figure(figsize=(9, 1.4 + 0.36 * len(rows)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(results)
+    for index, model in enumerate(results):
+        found = {place: row[model] for place, row in enumerate(rows.values()) if model in row}
+        places = [place - 0.4 + (index + 0.5) * height for place in found]
+        bars = axes.barh(places, [r.margin - 1 for r in found.values()], height, left=1, label=_short(model))
+        axes.bar_label(bars, [r.form.format(r.value) for r in found.values()], padding=2, fontsize=8)
+    axes.set_yticks(range(len(rows)), list(rows))
     axes.invert_yaxis()
-    axes.set_xlabel("sat's speed over the peer's; left of the line it is slower")
-    axes.legend(title="Beside", loc="lower right")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.12, y=0.01)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Result over target: left of the line misses")
+    figure.legend(loc="outside upper right", ncols=len(results))
     figure.savefig(path, dpi=100)

@@ -5,8 +5,11 @@ import os
 import shutil
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks.measure import run_program, run_python
+from benchmarks.speed.report import Result
+from benchmarks.speed.rows import TIMES
 
 WIDTH, VOCABULARY = 1536, 50257
 MAKE = f"""
@@ -18,28 +21,29 @@ GPT2Model(settings, tie_word_embeddings=True, init_method=torch.Tensor.uniform_)
 WEIGHTS = "1/mp_rank_00_model_states.safetensors"
 
 
-def measure(scratch: Path, gigabytes: float, rounds: int):
-    """Each side's results, a round at a time. Every side reads from the page cache and waits for the disk."""
+def compare(scratch: Path, gigabytes: float, rounds: int = 2):
+    """Yield the speed of splitting in four over that of `cp`. Both read from the page cache and wait for the disk."""
     whole, copy, split, merged = (scratch / name for name in ("whole", "copy", "split", "merged"))
     run_python("-c", MAKE, whole, max(1, round((gigabytes * 1e9 / 4 - VOCABULARY * WIDTH) / (12 * WIDTH**2))))
-    size, results = (whole / WEIGHTS).stat().st_size, {"sat": [], "cp": [], "cp alone": [], "merge": []}
+    size, copies, splits = (whole / WEIGHTS).stat().st_size, [], []
     for _ in range(rounds):
         _warm(whole)
-        start, run = time.perf_counter(), run_program("cp", "-r", whole, copy)
+        start = time.perf_counter()
+        run_program("cp", "-r", whole, copy)
         os.sync()
-        results["cp"].append({"values": [time.perf_counter() - start]})
-        results["cp alone"].append({"values": [run.seconds]})
+        copies.append(time.perf_counter() - start)
         shutil.rmtree(copy)
-        for side, source, destination, shards in (("sat", whole, split, 4), ("merge", split, merged, 1)):
-            _warm(source)
-            run = run_python("-m", "sat", "split-mp", source, destination, "--mp", shards, watch_memory=True)
-            results[side].append({"values": [run.seconds], "peak": run.resident})
+        _warm(whole)
+        splits.append(run_python("-m", "sat", "split-mp", whole, split, "--mp", 4, watch_memory=True))
+        run_python("-m", "sat", "split-mp", split, merged, "--mp", 1)
         if not filecmp.cmp(whole / WEIGHTS, merged / WEIGHTS, shallow=False):
             raise SystemExit("Splitting and merging changed the checkpoint.")
         shutil.rmtree(split)
         shutil.rmtree(merged)
     shutil.rmtree(whole)
-    return size, results
+    ours, theirs = median(run.seconds for run in splits), median(copies)
+    detail = f"{ours:.1f} to {theirs:.1f} s, in {max(run.resident for run in splits) / 1e6:.0f} MB"
+    yield Result(f"Resharding {size / 1e9:.1f} GB from 1 to 4: speed over cp", theirs / ours, TIMES, detail)
 
 
 def _warm(folder: Path):

@@ -1,189 +1,208 @@
-"""The rows of the tables: each runs its sides in turn, in fresh processes, and checks that they agree."""
+"""The rows of the table. Each runs its sides in turns, in fresh processes, and checks that they agree."""
 
 import json
 import time
 from pathlib import Path
-from statistics import mean
+from statistics import median
 
-from benchmarks.measure import run_python
-from benchmarks.speed import ppo, resharding
-from benchmarks.speed.job import ENV, Job, in_turn
-from benchmarks.speed.llama_cpp import LlamaCpp
+from benchmarks.speed.job import Job, in_turn
+from benchmarks.speed.llama_cpp import LlamaCpp, type_of
+from benchmarks.speed.report import Result
 
-SMOL, BERT, VIT = "HuggingFaceTB/SmolLM2-135M-Instruct", "bert-base-uncased", "google/vit-base-patch16-224"
-TOKENS = "tokens/s"
+TIMES, SHARE = "{:.2f}x", "{:.0%}"
+DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+#: The hidden size at which a step's time is taken to be outside the matmuls. It leaves about 1% of their work.
+NARROW = 8
+
+
+def rate(side: dict) -> float:
+    return median(side["values"])
+
+
+def speedup(title: str, ours: dict, theirs: dict, at_least: float | None, unit: str = "tokens/s") -> Result:
+    detail = f"{rate(ours):.1f} to {rate(theirs):.1f} {unit}"
+    return Result(title, rate(ours) / rate(theirs), TIMES, detail, at_least=at_least)
 
 
 class Rows:
-    """Each public method gives rows: a title, a unit, and for each side the results of its processes."""
+    """Each public method measures one model, and yields `Result`s. Those that need a missing peer are left out."""
 
-    def __init__(self, args, scratch: Path, threads: int):
-        self.args, self.scratch = args, scratch
-        self.llama = args.llama_cpp and LlamaCpp(Path(args.llama_cpp), scratch, threads, args.device)
-        self.decoding = Job("decode", device=args.device)
-        self.step = Job("train", device=args.device, batch=4, length=512)
-
-    def decode(self):
-        for dtype, name in (("float32", "fp32"), ("bfloat16", "bf16")):
-            yield self._beside_peers(f"Decode, batch 1, {name}", self.decoding.but(dtype=dtype), llama=True)
-            yield self._beside_peers(f"Decode, batch 16, {name}", self.decoding.but(dtype=dtype, batch=16, repeats=1))
+    def __init__(self, args, model: str, llama: LlamaCpp | None, scratch: Path):
+        self.args, self.llama, self.scratch = args, llama, scratch
+        self.decoding = Job("decode", model=model, device=args.device, new_tokens=args.new_tokens, repeats=args.repeats)
+        self.step = self.decoding.but(kind="train", batch=4, length=args.length, repeats=min(2, args.repeats))
 
     def int8(self):
         job = self.decoding.but(bits=8)
-        row = self._row("Decode, batch 1, int8", {"sat": job} | self._llama(job))
-        scoring = job.but(kind="perplexity", data=self.args.text)
-        exact, eight, four = (scoring.but(bits=bits).run() for bits in (0, 8, 4))
-        yield row | {"note": f"Perplexity is {exact:.2f} in fp32, {eight:.2f} in 8 bits and {four:.2f} in 4."}
+        sides = self._decode({"sat": job} | self._llama(job))
+        yield from self._over_llama("int8", job, sides, 1.5 if job.model == "gpt2" else 1)
+        ours, exact = self._perplexity(job.but(length=1)), self._perplexity(job.but(bits=0, length=512))
+        yield Result("int8: perplexity over fp32's", ours / exact, "{:.3f}x", f"{ours:.2f} to {exact:.2f}", None, 1.01)
+        peak, imports, weights = (sides["sat"][name] / 1e6 for name in ("peak", "imports", "weights"))
+        detail = f"peak {peak:.0f} MB, imports {imports:.0f}, weights {weights:.0f}"
+        yield Result("int8: peak less imports, over the weights", (peak - imports) / weights, TIMES, detail, None, 1.3)
 
-    def train(self):
-        stock = {"as loaded": self.step.but(side="transformers", tuned=False, repeats=1)}
-        yield self._beside_peers("Training step, fp32", self.step, once=stock)
-        yield self._beside_peers("Training step, bf16", self.step.but(dtype="bfloat16", repeats=1))
-        stock = {"as loaded": stock["as loaded"].but(lora=True)}
-        yield self._beside_peers("LoRA step", self.step.but(lora=True), once=stock)
+    def int4(self):
+        job = self.decoding.but(bits=4)
+        sides = self._decode({"sat": job, "int8": job.but(bits=8)} | self._llama(job))
+        yield speedup("Decode, int4: speed over int8", sides["sat"], sides["int8"], 1.2)
+        yield from self._over_llama("int4", job, sides, None)
+        ours = self._perplexity(job.but(length=1))
+        if self.args.baseline:  # which may have no kernel for decoding, and would then take minutes
+            old = self._perplexity(job.but(length=512, checkout=self.args.baseline))
+            title = "int4: perplexity over the baseline's"  # to three places: the same codes differ in the fourth
+            yield Result(title, round(ours / old, 3), "{:.3f}x", f"{ours:.2f} to {old:.2f}", at_most=1)
+        else:
+            yield Result("int4: perplexity", ours, "{:.2f}", "through the decoding kernel")
 
-    def ppo(self):
-        episodes, runs = self.args.episodes, {}
-        for side in ("trl", "separate", "shared"):
-            count = episodes // 2 if side == "separate" else episodes
-            options = ["--side", side, "--episodes", count, "--device", self.args.device]
-            env = ENV | {"THP_MEM_ALLOC_ENABLE": "1"}
-            python = {"python": self.args.trl_python} if side == "trl" else {}
-            runs[side] = run_python("-m", ppo.__name__, self.args.sentences, *options, env=env, **python).result
-        rates = {
-            side: [{"values": [ppo.BATCH / seconds for seconds in run["seconds"]], "peak": run["peak"]}]
-            for side, run in runs.items()
-        }
-        span = slice(max(0, len(runs["separate"]["kls"]) - 4), len(runs["separate"]["kls"]))
-        ours, theirs = ([mean(runs[side][key][span]) for key in ("rewards", "kls")] for side in ("separate", "trl"))
-        if not abs(ours[0] - theirs[0]) < 0.2:  # they draw different samples, so this is a few times the noise
-            raise SystemExit(f"PPO's reward and KL are {ours}, and TRL's {theirs}.")
-        sides = {"sat": rates["separate"], "TRL": rates["trl"]}
-        note = (
-            f"Over rounds {span.start + 1} to {span.stop}, separate models have a reward of {ours[0]:.2f} at a KL of "
-            f"{ours[1]:.1f}, and TRL {theirs[0]:.2f} at {theirs[1]:.1f}."
-        )
-        yield {"title": "PPO, separate models", "unit": "episodes/s", "sides": sides, "note": note}
-        goal = mean(runs["trl"]["rewards"][-4:])
-        sides, rounds = {}, {}
-        for name, run in (("sat", runs["shared"]), ("TRL", runs["trl"])):
-            ends = range(min(4, len(run["rewards"])), len(run["rewards"]) + 1)
-            rounds[name] = next((n for n in ends if mean(run["rewards"][max(0, n - 4) : n]) >= goal), None)
-            seconds = sum(run["seconds"][: rounds[name]]) if rounds[name] else float("inf")
-            sides[name] = [{"values": [seconds], "peak": run["peak"]}]
-        kl = mean(runs["shared"]["kls"][: rounds["sat"]][-4:])
-        note = (
-            f"The mean of four rounds reaches TRL's last, {goal:.2f} at a KL of {mean(runs['trl']['kls'][-4:]):.1f}, "
-            f"after {rounds['TRL']} of TRL's. The shared side, a LoRA at a rate of {ppo.LORA_RATE}, "
-            f"takes {rounds['sat']}, at a KL of {kl:.1f}."
-        )
-        yield {"title": "PPO, shared, to TRL's reward", "unit": "s", "sides": sides, "note": note}
+    def fp32(self):
+        return self._floats("fp32")
+
+    def bf16(self):
+        return self._floats("bf16")
+
+    def batch16(self):
+        job = self.decoding.but(batch=16, repeats=min(3, self.args.repeats))
+        peers = {"eager": job.but(side="transformers")}
+        if self.args.compile_peer != "never":
+            peers["compiled"] = job.but(side="transformers", compile=True)
+        sides = self._decode({"sat": job} | peers)
+        best = max(peers, key=lambda name: rate(sides[name]))
+        yield speedup("Decode, batch 16: speed over transformers", sides["sat"], sides[best], 2, f"tokens/s, {best}")
+
+    def eager(self):
+        return self._outside_matmuls("eager", False, 0.5)
+
+    def compiled(self):
+        return self._outside_matmuls("compiled", True, 0.25)
 
     def start(self):
-        sides = {"sat": [], "transformers": [], "import torch": []}
-        for _ in range(2 * self.args.rounds + 1):
-            for side, results in sides.items():
-                job, began = Job("start", side, device=self.args.device, tuned=side == "sat"), time.time()
-                bare = ("-c", "import time, torch; print('{\"at\": %f}' % time.time())")
-                result = run_python(*bare).result if side == "import torch" else job.run()
-                results.append(result | {"values": [result["at"] - began]})
-        if sides["sat"][0]["tokens"] != sides["transformers"][0]["tokens"]:
+        """Time from the end of `import torch` to the first token, in one process. Each library picks its own dtype."""
+        job, runs = self.decoding.but(kind="start", dtype=None), {"sat": [], "transformers": []}
+        for turn in range(self.args.repeats + 1):
+            for side in runs if turn < 2 else ["sat"]:
+                launched = time.time()
+                runs[side].append(job.but(side=side).run() | {"launched": launched})
+        if runs["sat"][0]["tokens"] != runs["transformers"][0]["tokens"]:
             raise SystemExit("The first tokens differ.")
-        yield {"title": "Start-up to first token", "unit": "s", "sides": {k: v[1:] for k, v in sides.items()}}
 
-    def reshard(self):
-        size, sides = resharding.measure(self.scratch, self.args.gigabytes, self.args.rounds)
-        yield {"title": f"Resharding {size / 1e9:.1f} GB, 1 to 4", "unit": "s", "sides": sides}
+        def seconds(side, since):  # the first run only brings the files into the page cache
+            return median(run["first_token"] - run[since] for run in runs[side][1:])
 
-    def families(self):
-        step, decoding = self.step.but(repeats=2), self.decoding.but(model=SMOL, new_tokens=32, repeats=2)
-        for title, job in {
-            "SmolLM2-135M: decode, batch 1": decoding,
-            "SmolLM2-135M: decode, batch 16": decoding.but(batch=16),
-            "SmolLM2-135M: step, 2 x 512": step.but(model=SMOL, batch=2),
-            "BERT-base: step, 8 x 128": step.but(model=BERT, batch=8, length=128),
-            "ViT-base: step, 4 images": step.but(model=VIT),
-            "GPT-2: step with dropout, 2 x 512": step.but(dropout=True, batch=2),
-        }.items():
-            row = self._row(title, {}, once={"sat": job, "transformers": job.but(side="transformers")})
-            yield row | ({"unit": "images/s"} if job.model == VIT else {})
+        detail = f"{seconds('sat', 'launched'):.2f} s in all; transformers {seconds('transformers', 'launched'):.2f}"
+        title = "Start-up to the first token, after `import torch`"
+        yield Result(title, seconds("sat", "torch_imported"), "{:.2f} s", detail, at_most=0.6)
 
-    def options(self):
-        changes = {"sat": {}, "no user's hook": {"hooked": False}, "compile=True": {"compile": True}}
-        changes |= {'draft="prompt"': {"draft": "prompt"}, "distilgpt2 as draft": {"draft": "distilbert/distilgpt2"}}
-        jobs = {name: self.decoding.but(**change) for name, change in changes.items()}
-        jobs["4 bits"] = self.decoding.but(bits=4, new_tokens=16, repeats=1)
-        yield self._row("Decode, batch 1, fp32", {}, once=jobs) | {"is_ours": True}
-        for title, job, changes in (
-            ("Decode, batch 16, fp32", self.decoding.but(batch=16, repeats=1), {"SAT_MATMUL=torch": {"tuned": False}}),
-            ("Training step, fp32", self.step.but(repeats=1), {"compile: true": {"compile": True}}),
-        ):
-            jobs = {"sat": job} | {name: job.but(**change) for name, change in changes.items()}
-            yield self._row(title, {}, once=jobs) | {"is_ours": True}
+    def train_fp32(self):
+        sides = self._train(self.step, {"limit": self.step.but(kind="matrix_rate")})
+        ours, best = rate(sides["sat"]) * sides["sat"]["operations"] / 1e9, rate(sides["limit"]) / 1e9
+        title = "Training step, fp32: share of the best matrix rate"
+        yield Result(title, ours / best, SHARE, f"{ours:.0f} of {best:.0f} GFLOP/s", at_least=0.8)
+        yield from self._training_results("fp32", sides, None)
 
-    def growth(self):
-        step = self.step.but(batch=1, length=100, repeats=1)
-        for title, job, field in (
-            ("Decode, batch 2 and 20", self.decoding.but(batch=2, new_tokens=32, repeats=1), "batch"),
-            ("Decode, 48 and 480 new tokens", self.decoding.but(new_tokens=48, repeats=1), "new_tokens"),
-            ("Step, 1 and 10 rows of 100", step, "batch"),
-            ("Step, a row of 100 and of 1000", step, "length"),
-        ):
-            jobs = {"sat": job, "ten times": job.but(**{field: 10 * getattr(job, field)})}
-            sides = {name: [found] for name, found in in_turn({k: job.turns() for k, job in jobs.items()}).items()}
-            yield {"title": title, "unit": TOKENS, "sides": sides, "is_ours": True}
-        size, sides = resharding.measure(self.scratch, self.args.gigabytes / 10, 1)
-        yield {"title": f"Resharding {size / 1e9:.1f} GB", "unit": "s", "sides": {"sat": sides["sat"]}, "is_ours": True}
+    def train_bf16(self):
+        return self._training_results("bf16", self._train(self.step.but(dtype="bfloat16"), {}), 1.3)
+
+    def lora(self):
+        if self.step.model == "gpt2":  # elsewhere PEFT adapts the query, key and value apart, which is other work
+            sides = self._train(self.step.but(lora=True), {})
+            yield speedup("LoRA step: speed over PEFT", sides["sat"], sides["peer"], None)
+
+    # Decoding
+
+    def _floats(self, name):
+        job = self.decoding.but(dtype=DTYPES[name])
+        sides = self._decode({"sat": job, "limit": job.but(kind="bandwidth")} | self._llama(job))
+        gigabytes, best = sides["sat"]["read"] / 1e9, rate(sides["limit"]) / 1e9
+        ours, with_prefill = gigabytes / median(sides["sat"]["steps"]), gigabytes * rate(sides["sat"])
+        detail = f"{ours:.1f} of {best:.1f} GB/s; {with_prefill / best:.0%} with the prefill"
+        yield Result(f"Decode, {name}: a step's share of the read bandwidth", ours / best, SHARE, detail, at_least=0.8)
+        yield from self._over_llama(name, job, sides, 1)
+
+    def _outside_matmuls(self, mode, compiles, at_most):
+        """Time the steps of the model at a hidden size of `NARROW`. Nothing is patched, so any version can be timed.
+
+        The baseline is eager in both rows: it stands for what a token cost before.
+        """
+        job = self.decoding.but(width=NARROW, repeats=3 * self.args.repeats)
+        jobs = {"sat": job.but(compile=compiles)}
+        if self.args.baseline:
+            jobs["baseline"] = job.but(checkout=self.args.baseline)
+        sides = self._in_turn(jobs)
+        times = {name: 1000 * median(side["steps"]) for name, side in sides.items()}
+        title = f"A token's time outside the matmuls, {mode}"
+        if not self.args.baseline:
+            yield Result(title, times["sat"], "{:.2f} ms", f"at a hidden size of {NARROW}")
+            return
+        if sides["sat"]["tokens"] != sides["baseline"]["tokens"]:
+            raise SystemExit(f"The baseline gives other tokens: {job}.")
+        detail = f"{times['sat']:.2f} to {times['baseline']:.2f} ms"
+        yield Result(
+            f"{title}, over the eager baseline's", times["sat"] / times["baseline"], TIMES, detail, None, at_most
+        )
 
     def _llama(self, job):
         return {"llama.cpp": job.but(side="llama.cpp")} if self.llama else {}
 
-    def _beside_peers(self, title, job, llama=False, once=None):
-        peer = job.but(side="transformers")
-        jobs = {"sat": job, "PEFT" if job.lora else "transformers": peer} | (self._llama(job) if llama else {})
-        compiled = {} if self.args.no_compile else {"compiled": peer.but(compile=True)}
-        return self._row(title, jobs, compiled | (once or {}))
+    def _over_llama(self, name, job, sides, at_least):
+        if self.llama:
+            title = f"Decode, {name}: speed over llama.cpp {type_of(job)}"
+            yield speedup(title, sides["sat"], sides["llama.cpp"], at_least)
+        else:
+            yield Result(f"Decode, {name}", rate(sides["sat"]), "{:.1f}", "tokens/s")
 
-    def _row(self, title, jobs, once=None):
-        """`jobs` alternate for all the rounds. Those in `once` run only after the first."""
-        everything = jobs | (once or {})
-        sides = {name: [] for name in everything}
-        for turn in range(self.args.rounds):
-            turns = {
-                name: self.llama.turns(job) if job.side == "llama.cpp" else job.turns()
-                for name, job in (jobs if turn else everything).items()
-            }
-            for name, result in in_turn(turns).items():
-                sides[name].append(result)
-        agreement = (self._check_tokens if everything["sat"].kind == "decode" else _check_losses)(everything, sides)
-        return {"title": title, "unit": TOKENS, "sides": sides, "agreement": agreement}
+    def _decode(self, jobs):
+        """Run the sides, and check their tokens.
 
-    def _check_tokens(self, jobs, sides):
-        """Rounded models may part ways at a near tie, so each choice is judged after that side's own earlier ones."""
-        tokens = {name: [result.pop("tokens") for result in results] for name, results in sides.items()}
-        if any(other != runs[0] for name, runs in tokens.items() if jobs[name].side == "sat" for other in runs):
-            raise SystemExit("sat's tokens differ from run to run.")
+        Rounded models may part ways at a near tie, so each choice is judged after that side's own earlier ones.
+        """
+        sides = self._in_turn(jobs)
         file = self.scratch / "tokens.json"
-        file.write_text(json.dumps({name: runs[0] for name, runs in tokens.items()}))
-        judge = jobs["sat"].but(kind="judge", side="transformers", dtype="float32", compile=False, data=str(file))
-        gaps = judge.run()
-        for name, job in jobs.items():
+        file.write_text(json.dumps({name: side["tokens"] for name, side in sides.items() if "tokens" in side}))
+        gaps = self.decoding.but(kind="judge", side="transformers", data=str(file)).run()
+        for name, gap in gaps.items():
             # GPT-2's logits lie near -100, where bf16 counts in halves. llama.cpp keeps keys and GELU in fp16.
+            job = jobs[name]
             is_rounded = job.bits or job.dtype != "float32" or job.side == "llama.cpp"
-            if not gaps[name] <= (4 if job.bits == 4 else 2 if is_rounded else 0.01):
-                raise SystemExit(f"{name} chose a token {gaps[name]:.2f} below the best logit: {job}.")
-        return gaps
+            if not gap <= (4 if job.bits == 4 else 2 if is_rounded else 0.01):
+                raise SystemExit(f"{name} chose a token {gap:.2f} below the best logit: {job}.")
+        return sides
 
+    def _perplexity(self, job):
+        return job.but(kind="perplexity", data=self.args.text).run()
 
-def _check_losses(jobs, sides):
-    """LoRA starts from other random numbers on each side, so there only the first loss must agree."""
-    if jobs["sat"].lora and len({results[0]["trained"] for results in sides.values()}) > 1:
-        raise SystemExit("The sides train different numbers of weights.")
-    ours, count = sides["sat"][0]["losses"], 1 if jobs["sat"].lora else None
-    gaps = {
-        name: max(abs(a / b - 1) for result in results for a, b in zip(result["losses"][:count], ours, strict=False))
-        for name, results in sides.items()
-    }
-    if not all(gap <= (1e-3 if jobs["sat"].dtype == "float32" else 2e-2) for gap in gaps.values()):
-        raise SystemExit(f"The losses differ, by these shares: {gaps}.")
-    return gaps
+    # Training
+
+    def _train(self, job, others):
+        """Run sat and its peer, and check their losses. `sides["peer"]` is the faster form of the peer."""
+        peers = {"eager": job.but(side="transformers")}
+        if self.args.compile_peer == "always":
+            peers["compiled"] = job.but(side="transformers", compile=True)
+        jobs = {"sat": job} | peers
+        if self.args.baseline and not job.lora:
+            jobs["baseline"] = job.but(checkout=self.args.baseline, repeats=1)
+        sides = self._in_turn(jobs | others)
+        if len({sides[name]["trained"] for name in ("sat", *peers)}) > 1 and job.lora:
+            raise SystemExit("The sides train different numbers of weights.")
+        # LoRA starts from other random numbers on each side, so there only the first loss must agree.
+        ours, tolerance = sides["sat"]["losses"][: 1 if job.lora else None], 1e-3 if job.dtype == "float32" else 2e-2
+        for name in jobs:
+            if not all(abs(a / b - 1) <= tolerance for a, b in zip(sides[name]["losses"], ours, strict=False)):
+                raise SystemExit(f"The losses of {name} are {sides[name]['losses']}, and sat's {ours}: {job}.")
+        return sides | {"peer": max((sides[name] for name in peers), key=rate)}
+
+    def _training_results(self, name, sides, at_least):
+        yield speedup(f"Training step, {name}: speed over transformers", sides["sat"], sides["peer"], at_least)
+        ours, peers = sides["sat"]["peak"] / 1e6, sides["peer"]["peak"] / 1e6
+        if "baseline" in sides:
+            old = sides["baseline"]["peak"] / 1e6
+            detail = f"{ours:.0f} to {old:.0f} MB; transformers {peers:.0f}"
+            yield Result(f"Training step, {name}: peak over the baseline's", ours / old, TIMES, detail, at_most=1)
+        else:
+            title = f"Training step, {name}: peak over transformers'"
+            yield Result(title, ours / peers, TIMES, f"{ours:.0f} to {peers:.0f} MB")
+
+    def _in_turn(self, jobs):
+        return in_turn(
+            {k: self.llama.turns(job) if job.side == "llama.cpp" else job.turns() for k, job in jobs.items()}
+        )
