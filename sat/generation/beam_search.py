@@ -13,7 +13,7 @@ from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
 from sat.generation.sampling import process_logits
 from sat.generation.stopping import Row, StopCriteria
-from sat.mpu.groups import Group
+from sat.generation.transfers import to_device, to_lists
 
 _T = TypeVar("_T")
 
@@ -27,20 +27,22 @@ class Candidate(NamedTuple):
 
 
 def best_candidates(
-    log_probs: Tensor, beam_scores: list[list[float]], num_beams: int, endings: int, group: Group | None = None
+    log_probs: Tensor, beam_scores: list[list[float]], num_beams: int, endings: int, decoder: Decoder | None = None
 ) -> list[list[Candidate]]:
     """Return the best ways to extend the beams of each prompt, best first.
 
     `log_probs` is [prompts * beams, vocabulary], and `beam_scores` lists the summed log-probabilities of each prompt's
     beams. A beam can end in `endings` ways, so enough candidates are returned for `num_beams` to go on even if every
-    beam's best choices all end it. The ranks of `group` all get the first rank's result.
+    beam's best choices all end it. The ranks of a `decoder`'s model all get the first rank's result.
     """
-    totals = (log_probs + log_probs.new_tensor(beam_scores).view(-1, 1)).reshape(len(beam_scores), -1)
+    totals = (log_probs + to_device(beam_scores, log_probs, log_probs.dtype).view(-1, 1)).reshape(len(beam_scores), -1)
     scores, indices = totals.topk(min(totals.size(1), num_beams * (1 + endings)))
-    if group is not None:
-        scores, indices = group.broadcast(scores), group.broadcast(indices)
+    if decoder is None:
+        best = to_lists(scores, indices)
+    else:
+        best = decoder.read(decoder.model.group.broadcast(scores), decoder.model.group.broadcast(indices))
     candidates = []
-    for prompt_scores, prompt_indices in zip(scores.tolist(), indices.tolist(), strict=True):
+    for prompt_scores, prompt_indices in zip(*best, strict=True):
         pairs = zip(prompt_scores, prompt_indices, strict=True)
         candidates.append([Candidate(score, *divmod(index, log_probs.size(1))) for score, index in pairs])
     return candidates
@@ -130,7 +132,7 @@ class BeamSearch(Strategy[Decoder, None]):
         log_probs = process_logits(decoder.logits().log_softmax(-1), decoder, self._options, self._stops)
         scores = [[beam.score for beam in search.beams] for search in self._searches]
         endings = max(1, len(self._stops.sequences) + len(self._stops.strings))
-        candidates = best_candidates(log_probs, scores, self._options.num_beams, endings, decoder.model.group)
+        candidates = best_candidates(log_probs, scores, self._options.num_beams, endings, decoder)
         self._steps_left -= 1
         self._searches = [self._advance(*pair) for pair in zip(self._searches, candidates, strict=True)]
         if self.is_done:
@@ -140,8 +142,8 @@ class BeamSearch(Strategy[Decoder, None]):
             first_row = prompt * len(scores[prompt])
             parents += [first_row + beam.parent for beam in search.beams]
             tokens += [beam.tokens[-1] for beam in search.beams]
-        decoder.reorder(torch.tensor(parents, device=log_probs.device))
-        decoder.append(torch.tensor(tokens, device=log_probs.device))
+        decoder.reorder(parents)
+        decoder.append(to_device(tokens, log_probs))
 
     def snapshot(self) -> tuple[list[_Search], int]:
         return self._searches, self._steps_left

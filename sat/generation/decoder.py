@@ -11,6 +11,7 @@ from torch import Tensor
 from sat.errors import CacheError, listing, warn
 from sat.generation.language_model import LanguageModel, Prediction
 from sat.generation.rollback import Savepoint
+from sat.generation.transfers import to_device, to_lists
 from sat.generation.verification import (
     BaseDecoder,
     MismatchError,
@@ -38,6 +39,7 @@ class Decoder(BaseDecoder):
     The prompts `tokens` [batch, length] are padded on the left, where `real` is false, and may grow by `new_tokens`.
     `keywords` go to the hooks at each step. Beyond the KV cache there are two shortcuts: `compiles` runs each step as
     a compiled graph, and `skips_rows` runs a repeated prompt only once and drops finished rows from the batch.
+    `per_row_keywords` names the keywords that have a row for each prompt. By default their shapes decide.
     """
 
     def __init__(
@@ -51,13 +53,16 @@ class Decoder(BaseDecoder):
         *,
         compiles: bool = False,
         skips_rows: bool = True,
+        per_row_keywords: list[str] | None = None,
     ) -> None:
         super().__init__(model)
         self.length = self.prompt_length = tokens.size(1)
         self._tokens = F.pad(tokens, (0, new_tokens))
         self._real = None if bool(real.all()) else F.pad(real, (0, new_tokens), value=True)
         self._keywords = keywords
-        self._per_row_keywords = [key for key, value in keywords.items() if _has_rows(value, len(tokens))]
+        if per_row_keywords is None:
+            per_row_keywords = keywords_with_rows(keywords, len(tokens))
+        self._per_row_keywords = per_row_keywords
 
         self._capacity = self.length + new_tokens
         if compiles:
@@ -74,6 +79,7 @@ class Decoder(BaseDecoder):
         self._skips_rows = skips_rows and not (model.needs_all_rows or self._refill_lengths)
         #: Once finished rows have been dropped: the rows that the cache still holds, and their keywords.
         self._active_rows: Tensor | None = None
+        self._active_list: list[int] = []
         self._active_keywords: dict[str, Any] = {}
         #: [batch]: false for finished rows, whose logits a shortcut has made meaningless. None if there are none.
         self._unfinished: Tensor | None = None
@@ -97,34 +103,40 @@ class Decoder(BaseDecoder):
 
     # What a strategy calls
 
+    def read(self, *tensors: Tensor) -> list[Any]:
+        """Return the `tolist()` of what a strategy has chosen from the last logits. This is a step's one host sync."""
+        return to_lists(*tensors)
+
     def append(self, tokens: Tensor) -> None:
         """Add one of `tokens` [batch] to the end of each row."""
         self._tokens[:, self.length] = tokens
         self.length += 1
 
-    def reorder(self, rows: Tensor) -> None:
+    def reorder(self, rows: list[int]) -> None:
         """Make row i a copy of row `rows[i]`: in the tokens, in the cache, and in keywords that have rows."""
+        index = to_device(rows, self._tokens)
         if self._log:
-            self._log_reorder(rows, rows.tolist())
-        self._tokens = self._tokens[rows]
+            self._log_reorder(index, rows)
+        self._tokens = self._tokens[index]
         if self._real is not None:
-            self._real = self._real[rows]
-        self._keywords = self._keywords_of(rows)
+            self._real = self._real[index]
+        self._keywords = self._keywords_of(index)
         if self._cache is not None:
-            self._cache.reorder(rows)
+            self._cache.reorder(index)
 
     def mark_finished(self, done: Sequence[bool]) -> None:
         """Say which rows have finished. The model may skip them from now on, and their logits are then zeros."""
         if self._cache is None or self._compiles or not (self._skips_rows and any(done)):
             return
-        active = range(len(done)) if self._active_rows is None else self._active_rows.tolist()
+        active = range(len(done)) if self._active_rows is None else self._active_list
         kept = [index for index, row in enumerate(active) if not done[row]]
         if 0 < len(kept) <= len(active) * _WORTH_COPYING and self._may_skip_rows():
             self._note_skipped_rows()
-            self._active_rows = self._tokens.new_tensor([active[index] for index in kept])
+            self._active_list = [active[index] for index in kept]
+            self._active_rows = to_device(self._active_list, self._tokens)
             self._active_keywords = self._keywords_of(self._active_rows)
-            self._unfinished = ~self._tokens.new_tensor(done, dtype=torch.bool)
-            self._cache.reorder(self._tokens.new_tensor(kept))
+            self._unfinished = ~to_device(done, self._tokens, torch.bool)
+            self._cache.reorder(to_device(kept, self._tokens))
 
     # Verification
 
@@ -292,11 +304,21 @@ class Decoder(BaseDecoder):
         return self._forward(cache, self.length)
 
     def _keywords_of(self, rows: Tensor) -> dict[str, Any]:
-        return self._keywords | {key: _select_rows(self._keywords[key], rows) for key in self._per_row_keywords}
+        return select_rows(self._keywords, self._per_row_keywords, rows)
 
     def _drop_cache(self, reason: str) -> None:
         warn(f"{_WITHOUT_CACHE} {reason}")
         self._cache = None
+
+
+def keywords_with_rows(keywords: dict[str, Any], batch: int) -> list[str]:
+    """Return the names of the keywords that have a row for each of `batch` prompts."""
+    return [key for key, value in keywords.items() if _has_rows(value, batch)]
+
+
+def select_rows(keywords: dict[str, Any], names: list[str], rows: Tensor) -> dict[str, Any]:
+    """Return `keywords` with only these `rows` of the ones in `names`."""
+    return keywords | {key: _rows_of(keywords[key], rows) for key in names}
 
 
 def _has_rows(value: Any, batch: int) -> bool:
@@ -307,7 +329,7 @@ def _has_rows(value: Any, batch: int) -> bool:
     return type(value) in (list, tuple) and bool(value) and all(_has_rows(item, batch) for item in value)
 
 
-def _select_rows(value: Any, rows: Tensor) -> Any:
+def _rows_of(value: Any, rows: Tensor) -> Any:
     if isinstance(value, Tensor):
         return value[rows.to(value.device)]
-    return type(value)(_select_rows(item, rows) for item in value)
+    return type(value)(_rows_of(item, rows) for item in value)

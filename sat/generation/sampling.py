@@ -4,7 +4,9 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sat.errors import InputError
@@ -12,6 +14,7 @@ from sat.generation.decoder import Decoder
 from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
 from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
+from sat.generation.transfers import to_device
 from sat.mpu.groups import Group
 
 
@@ -22,11 +25,12 @@ def penalize_repetition(logits: Tensor, tokens: Tensor, real: Tensor | None, pen
     """
     if penalty == 1:
         return logits
-    counted = tokens < logits.size(-1)
+    spare = logits.size(-1)  # a further column, which takes the ids that do not count
+    logits, ids = F.pad(logits, (0, 1)), tokens.long().clamp(max=spare)
     if real is not None:
-        counted = counted & real
-    counts = torch.zeros_like(logits).scatter_add_(1, tokens * counted, counted.to(logits.dtype))
-    return torch.where(counts > 0, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        ids = ids.masked_fill(~real, spare)
+    seen = logits.gather(1, ids)
+    return logits.scatter_(1, ids, torch.where(seen < 0, seen * penalty, seen / penalty))[:, :spare]
 
 
 def ban_repeated_ngrams(logits: Tensor, tokens: Tensor, real: Tensor | None, size: int) -> Tensor:
@@ -35,11 +39,12 @@ def ban_repeated_ngrams(logits: Tensor, tokens: Tensor, real: Tensor | None, siz
     if not 0 < size <= length:
         return logits
     ngrams = tokens.unfold(1, size, 1)
-    repeats = (ngrams[..., :-1] == tokens[:, None, length - size + 1 :]).all(-1) & (ngrams[..., -1] < logits.size(-1))
+    repeats = (ngrams[..., :-1] == tokens[:, None, length - size + 1 :]).all(-1)
     if real is not None:
         repeats &= real.unfold(1, size, 1).all(-1)
-    counts = torch.zeros_like(logits).scatter_add_(1, ngrams[..., -1] * repeats, repeats.to(logits.dtype))
-    return logits.masked_fill(counts > 0, -torch.inf)
+    spare = logits.size(-1)
+    banned = ngrams[..., -1].clamp(max=spare).masked_fill(~repeats, spare)
+    return F.pad(logits, (0, 1)).scatter_(1, banned, -torch.inf)[:, :spare]
 
 
 def force_tokens(logits: Tensor, tokens: int | tuple[int, ...]) -> Tensor:
@@ -47,7 +52,7 @@ def force_tokens(logits: Tensor, tokens: int | tuple[int, ...]) -> Tensor:
     allowed = [tokens] if isinstance(tokens, int) else list(tokens)
     if not 0 <= min(allowed) <= max(allowed) < logits.size(-1):
         raise InputError(f"Cannot force the token {tokens}, since the vocabulary has {logits.size(-1)} tokens.")
-    return torch.full_like(logits, -torch.inf).index_fill_(-1, torch.tensor(allowed, device=logits.device), 0)
+    return torch.full_like(logits, -torch.inf).index_fill_(-1, to_device(allowed, logits), 0)
 
 
 def keep_top_k(logits: Tensor, k: int | None) -> Tensor:
@@ -59,13 +64,46 @@ def keep_top_k(logits: Tensor, k: int | None) -> Tensor:
 
 
 def keep_top_p(logits: Tensor, p: float | None) -> Tensor:
-    """Keep the fewest most likely tokens whose probabilities add up to `p`, and set the other logits to -inf."""
+    """Keep the fewest most likely tokens whose probabilities add up to `p`, and set the other logits to -inf.
+
+    Of tokens that tie at the edge, those with the lower ids stay.
+    """
     if not p or p >= 1:
         return logits
-    ordered, indices = logits.sort(descending=True)
-    probabilities = ordered.softmax(-1)
-    beyond = probabilities.cumsum(-1) - probabilities >= p
+    if _suits_numpy(logits):
+        return torch.from_numpy(np.stack([_top_p_of_row(row, p) for row in logits.flatten(0, -2).numpy()])).view_as(
+            logits
+        )
+    ordered, indices = logits.sort(descending=True, stable=True)
+    beyond = _is_beyond(ordered, p)
     return logits.masked_fill(beyond.scatter(-1, indices, beyond), -torch.inf)
+
+
+def _is_beyond(ordered: Tensor, p: float) -> Tensor:
+    """For logits in falling order, return whether the probabilities before each one already add up to `p`."""
+    probabilities = ordered.softmax(-1)
+    return probabilities.cumsum(-1) - probabilities >= p
+
+
+def _top_p_of_row(row: np.ndarray, p: float) -> np.ndarray:
+    """Do `keep_top_p` by sorting only the values, to find the lowest that stays."""
+    ordered = -np.sort(-row)
+    count = len(row) - np.count_nonzero(_is_beyond(torch.from_numpy(ordered), p).numpy())
+    lowest = ordered[count - 1]
+    result = np.where(row < lowest, row.dtype.type(-np.inf), row)
+    ties_kept = np.count_nonzero(ordered[:count] == lowest)
+    result[np.flatnonzero(row == lowest)[ties_kept:]] = -np.inf
+    return result
+
+
+def _suits_numpy(x: Tensor) -> bool:
+    """Whether NumPy can read `x` [..., batch, vocabulary]. Unlike torch's, its sort and argmax are vectorised."""
+    is_plain = type(x) is Tensor and x.is_cpu and not x.requires_grad
+    return is_plain and x.dtype is torch.float32 and x.dim() > 1 and x.numel() > 0
+
+
+def _argmax(x: Tensor) -> Tensor:
+    return torch.from_numpy(x.numpy().argmax(-1)) if _suits_numpy(x) else x.argmax(-1)
 
 
 def sample(
@@ -76,9 +114,13 @@ def sample(
     generator: torch.Generator | None,
 ) -> Tensor:
     """Draw a token [batch] from `logits` [batch, vocabulary], after applying the temperature, top-k and top-p."""
-    scaled = (logits - logits.amax(-1, keepdim=True)) / max(temperature or 1.0, 1e-20)
+    scaled = (logits - logits.amax(-1, keepdim=True)).div_(max(temperature or 1.0, 1e-20))
     probabilities = keep_top_p(keep_top_k(scaled, top_k), top_p).softmax(-1)
-    return torch.multinomial(probabilities, 1, generator=generator).squeeze(-1)
+    if probabilities.is_cpu and bool(probabilities[..., 0].isnan().any()):
+        raise InputError("No token can be sampled: a logit is not finite, or the options have banned every token.")
+    # This draws what torch.multinomial would. Its checks take three more passes, and on a GPU a NaN ends the process.
+    noise = torch.empty_like(probabilities).exponential_(generator=generator)
+    return _argmax(probabilities / noise)
 
 
 def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions, stops: StopCriteria) -> Tensor:
@@ -95,7 +137,7 @@ def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions,
         return force_tokens(logits, options.forced_bos_token_id)
     if written < options.min_new_tokens:
         banned = [token for token in stops.tokens if 0 <= token < logits.size(-1)]
-        logits = logits.index_fill(-1, torch.tensor(banned, dtype=torch.long, device=logits.device), -torch.inf)
+        logits = logits.index_fill(-1, to_device(banned, logits), -torch.inf)
     return logits
 
 
@@ -111,7 +153,7 @@ class Sampler:
         """Return the tokens [batch] that follow those of `decoder`, from their `logits` [batch, vocabulary]."""
         logits = process_logits(logits, decoder, self.options, self.stops)
         if self.generator is None:
-            return logits.argmax(-1)
+            return _argmax(logits)
         return sample(logits, self.options.temperature, self.options.top_k, self.options.top_p, self.generator)
 
     def fork(self) -> "Sampler":
@@ -138,7 +180,7 @@ class SamplingStrategy(Strategy[Decoder, StreamStep]):
         # Ranks that chose differently would compute garbage together.
         tokens = decoder.model.group.broadcast(self._sampler.choose(decoder.logits(), decoder))
         decoder.append(tokens)
-        step = push_tokens(self.rows, tokens.tolist(), self._pad_token)
+        step = push_tokens(self.rows, decoder.read(tokens)[0], self._pad_token)
         done = [row.done for row in self.rows]
         self._steps_left = 0 if all(done) else self._steps_left - 1
         if self._steps_left:
@@ -172,7 +214,7 @@ class CallbackStrategy(Strategy[Decoder, tuple[Tensor, ...]]):
         lockstep: Group | None = None,
     ) -> None:
         self._choose = choose
-        self._stop_tokens = frozenset(stop_tokens)
+        self._stop_tokens = tuple(stop_tokens)
         self._max_steps = max_steps
         self._lockstep = lockstep
         self._step = 0
@@ -188,11 +230,14 @@ class CallbackStrategy(Strategy[Decoder, tuple[Tensor, ...]]):
         tokens = decoder.model.group.broadcast(tokens)
         decoder.append(tokens)
         self._step += 1
-        self._stopped_rows |= {row for row, token in enumerate(tokens.tolist()) if token in self._stop_tokens}
-        running = len(tokens) - len(self._stopped_rows)
+        # Counted on the device, so that the ranks' total is read together with the tokens.
+        goes_on = to_device([row not in self._stopped_rows for row in range(len(tokens))], tokens, torch.bool)
+        running = (goes_on & (tokens[:, None] != to_device(self._stop_tokens, tokens)).all(1)).sum()
         if self._lockstep is not None:
-            running = int(self._lockstep.all_reduce(tokens.new_full((), running)))
-        self._have_all_stopped = running == 0
+            running = self._lockstep.all_reduce(running)
+        chosen, count = decoder.read(tokens, running)
+        self._stopped_rows |= {row for row, token in enumerate(chosen) if token in self._stop_tokens}
+        self._have_all_stopped = count == 0
         if not self.is_done:
             decoder.mark_finished([row in self._stopped_rows for row in range(len(tokens))])
         return tokens, *kept

@@ -131,7 +131,8 @@ def draw_tokens(logits: Tensor, temperature: float, draws: Tensor) -> tuple[Tens
     total = cdf[:, -1:]
     # Take the first token whose CDF is strictly above the point, which is never one with a probability of 0.
     points = torch.minimum(draws[:, None] * total, total.nextafter(cdf.new_zeros(())))
-    tokens = torch.searchsorted(cdf, points, right=True)
+    # The clamp is for logits that are not finite. On a GPU the decoder reports those only when it reads the tokens.
+    tokens = torch.searchsorted(cdf, points, right=True).clamp_(max=cdf.size(1) - 1)
     return tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy
 
 
