@@ -6,8 +6,10 @@ substitute. They have been stable since before torch 2.0, and DeepSpeed and tran
 """
 
 import operator
+import sysconfig
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -101,6 +103,42 @@ def mark_static_address(tensor: Tensor) -> None:
 def compiler_settings(**settings: Any) -> AbstractContextManager[Any]:
     """Return a context that changes these settings of `torch.compile`'s front end."""
     return torch._dynamo.config.patch(**settings) if AVAILABLE else nullcontext()
+
+
+def can_compile_cpp() -> bool:
+    """Whether inductor finds a C++ compiler and Python's headers, as it must to compile for a CPU."""
+    if not AVAILABLE:
+        return True
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    schemes = (sysconfig.get_default_scheme(), "posix_prefix")
+    return any(Path(sysconfig.get_path("include", scheme), "Python.h").exists() for scheme in schemes)
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """Do for a backend of `torch.compile` what its default backend does. Only for use if `AVAILABLE`."""
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, options)
+
+
+def is_all_of(function: Callable[..., Any], graph: torch.fx.GraphModule) -> bool:
+    """Whether the `graph` that a backend was just given does all that `function` does.
+
+    It does not if the graph breaks, or if `function` changes a Python object, which `torch.compile` does afterwards.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        tracer, stop = InstructionTranslator.current_tx(), vars(graph)["compile_subgraph_reason"]
+        is_whole = tracer.f_code is function.__code__ and not stop.graph_break
+        return is_whole and not tracer.output.get_replayed_side_effect_source_refs()
+    except (AttributeError, KeyError):  # this torch cannot say
+        return False
 
 
 # Tensors without memory. Only for use if `AVAILABLE`.

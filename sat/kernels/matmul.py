@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.kernels import cpu, native
+from sat.kernels import cpu, native, operators
 from sat.kernels.cpu import MIN_UPCAST_ROWS
 from sat.kernels.memory import empty_result
 from sat.torch_private import onednn_linear
@@ -30,8 +30,11 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear(x, weight, bias)` with the fastest kernel for this CPU, dtype and size."""
-    if torch.compiler.is_compiling() or not weight.is_cpu or weight.numel() < _MIN_WEIGHTS:
+    if not weight.is_cpu or weight.numel() < _MIN_WEIGHTS:
         return F.linear(x, weight, bias)
+    if torch.compiler.is_compiling():
+        result = operators.linear(x, weight, bias)
+        return F.linear(x, weight, bias) if result is None else result
     rules, rows = cpu.RULES, x.numel() // weight.size(-1)
     if rows <= native.MAX_ROWS and (result := native.linear(x, weight, bias)) is not None:
         return result

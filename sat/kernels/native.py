@@ -16,7 +16,9 @@ from sat.torch_private import dispatch_mode_count, is_plain_eager, library_path
 
 #: For more rows, torch's matmul is faster.
 MAX_ROWS = 16
-#: The same for experts, as the mean number of rows for each.
+#: For more rows, it is faster to dequantize a weight for a matmul of floats.
+MAX_QUANTIZED_ROWS = 256
+#: `MAX_ROWS` for experts, as the mean number of rows for each.
 MAX_GROUP_ROWS = 16
 #: For more elements, torch's operators normalise faster, since they use all the threads.
 _MAX_NORM_ELEMENTS = 1 << 15

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from sat import torch_private
-from sat.kernels import cpu, native
+from sat.kernels import cpu, native, operators
 
 #: A smaller weight is dequantized, which is as quick.
 MIN_WEIGHTS = 1 << 16
-#: For more rows than these, dequantizing the weight for a matmul of floats is faster.
-_MAX_CPU_ROWS, _MAX_CUDA_ROWS = 256, 16
+#: For more rows than these on CUDA, dequantizing the weight for a matmul of floats is faster.
+_MAX_CUDA_ROWS = 16
 _CUDA_GROUP_SIZES = (32, 64, 128, 256)
 
 
@@ -20,7 +20,11 @@ def quantized_linear(
 
     None of the kernels has a gradient.
     """
-    if torch.is_grad_enabled() or codes.numel() < MIN_WEIGHTS or x.dim() == 0 or x.numel() == 0:
+    if torch.is_grad_enabled() or codes.numel() < MIN_WEIGHTS or x.dim() == 0:
+        return None
+    if torch.compiler.is_compiling() and x.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return operators.linear(x, codes, bias, scales, *([] if offsets is None else [offsets]))
+    if x.numel() == 0:
         return None
     rows, device = x.numel() // x.size(-1), "cpu" if x.is_cpu else "cuda"
     if torch.is_autocast_enabled(device):
@@ -28,7 +32,7 @@ def quantized_linear(
             y = quantized_linear(x.to(scales.dtype), codes, scales, offsets, bias)
         return None if y is None else y.to(torch.get_autocast_dtype(device))
     if x.is_cpu:
-        return native.quantized_linear(x, codes, scales, offsets, bias) if rows <= _MAX_CPU_ROWS else None
+        return native.quantized_linear(x, codes, scales, offsets, bias) if rows <= native.MAX_QUANTIZED_ROWS else None
     if not (x.is_cuda and rows <= _MAX_CUDA_ROWS and _suits_cuda(x, codes, scales, offsets)):
         return None
     flat = x.reshape(rows, -1).contiguous()

@@ -11,14 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sat.kernels.codes import ACCELERATOR_SLICE, CPU_SLICE, dequantize
 from sat.kernels.matmul import input_gradient, linear
 from sat.kernels.quantized import MIN_WEIGHTS, quantized_linear
 from sat.mpu.groups import Group
 from sat.mpu.sharded import ShardedModule, is_skipping_init
 from sat.sharding import ShardSpec
-
-#: How many weights are dequantized at a time. On a CPU, that many stay in its cache.
-_CPU_SLICE, _ACCELERATOR_SLICE = 1 << 20, 1 << 26
 
 
 class QuantizedWeight(ShardedModule):
@@ -93,7 +91,7 @@ class QuantizedWeight(ShardedModule):
 
     def slices(self) -> list[slice]:
         """Cut the rows into slices that are small enough to dequantize at once."""
-        step = max(1, (_CPU_SLICE if self.codes.is_cpu else _ACCELERATOR_SLICE) // self.shape[1])
+        step = max(1, (CPU_SLICE if self.codes.is_cpu else ACCELERATOR_SLICE) // self.shape[1])
         return [slice(at, at + step) for at in range(0, len(self), step)]
 
     def extra_repr(self) -> str:
@@ -101,14 +99,7 @@ class QuantizedWeight(ShardedModule):
 
     def _dequantize(self, rows: slice | Tensor) -> Tensor:
         """Return these rows as floats, before an embedding table's `means` and `spreads` are applied."""
-        codes, scales = self.codes[rows], self.scales[rows][..., None]
-        if self.offsets is None:
-            return codes.to(self.dtype).mul_(scales)
-        # Each half of a byte gets a byte of its own. Interleaving by index would be several times slower.
-        pairs = codes.to(torch.int16)
-        groups = (pairs * 16).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.int8).to(self.dtype)
-        groups = groups.view(*scales.shape[:-1], self.group_size)
-        return groups.mul_(scales).add_(self.offsets[rows][..., None]).flatten(-2)
+        return dequantize(self.codes[rows], self.scales[rows], None if self.offsets is None else self.offsets[rows])
 
     def _quantize(self, weight: Tensor, by_column: bool, tokens: int | None, is_sharded: bool) -> None:
         if self.means is not None and self.spreads is not None:

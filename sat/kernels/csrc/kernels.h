@@ -1,4 +1,4 @@
-/* What the parts of the extension share. Only module.c knows Python, and it has checked every size that is here. */
+/* What the parts of the extension share. The kernels know neither Python nor torch, and check no sizes. */
 
 #pragma once
 

@@ -8,24 +8,14 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include "kernels.h"
-
-#define MAX_DIMENSIONS 8
+#include "arrays.h"
 
 /* What `start` and `choose` were given. */
 static PyObject *tensor_class, *parameter_class, *dtypes[TYPES];
-static Parallel parallel;
-static const InstructionSet *chosen_set;
+Parallel parallel;
+const InstructionSet *chosen_set;
 
 static PyObject *name_is_cpu, *name_dtype, *name_shape, *name_is_contiguous, *name_data_ptr, *name_new_empty;
-
-/* A contiguous CPU tensor that is not empty. `rows` is the product of all its sizes but the last, `columns`. */
-typedef struct {
-    void *data;
-    Type type;
-    Py_ssize_t dimensions;
-    size_t sizes[MAX_DIMENSIONS], rows, columns;
-} Array;
 
 /* Return whether `value` is the object `expected`, and give up the reference to `value`. It may be NULL. */
 static bool is(PyObject *value, PyObject *expected) {
@@ -45,17 +35,13 @@ static bool read_type(PyObject *tensor, Array *array) {
 static bool read_shape(PyObject *tensor, Array *array) {
     PyObject *shape = PyObject_GetAttr(tensor, name_shape);
     if (!shape) return false;
-    array->dimensions = PyTuple_Size(shape);
-    array->rows = array->columns = 1;
-    bool fits = array->dimensions >= 1 && array->dimensions <= MAX_DIMENSIONS;
-    for (Py_ssize_t i = 0; fits && i < array->dimensions; i++) {
-        const Py_ssize_t size = PyLong_AsSsize_t(PyTuple_GetItem(shape, i));
-        fits = size > 0;
-        array->rows *= array->columns;
-        array->sizes[i] = array->columns = (size_t)size;
+    int64_t sizes[MAX_DIMENSIONS];
+    const Py_ssize_t dimensions = PyTuple_Size(shape);
+    for (Py_ssize_t i = 0; i < dimensions && i < MAX_DIMENSIONS; i++) {
+        sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(shape, i));
     }
     Py_DECREF(shape);
-    return fits;
+    return set_shape(array, sizes, dimensions);
 }
 
 static bool read_address(PyObject *tensor, Array *array) {
@@ -63,7 +49,7 @@ static bool read_address(PyObject *tensor, Array *array) {
     if (!address) return false;
     array->data = PyLong_AsVoidPtr(address);
     Py_DECREF(address);
-    return array->data != NULL && (uintptr_t)array->data % size_of(array->type) == 0;
+    return is_aligned(array);
 }
 
 /* Describe a tensor, or return false if it is no `Array`. A subclass is none: it may hold its values elsewhere. */
@@ -83,11 +69,11 @@ static PyObject *decline(void) {
 
 /* Make a tensor like `x` with another number of columns, and describe it in `result`. Return NULL on failure. */
 static PyObject *new_result(PyObject *tensor, const Array *x, size_t columns, Array *result) {
-    PyObject *shape = PyTuple_New(x->dimensions);
+    PyObject *shape = PyTuple_New((Py_ssize_t)x->dimensions);
     if (!shape) return NULL;
-    for (Py_ssize_t i = 0; i < x->dimensions; i++) {
+    for (size_t i = 0; i < x->dimensions; i++) {
         PyObject *size = PyLong_FromSize_t(i == x->dimensions - 1 ? columns : x->sizes[i]);
-        if (!size || PyTuple_SetItem(shape, i, size)) {
+        if (!size || PyTuple_SetItem(shape, (Py_ssize_t)i, size)) {
             Py_DECREF(shape);
             return NULL;
         }
@@ -105,41 +91,18 @@ static PyObject *new_result(PyObject *tensor, const Array *x, size_t columns, Ar
 /* Describe a tensor that must hold `count` values of `type`, in rows of `columns`. Return its data, or NULL. */
 static const void *read_values(PyObject *tensor, Type type, size_t count, size_t columns) {
     Array array;
-    const bool fits = read_array(tensor, &array) && array.type == type && array.columns == columns &&
-                      array.rows * columns == count && array.dimensions <= (count == columns ? 1 : 2);
-    return fits ? array.data : NULL;
+    return read_array(tensor, &array) ? values_of(&array, type, count, columns) : NULL;
 }
 
-/* Fill in the scales and offsets of a job whose weight has `rows` rows, or return false if they do not fit. */
-static bool read_scales(Matmul *job, size_t rows, PyObject *scales_tensor, PyObject *offsets_tensor) {
-    if (job->weight_type == job->type) return scales_tensor == Py_None && offsets_tensor == Py_None;
-    if (job->weight_type == INT8) {
-        return offsets_tensor == Py_None && (job->scales = read_values(scales_tensor, job->type, rows, rows));
-    }
-    Array scales;
-    if (job->weight_type != INT4 || !read_array(scales_tensor, &scales) || scales.type != job->type) return false;
-    job->scales = scales.data;
-    job->blocks = scales.columns;
-    const size_t count = rows * job->blocks;
-    return scales.rows == rows && job->inputs % (8 * job->blocks) == 0 && count >= MAX_LANES &&
-           (job->offsets = read_values(offsets_tensor, job->type, count, job->blocks));
-}
-
-/* Fill in a job's input and weight, given its number of `matrices`, or return false if the tensors do not fit. */
-static bool read_factors(Matmul *job, Array *x, PyObject *x_tensor, PyObject *weight_tensor, PyObject *scales,
-                         PyObject *offsets) {
-    Array weight;
-    if (!read_array(x_tensor, x) || !read_array(weight_tensor, &weight) || !is_float(x->type)) return false;
-    job->type = x->type;
-    job->weight_type = weight.type;
-    job->rows = x->rows;
-    job->inputs = x->columns;
-    job->outputs = weight.rows / job->matrices;
-    job->x = x->data;
-    job->weight = weight.data;
-    return weight.dimensions == 2 && weight.rows % job->matrices == 0 &&
-           weight.columns * (weight.type == INT4 ? 2 : 1) == x->columns &&
-           read_scales(job, weight.rows, scales, offsets);
+/* Do `set_factors` for tensors. Those of the scales and offsets may be None. */
+static bool read_factors(Matmul *job, Array *x, PyObject *x_tensor, PyObject *weight_tensor, PyObject *scales_tensor,
+                         PyObject *offsets_tensor) {
+    Array weight, scales, offsets;
+    const bool has_scales = scales_tensor != Py_None, has_offsets = offsets_tensor != Py_None;
+    return read_array(x_tensor, x) && read_array(weight_tensor, &weight) &&
+           (!has_scales || read_array(scales_tensor, &scales)) &&
+           (!has_offsets || read_array(offsets_tensor, &offsets)) &&
+           set_factors(job, x, &weight, has_scales ? &scales : NULL, has_offsets ? &offsets : NULL);
 }
 
 /* Run a job that lacks only its result, and return that. */
@@ -258,9 +221,17 @@ static PyObject *start(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *register_with_torch(PyObject *module, PyObject *arguments) {
+    unsigned long long library, float_rows, quantized_rows;
+    if (!PyArg_ParseTuple(arguments, "KKK", &library, &float_rows, &quantized_rows)) return NULL;
+    return PyBool_FromLong(register_operators((void *)(uintptr_t)library, float_rows, quantized_rows));
+}
+
 static PyMethodDef functions[] = {
     {"start", start, METH_VARARGS,
      "start(Tensor, Parameter, the dtype of each Type, address of GOMP_parallel). Until then no tensor is taken."},
+    {"register_operators", register_with_torch, METH_VARARGS,
+     "register_operators(dlopen's handle of torch, most rows for floats, most rows for codes). False if it cannot."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The names of this CPU's instruction sets, the best first."},
     {"choose", choose, METH_VARARGS, "choose(name) uses that instruction set in place of the best."},
     {"linear", linear, METH_VARARGS, "linear(x, weight, scales, offsets, bias, threads)"},
