@@ -17,6 +17,7 @@ from sat.generation.verification import (
     MismatchError,
     are_rounding_errors,
     cache_advice,
+    check_maxima,
     describe_fault,
     relative_errors,
 )
@@ -85,6 +86,8 @@ class Decoder(BaseDecoder):
         self._unfinished: Tensor | None = None
         #: The name of each shortcut that has been taken, with advice for hooks that do not work under it.
         self._shortcuts: dict[str, str] = {}
+        #: On an accelerator: the last logits' maxima and their position, which wait for `read` to check them.
+        self._unchecked: tuple[Tensor, int] | None = None
         if use_cache and model.cache_refusal:
             self._drop_cache(model.cache_refusal)
 
@@ -105,7 +108,12 @@ class Decoder(BaseDecoder):
 
     def read(self, *tensors: Tensor) -> list[Any]:
         """Return the `tolist()` of what a strategy has chosen from the last logits. This is a step's one host sync."""
-        return to_lists(*tensors)
+        if self._unchecked is None:
+            return to_lists(*tensors)
+        (maxima, position), self._unchecked = self._unchecked, None
+        *values, on_host = to_lists(*tensors, maxima)
+        check_maxima(on_host, position)
+        return values
 
     def append(self, tokens: Tensor) -> None:
         """Add one of `tokens` [batch] to the end of each row."""
@@ -139,6 +147,12 @@ class Decoder(BaseDecoder):
             self._cache.reorder(to_device(kept, self._tokens))
 
     # Verification
+
+    def _check_finite(self, logits: Tensor) -> None:
+        if logits.is_cpu:
+            super()._check_finite(logits)
+        else:
+            self._unchecked = logits.amax(-1), self.length
 
     def snapshot(self) -> _Snapshot:
         return self.length, self._tokens, self._real, self._keywords

@@ -5,6 +5,7 @@ hook that declares nothing are logged, and compared with one uncached pass over 
 every step for the price of a prefill.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -104,12 +105,11 @@ class BaseDecoder(ABC):
         """Return the logits [batch, vocabulary] for the next token, in at least fp32."""
         with torch.no_grad(), self.lock.shared():
             logits = self._next_logits()
-        if not bool(logits.amax(-1).isfinite().all()):
-            raise InputError(
-                f"The logits for position {self.tokens.size(1)} are not finite. "
-                "Check the weights and the mixins; in fp16, try bf16 or fp32."
-            )
+        self._check_finite(logits)
         return at_least_fp32(logits)
+
+    def _check_finite(self, logits: Tensor) -> None:
+        check_maxima(logits.amax(-1).tolist(), self.tokens.size(1))
 
     @contextmanager
     def verifying(self, savepoint: Savepoint) -> Iterator[None]:
@@ -161,6 +161,15 @@ class BaseDecoder(ABC):
         agrees = expected.shape[:2] == (len(rows), count) and _agrees(self._log, expected, rows, self.model.epsilon)
         if not self.model.on_all_ranks(agrees):
             raise MismatchError
+
+
+def check_maxima(maxima: list[float], position: int) -> None:
+    """Raise unless each row's highest logit is finite. A NaN anywhere in a row shows in its maximum."""
+    if not all(map(math.isfinite, maxima)):
+        raise InputError(
+            f"The logits for position {position} are not finite. "
+            "Check the weights and the mixins; in fp16, try bf16 or fp32."
+        )
 
 
 def _agrees(log: list[_LoggedStep], expected: Tensor, rows: Tensor, epsilon: float) -> bool:
