@@ -14,6 +14,7 @@ from sat.errors import CheckpointError, ConfigError, InputError
 from sat.files import read_json, read_optional_json, read_text, user_path, write_json, write_text
 from sat.images.loading import MAX_PIXELS, ImageSource, as_rgb, image_name, load_image
 from sat.images.processor_config import ProcessingSteps, class_for_model, is_length, named_class, parse_steps
+from sat.transfers import send
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -165,9 +166,10 @@ class ImageProcessor:
             found = f"{pixels.dtype} {list(pixels.shape)}" if is_tensor else type(pixels).__name__
             raise InputError(f"normalize takes uint8 [batch, {len(steps.mean)}, height, width], but got {found}.")
         # A lookup table, computed in float64 and then rounded, gives the same values as transformers.
-        levels = torch.from_numpy((np.arange(256) * float(steps.scale)).astype(np.float32)).to(pixels.device)
+        levels = torch.from_numpy((np.arange(256) * float(steps.scale)).astype(np.float32))
+        levels, mean, std = (send(x, pixels.device) for x in (levels, *map(_per_channel, (steps.mean, steps.std))))
         batch = levels.index_select(0, pixels.flatten().int()).view(pixels.shape)
-        return batch.sub_(_per_channel(steps.mean).to(pixels.device)).div_(_per_channel(steps.std).to(pixels.device))
+        return batch.sub_(mean).div_(std)
 
     def to_images(self, tensor: torch.Tensor) -> "list[Image]":
         """Convert a normalised [batch, channels, height, width] tensor, or one image, back to Pillow images."""

@@ -27,6 +27,7 @@ from sat.ops.mask_arguments import (
 )
 from sat.ops.masks import MaskSpec, needs_layout, with_layout
 from sat.ops.rotary import RotaryEmbedding
+from sat.transfers import are_below, send, with_bounds
 
 Keywords = dict[str, Any]
 #: The keywords of a call that the built-in models read.
@@ -61,7 +62,7 @@ def to_device(value: Any, device: torch.device) -> Any:
     """Move a CPU tensor, or the known tensor inputs in a dict of keywords, to `device`. Return anything else as is."""
     if isinstance(value, dict):
         return {key: to_device(item, device) if key in _MOVED_KEYWORDS else item for key, item in value.items()}
-    return value.to(device) if isinstance(value, torch.Tensor) and value.is_cpu else value
+    return send(value, device) if isinstance(value, torch.Tensor) and value.is_cpu else value
 
 
 def tokens_of(input_ids: object, keywords: dict[str, Any]) -> torch.Tensor:
@@ -176,8 +177,13 @@ class PassInputs:
         if is_given or not is_plain_table or table.weight.numel() == 0:
             return
         may_overrun = keys > len(table.weight) or "position_ids_forward" in self._hooks
-        if may_overrun and not torch.compiler.is_compiling() and int(self.position_ids.max()) >= len(table.weight):
-            last, rows = int(self.position_ids.max()), len(table.weight)
+        if not may_overrun or torch.compiler.is_compiling():
+            return
+        if are_below(self.position_ids, len(table.weight)):
+            with_bounds(self.position_ids, 0, len(table.weight) - 1)  # so that `in_range` need not read them again
+            return
+        last, rows = int(self.position_ids.max()), len(table.weight)
+        if last >= rows:
             raise InputError(
                 f"The input has {keys} positions, numbered up to {last}, but the context length is {rows} "
                 f"(max_sequence_length). Shorten it by {last + 1 - rows}."
@@ -266,7 +272,8 @@ def default_positions(
 def in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
     """Return `ids`, or raise IndexError if one is outside the embedding `table`.
 
-    The CPU raises this by itself. On a GPU a bad index would kill the process before anything could be saved.
+    The CPU raises this by itself. On a GPU a bad index would kill the process before anything could be saved. Ids that
+    came from the host were looked at there, so checking them costs no host sync.
     """
     is_plain_table = type(table) in (nn.Embedding, VocabParallelEmbedding)
     if is_plain_table and not (ids.is_cpu or ids.is_meta or torch.compiler.is_compiling()):
@@ -275,6 +282,6 @@ def in_range(ids: torch.Tensor, table: Any) -> torch.Tensor:
             if getattr(table, "parallel_group", SINGLE_RANK).size > 1
             else shape_of(table.weight)[0]
         )
-        if bool(((ids < 0) | (ids >= rows)).any()):
+        if not are_below(ids, rows):
             raise IndexError
     return ids

@@ -22,6 +22,7 @@ from sat.ops.log_probs import chunk_spans, target_log_probs
 from sat.ops.mask_arguments import as_pattern, numbered_documents, read_mask, with_documents
 from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
+from sat.transfers import send
 
 #: The label of a position that the loss skips.
 IGNORED = -100
@@ -166,14 +167,16 @@ def _score(
     `summed` gives the sum of the log-probabilities instead. `pick(logits, targets)` computes other values in their
     place.
     """
-    input_ids, labels, position_ids, extra = model.on_device(input_ids, labels, position_ids, extra)
+    # The labels and the mask are read where they are. On the host, that makes no accelerator wait.
+    labels, given_positions = input_ids if labels is None else labels, position_ids
+    input_ids, position_ids, extra = model.on_device(input_ids, position_ids, extra)
     if input_ids is not None and (not isinstance(input_ids, torch.Tensor) or input_ids.dim() != 2):
         raise InputError("input_ids must be a tensor of shape [batch, length].")
     cache, (batch, length) = extra.get("kv_cache"), tokens_of(input_ids, extra).shape[:2]
     # Predicting the next token makes sense only under a causal mask, whatever the architecture's default.
     mask_spec = read_mask(
         masks.OMITTED if mask is None else model.plain_mask(mask),
-        position_ids,
+        given_positions,
         causal=True,
         batch=batch,
         queries=length,
@@ -184,7 +187,7 @@ def _score(
         mask_spec = with_causal_order(mask_spec, batch, length)
     document_ids = extra.get("document_ids")
     mask_spec = with_documents(mask_spec, document_ids, batch, length, is_cached=cache is not None)
-    targets = next_tokens(input_ids if labels is None else labels, mask_spec, batch, document_ids)
+    targets = next_tokens(labels, mask_spec, batch, document_ids)
     position_ids, mask_spec = model.complete_inputs(input_ids, position_ids, mask_spec, extra)
     if model.is_prefix_lm:
         targets = without_seen(targets, mask_spec)
@@ -240,6 +243,8 @@ def from_hidden(
     if projection is None:
         values = _chunked(model, hidden, targets, extra, partial(from_logits, temperature=temperature))
         return values.sum() if summed else values
+    if can_read(targets):
+        targets = targets.cpu()  # one host sync at most, for both the check and the choice of positions
     check_targets(targets, projection.vocab_size)
     return _fused(hidden, targets, projection.scaled(1 / temperature), summed)
 
@@ -293,12 +298,15 @@ def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabular
 
 def _fused(hidden: torch.Tensor, targets: torch.Tensor, projection: Any, summed: bool) -> torch.Tensor:
     """Compute the log-probabilities straight from the output matrix, skipping the positions that have no target."""
-    if torch.compiler.is_compiling():  # a count of rows that depends on the data would break the graph
-        values = target_log_probs(hidden.flatten(0, 1), targets.flatten(), projection, summed=summed)
+    states, wanted = hidden.flatten(0, 1), targets.flatten()
+    # In compiled code, a count of rows that depends on the data would break the graph.
+    if torch.compiler.is_compiling() or (wanted != IGNORED).all():
+        values = target_log_probs(states, send(wanted, hidden.device), projection, summed=summed)
         return values if summed else values.view_as(targets)
-    kept = targets != IGNORED
-    values = target_log_probs(hidden[kept], targets[kept], projection, summed=summed)
-    return values if summed else values.new_zeros(targets.shape).masked_scatter(kept, values)
+    (kept,) = (wanted != IGNORED).nonzero(as_tuple=True)
+    kept, wanted = send(kept, hidden.device), send(wanted[kept], hidden.device)
+    values = target_log_probs(states.index_select(0, kept), wanted, projection, summed=summed)
+    return values if summed else values.new_zeros(len(states)).index_copy(0, kept, values).view_as(targets)
 
 
 def _chunked(
@@ -321,9 +329,10 @@ def _chunked(
         ranks = (targets != IGNORED).cumsum(1)
         new_rows, new_columns = rows, ranks[rows, columns] - 1
         shape = (len(targets), int(ranks.max()))
+    wanted = targets.new_full(shape, IGNORED).index_put((new_rows, new_columns), targets[rows, columns])
+    rows, columns, new_rows, new_columns = (send(x, hidden.device) for x in (rows, columns, new_rows, new_columns))
     places = (new_rows, new_columns)
     states = hidden.new_zeros(*shape, hidden.size(-1)).index_put(places, hidden[rows, columns])
-    wanted = targets.new_full(shape, IGNORED).index_put(places, targets[rows, columns])
     values = _in_chunks(model, states, wanted, extra, pick)
     return values.new_zeros(*targets.shape, *values.shape[2:]).index_put((rows, columns), values[places])
 
@@ -352,11 +361,11 @@ def _in_chunks(
 def from_logits(logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0) -> torch.Tensor:
     """Return the log-probability [batch, length] of each target under full logits, and 0 where the target is -100."""
     check_targets(targets, logits.size(-1))
-    precise = at_least_fp32(logits).flatten(0, 1)
+    precise, targets = at_least_fp32(logits).flatten(0, 1), send(targets, logits.device)
     if temperature != 1:
         precise = precise / temperature
     return -F.cross_entropy(precise, targets.flatten(), ignore_index=IGNORED, reduction="none").view_as(targets)
 
 
 def _log_probs_and_hits(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return torch.stack([from_logits(logits, targets), logits.argmax(-1) == targets], -1)
+    return torch.stack([from_logits(logits, targets), logits.argmax(-1) == send(targets, logits.device)], -1)

@@ -32,6 +32,7 @@ from sat.ops.layer_state import LayerStates
 from sat.ops.layernorm import get_norm
 from sat.ops.mask_arguments import ParsedMask
 from sat.ops.rotary import RotaryEmbedding
+from sat.transfers import send
 from sat.transformer_defaults import layer_at, standard_attention
 
 __all__ = ["BaseTransformer", "standard_attention"]
@@ -310,6 +311,8 @@ class BaseTransformer(ShardedModule):
     def head(self, hidden: torch.Tensor, extra: Keywords) -> Any:
         """Run `final_forward` on the final hidden states, or the default projection if no mixin provides it."""
         keywords, hook = {"parallel_output": self.parallel_output} | extra, self.hooks.get("final_forward")
+        if isinstance(extra.get("document_ids"), torch.Tensor):
+            keywords["document_ids"] = send(extra["document_ids"], hidden.device)
         if hook is None:
             return self.project(hidden, keywords["parallel_output"])
         if self.frame.binding.head_needs_reduction:

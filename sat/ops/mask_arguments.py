@@ -21,6 +21,7 @@ from sat.ops.masks import (
     simplified,
     with_layout,
 )
+from sat.transfers import send, with_bounds
 
 #: What `read_mask` makes of `attention_mask`: a spec, or the caller's own [..., queries, keys] pattern.
 ParsedMask = MaskSpec | Tensor
@@ -242,7 +243,7 @@ def build_cross_mask(mask: Tensor, batch: int, queries: int, like: Tensor) -> Kn
         mask = mask[:, None, None]
     is_full = can_read(mask) and bool(mask.all())
     described = DescribedMask(MaskSpec(causal=False), queries, mask.size(-1), like.dtype, like.device)
-    return KnownMask(mask.to(like), described if is_full else None)
+    return KnownMask(send(mask, like.device).to(like.dtype), described if is_full else None)
 
 
 class _Pattern(DescribedMask):
@@ -267,9 +268,9 @@ def token_keywords(parsed: ParsedMask, x: Tensor) -> dict[str, Tensor | None]:
     else:
         real, documents = _keys_in_sight(parsed), None
     if real is not None:
-        real = real[:, -x.size(1) :].to(x.device)
+        real = send(real[:, -x.size(1) :], x.device)
     if documents is not None:
-        documents = documents[:, -x.size(1) :].to(x.device).expand(len(x), -1)
+        documents = send(documents[:, -x.size(1) :], x.device).expand(len(x), -1)
     return {"real_tokens": real, "document_ids": documents}
 
 
@@ -291,7 +292,8 @@ def count_positions(parsed: ParsedMask, queries: int, past: int, device: torch.d
         total = counted.cumsum(-1)
         starts = F.pad(documents.diff() != 0, (1, 0))
         in_earlier_documents = ((total - counted) * starts).cummax(-1).values
-        return (total - in_earlier_documents - 1).clamp(min=0)[:, -queries:].to(device)
+        return send((total - in_earlier_documents - 1).clamp(min=0)[:, -queries:], device)
     if real is not None:
-        return (real.cumsum(-1) - 1).clamp(min=0)[:, -queries:].to(device)
-    return torch.arange(past, past + queries, device=device)[None]
+        positions = send((real.cumsum(-1) - 1).clamp(min=0)[:, -queries:], device)
+        return positions if real.is_cpu else with_bounds(positions, 0, real.size(1) - 1)
+    return with_bounds(torch.arange(past, past + queries, device=device)[None], past, past + queries - 1)

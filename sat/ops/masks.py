@@ -19,6 +19,7 @@ from sat.errors import InputError
 from sat.ops.biases import DescribedBias, described_bias, is_short, lazy_bias
 from sat.ops.lazy_tensor import Description, LazyTensor, can_defer, can_read, description_of
 from sat.torch_private import edit_count
+from sat.transfers import send
 
 EVERY_ROW = slice(None)
 #: A mask ready for SDPA: a bool mask in which every query sees some key, and a bool tensor [..., queries, 1] that
@@ -62,7 +63,7 @@ class MaskSpec:
     layout: SegmentLayout | None = None
 
     def to(self, device: torch.device) -> "MaskSpec":
-        real, documents = (None if x is None else x.to(device) for x in (self.real, self.documents))
+        real, documents = (None if x is None else send(x, device) for x in (self.real, self.documents))
         if real is self.real and documents is self.documents:
             return self
         return replace(self, real=real, documents=documents)

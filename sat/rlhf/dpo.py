@@ -19,6 +19,7 @@ class DPOTask(PairsTask):
     """Raises the chosen answer's log-probability over the rejected one's, both relative to a frozen reference model."""
 
     name = "dpo"
+    takes_tokens_on_host = True
     config_class = DPOConfig
     extra_model_settings = ("reference_model",)
 

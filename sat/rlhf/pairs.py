@@ -72,7 +72,7 @@ class PairsTask(TextTask):
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:
         """Add a baseline to the metrics: `longer_accuracy`, the accuracy of always picking the longer answer."""
         lengths = batch["attention_mask"][: 2 * len(batch["real"])].sum(1).view(2, -1).float()
-        longer_accuracy = ranking_metrics(lengths, batch["real"])["accuracy"]
+        longer_accuracy = ranking_metrics(lengths, batch["real"].to(lengths.device))["accuracy"]
         return super().evaluate(model, batch) | {"longer_accuracy": float(longer_accuracy) * self.weight(batch)}
 
 

@@ -33,6 +33,7 @@ class RewardTask(PairsTask):
     """Trains the side head `score` to give the chosen answer the higher score, with the Bradley-Terry loss."""
 
     name = "reward"
+    takes_tokens_on_host = True
     config_class = RewardConfig
     last_turn_only = True
 

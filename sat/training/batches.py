@@ -7,7 +7,7 @@ the same whichever rank gets the micro-batch.
 import hashlib
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
@@ -22,6 +22,7 @@ from sat.torch_private import pytree
 from sat.training.config import TrainConfig
 from sat.training.interrupts import shield_worker
 from sat.training.layout import Layout
+from sat.transfers import send
 
 #: `Task.collate`: from a list of samples, and the number of them that are real, to a batch.
 Collate = Callable[[list[Any], int], Any]
@@ -56,16 +57,20 @@ class MicroBatch:
         """Return a copy with its tensors in pinned memory. The data loader calls this, in a thread of its own."""
         return replace(self, data=pytree.tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.data))
 
-    def data_on(self, device: torch.device) -> Any:
-        """Return `data` with its tensors moved to `device`."""
+    def data_on(self, device: torch.device, host_keys: Collection[str] = ()) -> Any:
+        """Return `data` with its tensors moved to `device`. If it is a dict, those under `host_keys` stay."""
 
         def move(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                return value.to(device, non_blocking=device.type == "cuda" and value.is_pinned())
+                if device.type == "cuda" and value.is_floating_point() and value.is_pinned():
+                    return value.to(device, non_blocking=True)  # such as images, which `send` would copy once more
+                return send(value, device)
             if callable(getattr(value, "to", None)):  # a container that pytree cannot open, such as a tokenizer's
                 return value.to(device)
             return value
 
+        if host_keys and type(self.data) is dict:
+            return {key: x if key in host_keys else pytree.tree_map(move, x) for key, x in self.data.items()}
         return pytree.tree_map(move, self.data)
 
 

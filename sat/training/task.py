@@ -116,6 +116,11 @@ class Task:
     #: The settings that name extra models. A run in format version 1 has no fingerprints, and is compared by these.
     extra_model_settings: ClassVar[tuple[str, ...]] = ()
 
+    #: True says that `loss` and `evaluate` only hand these entries of a batch to the model, or use them with each
+    #: other: `input_ids`, `labels`, `attention_mask` and `document_ids`. They then stay on the host, where the model
+    #: reads them without a host sync. A subclass with methods of its own must declare this again.
+    takes_tokens_on_host: ClassVar[bool] = False
+
     #: The trainer's services. It is set just before the first call of `reached`.
     run: Run
 

@@ -295,11 +295,12 @@ def test_device_and_dtype_follow_the_weights(cls):
 
 
 @pytest.mark.slow
-def test_inputs_on_the_cpu_follow_the_model_to_its_device():
+@pytest.mark.parametrize("script", ["on_a_stand_in_device.py", "training_on_a_stand_in_device.py"])
+def test_inputs_on_the_cpu_follow_the_model_to_its_device(script, tmp_path):
     if not (SHARED / "fake-cuda").is_dir() or not torch.__version__.startswith("2.13"):
         pytest.skip(f"needs the stand-in device in {SHARED}, which is made for torch 2.13")
     path = os.pathsep.join(map(str, [ROOT, SHARED / "fake-cuda"]))
-    result = python(ROOT / "tests" / "on_a_stand_in_device.py", env={"PYTHONPATH": path})
+    result = python(ROOT / "tests" / script, env={"PYTHONPATH": path}, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 

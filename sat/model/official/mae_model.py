@@ -23,6 +23,7 @@ from sat.model.official.blocks.hf_fields import LAYER, WORDS
 from sat.model.official.vit_model import LIVE_NAMES, VIT_FIELDS, VIT_LAYER, PatchConfig, ViTModel, backbone_rules
 from sat.model.output import ModelOutput
 from sat.ops.precision import at_least_fp32
+from sat.transfers import with_bounds
 
 __all__ = ["MAE", "MAEConfig"]
 
@@ -185,7 +186,7 @@ class MAE(CompositeModel):
         rows, columns = self._sequence.grid_of(image, self.config.in_channels)
         visible = self._visible((len(image), rows * columns), mask, noise, image.device)
         encoded = self.encoder(image=image, visible=visible, **kw_args)
-        tokens = visible.new_zeros(len(image), 1)
+        tokens = with_bounds(visible.new_zeros(len(image), 1), 0, 0)
         decoded = self.decoder(tokens, image=image, visible=visible, encoder_outputs=encoded[0], **kw_args)
         hidden = decoded[0].new_ones(len(image), rows * columns).scatter(1, visible, 0)
         return ModelOutput(decoded, self._joined_heads(encoded.heads, decoded.heads) | {"mask": hidden})

@@ -25,6 +25,7 @@ from sat.model.official.blocks.hf_fields import LAYER, WORDS, size_fields
 from sat.model.official.blocks.task_model import TaskConfig, TaskModel, head_fields
 from sat.model.output import ModelOutput
 from sat.ops.masks import OMITTED
+from sat.transfers import with_bounds
 
 __all__ = [
     "ClsMixin",
@@ -204,7 +205,7 @@ class ViTModel(TaskModel):
                 raise InputError(
                     "Pass image=, of shape [batch, channels, height, width]. model.image_processor makes it."
                 )
-            input_ids = torch.arange(count, device=image.device).expand(len(image), -1)
+            input_ids = with_bounds(torch.arange(count, device=image.device).expand(len(image), -1), 0, count - 1)
         if attention_mask is OMITTED and not self.config.is_causal:
             attention_mask = None  # full attention: an image's `position_ids` must not be read as packed documents
         return super().forward(input_ids, position_ids, attention_mask, **kw_args)

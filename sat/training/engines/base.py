@@ -11,7 +11,10 @@ from torch import nn
 
 from sat import copy_on_write
 from sat.errors import ConfigError, TrainingError
+from sat.hooks.marks import promises
 from sat.model.base_model import BaseModel
+from sat.model.official.blocks.family import FamilyModel
+from sat.model.official.t5_model import T5Model
 from sat.model.pretrained.weights import find_ties, live_tensors
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.sharding import ShardSpec
@@ -22,6 +25,9 @@ from sat.training.layout import Layout
 from sat.training.logging import with_loss_as_mean
 from sat.training.optim import make_optimizer
 from sat.training.task import Task
+
+#: The entries of a batch that `Task.takes_tokens_on_host` is about.
+_TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "document_ids")
 
 
 class ModelSet:
@@ -77,6 +83,7 @@ class TaskModule(nn.Module):
         #: An engine that leaves the weights in fp32 sets this, for the passes to run under autocast.
         self.autocast_dtype: torch.dtype | None = None
         self._loss = torch.compile(task.loss) if task.config.compile else task.loss
+        self._takes_tokens_on_host = _takes_tokens_on_host(model, task)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -89,7 +96,7 @@ class TaskModule(nn.Module):
         """Return the task's loss times `factor`, and its metrics. Without a factor, return the task's evaluation."""
         seed_all(batch.seed + self.layout.pipe.rank)
         device = self.layout.device
-        data = batch.data_on(device)
+        data = batch.data_on(device, _TOKEN_KEYS if self._takes_tokens_on_host and batch.call is None else ())
         with torch.autocast(device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext():
             if factor is None:
                 return (batch.call or self.task.evaluate)(self.model, data)
@@ -280,6 +287,15 @@ class Engine(ABC):
     def release(self, gather: bool) -> None:
         """Let go of the model after training. With `gather`, undo the engine's sharding, leaving an ordinary model."""
         self.module.zero_grad()
+
+
+def _takes_tokens_on_host(model: BaseModel, task: Task) -> bool:
+    """Whether only code that moves a batch's tokens by itself will get them. A user's expects them moved."""
+    for name in ("forward", "loss", "log_probs", "side_heads"):
+        known = [getattr(cls, name, None) for cls in (BaseModel, FamilyModel, T5Model)]
+        if name in vars(model) or getattr(type(model), name, None) not in known:
+            return False
+    return promises(task, "takes_tokens_on_host") and not task.config.compile
 
 
 def _move_buffers(module: nn.Module, device: torch.device) -> None:

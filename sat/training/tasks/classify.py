@@ -27,6 +27,7 @@ from sat.training.passages import Passage
 from sat.training.task import Task
 from sat.training.tasks.images import Batch, ImageTask, check_encoder_transfer, load_at_image_size
 from sat.training.tasks.language import TextTask
+from sat.transfers import send
 
 #: The number of images from which a probe takes the mean and the standard deviation of its features.
 _PROBE_SAMPLES = 1024
@@ -70,6 +71,7 @@ class ClassifierTask(Task):
 
     def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
         logits, labels = self.logits(model, batch), batch["labels"]
+        labels = send(labels, logits.device)
         accuracy = (logits.argmax(-1) == labels).sum() / (labels != IGNORED).sum().clamp(min=1)
         total = F.cross_entropy(at_least_fp32(logits), labels, ignore_index=IGNORED, reduction="sum")
         return total, {"accuracy": accuracy}
@@ -193,6 +195,7 @@ class ClassifyTask(ClassifierTask, TextTask):
     """Classifies texts, with a model's own classifier or with the side head `score` on a language model."""
 
     name = "classify"
+    takes_tokens_on_host = True
     data_kind = "text"
     unused_settings = ("augment", "crop_area", "flip", "bad_images", "probe")
     task_heads = ("sequence_classification",)

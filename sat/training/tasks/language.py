@@ -83,6 +83,7 @@ class LanguageTask(TextTask):
     #: It passes a batch's `document_ids` to the model. A subclass with methods of its own must declare this again, or
     #: it gets one document in each row.
     supports_packing = True
+    takes_tokens_on_host = True
 
     #: The code in the model that has not declared `supports_packing`, and the trial that it needs for packed data.
     _undeclared: Sequence[str] = ("the model",)

@@ -17,6 +17,7 @@ class Seq2SeqTask(TextTask):
     """The encoder reads a prompt, and the decoder learns its answer. Every token of an answer has the same weight."""
 
     name = "seq2seq"
+    takes_tokens_on_host = True
     config_class = Seq2SeqConfig
     model_config_class = EncoderDecoderConfig
 

@@ -1,0 +1,50 @@
+"""Copies inputs to an accelerator without making the host wait, and lets indices be checked without reading them there.
+
+While the host waits for the device it queues no work, so each such sync leaves the device idle for a moment.
+"""
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sat.torch_private import edit_count, is_plain_eager
+
+#: For indices on an accelerator: a lower bound, an upper bound, and the tensor's count of edits when they held.
+_BOUNDS = WeakIdKeyDictionary()
+
+
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """Return `x.to(device)`. A copy to CUDA does not wait for queued work, and `x` may be reused at once."""
+    if device.type == "cpu" or not x.is_cpu or type(x) is not Tensor or not _runs_eagerly():
+        return x.to(device)
+    if device.type == "cuda" and not x.requires_grad:  # only a copy from pinned memory is asynchronous
+        moved = torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
+    else:
+        moved = x.to(device)
+    if x.dtype in (torch.int64, torch.int32) and x.numel():
+        with_bounds(moved, int(x.min()), int(x.max()))
+    return moved
+
+
+def with_bounds(indices: Tensor, low: int, high: int) -> Tensor:
+    """Return `indices`, noting for `are_below` that none is under `low` or over `high`."""
+    if not indices.is_cpu and _runs_eagerly():
+        _BOUNDS[indices] = (low, high, _edits(indices))
+    return indices
+
+
+def are_below(indices: Tensor, limit: int) -> bool:
+    """Whether all `indices` are in `range(limit)`. This is a host sync, unless their known bounds show it."""
+    if indices in _BOUNDS:
+        low, high, edits = _BOUNDS[indices]
+        if low >= 0 and high < limit and edits == _edits(indices):
+            return True
+    return not ((indices < 0) | (indices >= limit)).any()
+
+
+def _runs_eagerly() -> bool:
+    return not torch.compiler.is_compiling() and is_plain_eager()
+
+
+def _edits(x: Tensor) -> int | None:
+    return None if x.is_inference() else edit_count(x)
