@@ -21,8 +21,10 @@ test: lint
 test-all: lint
 	$(PYTEST)
 
-# As a stranger installs it: away from the source, with the newest that pyproject.toml admits of all but torch.
-test-install:
+# First each form of the package, with and without a compiler. Then as a stranger installs it: away from the source,
+# with the newest that pyproject.toml admits of all but torch.
+test-install: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/test_installs.py
 	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; $(PYTHON) -m venv "$$away/venv"; \
 	"$$away/venv/bin/pip" install --quiet --no-compile --constraint constraints.txt torch; \
 	"$$away/venv/bin/pip" install --quiet --no-compile .; \
