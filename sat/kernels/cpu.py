@@ -5,7 +5,7 @@ These are fixed rules and not timing probes, so that every run and every rank ch
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,15 @@ class Rules:
 
     #: False leaves everything to torch.
     enabled: bool = True
-    #: For each dtype, the numbers of rows whose matmuls go through oneDNN.
-    onednn_rows: Mapping[torch.dtype, range] = field(default_factory=dict)
+    #: The numbers of rows whose fp32 matmuls go through oneDNN.
+    onednn_rows: range = range(0)
     #: Whether the fp32 matmuls of the backward pass go through oneDNN too.
     onednn_gradients: bool = False
     #: The half-precision dtypes that the CPU has no instructions for. Their matmuls are several times faster in fp32.
     emulated: frozenset[torch.dtype] = frozenset()
 
     def uses_onednn(self, dtype: torch.dtype, rows: int) -> bool:
-        return rows in self.onednn_rows.get(dtype, ())
+        return dtype is torch.float32 and rows in self.onednn_rows
 
 
 ANY_ROWS = range(1, 1 << 62)
@@ -81,12 +81,10 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
         if is_x86 and not (cpu.get(f"avx512_{name}") or cpu.get(f"amx_{name}")):
             emulated.add(dtype)
-    onednn_rows: dict[torch.dtype, range] = {}
+    onednn_rows = range(0)
     if has_onednn and (is_x86 or choice == "onednn"):
         # torch's default, MKL, takes a slow path on AMD. On Intel it loses only while it repacks for a few rows.
-        onednn_rows[torch.float32] = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
-    if has_onednn and has_avx512 and torch.bfloat16 in emulated:
-        onednn_rows[torch.bfloat16] = range(1, MIN_UPCAST_ROWS)
+        onednn_rows = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
     # oneDNN's gradients need reordering, which pays only where MKL leaves half of each register unused.
     onednn_gradients = choice == "onednn" or (has_onednn and is_amd and has_avx512)
     return Rules(True, onednn_rows, onednn_gradients, frozenset(emulated))
@@ -112,9 +110,9 @@ def are_ordinary_tensors(*tensors: torch.Tensor | None) -> bool:
 def describe() -> str:
     """Describe the rules in force in one line, for `model.explain()`."""
     parts = []
-    for dtype, rows in RULES.onednn_rows.items():
+    if rows := RULES.onednn_rows:
         limits = "" if rows == ANY_ROWS else f" at {rows[0]} to {rows[-1]} rows"
-        parts.append(f"oneDNN for {_name(dtype)}{limits}")
+        parts.append(f"oneDNN for float32{limits}")
     if RULES.onednn_gradients:
         parts.append("oneDNN for gradients")
     if RULES.emulated:

@@ -6,6 +6,7 @@ an edit could leave stale.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,15 +22,16 @@ from sat.torch_private import onednn_linear
 _MIN_WEIGHTS = 1 << 18
 #: How many elements of a half-precision weight are upcast to fp32 at a time.
 _SLICE = 1 << 22
-#: With these numbers of rows, oneDNN is faster when it is given the weight as its input and the rows as its weight.
-_SWAPPED_ROWS = range(9, 49)
 #: With fewer rows, torch's own autograd and its cache of autocast weights are faster.
 _MANY_ROWS = 128
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear(x, weight, bias)` with the fastest kernel for this CPU, dtype and size."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, origin: tuple[Any, ...] = ()) -> Tensor:
+    """Compute `F.linear(x, weight, bias)` with the fastest kernel for this CPU, dtype and size.
+
+    Only `activated_linear` passes `origin`: the function that has just made `x`, and then its arguments.
+    """
     if not weight.is_cpu or weight.numel() < _MIN_WEIGHTS:
         return F.linear(x, weight, bias)
     if torch.compiler.is_compiling():
@@ -47,14 +49,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if rows < _MANY_ROWS or any(t is not None and t.dtype not in _DTYPES for t in (x, weight, bias)):
             return F.linear(x, weight, bias)
         with torch.autocast("cpu", enabled=False):
-            return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+            bias = None if bias is None else bias.to(dtype)
+            return linear(x.to(dtype), weight.to(dtype), bias, origin if x.dtype is dtype else ())
     if x.dtype not in _DTYPES or x.dtype != weight.dtype or (bias is not None and bias.dtype != x.dtype):
         return F.linear(x, weight, bias)
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))):
         return _forward(x, weight, bias, rows)
     if rows < _MANY_ROWS and x.dtype not in rules.emulated:
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias)
+    return _Linear.apply(x, weight, bias, *origin or (None,))
+
+
+def activated_linear(
+    activation: Callable[..., Tensor], inputs: tuple[Tensor, ...], weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Compute `linear(activation(*inputs), weight, bias)`. On a CPU, backward runs the pure `activation` again.
+
+    That saves keeping its result, and costs nothing where autograd keeps the `inputs` anyway. No other code sees the
+    result, so nothing can have edited it.
+    """
+    return linear(activation(*inputs), weight, bias, (activation, *inputs))
 
 
 def is_emulated(x: Tensor, dtype: torch.dtype | None = None) -> bool:
@@ -73,7 +87,7 @@ def _is_well_formed(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
     if cpu.RULES.uses_onednn(x.dtype, rows):
-        return _onednn_linear(x, weight, bias, rows)
+        return onednn_linear(x, weight, bias)
     if rows >= MIN_UPCAST_ROWS and x.dtype in cpu.RULES.emulated:
         result, x_fp32 = empty_result(x, *x.shape[:-1], len(weight)), x.float()
         for part in _row_slices(weight):
@@ -88,18 +102,6 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tenso
         torch.mm(x.reshape(rows, -1), weight.T, out=result.view(rows, -1))
     else:
         torch.addmm(bias, x.reshape(rows, -1), weight.T, out=result.view(rows, -1))
-    return result
-
-
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    if rows not in _SWAPPED_ROWS:
-        return onednn_linear(x, weight, bias)
-    product = onednn_linear(weight, x.reshape(rows, -1).contiguous(), None).T
-    result = x.new_empty(*x.shape[:-1], len(weight))
-    if bias is None:
-        result.view(rows, -1).copy_(product)
-    else:
-        torch.add(product, bias, out=result.view(rows, -1))
     return result
 
 
@@ -187,24 +189,27 @@ def _onednn_weight_gradient(grad_output: Tensor, x: Tensor, add_to: Tensor | Non
 
 
 class _Linear(torch.autograd.Function):
-    """A linear layer on this module's kernels."""
+    """A linear layer on this module's kernels. Given an `activation`, it saves that one's `inputs` in place of `x`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.shape = x.shape
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Any, *inputs: Tensor) -> Tensor:
+        ctx.shape, ctx.activation = x.shape, activation
+        for_weight_gradient = (inputs or (x,)) if ctx.needs_input_grad[1] else ()
+        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *for_weight_gradient)
         # Detached, because autograd would forbid a hook to edit a view in place.
         return _forward(x, weight, bias, x.shape[:-1].numel()).detach()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        weight, *saved = ctx.saved_tensors
         needs_grad = ctx.needs_input_grad
         grad_output = grad_output.reshape(-1, grad_output.size(-1))
         grads: list[Tensor | None] = [None] * len(needs_grad)
         with torch.autocast("cpu", enabled=False):
             if needs_grad[1]:
+                x = ctx.activation(*saved) if ctx.activation else saved[0]
                 grads[1] = weight_gradient(grad_output, x.reshape(len(grad_output), -1))
+                del x
             if needs_grad[0]:
                 grads[0] = input_gradient(grad_output, weight).view(ctx.shape)
             if needs_grad[2]:

@@ -36,6 +36,14 @@ ACTIVATIONS = NameRegistry[Activation](
 )
 
 
+def is_worth_recomputing(function: Activation) -> bool:
+    """Whether recomputing this activation in the backward pass is safe and saves memory.
+
+    That holds for those that are known to be pure, and for which autograd saves the input and not the result.
+    """
+    return function is gelu_tanh or function is F.gelu or function is F.silu or function is quick_gelu
+
+
 def register_activation(name: str, function: Activation) -> None:
     """Make `function` available as `hidden_act`, and as a constructor argument that checkpoints can record."""
     ACTIVATIONS.register(name, function)

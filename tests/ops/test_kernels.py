@@ -29,10 +29,7 @@ WIDE = {"hidden_size": 512, "num_layers": 1, "inner_hidden_size": 512, "vocab_si
 
 
 def use(monkeypatch, cpu):
-    rules = cpu_rules.rules_for(CPUS[cpu], "auto", HAS_ONEDNN)
-    if rules.onednn_rows and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        rules.onednn_rows.pop(torch.bfloat16, None)
-    monkeypatch.setattr(cpu_rules, "RULES", rules)
+    monkeypatch.setattr(cpu_rules, "RULES", cpu_rules.rules_for(CPUS[cpu], "auto", HAS_ONEDNN))
 
 
 def near(actual, expected, tolerance):
