@@ -10,6 +10,7 @@ kernels = Extension(
     depends=sorted(glob("sat/kernels/csrc/*.h")),
     # No -march: the code chooses its instructions when it runs, so a build works on any CPU of its architecture.
     extra_compile_args=["-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"],
+    libraries=["m"],
     py_limited_api=True,
     optional=True,  # without a compiler the install succeeds, and torch does the work
 )

@@ -35,6 +35,7 @@ _NAMES = (
     "_weight_int8pack_mm",
     "autograd.Variable._execution_engine.queue_callback",
     "autograd.forward_ad._current_level",
+    "nn.Module._compiled_call_impl",
 )
 
 
@@ -209,3 +210,29 @@ def has_torch_hooks(module: nn.Module) -> bool:
     """
     hooks = (module._forward_hooks, module._forward_pre_hooks, torch_modules._global_forward_pre_hooks)
     return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__
+
+
+# Shortcuts around `nn.Module`. For one token of a small model, its lookups and calls take longer than the arithmetic.
+
+_PLAIN_CALL = nn.Module.__call__
+
+
+def member(module: nn.Module, name: str) -> Any:
+    """Return `getattr(module, name)` for a parameter, submodule or buffer, without first failing a plain lookup."""
+    if name in module._parameters:
+        return module._parameters[name]
+    if name in module._modules:
+        return module._modules[name]
+    return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def callee(owner: nn.Module, name: str) -> Callable[..., Any]:
+    """Return the submodule `name` to be called, or just its `forward` if calling the module would do nothing more."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not AVAILABLE:
+        return getattr(owner, name)
+    module = owner._modules.get(name)
+    if module is None or type(module).__call__ is not _PLAIN_CALL or module._compiled_call_impl is not None:
+        return getattr(owner, name)
+    if module._forward_hooks or module._forward_pre_hooks:
+        return module
+    return module if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks else module.forward

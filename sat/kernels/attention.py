@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.kernels import cpu
+from sat.kernels import cpu, native
 from sat.kernels.matmul import is_emulated
 
 #: The most queries in a block, and the most scores, so that a block stays in or near the CPU's cache.
@@ -39,6 +39,9 @@ def attention(
 
     There may be fewer key heads g than query heads n. The mask must leave every query at least one key.
     """
+    is_step = query.shape[2] == 1 and not (dropout_p or causal)
+    if is_step and (result := native.attend(query, key, value, mask, scale)) is not None:
+        return result
     grouped = query.size(1) != key.size(1)
     if (
         not torch.compiler.is_compiling()

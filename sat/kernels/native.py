@@ -1,4 +1,4 @@
-"""sat's own CPU kernels, from the C in `csrc/`: a few rows times a weight, and an RMS norm of a few rows.
+"""sat's own CPU kernels, from the C in `csrc/`: matmuls, norms, rotary positions and attention for a few tokens.
 
 They are for decoding, where a step must read every weight once and do little else. None of them has a gradient. Each
 returns None for tensors that it does not take, and the caller then uses torch. So does an install without a compiler.
@@ -20,8 +20,8 @@ MAX_ROWS = 16
 MAX_QUANTIZED_ROWS = 256
 #: `MAX_ROWS` for experts, as the mean number of rows for each.
 MAX_GROUP_ROWS = 16
-#: For more elements, torch's operators normalise faster, since they use all the threads.
-_MAX_NORM_ELEMENTS = 1 << 15
+#: For more elements, torch's operators normalise and rotate faster, since they use all the threads.
+_MAX_ELEMENTS = 1 << 15
 
 
 def _load() -> Any:
@@ -80,9 +80,26 @@ def indexed_linear(
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float = 0.0, rounds_twice: bool = False) -> Tensor | None:
     """Return `F.rms_norm(x) * (gain + offset)`, computed in fp32. `rounds_twice` rounds the first factor to bf16."""
-    if not is_usable() or not x.is_cpu or x.numel() > _MAX_NORM_ELEMENTS:
+    if not is_usable() or not x.is_cpu or x.numel() > _MAX_ELEMENTS:
         return None
     return EXTENSION.rms_norm(x.contiguous(), gain, eps, offset, rounds_twice)
+
+
+def rotate(
+    query: Tensor, key: Tensor, positions: Tensor, frequencies: Tensor, gain: float, interleaved: bool
+) -> tuple[Tensor, Tensor] | None:
+    """Rotate `query` and `key` [batch, heads, length, size] by `positions` [batch or 1, length] times `frequencies`."""
+    if not query.is_cpu or not is_usable() or query.numel() > _MAX_ELEMENTS:
+        return None
+    return EXTENSION.rotate(query, key, positions.contiguous(), frequencies, gain, interleaved)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor | None:
+    """Return SDPA for one query in each head, under no mask or one of bools [batch or 1, 1, 1, keys]."""
+    if not query.is_cpu or not is_usable() or (mask is not None and mask.dtype is not torch.bool):
+        return None
+    seen = None if mask is None else mask.view(torch.uint8)
+    return EXTENSION.attend(query, key, value, seen, scale, torch.get_num_threads())
 
 
 def describe() -> str:

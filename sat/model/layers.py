@@ -17,6 +17,7 @@ from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import RowParallelLinear
 from sat.ops.layer_state import run_with_own_state
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
+from sat.torch_private import callee
 from sat.transformer_defaults import unwrapped_part
 
 __all__ = ["MLP", "BaseTransformerLayer", "CrossAttention", "FeedForward", "SelfAttention", "TokenMixer"]
@@ -71,7 +72,7 @@ class _Attention(LayerPart):
             attention_fn = self.transformer.frame.binding.table["attention_fn"]
         context = attention_fn(query, key, value, mask, self.attention_dropout if self.training else None, **kw_args)
         context = context.transpose(1, 2).flatten(2)
-        output = self.dense(context if gate is None else context * gate)
+        output = callee(self, "dense")(context if gate is None else context * gate)
         return self.output_dropout(output) if self.training else output
 
 
@@ -113,7 +114,7 @@ class SelfAttention(_Attention, TokenMixer):
         """Project [batch, length, hidden] to Q, K and V, rotate Q and K, run `attention_fn`, and project back."""
         heads = self.num_attention_heads_per_partition
         key_heads = self.num_multi_query_heads_per_partition or heads
-        fused, sizes = self.query_key_value(hidden_states), (heads, key_heads, key_heads)
+        fused, sizes = callee(self, "query_key_value")(hidden_states), (heads, key_heads, key_heads)
         fused = fused.view(*fused.shape[:-1], -1, self.hidden_size_per_attention_head)
         if fused.requires_grad:  # split first, so that backward joins the gradients in the projection's own layout
             query, key, value = (part.transpose(1, 2) for part in fused.split_with_sizes(sizes, 2))
@@ -128,7 +129,7 @@ class SelfAttention(_Attention, TokenMixer):
         if not self._follows_model:
             return self._modules.get("rotary_emb")
         transformer = self.transformer
-        return transformer.position_embeddings if transformer.is_rotary_emb else None
+        return callee(transformer, "position_embeddings") if transformer.is_rotary_emb else None
 
 
 class CrossAttention(_Attention):
@@ -216,8 +217,8 @@ class BaseTransformerLayer(LayerPart):
         if self.layernorm_order == "parallel":
             return self._side_by_side(hidden_states, mask, kw_args)
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
-        normed = self.input_layernorm(hidden_states)
-        branch = self.attention(normed, mask, **kw_args)
+        normed = callee(self, "input_layernorm")(hidden_states)
+        branch = callee(self, "attention")(normed, mask, **kw_args)
         if sandwich:
             branch = self.third_layernorm(branch)
         if post:
@@ -230,7 +231,7 @@ class BaseTransformerLayer(LayerPart):
                 x = norm(x + self._dropped(self.cross_attention(x, **kw_args)))
             else:
                 x = x + self._dropped(self.cross_attention(norm(x), **kw_args))
-        branch = self.mlp(x if post else self.post_attention_layernorm(x), **kw_args)
+        branch = callee(self, "mlp")(x if post else callee(self, "post_attention_layernorm")(x), **kw_args)
         if sandwich:
             branch = self.fourth_layernorm(branch)
         return x + self._dropped(branch)
@@ -244,7 +245,7 @@ class BaseTransformerLayer(LayerPart):
 
     def _dropped(self, branch: torch.Tensor) -> torch.Tensor:
         """Apply stochastic depth: in training, drop the residual branch of each row with probability `drop_path`."""
-        if not (self.training and self.drop_path):
+        if not (self.drop_path and self.training):
             return branch
         keep = 1 - self.drop_path
         return branch * (branch.new_empty(len(branch), 1, 1).bernoulli_(keep) / keep)

@@ -11,7 +11,7 @@ from sat.model.layer_parts import FeedForward
 from sat.model.layer_spec import LayerBuilder
 from sat.mpu.random import per_rank_rng
 from sat.ops.experts import Routes
-from sat.torch_private import has_torch_hooks
+from sat.torch_private import callee, has_torch_hooks
 
 
 class RoutedFeedForward(FeedForward):
@@ -92,16 +92,16 @@ class MLP(RoutedFeedForward):
 
     def _project(self, expert_id: int, hidden_states: torch.Tensor) -> torch.Tensor:
         up, gate, down = _projection_names(expert_id)
-        inner = getattr(self, up)(hidden_states)
+        inner = callee(self, up)(hidden_states)
         if self.is_gated_mlp:
-            inner = self.activation_func(getattr(self, gate)(hidden_states)) * inner
+            inner = self.activation_func(callee(self, gate)(hidden_states)) * inner
         else:
             inner = self.activation_func(inner)
-        return getattr(self, down)(self.dropped(inner))
+        return callee(self, down)(self.dropped(inner))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
         """Apply `activation_dropout` to this rank's shard of the inner activation."""
-        if not (self.training and self.activation_dropout):
+        if not (self.activation_dropout and self.training):
             return inner
         with per_rank_rng(inner.device, self.parallel_group):
             return nn.functional.dropout(inner, self.activation_dropout)

@@ -23,6 +23,7 @@ from sat.mpu.collectives import (
 from sat.mpu.sharded import ShardedModule, is_skipping_init, weight_ready_callback
 from sat.mpu.token_rows import TokenRows
 from sat.sharding import ShardSpec, segments_by_stride, vocabulary_spec
+from sat.torch_private import member
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "VocabParallelHead"]
 
@@ -119,6 +120,8 @@ class ColumnParallelLinear(ParallelLinear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Map [..., input] to [..., output], or to this rank's shard of it if `gather_output` is off."""
         group = self.parallel_group
+        if group.size == 1:
+            return self.product(x, member(self, "weight"), member(self, "bias"))
         y = self.product(copy_to_model_parallel_region(x, group), self.weight, self.bias)
         return gather_from_model_parallel_region(y, group, self.shard_specs["weight"]) if self.gather_output else y
 
@@ -165,7 +168,7 @@ class RowParallelLinear(ParallelLinear):
         """Map [..., input] to [..., output]. With `input_is_parallel`, `x` is already this rank's shard."""
         group = self.parallel_group
         if group.size == 1:
-            return self.product(x, self.weight, self.bias)
+            return self.product(x, member(self, "weight"), member(self, "bias"))
         if not self.input_is_parallel:
             x = scatter_to_model_parallel_region(x, group)
         y = reduce_from_model_parallel_region(self.product(x, self.weight), group)

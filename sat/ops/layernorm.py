@@ -12,6 +12,7 @@ from sat.kernels.norms import fused_rms_norm, suits_fused_rms_norm
 from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.precision import at_least_fp32
 from sat.ops.registry import NameRegistry
+from sat.torch_private import member
 
 __all__ = ["Fp32RMSNorm", "LayerNorm", "OffsetRMSNorm", "RMSNorm", "register_norm"]
 
@@ -29,7 +30,7 @@ class RMSNorm(ThreadModeModule):
         self.eps = eps
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.normalize(x, self.weight)
+        return self.normalize(x, member(self, "weight"))
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         """Apply the norm with `weight` in place of its own, such as a view whose gradient is summed over ranks."""

@@ -9,7 +9,9 @@ from torch.types import Device
 
 from sat.config import TransformerConfig
 from sat.errors import CacheError, ConfigError, listing
+from sat.kernels import native
 from sat.mpu.eval_mode import ThreadModeModule
+from sat.torch_private import member
 
 __all__ = ["RotaryEmbedding"]
 
@@ -97,11 +99,13 @@ class RotaryEmbedding(ThreadModeModule):
 
         `max_seqlen` and `layer_id` are ignored. Code for SwissArmyTransformer passes them.
         """
-        inv_freq = self.inv_freq
+        inv_freq = member(self, "inv_freq")
         if self._kind == "dynamic":
             inv_freq = self._dynamic_frequencies(position_ids)
         elif self._kind == "longrope":
             inv_freq = torch.where(position_ids.max() >= self.scaling[_TRAINED], self.long_inv_freq, inv_freq)
+        if (rotated := native.rotate(query, key, position_ids, inv_freq, self._gain, self.interleaved)) is not None:
+            return rotated
         angles = position_ids[:, None, :, None].float() * inv_freq
         cos, sin = angles.cos(), angles.sin()
         if self._gain != 1:

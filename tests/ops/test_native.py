@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from sat.kernels import cpu, linear, native
 from sat.model import Qwen3NextModel
 from sat.ops import Fp32RMSNorm, OffsetRMSNorm, RMSNorm
+from sat.ops.rotary import RotaryEmbedding
 from support import close, python
 
 COMPILER = shutil.which((sysconfig.get_config_var("CC") or "cc").split()[0])
@@ -181,6 +182,67 @@ def test_a_norm_equals_its_plain_path(kind, dtype, monkeypatch):
             expected = norm(x)
         torch.testing.assert_close(result, expected)
         assert dtype is torch.float32 or (result == expected).float().mean() > 0.99
+
+
+@needs_kernel
+@every_type
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_positions_equal_their_plain_path(dtype, interleaved, monkeypatch):
+    draw = random.Random(3)
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    for _ in range(30):
+        batch, length, pairs = draw.randint(1, 3), draw.randint(1, 5), draw.randint(1, 40)
+        rotary = RotaryEmbedding(2 * pairs, interleaved=interleaved, scaling=draw.choice([None, yarn]))
+        fused = torch.randn(batch, length, 8, 2 * pairs + draw.choice([0, 0, 3])).to(dtype)
+        query, key, _ = fused.transpose(1, 2).split([5, 2, 1], 1)
+        positions = torch.randint(100_000, (draw.choice([1, batch]), length + 1))[:, 1:]
+        assert native.rotate(query, key, positions, rotary.inv_freq, 1, interleaved) is not None
+        results = rotary(query, key, positions)
+        with monkeypatch.context() as patch:
+            patch.setattr(native, "EXTENSION", None)
+            expected = rotary(query, key, positions)
+        torch.testing.assert_close(results, expected)
+
+
+@every_type
+def test_one_tokens_attention_at_odd_sizes(instruction_set, dtype):
+    draw = random.Random(4)
+    for _ in range(60):
+        batch, groups, heads = draw.randint(1, 3), draw.randint(1, 3), draw.choice([1, 2, 3, 7, 12])
+        keys, size, value_size = draw.randint(1, 300), 16 * draw.randint(1, 9), 16 * draw.choice([1, 4, 5, 32])
+        query = (torch.randn(batch, 1, groups * heads, size) * draw.choice([1, 30])).to(dtype).transpose(1, 2)
+        key, value = (torch.randn(batch, groups, keys + 3, n).to(dtype)[:, :, 2:-1] for n in (size, value_size))
+        mask = draw.choice([None, torch.rand(draw.choice([1, batch]), 1, 1, keys) < draw.choice([0.05, 0.9])])
+        exact = F.scaled_dot_product_attention(
+            *(x.double() for x in (query, key, value)), mask, scale=0.2, enable_gqa=True
+        )
+        rounds_to(native.attend(query, key, value, mask, 0.2), exact, dtype, 5e-5)
+
+
+def test_attention_passes_on_a_nan_unless_its_key_is_hidden(instruction_set):
+    query, (key, value) = torch.randn(3, 1, 1, 16), torch.randn(2, 3, 1, 70, 16)
+    key[0, 0, 66, 0] = value[1, 0, 66, 5] = torch.nan
+    assert native.attend(query, key, value, None, 1).isnan().flatten(1).sum(1).tolist() == [16, 1, 0]
+    assert native.attend(query, key, value, (torch.arange(70) != 66).view(1, 1, 1, -1), 1).isfinite().all()
+
+
+@needs_kernel
+def test_heads_that_do_not_fit_are_left_to_torch():
+    query, key, mask = torch.randn(2, 4, 1, 16), torch.randn(2, 2, 5, 16), torch.ones(2, 1, 1, 5, dtype=torch.bool)
+    assert native.attend(query, key, key, mask, 1) is not None
+    wide = torch.randn(2, 2, 5, 1024)
+    for other in (key[:1], key[:, :1], key[:, :, :4], key[..., :8], wide, wide[..., ::64], key.bfloat16(), key[0]):
+        assert native.attend(query, other, key, mask, 1) is None and native.attend(query, key, other, mask, 1) is None
+    for other in (mask[..., :4], mask[0], mask.float(), mask.repeat(2, 1, 1, 1), mask.expand(2, 4, 1, 5)):
+        assert native.attend(query, key, key, other, 1) is None
+    for other in (query[:, :3], query.repeat(1, 1, 2, 1), query.double()):
+        assert native.attend(other, key, key, None, 1) is None
+    positions, frequencies = torch.zeros(2, 5, dtype=torch.long), torch.rand(8)
+    assert native.rotate(key, key, positions, frequencies, 1, False) is not None
+    for other in (positions[0], positions[:, :4], positions.repeat(2, 1), positions.float()):
+        assert native.rotate(key, key, other, frequencies, 1, False) is None
+    for other in (key[:1], key[:, :0], key[:, :, :4], key[..., :8]):
+        assert native.rotate(key, other, positions, frequencies, 1, False) is None
 
 
 @needs_kernel

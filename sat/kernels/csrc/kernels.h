@@ -85,7 +85,9 @@ typedef struct {
     int32_t *lane_blocks;
 } Matmul;
 
-/* The loops of tiles.h, compiled for one instruction set. */
+typedef struct Attention Attention;
+
+/* The loops of tiles.h and attention.h, compiled for one instruction set. */
 typedef struct {
     const char *name;
     size_t vector_bytes;
@@ -93,6 +95,8 @@ typedef struct {
     void (*pack)(const Matmul *job, size_t row, float *spare);
     /* Compute the outputs from `first` up to `end`, for all the rows of one group. */
     void (*multiply)(const Matmul *job, const Group *group, size_t first, size_t end);
+    /* Attend from `together` heads of one row, from `first` on, which share their keys. */
+    void (*attend)(const Attention *job, size_t row, size_t first, size_t together);
 } InstructionSet;
 
 /* GOMP_parallel of the OpenMP library that torch has loaded. It runs `work` once on each of torch's threads. */

@@ -1,98 +1,17 @@
 /* The Python module sat.kernels._native. It checks tensors, and hands their memory to the kernels.
  *
- * It reads a tensor through its Python attributes and needs none of torch's headers, so one build works with every
- * version of torch. A function returns None for tensors that it does not take, whether for their device, type, strides
- * or shapes. The caller then has torch do the work, or raise its own error.
+ * A function returns None for tensors that it does not take, whether for their device, type, strides or shapes. The
+ * caller then has torch do the work, or raise its own error.
  */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include "arrays.h"
+#include "tensors.h"
 
 /* What `start` and `choose` were given. */
-static PyObject *tensor_class, *parameter_class, *dtypes[TYPES];
 Parallel parallel;
 const InstructionSet *chosen_set;
-
-static PyObject *name_is_cpu, *name_dtype, *name_shape, *name_is_contiguous, *name_data_ptr, *name_new_empty;
-
-/* Return whether `value` is the object `expected`, and give up the reference to `value`. It may be NULL. */
-static bool is(PyObject *value, PyObject *expected) {
-    Py_XDECREF(value);
-    return value == expected;
-}
-
-static bool read_type(PyObject *tensor, Array *array) {
-    PyObject *dtype = PyObject_GetAttr(tensor, name_dtype);
-    Py_XDECREF(dtype);
-    for (array->type = FLOAT32; array->type < TYPES; array->type++) {
-        if (dtype == dtypes[array->type]) return true;
-    }
-    return false;
-}
-
-static bool read_shape(PyObject *tensor, Array *array) {
-    PyObject *shape = PyObject_GetAttr(tensor, name_shape);
-    if (!shape) return false;
-    int64_t sizes[MAX_DIMENSIONS];
-    const Py_ssize_t dimensions = PyTuple_Size(shape);
-    for (Py_ssize_t i = 0; i < dimensions && i < MAX_DIMENSIONS; i++) {
-        sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(shape, i));
-    }
-    Py_DECREF(shape);
-    return set_shape(array, sizes, dimensions);
-}
-
-static bool read_address(PyObject *tensor, Array *array) {
-    PyObject *address = PyObject_CallMethodObjArgs(tensor, name_data_ptr, NULL);
-    if (!address) return false;
-    array->data = PyLong_AsVoidPtr(address);
-    Py_DECREF(address);
-    return is_aligned(array);
-}
-
-/* Describe a tensor, or return false if it is no `Array`. A subclass is none: it may hold its values elsewhere. */
-static bool read_array(PyObject *tensor, Array *array) {
-    PyObject *class = (PyObject *)Py_TYPE(tensor);
-    return (class == tensor_class || class == parameter_class) && is(PyObject_GetAttr(tensor, name_is_cpu), Py_True) &&
-           read_type(tensor, array) && is(PyObject_CallMethodObjArgs(tensor, name_is_contiguous, NULL), Py_True) &&
-           read_shape(tensor, array) && read_address(tensor, array);
-}
-
-/* Return None. torch raises a RuntimeError about a tensor with no strides or memory, which is one more reason to. */
-static PyObject *decline(void) {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return NULL;
-    PyErr_Clear();
-    Py_RETURN_NONE;
-}
-
-/* Make a tensor like `x` with another number of columns, and describe it in `result`. Return NULL on failure. */
-static PyObject *new_result(PyObject *tensor, const Array *x, size_t columns, Array *result) {
-    PyObject *shape = PyTuple_New((Py_ssize_t)x->dimensions);
-    if (!shape) return NULL;
-    for (size_t i = 0; i < x->dimensions; i++) {
-        PyObject *size = PyLong_FromSize_t(i == x->dimensions - 1 ? columns : x->sizes[i]);
-        if (!size || PyTuple_SetItem(shape, (Py_ssize_t)i, size)) {
-            Py_DECREF(shape);
-            return NULL;
-        }
-    }
-    PyObject *made = PyObject_CallMethodObjArgs(tensor, name_new_empty, shape, NULL);
-    Py_DECREF(shape);
-    if (made && read_array(made, result) && result->type == x->type && result->rows == x->rows &&
-        result->columns == columns) {
-        return made;
-    }
-    Py_XDECREF(made);
-    return NULL;
-}
-
-/* Describe a tensor that must hold `count` values of `type`, in rows of `columns`. Return its data, or NULL. */
-static const void *read_values(PyObject *tensor, Type type, size_t count, size_t columns) {
-    Array array;
-    return read_array(tensor, &array) ? values_of(&array, type, count, columns) : NULL;
-}
 
 /* Do `set_factors` for tensors. Those of the scales and offsets may be None. */
 static bool read_factors(Matmul *job, Array *x, PyObject *x_tensor, PyObject *weight_tensor, PyObject *scales_tensor,
@@ -181,6 +100,65 @@ static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
     return result_tensor;
 }
 
+/* Describe the first tensor of a job on heads, whose type the others must have, or return false if it has no floats. */
+static bool read_first_heads(PyObject *tensor, Type *type, Heads *heads) {
+    Array array;
+    if (!read_type(tensor, &array) || !is_float(array.type)) return false;
+    *type = array.type;
+    return read_heads(tensor, *type, heads);
+}
+
+static PyObject *rotate(PyObject *module, PyObject *arguments) {
+    PyObject *query, *key, *positions_tensor, *frequencies_tensor;
+    Rotation job;
+    int interleaved;
+    if (!PyArg_ParseTuple(arguments, "OOOOfp", &query, &key, &positions_tensor, &frequencies_tensor, &job.gain,
+                          &interleaved)) {
+        return NULL;
+    }
+    Heads *q = &job.inputs[0], *k = &job.inputs[1];
+    Array positions, frequencies;
+    if (!read_first_heads(query, &job.type, q) || !read_heads(key, job.type, k) ||
+        !read_array(positions_tensor, &positions) || !read_array(frequencies_tensor, &frequencies)) {
+        return decline();
+    }
+    job.interleaved = interleaved;
+    job.positions = positions.data;
+    job.position_stride = positions.rows == 1 ? 0 : q->length;
+    job.frequencies = frequencies.data;
+    job.pairs = frequencies.columns;
+    if (!fits_rotation(&job, &positions, &frequencies)) return decline();
+    PyObject *new_query = new_heads(query, job.type, q, q->size, &job.results[0]);
+    PyObject *new_key = new_query ? new_heads(key, job.type, k, k->size, &job.results[1]) : NULL;
+    if (!new_key) {
+        Py_XDECREF(new_query);
+        return decline();
+    }
+    run_rotation(&job);
+    return Py_BuildValue("NN", new_query, new_key);
+}
+
+static PyObject *attend(PyObject *module, PyObject *arguments) {
+    PyObject *query, *key, *value, *mask_tensor;
+    Attention job = {0};
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "OOOOfi", &query, &key, &value, &mask_tensor, &job.scale, &threads)) return NULL;
+    Heads mask;
+    const bool has_mask = mask_tensor != Py_None;
+    if (!read_first_heads(query, &job.type, &job.query) || !read_heads(key, job.type, &job.key) ||
+        !read_heads(value, job.type, &job.value) || (has_mask && !read_heads(mask_tensor, INT4, &mask)) ||
+        !set_attention(&job, has_mask ? &mask : NULL)) {
+        return decline();
+    }
+    PyObject *result = new_heads(query, job.type, &job.query, job.value.size, &job.result);
+    if (!result) return decline();
+    const InstructionSet *set = chosen_set;
+    PyThreadState *state = PyEval_SaveThread();
+    run_attention(&job, set, parallel, threads > 1 ? (unsigned)threads : 1);
+    PyEval_RestoreThread(state);
+    return result;
+}
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     const InstructionSet *sets[MAX_INSTRUCTION_SETS];
     const size_t count = find_instruction_sets(sets);
@@ -238,17 +216,13 @@ static PyMethodDef functions[] = {
     {"indexed_linear", indexed_linear, METH_VARARGS,
      "indexed_linear(x, weight, scales, offsets, count, each row's matrix, threads)"},
     {"rms_norm", rms_norm, METH_VARARGS, "rms_norm(x, gain, eps, offset, rounds_twice)"},
+    {"rotate", rotate, METH_VARARGS, "rotate(query, key, positions, frequencies, gain, interleaved)"},
+    {"attend", attend, METH_VARARGS, "attend(query, key, value, mask as uint8 or None, scale, threads)"},
     {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    name_is_cpu = PyUnicode_InternFromString("is_cpu");
-    name_dtype = PyUnicode_InternFromString("dtype");
-    name_shape = PyUnicode_InternFromString("shape");
-    name_is_contiguous = PyUnicode_InternFromString("is_contiguous");
-    name_data_ptr = PyUnicode_InternFromString("data_ptr");
-    name_new_empty = PyUnicode_InternFromString("new_empty");
-    return PyErr_Occurred() ? NULL : PyModule_Create(&definition);
+    return make_names() ? PyModule_Create(&definition) : NULL;
 }

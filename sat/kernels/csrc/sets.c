@@ -1,8 +1,9 @@
 /* Compiles the vector loops once for each instruction set, and finds the sets that this CPU has. */
 
+#include <float.h>
 #include <math.h>
 
-#include "kernels.h"
+#include "heads.h"
 
 #ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 1024
@@ -12,6 +13,8 @@
 #endif
 /* A step adds four products of at most 128 * 32767 to a 32-bit sum, which has room for this many steps. */
 #define MAX_INT8_STEPS 128
+/* How many keys attention scores before it adds up their values. */
+#define BLOCK_KEYS 64
 /* The bits of 1e-30. Dividing by a smaller peak would overflow. */
 #define SMALLEST_PEAK 0x0DA24260u
 /* Adding this to a float of under 2^22 pushes its fraction out, and so rounds it. */

@@ -68,9 +68,10 @@ INLINE float NAMED(sum)(const float *values, size_t count) {
     return total;
 }
 
+#include "attention.h"
 #include "tiles.h"
 
-static const InstructionSet NAMED(set) = {QUOTED(SET), VECTOR_BYTES, NAMED(pack), NAMED(multiply)};
+static const InstructionSet NAMED(set) = {QUOTED(SET), VECTOR_BYTES, NAMED(pack), NAMED(multiply), NAMED(attend)};
 
 #undef Floats
 #undef Ints
