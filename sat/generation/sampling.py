@@ -119,8 +119,18 @@ def sample(
     if probabilities.is_cpu and bool(probabilities[..., 0].isnan().any()):
         raise InputError("No token can be sampled: a logit is not finite, or the options have banned every token.")
     # This draws what torch.multinomial would. Its checks take three more passes, and on a GPU a NaN ends the process.
-    noise = torch.empty_like(probabilities).exponential_(generator=generator)
-    return _argmax(probabilities / noise)
+    return _argmax(probabilities / _exponential_like(probabilities, generator))
+
+
+def _exponential_like(x: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Return what `exponential_` would draw. On a CPU that takes its logarithms one by one, and three times as long."""
+    noise = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    if not x.is_cpu:
+        return noise.exponential_(generator=generator)
+    for part in noise.view(-1).split(1 << 16):  # each stays in the processor's cache
+        uniform = torch.empty_like(part, dtype=torch.float64).uniform_(generator=generator)
+        part.copy_(uniform.neg_().log1p_().neg_())
+    return noise
 
 
 def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions, stops: StopCriteria) -> Tensor:
