@@ -67,9 +67,10 @@ def _own_data_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def graphs():
+def graphs(monkeypatch):
     """Traces as `compile=True` does, but runs each graph as it is."""
     seen = []
+    monkeypatch.setattr("sat.torch_private.can_compile_cpp", lambda: True)
     torch._dynamo.reset()
     with torch.compiler.set_stance(force_backend=lambda graph, _: seen.append(graph) or graph):
         yield seen

@@ -21,6 +21,7 @@ from sat.generation.verification import (
     describe_fault,
     relative_errors,
 )
+from sat.ops.fixed_cache import FixedCache
 from sat.ops.kv_cache import KVCache
 
 #: A compiled step's cache has a multiple of this many positions, so that similar requests share a graph.
@@ -66,10 +67,13 @@ class Decoder(BaseDecoder):
         self._per_row_keywords = per_row_keywords
 
         self._capacity = self.length + new_tokens
-        if compiles:
-            self._capacity = math.ceil(self._capacity / _CAPACITY_STEP) * _CAPACITY_STEP
         self._cache = KVCache(self._capacity) if use_cache else None
-        self._compiles = compiles
+        self._compiles = compiles and use_cache
+        if self._compiles and (refusal := model.compile_refusal()):
+            warn(f"Generating without compile: {refusal}")
+            self._compiles = False
+        if self._compiles:
+            self._cache = model.fixed_cache(math.ceil(self._capacity / _CAPACITY_STEP) * _CAPACITY_STEP)
         self._is_compile_checked = model.is_architecture_only
         #: The model's `refill_lengths` that this call may pass, counted with the longest row's padding.
         self._refill_lengths: list[int] = []
@@ -285,7 +289,8 @@ class Decoder(BaseDecoder):
         return self._compiled_step(cache)
 
     def _compiled_step(self, cache: KVCache) -> Prediction:
-        ids = self._tokens[:, self.length - 1].clone()[:, None]
+        assert isinstance(cache, FixedCache)
+        ids = self._tokens[:, self.length - 1 : self.length]
         return self.model.predict_compiled(ids, self.real, cache, self._keywords)
 
     def _first_compiled_step(self, cache: KVCache) -> Prediction:

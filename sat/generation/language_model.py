@@ -8,6 +8,7 @@ import torch
 from sat.config import TransformerConfig
 from sat.images import ImageInput
 from sat.mpu.groups import Group
+from sat.ops.fixed_cache import FixedCache
 from sat.ops.kv_cache import KVCache
 
 #: For the last `count` positions of a pass: the logits [batch, count, vocabulary], and what `outputs` would return.
@@ -88,10 +89,22 @@ class LanguageModel(Protocol):
         """Run the ids that `cache` lacks, and return the prediction after each of the last `count` of them."""
         ...
 
+    def compile_refusal(self) -> str | None:
+        """Return why this machine cannot compile a step, or None if it can."""
+        ...
+
+    def fixed_cache(self, capacity: int) -> FixedCache:
+        """Return an empty cache for `predict_compiled`, in the buffers of an earlier call if those are free."""
+        ...
+
     def predict_compiled(
-        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: FixedCache, keywords: dict[str, Any]
     ) -> Prediction:
         """Do what `predict` does for one new id in each row, through a compiled graph of fixed shapes."""
+        ...
+
+    def expect_changes(self) -> None:
+        """Note that the caller's code has run since the last step, and may have changed what the hooks read."""
         ...
 
     def outputs(

@@ -66,6 +66,8 @@ def decode(
             steps = [strategy.step(decoder)]
         yielded += len(steps)
         yield from steps
+        if streaming:
+            decoder.model.expect_changes()
 
 
 def _verified_steps(decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limit: float) -> list[StepT]:

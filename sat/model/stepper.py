@@ -7,10 +7,10 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from sat import torch_private
 from sat.errors import InputError, warn
+from sat.generation.compiled_step import CompiledStep, compile_refusal, fixed_cache
 from sat.generation.language_model import Prediction
 from sat.generation.options import keywords_named_in
 from sat.generation.verification import epsilon_of
@@ -23,7 +23,8 @@ from sat.model.loss import checked_logits, full_pass
 from sat.model.settings import live_config
 from sat.mpu.eval_mode import Evaluation
 from sat.ops.cache_slots import StateSlot
-from sat.ops.kv_cache import FixedSlot, FixedStep, KVCache
+from sat.ops.fixed_cache import FixedCache, FixedSlot, FixedStep
+from sat.ops.kv_cache import KVCache
 from sat.ops.masks import MaskSpec
 from sat.transformer_defaults import unwrapped_part
 
@@ -79,12 +80,13 @@ def _fixed_step(
     needs_all_positions: bool,
     input_ids: torch.Tensor,
     real: torch.Tensor,
+    places: list[torch.Tensor],
     slots: dict[Hashable, FixedSlot],
     states: dict[Hashable, StateSlot],
     keywords: dict[str, Any],
 ) -> Prediction:
     """Run one token for each row over a cache of fixed size. This is the function that `compile=True` compiles."""
-    cache = FixedStep(real.size(1), slots, states)
+    cache = FixedStep(real.size(1), slots, places, states)
     return _predict(model, needs_all_positions, input_ids, real, cache, keywords, 1)
 
 
@@ -95,11 +97,6 @@ def _named_keywords(model: HookedModel) -> set[str]:
         functions.append(model.forward)
     names = {"encoder_outputs", "cross_attention_mask"} if model.config.is_decoder else set()
     return names.union(*map(keywords_named_in, functions))
-
-
-@functools.cache
-def _compiled_step(on_cuda: bool) -> Callable[..., Prediction]:
-    return torch.compile(_fixed_step, mode="reduce-overhead" if on_cuda else None)
 
 
 class Stepper:
@@ -139,6 +136,7 @@ class Stepper:
         self._needs_all_positions = bool(paths.needs_all_positions)
         # Evaluation mode lasts for one pass at a time, so that the model is unchanged between a stream's steps.
         self._evaluation = Evaluation(model)
+        self._compiled_step = CompiledStep(_fixed_step, model, self._needs_all_positions)
 
     def run_encoder(self, input_ids: torch.Tensor, real: torch.Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
@@ -169,24 +167,21 @@ class Stepper:
         inputs = (input_ids, real, None, keywords, count)
         return self._run(lambda: _predict(self._model, self._needs_all_positions, *inputs, needs_logits=False))[1]
 
+    def compile_refusal(self) -> str | None:
+        return compile_refusal(self.device)
+
+    def fixed_cache(self, capacity: int) -> FixedCache:
+        return fixed_cache(self._model.first_weight(), capacity)
+
     def predict_compiled(
-        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: KVCache, keywords: dict[str, Any]
+        self, input_ids: torch.Tensor, real: torch.Tensor | None, cache: FixedCache, keywords: dict[str, Any]
     ) -> Prediction:
-        if real is None:
-            real = input_ids.new_ones(len(input_ids), cache.length + 1, dtype=torch.bool)
-        real = F.pad(real, (cache.capacity - real.size(1), 0))
-        slots, step = cache.begin_fixed_step(), _compiled_step(self.device.type == "cuda")
-        if self.device.type == "cuda":  # CUDA graphs write in place only to buffers that stay where they are
-            for buffer in (buffer for slot in slots.values() for buffer in slot[:2]):
-                torch_private.mark_static_address(buffer)
-            torch.compiler.cudagraph_mark_step_begin()
-        # Each model and each set of mixins counts as a recompilation of this one function.
-        limits = torch_private.compiler_settings(recompile_limit=256, capture_dynamic_output_shape_ops=True)
-        inputs = (self._model, self._needs_all_positions, input_ids, real, slots, cache.state_slots, keywords)
-        with self._evaluation.mode(), limits:
-            logits, outputs = self._model.transformer.running(self._binding, step, *inputs)
-        cache.end_fixed_step()
-        return logits.clone(), outputs.clone()
+        inputs = (input_ids, real, cache, keywords)
+        with self._evaluation.mode():
+            return self._model.transformer.running(self._binding, self._compiled_step, *inputs)
+
+    def expect_changes(self) -> None:
+        self._compiled_step.expect_changes()
 
     def named_keywords(self) -> set[str]:
         return _named_keywords(self._model)
@@ -195,6 +190,7 @@ class Stepper:
         return all(self.group.gather_objects(condition))
 
     def _run(self, one_pass: Callable[[], Prediction]) -> Prediction:
+        self.expect_changes()
         # Without user hooks, torch need not track views and in-place edits, which takes 5% of a small model's step.
         skips_tracking = self.is_architecture_only and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         tracking = torch_private.without_view_tracking if skips_tracking else nullcontext

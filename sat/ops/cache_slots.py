@@ -89,6 +89,15 @@ class KeySlot:
         self.keys[:, :, : length - first], self.values[:, :, : length - first] = kept
         self.start = first
 
+    def move_to(self, keys: Tensor, values: Tensor, length: int) -> None:
+        """Copy the positions before `length` into these buffers and go on in them, if they are like the slot's own."""
+        if keys is self.keys or not (_are_alike(keys, self.keys) and _are_alike(values, self.values)):
+            return
+        held = length - self.start
+        keys[:, :, :held], values[:, :, :held] = self.keys[:, :, :held], self.values[:, :, :held]
+        self.keys, self.values = keys, values
+        self.is_pinned = self.is_cleared = False
+
     def clear_unused(self, length: int) -> None:
         """Zero the room past `length`. A compiled step reads it too, and a mask would not hide a NaN there."""
         if not self.is_cleared:
@@ -236,6 +245,10 @@ def _differs(owner: str, path: str) -> CacheError:
 def _max_room(window: int) -> int:
     """Return the buffer size for a window. With an eighth to spare, moving the keys costs about 8 copies a token."""
     return window - 1 + SPARE_POSITIONS + max(8, window // 8)
+
+
+def _are_alike(x: Tensor, y: Tensor) -> bool:
+    return (x.shape, x.dtype, x.device, x.is_inference()) == (y.shape, y.dtype, y.device, y.is_inference())
 
 
 def _buffer_like(x: Tensor, room: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The KV cache, its fixed-shape form for compiled steps, and the link that puts it into the `attention_fn` chain."""
+"""The KV cache, and the link that puts it into the `attention_fn` chain."""
 
 import dataclasses
 import weakref
@@ -19,9 +19,6 @@ __all__ = ["KVCache"]
 
 #: The keywords of `attention_fn` whose last dimension runs along the keys.
 _ALONG_KEYS = ("attention_mask", "log_attention_weights", "key_positions")
-
-#: A slot as a compiled graph takes it: the keys, the values, and where the new token goes [1].
-FixedSlot = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(eq=False)
@@ -173,25 +170,6 @@ class KVCache:
         if length == 0:
             self.key_slots, self.state_slots, self._is_running = {}, {}, False
 
-    # A compiled step
-
-    def begin_fixed_step(self) -> dict[Hashable, FixedSlot]:
-        """Make room for one more position, and return the slots for a `FixedStep`."""
-        slots, places = {}, {}
-        for name, slot in self.key_slots.items():
-            slot.make_room(self.length, 1)
-            slot.clear_unused(self.length)
-            layout = (slot.window, slot.start)
-            if layout not in places:
-                places[layout] = slot.keys.new_full((1,), self.length - slot.start, dtype=torch.long)
-            slots[name] = (slot.keys, slot.values, places[layout])
-        return slots
-
-    def end_fixed_step(self) -> None:
-        """Count the position that a `FixedStep` wrote, and copy its state, which a CUDA graph would overwrite."""
-        self.state_slots = _copied({}, self.state_slots)[1]
-        self.length += 1
-
     # What the transformer and its hooks call during a pass
 
     def begin_pass(self, new: int, batch: int) -> None:
@@ -282,15 +260,19 @@ class KVCache:
         else:
             key, value = self._write_shared(name, key, value, window)
         if window is not None and key.size(2) < self.length + self._new:
-            args, kw_args = _along_keys(args, kw_args, lambda x: masks.last_keys(x, key.size(2)))
+            args, kw_args = along_keys(args, kw_args, lambda x: masks.last_keys(x, key.size(2)))
         return inner(query, key, value, *args, **kw_args)
+
+    def new_slot(self, name: Hashable, key: Tensor, value: Tensor, window: int | None) -> KeySlot:
+        """Return an empty slot for the attention call `name`, whose first keys and values are these."""
+        return KeySlot.for_keys(key, value, self.capacity, window)
 
     def _write(self, name: Hashable, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
         slot = self.key_slots.get(name)
         if slot is None:
             if self.length:
                 raise CacheError("This pass attends more often than the pass that filled the cache.")
-            slot = self.key_slots[name] = KeySlot.for_keys(key, value, self.capacity, window)
+            slot = self.key_slots[name] = self.new_slot(name, key, value, window)
         elif slot.window is not None:
             if _is_wider(window, slot.window):
                 slot.window = window
@@ -311,54 +293,6 @@ class KVCache:
         return self._shared[name]
 
 
-class FixedStep(KVCache):
-    """Stands in for a `KVCache` in a compiled step. It attends over the whole buffers, so no shape follows the length.
-
-    The model sees the unused room as padding on the left, though it lies on the right. The default attention does not
-    depend on the order of its keys, so for it only the mask and the bias are rotated. A hook gets the keys in order.
-    """
-
-    def __init__(self, capacity: int, slots: dict[Hashable, FixedSlot], states: dict[Hashable, StateSlot]) -> None:
-        super().__init__(capacity)
-        self.length = self._start = capacity - 1
-        self._fixed, self.state_slots = slots, states
-
-    # The uncompiled pass that filled the cache has made these checks.
-
-    def begin_pass(self, new: int, batch: int) -> None:
-        pass
-
-    def end_layer(self, layer_id: int, is_declared: bool = False) -> None:
-        pass
-
-    def end_pass(self) -> None:
-        pass
-
-    def attend(
-        self,
-        inner: Callable[..., Tensor],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        args: tuple[Any, ...],
-        kw_args: dict[str, Any],
-    ) -> Tensor:
-        name = kw_args.get("cache_slot")
-        if name is None:
-            name = self.count_call("attend")
-        keys, values, place = self._fixed[name]
-        if self.count_call(("write", name)) == 0:
-            keys[:, :, place], values[:, :, place] = key, value
-        room = keys.size(2)
-        steps = torch.arange(room, device=place.device)
-        if inner is not attention:
-            in_order = (steps + place + 1) % room
-            return inner(query, keys[:, :, in_order], values[:, :, in_order], *args, **kw_args)
-        as_stored = (steps - place - 1) % room + (self.capacity - room)
-        args, kw_args = _along_keys(args, kw_args, lambda x: x[..., as_stored])
-        return inner(query, keys, values, *args, **kw_args)
-
-
 def cache_link(
     query: Tensor, key: Tensor, value: Tensor, /, *args: Any, old_impl: Callable[..., Tensor], **kw_args: Any
 ) -> Tensor:
@@ -375,7 +309,7 @@ def cache_link(
     return cache.attend(old_impl, query, key, value, args, kw_args)
 
 
-def _along_keys(
+def along_keys(
     args: tuple[Any, ...], kw_args: dict[str, Any], change: Callable[[Tensor], Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Apply `change` to those arguments of `attention_fn` that have an entry for each key, such as the mask."""
