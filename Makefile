@@ -52,6 +52,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/mixins.py
 	$(BIN)/python benchmarks/hooks.py
 	$(BIN)/python benchmarks/masks.py
+	$(BIN)/python benchmarks/padding.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/hybrids.py
 	$(BIN)/python benchmarks/encoders.py

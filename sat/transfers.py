@@ -1,7 +1,10 @@
-"""Copies inputs to an accelerator without making the host wait, and lets indices be checked without reading them there.
+"""Copies to and from an accelerator with few host syncs, and lets indices be checked without reading them there.
 
 While the host waits for the device it queues no work, so each such sync leaves the device idle for a moment.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +27,20 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     if x.dtype in (torch.int64, torch.int32) and x.numel():
         with_bounds(moved, int(x.min()), int(x.max()))
     return moved
+
+
+def send_values(values: Sequence[Any], like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
+    """Return `values` as a tensor on the device of `like`, by way of `send`."""
+    return send(torch.tensor(values, dtype=dtype, device="cpu"), like.device)
+
+
+def to_lists(*tensors: Tensor) -> list[Any]:
+    """Return each tensor's `tolist()`, for one host sync in all. They may differ in shape and type."""
+    if tensors[0].is_cpu:
+        return [x.tolist() for x in tensors]
+    joined = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in tensors]).cpu()
+    parts = zip(joined.split([x.nbytes for x in tensors]), tensors, strict=True)
+    return [part.clone().view(x.dtype).view(x.shape).tolist() for part, x in parts]  # a clone is aligned for its type
 
 
 def with_bounds(indices: Tensor, low: int, high: int) -> Tensor:

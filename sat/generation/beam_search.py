@@ -13,7 +13,7 @@ from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
 from sat.generation.sampling import process_logits
 from sat.generation.stopping import Row, StopCriteria
-from sat.generation.transfers import to_device, to_lists
+from sat.transfers import send_values, to_lists
 
 _T = TypeVar("_T")
 
@@ -35,7 +35,9 @@ def best_candidates(
     beams. A beam can end in `endings` ways, so enough candidates are returned for `num_beams` to go on even if every
     beam's best choices all end it. The ranks of a `decoder`'s model all get the first rank's result.
     """
-    totals = (log_probs + to_device(beam_scores, log_probs, log_probs.dtype).view(-1, 1)).reshape(len(beam_scores), -1)
+    totals = (log_probs + send_values(beam_scores, log_probs, log_probs.dtype).view(-1, 1)).reshape(
+        len(beam_scores), -1
+    )
     scores, indices = totals.topk(min(totals.size(1), num_beams * (1 + endings)))
     if decoder is None:
         best = to_lists(scores, indices)
@@ -143,7 +145,7 @@ class BeamSearch(Strategy[Decoder, None]):
             parents += [first_row + beam.parent for beam in search.beams]
             tokens += [beam.tokens[-1] for beam in search.beams]
         decoder.reorder(parents)
-        decoder.append(to_device(tokens, log_probs))
+        decoder.append(send_values(tokens, log_probs))
 
     def snapshot(self) -> tuple[list[_Search], int]:
         return self._searches, self._steps_left

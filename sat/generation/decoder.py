@@ -11,7 +11,6 @@ from torch import Tensor
 from sat.errors import CacheError, listing, warn
 from sat.generation.language_model import LanguageModel, Prediction
 from sat.generation.rollback import Savepoint
-from sat.generation.transfers import to_device, to_lists
 from sat.generation.verification import (
     BaseDecoder,
     MismatchError,
@@ -23,6 +22,7 @@ from sat.generation.verification import (
 )
 from sat.ops.fixed_cache import FixedCache
 from sat.ops.kv_cache import KVCache
+from sat.transfers import send_values, to_lists, with_bounds
 
 #: A compiled step's cache has a multiple of this many positions, so that similar requests share a graph.
 _CAPACITY_STEP = 128
@@ -92,6 +92,8 @@ class Decoder(BaseDecoder):
         self._shortcuts: dict[str, str] = {}
         #: On an accelerator: the last logits' maxima and their position, which wait for `read` to check them.
         self._unchecked: tuple[Tensor, int] | None = None
+        #: On an accelerator: the width of the logits, which bounds the new tokens without a read of them.
+        self._logits_width = 0
         if use_cache and model.cache_refusal:
             self._drop_cache(model.cache_refusal)
 
@@ -126,7 +128,7 @@ class Decoder(BaseDecoder):
 
     def reorder(self, rows: list[int]) -> None:
         """Make row i a copy of row `rows[i]`: in the tokens, in the cache, and in keywords that have rows."""
-        index = to_device(rows, self._tokens)
+        index = send_values(rows, self._tokens)
         if self._log:
             self._log_reorder(index, rows)
         self._tokens = self._tokens[index]
@@ -145,10 +147,10 @@ class Decoder(BaseDecoder):
         if 0 < len(kept) <= len(active) * _WORTH_COPYING and self._may_skip_rows():
             self._note_skipped_rows()
             self._active_list = [active[index] for index in kept]
-            self._active_rows = to_device(self._active_list, self._tokens)
+            self._active_rows = send_values(self._active_list, self._tokens)
             self._active_keywords = self._keywords_of(self._active_rows)
-            self._unfinished = ~to_device(done, self._tokens, torch.bool)
-            self._cache.reorder(to_device(kept, self._tokens))
+            self._unfinished = ~send_values(done, self._tokens, torch.bool)
+            self._cache.reorder(send_values(kept, self._tokens))
 
     # Verification
 
@@ -156,7 +158,7 @@ class Decoder(BaseDecoder):
         if logits.is_cpu:
             super()._check_finite(logits)
         else:
-            self._unchecked = logits.amax(-1), self.length
+            self._unchecked, self._logits_width = (logits.amax(-1), self.length), logits.size(-1)
 
     def snapshot(self) -> _Snapshot:
         return self.length, self._tokens, self._real, self._keywords
@@ -248,6 +250,8 @@ class Decoder(BaseDecoder):
         keywords = self._keywords if active is None else self._active_keywords
         start = 0 if cache is None else cache.length
         ids = self._tokens[rows, start:end].contiguous()
+        if self._logits_width and start >= self.prompt_length:
+            with_bounds(ids, 0, self._logits_width - 1)
         real = None if self._real is None else self._real[rows, :end]
         prediction = self.model.predict(ids, real, cache, keywords | more_keywords, count)
         if active is None:

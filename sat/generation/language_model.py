@@ -117,6 +117,10 @@ class LanguageModel(Protocol):
         """
         ...
 
+    def ignores_padding(self) -> bool:
+        """Return whether all the model's code is known to give a token the same result however its row is padded."""
+        ...
+
     def named_keywords(self) -> set[str]:
         """Return the keywords that the model or one of its hooks is known to read."""
         ...

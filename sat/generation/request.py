@@ -13,6 +13,7 @@ from sat.generation.beam_search import BeamSearch
 from sat.generation.chats import Conversation, Prompt, encode_chats
 from sat.generation.checkpoint_settings import seq2seq_defaults
 from sat.generation.decoder import Decoder
+from sat.generation.grouping import GroupedDecoder, plan_groups
 from sat.generation.language_model import LanguageModel
 from sat.generation.loop import OpenCall, decode
 from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, check_keywords_are_read, split_keywords
@@ -23,8 +24,10 @@ from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
 from sat.mpu.random import shared_seed
 from sat.tokenization.tokenizer import pad_rows
 from sat.tokenization.turn_end import end_of_turn_ids
+from sat.transfers import send_values
 
 Prompts = str | Conversation | Sequence[str | Conversation] | Tensor
+_Inputs = tuple[Tensor, Tensor, dict[str, Any]]
 _T = TypeVar("_T")
 _DecoderT = TypeVar("_DecoderT", bound=Decoder)
 
@@ -89,8 +92,9 @@ class Request:
         prompts = self._input_ids
         if self._model.start_token is not None:
             prompts = _like_a_column(self._input_ids, [self._model.start_token] * len(self._prompts))[..., None]
-        columns = [_like_a_column(self._input_ids, tokens)[..., None] for tokens, _ in steps if tokens]
-        return torch.cat([prompts, *columns], -1)
+        columns = [tokens for tokens, _ in steps if tokens]
+        new_ids = prompts.new_tensor(columns).view(len(columns), *prompts.shape[:-1])
+        return torch.cat([prompts, new_ids.movedim(0, -1)], -1)
 
     def stream(self) -> OpenCall[Any]:
         """Return an iterator over the new pieces of text or, if the prompts were ids, over each step's tokens."""
@@ -142,7 +146,7 @@ class Request:
     def _best_beams(self) -> list[list[int]]:
         """Run beam search, and return the best beams' tokens as [steps][batch]."""
         search = BeamSearch(self._options, self._stops, self._new_rows(), self._max_steps)
-        for _ in decode(self._new_decoder(Decoder, self._model, self._keywords), search):
+        for _ in decode(self._plain_decoder(), search):
             pass
         return pad_rows(search.best_tokens(), self._pad_token, left=False)[0].T.tolist()
 
@@ -163,7 +167,7 @@ class Request:
 
     def _sampling_decoder(self, sampler: Sampler) -> Decoder:
         if self._options.draft is None:
-            return self._new_decoder(Decoder, self._model, self._keywords)
+            return self._plain_decoder()
         drafter: Drafter
         if self._draft is not None:
             drafter = self._new_decoder(DraftModel, self._draft, {}, sampler=sampler)
@@ -175,15 +179,30 @@ class Request:
             SpeculativeDecoder, self._model, self._keywords, drafter=drafter, draft_tokens=self._options.draft_tokens
         )
 
+    def _plain_decoder(self) -> Decoder:
+        """Return a decoder without a draft. It runs prompts of very different lengths in groups, where it can."""
+        model = self._model
+        ids, real, keywords = inputs = self._decoder_inputs(model, self._keywords)
+        if self._options.use_cache and not self._options.compile:  # each group's shape would be compiled anew
+            groups = plan_groups(model, ids, list(map(len, self._decoder_prompts)), self._max_steps, keywords)
+            if len(groups) > 1:
+                return GroupedDecoder(model, ids, real, self._max_steps, keywords, groups)
+        return self._new_decoder(Decoder, model, self._keywords, inputs)
+
     def _new_decoder(
-        self, cls: type[_DecoderT], model: LanguageModel, keywords: dict[str, Any], **options: Any
+        self,
+        cls: type[_DecoderT],
+        model: LanguageModel,
+        keywords: dict[str, Any],
+        inputs: _Inputs | None = None,
+        **options: Any,
     ) -> _DecoderT:
         # A keyword may hold a value for each row in a form that cannot follow the rows.
         options |= {"compiles": self._options.compile, "skips_rows": not keywords}
-        ids, real, keywords = self._decoder_inputs(model, keywords)
+        ids, real, keywords = inputs or self._decoder_inputs(model, keywords)
         return cls(model, ids, real, self._max_steps, self._options.use_cache, keywords, **options)
 
-    def _decoder_inputs(self, model: LanguageModel, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    def _decoder_inputs(self, model: LanguageModel, keywords: dict[str, Any]) -> _Inputs:
         """Return the padded ids, their mask and the keywords for the first pass. This runs any encoder or tower."""
         if model.start_token is not None:
             with pass_lock(model.hook_owners).shared():
@@ -212,7 +231,7 @@ class Request:
 
 def _like_a_column(input_ids: Tensor, tokens: list[int]) -> Tensor:
     """Return one token for each row as a tensor with the shape, type and device of `input_ids[..., 0]`."""
-    return input_ids.new_tensor(tokens).view(input_ids.shape[:-1])
+    return send_values(tokens, input_ids, input_ids.dtype).view(input_ids.shape[:-1])
 
 
 def _unpad(ids: Tensor, mask: Tensor | None) -> list[list[int]]:

@@ -14,8 +14,8 @@ from sat.generation.decoder import Decoder
 from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
 from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
-from sat.generation.transfers import to_device
 from sat.mpu.groups import Group
+from sat.transfers import send_values
 
 
 def penalize_repetition(logits: Tensor, tokens: Tensor, real: Tensor | None, penalty: float) -> Tensor:
@@ -52,7 +52,7 @@ def force_tokens(logits: Tensor, tokens: int | tuple[int, ...]) -> Tensor:
     allowed = [tokens] if isinstance(tokens, int) else list(tokens)
     if not 0 <= min(allowed) <= max(allowed) < logits.size(-1):
         raise InputError(f"Cannot force the token {tokens}, since the vocabulary has {logits.size(-1)} tokens.")
-    return torch.full_like(logits, -torch.inf).index_fill_(-1, to_device(allowed, logits), 0)
+    return torch.full_like(logits, -torch.inf).index_fill_(-1, send_values(allowed, logits), 0)
 
 
 def keep_top_k(logits: Tensor, k: int | None) -> Tensor:
@@ -147,7 +147,7 @@ def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions,
         return force_tokens(logits, options.forced_bos_token_id)
     if written < options.min_new_tokens:
         banned = [token for token in stops.tokens if 0 <= token < logits.size(-1)]
-        logits = logits.index_fill(-1, to_device(banned, logits), -torch.inf)
+        logits = logits.index_fill(-1, send_values(banned, logits), -torch.inf)
     return logits
 
 
@@ -241,8 +241,8 @@ class CallbackStrategy(Strategy[Decoder, tuple[Tensor, ...]]):
         decoder.append(tokens)
         self._step += 1
         # Counted on the device, so that the ranks' total is read together with the tokens.
-        goes_on = to_device([row not in self._stopped_rows for row in range(len(tokens))], tokens, torch.bool)
-        running = (goes_on & (tokens[:, None] != to_device(self._stop_tokens, tokens)).all(1)).sum()
+        goes_on = send_values([row not in self._stopped_rows for row in range(len(tokens))], tokens, torch.bool)
+        running = (goes_on & (tokens[:, None] != send_values(self._stop_tokens, tokens)).all(1)).sum()
         if self._lockstep is not None:
             running = self._lockstep.all_reduce(running)
         chosen, count = decoder.read(tokens, running)

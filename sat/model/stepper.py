@@ -183,6 +183,9 @@ class Stepper:
     def expect_changes(self) -> None:
         self._compiled_step.expect_changes()
 
+    def ignores_padding(self) -> bool:
+        return self.is_architecture_only or not fast_paths.undeclared_for_packing(self._model)
+
     def named_keywords(self) -> set[str]:
         return _named_keywords(self._model)
 

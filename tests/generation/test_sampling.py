@@ -1,11 +1,13 @@
 """The quick ways of choosing a token equal the plain ones, so a seed gives the same tokens."""
 
+import os
+
 import pytest
 import torch
 
 from sat.errors import InputError
 from sat.generation.sampling import ban_repeated_ngrams, keep_top_k, keep_top_p, penalize_repetition, sample
-from sat.generation.transfers import to_lists
+from support import ROOT, SHARED, python
 
 
 def random_logits(batch, vocabulary, has_ties):
@@ -33,7 +35,7 @@ def test_top_p_keeps_what_a_full_sort_does(vocabulary, has_ties):
 @pytest.mark.parametrize("has_ties", [False, True])
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (20, None), (None, 0.8), (50, 0.6)])
 def test_a_seed_gives_the_tokens_of_multinomial(top_k, top_p, has_ties):
-    logits = random_logits(9, 1031, has_ties)
+    logits = random_logits(9, 8191, has_ties)
     ours, plain = (torch.Generator().manual_seed(4) for _ in range(2))
     kept = keep_top_k((logits - logits.amax(-1, keepdim=True)) / 1.7, top_k)
     probabilities = (plain_top_p(kept, top_p) if top_p else kept).softmax(-1)
@@ -53,4 +55,13 @@ def test_penalties_skip_padding_and_foreign_ids_and_leave_their_input_alone():
     real = torch.tensor([[False, True, True, True, True, True]])
     assert penalize_repetition(logits, tokens, real, 2).tolist() == [[1, -4, 4, 6]]
     assert ban_repeated_ngrams(logits, tokens, real, 2).tolist() == [[2, -torch.inf, 4, 6]]
-    assert to_lists(logits) == [[[2, -2, 4, 6]]]
+    assert logits.tolist() == [[2, -2, 4, 6]]
+
+
+@pytest.mark.slow
+def test_decoding_on_a_gpu_makes_one_host_sync_a_token():
+    if not (SHARED / "fake-cuda").is_dir() or not torch.__version__.startswith("2.13"):
+        pytest.skip(f"needs the stand-in device in {SHARED}, which is made for torch 2.13")
+    path = os.pathsep.join(map(str, [ROOT, SHARED / "fake-cuda"]))
+    result = python(ROOT / "tests" / "decoding_on_a_stand_in_device.py", env={"PYTHONPATH": path})
+    assert result.returncode == 0, result.stderr

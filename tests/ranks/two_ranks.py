@@ -16,7 +16,7 @@ from sat.errors import CheckpointError, DestinationExistsError, InputError, SatE
 from sat.model import GPT2Model, convert_checkpoint
 from sat.mpu import operation
 from sat.training.model_io import save_checkpoint
-from support import close, differ, gradients, ids, plain_loss, randomize, same_weights, tiny, tiny_args
+from support import Operations, close, differ, gradients, ids, plain_loss, randomize, same_weights, tiny, tiny_args
 from user_mixins import CausalFilter
 
 VOCAB = 1001  # divided, with a row of padding
@@ -155,6 +155,25 @@ def check_a_hook_that_acts_on_one_rank_does_not_hang_generation(folder):
     model = whole()
     model.add_mixin("ablate", AblatesFirstHead())
     assert torch.equal(halves(model).generate(TOKENS, max_new_tokens=4), model.generate(TOKENS, max_new_tokens=4))
+
+
+class SteersByRow(BaseMixin):
+    @tokenwise
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) + kw_args["vectors"][:, None]
+
+
+def check_prompts_run_in_groups_as_in_one_batch(folder):
+    model = whole()
+    model.add_mixin("steer", SteersByRow())
+    split, prompts, mask = halves(model), ids(4, 40, VOCAB), torch.arange(40) < torch.tensor([2, 40, 3, 1])[:, None]
+    batch = {"attention_mask": mask, "max_new_tokens": 4, "vectors": torch.arange(128.0).view(4, 32).sin()}
+    for options in ({"num_beams": 2}, {"temperature": 3.0, "seed": 1}):
+        with Operations() as operations:
+            tokens = split.generate(prompts, **batch, **options)
+        assert torch.equal(tokens, model.generate(prompts, use_cache=False, **batch, **options))
+        assert not any(shape[:3] == (4, 40, 32) for _, shapes, _ in operations.seen for shape in shapes)
 
 
 def check_split_generation_keeps_state_and_falls_back_together(folder):
