@@ -65,7 +65,7 @@ def plot(results: Results, path: str) -> None:
     from matplotlib.figure import Figure
 
     rows = _by_title({model: [r for r in found if r.margin is not None] for model, found in results.items()})
-    figure = Figure(figsize=(9, 1.4 + 0.36 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(11, 1.4 + 0.36 * len(rows)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(results)
     for index, model in enumerate(results):
         found = {place: row[model] for place, row in enumerate(rows.values()) if model in row}
@@ -75,7 +75,7 @@ def plot(results: Results, path: str) -> None:
     axes.set_yticks(range(len(rows)), list(rows))
     axes.invert_yaxis()
     axes.use_sticky_edges = False
-    axes.margins(x=0.12, y=0.01)
+    axes.margins(x=0.15, y=0.01)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Result over target: left of the line misses")
     figure.legend(loc="outside upper right", ncols=len(results))

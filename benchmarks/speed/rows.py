@@ -11,7 +11,8 @@ from benchmarks.speed.report import Result
 
 TIMES, SHARE = "{:.2f}x", "{:.0%}"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
-#: The hidden size at which a step's time is taken to be outside the matmuls. It leaves about 1% of their work.
+#: The hidden size at which a step's time is taken to be outside the matmuls. It leaves 1% of their arithmetic, but
+#: their calls and their cost for each output stay in both versions' times, so a gain shows as smaller than it is.
 NARROW = 8
 
 
