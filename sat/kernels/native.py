@@ -15,7 +15,7 @@ from sat.kernels import cpu
 from sat.torch_private import dispatch_mode_count, is_plain_eager, library_path
 
 #: For more rows, torch's matmul is faster.
-MAX_ROWS = 16
+MAX_ROWS = 32
 #: For more rows, it is faster to dequantize a weight for a matmul of floats.
 MAX_QUANTIZED_ROWS = 256
 #: `MAX_ROWS` for experts, as the mean number of rows for each.
@@ -61,7 +61,7 @@ def quantized_linear(
 
     Each row of `x` is rounded to 16-bit integers with one scale, so that the products are exact integers.
     """
-    if not is_usable():
+    if not is_usable() or not x.is_cpu or x.dim() == 0 or x.numel() > MAX_QUANTIZED_ROWS * x.shape[-1]:
         return None
     return EXTENSION.linear(x.contiguous(), codes, scales, offsets, bias, torch.get_num_threads())
 

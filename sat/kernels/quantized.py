@@ -20,22 +20,22 @@ def quantized_linear(
 
     None of the kernels has a gradient.
     """
-    if torch.is_grad_enabled() or codes.numel() < MIN_WEIGHTS or x.dim() == 0:
+    if codes.numel() < MIN_WEIGHTS:
         return None
-    if torch.compiler.is_compiling() and x.is_cpu and not torch.is_autocast_enabled("cpu"):
-        return operators.linear(x, codes, bias, scales, *([] if offsets is None else [offsets]))
-    if x.numel() == 0:
+    if (y := native.quantized_linear(x, codes, scales, offsets, bias)) is not None:
+        return y
+    if torch.is_grad_enabled() or x.dim() == 0:
         return None
-    rows, device = x.numel() // x.size(-1), "cpu" if x.is_cpu else "cuda"
+    device = "cpu" if x.is_cpu else "cuda"
     if torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             y = quantized_linear(x.to(scales.dtype), codes, scales, offsets, bias)
         return None if y is None else y.to(torch.get_autocast_dtype(device))
-    if x.is_cpu:
-        return native.quantized_linear(x, codes, scales, offsets, bias) if rows <= native.MAX_QUANTIZED_ROWS else None
-    if not (x.is_cuda and rows <= _MAX_CUDA_ROWS and _suits_cuda(x, codes, scales, offsets)):
+    if x.is_cpu and torch.compiler.is_compiling():
+        return operators.linear(x, codes, bias, scales, *([] if offsets is None else [offsets]))
+    if not (x.is_cuda and 0 < x.numel() <= _MAX_CUDA_ROWS * x.size(-1) and _suits_cuda(x, codes, scales, offsets)):
         return None
-    flat = x.reshape(rows, -1).contiguous()
+    flat = x.reshape(-1, x.size(-1)).contiguous()
     y = torch_private.int8_matmul(flat, codes, scales) if offsets is None else _int4(flat, codes, scales, offsets)
     return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], -1)
 

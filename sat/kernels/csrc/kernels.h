@@ -46,9 +46,7 @@ static inline void store(void *array, Type type, size_t index, float value) {
 }
 
 /* How many rows of the weight are read side by side for one row of input. For more rows, half as many are. */
-#ifndef STREAMS
 #define STREAMS 8
-#endif
 
 /* How many registers of the packed input go with one register of the weight. */
 static inline size_t planes_of(Type weight_type) { return weight_type == FLOAT32 ? 1 : weight_type == INT4 ? 4 : 2; }
@@ -77,7 +75,7 @@ typedef struct {
     /* `x` in the form and order that the tiles read it, with `packed_bytes` for each row. */
     char *packed;
     size_t packed_bytes;
-    /* For a quantized weight `packed` holds integers, and this has the value of a 1 in each row. */
+    /* The value of a 1 in each row of `packed`, which holds integers if the weight is quantized. */
     float *units;
     /* For INT4: each row's sum over each block, padded with zeros; and the block that each lane of each step is in. */
     float *block_sums;

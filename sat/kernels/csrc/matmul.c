@@ -9,9 +9,7 @@
 
 #include "kernels.h"
 
-#ifndef CHUNK_BYTES
 #define CHUNK_BYTES (256 * 1024)
-#endif
 /* For less of the weight than this, waking the other threads costs more than it saves. */
 #define MIN_PARALLEL_BYTES (64 * 1024)
 

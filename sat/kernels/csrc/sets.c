@@ -5,12 +5,8 @@
 
 #include "heads.h"
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 1024
-#endif
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
+/* A Xeon reads fastest in many STREAMS. A Zen with AVX-512 does so in few, and if told not to cache what it reads. */
+#define FEW_STREAMS 2
 /* A step adds four products of at most 128 * 32767 to a 32-bit sum, which has room for this many steps. */
 #define MAX_INT8_STEPS 128
 /* How many keys attention scores before it adds up their values. */
@@ -33,6 +29,25 @@ static inline uint32_t size_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits & 0x7FFFFFFFu;
+}
+
+static inline bool is_amd(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+/* How far ahead each of this many streams is fetched. */
+static inline size_t prefetch_bytes(int streams) { return streams == FEW_STREAMS ? 2048 : 1024; }
+
+static inline __attribute__((always_inline)) void fetch(int streams, uintptr_t address) {
+    if (streams == FEW_STREAMS) {
+        __builtin_prefetch((const void *)address, 0, 0);
+    } else {
+        __builtin_prefetch((const void *)address, 0, 2);
+    }
 }
 
 /* Copy the end of each of `count` rows, which does not fill a register, to a register's worth of zeros. */

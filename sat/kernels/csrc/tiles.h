@@ -91,9 +91,9 @@ INLINE void NAMED(add_offsets)(int count, int rows, const Matmul *job, const Til
         UNROLLED for (int i = 0; i < count; i++) {
             const size_t first = (tile->number + i * tile->gap) * job->blocks + block;
             const Floats offsets = NAMED(by_lane)(job, job->offsets, first, places);
-            const uintptr_t ahead = first * size_of(job->type) + PREFETCH_BYTES / 4;
-            __builtin_prefetch((const void *)((uintptr_t)job->scales + ahead), 0, LOCALITY);
-            __builtin_prefetch((const void *)((uintptr_t)job->offsets + ahead), 0, LOCALITY);
+            const uintptr_t ahead = first * size_of(job->type) + prefetch_bytes(count) / 4;
+            fetch(count, (uintptr_t)job->scales + ahead);
+            fetch(count, (uintptr_t)job->offsets + ahead);
             UNROLLED for (int row = 0; row < rows; row++) {
                 const float *inputs = job->block_sums + (tile->row + row) * job->padded_blocks + block;
                 sums[i][row] += offsets * *(const Floats *)inputs;
@@ -145,7 +145,7 @@ INLINE void NAMED(tile)(Type type, int count, int rows, const Matmul *job, const
             UNROLLED for (int i = 0; i < count; i++) {
                 Words weights;
                 memcpy(&weights, at + i * stride, VECTOR_BYTES);
-                __builtin_prefetch((const void *)(ahead + i * gap_bytes), 0, LOCALITY);
+                fetch(count, ahead + i * gap_bytes);
                 NAMED(accumulate)(type, rows, job, weights, tile->number + i * tile->gap, step, x, sums[i]);
             }
         }
@@ -160,13 +160,14 @@ INLINE void NAMED(tile)(Type type, int count, int rows, const Matmul *job, const
 }
 
 /* Compute the outputs `output`, `output + gap` and so on, one for each stream, for all of a group's rows. */
-INLINE void NAMED(streams)(Type type, const Matmul *job, const Group *group, size_t output, size_t gap) {
+INLINE void NAMED(streams)(Type type, int count, const Matmul *job, const Group *group, size_t output, size_t gap) {
     const size_t passes = (group->rows + TILE_ROWS - 1) / TILE_ROWS, end = group->first_row + group->rows;
     Tile tile = {group->matrix * job->outputs + output, group->first_row, output, gap, 0, VECTOR_BYTES / passes};
     /* Only the first pass over these weights would wait for memory. So each pass fetches a share of the next. */
     tile.prefetch = (uintptr_t)job->weight + tile.number * job->row_bytes;
-    tile.prefetch += passes == 1 ? PREFETCH_BYTES : job->row_bytes;
-    if (group->rows == 1) return NAMED(tile)(type, STREAMS, 1, job, &tile);
+    tile.prefetch += passes == 1 ? prefetch_bytes(count) : job->row_bytes;
+    if (count == STREAMS) return NAMED(tile)(type, STREAMS, 1, job, &tile);
+    if (count == FEW_STREAMS) return NAMED(tile)(type, FEW_STREAMS, 1, job, &tile);
     /* There are few shapes of tile, to keep the build quick. So the last may repeat a row of the one before it. */
     while (tile.row < end) {
         const size_t rows = group->rows >= TILE_ROWS && end - tile.row > 2 ? TILE_ROWS : 2;
@@ -182,10 +183,12 @@ INLINE void NAMED(streams)(Type type, const Matmul *job, const Group *group, siz
 }
 
 INLINE void NAMED(multiply_as)(Type type, const Matmul *job, const Group *group, size_t first, size_t end) {
-    const size_t count = group->rows == 1 ? STREAMS : STREAMS / 2, gap = (end - first) / count;
+    const bool takes_few = LANES == MAX_LANES && type != INT4 && is_amd(); /* INT4 waits for arithmetic, not memory */
+    const int count = group->rows > 1 ? STREAMS / 2 : takes_few ? FEW_STREAMS : STREAMS;
+    const size_t gap = (end - first) / count;
     for (size_t i = 0; i < gap + (end - first) % count; i++) {
         /* For an output that is left over, all the streams read the same weights. */
-        NAMED(streams)(type, job, group, first + (i < gap ? i : (count - 1) * gap + i), i < gap ? gap : 0);
+        NAMED(streams)(type, count, job, group, first + (i < gap ? i : (count - 1) * gap + i), i < gap ? gap : 0);
     }
 }
 
