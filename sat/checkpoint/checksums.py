@@ -144,7 +144,11 @@ def _check_before_reading(check: Callable[[], None], tensors: dict[str, LazyTens
             check_once()
             return stored.read_into(buffer)
 
-        return replace(tensor, fetch=StoredBytes(fetch, read_into))
+        def mapped() -> torch.Tensor | None:
+            check_once()
+            return stored.map()
+
+        return replace(tensor, fetch=StoredBytes(fetch, read_into, mapped))
 
     return {name: guarded(tensor) for name, tensor in tensors.items()}
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from sat.errors import CheckpointError
+from sat.kernels.memory import copy_into
 
 #: A rectangular part of a tensor: one slice, with an explicit start and stop, for each dimension.
 Box = tuple[slice, ...]
@@ -32,6 +33,8 @@ class StoredBytes:
     fetch: Callable[[Box], torch.Tensor]
     #: Fills a buffer of the tensor's size from the start, and yields each piece while it is still in the CPU's cache.
     read_into: Callable[[memoryview], Iterator[memoryview]]
+    #: Returns the whole tensor as a private mapping of the file that a model may keep, or None if that is not safe.
+    map: Callable[[], torch.Tensor | None]
 
     def __call__(self, box: Box) -> torch.Tensor:
         return self.fetch(box)
@@ -70,6 +73,10 @@ class LazyTensor:
         """Fetch the whole tensor."""
         return self.fetch(self.box)
 
+    def mapped(self) -> torch.Tensor | None:
+        """Return the tensor without copying it, if it is large, is stored just as it is, and its file is safe to map."""
+        return self.fetch.map() if isinstance(self.fetch, StoredBytes) and self.nbytes >= PIECE_BYTES else None
+
     def blocks(self) -> Iterator[Box]:
         """Yield slices of whole rows that cover the tensor in order, each of about 32 MiB at most."""
         if self.nbytes <= _BLOCK_BYTES or not self.shape:
@@ -88,7 +95,7 @@ class LazyTensor:
                 pass
             return target
         for box in self.blocks():
-            target[box].copy_(self.fetch(box))
+            copy_into(target[box], self.fetch(box))
         return target
 
     def _has_the_layout_of(self, target: torch.Tensor) -> bool:
@@ -159,9 +166,10 @@ def assemble(shape: tuple[int, ...], dim: int, parts: list[Part]) -> LazyTensor:
             source, inner_box, _, length = reads[0]
             if length == high - low:  # one part covers the whole read, so nothing needs copying
                 return source.fetch(inner_box)
-        result = torch.zeros([edge.stop - edge.start for edge in box], dtype=dtype)
+        has_gaps = sum(length for *_, length in reads) < high - low
+        result = (torch.zeros if has_gaps else torch.empty)([edge.stop - edge.start for edge in box], dtype=dtype)
         for source, inner_box, at, length in reads:
-            result.narrow(dim, at, length).copy_(source.fetch(inner_box))
+            copy_into(result.narrow(dim, at, length), source.fetch(inner_box))
         return result
 
     return LazyTensor(shape, dtype, fetch)

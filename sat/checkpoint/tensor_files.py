@@ -26,6 +26,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from sat.checkpoint import mapping
 from sat.checkpoint.lazy_tensor import PIECE_BYTES, Box, LazyTensor, StoredBytes, TensorSource, as_bytes
 from sat.errors import CheckpointError, listing, refuse_newer
 
@@ -123,7 +124,13 @@ def _verify_on_read(tensor: LazyTensor, checksums: str, message: str) -> LazyTen
         if hasher.checksums() != checksums:
             raise CheckpointError(message)
 
-    return replace(tensor, fetch=StoredBytes(fetch, read_into))
+    def mapped() -> torch.Tensor | None:
+        values = stored.map()
+        if values is not None:
+            fetch(tensor.box)  # verifies every block, before the model can use any
+        return values
+
+    return replace(tensor, fetch=StoredBytes(fetch, read_into, mapped))
 
 
 def _blocks_under(tensor: LazyTensor, box: Box) -> range:
@@ -174,7 +181,7 @@ def read_safetensors(path: Path, fix: str | None = _COPY_AGAIN) -> dict[str, Laz
     If sat wrote the file, its checksums are verified as the tensors are read, and `fix` is the advice that ends the
     error message. `fix=None` turns the verification off.
     """
-    tensors, stamp = {}, _size_and_mtime(path)
+    tensors, stamp, can_map = {}, _size_and_mtime(path), mapping.is_safe_to_map(path)
     try:
         with safe_open(path, "pt") as file:
             table = (file.metadata() or {}).get(CHECKSUMS_KEY)
@@ -185,7 +192,9 @@ def read_safetensors(path: Path, fix: str | None = _COPY_AGAIN) -> dict[str, Laz
                     raise CheckpointError(f"{path}: {name} has the type {entry.get_dtype()}, which sat cannot read.")
                 shape, dtype = tuple(entry.get_shape()), _DTYPES[entry.get_dtype()]
                 fetch = partial(_fetch, path, stamp, offset, shape, dtype)
-                tensors[name] = LazyTensor(shape, dtype, StoredBytes(fetch, partial(_read_into, path, stamp, offset)))
+                read_into = partial(_read_into, path, stamp, offset)
+                mapped = partial(_map, path, stamp, offset, shape, dtype) if can_map else lambda: None
+                tensors[name] = LazyTensor(shape, dtype, StoredBytes(fetch, read_into, mapped))
                 offset += tensors[name].nbytes
     except SafetensorError as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error}). {_damage_hint(path)}") from None
@@ -299,8 +308,20 @@ def _fetch(
     end = offset + math.prod(shape) * dtype.itemsize
     data = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8, device="cpu")[offset:]
     if offset % dtype.itemsize:  # early versions of the library did not align their tensors
-        data = data.clone()
+        part = data.view(*shape, dtype.itemsize)[box]
+        return part.clone(memory_format=torch.contiguous_format).view(dtype).squeeze(-1)
     return data.view(dtype).view(shape)[box]
+
+
+def _map(
+    path: Path, stamp: tuple[int, int], offset: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor | None:
+    """Map the tensor that starts at the byte `offset` for a model to keep, or return None if it must be copied."""
+    if not mapping.is_aligned(offset, dtype):
+        return None
+    _refuse_if_changed(path, stamp)
+    data = mapping.map_bytes(path, offset, math.prod(shape) * dtype.itemsize)
+    return None if data is None else data.view(dtype).view(shape).detach()
 
 
 class _Unread:

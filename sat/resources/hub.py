@@ -2,14 +2,20 @@
 
 `snapshot_download` does the transfers, so huggingface_hub's proxies, tokens and certificates apply. This module
 chooses the files (one weight format, and never code), and decides whether a cached copy is complete. It reads the
-cache by its documented layout, because importing the hub's client takes longer than opening a cached model.
+cache by its documented layout, and asks whether that is up to date with one plain request, because importing the hub's
+client takes longer than opening a cached model.
 """
 
 import contextlib
 import glob
+import http.client
+import json
 import logging
 import os
 import re
+import sys
+import urllib.parse
+import urllib.request
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -28,6 +34,7 @@ _ITERATION_FILES = ("manifest.json", "model_config.json", "checksums.json")
 _SHARD = re.compile(r"(?P<tag>\w[\w.-]*)/mp_rank_\d+_model_states\.(safetensors|pt)")
 _FROZEN_FILE = re.compile(r"frozen/\w[\w.-]*\.safetensors")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_QUICK_CHECK_SECONDS = 2
 _GATED = "it is gated; accept its terms on its hub page, then pass token= or set HF_TOKEN"
 
 
@@ -74,8 +81,9 @@ class HubModel:
             if folder := self._cached_folder(offline_because):
                 return folder
             raise NotOnHubError(f"the hub cache {self.cache}: no copy, and the hub was not asked ({offline_because})")
-        if _COMMIT.fullmatch(self.revision) and self._is_fully_cached(self.revision):  # a commit never changes
-            return self._snapshot(self.revision)
+        cached = self._cached_commit()
+        if cached and self._is_fully_cached(cached) and (cached == self.revision or self._is_still_at(cached)):
+            return self._snapshot(cached)
         try:
             commit, files = self._ask_hub()
         except (NotOnHubError, HubUnreachableError) as error:
@@ -85,6 +93,23 @@ class HubModel:
             warn(f"Using the cached copy of {self.name!r}, which may be out of date; {error}.")
             return folder
         return self._update(commit, files)
+
+    def _is_still_at(self, commit: str) -> bool:
+        """Return whether the hub confirms, to a request without a token, that the revision points to `commit`.
+
+        After any other outcome the hub's client is asked, which knows about tokens and explains failures. It alone is
+        asked if the program may have configured it, or if a proxy is set that only it would use.
+        """
+        if self.token or "huggingface_hub.utils._http" in sys.modules or "all" in urllib.request.getproxies():
+            return False
+        revision = urllib.parse.quote(self.revision, safe="")
+        url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{revision}"
+        try:
+            with urllib.request.urlopen(url, timeout=min(_QUICK_CHECK_SECONDS, constants.HF_HUB_ETAG_TIMEOUT)) as reply:
+                answer = json.load(reply)
+        except (OSError, ValueError, http.client.HTTPException):
+            return False
+        return isinstance(answer, dict) and answer.get("sha") == commit
 
     def _ask_hub(self) -> tuple[str, list[str]]:
         """Return the commit that the revision points to now, and the names of all its files."""

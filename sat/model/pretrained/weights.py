@@ -14,7 +14,7 @@ from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.checkpoint.original_sat import adapter_differs
 from sat.checkpoint.reshard import shard_of
 from sat.errors import CheckpointError, listing, warn
-from sat.kernels.memory import empty_weight
+from sat.kernels.memory import WeightPool
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import is_head_weight, owned_tensors, plain_path
@@ -109,15 +109,21 @@ class WeightMatch:
         """Read the stored values into the model.
 
         With `dtype`, each parameter first gets new storage of that dtype on `device`, so that none is ever held twice.
-        "stored" gives each parameter the dtype that it has in the file.
+        "stored" gives each parameter the dtype that it has in the file. Where that is safe, the new storage is a mapping
+        of the file, and nothing is copied.
         """
-        jobs, on_ready = [], weight_ready_callback()
+        jobs, on_ready, pool = [], weight_ready_callback(), WeightPool()
         for target, source in self.pairs:
             is_weight = isinstance(target, nn.Parameter) or id(target) in self.quantized
-            if is_weight and dtype is not None and target.is_floating_point():
-                target.data = empty_weight(
-                    target.shape, source.dtype if dtype == "stored" else dtype, device or target.device
-                )
+            if is_weight and dtype is not None:
+                new_dtype, new_device = source.dtype if dtype == "stored" else dtype, device or target.device
+                if not target.is_floating_point():
+                    new_dtype = target.dtype
+                can_map = new_dtype == source.dtype and new_device.type == "cpu" and on_ready is None
+                if can_map and (mapped := source.mapped()) is not None:
+                    target.data = mapped
+                    continue
+                target.data = pool.empty(target.shape, new_dtype, new_device)
             if copy_on_write.is_shared(target):  # a fork shares this storage, and must not see the new values
                 copy_on_write.overwrite(target, source.copy_to(torch.empty_like(target)))
             elif on_ready is not None and isinstance(target, nn.Parameter) and id(target) in self.linear:
