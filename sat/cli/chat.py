@@ -69,7 +69,7 @@ def _run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in _FLAGS if getattr(args, name) is not None}
     GenerationOptions(**given)  # report a wrong flag before the model is loaded
     template_args = dict(map(_template_argument, args.template_arg))
-    model = load_model(args, dtype=args.dtype, device=args.device)
+    model = load_model(args, dtype=args.dtype, device=args.device, quantize=args.quantize)
     model.check_predicts_tokens()
     if not getattr(model.tokenizer, "chat_template", None):
         raise InputError(

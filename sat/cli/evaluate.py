@@ -74,7 +74,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     if not holds_images(args.data):
         find_files(args.data)  # report a mistyped data path before downloading the model
     initialize_model_parallel(int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp)
-    model = load_model(args, dtype=args.dtype, device=args.device)
+    model = load_model(args, dtype=args.dtype, device=args.device, quantize=args.quantize)
     names = ("metric", "window", "stride", "limit", "read_as", "key", "text_column", "label_column", "label_names")
     options = {name: getattr(args, name) for name in names}
     result = evaluate(model, args.data, **options, batch_size=args.batch_size, progress=True, data_parallel=True)

@@ -39,7 +39,7 @@ def _run(args: argparse.Namespace) -> None:
     reads_stdin = args.prompt == "-" and global_rank() == 0
     prompt = world_group().together(lambda: _read_stdin() if reads_stdin else args.prompt)
     prompt = world_group().gather_objects(prompt)[0]  # every rank uses rank 0's prompt
-    model = load_model(args, dtype=args.dtype, device=args.device)
+    model = load_model(args, dtype=args.dtype, device=args.device, quantize=args.quantize)
     model.check_predicts_tokens()  # check this first: a tokenizer would not help a model that predicts no tokens
     if model.tokenizer is None:
         raise InputError(

@@ -30,10 +30,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, metavar: str = "MODEL")
 
 
 def add_device_arguments(parser: argparse._ActionsContainer, dtype: bool = True) -> None:
-    """Add `--device`, and unless `dtype` is false, `--dtype`."""
+    """Add `--device`, and unless `dtype` is false, `--dtype` and `--quantize`."""
     if dtype:
         types = "float32 (default), bfloat16, float16, or auto for the stored type"
         parser.add_argument("--dtype", default="float32", help=types)
+        parser.add_argument("--quantize", type=int, choices=(8, 4), help="round the weights to this many bits")
     parser.add_argument("--device", default="auto", help="default: an accelerator if there is one, else the CPU")
 
 

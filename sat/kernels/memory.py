@@ -98,7 +98,13 @@ def release_freed_memory(activation: torch.Tensor, layer: torch.nn.Module | None
     """
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return
-    if not (activation.is_cpu and activation.numel() >= 1 << 18 and hasattr(_LIBC, "malloc_trim")):
+    if not (activation.is_cpu and activation.numel() >= 1 << 18):
         return
     if layer is None or not all(parameter.requires_grad for parameter in layer.parameters()):
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Return the free pages of glibc's heap to the system. With another allocator, do nothing."""
+    if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)

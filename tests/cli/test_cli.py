@@ -40,6 +40,13 @@ def test_generate_prints_what_the_library_returns(model, capsys, options):
     assert capsys.readouterr().out == model.generate("Hi", max_new_tokens=9, **options) + "\n"
 
 
+def test_generate_quantises_as_the_library_does(model, capsys):
+    assert main(["generate", "ckpt", "Hi", "--max-new-tokens", "30", "--device", "cpu", "--quantize", "4"]) == 0
+    small = AutoModel.from_pretrained("ckpt", quantize=4)[0]
+    rounded, exact = (each.generate("Hi", max_new_tokens=30) + "\n" for each in (small, model))
+    assert capsys.readouterr().out == rounded != exact
+
+
 def test_generate_reads_a_prompt_as_windows_pipes_it(model, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é\r\nb\r\n".encode("utf-16"))))
     assert main(["generate", "ckpt", "-", "--device", "cpu"]) == 0

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 files, read by two ranks, and decoding from a sharded latent attention."""
+"""On two ranks: reading FP8 and MXFP4 files, quantising while loading, and decoding from a sharded latent attention."""
 
 import torch
 
@@ -22,6 +22,18 @@ def check_each_rank_widens_its_own_shard(folder):
         split = load(folder / name / "quantized", 2)
         same_weights(split, load(folder / name / "plain", 2))
         close(split(ids())[0], load(folder / name / "plain", 1)(ids())[0], 1e-4)
+
+
+def check_quantising_while_loading_equals_quantising_afterwards(folder):
+    for family in ("gpt2", "qwen3-moe"):
+        on_first_rank(lambda family=family: saved(family, folder))
+        for bits in (8, 4):
+            streamed = load(folder / family, 2, quantize=QuantizeMixin(bits, group_size=4))
+            afterwards = load(folder / family, 2)
+            afterwards.add_mixin("quantize", QuantizeMixin(bits, group_size=4))
+            same_weights(streamed, afterwards)
+            whole = load(folder / family, 1, quantize=QuantizeMixin(bits, group_size=4))
+            close(streamed(ids())[0], whole(ids())[0], 1e-4)
 
 
 def check_a_decoding_step_of_latent_attention_with_lora_and_8_bits(folder):

@@ -157,6 +157,19 @@ class TestCache:
         assert spawn(f"print(locate({NAME!r}))", HF_HUB_OFFLINE="1").communicate() == (f"{folder}\n", "")
         assert not hub.requests
 
+    def test_the_client_is_imported_only_if_the_cached_copy_may_be_stale(self, hub, spawn):
+        def fresh_process(**env):
+            code = f"print(locate({NAME!r}).name, 'huggingface_hub.hf_api' in sys.modules)"
+            return spawn(code, **env).communicate()[0].split()
+
+        old = hub.publish(PLAIN)
+        locate(NAME)
+        assert fresh_process() == [old, "False"]
+        new = hub.publish([*PLAIN, "README.md"])
+        assert fresh_process() == [new, "True"]
+        hub.token = "secret"
+        assert fresh_process(HF_TOKEN="secret") == [new, "True"]
+
     def test_a_failing_hub_gives_the_cached_copy_with_a_warning(self, hub):
         hub.publish(PLAIN)
         folder = locate(NAME)

@@ -6,11 +6,13 @@ from typing import Any
 from torch import nn
 
 from sat.errors import ConfigError, MixinError, warn
+from sat.kernels.memory import WeightPool
 from sat.model.core import HookedModel
 from sat.model.edits import Editor
 from sat.model.mixin import BaseMixin
 from sat.model.mixin_stack import key_prefix
 from sat.model.mixins.targets import find, innermost, is_named, linear_layers
+from sat.model.pretrained.deferred import row_reader
 from sat.mpu.layers import VocabParallelEmbedding, VocabularyModule
 from sat.ops import quantized
 from sat.ops.quantized import QuantizedWeight
@@ -20,6 +22,7 @@ class QuantizeMixin(BaseMixin):
     """Replaces the weights of linear layers and word embeddings by quantised ones, which do not train.
 
     Deleting the mixin turns them back into floats, but those stay rounded: the original values are gone.
+    `from_pretrained(quantize=...)` adds it without ever holding the floats.
 
     Args:
         bits: 8 or 4. The word embeddings and the language head always get 8.
@@ -47,7 +50,8 @@ class QuantizeMixin(BaseMixin):
         layers |= {path: m for path, m in edit.model.named_modules() if isinstance(m, VocabParallelEmbedding)}
         chosen = {id(layers[path].weight): path for path in self._choose(edit.model, layers)}
         self._layers = [layer for layer in layers.values() if id(layer.weight) in chosen and hasattr(layer, "product")]
-        made = {key: self._quantize(layers[path], path) for key, path in chosen.items()}
+        pool = WeightPool()
+        made = {key: self._quantize(layers[path], path, pool) for key, path in chosen.items()}
         for layer in self._layers:
             _set_weight(layer, made[id(layer.weight)])
             edit.set(layer, "product", quantized.product)
@@ -70,7 +74,7 @@ class QuantizeMixin(BaseMixin):
                 raise MixinError(f"{path} is a copy that another mixin trains. Leave it out of targets.")
         return paths
 
-    def _quantize(self, layer: Any, path: str) -> QuantizedWeight:
+    def _quantize(self, layer: Any, path: str, pool: WeightPool) -> QuantizedWeight:
         """Return the quantised form of a layer's weight, or raise if the layer cannot have one."""
         weight, is_table = layer.weight, isinstance(layer, VocabularyModule)
         bits = 8 if is_table else self.bits
@@ -83,9 +87,8 @@ class QuantizeMixin(BaseMixin):
         if bits == 4 and weight.size(1) % 2:
             raise MixinError(f"{path} has an odd number of inputs, which 4 bits cannot pack. Use 8, or other targets.")
         tokens = layer.vocab_range[1] - layer.vocab_range[0] if is_table else None
-        return QuantizedWeight(
-            weight, bits, self.group_size, layer.shard_specs.get("weight"), layer.parallel_group, tokens
-        )
+        spec, ranks = layer.shard_specs.get("weight"), layer.parallel_group
+        return QuantizedWeight(weight, bits, self.group_size, spec, ranks, tokens, row_reader(weight), pool)
 
     def on_delete(self) -> None:
         """Turn the quantised weights back into frozen floats, keeping their ties."""

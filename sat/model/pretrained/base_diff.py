@@ -25,6 +25,7 @@ from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import owned_tensors, plain_path
 from sat.model.pretrained import base_weights, lineage
 from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, base_slots, matching_dtype
+from sat.model.pretrained.deferred import row_reader
 from sat.model.pretrained.lineage import CheckpointRef
 from sat.model.pretrained.reader import StoredCheckpoint, open_checkpoint
 from sat.model.pretrained.weights import tensors_by_plain_name
@@ -404,7 +405,9 @@ def _first_values(slot: Slot) -> list[float]:
     count = _SAMPLED_VALUES
     if slot.spec is not None and slot.spec.dim == slot.tensor.dim() - 1:
         count = min(count, slot.spec.shares(slot.group.size)[0])
-    row = slot.tensor.detach()[(0,) * (slot.tensor.dim() - 1)]
+    # A matrix that is about to be quantised is still in the checkpoint, and only this row of it should be read.
+    start = row_reader(slot.tensor)(slice(0, 1)) if slot.tensor.dim() == 2 else slot.tensor.detach()
+    row = start[(0,) * (start.dim() - 1)]
     return list(row[:count].tolist())
 
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from sat.model.core import HookedModel
 from sat.model.mixin import BaseMixin
 from sat.model.pretrained import adapters, companion_files
 from sat.model.pretrained.base_diff import has_task_head
+from sat.model.pretrained.deferred import DeferredWeights
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint, open_checkpoint
 from sat.model.pretrained.recipes import ModelBuilder, without_weights
 from sat.model.pretrained.restoring import build_and_load
 from sat.model.provenance import Companions
-from sat.model.registry import model_registry
+from sat.model.registry import mixin_registry, model_registry
 from sat.mpu.groups import SINGLE_RANK, current_group, group_of_size, initialize_model_parallel, using_group
 from sat.mpu.random import forked_rng
 from sat.resources import locate
@@ -28,6 +30,9 @@ _LOCATION_OPTIONS = ("home_path", "url", "sha256", "revision", "token", "cache_d
 
 #: A `dtype` for training, which runs under autocast: each loaded weight keeps its own, and new ones are in fp32.
 AS_STORED = "stored"
+
+#: The name of the mixin that the option `quantize` adds.
+QUANTIZE_NAME = "quantize"
 
 #: The built-in classes that belong to no family, and so certainly lack every family's mixins.
 _WITHOUT_ARCHITECTURE = ("BaseModel", "CachedAutoregressiveModel", "EncoderDecoderModel")
@@ -51,6 +56,7 @@ class AutoModel:
         specific_iteration: int | str | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | int | None = None,
+        quantize: int | BaseMixin | None = None,
         strict: bool | None = None,
         mixins: Mapping[str, BaseMixin | None] | None = None,
         **kwargs: Any,
@@ -69,6 +75,8 @@ class AutoModel:
             specific_iteration: the save to load, in place of the one that the file `latest` names.
             dtype: fp32 unless given; "auto" keeps the stored type.
             device: the CPU unless given; "auto" takes this process's accelerator if it has one.
+            quantize: 8 or 4 bits, or a `QuantizeMixin`. The result is that of adding it afterwards as "quantize", but
+                the floats are never held in memory.
             strict: False turns missing and extra weights from an error into a warning.
             mixins: objects to use for these recorded mixins, or None to leave one out.
             kwargs: `sha256`, `revision`, `token`, `cache_dir` and `local_files_only` say where to look. The rest go to
@@ -87,6 +95,7 @@ class AutoModel:
             specific_iteration=specific_iteration,
             dtype=dtype,
             device=device,
+            quantize=quantize,
             strict=strict,
             mixins=mixins,
             **kwargs,
@@ -107,6 +116,7 @@ def from_pretrained(
     use_node_group: bool = True,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
+    quantize: int | BaseMixin | None = None,
     strict: bool | None = None,
     mixins: Mapping[str, BaseMixin | None] | None = None,
     _into: str = "",
@@ -127,6 +137,7 @@ def from_pretrained(
     location = {key: kwargs.pop(key) for key in _LOCATION_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
         raise ConfigError("from_pretrained has no option 'torch_dtype'. Use dtype.")
+    quantizer = _checked_quantizer(quantize)
     stored, adapter = open_with_adapter(name, specific_iteration, not build_only, location)
     mixins = _checked_mixins(mixins)
     stored.wanted_class = cls
@@ -154,21 +165,26 @@ def from_pretrained(
     size = builder.values["model_parallel_size"]
     if size not in (1, current_group().size):
         initialize_model_parallel(size)
-    with forked_rng(builder.build_device), using_group(group_of_size(size)):
+    deferred = None if quantizer is None else DeferredWeights()
+    with deferred.watching() if deferred else nullcontext():
+        with forked_rng(builder.build_device), using_group(group_of_size(size)):
+            if build_only:
+                model, args = builder.build()
+            else:
+                model, args = build_and_load(builder, dtype, device, strict, _new, keeps_each_dtype, deferred)
+        if not builder.is_partial:
+            _check_family(model, stored)
+        _attach_companions(model, companions)
         if build_only:
-            model, args = builder.build()
+            model.to(device=device, dtype=dtype)
         else:
-            model, args = build_and_load(builder, dtype, device, strict, _new, keeps_each_dtype)
-    if not builder.is_partial:
-        _check_family(model, stored)
-    _attach_companions(model, companions)
-    if build_only:
-        model.to(device=device, dtype=dtype)
-        return model, args
-    stored.warn_about_left_out()
-    if adapter is not None:
-        _load_adapter(model, adapter)
-    if getattr(args, "mode", "inference") == "inference":
+            stored.warn_about_left_out()
+            if adapter is not None:
+                _load_adapter(model, adapter)
+        if deferred:
+            model.add_mixin(QUANTIZE_NAME, quantizer)
+            deferred.finish(model)
+    if not build_only and getattr(args, "mode", "inference") == "inference":
         model.eval()
     return model, args
 
@@ -205,6 +221,18 @@ def _checked_mixins(mixins: Any) -> dict[str, BaseMixin | None]:
             "place, or to None to leave them out: mixins={'lora': None}."
         )
     return dict(given)
+
+
+def _checked_quantizer(quantize: Any) -> BaseMixin | None:
+    """Validate the option `quantize`, and return the mixin that it stands for."""
+    if quantize is None:
+        return None
+    cls = mixin_registry.get("QuantizeMixin", "sat")
+    if type(quantize) is int and quantize in (4, 8):
+        quantize = cls(quantize)
+    if not isinstance(quantize, cls):
+        raise ConfigError(f"quantize is {quantize!r}. Use 8 or 4 for that many bits, a QuantizeMixin, or None.")
+    return quantize
 
 
 def _attach_companions(model: HookedModel, companions: Companions) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -11,6 +11,7 @@ from sat.model import settings
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.pretrained import lineage, weights
+from sat.model.pretrained.deferred import DeferredWeights
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.recipes import ROTARY_SETTINGS, ModelBuilder, check_size
 from sat.model.pretrained.weights import finish_partial_load, origin_of, refuse_mismatch
@@ -27,10 +28,12 @@ def build_and_load(
     strict: bool | None,
     new: tuple[str, ...] | None,
     keeps_each_dtype: bool = False,
+    deferred: DeferredWeights | None = None,
 ) -> tuple[Any, argparse.Namespace]:
     """Build the model and restore its weights, frozen flags and attributes. A `dtype` of None keeps the stored one.
 
     That is the dtype of most weights, unless sat saved the model with several, or the caller `keeps_each_dtype`.
+    With `deferred`, the matrices are not read yet, and are left in its charge.
     """
     stored = builder.stored
     check_size(builder)
@@ -45,12 +48,15 @@ def build_and_load(
             break
 
     _reconcile_rotary(model, match, builder)
-    if keeps_each_dtype or (dtype is None and stored.manifest is not None and not match.missing):
-        match.copy("stored", device)
-    else:
-        dtype = dtype or match.stored_dtype()
-        match.copy(dtype, device)
+    read_as: torch.dtype | Literal["stored"] = "stored"
+    if not (keeps_each_dtype or (dtype is None and stored.manifest is not None and not match.missing)):
+        dtype = read_as = dtype or match.stored_dtype()
+    rest = dataclasses.replace(match)
+    matrices = rest.leave_matrices(read_as, device) if deferred else []
+    rest.copy(read_as, device)
     model.to(device=device, dtype=dtype)
+    if deferred:
+        deferred.add(matrices)
     _widen_loras(model, match)
     if lacking or match.unexpected:
         finish_partial_load(model, match, args)

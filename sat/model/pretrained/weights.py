@@ -18,6 +18,7 @@ from sat.kernels.memory import WeightPool
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import is_head_weight, owned_tensors, plain_path
+from sat.model.pretrained.deferred import placeholder
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.provenance import Origin
 from sat.model.registry import mixin_registry
@@ -105,6 +106,23 @@ class WeightMatch:
             sizes[source.dtype] = sizes.get(source.dtype, 0) + source.numel
         return max((dtype for dtype in sizes if dtype.is_floating_point), key=sizes.__getitem__, default=torch.float32)
 
+    def leave_matrices(
+        self, dtype: torch.dtype | Literal["stored"], device: torch.device | None
+    ) -> list[tuple[torch.Tensor, LazyTensor]]:
+        """Give each parameter that is a matrix a placeholder, and take its pair out of those that `copy` reads.
+
+        Return those pairs, for `DeferredWeights`.
+        """
+        left, kept = [], []
+        for target, source in self.pairs:
+            if isinstance(target, nn.Parameter) and target.dim() == 2 and target.is_floating_point():
+                target.data = placeholder(target.shape, _new_dtype(source, dtype), device or target.device)
+                left.append((target, source))
+            else:
+                kept.append((target, source))
+        self.pairs = kept
+        return left
+
     def copy(self, dtype: torch.dtype | Literal["stored"] | None = None, device: torch.device | None = None) -> None:
         """Read the stored values into the model.
 
@@ -116,9 +134,8 @@ class WeightMatch:
         for target, source in self.pairs:
             is_weight = isinstance(target, nn.Parameter) or id(target) in self.quantized
             if is_weight and dtype is not None:
-                new_dtype, new_device = source.dtype if dtype == "stored" else dtype, device or target.device
-                if not target.is_floating_point():
-                    new_dtype = target.dtype
+                new_dtype = _new_dtype(source, dtype) if target.is_floating_point() else target.dtype
+                new_device = device or target.device
                 can_map = new_dtype == source.dtype and new_device.type == "cpu" and on_ready is None
                 if can_map and (mapped := source.mapped()) is not None:
                     target.data = mapped
@@ -138,6 +155,10 @@ class WeightMatch:
         # torch transposes on one thread, and a slow disk serves several reads at once.
         with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
             list(pool.map(lambda job: job[0].copy_to(job[1]), jobs))
+
+
+def _new_dtype(source: LazyTensor, dtype: torch.dtype | Literal["stored"]) -> torch.dtype:
+    return source.dtype if dtype == "stored" else dtype
 
 
 def match(
