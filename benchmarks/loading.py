@@ -6,6 +6,11 @@ With --tensors, the CPU time to load, save and split tiny models that have about
 faster than their number:
 
 python benchmarks/loading.py --tensors [356 3116 18000]
+
+With --start-up, the time from the end of `import torch` to the first token of published models, with a user's hook.
+With --quantize, their peak memory when they are quantised while they load:
+
+python benchmarks/loading.py --start-up | --quantize
 """
 
 import argparse
@@ -13,7 +18,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from measure import machine, run_python
+from measure import machine, run_python, spread
 
 MAKE = """
 import sys, torch
@@ -71,6 +76,63 @@ print(json.dumps(run(settings, folder)))
 """
 
 
+PUBLISHED = {"gpt2": ["float32"], "HuggingFaceTB/SmolLM2-135M-Instruct": ["float32", "auto"]}
+# A virtual machine may hand its free memory back to the host, and then pays to get each page again. With "backed",
+# memory is touched and freed just before the clock starts, so that a page costs what it does on a real machine.
+START_UP = """
+import mmap, sys, time, torch
+if sys.argv[3] == "backed":
+    with mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE) as pages:
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
+start = time.perf_counter()
+from sat import AutoModel, BaseMixin, non_conflict, tokenwise
+class Scale(BaseMixin):
+    @tokenwise
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) * 1.01
+model, _ = AutoModel.from_pretrained(sys.argv[1], dtype=sys.argv[2])
+model.add_mixin("scale", Scale())
+model.generate("The capital of France is", max_new_tokens=1)
+print(time.perf_counter() - start)
+"""
+QUANTIZE = """
+import json, sys, tokenizers
+sys.path.append(sys.argv[4])
+from measure import peak_bytes
+from sat.model import AutoModel, GPT2Model, LLaMAModel
+from sat.model.mixins import QuantizeMixin
+imports, bits, is_streamed = peak_bytes(), int(sys.argv[2]), sys.argv[3] == "while loading"
+model, _ = AutoModel.from_pretrained(sys.argv[1], quantize=bits if is_streamed else None)
+if not is_streamed:
+    model.add_mixin("quantize", QuantizeMixin(bits))
+model.generate("The capital of France is", max_new_tokens=32)
+weights = sum(tensor.nbytes for tensor in {*model.parameters(), *model.buffers()})
+print(json.dumps([peak_bytes() - imports, weights]))
+"""
+
+
+def time_start_up(repeats):
+    print(f"{machine()}\nSeconds from the end of `import torch` to the first token:")
+    for name, dtypes in PUBLISHED.items():
+        for dtype in dtypes:
+            seconds = {"as found": [], "backed": []}
+            for _ in range(repeats):
+                for memory, values in seconds.items():
+                    values.append(run_python("-c", START_UP, name, dtype, memory).result)
+            print(name, dtype, "; ".join(f"memory {key} {spread(values)}" for key, values in seconds.items()), flush=True)
+
+
+def measure_quantizing():
+    print(f"{machine()}\nPeak resident memory above that of the imports, through loading and 32 new tokens:")
+    for name in PUBLISHED:
+        for bits in (8, 4):
+            for when in ("while loading", "afterwards"):
+                peak, weights = run_python("-c", QUANTIZE, name, bits, when, Path(__file__).parent).result
+                print(f"{name}, {bits} bits, {when}: {peak / 1e6:.0f} MB, {peak / weights:.2f}x {weights / 1e6:.0f} MB")
+
+
 def time_by_tensors(counts, parent):
     print(f"{machine()}\nSeconds of CPU, and their sum for each tensor:")
     for family, (cls, fixed, growing, step) in GROWING.items():
@@ -89,7 +151,16 @@ def main():
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--folder", help="where to work")
     parser.add_argument("--tensors", type=int, nargs="*", help="time models that have this many tensors")
+    parser.add_argument("--start-up", action="store_true", help="time published models to their first token")
+    parser.add_argument("--repeats", type=int, default=5, help="processes for each start-up figure")
+    parser.add_argument("--quantize", action="store_true", help="measure the memory of quantising published models")
     args = parser.parse_args()
+    if args.start_up:
+        time_start_up(args.repeats)
+        return
+    if args.quantize:
+        measure_quantizing()
+        return
     if args.tensors is not None:
         time_by_tensors(args.tensors or [356, 3116, 18000], args.folder)
         return

@@ -65,6 +65,6 @@ def map_bytes(path: Path, offset: int, size: int) -> torch.Tensor | None:
         address = _LIBC.mmap(None, lead + size, access, mmap.MAP_PRIVATE, file.fileno(), offset - lead)
     if address == -1:
         return None
-    pages = memoryview((ctypes.c_char * size).from_address(address + lead))
-    weakref.finalize(pages.obj, _LIBC.munmap, address, lead + size).atexit = False
+    pages = (ctypes.c_char * size).from_address(address + lead)
+    weakref.finalize(pages, _LIBC.munmap, address, lead + size).atexit = False
     return torch.frombuffer(pages, dtype=torch.uint8)
