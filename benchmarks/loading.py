@@ -121,7 +121,9 @@ def time_start_up(repeats):
             for _ in range(repeats):
                 for memory, values in seconds.items():
                     values.append(run_python("-c", START_UP, name, dtype, memory).result)
-            print(name, dtype, "; ".join(f"memory {key} {spread(values)}" for key, values in seconds.items()), flush=True)
+            print(
+                name, dtype, "; ".join(f"memory {key} {spread(values)}" for key, values in seconds.items()), flush=True
+            )
 
 
 def measure_quantizing():

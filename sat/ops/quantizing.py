@@ -1,52 +1,99 @@
-"""Rounds a matrix to the codes and scales that a `QuantizedWeight` stores.
+"""Rounds a matrix of floats to the codes and scales that a `QuantizedWeight` stores.
 
-Each function takes a few rows, so the matrix never has to be in memory as floats, and the rows stay in a CPU's cache
-for all the passes over them. They work in place, and so spoil the values that they are given.
+It reads a few rows at a time into a buffer that stays in a CPU's cache, and works on them in place. So the matrix never
+has to be in memory as floats.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from sat.mpu.groups import Group
+from sat.kernels.memory import copy_into
+from sat.mpu.groups import SINGLE_RANK, Group
+from sat.ops.quantized import QuantizedWeight
+
+#: How many weights are quantized at a time. On a CPU, more would add to the peak memory of a load.
+_CPU_SLICE, _ACCELERATOR_SLICE = 1 << 17, 1 << 26
+
+#: Returns the given rows of the matrix.
+RowReader = Callable[[slice], Tensor]
 
 
-def column_statistics(parts: Iterable[Tensor], sums: Tensor, ranks: Group) -> tuple[Tensor, Tensor]:
-    """Return the mean and the standard deviation of each column, over the rows in `parts` on all `ranks`.
+def fill(weight: QuantizedWeight, read: RowReader, tokens: int | None = None) -> None:
+    """Set the buffers of `weight` from this rank's floats. All the ranks that share it must call this together.
 
-    The parts are in fp64, and so are `sums` [3, columns], which are zeros to add to. A rank may have no rows.
+    For an embedding table, `tokens` is its number of rows without padding.
     """
-    for values in parts:
+    spec = weight.shard_specs.get("codes")
+    ranks = SINGLE_RANK if spec is None else weight.parallel_group
+    if tokens is not None:
+        _measure_columns(weight, read, tokens, ranks)
+    if weight.offsets is not None:
+        _fill_groups(weight, weight.offsets, read)
+    else:
+        _fill_rows(weight, read, ranks if spec and spec.dim == 1 else SINGLE_RANK)
+
+
+def _slices(weight: QuantizedWeight, read: RowReader, count: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the first `count` rows a few at a time, with their values in one buffer that the caller may overwrite."""
+    step = max(1, min(count, (_CPU_SLICE if weight.codes.is_cpu else _ACCELERATOR_SLICE) // weight.shape[1]))
+    buffer = weight.codes.new_empty(step, weight.shape[1], dtype=dtype)
+    for start in range(0, count, step):
+        rows = slice(start, min(start + step, count))
+        yield rows, copy_into(buffer[: rows.stop - start], read(rows))
+
+
+def _standardised_slices(weight: QuantizedWeight, read: RowReader) -> Iterator[tuple[slice, Tensor]]:
+    """Yield all rows in fp32 as `_slices` does. Those of an embedding table have their columns centred and scaled."""
+    for rows, values in _slices(weight, read, len(weight), torch.float32):
+        if weight.means is not None and weight.spreads is not None:
+            values.sub_(weight.means.float()).div_(weight.spreads.float())
+        yield rows, values
+
+
+def _measure_columns(weight: QuantizedWeight, read: RowReader, tokens: int, ranks: Group) -> None:
+    """Set a table's `means` and `spreads` from the rows of real tokens on all `ranks`."""
+    assert weight.means is not None and weight.spreads is not None
+    sums = weight.codes.new_zeros(3, weight.shape[1], dtype=torch.float64)
+    for _, values in _slices(weight, read, tokens, torch.float64):
         sums[0] += len(values)
         sums[1] += values.sum(0)
         sums[2] += values.mul_(values).sum(0)
     count, total, squares = ranks.all_reduce(sums)
-    spread = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
-    return total / count, spread.clamp(min=1e-4)
+    weight.means.copy_(total / count)
+    weight.spreads.copy_((squares / count - (total / count) ** 2).clamp(min=0).sqrt().clamp(min=1e-4))
 
 
-def peaks(values: Tensor) -> Tensor:
+def _fill_rows(weight: QuantizedWeight, read: RowReader, ranks: Group) -> None:
+    """Quantize to 8 bits, with a scale for each row. `ranks` are those that split the columns."""
+    if ranks.size > 1:  # they must agree on each row's scale, which they do in a single all-reduce
+        peaks = torch.cat([_peaks(values) for _, values in _standardised_slices(weight, read)])
+        weight.scales.copy_(ranks.all_reduce(peaks, dist.ReduceOp.MAX) / 127)
+    for rows, values in _standardised_slices(weight, read):
+        if ranks.size == 1:
+            weight.scales[rows] = _peaks(values) / 127
+        weight.codes[rows] = _to_steps(values, weight.scales[rows]).clamp_(-127, 127)
+
+
+def _fill_groups(weight: QuantizedWeight, offsets: Tensor, read: RowReader) -> None:
+    """Quantize to 4 bits, with a scale and an offset for each group."""
+    for rows, values in _standardised_slices(weight, read):
+        groups = values.unflatten(1, (-1, weight.group_size))
+        lowest = groups.amin(2)
+        offsets[rows], weight.scales[rows] = lowest, (groups.amax(2) - lowest) / 15
+        _to_steps(groups.sub_(offsets[rows, :, None].float()), weight.scales[rows]).clamp_(0, 15)
+        # Two neighbours are read as one int16, which is several times faster than taking every other one.
+        pairs = values.to(torch.int8).view(torch.int16)
+        weight.codes[rows] = pairs.bitwise_or_(pairs >> 4)
+
+
+def _peaks(values: Tensor) -> Tensor:
     """Return the largest magnitude in each row."""
     return torch.maximum(values.amax(1).abs_(), values.amin(1).abs_())
 
 
-def int8_codes(values: Tensor, scales: Tensor) -> Tensor:
-    """Return the codes, as floats, of `values` [rows, columns] with `scales` [rows]."""
-    return values.div_(_divisors(scales)).round_().clamp_(-127, 127)
-
-
-def int4_groups(values: Tensor, group_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the packed codes of `values` [rows, columns], and each group's scale and offset in `dtype`."""
-    groups = values.unflatten(1, (-1, group_size))
-    lowest = groups.amin(2)
-    scales, offsets = ((groups.amax(2) - lowest) / 15).to(dtype), lowest.to(dtype)
-    codes = groups.sub_(offsets[..., None].float()).div_(_divisors(scales)).round_().clamp_(0, 15)
-    # Two neighbours are read as one int16, which is several times faster than taking every other one.
-    pairs = codes.flatten(1).to(torch.int8).view(torch.int16)
-    return pairs.bitwise_or_(pairs >> 4).to(torch.uint8), scales, offsets
-
-
-def _divisors(scales: Tensor) -> Tensor:
-    """Return the scales in fp32 as a column. A scale of zero becomes infinite, so that its codes are zero."""
-    return torch.where(scales > 0, scales.float(), torch.inf)[..., None]
+def _to_steps(values: Tensor, scales: Tensor) -> Tensor:
+    """Turn `values` in place into the nearest multiples of their `scales`. A scale of zero gives zeros."""
+    return values.div_(torch.where(scales > 0, scales.float(), torch.inf)[..., None]).round_()

@@ -34,7 +34,9 @@ def is_mapped(tensor, file):
 
 
 def build(seed=0):
-    return tiny(LLaMAModel, seed, vocab_size=9001, use_bias=False).bfloat16()  # a table that is large enough to be mapped
+    return tiny(
+        LLaMAModel, seed, vocab_size=9001, use_bias=False
+    ).bfloat16()  # a table that is large enough to be mapped
 
 
 def load(folder, dtype="auto"):

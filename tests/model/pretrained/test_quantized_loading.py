@@ -9,13 +9,13 @@ from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.errors import CheckpointError, ConfigError, MixinError, SatWarning
 from sat.model import GPT2Model
 from sat.model.mixins import LoraMixin, QuantizeMixin
-from sat.ops import quantized
+from sat.ops import quantizing
 from support import ids, randomize, same_weights, tiny, tree
 
 
 @pytest.fixture(autouse=True)
 def several_slices(monkeypatch):
-    monkeypatch.setattr(quantized, "_CPU_QUANTIZING_SLICE", 700)
+    monkeypatch.setattr(quantizing, "_CPU_SLICE", 700)
 
 
 @pytest.fixture
