@@ -74,7 +74,7 @@ class LazyTensor:
         return self.fetch(self.box)
 
     def mapped(self) -> torch.Tensor | None:
-        """Return the tensor without copying it, if it is large, is stored just as it is, and its file is safe to map."""
+        """Return the tensor without copying it, if it is large and lies as it is in a file that is safe to map."""
         return self.fetch.map() if isinstance(self.fetch, StoredBytes) and self.nbytes >= PIECE_BYTES else None
 
     def blocks(self) -> Iterator[Box]:

@@ -49,7 +49,7 @@ def _is_on_local_disk(path: Path) -> bool:
 def is_aligned(offset: int, dtype: torch.dtype) -> bool:
     """Return whether a tensor at this byte of a file computes exactly as a copy of it would.
 
-    In fp32 and fp64, the order in which MKL adds depends on the address, unless that is a multiple of 64 as torch's are.
+    In fp32 and fp64, the order in which MKL adds depends on the address, unless it is a multiple of 64 like torch's.
     """
     return offset % (64 if dtype in (torch.float32, torch.float64) else dtype.itemsize) == 0
 

@@ -6,16 +6,17 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sat.kernels.codes import ACCELERATOR_SLICE, CPU_SLICE, dequantize
 from sat.kernels.matmul import input_gradient, linear
+from sat.kernels.memory import WeightPool, empty_weight
 from sat.kernels.quantized import MIN_WEIGHTS, quantized_linear
 from sat.mpu.groups import Group
 from sat.mpu.sharded import ShardedModule, is_skipping_init
+from sat.ops import quantizing
 from sat.sharding import ShardSpec
 
 
@@ -35,22 +36,34 @@ class QuantizedWeight(ShardedModule):
     spreads: Tensor | None
 
     def __init__(
-        self, weight: Tensor, bits: int, group_size: int, spec: ShardSpec | None, ranks: Group, tokens: int | None
+        self,
+        weight: Tensor,
+        bits: int,
+        group_size: int,
+        spec: ShardSpec | None,
+        ranks: Group,
+        tokens: int | None,
+        read_rows: quantizing.RowReader | None = None,
+        pool: WeightPool | None = None,
     ) -> None:
-        """Quantize this rank's `weight`. For an embedding table, `tokens` is its number of rows without padding."""
+        """Quantize this rank's `weight`. For an embedding table, `tokens` is its number of rows without padding.
+
+        `read_rows` gives the values, if `weight` may not hold them. The codes are allocated from `pool`.
+        """
         super().__init__()
+        empty = pool.empty if pool else empty_weight
         self.bits, self.shape, self.parallel_group = bits, weight.shape, ranks
         self.full_size = math.prod(spec.full_shape(weight.shape) if spec else weight.shape)
         rows, columns = weight.shape
         by_column = spec is not None and spec.dim == 1
         self.group_size = math.gcd(group_size, spec.size if spec and by_column else columns)
         if bits == 8:
-            self.register_buffer("codes", weight.new_empty(rows, columns, dtype=torch.int8))
+            self.register_buffer("codes", empty((rows, columns), torch.int8, weight.device))
             self.register_buffer("scales", weight.new_empty(rows))
             self.register_buffer("offsets", None)
             weights_per_column = {"codes": 1}
         else:
-            self.register_buffer("codes", weight.new_empty(rows, columns // 2, dtype=torch.uint8))
+            self.register_buffer("codes", empty((rows, columns // 2), torch.uint8, weight.device))
             self.register_buffer("scales", weight.new_empty(rows, columns // self.group_size))
             self.register_buffer("offsets", weight.new_empty(rows, columns // self.group_size))
             weights_per_column = {"codes": 2, "scales": self.group_size, "offsets": self.group_size}
@@ -64,7 +77,7 @@ class QuantizedWeight(ShardedModule):
         for name in ("means", "spreads"):
             self.register_buffer(name, None if tokens is None else weight.new_empty(columns))
         if not (is_skipping_init() or weight.is_meta):
-            self._quantize(weight.detach(), by_column, tokens, spec is not None)
+            quantizing.fill(self, read_rows or weight.detach().__getitem__, tokens)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -101,33 +114,6 @@ class QuantizedWeight(ShardedModule):
         """Return these rows as floats, before an embedding table's `means` and `spreads` are applied."""
         return dequantize(self.codes[rows], self.scales[rows], None if self.offsets is None else self.offsets[rows])
 
-    def _quantize(self, weight: Tensor, by_column: bool, tokens: int | None, is_sharded: bool) -> None:
-        if self.means is not None and self.spreads is not None:
-            sums = weight.new_zeros(3, weight.size(1), dtype=torch.float64)
-            for part in weight[:tokens].split(self.slices()[0].stop):
-                sums += torch.stack([(part.double() ** power).sum(0) for power in range(3)])
-            count, total, squares = self.parallel_group.all_reduce(sums) if is_sharded else sums
-            spread = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
-            self.means.copy_(total / count)
-            self.spreads.copy_(spread.clamp(min=1e-4))
-        # Ranks that split the columns must agree on each row's scale, which they do in a single all-reduce.
-        row_slices = [slice(None)] if by_column else self.slices()
-        for rows in row_slices:
-            values = weight[rows].float()
-            if self.means is not None and self.spreads is not None:
-                values = (values - self.means) / self.spreads
-            if self.offsets is None:
-                peaks = values.abs().amax(1)
-                if by_column:
-                    peaks = self.parallel_group.all_reduce(peaks, dist.ReduceOp.MAX)
-                self.scales[rows] = peaks / 127
-                self.codes[rows] = _to_codes(values, self.scales[rows]).clamp_(-127, 127)
-            else:
-                values = values.unflatten(1, (-1, self.group_size))
-                self.offsets[rows], self.scales[rows] = values.amin(2), (values.amax(2) - values.amin(2)) / 15
-                codes = _to_codes(values - self.offsets[rows, :, None], self.scales[rows]).clamp_(0, 15).flatten(1)
-                self.codes[rows] = codes[:, 0::2] + 16 * codes[:, 1::2]
-
 
 def quantized_buffers(model: torch.nn.Module) -> list[Tensor]:
     """Return the codes, scales and other buffers of every quantized weight in `model`."""
@@ -143,10 +129,6 @@ def quantized_size(model: torch.nn.Module) -> int:
     """Return the number of weights in `model` that are quantized, counting the shards of all ranks."""
     weights = (module for module in model.modules() if isinstance(module, QuantizedWeight))
     return sum(weight.full_size for weight in weights)
-
-
-def _to_codes(values: Tensor, scales: Tensor) -> Tensor:
-    return torch.where(scales[..., None] > 0, values / scales[..., None], 0).round_()
 
 
 def _packed_spec(spec: ShardSpec, width: int) -> ShardSpec:

@@ -5,6 +5,7 @@ has to be in memory as floats.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from sat.kernels.memory import copy_into
 from sat.mpu.groups import SINGLE_RANK, Group
-from sat.ops.quantized import QuantizedWeight
 
 #: How many weights are quantized at a time. On a CPU, more would add to the peak memory of a load.
 _CPU_SLICE, _ACCELERATOR_SLICE = 1 << 17, 1 << 26
 
+#: Stands for the class in `quantized`, which imports this module.
+QuantizedWeight = Any
 #: Returns the given rows of the matrix.
 RowReader = Callable[[slice], Tensor]
 
@@ -31,7 +33,7 @@ def fill(weight: QuantizedWeight, read: RowReader, tokens: int | None = None) ->
     if tokens is not None:
         _measure_columns(weight, read, tokens, ranks)
     if weight.offsets is not None:
-        _fill_groups(weight, weight.offsets, read)
+        _fill_groups(weight, read)
     else:
         _fill_rows(weight, read, ranks if spec and spec.dim == 1 else SINGLE_RANK)
 
@@ -48,14 +50,13 @@ def _slices(weight: QuantizedWeight, read: RowReader, count: int, dtype: torch.d
 def _standardised_slices(weight: QuantizedWeight, read: RowReader) -> Iterator[tuple[slice, Tensor]]:
     """Yield all rows in fp32 as `_slices` does. Those of an embedding table have their columns centred and scaled."""
     for rows, values in _slices(weight, read, len(weight), torch.float32):
-        if weight.means is not None and weight.spreads is not None:
+        if weight.means is not None:
             values.sub_(weight.means.float()).div_(weight.spreads.float())
         yield rows, values
 
 
 def _measure_columns(weight: QuantizedWeight, read: RowReader, tokens: int, ranks: Group) -> None:
     """Set a table's `means` and `spreads` from the rows of real tokens on all `ranks`."""
-    assert weight.means is not None and weight.spreads is not None
     sums = weight.codes.new_zeros(3, weight.shape[1], dtype=torch.float64)
     for _, values in _slices(weight, read, tokens, torch.float64):
         sums[0] += len(values)
@@ -77,13 +78,13 @@ def _fill_rows(weight: QuantizedWeight, read: RowReader, ranks: Group) -> None:
         weight.codes[rows] = _to_steps(values, weight.scales[rows]).clamp_(-127, 127)
 
 
-def _fill_groups(weight: QuantizedWeight, offsets: Tensor, read: RowReader) -> None:
+def _fill_groups(weight: QuantizedWeight, read: RowReader) -> None:
     """Quantize to 4 bits, with a scale and an offset for each group."""
     for rows, values in _standardised_slices(weight, read):
         groups = values.unflatten(1, (-1, weight.group_size))
         lowest = groups.amin(2)
-        offsets[rows], weight.scales[rows] = lowest, (groups.amax(2) - lowest) / 15
-        _to_steps(groups.sub_(offsets[rows, :, None].float()), weight.scales[rows]).clamp_(0, 15)
+        weight.offsets[rows], weight.scales[rows] = lowest, (groups.amax(2) - lowest) / 15
+        _to_steps(groups.sub_(weight.offsets[rows, :, None].float()), weight.scales[rows]).clamp_(0, 15)
         # Two neighbours are read as one int16, which is several times faster than taking every other one.
         pairs = values.to(torch.int8).view(torch.int16)
         weight.codes[rows] = pairs.bitwise_or_(pairs >> 4)

@@ -18,7 +18,6 @@ from sat.checkpoint import mapping
 from sat.checkpoint.tensor_files import read_safetensors
 from sat.errors import CheckpointError
 from sat.kernels.memory import WeightPool, copy_into
-from sat.model import LLaMAModel
 from support import ids, same_weights, tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux maps weights.")
@@ -34,9 +33,7 @@ def is_mapped(tensor, file):
 
 
 def build(seed=0):
-    return tiny(
-        LLaMAModel, seed, vocab_size=9001, use_bias=False
-    ).bfloat16()  # a table that is large enough to be mapped
+    return tiny(seed=seed, vocab_size=9001).bfloat16()  # a table that is large enough to map
 
 
 def load(folder, dtype="auto"):
@@ -135,7 +132,7 @@ def test_a_mapped_tensor_is_checked_before_the_model_gets_it(tmp_path):
     content = bytearray(blob.read_bytes())
     content[content.index(table(model)[-1].detach().view(torch.uint8).numpy().tobytes())] ^= 1
     blob.write_bytes(content)
-    with pytest.raises(CheckpointError, match="word_embeddings.weight fails its checksum"):
+    with pytest.raises(CheckpointError, match=r"word_embeddings\.weight fails its checksum"):
         load(tmp_path / "model")
 
 

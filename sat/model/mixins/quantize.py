@@ -1,4 +1,4 @@
-"""A mixin that stores a model's weights in 8 or 4 bits. `sat.ops.quantizing` and `sat.ops.quantized` have the arithmetic."""
+"""A mixin that stores a model's weights in 8 or 4 bits. `sat.ops.quantized` has the arithmetic."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +14,7 @@ from sat.model.mixin_stack import key_prefix
 from sat.model.mixins.targets import find, innermost, is_named, linear_layers
 from sat.model.pretrained.deferred import row_reader
 from sat.mpu.layers import VocabParallelEmbedding, VocabularyModule
-from sat.mpu.sharded import is_skipping_init, skipping_init
-from sat.ops import quantized, quantizing
+from sat.ops import quantized
 from sat.ops.quantized import QuantizedWeight
 
 
@@ -89,12 +88,7 @@ class QuantizeMixin(BaseMixin):
             raise MixinError(f"{path} has an odd number of inputs, which 4 bits cannot pack. Use 8, or other targets.")
         tokens = layer.vocab_range[1] - layer.vocab_range[0] if is_table else None
         spec, ranks = layer.shard_specs.get("weight"), layer.parallel_group
-        with skipping_init():
-            made = QuantizedWeight(weight, bits, self.group_size, spec, ranks, tokens)
-        made.codes = pool.empty(made.codes.shape, made.codes.dtype, made.codes.device)
-        if not (is_skipping_init() or weight.is_meta):
-            quantizing.fill(made, row_reader(weight), tokens)
-        return made
+        return QuantizedWeight(weight, bits, self.group_size, spec, ranks, tokens, row_reader(weight), pool)
 
     def on_delete(self) -> None:
         """Turn the quantised weights back into frozen floats, keeping their ties."""

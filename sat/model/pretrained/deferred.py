@@ -1,8 +1,8 @@
 """Leaves a model's matrices in the checkpoint while it loads, so that they can be quantised without being held.
 
-Until then each is a placeholder, with the right shape, dtype and device but no memory. Whatever else looks at the values
-of one, such as an adapter that is being loaded, first has it read in full. So every step sees the same numbers as it
-would after an ordinary load.
+Until then each is a placeholder, with the right shape, dtype and device but no memory. Whatever else looks at the
+values of one, such as an adapter that is being loaded, first has it read in full. So every step sees the same numbers
+as it would after an ordinary load.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -101,7 +101,7 @@ class DeferredWeights(TorchFunctionMode):
 
 
 def row_reader(weight: Tensor) -> Callable[[slice], Tensor]:
-    """Return a function that gives rows of a matrix, without reading the rest of it if it is still in the checkpoint."""
+    """Return a function that gives rows of a matrix, and leaves the rest unread if it is in the checkpoint."""
     deferred = _current.get()
     if deferred is None:
         return weight.detach().__getitem__

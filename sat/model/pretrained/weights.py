@@ -113,7 +113,8 @@ class WeightMatch:
 
         Return those pairs, for `DeferredWeights`.
         """
-        left, kept = [], []
+        left: list[tuple[torch.Tensor, LazyTensor]] = []
+        kept = []
         for target, source in self.pairs:
             if isinstance(target, nn.Parameter) and target.dim() == 2 and target.is_floating_point():
                 target.data = placeholder(target.shape, _new_dtype(source, dtype), device or target.device)
@@ -127,8 +128,8 @@ class WeightMatch:
         """Read the stored values into the model.
 
         With `dtype`, each parameter first gets new storage of that dtype on `device`, so that none is ever held twice.
-        "stored" gives each parameter the dtype that it has in the file. Where that is safe, the new storage is a mapping
-        of the file, and nothing is copied.
+        "stored" gives each parameter the dtype that it has in the file. Where that is safe, the new storage is a
+        mapping of the file, and nothing is copied.
         """
         jobs, on_ready, pool = [], weight_ready_callback(), WeightPool()
         for target, source in self.pairs:
@@ -152,9 +153,9 @@ class WeightMatch:
             for source, target in jobs:  # streams and inference mode belong to the caller's thread
                 source.copy_to(target)
             return
-        # torch transposes on one thread, and a slow disk serves several reads at once.
-        with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
-            list(pool.map(lambda job: job[0].copy_to(job[1]), jobs))
+        # A read from a file runs on one thread, and a slow disk serves several reads at once.
+        with ThreadPoolExecutor(min(4, torch.get_num_threads())) as threads:
+            list(threads.map(lambda job: job[0].copy_to(job[1]), jobs))
 
 
 def _new_dtype(source: LazyTensor, dtype: torch.dtype | Literal["stored"]) -> torch.dtype:

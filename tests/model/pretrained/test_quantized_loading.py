@@ -140,7 +140,7 @@ def test_a_damaged_matrix_is_refused(tmp_path):
     content = bytearray(file.read_bytes())
     content[content.index(model.transformer.layers[1].mlp.dense_h_to_4h.weight[-1].detach().numpy().tobytes())] ^= 1
     file.write_bytes(content)
-    with pytest.raises(CheckpointError, match="dense_h_to_4h.weight fails its checksum"):
+    with pytest.raises(CheckpointError, match=r"dense_h_to_4h\.weight fails its checksum"):
         AutoModel.from_pretrained(tmp_path, quantize=8)
 
 
