@@ -119,7 +119,7 @@ def _layer(owner: Any, kw_args: dict[str, Any]) -> Any:
 def layer_at(transformer: Any, layer_id: Any) -> Any:
     """Return `transformer.layers[layer_id]`, faster than `nn.ModuleList` does. This runs for every layer of a pass."""
     layers = transformer._modules["layers"]
-    if type(layer_id) is int and not torch.compiler.is_compiling():
+    if type(layer_id) is int and not torch.compiler.is_dynamo_compiling():
         layer = layers._modules.get(str(layer_id))
         if layer is not None:
             return layer

@@ -31,6 +31,7 @@ class Rows:
     def __init__(self, args, model: str, llama: LlamaCpp | None, scratch: Path):
         self.args, self.llama, self.scratch = args, llama, scratch
         self.decoding = Job("decode", model=model, device=args.device, new_tokens=args.new_tokens, repeats=args.repeats)
+        self.narrow = self.decoding.but(width=NARROW, repeats=3 * args.repeats)
         self.step = self.decoding.but(kind="train", batch=4, length=args.length, repeats=min(2, args.repeats))
 
     def int8(self):
@@ -72,10 +73,13 @@ class Rows:
         yield speedup("Decode, batch 16: speed over transformers", sides["sat"], sides[best], 2, f"tokens/s, {best}")
 
     def eager(self):
-        return self._outside_matmuls("eager", False, 0.5)
+        """On a CPU, time the real model's steps and subtract its matmuls."""
+        job = self.decoding.but(kind="outside_matmuls") if self.args.device == "cpu" else self.narrow
+        return self._outside_matmuls("eager", job, 0.5)
 
     def compiled(self):
-        return self._outside_matmuls("compiled", True, 0.25)
+        """A compiled step's matmuls cannot be timed, so time the model at a hidden size of `NARROW`."""
+        return self._outside_matmuls("compiled", self.narrow.but(compile=True), 0.25)
 
     def start(self):
         """Time from the end of `import torch` to the first token, in one process. Each library picks its own dtype."""
@@ -120,20 +124,16 @@ class Rows:
         yield Result(f"Decode, {name}: a step's share of the read bandwidth", ours / best, SHARE, detail, at_least=0.8)
         yield from self._over_llama(name, job, sides, 1)
 
-    def _outside_matmuls(self, mode, compiles, at_most):
-        """Time the steps of the model at a hidden size of `NARROW`. Nothing is patched, so any version can be timed.
-
-        The baseline is eager in both rows: it stands for what a token cost before.
-        """
-        job = self.decoding.but(width=NARROW, repeats=3 * self.args.repeats)
-        jobs = {"sat": job.but(compile=compiles)}
+    def _outside_matmuls(self, mode, job, at_most):
+        """The baseline is eager in both rows: it stands for what a token cost before."""
+        jobs = {"sat": job}
         if self.args.baseline:
-            jobs["baseline"] = job.but(checkout=self.args.baseline)
+            jobs["baseline"] = job.but(checkout=self.args.baseline, compile=False)
         sides = self._in_turn(jobs)
         times = {name: 1000 * median(side["steps"]) for name, side in sides.items()}
         title = f"A token's time outside the matmuls, {mode}"
         if not self.args.baseline:
-            yield Result(title, times["sat"], "{:.2f} ms", f"at a hidden size of {NARROW}")
+            yield Result(title, times["sat"], "{:.2f} ms", f"at a hidden size of {job.width}" if job.width else "")
             return
         if sides["sat"]["tokens"] != sides["baseline"]["tokens"]:
             raise SystemExit(f"The baseline gives other tokens: {job}.")

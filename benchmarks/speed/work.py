@@ -68,6 +68,32 @@ def decode(job):
     return result
 
 
+def outside_matmuls(job):
+    """Time eager steps on a CPU, less the time that passes in each layer's `product`, which is its matmul."""
+    side, inside = sides.load(job), []
+
+    def clocked(product):
+        def run(*arguments):
+            began = time.perf_counter()
+            result = product(*arguments)
+            inside.append(time.perf_counter() - began)
+            return result
+
+        return run
+
+    def seconds_outside(count):
+        inside.clear()
+        return limits.timed(lambda: side.generate(ids, count), job.device)[0] - sum(inside)
+
+    for module in side.model.modules():
+        if hasattr(module, "product"):
+            module.product = clocked(module.product)
+    ids = _prompts(side, job)
+    tokens = side.generate(ids, 8).tolist()
+    steps = [(seconds_outside(job.new_tokens) - seconds_outside(1)) / (job.new_tokens - 1) for _ in _turns(job)]
+    return {"steps": steps, "tokens": tokens}
+
+
 def _bytes(tensors):
     """Count tied tensors once."""
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
@@ -153,5 +179,5 @@ def describe(job):
 
 if __name__ == "__main__":
     asked = Job(**json.loads(sys.argv[1]))
-    works = (start, decode, train, bandwidth, matrix_rate, judge, perplexity, describe)
+    works = (start, decode, outside_matmuls, train, bandwidth, matrix_rate, judge, perplexity, describe)
     print("\n" + json.dumps({work.__name__: work for work in works}[asked.kind](asked)))

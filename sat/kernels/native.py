@@ -22,6 +22,8 @@ MAX_QUANTIZED_ROWS = 256
 MAX_GROUP_ROWS = 16
 #: For more elements, torch's operators normalise and rotate faster, since they use all the threads.
 _MAX_ELEMENTS = 1 << 15
+#: The same for a LayerNorm, which torch does in one operator.
+_MAX_LAYER_NORM_ELEMENTS = 1 << 12
 
 
 def _load() -> Any:
@@ -42,7 +44,7 @@ EXTENSION = _load()
 
 def is_usable() -> bool:
     """Whether the kernels may run now: not if torch has to record, cast or intercept operators, as it sees none."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or EXTENSION is None or not cpu.RULES.enabled:
+    if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or EXTENSION is None or not cpu.RULES.enabled:
         return False
     return is_plain_eager() and not (torch.is_autocast_enabled("cpu") or dispatch_mode_count())
 
@@ -82,7 +84,14 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float = 0.0, rounds_tw
     """Return `F.rms_norm(x) * (gain + offset)`, computed in fp32. `rounds_twice` rounds the first factor to bf16."""
     if not is_usable() or not x.is_cpu or x.numel() > _MAX_ELEMENTS:
         return None
-    return EXTENSION.rms_norm(x.contiguous(), gain, eps, offset, rounds_twice)
+    return EXTENSION.norm(x.contiguous(), gain, None, eps, offset, False, rounds_twice)
+
+
+def layer_norm(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float) -> Tensor | None:
+    """Return `F.layer_norm` over the last dimension."""
+    if not is_usable() or not x.is_cpu or x.numel() > _MAX_LAYER_NORM_ELEMENTS:
+        return None
+    return EXTENSION.norm(x.contiguous(), gain, bias, eps, 0.0, True, False)
 
 
 def rotate(
@@ -100,6 +109,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         return None
     seen = None if mask is None else mask.view(torch.uint8)
     return EXTENSION.attend(query, key, value, seen, scale, torch.get_num_threads())
+
+
+def store_position(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: int) -> bool:
+    """Copy the `key` and `value` of one position into a cache's buffers [batch, heads, room, size], or return False."""
+    if not key.is_cpu or not is_usable():
+        return False
+    return bool(EXTENSION.copy_heads(keys, key, at) and EXTENSION.copy_heads(values, value, at))
 
 
 def describe() -> str:

@@ -38,7 +38,7 @@ class LayerPart(OnTransformer, ShardedModule):
     @property
     def hooks(self) -> dict[str, Callable[..., Any]]:
         """The hooks of the model that is running, by hook point."""
-        return self.transformer.hooks
+        return self.transformer.frame.hooks
 
     def _set_layer_id(self, attribute: str, kw_args: dict[str, Any]) -> None:
         """Make `kw_args["layer_id"]` name this layer, even when a hook calls it from another layer.

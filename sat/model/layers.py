@@ -16,6 +16,7 @@ from sat.model.mlp import MLP
 from sat.mpu.eval_mode import Dropout
 from sat.mpu.layers import RowParallelLinear
 from sat.ops.layer_state import run_with_own_state
+from sat.ops.layernorm import apply_norm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
 from sat.torch_private import callee
 from sat.transformer_defaults import unwrapped_part
@@ -217,7 +218,7 @@ class BaseTransformerLayer(LayerPart):
         if self.layernorm_order == "parallel":
             return self._side_by_side(hidden_states, mask, kw_args)
         post, sandwich = self.layernorm_order == "post", self.layernorm_order == "sandwich"
-        normed = callee(self, "input_layernorm")(hidden_states)
+        normed = apply_norm(self, "input_layernorm", hidden_states)
         branch = callee(self, "attention")(normed, mask, **kw_args)
         if sandwich:
             branch = self.third_layernorm(branch)
@@ -231,7 +232,7 @@ class BaseTransformerLayer(LayerPart):
                 x = norm(x + self._dropped(self.cross_attention(x, **kw_args)))
             else:
                 x = x + self._dropped(self.cross_attention(norm(x), **kw_args))
-        branch = callee(self, "mlp")(x if post else callee(self, "post_attention_layernorm")(x), **kw_args)
+        branch = callee(self, "mlp")(x if post else apply_norm(self, "post_attention_layernorm", x), **kw_args)
         if sandwich:
             branch = self.fourth_layernorm(branch)
         return x + self._dropped(branch)

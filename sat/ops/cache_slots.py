@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sat.errors import CacheError
+from sat.kernels import native
 
 #: A window keeps this many positions more than it needs, so that a short truncation is always possible.
 SPARE_POSITIONS = 8
@@ -66,8 +67,9 @@ class KeySlot:
                 return self._write_past_room(key, value, length, _max_room(self.window))
             self.make_room(length, new)
         at, first = length - self.start, self.first_needed(length) - self.start
-        self.keys.narrow(2, at, new).copy_(key)
-        self.values.narrow(2, at, new).copy_(value)
+        if not native.store_position(self.keys, self.values, key, value, at):
+            self.keys.narrow(2, at, new).copy_(key)
+            self.values.narrow(2, at, new).copy_(value)
         return self.keys.narrow(2, first, at + new - first), self.values.narrow(2, first, at + new - first)
 
     def make_room(self, length: int, new: int) -> None:

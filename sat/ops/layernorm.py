@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from sat.kernels.norms import fused_rms_norm, suits_fused_rms_norm
 from sat.mpu.eval_mode import ThreadModeModule
 from sat.ops.precision import at_least_fp32
 from sat.ops.registry import NameRegistry
-from sat.torch_private import member
+from sat.torch_private import callee, member
 
 __all__ = ["Fp32RMSNorm", "LayerNorm", "OffsetRMSNorm", "RMSNorm", "register_norm"]
 
@@ -44,35 +45,39 @@ class Fp32RMSNorm(RMSNorm):
     """An RMS norm that also multiplies by its weight in at least fp32, so that a half-precision result rounds once."""
 
     cacheable = supports_packing = True
+    #: What is added to the weight before it multiplies.
+    offset = 0.0
 
     def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if (result := native.rms_norm(x, weight, self.eps)) is not None:
+        if (result := native.rms_norm(x, weight, self.eps, self.offset)) is not None:
             return result
-        if x.dtype.itemsize < 4:
-            return self._normalize_precisely(x.float(), weight).to(x.dtype)
-        return self._normalize_precisely(x, weight)
-
-    def _normalize_precisely(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if weight.dtype is not x.dtype:
-            weight = weight.to(x.dtype)
-        if suits_fused_rms_norm(x, weight):
-            return fused_rms_norm(x, weight, self.eps)
-        return torch.rms_norm(x, x.shape[-1:], weight, self.eps)
+        precise = at_least_fp32(x)
+        gain = (self.offset + at_least_fp32(weight) if self.offset else weight).to(precise.dtype)
+        if suits_fused_rms_norm(precise, gain):
+            return fused_rms_norm(precise, gain, self.eps).to(x.dtype)
+        return torch.rms_norm(precise, x.shape[-1:], gain, self.eps).to(x.dtype)
 
 
 class OffsetRMSNorm(Fp32RMSNorm):
     """An RMS norm that multiplies by `1 + weight`, in at least fp32, as Gemma's does. Its weight starts at zero."""
 
     cacheable = supports_packing = True
+    offset = 1.0
 
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
         super().__init__(hidden_size, eps)
         nn.init.zeros_(self.weight)
 
-    def normalize(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if (result := native.rms_norm(x, weight, self.eps, offset=1.0)) is not None:
+
+def apply_norm(owner: nn.Module, name: str, x: torch.Tensor) -> torch.Tensor:
+    """Call the norm that is `owner`'s submodule `name`. For a few tokens, sat's kernel stands in for a LayerNorm."""
+    call = callee(owner, name)
+    norm = call.__self__ if type(call) is MethodType and call.__func__ is LayerNorm.forward else None
+    if isinstance(norm, LayerNorm):
+        result = native.layer_norm(x, member(norm, "weight"), member(norm, "bias"), norm.eps)
+        if result is not None:
             return result
-        return super().normalize(x, 1 + at_least_fp32(weight))
+    return call(x)
 
 
 def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """sat's C kernels against torch in fp64, with each instruction set that this CPU has."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -13,12 +14,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules.module import register_module_forward_hook
 
 from sat.kernels import cpu, linear, native
 from sat.model import Qwen3NextModel
 from sat.ops import Fp32RMSNorm, OffsetRMSNorm, RMSNorm
 from sat.ops.rotary import RotaryEmbedding
-from support import close, python
+from support import close, differ, ids, python, tiny
 
 COMPILER = shutil.which((sysconfig.get_config_var("CC") or "cc").split()[0])
 needs_kernel = pytest.mark.skipif(native.EXTENSION is None, reason="sat was installed without its C kernel")
@@ -182,6 +184,61 @@ def test_a_norm_equals_its_plain_path(kind, dtype, monkeypatch):
             expected = norm(x)
         torch.testing.assert_close(result, expected)
         assert dtype is torch.float32 or (result == expected).float().mean() > 0.99
+
+
+@needs_kernel
+@every_type
+def test_a_layer_norm_equals_torchs(dtype):
+    for width in (1, 7, 16, 100, 1027):
+        x = (torch.randn(3, width) + torch.tensor([[0], [3], [-20]])).to(dtype)
+        gain, bias = torch.randn(2, width).to(dtype)
+        for shift in (bias, None):
+            exact = F.layer_norm(x.double(), (width,), gain.double(), shift if shift is None else shift.double(), 0.01)
+            rounds_to(native.layer_norm(x, gain, shift, 0.01), exact, dtype)
+    assert native.layer_norm(x, None, None, 0.01) is None and native.layer_norm(x, gain, bias[1:], 0.01) is None
+
+
+@needs_kernel
+def test_one_position_is_stored_where_it_fits():
+    buffers, new = torch.randn(2, 3, 4, 6, 7), torch.randn(2, 3, 1, 4, 7).transpose(2, 3)
+    expected = buffers.clone()
+    expected[:, :, :, 5:] = new
+    assert native.store_position(*buffers, *new, 5) and torch.equal(buffers, expected)
+    for other, at in ((new, 6), (new, -1), (new[:, :2], 0), (new[..., :6], 0), (new.bfloat16(), 0), (expected, 0)):
+        assert not native.store_position(*buffers, *other, at)
+    assert torch.equal(buffers, expected)
+
+
+@pytest.mark.parametrize("path", ["input_layernorm", "attention", "attention.dense", "mlp", "mlp.dense_h_to_4h"])
+def test_what_torch_lets_users_do_to_a_module_takes_effect_without_gradients_too(path):
+    class Doubled(torch.nn.Module):
+        def forward(self, weight):
+            return 2 * weight
+
+    def assign_forward(module):
+        module.forward = lambda *args, plain=module.forward, **kwargs: 2 * plain(*args, **kwargs)
+
+    def subclass(module):
+        call = {"__call__": lambda self, *args, **kwargs: 2 * torch.nn.Module.__call__(self, *args, **kwargs)}
+        module.__class__ = type("Called", (type(module),), call)
+
+    def parametrize(module):
+        holder = next(inner for inner in module.modules() if hasattr(inner, "weight"))
+        torch.nn.utils.parametrize.register_parametrization(holder, "weight", Doubled())
+
+    for change in (
+        lambda module: module.register_forward_hook(lambda _, args, output: 2 * output),
+        lambda module: module.register_forward_pre_hook(lambda _, args: (args[0].flip(-1), *args[1:])),
+        lambda module: register_module_forward_hook(lambda each, args, output: 2 * output if each is module else None),
+        *(assign_forward, subclass, parametrize),
+    ):
+        model = tiny()
+        before, handle = model(ids())[0], change(model.transformer.layers[0].get_submodule(path))
+        with handle or contextlib.nullcontext():
+            after = model(ids())[0]
+            with torch.enable_grad():
+                close(after, model(ids())[0], 1e-5)
+        assert differ(after, before)
 
 
 @needs_kernel

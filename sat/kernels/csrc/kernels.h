@@ -107,15 +107,18 @@ size_t find_instruction_sets(const InstructionSet **found);
 /* Return false if there is no memory for the copy of `x`. */
 bool run_matmul(Matmul *job, const InstructionSet *set, Parallel parallel, unsigned threads);
 
-/* result = x / sqrt(mean(x * x) + eps) * (gain + offset), for each row. All three arrays have the same type. */
+/* result = x / sqrt(mean(x * x) + eps) * (gain + offset) + bias, for each row. All the arrays have the same type. */
 typedef struct {
     Type type;
     size_t rows, width;
-    const void *x, *gain;
+    /* `bias` may be NULL. */
+    const void *x, *gain, *bias;
     void *result;
     float eps, offset;
+    /* Whether a row's mean is subtracted from it first, which makes a LayerNorm of an RMS norm. */
+    bool centers;
     /* Whether a bf16 row is rounded once before the gain multiplies it, as in LLaMA. */
     bool rounds_twice;
-} RmsNorm;
+} Norm;
 
-void run_rms_norm(const RmsNorm *job);
+void run_norm(const Norm *job);

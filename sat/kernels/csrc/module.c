@@ -85,18 +85,23 @@ static PyObject *indexed_linear(PyObject *module, PyObject *arguments) {
     return result;
 }
 
-static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
-    PyObject *x_tensor, *gain_tensor;
+static PyObject *norm(PyObject *module, PyObject *arguments) {
+    PyObject *x_tensor, *gain_tensor, *bias_tensor;
     float eps, offset;
-    int rounds_twice;
-    if (!PyArg_ParseTuple(arguments, "OOffp", &x_tensor, &gain_tensor, &eps, &offset, &rounds_twice)) return NULL;
+    int centers, rounds_twice;
+    if (!PyArg_ParseTuple(arguments, "OOOffpp", &x_tensor, &gain_tensor, &bias_tensor, &eps, &offset, &centers,
+                          &rounds_twice)) {
+        return NULL;
+    }
     Array x, result;
     if (!read_array(x_tensor, &x) || !is_float(x.type)) return decline();
-    const void *gain = read_values(gain_tensor, x.type, x.columns, x.columns);
-    PyObject *result_tensor = gain ? new_result(x_tensor, &x, x.columns, &result) : NULL;
+    const void *gain = read_values(gain_tensor, x.type, x.columns, x.columns), *bias = NULL;
+    if (!gain || (bias_tensor != Py_None && !(bias = read_values(bias_tensor, x.type, x.columns, x.columns)))) {
+        return decline();
+    }
+    PyObject *result_tensor = new_result(x_tensor, &x, x.columns, &result);
     if (!result_tensor) return decline();
-    const RmsNorm job = {x.type, x.rows, x.columns, x.data, gain, result.data, eps, offset, rounds_twice};
-    run_rms_norm(&job);
+    run_norm(&(Norm){x.type, x.rows, x.columns, x.data, gain, bias, result.data, eps, offset, centers, rounds_twice});
     return result_tensor;
 }
 
@@ -159,6 +164,24 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *copy_heads(PyObject *module, PyObject *arguments) {
+    PyObject *buffer_tensor, *x_tensor;
+    Py_ssize_t position;
+    if (!PyArg_ParseTuple(arguments, "OOn", &buffer_tensor, &x_tensor, &position)) return NULL;
+    Type type;
+    Heads buffer, x;
+    if (!read_first_heads(buffer_tensor, &type, &buffer) || !read_heads(x_tensor, type, &x)) return decline();
+    const bool fits = x.batch == buffer.batch && x.heads == buffer.heads && x.size == buffer.size && x.length == 1;
+    if (!fits || position < 0 || (size_t)position >= buffer.length) return decline();
+    for (size_t row = 0; row < x.batch; row++) {
+        for (size_t head = 0; head < x.heads; head++) {
+            const void *vector = vector_at(&x, type, row, head, 0);
+            memmove(vector_at(&buffer, type, row, head, (size_t)position), vector, x.size * size_of(type));
+        }
+    }
+    Py_RETURN_TRUE;
+}
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     const InstructionSet *sets[MAX_INSTRUCTION_SETS];
     const size_t count = find_instruction_sets(sets);
@@ -215,7 +238,8 @@ static PyMethodDef functions[] = {
     {"linear", linear, METH_VARARGS, "linear(x, weight, scales, offsets, bias, threads)"},
     {"indexed_linear", indexed_linear, METH_VARARGS,
      "indexed_linear(x, weight, scales, offsets, count, each row's matrix, threads)"},
-    {"rms_norm", rms_norm, METH_VARARGS, "rms_norm(x, gain, eps, offset, rounds_twice)"},
+    {"norm", norm, METH_VARARGS, "norm(x, gain, bias, eps, offset, centers, rounds_twice)"},
+    {"copy_heads", copy_heads, METH_VARARGS, "copy_heads(buffer, x, position). True, or None."},
     {"rotate", rotate, METH_VARARGS, "rotate(query, key, positions, frequencies, gain, interleaved)"},
     {"attend", attend, METH_VARARGS, "attend(query, key, value, mask as uint8 or None, scale, threads)"},
     {NULL, NULL, 0, NULL},

@@ -1,4 +1,4 @@
-/* An RMS norm of a few rows in one call, where torch's operators would take five. */
+/* A LayerNorm or an RMS norm of a few rows in one quick call. */
 
 #include <math.h>
 
@@ -6,39 +6,44 @@
 
 /* Several sums side by side, which the compiler may keep in vectors without changing their order. */
 #define SUMS 16
+#define INLINE static inline __attribute__((always_inline))
 
-static inline void normalize(Type type, const RmsNorm *job, size_t start) {
-    const size_t width = job->width;
-    float sums[SUMS] = {0};
+/* Return the mean of a row less `center`, or of its squares. */
+INLINE float mean_of(Type type, const void *x, size_t width, float center, bool squares) {
+    float sums[SUMS] = {0}, total = 0;
     size_t at = 0;
     for (; at + SUMS <= width; at += SUMS) {
         for (size_t i = 0; i < SUMS; i++) {
-            const float value = load(job->x, type, start + at + i);
-            sums[i] += value * value;
+            const float value = load(x, type, at + i) - center;
+            sums[i] += squares ? value * value : value;
         }
     }
     for (; at < width; at++) {
-        const float value = load(job->x, type, start + at);
-        sums[at % SUMS] += value * value;
+        const float value = load(x, type, at) - center;
+        total += squares ? value * value : value;
     }
-    float total = 0;
     for (size_t i = 0; i < SUMS; i++) total += sums[i];
+    return total / (float)width;
+}
 
-    const float scale = 1 / sqrtf(total / (float)width + job->eps), offset = job->offset;
-    const bool rounds_twice = type == BFLOAT16 && job->rounds_twice;
-    for (at = 0; at < width; at++) {
-        float value = load(job->x, type, start + at) * scale;
-        if (rounds_twice) value = from_bfloat16(to_bfloat16(value));
-        store(job->result, type, start + at, value * (load(job->gain, type, at) + offset));
+INLINE void normalize(Type type, const Norm job, const void *x, void *restrict result) {
+    const float center = job.centers ? mean_of(type, x, job.width, 0, false) : 0;
+    const float scale = 1 / sqrtf(mean_of(type, x, job.width, center, true) + job.eps);
+    for (size_t at = 0; at < job.width; at++) {
+        float value = (load(x, type, at) - center) * scale;
+        if (type == BFLOAT16 && job.rounds_twice) value = from_bfloat16(to_bfloat16(value));
+        value *= load(job.gain, type, at) + job.offset;
+        store(result, type, at, job.bias ? value + load(job.bias, type, at) : value);
     }
 }
 
-void run_rms_norm(const RmsNorm *job) {
+void run_norm(const Norm *job) {
     for (size_t row = 0; row < job->rows; row++) {
+        const size_t start = row * job->width * size_of(job->type);
         if (job->type == FLOAT32) {
-            normalize(FLOAT32, job, row * job->width);
+            normalize(FLOAT32, *job, (const char *)job->x + start, (char *)job->result + start);
         } else {
-            normalize(BFLOAT16, job, row * job->width);
+            normalize(BFLOAT16, *job, (const char *)job->x + start, (char *)job->result + start);
         }
     }
 }
