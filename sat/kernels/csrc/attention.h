@@ -55,7 +55,7 @@ INLINE void NAMED(add_block)(Type type, const Attention *job, NAMED(Head) *head,
 }
 
 INLINE void NAMED(attend_as)(Type type, const Attention *job, size_t row, size_t first, size_t together) {
-    const size_t group = first / (job->query.heads / job->key.heads), value_bytes = job->value.size * size_of(type);
+    const size_t group = first / (job->query.heads / job->key.heads);
     NAMED(Head) heads[MAX_HEADS_TOGETHER];
     for (size_t i = 0; i < together; i++) {
         NAMED(read_floats)(vector_at(&job->query, type, row, first + i, 0), type, job->key.size, (float *)heads[i].query);
@@ -70,7 +70,8 @@ INLINE void NAMED(attend_as)(Type type, const Attention *job, size_t row, size_t
             if (job->mask && !job->mask[row * job->mask_stride + position]) continue;
             keys[count] = vector_at(&job->key, type, row, group, position);
             values[count] = vector_at(&job->value, type, row, group, position);
-            for (size_t at = 0; at < value_bytes; at += 64) __builtin_prefetch((const char *)values[count] + at, 0, 2);
+            fetch_all(keys[count], job->key.size * size_of(type));
+            fetch_all(values[count], job->value.size * size_of(type));
             count++;
         }
         for (size_t i = 0; i < together; i++) NAMED(add_block)(type, job, &heads[i], keys, values, count);

@@ -16,6 +16,11 @@ static inline size_t size_of(Type type) { return type == INT64 ? 8 : type == FLO
 static inline size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
+/* Start to bring memory into the cache. Between two tokens, the weights have pushed everything else out of it. */
+static inline void fetch_all(const void *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at, 0, 2);
+}
+
 /* The floats in the widest register of any instruction set. */
 #define MAX_LANES 16
 

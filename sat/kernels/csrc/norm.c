@@ -38,6 +38,8 @@ INLINE void normalize(Type type, const Norm job, const void *x, void *restrict r
 }
 
 void run_norm(const Norm *job) {
+    fetch_all(job->gain, job->width * size_of(job->type));
+    if (job->bias) fetch_all(job->bias, job->width * size_of(job->type));
     for (size_t row = 0; row < job->rows; row++) {
         const size_t start = row * job->width * size_of(job->type);
         if (job->type == FLOAT32) {
