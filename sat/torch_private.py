@@ -33,6 +33,8 @@ _NAMES = (
     "_convert_weight_to_int4pack",
     "_weight_int4pack_mm",
     "_weight_int8pack_mm",
+    "_foreach_mul_",
+    "_softmax_backward_data",
     "autograd.Variable._execution_engine.queue_callback",
     "autograd.forward_ad._current_level",
     "nn.Module._compiled_call_impl",
@@ -183,6 +185,22 @@ def int4_matmul(x: Tensor, codes: Tensor, group_size: int, scales_and_zeros: Ten
     """
     tiles = next(tiles for tiles in (8, 4, 2) if x.size(1) % (16 * tiles) == 0)
     return torch._weight_int4pack_mm(x, torch._convert_weight_to_int4pack(codes, tiles), group_size, scales_and_zeros)
+
+
+def softmax_gradient(grad_output: Tensor, output: Tensor) -> Tensor:
+    """Return the gradient for the input of a softmax over the last dimension, in one pass."""
+    if AVAILABLE:
+        return torch._softmax_backward_data(grad_output, output, -1, output.dtype)
+    return output * (grad_output - (grad_output * output).sum(-1, keepdim=True))
+
+
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    """Multiply each of `tensors` by `factor` in place, on a GPU with a few kernels in all."""
+    if AVAILABLE:
+        torch._foreach_mul_(tensors, factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
 
 
 def library_path() -> str:

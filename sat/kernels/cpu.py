@@ -29,6 +29,8 @@ class Rules:
     onednn_gradients: bool = False
     #: The half-precision dtypes that the CPU has no instructions for. Their matmuls are several times faster in fp32.
     emulated: frozenset[torch.dtype] = frozenset()
+    #: Whether bf16 attention trains faster in blocks of bf16 matmuls than by torch's fused kernel.
+    bf16_blocks: bool = False
 
     def uses_onednn(self, dtype: torch.dtype, rows: int) -> bool:
         return dtype is torch.float32 and rows in self.onednn_rows
@@ -87,7 +89,8 @@ def rules_for(cpu: Mapping[str, Any], choice: str, has_onednn: bool) -> Rules:
         onednn_rows = ANY_ROWS if is_amd or choice == "onednn" else range(4, 129)
     # oneDNN's gradients need reordering, which pays only where MKL leaves half of each register unused.
     onednn_gradients = choice == "onednn" or (has_onednn and is_amd and has_avx512)
-    return Rules(True, onednn_rows, onednn_gradients, frozenset(emulated))
+    bf16_blocks = has_onednn and is_amd and torch.bfloat16 not in emulated  # the fused kernel uses MKL
+    return Rules(True, onednn_rows, onednn_gradients, frozenset(emulated), bf16_blocks)
 
 
 RULES = rules_for(

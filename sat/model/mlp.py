@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from sat.kernels.matmul import activated_linear, linear
 from sat.model.layer_parts import FeedForward
 from sat.model.layer_spec import LayerBuilder
+from sat.mpu.layers import RowParallelLinear
 from sat.mpu.random import per_rank_rng
+from sat.ops.activations import is_worth_recomputing
 from sat.ops.experts import Routes
 from sat.torch_private import callee, has_torch_hooks
 
@@ -94,10 +97,22 @@ class MLP(RoutedFeedForward):
         up, gate, down = _projection_names(expert_id)
         inner = callee(self, up)(hidden_states)
         if self.is_gated_mlp:
-            inner = self.activation_func(callee(self, gate)(hidden_states)) * inner
-        else:
-            inner = self.activation_func(inner)
-        return callee(self, down)(self.dropped(inner))
+            return self.project_down(torch.mul, self.activation_func(callee(self, gate)(hidden_states)), inner, by=down)
+        return self.project_down(self.activation_func, inner, by=down)
+
+    def project_down(
+        self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor, by: str = "dense_4h_to_h"
+    ) -> torch.Tensor:
+        """Apply the projection named `by` to the inner activation `function(*inputs)`, after any dropout.
+
+        If only a bare matmul would see the activation, the backward pass may recompute it, so that it need not be kept.
+        """
+        if inputs[0].requires_grad and is_worth_recomputing(function) and not self.activation_dropout:
+            down = getattr(self, by)
+            is_bare = type(down) is RowParallelLinear and down.product is linear and not has_torch_hooks(down)
+            if is_bare and down.parallel_group.size == 1:
+                return activated_linear(function, inputs, down.weight, down.bias)
+        return callee(self, by)(self.dropped(function(*inputs)))
 
     def dropped(self, inner: torch.Tensor) -> torch.Tensor:
         """Apply `activation_dropout` to this rank's shard of the inner activation."""

@@ -36,12 +36,12 @@ ACTIVATIONS = NameRegistry[Activation](
 )
 
 
-def is_worth_recomputing(function: Activation) -> bool:
-    """Whether recomputing this activation in the backward pass is safe and saves memory.
+def is_worth_recomputing(function: Callable[..., torch.Tensor]) -> bool:
+    """Whether recomputing this activation, or a gate's product, in the backward pass is safe and saves memory.
 
     That holds for those that are known to be pure, and for which autograd saves the input and not the result.
     """
-    return function is gelu_tanh or function is F.gelu or function is F.silu or function is quick_gelu
+    return function in (gelu_tanh, F.gelu, F.silu, quick_gelu, torch.mul)
 
 
 def register_activation(name: str, function: Activation) -> None:

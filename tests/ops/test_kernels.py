@@ -9,11 +9,13 @@ import torch.nn.functional as F
 
 from sat import BaseMixin, non_conflict
 from sat.errors import ConfigError
-from sat.kernels import attention, linear, matmul
+from sat.kernels import attention, blocked_attention, linear, matmul
 from sat.kernels import cpu as cpu_rules
 from sat.model import GPT2Model, LLaMAModel
 from sat.model.mixins import LoraMixin, RecomputeMixin
 from sat.mpu import checkpoint
+from sat.mpu.groups import SINGLE_RANK
+from sat.ops import log_probs
 from sat.torch_private import HAS_ONEDNN
 from support import Operations, close, gradients, ids, plain_loss, randomize, tiny_args
 
@@ -142,12 +144,35 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
     use(monkeypatch, cpu)
     x, weight = torch.randn(128, 512, requires_grad=True), (torch.randn(512, 512) / 20).requires_grad_()
     results = []
-    for product in (linear, F.linear):
-        first = torch.autograd.grad(product(F.gelu(x), weight).square().sum(), (x, weight), create_graph=True)
+    for product in (lambda x, w: matmul.activated_linear(F.gelu, (x,), w, None), lambda x, w: F.linear(F.gelu(x), w)):
+        first = torch.autograd.grad(product(x, weight).square().sum(), (x, weight), create_graph=True)
         second = torch.autograd.grad(sum(grad.square().sum() for grad in first), (x, weight))
         results.append([*second, torch.func.grad(lambda w, f=product: f(x, w).square().sum())(weight)])
     for ours, theirs in zip(*results, strict=True):
         near(ours, theirs, 2e-5)
+
+
+@pytest.mark.parametrize("cls", [GPT2Model, LLaMAModel])
+def test_an_mlp_keeps_its_activation_only_if_a_hook_may_edit_it(monkeypatch, cls):
+    use(monkeypatch, "skylake")
+    model, tokens = wide_model(cls, inner_hidden_size=520), ids(2, 70, 600)
+
+    def step():
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(id(x), x), lambda x: x):
+            loss = model.loss(tokens)
+        return len({x.data_ptr() for x in saved.values() if x.shape == (2, 70, 520)}), gradients(model, loss)
+
+    def halve(_, inputs):
+        inputs[0].data.mul_(0.5)  # no version counter sees this
+
+    kept, _ = step()
+    model.transformer.layers[0].mlp.dense_4h_to_h.register_forward_pre_hook(halve)
+    kept_for_hook, found = step()
+    assert kept_for_hook == kept + 1
+    monkeypatch.setattr(cpu_rules, "RULES", PLAIN)
+    for name, expected in step()[1].items():
+        near(found[name], expected, 5e-5)
 
 
 def test_a_watcher_may_leave_before_a_recomputed_backward(monkeypatch):
@@ -206,6 +231,19 @@ def test_a_training_step_equals_the_plain_one_and_repeats(monkeypatch, cpu, cls,
             near(found[name], expected, 5e-2 if autocast else 5e-5)
 
 
+@pytest.mark.parametrize(("slices", "cap"), [(1, None), (1, 2.0), (3, 2.0)])
+def test_the_loss_in_slices_of_the_vocabulary_equals_the_plain_one(monkeypatch, slices, cap):
+    monkeypatch.setattr(log_probs, "_CPU_SLICE", 16)
+    hidden, weight, bias = inputs = [torch.randn(*shape, requires_grad=True) for shape in ((37, 8), (101, 8), (101,))]
+    targets, logits = torch.randint(97, (37,)), F.linear(hidden, weight, bias)[:, :97]
+    head = log_probs.Projection(weight, bias, 0, 97, 97, SINGLE_RANK, slices, cap=cap)
+    expected = -F.cross_entropy(cap * (logits / cap).tanh() if cap else logits, targets, reduction="sum")
+    wanted = [expected, *torch.autograd.grad(expected, inputs)]
+    for summed in (True, False):
+        found = log_probs.target_log_probs(hidden, targets, head, summed=summed).sum()
+        close([found, *torch.autograd.grad(found, inputs)], wanted, 1e-4)
+
+
 def test_a_retained_loss_gives_its_gradient_again():
     model = wide_model()
     loss, weights = model.loss(ids(2, 9, 600)), list(model.parameters())
@@ -225,7 +263,7 @@ def test_decoding_gives_the_plain_tokens(monkeypatch, cpu):
 def small_blocks(monkeypatch):
     use(monkeypatch, "skylake")
     for name, value in {"_QUERIES": 16, "_BLOCK": 2000, "_MIN_SCORES": 1}.items():
-        monkeypatch.setattr(attention, name, value)
+        monkeypatch.setattr(blocked_attention, name, value)
 
 
 @pytest.mark.parametrize("kind", ["causal", "full", "padding", "bias"])
@@ -253,6 +291,26 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_draws(small_bl
         first = torch.autograd.grad(output, (query, key, value), upstream, create_graph=True)
         results.append([output, *first, *torch.autograd.grad(sum(g.square().sum() for g in first), (query, key))])
     close(*results, 1e-4)
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize(("heads", "causal", "keys"), [(6, True, 37), (2, True, 37), (6, False, 45)])
+def test_bf16_attention_in_blocks_is_about_as_exact_as_torchs(small_blocks, monkeypatch, heads, causal, keys):
+    use(monkeypatch, "zen4")
+    torch.manual_seed(0)
+    exact = [torch.randn(2, s, n, 24).transpose(1, 2).requires_grad_() for n, s in ((heads, 37), (2, keys), (2, keys))]
+    upstream = torch.randn(2, heads, 37, 24)
+
+    def results(autocast):
+        with torch.autocast("cpu", enabled=autocast), Operations() as operations:
+            output = attention.attention(*exact, None, 0.0, causal, 0.3).float()
+        return operations.count("bmm"), [output, *torch.autograd.grad(output, exact, upstream)]
+
+    state, (products, found) = torch.get_rng_state(), results(True)
+    assert products > 4 and torch.equal(state, torch.get_rng_state())
+    monkeypatch.setattr(cpu_rules, "RULES", PLAIN)
+    for ours, fused, expected in zip(found, results(True)[1], results(False)[1], strict=True):
+        assert (ours - expected).norm() < 2 * (fused - expected).norm()
 
 
 def test_recompute_replays_the_dropout_of_blocks(small_blocks):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from sat.torch_private import multiply_all
 from sat.training.batches import MicroBatch
 from sat.training.engines.base import Engine
 from sat.training.optim import create_state, half_dtype
@@ -51,11 +52,11 @@ class DDPEngine(Engine):
     def _optimizer_step(self, scale: float) -> float:
         grads = {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
         if scale != 1 and grads:
-            torch._foreach_mul_(list(grads.values()), 1 / scale)
+            multiply_all(list(grads.values()), 1 / scale)
         norm = self._gradient_norm(grads)
         if math.isfinite(norm):
             if grads and 0 < self.config.clip_grad < norm:
-                torch._foreach_mul_(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
+                multiply_all(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sat.config import TransformerConfig
@@ -36,4 +37,4 @@ class OuterGateMixin(BaseMixin):
         extra = getattr(self, self.attribute)[kw_args["layer_id"]](hidden_states)
         inner = mlp.dense_h_to_4h(hidden_states)
         gate, value = (extra, inner) if self.activated else (inner, extra)
-        return mlp.dense_4h_to_h(mlp.dropped(mlp.activation_func(gate) * value))
+        return mlp.project_down(torch.mul, mlp.activation_func(gate), value)
