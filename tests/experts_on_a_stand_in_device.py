@@ -1,11 +1,14 @@
 """Run as a script, with the stand-in device on the path: experts give the CPU's results, and make few host reads."""
 
+import tempfile
+
 import fake_cuda
 import torch
 
+from sat import AutoModel
 from sat.model import GLM4MoEModel, GptOssModel, MixtralModel, Qwen3MoEModel
 from sat.model.mixins import LoraMixin, QuantizeMixin
-from support import gradients, ids, tiny
+from support import gradients, ids, same_weights, tiny
 
 SIZES = {"num_experts": 16, "inner_hidden_size": 16}
 
@@ -41,3 +44,10 @@ for rank in (8, 3):
     check(adapted.train_only("lora"), most=0)
 check(tiny(MixtralModel, stack_experts=True, **SIZES), most=0)
 check(tiny(MixtralModel, **SIZES), most=2)  # one for each layer
+
+with tempfile.TemporaryDirectory() as folder:
+    tiny(Qwen3MoEModel, **SIZES).save_pretrained(folder)
+    streamed, afterwards = (AutoModel.from_pretrained(folder, device="cuda", quantize=bits)[0] for bits in (8, None))
+    afterwards.add_mixin("quantize", QuantizeMixin(8))
+    assert all(tensor.is_cuda for tensor in streamed.state_dict().values())
+    same_weights(streamed.cpu(), afterwards.cpu())

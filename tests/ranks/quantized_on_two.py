@@ -28,11 +28,11 @@ def check_quantising_while_loading_equals_quantising_afterwards(folder):
     for family in ("gpt2", "qwen3-moe"):
         on_first_rank(lambda family=family: saved(family, folder))
         for bits in (8, 4):
-            streamed = load(folder / family, 2, quantize=QuantizeMixin(bits, group_size=4))
+            streamed = load(folder / family, 2, quantize=QuantizeMixin(bits, group_size=2))
             afterwards = load(folder / family, 2)
-            afterwards.add_mixin("quantize", QuantizeMixin(bits, group_size=4))
+            afterwards.add_mixin("quantize", QuantizeMixin(bits, group_size=2))
             same_weights(streamed, afterwards)
-            whole = load(folder / family, 1, quantize=QuantizeMixin(bits, group_size=4))
+            whole = load(folder / family, 1, quantize=QuantizeMixin(bits, group_size=2))
             close(streamed(ids())[0], whole(ids())[0], 1e-4)
 
 
