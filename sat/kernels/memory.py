@@ -93,7 +93,7 @@ def empty_result(like: torch.Tensor, *shape: int) -> torch.Tensor:
 def release_freed_memory(activation: torch.Tensor, layer: torch.nn.Module | None = None) -> None:
     """Return freed heap memory to the system, if a large CPU `activation` is being trained through a frozen `layer`.
 
-    Temporaries leave holes between the saved activations, and glibc's heap keeps those: a third of a LoRA step's peak.
+    Temporaries leave holes between the saved activations, and glibc's heap keeps those: a tenth of a LoRA step's peak.
     Where the weights train, their gradients fill the holes, and would only have to fault the pages in again.
     """
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():

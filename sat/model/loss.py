@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 
 from sat.errors import InputError, MixinError, warn
+from sat.kernels.memory import release_freed_memory
 from sat.model import fast_paths
 from sat.model.core import HookedModel
 from sat.model.inputs import default_positions, tokens_of
@@ -26,6 +27,8 @@ from sat.transfers import send
 
 #: The label of a position that the loss skips.
 IGNORED = -100
+#: From this many weights on, a head's gradient is worth making room for.
+_LARGE_HEAD = 1 << 24
 
 
 def loss(
@@ -298,6 +301,8 @@ def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabular
 
 def _fused(hidden: torch.Tensor, targets: torch.Tensor, projection: Any, summed: bool) -> torch.Tensor:
     """Compute the log-probabilities straight from the output matrix, skipping the positions that have no target."""
+    if projection.weight.requires_grad and projection.weight.numel() >= _LARGE_HEAD:
+        release_freed_memory(hidden)  # memory peaks here, and the head's gradient fits no hole in the heap
     states, wanted = hidden.flatten(0, 1), targets.flatten()
     # In compiled code, a count of rows that depends on the data would break the graph.
     if torch.compiler.is_compiling() or (wanted != IGNORED).all():
