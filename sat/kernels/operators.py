@@ -1,7 +1,7 @@
 """sat's C kernels as torch operators, which is how compiled code calls them. Eager code calls them directly.
 
-`torch.ops.sat.linear` is implemented in `csrc/operators.c`, so that a graph in C++ never returns to Python. For
-tensors that the kernel does not take, it runs `torch.ops.sat_torch.linear`, which computes the same in plain torch.
+Those in `torch.ops.sat` are implemented in `csrc/operators.c`, so that a graph in C++ never returns to Python. For
+tensors that its kernel does not take, each runs its twin in `torch.ops.sat_torch`, which computes the same in torch.
 """
 
 import ctypes
@@ -14,13 +14,9 @@ from sat import torch_private
 from sat.kernels import cpu, native
 from sat.kernels.codes import CPU_SLICE, dequantize
 
-# No argument is optional, since C cannot free the box that torch passes one in. The compiler fuses a bias elsewhere.
-_LINEAR_SCHEMAS = (
-    "linear(Tensor x, Tensor weight) -> Tensor",
-    "linear.int8(Tensor x, Tensor codes, Tensor scales) -> Tensor",
-    "linear.int4(Tensor x, Tensor codes, Tensor scales, Tensor offsets) -> Tensor",
-)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+#: The attention kernel takes heads whose size is a multiple of this.
+_VECTOR = 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *scales_and_offsets: Tensor) -> Tensor | None:
@@ -42,6 +38,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *scales_and_offsets: 
         return None
     y = torch.ops.sat.linear(x.contiguous(), weight, *scales_and_offsets)
     return y if bias is None else y + bias
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor | None:
+    """Trace `native.attend` as sat's operator, or return None if the compiler's own attention should do it.
+
+    Unlike that, it reads no key that `mask` hides, as it does the unused room in a compiled step's cache.
+    """
+    if mask is None or mask.dtype is not torch.bool or mask.dim() != 4 or not _may_trace([query, key, value]):
+        return None
+    has_whole_vectors = key.size(3) % _VECTOR == 0 and value.size(3) % _VECTOR == 0
+    if not has_whole_vectors or mask.shape[1:] != (1, 1, key.size(2)) or query.size(0) != key.size(0):
+        return None
+    return torch.ops.sat.attend(query, key, value, mask, scale)
 
 
 def _may_trace(floats: list[Tensor]) -> bool:
@@ -69,13 +78,31 @@ def _empty_linear(x: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.size(0))
 
 
+def _attend_in_torch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True).contiguous()
+
+
+def _empty_attend(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    return query.new_empty(*query.shape[:-1], value.size(-1))
+
+
+#: For each operator's schema, its computation in plain torch, and its result's shape for the compiler. No argument is
+#: optional, since C cannot free the box that torch passes one in. The compiler adds a bias along with its other work.
+_OPERATORS = {
+    "linear(Tensor x, Tensor weight)": (_linear_in_torch, _empty_linear),
+    "linear.int8(Tensor x, Tensor codes, Tensor scales)": (_linear_in_torch, _empty_linear),
+    "linear.int4(Tensor x, Tensor codes, Tensor scales, Tensor offsets)": (_linear_in_torch, _empty_linear),
+    "attend(Tensor query, Tensor key, Tensor value, Tensor mask, float scale)": (_attend_in_torch, _empty_attend),
+}
+
+
 def _define(namespace: str) -> torch.library.Library:
     library = torch.library.Library(namespace, "DEF")
-    for schema in _LINEAR_SCHEMAS:
-        library.define(schema)
+    for schema, (in_torch, empty) in _OPERATORS.items():
+        library.define(f"{schema} -> Tensor")
         name = schema.partition("(")[0]
-        library.impl(name, _linear_in_torch, "CompositeExplicitAutograd")
-        library.impl(name, _empty_linear, "Meta")
+        library.impl(name, in_torch, "CompositeExplicitAutograd")
+        library.impl(name, empty, "Meta")
     return library
 
 

@@ -215,7 +215,7 @@ def test_without_a_cpp_compiler_generation_says_so_and_goes_on(monkeypatch):
 @needs_compiler
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_the_cpp_step_gives_the_tokens_of_eager(bits):
-    model = steered(LLaMAModel, hidden_size=520, inner_hidden_size=536, num_multi_query_heads=2)
+    model = steered(LLaMAModel, hidden_size=576, inner_hidden_size=536, num_multi_query_heads=2)
     if bits:
         model.add_mixin("quantize", QuantizeMixin(bits))
     torch.compiler.reset()

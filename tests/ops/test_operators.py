@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from sat.kernels import linear, native, operators
+from sat.kernels.attention import attention
 from sat.mpu.groups import SINGLE_RANK
 from sat.ops.quantized import QuantizedWeight, product
 from support import close, python
@@ -110,3 +111,28 @@ def test_autocast_transforms_and_exports_keep_torchs_matmul():
     with torch.autocast("cpu"):
         assert operators_in(Layer(), x) == [0]
     assert "ops.sat" not in torch.export.export(Layer(), (x,)).graph_module.code
+
+
+def attention_inputs(size, dtype=torch.float32, queries=1):
+    """Six query heads over two key heads, with keys that are a slice of a longer buffer."""
+    key, value = (random(3, 2, room, size, dtype=dtype)[:, :, :77] for room in (80, 81))
+    return random(3, 6, queries, size, dtype=dtype), key, value, random(3, 1, 1, 77) > 0, 0.3
+
+
+@pytest.mark.parametrize(("size", "queries"), [(48, 1), (20, 1), (48, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_attend_equals_torchs_attention(size, queries, dtype):
+    *tensors, scale = inputs = attention_inputs(size, dtype, queries)
+    expected = F.scaled_dot_product_attention(*tensors, scale=scale, enable_gqa=True)
+    close(torch.ops.sat.attend(*inputs), expected, 2e-5 if dtype is torch.float32 else 3e-2)
+
+
+@needs_kernel
+@torch.no_grad()
+def test_compiled_attention_reads_no_hidden_key():
+    query, key, value, mask, scale = inputs = attention_inputs(48)
+    torch.library.opcheck(torch.ops.sat.attend.default, inputs)
+    assert operators_in(lambda x: attention(x, key, value, mask, 0.0, False, scale), query) == [1]
+    expected = torch.ops.sat.attend(*inputs)
+    value.masked_fill_(~mask.mT, torch.nan)
+    assert torch.equal(torch.ops.sat.attend(*inputs), expected)

@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 
 #include "arrays.h"
+#include "heads.h"
 
 typedef void *Tensor;
 typedef void Operator(uint64_t *stack, uint64_t arguments, uint64_t results);
@@ -16,6 +17,7 @@ typedef void Operator(uint64_t *stack, uint64_t arguments, uint64_t results);
 static struct {
     int32_t (*get_dim)(Tensor, int64_t *);
     int32_t (*get_sizes)(Tensor, int64_t **);
+    int32_t (*get_strides)(Tensor, int64_t **);
     int32_t (*get_dtype)(Tensor, int32_t *);
     int32_t (*get_data_ptr)(Tensor, void **);
     int32_t (*is_contiguous)(Tensor, bool *);
@@ -27,29 +29,51 @@ static struct {
     int32_t (*get_num_threads)(uint32_t *);
     /* Throws a C++ exception unless the condition holds. */
     void (*check)(bool, const char *, const char *, uint32_t, const char *);
-    int32_t cpu, dtypes[TYPES];
+    int32_t cpu, boolean, dtypes[TYPES];
 } torch;
 
 static size_t max_float_rows, max_quantized_rows;
 
+static Tensor tensor_at(const uint64_t *stack, size_t index) { return (Tensor)(uintptr_t)stack[index]; }
+
 #define CHECK(condition, message) torch.check(condition, __func__, __FILE__, __LINE__, message)
 
-/* Describe a tensor, or return false if it is no `Array`. torch calls these operators only with dense CPU tensors. */
-static bool read_array(uint64_t argument, Array *array) {
-    const Tensor tensor = (Tensor)(uintptr_t)argument;
+/* Describe a tensor, whatever its strides. torch calls these operators only with dense CPU tensors. */
+static bool read_strided(Tensor tensor, Array *array) {
     int64_t dimensions, *sizes;
     int32_t dtype;
-    bool is_contiguous;
     if (torch.get_dim(tensor, &dimensions) || torch.get_sizes(tensor, &sizes) || torch.get_dtype(tensor, &dtype) ||
-        torch.is_contiguous(tensor, &is_contiguous) || torch.get_data_ptr(tensor, &array->data)) {
+        torch.get_data_ptr(tensor, &array->data)) {
         return false;
     }
     for (array->type = FLOAT32; array->type < TYPES; array->type++) {
-        if (dtype == torch.dtypes[array->type]) {
-            return is_contiguous && set_shape(array, sizes, dimensions) && is_aligned(array);
-        }
+        if (dtype == torch.dtypes[array->type]) return set_shape(array, sizes, dimensions) && is_aligned(array);
     }
-    return false;
+    array->type = INT4; /* bools are read as bytes too */
+    return dtype == torch.boolean && set_shape(array, sizes, dimensions) && is_aligned(array);
+}
+
+static bool is_boolean(Tensor tensor) {
+    int32_t dtype;
+    return !torch.get_dtype(tensor, &dtype) && dtype == torch.boolean;
+}
+
+/* Describe a tensor, or return false if it is no `Array`. */
+static bool read_array(Tensor tensor, Array *array) {
+    bool is_contiguous;
+    return read_strided(tensor, array) && !is_boolean(tensor) && !torch.is_contiguous(tensor, &is_contiguous) &&
+           is_contiguous;
+}
+
+/* Describe a tensor of `type` with four dimensions, or return false if it is no `Heads`. */
+static bool read_heads(Tensor tensor, Type type, Heads *heads) {
+    Array array;
+    int64_t *strides;
+    if (!read_strided(tensor, &array) || array.type != type || array.dimensions != 4) return false;
+    if (torch.get_strides(tensor, &strides)) return false;
+    *heads = (Heads){array.data, array.sizes[0], array.sizes[1], array.sizes[2], array.sizes[3]};
+    for (size_t i = 0; i < 3; i++) heads->strides[i] = (size_t)strides[i];
+    return strides[3] == 1 || heads->size == 1;
 }
 
 /* Return a contiguous tensor like `x` with another number of columns, and put its address into `data`. */
@@ -72,9 +96,9 @@ static unsigned threads(void) {
     return count;
 }
 
-/* Replace the arguments on the stack with the result of a kernel, or raise if that had no memory. */
-static void finish(uint64_t *stack, uint64_t arguments, Tensor result, bool had_memory) {
-    for (uint64_t i = 0; i < arguments; i++) torch.delete_tensor_object((Tensor)(uintptr_t)stack[i]);
+/* Replace the `tensors` on the stack with the result of a kernel, or raise if that had no memory. */
+static void finish(uint64_t *stack, size_t tensors, Tensor result, bool had_memory) {
+    for (size_t i = 0; i < tensors; i++) torch.delete_tensor_object(tensor_at(stack, i));
     if (result && !had_memory) torch.delete_tensor_object(result);
     CHECK(had_memory, "sat's kernel ran out of memory.");
     stack[0] = (uintptr_t)result;
@@ -88,7 +112,7 @@ static void leave_to_torch(const char *name, const char *overload, uint64_t *sta
 static void linear(uint64_t *stack, uint64_t arguments, uint64_t results) {
     Array arrays[4] = {0};
     bool fits = true;
-    for (uint64_t i = 0; fits && i < arguments; i++) fits = read_array(stack[i], &arrays[i]);
+    for (uint64_t i = 0; fits && i < arguments; i++) fits = read_array(tensor_at(stack, i), &arrays[i]);
     const Array *x = &arrays[0], *scales = arguments > 2 ? &arrays[2] : NULL;
     const Array *offsets = arguments > 3 ? &arrays[3] : NULL;
     Group all = {0};
@@ -103,11 +127,35 @@ static void linear(uint64_t *stack, uint64_t arguments, uint64_t results) {
     finish(stack, arguments, result, result && run_matmul(&job, chosen_set, parallel, threads()));
 }
 
+/* attend(query, key, value, mask, scale) */
+static void attend(uint64_t *stack, uint64_t arguments, uint64_t results) {
+    const Tensor query = tensor_at(stack, 0), key = tensor_at(stack, 1), value = tensor_at(stack, 2);
+    const Tensor seen = tensor_at(stack, 3);
+    double scale;
+    memcpy(&scale, &stack[4], sizeof scale);
+    Array shape;
+    Heads mask;
+    Attention job = {.scale = (float)scale};
+    if (!read_strided(query, &shape) || !is_float(job.type = shape.type) || !read_heads(query, job.type, &job.query) ||
+        !read_heads(key, job.type, &job.key) || !read_heads(value, job.type, &job.value) || !is_boolean(seen) ||
+        !read_heads(seen, INT4, &mask) || !set_attention(&job, &mask)) {
+        leave_to_torch("sat_torch::attend", "", stack);
+        return;
+    }
+    void *data = NULL;
+    const Tensor result = new_result(&shape, job.value.size, &data);
+    if (result) {
+        read_heads(result, job.type, &job.result);
+        run_attention(&job, chosen_set, parallel, threads());
+    }
+    finish(stack, 4, result, result != NULL);
+}
+
 static bool find_functions(void *library) {
 #define FIND(name) (*(void **)&torch.name = dlsym(library, "aoti_torch_" #name))
     return FIND(get_dim) && FIND(get_sizes) && FIND(get_dtype) && FIND(get_data_ptr) && FIND(is_contiguous) &&
            FIND(empty_strided) && FIND(delete_tensor_object) && FIND(call_dispatcher) && FIND(library_init_impl) &&
-           FIND(library_impl) && FIND(check) &&
+           FIND(library_impl) && FIND(check) && FIND(get_strides) &&
            (*(void **)&torch.get_num_threads = dlsym(library, "torch_get_num_threads"));
 }
 
@@ -120,6 +168,7 @@ static bool find_constant(void *library, const char *name, int32_t *value) {
 
 static bool find_constants(void *library) {
     return find_constant(library, "aoti_torch_device_type_cpu", &torch.cpu) &&
+           find_constant(library, "aoti_torch_dtype_bool", &torch.boolean) &&
            find_constant(library, "aoti_torch_dtype_float32", &torch.dtypes[FLOAT32]) &&
            find_constant(library, "aoti_torch_dtype_bfloat16", &torch.dtypes[BFLOAT16]) &&
            find_constant(library, "aoti_torch_dtype_int8", &torch.dtypes[INT8]) &&
@@ -134,5 +183,5 @@ bool register_operators(void *library, size_t float_rows, size_t quantized_rows)
     return find_functions(library) && find_constants(library) &&
            !torch.library_init_impl("sat", "CPU", __FILE__, __LINE__, &operators) &&
            !torch.library_impl(operators, "linear", linear) && !torch.library_impl(operators, "linear.int8", linear) &&
-           !torch.library_impl(operators, "linear.int4", linear);
+           !torch.library_impl(operators, "linear.int4", linear) && !torch.library_impl(operators, "attend", attend);
 }
