@@ -14,6 +14,7 @@ from sat.generation.decoder import Decoder
 from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
 from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
+from sat.generation.verification import suits_numpy
 from sat.mpu.groups import Group
 from sat.transfers import send_values
 
@@ -70,7 +71,7 @@ def keep_top_p(logits: Tensor, p: float | None) -> Tensor:
     """
     if not p or p >= 1:
         return logits
-    if _suits_numpy(logits):
+    if suits_numpy(logits):
         return torch.from_numpy(np.stack([_top_p_of_row(row, p) for row in logits.flatten(0, -2).numpy()])).view_as(
             logits
         )
@@ -96,14 +97,8 @@ def _top_p_of_row(row: np.ndarray, p: float) -> np.ndarray:
     return result
 
 
-def _suits_numpy(x: Tensor) -> bool:
-    """Whether NumPy can read `x` [..., batch, vocabulary]. Unlike torch's, its sort and argmax are vectorised."""
-    is_plain = type(x) is Tensor and x.is_cpu and not x.requires_grad
-    return is_plain and x.dtype is torch.float32 and x.dim() > 1 and x.numel() > 0
-
-
 def _argmax(x: Tensor) -> Tensor:
-    return torch.from_numpy(x.numpy().argmax(-1)) if _suits_numpy(x) else x.argmax(-1)
+    return torch.from_numpy(x.numpy().argmax(-1)) if suits_numpy(x) else x.argmax(-1)
 
 
 def sample(

@@ -109,7 +109,8 @@ class BaseDecoder(ABC):
         return at_least_fp32(logits)
 
     def _check_finite(self, logits: Tensor) -> None:
-        check_maxima(logits.amax(-1).tolist(), self.tokens.size(1))
+        maxima = logits.numpy().max(-1) if suits_numpy(logits) else logits.amax(-1)
+        check_maxima(maxima.tolist(), self.tokens.size(1))
 
     @contextmanager
     def verifying(self, savepoint: Savepoint) -> Iterator[None]:
@@ -161,6 +162,12 @@ class BaseDecoder(ABC):
         agrees = expected.shape[:2] == (len(rows), count) and _agrees(self._log, expected, rows, self.model.epsilon)
         if not self.model.on_all_ranks(agrees):
             raise MismatchError
+
+
+def suits_numpy(x: Tensor) -> bool:
+    """Whether NumPy can read `x` [..., batch, vocabulary]. Its sort, max and argmax are faster than torch's."""
+    is_plain = type(x) is Tensor and x.is_cpu and not x.requires_grad
+    return is_plain and x.dtype is torch.float32 and x.dim() > 1 and x.numel() > 0
 
 
 def check_maxima(maxima: list[float], position: int) -> None:
