@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sat.kernels import cpu, native
+from sat.kernels import cpu, native, operators
 from sat.kernels.blocked_attention import blocked_attention, suits_blocks
 from sat.kernels.matmul import is_emulated
 
@@ -32,7 +32,8 @@ def attention(
     There may be fewer key heads g than query heads n. The mask must leave every query at least one key.
     """
     is_step = query.shape[2] == 1 and not (dropout_p or causal)
-    if is_step and (result := native.attend(query, key, value, mask, scale)) is not None:
+    attend = operators.attend if torch.compiler.is_compiling() else native.attend
+    if is_step and (result := attend(query, key, value, mask, scale)) is not None:
         return result
     grouped = query.size(1) != key.size(1)
     if (
