@@ -68,7 +68,7 @@ def test_a_tables_narrow_column_keeps_its_precision():
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("lora_first", [False, True])
 def test_lora_on_top_has_the_gradients_of_the_plain_path(bits, lora_first, monkeypatch):
-    monkeypatch.setattr(quantized, "_CPU_SLICE", 700)
+    monkeypatch.setattr(quantized, "CPU_SLICE", 700)
     model = tiny(tie_word_embeddings=True)
     mixins = {"linear": SerializedLinearMixin(2), "embed": SerializedEmbeddingMixin(), "again": RecomputeMixin([0])}
     mixins |= {"lora": LoraMixin(r=2, targets=["attention", "mlp", "lm_head"], use_dora=bits == 4)}
