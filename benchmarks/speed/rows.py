@@ -11,6 +11,8 @@ from benchmarks.speed.report import Result
 
 TIMES, SHARE = "{:.2f}x", "{:.0%}"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+#: How a row's title names each of sat's sides.
+MODES = {"sat": "", "compiled": ", compiled"}
 #: The hidden size at which a step's time is taken to be outside the matmuls. It leaves 1% of their arithmetic, but
 #: their calls and their cost for each output stay in both versions' times, so a gain shows as smaller than it is.
 NARROW = 8
@@ -36,7 +38,7 @@ class Rows:
 
     def int8(self):
         job = self.decoding.but(bits=8)
-        sides = self._decode({"sat": job} | self._llama(job))
+        sides = self._decode({"sat": job} | self._compiled("int8", job) | self._llama(job))
         yield from self._over_llama("int8", job, sides, 1.5 if job.model == "gpt2" else 1)
         ours, exact = self._perplexity(job.but(length=1)), self._perplexity(job.but(bits=0, length=512))
         yield Result("int8: perplexity over fp32's", ours / exact, "{:.3f}x", f"{ours:.2f} to {exact:.2f}", None, 1.01)
@@ -117,11 +119,14 @@ class Rows:
 
     def _floats(self, name):
         job = self.decoding.but(dtype=DTYPES[name])
-        sides = self._decode({"sat": job, "limit": job.but(kind="bandwidth")} | self._llama(job))
+        ours = {"sat": job} | self._compiled(name, job)
+        sides = self._decode(ours | {"limit": job.but(kind="bandwidth")} | self._llama(job))
         gigabytes, best = sides["sat"]["read"] / 1e9, rate(sides["limit"]) / 1e9
-        ours, with_prefill = gigabytes / median(sides["sat"]["steps"]), gigabytes * rate(sides["sat"])
-        detail = f"{ours:.1f} of {best:.1f} GB/s; {with_prefill / best:.0%} with the prefill"
-        yield Result(f"Decode, {name}: a step's share of the read bandwidth", ours / best, SHARE, detail, at_least=0.8)
+        for side in ours:
+            step, with_prefill = gigabytes / median(sides[side]["steps"]), gigabytes * rate(sides[side])
+            detail = f"{step:.1f} of {best:.1f} GB/s; {with_prefill / best:.0%} with the prefill"
+            title = f"Decode, {name}{MODES[side]}: a step's share of the read bandwidth"
+            yield Result(title, step / best, SHARE, detail, at_least=0.8)
         yield from self._over_llama(name, job, sides, 1)
 
     def _outside_matmuls(self, mode, job, at_most):
@@ -145,12 +150,16 @@ class Rows:
     def _llama(self, job):
         return {"llama.cpp": job.but(side="llama.cpp")} if self.llama else {}
 
+    def _compiled(self, name, job):
+        return {"compiled": job.but(compile=True)} if name in self.args.also_compiled else {}
+
     def _over_llama(self, name, job, sides, at_least):
-        if self.llama:
-            title = f"Decode, {name}: speed over llama.cpp {type_of(job)}"
-            yield speedup(title, sides["sat"], sides["llama.cpp"], at_least)
-        else:
-            yield Result(f"Decode, {name}", rate(sides["sat"]), "{:.1f}", "tokens/s")
+        for side in [side for side in MODES if side in sides]:
+            if self.llama:
+                title = f"Decode, {name}{MODES[side]}: speed over llama.cpp {type_of(job)}"
+                yield speedup(title, sides[side], sides["llama.cpp"], at_least)
+            else:
+                yield Result(f"Decode, {name}{MODES[side]}", rate(sides[side]), "{:.1f}", "tokens/s")
 
     def _decode(self, jobs):
         """Run the sides, and check their tokens.
