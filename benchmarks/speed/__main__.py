@@ -30,6 +30,7 @@ def parse_arguments():
     add("--models", nargs="+", default=MODELS, metavar="NAME")
     add("--device", default="cpu", help="cpu, cuda or another kind of device")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="where llama-bench is; also needs the gguf package")
+    add("--also-compiled", nargs="*", default=[], choices=["int8", "fp32", "bf16"], help="rows to compile too")
     add("--baseline", type=lambda folder: str(Path(folder).resolve()), metavar="FOLDER", help="another checkout of sat")
     add("--text", default=str(EXAMPLES / "prose.txt"), help="for the perplexity, which reads up to 2,048 tokens")
     add("--compile-peer", choices=("never", "decoding", "always"), default="decoding", help="also compile transformers")
