@@ -39,7 +39,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _settings_help() -> str:
     """List the settings that every task has, and then what each built-in task adds or changes."""
-    from sat.rlhf.config import DPOConfig, PPOConfig, RewardConfig
+    from sat.rlhf.config import DPOConfig, GRPOConfig, PPOConfig, RewardConfig
     from sat.training.config import ClassifyConfig, LanguageConfig, MaskedImageConfig, Seq2SeqConfig, TrainConfig
 
     tasks = {
@@ -50,6 +50,7 @@ def _settings_help() -> str:
         "reward": RewardConfig,
         "dpo": DPOConfig,
         "ppo": PPOConfig,
+        "grpo": GRPOConfig,
     }
     common = _setting_lines(TrainConfig)
     lines = ["settings of every task, with their defaults:", *common.values()]

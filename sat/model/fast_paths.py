@@ -15,7 +15,7 @@ from sat.hooks.chain import Link
 from sat.hooks.marks import promises
 from sat.kernels import linear
 from sat.model.core import HookedModel
-from sat.model.layers import MLP
+from sat.model.layers import MLP, BaseTransformerLayer, SelfAttention
 from sat.model.transformer import BaseTransformer
 from sat.mpu.layers import VocabParallelEmbedding, VocabParallelHead
 from sat.ops.activations import ACTIVATIONS
@@ -171,6 +171,24 @@ def undeclared_for_packing(model: HookedModel) -> list[str]:
         elif not (link.marks.tokenwise or link.traits.supports_packing):
             found.append(f"{link.owner!r} ({link.place})")
     return [*found, *dict.fromkeys(_undeclared_besides_hooks(model, "supports_packing"))]
+
+
+def follows_any_mask(model: HookedModel) -> bool:
+    """Return whether positions meet only in plain attention, so that a mask and positions can lay out any sequences.
+
+    That takes more than `supports_packing`, under which a hook may look at its neighbours within a document.
+    """
+    if any(not link.marks.tokenwise for link in model.binding.plan.links if link.point != "head_forward"):
+        return False
+    if model.true_blocks or model.is_prefix_lm or _follows_length(model) or undeclared_for_packing(model):
+        return False
+    for name, entry in model.mixin_stack.entries.items():
+        has_edits = entry.journal.added_modules() or entry.journal.settings
+        if has_edits and not (name in model.mixins and promises(model.mixins[name], "edits_tokenwise")):
+            return False
+    layers = model.transformer.layers
+    is_plain = all(type(layer) is BaseTransformerLayer and type(layer.attention) is SelfAttention for layer in layers)
+    return is_plain and not any(table.switch_length for table in _rotaries(model))
 
 
 def _undeclared_besides_hooks(model: HookedModel, trait: str) -> Iterator[str]:

@@ -36,6 +36,9 @@ class BaseMixin(OnTransformer, ShardedModule):
     supports_parallelism: ClassVar[bool] = False
     #: It treats each document of a packed row as if it were alone, so a training run may pack without checking that.
     supports_packing: ClassVar[bool] = False
+    #: The modules and functions that its `attach` puts into the model treat each position alone, as `@tokenwise` says
+    #: of a hook. GRPO may then read a prompt once for all its responses.
+    edits_tokenwise: ClassVar[bool] = False
     #: It is a part of an architecture. If the model's constructor adds it, forks share its weights.
     is_backbone: ClassVar[bool] = False
     #: `attach` and `reinit` keep nothing from the model's weights, so loading may run them before reading those.

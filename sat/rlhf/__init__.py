@@ -1,6 +1,7 @@
-"""Learning from preferences and rewards: the tasks `reward`, `dpo` and `ppo`. `sat.rlhf.maths` has their formulas.
+"""Learning from preferences and rewards: the tasks `reward`, `dpo`, `ppo` and `grpo`.
 
-They are written on the public names of `sat.training` alone, so they also serve as examples of a `Task`.
+`sat.rlhf.maths` has their formulas. They are written on the public names of `sat.training` alone, so they also
+serve as examples of a `Task`.
 """
 
 from typing import TYPE_CHECKING
@@ -8,16 +9,27 @@ from typing import TYPE_CHECKING
 from sat._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from sat.rlhf.config import PPOConfig
+    from sat.rlhf.common_rewards import exact_match, length_penalty, matches_pattern, numeric_match
+    from sat.rlhf.config import GRPOConfig, PPOConfig
     from sat.rlhf.reward_functions import register_reward
     from sat.rlhf.reward_model import score
 
-__all__ = ["PPOConfig", "register_reward", "score"]
+__all__ = [
+    "GRPOConfig",
+    "PPOConfig",
+    "exact_match",
+    "length_penalty",
+    "matches_pattern",
+    "numeric_match",
+    "register_reward",
+    "score",
+]
 
 __getattr__ = lazy_exports(
     __name__,
     {
-        "sat.rlhf.config": ["PPOConfig"],
+        "sat.rlhf.common_rewards": ["exact_match", "length_penalty", "matches_pattern", "numeric_match"],
+        "sat.rlhf.config": ["GRPOConfig", "PPOConfig"],
         "sat.rlhf.reward_functions": ["register_reward"],
         "sat.rlhf.reward_model": ["score"],
     },

@@ -1,10 +1,10 @@
-"""The settings of the tasks `reward`, `dpo` and `ppo`.
+"""The settings of the tasks `reward`, `dpo`, `ppo` and `grpo`.
 
 `sat train --help` prints them from here, so this module must not import torch.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from sat.config import setting
 from sat.errors import ConfigError
@@ -47,19 +47,10 @@ class OnPolicyConfig(TrainConfig):
 
     steps_past_end: ClassVar[int] = 1  # otherwise the last round would have a learning rate of 0
 
-    # The reward
-    reward: str | None = setting(None, "a registered function, a reward model, or a classifier")
-    reward_label: str | int | None = setting(
-        None, "the classifier's class to reward (default: the one called positive)"
-    )
-    reward_output: Literal["probability", "logit"] = setting("probability", "what to take from a classifier")
-    reward_text: Literal["whole", "response"] = setting("whole", "whether a reward model reads the prompt too")
-
     # The models
     roles: Literal["shared", "separate"] = setting("shared", "whether the models share one frozen backbone")
     lora_rank: int = setting(8, "the rank of the LoRA that shared roles train by default", low=1)
     top_layers: int | None = setting(None, "train the last N layers, in place of LoRA", low=1)
-    reference_model: str | None = setting(None, "the model that KL is measured from (default: the starting policy)")
     dropout: bool = setting(False, "apply the policy's dropout in the updates, which makes the ratio noisy")
 
     # Sampling
@@ -69,13 +60,9 @@ class OnPolicyConfig(TrainConfig):
     max_new_tokens: int = setting(32, "the most tokens in a response", low=1)
     temperature: float = setting(1.0, "divides the logits, in sampling and in every log-probability", low=0)
     stop_token: str | int | None = setting(None, "a token that ends a response, as the end token does")
-    missing_eos_penalty: float = setting(0.0, "subtracted from the score of a response that does not end", low=0)
-    missing_eos_score: float | None = setting(None, "replaces the score of a response that does not end")
-    recompute_log_probs: bool | None = setting(None, "recompute the sampled log-probabilities (default: if not fp32)")
     top_k: int | None = setting(None, "refused, since it lets the KL estimate turn negative")
     top_p: float | None = setting(None, "refused, since it lets the KL estimate turn negative")
     min_new_tokens: int | None = setting(None, "refused, since it lets the KL estimate turn negative")
-    samples: int = setting(8, "prompts in samples.md, the table of responses before and after", low=0)
 
     # Other defaults than a supervised run's
     train_iters: int | None = setting(None, f"rounds to train for (default: {_DEFAULT_ROUNDS})", low=1)
@@ -89,8 +76,6 @@ class OnPolicyConfig(TrainConfig):
     eval_iters: int = setting(1, "prompts in a validation, in multiples of num_rollouts; 0 is all", low=0)
 
     def __post_init__(self) -> None:
-        if callable(self.reward):
-            raise ConfigError("A config names its reward. Pass a function or a model as sat.train(config, reward=...).")
         if self.epochs is None and self.train_iters is None:
             self.force_fields(train_iters=_DEFAULT_ROUNDS)
         super().__post_init__()
@@ -104,8 +89,6 @@ class OnPolicyConfig(TrainConfig):
                 "temperature is 0, so the policy would try nothing and its log-probabilities would mean nothing. "
                 "Use about 0.7 to 1."
             )
-        if self.missing_eos_penalty and self.missing_eos_score is not None:
-            raise ConfigError("Both missing_eos_penalty and missing_eos_score are set. Choose one.")
         if self.top_layers and super().chooses_what_trains:
             raise ConfigError("top_layers says what trains, and so do train_only and freeze. Keep one.")
 
@@ -120,7 +103,33 @@ class OnPolicyConfig(TrainConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(OnPolicyConfig):
+class RewardedConfig(OnPolicyConfig):
+    """The settings of every on-policy task that learns from a reward."""
+
+    reward: str | tuple[str, ...] | None = setting(None, "registered functions, reward models or classifiers")
+    reward_weights: tuple[float, ...] | None = setting(None, "the weight of each reward in their sum (default: 1)")
+    reward_columns: dict[str, Any] | None = setting(None, "columns for reward functions that every row shares")
+    reward_label: str | int | None = setting(
+        None, "the classifier's class to reward (default: the one called positive)"
+    )
+    reward_output: Literal["probability", "logit"] = setting("probability", "what to take from a classifier")
+    reward_text: Literal["whole", "response"] = setting("whole", "whether a reward model reads the prompt too")
+    reference_model: str | None = setting(None, "the model that KL is measured from (default: the starting policy)")
+    missing_eos_penalty: float = setting(0.0, "subtracted from the score of a response that does not end", low=0)
+    missing_eos_score: float | None = setting(None, "replaces the score of a response that does not end")
+    recompute_log_probs: bool | None = setting(None, "recompute the sampled log-probabilities (default: if not fp32)")
+    samples: int = setting(8, "prompts in samples.md, the table of responses before and after", low=0)
+
+    def __post_init__(self) -> None:
+        if any(map(callable, self.reward if isinstance(self.reward, list | tuple) else [self.reward])):
+            raise ConfigError("A config names its reward. Pass a function or a model as sat.train(config, reward=...).")
+        super().__post_init__()
+        if self.missing_eos_penalty and self.missing_eos_score is not None:
+            raise ConfigError("Both missing_eos_penalty and missing_eos_score are set. Choose one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(RewardedConfig):
     """The settings of `task: ppo`. A round samples `num_rollouts` episodes, and makes `ppo_epochs` passes over them."""
 
     task: str = setting("ppo", "the name of the task")
@@ -162,3 +171,51 @@ class PPOConfig(OnPolicyConfig):
             raise ConfigError("kl_target adapts kl_coef by a factor, so that must start above 0.")
         if self.kl_target and self.kl_horizon < self.num_rollouts:
             raise ConfigError("kl_horizon is below num_rollouts, so the penalty would swing. Raise it.")
+
+
+#: What each `variant` of GRPO sets, where the config does not.
+_VARIANT_SETTINGS = ("advantages", "mean_over", "ratio_of", "clip_range", "clip_range_high", "drop_groups")
+_VARIANTS = {
+    "dapo": ("normalized", "token", "token", 0.2, 0.28, True),
+    "grpo": ("normalized", "sequence", "token", 0.2, 0.2, False),
+    "dr_grpo": ("centered", "constant", "token", 0.2, 0.2, False),
+    "rloo": ("leave_one_out", "none", "token", 0.2, 0.2, False),
+    "gspo": ("normalized", "sequence", "sequence", 3e-4, 4e-4, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(RewardedConfig):
+    """The settings of `task: grpo`. A round samples `num_rollouts` episodes, `num_generations` for each prompt."""
+
+    task: str = setting("grpo", "the name of the task")
+    num_generations: int = setting(8, "episodes in a group, which share a prompt", low=2)
+    max_new_tokens: int | None = setting(None, "the most tokens in a turn (default: 256, or half the context)", low=1)  # type: ignore[assignment]
+    kl_coef: float = setting(0.0, "the weight of the KL from the reference; with 0 there is no reference", low=0)
+    grpo_epochs: int = setting(1, "passes over a round's episodes", low=1)
+
+    variant: Literal["dapo", "grpo", "dr_grpo", "rloo", "gspo"] = setting("dapo", "sets the defaults of the next six")
+    advantages: Literal["normalized", "centered", "leave_one_out", "batch"] | None = setting(
+        None, "how a reward is compared with its group's"
+    )
+    mean_over: Literal["token", "sequence", "constant", "none"] | None = setting(
+        None, "what an episode's summed loss is divided by"
+    )
+    ratio_of: Literal["token", "sequence"] | None = setting(None, "whose probability ratio is clipped")
+    clip_range: float | None = setting(None, "how far the ratio may fall below 1", low=0)
+    clip_range_high: float | None = setting(None, "how far it may rise above 1 (default: any clip_range)", low=0)
+    drop_groups: bool | None = setting(None, "leave out the groups whose rewards are all the same")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        defaults = zip(_VARIANT_SETTINGS, _VARIANTS[self.variant], strict=True)
+        if self.clip_range is not None and self.clip_range_high is None:
+            self.force_fields(clip_range_high=self.clip_range)
+        self.force_fields(**{name: value for name, value in defaults if getattr(self, name) is None})
+        if self.num_rollouts % self.num_generations:
+            raise ConfigError(
+                f"num_rollouts is {self.num_rollouts}, no multiple of num_generations, {self.num_generations}. "
+                "It counts the episodes of a round, so make it the prompts that you want times num_generations."
+            )
+        if self.reference_model and not self.kl_coef:
+            raise ConfigError("reference_model is set, but with a kl_coef of 0 nothing is measured from it. Set that.")

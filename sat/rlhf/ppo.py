@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from sat.errors import ConfigError
 from sat.model.base_model import BaseModel
 from sat.rlhf import maths, roles
 from sat.rlhf.config import PPOConfig
-from sat.rlhf.on_policy import OnPolicyTask
-from sat.rlhf.rollouts import Batch, Rollouts, response_log_probs, response_log_probs_and_values, response_values
+from sat.rlhf.episode_batches import Batch, response_log_probs, response_log_probs_and_values, response_values
+from sat.rlhf.rewarded import RewardedTask
+from sat.rlhf.rollouts import Rollouts
 from sat.training import LanguageConfig, LanguageTask, MicroBatch
 
 #: One term of the loss, summed over a micro-batch, and its metrics.
@@ -23,13 +24,15 @@ _LOSS_COLUMNS = ("log_probs", "values", "advantages", "returns")
 _DEFAULT_TEXT_LENGTH = 128
 
 
-class PPOTask(OnPolicyTask):
+class PPOTask(RewardedTask):
     """PPO as used for RLHF, with a per-token KL penalty from the reference, and optionally a pretraining loss."""
 
     name = "ppo"
     config_class = PPOConfig
     config: PPOConfig
-    resume_settings = (*OnPolicyTask.resume_settings, "critic")
+    resume_settings = (*RewardedTask.resume_settings, "critic")
+    extra_plots: ClassVar[Mapping[str, tuple[str, str]]] = {"reward_kl.png": ("kl", "reward")}
+    reference: BaseModel
     extra_model_settings = ("critic_model", "reference_model")
 
     def __init__(self, config: PPOConfig) -> None:
@@ -88,11 +91,11 @@ class PPOTask(OnPolicyTask):
         if not for_training:
             return super().token_columns(policy, batch, for_training)
         if self.critic is policy and self.recomputes_log_probs(policy):  # one pass gives both
-            temperature = self.config.temperature
+            temperature, columns = self.config.temperature, self.reference_columns(batch)
             log_probs, values = self.run.infer(
                 lambda _, data: response_log_probs_and_values(policy, data, temperature), batch
             )
-            return {"log_probs": log_probs, "values": values}
+            return columns | {"log_probs": log_probs, "values": values}
         columns = super().token_columns(policy, batch, for_training)
         return columns | {"values": self.run.infer(lambda _, data: response_values(self.critic, data), batch)}
 
@@ -172,9 +175,9 @@ class PPOTask(OnPolicyTask):
             log_probs = response_log_probs(model, batch, config.temperature)
         losses, clipped = maths.policy_loss(log_probs, batch["log_probs"], batch["advantages"], mask, config.clip_range)
         metrics = {
-            "policy_loss": _masked_mean(losses, mask),
-            "clip_fraction": _masked_mean(clipped, mask),
-            "ratio": _masked_mean((log_probs.detach() - batch["log_probs"]).exp(), mask),
+            "policy_loss": maths.masked_mean(losses, mask),
+            "clip_fraction": maths.masked_mean(clipped, mask),
+            "ratio": maths.masked_mean((log_probs.detach() - batch["log_probs"]).exp(), mask),
         }
         if values is None:
             return losses.sum(), metrics
@@ -270,7 +273,3 @@ class PPOTask(OnPolicyTask):
         self._ptx_position = state["ptx_position"]
         if self.config.kl_target is not None and state["first_kl_coef"] == self.config.kl_coef:
             self._kl_coef = state["kl_coef"]
-
-
-def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    return torch.where(mask, values.detach(), 0).sum() / mask.sum().clamp(min=1)

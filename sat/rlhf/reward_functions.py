@@ -1,8 +1,10 @@
-"""Rewards that are Python functions: registering one by name, calling it, and recognising it when a run resumes."""
+"""Rewards that are Python functions: registering one, giving it its columns, and recognising it when a run resumes."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
@@ -14,8 +16,8 @@ from sat.training import without_secrets
 
 #: Text, or a list of chat messages.
 Prompt = str | list[dict[str, Any]]
-#: From prompts and their responses to a number for each, as a list, an array or a tensor.
-RewardFunction = Callable[[list[Any], list[str]], Any]
+#: From prompts, their responses and any columns of the data to a number for each, as a list, an array or a tensor.
+RewardFunction = Callable[..., Any]
 _F = TypeVar("_F", bound=RewardFunction)
 
 #: The functions that a config can name as its `reward`.
@@ -28,14 +30,58 @@ def register_reward(function: _F) -> _F:
     return function
 
 
-def call_reward(function: RewardFunction, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[Any]:
+class Response(str):
+    """A response as a reward function gets it: the text of the policy's last turn, with two more facts."""
+
+    #: How many tokens the policy sampled, in all its turns.
+    num_tokens: int
+    #: What followed the prompt, as chat messages: the policy's turns, and any tools' results between them.
+    messages: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, text: str, num_tokens: int, messages: list[dict[str, Any]] | None = None) -> "Response":
+        response = cls(text)
+        response.num_tokens, response.messages = num_tokens, messages or [{"role": "assistant", "content": text}]
+        return response
+
+
+@dataclass(frozen=True)
+class WantedColumns:
+    """The columns of the data that a reward function names, as its parameters after the first two."""
+
+    required: tuple[str, ...] = ()
+    #: Those with a default, which stands if the data has no such column.
+    optional: tuple[str, ...] = ()
+    #: Whether it has `**keywords`, which get all the others.
+    takes_all: bool = False
+
+
+def wanted_columns(function: RewardFunction) -> WantedColumns:
+    """Read a reward function's signature. What `functools.partial` has filled in is no column."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a built-in
+        return WantedColumns()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    taken = {*(p.name for p in positional[:2]), *getattr(function, "keywords", ())}
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in taken]
+    return WantedColumns(
+        tuple(p.name for p in named if p.default is p.empty),
+        tuple(p.name for p in named if p.default is not p.empty),
+        any(p.kind is p.VAR_KEYWORD for p in parameters),
+    )
+
+
+def call_reward(
+    function: RewardFunction, prompts: Sequence[Prompt], responses: Sequence[str], columns: Mapping[str, list[Any]]
+) -> list[Any]:
     """Call a reward function, and return its result as a list with one item for each response.
 
     If it raises, or returns anything else, this raises a `TrainingError` that names the function.
     """
-    name = _name_of(function)
+    name = name_of(function)
     try:
-        result = function(list(prompts), list(responses))
+        result = function(list(prompts), list(responses), **columns)
         if getattr(result, "shape", ())[1:] == (1,):  # a column, as a model's logits are
             result = result[:, 0]
         if hasattr(result, "tolist"):
@@ -52,19 +98,13 @@ def call_reward(function: RewardFunction, prompts: Sequence[Prompt], responses: 
     return values
 
 
-def finite_scores(values: Sequence[Any], prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
-    """Return rewards as floats. One that is not a finite number raises an error that quotes its episode."""
-    scores = []
-    for value, prompt, response in zip(values, prompts, responses, strict=True):
-        if getattr(value, "shape", None) in ((), (1,)):
-            value = value.item()
-        if not (isinstance(value, numbers.Real) and math.isfinite(value) and abs(float(value)) < 1e18):
-            raise TrainingError(
-                f"The reward is {value!r:.60} for the prompt {prompt!r:.200} and the response {response!r:.200}. "
-                "It must be a finite number."
-            )
-        scores.append(float(value))
-    return scores
+def finite_score(value: Any, reward: str, episode: str) -> float:
+    """Return a reward as a float, or raise an error that quotes its `episode` if it is not a finite number."""
+    if getattr(value, "shape", None) in ((), (1,)):
+        value = value.item()
+    if not (isinstance(value, numbers.Real) and math.isfinite(value) and abs(float(value)) < 1e18):
+        raise TrainingError(f"The {reward} is {value!r:.60} for {episode}. It must be a finite number.")
+    return float(value)
 
 
 def describe_function(function: RewardFunction) -> str:
@@ -76,12 +116,15 @@ def describe_function(function: RewardFunction) -> str:
         values = [*function.args, *without_secrets(function.keywords).values()]
         literals = [repr(value) for value in values if isinstance(value, str | int | float)]
         return f"{describe_function(function.func)} with the arguments {_hash(literals)}"
-    if _name_of(function) == "<lambda>":
+    if name_of(function) == "<lambda>":
         return f"the lambda {_hash(sorted(_names_and_literals(function.__code__)))}"
-    return f"the function {_name_of(function)}"
+    return f"the function {name_of(function)}"
 
 
-def _name_of(function: RewardFunction) -> str:
+def name_of(function: RewardFunction) -> str:
+    """Return the name of a function, of the one inside a `functools.partial`, or of a callable object's class."""
+    if isinstance(function, partial):
+        return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
 

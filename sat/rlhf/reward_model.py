@@ -9,7 +9,8 @@ import torch
 
 from sat.data_utils import Stream, collate
 from sat.data_utils.conversations import Conversation, placed
-from sat.data_utils.rlhf_samples import AnswerEncoder, ChatPrompt
+from sat.data_utils.preferences import AnswerEncoder
+from sat.data_utils.prompts import ChatPrompt
 from sat.errors import ConfigError, DataError, InputError, listing, warn
 from sat.model.base_model import BaseModel
 from sat.model.image_tokens import image_input_of

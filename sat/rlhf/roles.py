@@ -41,7 +41,9 @@ def train_lora(model: BaseModel, rank: int) -> None:
         model.add_mixin(LORA, LoraMixin(r=rank, lora_alpha=2 * rank, targets=["attention", "mlp"], split_fused=False))
     own_rank = model.get_mixin(LORA).r
     if own_rank != rank:
-        raise ConfigError(f"lora_rank is {rank}, but the model has PPO's LoRA already, of rank {own_rank}. Set that.")
+        raise ConfigError(
+            f"lora_rank is {rank}, but the model has the LoRA {LORA!r} already, of rank {own_rank}. Set that."
+        )
     model.train_only(LORA)
 
 

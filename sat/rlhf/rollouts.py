@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -12,18 +12,13 @@ from sat.generation.decoder import Decoder
 from sat.generation.language_model import Prediction
 from sat.generation.loop import decode
 from sat.generation.sampling import CallbackStrategy
-from sat.model import loss as scoring
 from sat.model.base_model import BaseModel
 from sat.model.stepper import Stepper
 from sat.rlhf.config import OnPolicyConfig
-from sat.rlhf.reward_functions import Prompt
-from sat.rlhf.roles import VALUE
+from sat.rlhf.reward_functions import Prompt, Response
 from sat.tokenization import Tokenizer
 from sat.tokenization.tokenizer import pad_rows
 from sat.training import Run
-
-#: What `episode_batch` returns, and any columns of the `Rollouts` that a task adds to it.
-Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,15 +27,18 @@ class Rollouts:
 
     `rollouts[name]` is a column, with a row for each episode:
 
-        [episodes, max_new_tokens]    response, mask, log_probs, reference_log_probs, entropy, and what a task adds
-        [episodes]                    score, ended
+        [episodes, tokens]    response, real, mask, log_probs, entropy; with a reference, reference_log_probs
+        [episodes]            ended; with rewards, score
+
+    `real` is true for the tokens of the episode, which come first. `mask` is true for those that the policy sampled,
+    which are all of them but a tool's results.
     """
 
     prompts: list[Prompt]
     #: The token ids of each prompt.
     queries: list[list[int]]
     #: Each response as text.
-    texts: list[str]
+    texts: list[Response]
     columns: dict[str, Tensor]
 
     def __len__(self) -> int:
@@ -69,16 +67,20 @@ class Rollouts:
         )
 
     def metrics(self) -> dict[str, float]:
-        """Return the means to log. `kl` is in nats for a whole response, and `entropy` in nats for a token."""
-        mask, num_tokens = self["mask"], self["mask"].sum()
-        totals = {name: self[name][mask].double().sum() for name in ("log_probs", "reference_log_probs", "entropy")}
-        return {
-            "reward": float(self["score"].double().mean()),
-            "kl": float((totals["log_probs"] - totals["reference_log_probs"]) / len(self)),
-            "entropy": float(totals["entropy"] / num_tokens),
-            "length": float(num_tokens / len(self)),
-            "ended": float(self["ended"].double().mean()),
-        }
+        """Return the means to log. `kl` is in nats for a whole response, and `entropy` in nats for a token.
+
+        A column [episodes] with a slash in its name, such as "reward/exact_match", is logged too.
+        """
+        mask, num_tokens, found = self["mask"], self["mask"].sum(), {}
+        if "score" in self.columns:
+            found["reward"] = self["score"].double().mean()
+        found |= {name: column.double().mean() for name, column in self.columns.items() if "/" in name}
+        if "reference_log_probs" in self.columns:
+            own, reference = (self[name][mask].double().sum() for name in ("log_probs", "reference_log_probs"))
+            found["kl"] = (own - reference) / len(self)
+        found["entropy"] = self["entropy"][mask].double().sum() / num_tokens
+        found |= {"length": num_tokens / len(self), "ended": self["ended"].double().mean()}
+        return {name: float(value) for name, value in found.items()}
 
 
 # Sampling
@@ -161,45 +163,3 @@ def response_text(tokenizer: Tokenizer, query: list[int], response: list[int]) -
     if whole.startswith(before):
         return str(whole[len(before) :])
     return str(tokenizer.decode(response, skip_special_tokens=True))
-
-
-# Running a model over whole episodes
-
-
-def episode_batch(queries: list[list[int]], response: Tensor, mask: Tensor, query_width: int | None = None) -> Batch:
-    """Join queries, padded on the left, and their responses into a model's inputs.
-
-    `response` and `mask` are [episodes, tokens]. The result has `input_ids`, `attention_mask` and `labels`
-    [episodes, query_width + tokens], and `mask`. By default `query_width` is the longest query's length.
-    """
-    query_ids, real = pad_rows(queries, 0, left=True)
-    if query_width is not None:
-        padding = (query_width - query_ids.size(1), 0)
-        query_ids, real = F.pad(query_ids, padding), F.pad(real, padding)
-    labels = [torch.full_like(query_ids, scoring.IGNORED), response.masked_fill(~mask, scoring.IGNORED)]
-    return {
-        "input_ids": torch.cat([query_ids, response * mask], 1),
-        "attention_mask": torch.cat([real, mask], 1),
-        "labels": torch.cat(labels, 1),
-        "mask": mask,
-    }
-
-
-def response_log_probs(model: BaseModel, batch: Batch, temperature: float) -> Tensor:
-    """Return the log-probability of each response token in an `episode_batch`: [episodes, tokens]."""
-    inputs = (batch["input_ids"], batch["labels"], None, batch["attention_mask"])
-    return scoring.log_probs(model, *inputs, {}, False, temperature)[:, -batch["mask"].size(1) :]
-
-
-def response_values(model: BaseModel, batch: Batch) -> Tensor:
-    """Return the value head's estimate just before each response token in an `episode_batch`: [episodes, tokens]."""
-    heads = model.side_heads(batch["input_ids"], attention_mask=batch["attention_mask"])
-    return heads[VALUE][:, -batch["mask"].size(1) - 1 : -1].float()
-
-
-def response_log_probs_and_values(model: BaseModel, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return `response_log_probs` and `response_values` from one forward pass, for a policy with a value head."""
-    inputs = (batch["input_ids"], batch["labels"], None, batch["attention_mask"])
-    log_probs, heads = scoring.log_probs(model, *inputs, {}, True, temperature)
-    length = batch["mask"].size(1)
-    return log_probs[:, -length:], heads[VALUE][:, -length - 1 : -1].float()

@@ -49,7 +49,8 @@ def train(
     Args:
         config: A dict of settings, the path of a YAML or JSON file, or a `TrainConfig`.
         model: A model to train in place, instead of the one that the config names.
-        reward: For PPO, instead of the config's: a model, or `reward(prompts, responses)` giving a number for each.
+        reward: For PPO and GRPO, instead of the config's: a model, `reward(prompts, responses)` giving a number for
+            each, or a list of those.
         callbacks: Instances of `sat.training.Callback`, which are called in this order at each event of the run.
     """
     check_callbacks(callbacks)

@@ -35,6 +35,7 @@ BUILT_IN_TASKS = {
     "reward": "sat.rlhf.reward_model",
     "dpo": "sat.rlhf.dpo",
     "ppo": "sat.rlhf.ppo",
+    "grpo": "sat.rlhf.grpo",
 }
 _REGISTRY: "dict[str, type[Task]]" = {}
 
@@ -153,7 +154,7 @@ class Task:
 
     def set_reward(self, reward: Any) -> None:
         """Receive the third argument of `sat.train`. It is called only if that was given."""
-        raise ConfigError(f"task: {self.name} takes no reward. Leave it out, or set task: ppo.")
+        raise ConfigError(f"task: {self.name} takes no reward. Leave it out, or set task: grpo or ppo.")
 
     # What every task writes
 

@@ -64,7 +64,7 @@ class LoraMixin(BaseMixin):
             By default, those that `model.add_tokens` has added.
     """
 
-    cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_parallelism = ignores_weights = edits_tokenwise = True
     is_adapter = renames_weights = True
 
     def __init__(

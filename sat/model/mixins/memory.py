@@ -42,7 +42,7 @@ class SerializedLinearMixin(BaseMixin):
     slices of the vocabulary.
     """
 
-    cacheable = supports_packing = ignores_weights = True
+    cacheable = supports_packing = edits_tokenwise = ignores_weights = True
 
     def __init__(self, factor: int = 4, mode: str = "output", targets: str | Sequence[str] | None = None) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class SerializedLinearMixin(BaseMixin):
 class SerializedEmbeddingMixin(BaseMixin):
     """Looks up the word embeddings in `factor` slices of the table, one after another."""
 
-    cacheable = supports_packing = ignores_weights = True
+    cacheable = supports_packing = edits_tokenwise = ignores_weights = True
 
     def __init__(self, factor: int = 4) -> None:
         super().__init__()

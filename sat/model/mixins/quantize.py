@@ -32,7 +32,7 @@ class QuantizeMixin(BaseMixin):
             its largest divisor that does.
     """
 
-    cacheable = supports_packing = ignores_weights = renames_weights = True
+    cacheable = supports_packing = edits_tokenwise = ignores_weights = renames_weights = True
 
     def __init__(self, bits: int = 8, *, targets: str | Sequence[str] | None = None, group_size: int = 64) -> None:
         super().__init__()
