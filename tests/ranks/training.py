@@ -88,6 +88,9 @@ MIXED = PPO | {
 }
 UNCACHEABLE = PPO | {"mixins": {"sum": {"class": "RunningSum"}}, "roles": "separate", "train_iters": 2}
 SEPARATE = MIXED | {"roles": "separate", "whiten_rewards": True, "checkpoint_activations": True}
+GRPO = {key: value for key, value in PPO.items() if not key.startswith("kl_")}
+GRPO |= {"task": "grpo", "num_rollouts": 15, "num_generations": 3, "grpo_epochs": 2}
+WITH_KL = GRPO | {"kl_coef": 0.1, "variant": "grpo", "roles": "separate", "reward": ["letters", "judge"]}
 #: Rounding decides whether a token at the edge of the range is clipped.
 UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
@@ -196,6 +199,12 @@ RUNS = {
         "ppo-zero2-offload": {"zero_stage": 2, "offload_optimizer": True, **MIXED, "top_layers": 1},
         "ppo-zero2-bf16+": {"zero_stage": 2, "bf16": True, **MIXED, **UNCLIPPED, "critic_model": "judge"},
         "ppo-zero3+": {"zero_stage": 3, **MIXED},
+        "grpo-ddp+": GRPO,
+        "grpo-tensor+": {"model_parallel_size": 2, **WITH_KL},
+        "grpo-pipeline+": {"layers_per_stage": [1, 3], **GRPO, "variant": "dr_grpo"},
+        "grpo-zero1": {"zero_stage": 1, **GRPO, "variant": "rloo"},
+        "grpo-zero2": {"zero_stage": 2, **WITH_KL},
+        "grpo-zero3+": {"zero_stage": 3, **GRPO},
         "ppo-zero3-uncacheable": {"zero_stage": 3, **UNCACHEABLE},
         "ppo-pipeline-uncacheable": {"pipeline_parallel_size": 2, **UNCACHEABLE},
         "reward-zero3": {"zero_stage": 3, "task": "reward", **PAIRS},

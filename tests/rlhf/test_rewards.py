@@ -3,6 +3,7 @@
 import csv
 import json
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -68,7 +69,7 @@ def test_keywords_get_every_column_and_a_row_without_one_gives_none():
 def test_several_rewards_are_summed_by_their_weights_and_each_is_logged(run):
     settings = {"reward": ["letters", "judge", "matches_pattern", "length_penalty"], "reward_weights": [1, -2, 3, 10]}
     sat.train(run | settings | {"reward_columns": {"pattern": "[a-m]"}, "split": "2,1", "save": "run"})
-    for line in lines("run"):
+    for line in lines(Path("run")):
         for prefix in ("", "val_"):
             parts = [line[f"{prefix}reward/{name}"] for name in settings["reward"]]
             assert line[f"{prefix}reward"] == pytest.approx(
@@ -76,7 +77,7 @@ def test_several_rewards_are_summed_by_their_weights_and_each_is_logged(run):
             )
         assert line["reward/length_penalty"] == pytest.approx(-line["length"] / 100)
     sat.train(run | {"save": "lambdas"}, reward=[lambda p, r: [1] * len(r), lambda p, r: [2] * len(r)])
-    assert [lines("lambdas")[0][name] for name in ("reward", "reward/lambda", "reward/lambda_2")] == [3, 1, 2]
+    assert [lines(Path("lambdas"))[0][name] for name in ("reward", "reward/lambda", "reward/lambda_2")] == [3, 1, 2]
 
 
 @both_tasks
@@ -89,10 +90,13 @@ def test_a_failing_reward_names_its_row_and_the_run_resumes_once_that_is_correct
     write_rows([row | ({"level": bad} if row["prompt"] == "p10" else {}) for row in ROWS])
     with pytest.raises(TrainingError, match=r"(?s)by_level.*'p10' \(rows.jsonl, line 11\)"):
         sat.train(settings, reward=[letters, by_level])
-    assert 0 < len(lines("run")) < 3 and AutoModel.from_pretrained("run")[0].generate("p", max_new_tokens=1) is not None
+    assert (
+        0 < len(lines(Path("run"))) < 3
+        and AutoModel.from_pretrained("run")[0].generate("p", max_new_tokens=1) is not None
+    )
     write_rows(ROWS)
     sat.train(settings, reward=[letters, by_level])
-    assert [line["step"] for line in lines("run")] == [1, 2, 3]
+    assert [line["step"] for line in lines(Path("run"))] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

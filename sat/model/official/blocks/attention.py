@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sat.config import TransformerConfig
 from sat.errors import ConfigError, MixinError
-from sat.hooks import pre_cache
+from sat.hooks import pre_cache, tokenwise
 from sat.model.edits import Editor
 from sat.model.layers import head_shapes
 from sat.model.mixin import BaseMixin
@@ -49,6 +49,7 @@ class RotaryMixin(BaseMixin):
         if by_layer:
             self.by_layer = nn.ModuleDict(by_layer)
 
+    @tokenwise
     @pre_cache
     def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers):
@@ -87,6 +88,7 @@ class QKNormMixin(BaseMixin):
             if layer_id >= len(self.query) or size != shape_of(self.query.get_parameter(f"{layer_id}.weight"))[0]:
                 raise MixinError(f"Layer {layer_id} has heads of size {size}. Give QKNormMixin each layer's head size.")
 
+    @tokenwise
     @pre_cache
     def attention_fn(self, q: Tensor, k: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
         if not kw_args.get("cross_attention"):

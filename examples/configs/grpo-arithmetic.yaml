@@ -1,0 +1,13 @@
+# GRPO teaches SmolLM2-135M-Instruct to add and subtract numbers under 50:
+#   sat train examples/configs/grpo-arithmetic.yaml
+# val_reward is the share of right answers on pairs of numbers that it never trains on. Read runs/grpo/samples.md too.
+# For problems of your own, pass train_data=FILE, with the columns question and answer.
+task: grpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+reward: numeric_match
+train_data: generated:arithmetic
+split: 90,10
+max_new_tokens: 24
+train_iters: 30
+eval_interval: 10
+save: runs/grpo
