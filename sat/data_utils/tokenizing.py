@@ -11,6 +11,7 @@ from sat.data_utils.storage.token_store import Chunk
 from sat.errors import warn
 from sat.tokenization import Tokenizer
 from sat.tokenization.chat_format import ChatFormat
+from sat.tokenization.special_ids import SpecialIds
 
 # Sizes in characters. The tokenizers library needs some hundred bytes for each character that it is given at once.
 PART_SIZE = 1 << 14  # a longer document is tokenised in parts of about this size
@@ -48,24 +49,16 @@ def template_settings(tokenizer: Tokenizer) -> list[object]:
     return [tokenizer.chat_template, tokenizer.special_tokens_map, ChatFormat(tokenizer).day]
 
 
-class TextEncoder:
+class TextEncoder(SpecialIds):
     """Turns text into token ids, and adds the tokenizer's special tokens once per document instead of once per call."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend
-        probe = self._backend.encode("a")
-        from_text = [position for position, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        #: The special tokens that the tokenizer puts before a text and after it, such as BERT's [CLS] and [SEP].
-        self.prefix_ids: list[int] = probe.ids[: from_text[0]] if from_text else []
-        self.suffix_ids: list[int] = probe.ids[from_text[-1] + 1 :] if from_text else []
+        super().__init__(self._backend)
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text, with no special tokens added."""
         return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-
-    def with_prefix(self, ids: list[int]) -> list[int]:
-        """Put the start tokens before a text's ids, unless it has them, as text from a chat template does."""
-        return ids if ids[: len(self.prefix_ids)] == self.prefix_ids else self.prefix_ids + ids
 
     def encode_start(self, text: str) -> list[int]:
         """Return the ids of a text that the model is to continue: with the start tokens, and none at its end."""

@@ -61,6 +61,6 @@ def _encode_with_images(
         tokenizer = tokens.escaping_tokenizer if is_escaped else tokens.tokenizer
         ids = tokenizer.encode(chat_format.render(*escaped, add_generation_prompt=True), add_special_tokens=False)
         texts = [model.image_input.text_of(image, tokens.text) for image in images]
-        pieces = tokens.expand(tokens.with_start(ids), texts, is_escaped)
+        pieces = tokens.expand(tokens.special_ids.with_prefix(ids), texts, is_escaped)
         prompts.append(Prompt(list(itertools.chain.from_iterable(pieces)), images))
     return prompts

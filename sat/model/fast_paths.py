@@ -220,7 +220,7 @@ def _is_declared(module: nn.Module, trait: str) -> bool:
     """Return whether a module's own code is known to treat each position alone, or declares `trait`."""
     if isinstance(module, MLP):  # an activation that is an `nn.Module` is checked separately, as a module
         is_known = isinstance(module.activation_func, nn.Module) or module.activation_func in ACTIVATIONS.values()
-        if not (is_known and isinstance(module.runner, SlicedRun | None)):
+        if not (is_known and (module.runner is None or isinstance(module.runner, SlicedRun))):
             return False
     is_container = type(module).forward is nn.Module.forward
     return is_container or type(module) in _TOKENWISE_MODULES or promises(module, trait)

@@ -10,6 +10,7 @@ from typing import Any
 
 from sat.errors import InputError
 from sat.tokenization.messages import IMAGES
+from sat.tokenization.special_ids import SpecialIds
 
 #: A code point that Unicode keeps for a program's internal use.
 _STAND_IN = "\ufdd1"
@@ -22,8 +23,8 @@ class ImageTokens:
         self.tokenizer, self.token_id = tokenizer, token_id
         #: The token's text, such as "<image>".
         self.text: str = tokenizer.convert_ids_to_tokens(token_id)
-        plain, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        self._start_ids: list[int] = full[: full.index(plain[0])] if plain else []
+        #: Templates such as LLaVA's count on the start token being added.
+        self.special_ids = SpecialIds(tokenizer.backend)
 
     def escaped(self, value: Any) -> Any:
         """Return a copy of messages, tools or template arguments with the stand-in wherever the token was typed."""
@@ -39,10 +40,6 @@ class ImageTokens:
     def escaping_tokenizer(self) -> Any:
         """The tokenizer for text that `escaped` has changed. It is a copy, made only for such text."""
         return self.tokenizer.with_tokens([_STAND_IN], special=True)
-
-    def with_start(self, ids: list[int]) -> list[int]:
-        """Put the tokenizer's start token before a chat that lacks it. Templates such as LLaVA's count on that."""
-        return ids if ids[: len(self._start_ids)] == self._start_ids else self._start_ids + ids
 
     def expand(self, ids: list[int], images: Sequence[str], is_escaped: bool) -> list[list[int]]:
         """Return the ids that each of a chat's `ids` stands for. `images` has the text of each image, in order."""

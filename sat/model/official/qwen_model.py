@@ -6,12 +6,18 @@ from typing import Any
 from sat.checkpoint import Derived, Field, NameMap, Options, under
 from sat.config import setting
 from sat.model.official.blocks import QKNormMixin
-from sat.model.official.blocks.hf_fields import bias_fields, key_heads_field, rotary_fields, token_fields
+from sat.model.official.blocks.hf_fields import (
+    FULL,
+    SLIDING,
+    bias_fields,
+    key_heads_field,
+    read_layer_types,
+    rotary_fields,
+    token_fields,
+)
 from sat.model.official.llama_model import HF_LAYER, LLaMALikeConfig, LLaMAModel, llama_format, llama_names
 
 __all__ = ["Qwen2Config", "Qwen2Model", "Qwen3Config", "Qwen3Model"]
-
-_KINDS = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +38,11 @@ class Qwen3Config(LLaMALikeConfig):
 
 def _read_window(options: Options) -> dict[str, Any]:
     """Read which layers have the window: from `layer_types`, or else all from `max_window_layers` on."""
-    window, kinds = options.get("sliding_window", 4096), options.get("layer_types")
-    first, layers = options.get("max_window_layers", 28), options.get("num_hidden_layers", 32)
-    if kinds and (len(kinds) != layers or not set(kinds) <= set(_KINDS)):
-        options.refuse("layer_types")
+    window, first = options.get("sliding_window", 4096), options.get("max_window_layers", 28)
+    kinds = read_layer_types(options, 32, lambda layer: SLIDING if layer >= first else FULL)
     if not options.get("use_sliding_window"):
         return {}
-    if kinds:
-        chosen = [i for i, kind in enumerate(kinds) if kind == "sliding_attention"]
-    else:
-        chosen = list(range(first, min(layers, 1 << 16)))  # an absurd count must not fill memory
-    return {"sliding_window": window, "sliding_layers": chosen}
+    return {"sliding_window": window, "sliding_layers": [i for i, kind in enumerate(kinds) if kind == SLIDING]}
 
 
 def _write_window(config: LLaMALikeConfig) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _write_window(config: LLaMALikeConfig) -> dict[str, Any]:
         "use_sliding_window": any(config.windowed),
         "sliding_window": config.sliding_window,
         "max_window_layers": config.windowed.index(True) if any(config.windowed) else config.num_layers,
-        "layer_types": ["sliding_attention" if windowed else "full_attention" for windowed in config.windowed],
+        "layer_types": [SLIDING if windowed else FULL for windowed in config.windowed],
     }
 
 
