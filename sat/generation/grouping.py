@@ -4,7 +4,7 @@ Each group has its own KV cache and its own forward passes. The strategy still s
 it chooses the same tokens, from the same random numbers, as for the padded batch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,36 +55,40 @@ def _may_split(
         return False
     if any(limit < positions[-1] for limit in model.refill_lengths):  # past it, every row depends on the longest
         return False
-    if _has_size_in(keywords, positions):  # it may have an entry for each position of the padded batch
+    if not all(_can_follow_rows(value, len(tokens), positions) for value in keywords.values()):
         return False
     return (model.is_architecture_only and not keywords) or _passes_trial(model, tokens, groups, keywords)
 
 
-def _has_size_in(value: Any, sizes: range) -> bool:
-    """Whether `value`, or anything in it, is a list or an array with one of these `sizes` along some dimension."""
-    if isinstance(value, Mapping):
-        return any(_has_size_in(item, sizes) for item in value.values())
-    if isinstance(value, list | tuple):
-        return len(value) in sizes or any(_has_size_in(item, sizes) for item in value)
-    return any(size in sizes for size in getattr(value, "shape", ()))
+def _can_follow_rows(value: Any, batch: int, positions: range) -> bool:
+    """Whether a keyword has no entry for each of the padded batch's `positions`, and any rows in its first dimension.
+
+    A list of numbers or another object could hold anything, and a trial misses a hook that uses it only later.
+    """
+    if isinstance(value, Tensor):
+        return batch not in value.shape[1:] and not any(size in positions for size in value.shape)
+    if type(value) in (list, tuple) and len(value) != batch and len(value) not in positions:
+        return all(isinstance(item, Tensor) and _can_follow_rows(item, batch, positions) for item in value)
+    return value is None or isinstance(value, int | float | str)
 
 
 def _passes_trial(model: LanguageModel, tokens: Tensor, groups: list[list[int]], keywords: dict[str, Any]) -> bool:
     """Whether a pass over each prompt's last token gives the same in groups as in one batch, and records nothing.
 
-    A hook may hold a value for each row in a form that cannot follow the rows, such as in its mixin or in a list. And
-    a keyword's first dimension may equal the number of rows by chance.
+    A hook may hold a value for each row in a form that cannot follow the rows, such as in its mixin. And a keyword's
+    first dimension may equal the number of rows by chance.
     """
     ids, keywords = tokens[:, -1:].contiguous(), keywords | {"verifying": True}
     per_row = keywords_with_rows(keywords, len(ids))
     with pass_lock(model.hook_owners).exclusive(), torch.no_grad():
         savepoint = Savepoint(model.hook_owners, random_device=model.device)
         try:
-            expected, errors = model.outputs(ids, None, keywords, 1)[:, 0], []
+            expected, errors = model.predict(ids, None, None, keywords, 1), []
             for group in groups:
                 rows = send_values(group, ids)
-                outputs = model.outputs(ids[rows], None, select_rows(keywords, per_row, rows), 1)[:, 0]
-                errors.append(relative_errors(outputs, expected[rows], model.epsilon))
+                prediction = model.predict(ids[rows], None, None, select_rows(keywords, per_row, rows), 1)
+                for part, whole in zip(prediction, expected, strict=True):  # the logits, and the hidden states
+                    errors.append(relative_errors(part[:, 0], whole[rows, 0], model.epsilon))
             agrees = are_rounding_errors(torch.cat(errors), model.epsilon) and not savepoint.has_changes()
         except Exception as error:
             describe_fault(error)  # raises those that the padded batch would not avoid

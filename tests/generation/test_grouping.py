@@ -111,6 +111,23 @@ def where_marked(x, kw_args):
     return marks[:, :, None] * 0.0 if marks.size(1) == x.size(1) else 0
 
 
+def from_each_start(x, kw_args):
+    """Acts only from a position on, which a trial on one token does not reach."""
+    term = torch.zeros_like(x)
+    for row, positions in enumerate(kw_args["position_ids"].expand(len(x), -1)):
+        term[row, positions >= kw_args["starts"][row]] = 5 * VECTORS[0]
+    return term
+
+
+class FavouringByRow(BaseMixin):
+    cacheable = True
+
+    @tokenwise
+    @non_conflict
+    def final_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) + 100 * torch.eye(97)[3 : 3 + len(hidden_states), None]
+
+
 NEED_THE_PADDED_BATCH = {
     "undeclared": lambda: (adding(at_column_33, mark=lambda hook: hook), {}),
     "only cacheable": lambda: (adding(at_column_33, mark=lambda hook: hook, cacheable=True), {}),
@@ -118,6 +135,9 @@ NEED_THE_PADDED_BATCH = {
     "records": lambda: (Counting(), {}),
     "rows in a closure": lambda: (adding(lambda x, kw_args: VECTORS[:, None]), {}),
     "rows in a list": lambda: (adding(lambda x, kw_args: VECTORS[kw_args["rows"], None]), {"rows": [*range(7)]}),
+    "rows in a list that acts later": lambda: (adding(from_each_start), {"starts": LENGTHS.tolist()}),
+    "rows in an array that acts later": lambda: (adding(from_each_start), {"starts": LENGTHS.numpy()}),
+    "rows in a head": lambda: (FavouringByRow(), {}),
     "rows by chance": lambda: (adding(lambda x, kw_args: kw_args["table"][0]), {"table": VECTORS}),
     "positions": lambda: (adding(where_marked), {"marks": torch.ones(7, 34)}),
 }
