@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 _HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/[0-9a-f]{64}")
+#: Marks the folder to which huggingface_hub moves a blob that came by Xet, so that repositories can share it.
+_SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 #: These keep a deleted file for as long as it is mapped. A network file system does not, if another host deletes it.
 _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "tmpfs"}
 
@@ -32,7 +34,9 @@ if sys.platform == "linux":
 
 def is_safe_to_map(path: Path) -> bool:
     """Return whether `path` leads to a file of the hub's cache, on a local disk under Linux."""
-    return _LIBC is not None and bool(_HUB_BLOB.fullmatch(str(path.resolve()))) and _is_on_local_disk(path)
+    file = path.resolve()
+    is_in_cache = bool(_HUB_BLOB.fullmatch(str(file))) or os.path.isfile(file.parent.parent / _SHARED_BLOBS_MARKER)
+    return _LIBC is not None and is_in_cache and _is_on_local_disk(file)
 
 
 def _is_on_local_disk(path: Path) -> bool:

@@ -18,7 +18,7 @@ from sat.checkpoint import mapping
 from sat.checkpoint.tensor_files import read_safetensors
 from sat.errors import CheckpointError
 from sat.kernels.memory import WeightPool, copy_into
-from support import ids, same_weights, tiny
+from support import ROOT, ids, same_weights, tiny, torchrun
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux maps weights.")
 CPU = torch.device("cpu")
@@ -90,6 +90,17 @@ def test_training_changes_neither_the_file_nor_another_model(cached):
     assert blob.read_bytes() == before
 
 
+@pytest.mark.slow
+def test_zero_trains_mapped_weights_as_it_does_copies(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("mapped", "copied"):
+        build().save_pretrained(name, "hf")
+    blob = move_into_cache(tmp_path / "mapped/model.safetensors", tmp_path)
+    result = torchrun(2, ROOT / "tests/ranks/mapped.py")
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert blob.read_bytes() == Path("copied/model.safetensors").read_bytes()
+
+
 def test_it_outlives_its_folder(cached):
     model, folder, blob = cached
     loaded = load(folder)
@@ -108,6 +119,20 @@ def test_copies_and_shared_memory(cached):
     same_weights(copy.deepcopy(loaded), model)
     same_weights(loaded.share_memory(), model)
     assert table(loaded).is_shared()
+
+
+def test_a_blob_that_repositories_share_is_mapped(cached, tmp_path):
+    """For a download by Xet, huggingface_hub leaves only a link in the repository's own folder."""
+    model, folder, blob = cached
+    shared = tmp_path / "blobs/ab" / ("ab" * 32)
+    shared.parent.mkdir(parents=True)
+    blob.rename(shared)
+    blob.symlink_to(shared)
+    assert not is_mapped(table(load(folder)), shared)  # another program's folder may look the same
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    loaded = load(folder)
+    assert is_mapped(table(loaded), shared)
+    same_weights(loaded, model)
 
 
 def test_any_other_file_may_be_rewritten_under_a_model(tmp_path):
