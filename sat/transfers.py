@@ -20,6 +20,8 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     """Return `x.to(device)`. A copy to CUDA does not wait for queued work, and `x` may be reused at once."""
     if device.type == "cpu" or not x.is_cpu or type(x) is not Tensor or not _runs_eagerly():
         return x.to(device)
+    if x.layout is not torch.strided or x.is_nested:
+        return x.to(device)
     if device.type == "cuda" and not x.requires_grad:  # only a copy from pinned memory is asynchronous
         moved = torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
     else:

@@ -62,7 +62,7 @@ class MicroBatch:
 
         def move(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                if device.type == "cuda" and value.is_floating_point() and value.is_pinned():
+                if device.type == "cuda" and value.dtype not in (torch.int64, torch.int32) and value.is_pinned():
                     return value.to(device, non_blocking=True)  # such as images, which `send` would copy once more
                 return send(value, device)
             if callable(getattr(value, "to", None)):  # a container that pytree cannot open, such as a tokenizer's
