@@ -51,7 +51,9 @@ class QuantizeMixin(BaseMixin):
         chosen = {id(layers[path].weight): path for path in self._choose(edit.model, layers)}
         self._layers = [layer for layer in layers.values() if id(layer.weight) in chosen and hasattr(layer, "product")]
         pool = WeightPool()
-        made = {key: self._quantize(layers[path], path, pool) for key, path in chosen.items()}
+        # Reading a transposed matrix pages in all of it. A table is never stored so, and going last lowers the peak.
+        order = sorted(chosen, key=lambda key: isinstance(layers[chosen[key]], VocabularyModule))
+        made = {key: self._quantize(layers[chosen[key]], chosen[key], pool) for key in order}
         for layer in self._layers:
             _set_weight(layer, made[id(layer.weight)])
             edit.set(layer, "product", quantized.product)

@@ -75,6 +75,15 @@ def test_only_the_matrices_that_stay_floats_are_read_in_full(tmp_path, read_in_f
     assert model.get_mixin("quantize").bits == 4
 
 
+def test_the_table_is_quantised_last(tmp_path, monkeypatch):
+    """Its codes would otherwise add to the peak that reading a transposed matrix makes."""
+    shapes, fill = [], quantizing.fill
+    monkeypatch.setattr(quantizing, "fill", lambda weight, *rest: (shapes.append(weight.shape), fill(weight, *rest)))
+    tiny(tie_word_embeddings=True).save_pretrained(tmp_path, "hf")
+    AutoModel.from_pretrained(tmp_path, quantize=8)
+    assert shapes.index((97, 32)) == len(shapes) - 1
+
+
 @pytest.mark.parametrize("where", ["checkpoint", "safetensors", "peft"])
 @pytest.mark.parametrize("lora", [{}, {"use_dora": True}, {"modules_to_save": ["word_embeddings"]}], ids=str)
 def test_with_an_adapter(where, lora, tmp_path, read_in_full):
