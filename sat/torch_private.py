@@ -230,6 +230,12 @@ def has_torch_hooks(module: nn.Module) -> bool:
     return any(hooks) or bool(torch_modules._global_forward_hooks) or "forward" in module.__dict__
 
 
+def must_be_called(module: nn.Module) -> bool:
+    """Return `has_torch_hooks(module)`, counting backward hooks too. Those also run only if the module is called."""
+    for_all_modules = (torch_modules._global_backward_hooks, torch_modules._global_backward_pre_hooks)
+    return has_torch_hooks(module) or any((module._backward_hooks, module._backward_pre_hooks, *for_all_modules))
+
+
 # Shortcuts around `nn.Module`. For one token of a small model, its lookups and calls take longer than the arithmetic.
 
 _PLAIN_CALL = nn.Module.__call__

@@ -104,8 +104,11 @@ class CompiledStep:
 
 
 def _run(compiled: Callable[..., Prediction], inputs: Sequence[Any]) -> Prediction:
-    # Each model and each set of mixins counts as a recompilation of the one function.
-    with torch_private.compiler_settings(recompile_limit=256, capture_dynamic_output_shape_ops=True):
+    with torch_private.compiler_settings(
+        recompile_limit=256,  # each model and each set of mixins counts as a recompilation of the one function
+        capture_dynamic_output_shape_ops=True,
+        skip_nnmodule_hook_guards=False,  # or a graph would be used again after a module has got its first torch hook
+    ):
         return compiled(*inputs)
 
 

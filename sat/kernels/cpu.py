@@ -14,7 +14,8 @@ import torch
 from sat.errors import ConfigError
 from sat.torch_private import HAS_ONEDNN, is_batched_gradient, is_plain_eager
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+#: sat's kernels take no other class of tensor, which may hold its values elsewhere.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ RULES = rules_for(
 def are_ordinary_tensors(*tensors: torch.Tensor | None) -> bool:
     """Whether these are dense CPU tensors outside `torch.func`, forward AD and tracing, as the special kernels need."""
     for x in tensors:
-        if x is not None and not (type(x) in _PLAIN_TYPES and x.is_cpu and x.layout is torch.strided):
+        if x is not None and not (type(x) in PLAIN_TYPES and x.is_cpu and x.layout is torch.strided):
             return False
         if x is not None and is_batched_gradient(x):
             return False

@@ -16,7 +16,7 @@ from torch import Tensor
 from sat.kernels import cpu, native, operators
 from sat.kernels.cpu import MIN_UPCAST_ROWS
 from sat.kernels.memory import empty_result
-from sat.torch_private import onednn_linear
+from sat.torch_private import has_saved_tensor_hooks, onednn_linear
 
 #: For a weight with fewer elements, a special kernel's cost per call outweighs its gain.
 _MIN_WEIGHTS = 1 << 18
@@ -57,7 +57,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, origin: tuple[
         return _forward(x, weight, bias, rows)
     if rows < _MANY_ROWS and x.dtype not in rules.emulated:
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias, *origin or (None,))
+    # Activation checkpointing matches the saved tensors of its two passes by their order, and only one of those passes
+    # may come with an `origin`, as when a torch hook is removed in between.
+    if origin and not has_saved_tensor_hooks():
+        return _Linear.apply(x, weight, bias, *origin)
+    return _Linear.apply(x, weight, bias, None)
 
 
 def activated_linear(

@@ -14,7 +14,6 @@ from sat import torch_private
 from sat.kernels import cpu, native
 from sat.kernels.codes import CPU_SLICE, dequantize
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 #: The attention kernel takes heads whose size is a multiple of this.
 _VECTOR = 16
 
@@ -60,7 +59,7 @@ def _may_trace(floats: list[Tensor]) -> bool:
     if torch.compiler.is_exporting() or torch_private.is_transformed():
         return False
     dtype = floats[0].dtype
-    are_plain = all(type(x) in _PLAIN_TYPES and x.is_cpu and x.dtype == dtype for x in floats)
+    are_plain = all(type(x) in cpu.PLAIN_TYPES and x.is_cpu and x.dtype == dtype for x in floats)
     return are_plain and dtype in (torch.float32, torch.bfloat16)
 
 

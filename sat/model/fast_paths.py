@@ -22,7 +22,7 @@ from sat.ops.activations import ACTIVATIONS
 from sat.ops.log_probs import Projection
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.serialized import SlicedProduct, SlicedRun
-from sat.torch_private import forward_hooks, has_torch_hooks
+from sat.torch_private import forward_hooks, has_torch_hooks, must_be_called
 
 #: torch's modules that treat each position alone. They cannot declare it themselves.
 _TOKENWISE_MODULES = (
@@ -120,7 +120,7 @@ def bare_projection(model: HookedModel) -> Projection | None:
         module = getattr(model.mixins[name], attribute) if attribute and name in model.mixins else None
     if any(not (link.marks.logit_scale or link.marks.logit_cap) for _, link in chain.wrappers):
         return None
-    if type(module) not in (VocabParallelEmbedding, VocabParallelHead) or has_torch_hooks(module):
+    if type(module) not in (VocabParallelEmbedding, VocabParallelHead) or must_be_called(module):
         return None
     if module.product is not linear and not isinstance(module.product, SlicedProduct):
         return None

@@ -14,7 +14,7 @@ from sat.mpu.layers import RowParallelLinear
 from sat.mpu.random import per_rank_rng
 from sat.ops.activations import is_worth_recomputing
 from sat.ops.experts import Routes
-from sat.torch_private import callee, has_torch_hooks
+from sat.torch_private import callee, has_torch_hooks, must_be_called
 
 
 class RoutedFeedForward(FeedForward):
@@ -109,7 +109,7 @@ class MLP(RoutedFeedForward):
         """
         if inputs[0].requires_grad and is_worth_recomputing(function) and not self.activation_dropout:
             down = getattr(self, by)
-            is_bare = type(down) is RowParallelLinear and down.product is linear and not has_torch_hooks(down)
+            is_bare = type(down) is RowParallelLinear and down.product is linear and not must_be_called(down)
             if is_bare and down.parallel_group.size == 1:
                 return activated_linear(function, inputs, down.weight, down.bias)
         return callee(self, by)(self.dropped(function(*inputs)))

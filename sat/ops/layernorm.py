@@ -18,6 +18,8 @@ from sat.torch_private import callee, member
 __all__ = ["Fp32RMSNorm", "LayerNorm", "OffsetRMSNorm", "RMSNorm", "register_norm"]
 
 LayerNorm = nn.LayerNorm
+#: The kernel stands in for this function only, and not for one that a program puts in its place.
+_LAYER_NORM_FORWARD = LayerNorm.forward
 
 
 class RMSNorm(ThreadModeModule):
@@ -72,7 +74,7 @@ class OffsetRMSNorm(Fp32RMSNorm):
 def apply_norm(owner: nn.Module, name: str, x: torch.Tensor) -> torch.Tensor:
     """Call the norm that is `owner`'s submodule `name`. For a few tokens, sat's kernel stands in for a LayerNorm."""
     call = callee(owner, name)
-    norm = call.__self__ if type(call) is MethodType and call.__func__ is LayerNorm.forward else None
+    norm = call.__self__ if type(call) is MethodType and call.__func__ is _LAYER_NORM_FORWARD else None
     if isinstance(norm, LayerNorm):
         result = native.layer_norm(x, member(norm, "weight"), member(norm, "bias"), norm.eps)
         if result is not None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from sat.kernels import cpu
 from sat.kernels.matmul import input_gradient, is_emulated, linear, weight_gradient
 from sat.kernels.memory import zeros_like
 from sat.mpu.groups import Group
@@ -142,7 +143,7 @@ class _Chunk:
         self.rows = rows
         self.sum_dtype = torch.promote_types(x.dtype, torch.float32)
         size = -(-len(weight) // head.slices)
-        if x.is_cpu and not torch.compiler.is_compiling():
+        if x.is_cpu and cpu.RULES.enabled and not torch.compiler.is_compiling():
             size = min(size, _CPU_SLICE)
         self.slices = [slice(at, min(at + size, len(weight))) for at in range(0, len(weight), size)]
         #: Whether `log_probs` keeps its results for `add_gradients`, which otherwise projects again.

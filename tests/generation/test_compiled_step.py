@@ -145,6 +145,14 @@ def test_a_second_call_has_the_same_graph_and_the_same_buffers(settings, more, s
     assert len(seen.graphs) == 1 and alive(seen.buffers) == alive(first) != []
 
 
+def test_a_torch_hook_that_is_added_after_a_call_runs_in_the_next(seen):
+    model, shown = tiny(num_layers=1), []
+    model.generate(ids(), compile=True, **OPTIONS)
+    model.transformer.layers[0].mlp.register_forward_hook(lambda _, args, output: shown.append(output.size(1)))
+    model.generate(ids(), compile=True, max_new_tokens=4, eos_token_id=[])
+    assert shown.count(1) == 3
+
+
 def test_open_streams_and_threads_never_share_buffers(seen):
     model, prompts = steered(), [ids(seed=seed) for seed in range(4)]
     expected = [model.generate(prompt, **OPTIONS)[:, 9:] for prompt in prompts]

@@ -152,16 +152,24 @@ def test_second_derivatives_and_transforms_still_work(monkeypatch, cpu):
         near(ours, theirs, 2e-5)
 
 
+def saved_for_backward(loss):
+    """The tensors that the graph holds. Asking through `saved_tensors_hooks` would change which those are."""
+    nodes, saved = [loss.grad_fn], []
+    for node in nodes:
+        nodes += {earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes}
+        saved += getattr(node, "saved_tensors", ())
+        saved += [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+    return [x for x in saved if isinstance(x, torch.Tensor)]
+
+
 @pytest.mark.parametrize("cls", [GPT2Model, LLaMAModel])
 def test_an_mlp_keeps_its_activation_only_if_a_hook_may_edit_it(monkeypatch, cls):
     use(monkeypatch, "skylake")
     model, tokens = wide_model(cls, inner_hidden_size=520), ids(2, 70, 600)
 
     def step():
-        saved = {}
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(id(x), x), lambda x: x):
-            loss = model.loss(tokens)
-        return len({x.data_ptr() for x in saved.values() if x.shape == (2, 70, 520)}), gradients(model, loss)
+        loss = model.loss(tokens)
+        return len({x.data_ptr() for x in saved_for_backward(loss) if x.shape == (2, 70, 520)}), gradients(model, loss)
 
     def halve(_, inputs):
         inputs[0].data.mul_(0.5)  # no version counter sees this
@@ -175,10 +183,20 @@ def test_an_mlp_keeps_its_activation_only_if_a_hook_may_edit_it(monkeypatch, cls
         near(found[name], expected, 5e-5)
 
 
-def test_a_watcher_may_leave_before_a_recomputed_backward(monkeypatch):
+@pytest.mark.parametrize("path", ["transformer.layers.0.mlp.dense_4h_to_h", "mixins.lm.lm_head"])
+@pytest.mark.parametrize("kind", ["hook", "pre_hook"])
+def test_a_backward_hook_runs_on_a_layer_whose_weight_a_shortcut_would_use(path, kind):
+    model, calls = LLaMAModel(tiny_args()), []
+    getattr(model.get_submodule(path), f"register_full_backward_{kind}")(lambda *_: calls.append(path))
+    model.loss(ids()).backward()
+    assert calls
+
+
+@pytest.mark.parametrize("cls", [GPT2Model, LLaMAModel])
+def test_a_watcher_may_leave_before_a_recomputed_backward(monkeypatch, cls):
     use(monkeypatch, "skylake")
-    model, tokens = wide_model(checkpoint_activations=True), ids(2, 70, 600)
-    with model.transformer.layers[0].input_layernorm.register_forward_hook(lambda *_: None):
+    model, tokens = wide_model(cls, checkpoint_activations=True), ids(2, 70, 600)
+    with model.transformer.layers[0].mlp.dense_4h_to_h.register_forward_hook(lambda *_: None):
         loss = model.loss(tokens)
     close(gradients(model, loss), gradients(model, model.loss(tokens)), 0)
 
@@ -242,6 +260,17 @@ def test_the_loss_in_slices_of_the_vocabulary_equals_the_plain_one(monkeypatch, 
     for summed in (True, False):
         found = log_probs.target_log_probs(hidden, targets, head, summed=summed).sum()
         close([found, *torch.autograd.grad(found, inputs)], wanted, 1e-4)
+
+
+def test_the_switch_for_torchs_kernels_leaves_the_vocabulary_whole(monkeypatch):
+    monkeypatch.setattr(log_probs, "_CPU_SLICE", 16)
+    head, counts = log_probs.Projection(torch.randn(97, 8), None, 0, 97, 97, SINGLE_RANK, 1), []
+    for rules in (cpu_rules.Rules(), PLAIN):
+        monkeypatch.setattr(cpu_rules, "RULES", rules)
+        with Operations() as operations:
+            log_probs.target_log_probs(torch.randn(5, 8), torch.arange(5), head)
+        counts.append(operations.count("mm"))
+    assert counts == [7, 1]
 
 
 def test_a_retained_loss_gives_its_gradient_again():

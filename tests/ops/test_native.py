@@ -241,6 +241,14 @@ def test_what_torch_lets_users_do_to_a_module_takes_effect_without_gradients_too
         assert differ(after, before)
 
 
+def test_a_patched_layer_norm_takes_effect_without_gradients_too(monkeypatch):
+    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda self, x: x * self.weight)
+    model = tiny()
+    without_gradients = model(ids())[0]
+    with torch.enable_grad():
+        close(without_gradients, model(ids())[0])
+
+
 @needs_kernel
 @every_type
 @pytest.mark.parametrize("interleaved", [False, True])
