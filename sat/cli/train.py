@@ -40,6 +40,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 def _settings_help() -> str:
     """List the settings that every task has, and then what each built-in task adds or changes."""
     from sat.rlhf.config import DPOConfig, GRPOConfig, PPOConfig, RewardConfig
+    from sat.rlhf.distill_config import DistillConfig, OnPolicyDistillConfig
     from sat.training.config import ClassifyConfig, LanguageConfig, MaskedImageConfig, Seq2SeqConfig, TrainConfig
 
     tasks = {
@@ -51,6 +52,8 @@ def _settings_help() -> str:
         "dpo": DPOConfig,
         "ppo": PPOConfig,
         "grpo": GRPOConfig,
+        "distill": DistillConfig,
+        "distill on_policy=true": OnPolicyDistillConfig,
     }
     common = _setting_lines(TrainConfig)
     lines = ["settings of every task, with their defaults:", *common.values()]

@@ -96,6 +96,43 @@ def log_probs_and_hits(
     return values[..., 0], values[..., 1]
 
 
+def map_logits(
+    model: HookedModel,
+    input_ids: torch.Tensor,
+    labels: torch.Tensor,
+    mask: Any,
+    extra: dict[str, Any],
+    pick: Callable[..., torch.Tensor],
+    aligned: tuple[torch.Tensor, ...] = (),
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Return `pick(logits, targets, *aligned)` [batch, length - 1, ...], and the side heads that `loss_terms` names.
+
+    It is called on a chunk of the labelled positions at a time, and must give 0 for a target of -100. Each of `aligned`
+    [batch, length - 1, width] is cut as the logits are.
+    """
+    with_heads = bool(loss_terms(model))
+    values, _, heads = _score(
+        model, input_ids, labels, None, mask, extra, with_heads=with_heads, pick=pick, aligned=aligned
+    )
+    return values, heads
+
+
+def head_inputs(model: HookedModel, input_ids: torch.Tensor, mask: Any, extra: dict[str, Any]) -> torch.Tensor:
+    """Return the hidden states [batch, length - 1, hidden] from which `head_logits` predicts each next token.
+
+    `fast_paths.needs_all_positions` must be None for the model.
+    """
+    return _score(model, input_ids, None, None, mask, extra, runs_head=False)[0]
+
+
+def head_logits(model: HookedModel, states: torch.Tensor, extra: dict[str, Any]) -> torch.Tensor:
+    """Return the logits [batch, length, vocabulary] that a model's own head gives for any of its hidden states."""
+    # On a slice of several rows, torch would multiply each row by a frozen weight on its own.
+    transformer, states = model.transformer, states.contiguous()
+    logits = transformer.running(model.binding, transformer.head, states, extra | {"parallel_output": False})
+    return checked_logits(model, logits)
+
+
 def side_heads(
     model: HookedModel, input_ids: torch.Tensor | None, position_ids: Any, mask: Any, extra: dict[str, Any]
 ) -> dict[str, Any]:
@@ -163,12 +200,14 @@ def _score(
     summed: bool = False,
     with_heads: bool = False,
     pick: Callable[..., torch.Tensor] | None = None,
+    aligned: tuple[torch.Tensor, ...] = (),
     temperature: float = 1.0,
+    runs_head: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
     """Run the model, and return the targets' log-probabilities [batch, length - 1], the targets and the side heads.
 
-    `summed` gives the sum of the log-probabilities instead. `pick(logits, targets)` computes other values in their
-    place.
+    `summed` gives the sum of the log-probabilities instead. `pick(logits, targets, *aligned)` computes other values
+    in their place. Without `runs_head`, the hidden states take it.
     """
     # The labels and the mask are read where they are. On the host, that makes no accelerator wait.
     labels, given_positions = input_ids if labels is None else labels, position_ids
@@ -200,16 +239,18 @@ def _score(
             warn(f"The loss is holding the full logits, because {reason}.")
         logits, heads = full_pass(model, input_ids, position_ids, mask_spec, extra)
         choose = pick or partial(from_logits, temperature=temperature)
-        values = choose(_without_last_position(logits, targets), targets)
+        values = choose(_without_last_position(logits, targets), targets, *aligned)
         return values.sum() if summed else values, targets, heads
 
     def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, mask_spec, extra)
         heads = model.transformer.side_heads(hidden, layer_outputs, mask_spec, extra) if with_heads else {}
         states = _without_last_position(hidden, targets)
+        if not runs_head:
+            return states, targets, heads
         if pick is None:
             return from_hidden(model, states, targets, extra, summed, temperature), targets, heads
-        return _chunked(model, states, targets, extra, pick), targets, heads
+        return _chunked(model, states, targets, extra, pick, aligned), targets, heads
 
     return model.transformer.run_pass(model.binding, run)
 
@@ -320,13 +361,14 @@ def _chunked(
     targets: torch.Tensor,
     extra: dict[str, Any],
     pick: Callable[..., torch.Tensor],
+    aligned: tuple[torch.Tensor, ...] = (),
 ) -> torch.Tensor:
     """Run `final_forward` and `pick` on the positions that have a target. The result is 0 at all others."""
     if not can_read(targets):  # a number of positions that depends on the data would break a compiled graph
-        return _in_chunks(model, hidden, targets, extra, pick)
+        return _in_chunks(model, hidden, targets, extra, pick, aligned)
     rows, columns = (targets != IGNORED).nonzero(as_tuple=True)
     if len(rows) in (0, targets.numel()):  # with no target, the head still runs, so that its weights get gradients
-        return _in_chunks(model, hidden, targets, extra, pick)
+        return _in_chunks(model, hidden, targets, extra, pick, aligned)
     if all(link.traits.supports_packing for link in model.binding.plan.chain("final_forward").links):
         new_rows, new_columns = torch.zeros_like(rows), torch.arange(len(rows), device=rows.device)
         shape = (1, len(rows))
@@ -337,8 +379,8 @@ def _chunked(
     wanted = targets.new_full(shape, IGNORED).index_put((new_rows, new_columns), targets[rows, columns])
     rows, columns, new_rows, new_columns = (send(x, hidden.device) for x in (rows, columns, new_rows, new_columns))
     places = (new_rows, new_columns)
-    states = hidden.new_zeros(*shape, hidden.size(-1)).index_put(places, hidden[rows, columns])
-    values = _in_chunks(model, states, wanted, extra, pick)
+    states, *others = (x.new_zeros(*shape, x.size(-1)).index_put(places, x[rows, columns]) for x in (hidden, *aligned))
+    values = _in_chunks(model, states, wanted, extra, pick, tuple(others))
     return values.new_zeros(*targets.shape, *values.shape[2:]).index_put((rows, columns), values[places])
 
 
@@ -348,16 +390,16 @@ def _in_chunks(
     targets: torch.Tensor,
     extra: dict[str, Any],
     pick: Callable[..., torch.Tensor],
+    aligned: tuple[torch.Tensor, ...],
 ) -> torch.Tensor:
     """Run `final_forward` and `pick` on a few positions at a time. The backward pass recomputes each chunk."""
-    transformer, extra = model.transformer, extra | {"parallel_output": False}
 
-    def score(states: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        return pick(checked_logits(model, transformer.head(states, extra)), wanted)
+    def score(states: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        return pick(head_logits(model, states, extra), *others)
 
-    bound = partial(transformer.running, model.binding, score)
+    bound = partial(model.transformer.running, model.binding, score)  # the model's hooks may change before backward
     spans = chunk_spans(targets.size(1), model.config.vocab_size, hidden.device, len(hidden))
-    chunks = [(hidden[:, span], targets[:, span]) for span in spans or [slice(0)]]
+    chunks = [[x[:, span] for x in (hidden, targets, *aligned)] for span in spans or [slice(0)]]
     if not torch.is_grad_enabled():
         return torch.cat([score(*chunk) for chunk in chunks], 1)
     return torch.cat([torch.utils.checkpoint.checkpoint(bound, *chunk, use_reentrant=False) for chunk in chunks], 1)

@@ -245,7 +245,12 @@ class OnPolicyTask(Task):
         if part not in self.streams:
             return {}
         count = self.config.eval_iters * self.config.num_rollouts if part == "valid" else None
-        return self.roll_out(self.policy, self.fixed_prompts(part, count), part, for_training=False).metrics()
+        rollouts = self.roll_out(self.policy, self.fixed_prompts(part, count), part, for_training=False)
+        return self.validation_metrics(rollouts)
+
+    def validation_metrics(self, rollouts: Rollouts) -> dict[str, float]:
+        """Return what a validation logs of its rollouts. Extend it to report a task's own columns."""
+        return rollouts.metrics()
 
 
 def _stop_tokens(model: BaseModel, config: OnPolicyConfig) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ class TrainConfig(Config):
     steps_past_end: ClassVar[int] = 0
 
     # The model
-    task: str = setting("lm", "lm, seq2seq, classify, mae, reward, dpo, ppo, grpo, or your own Task's name")
+    task: str = setting("lm", "lm, seq2seq, classify, mae, reward, dpo, ppo, grpo, distill, or your own Task's name")
     model: Any = setting(None, "a name or folder, {name: ..., settings}, or {model_class: ..., settings} for a new one")
     tokenizer_type: str | None = setting(None, "the model or folder whose tokenizer to use (default: the model's)")
     chat_template: str | None = setting(None, "the model or .jinja file to take a chat template from, with its tokens")

@@ -27,7 +27,8 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 SYNONYMS = {"tokenizer": "tokenizer_type", "learning_rate": "lr", "tensor_parallel_size": "model_parallel_size"}
 
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 100_000, 32
-_PATH_SETTINGS = ("model", "tokenizer_type", *DATA_SETTINGS, "deepspeed_config", "save", "load", "summary_dir")
+_MODEL_SETTINGS = ("model", "teacher", "tokenizer_type")
+_PATH_SETTINGS = (*_MODEL_SETTINGS, *DATA_SETTINGS, "deepspeed_config", "save", "load", "summary_dir")
 #: On the command line these stay text even if they look like a number, as in `save=007`.
 _TEXT_SETTINGS = (*_PATH_SETTINGS, "model.name", "model.revision", "model.sha256", "model.home_path", "model.cache_dir")
 _LAYOUT_SIZES = ("model_parallel_size", "pipeline_parallel_size", "layers_per_stage")
@@ -50,7 +51,7 @@ def read_config(
     values = {key: value for key, value in given.items() if value is not None}
     try:
         task = task_class(values.get("task", "lm"))
-        cls = task.config_class
+        cls = task.config_class_for(values)
         unknown = [key for key in values if key not in cls.field_names()]
         for key in unknown:
             if key in task.model_config_class.field_names():

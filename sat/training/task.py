@@ -36,6 +36,7 @@ BUILT_IN_TASKS = {
     "dpo": "sat.rlhf.dpo",
     "ppo": "sat.rlhf.ppo",
     "grpo": "sat.rlhf.grpo",
+    "distill": "sat.rlhf.distill",
 }
 _REGISTRY: "dict[str, type[Task]]" = {}
 
@@ -146,6 +147,11 @@ class Task:
         #: If the run began in format version 1, the manifest of the step that it resumes from. Such a run keeps the
         #: defaults that it began with.
         self.version_1_step: Manifest | None = None
+
+    @classmethod
+    def config_class_for(cls, settings: Mapping[str, Any]) -> type[TrainConfig]:
+        """Return the class that reads these settings. Override it if one of them decides which others there are."""
+        return cls.config_class
 
     @classmethod
     def for_config(cls, config: Any) -> "Task":

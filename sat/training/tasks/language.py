@@ -102,7 +102,7 @@ class LanguageTask(TextTask):
             raise ConfigError(f"task: lm trains a model that continues text, and {type(model).__name__} is none.")
         return []
 
-    def _change_image_processor(self, model: BaseModel) -> None:
+    def change_image_processor(self, model: BaseModel) -> None:
         """Apply the config's `image_processor`. The model is saved with it, and so is used as it was trained."""
         changes = getattr(self.config, "image_processor", None)
         if not changes:
@@ -131,15 +131,19 @@ class LanguageTask(TextTask):
         )
 
     def open_data(self, model: BaseModel) -> None:
-        self._change_image_processor(model)
+        self.change_image_processor(model)
         super().open_data(model)
         image_input = image_input_of(model)
         if image_input is not None and image_input.processor is not None and dist.is_initialized():
             self._no_image = _padding_tile(image_input)
         # The model is looked at now, before an engine shards it and adds code of its own.
         self._undeclared = undeclared_for_packing(model)
-        is_packed = any(isinstance(dataset, PackedSamples) for part in self.datasets.values() for dataset in part)
-        self._trial = PackingTrial(model, self.seq_length) if is_packed else None
+        self._trial = PackingTrial(model, self.seq_length) if self.has_packed_data else None
+
+    @property
+    def has_packed_data(self) -> bool:
+        """Whether any of the data has rows of several documents, which must not see each other."""
+        return any(isinstance(dataset, PackedSamples) for part in self.datasets.values() for dataset in part)
 
     def reached(self, step: int) -> None:
         if self._batching is None:
@@ -198,10 +202,15 @@ class LanguageTask(TextTask):
     def weight(self, batch: Batch) -> float:
         return int((batch["labels"][:, 1:] != IGNORED).sum())
 
-    def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
+    def mask_and_keywords(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        """Return the attention mask, if the model needs one, and the further keywords to call it with on a batch."""
         # Padding is on the right and has no labels, so a causal model needs no mask. A router's balancing loss does.
         mask = batch["attention_mask"] if loss_terms(model) or not model.config.is_causal else None
-        mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask, **_keywords_of(batch))
+        return mask, _keywords_of(batch)
+
+    def loss(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor, dict[str, Any]]:
+        mask, keywords = self.mask_and_keywords(model, batch)
+        mean = model.loss(batch["input_ids"], batch["labels"], attention_mask=mask, **keywords)
         return mean * (batch["labels"][:, 1:] != IGNORED).sum(), {}
 
     def evaluate(self, model: BaseModel, batch: Batch) -> dict[str, Any]:
