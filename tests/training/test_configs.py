@@ -102,6 +102,8 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
         chats = tmp_path / "data/chats.jsonl"
         assert python("examples/caption_photos.py", write_photos(tmp_path / "photos"), chats).returncode == 0
         small = [f"model.name={image_chats.saved('idefics3', tmp_path)}", f"train_data={chats}", f"valid_data={chats}"]
+    if "distill" in path.name:
+        small = [f"tokenizer={tmp_path}/base", f"teacher={tmp_path}/base"]
     if "ppo" in path.name:
         small += ["reward=letters", "num_rollouts=4"]
     if "mae" in path.name:
