@@ -60,7 +60,7 @@ def _settings_help() -> str:
     for task, config_class in tasks.items():
         lines += ["", f"task={task} adds or changes:"]
         for name, line in _setting_lines(config_class).items():
-            if name != "task" and line != common.get(name):
+            if name != "task" and f" {name}=" not in task and line != common.get(name):
                 lines.append(line)
     lines += ["", _NOTES]
     return "\n".join(lines)

@@ -53,5 +53,5 @@ class OnPolicyDistillConfig(OnPolicyConfig, TeacherConfig):
                 "The student samples from the whole vocabulary, with no top_k, top_p or min_new_tokens. "
                 "Lower the temperature instead."
             )
-        self.force_fields(on_policy=True)
+        self.force_fields(on_policy=True)  # not a default, which `read_config` would drop before it picks this class
         super().__post_init__()

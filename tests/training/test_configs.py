@@ -15,7 +15,7 @@ from sat.model import MixtralModel, T5Model
 from sat.training import TrainConfig
 from sat.training.config_files import read_config
 from sat.training.engines.pipeline import layer_spans
-from sat.training.task import BUILT_IN_TASKS, task_class
+from sat.training.task import BUILT_IN_TASKS
 from support import ROOT, python, tiny
 
 TEXT = "model: gpt2\nlr: 1e-4\ntrain-iters: 1e4\nsave: 2024-05-01\nsplit: 98,2\ntrain_data: [a.txt, 'b*.txt']\n"
@@ -57,12 +57,13 @@ def test_the_help_lists_every_setting_of_every_task_without_importing_torch():
     result = python("-c", "import sys; sys.modules['torch'] = None; from sat.cli import main; main(['train', '-h'])")
     assert result.returncode == 0, result.stderr
     common, *sections = result.stdout.partition("settings of every task")[2].split("\ntask=")
-    by_task = {section.split()[0]: section for section in sections}
-    assert by_task.keys() == BUILT_IN_TASKS.keys()
-    for task, section in by_task.items():
+    assert {section.split()[0] for section in sections} == BUILT_IN_TASKS.keys()
+    for section in sections:
+        task, *choices = section.partition(" adds")[0].split()  # such as "distill on_policy=true"
         # A default, typed back as it is shown, must read as that default.
         shown = dict(re.findall(r"(?m)^  (\w+)=(\S+) +\S", common + section)) | {"task": task}
-        cls = task_class(task).config_class
+        shown |= dict(choice.split("=") for choice in choices)
+        cls = type(read_config({"task": task}, choices))
         assert list(shown.keys() ^ cls.field_names()) == []
         assert read_config({}, [f"{key}={text}" for key, text in shown.items()]) == cls(task=task)
 
