@@ -40,6 +40,7 @@ SLOW += (
     "mae",
     "data",
     "rlhf",
+    "tools",
     "add-an-architecture",
     "families",
     "memory",

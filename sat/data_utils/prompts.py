@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from sat.data_utils.samples import (
 from sat.data_utils.sources import RECORD_FORMATS, DataFile, DataSource, as_source, find_files
 from sat.data_utils.storage.cache import Cache, digest_of
 from sat.data_utils.storage.token_store import Chunk
-from sat.errors import DataError
+from sat.errors import DataError, listing
 from sat.tokenization import Tokenizer
 from sat.tokenization.messages import Message, Tool
 
@@ -46,13 +47,14 @@ def prompt_samples(
     cache_dir: str | os.PathLike[str] | None = None,
     starts_chats: bool = False,
     columns: Collection[str] | None = (),
+    tools: Sequence[Tool] = (),
 ) -> "Prompts":
     """Return a dataset of prompts. A sample has `input_ids`, the `prompt` as text or messages, and its `place`.
 
     `source` is text with a prompt on each line, records of prompts, conversations or pairs in any form, "generated" or
     "generated:arithmetic". `cut` keeps only that many tokens from the start of each. A prompt over `max_length` is an
     error. `starts_chats` is as for `preference_samples`. Under "columns", a sample has those of `columns` that its
-    record has, or with None all of them.
+    record has, or with None all of them. With `tools`, every prompt is a chat that shows those schemas.
     """
     source = as_source(source)
     check_tokenizer(tokenizer, source)
@@ -63,6 +65,8 @@ def prompt_samples(
 
     def encode(conversation: Conversation) -> dict[str, Any]:
         place = conversation.place
+        if tools:
+            conversation = _with_tools(conversation, tools)
         ids = encoder.encode_prompt(conversation) if conversation.messages else []
         if not ids:
             raise DataError(f"{place}: the prompt is empty. Remove the line.")
@@ -74,10 +78,10 @@ def prompt_samples(
                 raise DataError(f"{place}: a conversation of {len(ids)} tokens cannot be cut. Leave out prompt_length.")
             ids, prompt = ids[:cut], tokenizer.decode(ids[:cut], skip_special_tokens=True)
         if len(ids) > max_length:
-            raise DataError(
-                f"{place}: the prompt has {len(ids)} tokens, and there is room for {max_length}. Shorten it, set "
-                "prompt_length to keep only its start, or lower max_new_tokens."
-            )
+            fix = "Shorten it, set prompt_length to keep only its start, or lower max_new_tokens."
+            if tools:
+                fix = "Shorten it or the tools' docstrings, or lower max_new_tokens, max_turns or max_tool_tokens."
+            raise DataError(f"{place}: the prompt has {len(ids)} tokens, and there is room for {max_length}. {fix}")
         return {"input_ids": ids, "prompt": prompt}
 
     if isinstance(source, str) and source in GENERATED:
@@ -106,12 +110,24 @@ def prompt_samples(
     for file in find_files(source):
         file.warn_if_misnamed()
     cache = Cache(cache_dir)
-    prompts = CachedRecords(source, read, tokenizer, ["prompts", max_length, cut, starts_chats], share, cache)
+    prompts = CachedRecords(source, read, tokenizer, ["prompts", max_length, cut, starts_chats, *tools], share, cache)
     if columns is not None and not columns:
         return _FilePrompts(prompts, None)
     # These are kept apart, and are no part of the fingerprint, so that a run resumes after an answer is corrected.
     settings = ["columns", None if columns is None else sorted(columns)]
     return _FilePrompts(prompts, CachedRecords(source, read_columns, tokenizer, settings, share, cache))
+
+
+def _with_tools(conversation: Conversation, tools: Sequence[Tool]) -> Conversation:
+    """Return a prompt as a chat that shows `tools`. Any that its record lists must be among them."""
+    names = [tool["function"]["name"] for tool in tools]
+    for tool in conversation.tools or ():
+        if (name := tool.get("function", {}).get("name")) not in names:
+            raise DataError(
+                f"{conversation.place} lists the tool {name!r}, but the run can call only: {listing(names)}. "
+                "Add it to the config's tools, or remove it from the data."
+            )
+    return replace(conversation, tools=list(tools), style="chat")
 
 
 def _read_records(file: DataFile) -> Iterator[Record]:

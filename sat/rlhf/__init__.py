@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sat.rlhf.config import GRPOConfig, PPOConfig
     from sat.rlhf.reward_functions import register_reward
     from sat.rlhf.reward_model import score
+    from sat.rlhf.tools import register_tool
 
 __all__ = [
     "GRPOConfig",
@@ -22,6 +23,7 @@ __all__ = [
     "matches_pattern",
     "numeric_match",
     "register_reward",
+    "register_tool",
     "score",
 ]
 
@@ -32,5 +34,6 @@ __getattr__ = lazy_exports(
         "sat.rlhf.config": ["GRPOConfig", "PPOConfig"],
         "sat.rlhf.reward_functions": ["register_reward"],
         "sat.rlhf.reward_model": ["score"],
+        "sat.rlhf.tools": ["register_tool"],
     },
 )

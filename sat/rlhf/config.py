@@ -3,6 +3,7 @@
 `sat train --help` prints them from here, so this module must not import torch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -173,6 +174,18 @@ class PPOConfig(RewardedConfig):
             raise ConfigError("kl_horizon is below num_rollouts, so the penalty would swing. Raise it.")
 
 
+class NamedTool(str):
+    """The name of a function that a caller gave under `tools`, with that `function`. A run records only the name."""
+
+    function: Callable[..., Any]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "NamedTool":
+        name = cls(getattr(function, "__name__", type(function).__name__))
+        name.function = function
+        return name
+
+
 #: What each `variant` of GRPO sets, where the config does not.
 _VARIANT_SETTINGS = ("advantages", "mean_over", "ratio_of", "clip_range", "clip_range_high", "drop_groups")
 _VARIANTS = {
@@ -206,7 +219,16 @@ class GRPOConfig(RewardedConfig):
     clip_range_high: float | None = setting(None, "how far it may rise above 1 (default: any clip_range)", low=0)
     drop_groups: bool | None = setting(None, "leave out the groups whose rewards are all the same")
 
+    # Episodes of several turns
+    tools: tuple[str, ...] = setting((), "registered functions that the policy may call", one_or_more=True)
+    max_turns: int = setting(3, "with tools, the most turns of the policy in an episode", low=2)
+    max_tool_calls: int = setting(4, "the most calls in a turn", low=1)
+    max_tool_tokens: int | None = setting(None, "cut a longer result (default: 256, or less in a short context)", low=8)
+
     def __post_init__(self) -> None:
+        tools = [self.tools] if callable(self.tools) else self.tools
+        if isinstance(tools, list | tuple):
+            self.force_fields(tools=[NamedTool.of(tool) if callable(tool) else tool for tool in tools])
         super().__post_init__()
         defaults = zip(_VARIANT_SETTINGS, _VARIANTS[self.variant], strict=True)
         if self.clip_range is not None and self.clip_range_high is None:

@@ -21,6 +21,7 @@ from sat.rlhf.episode_batches import Batch, episode_batch, response_log_probs, s
 from sat.rlhf.maths import response_mask
 from sat.rlhf.reward_functions import Response
 from sat.rlhf.rollouts import Rollouts, response_text, sample_responses
+from sat.tokenization.messages import Tool
 from sat.training import Layout, MicroBatch, Passage, Task, derive_seed
 
 #: The default learning rates: with a frozen backbone, and when any of it trains.
@@ -44,6 +45,8 @@ class OnPolicyTask(Task):
         self.group_size = 1
         #: Whether a batch may hold a prompt once for all its responses, where that saves work.
         self.shares_prompts = False
+        #: The schemas of the tools that every prompt shows.
+        self.tool_schemas: list[Tool] = []
 
     def learn_from(self, rollouts: Rollouts, start: int) -> Iterator[list[MicroBatch]]:
         """Return the optimizer updates for one round. `start` is the position of its first prompt, to derive seeds."""
@@ -95,10 +98,14 @@ class OnPolicyTask(Task):
                 f"A prompt and max_new_tokens {config.max_new_tokens} must fit into seq_length {length}, and that into "
                 f"the model's context of {context or 'any length'}. Lower one."
             )
-        self._max_prompt_length = length - config.max_new_tokens
+        self._max_prompt_length = length - self.longest_response()
         self.stop_tokens = _stop_tokens(model, config)
         super().open_data(model)
         self._longest_prompt = max(dataset.longest for dataset in self.datasets["train"])
+
+    def longest_response(self) -> int:
+        """Return the most tokens that may follow a prompt."""
+        return self.config.max_new_tokens
 
     def dataset(self, source: str, share: tuple[float, float], model: BaseModel) -> Any:
         return prompt_samples(
@@ -109,6 +116,7 @@ class OnPolicyTask(Task):
             cut=self.config.prompt_length,
             starts_chats=image_input_of(model) is not None,
             columns=self.wanted_columns(),
+            tools=self.tool_schemas,
         )
 
     def wanted_columns(self) -> Collection[str] | None:

@@ -1,5 +1,6 @@
 """The base class of the on-policy tasks that learn from a reward: the rewards, the reference, and samples.md."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from sat.rlhf import roles
 from sat.rlhf.config import RewardedConfig
 from sat.rlhf.episode_batches import Batch
 from sat.rlhf.on_policy import OnPolicyTask
-from sat.rlhf.reward_functions import Prompt
+from sat.rlhf.reward_functions import Prompt, Response
 from sat.rlhf.rewards import Rewards
 from sat.rlhf.rollouts import Rollouts
 from sat.training import MicroBatch
@@ -122,8 +123,8 @@ class RewardedTask(OnPolicyTask):
     def _sample_before(self, model: BaseModel) -> None:
         if self._before is None and self.run.folder is not None and self.config.samples:
             before = self._table_rollouts(model)
-            scores = before["score"].tolist()
-            self._before = [list(row) for row in zip(before.queries, map(str, before.texts), scores, strict=True)]
+            texts, scores = map(_transcript, before.texts), before["score"].tolist()
+            self._before = [list(row) for row in zip(before.queries, texts, scores, strict=True)]
 
     def _table_rollouts(self, model: BaseModel) -> Rollouts:
         samples = self.fixed_prompts("valid" if "valid" in self.streams else "train", self.config.samples)
@@ -142,9 +143,22 @@ def _samples_table(title: str, before: list[list[Any]], after: Rollouts) -> str:
     for row, prompt in enumerate(after.prompts):
         query, text, score = before[row] if row < len(before) else (None, "", 0)
         earlier = [_table_cell(text), f"{score:.2f}"] if query == after.queries[row] else ["", ""]
-        cells = [_table_cell(prompt), *earlier, _table_cell(after.texts[row]), f"{float(after['score'][row]):.2f}"]
+        now = [_table_cell(_transcript(after.texts[row])), f"{float(after['score'][row]):.2f}"]
+        cells = [_table_cell(prompt), *earlier, *now]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
+
+
+def _transcript(response: Response) -> str:
+    """Return the text of a response. If it has several turns, show each after its role, with its tool calls."""
+    if len(response.messages) == 1:
+        return str(response)
+    words = []
+    for message in response.messages:
+        words += [f"{message['role']}:", message["content"]]
+        for call in message.get("tool_calls", ()):
+            words.append(f"{call['function']['name']}({json.dumps(call['function']['arguments'], ensure_ascii=False)})")
+    return " ".join(filter(None, words))
 
 
 def _table_cell(content: Prompt) -> str:

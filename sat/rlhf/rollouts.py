@@ -28,7 +28,7 @@ class Rollouts:
     `rollouts[name]` is a column, with a row for each episode:
 
         [episodes, tokens]    response, real, mask, log_probs, entropy; with a reference, reference_log_probs
-        [episodes]            ended; with rewards, score
+        [episodes]            ended; with rewards, score; with tools, tool_calls and failed_calls
 
     `real` is true for the tokens of the episode, which come first. `mask` is true for those that the policy sampled,
     which are all of them but a tool's results.
@@ -80,6 +80,9 @@ class Rollouts:
             found["kl"] = (own - reference) / len(self)
         found["entropy"] = self["entropy"][mask].double().sum() / num_tokens
         found |= {"length": num_tokens / len(self), "ended": self["ended"].double().mean()}
+        if "tool_calls" in self.columns:
+            calls = self["tool_calls"].double().sum()
+            found |= {"tool_calls": calls / len(self), "tool_errors": self["failed_calls"].sum() / calls.clamp(min=1)}
         return {name: float(value) for name, value in found.items()}
 
 

@@ -16,6 +16,7 @@ import sat
 from runs import BASE, DROPOUT, MODEL
 from sat.errors import SatWarning
 from sat.rlhf.rollouts import draw_tokens
+from tool_policy import TOOL_RUN, scripted
 
 LAYOUT_KEYS = (
     "zero_stage",
@@ -93,6 +94,7 @@ GRPO |= {"task": "grpo", "num_rollouts": 15, "num_generations": 3, "grpo_epochs"
 WITH_KL = GRPO | {"kl_coef": 0.1, "variant": "grpo", "roles": "separate", "reward": ["letters", "judge"]}
 #: Rounding decides whether a token at the edge of the range is clipped.
 UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
+TOOLS = TOOL_RUN | {"train_iters": 2, "max_turns": 2, "samples": 0, "lr": 1e-3}
 FP16 = {"fp16": True, "initial_loss_scale": 2.0**19, "loss_scale_factor": 8, "loss_scale_window": 3}
 #: Near its limit, rounding also decides whether a scale overflows.
 ONE_OVERFLOW = {"fp16": True, "initial_loss_scale": 2.0**24, "loss_scale_factor": 2**14}
@@ -207,6 +209,9 @@ RUNS = {
         "grpo-zero3+": {"zero_stage": 3, **GRPO},
         "ppo-zero3-uncacheable": {"zero_stage": 3, **UNCACHEABLE},
         "ppo-pipeline-uncacheable": {"pipeline_parallel_size": 2, **UNCACHEABLE},
+        "tools-zero3": {"zero_stage": 3, **TOOLS},
+        "tools-pipeline": {"pipeline_parallel_size": 2, **TOOLS},
+        "tools-tensor": {"model_parallel_size": 2, **TOOLS},
         "reward-zero3": {"zero_stage": 3, "task": "reward", **PAIRS},
         "reward-pipeline": {"pipeline_parallel_size": 2, "task": "reward", **PAIRS},
         "own-task-zero3": {"zero_stage": 3, "task": "imitate", **RAGGED},
@@ -283,7 +288,8 @@ def train(settings):
     with mock.patch("sat.rlhf.rollouts.draw_tokens", fixed if is_half else draw_tokens), warnings.catch_warnings():
         if settings.get("mixins") == UNCACHEABLE["mixins"]:
             warnings.filterwarnings("ignore", "Generating without the KV cache")
-        return sat.train(settings)
+        with scripted():  # which affects only runs with tools
+            return sat.train(settings)
 
 
 def run(name, settings, ranks):

@@ -16,6 +16,7 @@ from ranks.training import RUNS, SWITCHES, alone, train
 from runs import MODEL, figures, optimizer_state, weights, write_chats, write_photos, write_preferences, write_ragged
 from sat.model import BertModel, T5Model
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
+from tool_policy import write_caller
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
 #: One of each layout. The others are slow.
@@ -46,6 +47,7 @@ def folder(tmp_path_factory):
     (folder / "answers.jsonl").write_text("".join(json.dumps(record) + "\n" for record in answers))
     write_preferences(folder)
     write_rewritten_pairs(folder)
+    write_caller(folder)
     return folder
 
 
