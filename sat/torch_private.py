@@ -29,8 +29,10 @@ _NAMES = (
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._functorch.is_legacy_batchedtensor",
     "_C._get_tracing_state",
+    "_C._is_torch_function_mode_enabled",
     "_C._len_torch_dispatch_stack",
     "_convert_weight_to_int4pack",
+    "_ops._len_torch_dispatch_stack_pre_dispatch",
     "_weight_int4pack_mm",
     "_weight_int8pack_mm",
     "_foreach_mul_",
@@ -67,8 +69,10 @@ retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_k
 
 
 def is_plain_eager() -> bool:
-    """Whether this runs outside `torch.func`, forward AD and `torch.jit.trace`."""
-    return AVAILABLE and not (is_in_func_transform() or forward_ad._current_level >= 0 or torch._C._get_tracing_state())
+    """Whether this runs outside `torch.func`, forward AD, `torch.jit.trace` and tracing before the dispatcher."""
+    if not AVAILABLE or is_in_func_transform() or forward_ad._current_level >= 0 or torch._C._get_tracing_state():
+        return False
+    return not (torch._C._is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch())
 
 
 def is_transformed() -> bool:

@@ -82,7 +82,7 @@ def indexed_linear(
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float = 0.0, rounds_twice: bool = False) -> Tensor | None:
     """Return `F.rms_norm(x) * (gain + offset)`, computed in fp32. `rounds_twice` rounds the first factor to bf16."""
-    if not is_usable() or not x.is_cpu or x.numel() > _MAX_ELEMENTS:
+    if not is_usable() or not x.is_cpu or x.numel() > _MAX_ELEMENTS or eps is None:  # torch has a default
         return None
     return EXTENSION.norm(x.contiguous(), gain, None, eps, offset, False, rounds_twice)
 

@@ -333,7 +333,8 @@ def test_tensors_that_do_not_fit_are_left_to_torch():
 def test_torch_does_the_work_wherever_it_must_see_it(monkeypatch):
     x, other, weight = torch.randn(2, 512), torch.randn(2, 512), torch.randn(512, 512) / 20
     assert torch.equal(linear(x, weight), native.linear(x, weight, None))
-    close(make_fx(lambda x: linear(x, weight))(x)(other), F.linear(other, weight))
+    for pre_dispatch in (False, True):
+        close(make_fx(lambda x: linear(x, weight), pre_dispatch=pre_dispatch)(x)(other), F.linear(other, weight))
     close(torch.func.jvp(lambda x: linear(x, weight), (x,), (other,))[1], F.linear(other, weight))
     with torch.autocast("cpu"):
         assert linear(x, weight).dtype is torch.bfloat16
