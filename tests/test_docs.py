@@ -41,6 +41,7 @@ SLOW += (
     "data",
     "rlhf",
     "tools",
+    "distillation",
     "add-an-architecture",
     "families",
     "memory",

@@ -1,4 +1,4 @@
-"""Learning from preferences and rewards: the tasks `reward`, `dpo`, `ppo` and `grpo`.
+"""Learning from preferences, rewards and teachers: the tasks `reward`, `dpo`, `ppo`, `grpo` and `distill`.
 
 `sat.rlhf.maths` has their formulas. They are written on the public names of `sat.training` alone, so they also
 serve as examples of a `Task`.
