@@ -92,6 +92,19 @@ SEPARATE = MIXED | {"roles": "separate", "whiten_rewards": True, "checkpoint_act
 GRPO = {key: value for key, value in PPO.items() if not key.startswith("kl_")}
 GRPO |= {"task": "grpo", "num_rollouts": 15, "num_generations": 3, "grpo_epochs": 2}
 WITH_KL = GRPO | {"kl_coef": 0.1, "variant": "grpo", "roles": "separate", "reward": ["letters", "judge"]}
+#: The teacher has another family, width, depth and padding. The ranks' batches have unequal numbers of chunks.
+DISTILL = {"task": "distill", "model": "policy", "teacher": "teacher", **RAGGED}
+ON_POLICY = PAIRS | {"task": "distill", "on_policy": True, "teacher": "teacher", "train_data": "prompts.txt"}
+ON_POLICY |= {
+    "num_rollouts": 11,
+    "chunk_size": 4,
+    "max_new_tokens": 5,
+    "lr": 1e-3,
+    "train_iters": 3,
+    "eval_interval": 3,
+}
+#: This teacher has the student's frozen backbone.
+SHARING = {"teacher": "judge", "mixins": {"own": {"class": "LoraMixin", "r": 3, "lora_alpha": 30}}}
 #: Rounding decides whether a token at the edge of the range is clipped.
 UNCLIPPED = {"clip_range": 9, "value_clip_range": 9}
 TOOLS = TOOL_RUN | {"train_iters": 2, "max_turns": 2, "samples": 0, "lr": 1e-3}
@@ -212,6 +225,19 @@ RUNS = {
         "tools-zero3": {"zero_stage": 3, **TOOLS},
         "tools-pipeline": {"pipeline_parallel_size": 2, **TOOLS},
         "tools-tensor": {"model_parallel_size": 2, **TOOLS},
+        "distill-ddp+": DISTILL,
+        "distill-tensor": {"model_parallel_size": 2, **DISTILL, "divergence": "reverse"},
+        "distill-pipeline+": {"layers_per_stage": [1, 3], **DISTILL},
+        "distill-zero1": {"zero_stage": 1, **DISTILL, "distill_temperature": 2},
+        "distill-zero2-bf16": {"zero_stage": 2, "bf16": True, **DISTILL},
+        "distill-zero3+": {"zero_stage": 3, **DISTILL},
+        "distill-zero3-init": {"zero_stage": 3, "zero_init": True, **DISTILL, **SHARING},
+        "packed-distill-pipeline": {"pipeline_parallel_size": 2, "task": "distill", "teacher": "base", **PACKED},
+        "distill-own-ddp": ON_POLICY,
+        "distill-own-tensor": {"model_parallel_size": 2, **ON_POLICY, **SHARING},
+        "distill-own-pipeline": {"pipeline_parallel_size": 2, **ON_POLICY},
+        "distill-own-zero2": {"zero_stage": 2, **ON_POLICY},
+        "distill-own-zero3+": {"zero_stage": 3, **ON_POLICY, **SHARING},
         "reward-zero3": {"zero_stage": 3, "task": "reward", **PAIRS},
         "reward-pipeline": {"pipeline_parallel_size": 2, "task": "reward", **PAIRS},
         "own-task-zero3": {"zero_stage": 3, "task": "imitate", **RAGGED},

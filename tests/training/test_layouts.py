@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import sat
 from ranks.training import RUNS, SWITCHES, alone, train
 from runs import MODEL, figures, optimizer_state, weights, write_chats, write_photos, write_preferences, write_ragged
-from sat.model import BertModel, T5Model
+from sat.model import BertModel, LLaMAModel, T5Model
 from support import ROOT, byte_tokenizer, close, tiny, torchrun
 from tool_policy import write_caller
 
@@ -46,6 +46,9 @@ def folder(tmp_path_factory):
     answers = [{"prompt": "p" * (i % 5) + str(i), "response": "ab"[i % 2] * (1 + i % 7)} for i in range(31)]
     (folder / "answers.jsonl").write_text("".join(json.dumps(record) + "\n" for record in answers))
     write_preferences(folder)
+    teacher = tiny(LLaMAModel, vocab_size=1021, hidden_size=24, num_layers=3)
+    teacher.tokenizer = byte_tokenizer()
+    teacher.save_pretrained(folder / "teacher")
     write_rewritten_pairs(folder)
     write_caller(folder)
     return folder
