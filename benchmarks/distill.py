@@ -22,11 +22,11 @@ CONFIG = Path(__file__).parents[1] / "examples/configs/distill.yaml"
 
 
 @torch.no_grad()
-def perplexity(model, text, count):
-    """Score `count` windows that are spread evenly over the text."""
+def perplexity(model, text, count, length):
+    """Score `count` windows of `length` tokens that are spread evenly over the text."""
     tokenizer = model.tokenizer
     options = {
-        "seq_length": model.longest_input(),
+        "seq_length": length,
         "vocab_size": len(tokenizer),
         "eos_token_id": tokenizer.eos_token_id,
     }
@@ -52,7 +52,7 @@ def main():
             began = time.process_time()
             model = sat.train(config)
             seconds = time.process_time() - began
-            score = perplexity(model, args.held_out_text, args.windows)
+            score = perplexity(model, args.held_out_text, args.windows, config["seq_length"])
             results.append(f"{config['task']}: held-out perplexity {score:.0f}, after {seconds:.0f} s of CPU time")
     print(*results, sep="\n")
 

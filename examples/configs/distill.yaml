@@ -13,6 +13,7 @@ model:
 tokenizer: gpt2
 train_data: generated
 split: 95,5
+seq_length: 128
 batch_size: 2
 train_iters: 160
 lr: 2e-3
