@@ -39,7 +39,7 @@ def accuracy(model, shown=0):
     from sat.rlhf import numeric_match
 
     records, shares = arithmetic((0.9, 1))[:HELD_OUT], []
-    for options in ({}, {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "seed": 0}):
+    for options in ({}, {"temperature": 1.0, "seed": 0}):
         texts = model.generate(list(map(chat, records)), max_new_tokens=CONFIG["max_new_tokens"], **options)
         right = numeric_match([], texts, [record["answer"] for record in records])
         shares.append(sum(right) / len(right))
