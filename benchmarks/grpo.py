@@ -20,7 +20,9 @@ from measure import machine, peak_bytes, run_python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONFIG = yaml.safe_load((EXAMPLES / "configs/grpo-arithmetic.yaml").read_text())
-HELD_OUT, EPISODES, GROUP, MICRO_BATCH, RANK = 256, 64, 8, 16, 8
+EPISODES, GROUP, MICRO_BATCH, RANK = 64, 8, 16, 8
+#: Enough tokens for most of the untrained model's wordy answers to end.
+ROOMY = 96
 #: TRL's own defaults are bf16 autocast and recompute. The same settings on both sides are fp32 and none.
 SIDES = {
     "sat": {},
@@ -33,26 +35,33 @@ def chat(record):
     return [{"role": "user", "content": record["question"]}]
 
 
-def accuracy(model, shown=0):
-    """Return the share of right answers when greedy, and when sampling at temperature 1. Print `shown` greedy ones."""
+def share_right(model, shown, **options):
+    """Return the share of right answers to the held-out problems, and print `shown` of them."""
     from sat.data_utils.generated_prompts import arithmetic
     from sat.rlhf import numeric_match
 
-    records, shares = arithmetic((0.9, 1))[:HELD_OUT], []
-    for options in ({}, {"temperature": 1.0, "seed": 0}):
-        texts = model.generate(list(map(chat, records)), max_new_tokens=CONFIG["max_new_tokens"], **options)
-        right = numeric_match([], texts, [record["answer"] for record in records])
-        shares.append(sum(right) / len(right))
-        for row in range(0, 0 if options else 5 * shown, 5):
-            print(f"  {records[row]['question']} -> {texts[row]!r} {'right' if right[row] else 'WRONG'}")
-    return f"{shares[0]:.1%} greedy, {shares[1]:.1%} sampled"
+    records = arithmetic((0.8, 1))
+    texts = model.generate(list(map(chat, records)), **{"max_new_tokens": CONFIG["max_new_tokens"]} | options)
+    right = numeric_match([], texts, [record["answer"] for record in records])
+    for row in range(0, len(records), 5)[:shown]:
+        print(f"  {records[row]['question']} -> {texts[row]!r} {'right' if right[row] else 'WRONG'}")
+    return sum(right) / len(right)
+
+
+def accuracy(model, shown):
+    return f"{share_right(model, shown):.1%} greedy, {share_right(model, 0, temperature=1.0, seed=0):.1%} sampled"
 
 
 def learn(args):
     import sat
 
     if not args.skip_untrained:
-        print(f"untrained: {accuracy(sat.AutoModel.from_pretrained(CONFIG['model'])[0], args.show)}", flush=True)
+        model = sat.AutoModel.from_pretrained(CONFIG["model"])[0]
+        print(f"untrained: {accuracy(model, args.show)}", flush=True)
+        print(
+            f"untrained, with {ROOMY} tokens: {share_right(model, args.show, max_new_tokens=ROOMY):.1%} greedy",
+            flush=True,
+        )
     for seed in args.seeds:
         with tempfile.TemporaryDirectory() as folder:
             began, changes = time.perf_counter(), {"seed": seed, "save": f"{folder}/run"}

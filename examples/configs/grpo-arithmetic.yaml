@@ -1,4 +1,4 @@
-# GRPO teaches SmolLM2-135M-Instruct to add and subtract numbers under 50:
+# GRPO teaches SmolLM2-135M-Instruct to add and subtract numbers under 25:
 #   sat train examples/configs/grpo-arithmetic.yaml
 # val_reward is the share of right answers on pairs of numbers that it never trains on. Read runs/grpo/samples.md too.
 # For problems of your own, pass train_data=FILE, with the columns question and answer.
@@ -6,8 +6,8 @@ task: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 reward: numeric_match
 train_data: generated:arithmetic
-split: 90,10
+split: 80,20
 max_new_tokens: 24
-train_iters: 30
-eval_interval: 10
+train_iters: 16
+eval_interval: 8
 save: runs/grpo

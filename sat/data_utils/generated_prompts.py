@@ -24,7 +24,7 @@ _PROBLEMS = {
     "+": ("What is {} + {}?", "What do you get if you add {} and {}?"),
     "-": ("What is {} - {}?", "What is left if you start with {} and take away {}?"),
 }
-_NUMBERS = range(1, 50)
+_NUMBERS = range(1, 25)
 
 
 def openings(share: tuple[float, float]) -> list[dict[str, Any]]:

@@ -262,8 +262,8 @@ def test_generated_arithmetic_is_right_and_holds_out_whole_pairs():
     def pairs(records):
         return {tuple(int(word.strip("?")) for word in r["question"].split() if word[0].isdigit()) for r in records}
 
-    train, valid = arithmetic((0, 0.9)), arithmetic((0.9, 1))
-    assert len(valid) > 400 and not pairs(train) & pairs(valid)
+    train, valid = arithmetic((0, 0.8)), arithmetic((0.8, 1))
+    assert len(valid) > 200 and not pairs(train) & pairs(valid)
     for record in valid:
         [(a, b)], adds = pairs([record]), "+" in record["question"] or "add" in record["question"]
         assert json.loads(record["answer"]) == (a + b if adds else a - b)
