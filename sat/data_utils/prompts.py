@@ -1,9 +1,12 @@
 """Prompts for a policy to sample responses to, with any other columns that its rewards read."""
 
+import datetime
+import decimal
 import json
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -104,6 +107,8 @@ def prompt_samples(
             for name in record.fields:
                 tally.keep_largest(name, 1)
             chosen = _chosen_columns(record, columns)
+            for name, value in chosen.items():
+                json.dumps(value, default=partial(_check_has_text_form, name, record.place))
             yield _as_chunk(list(chosen), record.line)
             yield _as_chunk(list(chosen.values()), record.line)
 
@@ -152,6 +157,15 @@ def _chosen_columns(record: Record, names: Collection[str] | None) -> dict[str, 
         return dict(record.fields)
     by_key = {column_key(name): value for name, value in record.fields.items()}
     return {name: record.fields.get(name, by_key[column_key(name)]) for name in names if column_key(name) in by_key}
+
+
+def _check_has_text_form(name: str, place: str, value: object) -> None:
+    """Raise for a value that JSON lacks, unless its text says all of it. A reward would get that text in its place."""
+    if not isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        raise DataError(
+            f"{place}: {name!r} holds a {type(value).__name__}, which cannot be stored for a reward. "
+            "Make it text, a number, a list or a dict, or remove the column."
+        )
 
 
 def _as_chunk(value: Any, line: int) -> Chunk:

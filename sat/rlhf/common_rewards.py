@@ -1,6 +1,7 @@
 """The rewards that sat ships. A config names them, and each is an example of how to write one."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -8,7 +9,17 @@ from typing import Any
 from sat.rlhf.reward_functions import Response, register_reward
 
 #: A whole number, a decimal or a fraction. A minus is its sign only where it cannot be a subtraction or a hyphen.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+_NUMBER = re.compile(
+    r"""(?: (?<![\w)]) - [$€£]? )?
+    (?: \d+/\d+
+      | (?: (?: \d{1,3}(?:,\d{3})+(?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.])\.\d+ ) (?: [eE][-+]?\d\d?(?!\d) )?
+    )""",
+    re.ASCII | re.VERBOSE,
+)
+#: The end of the text before a number that is only a part of a value, as in 0,25 or 1 200 or 2^10 or \frac{3}{4}.
+_BEFORE_A_PART = re.compile(r"(\d[,.' \xa0\u202f]|[/^]|[}^]\{|sqrt\{)\Z")
+#: A negative number as accountants write it.
+_ACCOUNTING = re.compile(r"\([$€£\d,.]+\)|[$€£\d,.]+-")
 _MAX_DIGITS = 100
 
 
@@ -24,27 +35,26 @@ def exact_match(prompts: list[Any], responses: list[str], answer: list[Any]) -> 
 @register_reward
 def numeric_match(prompts: list[Any], responses: list[str], answer: list[Any]) -> list[bool]:
     """Give 1 if the response's last number is the `answer`'s last. Only the last counts, so a list of guesses fails."""
-    scores = []
-    for response, expected in zip(responses, answer, strict=True):
-        numbers = [_as_number(option) for option in _options(expected)]
-        if None in numbers:
-            raise ValueError(f"the answer {expected!r:.60} has no number")
-        scores.append(last_number(response) in numbers)
-    return scores
+    return [
+        last_number(response) in [_as_number(option) for option in _options(expected)]
+        for response, expected in zip(responses, answer, strict=True)
+    ]
 
 
 @register_reward
 def matches_pattern(prompts: list[Any], responses: list[str], pattern: Any) -> list[bool]:
     """Give 1 if the regular expression `pattern` is found in the response. A dot matches a line break too."""
     patterns = _for_each(pattern, responses)
+    if not all(patterns):  # an empty one would match every response
+        raise ValueError("the pattern is missing")
     return [bool(re.search(own, response, re.DOTALL)) for own, response in zip(patterns, responses, strict=True)]
 
 
 @register_reward
 def length_penalty(prompts: list[Any], responses: list[Response], free_tokens: Any = 0) -> list[float]:
     """Take 0.01 off for each token of the response beyond the first `free_tokens`."""
-    limits = _for_each(free_tokens, responses)
-    return [-0.01 * max(0, response.num_tokens - int(free)) for free, response in zip(limits, responses, strict=True)]
+    limits = [float(free or 0) for free in _for_each(free_tokens, responses)]
+    return [-0.01 * max(0, response.num_tokens - free) for free, response in zip(limits, responses, strict=True)]
 
 
 def last_number(text: str) -> Fraction | None:
@@ -52,22 +62,28 @@ def last_number(text: str) -> Fraction | None:
     found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
     if not found or len(found[-1]) > _MAX_DIGITS or re.search(r"/0+$", found[-1]):
         return None
-    return Fraction(found[-1].replace(",", ""))
+    return Fraction(re.sub("[,$€£]", "", found[-1]))
 
 
-def _as_number(answer: Any) -> Fraction | None:
-    is_number = isinstance(answer, int | float) and not isinstance(answer, bool)
-    return Fraction(repr(answer)) if is_number else last_number(str(answer))
+def _as_number(answer: Any) -> Fraction:
+    """Return an answer's last number. Raise if that may not be its value, since wrong responses would be rewarded."""
+    if isinstance(answer, int | float) and not isinstance(answer, bool):
+        return Fraction(repr(answer))
+    text = str(answer).strip()
+    number, starts = last_number(text), [found.start() for found in _NUMBER.finditer(text)]
+    if number is None or _BEFORE_A_PART.search(text[: starts[-1]]) or _ACCOUNTING.fullmatch(text):
+        raise ValueError(f"the answer {answer!r:.60} ends in no plain number. Write it like -7, 1200.5 or 3/4")
+    return number
 
 
 def _options(answer: Any) -> list[Any]:
-    if answer is None or answer == "":
+    if answer is None or answer == [] or not str(answer).strip():
         raise ValueError("the answer is missing")
     return answer if isinstance(answer, list) else [answer]
 
 
 def _normalised(text: Any) -> str:
-    return " ".join(str(text).casefold().split()).removesuffix(".")
+    return " ".join(unicodedata.normalize("NFC", str(text)).casefold().split()).removesuffix(".")
 
 
 def _for_each(value: Any, responses: Sequence[str]) -> list[Any]:

@@ -4,12 +4,14 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
 
 import xxhash
+from torch import nn
 
 from sat.errors import TrainingError
 from sat.training import without_secrets
@@ -54,21 +56,29 @@ class WantedColumns:
     optional: tuple[str, ...] = ()
     #: Whether it has `**keywords`, which get all the others.
     takes_all: bool = False
+    #: The parameters that have a value already, so that no column may be passed under their names.
+    taken: frozenset[str] = frozenset()
 
 
 def wanted_columns(function: RewardFunction) -> WantedColumns:
-    """Read a reward function's signature. What `functools.partial` has filled in is no column."""
+    """Read a reward function's signature. What `functools.partial` has filled in is no column.
+
+    A bare `(*args, **kwargs)` gets none: it is a wrapper, which would pass them to a function that may not take them.
+    """
+    filled = function.keywords if isinstance(function, partial) else {}
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except ValueError:  # a built-in
         return WantedColumns()
+    parameters = list(signature.parameters.values())
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    taken = {*(p.name for p in positional[:2]), *getattr(function, "keywords", ())}
+    taken = frozenset([*(p.name for p in positional[:2]), *filled])
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in taken]
     return WantedColumns(
         tuple(p.name for p in named if p.default is p.empty),
         tuple(p.name for p in named if p.default is not p.empty),
-        any(p.kind is p.VAR_KEYWORD for p in parameters),
+        len(positional) >= 2 and any(p.kind is p.VAR_KEYWORD for p in parameters),
+        taken,
     )
 
 
@@ -77,11 +87,14 @@ def call_reward(
 ) -> list[Any]:
     """Call a reward function, and return its result as a list with one item for each response.
 
-    If it raises, or returns anything else, this raises a `TrainingError` that names the function.
+    If it raises, or returns anything else, this raises a `TrainingError` that names the function. It gets a copy of
+    each item, which it may change: the episodes of a group, and all the rewards, share the originals.
     """
     name = name_of(function)
+    keywords = {key: list(map(deepcopy, column)) for key, column in columns.items()}
+    arguments = list(map(deepcopy, prompts)), list(map(deepcopy, responses))
     try:
-        result = function(list(prompts), list(responses), **columns)
+        result = function(*arguments, **keywords)
         if getattr(result, "shape", ())[1:] == (1,):  # a column, as a model's logits are
             result = result[:, 0]
         if hasattr(result, "tolist"):

@@ -99,11 +99,10 @@ class Rewards:
                         )
             present = set(map(column_key, names))
             named = [*reward.wanted.required, *reward.wanted.optional]
-            others = [name for name in names if column_key(name) not in map(column_key, [*named, *_FIRST_TWO])]
-            chosen = [name for name in named if column_key(name) in present] + (
-                others if reward.wanted.takes_all else []
-            )
-            reward.columns = tuple(name for name in chosen if name not in getattr(reward.source, "keywords", ()))
+            reward.columns = tuple(name for name in named if column_key(name) in present)
+            if reward.wanted.takes_all:
+                used = set(map(column_key, [*named, *reward.wanted.taken]))
+                reward.columns += tuple(name for name in names if column_key(name) not in used)
         unused = set(self._constants).difference(*(reward.columns for reward in self._rewards))
         if unused:
             raise ConfigError(f"reward_columns has {listing(sorted(unused))}, which no reward takes. Remove it.")
@@ -192,10 +191,6 @@ class Rewards:
         return columns.get(name, next((columns[own] for own in columns if column_key(own) == column_key(name)), None))
 
 
-#: No column is passed under the usual names of a reward function's first two parameters.
-_FIRST_TWO = ("prompts", "responses")
-
-
 def _resolved(source: Any) -> Any:
     """Check one reward, and look it up if it is the name of a function."""
     if not (callable(source) or isinstance(source, str | os.PathLike)):
@@ -203,6 +198,8 @@ def _resolved(source: Any) -> Any:
             f"reward must be a function, a model or a name, not a {type(source).__name__}. "
             "from_pretrained returns (model, args)."
         )
+    if isinstance(source, type):
+        raise ConfigError(f"reward is the class {source.__name__}. Pass an instance, such as {source.__name__}().")
     if isinstance(source, nn.Module) and hasattr(source, "from_pretrained") and not isinstance(source, BaseModel):
         raise ConfigError("reward is a transformers model. Pass its name or folder, or call it in a function.")
     return REWARD_FUNCTIONS.get(source, source) if isinstance(source, str) else source
