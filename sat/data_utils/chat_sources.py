@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from sat.data_utils.conversation_encoder import ConversationEncoder
 from sat.data_utils.conversations import CONVERSATION_COLUMNS, SIDES, Conversation
 from sat.data_utils.formats.tables import Columns
+from sat.data_utils.generated_prompts import GENERATED
 from sat.data_utils.records import Record, read_records
 from sat.data_utils.sources import RECORD_FORMATS, Source, find_files
 from sat.errors import DataError
@@ -22,11 +23,18 @@ def uses_chat_template(sources: Iterable[Source], tokenizer: object, read: Calla
     encoder = ConversationEncoder(tokenizer, None)
     for source in sources:
         try:
-            file = find_files(source)[0].as_records()
-            if file.format in RECORD_FORMATS:
-                first = next(iter(read_records(file, Columns((*CONVERSATION_COLUMNS, *SIDES)))), None)
-                if first is not None and encoder.uses_template(read(first)):
-                    return True
+            first = _first_record(source)
+            if first is not None and encoder.uses_template(read(first)):
+                return True
         except DataError:
             continue
     return False
+
+
+def _first_record(source: Source) -> Record | None:
+    if isinstance(source, str) and source in GENERATED:
+        return Record(GENERATED[source]((0.0, 1.0))[0], 0, source)
+    file = find_files(source)[0].as_records()
+    if file.format not in RECORD_FORMATS:
+        return None
+    return next(iter(read_records(file, Columns((*CONVERSATION_COLUMNS, *SIDES)))), None)

@@ -65,7 +65,7 @@ class OnPolicyTask(Task):
             raise ConfigError(
                 f"task: {self.name} reads prompts as text, but the model has no tokenizer. Set tokenizer."
             )
-        mixins_with_weights = [name for name in config.mixins or () if ownership.select(model, [name])]
+        mixins_with_weights = [name for name in self.chosen_mixins(model) if ownership.select(model, [name])]
         is_partly_frozen = not all(parameter.requires_grad for parameter in model.parameters())
         if config.top_layers:
             if mixins_with_weights:
@@ -80,6 +80,10 @@ class OnPolicyTask(Task):
             elif old_run is None or any(recipe["name"] == roles.LORA for recipe in old_run.mixins):
                 roles.train_lora(model, config.lora_rank)
         return []
+
+    def chosen_mixins(self, model: BaseModel) -> Collection[str]:
+        """Return the mixins that take the default LoRA's place, if they have weights."""
+        return self.config.mixins or ()
 
     def add_models(self, model: BaseModel) -> None:
         self.policy = model
@@ -169,15 +173,15 @@ class OnPolicyTask(Task):
             num_real = sum(index < len(samples) for index in indices)
             chunk = [samples[min(index, len(samples) - 1)] for index in indices]
             seeds = [derive_seed(self.config.seed, key, index) for index in indices]
-            rollouts = self.sample(policy, chunk, seeds)
+            rollouts = self.sample(policy, chunk, seeds, num_real)
             self._add_token_columns(policy, rollouts, for_training)
             rollouts.columns.update(self.episode_columns(rollouts, chunk, num_real, seeds[0]))
             chunks.append(rollouts.select(range(num_real)))
         gathered = layout.world.gather_objects(chunks if layout.replica.rank == 0 else [])
         return Rollouts.concatenate([chunk for of_rank in gathered for chunk in of_rank])
 
-    def sample(self, policy: BaseModel, samples: list[Any], seeds: list[int]) -> Rollouts:
-        """Sample a response to each prompt of one chunk. Override it for episodes of several turns."""
+    def sample(self, policy: BaseModel, samples: list[Any], seeds: list[int], num_real: int) -> Rollouts:
+        """Sample a response to each prompt of a chunk, padded after `num_real`. Override it for several turns."""
         queries = [sample["input_ids"] for sample in samples]
         columns = sample_responses(policy, queries, seeds, self.stop_tokens, self.config, self.run)
         mask, ended = response_mask(columns["response"], self.stop_tokens)

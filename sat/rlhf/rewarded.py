@@ -46,23 +46,25 @@ class RewardedTask(OnPolicyTask):
         self._rewards = Rewards(reward, self.config)
 
     def prepare_model(self, model: BaseModel) -> list[str]:
-        if self._rewards is None and not self.config.reward:
-            raise ConfigError(
-                f"task: {self.name} needs a reward: set it to a model or a registered function, or pass reward=."
-            )
-        self._rewards = self._rewards or Rewards(self.config.reward, self.config)
+        if self._rewards is None and self.config.reward:
+            self.set_reward(self.config.reward)
         return super().prepare_model(model)
 
     def wanted_columns(self) -> Collection[str] | None:
-        return self._rewards.wanted_columns
+        return () if self._rewards is None else self._rewards.wanted_columns
 
     def open_data(self, model: BaseModel) -> None:
         super().open_data(model)
         if not self.stop_tokens and (self.config.missing_eos_penalty or self.config.missing_eos_score is not None):
             raise ConfigError("The model has no end token, so no response could end. Set stop_token.")
-        self._rewards.match_columns([dataset for part in self.datasets.values() for dataset in part])
+        if self._rewards is not None:  # `sat data` also shows a config whose reward is passed in Python
+            self._rewards.match_columns([dataset for part in self.datasets.values() for dataset in part])
 
     def add_models(self, model: BaseModel) -> None:
+        if self._rewards is None:
+            raise ConfigError(
+                f"task: {self.name} needs a reward: set it to a model or a registered function, or pass reward=."
+            )
         super().add_models(model)
         if self.needs_reference:
             self.reference = roles.add_reference(self, model, self.config.shares_backbone)
@@ -75,7 +77,7 @@ class RewardedTask(OnPolicyTask):
     # A round
 
     def updates(self, batches: list[MicroBatch]) -> Iterator[list[MicroBatch]]:
-        if self.reference is None:  # only now is the policy still as it began
+        if self.reference is None and batches[0].data.start == 0:  # only now is the policy still as it began
             self._sample_before(self.policy)
         return super().updates(batches)
 
@@ -134,6 +136,11 @@ class RewardedTask(OnPolicyTask):
         return {} if self.needs_reference else {"samples_before": self._before}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.needs_reference and "samples_before" in state:
+            raise ConfigError(
+                "This run has kept no reference model, because its kl_coef was 0. Leave that at 0, or name the run's "
+                "folder as the model of a new run, which measures the KL from there."
+            )
         self._before = state.get("samples_before")
 
 

@@ -47,6 +47,19 @@ def train_lora(model: BaseModel, rank: int) -> None:
     model.train_only(LORA)
 
 
+def new_mixins(model: BaseModel) -> list[str]:
+    """Return the mixins that were added to the model and have no weight from its checkpoint, except side heads."""
+    loaded = model.provenance.origin.loaded if model.provenance.origin else ()
+    from_checkpoint = {id(p) for name, p in model.named_parameters() if ownership.plain_path(name) in loaded}
+    names = []
+    for name in ownership.added_mixins(model):
+        mixin = model.get_mixin(name)
+        is_idle = isinstance(mixin, ScoreHeadMixin | ValueHeadMixin) or getattr(mixin, "is_merged", False)
+        if not is_idle and from_checkpoint.isdisjoint(ownership.select(model, [name])):
+            names.append(name)
+    return names
+
+
 def train_top_layers(model: BaseModel, count: int) -> None:
     """Freeze all but the last `count` layers and the final norm."""
     depth = len(model.transformer.layers)

@@ -113,9 +113,18 @@ class ToolEpisodes:
         return self._config.max_turns * self._config.max_new_tokens + (self._config.max_turns - 1) * self.gap
 
     def sample(
-        self, policy: BaseModel, samples: list[Any], seeds: list[int], stop_tokens: tuple[int, ...], run: Run
+        self,
+        policy: BaseModel,
+        samples: list[Any],
+        seeds: list[int],
+        num_real: int,
+        stop_tokens: tuple[int, ...],
+        run: Run,
     ) -> Rollouts:
-        """Sample an episode for each prompt. It goes on while its turns end with calls. Every rank must call this."""
+        """Sample an episode for each prompt. It goes on while its turns end with calls. Every rank must call this.
+
+        The episodes past `num_real` are padding. They end after one turn, since a tool may cost money or have effects.
+        """
         episodes = [_Episode(one["prompt"], one["input_ids"], seed) for one, seed in zip(samples, seeds, strict=True)]
         running = episodes
         for turn in range(self._config.max_turns):
@@ -128,7 +137,7 @@ class ToolEpisodes:
             for row, episode in enumerate(running):
                 own = {name: column[row, columns["mask"][row]].tolist() for name, column in columns.items()}
                 self._add_turn(episode, own, bool(has_stopped[row]))
-            running = [episode for episode in running if episode.calls]
+            running = [episode for episode in running[:num_real] if episode.calls]
             goes_on = any(run.layout.data.gather_objects(bool(running))) if run.shards_parameters else bool(running)
             if not goes_on or turn == self._config.max_turns - 1:
                 break

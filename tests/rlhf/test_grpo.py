@@ -13,13 +13,17 @@ import sat
 from families import FAMILIES
 from runs import Smear, figures, letters, lines, optimizer_state, weights, write_preferences
 from sat import AutoModel, BaseMixin, non_conflict, tokenwise
+from sat.cli import main
 from sat.errors import ConfigError
 from sat.model import fast_paths
-from sat.model.mixins import LoraMixin
+from sat.model.mixins import LoraMixin, ValueHeadMixin
 from sat.rlhf import maths
 from sat.rlhf.episode_batches import episode_batch, response_log_probs, shared_prompt_batch
 from sat.rlhf.grpo import GRPOTask
+from sat.training import preview
+from sat.training.config_files import read_config
 from support import close, differ, gradients, randomize, tiny
+from tool_policy import END, write_caller
 
 RUN = {"task": "grpo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 6}
 RUN |= {"num_rollouts": 12, "num_generations": 4, "batch_size": 12, "train_iters": 2, "tensorboard": False}
@@ -171,11 +175,43 @@ def test_a_lora_learns_and_so_does_one_vector(steers):
     model, settings = AutoModel.from_pretrained("policy")[0], {"task": "grpo", "train_data": "prompts.txt"}
     if steers:
         model.add_mixin("steer", SteeringVector(32))
-    settings |= {"train_only": "steer", "lr": 0.1} if steers else {"lr": 0.02}  # a random model needs large steps
+    settings |= {"lr": 0.1 if steers else 0.02}  # a random model needs large steps
     sat.train(settings | {"max_new_tokens": 4, "train_iters": 12, "save": "run", "tensorboard": False}, model, letters)
     rewards = [line["reward"] for line in lines(Path("run"))]
     assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.1
-    assert {name.partition(".")[2][:5] for name, p in model.named_parameters() if p.requires_grad} <= {"steer", "layer"}
+    trained = {name.partition(".")[2][:5] for name, p in model.named_parameters() if p.requires_grad}
+    assert trained == {"steer" if steers else "layer"}
+
+
+def test_a_mixin_that_came_with_the_checkpoint_or_a_side_head_does_not_take_the_loras_place():
+    model = AutoModel.from_pretrained("policy")[0]
+    model.add_mixin("steer", SteeringVector(32))
+    model.save_pretrained("steered")
+    model = AutoModel.from_pretrained("steered")[0]
+    model.add_mixin("value", ValueHeadMixin(32))
+    sat.train(RUN | {"model": None, "train_iters": 1}, model)
+    assert "rlhf" in model.mixins and not model.mixins["steer"].vector.requires_grad
+
+
+def test_kl_coef_cannot_leave_0_on_resuming_and_a_later_policy_is_never_shown_as_the_first():
+    sat.train(RUN | {"save": "run", "samples": 0, "exit_interval": 1})
+    with pytest.raises(ConfigError, match=r"kept no reference.*kl_coef"):
+        sat.train(RUN | {"save": "run", "kl_coef": 0.1})
+    sat.train(RUN | {"save": "run", "samples": 1})
+    assert Path("run/samples.md").read_text().splitlines()[-1].split("|")[2:4] == ["  ", "  "]
+
+
+def test_sat_data_needs_no_reward_since_python_may_pass_that(capsys):
+    Path("run.json").write_text(json.dumps(RUN | {"reward": None}))
+    assert main(["data", "run.json"]) == 0 and "30 prompts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("source", "stops"), [("generated:arithmetic", True), ("generated", False)])
+def test_generated_questions_are_chats_whose_answers_stop_at_the_end_of_the_turn(source, stops):
+    write_caller(".")
+    config = read_config(RUN | {"model": "caller", "train_data": source})
+    task, tokenizer = preview.open_data(config)
+    assert (tokenizer.convert_tokens_to_ids(END) in task.stop_tokens) == stops
 
 
 def test_a_stopped_run_resumes_to_the_same_bits_and_samples(tmp_path):

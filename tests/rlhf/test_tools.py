@@ -152,6 +152,22 @@ def test_errors_are_shown_to_the_policy_and_turns_and_calls_are_bounded(rounds):
     assert not rollouts["ended"].any() and (rollouts["tool_calls"][0], rollouts["failed_calls"][0]) == (6, 5)
 
 
+def test_an_episode_that_only_pads_a_ranks_share_runs_no_tool(monkeypatch):
+    notes, original = [], GRPOTask.sample
+
+    def note() -> None:
+        """Note."""
+        notes.append(1)
+
+    def with_padding(task, policy, samples, seeds, num_real):
+        return original(task, policy, samples * 2, seeds * 2, num_real).select(range(num_real))
+
+    monkeypatch.setattr(GRPOTask, "sample", with_padding)
+    with scripted(lambda text, seed: ("Done." if "<tool_response>" in text else call("{}", "note")) + END):
+        sat.train(ONE_GROUP | {"tools": [note]})
+    assert len(notes) == 2
+
+
 def test_a_turn_that_is_cut_short_calls_nothing(rounds):
     with in_order(call('{"sides": 6}') + "and so on"):
         sat.train(ONE_GROUP | {"max_new_tokens": 70})
