@@ -26,7 +26,7 @@ class Steering(sat.BaseMixin):
 
 def train(**changes):
     config = yaml.safe_load((Path(__file__).parent / "configs/grpo-arithmetic.yaml").read_text())
-    config |= {"train_only": "steering", "lr": 0.01, "save": "runs/steering"} | changes
+    config |= {"lr": 0.01, "save": "runs/steering"} | changes
     model, _ = sat.AutoModel.from_pretrained(config.pop("model"))
     model.add_mixin("steering", Steering(model.config.hidden_size))
     return sat.train(config, model)

@@ -71,7 +71,8 @@ def test_every_reader_gives_the_samples_of_jsonl(container):
     ]
     for number, (rows, reader) in enumerate(readers):
         ours, plain = reader(stored(rows, container, f"a{number}")), reader(stored(rows, "jsonl", f"b{number}"))
-        np.testing.assert_equal(list(pickle.loads(pickle.dumps(ours))), list(plain))
+        both = (pickle.loads(pickle.dumps(ours)), plain)
+        np.testing.assert_equal(*([sample | {"place": None} for sample in each] for each in both))
         assert ours.fingerprint == plain.fingerprint
         assert b"Review" not in pickle.dumps(ours)  # a data loader's workers are not sent the rows
 

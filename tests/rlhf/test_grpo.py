@@ -22,7 +22,7 @@ from sat.rlhf.episode_batches import episode_batch, response_log_probs, shared_p
 from sat.rlhf.grpo import GRPOTask
 from sat.training import preview
 from sat.training.config_files import read_config
-from support import close, differ, gradients, randomize, tiny
+from support import close, differ, gradients, python, randomize, tiny
 from tool_policy import END, write_caller
 
 RUN = {"task": "grpo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 6}
@@ -226,6 +226,29 @@ def test_a_stopped_run_resumes_to_the_same_bits_and_samples(tmp_path):
         0,
     )
     assert (tmp_path / "whole/samples.md").read_text() == (tmp_path / "parts/samples.md").read_text()
+
+
+KILLED_IN_ROUND_4 = """
+import json, os, signal, sys
+import sat, runs
+
+class Kill(sat.training.Callback):
+    def on_step_end(self, state):
+        if state.step == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sat.train(json.loads(sys.argv[1]), callbacks=[Kill()])
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_bits():
+    settings = RUN | {"train_iters": 6, "batch_size": 4, "save_interval": 2, "lr": 0.01}
+    assert python("-c", KILLED_IN_ROUND_4, json.dumps(settings | {"save": "killed"})).returncode == -9
+    for name in ("killed", "whole"):
+        sat.train(settings | {"save": name})
+    assert figures(Path("killed")) == figures(Path("whole"))
+    close(*((weights(Path(name)), optimizer_state(Path(name))) for name in ("killed", "whole")), 0)
 
 
 def episodes(draw, vocabulary):
