@@ -18,6 +18,9 @@ from sat.training import Passage, TextTask
 #: DPO may add further rows: see `DPOTask.collate`.
 Batch = dict[str, torch.Tensor]
 
+#: Rewards that differ by less than this count as equal.
+_TIE = 1e-5
+
 
 class PairsTask(TextTask):
     """Reads and batches pairs. Every pair has the same weight in the loss."""
@@ -79,7 +82,9 @@ class PairsTask(TextTask):
 def ranking_metrics(rewards: torch.Tensor, real: torch.Tensor) -> dict[str, torch.Tensor]:
     """Return the `accuracy` and the mean `margin` of rewards [2, pairs], the chosen first. A tie is half right."""
     margin = (rewards[0] - rewards[1]).detach()
-    return {"accuracy": mean_over_pairs((margin.sign() + 1) / 2, real), "margin": mean_over_pairs(margin, real)}
+    # At DPO's first step every pair ties, but for rounding: the reference runs other kernels than a pass that trains.
+    sign = margin.sign() * (margin.abs() > _TIE)
+    return {"accuracy": mean_over_pairs((sign + 1) / 2, real), "margin": mean_over_pairs(margin, real)}
 
 
 def mean_over_pairs(values: torch.Tensor, real: torch.Tensor) -> torch.Tensor:

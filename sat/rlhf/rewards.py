@@ -223,4 +223,4 @@ def _numbered(name: str, number: int) -> str:
 
 
 def _describe(sample: Any, response: str) -> str:
-    return f"the prompt {sample['prompt']!r:.200} ({sample['place']}) and the response {response!r:.200}"
+    return f"the prompt {sample['prompt']!r:.200} and the response {response!r:.200} ({sample['place']})"

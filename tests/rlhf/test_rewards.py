@@ -140,7 +140,7 @@ def test_a_failing_reward_names_its_row_and_the_run_resumes_once_that_is_correct
 
     settings = run | {"shuffle": False, "train_iters": 3, "save": "run"}
     write_rows([row | ({"level": bad} if row["prompt"] == "p10" else {}) for row in ROWS])
-    with pytest.raises(TrainingError, match=r"(?s)by_level.*'p10' \(rows.jsonl, line 11\)"):
+    with pytest.raises(TrainingError, match=r"(?s)by_level.*'p10' and .* \(rows.jsonl, line 11\)"):
         sat.train(settings, reward=[letters, by_level])
     assert (
         0 < len(lines(Path("run"))) < 3
