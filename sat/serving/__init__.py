@@ -1,0 +1,1 @@
+"""`sat serve`: models, with their mixins, behind OpenAI's API."""
