@@ -41,6 +41,8 @@ class LanguageModel(Protocol):
     cache_refusal: str | None
     #: Why the model cannot decode speculatively, if it cannot.
     draft_refusal: str | None
+    #: Why different requests cannot be decoded in one batch, if that is known beforehand.
+    batch_refusal: str | None
     #: Whether a hook relies on seeing every row, so that finished or repeated rows must not be skipped.
     needs_all_rows: bool
     #: The lengths past which the longest text changes the results at all positions, so that a cache goes stale.

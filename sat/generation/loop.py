@@ -1,4 +1,4 @@
-"""The decoding loop under `generate`, `stream`, PPO's rollouts and SwissArmyTransformer's `filling_sequence`.
+"""The decoding loop under `generate`, `stream`, the server, rollouts and SwissArmyTransformer's `filling_sequence`.
 
 The callers differ in their decoder, which runs the model, and in their strategy, which chooses the tokens. The loop
 alternates between the two. If the model has undeclared hooks, the loop also verifies the cached steps, and decodes them
@@ -10,6 +10,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterator, MutableSet, Sequence
+from contextlib import closing
 from typing import Any, Generic, TypeVar
 
 from sat.errors import warn
@@ -57,20 +58,34 @@ def decode(
     Under undeclared hooks no step is yielded before it has been verified. That happens once, at the end, or with
     `streaming` at growing intervals. Otherwise each step is yielded before the next one begins.
     """
+    with closing(decode_step_by_step(decoder, strategy, streaming=streaming)) as rounds:
+        for steps in rounds:
+            yield from steps
+
+
+def decode_step_by_step(
+    decoder: DecoderT, strategy: Strategy[DecoderT, StepT], *, streaming: bool = False
+) -> Generator[list[StepT], None, None]:
+    """Do what `decode` does, but pause after every step, and yield the results that it has made final, often none.
+
+    That lets one thread take turns at many calls. Until a pause has results, other threads' calls on the model wait.
+    """
     yielded = 0
     while not strategy.is_done:
         if decoder.needs_verifying:
             limit = _steps_to_next_check(yielded, decoder.tokens.size(1)) if streaming else math.inf
-            steps = _verified_steps(decoder, strategy, limit)
+            steps = yield from _verified_steps(decoder, strategy, limit)
         else:
             steps = [strategy.step(decoder)]
         yielded += len(steps)
-        yield from steps
+        yield steps
         if streaming:
             decoder.model.expect_changes()
 
 
-def _verified_steps(decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limit: float) -> list[StepT]:
+def _verified_steps(
+    decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limit: float
+) -> Generator[list[StepT], None, list[StepT]]:
     """Take up to `limit` steps, and return results that equal those of uncached decoding.
 
     The steps run on the fast paths, and then one uncached pass checks them. If they differ or fail, the decoder gives
@@ -83,7 +98,7 @@ def _verified_steps(decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limi
             decoder_snapshot, strategy_snapshot = decoder.snapshot(), strategy.snapshot()
             try:
                 with decoder.verifying(savepoint):
-                    steps = _take_steps(decoder, strategy, limit)
+                    steps = yield from _take_steps(decoder, strategy, limit)
                 break
             except Exception as error:  # if the cache is not to blame, the uncached run raises it again
                 warning = decoder.fall_back(error)
@@ -91,17 +106,19 @@ def _verified_steps(decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limi
             decoder.restore(decoder_snapshot)
             strategy.restore(strategy_snapshot)
     else:  # the decoder has given up its cache, so there is nothing left to verify
-        steps = _take_steps(decoder, strategy, limit)
+        steps = yield from _take_steps(decoder, strategy, limit)
     if warning is not None:
         warn(warning)
     return steps
 
 
-def _take_steps(decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limit: float) -> list[StepT]:
+def _take_steps(
+    decoder: DecoderT, strategy: Strategy[DecoderT, StepT], limit: float
+) -> Generator[list[StepT], None, list[StepT]]:
+    """Take up to `limit` steps with a pause between each two, and return their results."""
     steps: list[StepT] = []
-    has_room = True
-    while has_room and len(steps) < limit and not strategy.is_done:
-        has_room = strategy.hold(steps, strategy.step(decoder))
+    while strategy.hold(steps, strategy.step(decoder)) and len(steps) < limit and not strategy.is_done:
+        yield []
     return steps
 
 

@@ -45,6 +45,8 @@ class FastPaths:
     needs_all_rows: str | None
     #: Why generation cannot use speculative decoding.
     draft_refusal: str | None
+    #: Why a server cannot decode different requests in one batch.
+    batch_refusal: str | None
     #: Why the head cannot run on a few positions at a time.
     needs_all_positions: str | None
     #: Whether only the architecture's own code runs. Otherwise the first compiled step is checked.
@@ -71,6 +73,7 @@ def of(model: HookedModel) -> FastPaths:
         cache_refusal=cache_refusal(model),
         needs_all_rows=row_reasons[0] if row_reasons else _follows_length(model),
         draft_refusal=sees_drafts or _follows_length(model),
+        batch_refusal=_batch_refusal(model, observers),
         needs_all_positions=needs_all_positions(model),
         is_architecture_only=not (hooks or row_reasons or model.binding.has_added_hooks),
         refill_lengths=tuple(sorted({table.switch_length for table in _rotaries(model) if table.switch_length})),
@@ -158,6 +161,18 @@ def cache_refusal(model: HookedModel) -> str | None:
     if names:
         return f"The mixin {names[0]!r} is not cacheable."
     return f"{type(model).__name__} is not cacheable." if model.cacheable is False else None
+
+
+def _batch_refusal(model: HookedModel, observers: tuple[str, ...]) -> str | None:
+    if observers:
+        return f"The mixin {observers[0]!r} observes, and would see other requests' rows."
+    if model.config.is_decoder:
+        return "Each request has an encoder's output of its own."
+    if model.is_prefix_lm:
+        return "A prefix language model reads its prompt as a whole."
+    if _follows_length(model):
+        return "Dynamic rotary scaling follows the longest row of a batch."
+    return cache_refusal(model)
 
 
 def undeclared_for_packing(model: HookedModel) -> list[str]:

@@ -113,6 +113,14 @@ class KVCache:
             joined.state_slots[name] = StateSlot.join([cache.state_slots[name] for cache in caches], batches)
         return joined
 
+    def copy(self, length: int, capacity: int) -> "KVCache":
+        """Return a new cache with a copy of the first `length` positions, to which this one must be able to truncate."""
+        start = KVCache(capacity, keep_all=self.keep_all)
+        start.length, start.batch = self.length, self.batch
+        start.key_slots, start.state_slots = self.key_slots, self.state_slots
+        start.truncate(length)
+        return KVCache.join([start])
+
     # Going back
 
     def can_truncate(self, length: int) -> bool:
