@@ -12,9 +12,11 @@ __all__ = [
     "CacheError",
     "CheckpointError",
     "ConfigError",
+    "ContextLengthError",
     "DataError",
     "DestinationExistsError",
     "DownloadError",
+    "GrammarError",
     "HookConflictError",
     "InputError",
     "MixinError",
@@ -55,6 +57,14 @@ class InputError(SatError, ValueError):
 
 class CacheError(InputError):
     """A forward pass cannot use the KV cache."""
+
+
+class ContextLengthError(InputError):
+    """A prompt, together with the tokens that are to follow it, does not fit the model's context."""
+
+
+class GrammarError(InputError):
+    """A JSON schema or a regular expression is wrong, too large, or asks for something that cannot be enforced."""
 
 
 class DataError(SatError, ValueError):

@@ -26,7 +26,10 @@ _FLAGS = {
     "temperature": (float, "divides the logits; 0 is greedy"),
     "top_k": (int, "sample from this many most likely tokens; 0 is all"),
     "top_p": (float, "sample from the most likely tokens that hold this probability"),
+    "min_p": (float, "sample from tokens at least this share as likely as the best"),
     "repetition_penalty": (float, "above 1, discourages tokens that have appeared"),
+    "presence_penalty": (float, "taken from the logit of each token that the reply has"),
+    "frequency_penalty": (float, "taken from a token's logit for each time that the reply has it"),
     "max_new_tokens": (int, f"most tokens in a reply (default: {_DEFAULT_NEW_TOKENS}, or what fits)"),
     "seed": (int, "makes the same conversation get the same replies"),
 }
@@ -173,22 +176,22 @@ class _Chat:
 
         question = {"role": "user", "content": text, "images": self._images}
         limit = self._make_room(question)
-        options = self._options | {"max_new_tokens": limit}
+        options = self._options | {"max_new_tokens": limit, "details": True}
         if "seed" in options:
             options["seed"] = (options["seed"] + self._replies) % 2**63
         request = Request(self._model.make_stepper(), self._messages(self._turns, question), None, options)
-        reply, self._images = "", []
+        reply, finish_reason, self._images = "", None, []
         try:
-            with closing(request.stream()) as pieces:
-                for piece in pieces:
-                    reply += piece
+            with closing(request.stream()) as deltas:
+                for delta in deltas:
+                    reply, finish_reason = reply + delta.text, delta.finish_reason
                     # A terminal would obey the model's escape codes. A file or a pipe gets the exact text.
-                    print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                    print(printable(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
         finally:  # a reply that was stopped stays in the conversation, as far as it came
             self._turns += [question, {"role": "assistant", "content": reply}]
             self._replies += 1
             print(flush=True)
-        if not request.has_stopped[0]:
+        if finish_reason != "stop":
             is_full = limit < self._options.get("max_new_tokens", _DEFAULT_NEW_TOKENS)
             cause = "the context is full" if is_full else "--max-new-tokens allows no more"
             _note(f"(The reply was cut after {limit:,} tokens: {cause}.)")

@@ -4,6 +4,14 @@
 which turns logits into tokens. `request` prepares both for a call of `generate`, and formats the results.
 """
 
+from typing import TYPE_CHECKING
+
+from sat._lazy import lazy_exports
 from sat.generation.options import GenerationOptions
 
-__all__ = ["GenerationOptions"]
+if TYPE_CHECKING:
+    from sat.generation.results import Completion, Delta, TokenLogprob
+
+__all__ = ["Completion", "Delta", "GenerationOptions", "TokenLogprob"]
+
+__getattr__ = lazy_exports(__name__, {"sat.generation.results": ["Completion", "Delta", "TokenLogprob"]})

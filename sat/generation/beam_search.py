@@ -1,6 +1,7 @@
 """Beam search for `generate`, and the parts of it that SwissArmyTransformer's `BeamSearchStrategy` shares."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from torch import Tensor
 from sat.generation.decoder import Decoder
 from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
+from sat.generation.processors import Processors, check_some_token_is_left
 from sat.generation.sampling import process_logits
 from sat.generation.stopping import Row, StopCriteria
 from sat.transfers import send_values, to_lists
@@ -116,8 +118,12 @@ class BeamSearch(Strategy[Decoder, None]):
     The steps yield nothing, because the best beam is known only at the end. Then read `best_tokens`.
     """
 
-    def __init__(self, options: GenerationOptions, stops: StopCriteria, rows: list[Row], max_steps: int) -> None:
+    def __init__(
+        self, options: GenerationOptions, stops: StopCriteria, rows: list[Row], max_steps: int, pad_token: int
+    ) -> None:
         self._options = options
+        self._processors = Processors(options.logits_processors, pad_token)
+        self._has_processors = bool(options.logits_processors) or options.has_grammar
         self._stops = stops
         self._steps_left = max_steps
         self._searches = [_Search([_Beam([], 0.0, row)], FinishedBeams(options.num_beams)) for row in rows]
@@ -127,11 +133,22 @@ class BeamSearch(Strategy[Decoder, None]):
         return self._steps_left == 0 or all(search.is_done for search in self._searches)
 
     def best_tokens(self) -> list[list[int]]:
-        """Return the new tokens of each prompt's best beam."""
-        return [search.finished.sequences[0] if search.finished.entries else [] for search in self._searches]
+        """Return the new tokens of each prompt's best `num_return_sequences` beams, best first.
+
+        If the options allow fewer sequences than that, the last one is repeated.
+        """
+        count, best = self._options.num_return_sequences, []
+        for search in self._searches:
+            sequences = search.finished.sequences or [[]]
+            best += (sequences + sequences[-1:] * count)[:count]
+        return best
 
     def step(self, decoder: Decoder) -> None:
         log_probs = process_logits(decoder.logits().log_softmax(-1), decoder, self._options, self._stops)
+        if self._has_processors:
+            rows = [beam.row for search in self._searches for beam in search.beams]
+            copies = self._options.num_beams // len(self._searches[0].beams)
+            log_probs = self._processors.apply(log_probs, decoder, rows, copies)
         scores = [[beam.score for beam in search.beams] for search in self._searches]
         endings = max(1, len(self._stops.sequences) + len(self._stops.strings))
         candidates = best_candidates(log_probs, scores, self._options.num_beams, endings, decoder)
@@ -147,15 +164,21 @@ class BeamSearch(Strategy[Decoder, None]):
         decoder.reorder(parents)
         decoder.append(send_values(tokens, log_probs))
 
-    def snapshot(self) -> tuple[list[_Search], int]:
-        return self._searches, self._steps_left
+    def snapshot(self) -> tuple[list[_Search], int, Callable[[], None]]:
+        return self._searches, self._steps_left, self._processors.snapshot()
 
-    def restore(self, snapshot: tuple[list[_Search], int]) -> None:
-        self._searches, self._steps_left = snapshot
+    def restore(self, snapshot: tuple[list[_Search], int, Callable[[], None]]) -> None:
+        self._searches, self._steps_left, restore_processors = snapshot
+        restore_processors()
 
     def _advance(self, search: _Search, candidates: list[Candidate]) -> _Search:
         """Return the state of one prompt's search after a step. The state before stays as it is."""
         num_beams, is_last_step = self._options.num_beams, self._steps_left == 0
+        if self._has_processors:
+            allowed = [candidate for candidate in candidates if candidate.score != -math.inf]
+            if not search.is_done and (allowed or not search.finished.entries):
+                check_some_token_is_left([candidates[0].score])
+            candidates = allowed  # a grammar cannot follow a token that it has banned
         extended = (_extend(search.beams[candidate.parent], candidate) for candidate in candidates)
         running, ended = split_candidates(extended, num_beams, lambda beam: beam.row.done or is_last_step)
         finished = search.finished

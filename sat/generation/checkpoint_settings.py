@@ -7,14 +7,13 @@ from sat.companions import GENERATION_CONFIG
 from sat.errors import ConfigError, listing, warn
 from sat.generation.options import GenerationOptions
 
-_SAMPLING = ("temperature", "top_k", "top_p")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _ALWAYS_USED = ("repetition_penalty", "max_new_tokens", "min_new_tokens")
 #: What transformers samples with if the file says only `do_sample`.
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}
 #: Settings that would change a reply, but that a stream does not apply, each with the value at which it does nothing.
 _NOT_APPLIED: dict[str, Any] = {
     "num_beams": 1,
-    "min_p": 0,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
@@ -47,7 +46,7 @@ _NOT_APPLIED_TO_SEQ2SEQ: dict[str, Any] = {
 def checkpoint_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that `settings` ask for, apart from those that the user has `given`.
 
-    The temperature, top-k and top-p count only if the file has `do_sample`, or if the user has asked to sample.
+    The temperature, top-k, top-p and min-p count only if the file has `do_sample`, or the user has asked to sample.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     options = {}
@@ -83,7 +82,7 @@ def seq2seq_defaults(settings: Mapping[str, Any], given: Mapping[str, Any]) -> d
     if given.get("num_beams", 1) != 1:
         options = {name: value for name, value in options.items() if name not in _SAMPLING}
     sampling = {name: value for name, value in (options | given).items() if name in _SAMPLING}
-    if "draft" in given or GenerationOptions(**sampling).samples:
+    if "draft" in given or "logprobs" in given or GenerationOptions(**sampling).samples:
         options.pop("num_beams", None)
     if "max_new_tokens" in options and isinstance(given.get("min_new_tokens"), int):
         options["max_new_tokens"] = max(options["max_new_tokens"], given["min_new_tokens"] + 1)

@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sat.errors import InputError
+from sat.errors import ContextLengthError, InputError
 from sat.generation.beam_search import BeamSearch
 from sat.generation.chats import Conversation, Prompt, encode_chats
 from sat.generation.checkpoint_settings import seq2seq_defaults
-from sat.generation.decoder import Decoder
+from sat.generation.decoder import Decoder, keywords_with_rows, select_rows
 from sat.generation.grouping import GroupedDecoder, plan_groups
 from sat.generation.language_model import LanguageModel
 from sat.generation.loop import OpenCall, decode
 from sat.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions, check_keywords_are_read, split_keywords
+from sat.generation.results import Completion, Delta, join_deltas
 from sat.generation.rollback import Savepoint, pass_lock
-from sat.generation.sampling import Sampler, SamplingStrategy
+from sat.generation.sampling import Sampler, SamplingStrategy, check_bias_ids
 from sat.generation.speculative import Drafter, DraftModel, SpeculativeDecoder, prompt_lookup
-from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
+from sat.generation.stopping import Row, StopCriteria, push_tokens
 from sat.mpu.random import shared_seed
 from sat.tokenization.tokenizer import pad_rows
 from sat.tokenization.turn_end import end_of_turn_ids
@@ -36,24 +37,31 @@ class Request:
     """The prompts and options of one generation call. Making it checks them, and `generate` or `stream` runs it.
 
     `inputs` is text, chat messages, a list of either, or token ids [batch, length] or [length]. Those of `keywords`
-    that are not `GenerationOptions` go to the hooks.
+    that are not `GenerationOptions` go to the hooks. Without `max_new_tokens`, a row gets `default_new_tokens`, or what
+    fits the context. If no keyword goes to the hooks, making a request runs no pass, so any thread may do it.
     """
 
     def __init__(
-        self, model: LanguageModel, inputs: Prompts, attention_mask: Tensor | None, keywords: dict[str, Any]
+        self,
+        model: LanguageModel,
+        inputs: Prompts,
+        attention_mask: Tensor | None,
+        keywords: dict[str, Any],
+        *,
+        default_new_tokens: int = DEFAULT_NEW_TOKENS,
     ) -> None:
         self._model = model
         #: The options that come from the checkpoint, and not from the caller.
         self._defaults = seq2seq_defaults(model.generation_settings, keywords) if model.generation_settings else {}
-        self._options, self._keywords = split_keywords(keywords | self._defaults)
-        self._stops = _stop_criteria(model, self._options, _has_conversation(inputs))
+        self.options, self._keywords = split_keywords(keywords | self._defaults)
+        self._stops = _stop_criteria(model, self.options, _has_conversation(inputs))
         #: The caller's tensor, if the prompts came as ids. The results then have its type and number of dimensions.
         self._input_ids = inputs if isinstance(inputs, Tensor) else None
         self._is_single_text = isinstance(inputs, str) or _is_conversation(inputs)
         self._needs_text = self._input_ids is None or bool(self._stops.strings)
         if self._needs_text and model.tokenizer is None:
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
-        if self._options.tools or self._options.template_args:
+        if self.options.tools or self.options.template_args:
             _check_are_chats([inputs] if self._is_single_text or not isinstance(inputs, Sequence) else inputs)
         #: The images of each prompt, if they came in messages.
         self._images: list[Sequence[Any]] = []
@@ -62,47 +70,84 @@ class Request:
         elif attention_mask is not None:
             raise InputError("attention_mask goes with token ids. Text needs none.")
         else:
-            prompts = _tokenize(model, [inputs] if self._is_single_text else inputs, self._options)
+            prompts = _tokenize(model, [inputs] if self._is_single_text else inputs, self.options)
             self._prompts, self._images = [prompt.ids for prompt in prompts], [prompt.images for prompt in prompts]
         _check_prompts(model, self._prompts)
+        if self.options.logit_bias and model.vocab_size is not None:
+            check_bias_ids(self.options.logit_bias, model.vocab_size)
+        #: The ids of each row's prompt. Each prompt has `num_return_sequences` rows, one after the other.
+        self.prompts = _repeated(self._prompts, self.options.num_return_sequences)
+        self.has_images = any(self._images)
         #: What the decoder continues: the prompts or, if those go to an encoder, the start token.
         self._decoder_prompts = self._prompts
         if model.start_token is not None:
             self._decoder_prompts = [[model.start_token]] * len(self._prompts)
-        self._max_steps = _max_steps(model, self._decoder_prompts, self._options)
-        self._options = dataclasses.replace(self._options, max_new_tokens=self._max_steps)
-        if self._options.forced_eos_token_id not in (None, ()):  # it must end its row, or it would show in the text
+        self._max_steps = _max_steps(model, self._decoder_prompts, self.options, default_new_tokens)
+        self.options = dataclasses.replace(self.options, max_new_tokens=self._max_steps)
+        if self.options.forced_eos_token_id not in (None, ()):  # it must end its row, or it would show in the text
             least = min(self._stops.min_new_tokens, self._max_steps - 1)
-            self._stops = dataclasses.replace(self._stops, min_new_tokens=least)
-        self._draft = _draft_model(model, self._options.draft)
-        self._pad_token = _pad_token(model, self._options, self._stops)
+            self._stops = dataclasses.replace(self._stops, min_new_tokens=least, forces_end=True)
+        self._draft = _draft_model(model, self.options.draft)
+        self._pad_token = _pad_token(model, self.options, self._stops)
         # The images are decoded only now that the prompts are known to fit, and in time for a damaged one to raise.
         self._pixels = self._read_images()
-        #: Once decoding has ended: for each prompt, whether it reached a stop, and not `max_new_tokens`.
-        self.has_stopped: list[bool] = []
         if self._keywords and self._prompts:
             check_keywords_are_read(self._keywords, model.named_keywords(), self._trial_pass)
 
-    def generate(self) -> str | list[str] | Tensor:
-        """Return the new text of each prompt or, if the prompts were ids, those ids followed by the new ones."""
+    def generate(self) -> str | list[str] | Tensor | Completion | list[Completion]:
+        """Return the new text of each row or, if the prompts were ids, those ids followed by the new ones.
+
+        With `details` each row has a `Completion` instead.
+        """
         steps = list(self._open(self._steps(streaming=False)))
-        if self._input_ids is None:
-            texts = ["".join(pieces[row] for _, pieces in steps) for row in range(len(self._prompts))]
-            return texts[0] if self._is_single_text else texts
-        prompts = self._input_ids
-        if self._model.start_token is not None:
-            prompts = _like_a_column(self._input_ids, [self._model.start_token] * len(self._prompts))[..., None]
-        columns = [tokens for tokens, _ in steps if tokens]
-        new_ids = prompts.new_tensor(columns).view(len(columns), *prompts.shape[:-1])
-        return torch.cat([prompts, new_ids.movedim(0, -1)], -1)
+        if self._input_ids is not None and not self.options.details:
+            return self._all_ids(self._input_ids, steps)
+        completions = join_deltas(steps, len(self.prompts), self.options.logprobs is not None)
+        if self.options.details:
+            return completions[0] if self._is_single else completions
+        return completions[0].text if self._is_single else [completion.text for completion in completions]
 
     def stream(self) -> OpenCall[Any]:
-        """Return an iterator over the new pieces of text or, if the prompts were ids, over each step's tokens."""
-        if "num_beams" in self._defaults:
-            self._options = dataclasses.replace(self._options, num_beams=1)
-        if self._options.num_beams > 1:
-            raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
+        """Return an iterator over the new pieces of text or, if the prompts were ids, over each step's tokens.
+
+        With `details` it is over a `Delta` for each token of each row.
+        """
+        self._leave_out_beams()
         return self._open(self._stream_pieces())
+
+    def start(self) -> tuple[Decoder, SamplingStrategy]:
+        """Return a new decoder and strategy for `loop.decode`, without beams. This runs any encoder or image tower."""
+        self._leave_out_beams()
+        sampler = Sampler(self.options, self._stops, self._new_generator())
+        strategy = SamplingStrategy(sampler, self._new_rows(self.prompts), self._max_steps, self._pad_token)
+        return self._sampling_decoder(sampler), strategy
+
+    @property
+    def _is_single(self) -> bool:
+        """Whether the result is that of one row, and not a batch of them."""
+        is_one_prompt = self._is_single_text or (self._input_ids is not None and self._input_ids.dim() == 1)
+        return is_one_prompt and self.options.num_return_sequences == 1
+
+    def _leave_out_beams(self) -> None:
+        if "num_beams" in self._defaults:
+            self.options = dataclasses.replace(self.options, num_beams=1)
+        if self.options.num_beams > 1:
+            raise InputError("Beam search cannot stream, because the best beam is known only at the end. Use generate.")
+
+    def _all_ids(self, input_ids: Tensor, steps: list[list[Delta]]) -> Tensor:
+        prompts = torch.atleast_2d(input_ids).repeat_interleave(self.options.num_return_sequences, 0)
+        if self._model.start_token is not None:
+            prompts = prompts.new_full((len(prompts), 1), self._model.start_token)
+        new_ids = prompts.new_tensor([self._column(deltas) for deltas in steps]).view(len(steps), len(prompts))
+        ids = torch.cat([prompts, new_ids.T], 1)
+        return ids[0] if self._is_single else ids
+
+    def _column(self, deltas: list[Delta]) -> list[int]:
+        """Return each row's token of one step, which is the pad token if the row had finished."""
+        tokens = [self._pad_token] * len(self.prompts)
+        for delta in deltas:
+            tokens[delta.row] = delta.token
+        return tokens
 
     def _read_images(self) -> Tensor | None:
         """Return the tiles of all the messages' images, or None if they have none."""
@@ -119,72 +164,73 @@ class Request:
             registries += self._draft.open_calls
         return OpenCall(steps, registries)
 
-    def _stream_pieces(self) -> Generator[str | list[str] | Tensor, None, None]:
-        for tokens, texts in self._steps(streaming=True):
-            if self._input_ids is not None:
-                if tokens:
-                    yield _like_a_column(self._input_ids, tokens)
-            elif any(texts):
-                yield texts[0] if self._is_single_text else texts
+    def _stream_pieces(self) -> Generator[str | list[str] | Tensor | Delta, None, None]:
+        for deltas in self._steps(streaming=True):
+            if self.options.details:
+                yield from deltas
+            elif self._input_ids is not None:
+                column = send_values(self._column(deltas), self._input_ids, self._input_ids.dtype)
+                yield column.view(()) if self._is_single else column
+            elif any(delta.text for delta in deltas):
+                texts = [""] * len(self.prompts)
+                for delta in deltas:
+                    texts[delta.row] = delta.text
+                yield texts[0] if self._is_single else texts
 
-    def _steps(self, streaming: bool) -> Generator[StreamStep, None, None]:
-        """Yield the tokens and text of each step, and at the end the text that was held back, with no tokens."""
+    def _steps(self, streaming: bool) -> Generator[list[Delta], None, None]:
+        """Yield what each step adds to the rows that have not finished."""
         if not self._prompts:
             return
-        rows = self._new_rows()
-        if self._options.num_beams > 1:
-            for tokens in self._best_beams():
-                yield push_tokens(rows, tokens, self._pad_token)
-        else:
-            sampler = Sampler(self._options, self._stops, self._new_generator())
-            strategy = SamplingStrategy(sampler, rows, self._max_steps, self._pad_token)
-            yield from decode(self._sampling_decoder(sampler), strategy, streaming=streaming)
-            rows = strategy.rows
-        self.has_stopped = [row.done for row in rows]
-        yield [], [row.finish() for row in rows]
+        if self.options.num_beams == 1:
+            yield from decode(*self.start(), streaming=streaming)
+            return
+        rows = self._new_rows(self.prompts)
+        for step, tokens in enumerate(self._best_beams(), 1):
+            yield push_tokens(rows, tokens, is_last=step == self._max_steps)
 
     def _best_beams(self) -> list[list[int]]:
-        """Run beam search, and return the best beams' tokens as [steps][batch]."""
-        search = BeamSearch(self._options, self._stops, self._new_rows(), self._max_steps)
+        """Run beam search, and return the best beams' tokens as [steps][rows]."""
+        search = BeamSearch(self.options, self._stops, self._new_rows(self._prompts), self._max_steps, self._pad_token)
         for _ in decode(self._plain_decoder(), search):
             pass
         return pad_rows(search.best_tokens(), self._pad_token, left=False)[0].T.tolist()
 
-    def _new_rows(self) -> list[Row]:
-        tokenizer = self._model.tokenizer if self._needs_text else None
+    def _new_rows(self, prompts: list[list[int]]) -> list[Row]:
+        tokenizer = self._model.tokenizer if self._needs_text or self.options.details else None
         if self._model.start_token is not None:  # an encoder-decoder's answer does not continue the prompt's text
-            return [Row(self._stops, tokenizer, (), self._model.config.bos_token_id) for _ in self._prompts]
-        return [Row(self._stops, tokenizer, prompt) for prompt in self._prompts]
+            return [Row(self._stops, tokenizer, (), self._model.config.bos_token_id) for _ in prompts]
+        return [Row(self._stops, tokenizer, prompt) for prompt in prompts]
 
     def _new_generator(self) -> torch.Generator | None:
-        if not self._options.samples:
+        if not self.options.samples:
             return None
-        seed = self._options.seed
+        seed = self.options.seed
         if seed is None:
             with pass_lock(self._model.hook_owners).shared():  # or another thread might roll this draw back
                 seed = shared_seed(self._model.group)
         return torch.Generator(self._model.device).manual_seed(seed)
 
     def _sampling_decoder(self, sampler: Sampler) -> Decoder:
-        if self._options.draft is None:
+        if self.options.draft is None:
             return self._plain_decoder()
         drafter: Drafter
         if self._draft is not None:
             drafter = self._new_decoder(DraftModel, self._draft, {}, sampler=sampler)
         elif self._model.start_token is not None:
-            drafter = prompt_lookup(self._prompts)
+            drafter = prompt_lookup(self.prompts)
         else:
-            drafter = prompt_lookup([[]] * len(self._prompts))
+            drafter = prompt_lookup([[]] * len(self.prompts))
         return self._new_decoder(
-            SpeculativeDecoder, self._model, self._keywords, drafter=drafter, draft_tokens=self._options.draft_tokens
+            SpeculativeDecoder, self._model, self._keywords, drafter=drafter, draft_tokens=self.options.draft_tokens
         )
 
     def _plain_decoder(self) -> Decoder:
         """Return a decoder without a draft. It runs prompts of very different lengths in groups, where it can."""
         model = self._model
         ids, real, keywords = inputs = self._decoder_inputs(model, self._keywords)
-        if self._options.use_cache and not self._options.compile:  # each group's shape would be compiled anew
-            groups = plan_groups(model, ids, list(map(len, self._decoder_prompts)), self._max_steps, keywords)
+        if self.options.use_cache and not self.options.compile:  # each group's shape would be compiled anew
+            lengths = _repeated(list(map(len, self._decoder_prompts)), len(ids) // len(self._prompts))
+            groups = plan_groups(model, ids, lengths, self._max_steps, keywords)
             if len(groups) > 1:
                 return GroupedDecoder(model, ids, real, self._max_steps, keywords, groups)
         return self._new_decoder(Decoder, model, self._keywords, inputs)
@@ -198,12 +244,15 @@ class Request:
         **options: Any,
     ) -> _DecoderT:
         # A keyword may hold a value for each row in a form that cannot follow the rows.
-        options |= {"compiles": self._options.compile, "skips_rows": not keywords}
+        options |= {"compiles": self.options.compile, "skips_rows": not keywords}
         ids, real, keywords = inputs or self._decoder_inputs(model, keywords)
-        return cls(model, ids, real, self._max_steps, self._options.use_cache, keywords, **options)
+        return cls(model, ids, real, self._max_steps, self.options.use_cache, keywords, **options)
 
     def _decoder_inputs(self, model: LanguageModel, keywords: dict[str, Any]) -> _Inputs:
-        """Return the padded ids, their mask and the keywords for the first pass. This runs any encoder or tower."""
+        """Return the padded ids, their mask and the keywords for the first pass. This runs any encoder or tower.
+
+        Those run once for each prompt, and their results are repeated for its samples.
+        """
         if model.start_token is not None:
             with pass_lock(model.hook_owners).shared():
                 keywords = model.run_encoder(*self._pad(self._prompts, left=False), keywords)
@@ -215,7 +264,11 @@ class Request:
                 keywords = keywords | {"image": self._pixels, "image_mask": mask}
             with pass_lock(model.hook_owners).shared():
                 keywords = model.encode_images(ids, real, keywords)
-        return ids, real, keywords
+        samples = self.options.num_return_sequences
+        if samples == 1 or self.options.num_beams > 1:
+            return ids, real, keywords
+        rows = send_values(_repeated(range(len(ids)), samples), ids)
+        return ids[rows], real[rows], select_rows(keywords, keywords_with_rows(keywords, len(ids)), rows)
 
     def _trial_pass(self, keywords: dict[str, Any]) -> None:
         """Run the prompts once with these keywords, and undo whatever the hooks record of it."""
@@ -229,9 +282,8 @@ class Request:
         return ids.to(self._model.device), real.to(self._model.device)
 
 
-def _like_a_column(input_ids: Tensor, tokens: list[int]) -> Tensor:
-    """Return one token for each row as a tensor with the shape, type and device of `input_ids[..., 0]`."""
-    return send_values(tokens, input_ids, input_ids.dtype).view(input_ids.shape[:-1])
+def _repeated(items: Sequence[_T], count: int) -> list[_T]:
+    return [item for item in items for _ in range(count)]
 
 
 def _unpad(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
@@ -316,16 +368,16 @@ def _draft_model(model: LanguageModel, draft: Any) -> LanguageModel | None:
     return small
 
 
-def _max_steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions) -> int:
+def _max_steps(model: LanguageModel, prompts: list[list[int]], options: GenerationOptions, default: int) -> int:
     """Return the most tokens to generate, and raise if they would not fit into the context after the prompts."""
     longest = max(map(len, prompts), default=0)
     context = model.config.max_sequence_length or sys.maxsize
     steps = options.max_new_tokens
     if steps is None:
-        steps = max(1, options.min_new_tokens, min(DEFAULT_NEW_TOKENS, context - longest))
+        steps = max(1, options.min_new_tokens, min(default, context - longest))
     if longest + steps > context:
         fix = f"Set max_new_tokens to at most {context - longest}, or shorten" if longest < context else "Shorten"
-        raise InputError(
+        raise ContextLengthError(
             f"A prompt of {longest} tokens and {steps} new ones exceed the context length of {context} "
             f"(max_sequence_length). {fix} the prompt."
         )

@@ -1,8 +1,10 @@
 """Greedy decoding and sampling: the filters on logits, and the strategies that add one token to each row."""
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +15,9 @@ from sat.errors import InputError
 from sat.generation.decoder import Decoder
 from sat.generation.loop import Strategy
 from sat.generation.options import GenerationOptions
-from sat.generation.stopping import Row, StopCriteria, StreamStep, push_tokens
+from sat.generation.processors import Processors, check_some_token_is_left
+from sat.generation.results import Delta, score_tokens, token_logprobs
+from sat.generation.stopping import Row, StopCriteria, push_tokens
 from sat.generation.verification import suits_numpy
 from sat.mpu.groups import Group
 from sat.transfers import send_values
@@ -32,6 +36,30 @@ def penalize_repetition(logits: Tensor, tokens: Tensor, real: Tensor | None, pen
         ids = ids.masked_fill(~real, spare)
     seen = logits.gather(1, ids)
     return logits.scatter_(1, ids, torch.where(seen < 0, seen * penalty, seen / penalty))[:, :spare]
+
+
+def penalize_counts(logits: Tensor, tokens: Tensor, presence: float, frequency: float) -> Tensor:
+    """Lower the `logits` [batch, vocabulary] of the ids in `tokens` [batch, length], as OpenAI's penalties do.
+
+    An id loses `presence` once, and `frequency` for each time that it appears.
+    """
+    if tokens.size(1) == 0:
+        return logits
+    lowered = logits.scatter(1, tokens, logits.gather(1, tokens) - presence)
+    counts = torch.zeros_like(logits).scatter_add_(1, tokens, logits.new_ones(tokens.shape))
+    return lowered.sub_(counts, alpha=frequency)
+
+
+def add_bias(logits: Tensor, bias: Mapping[int, float]) -> Tensor:
+    """Add to each row of `logits` [batch, vocabulary] the `bias` of each id."""
+    check_bias_ids(bias, logits.size(-1))
+    values = send_values(list(bias.values()), logits, logits.dtype)
+    return logits.index_add(1, send_values(list(bias), logits), values.expand(len(logits), -1))
+
+
+def check_bias_ids(bias: Mapping[int, float], vocab_size: int) -> None:
+    if max(bias) >= vocab_size:
+        raise InputError(f"logit_bias has the id {max(bias)}, but the vocabulary has {vocab_size} tokens.")
 
 
 def ban_repeated_ngrams(logits: Tensor, tokens: Tensor, real: Tensor | None, size: int) -> Tensor:
@@ -80,6 +108,13 @@ def keep_top_p(logits: Tensor, p: float | None) -> Tensor:
     return logits.masked_fill(beyond.scatter(-1, indices, beyond), -torch.inf)
 
 
+def keep_min_p(logits: Tensor, p: float | None) -> Tensor:
+    """Set to -inf the `logits` [..., vocabulary] of tokens that are less than `p` times as likely as the best."""
+    if not p:
+        return logits
+    return logits.masked_fill(logits < logits.amax(-1, keepdim=True) + math.log(p), -torch.inf)
+
+
 def _is_beyond(ordered: Tensor, p: float) -> Tensor:
     """For logits in falling order, return whether the probabilities before each one already add up to `p`."""
     probabilities = ordered.softmax(-1)
@@ -107,10 +142,11 @@ def sample(
     top_k: int | None,
     top_p: float | None,
     generator: torch.Generator | None,
+    min_p: float | None = None,
 ) -> Tensor:
-    """Draw a token [batch] from `logits` [batch, vocabulary], after applying the temperature, top-k and top-p."""
+    """Draw a token [batch] from `logits` [batch, vocabulary], after the temperature, top-k, top-p and min-p."""
     scaled = (logits - logits.amax(-1, keepdim=True)).div_(max(temperature or 1.0, 1e-20))
-    probabilities = keep_top_p(keep_top_k(scaled, top_k), top_p).softmax(-1)
+    probabilities = keep_min_p(keep_top_p(keep_top_k(scaled, top_k), top_p), min_p).softmax(-1)
     if probabilities.is_cpu and bool(probabilities[..., 0].isnan().any()):
         raise InputError("No token can be sampled: a logit is not finite, or the options have banned every token.")
     # This draws what torch.multinomial would. Its checks take three more passes, and on a GPU a NaN ends the process.
@@ -133,8 +169,15 @@ def process_logits(logits: Tensor, decoder: Decoder, options: GenerationOptions,
 
     Sampling, beam search and a draft model's guesses all pass their logits through here.
     """
-    logits = penalize_repetition(logits, decoder.tokens, decoder.real, options.repetition_penalty)
-    logits = ban_repeated_ngrams(logits, decoder.tokens, decoder.real, options.no_repeat_ngram_size)
+    if options.logit_bias:
+        logits = add_bias(logits, options.logit_bias)
+    if options.repetition_penalty != 1:
+        logits = penalize_repetition(logits, decoder.tokens, decoder.real, options.repetition_penalty)
+    if options.presence_penalty or options.frequency_penalty:
+        new_tokens = decoder.tokens[:, decoder.prompt_length :]
+        logits = penalize_counts(logits, new_tokens, options.presence_penalty, options.frequency_penalty)
+    if options.no_repeat_ngram_size:
+        logits = ban_repeated_ngrams(logits, decoder.tokens, decoder.real, options.no_repeat_ngram_size)
     written = decoder.length - decoder.prompt_length
     if options.forced_eos_token_id not in (None, ()) and written + 1 == options.max_new_tokens:
         return force_tokens(logits, options.forced_eos_token_id)
@@ -156,10 +199,14 @@ class Sampler:
 
     def choose(self, logits: Tensor, decoder: Decoder) -> Tensor:
         """Return the tokens [batch] that follow those of `decoder`, from their `logits` [batch, vocabulary]."""
-        logits = process_logits(logits, decoder, self.options, self.stops)
+        return self.draw(process_logits(logits, decoder, self.options, self.stops))
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """Return a token for each row of `logits` [batch, vocabulary] that have been processed already."""
         if self.generator is None:
             return _argmax(logits)
-        return sample(logits, self.options.temperature, self.options.top_k, self.options.top_p, self.generator)
+        options = self.options
+        return sample(logits, options.temperature, options.top_k, options.top_p, self.generator, options.min_p)
 
     def fork(self) -> "Sampler":
         """Return a sampler that will draw the same random numbers as this one, without using them up."""
@@ -168,39 +215,85 @@ class Sampler:
         return replace(self, generator=torch.Generator(self.generator.device).set_state(self.generator.get_state()))
 
 
-class SamplingStrategy(Strategy[Decoder, StreamStep]):
-    """Adds the sampler's token to each row, until all `rows` have stopped or `max_steps` steps are taken."""
+class _Progress(NamedTuple):
+    rows: list[Row]
+    steps_left: int
+    random_state: Tensor | None
+    restore_processors: Callable[[], None]
+
+
+class SamplingStrategy(Strategy[Decoder, list[Delta]]):
+    """Adds the sampler's token to each row, until all `rows` have stopped or `max_steps` steps are taken.
+
+    A step is `choose` and then `accept`. Code that computes the logits of several calls in one pass can call the two
+    itself, and read the choices of all in one host sync.
+    """
 
     def __init__(self, sampler: Sampler, rows: list[Row], max_steps: int, pad_token: int) -> None:
         self.rows = rows
         self._sampler = sampler
         self._steps_left = max_steps
-        self._pad_token = pad_token
+        self._processors = Processors(sampler.options.logits_processors, pad_token)
+        self._has_processors = bool(sampler.options.logits_processors) or sampler.options.has_grammar
 
     @property
     def is_done(self) -> bool:
         return self._steps_left == 0
 
-    def step(self, decoder: Decoder) -> StreamStep:
+    def step(self, decoder: Decoder) -> list[Delta]:
         # Ranks that chose differently would compute garbage together.
-        tokens = decoder.model.group.broadcast(self._sampler.choose(decoder.logits(), decoder))
-        decoder.append(tokens)
-        step = push_tokens(self.rows, decoder.read(tokens)[0], self._pad_token)
-        done = [row.done for row in self.rows]
-        self._steps_left = 0 if all(done) else self._steps_left - 1
+        chosen = [decoder.model.group.broadcast(part) for part in self.choose(decoder.logits(), decoder)]
+        deltas = self.accept(decoder, chosen[0], decoder.read(*chosen))
         if self._steps_left:
-            decoder.mark_finished(done)
-        return step
+            decoder.mark_finished([row.done for row in self.rows])
+        return deltas
 
-    def snapshot(self) -> tuple[list[Row], int, Tensor | None]:
+    def choose(self, logits: Tensor, decoder: Decoder) -> list[Tensor]:
+        """Return the next tokens [rows], and then whatever else `accept` needs of `logits` [rows, vocabulary].
+
+        This makes no host sync and no collective call, and leaves `logits` as they are.
+        """
+        sampler = self._sampler
+        if self._has_processors:
+            processed = process_logits(logits, decoder, sampler.options, sampler.stops)
+            processed = self._processors.apply(processed, decoder, self.rows)
+            maxima = processed.amax(-1)
+            if maxima.is_cpu:
+                check_some_token_is_left(maxima.tolist())
+            chosen = [sampler.draw(processed), maxima]
+        else:
+            chosen = [sampler.choose(logits, decoder)]
+        if sampler.options.logprobs is not None:
+            chosen += score_tokens(logits, chosen[0], sampler.options.logprobs)
+        return chosen
+
+    def accept(self, decoder: Decoder, tokens: Tensor, values: list[Any]) -> list[Delta]:
+        """Add `tokens` to the decoder and the rows, and return a delta for each row that had not finished.
+
+        `values` holds the `tolist()` of each tensor that `choose` returned.
+        """
+        on_host, *scores = values
+        if self._has_processors:
+            check_some_token_is_left(scores.pop(0))
+        decoder.append(tokens)
+        self._steps_left -= 1
+        logprobs = token_logprobs(on_host, scores) if scores else None
+        deltas = push_tokens(self.rows, on_host, self._steps_left == 0, logprobs)
+        if all(delta.finish_reason for delta in deltas):
+            self._steps_left = 0
+        return deltas
+
+    def snapshot(self) -> _Progress:
         generator = self._sampler.generator
         random_state = None if generator is None else generator.get_state()
-        return [copy.copy(row) for row in self.rows], self._steps_left, random_state
+        rows = [copy.copy(row) for row in self.rows]
+        return _Progress(rows, self._steps_left, random_state, self._processors.snapshot())
 
-    def restore(self, snapshot: tuple[list[Row], int, Tensor | None]) -> None:
-        self.rows, self._steps_left, random_state = snapshot
-        if self._sampler.generator is not None and random_state is not None:
-            self._sampler.generator.set_state(random_state)
+    def restore(self, snapshot: _Progress) -> None:
+        self.rows, self._steps_left = [copy.copy(row) for row in snapshot.rows], snapshot.steps_left
+        if self._sampler.generator is not None and snapshot.random_state is not None:
+            self._sampler.generator.set_state(snapshot.random_state)
+        snapshot.restore_processors()
 
 
 class CallbackStrategy(Strategy[Decoder, tuple[Tensor, ...]]):

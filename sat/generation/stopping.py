@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from sat.generation.language_model import TextCodec
-
-#: For one step: each row's token, and the text of each row that has become final with it.
-StreamStep = tuple[list[int], list[str]]
+from sat.generation.results import Delta, FinishReason, TokenLogprob
 
 #: What a tokenizer decodes the first bytes of an unfinished UTF-8 character to.
 _REPLACEMENT_CHARACTER = "\ufffd"
@@ -22,6 +23,8 @@ class StopCriteria:
     sequences: tuple[tuple[int, ...], ...]
     strings: tuple[str, ...]
     min_new_tokens: int
+    #: Whether the last token that `max_new_tokens` allows is forced, and so is not the model's choice to stop.
+    forces_end: bool = False
 
     @property
     def tokens(self) -> list[int]:
@@ -40,6 +43,9 @@ class Row:
         self, stops: StopCriteria, tokenizer: TextCodec | None, prompt: Sequence[int], silent: int | None = None
     ) -> None:
         self.done = False
+        self.finish_reason: FinishReason | None = None
+        #: How many tokens the row has been given, with those of its stop.
+        self.length = 0
         self._silent = silent
         self._stops = stops
         self._tokenizer = tokenizer
@@ -49,16 +55,21 @@ class Row:
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         self._held_text = ""
 
-    def __copy__(self) -> "Row":
-        twin = Row(self._stops, self._tokenizer, ())
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
         vars(twin).update(vars(self), _tokens=list(self._tokens))
         return twin
+
+    def allowed_tokens(self, width: int) -> np.ndarray | None:
+        """Return bools [width] that say which tokens may come next, or None if any may."""
+        return None
 
     def push(self, token: int) -> str:
         """Add the next token, and return the further text that no later token can change or cut."""
         if self.done:
             return ""
         self._tokens.append(token)
+        self.length += 1
         undecided = 0
         for sequence in self._stops.sequences:
             if self._may_stop() and tuple(self._tokens[-len(sequence) :]) == sequence:
@@ -67,13 +78,21 @@ class Row:
             undecided = max(undecided, _partial_match(self._tokens, sequence))
         return self._release(self._decode(len(self._tokens) - undecided, is_final=False))
 
-    def finish(self) -> str:
+    def finish(self, reason: FinishReason = "stop") -> str:
         """End the row, and return the text that was held back."""
         if self.done:
             return ""
+        self.finish_reason = reason
         text = self._release(self._decode(len(self._tokens), is_final=True))
         text += self._held_text
         self.done, self._held_text = True, ""
+        return text
+
+    def push_last(self, token: int) -> str:
+        """Add the last token that `max_new_tokens` allows, end the row, and return the rest of its text."""
+        text = self.push(token) + self.finish("length")
+        if self._stops.forces_end:
+            self.finish_reason = "length"
         return text
 
     def _may_stop(self) -> bool:
@@ -98,18 +117,24 @@ class Row:
         text = self._held_text + new_text
         starts = [text.index(string) for string in self._stops.strings if string in text]
         if starts and self._may_stop():
-            self.done, self._held_text = True, ""
+            self.done, self.finish_reason, self._held_text = True, "stop", ""
             return text[: min(starts)]
         end = len(text) - max((_partial_match(text, string) for string in self._stops.strings), default=0)
         self._held_text = text[end:]
         return text[:end]
 
 
-def push_tokens(rows: list[Row], tokens: list[int], pad_token: int) -> StreamStep:
-    """Give each row its token. In the result, rows that had already stopped show `pad_token` instead."""
-    shown = [pad_token if row.done else token for row, token in zip(rows, tokens, strict=True)]
-    texts = [row.push(token) for row, token in zip(rows, tokens, strict=True)]
-    return shown, texts
+def push_tokens(
+    rows: Sequence[Row], tokens: Sequence[int], is_last: bool, logprobs: Sequence[TokenLogprob] | None = None
+) -> list[Delta]:
+    """Give each unfinished row its token, and return a delta for each of them. The last step ends them all."""
+    deltas = []
+    for index, row in enumerate(rows):
+        if not row.done:
+            token = tokens[index]
+            text = row.push_last(token) if is_last else row.push(token)
+            deltas.append(Delta(index, token, text, logprobs[index] if logprobs else None, row.finish_reason))
+    return deltas
 
 
 def _may_change(tokenizer: TextCodec, text: str) -> bool:
