@@ -115,11 +115,16 @@ class Request:
         self._leave_out_beams()
         return self._open(self._stream_pieces())
 
-    def start(self) -> tuple[Decoder, SamplingStrategy]:
-        """Return a new decoder and strategy for `loop.decode`, without beams. This runs any encoder or image tower."""
+    def start(self, decoder_class: type[Decoder] | None = None) -> tuple[Any, SamplingStrategy]:
+        """Return a new decoder and strategy for `loop.decode`, without beams. This runs any encoder or image tower.
+
+        The decoder is of `decoder_class`, or by default of the one that the options and the prompts call for.
+        """
         self._leave_out_beams()
         sampler = Sampler(self.options, self._stops, self._new_generator())
         strategy = SamplingStrategy(sampler, self._new_rows(self.prompts), self._max_steps, self._pad_token)
+        if decoder_class is not None:
+            return self._new_decoder(decoder_class, self._model, self._keywords), strategy
         return self._sampling_decoder(sampler), strategy
 
     @property
