@@ -123,6 +123,10 @@ class LanguageModel(Protocol):
         """Return whether all the model's code is known to give a token the same result however its row is padded."""
         ...
 
+    def undeclared_for_padding(self) -> list[str]:
+        """Return the names of the hooks and modules because of which `ignores_padding` is false."""
+        ...
+
     def named_keywords(self) -> set[str]:
         """Return the keywords that the model or one of its hooks is known to read."""
         ...

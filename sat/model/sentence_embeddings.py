@@ -52,6 +52,15 @@ def embed(
     return embeddings[0] if isinstance(texts, str) else embeddings
 
 
+def token_counts(model: HookedModel, texts: list[str]) -> tuple[list[int], int | None]:
+    """Return the number of tokens in each text as `embed` tokenizes it by default, and the most that it would read."""
+    _check_reads_text(model)
+    steps = sentence_files.read_steps(model.provenance.companions.files, str(model.provenance.source))
+    prompt = _prompt(steps, None, None)
+    rows = _token_ids(model, steps, [prompt + text for text in _checked_texts(texts)], None, first_number=0)
+    return [len(row) for row in rows], _length_limit(model, steps, None)
+
+
 def _check_reads_text(model: HookedModel) -> None:
     name = type(model).__name__
     if model.part_names or model.config.is_decoder:

@@ -185,7 +185,10 @@ class Stepper:
         self._compiled_step.expect_changes()
 
     def ignores_padding(self) -> bool:
-        return self.is_architecture_only or not fast_paths.undeclared_for_packing(self._model)
+        return not self.undeclared_for_padding()
+
+    def undeclared_for_padding(self) -> list[str]:
+        return [] if self.is_architecture_only else fast_paths.undeclared_for_packing(self._model)
 
     def named_keywords(self) -> set[str]:
         return _named_keywords(self._model)
