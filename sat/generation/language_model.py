@@ -43,6 +43,8 @@ class LanguageModel(Protocol):
     draft_refusal: str | None
     #: Why different requests cannot be decoded in one batch, if that is known beforehand.
     batch_refusal: str | None
+    #: Whether the prompt's tokens see one another in both directions, as in the first ChatGLM.
+    is_prefix_lm: bool
     #: Whether a hook relies on seeing every row, so that finished or repeated rows must not be skipped.
     needs_all_rows: bool
     #: The lengths past which the longest text changes the results at all positions, so that a cache goes stale.

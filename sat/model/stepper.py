@@ -120,7 +120,7 @@ class Stepper:
         self.image_input = image_input_of(model)
         paths = fast_paths.of(model)
         self.cache_refusal, self.draft_refusal = paths.cache_refusal, paths.draft_refusal
-        self.batch_refusal = paths.batch_refusal
+        self.batch_refusal, self.is_prefix_lm = paths.batch_refusal, model.is_prefix_lm
         self.needs_all_rows, self.is_architecture_only = bool(paths.needs_all_rows), paths.is_architecture_only
         self.undeclared: Sequence[str] = paths.undeclared
         self.refill_lengths: Sequence[int] = paths.refill_lengths

@@ -114,7 +114,7 @@ class KVCache:
         return joined
 
     def copy(self, length: int, capacity: int) -> "KVCache":
-        """Return a new cache with a copy of the first `length` positions, to which this one must be able to truncate."""
+        """Return a new cache with a copy of the first `length` positions. That needs `can_truncate(length)`."""
         start = KVCache(capacity, keep_all=self.keep_all)
         start.length, start.batch = self.length, self.batch
         start.key_slots, start.state_slots = self.key_slots, self.state_slots

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
+
 from sat.errors import InputError, SatWarning, listing
 from sat.generation.batching.prefixes import PrefixCache
 from sat.generation.batching.prompts import Prompt, PromptReader
