@@ -1,9 +1,11 @@
 """`sat generate`, which continues a prompt and prints the text as it is generated."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from sat.cli.options import Command, add_device_arguments, add_model_arguments, load_model
 from sat.errors import InputError, printable
@@ -21,6 +23,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft", metavar="MODEL", help="for speculative decoding: a smaller model, or the word prompt"
     )
+    parser.add_argument("--json-schema", metavar="SCHEMA", help="write JSON that fits this schema: a file, or its text")
     GenerationOptions.add_flags(parser)
     # A flag that is left out must not override a default that the checkpoint has.
     parser.set_defaults(**dict.fromkeys(GenerationOptions.flag_names()))
@@ -33,6 +36,8 @@ def _run(args: argparse.Namespace) -> None:
 
     names = (*GenerationOptions.flag_names(), "stop", "draft")
     given = {name: getattr(args, name) for name in names if getattr(args, name) not in (None, [])}
+    if args.json_schema is not None:
+        given["json_schema"] = _read_schema(args.json_schema)
     GenerationOptions(**given)  # report a wrong flag before the model is loaded
     size = int(os.environ.get("WORLD_SIZE", 1)) if args.mp is None else args.mp
     initialize_model_parallel(size)
@@ -63,6 +68,17 @@ def _run(args: argparse.Namespace) -> None:
         print()
 
 
+def _read_schema(argument: str) -> Any:
+    from sat.files import read_json, user_path
+
+    if not argument.lstrip().startswith("{"):
+        return read_json(user_path(argument))
+    try:
+        return json.loads(argument)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--json-schema is not JSON: {error}. Check its quotes, or put it in a file.") from None
+
+
 def _read_stdin() -> str:
     from sat.files import decode_text
 
@@ -74,6 +90,7 @@ COMMAND = Command(
     "Continue a text, printing the new text as it comes.",
     'examples:\n  sat generate gpt2 "Once upon a time" --max-new-tokens 40\n'
     '  sat generate gpt2 "Once upon a time" --top-p 0.9 --seed 1\n'
+    '  sat generate gpt2 "The year was" --regex " [0-9]{4}"\n'
     '  torchrun --nproc-per-node 2 -m sat generate gpt2-mp2 "Once upon a time"',
     _add_arguments,
     _run,

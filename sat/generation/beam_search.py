@@ -123,7 +123,7 @@ class BeamSearch(Strategy[Decoder, None]):
     ) -> None:
         self._options = options
         self._processors = Processors(options.logits_processors, pad_token)
-        self._has_processors = bool(options.logits_processors) or options.has_grammar
+        self._may_ban_all = options.may_ban_all
         self._stops = stops
         self._steps_left = max_steps
         self._searches = [_Search([_Beam([], 0.0, row)], FinishedBeams(options.num_beams)) for row in rows]
@@ -145,7 +145,7 @@ class BeamSearch(Strategy[Decoder, None]):
 
     def step(self, decoder: Decoder) -> None:
         log_probs = process_logits(decoder.logits().log_softmax(-1), decoder, self._options, self._stops)
-        if self._has_processors:
+        if self._may_ban_all:
             rows = [beam.row for search in self._searches for beam in search.beams]
             copies = self._options.num_beams // len(self._searches[0].beams)
             log_probs = self._processors.apply(log_probs, decoder, rows, copies)
@@ -174,7 +174,7 @@ class BeamSearch(Strategy[Decoder, None]):
     def _advance(self, search: _Search, candidates: list[Candidate]) -> _Search:
         """Return the state of one prompt's search after a step. The state before stays as it is."""
         num_beams, is_last_step = self._options.num_beams, self._steps_left == 0
-        if self._has_processors:
+        if self._may_ban_all:
             allowed = [candidate for candidate in candidates if candidate.score != -math.inf]
             if not search.is_done and (allowed or not search.finished.entries):
                 check_some_token_is_left([candidates[0].score])

@@ -40,7 +40,7 @@ class GenerationOptions(Config):
     logits_processors: Any = setting((), "a list of functions f(ids, logits) -> logits", flag=False)
     json_schema: Any = setting(None, "the text is JSON that fits this schema or pydantic class", flag=False)
     regex: str | None = setting(None, "the whole text matches this regular expression")
-    num_return_sequences: int = setting(1, "samples, or best beams, for each prompt", flag=False, low=1)
+    num_return_sequences: int = setting(1, "samples, or best beams, for each prompt", flag=False, low=1, high=2**16)
     logprobs: int | None = setting(
         None, "score each new token and this many of the likeliest; implies details", flag=False, low=0
     )
@@ -112,6 +112,11 @@ class GenerationOptions(Config):
     def has_grammar(self) -> bool:
         """Whether the text must fit a JSON schema or a regular expression."""
         return self.json_schema is not None or self.regex is not None
+
+    @property
+    def may_ban_all(self) -> bool:
+        """Whether the options could leave a row with no token to choose, so that each step must be checked."""
+        return self.has_grammar or bool(self.logits_processors) or -math.inf in (self.logit_bias or {}).values()
 
     @property
     def stops(self) -> tuple[str | int | tuple[int, ...], ...]:

@@ -68,7 +68,7 @@ def check_some_token_is_left(maxima: Iterable[float]) -> None:
     if not all(map(math.isfinite, maxima)):
         raise InputError(
             "No token can be chosen: a logits processor gave NaN or infinity, or every token is banned by "
-            "logits_processors, json_schema or regex together with the other options. Leave one of them out."
+            "logits_processors, logit_bias, json_schema or regex and the other options. Leave one of them out."
         )
 
 

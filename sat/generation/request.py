@@ -12,6 +12,7 @@ from sat.errors import ContextLengthError, InputError
 from sat.generation.beam_search import BeamSearch
 from sat.generation.chats import Conversation, Prompt, encode_chats
 from sat.generation.checkpoint_settings import seq2seq_defaults
+from sat.generation.constraints import Grammar, GrammarRow
 from sat.generation.decoder import Decoder, keywords_with_rows, select_rows
 from sat.generation.grouping import GroupedDecoder, plan_groups
 from sat.generation.language_model import LanguageModel
@@ -58,8 +59,12 @@ class Request:
         #: The caller's tensor, if the prompts came as ids. The results then have its type and number of dimensions.
         self._input_ids = inputs if isinstance(inputs, Tensor) else None
         self._is_single_text = isinstance(inputs, str) or _is_conversation(inputs)
-        self._needs_text = self._input_ids is None or bool(self._stops.strings)
+        self._needs_text = self._input_ids is None or bool(self._stops.strings) or self.options.has_grammar
         if self._needs_text and model.tokenizer is None:
+            if self.options.has_grammar:
+                raise InputError(
+                    "json_schema and regex describe text, but this model has no tokenizer. Set model.tokenizer."
+                )
             raise InputError("This model has no tokenizer. Pass token ids, or set model.tokenizer.")
         if self.options.tools or self.options.template_args:
             _check_are_chats([inputs] if self._is_single_text or not isinstance(inputs, Sequence) else inputs)
@@ -89,6 +94,7 @@ class Request:
             self._stops = dataclasses.replace(self._stops, min_new_tokens=least, forces_end=True)
         self._draft = _draft_model(model, self.options.draft)
         self._pad_token = _pad_token(model, self.options, self._stops)
+        self._grammar = Grammar(model.tokenizer, self.options) if self.options.has_grammar else None
         # The images are decoded only now that the prompts are known to fit, and in time for a damaged one to raise.
         self._pixels = self._read_images()
         if self._keywords and self._prompts:
@@ -201,6 +207,8 @@ class Request:
         return pad_rows(search.best_tokens(), self._pad_token, left=False)[0].T.tolist()
 
     def _new_rows(self, prompts: list[list[int]]) -> list[Row]:
+        if self._grammar is not None:
+            return [GrammarRow(self._stops, self._grammar) for _ in prompts]
         tokenizer = self._model.tokenizer if self._needs_text or self.options.details else None
         if self._model.start_token is not None:  # an encoder-decoder's answer does not continue the prompt's text
             return [Row(self._stops, tokenizer, (), self._model.config.bos_token_id) for _ in prompts]

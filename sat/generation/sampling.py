@@ -234,7 +234,7 @@ class SamplingStrategy(Strategy[Decoder, list[Delta]]):
         self._sampler = sampler
         self._steps_left = max_steps
         self._processors = Processors(sampler.options.logits_processors, pad_token)
-        self._has_processors = bool(sampler.options.logits_processors) or sampler.options.has_grammar
+        self._may_ban_all = sampler.options.may_ban_all
 
     @property
     def is_done(self) -> bool:
@@ -254,7 +254,7 @@ class SamplingStrategy(Strategy[Decoder, list[Delta]]):
         This makes no host sync and no collective call, and leaves `logits` as they are.
         """
         sampler = self._sampler
-        if self._has_processors:
+        if self._may_ban_all:
             processed = process_logits(logits, decoder, sampler.options, sampler.stops)
             processed = self._processors.apply(processed, decoder, self.rows)
             maxima = processed.amax(-1)
@@ -273,7 +273,7 @@ class SamplingStrategy(Strategy[Decoder, list[Delta]]):
         `values` holds the `tolist()` of each tensor that `choose` returned.
         """
         on_host, *scores = values
-        if self._has_processors:
+        if self._may_ban_all:
             check_some_token_is_left(scores.pop(0))
         decoder.append(tokens)
         self._steps_left -= 1

@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
-from sat.generation.language_model import TextCodec
 from sat.generation.results import Delta, FinishReason, TokenLogprob
 
 #: What a tokenizer decodes the first bytes of an unfinished UTF-8 character to.
 _REPLACEMENT_CHARACTER = "\ufffd"
 #: The prompt's last tokens are decoded with the first new one, whose text can depend on them, as a leading space does.
 _CONTEXT_TOKENS = 6
+
+
+class Detokenizer(Protocol):
+    """The part of a tokenizer that a row needs."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Row:
     """
 
     def __init__(
-        self, stops: StopCriteria, tokenizer: TextCodec | None, prompt: Sequence[int], silent: int | None = None
+        self, stops: StopCriteria, tokenizer: Detokenizer | None, prompt: Sequence[int], silent: int | None = None
     ) -> None:
         self.done = False
         self.finish_reason: FinishReason | None = None
@@ -137,7 +142,7 @@ def push_tokens(
     return deltas
 
 
-def _may_change(tokenizer: TextCodec, text: str) -> bool:
+def _may_change(tokenizer: Detokenizer, text: str) -> bool:
     """Whether the rest of a character's bytes may follow `text`, or punctuation that removes its last space."""
     if text.endswith(_REPLACEMENT_CHARACTER):
         return True

@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sat.errors import InputError
@@ -20,8 +20,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = backend = tokenizer.backend
         ids = backend.get_vocab()
-        self.size = len(ids)
-        #: A token after which others are decoded or encoded, so that they are not treated as the start of a text.
+        #: A token after which others are decoded, so that they are not treated as the start of a text.
         self._anchor = next((ids[name] for name in ("a", "▁a", "0") if name in ids), min(ids.values()))
         #: Indexed by id. An id that no token has is empty.
         self.pieces = [b""] * (max(ids.values()) + 1)
@@ -39,7 +38,7 @@ class Vocabulary:
         first = [token for token in backend.encode("a", add_special_tokens=False).ids if token not in self.special]
         self.adds_first_space = self.join(first) == b" a" and backend.decode(first) == "a"
 
-    def join(self, tokens: list[int]) -> bytes:
+    def join(self, tokens: Sequence[int]) -> bytes:
         """Return the bytes of `tokens`, without the special ones."""
         return b"".join(
             self.pieces[token] for token in tokens if token < len(self.pieces) and token not in self.special
