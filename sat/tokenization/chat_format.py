@@ -7,13 +7,16 @@ does not expect, so `ChatFormat` finds out what it reads by rendering a few tiny
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sat.errors import ConfigError
 from sat.tokenization import clock
 from sat.tokenization.messages import IMAGE_PLACE, IMAGES, REASONING_FIELDS, Message, Tool
+
+if TYPE_CHECKING:
+    from sat.tokenization.control_tokens import ControlTokens
 
 THINK_START, THINK_END = "<think>", "</think>"
 #: A word that no template or data holds, by which a piece of a conversation is found in the rendered text.
@@ -52,16 +55,25 @@ class ChatFormat:
         template_args: Mapping[str, Any] | None = None,
         *,
         add_generation_prompt: bool = False,
+        control: "ControlTokens | None" = None,
     ) -> str:
-        """Return the text of messages from `normalize_messages`, with tools from `normalize_tools`."""
-        adapted = [self._adapt(message) for message in messages]
-        return self._apply(adapted, tools, add_generation_prompt=add_generation_prompt, **(template_args or {}))
+        """Return the text of messages from `normalize_messages`, with tools from `normalize_tools`.
+
+        With `control`, the text is for `control.encode`: the control tokens that the template writes are marked, and
+        so are the images' tokens and the tags around an answer's reasoning.
+        """
+        variables = dict(template_args or {}, add_generation_prompt=add_generation_prompt)
+        adapted = [self._adapt(message, str if control is None else control.marked) for message in messages]
+        if control is None:
+            return self._apply(adapted, tools, **variables)
+        with control.marking():
+            return self._apply(adapted, tools, **(control.variables | variables))
 
     def split_reasoning(self, message: Message) -> tuple[str, str]:
         """Return an assistant message's reasoning as a block in think tags, or "", and the rest of its content."""
         content = message.get("content", "")
         if _REASONING in message:
-            return f"{THINK_START}\n{message[_REASONING].strip()}\n{THINK_END}\n\n", content
+            return _think_block(message[_REASONING]), content
         match = self._inline_reasoning(message)
         if match is None:
             return "", content
@@ -77,27 +89,30 @@ class ChatFormat:
                     return name
         return None
 
-    def _adapt(self, message: Message) -> Message:
-        """Return a normalised message as this template wants it."""
+    def _adapt(self, message: Message, mark: Callable[[str], str]) -> Message:
+        """Return a normalised message as this template wants it. The tags that give it structure go through `mark`."""
         message = dict(message)
         if "content" not in message and self._needs_content:
             message["content"] = ""
         if _REASONING in message:
             if self.reasoning_field is None:
-                message["content"] = "".join(self.split_reasoning(message))
-                del message[_REASONING]
+                message["content"] = _think_block(message.pop(_REASONING), mark) + message.get("content", "")
             else:
                 message[self.reasoning_field] = message.pop(_REASONING)
         elif (match := self._inline_reasoning(message)) and self._needs_reasoning_apart:
             message["content"] = message["content"][match.end() :]
             if match[2].strip():
                 message[str(self.reasoning_field)] = match[2].strip()
+        elif match:
+            content, end = message["content"], match.end(2)
+            opening = mark(content[: match.start(2)])
+            message["content"] = opening + match[2] + mark(THINK_END) + content[end + len(THINK_END) :]
         if "tool_calls" in message and self._wants_json_arguments:
             message["tool_calls"] = [_with_json_arguments(call) for call in message["tool_calls"]]
         if message.pop(IMAGES, None):
             if self._takes_image_parts:
                 return message | {"content": _with_image_parts(message["content"])}
-            message["content"] = message["content"].replace(IMAGE_PLACE, self._image_token)
+            message["content"] = message["content"].replace(IMAGE_PLACE, mark(self._image_token))
         if "content" in message and self._wants_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
@@ -174,6 +189,10 @@ class ChatFormat:
             variables["tools"] = tools
         with clock.on_day(self._day):
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
+
+
+def _think_block(reasoning: str, mark: Callable[[str], str] = str) -> str:
+    return f"{mark(THINK_START)}\n{reasoning.strip()}\n{mark(THINK_END)}\n\n"
 
 
 def _call(arguments: object) -> Message:

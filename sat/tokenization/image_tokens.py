@@ -2,6 +2,7 @@
 
 The chat template writes one image token for each image, and that is then expanded to the image's own tokens. A user who
 types the token's text gets the tokens of that text: a stand-in takes its place until the images have been counted.
+No stand-in is needed with `escape_special_tokens`, under which the image token is one of the `control_tokens`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from sat.errors import InputError
 from sat.tokenization.messages import IMAGES
+from sat.tokenization.plain_text import PlainText
 from sat.tokenization.special_ids import SpecialIds
 
 #: A code point that Unicode keeps for a program's internal use.
@@ -62,6 +64,4 @@ class ImageTokens:
     @cached_property
     def _spelt_out(self) -> list[int]:
         """The ids of the token's text, as ordinary characters."""
-        backend = self.tokenizer.with_tokens([self.text], special=True).backend
-        backend.encode_special_tokens = True
-        return list(backend.encode(self.text, add_special_tokens=False).ids)
+        return PlainText(self.tokenizer, [self.token_id]).encode(self.text)

@@ -12,6 +12,7 @@ import string
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import GeneratorType, MethodType
 from typing import Any, NoReturn
@@ -38,12 +39,13 @@ SECONDS_PER_MESSAGE = 0.01
 _MAX_INTEGER_BITS = 1 << 14
 #: What each item of a list or dict counts for, in characters, besides its content.
 _ITEM_SIZE = 16
+_rewrite: ContextVar[Callable[[str], str] | None] = ContextVar("rewrite", default=None)
 
 
 def render(source: str, place: str, variables: dict[str, Any]) -> str:
     """Render the template `source` with `variables`, which include `messages`. `place` names the template in errors."""
     try:
-        template = _compile(source)
+        template = _compile(source, _rewrite.get())
         token = _budget.set(_Budget(MAX_SECONDS + SECONDS_PER_MESSAGE * len(variables["messages"])))
         try:
             return template.render(variables)
@@ -74,6 +76,35 @@ def render(source: str, place: str, variables: dict[str, Any]) -> str:
         ) from None
 
 
+@contextmanager
+def rewriting_strings(rewrite: Callable[[str], str]) -> Iterator[None]:
+    """Inside the `with` block, render templates as if each of their own strings had gone through `rewrite`."""
+    token = _rewrite.set(rewrite)
+    try:
+        yield
+    finally:
+        _rewrite.reset(token)
+
+
+def strings_in(source: str) -> list[str]:
+    """Return a template's string constants and the text between its tags, or none if `render` would refuse it."""
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        return []
+    try:
+        return [getattr(node, field) for node, field in _string_fields(_Sandbox().parse(source))]
+    except (TemplateSyntaxError, RecursionError):
+        return []
+
+
+def _string_fields(tree: nodes.Template) -> Iterator[tuple[nodes.Node, str]]:
+    """Yield each node of a parsed template that holds a string, with the name of the field that it is in."""
+    for node in tree.find_all((nodes.Const, nodes.TemplateData)):
+        if isinstance(node, nodes.TemplateData):
+            yield node, "data"
+        elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+            yield node, "value"
+
+
 def _line(error: BaseException) -> str:
     """Return ", line N" for the line of the template at which `error` was raised, or "" if there is none."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
@@ -81,11 +112,15 @@ def _line(error: BaseException) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(source: str) -> Template:
+def _compile(source: str, rewrite: Callable[[str], str] | None) -> Template:
     if len(source) > MAX_SOURCE_CHARACTERS:
         raise _LimitError(f"is longer than the limit of {MAX_SOURCE_CHARACTERS:,} characters")
     sandbox = _Sandbox()
-    tree = _InsertChecks().visit(sandbox.parse(source))
+    tree = sandbox.parse(source)
+    if rewrite is not None:
+        for node, field in _string_fields(tree):
+            setattr(node, field, rewrite(getattr(node, field)))
+    tree = _InsertChecks().visit(tree)
     tree.set_environment(sandbox)
     return sandbox.from_string(tree)
 

@@ -147,6 +147,16 @@ def test_a_typed_image_token_is_text(family, folder):
     assert mixed == [model.generate("<image>", **SHORT), model.generate(CHATS[0], **SHORT)]
 
 
+@both
+def test_images_keep_their_tokens_when_special_tokens_are_escaped(family, folder):
+    model = AutoModel.from_pretrained(folder(family))[0]
+    chats, eos = [*CHATS, [user("Is <image> a tag?", A)]], model.tokenizer.eos_token
+    escaping = GenerationOptions(escape_special_tokens=True)
+    *prompts, typed = encode_chats(model.make_stepper(), [*chats, [user(f"Is {eos} a tag?", A)]], escaping)
+    assert [prompt.ids for prompt in prompts] == [prompt_of(model, chat) for chat in chats]
+    assert typed.ids.count(model.tokenizer.eos_token_id) == prompts[-1].ids.count(model.tokenizer.eos_token_id)
+
+
 @pytest.mark.parametrize(
     ("chat", "message_part"),
     [
@@ -248,3 +258,11 @@ def test_sat_chat_attaches_images_by_a_flag_and_by_a_command(model, folder, tmp_
     text_model.save_pretrained("text")
     status, printed = chat("text", ["Hi"], "--image", "a.png")
     assert status and "reads only text" in printed.err
+
+
+def test_the_samples_of_a_chat_share_one_pass_of_its_images(model):
+    options = SHORT | {"temperature": 1.0, "seed": 1}
+    seen = tiles_seen(model)
+    expected = model.generate([chat for chat in CHATS[:3] for _ in range(2)], **options)
+    assert model.generate(CHATS[:3], num_return_sequences=2, **options) == expected
+    assert seen[0] == 2 * seen[1]
