@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sat import __version__
-from sat.cli import chat, checkpoints, data, evaluate, generate, tokenize, train
+from sat.cli import chat, checkpoints, data, evaluate, generate, serve, tokenize, train
 from sat.cli.options import Command
 from sat.errors import InputError, ModelNotFoundError, SatError, SatWarning, closest, printable
 from sat.files import split_existing, user_path
@@ -20,6 +20,7 @@ from sat.files import split_existing, user_path
 _COMMANDS = {
     "generate": generate.COMMAND,
     "chat": chat.COMMAND,
+    "serve": serve.COMMAND,
     "data": data.COMMAND,
     "train": train.COMMAND,
     "eval": evaluate.EVAL,

@@ -1,0 +1,93 @@
+"""What the routes need to know of one served model: its sizes, its tokens' text, and what its chat template does."""
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sat.errors import ConfigError, InputError
+from sat.generation.constraints import token_bytes
+from sat.model.base_model import BaseModel
+from sat.model.image_tokens import image_mixin_of
+from sat.serving import limits
+from sat.serving.api_errors import ApiError
+from sat.serving.fields import check_count
+from sat.tokenization.chat_format import ChatFormat
+from sat.tokenization.tokenizer import Tokenizer
+from sat.tokenization.tool_format import ToolFormat, with_tools
+from sat.tokenization.turn_end import end_of_turn_ids
+
+
+@contextmanager
+def serving_tokenizers(models: Mapping[str, BaseModel]) -> Iterator[None]:
+    """Give each chat model a copy of its tokenizer whose template shows tools, for as long as the block lasts."""
+    originals = {model: model.tokenizer for model in models.values()}
+    for name, model in models.items():
+        if not isinstance(model.tokenizer, Tokenizer):
+            raise ConfigError(
+                f"{name} has no tokenizer of sat's, so it cannot read text. Put its tokenizer.json in its folder, or "
+                "set model.tokenizer to Tokenizer.from_folder(folder)."
+            )
+    try:
+        for model, tokenizer in originals.items():
+            if tokenizer.chat_template:
+                model.tokenizer = copy.copy(tokenizer)
+                # Setting the template makes it forget its file, which its errors would otherwise tell to clients.
+                model.tokenizer.chat_template = with_tools(tokenizer).chat_template
+        yield
+    finally:
+        for model, tokenizer in originals.items():
+            model.tokenizer = tokenizer
+
+
+class ServedModel:
+    """One of the server's `model` names. `generates` is False for an encoder."""
+
+    def __init__(self, name: str, model: BaseModel, generates: bool) -> None:
+        self.name, self.generates = name, generates
+        self.tokenizer: Tokenizer = model.tokenizer
+        #: The most tokens in a prompt and its answer, or 0 for any number.
+        self.context: int = model.config.max_sequence_length
+        self.reads_images = image_mixin_of(model) is not None
+        #: The chat template's source, or "" if there is none.
+        self.template = ChatFormat(self.tokenizer).source
+        self.end_tokens = {self.tokenizer.eos_token_id, *end_of_turn_ids(self.tokenizer)}
+        self.end_tokens.update(_as_tuple(model.config.eos_token_id))
+        #: None if sat cannot read the tool calls that the template writes.
+        self.tool_format: ToolFormat | None = None
+        if self.template:
+            with suppress(ConfigError, InputError):
+                self.tool_format = ToolFormat(self.tokenizer, _as_tuple(model.config.eos_token_id))
+        self.token_bytes = functools.cache(functools.partial(token_bytes, self.tokenizer))
+
+    def token_text(self, token: int) -> str:
+        r"""Return a token's text or, if it is only a part of a character, its bytes in OpenAI's form `bytes:\xe2`."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def check_generates(self) -> None:
+        if not self.generates:
+            message = f"{self.name} does not generate text. Use it with /v1/embeddings."
+            raise ApiError(message, "model", code="unsupported_value")
+
+    def check_characters(self, lengths: list[int], path: str) -> None:
+        """Refuse texts of these lengths if they are too long to be worth tokenizing."""
+        check_count(sum(lengths), limits.MAX_CHARACTERS, path, "characters")
+        most = self.context * limits.MAX_CHARACTERS_PER_TOKEN
+        if self.context and max(lengths) > most:
+            raise ApiError(
+                f"{path} has a text of {max(lengths):,} characters, over the limit of {most:,} for a context length "
+                f"of {self.context} tokens. Shorten it.",
+                path,
+                code="context_length_exceeded",
+            )
+
+
+def _as_tuple(tokens: Any) -> tuple[int, ...]:
+    if tokens is None:
+        return ()
+    return (tokens,) if isinstance(tokens, int) else tuple(tokens)
