@@ -13,7 +13,7 @@ from sat.generation.sampling import CallbackStrategy
 from sat.model import LLaMAModel, MixtralModel, Qwen3MoEModel
 from sat.mpu.groups import SINGLE_RANK
 from sat.rlhf.rollouts import draw_tokens
-from support import ids, tiny
+from support import byte_tokenizer, ids, tiny
 
 FEW, MANY = 3, 8
 PROMPTS = ids(4)
@@ -60,6 +60,7 @@ def check(name, run, expected=1):
 
 
 gpt2, llama = tiny().cuda(), tiny(LLaMAModel).cuda()
+gpt2.tokenizer = llama.tokenizer = byte_tokenizer()
 llama.add_mixin("halve", Halve())
 cases = {
     "greedy": {},
@@ -68,6 +69,11 @@ cases = {
     "penalties": PADDED | PENALTIES | SAMPLED,
     "min_new_tokens": {"may_end": False, "eos_token_id": [1]},
     "beams": PADDED | PENALTIES | {"num_beams": 2},
+    "biases": SAMPLED | {"min_p": 0.1, "presence_penalty": 1, "frequency_penalty": 1, "logit_bias": {3: 2}},
+    "processors": PADDED | SAMPLED | {"logits_processors": [lambda ids, logits: logits + ids[:, -1:]]},
+    "logprobs": SAMPLED | {"logprobs": 2, "num_return_sequences": 2},
+    "regex": SAMPLED | {"regex": "[a-z]+", "logprobs": 0},
+    "beams with a regex": {"regex": "[a-z]+", "num_beams": 2, "num_return_sequences": 2},
     "stream": PADDED | {"method": "stream"},
 }
 for model in (gpt2, llama):
@@ -78,6 +84,10 @@ for model in (gpt2, llama):
 # One row ends after the shorter call would have, and so leaves the batch only in the longer one.
 new_tokens = torch.stack(generating(gpt2, **SAMPLED)(MANY))[:, 9:].tolist()
 check("finished rows", generating(gpt2, eos_token_id=new_tokens[0][FEW], **SAMPLED))
+unchanged = {"logits_processors": [lambda ids, logits: logits]}
+check("finished rows and processors", generating(gpt2, eos_token_id=new_tokens[0][FEW], **SAMPLED, **unchanged))
+with pytest.raises(InputError, match="No token can be chosen"):
+    generating(gpt2, logits_processors=[lambda ids, logits: logits - torch.inf])(FEW)
 
 experts = {"num_experts": 8, "inner_hidden_size": 16}
 check("experts", generating(tiny(Qwen3MoEModel, **experts, num_experts_per_token=2).bfloat16().cuda()))

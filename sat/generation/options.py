@@ -132,7 +132,8 @@ def _checked_bias(bias: object) -> dict[int, float] | None:
     for token, value in bias.items():
         if not isinstance(token, numbers.Integral) or isinstance(token, bool) or int(token) < 0:
             raise ConfigError(f"logit_bias has the key {token!r}. Use token ids, which are integers from 0.")
-        if not isinstance(value, numbers.Real) or not (value == -math.inf or abs(value) <= _MAX_BIAS):
+        size: Any = abs(value) if isinstance(value, numbers.Real) else math.nan
+        if not (size <= _MAX_BIAS or (size == math.inf and value < 0)):
             raise ConfigError(
                 f"logit_bias[{token}] is {value!r}. Use a number between {-_MAX_BIAS} and {_MAX_BIAS}, or -inf to ban."
             )

@@ -1,4 +1,4 @@
-"""Applies the last word on the logits: the user's `logits_processors`, and then each row's grammar."""
+"""The steps on the logits that keep state: the user's `logits_processors`, and then each row's grammar."""
 
 import dis
 import functools
@@ -25,7 +25,7 @@ LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Processors:
-    """The steps that a draft's guesses leave out, because they have state that a wrong guess would spoil."""
+    """Applies a call's processors and grammar. A draft's guesses skip both, since they would spoil their state."""
 
     functions: Sequence[LogitsProcessor]
     pad_token: int

@@ -33,7 +33,7 @@ class Vocabulary:
         self.special = {token for token, entry in added.items() if entry.special}
         self.special |= {token for token in (*named, unknown) if token is not None}
         for token in self.special:
-            self.pieces[token] = backend.id_to_token(token).encode()
+            self.pieces[token] = (backend.id_to_token(token) or "").encode()
         #: Whether a text's first word is a token with a leading space, which `decode` drops, as in SentencePiece.
         first = [token for token in backend.encode("a", add_special_tokens=False).ids if token not in self.special]
         self.adds_first_space = self.join(first) == b" a" and backend.decode(first) == "a"

@@ -83,15 +83,16 @@ def test_commands(model, chat):
         ({"do_sample": True}, [], {"top_k": 50}),
         ({"do_sample": True, "temperature": 3, "top_k": 9}, ["--top-k", "99"], {"temperature": 3, "top_k": 99}),
         ({"do_sample": True, "repetition_penalty": 2}, ["--temperature", "0"], {"repetition_penalty": 2}),
-        ({"temperature": 3, "top_p": 0.9}, [], {}),
+        ({"do_sample": True, "min_p": 0.5}, [], {"top_k": 50, "min_p": 0.5}),
+        ({"temperature": 3, "top_p": 0.9, "min_p": 0.5}, [], {}),
         ({"temperature": 3, "top_p": 0.9}, ["--temperature", "2"], {"temperature": 2, "top_p": 0.9}),
     ],
 )
 def test_the_checkpoints_settings_count_and_flags_override_them(model, chat, stored, flags, options):
-    Path("ckpt/generation_config.json").write_text(json.dumps(stored | {"min_p": 0.1, "num_beams": 1}))
+    Path("ckpt/generation_config.json").write_text(json.dumps(stored | {"typical_p": 0.1, "num_beams": 1}))
     out, err = chat("A\nB\n", "--seed", "4", *SHORT, *flags)
     assert out == replies(model, "AB", seed=4, **options)
-    assert all(f"{name} {value}" in err for name, value in options.items()) and "not applied: min_p." in err
+    assert all(f"{name} {value}" in err for name, value in options.items()) and "not applied: typical_p." in err
 
 
 def test_a_full_context_drops_the_oldest_turns_but_not_the_system_prompt(model, chat):

@@ -33,11 +33,30 @@ def model(tmp_path, monkeypatch):
     return model
 
 
-@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "seed": 3}, {"num_beams": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"top_p": 0.9, "seed": 3},
+        {"num_beams": 2},
+        {"min_p": 0.2, "seed": 3, "frequency_penalty": 2, "regex": "[a-f]+"},
+    ],
+)
 def test_generate_prints_what_the_library_returns(model, capsys, options):
     flags = [text for key, value in options.items() for text in ("--" + key.replace("_", "-"), str(value))]
     assert main(["generate", "ckpt", "Hi", "--max-new-tokens", "9", "--device", "cpu", *flags]) == 0
     assert capsys.readouterr().out == model.generate("Hi", max_new_tokens=9, **options) + "\n"
+
+
+def test_generate_takes_a_schema_as_text_or_as_a_file(model, capsys, tmp_path):
+    schema = '{"enum": ["left", "right"]}'
+    (tmp_path / "schema.json").write_text(schema)
+    for argument in (schema, "schema.json"):
+        assert main(["generate", "ckpt", "Hi", "--device", "cpu", "--json-schema", argument]) == 0
+        assert capsys.readouterr().out in ('"left"\n', '"right"\n')
+    for argument, message in (("{enum}", "--json-schema is not JSON"), ("missing.json", "missing.json")):
+        assert main(["generate", "ckpt", "Hi", "--json-schema", argument]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_generate_quantises_as_the_library_does(model, capsys):

@@ -264,5 +264,6 @@ def test_the_samples_of_a_chat_share_one_pass_of_its_images(model):
     options = SHORT | {"temperature": 1.0, "seed": 1}
     seen = tiles_seen(model)
     expected = model.generate([chat for chat in CHATS[:3] for _ in range(2)], **options)
+    repeated = sum(seen)
     assert model.generate(CHATS[:3], num_return_sequences=2, **options) == expected
-    assert seen[0] == 2 * seen[1]
+    assert sum(seen) - repeated == repeated / 2

@@ -16,7 +16,19 @@ from sat.errors import CheckpointError, DestinationExistsError, InputError, SatE
 from sat.model import GPT2Model, convert_checkpoint
 from sat.mpu import operation
 from sat.training.model_io import save_checkpoint
-from support import Operations, close, differ, gradients, ids, plain_loss, randomize, same_weights, tiny, tiny_args
+from support import (
+    Operations,
+    byte_tokenizer,
+    close,
+    differ,
+    gradients,
+    ids,
+    plain_loss,
+    randomize,
+    same_weights,
+    tiny,
+    tiny_args,
+)
 from user_mixins import CausalFilter
 
 VOCAB = 1001  # divided, with a row of padding
@@ -136,6 +148,11 @@ def check_generation_agrees_and_never_picks_a_padding_row(folder):
     for options in ({}, {"num_beams": 3}, {"temperature": 3.0, "seed": 1}):
         options |= {"attention_mask": MASK, "max_new_tokens": 8}
         assert torch.equal(split.generate(TOKENS, **options), model.generate(TOKENS, **options))
+    model.tokenizer = split.tokenizer = byte_tokenizer()
+    options = {"regex": "[a-z]{2,6}", "min_p": 0.01, "frequency_penalty": 1, "num_return_sequences": 2, "logprobs": 2}
+    for ours, theirs in zip(*(each.generate(TOKENS, seed=1, **options) for each in (split, model)), strict=True):
+        assert ours.text == theirs.text
+        close(*(torch.tensor([score.logprob for score in each.logprobs]) for each in (ours, theirs)), 1e-4)
     torch.manual_seed(dist.get_rank())
     assert torch.equal(
         *split.transformer.parallel_group.all_gather(split.generate(TOKENS, top_p=0.99, max_new_tokens=8))
