@@ -102,10 +102,12 @@ def write(name: str, folder: Path):
     config, architecture = model.config, model.config.model_type
     if architecture not in NAMES or not config.tie_word_embeddings:
         raise SystemExit(f"Only GPT-2 and LLaMA models with a tied head can be written for llama.cpp, not {name}.")
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained(folder)
     file = gguf.GGUFWriter(folder / "F32.gguf", architecture)
     _add_sizes(file, config)
     _add_tokenizer(file, config, json.loads((folder / "tokenizer.json").read_text("utf-8"))["model"])
+    _add_chat(file, tokenizer)
     for path, weight in model.state_dict().items():
         *modules, kind = path.split(".")
         layer, module = (f"blk.{modules[1]}.", ".".join(modules[2:])) if len(modules) > 1 else ("", modules[0])
@@ -145,6 +147,16 @@ def _add_tokenizer(file, config, bpe):
     file.add_add_bos_token(False)
     file.add_bos_token_id(config.bos_token_id)
     file.add_eos_token_id(config.eos_token_id)
+
+
+def _add_chat(file, tokenizer):
+    """Add what llama-server needs to read a chat: the template, and which tokens are special."""
+    from gguf import TokenType
+
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    file.add_token_types([TokenType.CONTROL if i in special else TokenType.NORMAL for i in range(len(tokenizer))])
+    if tokenizer.chat_template:
+        file.add_chat_template(tokenizer.chat_template)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.serving`: the speed of `sat serve` beside other servers, a soak test, and LAMBADA."""
