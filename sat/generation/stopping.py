@@ -12,6 +12,8 @@ from sat.generation.results import Delta, FinishReason, TokenLogprob
 _REPLACEMENT_CHARACTER = "\ufffd"
 #: The prompt's last tokens are decoded with the first new one, whose text can depend on them, as a leading space does.
 _CONTEXT_TOKENS = 6
+#: Invalid bytes look like an unfinished character however many follow, so a run of them is cut past this many tokens.
+_MAX_HELD_TOKENS = 32
 
 
 class Detokenizer(Protocol):
@@ -111,11 +113,23 @@ class Row:
         before = self._tokenizer.decode(self._context)
         text = self._tokenizer.decode(self._context + pending)
         if not is_final and _may_change(self._tokenizer, text):
-            return ""
+            return self._decode_settled(end, text) if len(pending) > _MAX_HELD_TOKENS else ""
         self._decoded_count, self._context = end, pending
         if text.startswith(before):
             return text[len(before) :]
         return self._tokenizer.decode(pending)
+
+    def _decode_settled(self, end: int, text: str) -> str:
+        """Return the text of a long unfinished run but for its last few tokens, so that no step decodes it all again.
+
+        `text` is that of the context and the run. It is cut where no character spans the cut.
+        """
+        assert self._tokenizer is not None
+        tokens = self._context + self._tokens[self._decoded_count : end]
+        for held in range(4, 12):  # a character has at most 4 bytes
+            if self._tokenizer.decode(tokens[:-held]) + self._tokenizer.decode(tokens[-held:]) == text:
+                return self._decode(end - held, is_final=True)
+        return ""
 
     def _release(self, new_text: str) -> str:
         """Return the text before a stop string, or before an ending that could still grow into one."""

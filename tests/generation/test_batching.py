@@ -288,6 +288,22 @@ def test_one_calls_error_touches_no_other(raises, native, monkeypatch):
     assert_as_alone(model, good, calls[1::2])
 
 
+class QuotesThePrompt(BaseMixin):
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        if input_ids.size(1) == 1:
+            raise ValueError(f"secret {input_ids}")
+        return old_impl(input_ids, **kw_args)
+
+
+def test_a_warning_does_not_repeat_a_hooks_message():
+    model = tiny()
+    model.add_mixin("quotes", QuotesThePrompt())
+    with pytest.warns(SatWarning, match="fails with ValueError") as caught:
+        (call,) = run(new_batcher(model), [(ids(1)[0], {"max_new_tokens": 3})])
+    assert call.error is None and not any("secret" in str(warning.message) for warning in caught)
+
+
 @pytest.mark.parametrize("declared", ["tokenwise", None])
 @pytest.mark.parametrize("new_tokens", [0, 2])
 def test_a_prompts_logprobs_are_those_of_the_model(declared, new_tokens):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from sat import AutoModel, BaseMixin, BaseModel, KVCache, non_conflict, post_cache, pre_cache, tokenwise
 from sat.errors import CacheError, ConfigError, InputError, SatWarning
 from sat.generation.sampling import keep_top_k, keep_top_p
+from sat.generation.stopping import Row, StopCriteria
 from sat.ops import RotaryEmbedding
 from support import Operations, byte_tokenizer, close, greedy, ids, tiny, tiny_hf
 
@@ -298,6 +299,16 @@ def scripted(*texts):
     model.tokenizer = byte_tokenizer()
     model.add_mixin("script", Script([model.tokenizer.encode(text) for text in texts]))
     return model
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_long_run_of_invalid_bytes_is_decoded_in_pieces(seed):
+    tokenizer, draw = byte_tokenizer(), random.Random(seed)
+    first, *rest = tokenizer.encode("😀")
+    tokens = [draw.choice([first] * 30 + rest) for _ in range(400)] + [first, *rest]
+    row = Row(StopCriteria((), (), 0), tokenizer, [])
+    pieces = [row.push(token) for token in tokens]
+    assert "".join(pieces) == tokenizer.decode(tokens) and max(map(len, pieces)) < 45
 
 
 def test_streaming_never_splits_a_character():

@@ -10,10 +10,13 @@ from sat.errors import listing
 from sat.generation.decoder import Decoder
 from sat.generation.language_model import LanguageModel, Prediction
 from sat.generation.rollback import pass_lock
-from sat.generation.verification import describe_fault
+from sat.generation.verification import MismatchError, describe_fault
 from sat.ops.kv_cache import KVCache
 from sat.ops.open_cache import OpenCache
 from sat.transfers import send_values, with_bounds
+
+#: The name of the batch among a decoder's shortcuts.
+_BATCH = "the batch"
 
 
 class BatchedDecoder(Decoder):
@@ -70,14 +73,17 @@ class BatchedDecoder(Decoder):
             self._unfinished = ~send_values(done, self.tokens, torch.bool)
 
     def fall_back(self, error: Exception) -> str:
-        if "the batch" not in self._shortcuts:
-            return super().fall_back(error)
-        under = f" under {listing(self.model.undeclared)}" if self.model.undeclared else ""
-        reason = f"In a batch, a step {describe_fault(error)}{under}."
-        self.leave(reason)
-        self._shortcuts, self._cache = {}, KVCache(self._capacity)
-        self._active_rows = None
-        return f"Decoding a request alone, which is slower. {reason}"
+        fault = describe_fault(error)
+        if self.is_batched or _BATCH in self._shortcuts:
+            under = f" under {listing(self.model.undeclared)}" if self.model.undeclared else ""
+            self.leave(f"In a batch, a step {fault}{under}.")
+            self._shortcuts, self._cache, self._active_rows = {}, KVCache(self._capacity), None
+            warning = f"Decoding a request alone, which is slower. In a batch, a step {fault}{under}."
+        else:
+            warning = super().fall_back(error)
+        if isinstance(error, MismatchError):
+            return warning
+        return warning.replace(fault, f"fails with {type(error).__name__}")  # a hook's message may quote the prompt
 
     def _next_logits(self) -> Tensor:
         if not self.is_batched:
@@ -85,7 +91,7 @@ class BatchedDecoder(Decoder):
         assert self._given is not None
         (logits, outputs), self._given = self._given, None
         if self.is_verifying:
-            self._shortcuts["the batch"] = ""
+            self._shortcuts[_BATCH] = ""
             self._log_step(self.length, outputs[:, 0], self._unfinished)
         return logits[:, 0]
 
