@@ -195,7 +195,7 @@ class Service:
         while running:
             events, had_tokens, error = [], answer.completion_tokens, None
             for number, update in await inbox.take_all():
-                if error := update.error:
+                if (error := update.error) is not None:
                     break
                 events += answer.add(number, update)
                 running -= update.is_last
@@ -211,7 +211,7 @@ class Service:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             if isinstance(error, GrammarError):  # one may turn out too complex only at some token
                 raise ApiError(str(error), code="invalid_grammar")
-            if error:
+            if error is not None:
                 raise error
         if answer.stream:
             body = b"data: [DONE]\n\n"

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+import httpx2
 import openai
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,7 +27,8 @@ KEY, SECRET = "key-of-the-tests-0123", "my-private-text"
 CONTEXT, END = 4096, "<|end|>"
 TEMPLATE = """{% for m in messages %}{{ raise_exception('no shouting') if m.content == 'HI' }}<|{{ m.role }}|>
 {{- '<think>' ~ m.reasoning_content ~ '</think>' if m.reasoning_content }}{{ m.content }}<|end|>{% endfor %}
-{{- '<|assistant|>' if add_generation_prompt }}{{ '<think></think>' if enable_thinking is false }}"""
+{{- '<|assistant|>' if add_generation_prompt }}{{ '<think></think>' if enable_thinking is false }}
+{{- '<think>' if opens_thought }}"""
 #: What the adapter "caller" writes, token by token. The markup is cut in odd places.
 SCRIPT = ["<think>", " Hm, a die.\n", "</th", "ink>\n\nI will", " roll: 1 <", " 2.\n<tool", '_call>{"name": "roll", ']
 SCRIPT += ['"arguments": {"sides": 6}}</tool_call>', '\n<tool_call>{"name": "roll", "arguments": {"sides": "é"}}', END]
@@ -68,7 +70,7 @@ class Client:
     def __init__(self, url):
         self.url, self.root = url, url.removesuffix("/v1")
         self.openai = openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
-        self.http = httpx.Client(base_url=self.root, headers={"authorization": f"Bearer {KEY}"}, timeout=120)
+        self.http = httpx2.Client(base_url=self.root, headers={"authorization": f"Bearer {KEY}"}, timeout=120)
 
     def chat(self, content="Hello", model="org/base", **fields):
         """Return a completion, or a list of chunks, after checking them strictly against the client's own types."""
@@ -80,6 +82,16 @@ class Client:
     def complete(self, prompt="Hello", model="org/base", **fields):
         result = self.openai.completions.create(model=model, prompt=prompt, **{"temperature": 0} | fields)
         return list(result) if fields.get("stream") else result
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", httpx2.URL(self.url).port), timeout=60)
+
+    def head(self, path, length):
+        """Return the headers of a POST. Without a length, its body comes in chunks."""
+        lines = [f"POST {path} HTTP/1.1", "Host: localhost", f"Authorization: Bearer {KEY}"]
+        lines += ["Content-Type: application/json"]
+        lines += ["Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"]
+        return "\r\n".join([*lines, "", ""]).encode()
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

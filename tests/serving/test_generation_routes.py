@@ -17,6 +17,7 @@ from sat.tokenization.tool_format import with_tools
 from serving.servers import ADAPTERS, CONTEXT, END, events, strictly
 from support import close
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 HELLO = [{"role": "user", "content": "Hello"}]
 SIDES = {"type": "object", "properties": {"sides": {"type": "integer"}}}
 ROLL = {"type": "function", "function": {"name": "roll", "description": "Rolls a die.", "parameters": SIDES}}
@@ -204,6 +205,14 @@ def test_reasoning_content_and_tool_calls_come_apart(server, stream):
     if stream:
         pieces = [chunk.choices[0].delta.content for chunk in answer]
         assert [piece for piece in pieces if piece] == ["I will", " roll: 1", " < 2."]
+
+
+def test_reasoning_that_the_prompt_has_opened_is_still_reasoning(server):
+    answer = server.chat(model="caller", max_tokens=4, extra_body={"chat_template_kwargs": {"opens_thought": True}})
+    assert (answer.choices[0].message.reasoning_content, answer.choices[0].message.content) == (
+        "Hm, a die.",
+        "I will roll: 1 <",
+    )
 
 
 def test_a_call_and_its_result_go_back_for_a_second_turn(server, models):
