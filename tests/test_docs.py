@@ -50,6 +50,7 @@ SLOW += (
     "vision-language",
     "encoders",
     "embeddings",
+    "serving",
 )
 LAUNCH = re.compile(r"(?:# )?torchrun --nproc-per-node (\d+) (.*)")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
