@@ -51,6 +51,7 @@ class Server:
         server_settings, scheduler_settings = _split_settings(settings)
         listener = Listener(server_settings, api_key)
         self._threads = _Threads(_by_name(models), scheduler_settings, listener)
+        self._scheduler_thread = _start_thread("sat-scheduler", self._threads.schedule)
         #: The `base_url` for an OpenAI client.
         self.url = listener.url
         #: For each model, a line on how it is served.
@@ -59,6 +60,7 @@ class Server:
     def stop(self) -> None:
         """Stop accepting requests, and wait for those that are running."""
         self._threads.begin_stopping()
+        self._scheduler_thread.join()
         self._threads.join()
 
     def __enter__(self) -> Self:
@@ -89,6 +91,9 @@ def serve_until_signal(models: Mapping[str, BaseModel], settings: SchedulerSetti
         for name, note in threads.scheduler.notes.items():
             print(printable(f"{name}: {note}"))
         print(f"Listening on {listener.url}", flush=True)
+        # In the thread that loaded the model. Another would start a second team of OpenMP threads, and with more of
+        # those than cores they sleep between operators.
+        threads.schedule()
         threads.join()
 
 
@@ -105,7 +110,7 @@ def _follow_first_rank(models: Mapping[str, BaseModel], settings: SchedulerSetti
 
 
 class _Threads:
-    """Starts the scheduler's thread and the event loop's. When either ends, so does the other."""
+    """Starts the event loop's thread, beside which another must run `schedule`. When either ends, so does the other."""
 
     def __init__(self, models: Mapping[str, BaseModel], settings: SchedulerSettings, listener: Listener) -> None:
         self._has_failed = False
@@ -118,7 +123,6 @@ class _Threads:
             started: Future[tuple[Service, uvicorn.Server]] = Future()
             self._http_thread = _start_thread("sat-http", lambda: asyncio.run(self._http(listener, started)))
             self.service, self._uvicorn = started.result()
-            self._scheduler_thread = _start_thread("sat-scheduler", self._schedule)
             self._cleanup = stack.pop_all()
 
     @property
@@ -132,13 +136,12 @@ class _Threads:
         """Wait until the server has stopped, and raise if it did so because it failed."""
         while self._http_thread.is_alive():
             self._http_thread.join(0.2)  # a signal that reaches another thread is handled only once this one wakes
-        self.scheduler.stop()
-        self._scheduler_thread.join()
         self._cleanup.close()
         if self._has_failed:
             raise SatError(_HAS_FAILED)
 
-    def _schedule(self) -> None:
+    def schedule(self) -> None:
+        """Run the jobs until the event loop has ended."""
         try:
             self.scheduler.run()
         except BaseException as error:
@@ -162,6 +165,7 @@ class _Threads:
         except BaseException as error:
             self._has_failed = True
             log_failure("the HTTP server failed", error)
+        self.scheduler.stop()
         service.close()
 
 
