@@ -88,7 +88,7 @@ class Saver:
     def save(self, engine: Engine, folder: Path, step: int, state: dict[str, Any]) -> None:
         """Write a step atomically, with `state` as its trainer.json. Every rank must call this."""
         layout, world, tag = engine.layout, engine.layout.world, str(step)
-        is_writer, num_stages = layout.data.rank == 0, layout.pipe.size
+        is_writer, num_stages = layout.copies.rank == 0, layout.pipe.size
         engine.refresh_buffers()
         per_step, frozen = _entries_by_kind(engine)
         if engine.config.has_custom_optimizer:
@@ -275,7 +275,7 @@ def _write_frozen(engine: Engine, entries: list[_Entry], kind: str, folder: Path
     def find_file() -> tuple[str | None, bool]:
         """Return the name of this rank's file, or None if it writes none, and whether it has yet to be written."""
         with _streamed(engine, entries) as tensors:
-            if layout.data.rank > 0 or not entries:
+            if layout.copies.rank > 0 or not entries:
                 return None, False
             header = header_for(
                 tensors, {key: tensor_files.stream_with_checksums(tensor) for key, tensor in tensors.items()}

@@ -230,7 +230,7 @@ class Identity:
         if self._stored_run is None and task.config.save is None:
             return
         trained_before = _HISTORIES[model].trained if model in _HISTORIES else ()
-        now = fingerprint_of(model, self._layout.data, trained_before)
+        now = fingerprint_of(model, self._layout.copies, trained_before)
         now = self._from_first_rank(dataclasses.replace(now, facts=now.facts | task.model_facts()))
         if self._model is None:
             self._model, self._was_passed = now, is_passed
@@ -409,7 +409,7 @@ class Identity:
         try:
             stored = StoredCheckpoint(SatFolder(self._resumption.folder, tag)).unsharded_tensors({}, set())
             for name in names:
-                values = exact_values(tensors[name], self._layout.data).cpu()
+                values = exact_values(tensors[name], self._layout.copies).cpu()
                 shard = shard_of(stored[name], specs.get(name), group.rank, group.size) if name in stored else None
                 if shard is None or not _are_equal(values, shard.read(), allows_rounding):
                     different = name

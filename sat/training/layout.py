@@ -1,4 +1,4 @@
-"""Arranges a run's processes into data-parallel, tensor-parallel and pipeline groups."""
+"""Arranges a run's processes into data-parallel, sequence-parallel, tensor-parallel and pipeline groups."""
 
 import datetime
 import os
@@ -18,8 +18,8 @@ from sat.training.config import TrainConfig
 class Layout:
     """This rank's device and process groups. Each group has a `rank` and a `size`, which is 1 if it is not in use.
 
-    Ranks are numbered as a grid [stage, data-parallel rank, tensor-parallel rank], so that the ranks which talk the
-    most are neighbours.
+    Ranks are numbered as a grid [stage, data-parallel rank, sequence-parallel rank, tensor-parallel rank], so that
+    the ranks which talk the most are neighbours.
     """
 
     device: torch.device
@@ -33,8 +33,14 @@ class Layout:
     pipe: Group = SINGLE_RANK
     #: The first and last ranks of `pipe`, which share tied embeddings.
     ends: Group = SINGLE_RANK
-    #: The ranks that together hold one copy of the model, and read the same samples.
+    #: The ranks that read the same samples, and run their passes together: pipe x sequence x tensor.
     replica: Group = SINGLE_RANK
+    #: The ranks that hold the same weights, and each run a part of the same sequences.
+    sequence: Group = SINGLE_RANK
+    #: All ranks with a copy of the same weights: data x sequence. Engines average gradients and shard over these.
+    copies: Group = SINGLE_RANK
+    #: The ranks that together hold one copy of the model: pipe x tensor.
+    parts: Group = SINGLE_RANK
 
     @property
     def is_first(self) -> bool:
@@ -43,8 +49,8 @@ class Layout:
 
     def describe(self) -> str:
         """Return the layout in words, such as "2 data x 4 tensor"."""
-        sizes = {"data": self.data.size, "tensor": self.tensor.size, "pipeline": self.pipe.size}
-        return " x ".join(f"{size} {name}" for name, size in sizes.items() if size > 1) or "one process"
+        named = {"data": self.data, "sequence": self.sequence, "tensor": self.tensor, "pipeline": self.pipe}
+        return " x ".join(f"{group.size} {name}" for name, group in named.items() if group.size > 1) or "one process"
 
 
 def world_size() -> int:
@@ -58,11 +64,13 @@ def create_layout(config: TrainConfig, tensor_size: int, needs_backend: bool) ->
     `needs_backend` is the engine's `Engine.needs_backend`.
     """
     size, stages = world_size(), config.stages
-    replica_size = tensor_size * stages
+    sequence_size = config.sequence_parallel_size
+    replica_size = tensor_size * sequence_size * stages
     if size % replica_size:
+        sequence = f", sequence_parallel_size {sequence_size}" if sequence_size > 1 else ""
         raise ShardingError(
-            f"model_parallel_size {tensor_size} and pipeline_parallel_size {stages} need a multiple of {replica_size} "
-            f"processes, but the launch has {size}. Start the run with "
+            f"model_parallel_size {tensor_size}{sequence} and pipeline_parallel_size {stages} need a multiple of "
+            f"{replica_size} processes, but the launch has {size}. Start the run with "
             f"`torchrun --nproc-per-node {replica_size} -m sat train ...`."
         )
     if settings.as_device(config.device).type != "cpu" and ":" in config.device and size > 1:
@@ -73,19 +81,28 @@ def create_layout(config: TrainConfig, tensor_size: int, needs_backend: bool) ->
         groups.start_distributed(datetime.timedelta(seconds=config.distributed_timeout))
     device = settings.as_device(config.device)  # only now is this rank's accelerator chosen
     if needs_backend and size > 1 and device.type != "cpu" and dist.get_backend() == "gloo":
-        raise ShardingError("A pipeline or ZeRO needs a GPU for each rank. Start fewer ranks, or set device: cpu.")
+        raise ShardingError("This layout needs a GPU for each rank. Start fewer ranks, or set device: cpu.")
 
     groups.initialize_model_parallel(tensor_size)
     if not dist.is_initialized():
         return Layout(device)
     world, tensor = groups.world_group(), groups.current_group()
-    if stages == 1:
-        return Layout(device, world, tensor, groups.data_group(), replica=tensor)
+    if stages == sequence_size == 1:
+        data = groups.data_group()
+        return Layout(device, world, tensor, data, replica=tensor, copies=data, parts=tensor)
 
-    # In each call below, a row lists the ranks of one group.
-    grid = torch.arange(size).view(stages, -1, tensor_size)
-    data = groups.own_group(grid.mT.flatten(0, 1).tolist())
-    pipe = groups.own_group(grid.flatten(1).T.tolist())
-    ends = groups.own_group(grid[[0, -1]].flatten(1).T.tolist())
-    replica = groups.own_group(grid.transpose(0, 1).flatten(1).tolist())
-    return Layout(device, world, tensor, data, pipe, ends, replica)
+    grid = torch.arange(size).view(stages, -1, sequence_size, tensor_size)
+    data, replica = _group_along(grid, 1), _group_along(grid, 0, 2, 3)
+    pipe = ends = sequence = SINGLE_RANK
+    copies, parts = data, replica
+    if stages > 1:
+        pipe, ends = _group_along(grid, 0), _group_along(grid[[0, -1]], 0)
+    if sequence_size > 1:
+        sequence, copies, parts = _group_along(grid, 2), _group_along(grid, 1, 2), _group_along(grid, 0, 3)
+    return Layout(device, world, tensor, data, pipe, ends, replica, sequence, copies, parts)
+
+
+def _group_along(grid: torch.Tensor, *dims: int) -> Group:
+    """Return this rank's group among those whose ranks differ only in these dimensions of the `grid`."""
+    last = list(range(-len(dims), 0))
+    return groups.own_group(grid.movedim(list(dims), last).flatten(last[0]).flatten(0, -2).tolist())

@@ -213,7 +213,7 @@ class Engine(ABC):
         """
         for parameter in self.trained.values():
             copy_on_write.unshare(parameter)
-        replicas = self.layout.data
+        replicas = self.layout.copies
         if replicas.size > 1:
             shared_here = [name for name, tensor in self.tensors.items() if copy_on_write.is_shared(tensor)]
             for name in sorted(set().union(*replicas.gather_objects(shared_here))):

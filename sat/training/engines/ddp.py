@@ -21,14 +21,14 @@ class DDPEngine(Engine):
     def _wrap_model(self) -> None:
         self.module.autocast_dtype = half_dtype(self.config)
         self.module.to(self.layout.device)
-        if self.layout.data.size > 1:
+        if self.layout.copies.size > 1:
             self._replicate()
 
     def _replicate(self) -> None:
         """Give every data-parallel rank the first one's weights, and arrange for their gradients to be averaged."""
         self._ddp = DistributedDataParallel(
             self.module,
-            process_group=self.layout.data.handle,
+            process_group=self.layout.copies.handle,
             find_unused_parameters=True,  # a mixin may have weights that this loss does not use, such as a value head
             gradient_as_bucket_view=True,
         )
@@ -66,7 +66,7 @@ class DDPEngine(Engine):
         is_first = self.layout.tensor.rank == 0
         counted = [grad for name, grad in grads.items() if self.owns(name) and (is_first or name in self.specs)]
         square = torch.nn.utils.get_total_norm(counted).to(self.layout.device, torch.float32).square()
-        return math.sqrt(self.layout.replica.all_reduce(square))
+        return math.sqrt(self.layout.parts.all_reduce(square))
 
     def read(self, name: str, key: str | None = None) -> torch.Tensor:
         tensor = self.tensors[name]

@@ -257,16 +257,16 @@ class PipelineDDPEngine(PipelineEngine, DDPEngine):
     def _replicate(self) -> None:
         self.refresh_buffers()
         for tensor in self.tensors.values():
-            tensor.data.copy_(self.layout.data.broadcast(tensor))
+            tensor.data.copy_(self.layout.copies.broadcast(tensor))
 
     def _optimizer_step(self, scale: float) -> float:
-        if self.layout.data.size > 1:
+        if self.layout.copies.size > 1:
             self._average_gradients()
         return super()._optimizer_step(scale)
 
     def _average_gradients(self) -> None:
         """Average over the data-parallel ranks. A parameter that none of them used keeps no gradient."""
-        group, parameters = self.layout.data, list(self.trained.values())
+        group, parameters = self.layout.copies, list(self.trained.values())
         is_used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=group.device)
         pending = []
         for parameter, num_users in zip(parameters, group.all_reduce(is_used).tolist(), strict=True):

@@ -68,7 +68,7 @@ class ZeroEngine(Engine):
 
     def _keep_unrounded_values(self) -> None:
         """Keep the exact values of each parameter that checkpoints hold, before DeepSpeed rounds it."""
-        half, model_set, replicas = half_dtype(self.config), self.module.model_set, self.layout.data
+        half, model_set, replicas = half_dtype(self.config), self.module.model_set, self.layout.copies
         if half is None:
             return
         for name, tensor in self.tensors.items():
@@ -90,7 +90,7 @@ class ZeroEngine(Engine):
         self.link_optimizer_state()
         for name, parameter in self.trained.items():  # the master weights start from the exact values
             if unrounded.kept_dtype(parameter) is not None:
-                self.write(name, None, unrounded.exact_values(parameter, self.layout.data).float())
+                self.write(name, None, unrounded.exact_values(parameter, self.layout.copies).float())
                 unrounded.forget(parameter)
 
     def _partitions(self) -> list[torch.Tensor]:
@@ -138,7 +138,7 @@ class ZeroEngine(Engine):
             return utils.safe_get_full_optimizer_state(tensor, key).to(self.dtype_of(name, key))
         if name in self.trained:
             return utils.safe_get_full_fp32_param(tensor)
-        return unrounded.exact_values(tensor, self.layout.data)
+        return unrounded.exact_values(tensor, self.layout.copies)
 
     def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
         if key == "step":  # all parameters of a partition share one step count
@@ -230,7 +230,7 @@ class Zero3Engine(ZeroEngine):
 
     def _write_partition(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
         # DeepSpeed's setters for whole tensors fail here on a size that the ranks do not divide.
-        ranks, size = self.layout.data, parameter.ds_tensor.numel()
+        ranks, size = self.layout.copies, parameter.ds_tensor.numel()
         part = F.pad(value.flatten(), (0, size * ranks.size - value.numel())).view(ranks.size, size)[ranks.rank]
         if key is None:
             self._deepspeed.utils.safe_set_local_fp32_param(parameter, part)
@@ -282,12 +282,12 @@ class ZeroInit(ModelInit):
 
     def _shard(self, weight: nn.Parameter) -> None:
         dtype = half_dtype(self._config) or torch.float32
-        unrounded.keep(weight, weight.data, dtype, self._layout.data)
+        unrounded.keep(weight, weight.data, dtype, self._layout.copies)
         weight.data = weight.data.to(dtype)
         if self._zero_init is None:
             self._zero_init = self._deepspeed.zero.Init(
                 module=nn.Module(),
-                data_parallel_group=self._layout.data.handle,
+                data_parallel_group=self._layout.copies.handle,
                 config_dict_or_path=_deepspeed_config(self._config, self._layout),
                 dtype=weight.dtype,
                 mpu=_deepspeed_mpu(self._layout),
@@ -332,7 +332,7 @@ def _deepspeed_config(config: TrainConfig, layout: Layout, num_trained: int = _D
     """
     decided: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": config.batch_size,
-        "train_batch_size": config.batch_size * layout.data.size,
+        "train_batch_size": config.batch_size * layout.copies.size,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": config.clip_grad,  # always set it: DeepSpeed's default is 1
@@ -360,7 +360,7 @@ def _deepspeed_mpu(layout: Layout) -> SimpleNamespace:
     It sums gradient norms over the "model" group, so that group must span the pipeline's stages too.
     """
     getters = {}
-    for name, group in {"data": layout.data, "model": layout.replica, "tensor_model": layout.tensor}.items():
+    for name, group in {"data": layout.copies, "model": layout.parts, "tensor_model": layout.tensor}.items():
         getters[f"get_{name}_parallel_group"] = partial(getattr, group, "handle")
         getters[f"get_{name}_parallel_rank"] = partial(getattr, group, "rank")
         getters[f"get_{name}_parallel_world_size"] = partial(getattr, group, "size")
