@@ -161,7 +161,8 @@ def lines(folder):
 
 def figures(folder):
     """Return the run's metrics without the speed, which is the only one that may differ between equal runs."""
-    return [{key: value for key, value in line.items() if "_per_second" not in key} for line in lines(folder)]
+    measured = ("tokens_per_second", "samples_per_second", "mfu", "peak_memory_gb")
+    return [{key: value for key, value in line.items() if key not in measured} for line in lines(folder)]
 
 
 def weights(folder):

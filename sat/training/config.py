@@ -131,6 +131,7 @@ class TrainConfig(Config):
     keep_last: int = setting(0, "checkpoints to keep; 0 keeps all", low=0)
     exit_interval: int | None = setting(None, "save and stop at each step that is a multiple of this", low=1)
     log_interval: int = setting(10, "steps between lines of metrics.jsonl", low=1)
+    peak_tflops: float | None = setting(None, "a device's peak TFLOPS, for mfu (default: stated or measured)", low=1e-6)
     eval_interval: int | None = setting(None, "steps between validations (default: a tenth of the run)", low=1)
     eval_iters: int = setting(100, "global batches in a validation, at most; 0 is all the data", low=0)
     eval_batch_size: int | None = setting(None, "the micro-batch size in evaluation (default: batch_size)", low=1)

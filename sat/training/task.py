@@ -357,6 +357,10 @@ class Task:
         """Return the number of tokens in a batch, for `tokens_per_second`. With 0, the log counts samples."""
         return 0
 
+    def flops(self, batch: Any) -> float:
+        """Return the floating-point operations that training on a batch needs, for `mfu`. With 0, the log has none."""
+        return 0
+
     def left_out(self, batch: Any) -> list[str]:
         """Return a message for each sample of the batch that could not be read. The log counts them."""
         return []

@@ -32,6 +32,7 @@ from sat.training.optim import Schedule
 from sat.training.progress import Progress
 from sat.training.run_folder import Resumption
 from sat.training.task import Task, TaskInputError
+from sat.training.utilisation import utilisation
 from sat.training.validation import evaluate_part
 
 #: A save also redraws the plots, but no more often than this.
@@ -85,7 +86,7 @@ class Trainer:
         #: The metrics of the current step alone, if a callback wants them.
         self._step_totals = MetricTotals(task.reductions) if self._callbacks.handles("on_step_end") else None
         #: The work since the last line of the log, from which the speed is reported.
-        self._work = {"seconds": 0.0, "tokens": 0.0, "samples": 0.0}
+        self._work = {"seconds": 0.0, "tokens": 0.0, "samples": 0.0, "flops": 0.0}
         self._reported_unread: set[str] = set()
         task.run = weakref.proxy(self)  # a cycle would keep the optimizer's state in memory after the run
 
@@ -114,7 +115,7 @@ class Trainer:
         with interrupts.deferred(), closing(steps):  # closing the generator stops the data loader's workers
             self._notify("on_train_begin")
             if progress.unreported is not None:
-                self._work = progress.unreported["work"]
+                self._work |= progress.unreported["work"]
                 self._saved_step = -1  # save again, because the checkpoint still marks this step as not logged
                 self._report(progress.unreported["line"], progress.unreported.get("step_metrics", {}))
                 self._save_if_due()
@@ -145,7 +146,8 @@ class Trainer:
                 return 0
             tokens = sum(task.tokens(batch.data) for batch in batches)
             unread = sum(self._count_unread(batch) for batch in batches)
-            received, (tokens, unread) = sync(self.layout, interrupts.received, tokens, unread)
+            flops = sum(task.flops(batch.data) for batch in batches)
+            received, (tokens, unread, flops) = sync(self.layout, interrupts.received, tokens, unread, flops)
             if received:
                 return received
 
@@ -165,6 +167,7 @@ class Trainer:
             self._work["seconds"] += time.perf_counter() - began
             self._work["tokens"] += tokens
             self._work["samples"] += samples
+            self._work["flops"] += flops
             self.console.advance()
             task.reached(progress.step)
             self._report(line, self._step_metrics())
@@ -330,6 +333,7 @@ class Trainer:
         self._window.pool(self.layout.world)
         line = {"step": progress.step, "loss": None, **self._window.results(), **values}
         line |= progress.for_the_log(self.config, self.task.epoch_size, work)
+        line |= utilisation(self.config, self.layout, work["flops"], work["seconds"])
         if self._callbacks.handles("on_log"):
             line |= self._callbacks.call("on_log", progress.step, self.layout.world.gather_objects(line)[0])
 

@@ -23,6 +23,7 @@ from sat.model.loss import IGNORED, log_probs_and_hits, loss_terms
 from sat.training.config import LanguageConfig
 from sat.training.packing_trial import PackingTrial
 from sat.training.task import Task
+from sat.training.utilisation import ModelFlops
 
 #: `input_ids` and `attention_mask` [batch, length], padded on the right, and `labels`. If its rows hold several
 #: documents, it also has `document_ids`. If they have images, it has `image` and `image_mask`.
@@ -88,6 +89,7 @@ class LanguageTask(TextTask):
     #: The code in the model that has not declared `supports_packing`, and the trial that it needs for packed data.
     _undeclared: Sequence[str] = ("the model",)
     _trial: PackingTrial | None = None
+    _flops: ModelFlops | None = None
     #: Chosen before the first step. Until then batches are padded.
     _batching: _Batching | None = None
     #: The `image` for a batch that has none, if ranks must all run the tower.
@@ -138,6 +140,7 @@ class LanguageTask(TextTask):
             self._no_image = _padding_tile(image_input)
         # The model is looked at now, before an engine shards it and adds code of its own.
         self._undeclared = undeclared_for_packing(model)
+        self._flops = ModelFlops.of(model)
         self._trial = PackingTrial(model, self.seq_length) if self.has_packed_data else None
 
     @property
@@ -201,6 +204,15 @@ class LanguageTask(TextTask):
 
     def weight(self, batch: Batch) -> float:
         return int((batch["labels"][:, 1:] != IGNORED).sum())
+
+    def flops(self, batch: Batch) -> float:
+        if self._flops is None or not isinstance(batch, dict) or "attention_mask" not in batch:
+            return 0  # a subclass has data or batches of its own
+        documents, lengths = batch.get("document_ids", batch["attention_mask"]), []
+        for numbers, real, labels in zip(documents, batch["attention_mask"], batch["labels"], strict=True):
+            if (labels != IGNORED).any():
+                lengths += numbers[real.bool()].unique_consecutive(return_counts=True)[1].tolist()
+        return self._flops.count(lengths, int((batch["labels"][:, 1:] != IGNORED).sum()))
 
     def mask_and_keywords(self, model: BaseModel, batch: Batch) -> tuple[torch.Tensor | None, dict[str, Any]]:
         """Return the attention mask, if the model needs one, and the further keywords to call it with on a batch."""
