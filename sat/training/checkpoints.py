@@ -35,7 +35,7 @@ from sat.mpu.groups import Group
 from sat.ops.quantized import quantized_buffers
 from sat.training import optimizer_state, run_attributes
 from sat.training.engines.base import Engine, ModelSet
-from sat.training.optim import MOMENTS, STATE_KEYS
+from sat.training.optim import MOMENTS
 from sat.training.run_folder import STATE_FILE, Resumption, write_best
 
 
@@ -180,7 +180,7 @@ def _entries_by_kind(engine: Engine) -> tuple[dict[str, list[_Entry]], dict[str,
         if not engine.owns(name):
             continue
         if name in engine.trained:
-            per_step["optimizer"] += [_Entry(name, key) for key in STATE_KEYS]
+            per_step["optimizer"] += [_Entry(name, key) for key in engine.state_keys(name)]
         prefix = model_set.prefix_of(name)
         if prefix and prefix not in model_set.saved_prefixes:
             continue
@@ -362,13 +362,12 @@ def restore_optimizer(engine: Engine, resumption: Resumption) -> None:
             )
         return shard_of(whole, engine.specs.get(name) if is_elementwise else None, group.rank, group.size).read()
 
-    keys: list[str | None] = list(STATE_KEYS)
     if custom is not None:
         optimizer_state.restore(engine, custom, read)
-        keys = []
-    if engine.has_master_weights:
-        keys.append(None)
     for name in engine.trained:
+        keys: list[str | None] = list(engine.state_keys(name)) if custom is None else []
+        if engine.has_master_weights:
+            keys.append(None)
         for key in keys:
             engine.write(name, key, read(name, key, key != "step"))
 

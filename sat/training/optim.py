@@ -64,6 +64,11 @@ def _parameter_groups(parameters: Mapping[str, nn.Parameter], weight_decay: floa
     return [{"params": params, "weight_decay": decay, "lr_scale": scale} for (decay, scale), params in groups.items()]
 
 
+def state_keys(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> tuple[str, ...]:
+    """Return the keys of the state that a built-in optimizer keeps for a parameter."""
+    return STATE_KEYS
+
+
 def create_state(optimizer: torch.optim.Optimizer, tensors: Iterable[torch.Tensor], config: TrainConfig) -> None:
     """Give the optimizer its state before the first step for `tensors`, which may have replaced its parameters."""
     if not config.has_custom_optimizer:

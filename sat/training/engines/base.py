@@ -23,7 +23,7 @@ from sat.training.batches import MicroBatch, seed_all
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
 from sat.training.logging import with_loss_as_mean
-from sat.training.optim import make_optimizer
+from sat.training.optim import make_optimizer, state_keys
 from sat.training.task import Task
 
 #: The entries of a batch that `Task.takes_tokens_on_host` is about.
@@ -270,6 +270,10 @@ class Engine(ABC):
     @abstractmethod
     def write(self, name: str, key: str | None, value: torch.Tensor) -> None:
         """Set what `read` returns, for a tensor that trains."""
+
+    def state_keys(self, name: str) -> tuple[str, ...]:
+        """Return the keys of the state that a built-in optimizer keeps for a parameter."""
+        return state_keys(self.optimizer, self.trained[name])
 
     def state_holders(self, name: str) -> list[torch.Tensor]:
         """Return the keys of `optimizer.state` that cover a parameter: itself, or flat tensors that stand in for it."""
