@@ -31,6 +31,7 @@ _NAMES = (
     "_C._get_tracing_state",
     "_C._is_torch_function_mode_enabled",
     "_C._len_torch_dispatch_stack",
+    "_C._storage_Use_Count",
     "_convert_weight_to_int4pack",
     "_ops._len_torch_dispatch_stack_pre_dispatch",
     "_weight_int4pack_mm",
@@ -83,6 +84,12 @@ def is_transformed() -> bool:
 def has_saved_tensor_hooks() -> bool:
     """Whether the tensors saved for backward are being intercepted, as by activation checkpointing."""
     return not AVAILABLE or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_only_user_of_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor, such as a view, uses this one's memory."""
+    # The storage's Python object counts as a user too.
+    return AVAILABLE and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
 # Autograd and the compiler

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from sat import copy_on_write
 from sat.errors import ShardingError
+from sat.mpu.deferred_weights import DeferredWeight, defer_drawing, is_deferring
 from sat.mpu.eval_mode import ThreadModeModule
 from sat.mpu.groups import SINGLE_RANK, Group, current_group
 from sat.sharding import ShardSpec
@@ -98,10 +100,18 @@ class ShardedModule(ThreadModeModule):
                 self.shard_specs["weight"] = spec
                 spec.check(self.parallel_group.size, f"{type(self).__name__}.weight")
                 shape = spec.shard_shape(shape, self.parallel_group.size)
-            self.register_parameter("weight", nn.Parameter(torch.empty(shape, **tensor_options)))
+            weight = nn.Parameter(torch.empty(shape, **tensor_options))
+            self.register_parameter("weight", weight)
+            if is_deferring() and not weight.is_meta:
+                DeferredWeight.defer(weight, partial(torch.zeros, shape), weight.dtype, weight.device)
             return
         # Drawing the whole tensor gives the same model for the same seed at every parallel size.
         whole = torch.empty(shape, **tensor_options)
+        if is_deferring() and not whole.is_meta:
+            weight = self.register_sharded("weight", whole, spec)
+            draw = partial(_drawn_shard, init, shape, whole.dtype, whole.device, spec, self.parallel_group)
+            defer_drawing(weight, draw, type(self).__name__)
+            return
         with torch.no_grad():
             init(whole)
         self.register_sharded("weight", whole, spec)
@@ -109,6 +119,21 @@ class ShardedModule(ThreadModeModule):
     def group_of(self, name: str) -> Group:
         """Return the ranks that the parameter `name` is sharded across. A replicated one has a group of one."""
         return self.parallel_group if name in self.shard_specs else SINGLE_RANK
+
+
+def _drawn_shard(
+    init: Callable[[torch.Tensor], Any],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    spec: ShardSpec | None,
+    group: Group,
+) -> torch.Tensor:
+    """Draw a whole weight, and return this rank's shard of it."""
+    whole = torch.empty(shape, dtype=dtype, device=device)
+    with torch.no_grad():
+        init(whole)
+    return whole if spec is None or group.size == 1 else spec.split(whole, group.rank, group.size)
 
 
 class ShardedList(ShardedModule):

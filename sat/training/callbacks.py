@@ -72,7 +72,7 @@ class _Trainer(Run, Protocol):
     model: BaseModel
     config: Any
     engine: Any
-    #: Whether this rank can call `model` by itself, which it cannot while ZeRO-3 or a pipeline has sharded it.
+    #: Whether this rank can call `model` by itself, which it cannot while ZeRO-3, FSDP or a pipeline has sharded it.
     has_whole_model: bool
 
 
@@ -105,7 +105,7 @@ class TrainState:
         """The model that is training. Under tensor parallelism, every rank must make the same calls to it."""
         if not self._run.has_whole_model:
             raise ConfigError(
-                "Under ZeRO-3 or a pipeline no rank has the whole model until on_train_end. "
+                "Under ZeRO-3, FSDP or a pipeline no rank has the whole model until on_train_end. "
                 "Make a forward pass with state.infer(function, data), on every rank."
             )
         return self._run.model

@@ -114,6 +114,8 @@ class TrainConfig(Config):
     layers_per_stage: tuple[int, ...] | None = setting(None, "layers in each pipeline stage (default: evenly)")
     sequence_parallel_size: int = setting(1, "ranks that each run a part of every sequence (Ulysses)", low=1)
     fsdp: bool = setting(False, "shard the weights, gradients and optimizer state with torch's FSDP2")
+    fsdp_shard_size: int | None = setting(None, "ranks that share one copy under FSDP (default: all)", low=1)
+    fsdp_keep_gathered: bool = setting(False, "with FSDP, hold the whole model to generate and validate")
     zero_stage: Literal[0, 1, 2, 3] = setting(0, "ZeRO shards the optimizer state (1), gradients (2) and weights (3)")
     offload_optimizer: bool = setting(False, "with ZeRO, keep the optimizer on the CPU")
     zero_init: bool = setting(False, "with ZeRO-3, shard the weights as they are created or loaded")
@@ -283,6 +285,16 @@ class TrainConfig(Config):
             )
         if self.compile and (zero == 3 or self.stages > 1):
             raise ConfigError("compile cannot trace a model that ZeRO-3 or a pipeline has sharded. Drop one.")
+        if self.sequence_parallel_size > 1 and (self.stages > 1 or self.compile):
+            other = "compile" if self.compile else "a pipeline"
+            raise ConfigError(f"sequence_parallel_size does not work together with {other}. Drop one.")
+        others = {"zero_stage": zero, "a pipeline": self.stages > 1, "compile": self.compile}
+        for name, is_set in others.items():
+            if self.fsdp and is_set:
+                raise ConfigError(f"fsdp cannot run with {name}. Drop one.")
+        for name in ("fsdp_shard_size", "fsdp_keep_gathered"):
+            if getattr(self, name) and not self.fsdp:
+                raise ConfigError(f"{name} needs fsdp: true.")
         if self.offload_optimizer and not zero:
             raise ConfigError("offload_optimizer needs zero_stage 1, 2 or 3.")
         if self.zero_init and zero != 3:
@@ -356,6 +368,7 @@ class ClassifyConfig(ImageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         unused = {"train_only": self.train_only, "zero_stage": self.zero_stage, "a pipeline": self.stages > 1}
+        unused["fsdp"] = self.fsdp
         for name, is_set in unused.items():
             if self.probe and is_set:
                 raise ConfigError(f"A probe trains one linear layer, and has no use for {name}. Leave it out.")

@@ -86,10 +86,11 @@ def has_own_state_dict(optimizer: Optimizer) -> bool:
 def check_layout(groups: Groups, config: TrainConfig, tensor_size: int) -> None:
     """Raise unless the optimizer gives the same result when the layout hands it only pieces of the model.
 
-    ZeRO and tensor parallelism cut the tensors, so they need an optimizer that updates each element on its own. A
-    pipeline needs one that updates each tensor on its own. A few steps on small tensors, whole and cut, test that.
+    ZeRO, FSDP and tensor parallelism cut the tensors, so they need an optimizer that updates each element on its own.
+    A pipeline needs one that updates each tensor on its own. A few steps on small tensors, whole and cut, test that.
     """
     layouts = {"ZeRO": config.zero_stage > 0, "tensor parallelism": tensor_size > 1, "a pipeline": config.stages > 1}
+    layouts["FSDP"] = config.fsdp
     in_use = [name for name, is_used in layouts.items() if is_used]
     if not in_use:
         return
@@ -107,11 +108,12 @@ def check_layout(groups: Groups, config: TrainConfig, tensor_size: int) -> None:
         tensors[name] = values if dimensions > 1 else values[:, :, 0]
 
     whole = _trial(tensors, config, as_zero=False)
-    cuts_tensors = layouts["ZeRO"] or layouts["tensor parallelism"]
+    cuts_tensors = layouts["ZeRO"] or layouts["FSDP"] or layouts["tensor parallelism"]
+    as_zero = layouts["ZeRO"] or layouts["FSDP"]
     for name, values in tensors.items():
         pieces = values.flatten(1).chunk(2, 1) if cuts_tensors else [values]
         try:
-            moves = [_trial({name: piece}, config, as_zero=layouts["ZeRO"])[name].flatten() for piece in pieces]
+            moves = [_trial({name: piece}, config, as_zero)[name].flatten() for piece in pieces]
             is_same = torch.allclose(torch.cat(moves), whole[name].flatten(), rtol=1e-3, atol=1e-6)
         except Exception:  # it has just worked on whole tensors, so it is their pieces that it cannot take
             is_same = False

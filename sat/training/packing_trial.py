@@ -13,6 +13,7 @@ from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.loss import loss_terms
 from sat.mpu.sharded import shape_of
+from sat.mpu.stand_in import StandIn
 from sat.training.task import Run
 
 #: The fewest tokens in the two documents, unless a sample is shorter.
@@ -65,9 +66,9 @@ class PackingTrial:
     def _one_pass(self, model: BaseModel, batch: dict[str, torch.Tensor]) -> dict[str, Any]:
         """Return a batch's log-probabilities [batch, length - 1] and auxiliary losses, with noise on the weights."""
         weights = [parameter for name, parameter in model.named_parameters() if name in self._noisy]
-        # ZeRO-3 gathers a layer's weights only inside that layer, too late for them to get noise.
-        had_noise = all(shape_of(weight) == weight.shape for weight in weights)
-        with _noise_on(weights):
+        # ZeRO-3 and FSDP gather a layer's weights only inside that layer, too late for them to get noise.
+        had_noise = all(shape_of(weight) == weight.shape and not isinstance(weight, StandIn) for weight in weights)
+        with _noise_on(weights if had_noise else []):
             log_probs, heads = model.log_probs(**batch, with_heads=True, verifying=True)
         terms = torch.tensor([float(heads[name]) for name in loss_terms(model)])
         return {"log_probs": log_probs, "terms": terms, "had_noise": had_noise}

@@ -35,6 +35,7 @@ from sat.training.logging import Console, check_wandb_is_installed
 from sat.training.optim import LossScale, set_precision
 from sat.training.progress import Progress, stored_progress
 from sat.training.run_folder import Resumption
+from sat.training.sequence_parallel import check_can_split
 from sat.training.task import Task, task_class
 from sat.training.trainer import Trainer
 
@@ -194,9 +195,11 @@ def _create_trainer(
     with model_setup.restored_on_error(passed), clock.on_day(identity.first_day):
         model = _get_model(task, passed, layout, resumption, identity)
         engine_class(config).check_model(model, config)
+        check_can_split(model, layout)
         world.together(lambda: task.open_data(model))
         identity.check_data()
-        task.add_models(model)
+        with engine_class(config).building_extra_models():
+            task.add_models(model)
         identity.check_inputs()
         if resumption is not None:
             progress = stored_progress(resumption, config, layout)
@@ -210,6 +213,7 @@ def _create_trainer(
     if passed is None and resumption is None:
         summary += _describe_starting_weights(model, task)
     trainer = Trainer(model, task, layout, console, progress, identity, resumption, callbacks)
+    summary += trainer.engine.module.split_models.describe()
     if resumption is not None:
         world.together(lambda: checkpoints.restore_optimizer(trainer.engine, resumption))
         summary += _describe_resumption(resumption, trainer)

@@ -16,22 +16,25 @@ from torch.overrides import TorchFunctionMode
 
 from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.kernels.memory import empty_weight, trim_heap
+from sat.mpu.deferred_weights import DeferredWeight
+from sat.mpu.stand_in import METADATA, function_name
 
-#: The methods and properties of a tensor that do not depend on its values or its memory.
-_METADATA = frozenset(
-    """
-    __len__ device dim dtype element_size grad is_cpu is_floating_point is_leaf is_meta ndim new_empty new_zeros numel
-    requires_grad requires_grad_ shape size
-    """.split()  # noqa: SIM905
-)
 #: Once for this many streamed weights, the holes that temporaries have left in the heap go back to the system.
 _TRIM_EVERY = 1 << 22
 _current: ContextVar["DeferredWeights | None"] = ContextVar("deferred_weights", default=None)
 
 
-def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return a tensor that takes no memory. It is NaN, so that it could never pass for a weight."""
-    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+def leave_in_checkpoint(weight: Tensor, source: LazyTensor, dtype: torch.dtype, device: torch.device) -> None:
+    """Make a parameter a `DeferredWeight`, which is read from `source` each time that it is needed."""
+    DeferredWeight.defer(weight, lambda: source.copy_to(torch.empty(source.shape, dtype=dtype)), dtype, device)
+
+
+def load_into(target: Tensor, source: LazyTensor) -> None:
+    """Give a tensor the stored values. One that is deferred stays so."""
+    if isinstance(target, DeferredWeight):
+        leave_in_checkpoint(target, source, target.dtype, target.device)
+    else:
+        source.copy_to(target.detach())
 
 
 class DeferredWeights(TorchFunctionMode):
@@ -84,7 +87,7 @@ class DeferredWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._unread and _name(func) not in _METADATA:
+        if self._unread and function_name(func) not in METADATA:
             self._read_any([*args, *kwargs.values()])
         return func(*args, **kwargs)
 
@@ -106,9 +109,3 @@ def row_reader(weight: Tensor) -> Callable[[slice], Tensor]:
     if deferred is None:
         return weight.detach().__getitem__
     return lambda rows: deferred.rows(weight, rows)
-
-
-def _name(func: Any) -> str:
-    """Return the name of a torch function, or of the property that it gets or sets."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name

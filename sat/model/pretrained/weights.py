@@ -18,13 +18,15 @@ from sat.kernels.memory import WeightPool
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import is_head_weight, owned_tensors, plain_path
-from sat.model.pretrained.deferred import placeholder
+from sat.model.pretrained.deferred import leave_in_checkpoint, load_into
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.provenance import Origin
 from sat.model.registry import mixin_registry
+from sat.mpu.deferred_weights import is_deferring
 from sat.mpu.groups import Group
 from sat.mpu.layers import ParallelLinear
 from sat.mpu.sharded import shard_specs, weight_ready_callback
+from sat.mpu.stand_in import placeholder
 from sat.ops.quantized import quantized_buffers
 from sat.sharding import ShardSpec
 
@@ -137,6 +139,9 @@ class WeightMatch:
             if is_weight and dtype is not None:
                 new_dtype = _new_dtype(source, dtype) if target.is_floating_point() else target.dtype
                 new_device = device or target.device
+                if is_deferring() and isinstance(target, nn.Parameter) and target.dim() > 1:
+                    leave_in_checkpoint(target, source, new_dtype, new_device)
+                    continue
                 can_map = new_dtype == source.dtype and new_device.type == "cpu" and on_ready is None
                 if can_map and (mapped := source.mapped()) is not None:
                     target.data = mapped
@@ -271,7 +276,7 @@ def preload(model: nn.Module, group: Group, stored: StoredCheckpoint) -> None:
     for name, target in live_tensors(model).items():
         source, spec = tensors.get(plain_path(name)), specs.get(name)
         if source is not None and source.shape == unsharded_shape(target, spec):
-            shard_of(source, spec, group.rank, group.size).copy_to(target.detach())
+            load_into(target, shard_of(source, spec, group.rank, group.size))
 
 
 def _stored_key(name: str, available: set[str]) -> str | None:

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from sat.training.config import TrainConfig
 from sat.training.engines.base import Engine
 from sat.training.engines.ddp import DDPEngine
+from sat.training.engines.fsdp import FSDPEngine
 from sat.training.engines.pipeline import PipelineDDPEngine, PipelineZeroEngine
 from sat.training.engines.zero import Zero3Engine, ZeroEngine
 
 #: Each engine, with the configs that it serves. The first match is taken. Tensor parallelism is part of the model,
 #: and works under all of them.
 ENGINES: dict[type[Engine], Callable[[TrainConfig], bool]] = {
+    FSDPEngine: lambda config: config.fsdp,
     PipelineZeroEngine: lambda config: config.stages > 1 and config.zero_stage > 0,
     PipelineDDPEngine: lambda config: config.stages > 1,
     Zero3Engine: lambda config: config.zero_stage == 3,

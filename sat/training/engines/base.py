@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -24,6 +25,7 @@ from sat.training.config import TrainConfig
 from sat.training.layout import Layout
 from sat.training.logging import with_loss_as_mean
 from sat.training.optim import make_optimizer, state_keys
+from sat.training.sequence_parallel import SplitModels
 from sat.training.task import Task
 
 #: The entries of a batch that `Task.takes_tokens_on_host` is about.
@@ -84,6 +86,7 @@ class TaskModule(nn.Module):
         self.autocast_dtype: torch.dtype | None = None
         self._loss = torch.compile(task.loss) if task.config.compile else task.loss
         self._takes_tokens_on_host = _takes_tokens_on_host(model, task)
+        self.split_models = SplitModels(model, task, layout)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -99,8 +102,8 @@ class TaskModule(nn.Module):
         data = batch.data_on(device, _TOKEN_KEYS if self._takes_tokens_on_host and batch.call is None else ())
         with torch.autocast(device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext():
             if factor is None:
-                return (batch.call or self.task.evaluate)(self.model, data)
-            total, metrics = (batch.call or self._loss)(self.model, data)
+                return self.split_models.run(partial(batch.call or self.task.evaluate, self.model, data))
+            total, metrics = self.split_models.run(partial(batch.call or self._loss, self.model, data))
         if not (isinstance(total, torch.Tensor) and total.numel() == 1 and total.requires_grad):
             raise TrainingError(
                 "The loss must be one number that depends on a parameter that trains. Check what is frozen."
@@ -152,6 +155,11 @@ class Engine(ABC):
     def model_init(cls, config: TrainConfig, layout: Layout) -> ModelInit:
         """Return the hooks to build one model under."""
         return ModelInit()
+
+    @classmethod
+    def building_extra_models(cls) -> AbstractContextManager[None]:
+        """Return the context in which a task loads or copies its extra models."""
+        return nullcontext()
 
     @classmethod  # noqa: B027
     def check_model(cls, model: BaseModel, config: TrainConfig) -> None:

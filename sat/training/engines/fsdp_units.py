@@ -1,0 +1,250 @@
+"""The units that FSDP gathers one at a time: each layer's parameters, and everything outside the layers.
+
+`fully_shard` is applied to these units, and not to the model's own modules. The model keeps its classes and gets no
+torch hooks, so its fast paths stay on. Its parameters become stand-ins, and a unit lends it the gathered values around
+a layer's whole chain of hooks.
+
+All ranks must gather and reduce the same tensors in the same order, although their batches may use different
+parameters. So one scalar, the anchor, passes through every unit, which puts each into every rank's backward pass.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sat.errors import ShardingError
+from sat.hooks.marks import promises
+from sat.model.base_model import BaseModel
+from sat.model.inputs import Keywords
+from sat.model.transformer import BaseTransformer
+from sat.mpu.layers import ParallelLinear
+from sat.torch_private import edit_count
+
+#: A layer, as its transformer and its index. None stands for everything outside the layers.
+Place = tuple[BaseTransformer, int] | None
+
+
+class Weight(NamedTuple):
+    """One of the models' parameters, with its name and each module and attribute that holds it."""
+
+    name: str
+    parameter: nn.Parameter
+    slots: list[tuple[nn.Module, str]]
+
+
+class Unit(nn.Module):
+    """Parameters that are gathered together. Its own parameters, "0", "1" and so on, are the ones that FSDP manages."""
+
+    def __init__(self, weights: list[Weight]) -> None:
+        super().__init__()
+        self.weights = weights
+        for number, (_, parameter, _) in enumerate(weights):
+            # FSDP cannot shard a scalar, so that gets one dimension.
+            empty = torch.empty(parameter.shape or (1,), dtype=parameter.dtype, device="meta")
+            self.register_parameter(str(number), nn.Parameter(empty, parameter.requires_grad))
+        #: The names of the parameters that have had a gradient on this rank, since the engine last cleared it.
+        self.used: set[str] = set()
+        #: How many passes with gradients have run this unit.
+        self.num_passes = 0
+        self._lent: list[nn.Parameter] | None = None
+
+    def own(self, number: int) -> Any:
+        """Return FSDP's parameter for a weight: a sharded DTensor, or while the unit is gathered, a plain one."""
+        return self._parameters[str(number)]
+
+    def lent(self, number: int) -> Tensor:
+        """Return the gathered values of a weight, for code that uses its stand-in."""
+        if self._lent is None:
+            raise ShardingError(
+                f"{self.weights[number].name} is used while FSDP has it sharded. A layer's weights are gathered only "
+                "while that layer runs, and all others only during a pass. Keep a weight that several layers use in "
+                "a mixin, or tie it into each of them. Or use zero_stage in place of fsdp."
+            )
+        return self._lent[number]
+
+    def run(self, function: Callable[[Any, Any], Tensor], anchor: Tensor | None, hidden: Tensor | None) -> Tensor:
+        """Call `function(anchor, hidden)` with the weights gathered, and return the next anchor, which it gives."""
+        if self._lent is not None:  # a hook is running the model again from within this unit
+            return function(anchor, hidden)
+        return self(function, anchor, hidden)
+
+    def forward(self, function: Callable[[Any, Any], Tensor], anchor: Tensor | None, hidden: Tensor | None) -> Tensor:
+        # Each call lends new leaves. With the same ones, a model that runs twice in a pass would hold the unsharded
+        # gradients of its second run until autograd could add those of the first.
+        lent = [
+            nn.Parameter(self.own(number).data.view(parameter.shape), parameter.requires_grad)
+            for number, (_, parameter, _) in enumerate(self.weights)
+        ]
+        if anchor is None:
+            anchor = torch.zeros((), device=lent[0].device, requires_grad=True).clone()
+        if not (torch.is_grad_enabled() and anchor.requires_grad):
+            with self._lending(lent):
+                return function(anchor, hidden)
+
+        self.num_passes += 1
+        for number, leaf in enumerate(lent):
+            if leaf.requires_grad:
+                leaf.register_post_accumulate_grad_hook(partial(self._take_gradient, number))
+        anchor.register_hook(self._end_backward)
+        if hidden is not None and hidden.requires_grad:
+            hidden = hidden.clone()  # FSDP passes a view, which a hook could not change in place
+        with self._lending(lent):
+            anchor = function(anchor, hidden).clone()
+        anchor.register_hook(lambda _: self._lend(lent))  # recomputing needs the weights in the backward pass
+        return anchor
+
+    @contextmanager
+    def _lending(self, lent: list[nn.Parameter]) -> Iterator[None]:
+        self._lend(lent)
+        try:
+            yield
+        finally:
+            self._lend(None)
+        for weight, leaf in zip(self.weights, lent, strict=True):
+            if edit_count(leaf):
+                raise ShardingError(
+                    f"A pass changes {weight.name} in place, which is lost under FSDP, since the pass has only a "
+                    "gathered copy. Keep such state in a buffer."
+                )
+
+    def _lend(self, lent: list[nn.Parameter] | None) -> None:
+        """Put these parameters into the models, or with None, the stand-ins."""
+        self._lent = lent
+        for number, weight in enumerate(self.weights):
+            for module, attribute in weight.slots:
+                module._parameters[attribute] = weight.parameter if lent is None else lent[number]
+
+    def _take_gradient(self, number: int, leaf: Tensor) -> None:
+        if leaf.grad is None:
+            return
+        own = self.own(number)
+        gradient, leaf.grad = leaf.grad.view(own.shape), None
+        own.grad = gradient if own.grad is None else own.grad.add_(gradient)
+        self.used.add(self.weights[number].name)
+
+    def _end_backward(self, _: Tensor) -> None:
+        """Give zeros to the parameters that this rank has not used, since FSDP reduces only the gradients it finds."""
+        self._lend(None)
+        for own in self.parameters(recurse=False):
+            if own.requires_grad and own.grad is None:
+                own.grad = torch.zeros_like(own)
+
+
+class Anchor:
+    """The scalar that passes through the units of the running pass, as the last of them has left it."""
+
+    value: Tensor | None = None
+
+    def refuse_backward_within_pass(self, _: Tensor) -> None:
+        """A tensor hook. Only the engine's backward pass, which starts from the anchor too, gathers the layers."""
+        if self.value is not None:
+            raise ShardingError(
+                "Gradients are taken through the layers within a pass, which FSDP cannot do. Leave the backward "
+                "pass to the trainer, or train without fsdp."
+            )
+
+
+class LayerPatch:
+    """Replaces a transformer's `run_layers`, so that each layer runs inside its unit."""
+
+    def __init__(self, transformer: BaseTransformer, units: Mapping[Place, Unit], anchor: Anchor) -> None:
+        self._transformer, self._units, self._anchor = transformer, units, anchor
+        # As a transient attribute, it does not count as a change that a checkpoint would have to record.
+        vars(transformer).update(run_layers=self.run_layers, transient=("transient", "run_layers"))
+
+    def remove(self) -> None:
+        for name in ("transient", "run_layers"):
+            vars(self._transformer).pop(name, None)
+
+    def run_layers(
+        self, layers: range, hidden: Tensor, mask: Tensor, shared: Keywords, carried: Keywords, keep_hidden: bool
+    ) -> tuple[Tensor, Keywords, list[Keywords]]:
+        transformer, anchor = self._transformer, self._anchor
+        outputs: list[Keywords] = []
+
+        def run_layer(layer_id: int, before: Any, layer_input: Tensor) -> Any:
+            nonlocal hidden, carried
+            anchor.value = before
+            arguments = (range(layer_id, layer_id + 1), layer_input, mask, shared, carried, keep_hidden)
+            hidden, carried, more = type(transformer).run_layers(transformer, *arguments)
+            outputs.extend(more)
+            return anchor.value
+
+        for layer_id in layers:
+            unit, before = self._units.get((transformer, layer_id)), anchor.value
+            if unit is None:  # all its weights are outside the layers' units
+                run_layer(layer_id, before, hidden)
+            else:
+                after = unit.run(partial(run_layer, layer_id), before, hidden)
+                anchor.value = after if after.requires_grad else before
+        if hidden.requires_grad:
+            hidden.register_hook(anchor.refuse_backward_within_pass)
+        return hidden, carried, outputs
+
+
+def make_units(models: Mapping[str, BaseModel], names: Mapping[int, str]) -> dict[Place, Unit]:
+    """Divide the models' parameters into units. `names` has the name of each parameter, by its id.
+
+    Layers that share a parameter, as a policy's and its reference's do, get the same unit.
+    """
+    weights: dict[int, Weight] = {}
+    places: dict[int, list[Place]] = {}
+    for model in models.values():
+        for module, place in _modules_with_places(model):
+            for attribute, parameter in module._parameters.items():
+                if parameter is not None:
+                    weight = Weight(names.get(id(parameter), attribute), parameter, [])
+                    weights.setdefault(id(parameter), weight).slots.append((module, attribute))
+                    places.setdefault(id(parameter), []).append(place)
+
+    leaders: dict[Place, Place] = {}
+
+    def leader_of(place: Place) -> Place:
+        while leaders.setdefault(place, place) != place:
+            place = leaders[place]
+        return place
+
+    for own in places.values():
+        if None not in own:
+            for place in own[1:]:
+                leaders[leader_of(place)] = leader_of(own[0])
+    members: dict[Place, list[Weight]] = {}
+    for key, own in places.items():
+        members.setdefault(leader_of(None if None in own else own[0]), []).append(weights[key])
+    units = {leader: Unit(own) for leader, own in members.items()}
+    return {place: units[leader_of(place)] for place in list(leaders) if leader_of(place) in units}
+
+
+def _modules_with_places(model: BaseModel) -> Iterator[tuple[nn.Module, Place]]:
+    """Yield each of the model's modules, once for each place that has it.
+
+    A model inside a mixin, such as a vision tower, counts as outside the layers, since only some ranks may run it.
+    """
+    layers: dict[nn.Module, list[Place]] = {}
+    for leaf in model.leaf_models():
+        depth = len(leaf.transformer.layers)
+        for by_layer in (leaf.transformer.layers, *_projections_in_mixins(leaf, depth)):
+            for layer_id, module in enumerate(by_layer):
+                layers.setdefault(module, []).append((leaf.transformer, layer_id))
+
+    def walk(module: nn.Module, places: list[Place]) -> Iterator[tuple[nn.Module, Place]]:
+        places = layers.get(module, places)
+        for place in places:
+            yield module, place
+        for child in module.children():
+            yield from walk(child, places)
+
+    return walk(model, [None])
+
+
+def _projections_in_mixins(model: BaseModel, depth: int) -> Iterator[nn.ModuleList]:
+    """Yield the lists in which an architecture's mixins keep a linear layer for each layer, as some keep their gates."""
+    for mixin in model.mixins.values():
+        for child in mixin.children():
+            is_by_layer = promises(mixin, "is_backbone") and isinstance(child, nn.ModuleList) and len(child) == depth
+            if is_by_layer and all(isinstance(getattr(part, "original", part), ParallelLinear) for part in child):
+                yield child

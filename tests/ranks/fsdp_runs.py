@@ -1,0 +1,203 @@
+"""Runs under FSDP. `test_fsdp.py` compares their folders with one process's."""
+
+import datetime
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import sat
+from ranks import training as shared
+from runs import DROPOUT, MODEL
+from sat.errors import SatWarning, ShardingError
+from sat.hooks import non_conflict
+from sat.model import BaseMixin
+
+
+class Parts(BaseMixin):
+    """Runs each layer by its parts without calling it, as CogVLM does, and has a scalar and a matrix of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.tensor(0.7))
+        self.mix = torch.nn.Parameter(torch.eye(32)[:1].clone())
+
+    def layer_forward(self, hidden_states, mask, **kw_args):
+        layer = self.transformer.layers[kw_args["layer_id"]]
+        hidden_states = hidden_states + layer.attention(layer.input_layernorm(hidden_states), mask, **kw_args)
+        normed = layer.post_attention_layernorm(hidden_states) * (1 + layer.mlp.dense_4h_to_h.bias + self.mix)
+        return hidden_states + self.gain * layer.mlp(normed, **kw_args)
+
+
+class Moody(BaseMixin):
+    """Each batch's first token decides which layer is skipped, and whether a mixin's weight is used."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.nn.Parameter(torch.full((32,), 0.1))
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        kw_args["output_cross_layer"]["mood"] = int(input_ids[0, 0]) % 5
+        words = old_impl(input_ids, **kw_args)
+        return words + self.shift if input_ids[0, 0] % 7 == 0 else words
+
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        kw_args["output_cross_layer"]["mood"] = kw_args["mood"]
+        if kw_args["layer_id"] == kw_args["mood"]:
+            return hidden_states
+        output = old_impl(hidden_states, mask, **kw_args)
+        return output.detach() if (kw_args["layer_id"], kw_args["mood"]) == (1, 4) else output
+
+
+class Borrower(BaseMixin):
+    """Uses the first layer's norm in every layer."""
+
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        return old_impl(self.transformer.layers[0].input_layernorm(hidden_states), mask, **kw_args)
+
+
+class Shrinker(BaseMixin):
+    """Changes a weight in place."""
+
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        with torch.no_grad():
+            self.transformer.layers[kw_args["layer_id"]].input_layernorm.weight.mul_(0.9)
+        return old_impl(hidden_states, mask, **kw_args)
+
+
+class Saliency(BaseMixin):
+    """Takes gradients through the layers in the middle of a pass."""
+
+    def head_forward(self, hidden_states, **kw_args):
+        return torch.autograd.grad(hidden_states.sum(), self.transformer.word_embeddings.weight, retain_graph=True)[0]
+
+    head_forward = sat.hook(head_forward)
+    loss_weights = {"odd": 1.0}  # noqa: RUF012
+
+
+def mixin(name):
+    return {"mixins": {"odd": {"class": name}}}
+
+
+FAMILIES = {"dense": shared.LLAMA, "experts": shared.EXPERTS, "hybrid": shared.RECURRENT}
+#: `test_fsdp.py` saves each family with a tokenizer.
+POLICIES = {family: shared.GRPO | {"model": f"{family}-policy", "train_iters": 2} for family in FAMILIES}
+FAMILY_RUNS = {f"lm-{family}": settings | shared.RAGGED for family, settings in FAMILIES.items()}
+FAMILY_RUNS |= {f"packed-{family}": settings | shared.PACKED for family, settings in FAMILIES.items()}
+FAMILY_RUNS |= {f"grpo-{family}": settings for family, settings in POLICIES.items()}
+QUANTIZED = {"model": "base", "mixins": {"quantize": {"class": "QuantizeMixin", "bits": 8}, **shared.LORA["mixins"]}}
+HSDP, TENSOR = {"fsdp_shard_size": 2}, {"model_parallel_size": 2}
+#: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
+RUNS = {
+    2: {
+        "tied+": {"model": DROPOUT, **shared.RAGGED},
+        **FAMILY_RUNS,
+        "parts": mixin("Parts") | {"checkpoint_activations": True},
+        "moody": mixin("Moody") | {"batch_size": 1},
+        "unused": {"mixins": shared.HOOKED["mixins"]},
+        "poisoned": shared.POISONED,
+        "bf16+": {"bf16": True, **shared.LLAMA, "checkpoint_activations": True},
+        "fp16+": shared.FP16,
+        "lora-bf16+": {"bf16": True, **shared.LORA, "model": "half-base"},
+        "dora": shared.DORA,
+        "quantized": QUANTIZED,
+        "frozen-start": shared.LLAMA | {"freeze_layers": 2, "freeze": "transformer.word_embeddings"},
+        "outer-gates": {"model": MODEL | {"model_class": "ChatGLM2Model"}},
+        "gemma4": {"model": shared.GEMMA4_EXPERTS, **shared.SINKS, "checkpoint_activations": True},
+        "mixtral": {**shared.MIXTRAL, "split": "9,1", "eval_interval": 2},
+        "expert-lora": shared.BIASED_EXPERTS | shared.EXPERT_LORA,
+        "packed-smeared": shared.SMEARED | shared.WINDOW,
+        "lamb+": {"optimizer": "lamb", **shared.LLAMA},
+        "half-moment+": {"first_moment_dtype": "bfloat16"},
+        "adagrad+": shared.ADAGRAD,
+        "own-optimizer+": shared.SIGN | mixin("Parts"),
+        "best+": shared.BEST,
+        "classify": shared.CLASSIFY,
+        "mae": shared.MAE,
+        "seq2seq": shared.SEQ2SEQ,
+        "reward": {"task": "reward", **shared.PAIRS},
+        "dpo": shared.TURNS,
+        "distill": shared.DISTILL,
+        "distill-shared": shared.ON_POLICY | shared.SHARING,
+        "ppo+": shared.MIXED,
+        "ppo-separate+": shared.SEPARATE,
+        "grpo-kl+": shared.WITH_KL | {"fsdp_keep_gathered": True},
+        "tools": shared.TOOLS,
+        "replicas-only": {"fsdp_shard_size": 1, **shared.SEPARATE},
+    },
+    4: {
+        **{f"hsdp-{name}": settings | HSDP for name, settings in FAMILY_RUNS.items()},
+        **{f"tensor-{name}": settings | TENSOR for name, settings in FAMILY_RUNS.items()},
+        "four-moody+": mixin("Moody") | {"batch_size": 1},
+        "hsdp-ppo+": shared.SEPARATE | HSDP,
+        "tensor-lamb+": {"optimizer": "lamb", **TENSOR},
+        "tensor-replicas": {"fsdp_shard_size": 1, **TENSOR, **shared.LORA},
+    },
+}
+FSDP = {"fsdp": True}
+#: Half a run in the first layout, and the rest in the second.
+SWITCHES = {
+    "to-zero3": (FSDP, {"zero_stage": 3}),
+    "from-zero1": ({"zero_stage": 1}, FSDP),
+    "to-tensor": (FSDP, TENSOR),
+    "from-tensor": (TENSOR, FSDP),
+    "from-tensor-sgd": (TENSOR | shared.SGD, FSDP | shared.SGD),
+}
+#: Each mixin that FSDP refuses, and a part of the message.
+REFUSED = {
+    "Borrower": r"layers\.0\.input_layernorm\.\w+ is used while FSDP has it sharded",
+    "Shrinker": r"changes transformer\.layers\.0\.input_layernorm\.weight in place",
+    "Saliency": "Gradients are taken through the layers within a pass",
+}
+
+
+def alone(settings):
+    return shared.alone({key: value for key, value in settings.items() if not key.startswith("fsdp")})
+
+
+def run(name, settings, ranks):
+    shared.run(name, settings | FSDP, ranks)
+
+
+def refusals(name, _, ranks):
+    for cls, message in REFUSED.items():
+        with pytest.raises(ShardingError, match=message):
+            sat.train(shared.spread(FSDP | mixin(cls), ranks))
+    with pytest.raises(ShardingError, match="fsdp_shard_size is 3, which does not divide the 2 ranks"):
+        sat.train(shared.spread(FSDP | {"fsdp_shard_size": 3}, ranks))
+
+
+def finish(name, _, ranks):
+    """Finish a run that one process has begun."""
+    sat.train(shared.spread(FSDP, ranks) | {"save": name})
+
+
+def main(wanted):
+    warnings.simplefilter("error", SatWarning)
+    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
+    ranks, report = dist.get_world_size(), {}
+    jobs = [(run, *pair) for pair in RUNS[ranks].items()]
+    if ranks == 2:
+        jobs += [(shared.switch, *pair) for pair in SWITCHES.items()]
+        jobs += [(finish, "from-one-process", None), (refusals, "refusals", None)]
+    for job, name, settings in jobs:
+        if name in wanted:
+            try:
+                job(name, settings, ranks)
+                report[name] = ""
+            except Exception:
+                report[name] = f"Rank {dist.get_rank()}: {traceback.format_exc()}"
+            Path(f"report-{ranks}-{dist.get_rank()}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

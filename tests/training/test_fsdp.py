@@ -1,0 +1,115 @@
+"""FSDP, alone, with replicas and with tensor parallelism, gives one process's losses, gradient norms and weights."""
+
+import contextlib
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+from test_layouts import assert_alike, folder  # noqa: F401
+
+import sat
+from ranks.fsdp_runs import FAMILIES, RUNS, SWITCHES, alone
+from ranks.training import train
+from runs import figures, optimizer_state, weights
+from sat.model.registry import model_registry
+from support import ROOT, byte_tokenizer, torchrun
+
+CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
+QUICK = ("tied+", "parts", "moody", "refusals")
+
+
+def cases(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+
+
+@pytest.fixture(scope="module")
+def place(folder):  # noqa: F811
+    for family, settings in FAMILIES.items():
+        fields = settings["model"] | {"vocab_size": 257, "max_sequence_length": 32, "eos_token_id": 256}
+        torch.manual_seed(0)
+        policy = model_registry.get(fields.pop("model_class"))(fields)
+        policy.tokenizer = byte_tokenizer()
+        policy.save_pretrained(folder / f"{family}-policy")
+    sat.AutoModel.from_pretrained(folder / "base", dtype="bfloat16")[0].save_pretrained(folder / "half-base")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sharded_run(place, request):
+    """One launch for each number of ranks makes the runs that the selected tests name."""
+    wanted = [item.callspec.params["name"] for item in request.session.items if "sharded_run" in item.fixturenames]
+
+    @functools.cache
+    def launch(ranks):
+        with contextlib.chdir(place):
+            if ranks == 2 and "from-one-process" in wanted:
+                train(alone({}) | {"save": "from-one-process", "exit_interval": 2})
+            result = torchrun(ranks, ROOT / "tests/ranks/fsdp_runs.py", *wanted, timeout=1800)
+        return [json.loads(path.read_text()) for path in place.glob(f"report-{ranks}-*.json")], result.stderr
+
+    def finished(name, ranks=2):
+        reports, errors = launch(ranks)
+        failures = "".join(report.get(name, "") for report in reports)
+        assert sum(name in report for report in reports) == ranks and not failures, failures or errors[-4000:]
+        return place / name
+
+    return finished
+
+
+@pytest.fixture(scope="module")
+def one_process(place):
+    @functools.cache
+    def once(text):
+        run = place / f"alone-{once.cache_info().misses}"
+        with contextlib.chdir(place):
+            train(json.loads(text) | {"save": run})
+        return run
+
+    return lambda settings: once(json.dumps(alone(settings), sort_keys=True))
+
+
+@pytest.mark.parametrize("name", cases(CASES))
+def test_fsdp_matches_one_process(name, sharded_run, one_process):
+    ranks, settings = CASES[name]
+    run, plain = sharded_run(name, ranks), one_process(settings)
+    is_half = settings.get("bf16") or settings.get("fp16")
+    if name == "lora-bf16+":
+        assert {str(value.dtype) for key, value in weights(run).items() if "matrix" not in key} == {"torch.bfloat16"}
+        for line, expected in zip(figures(run), figures(plain), strict=True):
+            assert line == pytest.approx(expected, rel=4e-2)
+    else:
+        assert_alike(run, plain, 4e-2 if is_half else 2e-4 if "half-moment" in name else 2e-5)
+    last = figures(run)[-1]
+    assert (last.get("skipped", 0) > 0, last.get("overflows", 0) > 0) == ("poison" in name, "fp16" in name)
+    assert "is unpacked" not in "".join(path.read_text() for path in (run / "logs").iterdir())
+
+
+@pytest.mark.parametrize("name", cases(name for name in CASES if name.endswith("+")))
+def test_fsdp_resumes_bit_for_bit(name, sharded_run):
+    run = sharded_run(name, CASES[name][0])
+    resumed = run.with_name(f"{name}resumed")
+    assert figures(resumed) == figures(run) and (resumed / "2").is_dir()
+    torch.testing.assert_close(
+        [weights(resumed), optimizer_state(resumed)], [weights(run), optimizer_state(run)], atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", cases([*SWITCHES, "from-one-process"]))
+def test_a_run_resumes_into_and_out_of_fsdp(name, sharded_run, one_process):
+    assert_alike(sharded_run(name), one_process(SWITCHES.get(name, [{}])[0]), 2e-5)
+
+
+@pytest.mark.parametrize("name", cases(["tied+"]))
+def test_one_process_resumes_what_fsdp_began(name, place, sharded_run, one_process):
+    run = shutil.copytree(sharded_run(name).with_name(f"{name}resumed"), place / "finished-alone")
+    (run / "latest").write_text("2")
+    with contextlib.chdir(place):
+        train(alone(CASES[name][1]) | {"save": run})
+    assert_alike(run, one_process(CASES[name][1]), 2e-5)
+
+
+@pytest.mark.parametrize("name", cases(["refusals"]))
+def test_hooks_that_fsdp_cannot_serve_get_clear_errors(name, sharded_run):
+    sharded_run(name)
