@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from sat.checkpoint.staging import finish_interrupted_commit, remove_abandoned
 from sat.companions import companions_in, kind_of
 from sat.errors import CheckpointError, DestinationExistsError, listing, named_if_full, refuse_newer
 from sat.files import read_json, read_text, write_json, write_text
+from sat.mpu.groups import Group
 
 RUN_FILE = "run.json"
 STATE_FILE = "trainer.json"
@@ -117,6 +119,38 @@ def write_record(folder: Path, stretches: Sequence[Mapping[str, Any]]) -> None:
     """
     config = stretches[-1]["config"] if stretches else {}
     write_json({"format": "sat-run", "version": VERSION, "config": config, "stretches": stretches}, folder / RUN_FILE)
+
+
+class SettingsRecord:
+    """The settings that each stretch of a run's steps ran with, for run.json and trainer.json. Every rank has one."""
+
+    def __init__(self, folder: Path | None, resumption: "Resumption | None", world: Group) -> None:
+        self._folder, self._world = folder, world
+        self._stretches = [] if resumption is None else resumption.stretches
+        #: Whether this start's settings are among them, as they are after its first step.
+        self.has_this_start = False
+
+    def add_this_start(self, step: int, config: object, global_batch: int) -> None:
+        """Add this start's settings to run.json. Call it after a step, so that an idle start records nothing."""
+        if self.has_this_start:
+            return
+        self.has_this_start = True
+        settings = {"global_batch": global_batch, "config": as_record(vars(config))}
+        if not self._stretches or any(self._stretches[-1].get(key) != settings[key] for key in settings):
+            self._stretches.append({"first_step": step, **settings})
+        self.write()
+
+    def write(self) -> None:
+        """Write run.json, if the run has a folder."""
+        if self._folder is not None:
+            self._world.on_first(partial(write_record, self._folder, self._stretches))
+
+    def state(self, config: object, global_batch: int) -> dict[str, Any]:
+        """Return the entries for trainer.json. They have the last step's settings, or these if there was no step."""
+        last = {"global_batch": global_batch, "config": as_record(vars(config))}
+        if self._stretches:
+            last = self._stretches[-1]
+        return {"config": last["config"], "global_batch": last.get("global_batch"), "stretches": self._stretches}
 
 
 def check_best_is_free(folder: Path) -> None:

@@ -6,7 +6,7 @@ import signal
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from sat.training.logging import Console, Metrics, MetricTotals, as_total_and_we
 from sat.training.optim import Schedule
 from sat.training.progress import Progress
 from sat.training.run_folder import Resumption
+from sat.training.savers import Saver, create_saver
 from sat.training.task import Task, TaskInputError
 from sat.training.utilisation import utilisation
 from sat.training.validation import evaluate_part
@@ -68,12 +69,10 @@ class Trainer:
         if self.best_step.is_out_of_patience:
             self._end_early()
 
-        #: The step that the folder has a checkpoint of, or -1 if the current step's must be written again.
+        #: The step of the last save, or -1 if the current step's checkpoint must be written again.
         self._saved_step = progress.step if resumption is not None and resumption.folder == self.folder else 0
-        #: The settings that the steps so far ran with, as run.json lists them, and whether this start's are among them.
-        self._stretches = [] if resumption is None else resumption.stretches
-        self._has_recorded_settings = False
-        self._saver = checkpoints.Saver(model, warns=layout.is_first) if self.folder else None
+        self._settings = run_folder.SettingsRecord(self.folder, resumption, layout.world)
+        self._saver = create_saver(model, config, layout, console)
 
         self.engine = engine_class(config)(TaskModule(model, task, layout))
         self.shards_parameters = self.engine.shards_parameters
@@ -112,7 +111,8 @@ class Trainer:
         self._plotted_at = time.monotonic()
 
         steps: Any = self.task.steps(self.positions, self.layout)
-        with interrupts.deferred(), closing(steps):  # closing the generator stops the data loader's workers
+        # Closing the generator stops the data loader's workers.
+        with interrupts.deferred(), self._saver or nullcontext(), closing(steps):
             self._notify("on_train_begin")
             if progress.unreported is not None:
                 self._work |= progress.unreported["work"]
@@ -120,7 +120,8 @@ class Trainer:
                 self._report(progress.unreported["line"], progress.unreported.get("step_metrics", {}))
                 self._save_if_due()
             received = self._take_steps(steps, interrupts)
-            self._save_and_notify()
+            self._save_in_turn()
+            self._notify_of_commit(wait=True)
             if self._metrics is not None:
                 self._metrics.plot(self.task.extra_plots)
             # A signal may arrive during the last step or the save.
@@ -158,9 +159,9 @@ class Trainer:
             line: dict[str, Any] = {}
             for update in updates:
                 line = self._update(update)
-            if not self._has_recorded_settings and self.folder and config.has_custom_optimizer:
+            if not self._settings.has_this_start and self.folder and config.has_custom_optimizer:
                 optimizer_state.collect(self.engine)  # so that a state which cannot be saved costs only one step
-            self._record_settings()
+            self._settings.add_this_start(progress.step, config, self.global_batch)
 
             samples = min(self.global_batch, self.positions.stop - progress.samples)
             progress.samples += samples
@@ -197,7 +198,7 @@ class Trainer:
             )
         line["grad_norm"] = self.engine.step(line["lr"], scale)
         was_skipped = math.isinf(line["grad_norm"])
-        if not (was_skipped and self._has_infinite_loss(all_metrics)) and self.layout.tensor.rank == 0:
+        if not (was_skipped and self._has_infinite_loss(all_metrics)) and self.layout.reports_metrics:
             for metrics, weight, batch in zip(all_metrics, weights, batches, strict=False):
                 if not weight:  # a term that needs no labels, such as PPO's pretraining loss, still counts
                     metrics = metrics | {"loss": (as_total_and_weight(metrics["loss"], 1, "mean")[0], 0)}
@@ -356,68 +357,54 @@ class Trainer:
         if is_due or step == self.steps:
             self.best_step.keep_for_good(step)
         if is_due or self.best_step.kept_step == step:
-            self._save_and_notify()
+            self._save_in_turn()
+        self._notify_of_commit(wait=False)
         self._callbacks.wants_save = False
 
-    def _save_and_notify(self) -> None:
-        if self.folder is not None and self._saved_step != self.progress.step:
-            self.save()
-            self._notify("on_save")
+    def _save_in_turn(self) -> None:
+        """Save the current step, unless that is done. The save before it must be committed and announced first."""
+        if self._saver is not None and self._saved_step != self.progress.step:
+            self._notify_of_commit(wait=True)
+            self._save(self._saver)
 
-    def save(self) -> None:
-        """Write a checkpoint of the current step, unless the folder has one. Every rank must call this."""
-        if self.folder is not None and self._saved_step != self.progress.step:
-            try:
-                self._callbacks.collect_states()
-            finally:  # a callback that cannot give its state must not cost the steps
-                self._write_checkpoint(self.folder)
+    def _notify_of_commit(self, wait: bool) -> None:
+        """If the last save has been committed since the last call, redraw the plots and tell the callbacks."""
+        step = None if self._saver is None else self._saver.committed(wait)
+        if step is not None:
+            self.layout.world.on_first(self._plot_if_due)
+            with self._saving_on_error():  # training may have gone on since that step
+                self._add_to_next_line(self._callbacks.call("on_save", step, {}))
 
-    def _write_checkpoint(self, folder: Path) -> None:
-        assert self._saver is not None
-        progress, world = self.progress, self.layout.world
-        self._window.pool(world)
-        if self._metrics is not None:
-            self._metrics.flush()
-        settings = self._stretches[-1] if self._stretches else self._current_settings()
+    def _save(self, saver: Saver) -> None:
+        try:
+            self._callbacks.collect_states()
+        finally:  # a callback that cannot give its state must not cost the steps
+            self._window.pool(self.layout.world)
+            if self._metrics is not None:
+                self._metrics.flush()
+            # No step has run in this folder, so the record is that of the run that `load` names.
+            if not self._settings.has_this_start:
+                self._settings.write()
+            saver.save(self.engine, self.progress.step, self._state())
+            self._saved_step = self.progress.step
+
+    def _state(self) -> dict[str, Any]:
+        """Return the content of trainer.json."""
         state = {
             "format": "sat-trainer",
             "version": run_folder.VERSION,
-            "progress": dataclasses.asdict(progress),
+            "progress": dataclasses.asdict(self.progress),
             "task": self.task.state_dict(),
-            "config": settings["config"],
-            "global_batch": settings.get("global_batch"),
-            "stretches": self._stretches,
+            **self._settings.state(self.config, self.global_batch),
             "identity": self._identity.state(),
         }
         optional = {"best": self.best_step.state_dict(), "callbacks": self._callbacks.state_dict()}
-        state |= {key: value for key, value in optional.items() if value}
-        # No step has run in this folder, so the record is that of the run that `load` names.
-        if not self._has_recorded_settings:
-            world.on_first(partial(run_folder.write_record, folder, self._stretches))
-        self._saver.save(self.engine, folder, progress.step, run_folder.as_json(state))
-        self._saved_step = progress.step
-        self.console.note(f"Saved step {progress.step}.")
-        world.on_first(partial(self._prune_and_plot, folder, state))
+        return state | {key: value for key, value in optional.items() if value}
 
-    def _prune_and_plot(self, folder: Path, state: Mapping[str, Any]) -> None:
-        run_folder.tidy(folder, state, self.config.keep_last)
+    def _plot_if_due(self) -> None:
         if self._metrics is not None and time.monotonic() - self._plotted_at > _PLOT_SECONDS:
             self._metrics.plot(self.task.extra_plots)
             self._plotted_at = time.monotonic()
-
-    def _current_settings(self) -> dict[str, Any]:
-        return {"global_batch": self.global_batch, "config": run_folder.as_record(vars(self.config))}
-
-    def _record_settings(self) -> None:
-        """Add this start's settings to run.json. It runs after a step, so an idle start records nothing."""
-        if self._has_recorded_settings:
-            return
-        self._has_recorded_settings = True
-        settings = self._current_settings()
-        if not self._stretches or any(self._stretches[-1].get(key) != settings[key] for key in settings):
-            self._stretches.append({"first_step": self.progress.step, **settings})
-        if self.folder is not None:
-            self.layout.world.on_first(partial(run_folder.write_record, self.folder, self._stretches))
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
@@ -429,8 +416,10 @@ class Trainer:
             if isinstance(error, TaskInputError):
                 self._identity.forget_input(error.name)
                 self._saved_step, all_ranks_raise = -1, True
-            if all_ranks_raise and self.folder and self._saved_step != self.progress.step:
-                self.save()
+            if all_ranks_raise and self._saver is not None and self._saved_step != self.progress.step:
+                self._saver.committed(wait=True)
+                self._save(self._saver)
+                self._saver.committed(wait=True)
                 self.say(f"Step {self.progress.step} is saved in {self.folder}, before the error below.")
             raise
 

@@ -10,7 +10,7 @@ import sat
 from sat.cli import main
 from sat.errors import DataError
 from sat.mpu import failures
-from sat.training import checkpoints
+from sat.training import step_writer
 from sat.training.engines.zero import ZeroEngine
 from sat.training.tasks.language import LanguageTask
 
@@ -49,7 +49,7 @@ def striking(function, fault):
     return lambda *arguments: (Failing.done > 2 and strike(fault)) or function(*arguments)
 
 
-checkpoints.write_safetensors = striking(checkpoints.write_safetensors, "save")
+step_writer.write_safetensors = striking(step_writer.write_safetensors, "save")
 ZeroEngine.read = striking(ZeroEngine.read, "gather")
 failures.PATIENCE_SECONDS = 3 if FAULT == "gather" else failures.PATIENCE_SECONDS
 

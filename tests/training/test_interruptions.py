@@ -15,7 +15,7 @@ CONFIG = BASE | {"model": DROPOUT, "train_iters": 9, "save_interval": 2, "keep_l
 SABOTAGE = """
 import os, pathlib, sys
 from sat.training import trainer
-from sat.training import checkpoints
+from sat.training import step_writer
 
 def sabotage(owner, name, number, call):
     original, calls = getattr(owner, name), []
@@ -31,7 +31,7 @@ if (os.environ.get("RANK", "1"), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0
 """
 ATTEMPTS = [
     ("sabotage(trainer.Trainer, '_update', 9, 2)", -9),  # before any checkpoint
-    ("sabotage(checkpoints, 'write_safetensors', 9, 4)", -9),  # between the weights and the optimizer
+    ("sabotage(step_writer, 'write_safetensors', 9, 4)", -9),  # between the weights and the optimizer
     ("sabotage(pathlib.Path, 'rename', 9, 6)", -9),  # while the files move into place
     ("sabotage(trainer.Trainer, '_update', 15, 1)", 128 + signal.SIGTERM),
     ("sabotage(trainer.Trainer, '_update', 2, 2)", 128 + signal.SIGINT),
