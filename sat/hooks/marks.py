@@ -20,6 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Stage(enum.IntEnum):
     """Where an `attention_fn` wrapper runs relative to the KV cache. Higher stages are further out and run first."""
 
+    KERNEL = -1
     POST_CACHE = 0
     CACHE = 1
     PRE_CACHE = 2
@@ -86,6 +87,11 @@ def post_cache(function: _F) -> _F:
     return mark(function, wrapper=True, stage=Stage.POST_CACHE)
 
 
+def around_kernel(function: _F) -> _F:
+    """Make an `attention_fn` a wrapper that runs inside those of any other kind, just around the provider."""
+    return mark(function, wrapper=True, stage=Stage.KERNEL)
+
+
 def tokenwise(function: _F) -> _F:
     """Declare that a hook treats each position independently, so that it may be run on any subset of the positions."""
     return mark(function, tokenwise=True)
@@ -117,7 +123,8 @@ def promises(holder: object, trait: str) -> bool:
         return vars(holder)[trait] is True
     if getattr(holder, trait, None) is not True:
         return False
-    if trait in ("cacheable", "supports_packing") and not HOOK_POINTS.keys().isdisjoint(vars(holder)):
+    covers_hooks = trait in ("cacheable", "supports_packing", "supports_sequence_parallelism")
+    if covers_hooks and not HOOK_POINTS.keys().isdisjoint(vars(holder)):
         return False
     classes = type(holder).__mro__
     covered = {base for cls in classes if vars(cls).get(trait) is True for base in cls.__mro__}
@@ -137,6 +144,7 @@ class Traits:
     observes: bool = False
     supports_parallelism: bool = False
     supports_packing: bool = False
+    supports_sequence_parallelism: bool = False
     is_backbone: bool = False
 
 

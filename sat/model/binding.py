@@ -7,7 +7,7 @@ models can share a transformer, and a call keeps the hooks that it began with.
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator, MutableSet
+from collections.abc import Callable, Iterator, Mapping, MutableSet
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -17,9 +17,12 @@ from sat.hooks.marks import Stage
 from sat.model.weak_refs import OnTransformer, Token
 from sat.ops.kv_cache import cache_link
 from sat.ops.layer_state import run_with_own_state
+from sat.ops.sequence_share import SequenceShare
 from sat.transformer_defaults import HOOKS_DEFAULT, attention_fn_default
 
 Hooks = dict[str, Callable[..., Any]]
+#: A mixin's `position_share`.
+PositionShare = Callable[[int, Mapping[str, Any]], SequenceShare | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,8 @@ class Binding:
     may_skip_attention: bool
     #: Whether a hook names the keyword `pixel_values` among its parameters.
     names_pixel_values: bool
+    #: Chooses the positions that this rank runs, if a mixin splits them among ranks.
+    position_share: PositionShare | None = None
 
 
 def bind(

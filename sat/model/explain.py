@@ -52,7 +52,7 @@ def _hooks(model: HookedModel) -> list[str]:
 
 def _chain(point: str, chain: Chain) -> list[str]:
     outer = [_link(link, "wraps") for stage, link in chain.wrappers if stage > Stage.POST_CACHE]
-    inner = [_link(link, "wraps") for stage, link in chain.wrappers if stage is Stage.POST_CACHE]
+    inner = [_link(link, "wraps") for stage, link in chain.wrappers if stage <= Stage.POST_CACHE]
     provider = [_link(chain.provider, "provides")] if chain.provider else []
     cache = ["(the KV cache)"] if point == "attention_fn" else []
     return [*outer, *cache, *inner, *provider, *(_link(link, "is replaced") for link in chain.displaced)]

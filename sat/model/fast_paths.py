@@ -213,8 +213,7 @@ def _undeclared_besides_hooks(model: HookedModel, trait: str) -> Iterator[str]:
         yield reason
     if any(map(has_torch_hooks, model.modules())):
         yield "torch forward hooks are registered"
-    frame, table = model.transformer.frame, model.binding.table
-    if frame.binding is model.binding and any(table.get(point) is not hook for point, hook in frame.hooks.items()):
+    if has_edited_hooks(model):
         yield "transformer.hooks was edited by hand"
     modules, declared_by_mixin = list(model.transformer.modules()), set[nn.Module]()
     for name, entry in model.mixin_stack.entries.items():
@@ -227,11 +226,17 @@ def _undeclared_besides_hooks(model: HookedModel, trait: str) -> Iterator[str]:
             if callable(getattr(setting.module, setting.attribute, None)):
                 yield f"{name!r} sets {setting.attribute} to code of its own"
     for module in modules:
-        if module not in declared_by_mixin and not _is_declared(module, trait):
+        if module not in declared_by_mixin and not is_declared(module, trait):
             yield f"a {type(module).__name__} runs code of its own"
 
 
-def _is_declared(module: nn.Module, trait: str) -> bool:
+def has_edited_hooks(model: HookedModel) -> bool:
+    """Return whether `transformer.hooks` was edited by hand, as code for SwissArmyTransformer may do."""
+    frame, table = model.transformer.frame, model.binding.table
+    return frame.binding is model.binding and any(table.get(point) is not hook for point, hook in frame.hooks.items())
+
+
+def is_declared(module: nn.Module, trait: str) -> bool:
     """Return whether a module's own code is known to treat each position alone, or declares `trait`."""
     if isinstance(module, MLP):  # an activation that is an `nn.Module` is checked separately, as a module
         is_known = isinstance(module.activation_func, nn.Module) or module.activation_func in ACTIVATIONS.values()

@@ -149,7 +149,7 @@ def _without_logits(model: HookedModel, call: Call, targets: Tensor | None) -> L
     try:
         wanted = _targets(model, call, targets, mask_spec, hidden.shape[:2])
         deferred = DeferredHead(head, hidden, owners)
-        total = scoring.from_hidden(model, hidden, wanted, keywords, summed=True)
+        total = scoring.total_log_prob(model, hidden, wanted, keywords)
         loss = scoring.with_terms(scoring.mean_loss(total, wanted), scoring.loss_terms(model), heads)
     except (SatError, RuntimeError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):

@@ -18,6 +18,7 @@ from sat.mpu.layers import RowParallelLinear
 from sat.ops.layer_state import run_with_own_state
 from sat.ops.layernorm import apply_norm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
+from sat.ops.sequence_share import sequence_group
 from sat.torch_private import callee
 from sat.transformer_defaults import unwrapped_part
 
@@ -83,7 +84,7 @@ class SelfAttention(_Attention, TokenMixer):
     A subclass that gets its values, or also its keys, in another way passes the `parts` "qk" or "q".
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     #: How many vectors the fused projection makes for each query head. A subclass may add one, such as a gate.
     vectors_per_query = 1
 
@@ -187,7 +188,7 @@ class BaseTransformerLayer(LayerPart):
     Calling a layer does not run the `layer_forward` hook, so that hook can call the layer itself.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, build: LayerBuilder) -> None:
         super().__init__(build)
@@ -249,7 +250,8 @@ class BaseTransformerLayer(LayerPart):
         if not (self.drop_path and self.training):
             return branch
         keep = 1 - self.drop_path
-        return branch * (branch.new_empty(len(branch), 1, 1).bernoulli_(keep) / keep)
+        is_kept = branch.new_empty(len(branch), 1, 1).bernoulli_(keep)
+        return branch * (sequence_group().broadcast(is_kept) / keep)  # all shares of a row are dropped together
 
 
 def head_shapes(transformer: Transformer) -> dict[int, tuple[int, int]]:

@@ -23,6 +23,7 @@ from sat.ops.log_probs import chunk_spans, target_log_probs
 from sat.ops.mask_arguments import as_pattern, numbered_documents, read_mask, with_documents
 from sat.ops.masks import MaskSpec
 from sat.ops.precision import at_least_fp32
+from sat.ops.sequence_share import SequenceShare
 from sat.transfers import send
 
 #: The label of a position that the loss skips.
@@ -239,20 +240,50 @@ def _score(
             warn(f"The loss is holding the full logits, because {reason}.")
         logits, heads = full_pass(model, input_ids, position_ids, mask_spec, extra)
         choose = pick or partial(from_logits, temperature=temperature)
-        values = choose(_without_last_position(logits, targets), targets, *aligned)
+        _check_label_count(logits.size(1), targets)
+        values = choose(logits[:, :-1], targets, *aligned)
         return values.sum() if summed else values, targets, heads
 
-    def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        hidden, layer_outputs, _ = model.transformer.encode(input_ids, position_ids, mask_spec, extra)
-        heads = model.transformer.side_heads(hidden, layer_outputs, mask_spec, extra) if with_heads else {}
-        states = _without_last_position(hidden, targets)
+    def score(states: torch.Tensor, targets: torch.Tensor, *aligned: torch.Tensor) -> torch.Tensor:
         if not runs_head:
-            return states, targets, heads
+            return states
         if pick is None:
-            return from_hidden(model, states, targets, extra, summed, temperature), targets, heads
-        return _chunked(model, states, targets, extra, pick, aligned), targets, heads
+            return from_hidden(model, states, targets, extra, summed, temperature)
+        return _chunked(model, states, targets, extra, pick, aligned)
+
+    def run() -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        transformer, share, heads = model.transformer, None, {}
+        if model.binding.position_share is None:
+            hidden, layer_outputs, _ = transformer.encode(input_ids, position_ids, mask_spec, extra)
+        else:
+            hidden, layer_outputs, _, share = transformer.encode_share(input_ids, position_ids, mask_spec, extra)
+        _check_label_count(hidden.size(1) if share is None else share.length, targets)
+        if share is None:
+            heads = transformer.side_heads(hidden, layer_outputs, mask_spec, extra) if with_heads else {}
+            return score(hidden[:, :-1], targets, *aligned), targets, heads
+        if with_heads:
+            layer_outputs = share.whole_outputs(layer_outputs, batch)
+            heads = transformer.side_heads(share.gather(hidden), layer_outputs, mask_spec, extra)
+        return _score_share(share, score, hidden, targets, aligned, summed), targets, heads
 
     return model.transformer.run_pass(model.binding, run)
+
+
+def _score_share(
+    share: SequenceShare,
+    score: Callable[..., torch.Tensor],
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    aligned: tuple[torch.Tensor, ...],
+    summed: bool,
+) -> torch.Tensor:
+    """Run `score` on this rank's share of the `hidden` states, and return the result for the whole sequence."""
+    # The last position has no target. It gets one that is skipped, so that the shares are those of the layers.
+    targets = share.cut(F.pad(targets, (0, 1), value=IGNORED))
+    aligned = tuple(share.cut(F.pad(x, (0, 0, 0, 1))) for x in aligned)
+    with share.running(hidden.device):
+        values = score(hidden, targets, *aligned)
+    return share.sum(values) if summed else share.gather(values)[:, :-1]
 
 
 def masks_keys_only(mask: object) -> bool:
@@ -293,6 +324,19 @@ def from_hidden(
     return _fused(hidden, targets, projection.scaled(1 / temperature), summed)
 
 
+def total_log_prob(
+    model: HookedModel, hidden: torch.Tensor, targets: torch.Tensor, extra: dict[str, Any]
+) -> torch.Tensor:
+    """Return the sum of `from_hidden`. Ranks that split the positions each run the head on their own."""
+    share = model.transformer.position_share(hidden.size(1), extra)
+    if share is None:
+        return from_hidden(model, hidden, targets, extra, summed=True)
+    with share.running(hidden.device):
+        # A caller may recover from a bad label, so all ranks must hear of it.
+        total = share.group.together(partial(from_hidden, model, share.cut(hidden), share.cut(targets), extra, True))
+    return share.sum(total)
+
+
 def next_tokens(labels: Any, mask_spec: Any, batch: int, document_ids: Any) -> torch.Tensor:
     """Shift `labels` [batch, length] into the targets [batch, length - 1] of all positions but the last.
 
@@ -321,13 +365,12 @@ def without_seen(targets: torch.Tensor, mask: Any) -> torch.Tensor:
     return targets.masked_fill(sees.diagonal(1, 1, 2) | ~(is_real[:, 1:] & is_real[:, :-1]), IGNORED)
 
 
-def _without_last_position(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    if states.size(1) != targets.size(1) + 1:
+def _check_label_count(positions: int, targets: torch.Tensor) -> None:
+    if positions != targets.size(1) + 1:
         raise InputError(
-            f"The model gives {states.size(1)} positions for {targets.size(1) + 1} labels. Pass a label for each "
+            f"The model gives {positions} positions for {targets.size(1) + 1} labels. Pass a label for each "
             "position, unshifted, with -100 for any that a mixin adds."
         )
-    return states[:, :-1]
 
 
 def check_targets(targets: torch.Tensor, vocab_size: int, kind: str = "vocabulary") -> None:

@@ -14,6 +14,7 @@ from sat.model.recording.arguments import copied
 from sat.model.registry import mixin_registry
 from sat.model.weak_refs import OnTransformer
 from sat.mpu.sharded import ShardedModule
+from sat.ops.sequence_share import SequenceShare
 
 
 class BaseMixin(OnTransformer, ShardedModule):
@@ -36,6 +37,8 @@ class BaseMixin(OnTransformer, ShardedModule):
     supports_parallelism: ClassVar[bool] = False
     #: It treats each document of a packed row as if it were alone, so a training run may pack without checking that.
     supports_packing: ClassVar[bool] = False
+    #: Its hooks in the layers, and its modules, work on one rank's share of the positions. Otherwise they get all.
+    supports_sequence_parallelism: ClassVar[bool] = False
     #: The modules and functions that its `attach` puts into the model treat each position alone, as `@tokenwise` says
     #: of a hook. GRPO may then read a prompt once for all its responses.
     edits_tokenwise: ClassVar[bool] = False
@@ -112,6 +115,13 @@ class BaseMixin(OnTransformer, ShardedModule):
     def recomputed_layers(self, count: int) -> Iterable[int]:
         """Return the indices, below `count`, of the layers that this mixin wants activation checkpointing for."""
         return ()
+
+    def position_share(self, length: int, keywords: Mapping[str, Any]) -> SequenceShare | None:
+        """Override this to have the layers and the loss run on only a share of a pass's `length` positions.
+
+        `keywords` are the call's. The mixin's hooks must then bring the positions together wherever they mix.
+        """
+        return None
 
     def overrides(self, method: str) -> bool:
         """Return whether this mixin overrides the `BaseMixin` method of this name, such as "attach"."""

@@ -16,7 +16,7 @@ from torch import nn
 from sat.errors import MixinError, did_you_mean, listing, warn
 from sat.hooks.chain import HookPlan, Link, check_names, find_links, resolve
 from sat.hooks.marks import promises
-from sat.model.binding import bind, open_calls
+from sat.model.binding import Binding, bind, open_calls
 from sat.model.edits import Bookkeeping, Editor, Journal, Snapshot, place_like
 from sat.model.mixin import BaseMixin
 from sat.model.recording import attributes
@@ -115,8 +115,18 @@ class MixinStack(Bookkeeping):
             return
         recomputed = _recomputed_layers(mixins, model) | self.recomputed_from_above
         causal, owner = bool(model.config.is_causal), self.binding.owner
-        self.binding = bind(self._plan(model), model.transformer, causal, owner, recomputed)
+        self.binding = _with_position_share(
+            bind(self._plan(model), model.transformer, causal, owner, recomputed), mixins
+        )
         model.transformer.install(self.binding)
+
+    def binding_with(self, model: Model, name: str, mixin: BaseMixin) -> Binding:
+        """Return the hooks that the model would have with one more mixin, for `transformer.running` to run it under.
+
+        The model does not change, so this suits only a mixin that has no weights and no `attach`.
+        """
+        plan, own = self._plan(model, (name, mixin, Entry())), self.binding
+        return _with_position_share(bind(plan, model.transformer, own.causal, own.owner, own.recomputed), [mixin])
 
     def add(self, model: Model, name: str, mixin: BaseMixin, reinit: bool, replaces: str | Sequence[str]) -> None:
         """Add a mixin to `model`: check its hooks, run its `attach` and `reinit`, and install the new chains."""
@@ -276,6 +286,13 @@ def _stack_of(module: nn.Module) -> MixinStack | None:
 
 def _stacks_in(root: nn.Module) -> list[MixinStack]:
     return [stack for stack in map(_stack_of, root.modules()) if stack is not None]
+
+
+def _with_position_share(binding: Binding, mixins: list[BaseMixin]) -> Binding:
+    splitting = [mixin for mixin in mixins if mixin.overrides("position_share")]
+    if len(splitting) > 1:
+        raise MixinError(f"{listing(type(mixin).__name__ for mixin in splitting)} each split the positions. Keep one.")
+    return dataclasses.replace(binding, position_share=splitting[0].position_share) if splitting else binding
 
 
 def _recomputed_layers(mixins: list[BaseMixin], model: Model) -> frozenset[int]:

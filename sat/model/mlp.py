@@ -59,7 +59,7 @@ class MLP(RoutedFeedForward):
     Expert 0's projections are `dense_h_to_4h`, `dense_h_to_4h_gate` and `dense_4h_to_h`. Expert e's have `_e` appended.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, build: LayerBuilder) -> None:
         super().__init__(build)

@@ -32,6 +32,7 @@ from sat.ops.layer_state import LayerStates
 from sat.ops.layernorm import get_norm
 from sat.ops.mask_arguments import ParsedMask
 from sat.ops.rotary import RotaryEmbedding
+from sat.ops.sequence_share import SHARE, SequenceShare
 from sat.transfers import send
 from sat.transformer_defaults import layer_at, standard_attention
 
@@ -180,17 +181,42 @@ class BaseTransformer(ShardedModule):
         Returns the hidden states [batch, length, hidden], each layer's `output_this_layer`, and the mask spec. `extra`
         holds the call's keywords.
         """
+        hidden, outputs, mask_spec, share = self.encode_share(
+            input_ids, position_ids, attention_mask, extra, output_hidden_states
+        )
+        if share is not None:
+            hidden, outputs = share.gather(hidden), share.whole_outputs(outputs, len(hidden))
+        return hidden, outputs, mask_spec
+
+    def encode_share(
+        self,
+        input_ids: torch.Tensor | None,
+        position_ids: torch.Tensor | None,
+        attention_mask: Any,
+        extra: Keywords,
+        output_hidden_states: bool = False,
+    ) -> tuple[torch.Tensor, list[Keywords], ParsedMask, SequenceShare | None]:
+        """Do `encode`, but if a mixin splits the positions among ranks, return only this rank's, and their share."""
         frame = self.frame
         inputs = PassInputs(frame.binding, frame.hooks, input_ids, position_ids, attention_mask, extra)
         inputs.check_context(getattr(self, "position_embeddings", None))
         hidden, carried = self.embed(input_ids, inputs.position_ids, extra, inputs.for_tokens)
         mask, shared = inputs.for_layers(hidden)
+        share = self.position_share(hidden.size(1), extra)
+        if share is not None:
+            hidden, carried = share.cut(hidden), share.cut_keywords(carried, len(hidden))
+            shared = share.cut_keywords(shared, len(hidden)) | {SHARE: share}
         layers = range(len(self.layers))
         hidden, _, outputs = self.run_layers(layers, hidden, mask, shared, carried, output_hidden_states)
         inputs.end()
         if self.use_final_layernorm:
             hidden = self.final_layernorm(hidden)
-        return hidden, outputs, inputs.mask_spec
+        return hidden, outputs, inputs.mask_spec, share
+
+    def position_share(self, length: int, extra: Keywords) -> SequenceShare | None:
+        """Return this rank's share of `length` positions in a call with these keywords, or None if it has them all."""
+        choose = self.frame.binding.position_share
+        return None if choose is None else choose(length, extra)
 
     def embed(
         self,

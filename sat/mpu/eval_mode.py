@@ -38,7 +38,7 @@ class ThreadModeModule(nn.Module):
 class Dropout(ThreadModeModule, nn.Dropout):
     """An `nn.Dropout` that is also off in a thread that is inside `Evaluation.mode()`."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
 
 #: torch's modules that compute the same in both modes.

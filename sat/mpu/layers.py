@@ -85,7 +85,7 @@ class ColumnParallelLinear(ParallelLinear):
     unless `adapts_as_one` is set.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class RowParallelLinear(ParallelLinear):
     The bias is replicated, and is added once, after the sum.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,
@@ -250,7 +250,7 @@ class VocabularyModule(ShardedModule):
 class VocabParallelEmbedding(VocabularyModule):
     """An embedding table whose rows are sharded across the ranks."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     #: Multiplies the rows that are looked up, after being rounded to their dtype, as in Gemma. A tied head ignores it.
     scale = 1.0
 
@@ -304,7 +304,7 @@ class VocabParallelEmbedding(VocabularyModule):
 class VocabParallelHead(VocabularyModule):
     """A projection to the vocabulary that is sharded like `VocabParallelEmbedding`, so the two can share a weight."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,

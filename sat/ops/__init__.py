@@ -9,6 +9,7 @@ from sat.ops.layernorm import Fp32RMSNorm, LayerNorm, OffsetRMSNorm, RMSNorm, re
 from sat.ops.masks import last_queries, with_prefix, with_window
 from sat.ops.rotary import RotaryEmbedding
 from sat.ops.scores import soft_cap
+from sat.ops.sequence_share import SequenceShare, share_in, whole_length
 from sat.ops.serialized import SerializedEmbedding, SerializedLinear
 from sat.ops.short_conv import causal_conv
 
@@ -19,6 +20,7 @@ __all__ = [
     "OffsetRMSNorm",
     "RMSNorm",
     "RotaryEmbedding",
+    "SequenceShare",
     "SerializedEmbedding",
     "SerializedLinear",
     "alibi_bias",
@@ -30,8 +32,10 @@ __all__ = [
     "register_activation",
     "register_norm",
     "relative_bias",
+    "share_in",
     "shared_keys",
     "soft_cap",
+    "whole_length",
     "with_bias",
     "with_prefix",
     "with_window",

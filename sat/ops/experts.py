@@ -194,7 +194,7 @@ class ExpertsLinear(ParallelLinear):
     partial outputs, once for all the experts. The routes choose the matmul, so `product` has no effect.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sat.errors import CacheError, InputError
+from sat.errors import CacheError, InputError, MixinError
 from sat.ops.kv_cache import KVCache
+from sat.ops.sequence_share import share_in
 
 __all__ = ["last_positions", "layer_state"]
 
@@ -99,6 +100,11 @@ def layer_state(owner: object, kw_args: Mapping[str, Any]) -> dict[Any, Any]:
     Its tensors must have the batch first. They then follow beams, repeated prompts, dropped rows and drafts.
     A hook that runs several times in one layer and pass has a dict for each run.
     """
+    if share_in(kw_args) is not None:
+        raise MixinError(
+            f"{type(owner).__name__} uses layer_state, which does not reach from one rank's share of the positions "
+            "to the next. Take @tokenwise and supports_sequence_parallelism off it, and it gets the whole sequence."
+        )
     cache = kw_args.get("kv_cache")
     if cache is None and kw_args.get("mems") is not None:
         raise StateInMemsError(
@@ -126,6 +132,9 @@ def last_positions(owner: object, x: Tensor, k: int, kw_args: Mapping[str, Any],
             f"last_positions needs x as [batch, {lengths[0] if lengths else 'length'}, ...], but it has shape "
             f"{list(x.shape)}. Put the positions second."
         )
+    share = share_in(kw_args)
+    if share is not None:  # padding may put a position's neighbours in any earlier share
+        return share.cut(last_positions(owner, share.gather(x), k, share.whole_marks(kw_args), name))
     state, cache = layer_state(owner, kw_args), kw_args.get("kv_cache")
     if k == 1:
         return x[:, :, None]

@@ -25,7 +25,7 @@ _LAYER_NORM_FORWARD = LayerNorm.forward
 class RMSNorm(ThreadModeModule):
     """Divides each vector by its root mean square, computed in at least fp32, and multiplies by a learnt weight."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class RMSNorm(ThreadModeModule):
 class Fp32RMSNorm(RMSNorm):
     """An RMS norm that also multiplies by its weight in at least fp32, so that a half-precision result rounds once."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     #: What is added to the weight before it multiplies.
     offset = 0.0
 
@@ -63,7 +63,7 @@ class Fp32RMSNorm(RMSNorm):
 class OffsetRMSNorm(Fp32RMSNorm):
     """An RMS norm that multiplies by `1 + weight`, in at least fp32, as Gemma's does. Its weight starts at zero."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     offset = 1.0
 
     def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.types import Device
 
 from sat.config import TransformerConfig
 from sat.errors import CacheError, ConfigError, listing
 from sat.kernels import native
 from sat.mpu.eval_mode import ThreadModeModule
+from sat.ops.sequence_share import sequence_group
 from sat.torch_private import member
 
 __all__ = ["RotaryEmbedding"]
@@ -37,7 +39,7 @@ class RotaryEmbedding(ThreadModeModule):
     or proportional. The frequencies are part of the state dict only if `persistent` is set.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     inv_freq: torch.Tensor
     long_inv_freq: torch.Tensor
 
@@ -103,7 +105,7 @@ class RotaryEmbedding(ThreadModeModule):
         if self._kind == "dynamic":
             inv_freq = self._dynamic_frequencies(position_ids)
         elif self._kind == "longrope":
-            inv_freq = torch.where(position_ids.max() >= self.scaling[_TRAINED], self.long_inv_freq, inv_freq)
+            inv_freq = torch.where(_furthest(position_ids) >= self.scaling[_TRAINED], self.long_inv_freq, inv_freq)
         if (rotated := native.rotate(query, key, position_ids, inv_freq, self._gain, self.interleaved)) is not None:
             return rotated
         angles = position_ids[:, None, :, None].float() * inv_freq
@@ -143,7 +145,7 @@ class RotaryEmbedding(ThreadModeModule):
 
     def _dynamic_frequencies(self, position_ids: torch.Tensor) -> torch.Tensor:
         """Return `inv_freq` under dynamic scaling, where the base grows with the positions past the trained length."""
-        excess = ((position_ids.max() + 1) / self.scaling[_TRAINED] - 1).clamp(min=0)
+        excess = ((_furthest(position_ids) + 1) / self.scaling[_TRAINED] - 1).clamp(min=0)
         exponents = torch.arange(0, self.dim, 2, device=excess.device) / max(1, self.dim - 2)
         return self.inv_freq / (1 + self.scaling["factor"] * excess) ** exponents
 
@@ -153,6 +155,12 @@ class RotaryEmbedding(ThreadModeModule):
         pair = (a * cos - b * sin, b * cos + a * sin)
         rotated = torch.stack(pair, dim=-1).flatten(-2) if self.interleaved else torch.cat(pair, dim=-1)
         return rotated if self.dim == x.size(-1) else torch.cat([rotated, x[..., self.dim :]], dim=-1)
+
+
+def _furthest(position_ids: torch.Tensor) -> torch.Tensor:
+    """Return the furthest position of the pass, which under sequence parallelism may be in another rank's share."""
+    group, furthest = sequence_group(), position_ids.max()
+    return furthest if group.size == 1 else group.all_reduce(furthest, dist.ReduceOp.MAX)
 
 
 def _rotate_halves(x: torch.Tensor, cos: torch.Tensor, signed_sin: torch.Tensor) -> torch.Tensor:

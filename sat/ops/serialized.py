@@ -102,7 +102,7 @@ class SerializedLinear(nn.Linear):
     `mode` says what is sliced: the "output" channels, the input's "rows", or the input channels ("reduce").
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,

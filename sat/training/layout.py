@@ -47,6 +47,11 @@ class Layout:
         """Whether this is rank 0, which prints and writes the run's metrics."""
         return self.world.rank == 0
 
+    @property
+    def reports_metrics(self) -> bool:
+        """Whether this rank reports its batches' metrics. The ranks that share a pass all compute the same ones."""
+        return self.tensor.rank == 0 and self.sequence.rank == 0
+
     def describe(self) -> str:
         """Return the layout in words, such as "2 data x 4 tensor"."""
         named = {"data": self.data, "sequence": self.sequence, "tensor": self.tensor, "pipeline": self.pipe}

@@ -40,6 +40,6 @@ def _evaluate_batches(engine: Engine, batches: list[MicroBatch]) -> list[dict[st
     results = []
     for batch in prepared:
         result = engine.evaluate(batch)
-        if result is not None and batch.count and engine.layout.tensor.rank == 0:
+        if result is not None and batch.count and engine.layout.reports_metrics:
             results.append(result)
     return results

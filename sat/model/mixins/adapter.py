@@ -21,7 +21,7 @@ class AdapterMixin(BaseMixin):
     so the adapter starts as the identity. It works with any order of the norms.
     """
 
-    cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    cacheable = supports_packing = supports_sequence_parallelism = supports_parallelism = ignores_weights = True
     is_adapter = True
 
     def __init__(self, num_layers: int, hidden_size: int, adapter_hidden: int) -> None:

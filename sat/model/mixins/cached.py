@@ -26,7 +26,7 @@ class CachedAutoregressiveMixin(BaseMixin):
     cached length, the same width]. In a call with `kv_cache=`, this mixin does nothing.
     """
 
-    cacheable = supports_packing = ignores_weights = True
+    cacheable = supports_packing = supports_sequence_parallelism = ignores_weights = True
 
     def attach(self, edit: Editor) -> None:
         for name, mixin in edit.model.mixins.items():

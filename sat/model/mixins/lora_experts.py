@@ -19,7 +19,7 @@ class LoraExperts(LoraLinear):
     results under tensor parallelism. The gradient of a replicated matrix is therefore summed over the ranks.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def forward(self, x: torch.Tensor, routes: Routing) -> torch.Tensor:  # type: ignore[override]
         """Map the rows `x` [rows, inputs] to [rows, outputs], each by its own expert."""

@@ -37,7 +37,7 @@ class LoraLinear(ShardedModule):
     Under tensor parallelism, B is sharded for a column-parallel layer, and A for a row-parallel one.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ class ChatGLMAttnMixin(ChatGLMAttentionBase):
     Checkpoints hold the frequencies `rotary_emb.inv_freq`, but may have rounded them, so the computed ones are used.
     """
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, config: ChatGLMConfig) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class ChatGLMAttnMixin(ChatGLMAttentionBase):
 class ChatGLMLayerMixin(BaseMixin):
     """Gives post-norm layers DeepNorm's residuals, which are multiplied by sqrt(2 * layers). Others are unchanged."""
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, num_layers: int) -> None:
         super().__init__()

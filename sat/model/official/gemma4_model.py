@@ -101,7 +101,7 @@ class Gemma4Attention(SelfAttention):
     `source`, by way of `SharedKeysMixin`.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, build: LayerBuilder, parts: str, source: int | None) -> None:
         super().__init__(build, parts)
@@ -142,7 +142,7 @@ class Gemma4Experts(MixtureOfExperts):
     It gets the residual stream itself, since the router has a norm of its own too.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, build: LayerBuilder, width: int) -> None:
         super().__init__(build, width, shared_width=build.config.mlp_size)
@@ -176,7 +176,7 @@ class _ExpertScales(nn.Module):
 class Gemma4RouterMixin(RouterMixin):
     """A softmax router that norms its input, and multiplies each expert's weight by a learnt scale."""
 
-    is_backbone = cacheable = supports_packing = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = supports_parallelism = True
 
     def __init__(self, num_layers: int, hidden_size: int, num_experts: int, top_k: int, eps: float) -> None:
         super().__init__(num_layers, hidden_size, num_experts, top_k)
@@ -194,7 +194,7 @@ class Gemma4RouterMixin(RouterMixin):
 class Gemma4Layer(BaseTransformerLayer):
     """A layer with a third branch, which gates the token's embedding for this layer, and a scale on its output."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     layer_scalar: Tensor
 
     def __init__(self, build: LayerBuilder) -> None:

@@ -77,7 +77,7 @@ class FusedGatedDeltaNet(GatedDeltaNet):
     That is how Qwen3-Next stores them, so a LoRA has the same matrices here as in PEFT.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def add_projections(self, build: LayerBuilder) -> None:
         width, group = build.config.hidden_size, self.heads // self.key_heads

@@ -18,7 +18,7 @@ from sat.model.layers import head_shapes
 from sat.model.mixin import BaseMixin
 from sat.mpu.collectives import copy_to_model_parallel_region
 from sat.mpu.sharded import shape_of
-from sat.ops import alibi_bias, with_bias, with_window
+from sat.ops import alibi_bias, whole_length, with_bias, with_window
 from sat.ops.layernorm import RMSNorm, get_norm
 from sat.ops.rotary import RotaryEmbedding, rotary_settings
 
@@ -32,7 +32,7 @@ class RotaryMixin(BaseMixin):
     norm, must see the queries and keys before they are rotated. It applies to the given `layers`, or to all.
     """
 
-    is_backbone = cacheable = supports_packing = ignores_weights = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = ignores_weights = True
 
     def __init__(self, config: TransformerConfig, layers: Iterable[int] | None = None) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class RotaryMixin(BaseMixin):
         if not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers):
             rotary = getattr(self._modules.get("by_layer"), str(int(kw_args["layer_id"])), self.rotary_emb)
             if rotary.switch_length is not None:
-                cached = kw_args["key_positions"].size(1) - q.size(2)
+                cached = kw_args["key_positions"].size(1) - whole_length(q.size(2), kw_args)
                 rotary.check_cache(cached, kw_args["position_ids"], is_padded=kw_args.get("real_tokens") is not None)
             q, k = rotary(q, k, kw_args["position_ids"])
         return old_impl(q, k, *args, **kw_args)
@@ -70,6 +70,7 @@ class QKNormMixin(BaseMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    supports_sequence_parallelism = True
 
     def __init__(
         self, num_layers: int, head_size: int | Sequence[int | None], eps: float = 1e-6, norm: str = "rms"
@@ -108,7 +109,7 @@ class SlidingWindowMixin(BaseMixin):
     In an encoder, set `two_sided`. A query then sees as many keys after it as before it, and no more.
     """
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, window: int, layers: Iterable[int] | None = None, *, two_sided: bool = False) -> None:
         super().__init__()
@@ -121,7 +122,7 @@ class SlidingWindowMixin(BaseMixin):
     def attention_fn(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any
     ) -> Tensor:
-        keys, queries = kw_args["key_positions"].size(1), q.size(2)
+        keys, queries = kw_args["key_positions"].size(1), whole_length(q.size(2), kw_args)
         applies = not kw_args.get("cross_attention") and (self.layers is None or kw_args["layer_id"] in self.layers)
         if applies:
             mask = with_window(mask, self.window, queries, keys, two_sided=self.two_sided)
@@ -131,7 +132,7 @@ class SlidingWindowMixin(BaseMixin):
 class ALiBiMixin(BaseMixin):
     """Adds ALiBi position biases: each attention score falls linearly with the key's distance, at a slope per head."""
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     @pre_cache
     def attention_fn(self, q: Tensor, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:
@@ -139,13 +140,14 @@ class ALiBiMixin(BaseMixin):
             return old_impl(q, *args, **kw_args)
         group = self.parallel_group
         slopes = _alibi_slopes(q.size(1) * group.size, q.device).chunk(group.size)[group.rank]
-        return old_impl(q, *args, **with_bias(kw_args, alibi_bias(slopes, kw_args["key_positions"], q.size(2))))
+        bias = alibi_bias(slopes, kw_args["key_positions"], whole_length(q.size(2), kw_args))
+        return old_impl(q, *args, **with_bias(kw_args, bias))
 
 
 class UnscaledAttentionMixin(BaseMixin):
     """Turns off the division of attention scores by the square root of the head size, as GPT-Neo needs."""
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     @pre_cache
     def attention_fn(self, *args: Any, old_impl: AttentionFn, **kw_args: Any) -> Tensor:

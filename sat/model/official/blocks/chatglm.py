@@ -25,6 +25,7 @@ from sat.ops.kv_cache import KVCache
 from sat.ops.mask_arguments import read_mask
 from sat.ops.masks import OMITTED, MaskSpec
 from sat.ops.rotary import RotaryEmbedding
+from sat.ops.sequence_share import share_in
 from sat.transformer_defaults import layer_at, unwrapped_part
 
 
@@ -59,7 +60,7 @@ class ChatGLMAttentionBase(BaseMixin):
     attend to every key, which changes only the results at the padding.
     """
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def rotate(self, query: Tensor, key: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Rotate the queries and the keys [batch, heads, length, head size]."""
@@ -74,8 +75,9 @@ class ChatGLMAttentionBase(BaseMixin):
         query, key = self.rotate(query, key, kw_args["position_ids"])
         if kw_args.get("output_past_key_values"):
             kw_args["output_this_layer"]["past_key_values"] = (key, value)
-        real = kw_args.get("real_tokens")
+        real, share = kw_args.get("real_tokens"), share_in(kw_args)
         if kw_args.get("pads_see_all") and real is not None:
+            real = real if share is None else share.gather(real)
             mask = torch.maximum(mask, (~real)[:, None, :, None].to(mask.dtype))
         dropout = attention.attention_dropout if attention.training else None
         context = self.transformer.hooks["attention_fn"](query, key, value, mask, dropout, **kw_args)
@@ -214,7 +216,7 @@ class ChatGLM2AttnMixin(ChatGLMAttentionBase):
     of a half-precision checkpoint are rounded.
     """
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, config: ChatGLM2Config) -> None:
         super().__init__()

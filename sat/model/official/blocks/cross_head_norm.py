@@ -20,7 +20,7 @@ from sat.sharding import ShardSpec
 class _HeadGains(ShardedModule):
     """A gain for each element of each head, in one vector that is sharded by head."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     weight: nn.Parameter
 
     def __init__(self, heads: int, head_size: int) -> None:
@@ -41,6 +41,7 @@ class CrossHeadQKNormMixin(BaseMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    supports_sequence_parallelism = True
 
     def __init__(self, num_layers: int, heads: int, key_heads: int, head_size: int, eps: float = 1e-6) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ class SharedKeysMixin(BaseMixin):
     shared as they would be cached, so what a `@pre_cache` hook does to them counts only in the source.
     """
 
-    is_backbone = cacheable = supports_packing = ignores_weights = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = ignores_weights = True
 
     def __init__(self, sources: Sequence[int | None]) -> None:
         super().__init__()

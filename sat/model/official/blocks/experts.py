@@ -43,7 +43,7 @@ class Experts(_GatedMLP):
     row alone.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, build: LayerBuilder, count: int, width: int, gated: Gated | None = None) -> None:
         super().__init__(build, gated)
@@ -87,7 +87,7 @@ class Experts(_GatedMLP):
 class SharedExpert(_GatedMLP):
     """A gated MLP of the inner size `width`, which every token passes through."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, build: LayerBuilder, width: int, gated: Gated | None = None) -> None:
         super().__init__(build, gated)
@@ -113,7 +113,7 @@ class MixtureOfExperts(RoutedFeedForward):
         gated: `gated(gate, up)` replaces `activation(gate) * up`.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,

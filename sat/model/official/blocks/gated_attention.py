@@ -14,7 +14,7 @@ class GatedAttention(SelfAttention):
     see the usual queries, keys and values.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     vectors_per_query = 2
 
     @property

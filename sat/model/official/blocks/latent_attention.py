@@ -44,7 +44,7 @@ class LatentAttention(TokenMixer):
         eps: the epsilon of the RMS norms on the two bottlenecks.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(
         self,

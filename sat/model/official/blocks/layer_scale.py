@@ -17,6 +17,7 @@ class LayerScaleMixin(BaseMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    supports_sequence_parallelism = True
 
     def __init__(self, num_layers: int, hidden_size: int, initial: float = 1.0) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ class OuterGateMixin(BaseMixin):
     `activated` is set, and otherwise to the MLP's own `dense_h_to_4h`. By default it has a `bias` if a gate would.
     """
 
-    is_backbone = cacheable = supports_packing = supports_parallelism = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = supports_parallelism = True
 
     def __init__(self, config: TransformerConfig, attribute: str, activated: bool, bias: bool | None = None) -> None:
         super().__init__()

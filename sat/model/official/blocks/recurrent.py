@@ -1,10 +1,12 @@
 """Token mixers whose state has a fixed size: a gated short convolution, and Gated DeltaNet.
 
 A model's `layer_spec` puts them in the place of attention. They keep their state in `layer_state`, skip padding, start
-again at each packed document, and are sharded by channel or by head under tensor parallelism.
+again at each packed document, and are sharded by channel or by head under tensor parallelism. Under sequence
+parallelism the ranks exchange positions for channels or heads, as they do around attention.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from sat.ops.lazy_tensor import can_read
 from sat.ops.mask_arguments import numbered_documents
 from sat.ops.masks import described_mask
 from sat.ops.precision import at_least_fp32
+from sat.ops.sequence_share import SequenceShare, share_in, whole_length
 from sat.ops.short_conv import causal_conv
 from sat.sharding import ShardSpec
 
@@ -34,7 +37,7 @@ class CausalConvolution(ShardedModule):
     `spec` says how the channels are sharded. Without it, every rank has them all.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     weight: nn.Parameter
     bias: nn.Parameter | None
 
@@ -50,6 +53,9 @@ class CausalConvolution(ShardedModule):
 
     def forward(self, x: Tensor, **kw_args: Any) -> Tensor:
         """Map this rank's channels [batch, length, channels] to as many."""
+        share = share_in(kw_args)
+        if share is not None:
+            return self._on_share(x, share, share.whole_marks(kw_args))
         state, cache = layer_state(self, kw_args), kw_args.get("kv_cache")
         # Several calls in one layer are told apart by their order. Without a cache, none has a history.
         call = None if cache is None else cache.count_call((id(self), int(kw_args.get("layer_id", -1))))
@@ -59,11 +65,18 @@ class CausalConvolution(ShardedModule):
             state[call] = history.detach()
         return x
 
+    def _on_share(self, x: Tensor, share: SequenceShare, marks: dict[str, Any]) -> Tensor:
+        """Filter all positions of some channels, and return all channels of this rank's positions."""
+        weight, bias = share.own_heads(self.weight, 0), None if self.bias is None else share.own_heads(self.bias, 0)
+        real, documents = marks.get("real_tokens"), numbered_documents(marks.get("document_ids"))
+        output, _ = causal_conv(share.to_heads(x, 2, 1), weight, bias, real_tokens=real, document_ids=documents)
+        return share.from_heads(output, 2, 1, x.size(2))
+
 
 class GatedShortConvolution(TokenMixer):
     """LFM2's token mixer: a causal convolution of `kernel_size` taps, with a gate before it and a gate after it."""
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     has_attention = False
 
     def __init__(self, build: LayerBuilder, kernel_size: int = 3, bias: bool = False) -> None:
@@ -88,7 +101,7 @@ class GatedDeltaNet(TokenMixer):
     of the paper's symbols: z gates the output, b gives beta, and a gives the decay, with `A_log` and `dt_bias`.
     """
 
-    cacheable = supports_packing = True
+    cacheable = supports_packing = supports_sequence_parallelism = True
     has_attention = False
     A_log: nn.Parameter
     dt_bias: nn.Parameter
@@ -145,7 +158,19 @@ class GatedDeltaNet(TokenMixer):
         mixed, gate, b, a = self.project(hidden_states)
         query, key, value = self._split_heads(self.activation(self.conv(mixed, **kw_args)))
         log_decay = -at_least_fp32(self.A_log).exp() * F.softplus(at_least_fp32(a) + self.dt_bias)
-        beta = at_least_fp32(b).sigmoid()
+        inputs, share = (query, key, value, log_decay, at_least_fp32(b).sigmoid()), share_in(kw_args)
+        if share is None:
+            output = self._recur(inputs, kw_args)
+        else:
+            heads = value.size(2)
+            output = self._recur([share.to_heads(x, 2, 1, heads) for x in inputs], share.whole_marks(kw_args))
+            output = share.from_heads(output, 2, 1, heads)
+        output = self.out_proj(self._normed(output).flatten(2) * F.silu(gate))
+        return self.output_dropout(output) if self.training else output
+
+    def _recur(self, projections: Sequence[Tensor], kw_args: dict[str, Any]) -> Tensor:
+        """Run the delta rule on Q, K, V, the log of the decay and beta. It skips padding, and restarts at documents."""
+        query, key, value, log_decay, beta = projections
         real, documents = kw_args.get("real_tokens"), numbered_documents(kw_args.get("document_ids"))
         if real is not None:
             log_decay, beta = torch.where(real[..., None], log_decay, 0), torch.where(real[..., None], beta, 0)
@@ -155,14 +180,13 @@ class GatedDeltaNet(TokenMixer):
 
         state, has_gradients = layer_state(self, kw_args), torch.is_grad_enabled()
         inputs = (query, key, value, log_decay, beta, state.get("memory"))
-        if hidden_states.size(1) == 1:
+        if value.size(1) == 1:
             output, memory = delta_rule_step(*inputs, in_place=not has_gradients)
         else:
             output, memory = chunked_delta_rule(*inputs)
         # A later step may overwrite it, and this pass's graph must not see that.
         state["memory"] = memory.detach().clone() if has_gradients else memory
-        output = self.out_proj(self._normed(output).flatten(2) * F.silu(gate))
-        return self.output_dropout(output) if self.training else output
+        return output
 
     def _split_heads(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Split into Q, K and V [batch, length, heads, size]. K gets the length 1, and Q the length 1 / sqrt(size)."""
@@ -187,14 +211,15 @@ def _check_sizes(module: nn.Module, **sizes: int) -> None:
 
 def _check_mask(mixer: TokenMixer, hidden_states: Tensor, mask: Tensor, kw_args: dict[str, Any]) -> None:
     """Raise unless `mask` is causal, apart from padding and documents. A recurrence would ignore any other pattern."""
-    length = hidden_states.size(1)
+    length, share = whole_length(hidden_states.size(1), kw_args), share_in(kw_args)
     if length == 1:
         return
     known = described_mask(mask, kw_args.get("known_masks", ()))
     if known is not None:
         can_follow = known.spec.causal
     else:
-        can_follow = not can_read(mask) or _is_causal_pattern(mask, length, kw_args)
+        marks = kw_args if share is None else share.whole_marks(kw_args)
+        can_follow = not can_read(mask) or _is_causal_pattern(mask, length, marks)
     if not can_follow:
         raise InputError(
             f"Layer {mixer.layer_id} is a {type(mixer).__name__}, which reads its tokens in order and cannot follow "

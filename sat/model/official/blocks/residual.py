@@ -13,7 +13,7 @@ from sat.ops.scores import checked_positive
 class ResidualScaleMixin(BaseMixin):
     """Multiplies the output of each self attention and each MLP by `scale`, as Granite and muP's depth scaling do."""
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, scale: float) -> None:
         super().__init__()

@@ -33,6 +33,7 @@ class RouterMixin(BaseMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    supports_sequence_parallelism = True
 
     def __init__(
         self,
@@ -105,14 +106,20 @@ class RouterMixin(BaseMixin):
         reported = [layer["router_logits"] for layer in kw_args["layer_outputs"] if "router_logits" in layer]
         if not reported:  # a hook has skipped every MLP
             return {"balancing_loss": hidden_states.new_zeros(())}
-        probs = self.probabilities(at_least_fp32(torch.stack(reported)))
-        experts, real = probs.size(-1), kw_args["real_tokens"]
+        logits, real, shape = at_least_fp32(torch.stack(reported)), kw_args["real_tokens"], hidden_states.shape[:2]
+        counts = logits.new_ones(logits.size(1)) if real is None else real.expand(shape).flatten()
+        weights = counts[:, None] / (counts.sum().clamp(min=1) * len(logits))
+        share = self.transformer.position_share(shape[1], kw_args)
+        if share is not None:  # so that the backward pass keeps the probabilities of only this rank's positions
+            logits = share.cut(logits.unflatten(1, shape), 2).flatten(1, 2)
+            weights = share.cut(weights.unflatten(0, shape)).flatten(0, 1)
+        probs = self.probabilities(logits)
         chosen = torch.zeros_like(probs).scatter_(-1, probs.topk(self.top_k).indices, 1.0)
-        counts = probs.new_ones(probs.size(1)) if real is None else real.expand(hidden_states.shape[:2]).flatten()
-        weights = counts[:, None] / (counts.sum().clamp(min=1) * len(probs))
         token_share = (chosen * weights).sum((0, 1))
         mean_prob = (probs * weights).sum((0, 1))
-        return {"balancing_loss": experts * (token_share * mean_prob).sum()}
+        if share is not None:
+            token_share, mean_prob = share.sum(torch.stack([token_share, mean_prob]))
+        return {"balancing_loss": probs.size(-1) * (token_share * mean_prob).sum()}
 
 
 class SigmoidRouterMixin(RouterMixin):
@@ -128,6 +135,7 @@ class SigmoidRouterMixin(RouterMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    supports_sequence_parallelism = True
 
     def __init__(
         self,

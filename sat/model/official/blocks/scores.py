@@ -26,7 +26,7 @@ AttentionFn = Callable[..., Tensor]
 class AttentionScaleMixin(BaseMixin):
     """Multiplies the attention scores by `scale`, in place of dividing them by the square root of the head size."""
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
 
     def __init__(self, scale: float) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class AttentionScaleMixin(BaseMixin):
 class AttentionCapMixin(BaseMixin):
     """Applies a soft cap to the scaled attention scores: each becomes `cap * tanh(score / cap)`, as in Gemma 2."""
 
-    is_backbone = cacheable = supports_packing = True
+    is_backbone = cacheable = supports_packing = supports_sequence_parallelism = True
     #: It tells `explain()` that no fused kernel can do this.
     needs_attention_scores = True
 
@@ -65,6 +65,7 @@ class AttentionSinkMixin(BaseMixin):
     """
 
     is_backbone = cacheable = supports_packing = supports_parallelism = ignores_weights = True
+    supports_sequence_parallelism = True
     needs_attention_scores = True
 
     def __init__(self, num_layers: int, num_attention_heads: int, initial: float = 0.0) -> None:
