@@ -24,8 +24,9 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "error", "kl", "mse", "mae", "wer", "c
 _GREATER_IS_BETTER = ("accuracy", "reward", "margin", "f1", "precision", "recall", "auc", "bleu", "rouge", "match")
 
 #: The optimizers that have a short name, and the start of the names of torch's.
-BUILT_IN_OPTIMIZERS, TORCH_OPTIMIZERS = ("adamw", "adam", "lamb"), "torch.optim."
+BUILT_IN_OPTIMIZERS, TORCH_OPTIMIZERS = ("adamw", "adam", "lamb", "muon"), "torch.optim."
 _ADAM_SETTINGS = ("adam_beta1", "adam_beta2", "adam_eps", "bias_correction", "tensorflow_eps", "first_moment_dtype")
+_MUON_SETTINGS = ("muon_momentum", "muon_steps", "muon_include", "muon_exclude")
 
 
 class OptimizerFactory(str):
@@ -77,7 +78,7 @@ class TrainConfig(Config):
     seed: int = setting(1234, "seeds the new weights, the order of the data and the dropout", low=0)
 
     # The optimizer
-    optimizer: Any = setting("adamw", "adamw, adam (which adds the decay to the gradient), lamb, or torch.optim.NAME")
+    optimizer: Any = setting("adamw", "adamw, adam (with the decay in the gradient), lamb, muon, or torch.optim.NAME")
     optimizer_args: dict[str, Any] | None = setting(None, "arguments for torch.optim.NAME, such as {momentum: 0.9}")
     lr: float = setting(1e-4, "the peak learning rate", low=0)
     base_lr: float | None = setting(None, "in place of lr: the peak learning rate per 256 samples in a step", low=0)
@@ -88,6 +89,10 @@ class TrainConfig(Config):
     bias_correction: bool = setting(True, "correct the moments for their start at zero")
     tensorflow_eps: bool = setting(False, "add adam_eps before the bias correction, which softens the first steps")
     first_moment_dtype: Literal["float32", "bfloat16", "float16"] = setting("float32", "the first moment's dtype")
+    muon_momentum: float = setting(0.95, "decay of Muon's momentum", low=0, high=1 - 1e-9)
+    muon_steps: int = setting(5, "Newton-Schulz steps that orthogonalise an update", low=1, high=99)
+    muon_include: tuple[str, ...] = setting((), "paths or globs of further matrices for Muon", one_or_more=True)
+    muon_exclude: tuple[str, ...] = setting((), "paths or globs of matrices to leave to AdamW", one_or_more=True)
     clip_grad: float = setting(1.0, "the largest gradient norm; 0 turns clipping off", low=0)
 
     # The learning rate schedule
@@ -236,6 +241,9 @@ class TrainConfig(Config):
                 f"optimizer is a {type(name).__name__}. Give a name such as torch.optim.SGD, with its arguments under "
                 "optimizer_args; or in Python a class, which the trainer builds once it has placed the parameters."
             )
+        for key in _MUON_SETTINGS:
+            if name != "muon" and getattr(self, key) != getattr(type(self), key):
+                raise ConfigError(f"{key} is for optimizer: muon, but the optimizer is {name}. Change or drop one.")
         if not self.has_custom_optimizer:
             if arguments:
                 raise ConfigError(f"{name} takes no optimizer_args. Use its settings, such as adam_beta1.")
@@ -277,6 +285,11 @@ class TrainConfig(Config):
             raise ConfigError(
                 "LAMB needs the norm of each tensor, and ZeRO hands the optimizer flat slices. "
                 "Set zero_stage to 0, or use adamw."
+            )
+        if self.optimizer == "muon" and zero:
+            raise ConfigError(
+                "Muon needs whole matrices, and ZeRO hands the optimizer flat slices. "
+                "Set fsdp: true in place of zero_stage, or use adamw."
             )
         if self.stages > 1 and zero > 1:
             raise ConfigError(

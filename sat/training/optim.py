@@ -1,6 +1,6 @@
 """The optimizers, the learning rate schedule, and the master weights and loss scale of mixed precision.
 
-Every built-in optimizer keeps the same state for a parameter (`STATE_KEYS`), so one checkpoint format serves them all.
+A built-in optimizer keeps `STATE_KEYS` for a parameter, or some of them, so one checkpoint format serves them all.
 """
 
 import math
@@ -16,6 +16,8 @@ from sat.mpu.groups import SINGLE_RANK, Group
 from sat.mpu.sharded import shape_of
 from sat.training import custom_optimizer
 from sat.training.config import TrainConfig
+from sat.training.muon import Muon
+from sat.training.muon_matrices import Matrix
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 STATE_KEYS = ("step", *MOMENTS)
@@ -25,12 +27,23 @@ STATE_KEYS = ("step", *MOMENTS)
 
 
 def make_optimizer(
-    parameters: Mapping[str, nn.Parameter], config: TrainConfig, sharded: Collection[int], group: Group
+    parameters: Mapping[str, nn.Parameter],
+    config: TrainConfig,
+    sharded: Collection[int],
+    group: Group,
+    matrices: Mapping[str, Matrix] | None = None,
+    copies: Group = SINGLE_RANK,
 ) -> torch.optim.Optimizer:
-    """Build the config's optimizer: the user's, torch's fused Adam or AdamW where it can serve, or `AdamVariants`.
+    """Build the config's optimizer: the user's, Muon, torch's fused Adam or AdamW where it serves, or `AdamVariants`.
 
-    `sharded` has the ids of the parameters that are sharded over the tensor-parallel `group`.
+    `sharded` has the ids of the parameters that are sharded over the tensor-parallel `group`. `matrices` are those that
+    Muon trains, and `copies` the ranks with the same weights, among which it shares out its work.
     """
+    if matrices:
+        rest = {name: parameter for name, parameter in parameters.items() if name not in matrices}
+        own_groups = _parameter_groups({name: parameters[name] for name in matrices}, config.weight_decay)
+        described: dict[torch.Tensor, Matrix] = {parameters[name]: matrix for name, matrix in matrices.items()}
+        return Muon(own_groups, described, make_optimizer(rest, config, sharded, group), config, copies, group)
     groups = _parameter_groups(parameters, config.weight_decay)
     if config.has_custom_optimizer:
         names = {id(parameter): name for name, parameter in parameters.items()}
@@ -47,7 +60,7 @@ def make_optimizer(
     if config.optimizer == "lamb" or not is_standard:
         return AdamVariants(groups, options, config, sharded, group)
     fused = all(parameter.device.type in ("cpu", "cuda", "mps", "xpu") for parameter in parameters.values())
-    optimizer_class = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+    optimizer_class = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
     return optimizer_class(groups, fused=fused, **options)
 
 
@@ -66,7 +79,7 @@ def _parameter_groups(parameters: Mapping[str, nn.Parameter], weight_decay: floa
 
 def state_keys(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> tuple[str, ...]:
     """Return the keys of the state that a built-in optimizer keeps for a parameter."""
-    return STATE_KEYS
+    return ("exp_avg",) if isinstance(optimizer, Muon) and parameter in optimizer.matrices else STATE_KEYS
 
 
 def create_state(optimizer: torch.optim.Optimizer, tensors: Iterable[torch.Tensor], config: TrainConfig) -> None:
@@ -82,11 +95,11 @@ def create_state(optimizer: torch.optim.Optimizer, tensors: Iterable[torch.Tenso
 
 
 def _new_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {
-        "step": torch.zeros((), device=parameter.device if optimizer.defaults.get("fused") else "cpu"),
-        "exp_avg": torch.zeros_like(parameter, dtype=getattr(optimizer, "first_moment_dtype", None)),
-        "exp_avg_sq": torch.zeros_like(parameter),
-    }
+    state = {"exp_avg": torch.zeros_like(parameter, dtype=getattr(optimizer, "first_moment_dtype", None))}
+    if state_keys(optimizer, parameter) == STATE_KEYS:
+        state["exp_avg_sq"] = torch.zeros_like(parameter)
+        state["step"] = torch.zeros((), device=parameter.device if optimizer.defaults.get("fused") else "cpu")
+    return state
 
 
 class AdamVariants(torch.optim.Optimizer):

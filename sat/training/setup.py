@@ -32,6 +32,7 @@ from sat.training.identity import Identity, OtherRunError, note_trained
 from sat.training.interrupts import exit_for_signal
 from sat.training.layout import Layout, create_layout
 from sat.training.logging import Console, check_wandb_is_installed
+from sat.training.muon_matrices import check_same_matrices
 from sat.training.optim import LossScale, set_precision
 from sat.training.progress import Progress, stored_progress
 from sat.training.run_folder import Resumption
@@ -189,6 +190,7 @@ def _create_trainer(
     identity = Identity(task, layout, resumption)
     progress = Progress(first_step, scale=LossScale.start(config))
     if resumption is not None:
+        check_same_matrices(config, resumption.state["config"])
         task.prepare_resume(resumption.state["task"])
         task.version_1_step = identity.version_1_step()
 

@@ -24,6 +24,7 @@ from sat.training.batches import MicroBatch, seed_all
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
 from sat.training.logging import with_loss_as_mean
+from sat.training.muon_matrices import find_matrices
 from sat.training.optim import make_optimizer, state_keys
 from sat.training.sequence_parallel import SplitModels
 from sat.training.task import Task
@@ -180,7 +181,9 @@ class Engine(ABC):
         self._wrap_model()
         self._collect_tensors()  # wrapping may have replaced some
         sharded = {id(parameter) for name, parameter in self.trained.items() if name in self.specs}
-        self.optimizer = make_optimizer(self.trained, self.config, sharded, self.layout.tensor)
+        layout = self.layout
+        matrices = find_matrices(module.model_set.models, self.trained, self.config, layout.pipe)
+        self.optimizer = make_optimizer(self.trained, self.config, sharded, layout.tensor, matrices, layout.copies)
         groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
         #: The optimizer's parameter group for each tensor that trains.
         self.optimizer_groups = {name: groups[id(parameter)] for name, parameter in self.trained.items()}
