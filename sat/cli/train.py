@@ -8,6 +8,7 @@ import typing
 from typing import Any
 
 from sat.cli.options import Command
+from sat.errors import ConfigError
 
 _NOTES = """notes:
   Without save, the run goes to runs/NAME-HASH. Pass save=null to keep nothing.
@@ -32,6 +33,9 @@ def config_source(args: argparse.Namespace) -> tuple[Any, list[str]]:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print each rank's memory, and a layout that fits")
+    parser.add_argument("--ranks", type=int, metavar="N", help="for a dry run (default: this machine's GPUs)")
+    parser.add_argument("--memory-gb", type=float, metavar="GB", help="of each rank, for a dry run (default: as here)")
     # Every command builds this parser, so the list of settings is made only when the help is asked for.
     format_help = parser.format_help
     parser.format_help = lambda: f"{format_help()}\n{_settings_help()}\n"  # type: ignore[method-assign]
@@ -81,10 +85,16 @@ def _setting_lines(config_class: Any) -> dict[str, str]:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from sat.training import config_files, setup
+    from sat.training import config_files, dry_run, setup
 
     source, overrides = config_source(args)
     config = config_files.read_config(source, overrides)
+    if args.dry_run:
+        if os.environ.get("RANK", "0") == "0":
+            print(*dry_run.report(config, args.ranks, args.memory_gb), sep="\n")
+        return
+    if args.ranks is not None or args.memory_gb is not None:
+        raise ConfigError("--ranks and --memory-gb go with --dry-run. To train on several ranks, use torchrun.")
     has_default_folder = "save" not in config_files.read_settings(source, overrides)
     if config.save is None and os.environ.get("RANK", "0") == "0":
         print("save is not set, so nothing of this run will be kept.", flush=True)
@@ -95,6 +105,7 @@ COMMAND = Command(
     "Train a model as a config says. The same command resumes the run.",
     "examples:\n  sat train run.yaml lr=3e-4 mixins.lora.r=4\n"
     "  sat train model=gpt2 train_data=notes.txt seq_length=128 train_iters=20 save=runs/first\n"
+    "  sat train run.yaml --dry-run --ranks 8 --memory-gb 80\n"
     "  torchrun --nproc-per-node 4 -m sat train run.yaml zero_stage=1\n"
     "  deepspeed --module sat train run.yaml zero_stage=3",
     _add_arguments,

@@ -58,10 +58,13 @@ def measure_layers(model: BaseModel, half: torch.dtype | None, autocast: bool) -
         return hidden, carried, []
 
     ids = torch.arange(tokens)[None] % model.config.vocab_size
-    with _replaced(transformer, run_layers=run_each, blocks=lambda layers: [(layers, False)]):
-        with torch.enable_grad(), torch.autocast("cpu", half, enabled=autocast and half is not None):
-            positions, mask = model.train().complete_inputs(ids, None, -1, {})
-            transformer.run_pass(model.binding, lambda: transformer.encode(ids, positions, mask, {}))
+    with (
+        _replaced(transformer, run_layers=run_each, blocks=lambda layers: [(layers, False)]),
+        torch.autocast("cpu", half, enabled=autocast and half is not None),
+        torch.enable_grad(),
+    ):
+        positions, mask = model.train().complete_inputs(ids, None, -1, {})
+        transformer.run_pass(model.binding, lambda: transformer.encode(ids, positions, mask, {}))
     return found
 
 

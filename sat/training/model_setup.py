@@ -19,7 +19,7 @@ from sat.model.base_model import BaseModel
 from sat.model.edits import Snapshot
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
-from sat.model.mixins.targets import checked_layers, layer_number
+from sat.model.mixins.targets import checked_layers
 from sat.model.pretrained import adapters, loading
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
 from sat.model.registry import mixin_registry, model_registry
@@ -28,6 +28,7 @@ from sat.tokenization import Tokenizer
 from sat.training import chat_tokens
 from sat.training.config import TrainConfig
 from sat.training.fingerprint import mixin_facts, unique_tensors
+from sat.training.layer_weights import layer_finder
 from sat.training.optim import half_dtype
 from sat.training.task import Task
 
@@ -377,10 +378,11 @@ def _freeze_as_configured(model: BaseModel, config: TrainConfig, task: Task, mus
     depth = max(len(leaf.transformer.layers) for leaf in model.leaf_models())
     chosen = range(config.freeze_layers) if isinstance(config.freeze_layers, int) else config.freeze_layers
     frozen_layers = checked_layers(chosen, depth, "freeze_layers")
+    layer_of = layer_finder(model)
     for name, parameter in model.named_parameters():
         if id(parameter) in unfrozen:
             parameter.requires_grad_(True)
-        elif id(parameter) in frozen or layer_number(name) in frozen_layers:
+        elif id(parameter) in frozen or layer_of(name) in frozen_layers:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("Every parameter is frozen. Check train_only, freeze and freeze_layers.")

@@ -2,10 +2,12 @@
 
 import functools
 import math
+import re
 import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -19,6 +21,7 @@ from sat.model.official.blocks import Experts, RouterMixin, SlidingWindowMixin
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.ops.quantized import quantized_size
 from sat.training.config import TrainConfig
+from sat.training.layer_weights import projections_in_mixins
 from sat.training.layout import Layout
 from sat.training.optim import half_dtype
 from sat.transformer_defaults import unwrapped_part
@@ -46,6 +49,7 @@ class ModelFlops:
         per_token, per_pair = 0.0, dict[int | None, float]()
         routers = [mixin for mixin in model.mixins.values() if isinstance(mixin, RouterMixin)]
         chosen = routers[0].top_k if routers else 2
+        per_token += sum(map(_weight_flops, projections_in_mixins(model)))
         for number, layer in enumerate(model.transformer.layers):
             per_token += _weight_flops(layer)
             mlp = unwrapped_part(layer, "mlp")
@@ -54,7 +58,8 @@ class ModelFlops:
                 per_token -= sum(map(_weight_flops, experts)) * (1 - chosen / mlp.num_experts)
             attention = unwrapped_part(layer, "attention")
             if getattr(attention, "has_attention", True):
-                width = getattr(attention, "inner_hidden_size", model.config.num_attention_heads * model.config.head_size)
+                usual = model.config.num_attention_heads * model.config.head_size
+                width = getattr(attention, "inner_hidden_size", usual)
                 window = _window_of(model, number)
                 per_pair[window] = per_pair.get(window, 0) + 12 * width  # two matmuls, each with two gradients
         head = fast_paths.bare_projection(model)
@@ -100,11 +105,14 @@ def peak_memory(device: torch.device) -> int:
     if device.type != "cpu":
         backend = torch.get_device_module(device)
         return int(backend.max_memory_allocated(device)) if hasattr(backend, "max_memory_allocated") else 0
-    if sys.platform == "win32":
-        return 0
-    import resource
+    if sys.platform == "linux":  # where getrusage would count the peak of the process that started this one
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text("utf-8", "replace"))
+        return 1024 * int(found[1]) if found else 0
+    if sys.platform == "darwin":
+        import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 0
 
 
 def _peak_flops(config: TrainConfig, device: torch.device) -> float:

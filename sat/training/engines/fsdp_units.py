@@ -17,12 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from sat.errors import ShardingError
-from sat.hooks.marks import promises
 from sat.model.base_model import BaseModel
 from sat.model.inputs import Keywords
 from sat.model.transformer import BaseTransformer
-from sat.mpu.layers import ParallelLinear
 from sat.torch_private import edit_count
+from sat.training.layer_weights import projections_in_mixins
 
 #: A layer, as its transformer and its index. None stands for everything outside the layers.
 Place = tuple[BaseTransformer, int] | None
@@ -226,8 +225,7 @@ def _modules_with_places(model: BaseModel) -> Iterator[tuple[nn.Module, Place]]:
     """
     layers: dict[nn.Module, list[Place]] = {}
     for leaf in model.leaf_models():
-        depth = len(leaf.transformer.layers)
-        for by_layer in (leaf.transformer.layers, *_projections_in_mixins(leaf, depth)):
+        for by_layer in (leaf.transformer.layers, *projections_in_mixins(leaf)):
             for layer_id, module in enumerate(by_layer):
                 layers.setdefault(module, []).append((leaf.transformer, layer_id))
 
@@ -239,12 +237,3 @@ def _modules_with_places(model: BaseModel) -> Iterator[tuple[nn.Module, Place]]:
             yield from walk(child, places)
 
     return walk(model, [None])
-
-
-def _projections_in_mixins(model: BaseModel, depth: int) -> Iterator[nn.ModuleList]:
-    """Yield the lists in which an architecture's mixins keep a linear layer for each layer, as some keep their gates."""
-    for mixin in model.mixins.values():
-        for child in mixin.children():
-            is_by_layer = promises(mixin, "is_backbone") and isinstance(child, nn.ModuleList) and len(child) == depth
-            if is_by_layer and all(isinstance(getattr(part, "original", part), ParallelLinear) for part in child):
-                yield child

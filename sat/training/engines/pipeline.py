@@ -19,7 +19,6 @@ from sat.errors import ConfigError, MixinError, listing
 from sat.model.base_model import BaseModel
 from sat.model.inputs import Keywords
 from sat.model.loss import loss_terms
-from sat.model.mixins.targets import layer_number
 from sat.model.pretrained.weights import find_ties
 from sat.model.transformer import BaseTransformer
 from sat.mpu.groups import Group
@@ -29,6 +28,7 @@ from sat.training.config import TrainConfig
 from sat.training.engines.base import Engine, ModelSet, TaskModule
 from sat.training.engines.ddp import DDPEngine
 from sat.training.engines.zero import ZeroEngine
+from sat.training.layer_weights import layer_finder
 
 #: What a stage receives: the hidden states, and then the tensors of `output_cross_layer`. The first stage gets none.
 Activations = tuple[torch.Tensor, ...]
@@ -351,8 +351,10 @@ def _stage_finder(model: BaseModel, spans: list[range]) -> Callable[[str], set[i
     has_tied_head = plan.chain("final_forward").provider is None and model.transformer.lm_head is None
     has_unknown_head = any(link.owner in heads and not link.traits.supports_parallelism for link in plan.links)
 
+    layer_of = layer_finder(model)
+
     def stages_of(name: str) -> set[int]:
-        layer = layer_number(name)
+        layer = layer_of(name)
         if layer is not None:
             return {stage for stage, span in enumerate(spans) if layer in span}
         if name.startswith("transformer.word_embeddings."):

@@ -22,7 +22,6 @@ from torch import nn
 from sat.errors import ConfigError, MixinError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins.lora_layer import LoraLinear
-from sat.model.mixins.targets import layer_number
 from sat.mpu.sharded import on_weight_ready
 from sat.torch_private import edit_count, forward_hooks
 from sat.training import unrounded
@@ -30,6 +29,7 @@ from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.engines.base import Engine, ModelInit
+from sat.training.layer_weights import layer_finder
 from sat.training.layout import Layout
 from sat.training.optim import create_state, half_dtype
 
@@ -196,18 +196,19 @@ class Zero3Engine(ZeroEngine):
         for model in self.module.model_set.models.values():
             self._gather_for_mixin_hooks(model, own_hooks)
 
-    def _gather_for_mixin_hooks(self, model: nn.Module, own_hooks: dict[nn.Module, set[int]]) -> None:
+    def _gather_for_mixin_hooks(self, model: BaseModel, own_hooks: dict[nn.Module, set[int]]) -> None:
         """Have DeepSpeed gather the parameters that a mixin's hook may use without calling the module that owns them.
 
         Everything outside the layers stays gathered for a whole pass, and a LoRA layer gathers all of its own.
         `own_hooks` has the ids of the torch hooks that each module had before DeepSpeed added its own.
         """
         gather_with = self._deepspeed.zero.register_external_parameter
+        layer_of = layer_finder(model)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if layer_number(name) is None:
+            if layer_of(name) is None:
                 gather_with(self.module, parameter)
         for path, module in model.named_modules():
-            if layer_number(f"{path}.") is None:
+            if layer_of(f"{path}.") is None:
                 # DeepSpeed's hooks here would rule out the fused loss, and need every rank to cut as many chunks.
                 for hooks in forward_hooks(module):
                     for key in set(hooks) - own_hooks[module]:

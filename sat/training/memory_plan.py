@@ -1,0 +1,201 @@
+"""The arithmetic of a rank's memory under each layout. It needs only the model's structure, and no other process."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from sat.model import fast_paths
+from sat.model.base_model import BaseModel
+from sat.mpu.sharded import shard_specs
+from sat.ops.log_probs import chunk_spans
+from sat.ops.quantized import quantized_buffers
+from sat.training.activation_sizes import LayerActivations
+from sat.training.config import TrainConfig
+from sat.training.engines.pipeline import layer_spans
+from sat.training.layer_weights import layer_finder
+from sat.training.optim import half_dtype
+
+
+class Memory(NamedTuple):
+    """The bytes of a rank's tensors."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    #: What one micro-batch, or under a pipeline those in flight, keep for the backward pass.
+    activations: float
+    #: The most at any moment. It adds what a pass or an update holds briefly, and knows what is never held together.
+    peak: float
+
+
+class _Tensor(NamedTuple):
+    """A rank's tensor-parallel shard of a weight."""
+
+    size: int
+    itemsize: int
+    trains: bool
+    #: None for one outside the layers.
+    layer: int | None
+    is_matrix: bool
+    #: The bytes of optimizer state for each value.
+    state_bytes: int
+
+
+class _State(NamedTuple):
+    """What an engine holds of a stage's tensors, in bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    #: The part of the gradients that is there before the backward pass.
+    early_gradients: float
+    #: Copies of weights during a pass, cast or gathered, and whole gradients that wait to be sharded.
+    in_forward: float
+    in_backward: float
+    in_update: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model as it will train, and the size of a micro-batch. `layers` is None if its activations are not known."""
+
+    model: BaseModel
+    layers: list[LayerActivations] | None
+    tokens: int
+    device: torch.device
+
+    def memory(self, config: TrainConfig, ranks: int) -> Memory:
+        """Return the memory of the fullest of `ranks` ranks. Raises if the model cannot be divided as `config` says."""
+        tensor_size = config.model_parallel_size or 1
+        tensors, copies = self._tensors(config, tensor_size), ranks // (tensor_size * config.stages)
+        spans = layer_spans(self.model, config) if config.stages > 1 else [range(len(self.model.transformer.layers))]
+        stages = []
+        for stage, span in enumerate(spans):
+            own = tensors
+            if config.stages > 1:
+                is_end = stage in (0, len(spans) - 1)
+                own = [tensor for tensor in tensors if tensor.layer in span or (tensor.layer is None and is_end)]
+            stages.append(self._of_stage(config, _engine_state(config, own, copies), span, len(spans) - stage))
+        return max(stages, key=lambda memory: memory.peak)
+
+    def _of_stage(self, config: TrainConfig, state: _State, span: range, stages_left: int) -> Memory:
+        kept, one_layer = self._activations(config, span)
+        kept *= min(stages_left, config.gradient_accumulation_steps)
+        loss, head_gradient = self._loss(config) if stages_left == 1 else (0, 0)
+        at_loss = state.early_gradients + state.in_forward + kept + loss + head_gradient
+        in_last_layer = state.early_gradients + state.in_backward + kept + one_layer + head_gradient
+        in_first_layer = state.gradients + state.in_backward + max(one_layer, head_gradient)
+        in_update = state.gradients + state.in_update
+        peak = state.weights + state.optimizer + max(at_loss, in_last_layer, in_first_layer, in_update)
+        return Memory(state.weights, state.gradients, state.optimizer, kept, peak)
+
+    def _tensors(self, config: TrainConfig, tensor_size: int) -> list[_Tensor]:
+        model, tensors = self.model, []
+        specs, quantized = shard_specs(model), {id(buffer) for buffer in quantized_buffers(model)}
+        buffers = [(name, buffer) for name, buffer in model.named_buffers() if id(buffer) in quantized]
+        layer_of = layer_finder(model)
+        first_moment = getattr(torch, config.first_moment_dtype).itemsize
+        for name, tensor in (*model.named_parameters(), *buffers):
+            if name in specs:
+                specs[name].check(tensor_size, name)
+            size = math.prod(specs[name].shard_shape(tensor.shape, tensor_size) if name in specs else tensor.shape)
+            layer, is_matrix = layer_of(name), tensor.dim() > 1 and tensor.is_floating_point()
+            has_one_moment = config.optimizer == "muon" and is_matrix and layer is not None
+            state_bytes = 4 if has_one_moment else 4 + first_moment
+            tensors.append(_Tensor(size, tensor.dtype.itemsize, tensor.requires_grad, layer, is_matrix, state_bytes))
+        return tensors
+
+    def _activations(self, config: TrainConfig, span: range) -> tuple[float, float]:
+        """Return what a micro-batch keeps in these layers, and what the backward pass of one layer needs on top."""
+        if self.layers is None:
+            return 0, 0
+        transformer, tensor_size = self.model.transformer, config.model_parallel_size or 1
+        tokens = self.tokens / config.sequence_parallel_size
+        sizes = {n: (self.layers[n].replicated + self.layers[n].sharded / tensor_size) * tokens for n in span}
+        blocks = transformer.blocks(span)
+        if config.checkpoint_activations and not any(is_recomputed for _, is_recomputed in blocks):
+            blocks = [(range(number, number + 1), True) for number in span]
+        kept, recomputed = 2 * self.layers[-1].input * tokens, 0.0  # the final norm's input and output
+        for block, is_recomputed in blocks:
+            size = sum(sizes[number] for number in block)
+            kept += self.layers[block.start].input * tokens if is_recomputed else size
+            if is_recomputed:
+                recomputed = max(recomputed, size)
+        return kept, recomputed + max(sizes.values()) / 2  # the gradients of a layer's widest activations
+
+    def _loss(self, config: TrainConfig) -> tuple[float, float]:
+        """Return the bytes of the loss's chunk of logits and cast head, and of the head's gradient in fp32."""
+        model = self.model
+        if self.layers is None or not model.predicts_tokens:
+            return 0, 0
+        vocabulary = math.ceil(model.config.vocab_size / (config.model_parallel_size or 1))
+        tokens, head = math.ceil(self.tokens / config.sequence_parallel_size), fast_paths.bare_projection(model)
+        if fast_paths.needs_all_positions(model):
+            logits = 12 * tokens * model.config.vocab_size  # the logits, their log-softmax, and a gradient
+        else:
+            chunk = chunk_spans(tokens, vocabulary, self.device)[0]
+            logits = (4 if head else 12) * (chunk.stop - chunk.start) * vocabulary
+        trains = head is None or head.weight.requires_grad
+        return logits, 4 * vocabulary * model.config.hidden_size if trains else 0
+
+
+def _engine_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _State:
+    """Return what the config's engine holds of these tensors, of which `copies` ranks have the same."""
+    if config.fsdp:
+        return _fsdp_state(config, tensors, config.fsdp_shard_size or copies)
+    if config.zero_stage:
+        return _zero_state(config, tensors, copies)
+    return _replicated_state(config, tensors, copies)
+
+
+def _replicated_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _State:
+    weights, gradients, optimizer = _whole_state(tensors)
+    accumulates = config.gradient_accumulation_steps > 1
+    has_buckets = copies > 1 and config.stages == 1  # DDP's, which last, and which only the last micro-batch fills
+    if has_buckets and accumulates:
+        gradients *= 2
+    cast = 0
+    if half_dtype(config):
+        cast = sum(2 * t.size for t in tensors if t.is_matrix and t.itemsize == 4 and t.layer is not None)
+    return _State(weights, gradients, optimizer, gradients if accumulates or has_buckets else 0, cast, 0, 0)
+
+
+def _fsdp_state(config: TrainConfig, tensors: list[_Tensor], shards: int) -> _State:
+    weights, gradients, optimizer = (size / shards for size in _whole_state(tensors))
+    itemsize = 2 if half_dtype(config) else 4
+    (outside, outside_trained), (layer, layer_trained) = _units(tensors)
+    # The next layer is gathered while one runs, into a buffer from which it is then copied.
+    gathered = itemsize * (outside + 3 * layer)
+    reducing = max((itemsize + 4) * layer_trained + itemsize * outside_trained, (itemsize + 4) * outside_trained)
+    early = gradients if config.gradient_accumulation_steps > 1 else 0
+    return _State(weights, gradients, optimizer, early, gathered, gathered + reducing, 0)
+
+
+def _zero_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _State:
+    itemsize, stage = 2 if half_dtype(config) else 4, config.zero_stage
+    weights = sum(tensor.size * min(itemsize, tensor.itemsize) for tensor in tensors) / (copies if stage == 3 else 1)
+    trained = sum(tensor.size for tensor in tensors if tensor.trains)
+    gradients = 4 * trained / (copies if stage > 1 else 1)
+    optimizer = 0 if config.offload_optimizer else (4 * trained + _whole_state(tensors)[2]) / copies
+    (outside, _), (layer, _) = _units(tensors)
+    gathered = itemsize * (outside + 2 * layer) if stage == 3 else 0
+    bucket = itemsize * min(trained, 500_000_000)
+    return _State(weights, gradients, optimizer, gradients, gathered, gathered + bucket, 4 * trained / copies)
+
+
+def _whole_state(tensors: list[_Tensor]) -> tuple[float, float, float]:
+    """Return the bytes of the weights, their fp32 gradients and the optimizer's state, before any are sharded."""
+    trained = [tensor for tensor in tensors if tensor.trains]
+    weights = sum(tensor.size * tensor.itemsize for tensor in tensors)
+    return weights, sum(4 * t.size for t in trained), sum(t.state_bytes * t.size for t in trained)
+
+
+def _units(tensors: list[_Tensor]) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Return the number of values, and of those that train, outside the layers and in the largest layer."""
+    units: dict[int | None, tuple[int, int]] = {}
+    for tensor in tensors:
+        size, trained = units.get(tensor.layer, (0, 0))
+        units[tensor.layer] = size + tensor.size, trained + tensor.size * tensor.trains
+    return units.pop(None, (0, 0)), max(units.values(), default=(0, 0))
