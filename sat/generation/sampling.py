@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -223,11 +223,7 @@ class _Progress(NamedTuple):
 
 
 class SamplingStrategy(Strategy[Decoder, list[Delta]]):
-    """Adds the sampler's token to each row, until all `rows` have stopped or `max_steps` steps are taken.
-
-    A step is `choose` and then `accept`. Code that computes the logits of several calls in one pass can call the two
-    itself, and read the choices of all in one host sync.
-    """
+    """Adds the sampler's token to each row, until all `rows` have stopped or `max_steps` steps are taken."""
 
     def __init__(self, sampler: Sampler, rows: list[Row], max_steps: int, pad_token: int) -> None:
         self.rows = rows
@@ -242,16 +238,25 @@ class SamplingStrategy(Strategy[Decoder, list[Delta]]):
 
     def step(self, decoder: Decoder) -> list[Delta]:
         # Ranks that chose differently would compute garbage together.
-        chosen = [decoder.model.group.broadcast(part) for part in self.choose(decoder.logits(), decoder)]
-        deltas = self.accept(decoder, chosen[0], decoder.read(*chosen))
-        if self._steps_left:
+        tokens, *scores = map(decoder.model.group.broadcast, self._choose(decoder.logits(), decoder))
+        on_host, *values = decoder.read(tokens, *scores)
+        if self._may_ban_all:
+            check_some_token_is_left(values.pop(0))
+        decoder.append(tokens)
+        self._steps_left -= 1
+        logprobs = token_logprobs(on_host, values) if values else None
+        deltas = push_tokens(self.rows, on_host, self._steps_left == 0, logprobs)
+        if all(delta.finish_reason for delta in deltas):
+            self._steps_left = 0
+        else:
             decoder.mark_finished([row.done for row in self.rows])
         return deltas
 
-    def choose(self, logits: Tensor, decoder: Decoder) -> list[Tensor]:
-        """Return the next tokens [rows], and then whatever else `accept` needs of `logits` [rows, vocabulary].
+    def _choose(self, logits: Tensor, decoder: Decoder) -> list[Tensor]:
+        """Return all that a step reads in its one host sync, from `logits` [rows, vocabulary].
 
-        This makes no host sync and no collective call, and leaves `logits` as they are.
+        That is the next tokens [rows], then the highest processed logits [rows] if the options may ban every token,
+        and then the tensors of `score_tokens` if they ask for log-probabilities.
         """
         sampler = self._sampler
         if self._may_ban_all:
@@ -266,22 +271,6 @@ class SamplingStrategy(Strategy[Decoder, list[Delta]]):
         if sampler.options.logprobs is not None:
             chosen += score_tokens(logits, chosen[0], sampler.options.logprobs)
         return chosen
-
-    def accept(self, decoder: Decoder, tokens: Tensor, values: list[Any]) -> list[Delta]:
-        """Add `tokens` to the decoder and the rows, and return a delta for each row that had not finished.
-
-        `values` holds the `tolist()` of each tensor that `choose` returned.
-        """
-        on_host, *scores = values
-        if self._may_ban_all:
-            check_some_token_is_left(scores.pop(0))
-        decoder.append(tokens)
-        self._steps_left -= 1
-        logprobs = token_logprobs(on_host, scores) if scores else None
-        deltas = push_tokens(self.rows, on_host, self._steps_left == 0, logprobs)
-        if all(delta.finish_reason for delta in deltas):
-            self._steps_left = 0
-        return deltas
 
     def snapshot(self) -> _Progress:
         generator = self._sampler.generator

@@ -295,18 +295,11 @@ def test_every_way_to_decode_gives_the_same_completions_for_any_options(seed, mo
         assert [delta.finish_reason for delta in own] == [None] * (len(own) - 1) + [completion.finish_reason]
 
 
-def test_choose_and_accept_on_logits_from_elsewhere_give_what_generate_gives(model):
-    options = {"temperature": 2, "seed": 1, "frequency_penalty": 1, "regex": "[a-z ]+", "details": True}
+def test_a_request_has_a_prompt_for_each_row_and_as_many_new_tokens_as_fit(model):
     request = Request(
-        model.make_stepper(), PROMPTS[0], None, options | {"num_return_sequences": 2}, default_new_tokens=99
+        model.make_stepper(), PROMPTS[0], None, {"num_return_sequences": 2, "temperature": 1}, default_new_tokens=99
     )
     assert request.prompts == [PROMPTS[0].tolist()] * 2 and request.options.max_new_tokens == 48 - 7
-    (decoder, strategy), texts = request.start(), ["", ""]
-    while not strategy.is_done:
-        chosen = strategy.choose(model(decoder.tokens, attention_mask=-1)[0][:, -1].detach(), decoder)
-        for delta in strategy.accept(decoder, chosen[0], [part.tolist() for part in chosen]):
-            texts[delta.row] += delta.text
-    assert texts == [each.text for each in model.generate(PROMPTS[[0, 0]], **options)]
 
 
 @pytest.mark.parametrize(
