@@ -26,6 +26,11 @@ _SPECIAL = b"\xff"
 #: Otherwise llguidance spells out all text that a grammar forces, at each step and however long it is.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _MAX_ERROR_CHARACTERS = 400
+#: A matcher at the start of a text, which is only ever copied, and whether the text's first space is dropped.
+_Start = tuple["LLMatcher", bool]
+#: The last grammars of each vocabulary, by their rule. A server's request has the same one for each of its prompts.
+_RECENT_STARTS: "weakref.WeakKeyDictionary[Vocabulary, dict[str, _Start]]" = weakref.WeakKeyDictionary()
+_MAX_RECENT_STARTS = 4
 
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:
@@ -48,14 +53,16 @@ class Grammar:
         if options.forced_eos_token_id not in (None, ()) and options.max_new_tokens:
             self.forced_steps.add(options.max_new_tokens - 1)
 
-        self._start = self._compile(rule)
-        # A SentencePiece model has learnt to begin a text with a space that is no part of it, and would be led astray
-        # if it could not.
-        drops_space = vocabulary.adds_first_space and not self._may_start_with_space()
-        if drops_space:
-            self._start = self._compile(f'" "? {rule}')
+        with _LOCK:
+            recent = _RECENT_STARTS.setdefault(vocabulary, {})
+            start = recent.get(rule)
+        start = start or self._compile_start(rule)
+        with _LOCK:
+            recent[rule] = recent.pop(rule, start)
+            if len(recent) > _MAX_RECENT_STARTS:
+                del recent[next(iter(recent))]
+        self._start, drops_space = start
         self.text = _ExactText(vocabulary, drops_space)
-        self.next_tokens(self._start)  # some grammars fail only now
 
     def new_matcher(self) -> "LLMatcher":
         """Return a matcher at the start of the text."""
@@ -72,6 +79,16 @@ class Grammar:
         if matcher.is_error():
             self._fail(matcher.get_error())
 
+    def _compile_start(self, rule: str) -> _Start:
+        matcher = self._compile(rule)
+        # A SentencePiece model has learnt to begin a text with a space that is no part of it, and would be led astray
+        # if it could not.
+        drops_space = self._vocabulary.adds_first_space and not self._may_start_with_space(matcher)
+        if drops_space:
+            matcher = self._compile(f'" "? {rule}')
+        self.next_tokens(matcher)  # some grammars fail only now
+        return matcher, drops_space
+
     def _compile(self, rule: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
@@ -83,11 +100,11 @@ class Grammar:
             self._fail(warnings[0])
         return matcher
 
-    def _may_start_with_space(self) -> bool:
+    def _may_start_with_space(self, matcher: "LLMatcher") -> bool:
         if self._option == "json_schema":
             return False
         pieces = self._vocabulary.pieces
-        allowed = np.frombuffer(self.new_matcher().compute_logit_bias(), np.uint8)[: len(pieces)]
+        allowed = np.frombuffer(matcher.deep_copy().compute_logit_bias(), np.uint8)[: len(pieces)]
         return any(pieces[token].startswith(b" ") for token in np.flatnonzero(allowed))
 
     def _fail(self, error: str) -> NoReturn:

@@ -269,3 +269,15 @@ def test_a_grammar_needs_a_tokenizer_and_comes_alone(model):
         tiny().generate(torch.tensor([1]), regex="a")
     with pytest.raises(ConfigError, match="Leave out one"):
         model.generate("a", regex="a", json_schema={})
+
+
+def test_calls_with_the_same_grammar_compile_it_once(monkeypatch):
+    from llguidance import LLMatcher
+
+    compiled, compile_grammar = [], LLMatcher.grammar_from_lark
+    monkeypatch.setattr(LLMatcher, "grammar_from_lark", lambda text: compiled.append(text) or compile_grammar(text))
+    model = tiny(vocab_size=257)
+    model.tokenizer = byte_tokenizer()
+    patterns = ["ab", "ab", "c", "d", "ab", "e", "f", "ab", "c"]  # only the last four that were used are kept
+    assert [model.generate("a", regex=pattern) for pattern in patterns] == patterns
+    assert len(compiled) == 6
