@@ -218,6 +218,17 @@ def test_hooks_that_are_wrong_in_a_batch_are_served_alone(change, is_tried_out):
     assert_as_alone(model, orders, run(batcher, orders))
 
 
+@pytest.mark.parametrize("declared", ["tokenwise", None])
+def test_a_text_that_passes_longropes_trained_length_leaves_the_batch_and_is_not_decoded_again(declared):
+    scaling = {"rope_type": "longrope", "factor": 4.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    model = tiny(LLaMAModel, rotary_scaling=scaling | {"original_max_position_embeddings": 28})
+    model.add_mixin("steer", Changes("steer", declared=declared))
+    options = {"max_new_tokens": 8, "eos_token_id": [], "logprobs": 0}
+    batcher, orders = new_batcher(model), [(ids(1, length)[0], options) for length in (5, 24, 28, 30)]
+    assert batcher.refusal is None
+    assert_as_alone(model, orders, run(batcher, orders))  # a fallback's warning would be a call's error
+
+
 class FirstKeyBias(BaseMixin):
     """Right with a cache, as it says, but not behind padding."""
 
@@ -257,6 +268,14 @@ def test_a_mixin_that_cannot_be_batched_is_named_and_still_right(mixin, reason):
     batcher, orders = new_batcher(model), random_orders(4)
     assert reason in batcher.describe() and not batcher.describe().startswith("batched")
     assert_as_alone(model, orders, run(batcher, orders))
+
+
+def test_calls_do_not_alternate_under_a_cacheable_mixin_that_keeps_state_in_its_attributes():
+    model = tiny()
+    model.add_mixin("change", Changes("own memory", declared="cacheable"))
+    batcher, orders = new_batcher(model), [(prompt, {"max_new_tokens": 9, "logprobs": 0}) for prompt in ids(4)]
+    assert_as_alone(model, orders, run(batcher, orders))
+    assert batcher.describe().startswith("one request at a time")
 
 
 class Poisoned(BaseMixin):

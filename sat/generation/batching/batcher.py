@@ -64,6 +64,8 @@ class Batcher:
         #: Why no call is batched, or None if they are.
         self.refusal = model.batch_refusal
         self.is_trusted = not (model.undeclared or model.undeclared_for_padding())
+        #: Whether a hook wrote to its mixin's attributes in the trial, whatever it has declared.
+        self._writes_attributes = False
         self._reader = PromptReader(model, prefixes)
         self.running: dict[Call, _Running] = {}
         self._batches: list[Batch] = []
@@ -72,7 +74,8 @@ class Batcher:
     def takes_one_at_a_time(self) -> bool:
         """Whether calls must not even alternate, since a hook may keep what it knows of one in its attributes."""
         model = self.model
-        return bool(self.refusal and (model.undeclared or model.cache_refusal or model.needs_all_rows))
+        may_keep_state = model.undeclared or model.cache_refusal or model.needs_all_rows or self._writes_attributes
+        return bool(self.refusal and may_keep_state)
 
     @property
     def is_full(self) -> bool:
@@ -229,7 +232,8 @@ class Batcher:
         trial = Batcher(model, 8, PrefixCache(0))
         longest = min(20, (model.config.max_sequence_length or 30) // 2)
         options = {"max_new_tokens": min(6, longest), "eos_token_id": ()}
-        with Savepoint(model.hook_owners, random_device=model.device), warnings.catch_warnings():
+        savepoint = Savepoint(model.hook_owners, random_device=model.device)
+        with savepoint, warnings.catch_warnings():
             warnings.simplefilter("ignore", SatWarning)
             for length in (longest, longest // 4 + 1, longest // 2):
                 ids = torch.arange(length, 2 * length) % model.config.vocab_size
@@ -240,6 +244,7 @@ class Batcher:
                 self.refusal = next((decoder.reason_to_leave for decoder in decoders if decoder.reason_to_leave), None)
             for call in list(trial.running):
                 trial.remove(call)
+            self._writes_attributes = not model.on_all_ranks(not savepoint.has_changes())
 
     def describe(self) -> str:
         """Say how the calls are run and, if that is slower than it could be, why."""

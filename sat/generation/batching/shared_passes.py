@@ -85,6 +85,11 @@ class BatchedDecoder(Decoder):
             return warning
         return warning.replace(fault, f"fails with {type(error).__name__}")  # a hook's message may quote the prompt
 
+    def _is_stale(self, cache: KVCache, length: int) -> bool:
+        # Steps in the batch are not in its own cache, but they too must be verified before the text passes a limit.
+        ends_log = any(step.length <= limit < length for step in self._log[-1:] for limit in self._refill_lengths)
+        return ends_log or super()._is_stale(cache, length)
+
     def _next_logits(self) -> Tensor:
         if not self.is_batched:
             return super()._next_logits()
