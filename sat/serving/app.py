@@ -68,9 +68,7 @@ class Service:
 
     def __init__(self, scheduler: Scheduler, listener: Listener) -> None:
         self._scheduler = scheduler
-        self._models = {
-            name: ServedModel(name, model, scheduler.generates(name)) for name, model in scheduler.models.items()
-        }
+        self._models = {name: ServedModel(name, scheduler) for name in scheduler.models}
         self._created = int(time.time())
         self._metrics, self._bodies = Metrics(scheduler), BodyReader(listener.settings)
         self._loop = asyncio.get_running_loop()
@@ -124,7 +122,7 @@ class Service:
 
     def _card(self, model: ServedModel) -> Json:
         card = {"id": model.name, "object": "model", "created": self._created, "owned_by": "sat"}
-        return card | {"max_model_len": model.context or None}
+        return card | {"max_model_len": model.context}
 
     def _model(self, name: str) -> ServedModel:
         if name not in self._models:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -13,9 +13,23 @@ from sat.generation.request import Request
 from sat.generation.results import Delta, TokenLogprob
 from sat.model import sentence_embeddings
 from sat.model.base_model import BaseModel
+from sat.model.settings import live_config
 
-#: The most tokens in an answer that names no maximum, if the model has no context length to set one.
-_DEFAULT_NEW_TOKENS = 4096
+
+class InputLimits(NamedTuple):
+    """What a model can read. `generate` leaves some of these checks to the pass, where a fault would be a 500."""
+
+    #: The most tokens in one text. For an encoder-decoder, that is the prompt.
+    context: int
+    vocab_size: int
+    #: Every id in a prompt is below this. A hook may embed those that only the tokenizer has.
+    id_count: int
+
+    @classmethod
+    def of(cls, model: BaseModel, fallback_context: int) -> Self:
+        reader: Any = model.encoder if "encoder" in model.part_names else model
+        vocab_size = live_config(reader).vocab_size
+        return cls(reader.longest_input() or fallback_context, vocab_size, max(vocab_size, len(model.tokenizer or ())))
 
 
 class Update(NamedTuple):
@@ -75,29 +89,34 @@ class Job:
         return self.order.model
 
 
-def generation_job(order: GenerationOrder, batcher: Batcher) -> Job:
+def generation_job(order: GenerationOrder, batcher: Batcher, limits: InputLimits) -> Job:
     """Check and tokenize an order. One without a seed gets one, so that all ranks draw the same tokens."""
     options = order.options | {"details": True}
     if options.get("seed") is None:
         options["seed"] = secrets.randbits(62)
     prompt: Any = order.prompt
     if isinstance(prompt, list) and all(isinstance(item, int) for item in prompt):
-        if not all(0 <= token < 2**31 for token in prompt):
-            raise InputError("The prompt holds a number that is no token id.")
+        if not all(0 <= token < limits.id_count for token in prompt):
+            raise InputError(f"The prompt holds a number that is no token id. Use 0 to {limits.id_count - 1}.")
         prompt = torch.tensor(prompt, dtype=torch.long)
-    most = batcher.model.config.max_sequence_length or _DEFAULT_NEW_TOKENS
-    request = Request(batcher.model, prompt, None, options, default_new_tokens=most)
+    request = Request(batcher.model, prompt, None, options, default_new_tokens=batcher.model.config.max_sequence_length)
+    ids = request.prompts[0]
+    if len(ids) > limits.context:
+        raise ContextLengthError(
+            f"A prompt of {len(ids)} tokens exceeds the context length of {limits.context}. Shorten it."
+        )
     if order.score_prompt:
         batcher.check_can_score(request)
-    ids, call = request.prompts[0], Call(request, order.stream, order.score_prompt)
+    call = Call(request, order.stream, order.score_prompt)
     return Job(order._replace(options=options), len(ids), prompt_ids=ids, rows=len(request.prompts), call=call)
 
 
-def embedding_job(order: EmbeddingOrder, model: BaseModel) -> Job:
+def embedding_job(order: EmbeddingOrder, model: BaseModel, limits: InputLimits) -> Job:
     """Check an order. A text that `model.embed` would cut is refused, since a client would not see the warning."""
     lengths, limit = sentence_embeddings.token_counts(model, order.texts)
+    limit = min(limit or limits.context, limits.context)
     for number, length in enumerate(lengths):
-        if limit is not None and length > limit:
+        if length > limit:
             raise ContextLengthError(f"Text {number} has {length} tokens, but the model embeds at most {limit}.")
     return Job(order, sum(lengths), lengths=lengths)
 

@@ -125,7 +125,7 @@ def _stopping(fields: Fields, max_tokens: int | None) -> dict[str, Any]:
 def _logit_bias(fields: Fields, model: ServedModel) -> dict[int, float]:
     given = Fields(fields.get("logit_bias", dict) or {}, "logit_bias")
     check_count(len(given.values), limits.MAX_BIASED_TOKENS, "logit_bias", "tokens")
-    bias, size = {}, len(model.tokenizer) if given.values else 0
+    bias, size = {}, model.token_count
     for key in given.values:
         if not re.fullmatch("[0-9]{1,10}", key) or int(key) >= size:
             raise fields.error("logit_bias", f"has the key {key!r:.60}. Use token ids from 0 to {size - 1}.")

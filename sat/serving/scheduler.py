@@ -8,7 +8,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,16 @@ from sat.generation.batching.batcher import Batcher, Call
 from sat.generation.batching.prefixes import PrefixCache
 from sat.model.base_model import BaseModel
 from sat.model.stepper import is_headless
-from sat.serving.jobs import EmbeddingOrder, GenerationOrder, Job, Update, embed_some, embedding_job, generation_job
+from sat.serving.jobs import (
+    EmbeddingOrder,
+    GenerationOrder,
+    InputLimits,
+    Job,
+    Update,
+    embed_some,
+    embedding_job,
+    generation_job,
+)
 from sat.serving.scheduler_settings import SchedulerSettings
 
 __all__ = ["QueueFullError", "Scheduler", "SchedulerSettings", "SchedulerStats"]
@@ -64,13 +73,13 @@ class Scheduler:
         self._chunk_tokens = self.settings.chunk_tokens or default_chunk
         self._prefixes = PrefixCache(self.settings.prefix_cache_mb * 10**6)
         self._batchers: dict[str, Batcher] = {}
+        self.limits = {name: InputLimits.of(model, self.settings.fallback_context) for name, model in models.items()}
         #: For each model, how it is served and, if that is slowly, why.
         self.notes = dict.fromkeys(self.models, "embeddings only, since it predicts no tokens")
         for name, model in self.models.items():
             if model.predicts_tokens and (model.part_names or not is_headless(model)):
-                batcher = self._batchers[name] = Batcher(model.make_stepper(), self._chunk_tokens, self._prefixes)
-                batcher.try_out()
-                self.notes[name] = batcher.describe()
+                self._batchers[name] = self._new_batcher(model)
+                self.notes[name] = self._batchers[name].describe()
 
         # Other threads write these, under `_changed`.
         self._changed = threading.Condition()
@@ -85,6 +94,14 @@ class Scheduler:
         self._generating: dict[Call, Job] = {}
         self._embedding: deque[Job] = deque()
         self._running_rows = self._cache_bytes = 0
+
+    def _new_batcher(self, model: BaseModel) -> Batcher:
+        stepper = model.make_stepper()
+        if not stepper.config.max_sequence_length:  # or one request could ask for any amount of memory
+            stepper.config = replace(stepper.config, max_sequence_length=self.settings.fallback_context)
+        batcher = Batcher(stepper, self._chunk_tokens, self._prefixes)
+        batcher.try_out()
+        return batcher
 
     # What any thread of the first rank may call
 
@@ -146,12 +163,12 @@ class Scheduler:
 
     def _prepare(self, order: GenerationOrder | EmbeddingOrder) -> Job:
         if isinstance(order, EmbeddingOrder):
-            return embedding_job(order, self.models[order.model])
+            return embedding_job(order, self.models[order.model], self.limits[order.model])
         if not self.generates(order.model):
             raise InputError(f"The model {order.model!r} predicts no tokens, so it only gives embeddings.")
         if (order.options.get("num_return_sequences") or 1) > self.settings.max_rows:
             raise InputError(f"A prompt may have at most {self.settings.max_rows} samples (max_rows).")
-        return generation_job(order, self._batchers[order.model])
+        return generation_job(order, self._batchers[order.model], self.limits[order.model])
 
     def _take_news(self) -> bool:
         """Queue the jobs that have arrived and drop those that were cancelled. Returns whether to stop once idle."""
@@ -228,10 +245,8 @@ class Scheduler:
         self._cache_bytes = sum(batcher.nbytes for batcher in self._batchers.values())
 
     def _report(self, call: Call) -> None:
-        job, update = (
-            self._generating[call],
-            Update(call.deltas, call.prompt_logprobs, None, call.error, call.has_ended),
-        )
+        job = self._generating[call]
+        update = Update(call.deltas, call.prompt_logprobs, error=call.error, is_last=call.has_ended)
         job.cached_tokens, call.deltas, call.prompt_logprobs = call.reused_length, [], None
         if update.is_last:
             self._end(job, update)

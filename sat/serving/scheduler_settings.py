@@ -15,3 +15,4 @@ class SchedulerSettings(Config):
         None, "prompt tokens that are read between two steps (default: 256 on a CPU, else 2048)", low=1
     )
     prefix_cache_mb: int = setting(512, "memory for prompts whose beginnings may come again; 0 keeps none", low=0)
+    fallback_context: int = setting(8192, "context length of a model that has none, such as BLOOM or T5", low=2)

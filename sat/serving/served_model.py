@@ -13,6 +13,7 @@ from sat.model.image_tokens import image_mixin_of
 from sat.serving import limits
 from sat.serving.api_errors import ApiError
 from sat.serving.fields import check_count
+from sat.serving.scheduler import Scheduler
 from sat.tokenization.chat_format import ChatFormat
 from sat.tokenization.tokenizer import Tokenizer
 from sat.tokenization.tool_format import ToolFormat, with_tools
@@ -42,13 +43,16 @@ def serving_tokenizers(models: Mapping[str, BaseModel]) -> Iterator[None]:
 
 
 class ServedModel:
-    """One of the server's `model` names. `generates` is False for an encoder."""
+    """One of the server's `model` names."""
 
-    def __init__(self, name: str, model: BaseModel, generates: bool) -> None:
-        self.name, self.generates = name, generates
+    def __init__(self, name: str, scheduler: Scheduler) -> None:
+        model, input_limits = scheduler.models[name], scheduler.limits[name]
+        self.name, self.generates = name, scheduler.generates(name)
         self.tokenizer: Tokenizer = model.tokenizer
-        #: The most tokens in a prompt and its answer, or 0 for any number.
-        self.context: int = model.config.max_sequence_length
+        #: The most tokens in a prompt and its answer.
+        self.context = input_limits.context
+        #: The number of ids that have both a text and a logit.
+        self.token_count = min(len(self.tokenizer), input_limits.vocab_size)
         self.reads_images = image_mixin_of(model) is not None
         #: The chat template's source, or "" if there is none.
         self.template = ChatFormat(self.tokenizer).source
@@ -78,7 +82,7 @@ class ServedModel:
         """Refuse texts of these lengths if they are too long to be worth tokenizing."""
         check_count(sum(lengths), limits.MAX_CHARACTERS, path, "characters")
         most = self.context * limits.MAX_CHARACTERS_PER_TOKEN
-        if self.context and max(lengths) > most:
+        if max(lengths) > most:
             raise ApiError(
                 f"{path} has a text of {max(lengths):,} characters, over the limit of {most:,} for a context length "
                 f"of {self.context} tokens. Shorten it.",

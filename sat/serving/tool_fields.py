@@ -80,14 +80,21 @@ def _tool(fields: Fields) -> Tool:
     function_name(function)
     function.get("description", str)
     function.get("strict", bool)
-    parameters = Fields(function.get("parameters", dict) or {}, function.path("parameters"))
+    parameters = Fields(_without_nulls(function.get("parameters", dict) or {}), function.path("parameters"))
     parameters.choice("type", ["object"], "object")
     path = parameters.path("properties")
     for name, schema in checked_type(parameters.values.get("properties", {}), path, dict).items():
         checked_type(schema, f"{path}.{name:.60}", dict)
     function.finish()
     fields.finish()
-    return {"type": "function", "function": {key: value for key, value in function.values.items() if value is not None}}
+    described = _without_nulls(function.values)
+    if "parameters" in described:
+        described["parameters"] = parameters.values
+    return {"type": "function", "function": described}
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _named_tool(choice: Fields, names: list[str]) -> str:

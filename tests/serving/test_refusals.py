@@ -113,6 +113,9 @@ def test_null_neutral_values_and_fields_without_effect_are_accepted(server):
     changes |= {"tools": [], "tool_choice": "auto", "stop": [""], "n": 1.0, "seed": -1, "top_logprobs": 0}
     changes |= {"response_format": {"type": "text"}, "chat_template_kwargs": {"thinking": False}}
     assert post(server, CHAT, changes).status_code == 200
+    for choice in ("auto", "required"):
+        nulls = tool(parameters={"type": "object", "properties": None, "required": None})
+        assert post(server, CHAT, nulls | {"tool_choice": choice}).status_code == 200
     assert post(server, COMPLETE, {"best_of": 1, "suffix": None}).status_code == 200
     assert post(server, EMBED, {"dimensions": 32}).status_code == 200
 

@@ -6,12 +6,12 @@ import threading
 import pytest
 import torch
 
-from sat import BaseMixin
+from sat import AutoModel, BaseMixin
 from sat.errors import ContextLengthError, InputError
-from sat.model import BertModel
+from sat.model import BertModel, BloomModel
 from sat.serving.scheduler import QueueFullError, Scheduler, SchedulerSettings
 from support import byte_tokenizer, close, tiny
-from user_mixins import Recurrence
+from user_mixins import Changes, Recurrence
 
 ENDLESS = {"eos_token_id": [], "max_new_tokens": 12}
 pytestmark = pytest.mark.filterwarnings("ignore:Generating without the KV cache", "ignore:The model came with no")
@@ -109,3 +109,31 @@ def test_what_cannot_run_is_refused_before_it_waits(models):
     ]:
         with pytest.raises(InputError, match=message):
             scheduler.generation(name, prompt, options, stream=False)
+
+
+def test_a_model_without_a_context_length_is_given_one():
+    model, events = tiny(BloomModel, vocab_size=257, max_sequence_length=0), []
+    model.tokenizer = byte_tokenizer()
+    with pytest.raises(ContextLengthError, match="8192"):
+        Scheduler({"bloom": model}).generation("bloom", "a", {"max_new_tokens": 2**31 - 1}, stream=False)
+    scheduler = Scheduler({"bloom": model}, SchedulerSettings(fallback_context=12))
+    with pytest.raises(ContextLengthError, match="at most 12"):
+        scheduler.embedding("bloom", ["a" * 13])
+    job = submit(scheduler, events, "bloom", "Hello", max_new_tokens=None)
+    finish(scheduler)
+    assert text_of(job, events) == model.generate("Hello", eos_token_id=[], max_new_tokens=7)
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_a_prompt_that_is_too_long_for_an_encoder_is_refused_before_it_waits(family, published):
+    model = AutoModel.from_pretrained(published(family))[0]
+    scheduler, longest = Scheduler({"both": model}), model.encoder.longest_input() or 8192
+    scheduler.generation("both", [5] * longest, {}, stream=False)
+    with pytest.raises(ContextLengthError, match=f"context length of {longest}"):
+        scheduler.generation("both", [5] * (longest + 1), {}, stream=False)
+
+
+def test_an_id_that_no_token_has_is_refused_also_if_a_hook_embeds_the_ids(models):
+    models["base"].add_mixin("steer", Changes("steer", "word_embedding_forward", "tokenwise"))
+    with pytest.raises(InputError, match=r"no token id\. Use 0 to 256"):
+        Scheduler({"base": models["base"]}).generation("base", [5, 257], {}, stream=False)

@@ -24,6 +24,7 @@ from sat.serving.access import Listener, ServerSettings
 from sat.serving.adapters import load_adapter
 from serving.servers import EXITS, KEY, SECRET, Client, running, serve_arguments, wait_until
 from support import byte_tokenizer, close, ids, python, tiny
+from user_mixins import Changes
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 ENDLESS = {"model": "slow", "prompt": "a", "max_tokens": 4000, "extra_body": {"ignore_eos": True}, "stream": True}
@@ -240,6 +241,14 @@ def test_an_encoder_decoder_completes_and_cannot_score_its_prompt(published):
         assert client.complete("abc", max_tokens=6).choices[0].text == model.generate("abc", max_new_tokens=6)
         with pytest.raises(openai.BadRequestError):
             client.complete("abc", echo=True, logprobs=1)
+
+
+def test_a_bias_for_a_token_that_has_no_logit_is_a_400_also_if_a_hook_embeds_the_ids():
+    model = tiny(vocab_size=256)
+    model.tokenizer = byte_tokenizer()
+    model.add_mixin("steer", Changes("steer", "word_embedding_forward", "tokenwise"))
+    with in_process({"org/base": model}) as client, pytest.raises(openai.BadRequestError, match="from 0 to 255"):
+        client.complete(logit_bias={"256": 1})
 
 
 def test_images_come_inline_and_no_url_or_path_is_opened(tmp_path):
