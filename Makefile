@@ -78,7 +78,7 @@ $(FLOORS_VENV)/.installed-floors: pyproject.toml constraints-floors.txt $(KERNEL
 	test -x $(FLOORS_VENV)/bin/python || $(PYTHON) -m venv $(FLOORS_VENV)
 	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints-floors.txt torch
 	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints-floors.txt \
-		--editable . pytest pytest-xdist transformers peft psutil
+		--editable '.[serve]' pytest pytest-xdist transformers peft psutil openai
 	$(FLOORS_VENV)/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(FLOORS_VENV)/oldest \
 		safetensors==0.6.1 huggingface_hub==0.34.0
 	touch $@
