@@ -111,6 +111,8 @@ class TrainConfig(Config):
     initial_loss_scale: float = setting(2.0**16, "where the dynamic loss scale starts", low=1)
     loss_scale_factor: float = setting(2.0, "the factor by which the loss scale falls and rises", low=1.001)
     loss_scale_window: int = setting(1000, "steps without an overflow before the loss scale rises", low=1)
+    loss_scale_hysteresis: int = setting(1, "overflows that it takes to lower the loss scale after a rise", low=1)
+    min_loss_scale: float = setting(1.0, "the dynamic loss scale falls no lower than this", low=1e-30)
     max_skipped_steps: int = setting(25, "steps in a row that may be skipped as not finite", low=0)
 
     # The parallel layout

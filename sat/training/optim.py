@@ -236,6 +236,8 @@ class LossScale:
     value: float = 1.0
     #: Steps since the last overflow or rise.
     good_steps: int = 0
+    #: Overflows since the last rise.
+    overflows: int = 0
 
     @classmethod
     def start(cls, config: TrainConfig, stored: "LossScale | None" = None) -> "LossScale":
@@ -245,14 +247,18 @@ class LossScale:
         return stored or cls(config.initial_loss_scale)
 
     def update(self, config: TrainConfig, overflowed: bool) -> None:
-        """Lower a dynamic scale after an overflow, and raise it after `loss_scale_window` steps without one."""
+        """Lower a dynamic scale after an overflow, and raise it after `loss_scale_window` steps without one.
+
+        After each rise, it falls only from the `loss_scale_hysteresis`-th overflow on, as DeepSpeed's does.
+        """
         if not config.fp16 or config.loss_scale:
             return
         if overflowed:
-            self.value = max(1.0, self.value / config.loss_scale_factor)
-            self.good_steps = 0
+            self.good_steps, self.overflows = 0, self.overflows + 1
+            if self.overflows >= config.loss_scale_hysteresis:
+                self.value = max(config.min_loss_scale, self.value / config.loss_scale_factor)
             return
         self.good_steps += 1
         if self.good_steps >= config.loss_scale_window:
             self.value *= config.loss_scale_factor
-            self.good_steps = 0
+            self.good_steps = self.overflows = 0
