@@ -7,6 +7,7 @@ import atexit
 import datetime
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -128,6 +129,8 @@ class _State:
         self.model: Group | None = None
         self.data: Group | None = None
         self.timeout: datetime.timedelta | None = None
+        #: For the world of torch.distributed, which may be started anew, this rank's handle in each division of it.
+        self.handles: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class _Override(threading.local):
@@ -247,8 +250,12 @@ def own_group(groups: list[list[int]]) -> Group:
     """Create a process group for each list of global ranks, and return the one that this process is in.
 
     Every rank must call this with the same lists. A rank that is in none of them gets a group of its own.
+    The same lists get the same process groups again, since each holds threads and buffers until the process ends.
     """
-    handle, _ = dist.new_subgroups_by_enumeration(groups, timeout=_state.timeout)
+    handles, key = _state.handles.setdefault(dist.group.WORLD, {}), tuple(map(tuple, groups))
+    if key not in handles:
+        handles[key], _ = dist.new_subgroups_by_enumeration(groups, timeout=_state.timeout)
+    handle = handles[key]
     ranks = next((ranks for ranks in groups if dist.get_rank() in ranks), None)
     return Group(ranks.index(dist.get_rank()), len(ranks), handle, ranks[0]) if ranks else SINGLE_RANK
 

@@ -15,6 +15,7 @@ from sat.training.activation_sizes import LayerActivations
 from sat.training.config import TrainConfig
 from sat.training.engines.pipeline import layer_spans
 from sat.training.layer_weights import layer_finder
+from sat.training.muon_matrices import find_matrices
 from sat.training.optim import half_dtype
 
 
@@ -96,14 +97,15 @@ class Workload:
         specs, quantized = shard_specs(model), {id(buffer) for buffer in quantized_buffers(model)}
         buffers = [(name, buffer) for name, buffer in model.named_buffers() if id(buffer) in quantized]
         layer_of = layer_finder(model)
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        with_one_moment = find_matrices({"": model}, trained, config)
         first_moment = getattr(torch, config.first_moment_dtype).itemsize
         for name, tensor in (*model.named_parameters(), *buffers):
             if name in specs:
                 specs[name].check(tensor_size, name)
             size = math.prod(specs[name].shard_shape(tensor.shape, tensor_size) if name in specs else tensor.shape)
             layer, is_matrix = layer_of(name), tensor.dim() > 1 and tensor.is_floating_point()
-            has_one_moment = config.optimizer == "muon" and is_matrix and layer is not None
-            state_bytes = 4 if has_one_moment else 4 + first_moment
+            state_bytes = 4 if name in with_one_moment else 4 + first_moment
             tensors.append(_Tensor(size, tensor.dtype.itemsize, tensor.requires_grad, layer, is_matrix, state_bytes))
         return tensors
 

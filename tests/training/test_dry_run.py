@@ -22,6 +22,7 @@ from support import ROOT, TINY, ids, tiny, tiny_args
 
 DECODERS = [name for name, case in CASES.items() if case.kind == "decoder" and case.generates]
 RUN = {"model": {"model_class": "LLaMAModel", **TINY}, "train_data": "generated", "seq_length": 32, "train_iters": 2}
+CHANGES = [{}, {"freeze_layers": 1}, {"first_moment_dtype": "bfloat16"}, {"optimizer": "muon"}]
 LARGE = ROOT / "examples/configs/llama-70b-128k.yaml"
 
 
@@ -98,9 +99,7 @@ def test_every_decoder_is_planned_from_its_config(name, published):
     assert memory.peak > memory.weights + memory.optimizer + memory.activations > memory.weights + memory.optimizer
 
 
-@pytest.mark.parametrize(
-    "changes", [{}, {"freeze_layers": 1}, {"first_moment_dtype": "bfloat16"}, {"optimizer": "muon"}]
-)
+@pytest.mark.parametrize("changes", CHANGES)
 def test_the_state_is_that_of_a_real_run(changes, monkeypatch):
     held, step = [], DDPEngine.step
 
