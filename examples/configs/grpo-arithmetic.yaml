@@ -8,6 +8,6 @@ reward: numeric_match
 train_data: generated:arithmetic
 split: 80,20
 max_new_tokens: 24
-train_iters: 16
-eval_interval: 8
+train_iters: 40
+eval_interval: 10
 save: runs/grpo
