@@ -143,6 +143,8 @@ def as_device(device: torch.device | str | int) -> torch.device:
     except RuntimeError:
         raise ConfigError(f"device is {device!r}. Use 'cpu', 'auto', or an accelerator such as 'cuda:0'.") from None
     if wanted.type not in ("cpu", "meta", present.type):
+        if wanted.type == "mps" and torch.backends.mps.is_available():
+            raise ConfigError(f"device is {device!r}, whose tensors ranks cannot exchange. Use 'cpu', or one process.")
         raise ConfigError(f"device is {device!r}, but torch finds no {wanted.type} device here. Use {present.type!r}.")
     return wanted
 

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import torch
@@ -48,22 +49,32 @@ class Group:
             return torch.device("cpu")
         return current_accelerator()
 
+    @cached_property
+    def _device_types(self) -> set[str]:
+        return {pair.partition(":")[0] for pair in dist.get_backend_config(self.handle).split(",")}
+
+    def _sendable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return `tensor`, or a copy on `device` if the backend lacks its own, as NCCL does the CPU and Gloo MPS."""
+        if torch.compiler.is_compiling() or self.handle is None or tensor.is_meta:
+            return tensor
+        return tensor if tensor.device.type in self._device_types else tensor.to(self.device)
+
     def all_reduce(self, tensor: torch.Tensor, op: Any = None) -> torch.Tensor:
         """Return the sum of `tensor` over the ranks, or its reduction by `op`. The input is left unchanged."""
         if self.size == 1:
             return tensor
-        result = tensor.clone(memory_format=torch.contiguous_format)
+        result = self._sendable(tensor).clone(memory_format=torch.contiguous_format)
         dist.all_reduce(result, op=dist.ReduceOp.SUM if op is None else op, group=self.handle)
-        return result
+        return result.to(tensor.device)
 
     def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Return every rank's `tensor`, in rank order. They must all have the same shape."""
         if self.size == 1:
             return [tensor]
-        tensor = tensor.contiguous()
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, group=self.handle)
-        return parts
+        own = self._sendable(tensor).contiguous()
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self.handle)
+        return [part.to(tensor.device) for part in parts]
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the first rank's `tensor`, on the device of this rank's. The input is left unchanged."""
@@ -115,9 +126,12 @@ SINGLE_RANK = Group()
 
 
 def current_accelerator() -> torch.device:
-    """Return the accelerator device that this process uses, or the CPU if there is none."""
+    """Return the accelerator device that this process uses, or the CPU if there is none.
+
+    In a launch of several ranks Apple's GPU does not count, since no backend of torch.distributed can send its tensors.
+    """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
+    if accelerator is None or (accelerator.type == "mps" and _launch_size() > 1):
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
@@ -232,8 +246,12 @@ def _is_launched() -> bool:
     return _is_running() or "WORLD_SIZE" in os.environ
 
 
+def _launch_size() -> int:
+    return dist.get_world_size() if _is_running() else int(os.environ.get("WORLD_SIZE", 1))
+
+
 def _new_groups(size: int) -> tuple[Group, Group]:
-    world = dist.get_world_size() if _is_running() else int(os.environ.get("WORLD_SIZE", 1))
+    world = _launch_size()
     if world % size:
         raise ShardingError(
             f"model_parallel_size {size} does not divide the number of processes, {world}. Start the program with "
@@ -271,7 +289,7 @@ def own_device_index(current: int, count: int) -> int:
 def start_distributed(timeout: datetime.timedelta | None = None) -> None:
     """Start torch.distributed from the launcher's environment variables, or as a single process if there are none."""
     accelerator, backend = current_accelerator().type, "gloo"
-    count = 0 if accelerator == "cpu" else torch.accelerator.device_count()
+    count = 0 if accelerator in ("cpu", "mps") else torch.accelerator.device_count()
     if count:
         torch.accelerator.set_device_index(own_device_index(torch.accelerator.current_device_index(), count))
     # NCCL and its kin refuse two ranks on one device; gloo serves those, and models that stay on the CPU.

@@ -38,10 +38,12 @@ def fill(weight: QuantizedWeight, read: RowReader, tokens: int | None = None) ->
         _fill_rows(weight, read, ranks if spec and spec.dim == 1 else SINGLE_RANK)
 
 
-def _slices(weight: QuantizedWeight, read: RowReader, count: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _slices(
+    weight: QuantizedWeight, read: RowReader, count: int, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[slice, Tensor]]:
     """Yield the first `count` rows a few at a time, with their values in one buffer that the caller may overwrite."""
-    step = max(1, min(count, (_CPU_SLICE if weight.codes.is_cpu else _ACCELERATOR_SLICE) // weight.shape[1]))
-    buffer = weight.codes.new_empty(step, weight.shape[1], dtype=dtype)
+    step = max(1, min(count, (_CPU_SLICE if device.type == "cpu" else _ACCELERATOR_SLICE) // weight.shape[1]))
+    buffer = torch.empty(step, weight.shape[1], dtype=dtype, device=device)
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
         yield rows, copy_into(buffer[: rows.stop - start], read(rows))
@@ -49,22 +51,26 @@ def _slices(weight: QuantizedWeight, read: RowReader, count: int, dtype: torch.d
 
 def _standardised_slices(weight: QuantizedWeight, read: RowReader) -> Iterator[tuple[slice, Tensor]]:
     """Yield all rows in fp32 as `_slices` does. Those of an embedding table have their columns centred and scaled."""
-    for rows, values in _slices(weight, read, len(weight), torch.float32):
+    for rows, values in _slices(weight, read, len(weight), torch.float32, weight.codes.device):
         if weight.means is not None:
             values.sub_(weight.means.float()).div_(weight.spreads.float())
         yield rows, values
 
 
 def _measure_columns(weight: QuantizedWeight, read: RowReader, tokens: int, ranks: Group) -> None:
-    """Set a table's `means` and `spreads` from the rows of real tokens on all `ranks`."""
-    sums = weight.codes.new_zeros(3, weight.shape[1], dtype=torch.float64)
-    for _, values in _slices(weight, read, tokens, torch.float64):
+    """Set a table's `means` and `spreads` from the rows of real tokens on all `ranks`.
+
+    The sums need float64, which Apple's GPUs lack, so they are taken on the CPU.
+    """
+    sums = torch.zeros(3, weight.shape[1], dtype=torch.float64, device="cpu")
+    for _, values in _slices(weight, lambda rows: read(rows).cpu(), tokens, torch.float64, sums.device):
         sums[0] += len(values)
         sums[1] += values.sum(0)
         sums[2] += values.mul_(values).sum(0)
     count, total, squares = ranks.all_reduce(sums)
-    weight.means.copy_(total / count)
-    weight.spreads.copy_((squares / count - (total / count) ** 2).clamp(min=0).sqrt().clamp(min=1e-4))
+    spreads = (squares / count - (total / count) ** 2).clamp(min=0).sqrt().clamp(min=1e-4)
+    weight.means.copy_((total / count).to(weight.means.dtype))
+    weight.spreads.copy_(spreads.to(weight.spreads.dtype))
 
 
 def _fill_rows(weight: QuantizedWeight, read: RowReader, ranks: Group) -> None:

@@ -253,10 +253,10 @@ class PPOTask(RewardedTask):
     def _perplexity(self, text: LanguageTask, model: BaseModel) -> float:
         """Return a model's perplexity on `perplexity_samples` samples of the text, the same ones each time."""
         layout, count = self.run.layout, self.config.perplexity_samples
-        totals = torch.zeros(2, dtype=torch.float64, device=layout.device)
+        totals = torch.zeros(2, dtype=torch.float64, device="cpu")  # Apple's GPUs have no float64
         for batch in layout.world.together(lambda: list(text.evaluation_batches("train", count, layout))):
-            totals[0] += self.run.infer(lambda _, data: -model.log_probs(**data).sum(), batch.data)
-            totals[1] += text.weight(batch.data)
+            totals[0] += float(self.run.infer(lambda _, data: -model.log_probs(**data).sum(), batch.data))
+            totals[1] += float(text.weight(batch.data))
         loss, num_tokens = layout.data.all_reduce(totals).tolist()
         return math.exp(min(loss / max(num_tokens, 1), 700))  # `exp` overflows a little above 700
 

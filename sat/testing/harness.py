@@ -165,7 +165,8 @@ class Harness:
         for name, wanted in expected.items():
             if actual[name].shape != wanted.shape:
                 raise AssertionError(f"{name} has shape {list(actual[name].shape)}, not {list(wanted.shape)}")
-            gap = _peak(torch.where(actual[name] == wanted, 0, actual[name].double() - wanted.double()))
+            found, wanted = actual[name].cpu(), wanted.cpu()  # Apple's GPUs have no float64
+            gap = _peak(torch.where(found == wanted, 0, found.double() - wanted.double()))
             if not gap <= self.tolerance * max(_peak(wanted.nan_to_num(0, 0, 0)), floor):
                 raise AssertionError(f"{name} is off by {gap:.2g}, in values up to {_peak(wanted):.2g}")
 
@@ -187,4 +188,4 @@ def describe_failure(error: Exception) -> str:
 
 
 def _peak(x: torch.Tensor) -> float:
-    return float(x.detach().double().abs().max()) if x.numel() else 0.0
+    return float(x.detach().cpu().double().abs().max()) if x.numel() else 0.0
