@@ -12,6 +12,7 @@ from runs import BASE, DROPOUT, MODEL, lines, write_photos, write_preferences
 from sat import AutoModel, train
 from sat.errors import InputError
 from sat.model.mixins import LoraMixin, QuantizeMixin
+from sat.training import Callback
 from support import close, gradients, ids, same_weights, tiny, torchrun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -147,6 +148,19 @@ def test_each_layout_follows_the_cpus_run_and_resumes(ranks, layout, tmp_path):
         assert result.returncode == 0, result.stderr
     losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("gpu", "cpu"))
     assert losses == pytest.approx(expected, rel=1e-2)
+
+
+def test_async_save_stores_each_steps_weights_from_pinned_memory(tmp_path):
+    config = BASE | {"device": "cuda", "save_interval": 1, "async_save": True, "save": tmp_path}
+    at_each_step = {}
+
+    class Keep(Callback):
+        def on_step_end(self, state):
+            at_each_step[state.step] = {name: x.cpu() for name, x in state.model.state_dict().items()}
+
+    train(config, callbacks=[Keep()])
+    for step, expected in at_each_step.items():
+        close(AutoModel.from_pretrained(tmp_path / str(step), device="cpu")[0].state_dict(), expected, 0)
 
 
 # Last, since compiling takes longest: if time runs out, the other tests have run.
