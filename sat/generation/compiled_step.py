@@ -17,11 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sat import torch_private
+from sat.errors import warn
 from sat.generation.language_model import Prediction
 from sat.ops.fixed_cache import FixedCache, FixedSlot
 
 #: A call's KV buffers are kept for later calls until this many seconds after it began.
 KEEP_SECONDS = 300.0
+#: torch records a CUDA graph for each shape and address of the KV buffers, and never frees one. This bounds them.
+MAX_CUDA_GRAPHS = 256
 #: torch.compile's guards have already checked the sizes of the inputs.
 _CPU_OPTIONS = {"cpp_wrapper": True, "size_asserts": False}
 
@@ -94,13 +97,36 @@ class CompiledStep:
     def _on_accelerator(
         self, inputs: Sequence[Any], slots: dict[Hashable, FixedSlot], device: torch.device
     ) -> Prediction:
-        if device.type == "cuda":  # CUDA graphs write in place only to buffers that stay where they are
+        as_cuda_graph = device.type == "cuda" and _may_have_cuda_graph(slots)
+        if as_cuda_graph:  # CUDA graphs write in place only to buffers that stay where they are
             for keys, values, _ in slots.values():
                 torch_private.mark_static_address(keys)
                 torch_private.mark_static_address(values)
             torch.compiler.cudagraph_mark_step_begin()
-        logits, outputs = _run(_compiled(self._function, device.type), inputs)
+        logits, outputs = _run(_compiled(self._function, device.type, as_cuda_graph), inputs)
         return logits.clone(), outputs.clone()  # a CUDA graph's next run overwrites its results
+
+
+#: The KV buffers that this process has recorded a CUDA graph for: a hash of their addresses and shapes.
+_cuda_graphs: set[int] = set()
+
+
+def _may_have_cuda_graph(slots: dict[Hashable, FixedSlot]) -> bool:
+    """Return whether a step in these buffers has a CUDA graph already, or may record one."""
+    buffers = hash(tuple((keys.data_ptr(), values.data_ptr(), keys.shape) for keys, values, _ in slots.values()))
+    if buffers not in _cuda_graphs and len(_cuda_graphs) >= MAX_CUDA_GRAPHS:
+        _warn_of_too_many_graphs()
+        return False
+    _cuda_graphs.add(buffers)
+    return True
+
+
+@functools.cache
+def _warn_of_too_many_graphs() -> None:
+    warn(
+        f"This process has recorded {MAX_CUDA_GRAPHS} CUDA graphs for generation, and torch frees none. Calls that "
+        "would need another now run compiled without one, which is slower. Calls of equal size share a graph."
+    )
 
 
 def _run(compiled: Callable[..., Prediction], inputs: Sequence[Any]) -> Prediction:
@@ -113,9 +139,11 @@ def _run(compiled: Callable[..., Prediction], inputs: Sequence[Any]) -> Predicti
 
 
 @functools.cache
-def _compiled(function: Callable[..., Prediction], device_type: str) -> Callable[..., Prediction]:
+def _compiled(
+    function: Callable[..., Prediction], device_type: str, as_cuda_graph: bool = False
+) -> Callable[..., Prediction]:
     if device_type != "cpu":
-        return torch.compile(function, mode="reduce-overhead" if device_type == "cuda" else None)
+        return torch.compile(function, mode="reduce-overhead" if as_cuda_graph else None)
     if not torch_private.AVAILABLE:
         return torch.compile(function)
 
@@ -200,7 +228,6 @@ class _Kept:
     """The buffers of a model's last compiled call, the cache that has them for now, and the timer that drops them."""
 
     slots: dict[Hashable, FixedSlot]
-    capacity: int
     user: "weakref.ref[FixedCache]"
     timer: threading.Timer
 
@@ -220,12 +247,11 @@ def fixed_cache(weight: Tensor, capacity: int) -> FixedCache:
             if kept.user() is not None:  # an open stream has them, or another thread
                 return FixedCache(capacity, {})
             kept.timer.cancel()
-            if kept.capacity == capacity:
-                slots = kept.slots
+            slots = kept.slots
         cache = FixedCache(capacity, slots)
         timer = threading.Timer(KEEP_SECONDS, _drop, [weakref.ref(storage)])
         timer.daemon = True
-        _KEPT[storage] = _Kept(slots, capacity, weakref.ref(cache), timer)
+        _KEPT[storage] = _Kept(slots, weakref.ref(cache), timer)
         timer.start()
     return cache
 

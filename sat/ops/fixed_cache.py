@@ -19,7 +19,8 @@ class FixedCache(KVCache):
     """A `KVCache` that can also serve compiled steps, in the buffers that an earlier cache has left in `kept`.
 
     A CUDA graph is recorded for certain addresses, so it can be used again only with the same buffers. This cache
-    leaves its own in `kept` in turn. No two caches may use one `kept` at the same time.
+    leaves its own in `kept` in turn. Smaller buffers are laid in the memory of kept ones, so that calls of several
+    sizes come back to the same addresses. No two caches may use one `kept` at the same time.
     """
 
     def __init__(self, capacity: int, kept: dict[Hashable, FixedSlot]) -> None:
@@ -37,7 +38,8 @@ class FixedCache(KVCache):
         for name, slot in self.key_slots.items():
             slot.make_room(self.length, 1)
             if not self._has_stepped and name in self._kept:
-                slot.move_to(*self._kept.pop(name)[:2], self.length)
+                self._move_to_kept(slot, name, self.length)
+                del self._kept[name]
             slot.clear_unused(self.length)
             index = layouts.setdefault((slot.window, slot.start), len(layouts))
             if index == len(places):
@@ -64,12 +66,30 @@ class FixedCache(KVCache):
         # Taking the kept buffers now, and not at the first compiled step, spares the memory for a second cache.
         # Those of a sliding window are small, and a long prompt would replace them.
         slot = super().new_slot(name, key, value, window)
-        if window is None and name in self._kept:
-            keys, values, _ = self._kept[name]
-            slot.move_to(keys, values, 0)
-            if len(keys) < len(key):  # more rows may yet be needed, as for beams, but not fewer
-                del self._kept[name]
+        if window is None and name in self._kept and not self._move_to_kept(slot, name, 0):
+            del self._kept[name]
         return slot
+
+    def _move_to_kept(self, slot: KeySlot, name: Hashable, length: int) -> bool:
+        """Move the slot into the memory of the kept buffers. Return False if that does not suit it."""
+        kept_keys, kept_values, _ = self._kept[name]
+        if slot.keys.untyped_storage() is kept_keys.untyped_storage():
+            return True
+        keys, values = _in_memory_of(kept_keys, slot.keys), _in_memory_of(kept_values, slot.values)
+        if keys is None or values is None:
+            return False
+        slot.move_to(keys, values, length)
+        return True
+
+
+def _in_memory_of(kept: Tensor, like: Tensor) -> Tensor | None:
+    """Return a buffer of the shape of `like` at the address of `kept`, or None if there is no room for one."""
+    is_same_kind = (kept.dtype, kept.device, kept.is_inference()) == (like.dtype, like.device, like.is_inference())
+    if not is_same_kind or kept.untyped_storage().nbytes() < like.nbytes:
+        return None
+    if kept.shape == like.shape:
+        return kept
+    return kept.as_strided(like.shape, like.stride(), 0).detach()
 
 
 class FixedStep(KVCache):

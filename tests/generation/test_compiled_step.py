@@ -145,6 +145,18 @@ def test_a_second_call_has_the_same_graph_and_the_same_buffers(settings, more, s
     assert len(seen.graphs) == 1 and alive(seen.buffers) == alive(first) != []
 
 
+@pytest.mark.slow
+@needs_compiler
+def test_a_smaller_call_runs_in_the_memory_of_a_larger_one():
+    model, addresses = tiny(num_layers=1, max_sequence_length=256), []
+    torch.compiler.reset()
+    for rows, new_tokens in ((3, 125), (2, 12), (3, 125)):
+        assert same_as_eager(model, ids(rows), max_new_tokens=new_tokens)
+        ((keys, values, _),) = compiled_step._KEPT[model.first_weight().untyped_storage()].slots.values()
+        addresses.append((keys.untyped_storage(), values.untyped_storage()))
+    assert addresses[0] == addresses[1] == addresses[2]
+
+
 def test_a_torch_hook_that_is_added_after_a_call_runs_in_the_next(seen):
     model, shown = tiny(num_layers=1), []
     model.generate(ids(), compile=True, **OPTIONS)

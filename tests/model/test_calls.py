@@ -295,7 +295,9 @@ def test_device_and_dtype_follow_the_weights(cls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["on_a_stand_in_device.py", "training_on_a_stand_in_device.py"])
+@pytest.mark.parametrize(
+    "script", ["on_a_stand_in_device.py", "training_on_a_stand_in_device.py", "limits_on_a_stand_in_device.py"]
+)
 def test_inputs_on_the_cpu_follow_the_model_to_its_device(script, tmp_path):
     if not (SHARED / "fake-cuda").is_dir() or not torch.__version__.startswith("2.13"):
         pytest.skip(f"needs the stand-in device in {SHARED}, which is made for torch 2.13")
