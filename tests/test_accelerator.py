@@ -126,6 +126,8 @@ def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
         (2, {"batch_size": 1}),
         (2, {"batch_size": 1, "zero_stage": 3}),
         (2, {"model_parallel_size": 2}),
+        (2, {"sequence_parallel_size": 2}),
+        (2, {"sequence_parallel_size": 2, "fsdp": True, "checkpoint_activations": True}),
         (2, {"pipeline_parallel_size": 2, "batch_size": 1, "gradient_accumulation_steps": 2}),
     ],
     ids=str,
