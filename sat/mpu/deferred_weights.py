@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import xxhash
@@ -42,7 +42,7 @@ class _Source:
     """Gives a weight's values, and holds them for as long as they are in use or differ from what `read` returns."""
 
     #: The sources that hold values which may yet be dropped.
-    _open: "weakref.WeakSet[_Source]" = weakref.WeakSet()
+    _open: ClassVar["weakref.WeakSet[_Source]"] = weakref.WeakSet()
 
     def __init__(self, read: Callable[[], Tensor]) -> None:
         self.read = read
@@ -92,14 +92,14 @@ class DeferredWeight(StandIn):
         name, weight = function_name(func), args[0] if args else None
         if isinstance(weight, cls):
             if name == "data" and len(args) == 2:
-                return weight._assign(args[1])
+                return weight.assign(args[1])
             if name in ("to", "float", "cpu") and not (kwargs or {}).get("copy"):
                 sample = weight.new_empty(0)
                 if func(sample, *args[1:], **(kwargs or {})) is sample:
                     return weight
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _assign(self, values: Tensor) -> None:
+    def assign(self, values: Tensor) -> None:
         """Do `self.data = values`. If that only casts or moves the weight, it stays deferred."""
         source = self._values
         if values is self:

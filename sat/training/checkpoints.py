@@ -20,6 +20,7 @@ from sat.checkpoint.reshard import merge_shards, shard_of
 from sat.errors import CheckpointError, listing
 from sat.model.base_model import BaseModel
 from sat.model.pretrained import weights
+from sat.model.pretrained.deferred import load_into
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.weights import find_ties
 from sat.mpu.groups import Group
@@ -174,7 +175,7 @@ def restore_extra_models(model_set: ModelSet, resumption: Resumption, group: Gro
                 f"{resumption.folder / resumption.tag} has no {name} of this shape, so it is a run of other models. "
                 "Save to another folder."
             )
-        shard.copy_to(tensor.detach())
+        load_into(tensor, shard)
 
 
 def restore_optimizer(engine: Engine, resumption: Resumption) -> None:

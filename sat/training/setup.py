@@ -86,7 +86,7 @@ def run(
 
     Args:
         model: A model to train in place, or None to build the config's.
-        gather: If False, a model that ZeRO-3 or a pipeline has sharded stays so, and cannot be used afterwards.
+        gather: If False, a model that ZeRO-3, FSDP or a pipeline has sharded stays so, and cannot be used.
         first_step: The step that a new run counts on from.
         loaded: The checkpoint that the config's `load` names, if the caller has found and verified it already.
         try_numbered_folders: If `save` holds another run, try the same name with -2, -3 and so on.

@@ -6,17 +6,21 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import sat
+from ranks import fsdp_memory
 from ranks import training as shared
 from runs import DROPOUT, MODEL
-from sat.errors import SatWarning, ShardingError
+from sat.errors import ConfigError, SatWarning, ShardingError
 from sat.hooks import non_conflict
 from sat.model import BaseMixin
+from sat.mpu.layers import VocabularyModule
+from sat.training import Callback
 
 
 class Parts(BaseMixin):
@@ -77,11 +81,11 @@ class Shrinker(BaseMixin):
 class Saliency(BaseMixin):
     """Takes gradients through the layers in the middle of a pass."""
 
+    loss_weights = {"odd": 1.0}  # noqa: RUF012
+
+    @sat.hook
     def head_forward(self, hidden_states, **kw_args):
         return torch.autograd.grad(hidden_states.sum(), self.transformer.word_embeddings.weight, retain_graph=True)[0]
-
-    head_forward = sat.hook(head_forward)
-    loss_weights = {"odd": 1.0}  # noqa: RUF012
 
 
 def mixin(name):
@@ -95,6 +99,12 @@ FAMILY_RUNS = {f"lm-{family}": settings | shared.RAGGED for family, settings in 
 FAMILY_RUNS |= {f"packed-{family}": settings | shared.PACKED for family, settings in FAMILIES.items()}
 FAMILY_RUNS |= {f"grpo-{family}": settings for family, settings in POLICIES.items()}
 QUANTIZED = {"model": "base", "mixins": {"quantize": {"class": "QuantizeMixin", "bits": 8}, **shared.LORA["mixins"]}}
+#: It keeps each layer's gate in a mixin.
+CHATGLM2 = {key: value for key, value in MODEL.items() if key != "tie_word_embeddings"}
+CHATGLM2["model_class"] = "ChatGLM2Model"
+#: Some micro-batches have no image, so that only one rank runs the tower.
+IMAGES = {"model": "images/llava", "train_data": "images/chats.jsonl", "valid_data": "images/chats.jsonl"}
+IMAGES |= {"batch_size": 1, "seq_length": 128, "train_iters": 2, "checkpoint_activations": True, "lr": 1e-3}
 HSDP, TENSOR = {"fsdp_shard_size": 2}, {"model_parallel_size": 2}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
@@ -111,7 +121,8 @@ RUNS = {
         "dora": shared.DORA,
         "quantized": QUANTIZED,
         "frozen-start": shared.LLAMA | {"freeze_layers": 2, "freeze": "transformer.word_embeddings"},
-        "outer-gates": {"model": MODEL | {"model_class": "ChatGLM2Model"}},
+        "outer-gates": {"model": CHATGLM2},
+        "images": IMAGES,
         "gemma4": {"model": shared.GEMMA4_EXPERTS, **shared.SINKS, "checkpoint_activations": True},
         "mixtral": {**shared.MIXTRAL, "split": "9,1", "eval_interval": 2},
         "expert-lora": shared.BIASED_EXPERTS | shared.EXPERT_LORA,
@@ -165,13 +176,42 @@ def alone(settings):
 
 
 def run(name, settings, ranks):
-    shared.run(name, settings | FSDP, ranks)
+    if name != "lora-bf16+":
+        shared.run(name, settings | FSDP, ranks)
+        return
+    for save, stop in ((name, None), (f"{name}resumed", 2), (f"{name}resumed", None)):
+        model = sat.train(shared.spread(settings | FSDP, ranks) | {"save": save, "exit_interval": stop})
+    assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {(torch.bfloat16, False), (torch.float32, True)}
+
+
+def in_place(name, _, ranks):
+    """Train a model that the caller has, with the fused loss, and look at it from a callback."""
+    model, tokens, seen = sat.AutoModel.from_pretrained("base")[0], torch.tensor([[5, 6, 7]]), []
+    fork, before, parameters = model.fork(), model(tokens)[0].detach(), list(model.parameters())
+    classes = [type(module) for module in model.modules()]
+
+    class Look(Callback):
+        def on_step_end(self, state):
+            seen.append(state.infer(lambda model, data: model.loss(data), tokens))
+            with pytest.raises(ConfigError, match="no rank has the whole model"):
+                _ = state.model
+
+    with mock.patch.object(VocabularyModule, "project", side_effect=AssertionError("the loss is not fused")):
+        sat.train(shared.spread(FSDP, ranks) | {"save": name}, model, callbacks=[Look()])
+    assert all(
+        now is old and type(now) is torch.nn.Parameter for now, old in zip(model.parameters(), parameters, strict=True)
+    )
+    assert classes == [type(module) for module in model.modules()] and "run_layers" not in vars(model.transformer)
+    torch.testing.assert_close(seen[-1], model.loss(tokens))
+    assert torch.equal(fork(tokens)[0], before) and not torch.equal(model(tokens)[0], before)
 
 
 def refusals(name, _, ranks):
     for cls, message in REFUSED.items():
         with pytest.raises(ShardingError, match=message):
             sat.train(shared.spread(FSDP | mixin(cls), ranks))
+    with pytest.raises(ConfigError, match="cannot run with FSDP"):
+        shared.train(shared.spread(FSDP | shared.ROW_NORMED, ranks))
     with pytest.raises(ShardingError, match="fsdp_shard_size is 3, which does not divide the 2 ranks"):
         sat.train(shared.spread(FSDP | {"fsdp_shard_size": 3}, ranks))
 
@@ -188,7 +228,9 @@ def main(wanted):
     jobs = [(run, *pair) for pair in RUNS[ranks].items()]
     if ranks == 2:
         jobs += [(shared.switch, *pair) for pair in SWITCHES.items()]
-        jobs += [(finish, "from-one-process", None), (refusals, "refusals", None)]
+        jobs += [(finish, "from-one-process", None), (refusals, "refusals", None), (in_place, "in-place", None)]
+    else:
+        jobs.insert(0, (fsdp_memory.measure, "memory", None))
     for job, name, settings in jobs:
         if name in wanted:
             try:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ from test_layouts import assert_alike, folder  # noqa: F401
 import sat
 from ranks.fsdp_runs import FAMILIES, RUNS, SWITCHES, alone
 from ranks.training import train
-from runs import figures, optimizer_state, weights
+from runs import BASE, figures, optimizer_state, weights
+from sat.errors import ConfigError
 from sat.model.registry import model_registry
-from support import ROOT, byte_tokenizer, torchrun
+from support import ROOT, byte_tokenizer, close, torchrun
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
-QUICK = ("tied+", "parts", "moody", "refusals")
+QUICK = ("parts", "moody", "in-place")
 
 
 def cases(names):
@@ -36,6 +38,14 @@ def place(folder):  # noqa: F811
     return folder
 
 
+def write_image_chats(root):
+    import image_chats
+
+    root.mkdir()
+    image_chats.saved("llava", root)
+    image_chats.write_chats(root, 8)
+
+
 @pytest.fixture(scope="module")
 def sharded_run(place, request):
     """One launch for each number of ranks makes the runs that the selected tests name."""
@@ -46,6 +56,8 @@ def sharded_run(place, request):
         with contextlib.chdir(place):
             if ranks == 2 and "from-one-process" in wanted:
                 train(alone({}) | {"save": "from-one-process", "exit_interval": 2})
+            if ranks == 2 and "images" in wanted:
+                write_image_chats(place / "images")
             result = torchrun(ranks, ROOT / "tests/ranks/fsdp_runs.py", *wanted, timeout=1800)
         return [json.loads(path.read_text()) for path in place.glob(f"report-{ranks}-*.json")], result.stderr
 
@@ -75,10 +87,11 @@ def test_fsdp_matches_one_process(name, sharded_run, one_process):
     ranks, settings = CASES[name]
     run, plain = sharded_run(name, ranks), one_process(settings)
     is_half = settings.get("bf16") or settings.get("fp16")
-    if name == "lora-bf16+":
-        assert {str(value.dtype) for key, value in weights(run).items() if "matrix" not in key} == {"torch.bfloat16"}
+    if name in ("lora-bf16+", "quantized"):  # these keep weights in another dtype than fp32
+        tolerance = 4e-2 if is_half else 2e-5
+        close(weights(run), weights(plain), tolerance)
         for line, expected in zip(figures(run), figures(plain), strict=True):
-            assert line == pytest.approx(expected, rel=4e-2)
+            assert line == pytest.approx(expected, rel=tolerance)
     else:
         assert_alike(run, plain, 4e-2 if is_half else 2e-4 if "half-moment" in name else 2e-5)
     last = figures(run)[-1]
@@ -113,3 +126,36 @@ def test_one_process_resumes_what_fsdp_began(name, place, sharded_run, one_proce
 @pytest.mark.parametrize("name", cases(["refusals"]))
 def test_hooks_that_fsdp_cannot_serve_get_clear_errors(name, sharded_run):
     sharded_run(name)
+
+
+@pytest.mark.parametrize("name", cases(["in-place"]))
+def test_a_passed_model_trains_with_the_fused_loss_and_comes_back_ordinary(name, sharded_run, one_process):
+    assert_alike(sharded_run(name), one_process({"model": "base"}), 2e-5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.parametrize("name", cases(["memory"]))
+def test_no_rank_holds_the_whole_model(name, sharded_run):
+    """Each figure is in bytes for each parameter, so the whole model in fp32 is 4."""
+    measured = json.loads((sharded_run(name, 4) / "figures.json").read_text())
+    for case, ranks in (("1 rank", 1), ("2 ranks", 2), ("4 ranks", 4), ("resumed", 4), ("bf16", 4)):
+        assert measured[case]["state"] == pytest.approx(16 / ranks, rel=0.05), case
+    for case, figures_of_case in measured.items():
+        assert figures_of_case["before sharding"] < 1.5, case
+        assert figures_of_case["peak"] < figures_of_case["state"] + 3, case
+    assert measured["bf16 LoRA"]["state"] < 0.6 and measured["DPO"]["state"] < 5.3
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fsdp": True, "zero_stage": 1}, "fsdp cannot run with zero_stage"),
+        ({"fsdp": True, "pipeline_parallel_size": 2}, "fsdp cannot run with a pipeline"),
+        ({"fsdp": True, "compile": True}, "fsdp cannot run with compile"),
+        ({"fsdp_shard_size": 2}, "fsdp_shard_size needs fsdp"),
+        ({"fsdp_keep_gathered": True}, "fsdp_keep_gathered needs fsdp"),
+    ],
+)
+def test_what_fsdp_cannot_run_with_is_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        sat.train(BASE | settings)
