@@ -177,12 +177,12 @@ class Engine(ABC):
         self.specs = module.model_set.specs(self.layout.tensor.size)
         self._collect_tensors()
         self._unshare_from_forks()
+        matrices = find_matrices(module.model_set.models, self.trained, self.config, self.layout.pipe)
 
         self._wrap_model()
         self._collect_tensors()  # wrapping may have replaced some
         sharded = {id(parameter) for name, parameter in self.trained.items() if name in self.specs}
         layout = self.layout
-        matrices = find_matrices(module.model_set.models, self.trained, self.config, layout.pipe)
         self.optimizer = make_optimizer(self.trained, self.config, sharded, layout.tensor, matrices, layout.copies)
         groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
         #: The optimizer's parameter group for each tensor that trains.
