@@ -17,6 +17,7 @@ from support import close, gradients, ids, same_weights, tiny, torchrun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9])
+MUON = {"optimizer": "muon"}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,9 @@ def test_each_family_agrees_with_the_cpu(name, published):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"bf16": True}, {"fp16": True, "loss_scale": 128}, {"optimizer": "lamb"}], ids=str
+    "settings",
+    [{}, {"bf16": True}, {"fp16": True, "loss_scale": 128}, {"optimizer": "lamb"}, MUON, MUON | {"bf16": True}],
+    ids=str,
 )
 def test_a_run_follows_the_cpus_and_resumes(settings, tmp_path):
     train(BASE | {"optimizer": settings.get("optimizer", "adamw"), "device": "cpu", "save": tmp_path / "cpu"})
@@ -129,6 +132,10 @@ def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
         (2, {"batch_size": 1, "fsdp": True, "bf16": True}),
         (2, {"batch_size": 1, "fsdp": True, "fsdp_shard_size": 1}),
         (2, {"model_parallel_size": 2}),
+        (2, {"model_parallel_size": 2, **MUON}),
+        (2, {"batch_size": 1, "fsdp": True, **MUON}),
+        (1, {"zero_stage": 1, "bf16": True, "batch_size": 1, "gradient_accumulation_steps": 2}),
+        (2, {"batch_size": 1, "deepspeed_config": {"zero_optimization": {"stage": 3, "overlap_comm": True}}}),
         (2, {"sequence_parallel_size": 2}),
         (2, {"sequence_parallel_size": 2, "fsdp": True, "checkpoint_activations": True}),
         (2, {"pipeline_parallel_size": 2, "batch_size": 1, "gradient_accumulation_steps": 2}),
@@ -138,12 +145,12 @@ def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
 def test_each_layout_follows_the_cpus_run_and_resumes(ranks, layout, tmp_path):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} CUDA devices")
-    if "zero_stage" in layout and not importlib.util.find_spec("deepspeed"):
+    if "zero_" in str(layout) and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
     tiny(**{key: MODEL[key] for key in MODEL if key != "model_class"}, is_rotary_emb=True).save_pretrained(
         tmp_path / "m"
     )
-    config = BASE | {"model": str(tmp_path / "m")}
+    config = BASE | {"model": str(tmp_path / "m"), "optimizer": layout.get("optimizer", "adamw")}
     train(config | {"device": "cpu", "save": tmp_path / "cpu"})
     (tmp_path / "run.yaml").write_text(
         json.dumps(config | layout | {"save": str(tmp_path / "gpu"), "exit_interval": 2})
