@@ -6,6 +6,7 @@ there on all ranks make the same decisions.
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ import torch
 from sat.errors import ConfigError, InputError, SatError
 from sat.generation.batching.batcher import Batcher, Call
 from sat.generation.batching.prefixes import PrefixCache
+from sat.kernels.memory import trim_heap
 from sat.model.base_model import BaseModel
 from sat.model.stepper import is_headless
 from sat.serving.jobs import (
@@ -35,6 +37,8 @@ __all__ = ["QueueFullError", "Scheduler", "SchedulerSettings", "SchedulerStats"]
 _CPU_CHUNK_TOKENS, _ACCELERATOR_CHUNK_TOKENS = 256, 2048
 #: An idle first rank sends an empty message this often, or the others' wait for one would time out.
 _HEARTBEAT_SECONDS = 1.0
+#: Caches of ever new sizes leave holes in glibc's heap, which it would keep. They go back to the system this often.
+_TRIM_SECONDS = 2.0
 
 
 class QueueFullError(SatError):
@@ -154,7 +158,11 @@ class Scheduler:
         """Run jobs until `stop` has been called and none is left. Every rank must call this."""
         if self._device.type not in ("cpu", "mps"):  # each thread has its own current device
             torch.get_device_module(self._device).set_device(self._device)
+        trimmed_at = time.monotonic()
         while True:
+            if time.monotonic() - trimmed_at > _TRIM_SECONDS:
+                trim_heap()
+                trimmed_at = time.monotonic()
             is_stopping = self._take_news()
             self._admit()
             if is_stopping and not self._numbers:
