@@ -1,6 +1,6 @@
 """Kills each writer at its file operations, fills the disk under it and locks its folder. Then checks what is left.
 
-    python tests/faults.py [--kills 40] [--only save ...] [--small-disk FOLDER]
+    python tests/faults.py [--kills 40] [--only save async_save ...] [--small-disk FOLDER]
 
 A full disk is a limit on each file's size, unless FOLDER is on a file system of a few megabytes that this may fill.
 """
@@ -12,6 +12,7 @@ import hashlib
 import http.server
 import io
 import itertools
+import json
 import os
 import resource
 import shutil
@@ -26,14 +27,17 @@ from pathlib import Path
 import torch
 
 import sat
-from runs import BASE, MODEL
+from runs import BASE, DROPOUT, MODEL, figures, optimizer_state
 from sat.checkpoint import checksums
 from sat.data_utils import open_tokens
 from sat.data_utils.megatron_export import MegatronExport
 from sat.errors import SatError
+from sat.helpers import get_free_port
 from sat.model import convert_checkpoint
 from sat.model.mixins import LoraMixin
 from sat.resources import locate
+from sat.training import Callback
+from sat.training.logging import Metrics
 from support import byte_tokenizer, randomize, tiny
 
 #: The calls into C that can change what is on the disk.
@@ -98,7 +102,7 @@ def writers(sources, url):
     }
 
 
-def at_each_operation(callback):
+def at_each_operation(callback, install=sys.setprofile):
     def watch(frame, event, function):
         if event == "c_call" and function.__name__ in OPERATIONS:
             owner = getattr(function, "__self__", None)
@@ -106,7 +110,7 @@ def at_each_operation(callback):
             if is_file or getattr(owner, "__name__", None) in ("posix", "io", "_io"):
                 callback()
 
-    sys.setprofile(watch)
+    install(watch)
 
 
 def in_child(action, folder):
@@ -203,6 +207,151 @@ class Trial:
         return self.run("read-only", harm, (FAILED_CLEARLY,), lambda: allow(0o755))
 
 
+#: The ranks and the layout of each run with `async_save`. In the first two one rank writes tensors, and then both do.
+BACKGROUND_WRITERS = {
+    "async_save, one process": (1, {}),
+    "async_save, 2 data-parallel ranks": (2, {}),
+    "async_save, 2 tensor-parallel ranks": (2, {"model_parallel_size": 2}),
+    "async_save, 2 pipeline stages": (2, {"pipeline_parallel_size": 2}),
+}
+
+
+class Announcer(Callback):
+    """Leaves the last step that `on_save` announced as the name of a file, which needs no room on a disk."""
+
+    def __init__(self, notes):
+        self.notes = notes
+
+    def on_save(self, state):
+        (self.notes / f"announced-{state.step}").touch()
+
+
+class BackgroundTrial:
+    """Harms one rank of a run that goes from step 1 to 5 and saves steps 2, 4 and 5 in the background.
+
+    The file operations are those of the writer's threads. The reference is a run that never stopped, without them.
+    """
+
+    def __init__(self, size, layout, scratch, notes):
+        self.size, self.notes, self.losses = size, notes, []
+        self.target, self.start = scratch / "run [é]", notes / "start"
+        self.config = BASE | layout | {"model": DROPOUT | {"num_layers": 2}, "freeze": "transformer.layers.0"}
+        self.config |= {"train_iters": 5, "save": self.target, "distributed_timeout": 60}
+        self.must_train(save_interval=1)
+        self.digests = {step: self.digest(step) for step in range(1, 6)}
+        self.result = self.outcome()
+        self.largest = max(path.stat().st_size for path in self.target.rglob("*.safetensors"))
+        shutil.rmtree(self.target)
+
+        self.config |= {"async_save": True, "save_interval": 2, "keep_last": 1}
+        self.must_train(exit_interval=1)
+        shutil.copytree(self.target, self.start)
+        counter = itertools.count()
+        self.must_train(lambda _: at_each_operation(counter.__next__, threading.setprofile), counter.__next__)
+        self.files, self.operations = self.names(), [int(report) for report in self.reports]
+
+    def train(self, harm=lambda rank: None, report=str, **settings):
+        """Returns each rank's exit status, and leaves in `reports` its error or what `report()` gave at its end."""
+        port, children = get_free_port(), []
+        for path in [*self.notes.glob("announced-*"), *self.notes.glob("report-*")]:
+            path.unlink()
+        for rank in range(self.size):
+            if child := os.fork():
+                children.append(child)
+                continue
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch's warnings
+            Metrics.plot = lambda *_: None  # it would take most of the time
+            if self.size > 1:
+                os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(self.size), "LOCAL_RANK": str(rank)}
+                os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+            try:
+                harm(rank)
+                sat.train(self.config | settings, callbacks=[Announcer(self.notes)])
+                status, text = 0, report()
+            except BaseException as error:
+                is_clear = isinstance(error, SatError | OSError)
+                status, text = (FAILED_CLEARLY, str(error)) if is_clear else (1, traceback.format_exc(-3))
+            (self.notes / f"report-{rank}").write_text(json.dumps(text))
+            os._exit(status)
+        statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+        self.reports = [json.loads(path.read_text()) for path in sorted(self.notes.glob("report-*"))]
+        return statuses
+
+    def must_train(self, *arguments, **settings):
+        assert not any(self.train(*arguments, **settings)), self.reports
+
+    def digest(self, step):
+        return digest(sat.AutoModel.from_pretrained(self.target, specific_iteration=step)[0])
+
+    def outcome(self):
+        optimizer = [{name: x.numpy().tobytes() for name, x in file.items()} for file in optimizer_state(self.target)]
+        return checkpoint(self.target), optimizer, figures(self.target)
+
+    def names(self):
+        return {path.relative_to(self.target) for path in self.target.rglob("*") if path.name != ".lock"}
+
+    def run(self, name, harm, ended_well, heal=lambda: None):
+        """Returns whether the harm stopped the run."""
+        shutil.rmtree(self.target)
+        shutil.copytree(self.start, self.target)
+        statuses = self.train(harm)
+        heal()
+        checks = {f"it ended with {statuses}: {self.reports}": not any(statuses) or ended_well(statuses)}
+        announced = max([1, *(int(path.name.split("-")[1]) for path in self.notes.glob("announced-*"))])
+        try:
+            left, step = checkpoint(self.target), int((self.target / "latest").read_text())
+            checks[f"step {step} is not the reference's"] = left == (self.digests[step], [])
+            checks[f"step {announced} was committed, and only {step} is left"] = step >= announced
+        except SatError as error:
+            checks[f"it does not open: {error}"] = False
+        checks["the rerun failed"] = not any(self.train())
+        checks["the rerun gave other bits"] = checks["the rerun failed"] and self.outcome() == self.result
+        checks[f"the rerun left {sorted(map(str, self.names() ^ self.files))}"] = self.names() == self.files
+        self.losses += [f"{name}: {what}" for what, holds in checks.items() if not holds]
+        return any(statuses)
+
+    def kill(self, victim, at):
+        counter = itertools.count()
+
+        def strike():
+            if next(counter) == at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def harm(rank):
+            if rank == victim:
+                at_each_operation(strike, threading.setprofile)
+
+        def ended_well(statuses):
+            return statuses == [-signal.SIGKILL if rank == victim else FAILED_CLEARLY for rank in range(self.size)]
+
+        return self.run(f"rank {victim} killed at {at}", harm, ended_well)
+
+    def fill(self, victim, room, is_small_disk):
+        filler = self.target.with_name("filler")
+
+        def harm(rank):
+            if rank == victim and is_small_disk:
+                filler.write_bytes(bytes(max(0, shutil.disk_usage(self.target).free - room)))
+            elif rank == victim:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+        def ended_well(statuses):
+            named = all(f"while writing {self.target}" in report for report in self.reports)
+            return named and set(statuses) == {FAILED_CLEARLY}
+
+        return self.run(f"{room} bytes free on rank {victim}", harm, ended_well, lambda: filler.unlink(missing_ok=True))
+
+    def counts(self, num_kills, is_small_disk):
+        """Try everything, and return a row of the table. The kills are spread over all ranks' operations."""
+        moments = [(rank, at) for rank, count in enumerate(self.operations) for at in range(count)]
+        chosen = {moments[(2 * n + 1) * len(moments) // (2 * num_kills)] for n in range(num_kills)}
+        chosen |= {(rank, count // 2) for rank, count in enumerate(self.operations) if count}
+        kills = sum(self.kill(*moment) for moment in sorted(chosen))
+        rooms = [(rank, self.largest * part // 8) for rank in range(self.size) for part in (1, 3, 7)]
+        full = sum(self.fill(rank, room, is_small_disk) for rank, room in rooms)
+        return len(moments), kills, full, 0, len(self.losses)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=40, help="the most for each writer")
@@ -227,6 +376,14 @@ def main():
                     kills = sum(map(trial.kill, sorted(points)))
                     full = sum(trial.fill(trial.size * part // 8, args.small_disk) for part in (0, 1, 2, 4, 7, 12))
                     counts = (trial.operations, kills, full, int(trial.lock()), len(trial.losses))
+                print(f"| {name} | {' | '.join(map(str, counts))} |", flush=True)
+                losses += [f"{name}, {loss}" for loss in trial.losses]
+        for name, (size, layout) in BACKGROUND_WRITERS.items():
+            if name.startswith(tuple(args.only)):
+                sat.train(BASE | {"train_iters": 1, "save": Path(sources, name)})  # so that no rank has to import
+                with tempfile.TemporaryDirectory(dir=args.small_disk) as scratch:
+                    trial = BackgroundTrial(size, layout, Path(scratch), Path(sources, name))
+                    counts = trial.counts(args.kills, args.small_disk)
                 print(f"| {name} | {' | '.join(map(str, counts))} |", flush=True)
                 losses += [f"{name}, {loss}" for loss in trial.losses]
     return "\n".join(losses) or None
