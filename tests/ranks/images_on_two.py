@@ -14,6 +14,7 @@ LAYOUTS = [
     {"batch_size": 1, "zero_stage": 3},
     {"batch_size": 2, "model_parallel_size": 2},
     {"batch_size": 1, "gradient_accumulation_steps": 2, "pipeline_parallel_size": 2},
+    {"batch_size": 2, "sequence_parallel_size": 2},
 ]
 
 
