@@ -52,16 +52,15 @@ class Snapshots:
         self._free.clear()
 
     def _copy_files(self, files: Mapping[str, OpenTensors]) -> dict[str, OpenTensors]:
-        copies: dict[str, OpenTensors] = {}
-        for kind, open_tensors in files.items():
-            copies[kind] = partial(nullcontext, self._layout.world.together(partial(self._copy_file, open_tensors)))
-        return copies
+        together = self._layout.world.together
+        return {kind: together(partial(self._copy_file, open_tensors)) for kind, open_tensors in files.items()}
 
-    def _copy_file(self, open_tensors: OpenTensors) -> dict[str, LazyTensor]:
+    def _copy_file(self, open_tensors: OpenTensors) -> OpenTensors:
+        copies = {}
         with open_tensors() as tensors:
-            if not writes_tensors(self._layout):
-                return {}
-            return {name: self._copy(tensor) for name, tensor in tensors.items()}
+            if writes_tensors(self._layout):
+                copies = {name: self._copy(tensor) for name, tensor in tensors.items()}
+        return lambda: nullcontext(copies)
 
     def _copy(self, tensor: LazyTensor) -> LazyTensor:
         """Copy a tensor into one buffer for each of its blocks.
