@@ -234,8 +234,6 @@ def test_a_deepspeed_json_sets_what_the_trainer_decides_and_keeps_the_rest():
     assert config.deepspeed_config == {"zero_optimization": {"offload_optimizer": {"pin_memory": True}}}
     with pytest.warns(SatWarning, match="flops_profiler.enabled in deepspeed_config has no effect"):
         read_config({"deepspeed_config": {"flops_profiler": {"enabled": True}}})
-    with pytest.warns(SatWarning, match="zero_optimisation.stage in deepspeed_config has no effect"):
-        read_config({"deepspeed_config": {"zero_optimisation": {"stage": 2}}})
 
 
 @pytest.mark.parametrize(

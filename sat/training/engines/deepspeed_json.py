@@ -1,4 +1,6 @@
-"""Reads a user's DeepSpeed JSON: keys that the trainer decides become sat's settings, and the rest go to DeepSpeed.
+"""Reads a user's DeepSpeed JSON: keys that the trainer decides become sat's settings, and others go to DeepSpeed.
+
+A key that would do neither is refused by name.
 
 Nested keys are handled in dotted form here, as in "zero_optimization.stage".
 """
@@ -7,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from sat.errors import CheckpointError, ConfigError, listing, warn
+from sat.errors import CheckpointError, ConfigError, did_you_mean, listing, warn
 from sat.files import read_json, user_path
 
 #: DeepSpeed's keys that are settings of sat under another name.
@@ -18,6 +20,8 @@ _SETTING_NAMES = {
     "fp16.enabled": "fp16",
     "fp16.loss_scale": "loss_scale",
     "fp16.loss_scale_window": "loss_scale_window",
+    "fp16.hysteresis": "loss_scale_hysteresis",
+    "fp16.min_loss_scale": "min_loss_scale",
     "bf16.enabled": "bf16",
     "bfloat16.enabled": "bf16",
     "zero_optimization.stage": "zero_stage",
@@ -26,6 +30,7 @@ _SETTING_NAMES = {
     "optimizer.params.weight_decay": "weight_decay",
     "optimizer.params.bias_correction": "bias_correction",
 }
+_NEEDS_ITS_OPTIMIZER = "It needs one of DeepSpeed's optimizers, and sat's own runs. Leave it out."
 #: DeepSpeed's features that the trainer cannot use, each with what to do instead.
 _REFUSED = {
     "scheduler": "Set lr_decay_style and warmup.",
@@ -34,29 +39,56 @@ _REFUSED = {
     "pipeline": "Use pipeline_parallel_size.",
     "tensor_parallel": "Use model_parallel_size.",
     "managed_gradient_accumulation": "The trainer accumulates.",
+    "activation_checkpointing": "Use checkpoint_activations.",
+    "compile": "Use the setting compile.",
+    "zero_optimization.zenflow": _NEEDS_ITS_OPTIMIZER,
+    "zero_optimization.reflow": _NEEDS_ITS_OPTIMIZER,
+    "zero_optimization.offload_optimizer.super_offload": _NEEDS_ITS_OPTIMIZER,
     "zero_optimization.offload_optimizer.nvme_path": "Only the CPU has been tried.",
     "zero_optimization.offload_param.nvme_path": "Only the CPU has been tried.",
 }
-#: What is left of these only tunes DeepSpeed's own printing, recompute or loss scaler, none of which runs.
-_IGNORED = (
-    "steps_per_print",
+#: Keys for which the trainer can do only what this value says, which is DeepSpeed's default.
+_FIXED = {
+    "bf16.check_grad_overflow": True,
+    "gradient_allreduce_op": "mean",
+    "zero_optimization.compute_grad_norm": True,
+    "zero_optimization.offload_optimizer.ratio": 1,
+}
+#: The keys and sections that DeepSpeed acts on by itself. It checks the keys of "zero_optimization".
+_HANDED_OVER = (
+    "zero_optimization",
+    "data_types",
+    "communication_data_type",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "disable_allgather",
+    "disable_python_gc",
+    "dump_state",
+    "memory_breakdown",
     "wall_clock_breakdown",
-    "activation_checkpointing",
-    "zero_allow_untested_optimizer",
-    "fp16",
+    "timers",
+    "flops_profiler",
+    "comms_logger",
+    "tensorboard",
+    "csv_monitor",
+    "wandb",
+    "comet",
 )
+#: These ask for nothing: how often DeepSpeed logs at a level that is off, and whether it may use sat's optimizer.
+_WITHOUT_EFFECT = ("steps_per_print", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
 
 
 def absorb(values: dict[str, Any], data_parallel_size: int, *, json_wins: bool = False) -> dict[str, Any]:
     """Return a run's settings with those that their `deepspeed_config` gives added, and only the rest left in it.
 
-    A setting that the JSON contradicts is an error, unless `json_wins`. A key that is "auto" counts as left out.
+    A setting that the JSON contradicts is an error, unless `json_wins`. A key that is "auto" is left to `values`.
     """
     source = values.get("deepspeed_config")
     if source is None:
         return values
     place = "deepspeed_config" if isinstance(source, Mapping) else str(source)
-    flat = {key: value for key, value in _flatten(_read(source)).items() if value != "auto"}
+    written = _flatten(_read(source))
+    flat = {key: value for key, value in written.items() if value != "auto"}
     _refuse_unsupported(flat, place)
 
     settings = _pop_renamed(flat, place) | _pop_optimizer(flat, place) | _pop_offload(flat, place)
@@ -72,13 +104,19 @@ def absorb(values: dict[str, Any], data_parallel_size: int, *, json_wins: bool =
     for key, value in settings.items():
         if key in values and values[key] != value and not json_wins:
             raise ConfigError(f"The config has {key}={values[key]!r}, but {place} gives {value!r}. Keep one.")
-    values = values | settings
+    defaults = _defaults(written, values | settings)
+    values = defaults | values | settings
+    if json_wins and "weight_decay" in defaults:  # a script's flag always has a value, which DeepSpeed never sees
+        values["weight_decay"] = defaults["weight_decay"]
 
-    rest = {key: value for key, value in flat.items() if key.partition(".")[0] not in (*_IGNORED, *_REFUSED)}
-    unused = [key for key, value in rest.items() if value and not key.startswith(("zero_optimization.", "zero_force_"))]
-    if unused and not values.get("zero_stage"):
-        warn(f"Without ZeRO, plain torch trains, so {listing(unused)} in {place} has no effect.")
+    rest = _for_deepspeed(flat, place)
+    _check_fit(rest, values, place)
     return values | {"deepspeed_config": _unflatten(rest)}
+
+
+def value_of(content: Mapping[str, Any], key: str) -> Any:
+    """Return the value of a dotted key in a DeepSpeed JSON, or None if it has none."""
+    return _flatten(content).get(key)
 
 
 def with_overrides(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,6 +161,54 @@ def _refuse_unsupported(flat: Mapping[str, Any], place: str) -> None:
         is_set = any(value and f"{key}.".startswith(f"{feature}.") for key, value in flat.items())
         if is_set and flat.get(f"{feature}.enabled", True):
             raise ConfigError(f"{place} sets {feature}, which sat does not hand to DeepSpeed. {fix}")
+    for key, only in _FIXED.items():
+        if flat.get(key, only) != only:
+            raise ConfigError(f"{place}: {key} is {flat[key]!r}, but the trainer needs {only!r}. Leave it out.")
+    if flat.get("zero_optimization.offload_param.device") == "nvme":
+        raise ConfigError(f"{place} offloads the weights to 'nvme', but only the CPU has been tried. Use 'cpu'.")
+
+
+def _defaults(written: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return as settings what DeepSpeed takes for the keys that the JSON's "optimizer" and "fp16" leave out."""
+    defaults: dict[str, Any] = {}
+    if written.get("optimizer.type", "auto") != "auto":
+        is_torchs_adamw = written.get("optimizer.params.torch_adam") is True and values["optimizer"] == "adamw"
+        defaults |= {"optimizer.params.weight_decay": 0.01 if is_torchs_adamw else 0.0, "optimizer.params.eps": 1e-8}
+        if "base_lr" not in values:
+            defaults["optimizer.params.lr"] = 1e-3
+    if "fp16.enabled" in written and values.get("fp16"):
+        defaults["fp16.hysteresis"] = 2
+    return {_SETTING_NAMES[key]: value for key, value in defaults.items() if key not in written}
+
+
+def _for_deepspeed(flat: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """Return the keys that go to DeepSpeed, out of those that are not settings. Raises if another one is turned on."""
+    rest, refused = {}, []
+    for key, value in flat.items():
+        section = key.partition(".")[0]
+        if section in _HANDED_OVER:
+            rest[key] = value
+        elif value and key not in (*_WITHOUT_EFFECT, *_FIXED) and flat.get(f"{section}.enabled", True):
+            refused.append(key)
+    if refused:
+        hint = did_you_mean(refused[0].partition(".")[0], _HANDED_OVER)
+        raise ConfigError(f"{place} sets {listing(refused)}, which would have no effect under sat.{hint} Leave it out.")
+    return rest
+
+
+def _check_fit(rest: Mapping[str, Any], values: Mapping[str, Any], place: str) -> None:
+    """Raise or warn if the keys that go to DeepSpeed ask for something that it cannot do with these settings."""
+    stage = values.get("zero_stage")
+    unused = [key for key, value in rest.items() if value and not key.startswith("zero_optimization.")]
+    if unused and not stage:
+        warn(f"Without ZeRO, plain torch trains, so {listing(unused)} in {place} has no effect.")
+    if stage == 1 and rest.get("zero_optimization.overlap_comm"):
+        warn(f"{place} sets overlap_comm, but ZeRO-1 communicates after the last backward pass. Stage 2 can overlap.")
+    dtypes = ["fp32", *(half for half in ("bf16", "fp16") if values.get(half))]
+    if (dtype := rest.get("data_types.grad_accum_dtype")) not in (None, *dtypes):
+        raise ConfigError(f"{place}: data_types.grad_accum_dtype is {dtype!r}. Give one of {dtypes}, or leave it out.")
+    if rest.get("data_types.keep_in_fp32_modules"):
+        raise ConfigError(f"{place} sets data_types.keep_in_fp32_modules, but ZeRO casts every weight. Leave it out.")
 
 
 def _pop_renamed(flat: dict[str, Any], place: str) -> dict[str, Any]:
@@ -156,6 +242,11 @@ def _pop_optimizer(flat: dict[str, Any], place: str) -> dict[str, Any]:
     is_decoupled = flat.pop("optimizer.params.adam_w_mode", True)  # by default DeepSpeed's "Adam" is AdamW
     if "optimizer.type" in flat:
         kind = str(flat.pop("optimizer.type")).lower()
+        if kind in ("lamb", "muon"):
+            raise ConfigError(
+                f"{place}: optimizer.type is {kind}, whose updates DeepSpeed scales in another way than sat. "
+                f"For sat's, leave the optimizer section out, and set optimizer: {kind} in the config."
+            )
         settings["optimizer"] = "adamw" if kind == "adam" and is_decoupled else kind
     unknown = [key for key in flat if key.startswith("optimizer.")]
     if unknown:

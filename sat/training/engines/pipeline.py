@@ -83,6 +83,11 @@ class PipelineEngine(Engine):
     # Training
 
     def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
+        all_metrics = self._run_schedules(batches, factor)
+        self._sum_shared_gradients()
+        return all_metrics
+
+    def _run_schedules(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
         # The schedule is given only each micro-batch's index, since every stage has the batches already.
         indices = torch.arange(self.config.gradient_accumulation_steps)
         all_metrics: list[dict[str, Any]] = [{} for _ in batches] if self._is_last else []
@@ -101,7 +106,6 @@ class PipelineEngine(Engine):
                 raise error.__cause__ from error.__cause__.__cause__
             for metrics, of_term in zip(all_metrics, self._term_metrics, strict=True):
                 metrics.update(of_term, loss=metrics.get("loss", 0) + of_term["loss"])
-        self._sum_shared_gradients()
         return all_metrics
 
     def _make_schedule(self, batch: MicroBatch) -> Any:
@@ -291,6 +295,10 @@ class PipelineZeroEngine(PipelineEngine, ZeroEngine):
     def set_loss_scale(self, scale: float) -> float:
         super().set_loss_scale(scale)
         return scale  # the schedule runs the backward pass, so DeepSpeed cannot apply it
+
+    def _run_schedules(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
+        with self._accumulating(len(batches)):
+            return super()._run_schedules(batches, factor)
 
 
 # Which stage has what

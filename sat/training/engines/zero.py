@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +29,7 @@ from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.engines.base import Engine, ModelInit
+from sat.training.engines.gradient_sums import summing_in_fp32
 from sat.training.layer_weights import layer_finder
 from sat.training.layout import Layout
 from sat.training.optim import create_state, half_dtype
@@ -111,11 +112,23 @@ class ZeroEngine(Engine):
 
     def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
         all_metrics = []
-        for batch in batches:
-            loss, metrics = self._engine(batch, factor)
-            self._engine.backward(loss, scale_wrt_gas=False)
-            all_metrics.append(metrics)
+        with self._accumulating(len(batches)):
+            for number, batch in enumerate(batches, 1):
+                if self._engine.managed_gradient_accumulation():
+                    self._engine.set_gradient_accumulation_boundary(number == len(batches))
+                loss, metrics = self._engine(batch, factor)
+                self._engine.backward(loss, scale_wrt_gas=False)
+                all_metrics.append(metrics)
         return all_metrics
+
+    def _accumulating(self, num_batches: int) -> AbstractContextManager[None]:
+        """Return the context for an update's backward passes, in which ZeRO-1's gradients add up in fp32.
+
+        At the other stages DeepSpeed does that. Asked to at stage 1, it would skip no step whose gradients overflow.
+        """
+        if self.config.zero_stage == 1 and num_batches > 1 and _sums_in_fp32(self.config):
+            return summing_in_fp32(self.trained.values())
+        return nullcontext()
 
     def _optimizer_step(self, scale: float) -> float:
         self._engine.step()
@@ -190,6 +203,14 @@ class Zero3Engine(ZeroEngine):
     def model_init(cls, config: TrainConfig, layout: Layout) -> ModelInit:
         return ZeroInit(config, layout) if config.zero_init else ModelInit()
 
+    def _wrap_model(self) -> None:
+        """Also shard the parameters, one at a time. DeepSpeed would first move all of them to the device."""
+        super()._wrap_model()
+        sharder = _Sharder(self.config, self.layout)
+        for parameter in self.module.parameters():
+            if not hasattr(parameter, "ds_id"):
+                sharder.shard(parameter)
+
     def _attach_optimizer(self) -> None:
         own_hooks = {module: set().union(*forward_hooks(module)) for module in self.module.modules()}
         super()._attach_optimizer()
@@ -239,6 +260,31 @@ class Zero3Engine(ZeroEngine):
             self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, key)
 
 
+class _Sharder:
+    """Turns ordinary parameters into ZeRO-3's, which have the first data-parallel rank's values."""
+
+    def __init__(self, config: TrainConfig, layout: Layout) -> None:
+        self._deepspeed = import_deepspeed(config, layout.device)
+        # Until it has joined the running process group, DeepSpeed checks its batch sizes against a world of one rank.
+        self._deepspeed.init_distributed()
+        self._config, self._layout = config, layout
+        self.dtype = half_dtype(config) or torch.float32
+        self._zero_init: Any = None
+
+    def shard(self, parameter: nn.Parameter) -> None:
+        """Cast a parameter to the run's dtype, and keep only this rank's slice of it, on the device."""
+        if self._zero_init is None:
+            self._zero_init = self._deepspeed.zero.Init(
+                module=nn.Module(),
+                data_parallel_group=self._layout.copies.handle,
+                config_dict_or_path=_deepspeed_config(self._config, self._layout),
+                dtype=self.dtype,
+                mpu=_deepspeed_mpu(self._layout),
+            )
+        parameter.data = parameter.data.to(self._layout.device, self.dtype if parameter.is_floating_point() else None)
+        self._zero_init._zero_init_param(parameter)
+
+
 class ZeroInit(ModelInit):
     """Implements `zero_init`: shards each linear layer's weight as soon as it has its values, so no rank holds all.
 
@@ -247,13 +293,9 @@ class ZeroInit(ModelInit):
     """
 
     def __init__(self, config: TrainConfig, layout: Layout) -> None:
-        self._deepspeed = import_deepspeed(config, layout.device)
-        # Until it has joined the running process group, DeepSpeed checks its batch sizes against a world of one rank.
-        self._deepspeed.init_distributed()
-        self._config, self._layout = config, layout
+        self._sharder, self._copies = _Sharder(config, layout), layout.copies
         #: The version counter that each sharded parameter had when it was sharded, by its id.
         self._versions: dict[int, int] = {}
-        self._zero_init: Any = None
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -282,19 +324,8 @@ class ZeroInit(ModelInit):
             parameter.data = parameter.data.to(parameter.ds_tensor.dtype)
 
     def _shard(self, weight: nn.Parameter) -> None:
-        dtype = half_dtype(self._config) or torch.float32
-        unrounded.keep(weight, weight.data, dtype, self._layout.copies)
-        weight.data = weight.data.to(dtype)
-        if self._zero_init is None:
-            self._zero_init = self._deepspeed.zero.Init(
-                module=nn.Module(),
-                data_parallel_group=self._layout.copies.handle,
-                config_dict_or_path=_deepspeed_config(self._config, self._layout),
-                dtype=weight.dtype,
-                mpu=_deepspeed_mpu(self._layout),
-            )
-        weight.data = weight.data.to(self._layout.device)
-        self._zero_init._zero_init_param(weight)
+        unrounded.keep(weight, weight.data, self._sharder.dtype, self._copies)
+        self._sharder.shard(weight)
         self._versions[id(weight)] = edit_count(weight)
 
 
@@ -331,11 +362,16 @@ def _deepspeed_config(config: TrainConfig, layout: Layout, num_trained: int = _D
 
     `num_trained` is the number of values that train on this rank, which bounds the buffer of gradients.
     """
+    own = config.deepspeed_config or {}
+    overlaps = config.zero_stage > 1 and bool(deepspeed_json.value_of(own, "zero_optimization.overlap_comm"))
     decided: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": config.batch_size,
         "train_batch_size": config.batch_size * layout.copies.size,
         "gradient_accumulation_steps": 1,
-        "managed_gradient_accumulation": False,
+        # Stage 3 overlaps only if DeepSpeed manages the accumulation, and so is told which backward pass is the last.
+        "managed_gradient_accumulation": overlaps and config.zero_stage == 3,
+        "zero_optimization.overlap_comm": overlaps,
+        "data_types.grad_accum_dtype": "fp32" if config.zero_stage > 1 and _sums_in_fp32(config) else None,
         "gradient_clipping": config.clip_grad,  # always set it: DeepSpeed's default is 1
         "steps_per_print": 1 << 60,
         "zero_allow_untested_optimizer": True,
@@ -346,13 +382,17 @@ def _deepspeed_config(config: TrainConfig, layout: Layout, num_trained: int = _D
         "fp16.enabled": config.fp16,
         "fp16.loss_scale": 1.0,
     }
-    if config.zero_stage != 2:  # without managed accumulation, only stage 2 can overlap its communication
-        decided["zero_optimization.overlap_comm"] = False
     if config.offload_optimizer:
         decided["zero_optimization.offload_optimizer.device"] = "cpu"
-    content = deepspeed_json.with_overrides(config.deepspeed_config or {}, decided)
+    content = deepspeed_json.with_overrides(own, decided)
     content["zero_optimization"].setdefault("reduce_bucket_size", min(_DEFAULT_BUCKET_SIZE, 2 * num_trained))
     return content
+
+
+def _sums_in_fp32(config: TrainConfig) -> bool:
+    """Return whether half-precision gradients add up in fp32, as they do unless the user's JSON says otherwise."""
+    asked = deepspeed_json.value_of(config.deepspeed_config or {}, "data_types.grad_accum_dtype")
+    return half_dtype(config) is not None and asked in (None, "fp32")
 
 
 def _deepspeed_mpu(layout: Layout) -> SimpleNamespace:
