@@ -158,6 +158,8 @@ class AdamVariants(torch.optim.Optimizer):
     def _trust_ratio(self, parameter: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
         """Return LAMB's ratio of the weight's norm to the update's. Both norms cover all tensor-parallel shards."""
         squares = torch.stack([parameter.norm(), update.norm()]).square()
+        if hasattr(squares, "full_tensor"):  # under FSDP it is a DTensor, which the tensor-parallel ranks cannot sum
+            squares = squares.full_tensor()
         if id(parameter) in self._sharded:
             squares = self._tensor_group.all_reduce(squares)
         weight_norm, update_norm = squares.sqrt()

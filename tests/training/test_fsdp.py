@@ -141,8 +141,8 @@ def test_no_rank_holds_the_whole_model(name, sharded_run):
     for case, ranks in (("1 rank", 1), ("2 ranks", 2), ("4 ranks", 4), ("resumed", 4), ("bf16", 4)):
         assert measured[case]["state"] == pytest.approx(16 / ranks, rel=0.05), case
     for case, figures_of_case in measured.items():
-        assert figures_of_case["before sharding"] < 1.5, case
-        assert figures_of_case["peak"] < figures_of_case["state"] + 3, case
+        assert figures_of_case["before sharding"] < 1, case
+        assert figures_of_case["peak"] < figures_of_case["state"] + 2, case
     assert measured["bf16 LoRA"]["state"] < 0.6 and measured["DPO"]["state"] < 5.3
 
 

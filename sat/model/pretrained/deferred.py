@@ -3,6 +3,8 @@
 Until then each is a placeholder, with the right shape, dtype and device but no memory. Whatever else looks at the
 values of one, such as an adapter that is being loaded, first has it read in full. So every step sees the same numbers
 as it would after an ordinary load.
+
+FSDP's `DeferredWeight`s stay in the checkpoint for longer, until the engine shards them. They are loaded here too.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -35,6 +37,13 @@ def load_into(target: Tensor, source: LazyTensor) -> None:
         leave_in_checkpoint(target, source, target.dtype, target.device)
     else:
         source.copy_to(target.detach())
+
+
+def as_lazy_tensor(tensor: Tensor) -> LazyTensor:
+    """Wrap a model's tensor without copying it. One that is deferred is not read until its values are fetched."""
+    if isinstance(tensor, DeferredWeight):
+        return LazyTensor(tuple(tensor.shape), tensor.dtype, lambda box: tensor.detach()[box])
+    return LazyTensor.of(tensor)
 
 
 class DeferredWeights(TorchFunctionMode):

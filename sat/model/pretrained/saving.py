@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from sat.checkpoint import checksums, original_sat, overwriting, writer
 from sat.checkpoint.folders import HF_CONFIG, HuggingFaceFolder, SatFolder
-from sat.checkpoint.lazy_tensor import LazyTensor
 from sat.checkpoint.manifest import Manifest
 from sat.checkpoint.staging import staged
 from sat.checkpoint.writer import Checkpoint
@@ -21,6 +20,7 @@ from sat.model import mixin_stack, settings
 from sat.model.core import HookedModel
 from sat.model.ownership import added_mixins, wrapped_by_other_models
 from sat.model.pretrained import companion_files, lineage
+from sat.model.pretrained.deferred import as_lazy_tensor
 from sat.model.pretrained.hf_export import to_hugging_face
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.recipes import (
@@ -122,7 +122,7 @@ def to_checkpoint(model: HookedModel) -> Checkpoint:
             "could not rebuild that. Merge or delete it first, or give each model its own transformer with fork()."
         )
     manifest = manifest_of(model)
-    tensors = {name: LazyTensor.of(tensor) for name, tensor in live.items() if name not in manifest.ties}
+    tensors = {name: as_lazy_tensor(tensor) for name, tensor in live.items() if name not in manifest.ties}
     return Checkpoint(settings.saved_config(model), tensors, manifest)
 
 

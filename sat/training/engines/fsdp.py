@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -274,7 +274,7 @@ class FSDPEngine(Engine):
         if gather:
             for unit in self._units:
                 for name, parameter, _ in unit.weights:
-                    parameter.become_ordinary(self.read(name))
+                    cast(StandIn, parameter).become_ordinary(self.read(name))
                     _local(self._sharded[name]).untyped_storage().resize_(0)  # FSDP's reference cycles would keep it
 
 
