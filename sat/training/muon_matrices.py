@@ -53,7 +53,7 @@ def find_matrices(
             if not is_hidden:
                 not_hidden.add(id(parameter))
 
-    chosen, matched = {}, set()
+    chosen, matched = {}, set[str]()
     for name, parameter in trained.items():
         if id(parameter) in described:
             included = [pattern for pattern in config.muon_include if is_named(name, pattern)]
