@@ -123,7 +123,7 @@ class MixinStack(Bookkeeping):
     def binding_with(self, model: Model, name: str, mixin: BaseMixin) -> Binding:
         """Return the hooks that the model would have with one more mixin, for `transformer.running` to run it under.
 
-        The model does not change, so this suits only a mixin that has no weights and no `attach`.
+        The model does not change, so `attach` does not run, and the mixin must have no weights.
         """
         plan, own = self._plan(model, (name, mixin, Entry())), self.binding
         return _with_position_share(bind(plan, model.transformer, own.causal, own.owner, own.recomputed), [mixin])

@@ -72,9 +72,9 @@ def create_layout(config: TrainConfig, tensor_size: int, needs_backend: bool) ->
     sequence_size = config.sequence_parallel_size
     replica_size = tensor_size * sequence_size * stages
     if size % replica_size:
-        sequence = f", sequence_parallel_size {sequence_size}" if sequence_size > 1 else ""
+        also = f", sequence_parallel_size {sequence_size}" if sequence_size > 1 else ""
         raise ShardingError(
-            f"model_parallel_size {tensor_size}{sequence} and pipeline_parallel_size {stages} need a multiple of "
+            f"model_parallel_size {tensor_size}{also} and pipeline_parallel_size {stages} need a multiple of "
             f"{replica_size} processes, but the launch has {size}. Start the run with "
             f"`torchrun --nproc-per-node {replica_size} -m sat train ...`."
         )

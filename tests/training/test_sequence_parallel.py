@@ -13,8 +13,10 @@ from ranks.harness import check_names, launch
 from ranks.sequence_parallel_runs import FAMILIES, REFUSED, RUNS, SPLIT, SWITCHES, alone
 from ranks.training import train
 from runs import BASE, figures, optimizer_state, weights
-from sat.errors import ConfigError, ShardingError
+from sat.errors import ConfigError, MixinError, ShardingError
+from sat.model.mixins.sequence_parallel import SequenceParallelMixin
 from sat.model.registry import model_registry
+from sat.mpu.groups import SINGLE_RANK
 from support import ROOT, tiny, torchrun
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
@@ -108,6 +110,11 @@ def test_a_model_of_several_transformers_is_refused_before_its_data_is_read(name
 def test_what_it_cannot_be_combined_with_is_refused(other, named):
     with pytest.raises(ConfigError, match=f"sequence_parallel_size does not work together with {named}"):
         sat.train(BASE | SPLIT | other)
+
+
+def test_the_mixin_cannot_be_left_in_a_model():
+    with pytest.raises(MixinError, match="Set sequence_parallel_size"):
+        tiny().add_mixin("split", SequenceParallelMixin(SINGLE_RANK))
 
 
 def test_too_few_processes_are_refused():

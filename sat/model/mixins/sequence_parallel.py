@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from sat.errors import ShardingError, listing
+from sat.errors import MixinError, ShardingError, listing
 from sat.hooks import HOOK_POINTS, non_conflict
 from sat.hooks.marks import around_kernel, promises
 from sat.model import fast_paths
 from sat.model.binding import Binding
 from sat.model.core import HookedModel
+from sat.model.edits import Editor
 from sat.model.layer_parts import TokenMixer
 from sat.model.layers import attending_layers
 from sat.model.mixin import BaseMixin
@@ -46,8 +47,8 @@ class WholeParts:
 class SequenceParallelMixin(BaseMixin):
     """Splits the positions of each pass among the ranks of `group`, which must all make it with the same inputs.
 
-    All get the whole result, and the mean of their gradients is the true one. Its hooks must be the outermost, so it is
-    added last. The layers `whole_layers`, and the token mixers of `whole_mixers`, run on the gathered sequence.
+    All get the whole result, and the mean of their gradients is the true one. Its hooks must be the outermost, which
+    `SequenceSplit` sees to. The layers `whole_layers`, and the mixers of `whole_mixers`, run on the gathered sequence.
     """
 
     cacheable = supports_packing = supports_parallelism = supports_sequence_parallelism = ignores_weights = True
@@ -55,6 +56,12 @@ class SequenceParallelMixin(BaseMixin):
     def __init__(self, group: Group, whole_layers: Iterable[int] = (), whole_mixers: Iterable[int] = ()) -> None:
         super().__init__()
         self.group, self.whole_layers, self.whole_mixers = group, frozenset(whole_layers), frozenset(whole_mixers)
+
+    def attach(self, edit: Editor) -> None:
+        raise MixinError(
+            "SequenceParallelMixin cannot stay in a model, since it must know all of the model's other code. Set "
+            "sequence_parallel_size, or run your own passes with SequenceSplit(model, group).run."
+        )
 
     def position_share(self, length: int, keywords: Mapping[str, Any]) -> SequenceShare | None:
         if length < _LEAST_SHARE * self.group.size:
