@@ -21,6 +21,7 @@ from sat.hooks import non_conflict
 from sat.model import BaseMixin
 from sat.mpu.layers import VocabularyModule
 from sat.training import Callback
+from support import Operations
 
 
 class Parts(BaseMixin):
@@ -153,6 +154,7 @@ RUNS = {
         "tensor-lamb+": {"optimizer": "lamb", **TENSOR},
         "tensor-replicas": {"fsdp_shard_size": 1, **TENSOR, **shared.LORA},
     },
+    8: {"eight-ranks": HSDP | TENSOR | shared.LLAMA},
 }
 FSDP = {"fsdp": True}
 #: Half a run in the first layout, and the rest in the second.
@@ -192,12 +194,15 @@ def in_place(name, _, ranks):
 
     class Look(Callback):
         def on_step_end(self, state):
-            seen.append(state.infer(lambda model, data: model.loss(data), tokens))
+            for gathers in (1 + MODEL["num_layers"], 0):  # the layers stay gathered until the next update
+                with Operations() as operations:
+                    seen.append(state.infer(lambda model, data: model.loss(data), tokens))
+                assert operations.count("allgather") == gathers
             with pytest.raises(ConfigError, match="no rank has the whole model"):
                 _ = state.model
 
     with mock.patch.object(VocabularyModule, "project", side_effect=AssertionError("the loss is not fused")):
-        sat.train(shared.spread(FSDP, ranks) | {"save": name}, model, callbacks=[Look()])
+        sat.train(shared.spread(FSDP, ranks) | {"save": name, "fsdp_keep_gathered": True}, model, callbacks=[Look()])
     assert all(
         now is old and type(now) is torch.nn.Parameter for now, old in zip(model.parameters(), parameters, strict=True)
     )
@@ -229,7 +234,7 @@ def main(wanted):
     if ranks == 2:
         jobs += [(shared.switch, *pair) for pair in SWITCHES.items()]
         jobs += [(finish, "from-one-process", None), (refusals, "refusals", None), (in_place, "in-place", None)]
-    else:
+    elif ranks == 4:
         jobs.insert(0, (fsdp_memory.measure, "memory", None))
     for job, name, settings in jobs:
         if name in wanted:

@@ -88,7 +88,7 @@ class FSDPEngine(Engine):
         by_place = make_units(models, {id(tensor): name for name, tensor in self.tensors.items()})
         self._root: Any = by_place[None]
         self._layers: list[Any] = [unit for unit in dict.fromkeys(by_place.values()) if unit is not self._root]
-        self._units = [*self._layers, self._root]
+        self._units: list[Any] = [*self._layers, self._root]
         self._root.layers = nn.ModuleList(self._layers)  # FSDP overlaps the communication of the units under one root
 
         # Gathered in fp32, a weight's half-precision copy from autocast would stay until the backward pass.
