@@ -60,6 +60,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/checksums.py
 	$(BIN)/python benchmarks/agreement.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/dry_run.py
+	$(BIN)/python benchmarks/async_save.py
 	$(BIN)/python benchmarks/mae.py
 	$(BIN)/python benchmarks/image_index.py
 

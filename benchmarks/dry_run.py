@@ -19,6 +19,9 @@ LLAMA = {"model_class": "LLaMAModel", "num_layers": 6, "hidden_size": 512, "num_
 LLAMA |= {"inner_hidden_size": 1408, "vocab_size": 8000}
 GPT2 = {"model_class": "GPT2Model", "num_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "vocab_size": 8000}
 EXPERTS = LLAMA | {"model_class": "Qwen3MoEModel", "num_experts": 8, "expert_hidden_size": 256, "num_layers": 4}
+WIDE = LLAMA | {"num_layers": 3, "hidden_size": 896, "inner_hidden_size": 2048, "num_multi_query_heads": 2}
+DEEP = GPT2 | {"num_layers": 10, "hidden_size": 256, "num_attention_heads": 4, "vocab_size": 2000}
+HYBRID = LLAMA | {"model_class": "LFM2Model"}
 CONFIG = {"model": LLAMA, "train_data": "generated", "seq_length": 1024, "batch_size": 1, "train_iters": 2}
 LORA = {"mixins": {"lora": {"class": "LoraMixin", "r": 8}}, "train_only": "lora"}
 RECOMPUTE = {"checkpoint_activations": True}
@@ -43,6 +46,12 @@ RUNS = {
     "fsdp-bf16": (2, RECOMPUTE | {"fsdp": True, "bf16": True}),
     "sequence": (2, {"sequence_parallel_size": 2, "seq_length": 2048}),
     "fsdp-sequence": (2, RECOMPUTE | {"fsdp": True, "sequence_parallel_size": 2, "seq_length": 2048}),
+    # The arithmetic was worked out beside the runs above, and then checked on these.
+    "wide": (1, {"model": WIDE, "seq_length": 256, "batch_size": 3}),
+    "hybrid": (1, {"model": HYBRID, "bf16": True}),
+    "wide-zero2": (2, {"model": WIDE, "zero_stage": 2, "seq_length": 256, "gradient_accumulation_steps": 2}),
+    "wide-fsdp-tensor": (4, {"model": WIDE, "fsdp": True, "model_parallel_size": 2, "seq_length": 512}),
+    "deep-fsdp-sequence": (4, {"model": DEEP, "fsdp": True, "sequence_parallel_size": 4, "seq_length": 4096}),
 }
 
 
@@ -81,7 +90,7 @@ def main():
     print(machine("deepspeed"))
     print("| Run | Ranks | Estimate, MB | Measured, MB | Error |\n|---|---|---|---|---|")
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "32768", "OMP_NUM_THREADS": "1"}
-    for ranks in (1, 2):
+    for ranks in (1, 2, 4):
         names = [name for name in sys.argv[1:] or RUNS if RUNS[name][0] == ranks]
         launch = ["--master-addr", "127.0.0.1", "--master-port", get_free_port(), "--nproc-per-node", ranks]
         results = run_python("-m", "torch.distributed.run", *launch, __file__, *names).result if names else {}

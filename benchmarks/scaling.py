@@ -34,8 +34,9 @@ LAYOUTS = {
     "tensor": ({"model_parallel_size": RANKS}, 16 / RANKS),
     "pipeline": ({"pipeline_parallel_size": RANKS}, 16 / RANKS),
     "ZeRO-1, bf16": ({"zero_stage": 1, "bf16": True, **SMALL_BUCKETS}, 4 + 12 / RANKS),
-    "ZeRO-2, bf16": ({"zero_stage": 2, "bf16": True, **SMALL_BUCKETS}, 2 + 14 / RANKS),
-    "ZeRO-3, bf16": ({"zero_stage": 3, "bf16": True, **SMALL_BUCKETS}, 16 / RANKS),
+    "ZeRO-2, bf16": ({"zero_stage": 2, "bf16": True, **SMALL_BUCKETS}, 2 + 16 / RANKS),
+    "ZeRO-3, bf16": ({"zero_stage": 3, "bf16": True, **SMALL_BUCKETS}, 18 / RANKS),
+    "FSDP, bf16": ({"fsdp": True, "bf16": True}, 16 / RANKS),
 }
 
 

@@ -25,6 +25,9 @@ from sat.testing import check_mixin
 from sat.training.logging import Metrics
 from support import close, ids, tiny
 
+# The log asks for these, which the stand-in lacks.
+torch.cuda.get_device_name, torch.cuda.max_memory_allocated = lambda *_: "NVIDIA H100", lambda *_: 1 << 30
+
 fake_cuda.NO_FP64 = True  # as on Apple's GPUs
 
 

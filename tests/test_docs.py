@@ -165,7 +165,7 @@ def check_command(program, *words):
 def check_script(words):
     """A script builds its parser as it runs, so its flags are looked up in its text."""
     path = ROOT / (words[1].replace(".", "/") if words[0] == "-m" else words[0])
-    source = read(path / "__main__.py" if path.is_dir() else path.with_suffix(".py"))
+    source = "".join(map(read, path.glob("*.py") if path.is_dir() else [path.with_suffix(".py")]))
     if path.name != "harness":  # whose flags are lm-eval-harness's
         assert [word for word in words if word.startswith("--") and f'"{word}"' not in source] == []
 

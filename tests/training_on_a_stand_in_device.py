@@ -17,6 +17,9 @@ from sat.training import LanguageTask
 from sat.training.engines.ddp import DDPEngine
 from support import byte_tokenizer, close, ids, tiny
 
+# The log asks for these, which the stand-in lacks.
+torch.cuda.get_device_name, torch.cuda.max_memory_allocated = lambda *_: "NVIDIA H100", lambda *_: 1 << 30
+
 accumulate, in_micro_batches, optimizers = DDPEngine.accumulate, Counter(), []
 
 

@@ -84,8 +84,8 @@ def _give_zero_weights(model: BaseModel, half: torch.dtype | None, autocast: boo
             module._parameters[name] = nn.Parameter(values, old.requires_grad)
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_meta:
-                values = np.zeros(buffer.nbytes, np.uint8)
-                module._buffers[name] = torch.from_numpy(values).view(buffer.dtype).view(buffer.shape)
+                own = torch.from_numpy(np.zeros(buffer.nbytes, np.uint8))
+                module._buffers[name] = own.view(buffer.dtype).view(buffer.shape)
 
 
 def _saved_bytes(hidden: Tensor, weights: set[int], visited: set[Any]) -> tuple[int, int]:

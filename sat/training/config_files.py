@@ -31,7 +31,7 @@ _MODEL_SETTINGS = ("model", "teacher", "tokenizer_type")
 _PATH_SETTINGS = (*_MODEL_SETTINGS, *DATA_SETTINGS, "deepspeed_config", "save", "load", "summary_dir")
 #: On the command line these stay text even if they look like a number, as in `save=007`.
 _TEXT_SETTINGS = (*_PATH_SETTINGS, "model.name", "model.revision", "model.sha256", "model.home_path", "model.cache_dir")
-_LAYOUT_SIZES = ("model_parallel_size", "pipeline_parallel_size", "layers_per_stage")
+_LAYOUT_SIZES = ("sequence_parallel_size", "model_parallel_size", "pipeline_parallel_size", "layers_per_stage")
 
 
 # From settings to a config
@@ -59,7 +59,8 @@ def read_config(
                     f"{key} is a setting of the model. Put it under model, or pass model.{key}={values[key]}."
                 )
         sizes = cls.from_dict(_subset(values, [*unknown, *_LAYOUT_SIZES]))  # this reports any other unknown key
-        replicas = max(1, world_size() // ((sizes.model_parallel_size or tensor_size) * sizes.stages))
+        replica_size = (sizes.model_parallel_size or tensor_size) * sizes.sequence_parallel_size * sizes.stages
+        replicas = max(1, world_size() // replica_size)
         values = deepspeed_json.absorb(values, replicas)
         return cls.from_dict(_resolve_base_lr(cls, values, replicas))
     except ConfigError as error:

@@ -26,7 +26,7 @@ _DEFAULT_SEQ_LENGTH = 1024
 #: Tensor parallelism needs the fast links within a node.
 _TENSOR_SIZES = (1, 2, 4, 8)
 #: The settings that make a layout, with the values that mean plain data parallelism.
-_PLAIN_LAYOUT = {
+_PLAIN_LAYOUT: dict[str, Any] = {
     "zero_stage": 0,
     "zero_init": False,
     "offload_optimizer": False,
@@ -119,6 +119,9 @@ def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | Non
         yield "Activations are not counted, since this model has several transformers or reads images."
     if config.task in ("dpo", "ppo", "grpo", "distill"):
         yield "Any further model, such as a reference or a teacher, and a KV cache for sampling come on top."
+    if config.async_save:
+        state = 4 * total + 8 * trained
+        yield f"async_save needs up to {_gigabytes(state)} of host memory, divided among the ranks that write."
     if config.has_custom_optimizer:
         yield f"The state of {config.optimizer} is taken to be as large as Adam's."
 

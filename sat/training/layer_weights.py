@@ -15,8 +15,10 @@ def projections_in_mixins(model: BaseModel) -> Iterator[nn.ModuleList]:
     depth = len(model.transformer.layers)
     for mixin in model.mixins.values():
         for child in mixin.children():
-            is_by_layer = promises(mixin, "is_backbone") and isinstance(child, nn.ModuleList) and len(child) == depth
-            if is_by_layer and all(isinstance(getattr(part, "original", part), ParallelLinear) for part in child):
+            if not (promises(mixin, "is_backbone") and isinstance(child, nn.ModuleList)):
+                continue
+            unwrapped = [getattr(part, "original", part) for part in child]
+            if len(child) == depth and all(isinstance(part, ParallelLinear) for part in unwrapped):
                 yield child
 
 

@@ -8,15 +8,20 @@ import torch
 
 from sat.model import fast_paths
 from sat.model.base_model import BaseModel
+from sat.model.mixins.sequence_parallel import SequenceSplit
+from sat.mpu.groups import Group
 from sat.mpu.sharded import shard_specs
 from sat.ops.log_probs import chunk_spans
 from sat.ops.quantized import quantized_buffers
 from sat.training.activation_sizes import LayerActivations
 from sat.training.config import TrainConfig
-from sat.training.engines.pipeline import layer_spans
+from sat.training.engines.pipeline import layer_spans, stage_finder
 from sat.training.layer_weights import layer_finder
 from sat.training.muon_matrices import find_matrices
 from sat.training.optim import half_dtype
+
+#: DeepSpeed's defaults: the gradients in a bucket, and the parameters that ZeRO-3 may leave gathered.
+_ZERO_BUCKET_VALUES, _ZERO_LIVE_VALUES = 500_000_000, 1_000_000_000
 
 
 class Memory(NamedTuple):
@@ -34,6 +39,7 @@ class Memory(NamedTuple):
 class _Tensor(NamedTuple):
     """A rank's tensor-parallel shard of a weight."""
 
+    name: str
     size: int
     itemsize: int
     trains: bool
@@ -50,12 +56,13 @@ class _State(NamedTuple):
     weights: float
     gradients: float
     optimizer: float
-    #: The part of the gradients that is there before the backward pass.
-    early_gradients: float
-    #: Copies of weights during a pass, cast or gathered, and whole gradients that wait to be sharded.
+    #: The part of the gradients that is there even before a step's first backward pass.
+    lasting_gradients: float
+    #: Copies of weights, cast or gathered, and whole gradients that wait to be sharded: in the forward pass, in the
+    #: layers' backward pass, and from its end on.
     in_forward: float
     in_backward: float
-    in_update: float
+    at_end: float
 
 
 @dataclass(frozen=True)
@@ -72,24 +79,24 @@ class Workload:
         tensor_size = config.model_parallel_size or 1
         tensors, copies = self._tensors(config, tensor_size), ranks // (tensor_size * config.stages)
         spans = layer_spans(self.model, config) if config.stages > 1 else [range(len(self.model.transformer.layers))]
-        stages = []
+        stages, stages_of = [], stage_finder(self.model, spans)
         for stage, span in enumerate(spans):
-            own = tensors
-            if config.stages > 1:
-                is_end = stage in (0, len(spans) - 1)
-                own = [tensor for tensor in tensors if tensor.layer in span or (tensor.layer is None and is_end)]
+            own = [tensor for tensor in tensors if config.stages == 1 or stage in stages_of(tensor.name)]
             stages.append(self._of_stage(config, _engine_state(config, own, copies), span, len(spans) - stage))
         return max(stages, key=lambda memory: memory.peak)
 
     def _of_stage(self, config: TrainConfig, state: _State, span: range, stages_left: int) -> Memory:
         kept, one_layer = self._activations(config, span)
-        kept *= min(stages_left, config.gradient_accumulation_steps)
+        in_flight = min(stages_left, config.gradient_accumulation_steps)
+        kept *= in_flight
+        earlier = state.gradients if config.gradient_accumulation_steps > in_flight else state.lasting_gradients
         loss, head_gradient = self._loss(config) if stages_left == 1 else (0, 0)
-        at_loss = state.early_gradients + state.in_forward + kept + loss + head_gradient
-        in_last_layer = state.early_gradients + state.in_backward + kept + one_layer + head_gradient
+        at_loss = earlier + state.in_forward + kept + loss + head_gradient
+        in_last_layer = earlier + state.in_backward + kept + one_layer + head_gradient
         in_first_layer = state.gradients + state.in_backward + max(one_layer, head_gradient)
-        in_update = state.gradients + state.in_update
-        peak = state.weights + state.optimizer + max(at_loss, in_last_layer, in_first_layer, in_update)
+        # The embeddings' gradient has all positions, also under sequence parallelism.
+        at_end = state.gradients + state.at_end + (2 * self.layers[0].input * self.tokens if self.layers else 0)
+        peak = state.weights + state.optimizer + max(at_loss, in_last_layer, in_first_layer, at_end)
         return Memory(state.weights, state.gradients, state.optimizer, kept, peak)
 
     def _tensors(self, config: TrainConfig, tensor_size: int) -> list[_Tensor]:
@@ -106,7 +113,8 @@ class Workload:
             size = math.prod(specs[name].shard_shape(tensor.shape, tensor_size) if name in specs else tensor.shape)
             layer, is_matrix = layer_of(name), tensor.dim() > 1 and tensor.is_floating_point()
             state_bytes = 4 if name in with_one_moment else 4 + first_moment
-            tensors.append(_Tensor(size, tensor.dtype.itemsize, tensor.requires_grad, layer, is_matrix, state_bytes))
+            itemsize, trains = tensor.dtype.itemsize, tensor.requires_grad
+            tensors.append(_Tensor(name, size, itemsize, trains, layer, is_matrix, state_bytes))
         return tensors
 
     def _activations(self, config: TrainConfig, span: range) -> tuple[float, float]:
@@ -116,6 +124,10 @@ class Workload:
         transformer, tensor_size = self.model.transformer, config.model_parallel_size or 1
         tokens = self.tokens / config.sequence_parallel_size
         sizes = {n: (self.layers[n].replicated + self.layers[n].sharded / tensor_size) * tokens for n in span}
+        if config.sequence_parallel_size > 1:
+            whole = SequenceSplit(self.model, Group(size=config.sequence_parallel_size)).whole_parts()
+            for number in set(span) & set().union(*whole.layers.values(), *whole.mixers.values()):
+                sizes[number] *= config.sequence_parallel_size
         blocks = transformer.blocks(span)
         if config.checkpoint_activations and not any(is_recomputed for _, is_recomputed in blocks):
             blocks = [(range(number, number + 1), True) for number in span]
@@ -154,37 +166,41 @@ def _engine_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _
 
 def _replicated_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _State:
     weights, gradients, optimizer = _whole_state(tensors)
-    accumulates = config.gradient_accumulation_steps > 1
     has_buckets = copies > 1 and config.stages == 1  # DDP's, which last, and which only the last micro-batch fills
-    if has_buckets and accumulates:
+    if has_buckets and config.gradient_accumulation_steps > 1:
         gradients *= 2
     cast = 0
     if half_dtype(config):
         cast = sum(2 * t.size for t in tensors if t.is_matrix and t.itemsize == 4 and t.layer is not None)
-    return _State(weights, gradients, optimizer, gradients if accumulates or has_buckets else 0, cast, 0, 0)
+    return _State(weights, gradients, optimizer, gradients if has_buckets else 0, cast, 0, 0)
 
 
 def _fsdp_state(config: TrainConfig, tensors: list[_Tensor], shards: int) -> _State:
     weights, gradients, optimizer = (size / shards for size in _whole_state(tensors))
     itemsize = 2 if half_dtype(config) else 4
     (outside, outside_trained), (layer, layer_trained) = _units(tensors)
-    # The next layer is gathered while one runs, into a buffer from which it is then copied.
-    gathered = itemsize * (outside + 3 * layer)
-    reducing = max((itemsize + 4) * layer_trained + itemsize * outside_trained, (itemsize + 4) * outside_trained)
-    early = gradients if config.gradient_accumulation_steps > 1 else 0
-    return _State(weights, gradients, optimizer, early, gathered, gathered + reducing, 0)
+    gathered = itemsize * (outside + 2 * layer)  # the next layer arrives while one runs
+    in_backward = gathered + (itemsize + 4) * layer_trained
+    at_end = itemsize * outside + (itemsize + 4) * outside_trained
+    return _State(weights, gradients, optimizer, 0, gathered + itemsize * layer, in_backward, at_end)
 
 
 def _zero_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _State:
     itemsize, stage = 2 if half_dtype(config) else 4, config.zero_stage
-    weights = sum(tensor.size * min(itemsize, tensor.itemsize) for tensor in tensors) / (copies if stage == 3 else 1)
+    whole = sum(tensor.size * min(itemsize, tensor.itemsize) for tensor in tensors)
     trained = sum(tensor.size for tensor in tensors if tensor.trains)
-    gradients = 4 * trained / (copies if stage > 1 else 1)
     optimizer = 0 if config.offload_optimizer else (4 * trained + _whole_state(tensors)[2]) / copies
+    bucket, for_update = itemsize * min(trained, _ZERO_BUCKET_VALUES), 4 * trained / copies
+    if stage == 1:  # several micro-batches add up in fp32
+        summed = (4 if config.gradient_accumulation_steps > 1 else itemsize) * trained
+        return _State(whole, summed, optimizer, 0, 0, bucket, for_update)
+    gradients = 4 * trained / copies
+    if stage == 2:
+        return _State(whole, gradients, optimizer, 0, 0, bucket, for_update)
     (outside, _), (layer, _) = _units(tensors)
-    gathered = itemsize * (outside + 2 * layer) if stage == 3 else 0
-    bucket = itemsize * min(trained, 500_000_000)
-    return _State(weights, gradients, optimizer, gradients, gathered, gathered + bucket, 4 * trained / copies)
+    gathered = min(whole, itemsize * (outside + max(2 * layer, _ZERO_LIVE_VALUES)))
+    bucket *= 2  # it is allocated once, and each reduction makes a copy
+    return _State(whole / copies, gradients, optimizer, gradients, gathered + bucket, gathered + bucket, for_update)
 
 
 def _whole_state(tensors: list[_Tensor]) -> tuple[float, float, float]:

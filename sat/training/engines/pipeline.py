@@ -331,7 +331,7 @@ def _stages_holding(model_set: ModelSet, spans: Mapping[str, list[range]]) -> di
     """Map the main name of each tensor to the stages that hold it. `spans` has each model's `layer_spans`."""
     tensors, num_stages = model_set.tensors(), len(spans[""])
     ties = find_ties(tensors)
-    finders = {prefix: _stage_finder(model, spans[prefix]) for prefix, model in model_set.models.items()}
+    finders = {prefix: stage_finder(model, spans[prefix]) for prefix, model in model_set.models.items()}
     users: dict[str, set[int]] = {}
     for name in tensors:
         prefix = model_set.prefix_of(name)
@@ -346,7 +346,7 @@ def _stages_holding(model_set: ModelSet, spans: Mapping[str, list[range]]) -> di
     return holders
 
 
-def _stage_finder(model: BaseModel, spans: list[range]) -> Callable[[str], set[int]]:
+def stage_finder(model: BaseModel, spans: list[range]) -> Callable[[str], set[int]]:
     """Return a function from a tensor's name to the stages that use it. A mixin's tensor may be used on any stage."""
     first, last = 0, len(spans) - 1
     plan = model.mixin_stack.binding.plan
