@@ -7,17 +7,22 @@ import pytest
 import torch
 
 from families import FAMILIES
-from ranks.training import MAE, PAIRS, PPO
-from runs import BASE, DROPOUT, MODEL, lines, write_photos, write_preferences
+from ranks.training import DISTILL, GRPO, MAE, PAIRS, PPO
+from runs import BASE, DROPOUT, MODEL, lines, write_photos, write_preferences, write_ragged
 from sat import AutoModel, train
 from sat.errors import InputError
 from sat.model.mixins import LoraMixin, QuantizeMixin
+from sat.serving.scheduler import Scheduler
 from sat.training import Callback
-from support import close, gradients, ids, same_weights, tiny, torchrun
+from sat.training.config_files import read_config
+from sat.training.dry_run import Planner
+from support import ROOT, byte_tokenizer, close, gradients, ids, same_weights, tiny, torchrun
+from user_mixins import CausalFilter
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 MASK = torch.tensor([[0] * 4 + [1] * 5, [1] * 9])
 MUON = {"optimizer": "muon"}
+TASKS = [MAE, PPO, GRPO, PAIRS | {"task": "reward"}, PAIRS | {"task": "dpo"}, DISTILL | {"teacher": "policy"}]
 
 
 @pytest.mark.parametrize(
@@ -69,10 +74,11 @@ def test_a_run_follows_the_cpus_and_resumes(settings, tmp_path):
     assert losses == pytest.approx(expected, rel=1e-2) and next(model.parameters()).is_cuda
 
 
-@pytest.mark.parametrize("settings", [MAE, PPO, PAIRS | {"task": "reward"}, PAIRS | {"task": "dpo"}], ids=str)
+@pytest.mark.parametrize("settings", TASKS, ids=str)
 def test_each_task_follows_the_cpus_run(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(write_preferences(tmp_path))
     write_photos(tmp_path / "photos")
+    write_ragged(tmp_path / "ragged.jsonl")
     for device in ("cpu", "cuda"):
         train(BASE | settings | {"device": device, "save": device})
     losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("cuda", "cpu"))
@@ -120,46 +126,89 @@ def test_dropout_repeats_under_recompute_and_on_resuming(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [
-        (1, {}),
-        (1, {"zero_stage": 2}),
-        (1, {"zero_stage": 3, "zero_init": True}),
-        (2, {"batch_size": 1}),
-        (2, {"batch_size": 1, "zero_stage": 3}),
-        (1, {"fsdp": True}),
-        (2, {"batch_size": 1, "fsdp": True, "bf16": True}),
-        (2, {"batch_size": 1, "fsdp": True, "fsdp_shard_size": 1}),
-        (2, {"model_parallel_size": 2}),
-        (2, {"model_parallel_size": 2, **MUON}),
-        (2, {"batch_size": 1, "fsdp": True, **MUON}),
-        (1, {"zero_stage": 1, "bf16": True, "batch_size": 1, "gradient_accumulation_steps": 2}),
-        (2, {"batch_size": 1, "deepspeed_config": {"zero_optimization": {"stage": 3, "overlap_comm": True}}}),
-        (2, {"sequence_parallel_size": 2}),
-        (2, {"sequence_parallel_size": 2, "fsdp": True, "checkpoint_activations": True}),
-        (2, {"pipeline_parallel_size": 2, "batch_size": 1, "gradient_accumulation_steps": 2}),
-    ],
-    ids=str,
-)
-def test_each_layout_follows_the_cpus_run_and_resumes(ranks, layout, tmp_path):
+LAYOUTS = [
+    (1, {}),
+    (1, {"zero_stage": 2}),
+    (1, {"zero_stage": 3, "zero_init": True}),
+    (2, {"batch_size": 1}),
+    (2, {"batch_size": 1, "zero_stage": 3}),
+    (1, {"fsdp": True}),
+    (2, {"batch_size": 1, "fsdp": True, "bf16": True}),
+    (2, {"batch_size": 1, "fsdp": True, "fsdp_shard_size": 1}),
+    (2, {"model_parallel_size": 2}),
+    (2, {"model_parallel_size": 2, **MUON}),
+    (2, {"batch_size": 1, "fsdp": True, **MUON}),
+    (1, {"zero_stage": 1, "bf16": True, "batch_size": 1, "gradient_accumulation_steps": 2}),
+    (2, {"batch_size": 1, "deepspeed_config": {"zero_optimization": {"stage": 3, "overlap_comm": True}}}),
+    (2, {"sequence_parallel_size": 2}),
+    (2, {"sequence_parallel_size": 2, "fsdp": True, "checkpoint_activations": True}),
+    (2, {"pipeline_parallel_size": 2, "batch_size": 1, "gradient_accumulation_steps": 2}),
+]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("with_zero", [False, True])
+def test_each_layout_follows_the_cpus_run_and_resumes(ranks, with_zero, tmp_path):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} CUDA devices")
-    if "zero_" in str(layout) and not importlib.util.find_spec("deepspeed"):
+    if with_zero and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
-    tiny(**{key: MODEL[key] for key in MODEL if key != "model_class"}, is_rotary_emb=True).save_pretrained(
-        tmp_path / "m"
+    settings = {key: MODEL[key] for key in MODEL if key != "model_class"}
+    tiny(**settings, is_rotary_emb=True).save_pretrained(tmp_path / "m")
+    config = BASE | {"model": str(tmp_path / "m")}
+    for optimizer in ("adamw", "muon"):
+        train(config | {"optimizer": optimizer, "device": "cpu", "save": tmp_path / optimizer})
+    layouts = [layout for count, layout in LAYOUTS if count == ranks and ("zero_" in str(layout)) == with_zero]
+    runs = [config | layout | {"save": str(tmp_path / str(number))} for number, layout in enumerate(layouts)]
+    (tmp_path / "runs.json").write_text(json.dumps(runs))
+    result = torchrun(ranks, ROOT / "tests/ranks/on_gpus.py", tmp_path / "runs.json")
+    assert result.returncode == 0, result.stderr
+    for number, layout in enumerate(layouts):
+        names = (str(number), layout.get("optimizer", "adamw"))
+        losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in names)
+        assert losses == pytest.approx(expected, rel=1e-2), layout
+
+
+def test_the_dry_run_is_near_the_logged_peak(tmp_path):
+    model = {"model_class": "LLaMAModel", "num_layers": 8, "hidden_size": 1024, "num_attention_heads": 8}
+    config = {"model": model | {"vocab_size": 8000}, "train_data": "generated", "seq_length": 2048, "bf16": True}
+    config |= {"train_iters": 2, "save_interval": 0, "device": "cuda"}
+    logged = []
+
+    class Keep(Callback):
+        def on_log(self, state):
+            logged.append(dict(state.metrics))
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    train(config, callbacks=[Keep()])
+    checked = read_config(config, saves_by_default=False)
+    estimate = Planner(checked, 1).memory(checked).peak
+    assert (
+        estimate == pytest.approx(logged[-1]["peak_memory_gb"] * 1e9 - before, rel=0.15) and 0 < logged[-1]["mfu"] < 1
     )
-    config = BASE | {"model": str(tmp_path / "m"), "optimizer": layout.get("optimizer", "adamw")}
-    train(config | {"device": "cpu", "save": tmp_path / "cpu"})
-    (tmp_path / "run.yaml").write_text(
-        json.dumps(config | layout | {"save": str(tmp_path / "gpu"), "exit_interval": 2})
-    )
-    for _ in range(2):
-        result = torchrun(ranks, "-m", "sat", "train", tmp_path / "run.yaml")
-        assert result.returncode == 0, result.stderr
-    losses, expected = ([line["loss"] for line in lines(tmp_path / name)] for name in ("gpu", "cpu"))
-    assert losses == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_batched_calls_give_what_each_gives_alone(stateful):
+    model = tiny(vocab_size=257, eos_token_id=256).cuda()
+    model.tokenizer = byte_tokenizer()
+    if stateful:
+        model.add_mixin("filter", CausalFilter())
+    scheduler, updates = Scheduler({"m": model}), []
+    orders = [{}, {"temperature": 1.0, "seed": 0, "min_p": 0.1, "logprobs": 2}, {"presence_penalty": 1.0}]
+    if importlib.util.find_spec("llguidance"):
+        orders.append({"regex": "[0-9]{3}-[a-z]+"})
+    for number, options in enumerate(orders):
+        job = scheduler.generation("m", "Hello " * (number + 1), options | {"max_new_tokens": 9}, stream=True)
+        job.listener = lambda update, job=job: updates.append((job, update))
+        scheduler.submit([job])
+    scheduler.stop()
+    scheduler.run()
+    assert scheduler.notes["m"].startswith("batched") and sum(update.is_last for _, update in updates) == len(orders)
+    for job in {job for job, _ in updates}:
+        tokens = [delta.token for own, update in updates if own is job for delta in update.deltas]
+        assert tokens == model.generate(job.order.prompt, **job.order.options).token_ids
 
 
 def test_async_save_stores_each_steps_weights_from_pinned_memory(tmp_path):

@@ -20,7 +20,7 @@ from sat.data_utils import Stream
 from sat.errors import DataError
 from sat.torch_private import pytree
 from sat.training.config import TrainConfig
-from sat.training.interrupts import shield_worker
+from sat.training.interrupts import shield_worker, starting_workers
 from sat.training.layout import Layout
 from sat.transfers import send
 
@@ -93,7 +93,9 @@ def micro_batches(
         options["worker_init_fn"] = shield_worker
         # Without workers, pinning would only be one more copy that the step waits for.
         options["pin_memory"] = layout.device.type == "cuda"
-    for batch in DataLoader(dataset, None, sampler=starts, **options):
+    with starting_workers():
+        batches = iter(DataLoader(dataset, None, sampler=starts, **options))
+    for batch in batches:
         if isinstance(batch, DataError):
             raise batch
         yield batch

@@ -52,6 +52,22 @@ def exit_for_signal(number: int) -> NoReturn:
     raise SystemExit(128 + number)
 
 
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Let the workers that start in this block begin with SIGTERM blocked, as `shield_worker` leaves it.
+
+    A library may start a thread in a worker before that runs, and such a thread would take the signal and die of it.
+    """
+    if not hasattr(signal, "sigwaitinfo"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def shield_worker(worker: int) -> None:
     """Keep a data loader's worker alive through signals meant for the run. Pass it as `worker_init_fn`.
 

@@ -50,7 +50,7 @@ class Run(Protocol):
     folder: Path | None
     #: The number of the last step.
     steps: int
-    #: Whether every forward pass gathers parameters from the other data-parallel ranks, as under ZeRO-3.
+    #: Whether every forward pass gathers parameters from the other data-parallel ranks, as under FSDP or ZeRO-3.
     #: If so, all of them must make the same number of passes.
     shards_parameters: bool
 

@@ -7,6 +7,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from sat.errors import CheckpointError, ConfigError, DataError, DestinationExist
 from sat.model import BertModel, MixtralModel
 from sat.mpu.groups import SINGLE_RANK
 from sat.training import Task, TrainConfig
+from sat.training.interrupts import shield_worker
 from sat.training.optim import LossScale, Schedule, make_optimizer
 from support import byte_tokenizer, close, edit_json, ids, same_weights, tiny, tiny_hf
 
@@ -471,7 +474,13 @@ def test_ctrl_c_in_the_last_step_saves_and_still_stops_the_program(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a signal")
-def test_a_worker_outlives_a_sigterm_that_is_not_from_its_parent():
+def test_a_worker_outlives_a_sigterm_that_is_not_from_its_parent(monkeypatch):
+    def after_a_librarys_thread(worker):
+        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+        shield_worker(worker)
+
+    monkeypatch.setattr("sat.training.batches.shield_worker", after_a_librarys_thread)
+
     class Signalled(Numbers):
         name = "signalled"
 
