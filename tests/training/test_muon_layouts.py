@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def spread_run(folder, request):
+def muon_run(folder, request):
     """One launch for each number of ranks makes the runs that the selected tests name."""
     items = [item for item in request.session.items if item.path == request.path]
     wanted = {name for item in items for name in item.callspec.params.values()}
@@ -62,8 +62,8 @@ def plain_run(folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_layout_matches_one_process(name, spread_run, plain_run):
-    run, plain = spread_run(name), plain_run(CASES[name][1])
+def test_a_layout_matches_one_process(name, muon_run, plain_run):
+    run, plain = muon_run(name), plain_run(CASES[name][1])
     tolerance = next((value for word, value in LOOSER.items() if word in name), 2e-5)
     for line, expected in zip(figures(run), figures(plain), strict=True):
         assert line == pytest.approx(expected, rel=tolerance, abs=tolerance / 10)
@@ -71,8 +71,8 @@ def test_a_layout_matches_one_process(name, spread_run, plain_run):
 
 
 @pytest.mark.parametrize(("resumed", "whole"), [(f"resumed-{name}", f"lm-dense-{name}") for name in LAYOUTS])
-def test_a_layout_resumes_bit_for_bit(resumed, whole, spread_run):
-    resumed, whole = spread_run(resumed), spread_run(whole)
+def test_a_layout_resumes_bit_for_bit(resumed, whole, muon_run):
+    resumed, whole = muon_run(resumed), muon_run(whole)
     assert figures(resumed) == figures(whole) and (resumed / "2").is_dir()
     torch.testing.assert_close(
         [weights(resumed), optimizer_state(resumed)], [weights(whole), optimizer_state(whole)], atol=0, rtol=0
