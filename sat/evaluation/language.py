@@ -28,7 +28,8 @@ from sat.evaluation.running import (
 )
 from sat.model import fast_paths
 from sat.model.base_model import BaseModel
-from sat.model.loss import check_targets, checked_logits, full_pass
+from sat.model.head_scores import check_targets, checked_logits
+from sat.model.loss import full_pass
 from sat.model.settings import live_config
 from sat.ops.log_probs import chunk_spans
 from sat.ops.masks import MaskSpec

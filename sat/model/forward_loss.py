@@ -22,6 +22,7 @@ from sat.errors import InputError, SatError, warn
 from sat.model import loss as scoring
 from sat.model.binding import open_calls
 from sat.model.core import HookedModel
+from sat.model.head_scores import check_targets, total_log_prob
 from sat.model.inputs import Call, tokens_of
 from sat.model.output import LabelledOutput, ModelOutput
 from sat.model.recording.snapshots import same
@@ -149,7 +150,7 @@ def _without_logits(model: HookedModel, call: Call, targets: Tensor | None) -> L
     try:
         wanted = _targets(model, call, targets, mask_spec, hidden.shape[:2])
         deferred = DeferredHead(head, hidden, owners)
-        total = scoring.total_log_prob(model, hidden, wanted, keywords)
+        total = total_log_prob(model, hidden, wanted, keywords)
         loss = scoring.with_terms(scoring.mean_loss(total, wanted), scoring.loss_terms(model), heads)
     except (SatError, RuntimeError, IndexError) as error:
         if isinstance(error, torch.OutOfMemoryError):
@@ -179,7 +180,7 @@ def _loss_from_logits(model: HookedModel, call: Call, targets: Tensor | None, lo
         is_cached=cache is not None,
     )
     wanted = _targets(model, call, targets, mask_spec, logits.shape[:2])
-    scoring.check_targets(wanted, logits.size(-1))
+    check_targets(wanted, logits.size(-1))
     return cross_entropy(logits, wanted)
 
 

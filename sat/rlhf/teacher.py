@@ -10,6 +10,7 @@ from sat.errors import ConfigError
 from sat.model import fast_paths
 from sat.model import loss as scoring
 from sat.model.base_model import BaseModel
+from sat.model.head_scores import head_logits
 from sat.ops.precision import at_least_fp32
 from sat.rlhf import roles
 from sat.rlhf.distill_config import Direction, TeacherConfig
@@ -77,7 +78,7 @@ class Teacher:
     def kl(self, logits: Tensor, targets: Tensor, states: Tensor) -> Tensor:
         """Return the KL [batch, length] for a chunk of the student's logits, and 0 where the target is -100."""
         with torch.no_grad():
-            own = fit_vocabulary(scoring.head_logits(self.model, states, {}), logits.size(-1))
+            own = fit_vocabulary(head_logits(self.model, states, {}), logits.size(-1))
         values = kl_divergence(logits, own, self.config.divergence, self.config.distill_temperature)
         return values.masked_fill(send(targets, values.device) == scoring.IGNORED, 0)
 

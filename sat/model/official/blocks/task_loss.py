@@ -9,8 +9,9 @@ from torch import Tensor
 from sat.errors import InputError
 from sat.model import forward_loss
 from sat.model.core import HookedModel
+from sat.model.head_scores import IGNORED, check_targets
 from sat.model.inputs import Call
-from sat.model.loss import IGNORED, check_targets, loss_terms, with_terms
+from sat.model.loss import loss_terms, with_terms
 from sat.model.official.blocks.heads import HiddenStatesMixin
 from sat.model.output import ModelOutput
 from sat.ops.precision import at_least_fp32
