@@ -264,13 +264,14 @@ def _new_groups(size: int) -> tuple[Group, Group]:
     return own_group(model_ranks), own_group(data_ranks)
 
 
-def own_group(groups: list[list[int]]) -> Group:
+def own_group(groups: list[list[int]], purpose: str = "") -> Group:
     """Create a process group for each list of global ranks, and return the one that this process is in.
 
     Every rank must call this with the same lists. A rank that is in none of them gets a group of its own.
     The same lists get the same process groups again, since each holds threads and buffers until the process ends.
+    Another `purpose` gets others, for collectives whose order among the rest may differ by rank.
     """
-    handles, key = _state.handles.setdefault(dist.group.WORLD, {}), tuple(map(tuple, groups))
+    handles, key = _state.handles.setdefault(dist.group.WORLD, {}), (purpose, *map(tuple, groups))
     if key not in handles:
         handles[key], _ = dist.new_subgroups_by_enumeration(groups, timeout=_state.timeout)
     handle = handles[key]

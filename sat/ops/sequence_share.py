@@ -144,6 +144,12 @@ class SequenceShare:
         batch, onward, reported = len(hidden_states), kw_args["output_cross_layer"], kw_args["output_this_layer"]
         onward_before, reported_before = dict(onward), dict(reported)
         output = function(self.gather(hidden_states), mask, **self.whole_keywords(kw_args, batch))
+        output, layer_id = output[0] if isinstance(output, tuple) else output, int(kw_args["layer_id"])
+        if output.size(1) != self.length:
+            raise MixinError(
+                f"Layer {layer_id} turns {self.length} positions into {output.size(1)}, so the ranks' shares no longer "
+                "fit. Change the length in a hook at the embeddings, or leave sequence_parallel_size out."
+            )
         for name, value in list(onward.items()):
             if value is onward_before.get(name):
                 continue
@@ -151,9 +157,8 @@ class SequenceShare:
                 onward[name] = self.cut(value, _position_dim(name))
             else:
                 self._uncut.add(name)
-        layer_id = int(kw_args["layer_id"])
         self._uncut.update((layer_id, name) for name in reported if reported[name] is not reported_before.get(name))
-        return self.cut(output[0] if isinstance(output, tuple) else output)
+        return self.cut(output)
 
     def whole_outputs(self, layer_outputs: list[Keywords], batch: int) -> list[Keywords]:
         """Gather the tensors that the layers have put into `output_this_layer`."""

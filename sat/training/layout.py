@@ -103,11 +103,13 @@ def create_layout(config: TrainConfig, tensor_size: int, needs_backend: bool) ->
     if stages > 1:
         pipe, ends = _group_along(grid, 0), _group_along(grid[[0, -1]], 0)
     if sequence_size > 1:
-        sequence, copies, parts = _group_along(grid, 2), _group_along(grid, 1, 2), _group_along(grid, 0, 3)
+        copies, parts = _group_along(grid, 1, 2), _group_along(grid, 0, 3)
+        # It may have the same ranks as `copies`, where DDP sends each bucket as soon as it is ready on a rank.
+        sequence = _group_along(grid, 2, purpose="sequence")
     return Layout(device, world, tensor, data, pipe, ends, replica, sequence, copies, parts)
 
 
-def _group_along(grid: torch.Tensor, *dims: int) -> Group:
+def _group_along(grid: torch.Tensor, *dims: int, purpose: str = "") -> Group:
     """Return this rank's group among those whose ranks differ only in these dimensions of the `grid`."""
     last = list(range(-len(dims), 0))
-    return groups.own_group(grid.movedim(list(dims), last).flatten(last[0]).flatten(0, -2).tolist())
+    return groups.own_group(grid.movedim(list(dims), last).flatten(last[0]).flatten(0, -2).tolist(), purpose)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from sat.errors import ShardingError
 from sat.model.base_model import BaseModel
 from sat.model.mixins.sequence_parallel import SequenceSplit, split_refusal
 from sat.training.layout import Layout
@@ -44,9 +43,3 @@ class SplitModels:
             f"Warning, for the {name}: {line}" for name, split in self._splits.items() for line in split.describe()
         ]
         return lines + [f"Warning: every rank runs the {name} on the whole sequence." for name in self._unsplit]
-
-
-def check_can_split(model: BaseModel, layout: Layout) -> None:
-    """Raise if the layout splits sequences, and this model's cannot be. It is called before the data is read."""
-    if layout.sequence.size > 1 and (refusal := split_refusal(model)):
-        raise ShardingError(f"sequence_parallel_size is {layout.sequence.size}, but {refusal}")

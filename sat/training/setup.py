@@ -15,6 +15,7 @@ from sat.errors import ConfigError, listing
 from sat.files import user_path
 from sat.model import ownership
 from sat.model.base_model import BaseModel
+from sat.model.mixins.sequence_parallel import check_can_split
 from sat.model.pretrained.restoring import make_usable_without_autocast
 from sat.model.pretrained.weights import describe_origin, new_adapters
 from sat.mpu.failures import watching
@@ -36,7 +37,6 @@ from sat.training.muon_matrices import check_same_matrices
 from sat.training.optim import LossScale, set_precision
 from sat.training.progress import Progress, stored_progress
 from sat.training.run_folder import Resumption
-from sat.training.sequence_parallel import check_can_split
 from sat.training.task import Task, task_class
 from sat.training.trainer import Trainer
 
@@ -197,7 +197,7 @@ def _create_trainer(
     with model_setup.restored_on_error(passed), clock.on_day(identity.first_day):
         model = _get_model(task, passed, layout, resumption, identity)
         engine_class(config).check_model(model, config)
-        check_can_split(model, layout)
+        check_can_split(model, layout.sequence.size)
         world.together(lambda: task.open_data(model))
         identity.check_data()
         with engine_class(config).building_extra_models():

@@ -14,10 +14,30 @@ import torch.distributed as dist
 import sat
 from ranks import training as runs
 from runs import BASE, DROPOUT, MODEL
+from sat import BaseMixin, non_conflict, tokenwise
 from sat.errors import SatWarning, ShardingError
 from sat.model.mixins.sequence_parallel import SequenceParallelMixin
 
+
+class FirstToken(BaseMixin):
+    """Only the first share uses `first`. So DDP's bucket of `first` and `top` is ready earlier on the other ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.large = torch.nn.Parameter(torch.full((8192, 32), 0.01))  # it fills a bucket by itself
+        self.top = torch.nn.Parameter(torch.full((32,), 0.01))
+        self.first = torch.nn.Parameter(torch.full((32,), 0.01))
+
+    @tokenwise
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        output = old_impl(hidden_states, **kw_args) + (self.top if kw_args["layer_id"] == 3 else self.large[0])
+        is_first = kw_args["position_ids"] == 0
+        return output + is_first[..., None] * self.first if is_first.any() else output
+
+
 SPLIT = {"sequence_parallel_size": 2}
+SMEAR = {"mixins": {"smear": {"class": "Smear"}}}
 LAYOUT_KEYS = (*runs.LAYOUT_KEYS, "sequence_parallel_size", "fsdp", "fsdp_shard_size")
 BALANCED = {"model_class": "MixtralModel", "num_experts": 4, "add_balancing_loss": True, "balancing_loss_weight": 0.1}
 #: `write_policies` saves a policy of each under its name.
@@ -58,13 +78,16 @@ RUNS = {
         "zero2": SPLIT | {"zero_stage": 2, **runs.PACKED, **runs.WINDOW},
         "zero3-init": SPLIT | {"zero_stage": 3, "zero_init": True, "model": runs.GEMMA4_EXPERTS, **runs.SINKS},
         "bf16": SPLIT | {"bf16": True, **runs.LLAMA},
+        # Not the hybrid, whose gradient norm bf16 moves by up to 9% even in one process.
         "fsdp-bf16": SPLIT | {"fsdp": True, "bf16": True, **runs.LLAMA},
         "poisoned": SPLIT | runs.POISONED,
         "undeclared": SPLIT | runs.SMEARED | runs.ALIBI,
         "undeclared-fsdp": SPLIT | {"fsdp": True, **runs.HOOKED},
+        "one-share-uses-it": SPLIT | {"mixins": {"first": {"class": "FirstToken"}}, "train_only": "first"},
+        "all-together": SPLIT | {"fsdp": True, "optimizer": "muon", "async_save": True, **runs.BEST, **SMEAR},
         "dora": SPLIT | runs.DORA,
         "grpo-lora+": SPLIT | runs.GRPO,
-        # With the default seed, a draw in the second round is so close to another token that rounding decides it.
+        # With the default seed, a draw in the second round is 2e-8 from the edge between two tokens.
         "grpo-kl": SPLIT | runs.WITH_KL | {"seed": 1},
         "tools": SPLIT | runs.TOOLS,
         "ppo": SPLIT | runs.MIXED,

@@ -273,6 +273,13 @@ class Stateful(BaseMixin):
         return old_impl(x + layer_state(self, kw_args).get("sum", 0), **kw_args)
 
 
+class AddsAPosition(BaseMixin):
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        output = old_impl(hidden_states, mask, **kw_args)
+        return torch.cat([output.mean(1, keepdim=True), output], 1) if kw_args["layer_id"] == 1 else output
+
+
 def check_what_cannot_be_right_is_refused_by_name(folder):
     def loss_with(mixin):
         model = tiny()
@@ -283,6 +290,8 @@ def check_what_cannot_be_right_is_refused_by_name(folder):
         loss_with(Stateful())
     with pytest.raises(MixinError, match=r"Layer 0 reports 'size'.*has shape \[\]"):
         loss_with(Penalty(lambda x: x.mean(), True))
+    with pytest.raises(MixinError, match="Layer 1 turns 13 positions into 14"):
+        loss_with(AddsAPosition())
     with pytest.raises(ShardingError, match="the final norm has a Shifted"):
         loss_with(Wraps("transformer.final_layernorm"))
     model = tiny()

@@ -79,7 +79,7 @@ def test_a_split_run_matches_one_process(name, split_run, plain_run):
     assert_alike(run, plain, 4e-2 if settings.get("bf16") else 5e-5)
     log = "".join(path.read_text() for path in (run / "logs").iterdir())
     assert f"{settings['sequence_parallel_size']} sequence" in log
-    assert ("on the whole sequence" in log) == name.startswith(("undeclared", "dora", "ppo-uncacheable"))
+    assert ("on the whole sequence" in log) == name.startswith(("undeclared", "all-", "dora", "ppo-uncacheable"))
     for path in run.rglob("*.json"):
         assert "SequenceParallel" not in path.read_text()
 

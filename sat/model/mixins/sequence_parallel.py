@@ -141,8 +141,7 @@ class SequenceSplit:
     """
 
     def __init__(self, model: HookedModel, group: Group) -> None:
-        if refusal := split_refusal(model):
-            raise ShardingError(f"sequence_parallel_size is {group.size}, but {refusal}")
+        check_can_split(model, group.size)
         self._model, self._group, self._for_modules = model, group, _whole_for_modules(model)
         #: The model's own binding, and the one that was made from it.
         self._bindings: tuple[Binding, Binding] | None = None
@@ -189,6 +188,12 @@ class SequenceSplit:
                     f"positions, mark the hook @tokenwise, or declare {_TRAIT} = True."
                 )
         return lines
+
+
+def check_can_split(model: HookedModel, ranks: int) -> None:
+    """Raise if there are several sequence-parallel `ranks`, and this model's positions cannot be split."""
+    if ranks > 1 and (refusal := split_refusal(model)):
+        raise ShardingError(f"sequence_parallel_size is {ranks}, but {refusal}")
 
 
 def split_refusal(model: HookedModel) -> str | None:
