@@ -227,6 +227,11 @@ def edit_count(tensor: Tensor) -> int:
     return 0 if torch.compiler.is_compiling() else tensor._version
 
 
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """Return the functions that `tensor.register_hook` has been given, in order."""
+    return list((tensor._backward_hooks or {}).values())
+
+
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """Return a module's own tables of torch hooks, by id: those that run before `forward`, and those after it."""
     return module._forward_pre_hooks, module._forward_hooks

@@ -18,11 +18,11 @@ METADATA = frozenset(
     requires_grad requires_grad_ shape size
     """.split()  # noqa: SIM905
 )
-#: Those that depend only on its memory, of which a stand-in has one element.
-_ABOUT_MEMORY = frozenset(
+#: Those about the tensor object, or about its memory, of which a stand-in has one element.
+_ABOUT_ITSELF = frozenset(
     """
-    _has_compatible_shallow_copy_type _version empty_like grad_fn is_complex is_cuda is_inference itemsize layout nbytes
-    untyped_storage zeros_like
+    _backward_hooks _has_compatible_shallow_copy_type _version empty_like grad_fn is_complex is_cuda is_inference
+    itemsize layout nbytes register_hook untyped_storage zeros_like
     """.split()  # noqa: SIM905
 )
 
@@ -67,7 +67,7 @@ class StandIn(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
         is_example = name in ("to", "type_as") and not isinstance(args[0], StandIn)
-        if name in METADATA or name in _ABOUT_MEMORY or is_example:
+        if name in METADATA or name in _ABOUT_ITSELF or is_example:
             with without_subclass_overrides():
                 return func(*args, **kwargs)
         args, kwargs = pytree.tree_map_only(StandIn, StandIn.current_values, (args, kwargs))

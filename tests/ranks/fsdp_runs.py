@@ -79,6 +79,30 @@ class Shrinker(BaseMixin):
         return old_impl(hidden_states, mask, **kw_args)
 
 
+class Standardizer(BaseMixin):
+    """Sets its weight from the first batch, through `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.nn.Parameter(torch.zeros(32))
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        words = old_impl(input_ids, **kw_args)
+        if not self.shift.any():
+            self.shift.data.copy_(words.mean((0, 1)))
+        return words - self.shift
+
+
+class FirstRows(BaseMixin):
+    """Trains only the first rows of two matrices, by hooks on their gradients."""
+
+    def attach(self, edit):
+        transformer = edit.model.transformer
+        for weight in (transformer.word_embeddings.weight, transformer.layers[1].mlp.dense_h_to_4h.weight):
+            weight.register_hook(lambda grad: grad * (torch.arange(len(grad)) < 50).float()[:, None])
+
+
 class Saliency(BaseMixin):
     """Takes gradients through the layers in the middle of a pass."""
 
@@ -114,6 +138,8 @@ RUNS = {
         **FAMILY_RUNS,
         "parts": mixin("Parts") | {"checkpoint_activations": True},
         "moody": mixin("Moody") | {"batch_size": 1},
+        "gradient-hooks": mixin("FirstRows"),
+        "gradient-hooks-bf16": mixin("FirstRows") | {"model": "base", "bf16": True},
         "unused": {"mixins": shared.HOOKED["mixins"]},
         "poisoned": shared.POISONED,
         "bf16+": {"bf16": True, **shared.LLAMA, "checkpoint_activations": True},
@@ -169,6 +195,7 @@ SWITCHES = {
 REFUSED = {
     "Borrower": r"layers\.0\.input_layernorm\.\w+ is used while FSDP has it sharded",
     "Shrinker": r"changes transformer\.layers\.0\.input_layernorm\.weight in place",
+    "Standardizer": r"changes mixins\.odd\.shift in place",
     "Saliency": "Gradients are taken through the layers within a pass",
 }
 

@@ -17,9 +17,10 @@ from sat.model.base_model import BaseModel
 from sat.model.official.blocks.family import FamilyModel
 from sat.model.official.t5_model import T5Model
 from sat.model.pretrained.weights import find_ties, live_tensors
+from sat.mpu.groups import Group
 from sat.mpu.sharded import shape_of, shard_specs
 from sat.sharding import ShardSpec
-from sat.torch_private import pytree
+from sat.torch_private import multiply_all, pytree
 from sat.training.batches import MicroBatch, seed_all
 from sat.training.config import TrainConfig
 from sat.training.layout import Layout
@@ -255,6 +256,25 @@ class Engine(ABC):
 
     @abstractmethod
     def _optimizer_step(self, scale: float) -> float: ...
+
+    def _unscale_and_clip(self, grads: dict[str, torch.Tensor], scale: float, *spread_over: Group) -> float:
+        """Divide `grads` by the loss scale and clip them, in place. Returns their norm before clipping.
+
+        That is the norm over one whole copy of the model, whose pieces lie on the ranks of the groups `spread_over`.
+        A tensor that several of those ranks replicate counts once.
+        """
+        if scale != 1 and grads:
+            multiply_all(list(grads.values()), 1 / scale)
+        is_first = self.layout.tensor.rank == 0
+        counted = [grads[name] for name in grads if self.owns(name) and (is_first or name in self.specs)]
+        own_norm = torch.nn.utils.get_total_norm([grad for grad in counted if grad.numel()])
+        square = own_norm.to(self.layout.device, torch.float32).square()
+        for group in spread_over:
+            square = group.all_reduce(square)
+        norm = math.sqrt(square)
+        if grads and 0 < self.config.clip_grad < norm < math.inf:
+            multiply_all(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
+        return norm
 
     # Passes without gradients
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from sat.torch_private import multiply_all
 from sat.training.batches import MicroBatch
 from sat.training.engines.base import Engine
 from sat.training.optim import create_state, half_dtype
@@ -51,22 +50,11 @@ class DDPEngine(Engine):
 
     def _optimizer_step(self, scale: float) -> float:
         grads = {name: parameter.grad for name, parameter in self.trained.items() if parameter.grad is not None}
-        if scale != 1 and grads:
-            multiply_all(list(grads.values()), 1 / scale)
-        norm = self._gradient_norm(grads)
+        norm = self._unscale_and_clip(grads, scale, self.layout.parts)
         if math.isfinite(norm):
-            if grads and 0 < self.config.clip_grad < norm:
-                multiply_all(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
-
-    def _gradient_norm(self, grads: dict[str, torch.Tensor]) -> float:
-        """Return the norm over one whole copy of the model, counting a tensor that several ranks replicate once."""
-        is_first = self.layout.tensor.rank == 0
-        counted = [grad for name, grad in grads.items() if self.owns(name) and (is_first or name in self.specs)]
-        square = torch.nn.utils.get_total_norm(counted).to(self.layout.device, torch.float32).square()
-        return math.sqrt(self.layout.parts.all_reduce(square))
 
     def read(self, name: str, key: str | None = None) -> torch.Tensor:
         tensor = self.tensors[name]

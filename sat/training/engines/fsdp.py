@@ -18,7 +18,6 @@ from sat.errors import ShardingError
 from sat.mpu import groups
 from sat.mpu.deferred_weights import deferring_weights
 from sat.mpu.stand_in import StandIn
-from sat.torch_private import multiply_all
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines.base import Engine, ModelInit
@@ -27,6 +26,17 @@ from sat.training.layout import Layout
 from sat.training.optim import create_state, half_dtype
 
 _T = TypeVar("_T")
+
+
+def shard_count(config: TrainConfig, copies: int) -> int:
+    """Return how many of the `copies` ranks with the same weights share one copy. Raises if they cannot be grouped."""
+    count = config.fsdp_shard_size or copies
+    if copies % count:
+        raise ShardingError(
+            f"fsdp_shard_size is {count}, which does not divide the {copies} ranks that hold the same weights. "
+            "Set it to a divisor, or leave it out to shard over all of them."
+        )
+    return count
 
 
 class DeferredInit(ModelInit):
@@ -53,11 +63,7 @@ class FSDPEngine(Engine):
 
     @classmethod
     def check_environment(cls, config: TrainConfig, layout: Layout) -> None:
-        if layout.copies.size % (config.fsdp_shard_size or 1):
-            raise ShardingError(
-                f"fsdp_shard_size is {config.fsdp_shard_size}, which does not divide the {layout.copies.size} ranks "
-                "that hold the same weights. Set it to a divisor, or leave it out to shard over all of them."
-            )
+        shard_count(config, layout.copies.size)
         if layout.device.type == "mps":
             raise ShardingError("FSDP does not run on Apple's GPUs. Leave fsdp out, or set device: cpu.")
 
@@ -113,7 +119,7 @@ class FSDPEngine(Engine):
         from torch.distributed.device_mesh import DeviceMesh
 
         layout, device = self.layout, self.layout.device.type
-        size = self.config.fsdp_shard_size or layout.copies.size
+        size = shard_count(self.config, layout.copies.size)
         self._shards, self._is_hybrid = layout.copies, size < layout.copies.size
         if not self._is_hybrid:
             return DeviceMesh.from_group(layout.copies.handle, device, mesh_dim_names=("shard",))
@@ -203,12 +209,8 @@ class FSDPEngine(Engine):
         self._reshard()
         self._drop_unused_gradients()
         grads = {name: _local(p.grad) for name, p in self.trained.items() if p.grad is not None}
-        if scale != 1 and grads:
-            multiply_all(list(grads.values()), 1 / scale)
-        norm = self._gradient_norm(grads)
+        norm = self._unscale_and_clip(grads, scale, self._shards, self.layout.tensor)
         if math.isfinite(norm):
-            if grads and 0 < self.config.clip_grad < norm:
-                multiply_all(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
             for name, grad in grads.items():
                 if self._updated[name] is not self.trained[name]:
                     self._updated[name].grad = grad
@@ -227,13 +229,6 @@ class FSDPEngine(Engine):
                 parameter.grad = None
         for unit in self._units:
             unit.used.clear()
-
-    def _gradient_norm(self, grads: dict[str, Tensor]) -> float:
-        """Return the norm over one whole copy of the model, counting a tensor that several ranks replicate once."""
-        is_first = self.layout.tensor.rank == 0
-        counted = [grad for name, grad in grads.items() if grad.numel() and (is_first or name in self.specs)]
-        square = torch.nn.utils.get_total_norm(counted).to(self.layout.device, torch.float32).square()
-        return math.sqrt(self.layout.tensor.all_reduce(self._shards.all_reduce(square)))
 
     # Checkpoints
 

@@ -20,7 +20,7 @@ from sat.errors import ShardingError
 from sat.model.base_model import BaseModel
 from sat.model.inputs import Keywords
 from sat.model.transformer import BaseTransformer
-from sat.torch_private import edit_count
+from sat.torch_private import edit_count, gradient_hooks
 from sat.training.layer_weights import projections_in_mixins
 
 #: A layer, as its transformer and its index. None stands for everything outside the layers.
@@ -50,6 +50,8 @@ class Unit(nn.Module):
         #: How many passes with gradients have run this unit.
         self.num_passes = 0
         self._lent: list[nn.Parameter] | None = None
+        #: The values of `torch.is_grad_enabled()` with which this unit has run.
+        self._grad_modes_seen: set[bool] = set()
 
     def own(self, number: int) -> Any:
         """Return FSDP's parameter for a weight: a sharded DTensor, or while the unit is gathered, a plain one."""
@@ -98,13 +100,23 @@ class Unit(nn.Module):
 
     @contextmanager
     def _lending(self, lent: list[nn.Parameter]) -> Iterator[None]:
+        """Lend the models these parameters for a block, and raise if it changes one.
+
+        Only the values show a write through `.data`. Reading them is slow, so only the first pass of each kind does.
+        """
+        is_first = torch.is_grad_enabled() not in self._grad_modes_seen
+        self._grad_modes_seen.add(torch.is_grad_enabled())
+        sums = _sums(lent) if is_first else None
         self._lend(lent)
         try:
             yield
         finally:
             self._lend(None)
-        for weight, leaf in zip(self.weights, lent, strict=True):
-            if edit_count(leaf):
+        changes = [edit_count(leaf) for leaf in lent]
+        if sums is not None and not any(changes):
+            changes = (_sums(lent) != sums).tolist()
+        for weight, is_changed in zip(self.weights, changes, strict=True):
+            if is_changed:
                 raise ShardingError(
                     f"A pass changes {weight.name} in place, which is lost under FSDP, since the pass has only a "
                     "gathered copy. Keep such state in a buffer."
@@ -118,12 +130,18 @@ class Unit(nn.Module):
                 module._parameters[attribute] = weight.parameter if lent is None else lent[number]
 
     def _take_gradient(self, number: int, leaf: Tensor) -> None:
+        """Hand a lent parameter's gradient to FSDP, after the hooks that the model's own parameter has for it."""
         if leaf.grad is None:
             return
-        own = self.own(number)
-        gradient, leaf.grad = leaf.grad.view(own.shape), None
+        own, (name, parameter, _) = self.own(number), self.weights[number]
+        gradient, leaf.grad = leaf.grad, None
+        for hook in gradient_hooks(parameter):
+            gradient = gradient.to(parameter.dtype)
+            if (replacement := hook(gradient)) is not None:
+                gradient = replacement.clone()  # the hook may keep it
+        gradient = gradient.to(leaf.dtype).reshape(own.shape)
         own.grad = gradient if own.grad is None else own.grad.add_(gradient)
-        self.used.add(self.weights[number].name)
+        self.used.add(name)
 
     def _end_backward(self, _: Tensor) -> None:
         """Give zeros to the parameters that this rank has not used, since FSDP reduces only the gradients it finds."""
@@ -131,6 +149,11 @@ class Unit(nn.Module):
         for own in self.parameters(recurse=False):
             if own.requires_grad and own.grad is None:
                 own.grad = torch.zeros_like(own)
+
+
+def _sums(tensors: list[nn.Parameter]) -> Tensor:
+    """Return the sum of each tensor, as a checksum. It is never NaN, which would differ from itself."""
+    return torch.stack([tensor.detach().sum(dtype=torch.float32) for tensor in tensors]).nan_to_num()
 
 
 class Anchor:
