@@ -73,19 +73,22 @@ def _give_zero_weights(model: BaseModel, half: torch.dtype | None, autocast: boo
 
     Under autocast the matrices start in half precision, so that their copies do not count as activations.
     """
+    if half is not None and not autocast:
+        model.to(half)
     zeros = torch.from_numpy(np.zeros(max(4 * parameter.numel() for parameter in model.parameters()) + 8, np.uint8))
     for module in model.modules():
         is_embedding = isinstance(module, nn.Embedding) or module is model.transformer.word_embeddings
         for name, old in module.named_parameters(recurse=False):
             dtype = old.dtype
-            if half is not None and old.is_floating_point() and (not autocast or (old.dim() > 1 and not is_embedding)):
+            if half is not None and old.is_floating_point() and old.dim() > 1 and not is_embedding:
                 dtype = half
             values = zeros[: old.numel() * dtype.itemsize].view(dtype).view(old.shape)
             module._parameters[name] = nn.Parameter(values, old.requires_grad)
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_meta:
-                own = torch.from_numpy(np.zeros(buffer.nbytes, np.uint8))
-                module._buffers[name] = own.view(buffer.dtype).view(buffer.shape)
+        for table in (module._buffers, vars(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, Tensor) and tensor.is_meta:
+                    own = torch.from_numpy(np.zeros(tensor.nbytes, np.uint8))
+                    table[name] = own.view(tensor.dtype).view(tensor.shape)
 
 
 def _saved_bytes(hidden: Tensor, weights: set[int], visited: set[Any]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """`sat train --dry-run`, which estimates each rank's memory, and finds the simplest layout that fits."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from sat.errors import ConfigError, ShardingError
 from sat.model import settings
 from sat.model.base_model import BaseModel
+from sat.model.mixins.sequence_parallel import check_can_split
 from sat.model.pretrained.recipes import without_weights
 from sat.ops.quantized import quantized_size
 from sat.training import model_setup
@@ -19,10 +21,10 @@ from sat.training.layout import world_size
 from sat.training.memory_plan import Memory, Workload
 from sat.training.optim import half_dtype, set_precision
 from sat.training.task import task_class
+from sat.training.tasks.language import seq_length_for
 
 #: A layout fits if it leaves a tenth of the memory for the runtime, the allocator's gaps and the estimate's error.
 _USABLE_SHARE = 0.9
-_DEFAULT_SEQ_LENGTH = 1024
 #: Tensor parallelism needs the fast links within a node.
 _TENSOR_SIZES = (1, 2, 4, 8)
 #: The settings that make a layout, with the values that mean plain data parallelism.
@@ -48,15 +50,16 @@ class Planner:
         model_setup.check_config(config, has_model=False)
         self.config, self.ranks, self.device = config, ranks, settings.as_device(config.device)
         self.model = self._build()
-        self.length = config.seq_length or min(self.model.longest_input() or _DEFAULT_SEQ_LENGTH, _DEFAULT_SEQ_LENGTH)
         #: Whether the model is one transformer that reads tokens, whose activations can be measured.
         self.reads_tokens = not self.model.part_names and config.task != "mae" and self.model.image_processor is None
         self.reads_tokens |= config.task == "lm"
+        self.length = seq_length_for(self.model, config) if self.reads_tokens else 0
         self._workloads: dict[bool, Workload] = {}
 
     def memory(self, config: TrainConfig) -> Memory:
-        """Return the fullest rank's memory under this variant of the config."""
-        replica = (config.model_parallel_size or 1) * config.sequence_parallel_size * config.stages
+        """Return the fullest rank's memory under this variant of the config. Raises if that could not run."""
+        check_can_split(self.model, config.sequence_parallel_size)
+        replica = _replica_size(config)
         if self.ranks % replica:
             raise ShardingError(f"This layout needs a multiple of {replica} ranks, but --ranks is {self.ranks}.")
         autocast = not config.zero_stage
@@ -74,7 +77,7 @@ class Planner:
             candidates = [{}, {"zero_stage": 1}, {"fsdp": True}, {"fsdp": True} | recompute]
         heads = self.model.config.num_attention_heads
         for tensor_size in _TENSOR_SIZES:
-            for sequence_size in range(1, self.ranks // tensor_size + 1):
+            for sequence_size in range(1, min(self.ranks, heads) // tensor_size + 1):
                 split = {"sequence_parallel_size": sequence_size, "model_parallel_size": tensor_size}
                 split = {name: size for name, size in split.items() if size > 1}
                 if split and heads % (tensor_size * sequence_size) == 0:
@@ -131,8 +134,7 @@ def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | Non
     for changes, needed in planner.layouts():
         least = min(least, needed.peak)
         if needed.peak <= usable:
-            words = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
-            yield f"The first layout that fits, with {_gigabytes(needed.peak)}: {words or 'the plain one'}"
+            yield f"The first layout that fits, with {_gigabytes(needed.peak)}: {_describe_layout(changes, config)}"
             return
     yield (
         f"None of the usual layouts fits. The least is {_gigabytes(least)}. "
@@ -140,13 +142,26 @@ def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | Non
     )
 
 
+def _describe_layout(changes: dict[str, Any], config: TrainConfig) -> str:
+    """Return the `key=value` words of a layout, followed by those that undo the rest of the config's own layout."""
+    values = dict(changes)
+    for key, plain in _PLAIN_LAYOUT.items():
+        if getattr(config, key) != plain:
+            values.setdefault(key, plain)
+    return " ".join(f"{key}={json.dumps(value)}" for key, value in values.items()) or "the plain one"
+
+
 def _default_ranks(config: TrainConfig) -> int:
     """Return the launcher's ranks, or else this machine's accelerators, but at least what the layout needs."""
     if "WORLD_SIZE" in os.environ:
         return world_size()
     devices = 1 if settings.as_device(config.device).type == "cpu" else torch.accelerator.device_count()
-    replica = (config.model_parallel_size or 1) * config.sequence_parallel_size * config.stages
+    replica = _replica_size(config)
     return max(replica, devices // replica * replica)
+
+
+def _replica_size(config: TrainConfig) -> int:
+    return (config.model_parallel_size or 1) * config.sequence_parallel_size * config.stages
 
 
 def _device_memory(device: torch.device, ranks: int) -> float:

@@ -15,6 +15,7 @@ from sat.ops.log_probs import chunk_spans
 from sat.ops.quantized import quantized_buffers
 from sat.training.activation_sizes import LayerActivations
 from sat.training.config import TrainConfig
+from sat.training.engines.fsdp import shard_count
 from sat.training.engines.pipeline import layer_spans, stage_finder
 from sat.training.layer_weights import layer_finder
 from sat.training.muon_matrices import find_matrices
@@ -158,7 +159,7 @@ class Workload:
 def _engine_state(config: TrainConfig, tensors: list[_Tensor], copies: int) -> _State:
     """Return what the config's engine holds of these tensors, of which `copies` ranks have the same."""
     if config.fsdp:
-        return _fsdp_state(config, tensors, config.fsdp_shard_size or copies)
+        return _fsdp_state(config, tensors, shard_count(config, copies))
     if config.zero_stage:
         return _zero_state(config, tensors, copies)
     return _replicated_state(config, tensors, copies)

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import inspect
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, Value
 from sat.model.mixins.targets import checked_layers
 from sat.model.pretrained import adapters, loading
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
+from sat.model.pretrained.restoring import restore_frozen
 from sat.model.registry import mixin_registry, model_registry
 from sat.resources import locate
 from sat.tokenization import Tokenizer
@@ -168,7 +169,7 @@ def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> 
         spec = adapters.base_settings(adapter, stored.model_class()) | spec
 
     if "dtype" not in options and _keeps_half_weights(task, stored, adapter is not None):
-        options["dtype"] = loading.AS_STORED
+        options["dtype"] = loading.AS_STORED if weights else half_dtype(task.config)
 
     def load(cls: type[BaseModel], changes: Mapping[str, Any], **more: Any) -> BaseModel:
         known = [*_setting_names(cls), *stored.settings]
@@ -179,7 +180,10 @@ def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> 
         overrides = {**changes, **task.model_settings(cls, {**stored.settings, **changes})}
         overrides["model_parallel_size"] = ranks
         more = {"_new": (), "build_only": not weights, **base_location, **options, **more}
-        return loading.from_pretrained(cls, folder, overwrite_args=overrides, **more)[0]
+        model = loading.from_pretrained(cls, folder, overwrite_args=overrides, **more)[0]
+        if not weights:  # loading them would have done this
+            restore_frozen(model, stored)
+        return model
 
     model = task.load_stored_model(stored, spec, load)
     if adapter is not None:  # its weights count as loaded, like those of the base
@@ -199,8 +203,17 @@ def _keeps_half_weights(task: Task, stored: StoredCheckpoint, has_adapter: bool)
     if half is None or task.version_1_step is not None:
         return False
     freezes = config.mixins or config.chooses_what_trains or getattr(config, "lora_rank", None)
-    largest = max(stored.shards[0].values(), key=lambda tensor: tensor.nbytes * tensor.dtype.is_floating_point)
-    return bool(freezes or has_adapter or stored.frozen) and largest.dtype == half
+    return bool(freezes or has_adapter or stored.frozen) and _main_dtype(stored) == half
+
+
+def _main_dtype(stored: StoredCheckpoint) -> torch.dtype | None:
+    """Return the dtype of a checkpoint's largest weight. If the weights are not on disk, its config may say it."""
+    if stored.folder.has_weights:
+        with suppress(CheckpointError):  # there may be only the index of their files
+            tensors = stored.shards[0].values()
+            return max(tensors, key=lambda tensor: tensor.nbytes * tensor.dtype.is_floating_point).dtype
+    config = stored.folder.config
+    return getattr(torch, str(config.get("dtype") or config.get("torch_dtype")), None)
 
 
 def _new_model(spec: dict[str, Any], config: TrainConfig, task: Task, ranks: int) -> BaseModel:

@@ -10,7 +10,8 @@ from families import CASES
 from runs import lines
 from sat import AutoModel, BaseMixin, non_conflict
 from sat.cli import main
-from sat.model import GPT2Model, LLaMAModel, MistralModel, MixtralModel
+from sat.errors import ConfigError, ShardingError
+from sat.model import GPT2Model, LLaMAModel, MistralModel, MixtralModel, T5Model
 from sat.model.mixins import LoraMixin
 from sat.model.pretrained.recipes import without_weights
 from sat.training import dry_run
@@ -23,6 +24,7 @@ from support import ROOT, TINY, ids, tiny, tiny_args
 DECODERS = [name for name, case in CASES.items() if case.kind == "decoder" and case.generates]
 RUN = {"model": {"model_class": "LLaMAModel", **TINY}, "train_data": "generated", "seq_length": 32, "train_iters": 2}
 CHANGES = [{}, {"freeze_layers": 1}, {"first_moment_dtype": "bfloat16"}, {"optimizer": "muon"}]
+LORA = {"lora": {"class": "LoraMixin", "r": 2}}
 LARGE = ROOT / "examples/configs/llama-70b-128k.yaml"
 
 
@@ -99,8 +101,13 @@ def test_every_decoder_is_planned_from_its_config(name, published):
     assert memory.peak > memory.weights + memory.optimizer + memory.activations > memory.weights + memory.optimizer
 
 
-@pytest.mark.parametrize("changes", CHANGES)
-def test_the_state_is_that_of_a_real_run(changes, monkeypatch):
+def planned(settings, ranks=1):
+    config = read_config(RUN | settings, saves_by_default=False)
+    return dry_run.Planner(config, ranks).memory(config)
+
+
+def held_in_a_run(settings, monkeypatch):
+    """The bytes of the weights, the gradients and the optimizer's state at a run's last step."""
     held, step = [], DDPEngine.step
 
     def measure(engine, *arguments):
@@ -110,9 +117,64 @@ def test_the_state_is_that_of_a_real_run(changes, monkeypatch):
         return step(engine, *arguments)
 
     monkeypatch.setattr(DDPEngine, "step", measure)
-    sat.train(RUN | changes)
-    config = read_config(RUN | changes, saves_by_default=False)
-    assert dry_run.Planner(config, 1).memory(config)[:3] == held[-1]
+    sat.train(RUN | settings)
+    return held[-1]
+
+
+@pytest.mark.parametrize("changes", CHANGES)
+def test_the_state_is_that_of_a_real_run(changes, monkeypatch):
+    assert planned(changes)[:3] == held_in_a_run(changes, monkeypatch)
+
+
+def test_a_lora_on_a_half_precision_base_is_planned_with_or_without_its_weights(tmp_path, monkeypatch):
+    tiny(LLaMAModel, use_bias=False).bfloat16().save_pretrained(tmp_path, format="hf")
+    settings = {"model": str(tmp_path), "bf16": True, "mixins": LORA}
+    held = held_in_a_run(settings, monkeypatch)
+    assert planned(settings)[:3] == held
+    (tmp_path / "model.safetensors").unlink()
+    assert planned(settings)[:3] == held
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "part.safetensors"}}')
+    assert planned(settings)[:3] == held
+
+
+def test_what_a_checkpoint_has_frozen_is_planned_as_frozen(tmp_path, monkeypatch):
+    tiny().train_only("transformer.layers.1").save_pretrained(tmp_path)
+    assert planned({"model": str(tmp_path)})[:3] == held_in_a_run({"model": str(tmp_path)}, monkeypatch)
+
+
+class Tabled(BaseMixin):
+    """Has a tensor that is neither a parameter nor a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.linspace(0, 1, 32)
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        return old_impl(hidden_states, **kw_args) * self.table
+
+
+@pytest.mark.parametrize("mixins", [{"quantize": {"class": "QuantizeMixin"}, **LORA}, {"own": {"class": "Tabled"}}])
+@pytest.mark.parametrize("zero_stage", [0, 1])
+def test_tensors_that_are_no_parameters_can_be_planned(mixins, zero_stage):
+    model = RUN["model"] | {"model_class": "GPT2Model"}
+    is_half = "quantize" in mixins
+    assert planned({"model": model, "mixins": mixins, "bf16": is_half, "zero_stage": zero_stage}, 2).activations > 0
+
+
+def test_what_a_run_would_refuse_is_not_planned(tmp_path):
+    with pytest.raises(ShardingError, match="fsdp_shard_size is 8, which does not divide the 4 ranks"):
+        planned({"fsdp": True, "fsdp_shard_size": 8}, 4)
+    with pytest.raises(ConfigError, match="seq_length is 500, but the model takes at most"):
+        planned({"model": RUN["model"] | {"model_class": "GPT2Model"}, "seq_length": 500})
+    tiny(T5Model).save_pretrained(tmp_path)
+    with pytest.raises(ShardingError, match="T5Model has several transformers"):
+        planned({"task": "seq2seq", "model": str(tmp_path), "sequence_parallel_size": 2}, 2)
+
+
+def test_the_advice_undoes_the_layout_that_the_config_has():
+    config = read_config(RUN | {"zero_stage": 3, "model_parallel_size": 2}, saves_by_default=False)
+    assert list(dry_run.report(config, 4, 1))[-1].endswith(": zero_stage=0 model_parallel_size=null")
 
 
 def test_a_frozen_layer_includes_the_gate_that_llama_keeps_in_a_mixin():

@@ -64,7 +64,7 @@ def build_and_load(
         warn(f"The task head is new, and needs training: {listing(match.missing)}.")
 
     if not builder.is_partial:
-        _restore_frozen(model, stored)
+        restore_frozen(model, stored)
         _restore_attributes(model, builder, strict is False or getattr(args, "force_inference", False))
         lineage.note_loaded(model, stored)
     _delete_left_out(model, builder)
@@ -199,7 +199,7 @@ def _widen_loras(model: HookedModel, match: weights.WeightMatch) -> None:
                     sources[id(parameter)].copy_to(parameter.detach())
 
 
-def _restore_frozen(model: HookedModel, stored: StoredCheckpoint) -> None:
+def restore_frozen(model: HookedModel, stored: StoredCheckpoint) -> None:
     """Freeze the parameters that were frozen when the checkpoint was saved. Those that it lacks are left as built."""
     if not stored.frozen:
         return

@@ -20,7 +20,7 @@ from sat.model.base_model import BaseModel
 from sat.model.fast_paths import undeclared_for_packing
 from sat.model.image_tokens import image_input_of
 from sat.model.loss import IGNORED, log_probs_and_hits, loss_terms
-from sat.training.config import LanguageConfig
+from sat.training.config import LanguageConfig, TrainConfig
 from sat.training.packing_trial import PackingTrial
 from sat.training.task import Task
 from sat.training.utilisation import ModelFlops
@@ -32,6 +32,16 @@ Batch = dict[str, torch.Tensor]
 _DEFAULT_SEQ_LENGTH, _DEFAULT_WITH_IMAGES = 1024, 4096
 
 
+def seq_length_for(model: BaseModel, config: TrainConfig) -> int:
+    """Return the config's `seq_length`, or else the default for this model. Raises if the model takes fewer tokens."""
+    context = model.longest_input()
+    default = _DEFAULT_SEQ_LENGTH if image_input_of(model) is None else _DEFAULT_WITH_IMAGES
+    length = config.seq_length or min(context or default, default)
+    if context and length > context:
+        raise ConfigError(f"seq_length is {length}, but the model takes at most {context} tokens. Lower it.")
+    return length
+
+
 class TextTask(Task):
     """A task whose samples are dicts with `input_ids` and `labels`. It pads them into batches, and counts tokens.
 
@@ -39,13 +49,7 @@ class TextTask(Task):
     """
 
     def open_data(self, model: BaseModel) -> None:
-        context = model.longest_input()
-        default = _DEFAULT_SEQ_LENGTH if image_input_of(model) is None else _DEFAULT_WITH_IMAGES
-        self.seq_length = self.config.seq_length or min(context or default, default)
-        if context and self.seq_length > context:
-            raise ConfigError(
-                f"seq_length is {self.seq_length}, but the model takes at most {context} tokens. Lower it."
-            )
+        self.seq_length = seq_length_for(model, self.config)
         eos = model.config.eos_token_id
         if eos is None:
             eos = getattr(model.tokenizer, "eos_token_id", None)
