@@ -115,7 +115,8 @@ def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | Non
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     yield f"{type(model).__name__}: {trained:,} of {total:,} parameters train."
     sizes = f" for micro-batches of {config.batch_size} x {planner.length:,} tokens" if planner.reads_tokens else ""
-    yield f"The tensors on each of {planner.ranks} ranks{sizes}, by estimate:"
+    where = "one rank" if planner.ranks == 1 else f"each of {planner.ranks} ranks"
+    yield f"The tensors on {where}{sizes}, by estimate:"
     for name, size in memory._asdict().items():
         yield f"  {name:<12}{_gigabytes(size):>12}"
     if not planner.reads_tokens:
