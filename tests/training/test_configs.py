@@ -105,6 +105,9 @@ def test_the_example_configs_train(path, tmp_path, monkeypatch):
         small = [f"model.name={image_chats.saved('idefics3', tmp_path)}", f"train_data={chats}", f"valid_data={chats}"]
     if "distill" in path.name:
         small = [f"tokenizer={tmp_path}/base", f"teacher={tmp_path}/base"]
+    if "70b" in path.name:
+        sizes = {"num_layers": 1, "hidden_size": 256, "inner_hidden_size": 32, "vocab_size": 300}
+        small = [*(f"model.{name}={size}" for name, size in sizes.items()), "seq_length=16"]
     if "ppo" in path.name:
         small += ["reward=letters", "num_rollouts=4"]
     if "mae" in path.name:
