@@ -51,7 +51,7 @@ def _may_split(
 ) -> bool:
     """Whether each row's result is the same whichever rows it runs with, and however much padding it has."""
     positions = range(tokens.size(1), tokens.size(1) + new_tokens + 1)
-    if model.needs_all_rows or model.undeclared or model.cache_refusal or not model.ignores_padding():
+    if model.needs_all_rows or model.undeclared or model.cache_refusal or model.undeclared_for_padding():
         return False
     if any(limit < positions[-1] for limit in model.refill_lengths):  # past it, every row depends on the longest
         return False

@@ -121,12 +121,8 @@ class LanguageModel(Protocol):
         """
         ...
 
-    def ignores_padding(self) -> bool:
-        """Return whether all the model's code is known to give a token the same result however its row is padded."""
-        ...
-
     def undeclared_for_padding(self) -> list[str]:
-        """Return the names of the hooks and modules because of which `ignores_padding` is false."""
+        """Return the names of the hooks and modules that might treat a token differently in a padded row."""
         ...
 
     def named_keywords(self) -> set[str]:

@@ -184,9 +184,6 @@ class Stepper:
     def expect_changes(self) -> None:
         self._compiled_step.expect_changes()
 
-    def ignores_padding(self) -> bool:
-        return not self.undeclared_for_padding()
-
     def undeclared_for_padding(self) -> list[str]:
         return [] if self.is_architecture_only else fast_paths.undeclared_for_packing(self._model)
 

@@ -131,7 +131,7 @@ def current_accelerator() -> torch.device:
     In a launch of several ranks Apple's GPU does not count, since no backend of torch.distributed can send its tensors.
     """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or (accelerator.type == "mps" and _launch_size() > 1):
+    if accelerator is None or (accelerator.type == "mps" and launch_size() > 1):
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
@@ -246,12 +246,13 @@ def _is_launched() -> bool:
     return _is_running() or "WORLD_SIZE" in os.environ
 
 
-def _launch_size() -> int:
+def launch_size() -> int:
+    """Return the number of ranks in the launch, even before torch.distributed has started."""
     return dist.get_world_size() if _is_running() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def _new_groups(size: int) -> tuple[Group, Group]:
-    world = _launch_size()
+    world = launch_size()
     if world % size:
         raise ShardingError(
             f"model_parallel_size {size} does not divide the number of processes, {world}. Start the program with "

@@ -182,6 +182,10 @@ class TrainConfig(Config):
         """The number of pipeline stages, which is 1 without a pipeline."""
         return self.pipeline_parallel_size or len(self.layers_per_stage or ()) or 1
 
+    def replica_size(self, tensor_size: int = 1) -> int:
+        """Return the number of ranks that read the same samples. `tensor_size` counts if the config sets none."""
+        return (self.model_parallel_size or tensor_size) * self.sequence_parallel_size * self.stages
+
     @property
     def run_folder(self) -> Path | None:
         """The folder that `save` names, with `~` expanded, or None if the run keeps nothing."""

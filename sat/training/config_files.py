@@ -15,9 +15,9 @@ from sat.data_utils.in_memory import as_setting
 from sat.data_utils.sources import split_format
 from sat.errors import CheckpointError, ConfigError
 from sat.files import read_json, read_text, user_path
+from sat.mpu.groups import launch_size
 from sat.training.config import ALTERNATIVES, DATA_SETTINGS, TrainConfig
 from sat.training.engines import deepspeed_json
-from sat.training.layout import world_size
 from sat.training.task import task_class
 
 #: The settings themselves, or the path of a file that holds them.
@@ -59,8 +59,7 @@ def read_config(
                     f"{key} is a setting of the model. Put it under model, or pass model.{key}={values[key]}."
                 )
         sizes = cls.from_dict(_subset(values, [*unknown, *_LAYOUT_SIZES]))  # this reports any other unknown key
-        replica_size = (sizes.model_parallel_size or tensor_size) * sizes.sequence_parallel_size * sizes.stages
-        replicas = max(1, world_size() // replica_size)
+        replicas = max(1, launch_size() // sizes.replica_size(tensor_size))
         values = deepspeed_json.absorb(values, replicas)
         return cls.from_dict(_resolve_base_lr(cls, values, replicas))
     except ConfigError as error:

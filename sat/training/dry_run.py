@@ -12,15 +12,13 @@ from sat.errors import ConfigError, ShardingError
 from sat.model import settings
 from sat.model.base_model import BaseModel
 from sat.model.mixins.sequence_parallel import check_can_split
-from sat.model.pretrained.recipes import without_weights
+from sat.mpu.groups import launch_size
 from sat.ops.quantized import quantized_size
 from sat.training import model_setup
 from sat.training.activation_sizes import measure_layers
 from sat.training.config import TrainConfig
-from sat.training.layout import world_size
 from sat.training.memory_plan import Memory, Workload
 from sat.training.optim import half_dtype, set_precision
-from sat.training.task import task_class
 from sat.training.tasks.language import seq_length_for
 
 #: A layout fits if it leaves a tenth of the memory for the runtime, the allocator's gaps and the estimate's error.
@@ -59,7 +57,7 @@ class Planner:
     def memory(self, config: TrainConfig) -> Memory:
         """Return the fullest rank's memory under this variant of the config. Raises if that could not run."""
         check_can_split(self.model, config.sequence_parallel_size)
-        replica = _replica_size(config)
+        replica = config.replica_size()
         if self.ranks % replica:
             raise ShardingError(f"This layout needs a multiple of {replica} ranks, but --ranks is {self.ranks}.")
         autocast = not config.zero_stage
@@ -92,16 +90,9 @@ class Planner:
     def _build(self) -> BaseModel:
         """Build the model with the dtypes and the frozen weights that it will train with, and without recompute."""
         config = dataclasses.replace(self.config, **_PLAIN_LAYOUT)
-        needs_weights = model_setup.names_an_adapter(config)  # only loading it shows what it brings
-
-        def build() -> BaseModel:
-            task = task_class(config.task).for_config(config)
-            model = model_setup.build_model(config, task, 1, weights=needs_weights)
-            model_setup.prepare(model, config, task, adapters_train_alone=not model_setup.is_new_model(config))
-            set_precision(model, config)
-            return model
-
-        return build() if needs_weights else without_weights(build)
+        _, model = model_setup.build_structure(config)
+        set_precision(model, config)
+        return model
 
 
 def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | None = None) -> Iterator[str]:
@@ -155,14 +146,10 @@ def _describe_layout(changes: dict[str, Any], config: TrainConfig) -> str:
 def _default_ranks(config: TrainConfig) -> int:
     """Return the launcher's ranks, or else this machine's accelerators, but at least what the layout needs."""
     if "WORLD_SIZE" in os.environ:
-        return world_size()
+        return launch_size()
     devices = 1 if settings.as_device(config.device).type == "cpu" else torch.accelerator.device_count()
-    replica = _replica_size(config)
+    replica = config.replica_size()
     return max(replica, devices // replica * replica)
-
-
-def _replica_size(config: TrainConfig) -> int:
-    return (config.model_parallel_size or 1) * config.sequence_parallel_size * config.stages
 
 
 def _device_memory(device: torch.device, ranks: int) -> float:

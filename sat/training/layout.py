@@ -1,7 +1,6 @@
 """Arranges a run's processes into data-parallel, sequence-parallel, tensor-parallel and pipeline groups."""
 
 import datetime
-import os
 from dataclasses import dataclass
 
 import torch
@@ -58,19 +57,14 @@ class Layout:
         return " x ".join(f"{group.size} {name}" for name, group in named.items() if group.size > 1) or "one process"
 
 
-def world_size() -> int:
-    """Return the number of ranks in the launch, even before torch.distributed has started."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
 def create_layout(config: TrainConfig, tensor_size: int, needs_backend: bool) -> Layout:
     """Start torch.distributed if the run needs it, choose this rank's device, and create the process groups.
 
     `needs_backend` is the engine's `Engine.needs_backend`.
     """
-    size, stages = world_size(), config.stages
+    size, stages = groups.launch_size(), config.stages
     sequence_size = config.sequence_parallel_size
-    replica_size = tensor_size * sequence_size * stages
+    replica_size = config.replica_size(tensor_size)
     if size % replica_size:
         also = f", sequence_parallel_size {sequence_size}" if sequence_size > 1 else ""
         raise ShardingError(

@@ -16,7 +16,7 @@ from sat.ops.quantized import quantized_buffers
 from sat.training.activation_sizes import LayerActivations
 from sat.training.config import TrainConfig
 from sat.training.engines.fsdp import shard_count
-from sat.training.engines.pipeline import layer_spans, stage_finder
+from sat.training.engines.stages import layer_spans, stage_finder
 from sat.training.layer_weights import layer_finder
 from sat.training.muon_matrices import find_matrices
 from sat.training.optim import half_dtype

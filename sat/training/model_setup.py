@@ -22,6 +22,7 @@ from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, Value
 from sat.model.mixins.targets import checked_layers
 from sat.model.pretrained import adapters, loading
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
+from sat.model.pretrained.recipes import without_weights
 from sat.model.pretrained.restoring import restore_frozen
 from sat.model.registry import mixin_registry, model_registry
 from sat.resources import locate
@@ -31,7 +32,7 @@ from sat.training.config import TrainConfig
 from sat.training.fingerprint import mixin_facts, unique_tensors
 from sat.training.layer_weights import layer_finder
 from sat.training.optim import half_dtype
-from sat.training.task import Task
+from sat.training.task import Task, task_class
 
 #: The keys under `model` that say where to find a checkpoint, and how to load it. All others are model settings.
 _LOCATION_KEYS = ("revision", "url", "sha256", "home_path", "cache_dir", "local_files_only")
@@ -152,6 +153,20 @@ def build_model(
     if offline:
         spec["local_files_only"] = True
     return _load_model(spec, task, ranks, weights)
+
+
+def build_structure(config: TrainConfig) -> tuple[Task, BaseModel]:
+    """Return the config's task, and its model as prepared for training. It has no weights, unless it is an adapter."""
+    # An adapter may bring a head or added tokens, and only loading it shows that.
+    needs_weights = names_an_adapter(config)
+
+    def build() -> tuple[Task, BaseModel]:
+        task = task_class(config.task).for_config(config)
+        model = build_model(config, task, 1, weights=needs_weights)
+        prepare(model, config, task, adapters_train_alone=not is_new_model(config))
+        return task, model
+
+    return build() if needs_weights else without_weights(build)
 
 
 def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> BaseModel:

@@ -7,13 +7,11 @@ from typing import Any
 from sat.data_utils import Stream
 from sat.data_utils.samples import Samples, counted
 from sat.errors import ConfigError, printable
-from sat.model.base_model import BaseModel
-from sat.model.pretrained.recipes import without_weights
 from sat.tokenization import Tokenizer
 from sat.training import model_setup
 from sat.training.config import TrainConfig
 from sat.training.passages import Passage, format_passage
-from sat.training.task import Task, task_class
+from sat.training.task import Task
 
 #: The totals of a larger dataset are estimated from this many of its samples.
 _MEASURED_SAMPLES = 5000
@@ -22,16 +20,7 @@ _MEASURED_SAMPLES = 5000
 def open_data(config: TrainConfig) -> tuple[Task, Tokenizer | None]:
     """Return the config's task with its data opened as training opens it, and the tokenizer that was used."""
     model_setup.check_config(config, has_model=False)
-    # An adapter may bring a head or added tokens, and only loading it shows that.
-    needs_weights = model_setup.names_an_adapter(config)
-
-    def build() -> tuple[Task, BaseModel]:
-        task = task_class(config.task).for_config(config)
-        model = model_setup.build_model(config, task, 1, weights=needs_weights)
-        model_setup.prepare(model, config, task, adapters_train_alone=not model_setup.is_new_model(config))
-        return task, model
-
-    task, model = build() if needs_weights else without_weights(build)
+    task, model = model_setup.build_structure(config)
     task.open_data(model)
     return task, model.tokenizer
 

@@ -1,11 +1,8 @@
 """Runs under FSDP. `test_fsdp.py` compares their folders with one process's."""
 
 import datetime
-import json
 import sys
-import traceback
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -256,21 +253,14 @@ def finish(name, _, ranks):
 def main(wanted):
     warnings.simplefilter("error", SatWarning)
     sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
-    ranks, report = dist.get_world_size(), {}
+    ranks = dist.get_world_size()
     jobs = [(run, *pair) for pair in RUNS[ranks].items()]
     if ranks == 2:
         jobs += [(shared.switch, *pair) for pair in SWITCHES.items()]
         jobs += [(finish, "from-one-process", None), (refusals, "refusals", None), (in_place, "in-place", None)]
     elif ranks == 4:
         jobs.insert(0, (fsdp_memory.measure, "memory", None))
-    for job, name, settings in jobs:
-        if name in wanted:
-            try:
-                job(name, settings, ranks)
-                report[name] = ""
-            except Exception:
-                report[name] = f"Rank {dist.get_rank()}: {traceback.format_exc()}"
-            Path(f"report-{ranks}-{dist.get_rank()}.json").write_text(json.dumps(report))
+    shared.run_jobs(jobs, wanted, stops_at_failure=False)
 
 
 if __name__ == "__main__":

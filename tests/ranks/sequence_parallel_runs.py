@@ -1,11 +1,8 @@
 """Runs under `sequence_parallel_size`. `test_sequence_parallel.py` compares their folders with one process's."""
 
 import datetime
-import json
 import sys
-import traceback
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ import torch.distributed as dist
 
 import sat
 from ranks import training as runs
+from ranks.training import run_jobs
 from runs import BASE, DROPOUT, MODEL
 from sat import BaseMixin, non_conflict, tokenwise
 from sat.errors import SatWarning, ShardingError
@@ -160,20 +158,11 @@ def refuse(name, settings, ranks):
 def main(wanted):
     warnings.simplefilter("error", SatWarning)
     sat.mpu.groups.start_distributed(datetime.timedelta(seconds=120))
-    ranks, report = dist.get_world_size(), {}
+    ranks = dist.get_world_size()
     jobs = [(run, *pair) for pair in RUNS[ranks].items()]
     if ranks == 2:
         jobs += [(switch, *pair) for pair in SWITCHES.items()] + [(refuse, *pair) for pair in REFUSED.items()]
-    for job, name, settings in jobs:
-        if name in wanted:
-            try:
-                job(name, settings, ranks)
-                report[name] = ""
-            except Exception:
-                report[name] = f"Rank {dist.get_rank()}: {traceback.format_exc()}"
-                raise
-            finally:
-                Path(f"report-{ranks}-{dist.get_rank()}.json").write_text(json.dumps(report))
+    run_jobs(jobs, wanted)
 
 
 if __name__ == "__main__":

@@ -338,14 +338,9 @@ def switch(name, layouts, ranks):
         sat.train(spread(layout, ranks) | {"save": name, "exit_interval": stop})
 
 
-def main(wanted):
-    import deepspeed
-
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it works on a CPU, slowly
-    warnings.simplefilter("error", SatWarning)
-    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
+def run_jobs(jobs, wanted, stops_at_failure=True):
+    """Run those of the (function, name, settings) that are `wanted`, and report how each ended on this rank."""
     ranks, report = dist.get_world_size(), {}
-    jobs = [(run, *pair) for pair in RUNS[ranks].items()] + [(switch, *pair) for pair in SWITCHES.items() if ranks == 2]
     for job, name, settings in jobs:
         if name in wanted:
             try:
@@ -353,9 +348,21 @@ def main(wanted):
                 report[name] = ""
             except Exception:
                 report[name] = f"Rank {dist.get_rank()}: {traceback.format_exc()}"
-                raise
+                if stops_at_failure:
+                    raise
             finally:
                 Path(f"report-{ranks}-{dist.get_rank()}.json").write_text(json.dumps(report))
+
+
+def main(wanted):
+    import deepspeed
+
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it works on a CPU, slowly
+    warnings.simplefilter("error", SatWarning)
+    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
+    ranks = dist.get_world_size()
+    jobs = [(run, *pair) for pair in RUNS[ranks].items()] + [(switch, *pair) for pair in SWITCHES.items() if ranks == 2]
+    run_jobs(jobs, wanted)
 
 
 if __name__ == "__main__":

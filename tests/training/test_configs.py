@@ -14,7 +14,7 @@ from sat.errors import ConfigError, SatError, SatWarning
 from sat.model import MixtralModel, T5Model
 from sat.training import TrainConfig
 from sat.training.config_files import read_config
-from sat.training.engines.pipeline import layer_spans
+from sat.training.engines.stages import layer_spans
 from sat.training.task import BUILT_IN_TASKS
 from support import ROOT, python, tiny
 

@@ -16,7 +16,7 @@ from sat.errors import ConfigError, DataError
 from sat.evaluation import evaluate
 from sat.model import EncoderDecoderModel
 from sat.tokenization import Tokenizer
-from sat.training.engines.pipeline import layer_spans
+from sat.training.engines.stages import layer_spans
 from support import byte_tokenizer, close, differ, randomize, same_weights, tiny
 
 PAIRS = [("What is 1 + 1?", "2"), ("Hi", "Hello to you"), ("Say yes", "yes"), ("Count up to four, please", "1 2 3 4")]
