@@ -62,6 +62,9 @@ def test_get_args_has_sats_defaults_and_none_of_our_further_names():
     ],
 )
 def test_each_rank_takes_its_own_device(variables, current, count, index, monkeypatch):
+    # An earlier ZeRO run in this process leaves both behind.
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert own_device_index(current, count) == index
