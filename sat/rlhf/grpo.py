@@ -1,6 +1,6 @@
 """`task: grpo`, which samples a group of responses to each prompt, and makes the better ones of a group more likely."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from sat.errors import ConfigError
 from sat.model import fast_paths, vocabulary
 from sat.model.base_model import BaseModel
-from sat.rlhf import maths, roles
+from sat.rlhf import maths
 from sat.rlhf.config import GRPOConfig
 from sat.rlhf.episode_batches import Batch, response_log_probs
 from sat.rlhf.rewarded import RewardedTask
@@ -55,11 +55,6 @@ class GRPOTask(RewardedTask):
             vocabulary.set_tokenizer(model, with_tools(model.tokenizer))
             vocabulary.add_end_tokens(model, end_of_turn_ids(model.tokenizer))
         return must_train
-
-    def chosen_mixins(self, model: BaseModel) -> Collection[str]:
-        """Add those that the caller has put on the model. The default LoRA would freeze them before they had learnt."""
-        added = () if self.config.top_layers else roles.new_mixins(model)
-        return [*super().chosen_mixins(model), *added]
 
     def open_data(self, model: BaseModel) -> None:
         if self.config.tools:

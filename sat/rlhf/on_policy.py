@@ -65,7 +65,7 @@ class OnPolicyTask(Task):
             raise ConfigError(
                 f"task: {self.name} reads prompts as text, but the model has no tokenizer. Set tokenizer."
             )
-        mixins_with_weights = [name for name in self.chosen_mixins(model) if ownership.select(model, [name])]
+        mixins_with_weights = [name for name in self._chosen_mixins(model) if ownership.select(model, [name])]
         is_partly_frozen = not all(parameter.requires_grad for parameter in model.parameters())
         if config.top_layers:
             if mixins_with_weights:
@@ -81,9 +81,16 @@ class OnPolicyTask(Task):
                 roles.train_lora(model, config.lora_rank)
         return []
 
-    def chosen_mixins(self, model: BaseModel) -> Collection[str]:
-        """Return the mixins that take the default LoRA's place, if they have weights."""
-        return self.config.mixins or ()
+    def _chosen_mixins(self, model: BaseModel) -> list[str]:
+        """Return the mixins that take the default LoRA's place, if they have weights.
+
+        They are the config's, and those that the caller has put on the model, which the LoRA would freeze before they
+        had learnt anything. A version 1 run did freeze those, and must go on as it began.
+        """
+        named = list(self.config.mixins or ())
+        if self.config.top_layers or self.version_1_step is not None:
+            return named
+        return named + roles.new_mixins(model)
 
     def add_models(self, model: BaseModel) -> None:
         self.policy = model

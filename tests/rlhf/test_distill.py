@@ -13,7 +13,7 @@ import transformers
 import image_chats
 import sat
 from families import FAMILIES, VOCABULARY
-from runs import MODEL, Smear, figures, letters, lines, optimizer_state, weights, write_chats, write_preferences
+from runs import MODEL, Smear, figures, letters, lines, optimizer_state, weights, write_chats
 from sat import AutoModel, BaseMixin, non_conflict
 from sat.cli import main
 from sat.errors import ConfigError
@@ -40,9 +40,7 @@ def save_teacher(cls=LLaMAModel, name="teacher", tokenizer=None, **settings):
 
 
 @pytest.fixture(autouse=True)
-def _files(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
+def _files(preference_files, tmp_path):
     write_chats(tmp_path / "chats.jsonl")
     save_teacher()
 

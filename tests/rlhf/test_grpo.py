@@ -11,7 +11,7 @@ import transformers
 
 import sat
 from families import FAMILIES
-from runs import Smear, figures, letters, lines, optimizer_state, weights, write_preferences
+from runs import Smear, as_version_1, figures, letters, lines, optimizer_state, weights
 from sat import AutoModel, BaseMixin, non_conflict, tokenwise
 from sat.cli import main
 from sat.errors import ConfigError
@@ -28,11 +28,7 @@ from tool_policy import END, write_caller
 RUN = {"task": "grpo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 6}
 RUN |= {"num_rollouts": 12, "num_generations": 4, "batch_size": 12, "train_iters": 2, "tensorboard": False}
 
-
-@pytest.fixture(autouse=True)
-def _files(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("preference_files")
 
 
 @pytest.fixture
@@ -183,10 +179,38 @@ def test_a_lora_learns_and_so_does_one_vector(steers):
     assert trained == {"steer" if steers else "layer"}
 
 
-def test_a_mixin_that_came_with_the_checkpoint_or_a_side_head_does_not_take_the_loras_place():
+def steered():
     model = AutoModel.from_pretrained("policy")[0]
     model.add_mixin("steer", SteeringVector(32))
-    model.save_pretrained("steered")
+    return model
+
+
+ROUNDS = {"train_data": "prompts.txt", "max_new_tokens": 4, "num_rollouts": 4, "train_iters": 2, "tensorboard": False}
+PPO = ROUNDS | {"task": "ppo", "reward": "letters"}
+DISTILL = ROUNDS | {"task": "distill", "on_policy": True, "roles": "shared", "teacher": "teacher"}
+
+
+@pytest.mark.parametrize("settings", [PPO, DISTILL], ids=["ppo", "distill"])
+def test_the_other_on_policy_tasks_train_an_added_mixin_as_if_train_only_named_it(settings):
+    randomize(AutoModel.from_pretrained("policy")[0], seed=5).save_pretrained("teacher")
+    model = sat.train(settings, steered())
+    assert model.mixins["steer"].vector.abs().max() > 0
+    close(model.state_dict(), sat.train(settings | {"train_only": "steer"}, steered()).state_dict(), 0)
+
+
+def test_a_version_1_run_of_ppo_goes_on_with_its_lora_beside_the_mixin_that_it_froze(monkeypatch):
+    with monkeypatch.context() as as_released:
+        as_released.setattr("sat.rlhf.roles.new_mixins", lambda model: [])
+        whole = sat.train(PPO, steered())
+        sat.train(PPO | {"save": "run", "exit_interval": 1}, steered())
+    as_version_1(Path("run"))
+    resumed = sat.train(PPO | {"save": "run"}, steered())
+    assert "rlhf" in resumed.mixins
+    close(resumed.state_dict(), whole.state_dict(), 0)
+
+
+def test_a_mixin_that_came_with_the_checkpoint_or_a_side_head_does_not_take_the_loras_place():
+    steered().save_pretrained("steered")
     model = AutoModel.from_pretrained("steered")[0]
     model.add_mixin("value", ValueHeadMixin(32))
     sat.train(RUN | {"model": None, "train_iters": 1}, model)

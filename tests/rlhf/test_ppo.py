@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import sat
-from runs import figures, letters, lines, optimizer_state, weights, write_preferences, write_ragged
+from runs import figures, letters, lines, optimizer_state, weights, write_ragged
 from sat import AutoModel, BaseMixin, non_conflict
 from sat.cli.runner import main
 from sat.data_utils import Stream, collate, language_samples
@@ -25,11 +25,7 @@ from support import Operations, byte_tokenizer, close, differ, ids, randomize, t
 RUN = {"task": "ppo", "model": "policy", "train_data": "prompts.txt", "reward": "letters", "max_new_tokens": 6}
 RUN |= {"num_rollouts": 8, "batch_size": 8, "train_iters": 2, "samples": 0, "tensorboard": False}
 
-
-@pytest.fixture(autouse=True)
-def _files(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("preference_files")
 
 
 @pytest.fixture

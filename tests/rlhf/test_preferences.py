@@ -10,7 +10,7 @@ import transformers
 
 import sat
 from families import FAMILIES
-from runs import figures, lines, weights, write_preferences
+from runs import figures, lines, weights
 from sat import AutoModel
 from sat.data_utils import preference_samples, prompt_samples
 from sat.errors import ConfigError, DataError, SatWarning
@@ -25,9 +25,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{
 
 
 @pytest.fixture(autouse=True)
-def pairs(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
+def pairs(preference_files, tmp_path):
     return [json.loads(line) for line in (tmp_path / "pairs.jsonl").read_text().splitlines()]
 
 

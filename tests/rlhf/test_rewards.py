@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import sat
-from runs import letters, lines, write_preferences
+from runs import letters, lines
 from sat import AutoModel
 from sat.errors import ConfigError, DataError, TrainingError
 from sat.rlhf import exact_match, length_penalty, matches_pattern, numeric_match
@@ -28,9 +28,7 @@ both_tasks = pytest.mark.parametrize("run", TASKS.values(), ids=TASKS)
 
 
 @pytest.fixture(autouse=True)
-def _files(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_preferences(tmp_path))
-    monkeypatch.setattr("sat.training.logging.Metrics.plot", lambda *_: None)
+def _files(preference_files):
     write_rows(ROWS)
 
 
