@@ -239,7 +239,10 @@ def open_folder(path: Path, iteration: int | str | None = None) -> Folder:
     _refuse_zero3_partitions(path)
     inner = [child for child in sorted(path.iterdir()) if _has_config(child)]
     if is_adapter(path):
-        hint = " It holds an adapter: load its base, and call load_mixin(name, folder) on that."
+        hint = (
+            " It holds an adapter: load its base, and call load_mixin(name, folder) on that. If it names its base, "
+            "`sat export FOLDER DST --format safetensors` writes both as one checkpoint."
+        )
     elif inner:
         hint = f" These look like checkpoints: {listing(inner)}."
     else:

@@ -152,11 +152,11 @@ def _export(args: argparse.Namespace) -> None:
     """Run `sat export`. The model is loaded only if it must change: otherwise the tensors are streamed."""
     if (args.mixin or args.base) and args.format != "peft":
         raise InputError(f"{'--mixin' if args.mixin else '--base'} goes with --format peft.")
-    if not (args.merge_lora or args.without or args.format == "peft"):
+    if not (args.merge_lora or args.without or args.format == "peft" or _is_adapter_alone(args)):
         return _convert(args)
     if args.dry_run or args.spec or args.replicate or (args.merge_lora and args.format == "peft"):
         raise InputError(
-            "--merge-lora, --without and --format peft load the model, so they take no --dry-run, "
+            "--merge-lora, --without, --format peft and an adapter's folder load the model, so they take no --dry-run, "
             "--spec or --replicate; and a merged LoRA leaves no adapter."
         )
     from sat.checkpoint.staging import check_destination
@@ -176,6 +176,15 @@ def _export(args: argparse.Namespace) -> None:
         _merge_loras(model, loras, args.dtype)
     model.save_pretrained(args.destination, args.format, overwrite=args.overwrite, script_adds=args.script_adds)
     _print(f"Wrote {args.destination}, as {args.format}.")
+
+
+def _is_adapter_alone(args: argparse.Namespace) -> bool:
+    """Return whether MODEL is an adapter's folder, which has to be loaded onto its base."""
+    from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter
+    from sat.resources import locate
+
+    folder = locate(args.model, weights=False, tag=args.iteration, **download_options(args))
+    return is_adapter(folder) and not any((folder / config).is_file() for config in (SAT_CONFIG, HF_CONFIG))
 
 
 def _export_adapter(model: Any, name: str, args: argparse.Namespace) -> None:

@@ -32,6 +32,7 @@ from sat.model.ownership import added_mixins, owned_tensors, plain_path
 from sat.model.pretrained import adapter_tokens, base_weights, peft_export, peft_format, peft_import, saving
 from sat.model.pretrained.base_diff import BaseDescription, BaseDiff, describe_unopened, diff_against_base
 from sat.model.pretrained.lineage import CheckpointRef
+from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
 from sat.model.pretrained.recipes import (
     add_as_recorded,
     build_mixin,
@@ -152,6 +153,7 @@ def load_mixin(
     description = _read_description(folder)
     if strict:
         description.check_settings(model, folder)
+        description.check_mixins(model, name, folder)
     if (folder / MIXIN_CONFIG).is_file():
         saved = _read_native(holder, folder)
     else:
@@ -207,6 +209,16 @@ def base_of(folder: Path) -> CheckpointRef | None:
     return _read_description(folder).checkpoint
 
 
+def name_on_base(folder: Path, base: StoredCheckpoint) -> str:
+    """Return the name that the mixin in `folder` gets when `from_pretrained` loads it together with its base.
+
+    That is "lora". If the base has a mixin of that name, it is the name under which the mixin was saved.
+    """
+    if ADAPTER_NAME in CheckpointRef.of(base).mixins and (folder / MIXIN_CONFIG).is_file():
+        return str(_read_config(folder / MIXIN_CONFIG)["recipe"]["name"])
+    return ADAPTER_NAME
+
+
 def base_settings(folder: Path, cls: type[HookedModel]) -> dict[str, Any]:
     """Return the `overwrite_args` with which the adapter's base, of class `cls`, must be loaded."""
     settings = _read_description(folder).settings
@@ -220,7 +232,8 @@ def _peft_content(
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], BaseDiff]:
     """Collect an adapter in PEFT's format: its JSON files by name, its tensors, and the diff against its base."""
     adapter = peft_export.to_peft(model, name, base)
-    description = BaseDescription.of(model, name, adapter.diff)
+    # PEFT runs the LoRA without the model's other mixins, so its files do not ask for them.
+    description = BaseDescription.of(model, name, dataclasses.replace(adapter.diff, held_mixins=()))
     named = description.checkpoint
     place = {"base_model_name_or_path": named and named.name, "revision": named and named.revision}
     extras = {

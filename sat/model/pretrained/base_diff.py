@@ -23,7 +23,7 @@ from sat.model import settings
 from sat.model.core import HookedModel
 from sat.model.mixin_stack import key_prefix
 from sat.model.ownership import owned_tensors, plain_path
-from sat.model.pretrained import base_weights, lineage
+from sat.model.pretrained import base_weights, lineage, other_mixins
 from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, base_slots, matching_dtype
 from sat.model.pretrained.deferred import row_reader
 from sat.model.pretrained.lineage import CheckpointRef
@@ -56,6 +56,8 @@ class BaseDiff:
     is_rounded: bool = False
     #: The bases that could not be opened, each with the cause.
     unopened: tuple[tuple[CheckpointRef, str], ...] = ()
+    #: The model's other mixins that the base holds too, with the same weights.
+    held_mixins: tuple[str, ...] = ()
 
     @property
     def cost(self) -> tuple[int, int, bool]:
@@ -73,12 +75,12 @@ def diff_against_base(
 ) -> BaseDiff:
     """Compare the model with each checkpoint that could be the base of the mixin `name`, and return the smallest diff.
 
-    Of equal bases the oldest is chosen, since other people are likeliest to have it. Every rank of a sharded model must
-    call this.
+    A base that holds more of the model's other mixins comes first, since the files cannot carry those. Of equal bases
+    the oldest is chosen, since other people are likeliest to have it. Every rank of a sharded model must call this.
 
     Args:
         named_base: compare with this checkpoint only.
-        prefers_hf: try the checkpoints that transformers can open first.
+        prefers_hf: try the checkpoints that transformers can open first. Those hold no mixins.
         check: raises a `CheckpointError` for a diff that the adapter's format cannot hold.
     """
     slots, group = base_slots(model, name), model.transformer.parallel_group
@@ -89,6 +91,11 @@ def diff_against_base(
         return diff
 
     search = _BaseSearch(model, name, slots)
+    others = set() if prefers_hf else set(other_mixins.beside(model, name))
+
+    def rank(diff: BaseDiff) -> tuple[int, ...]:
+        return len(others.difference(diff.held_mixins)), *diff.cost
+
     refusal = None
     for candidates in search.groups(prefers_hf):
         accepted = []
@@ -102,10 +109,10 @@ def diff_against_base(
                 refusal = error
                 continue
             accepted.append(found)
-            if not any(found.cost):
+            if not any(rank(found)):
                 break
         if accepted:
-            return min(accepted, key=lambda diff: diff.cost)
+            return min(accepted, key=rank)
     if refusal is not None:
         raise CheckpointError(f"{refusal} {describe_unopened(search.unopened)}".strip())
     diff = search.without_base()
@@ -249,7 +256,8 @@ def _compare(model: HookedModel, name: str, slots: dict[str, Slot], stored: Stor
             tensors[key] = slot
         elif dtype != slot.tensor.dtype:
             is_rounded = True
-    return BaseDiff(CheckpointRef.of(stored), tensors, changed, is_rounded)
+    held = other_mixins.held_by(model, name, stored, base_tensors)
+    return BaseDiff(CheckpointRef.of(stored), tensors, changed, is_rounded, held_mixins=held)
 
 
 def _is_same_quantized(slot: Slot, key: str, base_tensors: dict[str, LazyTensor]) -> bool:
@@ -263,10 +271,12 @@ def _is_same_quantized(slot: Slot, key: str, base_tensors: dict[str, LazyTensor]
 
 def _merged_over_ranks(model: HookedModel, slots: dict[str, Slot], own: BaseDiff) -> BaseDiff:
     """Combine the ranks' diffs: a tensor has changed if its shard has changed on any rank."""
-    found = model.transformer.parallel_group.gather_objects((list(own.tensors), own.is_rounded))
-    names = {name for names, _ in found for name in names}
+    found = model.transformer.parallel_group.gather_objects((list(own.tensors), own.is_rounded, own.held_mixins))
+    names = {name for names, _, _ in found for name in names}
     tensors = {key: slot for key, slot in slots.items() if key in names}
-    return dataclasses.replace(own, tensors=tensors, is_rounded=any(is_rounded for _, is_rounded in found))
+    is_rounded = any(is_rounded for _, is_rounded, _ in found)
+    held = tuple(name for name in own.held_mixins if all(name in held for _, _, held in found))
+    return dataclasses.replace(own, tensors=tensors, is_rounded=is_rounded, held_mixins=held)
 
 
 def _changed_settings(model: HookedModel, stored: StoredCheckpoint) -> dict[str, Any]:
@@ -316,6 +326,8 @@ class BaseDescription:
     labels: dict[str, Any] = field(default_factory=dict)
     #: The first values of some of the base's weights. Unlike a hash, they survive a cast.
     samples: dict[str, list[float]] = field(default_factory=dict)
+    #: The class of each mixin in that checkpoint on top of which the adapter was saved.
+    mixins: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, model: HookedModel, name: str, diff: BaseDiff) -> "BaseDescription":
@@ -338,7 +350,8 @@ class BaseDescription:
             checkpoint = CheckpointRef(
                 checkpoint.name, checkpoint.revision, checkpoint.iteration, format=checkpoint.format
             )
-        return cls(checkpoint, json_round_trip(diff.settings), labels, samples)
+        mixins = [type(model.get_mixin(other)).__name__ for other in diff.held_mixins]
+        return cls(checkpoint, json_round_trip(diff.settings), labels, samples, mixins)
 
     @classmethod
     def from_dict(cls, content: Any, path: Path) -> "BaseDescription":
@@ -351,10 +364,24 @@ class BaseDescription:
                 raise CheckpointError(f"{path} is damaged: {key!r} is malformed. Restore the file.")
         labels = {key: value for key, value in tables["labels"].items() if key in _LABEL_SETTINGS}
         checkpoint = None if content.get("checkpoint") is None else CheckpointRef.from_dict(content["checkpoint"], path)
-        return cls(checkpoint, tables["settings"], labels, tables["samples"])
+        mixins = content.get("mixins", [])
+        if not isinstance(mixins, list) or not all(isinstance(class_name, str) for class_name in mixins):
+            raise CheckpointError(f"{path} is damaged: 'mixins' is malformed. Restore the file.")
+        return cls(checkpoint, tables["settings"], labels, tables["samples"], mixins)
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"checkpoint": self.checkpoint.to_dict() if self.checkpoint else None}
+        content = vars(self) | {"checkpoint": self.checkpoint.to_dict() if self.checkpoint else None}
+        if not self.mixins:
+            del content["mixins"]
+        return content
+
+    def check_mixins(self, model: HookedModel, name: str, folder: Path) -> None:
+        """Raise if the model lacks a mixin of the base, on top of which the mixin `name` was saved."""
+        if missing := other_mixins.missing_classes(model, name, self.mixins):
+            raise CheckpointError(
+                f"The adapter in {folder} was made for {self.checkpoint}, and this model lacks its {listing(missing)}. "
+                "Load that base, or pass strict=False to use it on this one."
+            )
 
     def check_settings(self, model: HookedModel, folder: Path) -> None:
         """Raise if the model lacks the changed settings, such as a task head, with which the adapter was saved."""

@@ -83,7 +83,7 @@ def all_slots(model: HookedModel) -> dict[str, Slot]:
 
     A tied tensor has a slot under each of its names.
     """
-    slots = {plain_path(name): slot for name, slot in _slots_of(model)}
+    slots = {plain_path(name): slot for name, slot in slots_of(model)}
     for name, entry in reversed(model.mixin_stack.all_entries().items()):
         if entry.from_constructor:
             continue
@@ -113,7 +113,7 @@ def base_slots(model: HookedModel, name: str) -> dict[str, Slot]:
     }
 
 
-def _slots_of(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+def slots_of(model: nn.Module) -> Iterator[tuple[str, Slot]]:
     """Yield a slot for each parameter, persistent buffer and quantised weight of the model, with its full name."""
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QuantizedWeight):

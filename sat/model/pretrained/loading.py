@@ -145,9 +145,10 @@ def from_pretrained(
     if adapter is not None and adapter != stored.adapter:  # the adapter may bring a task head that its base lacks
         overwrite_args = adapters.base_settings(adapter, cls) | dict(overwrite_args or {})
         _new = _new or ()
+    adapter_name = ADAPTER_NAME if adapter is None else adapters.name_on_base(adapter, stored)
     # The caller asked for the base model without its adapter.
-    if adapter is not None and ADAPTER_NAME in mixins and mixins[ADAPTER_NAME] is None:
-        del mixins[ADAPTER_NAME]
+    if adapter is not None and adapter_name in mixins and mixins[adapter_name] is None:
+        del mixins[adapter_name]
         adapter = None
 
     builder = ModelBuilder(cls, stored, args, kwargs, dict(overwrite_args or {}), mixins, prefix, _into, _renews_head)
@@ -180,7 +181,7 @@ def from_pretrained(
         else:
             stored.warn_about_left_out()
             if adapter is not None:
-                _load_adapter(model, adapter)
+                _load_adapter(model, adapter_name, adapter)
         if deferred:
             model.add_mixin(QUANTIZE_NAME, quantizer)
             deferred.finish(model)
@@ -244,13 +245,13 @@ def _attach_companions(model: HookedModel, companions: Companions) -> None:
         model.image_processor = companions.image_processor
 
 
-def _load_adapter(model: Any, folder: Path) -> None:
+def _load_adapter(model: Any, name: str, folder: Path) -> None:
     """Load the mixin in `folder` into the model. If it is an adapter, freeze everything but it and the task head."""
     before = set(model.named_mixins())
-    model.load_mixin(ADAPTER_NAME, folder)
-    if model.get_mixin(ADAPTER_NAME).is_adapter:
+    model.load_mixin(name, folder)
+    if model.get_mixin(name).is_adapter:
         head = [model.head_prefix.rstrip(".")] if has_task_head(model) else []
-        model.train_only(*(model.named_mixins().keys() - before), ADAPTER_NAME, *head)
+        model.train_only(*(model.named_mixins().keys() - before), name, *head)
 
 
 def _check_family(model: HookedModel, stored: StoredCheckpoint) -> None:

@@ -27,6 +27,7 @@ from sat.model.pretrained.base_diff import (
     has_task_head,
 )
 from sat.model.pretrained.base_weights import DEFAULT_HEAD, WORDS, Slot, all_slots, base_slots
+from sat.model.pretrained.other_mixins import changes_logits
 from sat.model.pretrained.peft_format import (
     HF_SCORE,
     KEY_PREFIX,
@@ -201,16 +202,9 @@ def _can_be_left_out(model: HookedModel, name: str) -> bool:
     Each LoRA is exported to a folder of its own.
     """
     holder, own = model.holder_of(name)
-    mixin, entry = holder.mixins[own], holder.mixin_stack.entries.get(own)
-    points = {link.point for link in holder.mixin_stack.binding.plan.links if link.owner == own}
-    if type(mixin) in [mixin_registry.get(cls, "sat") for cls in ("QuantizeMixin", "CachedAutoregressiveMixin")]:
-        return True
-    if type(mixin) is mixin_registry.get("ActivationMixin", "sat"):
-        return mixin.patch is None
-    if isinstance(mixin, mixin_registry.get("LoraMixin", "sat")):
-        return not points
-    has_edits = entry is not None and bool(entry.journal.replacements or entry.journal.settings)
-    return points == {"head_forward"} and not has_edits
+    if isinstance(holder.mixins[own], mixin_registry.get("LoraMixin", "sat")):
+        return not any(link.owner == own for link in holder.mixin_stack.binding.plan.links)
+    return not changes_logits(model, name)
 
 
 def _score_mixin(model: HookedModel) -> str | None:
