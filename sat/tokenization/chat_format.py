@@ -27,6 +27,8 @@ _INLINE_REASONING = re.compile(rf"\s*({THINK_START})?(.*?){THINK_END}\s*", re.DO
 _QUESTION = {"role": "user", "content": "Question"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": _PARAMETERS}}]
+#: The fields that a tool may leave out, each with the value that says the same.
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatFormat:
@@ -64,6 +66,8 @@ class ChatFormat:
         """
         variables = dict(template_args or {}, add_generation_prompt=add_generation_prompt)
         adapted = [self._adapt(message, str if control is None else control.marked) for message in messages]
+        if tools:
+            tools = [self._adapt_tool(tool) for tool in tools]
         if control is None:
             return self._apply(adapted, tools, **variables)
         with control.marking():
@@ -116,6 +120,29 @@ class ChatFormat:
         if "content" in message and self._wants_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
+
+    def _adapt_tool(self, tool: Tool) -> Tool:
+        """Return a normalised tool with the optional fields that this template cannot do without."""
+        if not isinstance(tool.get("function"), Mapping):
+            return tool
+        missing = [name for name in _TOOL_DEFAULTS if name not in tool["function"]]
+        defaults = {name: _TOOL_DEFAULTS[name] for name in missing if name in self._needed_tool_fields}
+        return tool | {"function": {**tool["function"], **defaults}}
+
+    @cached_property
+    def _needed_tool_fields(self) -> set[str]:
+        """The optional fields of a tool without which the template fails."""
+        if not self._takes_tool(_TOOL_DEFAULTS):
+            return set()
+        without = {name: {key: _TOOL_DEFAULTS[key] for key in _TOOL_DEFAULTS if key != name} for name in _TOOL_DEFAULTS}
+        return {name for name, fields in without.items() if not self._takes_tool(fields)}
+
+    def _takes_tool(self, fields: Mapping[str, Any]) -> bool:
+        try:
+            self._apply([_QUESTION], [{"type": "function", "function": {"name": "f", **fields}}])
+        except Exception:  # with a tokenizer from transformers, a template's own error may be of any type
+            return False
+        return True
 
     def _inline_reasoning(self, message: Message) -> re.Match[str] | None:
         """Match the think tags that an answer starts with. Only a template that knows them may supply the first."""

@@ -28,6 +28,9 @@ _NOT_JSON = re.compile(
     re.DOTALL,
 )
 _RESPELLED = {"True": "true", "False": "false", "None": "null", ")": "}}", "\\'": "'", '"': '\\"'}
+#: The types of a JSON schema that each kind of value but a string can have.
+_JSON_TYPES = {type(None): ["null"], bool: ["boolean"], int: ["integer", "number"], float: ["number"]}
+_JSON_TYPES |= {list: ["array"], dict: ["object"]}
 
 
 class ToolCall(NamedTuple):
@@ -102,9 +105,28 @@ def _read_tags(key_pattern: str, value_pattern: str, piece: str, schemas: _Schem
         value = re.match(value_pattern, rest, re.DOTALL)
         if value is None:
             raise ValueError(f"the argument {key!r:.60} is not closed")
-        is_text = schemas.get(name, {}).get(key, {}).get("type") == "string"
-        arguments[key] = value[1] if is_text else _literal(value[1])
+        arguments[key] = _typed(value[1], _types_of(schemas.get(name, {}).get(key)))
     return [ToolCall(name, arguments)]
+
+
+def _types_of(schema: Any) -> set[str]:
+    """Return the JSON types that a schema names: its own, or those of its cases, as for `str | None`."""
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type")
+    types = {name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)}
+    for cases in (schema.get("anyOf"), schema.get("oneOf")):
+        if isinstance(cases, list):
+            types = types.union(*map(_types_of, cases))
+    return types
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Return the value that an argument's text spells, or the text if `types` allow that and not the value."""
+    if types == {"string"}:
+        return text
+    value = _literal(text)
+    return text if "string" in types and types.isdisjoint(_JSON_TYPES.get(type(value), ())) else value
 
 
 def _name(piece: str) -> str:

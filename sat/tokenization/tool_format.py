@@ -34,6 +34,7 @@ _PLAIN_TOOLS = r"""{%- if tools %}
     {%- endfor %}
     {%- set plain.opening = plain.opening ~ 'To call one, write <tool_call>{"name": ..., "arguments": {...}}' %}
     {%- set plain.opening = plain.opening ~ '</tool_call> and end your turn.\n\n' %}
+    {%- set plain.has_user = 'user' in messages | map(attribute='role') | list %}
     {%- for message in messages %}
         {%- set content = message.content or '' %}
         {%- set parts = [] if content is string else content %}
@@ -41,7 +42,7 @@ _PLAIN_TOOLS = r"""{%- if tools %}
         {%- if message.role == 'tool' %}
             {%- set text = '<tool_response>' ~ text ~ '</tool_response>' %}
             {%- set plain.text = (plain.text ~ '\n' if loop.previtem.role == 'tool') ~ text %}
-        {%- elif message.role == 'user' %}
+        {%- elif message.role == 'user' or not plain.has_user %}
             {%- set plain.text = plain.opening ~ text %}
             {%- set plain.opening = '' %}
         {%- else %}

@@ -90,6 +90,41 @@ def test_the_plain_convention_for_a_model_without_a_template():
     assert not tokenizer.chat_template
 
 
+def test_the_plain_convention_shows_the_tools_in_a_chat_without_a_user():
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "So."}]
+    text = with_tools(tokenizer_pair("")[0]).apply_chat_template(chat, tools=[{"name": "f"}])
+    assert text.startswith('<s>System:\nYou can call these tools:\n{"name": "f"}\n')
+    assert text.endswith("Be brief.\n\nAssistant:\nSo.</s>\n\n")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "muse_glimmer", "qwen3_coder_v2", "qwen3"])
+def test_a_tool_needs_no_description_and_no_parameters(name):
+    tokenizer, theirs = tokenizer_pair(PUBLISHED[name].read_text("utf-8"))
+    bare, empty = {"name": "wait"}, {"description": "", "parameters": {"type": "object", "properties": {}}}
+    needed = {"gptoss": ["description"], "muse_glimmer": empty, "qwen3_coder_v2": ["parameters"], "qwen3": []}[name]
+    tools = [{"type": "function", "function": bare | {field: empty[field] for field in needed}}]
+    expected = theirs.apply_chat_template(ASKED, tools, tokenize=False)
+    assert ChatFormat(tokenizer).render(ASKED, [{"type": "function", "function": bare}]) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12345", "12345"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "true", "true"),
+        ({"type": ["string", "null"]}, '"quoted"', '"quoted"'),
+        ({"type": ["string", "number"]}, "7", 7),
+        ({"type": "string"}, "null", "null"),
+        (True, "[1]", [1]),
+    ],
+)
+def test_an_argument_in_tags_gets_a_type_that_its_schema_allows(schema, text, value):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    written = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>"
+    assert split_tool_calls(written, "qwen_xml", tools)[1] == [ToolCall("f", {"a": value})]
+
+
 def test_a_template_whose_calls_cannot_be_read_is_refused_by_name():
     calls = "{% for c in m.tool_calls %}CALL {{ c.function.name }} WITH {{ c.function.arguments | tojson }}{% endfor %}"
     tokenizer = tokenizer_pair("{{ tools }}{% for m in messages %}{{ m.content }}" + calls + "</s>{% endfor %}")[0]
