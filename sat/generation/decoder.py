@@ -256,7 +256,11 @@ class Decoder(BaseDecoder):
         prediction = self.model.predict(ids, real, cache, keywords | more_keywords, count)
         if active is None:
             return prediction
-        logits, outputs = (x.new_zeros(len(self._tokens), *x.shape[1:]).index_copy_(0, active, x) for x in prediction)
+        return self._for_all_rows(prediction, active)
+
+    def _for_all_rows(self, prediction: Prediction, rows: Tensor) -> Prediction:
+        """Spread the prediction of these `rows` over the whole batch, with zeros for the others."""
+        logits, outputs = (x.new_zeros(len(self._tokens), *x.shape[1:]).index_copy_(0, rows, x) for x in prediction)
         return logits, outputs
 
     def _prefill(self, cache: KVCache) -> Prediction:

@@ -55,10 +55,9 @@ class BatchedDecoder(Decoder):
         rows = len(self.tokens)
         if len(prediction[0]) in (1, rows):
             logits, outputs = (x.expand(rows, -1, -1).contiguous() for x in prediction)
+            self._given = logits, outputs
         else:
-            index = send_values(self.running_rows, self.tokens)
-            logits, outputs = (x.new_zeros(rows, *x.shape[1:]).index_copy_(0, index, x) for x in prediction)
-        self._given = logits, outputs
+            self._given = self._for_all_rows(prediction, send_values(self.running_rows, self.tokens))
 
     def leave(self, reason: str | None = None) -> None:
         """Leave the batch, and run the passes alone from now on."""
