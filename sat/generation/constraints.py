@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from sat.errors import GrammarError
-from sat.generation.grammars import regex_rule, schema_rule
+from sat.generation.grammars import MarkupGrammar, regex_rule, schema_rule
 from sat.generation.options import GenerationOptions
 from sat.generation.stopping import Row, StopCriteria
 from sat.generation.vocabulary import Vocabulary, vocabulary_of
@@ -44,7 +44,13 @@ class Grammar:
 
     def __init__(self, tokenizer: Any, options: GenerationOptions) -> None:
         self._option = "json_schema" if options.regex is None else "regex"
-        rule = schema_rule(options.json_schema) if options.regex is None else regex_rule(options.regex)
+        self._has_markup = isinstance(options.json_schema, MarkupGrammar)
+        if self._has_markup:
+            rule = options.json_schema.rule
+        elif options.regex is None:
+            rule = schema_rule(options.json_schema)
+        else:
+            rule = regex_rule(options.regex)
         self._vocabulary = vocabulary = vocabulary_of(tokenizer)
         #: The steps whose token an option forces. The grammar neither restricts nor reads it.
         self.forced_steps = set()
@@ -62,7 +68,7 @@ class Grammar:
             if len(recent) > _MAX_RECENT_STARTS:
                 del recent[next(iter(recent))]
         self._start, drops_space = start
-        self.text = _ExactText(vocabulary, drops_space)
+        self.text = _ExactText(vocabulary, drops_space, self._has_markup)
 
     def new_matcher(self) -> "LLMatcher":
         """Return a matcher at the start of the text."""
@@ -94,7 +100,7 @@ class Grammar:
 
         limits = LLParserLimits(verbose_errors=False)  # those would quote the text so far
         grammar = LLMatcher.grammar_from_lark(f"{_NO_FORCING}\nstart: {rule}")
-        matcher = LLMatcher(_token_tree(self._vocabulary), grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(_token_tree(self._vocabulary, self._has_markup), grammar, log_level=0, limits=limits)
         self.check(matcher)
         if warnings := matcher.get_grammar_warnings():  # each is about a keyword that would be ignored
             self._fail(warnings[0])
@@ -102,7 +108,7 @@ class Grammar:
 
     def _may_start_with_space(self, matcher: "LLMatcher") -> bool:
         if self._option == "json_schema":
-            return False
+            return self._has_markup
         pieces = self._vocabulary.pieces
         allowed = np.frombuffer(matcher.deep_copy().compute_logit_bias(), np.uint8)[: len(pieces)]
         return any(pieces[token].startswith(b" ") for token in np.flatnonzero(allowed))
@@ -151,6 +157,7 @@ class _ExactText:
 
     vocabulary: Vocabulary
     drops_first_space: bool
+    spells_special: bool
 
     @property
     def no_text(self) -> int:
@@ -158,7 +165,7 @@ class _ExactText:
         return len(self.vocabulary.pieces)
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self.vocabulary.join(ids).decode(errors="replace")
+        text = self.vocabulary.join(ids, self.spells_special).decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 
 
@@ -170,10 +177,11 @@ class _TokenTable:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, spells_special: bool) -> None:
         self.eos_token_id = len(vocabulary.pieces)
+        special = () if spells_special else vocabulary.special
         self.tokens = [
-            _SPECIAL + f"<{token}>".encode() if token in vocabulary.special or not piece else piece
+            _SPECIAL + f"<{token}>".encode() if token in special or not piece else piece
             for token, piece in enumerate([*vocabulary.pieces, b""])
         ]
 
@@ -182,18 +190,19 @@ class _TokenTable:
         return []
 
 
-_TOKEN_TREES: "weakref.WeakKeyDictionary[Vocabulary, LLTokenizer]" = weakref.WeakKeyDictionary()
+_TOKEN_TREES: "weakref.WeakKeyDictionary[Vocabulary, dict[bool, LLTokenizer]]" = weakref.WeakKeyDictionary()
 _LOCK = threading.Lock()
 
 
-def _token_tree(vocabulary: Vocabulary) -> "LLTokenizer":
+def _token_tree(vocabulary: Vocabulary, spells_special: bool) -> "LLTokenizer":
     """Return llguidance's index of a vocabulary. It takes a moment to build, so all calls and threads share it."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     with _LOCK:
-        if vocabulary not in _TOKEN_TREES:
-            _TOKEN_TREES[vocabulary] = LLTokenizer(TokenizerWrapper(_TokenTable(vocabulary)))
-        return _TOKEN_TREES[vocabulary]
+        trees = _TOKEN_TREES.setdefault(vocabulary, {})
+        if spells_special not in trees:
+            trees[spells_special] = LLTokenizer(TokenizerWrapper(_TokenTable(vocabulary, spells_special)))
+        return trees[spells_special]
 
 
 def _plain_cause(error: str) -> str:

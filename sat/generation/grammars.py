@@ -6,6 +6,7 @@ A server's clients choose these, so their size is checked before anything that t
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from sat.errors import GrammarError
@@ -27,6 +28,17 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 _OPTIONS_KEY = "x-guidance"
 #: Matches each escape, and in its group what `regex_to_lark` would silently change: the flag x, or a last backslash.
 _MISREAD = re.compile(r"\\.|(\(\?[a-zA-Z]*x|\\\Z)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class MarkupGrammar:
+    """Takes the place of a `json_schema` whose JSON stands inside markup, as a tool call does in the server's replies.
+
+    Markup may be made of special tokens, so this grammar reads each as its text, and they stay in the result.
+    """
+
+    #: The Lark expression for the whole text, followed by lines with the rules that it uses.
+    rule: str
 
 
 def regex_rule(regex: str) -> str:

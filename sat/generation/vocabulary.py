@@ -38,11 +38,10 @@ class Vocabulary:
         first = [token for token in backend.encode("a", add_special_tokens=False).ids if token not in self.special]
         self.adds_first_space = self.join(first) == b" a" and backend.decode(first) == "a"
 
-    def join(self, tokens: Sequence[int]) -> bytes:
-        """Return the bytes of `tokens`, without the special ones."""
-        return b"".join(
-            self.pieces[token] for token in tokens if token < len(self.pieces) and token not in self.special
-        )
+    def join(self, tokens: Sequence[int], spells_special: bool = False) -> bytes:
+        """Return the bytes of `tokens`. The special ones are left out, unless `spells_special` is set."""
+        skipped = () if spells_special else self.special
+        return b"".join(self.pieces[token] for token in tokens if token < len(self.pieces) and token not in skipped)
 
     def _read_pieces(self, ids: dict[str, int]) -> Iterator[tuple[int, bytes]]:
         backend = self._backend

@@ -6,17 +6,19 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from sat.generation.grammars import MarkupGrammar
 from sat.generation.results import Delta, TokenLogprob
 from sat.serving import limits
 from sat.serving.answers import LEAST_LOGPROB, Json, TextAnswer, blaming, check_logprob_count
 from sat.serving.fields import Fields
 from sat.serving.jobs import Job, Update
 from sat.serving.message_fields import MessageReader
-from sat.serving.replies import CallSplitter, ReasoningSplitter, reasoning_tags
+from sat.serving.replies import CallSplitter, ReasoningSplitter
 from sat.serving.sampling_fields import MOST_TOKENS, Sampling, read_sampling, read_schema
 from sat.serving.scheduler import Scheduler
 from sat.serving.served_model import ServedModel
 from sat.serving.tool_fields import ToolUse, read_tools
+from sat.serving.tool_grammar import UNMARKED_SYNTAX, read_calls, read_json_calls, reply_grammar
 from sat.tokenization.chat_format import THINK_END
 from sat.tokenization.tool_calls import ToolCall, split_tool_calls
 
@@ -46,8 +48,6 @@ _RESERVED_VARIABLES = re.compile(
 )
 #: A variable's text is not a message, so it must have no room for markup.
 _PLAIN_WORDS = re.compile(r"[\w .,-]{0,64}")
-#: The tokens at the end of a prompt in which to look for the tag that opens the reasoning.
-_PROMPT_TAIL = 64
 
 
 def prepare_chat(fields: Fields, model: ServedModel, scheduler: Scheduler) -> "ChatAnswer":
@@ -66,9 +66,10 @@ def prepare_chat(fields: Fields, model: ServedModel, scheduler: Scheduler) -> "C
         sampling.constrain("tools", json_schema=tools.call_schema())
     elif schema is not None:
         sampling.constrain("response_format", json_schema=schema)
-    if tools.allowed and not tools.is_forced and sampling.grammar_field:
-        fault = "leaves no way to call a tool. Set tool_choice to 'none' or 'required', or leave out tools."
-        raise fields.error(sampling.grammar_field, fault, "unsupported_value")
+    if tools.is_optional and sampling.grammar_field:
+        _check_calls_stand_out(fields, model, sampling.grammar_field)
+    elif tools.is_optional and tools.has_strict:
+        sampling.constrain("tools")  # its grammar depends on the prompt
     sampling.options |= _logprobs(fields) | {"escape_special_tokens": True}
     if tools.shown:
         sampling.options["tools"] = tools.shown
@@ -83,7 +84,32 @@ def prepare_chat(fields: Fields, model: ServedModel, scheduler: Scheduler) -> "C
     check_logprob_count(max_tokens or model.context, sampling)
     with blaming("messages", sampling.grammar_field):
         job = scheduler.generation(model.name, messages, sampling.options, stream=sampling.stream)
+    if tools.is_optional and sampling.grammar_field:
+        # Only the prompt shows whether the reply starts inside its reasoning, so the job is made a second time.
+        with blaming("messages", "tools"):
+            options = sampling.options | {"json_schema": _answer_or_calls(model, job, tools, schema)}
+            job = scheduler.generation(model.name, messages, options, stream=sampling.stream)
     return ChatAnswer(model, job, sampling, tools)
+
+
+def _check_calls_stand_out(fields: Fields, model: ServedModel, grammar_field: str) -> None:
+    """Refuse a constraint on the answer under which its start could not be told from that of a call."""
+    fix = "Set tool_choice to 'none' or 'required', or leave out tools."
+    if grammar_field == "regex":
+        raise fields.error("regex", f"leaves no way to call a tool. {fix}", "unsupported_value")
+    if model.call_syntax == UNMARKED_SYNTAX:
+        fault = f"cannot go with tools for {model.name}, whose calls are plain JSON like the answer. {fix}"
+        raise fields.error(grammar_field, fault, "unsupported_value")
+
+
+def _answer_or_calls(model: ServedModel, job: Job, tools: ToolUse, schema: Json | None) -> MarkupGrammar:
+    return reply_grammar(
+        tools.call_schema(),
+        schema,
+        syntax=model.call_syntax,
+        tags=model.reasoning_tags,
+        is_reasoning_open=model.opens_reasoning(job.prompt_ids),
+    )
 
 
 def _max_tokens(fields: Fields) -> int | None:
@@ -114,7 +140,7 @@ def _reasoning_variables(fields: Fields, model: ServedModel) -> dict[str, Any]:
         return {"enable_thinking": False}
     if effort != "none" and _reads(model, "reasoning_effort"):
         return {"reasoning_effort": effort}
-    if effort == "none" and reasoning_tags(model.template) is None:
+    if effort == "none" and model.reasoning_tags is None:
         return {}
     raise fields.error("reasoning_effort", f"cannot be {effort!r} with this model's template.", "unsupported_value")
 
@@ -141,7 +167,7 @@ class ChatAnswer(TextAnswer):
 
     def __init__(self, model: ServedModel, job: Job, sampling: Sampling, tools: ToolUse) -> None:
         super().__init__(model, [job], sampling)
-        self._replies = [_Reply(model, job, tools, sampling.grammar_field is not None) for _ in range(sampling.n)]
+        self._replies = [_Reply(model, job, tools, sampling.grammar_field) for _ in range(sampling.n)]
         self._has_begun = False
 
     def pieces(self, number: int, update: Update) -> Iterator[Json]:
@@ -183,28 +209,26 @@ def _choice(row: int, delta: Json) -> Json:
 
 
 class _Reply:
-    """Turns the text of one choice into the fields of a message. Text under a grammar has no markup."""
+    """Turns the text of one choice into the fields of a message. `grammar_field` is what constrains it, if any."""
 
-    def __init__(self, model: ServedModel, job: Job, tools: ToolUse, has_grammar: bool) -> None:
-        self._tools = tools
-        self._syntax = model.tool_format.syntax if model.tool_format else ""
+    def __init__(self, model: ServedModel, job: Job, tools: ToolUse, grammar_field: str | None) -> None:
+        self._tools, self._syntax, self._has_grammar = tools, model.call_syntax, grammar_field is not None
         self._forced_call: list[str] = []
         self._reasoning: ReasoningSplitter | None = None
         self._calls: CallSplitter | None = None
-        if has_grammar:
+        if self._has_grammar and not tools.is_optional:  # the text is one answer or one call, with no markup
             return
-        if tags := reasoning_tags(model.template):
-            prompt_end = model.tokenizer.decode(job.prompt_ids[-_PROMPT_TAIL:])
-            self._reasoning = ReasoningSplitter(tags, prompt_end.rstrip().endswith(tags.start))
+        if model.reasoning_tags is not None:
+            self._reasoning = ReasoningSplitter(model.reasoning_tags, model.opens_reasoning(job.prompt_ids))
         if tools.shown:
-            self._calls = CallSplitter(self._syntax)
+            self._calls = CallSplitter(self._syntax, only_at_start=grammar_field == "response_format")
 
     def push(self, text: str, is_last: bool) -> Json:
         """Take the next piece of text, and return what it adds to the message. Calls come whole, with the last."""
         added: Json = {}
         if self._tools.is_forced:
             self._forced_call.append(text)
-            return self._call_fields("<tool_call>" + _without_tags(self._forced_call), "hermes") if is_last else {}
+            return self._call_fields(read_json_calls("".join(self._forced_call))[0]) if is_last else {}
         if self._reasoning is not None:
             reasoning, text = self._reasoning.push(text, is_last)
             if reasoning:
@@ -212,16 +236,21 @@ class _Reply:
         if self._calls is not None:
             text = self._calls.push(text, is_last)
             if self._calls.calls:
-                added |= self._call_fields(self._calls.calls, self._syntax)
+                added |= self._call_fields(self._read_calls(self._calls.calls))
         if text:
             added["content"] = text
         return added
 
-    def _call_fields(self, text: str, syntax: str) -> Json:
-        """Return the calls in `text` that the client can run, and the reason for each that it cannot."""
+    def _read_calls(self, text: str) -> list[ToolCall]:
+        if self._has_grammar:
+            return read_calls(text, self._syntax)
         # The reasoning is already gone. An empty one in front keeps a tag inside an argument from being taken for it.
-        calls = split_tool_calls(THINK_END + text, syntax, self._tools.allowed)[1]
+        return split_tool_calls(THINK_END + text, self._syntax, self._tools.allowed)[1]
+
+    def _call_fields(self, calls: list[ToolCall]) -> Json:
+        """Return the calls that the client can run, and the reason for each that it cannot."""
         names = {tool["function"]["name"] for tool in self._tools.allowed}
+        calls = [_checked_numbers(call) for call in calls]
         usable = [call for call in calls if call.name in names]
         errors = [call.error or f"{call.name!r:.80} may not be called" for call in calls if call.name not in names]
         if not self._tools.is_parallel:
@@ -230,9 +259,13 @@ class _Reply:
         return {name: items for name, items in fields.items() if items}
 
 
-def _without_tags(pieces: list[str]) -> str:
-    """Join pieces of JSON, and escape each "<", so that no string in it reads as the start of another call."""
-    return "".join(pieces).replace("<", "\\u003c")
+def _checked_numbers(call: ToolCall) -> ToolCall:
+    """Make an error of a call with a number such as NaN or 1e999, which Python reads but cannot write as JSON."""
+    try:
+        json.dumps(call.arguments, allow_nan=False)
+    except ValueError:
+        return ToolCall("", {}, "the call has a number that is not finite")
+    return call
 
 
 def _call_json(index: int, call: ToolCall) -> Json:

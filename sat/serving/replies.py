@@ -93,10 +93,15 @@ class ReasoningSplitter:
 
 
 class CallSplitter:
-    """Separates the content of an answer from the tool calls after it. `syntax` is one of `SYNTAXES`."""
+    """Separates the content of an answer from the tool calls after it. `syntax` is one of `SYNTAXES`.
 
-    def __init__(self, syntax: str) -> None:
+    With `only_at_start`, a reply is either content or calls, and a marker in the middle of the content is text.
+    """
+
+    def __init__(self, syntax: str, only_at_start: bool = False) -> None:
         self._marker = SYNTAXES[syntax][0]
+        if only_at_start:
+            self._marker = rf"\A\s*(?:{self._marker})"
         self._text = ""
         #: No call starts before `_clear`. The white space between `_released` and that is dropped if one follows.
         self._released = self._clear = 0

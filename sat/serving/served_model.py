@@ -13,11 +13,15 @@ from sat.model.image_tokens import image_mixin_of
 from sat.serving import limits
 from sat.serving.api_errors import ApiError
 from sat.serving.fields import check_count
+from sat.serving.replies import reasoning_tags
 from sat.serving.scheduler import Scheduler
 from sat.tokenization.chat_format import ChatFormat
 from sat.tokenization.tokenizer import Tokenizer
 from sat.tokenization.tool_format import ToolFormat, with_tools
 from sat.tokenization.turn_end import end_of_turn_ids
+
+#: The tokens at the end of a prompt in which to look for the tag that opens the reasoning.
+_PROMPT_TAIL = 64
 
 
 @contextmanager
@@ -56,6 +60,8 @@ class ServedModel:
         self.reads_images = image_mixin_of(model) is not None
         #: The chat template's source, or "" if there is none.
         self.template = ChatFormat(self.tokenizer).source
+        #: None if the model does not reason.
+        self.reasoning_tags = reasoning_tags(self.template)
         self.end_tokens = {self.tokenizer.eos_token_id, *end_of_turn_ids(self.tokenizer)}
         self.end_tokens.update(_as_tuple(model.config.eos_token_id))
         #: None if sat cannot read the tool calls that the template writes.
@@ -63,6 +69,8 @@ class ServedModel:
         if self.template:
             with suppress(ConfigError, InputError):
                 self.tool_format = ToolFormat(self.tokenizer, _as_tuple(model.config.eos_token_id))
+        #: The name in `SYNTAXES` of how it writes calls, or "".
+        self.call_syntax = self.tool_format.syntax if self.tool_format else ""
         self.token_bytes = functools.cache(functools.partial(token_bytes, self.tokenizer))
 
     def token_text(self, token: int) -> str:
@@ -72,6 +80,11 @@ class ServedModel:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def opens_reasoning(self, prompt_ids: list[int]) -> bool:
+        """Whether a prompt ends with the tag that starts the reasoning, so that the reply does not write it."""
+        prompt_end = self.tokenizer.decode(prompt_ids[-_PROMPT_TAIL:]).rstrip()
+        return self.reasoning_tags is not None and prompt_end.endswith(self.reasoning_tags.start)
 
     def check_generates(self) -> None:
         if not self.generates:

@@ -27,12 +27,26 @@ class ToolUse:
     is_forced: bool
     is_parallel: bool
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether the model chooses between answering and calling."""
+        return bool(self.allowed) and not self.is_forced
+
+    @property
+    def has_strict(self) -> bool:
+        return any(tool["function"].get("strict") for tool in self.allowed)
+
     def call_schema(self) -> dict[str, Any]:
-        """Return the schema of {"name": ..., "arguments": ...} for one call to any allowed tool."""
+        """Return the schema of {"name": ..., "arguments": ...} for one call to any allowed tool.
+
+        Unless the call is forced, a tool that is not `strict` takes any arguments, so its schema cannot be refused.
+        """
         calls, definitions = [], {}
         for number, tool in enumerate(self.allowed):
             function, place = tool["function"], f"#/$defs/tool{number}"
             parameters = function.get("parameters") or _NO_ARGUMENTS
+            if not self.is_forced and not function.get("strict"):
+                parameters = {}
             definitions[f"tool{number}"] = {"type": "object"} | _moved(parameters, place)
             properties = {"name": {"const": function["name"]}, "arguments": {"$ref": place}}
             calls.append(_NO_ARGUMENTS | {"properties": properties, "required": ["name", "arguments"]})
@@ -41,8 +55,7 @@ class ToolUse:
 
 def read_tools(request: Fields, model: ServedModel, called: Collection[str]) -> ToolUse:
     """Read the fields about tools. `called` are the names of the tools that the messages have calls to."""
-    given = request.children("tools", limits.MAX_TOOLS)
-    tools = [_tool(fields) for fields in given]
+    tools = [_tool(fields) for fields in request.children("tools", limits.MAX_TOOLS)]
     characters = len(json.dumps(tools, ensure_ascii=False)) if tools else 0
     check_count(characters, limits.MAX_TOOL_CHARACTERS, "tools", "characters")
     names = [tool["function"]["name"] for tool in tools]
@@ -59,10 +72,6 @@ def read_tools(request: Fields, model: ServedModel, called: Collection[str]) -> 
         allowed = [] if mode == "none" else tools
     if mode == "required" and not tools:
         raise request.error("tool_choice", "is 'required', but the request has no tools.")
-    for fields, tool in zip(given, tools, strict=True):
-        if mode == "auto" and tool["function"].get("strict"):
-            fault = "can be honoured only if tool_choice is 'required' or names a tool. Set that, or leave strict out."
-            raise fields.error("function.strict", fault, "unsupported_value")
 
     shown = tools if allowed else []
     if called and not shown:  # some templates write earlier calls only if there are tools
@@ -71,6 +80,8 @@ def read_tools(request: Fields, model: ServedModel, called: Collection[str]) -> 
     if shown and model.tool_format is None:
         fault = f"cannot be used with {model.name}: its chat template writes calls in a way that sat cannot read."
         raise request.error("tools", fault, "unsupported_parameter")
+    if model.tool_format is not None and not model.tool_format.has_parallel_calls:
+        is_parallel = False  # the template would refuse the reply when it comes back with the results
     return ToolUse(shown, characters, allowed, mode == "required", is_parallel)
 
 
@@ -84,7 +95,7 @@ def _tool(fields: Fields) -> Tool:
     parameters.choice("type", ["object"], "object")
     path = parameters.path("properties")
     for name, schema in checked_type(parameters.values.get("properties", {}), path, dict).items():
-        checked_type(schema, f"{path}.{name:.60}", dict)
+        checked_type(schema, f"{path}.{name:.60}", dict, bool)
     function.finish()
     fields.finish()
     described = _without_nulls(function.values)

@@ -260,6 +260,50 @@ def test_a_required_or_named_call_follows_its_strict_schema(server, stream):
     assert seen == {False: {"Paint", "wait"}, True: {"Paint"}}
 
 
+class AnyDie(pydantic.BaseModel):
+    sides: int | str
+
+
+class Cube(pydantic.BaseModel):
+    sides: Literal[6]
+
+
+def parsed_both_ways(server, **fields):
+    """Return what the client's `parse` and `stream` helpers make of one request."""
+    with server.openai.chat.completions.stream(messages=HELLO, **fields) as stream:
+        return server.openai.chat.completions.parse(messages=HELLO, **fields), stream.get_final_completion()
+
+
+def test_strict_tools_leave_the_choice_to_the_model_and_change_only_a_call_that_does_not_fit(server):
+    tools = [openai.pydantic_function_tool(AnyDie, name="roll")]
+    for answer in parsed_both_ways(server, model="caller", tools=tools, temperature=0, max_tokens=20):
+        (choice,) = answer.choices
+        assert (choice.message.reasoning_content, choice.message.content) == ("Hm, a die.", "I will roll: 1 < 2.")
+        assert [call.function.parsed_arguments.sides for call in choice.message.tool_calls] == [6, "é"]
+        assert choice.finish_reason == "tool_calls"
+    bias = {"70": 100}  # a model that would rather answer
+    assert server.chat(tools=tools, logit_bias=bias).choices == server.chat(logit_bias=bias).choices
+
+    loose = {"type": "function", "function": {"name": "wait", "parameters": {"not": {"const": {}}}}}
+    tools = [openai.pydantic_function_tool(Cube, name="roll"), loose]
+    calls = calls_of(server.chat(model="caller", tools=tools, max_tokens=60).choices[0].message)
+    assert len(calls) > 1 and all(call == ("roll", {"sides": 6}) for call in calls if call[0] == "roll")
+
+
+def test_with_tools_and_a_schema_the_reply_is_a_call_or_fits_the_schema(server, models):
+    ids = models["org/base"].tokenizer.convert_tokens_to_ids
+    bias = {ids("<think>"): -100, ids("o"): 30, ids(END): 100}  # it never thinks, and ends as soon as it may
+    fields = {"model": "org/base", "max_tokens": 200, "seed": 0, "n": 16, "logit_bias": bias}
+    tools = [openai.pydantic_function_tool(Cube)]
+    for answer in parsed_both_ways(server, tools=tools, response_format=Paint, **fields):
+        assert {choice.finish_reason for choice in answer.choices} == {"stop", "tool_calls"}
+        for choice in answer.choices:
+            if choice.finish_reason == "stop":
+                assert isinstance(choice.message.parsed, Paint) and not choice.message.tool_calls
+            else:
+                assert calls_of(choice.message)[0] == ("Cube", {"sides": 6}) and not choice.message.content
+
+
 @pytest.mark.parametrize("encoding", [openai.omit, "float"])
 def test_embeddings_equal_embed(server, models, encoding):
     texts = ["a text", "another, and longer"]

@@ -78,13 +78,15 @@ WRONG = [
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
     (CHAT, schema_format({"type": "thing"}), "response_format"),
     (CHAT, schema_format({"const": "a" * 100_000}), "response_format.json_schema.schema"),
-    (CHAT, schema_format({}) | tool(), "response_format"),
+    (CHAT, schema_format({"type": "thing"}) | tool(strict=True), "response_format"),
+    (CHAT, {"regex": "a"} | tool(), "regex"),
+    (CHAT, {"min_tokens": 1} | tool(strict=True), "min_tokens"),
     (CHAT, {"tools": [TOOL] * 2}, "tools"),
     (CHAT, {"tools": [TOOL] * 129}, "tools"),
     (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
     (CHAT, tool(name="a b"), "tools[0].function.name"),
     (CHAT, tool(description="a" * 256_000), "tools"),
-    (CHAT, tool(strict=True), "tools[0].function.strict"),
+    (CHAT, schema_format({}) | tool(strict=True, parameters={"not": {"const": {}}}), "tools"),
     (CHAT, tool(parameters={"properties": {"a": 1}}), "tools[0].function.parameters.properties.a"),
     (CHAT, tool(parameters={"not": {"const": {}}}) | {"tool_choice": "required"}, "tools"),
     (CHAT, tool() | {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice.function.name"),
@@ -116,6 +118,7 @@ def test_null_neutral_values_and_fields_without_effect_are_accepted(server):
     for choice in ("auto", "required"):
         nulls = tool(parameters={"type": "object", "properties": None, "required": None})
         assert post(server, CHAT, nulls | {"tool_choice": choice}).status_code == 200
+    assert post(server, CHAT, tool(parameters={"properties": {"anything": True}})).status_code == 200
     assert post(server, COMPLETE, {"best_of": 1, "suffix": None}).status_code == 200
     assert post(server, EMBED, {"dimensions": 32}).status_code == 200
 

@@ -342,7 +342,8 @@ def test_two_ranks_answer_as_one_process_and_finish_after_sigterm(saved, tmp_pat
         assert answers_of(c, names) == [models[name].generate("Hello", max_new_tokens=16) for name in names]
         sampled = c.complete(temperature=1, seed=3, extra_body={"regex": "[a-z]{9}"}).choices[0].text
         assert sampled == models["org/base"].generate("Hello", temperature=1, seed=3, regex="[a-z]{9}")
-        assert c.chat(tools=[{"type": "function", "function": {"name": "f"}}]).usage.prompt_tokens > 100
+        strict = {"type": "function", "function": {"name": "f", "strict": True}}
+        assert c.chat(tools=[strict]).usage.prompt_tokens > 100
         with c.openai.completions.create(**ENDLESS):
             c.wait_for("sat_running_rows", 1)
         c.wait_for("sat_running_rows", 0)
