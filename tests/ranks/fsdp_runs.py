@@ -1,19 +1,16 @@
 """Runs under FSDP. `test_fsdp.py` compares their folders with one process's."""
 
-import datetime
 import sys
-import warnings
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import sat
 from ranks import fsdp_memory
 from ranks import training as shared
 from runs import DROPOUT, MODEL
-from sat.errors import ConfigError, SatWarning, ShardingError
+from sat.errors import ConfigError, ShardingError
 from sat.hooks import non_conflict
 from sat.model import BaseMixin
 from sat.mpu.layers import VocabularyModule
@@ -100,6 +97,91 @@ class FirstRows(BaseMixin):
             weight.register_hook(lambda grad: grad * (torch.arange(len(grad)) < 50).float()[:, None])
 
 
+class LateWriter(BaseMixin):
+    """Changes a weight in its third pass, in the way that `how` names."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.shift, self.passes = how, torch.nn.Parameter(torch.zeros(32)), 0
+        self.kept = [self.shift]
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        self.passes += 1
+        if self.passes == 3:
+            WRITES[self.how](self)
+        return old_impl(input_ids, **kw_args) + self.shift
+
+
+WRITES = {
+    "through data": lambda mixin: mixin.shift.data.add_(1e-9),
+    "through a kept reference": lambda mixin: mixin.kept[0].data.add_(1),
+    "new data": lambda mixin: setattr(mixin.shift, "data", torch.ones(32)),
+    "new parameter": lambda mixin: setattr(mixin, "shift", torch.nn.Parameter(torch.ones(32))),
+    "frozen": lambda mixin: mixin.shift.requires_grad_(False),
+    "in the backward pass": lambda mixin: mixin.shift.register_hook(lambda grad: mixin.shift.data.sub_(grad)),
+}
+
+
+class Clamper(BaseMixin):
+    """Clamps an accumulated gradient: a matrix's or a vector's, or with neither, from within a pass."""
+
+    def __init__(self, path=None):
+        super().__init__()
+        self.path, self.shift = path, torch.nn.Parameter(torch.zeros(32))
+
+    def attach(self, edit):
+        if self.path:
+            edit.model.get_parameter(self.path).register_post_accumulate_grad_hook(self.clamp)
+
+    def clamp(self, weight):
+        weight.grad.clamp_(-1, 1)
+
+    @non_conflict
+    def word_embedding_forward(self, input_ids, old_impl, **kw_args):
+        self.shift.register_post_accumulate_grad_hook(self.clamp)
+        return old_impl(input_ids, **kw_args) + self.shift
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return (8 * weight).round() / 8
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Handy(BaseMixin):
+    """Treats weights as objects: it keeps them in a list, marks one, hooks one in a pass, and reports views of them."""
+
+    loss_weights, transient = {"odd": 1.0}, ("norms", "is_hooked")
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.is_hooked = torch.nn.Parameter(torch.zeros(32)), False
+
+    def attach(self, edit):
+        self.norms = [layer.input_layernorm.weight for layer in edit.model.transformer.layers]
+        edit.model.transformer.layers[1].mlp.dense_h_to_4h.weight.boost = 3.0
+
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        self.to(hidden_states.device)
+        if not self.is_hooked and torch.is_grad_enabled():
+            self.is_hooked = True
+            self.shift.register_hook(lambda grad: grad * (torch.arange(32) < 9))
+        weight = self.transformer.layers[kw_args["layer_id"]].mlp.dense_h_to_4h.weight
+        kw_args["output_this_layer"]["views"] = [weight, weight.T[0]]
+        hidden_states = hidden_states * Rounded.apply(self.norms[kw_args["layer_id"]]) + self.shift
+        return old_impl(hidden_states, **kw_args) * getattr(weight, "boost", 1)
+
+    @sat.hook
+    def head_forward(self, hidden_states, layer_outputs, **kw_args):
+        return sum(view.square().mean() for output in layer_outputs for view in output["views"])
+
+
 class Saliency(BaseMixin):
     """Takes gradients through the layers in the middle of a pass."""
 
@@ -110,8 +192,8 @@ class Saliency(BaseMixin):
         return torch.autograd.grad(hidden_states.sum(), self.transformer.word_embeddings.weight, retain_graph=True)[0]
 
 
-def mixin(name):
-    return {"mixins": {"odd": {"class": name}}}
+def mixin(name, **arguments):
+    return {"mixins": {"odd": {"class": name, **arguments}}}
 
 
 FAMILIES = {"dense": shared.LLAMA, "experts": shared.EXPERTS, "hybrid": shared.RECURRENT}
@@ -135,6 +217,7 @@ RUNS = {
         **FAMILY_RUNS,
         "parts": mixin("Parts") | {"checkpoint_activations": True},
         "moody": mixin("Moody") | {"batch_size": 1},
+        "handy": mixin("Handy"),
         "gradient-hooks": mixin("FirstRows"),
         "gradient-hooks-bf16": mixin("FirstRows") | {"model": "base", "bf16": True},
         "unused": {"mixins": shared.HOOKED["mixins"]},
@@ -165,7 +248,8 @@ RUNS = {
         "distill-shared": shared.ON_POLICY | shared.SHARING,
         "ppo+": shared.MIXED,
         "ppo-separate+": shared.SEPARATE,
-        "grpo-kl+": shared.WITH_KL | {"fsdp_keep_gathered": True},
+        # With the default seed, a draw in the second round is 2e-8 from the edge between two tokens.
+        "grpo-kl+": shared.WITH_KL | {"fsdp_keep_gathered": True, "seed": 1},
         "tools": shared.TOOLS,
         "replicas-only": {"fsdp_shard_size": 1, **shared.SEPARATE},
     },
@@ -239,6 +323,16 @@ def refusals(name, _, ranks):
     for cls, message in REFUSED.items():
         with pytest.raises(ShardingError, match=message):
             sat.train(shared.spread(FSDP | mixin(cls), ranks))
+    for how in WRITES:
+        with pytest.raises(ShardingError, match=r"changes mixins\.odd\.shift in place"):
+            sat.train(shared.spread(FSDP | mixin("LateWriter", how=how), ranks))
+    for path, named in (
+        ("transformer.final_layernorm.bias", "final_layernorm.bias"),
+        ("transformer.layers.0.attention.dense.weight", r"shape \[32, 32\]"),
+        (None, r"shape \[32\]"),
+    ):
+        with pytest.raises(ShardingError, match=f"{named} has a hook from register_post_accumulate"):
+            sat.train(shared.spread(FSDP | mixin("Clamper", path=path), ranks))
     with pytest.raises(ConfigError, match="cannot run with FSDP"):
         shared.train(shared.spread(FSDP | shared.ROW_NORMED, ranks))
     with pytest.raises(ShardingError, match="fsdp_shard_size is 3, which does not divide the 2 ranks"):
@@ -251,9 +345,7 @@ def finish(name, _, ranks):
 
 
 def main(wanted):
-    warnings.simplefilter("error", SatWarning)
-    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
-    ranks = dist.get_world_size()
+    ranks = shared.start_ranks()
     jobs = [(run, *pair) for pair in RUNS[ranks].items()]
     if ranks == 2:
         jobs += [(shared.switch, *pair) for pair in SWITCHES.items()]

@@ -1,16 +1,22 @@
 """Runs of Muon in each layout. `test_muon_layouts.py` compares their folders with one process's."""
 
-import datetime
 import sys
-import warnings
-from pathlib import Path
-
-import torch.distributed as dist
 
 import sat
-from ranks.training import BIASED_EXPERTS, EXPERT_LORA, EXPERTS, GRPO, HOOKED, LLAMA, MIXTRAL, RECURRENT, spread
+from ranks.training import (
+    BIASED_EXPERTS,
+    EXPERT_LORA,
+    EXPERTS,
+    GRPO,
+    HOOKED,
+    LLAMA,
+    MIXTRAL,
+    RECURRENT,
+    run_jobs,
+    spread,
+    start_ranks,
+)
 from runs import MODEL
-from sat.errors import SatWarning
 
 TENSOR, PIPELINE, FSDP = {"model_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"fsdp": True}
 LAYOUTS = {"ddp": {}, "tensor": TENSOR, "pipeline": PIPELINE, "fsdp": FSDP}
@@ -49,20 +55,18 @@ RUNS = {
 }
 
 
-def train(name, settings, layouts, ranks):
+def with_muon(settings, ranks):
+    return spread(settings, ranks // settings.get("sequence_parallel_size", 1)) | {"optimizer": "muon"}
+
+
+def run(name, case, ranks):
+    settings, *layouts = case
     for layout, stop in zip(layouts, (2, None)[-len(layouts) :], strict=True):
-        config = spread(settings | layout, ranks // layout.get("sequence_parallel_size", 1))
-        sat.train(config | {"optimizer": "muon", "save": name, "exit_interval": stop})
+        sat.train(with_muon(settings | layout, ranks) | {"save": name, "exit_interval": stop})
 
 
 def main(wanted):
-    warnings.simplefilter("error", SatWarning)
-    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=120))
-    ranks = dist.get_world_size()
-    for name, (settings, *layouts) in RUNS[ranks].items():
-        if name in wanted:
-            train(name, settings, layouts, ranks)
-            Path(f"{name}.done").touch()
+    run_jobs([(run, *pair) for pair in RUNS[start_ranks(120)].items()], wanted)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,16 @@
 """Runs under `sequence_parallel_size`. `test_sequence_parallel.py` compares their folders with one process's."""
 
-import datetime
 import sys
-import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import sat
 from ranks import training as runs
 from ranks.training import run_jobs
 from runs import BASE, DROPOUT, MODEL
 from sat import BaseMixin, non_conflict, tokenwise
-from sat.errors import SatWarning, ShardingError
+from sat.errors import ShardingError
 from sat.model.mixins.sequence_parallel import SequenceParallelMixin
 
 
@@ -34,6 +31,22 @@ class FirstToken(BaseMixin):
         return output + is_first[..., None] * self.first if is_first.any() else output
 
 
+class LateTokens(BaseMixin):
+    """Only the last share uses `late`, which on a frozen base is all that trains below the last layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.late, self.top = (torch.nn.Parameter(torch.full((32,), 0.1)) for _ in range(2))
+
+    @tokenwise
+    @non_conflict
+    def mlp_forward(self, hidden_states, old_impl, **kw_args):
+        output = old_impl(hidden_states, **kw_args) + (self.top if kw_args["layer_id"] == 3 else 0)
+        is_late = kw_args["position_ids"] > 8
+        return output + is_late[..., None] * self.late if is_late.any() else output
+
+
+LATE = {"mixins": {"late": {"class": "LateTokens"}}, "train_only": "late"}
 SPLIT = {"sequence_parallel_size": 2}
 SMEAR = {"mixins": {"smear": {"class": "Smear"}}}
 LAYOUT_KEYS = (*runs.LAYOUT_KEYS, "sequence_parallel_size", "fsdp", "fsdp_shard_size")
@@ -82,6 +95,8 @@ RUNS = {
         "undeclared": SPLIT | runs.SMEARED | runs.ALIBI,
         "undeclared-fsdp": SPLIT | {"fsdp": True, **runs.HOOKED},
         "one-share-uses-it": SPLIT | {"mixins": {"first": {"class": "FirstToken"}}, "train_only": "first"},
+        "late-share-uses-it": SPLIT | LATE,
+        "late-share-uses-it-zero2": SPLIT | LATE | {"zero_stage": 2, "checkpoint_activations": True},
         "all-together": SPLIT | {"fsdp": True, "optimizer": "muon", "async_save": True, **runs.BEST, **SMEAR},
         "dora": SPLIT | runs.DORA,
         "grpo-lora+": SPLIT | runs.GRPO,
@@ -156,9 +171,7 @@ def refuse(name, settings, ranks):
 
 
 def main(wanted):
-    warnings.simplefilter("error", SatWarning)
-    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=120))
-    ranks = dist.get_world_size()
+    ranks = runs.start_ranks(120)
     jobs = [(run, *pair) for pair in RUNS[ranks].items()]
     if ranks == 2:
         jobs += [(switch, *pair) for pair in SWITCHES.items()] + [(refuse, *pair) for pair in REFUSED.items()]

@@ -216,6 +216,28 @@ class DeclaredKernel(Kernel):
     supports_sequence_parallelism = True
 
 
+class Summaries(BaseMixin):
+    """Hands on a keyword that has positions only from the second layer on, and reads one in `output_cross_layer`."""
+
+    @non_conflict
+    def layer_forward(self, hidden_states, mask, old_impl, **kw_args):
+        onward = kw_args["output_cross_layer"]
+        for earlier in (kw_args.get("earlier"), onward.get("for_later_layers_first")):
+            if earlier is not None:
+                hidden_states = hidden_states + earlier.mean(1, keepdim=True)
+        output = old_impl(hidden_states, mask, **kw_args)
+        onward["earlier"] = output.tanh() if kw_args["layer_id"] else output.mean(1, keepdim=True)
+        onward.setdefault("for_later_layers_first", output.tanh())
+        return output
+
+
+def check_what_an_undeclared_hook_hands_on_is_whole_in_every_layer(folder):
+    for recomputes in (False, True):
+        model = tiny(num_layers=3, checkpoint_activations=recomputes)
+        model.add_mixin("own", Summaries())
+        compare(model, lambda model: model.loss(ids(2, 13)), recomputes, "layer_forward of 'own'")
+
+
 def documented_mixin():
     names = {}
     exec((ROOT / "docs/long-contexts.md").read_text("utf-8").split("```python\n")[1].split("```")[0], names)

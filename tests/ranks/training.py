@@ -8,13 +8,15 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import optimizers
 import sat
+from ranks.choosy_mixins import DROPS_LAYERS, PICKS_IN_A_LAYER, PICKS_WEIGHTS
 from runs import BASE, DROPOUT, MODEL
-from sat.errors import SatWarning
+from sat.errors import SatWarning, ShardingError
 from sat.rlhf.rollouts import draw_tokens
 from tool_policy import TOOL_RUN, scripted
 
@@ -149,6 +151,9 @@ EXPERTS = {"model": MODEL | MANY_EXPERTS | {"model_class": "GLM4MoEModel", "shar
 BIASED_EXPERTS = {"model": MODEL | MANY_EXPERTS | {"model_class": "GptOssModel"}}
 MIXTRAL = {"model": MODEL | MANY_EXPERTS | {"model_class": "MixtralModel"}}
 EXPERT_LORA = {"mixins": {"lora": {"class": "LoraMixin", "r": 3, "lora_alpha": 30, "targets": "mlp"}}}
+IN_BLOCKS = {"checkpoint_activations": True, "model": MODEL | {"checkpoint_num_layers": 3}}
+#: By default, ZeRO-3 keeps parameters as small as these tests' gathered.
+UNPERSISTED = {"deepspeed_config": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}}
 #: By the number of ranks. Each is also stopped halfway and resumed, if its name ends in "+".
 RUNS = {
     2: {
@@ -159,15 +164,21 @@ RUNS = {
         "ddp-mae+": MAE,
         "zero1+": {"zero_stage": 1, "model": DROPOUT, **RAGGED},
         "zero1-unused": {"zero_stage": 1, **UNUSED},
+        "zero1-picks-weights": {"zero_stage": 1, **PICKS_WEIGHTS},
+        "zero1-drops-layers": {"zero_stage": 1, **DROPS_LAYERS},
         "zero1-poisoned": {"zero_stage": 1, **POISONED},
         "zero1-half-moment+": {"zero_stage": 1, "first_moment_dtype": "bfloat16"},
         "zero2+": {"zero_stage": 2, "model": DROPOUT, **RAGGED},
         "zero2-offload+": {"zero_stage": 2, "offload_optimizer": True},
         "zero2-json": {"deepspeed_config": {"zero_optimization": {"stage": 2, "reduce_bucket_size": 4000}}},
+        "zero2-picks-weights": {"zero_stage": 2, **PICKS_WEIGHTS},
+        "zero2-picks-in-a-layer": {"zero_stage": 2, **PICKS_IN_A_LAYER, **IN_BLOCKS},
+        "zero2-drops-layers": {"zero_stage": 2, **DROPS_LAYERS, **LLAMA},
         "zero2-bf16+": {"zero_stage": 2, "bf16": True, **POISONED},
         "zero2-fp16+": {"zero_stage": 2, **FP16},
         "zero3+": {"zero_stage": 3, "model": DROPOUT, **RAGGED},
         "zero3-offload": {"zero_stage": 3, "offload_optimizer": True, **POISONED},
+        "zero3-picks-weights": {**UNPERSISTED, **PICKS_WEIGHTS},
         "zero3-hooked": {"zero_stage": 3, **HOOKED},
         "zero3-dora": {"zero_stage": 3, **DORA},
         "zero3-classify": {"zero_stage": 3, **CLASSIFY},
@@ -287,6 +298,11 @@ SWITCHES = {
     "tensor-to-zero1-sgd": ({"model_parallel_size": 2, **SGD}, {"zero_stage": 1, **SGD}),
     "pipeline-to-ddp": ({"pipeline_parallel_size": 2}, {}),
 }
+#: Each with a part of the message.
+REFUSED = {
+    "zero3-drops-layers": (UNPERSISTED | DROPS_LAYERS, r"call different ones: one rank has transformer\.layers\.\d "),
+    "zero3-picks-in-a-layer": ({"zero_stage": 3, **PICKS_IN_A_LAYER}, r"gradients differ in order.*\.1\.mlp\..*\.even"),
+}
 
 
 def spread(settings, ranks):
@@ -338,6 +354,19 @@ def switch(name, layouts, ranks):
         sat.train(spread(layout, ranks) | {"save": name, "exit_interval": stop})
 
 
+def refuse(name, case, ranks):
+    settings, message = case
+    with pytest.raises(ShardingError, match=message):
+        sat.train(spread(settings, ranks))
+
+
+def start_ranks(timeout=60):
+    """Join the launch, with sat's warnings as errors, and return its size."""
+    warnings.simplefilter("error", SatWarning)
+    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=timeout))
+    return dist.get_world_size()
+
+
 def run_jobs(jobs, wanted, stops_at_failure=True):
     """Run those of the (function, name, settings) that are `wanted`, and report how each ended on this rank."""
     ranks, report = dist.get_world_size(), {}
@@ -358,10 +387,10 @@ def main(wanted):
     import deepspeed
 
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # it works on a CPU, slowly
-    warnings.simplefilter("error", SatWarning)
-    sat.mpu.groups.start_distributed(datetime.timedelta(seconds=60))
-    ranks = dist.get_world_size()
-    jobs = [(run, *pair) for pair in RUNS[ranks].items()] + [(switch, *pair) for pair in SWITCHES.items() if ranks == 2]
+    ranks = start_ranks()
+    jobs = [(run, *pair) for pair in RUNS[ranks].items()]
+    if ranks == 2:
+        jobs += [(switch, *pair) for pair in SWITCHES.items()] + [(refuse, *pair) for pair in REFUSED.items()]
     run_jobs(jobs, wanted)
 
 

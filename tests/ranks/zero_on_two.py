@@ -9,6 +9,7 @@ import sat
 from ranks.harness import run_checks
 from ranks.training import HOOKED
 from runs import BASE, MODEL, figures, optimizer_state, weights
+from sat.training import Callback
 from sat.training.engines.base import TaskModule
 from support import close
 
@@ -43,6 +44,21 @@ def check_a_json_can_ask_for_sums_in_bf16(folder):
     for stage in (1, 2):
         (place := folder / str(stage)).mkdir(exist_ok=True)
         assert rounding_of_a_long_sum(place, zero_stage=stage, deepspeed_config=in_bf16) > 1e-2
+
+
+class Pruning(Callback):
+    def on_step_end(self, state):
+        state.model.transformer.layers[1].mlp.dense_h_to_4h.weight.data[::2] = 0
+        state.model.transformer.final_layernorm.weight.data.clamp_(max=0.5)
+
+
+def check_a_weight_that_is_changed_in_place_stays_changed(folder):
+    sat.train(BASE | {"save": folder / "plain"}, callbacks=[Pruning()])
+    layouts = [{"zero_stage": 1}, {"zero_stage": 2, "offload_optimizer": True}, {"zero_stage": 2, "bf16": True}]
+    for number, layout in enumerate(layouts):
+        model = sat.train(BASE | layout | {"save": folder / str(number)}, callbacks=[Pruning()])
+        for result in (model.state_dict(), weights(folder / str(number))):
+            close(result, weights(folder / "plain"), 4e-2 if "bf16" in layout else 2e-5)
 
 
 def check_zero3_never_moves_the_whole_model_to_the_device(folder):

@@ -5,25 +5,24 @@ import functools
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from test_layouts import assert_alike, folder  # noqa: F401
+from spread_runs import assert_alike, assert_resumed_bit_for_bit, launcher, marked, one_process_runs
+from test_layouts import folder  # noqa: F401
 
 import sat
 from ranks.fsdp_runs import FAMILIES, RUNS, SWITCHES, alone
 from ranks.training import train
-from runs import BASE, figures, optimizer_state, weights
+from runs import BASE, figures, weights
 from sat.errors import ConfigError
 from sat.model.registry import model_registry
-from support import ROOT, byte_tokenizer, close, torchrun
+from support import byte_tokenizer, close
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
 QUICK = ("parts", "moody", "in-place")
-
-
-def cases(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+cases = functools.partial(marked, QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -46,40 +45,21 @@ def write_image_chats(root):
     image_chats.write_chats(root, 8)
 
 
+def write_inputs(wanted):
+    if "from-one-process" in wanted:
+        train(alone({}) | {"save": "from-one-process", "exit_interval": 2})
+    if "images" in wanted:
+        write_image_chats(Path("images").absolute())
+
+
 @pytest.fixture(scope="module")
 def sharded_run(place, request):
-    """One launch for each number of ranks makes the runs that the selected tests name."""
-    wanted = [item.callspec.params["name"] for item in request.session.items if "sharded_run" in item.fixturenames]
-
-    @functools.cache
-    def launch(ranks):
-        with contextlib.chdir(place):
-            if ranks == 2 and "from-one-process" in wanted:
-                train(alone({}) | {"save": "from-one-process", "exit_interval": 2})
-            if ranks == 2 and "images" in wanted:
-                write_image_chats(place / "images")
-            result = torchrun(ranks, ROOT / "tests/ranks/fsdp_runs.py", *wanted, timeout=1800)
-        return [json.loads(path.read_text()) for path in place.glob(f"report-{ranks}-*.json")], result.stderr
-
-    def finished(name, ranks=2):
-        reports, errors = launch(ranks)
-        failures = "".join(report.get(name, "") for report in reports)
-        assert sum(name in report for report in reports) == ranks and not failures, failures or errors[-4000:]
-        return place / name
-
-    return finished
+    return launcher("fsdp_runs.py", place, request, write_inputs)
 
 
 @pytest.fixture(scope="module")
 def one_process(place):
-    @functools.cache
-    def once(text):
-        run = place / f"alone-{once.cache_info().misses}"
-        with contextlib.chdir(place):
-            train(json.loads(text) | {"save": run})
-        return run
-
-    return lambda settings: once(json.dumps(alone(settings), sort_keys=True))
+    return one_process_runs(place, alone)
 
 
 @pytest.mark.parametrize("name", cases(CASES))
@@ -101,12 +81,7 @@ def test_fsdp_matches_one_process(name, sharded_run, one_process):
 
 @pytest.mark.parametrize("name", cases(name for name in CASES if name.endswith("+")))
 def test_fsdp_resumes_bit_for_bit(name, sharded_run):
-    run = sharded_run(name, CASES[name][0])
-    resumed = run.with_name(f"{name}resumed")
-    assert figures(resumed) == figures(run) and (resumed / "2").is_dir()
-    torch.testing.assert_close(
-        [weights(resumed), optimizer_state(resumed)], [weights(run), optimizer_state(run)], atol=0, rtol=0
-    )
+    assert_resumed_bit_for_bit(sharded_run(name, CASES[name][0]))
 
 
 @pytest.mark.parametrize("name", cases([*SWITCHES, "from-one-process"]))

@@ -10,22 +10,20 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from spread_runs import assert_alike, assert_resumed_bit_for_bit, launcher, marked, one_process_runs
 
 import sat
-from ranks.training import RUNS, SWITCHES, alone, train
-from runs import MODEL, figures, optimizer_state, weights, write_chats, write_photos, write_preferences, write_ragged
+from ranks.training import REFUSED, RUNS, SWITCHES, alone, train
+from runs import MODEL, figures, weights, write_chats, write_photos, write_preferences, write_ragged
 from sat.model import BertModel, LLaMAModel, T5Model
-from support import ROOT, byte_tokenizer, close, tiny, torchrun
+from support import byte_tokenizer, close, tiny
 from tool_policy import write_caller
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
 #: One of each layout. The others are slow.
 QUICK = ("ddp+", "zero1-poisoned", "zero2-offload+", "zero3-dora", "tensor", "pipeline+", "tensor-mae+", "ppo-ddp+")
 QUICK += ("pipeline-to-ddp",)
-
-
-def cases(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+cases = functools.partial(marked, QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -70,41 +68,12 @@ def write_rewritten_pairs(folder):
 
 @pytest.fixture(scope="module")
 def spread_run(folder, request):
-    """One launch for each number of ranks makes the runs that the selected tests name."""
-    wanted = [item.callspec.params["name"] for item in request.session.items if "spread_run" in item.fixturenames]
-
-    @functools.cache
-    def launch(ranks):
-        with contextlib.chdir(folder):
-            result = torchrun(ranks, ROOT / "tests/ranks/training.py", *wanted, timeout=1800)
-        return [json.loads(path.read_text()) for path in folder.glob(f"report-{ranks}-*.json")], result.stderr
-
-    def finished(name, ranks):
-        reports, errors = launch(ranks)
-        failures = "".join(report.get(name, "") for report in reports)
-        assert sum(name in report for report in reports) == ranks and not failures, failures or errors[-4000:]
-        return folder / name
-
-    return finished
+    return launcher("training.py", folder, request)
 
 
 @pytest.fixture(scope="module")
 def plain_run(folder):
-    @functools.cache
-    def once(text):
-        place = folder / f"alone-{once.cache_info().misses}"
-        with contextlib.chdir(folder):
-            train(json.loads(text) | {"save": place})
-        return place
-
-    return lambda settings: once(json.dumps(alone(settings), sort_keys=True))
-
-
-def assert_alike(run, plain, tolerance, floor=0.1):
-    for line, expected in zip(figures(run), figures(plain), strict=True):
-        line, expected = ({key: value for key, value in one.items() if value is not None} for one in (line, expected))
-        assert line == pytest.approx(expected, rel=tolerance, abs=tolerance * floor)
-    close({key: value.float() for key, value in weights(run).items()}, weights(plain), tolerance)
+    return one_process_runs(folder, alone)
 
 
 # Each rank draws its own attention dropout.
@@ -137,12 +106,7 @@ def test_packed_chats_train_as_unpacked_ones_in_one_process(name, spread_run, pl
 
 @pytest.mark.parametrize("name", cases(name for name in CASES if name.endswith("+")))
 def test_a_layout_resumes_bit_for_bit(name, spread_run):
-    run = spread_run(name, CASES[name][0])
-    resumed = run.with_name(f"{name}resumed")
-    assert figures(resumed) == figures(run) and (resumed / "2").is_dir()
-    torch.testing.assert_close(
-        [weights(resumed), optimizer_state(resumed)], [weights(run), optimizer_state(run)], atol=0, rtol=0
-    )
+    assert_resumed_bit_for_bit(spread_run(name, CASES[name][0]))
 
 
 @pytest.mark.slow
@@ -160,6 +124,11 @@ def test_a_tasks_metrics_do_not_depend_on_the_micro_batch(name, folder, plain_ru
 @pytest.mark.parametrize("name", cases(SWITCHES))
 def test_a_run_resumes_in_another_layout(name, spread_run, plain_run):
     assert_alike(spread_run(name, 2), plain_run(SWITCHES[name][0]), 2e-5)
+
+
+@pytest.mark.parametrize("name", cases(REFUSED))
+def test_zero_refuses_ranks_that_it_would_mix_up(name, spread_run):
+    spread_run(name)
 
 
 @pytest.mark.parametrize("name", cases(["tensor-dropout+"]))

@@ -1,16 +1,12 @@
 """In each layout, Muon gives one process's losses, gradient norms and weights."""
 
-import contextlib
-import functools
-import json
-
 import pytest
-import torch
+from spread_runs import assert_resumed_bit_for_bit, launcher, one_process_runs
 
 import sat
-from ranks.muon_runs import FAMILIES, LAYOUTS, RUNS, train
-from runs import figures, optimizer_state, weights, write_preferences
-from support import ROOT, close, tiny, torchrun
+from ranks.muon_runs import FAMILIES, LAYOUTS, RUNS, with_muon
+from runs import figures, weights, write_preferences
+from support import close, tiny
 
 pytestmark = pytest.mark.slow
 CASES = {name: (ranks, *run) for ranks, runs in RUNS.items() for name, run in runs.items()}
@@ -32,33 +28,13 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def muon_run(folder, request):
-    """One launch for each number of ranks makes the runs that the selected tests name."""
-    items = [item for item in request.session.items if item.path == request.path]
-    wanted = {name for item in items for name in item.callspec.params.values()}
-
-    @functools.cache
-    def launch(ranks):
-        with contextlib.chdir(folder):
-            return torchrun(ranks, ROOT / "tests/ranks/muon_runs.py", *wanted, timeout=1800).stderr
-
-    def finished(name):
-        errors = launch(CASES[name][0])
-        assert (folder / f"{name}.done").exists(), errors[-6000:]
-        return folder / name
-
-    return finished
+    finished = launcher("muon_runs.py", folder, request)
+    return lambda name: finished(name, CASES[name][0])
 
 
 @pytest.fixture(scope="module")
 def plain_run(folder):
-    @functools.cache
-    def once(text):
-        place = folder / f"alone-{once.cache_info().misses}"
-        with contextlib.chdir(folder):
-            train(place, json.loads(text), [{}], 1)
-        return place
-
-    return lambda settings: once(json.dumps(settings, sort_keys=True))
+    return one_process_runs(folder, lambda settings: with_muon(settings, 1))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -72,8 +48,4 @@ def test_a_layout_matches_one_process(name, muon_run, plain_run):
 
 @pytest.mark.parametrize(("resumed", "whole"), [(f"resumed-{name}", f"lm-dense-{name}") for name in LAYOUTS])
 def test_a_layout_resumes_bit_for_bit(resumed, whole, muon_run):
-    resumed, whole = muon_run(resumed), muon_run(whole)
-    assert figures(resumed) == figures(whole) and (resumed / "2").is_dir()
-    torch.testing.assert_close(
-        [weights(resumed), optimizer_state(resumed)], [weights(whole), optimizer_state(whole)], atol=0, rtol=0
-    )
+    assert_resumed_bit_for_bit(muon_run(whole), muon_run(resumed))

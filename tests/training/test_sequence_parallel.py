@@ -1,31 +1,25 @@
 """Under `sequence_parallel_size`, a pass and a run give the losses, gradients and weights of one process."""
 
-import contextlib
 import functools
-import json
 
 import pytest
-import torch
-from test_layouts import assert_alike, folder  # noqa: F401
+from spread_runs import assert_alike, assert_resumed_bit_for_bit, launcher, marked, one_process_runs
+from test_layouts import folder  # noqa: F401
 
 import sat
 from ranks.harness import check_names, launch
 from ranks.sequence_parallel_runs import FAMILIES, REFUSED, RUNS, SPLIT, SWITCHES, alone
-from ranks.training import train
-from runs import BASE, figures, optimizer_state, weights
+from runs import BASE
 from sat.errors import ConfigError, MixinError, ShardingError
 from sat.model.mixins.sequence_parallel import SequenceParallelMixin
 from sat.model.registry import model_registry
 from sat.mpu.groups import SINGLE_RANK
-from support import ROOT, tiny, torchrun
+from support import ROOT, tiny
 
 CASES = {name: (ranks, settings) for ranks, runs in RUNS.items() for name, settings in runs.items()}
 PASSES = ROOT / "tests/ranks/split_sequences.py"
 QUICK = ("alone-lm-experts", "alone-lm-hybrid", "alone-grpo-dense", "refused-seq2seq")
-
-
-def cases(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+cases = functools.partial(marked, QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -42,34 +36,12 @@ def inputs(folder):  # noqa: F811
 
 @pytest.fixture(scope="module")
 def split_run(inputs, request):
-    """One launch for each number of ranks makes the runs that the selected tests name."""
-    wanted = [item.callspec.params["name"] for item in request.session.items if "split_run" in item.fixturenames]
-
-    @functools.cache
-    def reports_of(ranks):
-        with contextlib.chdir(inputs):
-            result = torchrun(ranks, ROOT / "tests/ranks/sequence_parallel_runs.py", *wanted, timeout=1800)
-        return [json.loads(path.read_text()) for path in inputs.glob(f"report-{ranks}-*.json")], result.stderr
-
-    def finished(name, ranks):
-        reports, errors = reports_of(ranks)
-        failures = "".join(report.get(name, "") for report in reports)
-        assert sum(name in report for report in reports) == ranks and not failures, failures or errors[-4000:]
-        return inputs / name
-
-    return finished
+    return launcher("sequence_parallel_runs.py", inputs, request)
 
 
 @pytest.fixture(scope="module")
 def plain_run(inputs):
-    @functools.cache
-    def once(text):
-        place = inputs / f"plain-{once.cache_info().misses}"
-        with contextlib.chdir(inputs):
-            train(json.loads(text) | {"save": place})
-        return place
-
-    return lambda settings: once(json.dumps(alone(settings), sort_keys=True))
+    return one_process_runs(inputs, alone)
 
 
 @pytest.mark.parametrize("name", cases(name for name in CASES if "dropout" not in name))
@@ -86,12 +58,7 @@ def test_a_split_run_matches_one_process(name, split_run, plain_run):
 
 @pytest.mark.parametrize("name", cases(name for name in CASES if name.endswith("+")))
 def test_a_split_run_resumes_bit_for_bit(name, split_run):
-    run = split_run(name, CASES[name][0])
-    resumed = run.with_name(f"{name}resumed")
-    assert figures(resumed) == figures(run) and (resumed / "2").is_dir()
-    torch.testing.assert_close(
-        [weights(resumed), optimizer_state(resumed)], [weights(run), optimizer_state(run)], atol=0, rtol=0
-    )
+    assert_resumed_bit_for_bit(split_run(name, CASES[name][0]))
 
 
 @pytest.mark.parametrize("name", cases(SWITCHES))
