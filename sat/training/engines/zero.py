@@ -30,12 +30,16 @@ from sat.training.config import TrainConfig
 from sat.training.engines import deepspeed_json
 from sat.training.engines.base import Engine, ModelInit
 from sat.training.engines.gradient_sums import summing_in_fp32
+from sat.training.engines.layer_places import Place, modules_with_places
+from sat.training.engines.zero_order import GradientAnchor, SameOrder
 from sat.training.layer_weights import layer_finder
 from sat.training.layout import Layout
 from sat.training.optim import create_state, half_dtype
 
 #: DeepSpeed's default size for its buffer of gradients, which it allocates however few parameters train.
 _DEFAULT_BUCKET_SIZE = 500_000_000
+#: How many weights are compared with their master weights at a time, which bounds the scratch memory.
+_COMPARED_VALUES = 1 << 24
 
 
 class ZeroEngine(Engine):
@@ -93,6 +97,32 @@ class ZeroEngine(Engine):
             if unrounded.kept_dtype(parameter) is not None:
                 self.write(name, None, unrounded.exact_values(parameter, self.layout.copies).float())
                 unrounded.forget(parameter)
+        self._keep_ranks_in_step()
+
+    def _keep_ranks_in_step(self) -> None:
+        """Have the gradients arrive in the same order on all ranks, which matters from stage 2 on. See `zero_order`."""
+        self._gradient_order = SameOrder(
+            self.layout.copies,
+            f"The ranks' gradients differ in order, so ZeRO-{self.config.zero_stage} would mix them up",
+            "Have each rank's pass use the same layers and parameters, or use fsdp in place of zero_stage.",
+        )
+        #: What `release` removes.
+        self._order_hooks: list[Any] = []
+        if self.config.zero_stage > 1 and self.layout.copies.size > 1:
+            self._order_hooks.append(GradientAnchor(self.module, self._anchored_parameters(), self.layout.device))
+            for name, parameter in self.trained.items():
+                note = partial(self._gradient_order.note, name)
+                self._order_hooks.append(parameter.register_post_accumulate_grad_hook(note))
+
+    def _anchored_parameters(self) -> dict[Place, list[nn.Parameter]]:
+        """Return the parameters that train, by their place. Compiled code gives all of its gradients at its end."""
+        parameters: dict[Place, list[nn.Parameter]] = {}
+        for model in self.module.model_set.models.values():
+            for module, place in modules_with_places(model):
+                trained = [parameter for parameter in module.parameters(recurse=False) if parameter.requires_grad]
+                if trained:
+                    parameters.setdefault(None if self.config.compile else place, []).extend(trained)
+        return parameters
 
     def _partitions(self) -> list[torch.Tensor]:
         """Return this rank's flat fp32 slices of the master weights. They are what the optimizer now updates."""
@@ -119,6 +149,8 @@ class ZeroEngine(Engine):
                 loss, metrics = self._engine(batch, factor)
                 self._engine.backward(loss, scale_wrt_gas=False)
                 all_metrics.append(metrics)
+        if self._order_hooks:
+            self._gradient_order.check()
         return all_metrics
 
     def _accumulating(self, num_batches: int) -> AbstractContextManager[None]:
@@ -131,8 +163,29 @@ class ZeroEngine(Engine):
         return nullcontext()
 
     def _optimizer_step(self, scale: float) -> float:
+        if self.config.zero_stage == 1:  # it reduces the gradients that it finds now, so all ranks need the same ones
+            for parameter in self.trained.values():
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        self._adopt_edits()
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def _adopt_edits(self) -> None:
+        """Copy into the master weights what a hook or a callback has changed in place, as by clamping or pruning.
+
+        Otherwise the next update would undo it, and no checkpoint would have it.
+        """
+        for master, of_ranks in zip(self._partitions(), self._zero.parallel_partitioned_bit16_groups, strict=True):
+            own = of_ranks[self.layout.copies.rank].detach()
+            for exact, used in zip(master.detach().split(_COMPARED_VALUES), own.split(_COMPARED_VALUES), strict=True):
+                used = used.to(exact.device)
+                exact.copy_(torch.where(used == exact.to(used.dtype), exact, used))
+
+    def refresh_buffers(self) -> None:
+        """A save begins with this, so the master weights are brought up to date too."""
+        super().refresh_buffers()
+        self._adopt_edits()
 
     def evaluate(self, batch: MicroBatch) -> Any:
         return self._engine(batch)
@@ -168,9 +221,12 @@ class ZeroEngine(Engine):
             self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, key)
 
     def release(self, gather: bool) -> None:
+        for hook in self._order_hooks:
+            hook.remove()
         if not gather:
             self._engine.destroy()
             return
+        self._adopt_edits()
         # DeepSpeed has written on every parameter and module. So the parameters are replaced, and the modules cleaned.
         replacements = {}
         for name, tensor in self.tensors.items():
@@ -216,6 +272,30 @@ class Zero3Engine(ZeroEngine):
         super()._attach_optimizer()
         for model in self.module.model_set.models.values():
             self._gather_for_mixin_hooks(model, own_hooks)
+        if self.layout.copies.size > 1:
+            self._watch_calls()
+
+    def _anchored_parameters(self) -> dict[Place, list[nn.Parameter]]:
+        """Only those outside the layers are gathered from the start of a pass. `_watch_calls` sees to the others."""
+        outside = []
+        for model in self.module.model_set.models.values():
+            outside += [parameter for parameter in _outside_layers(model) if parameter.requires_grad]
+        return {None: outside}
+
+    def _watch_calls(self) -> None:
+        """Raise at the end of a pass if the ranks have called different modules, and so mixed up their weights."""
+        calls = SameOrder(
+            self.layout.copies,
+            "ZeRO-3 gathers a module's weights when it is called, but the ranks call different ones",
+            "Call the same parts of the layers on every rank, or use fsdp or zero_stage 2.",
+        )
+        for prefix, model in self.module.model_set.models.items():
+            layer_of = layer_finder(model)
+            for path, module in model.named_modules():
+                if layer_of(f"{path}.") is not None and any(True for _ in module.parameters()):
+                    self._order_hooks.append(module.register_forward_pre_hook(partial(calls.note, prefix + path)))
+        self._order_hooks.append(self.module.register_forward_pre_hook(lambda *_: calls.names.clear()))
+        self._order_hooks.append(self.module.register_forward_hook(lambda *_: calls.check(), prepend=True))
 
     def _gather_for_mixin_hooks(self, model: BaseModel, own_hooks: dict[nn.Module, set[int]]) -> None:
         """Have DeepSpeed gather the parameters that a mixin's hook may use without calling the module that owns them.
@@ -225,9 +305,8 @@ class Zero3Engine(ZeroEngine):
         """
         gather_with = self._deepspeed.zero.register_external_parameter
         layer_of = layer_finder(model)
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            if layer_of(name) is None:
-                gather_with(self.module, parameter)
+        for parameter in _outside_layers(model):
+            gather_with(self.module, parameter)
         for path, module in model.named_modules():
             if layer_of(f"{path}.") is None:
                 # DeepSpeed's hooks here would rule out the fused loss, and need every rank to cut as many chunks.
@@ -247,6 +326,9 @@ class Zero3Engine(ZeroEngine):
         groups, numbers = self.optimizer.param_groups, self._zero.sub_group_to_group_id
         return [flat for i, flat in enumerate(self._partitions()) if groups[numbers[i]] is self.optimizer_groups[name]]
 
+    def _adopt_edits(self) -> None:
+        """A pass has only gathered copies, which are gone by now."""
+
     def link_optimizer_state(self) -> None:
         """ZeRO-3 looks the state up at each read, so there is nothing to do."""
 
@@ -258,6 +340,11 @@ class Zero3Engine(ZeroEngine):
             self._deepspeed.utils.safe_set_local_fp32_param(parameter, part)
         else:
             self._deepspeed.utils.safe_set_local_optimizer_state(parameter, part, key)
+
+
+def _outside_layers(model: BaseModel) -> list[nn.Parameter]:
+    layer_of = layer_finder(model)
+    return [parameter for name, parameter in model.named_parameters(remove_duplicate=False) if layer_of(name) is None]
 
 
 class _Sharder:
