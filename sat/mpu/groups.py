@@ -8,7 +8,7 @@ import datetime
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,6 +83,18 @@ class Group:
         result = tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(result, self.first, group=self.handle)
         return result.to(tensor.device)
+
+    def send_to_all(
+        self, tensor: torch.Tensor | None, source: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """Return the `tensor` of this group's rank `source`. The others pass None.
+
+        Unlike `broadcast`, it makes no copy and stays on `device`, which suits weights.
+        """
+        tensor = torch.empty(shape, dtype=dtype, device=device) if tensor is None else tensor.contiguous()
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.handle, group_src=source)
+        return tensor
 
     def gather_objects(self, value: _T) -> list[_T]:
         """Return every rank's `value`, in rank order. The values must be picklable."""

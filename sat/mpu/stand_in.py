@@ -1,15 +1,17 @@
 """`StandIn`, a parameter that has a shape, a dtype and a device, but whose values are kept somewhere else.
 
 A parameter becomes one in place, and can become ordinary again. So it keeps its identity, its attributes and its ties.
+During a pass, a `Gathered` parameter with the values takes its place.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from sat.torch_private import pytree, without_subclass_overrides
+from sat.errors import ShardingError
+from sat.torch_private import edit_count, pytree, without_subclass_overrides
 
 #: The methods and properties of a tensor that do not depend on its values.
 METADATA = frozenset(
@@ -70,9 +72,66 @@ class StandIn(nn.Parameter):
         if name in METADATA or name in _ABOUT_ITSELF or is_example:
             with without_subclass_overrides():
                 return func(*args, **kwargs)
-        args, kwargs = pytree.tree_map_only(StandIn, StandIn.current_values, (args, kwargs))
+        if name == "register_post_accumulate_grad_hook":
+            refuse_accumulation_hook(f"A parameter of shape {list(args[0].shape)}")
+        if name == "data":  # by attribute, which a `Gathered` parameter can see
+            values = args[0].current_values() if isinstance(args[0], StandIn) else args[0]
+            return values.data if len(args) == 1 else setattr(values, "data", _ordinary(args[1]))
+        args, kwargs = _ordinary((args, kwargs))
         return func(*args, **kwargs)
 
     def current_values(self) -> Tensor:
         """Return the ordinary tensor that this one stands for now."""
         return self._values()
+
+
+def _ordinary(tree: Any) -> Any:
+    """Replace each stand-in in nested containers by its values."""
+    return pytree.tree_map_only(StandIn, StandIn.current_values, tree)
+
+
+class Gathered(nn.Parameter):
+    """A stand-in's values for one pass. It has the stand-in's attributes, and leaves gradient hooks with that.
+
+    A write through its `.data` shows in its version counter, as any other does. So no value is read to find a change.
+    """
+
+    __slots__ = ("_original", "_stand_in")
+    _original: Tensor
+    _stand_in: Tensor
+
+    @classmethod
+    def of(cls, stand_in: Tensor, values: Tensor) -> Self:
+        gathered = cls(values, stand_in.requires_grad)
+        gathered._stand_in, gathered._original, gathered.__dict__ = stand_in, values, vars(stand_in)
+        return gathered
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it was written to, frozen or unfrozen, or has other `.data`. Swapping that and back is no change."""
+        has_same_data = self.dtype == self._original.dtype and self.is_set_to(self._original)
+        return bool(edit_count(self)) or not has_same_data or self.requires_grad != self._stand_in.requires_grad
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        cast(Any, Tensor.data).__set__(self, values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        return self._stand_in.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
+        return self._stand_in.register_post_accumulate_grad_hook(hook)
+
+
+def refuse_accumulation_hook(subject: str) -> NoReturn:
+    raise ShardingError(
+        f"{subject} has a hook from register_post_accumulate_grad_hook, but under FSDP no rank has its whole "
+        "accumulated gradient. Use register_hook, which gets each micro-batch's."
+    )

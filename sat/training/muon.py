@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from sat.mpu.groups import SINGLE_RANK, Group
@@ -50,6 +49,12 @@ def _orthogonalize_parts(whole: Tensor, matrix: Matrix, steps: int) -> None:
             # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
             batch.copy_(orthogonalize(batch, steps) * (_ADAMW_RMS * math.sqrt(max(size, width))))
         start += count * size
+
+
+def store_moment(stored: Tensor, moment: Tensor) -> None:
+    """Copy `moment` into `stored`, whose dtype may have less range, without making any value infinite."""
+    largest = torch.finfo(stored.dtype).max
+    stored.copy_(moment.clamp(-largest, largest))
 
 
 class _Job(NamedTuple):
@@ -120,8 +125,7 @@ class Muon(torch.optim.Optimizer):
             state["exp_avg"] = torch.zeros_like(parameter, dtype=self.first_moment_dtype)
         momentum = state["exp_avg"].to(grad.dtype).lerp_(grad, 1 - beta)
         if momentum.dtype != self.first_moment_dtype:
-            largest = torch.finfo(self.first_moment_dtype).max
-            state["exp_avg"].copy_(momentum.clamp(-largest, largest))
+            store_moment(state["exp_avg"], momentum)
         return grad.lerp(momentum, beta).to(self._dtype)
 
     def _gather(self, update: Any, job: _Job) -> Tensor | None:
@@ -140,24 +144,15 @@ class Muon(torch.optim.Optimizer):
         parameter: Any = job.parameter
         matrix, ranks, shard = self.matrices[parameter], self._tensor_group, None
         if self._copies.rank == job.copy:
-            shard = self._broadcast(whole, matrix.shape, parameter.device, ranks, job.shard)
+            shard = ranks.send_to_all(whole, job.shard, matrix.shape, self._dtype, parameter.device)
             if matrix.spec is not None:
                 shard = matrix.spec.split(shard, ranks.rank, ranks.size)
-        shard = self._broadcast(shard, parameter.shape, parameter.device, self._copies, job.copy)
+        shard = self._copies.send_to_all(shard, job.copy, parameter.shape, self._dtype, parameter.device)
         if not _is_dtensor(parameter):
             return shard
         from torch.distributed.tensor import distribute_tensor  # not at the top, since only FSDP needs it
 
         return distribute_tensor(shard, parameter.device_mesh, parameter.placements, src_data_rank=None)
-
-    def _broadcast(
-        self, tensor: Tensor | None, shape: tuple[int, ...], device: torch.device, group: Group, source: int
-    ) -> Tensor:
-        """Return the `tensor` of the group's rank `source`. The others pass None."""
-        tensor = torch.empty(shape, dtype=self._dtype, device=device) if tensor is None else tensor.contiguous()
-        if group.size > 1:
-            dist.broadcast(tensor, group=group.handle, group_src=source)
-        return tensor
 
 
 def _is_dtensor(tensor: Tensor) -> bool:

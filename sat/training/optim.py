@@ -16,7 +16,7 @@ from sat.mpu.groups import SINGLE_RANK, Group
 from sat.mpu.sharded import shape_of
 from sat.training import custom_optimizer
 from sat.training.config import TrainConfig
-from sat.training.muon import Muon
+from sat.training.muon import Muon, store_moment
 from sat.training.muon_matrices import Matrix
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -140,8 +140,7 @@ class AdamVariants(torch.optim.Optimizer):
 
         step = float(state["step"].add_(1))
         first = state["exp_avg"].to(parameter.dtype).lerp(grad, 1 - beta1)
-        largest = torch.finfo(self.first_moment_dtype).max
-        state["exp_avg"].copy_(first.clamp(-largest, largest))
+        store_moment(state["exp_avg"], first)
         second = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
 
         eps = group["eps"]

@@ -17,11 +17,12 @@ from sat import copy_on_write
 from sat.errors import ShardingError
 from sat.mpu import groups
 from sat.mpu.deferred_weights import deferring_weights
-from sat.mpu.stand_in import StandIn
+from sat.mpu.stand_in import StandIn, refuse_accumulation_hook
+from sat.torch_private import without_subclass_overrides
 from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines.base import Engine, ModelInit
-from sat.training.engines.fsdp_units import Anchor, LayerPatch, Unit, make_units
+from sat.training.engines.fsdp_units import Anchor, GatheringLayers, Unit, make_units
 from sat.training.layout import Layout
 from sat.training.optim import create_state, half_dtype
 
@@ -104,6 +105,10 @@ class FSDPEngine(Engine):
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root, mp_policy=precision)
         self._root.to_empty(device=self.layout.device)
         self._sharded: dict[str, Any] = {}
+        #: What `release` removes.
+        self._patches: list[Any] = []
+        for unit in self._units:
+            self._watch_gradients(unit)
         for unit in self._units:
             self._take_weights(unit)
         if self.layout.copies.size > 1:
@@ -112,7 +117,7 @@ class FSDPEngine(Engine):
 
         self._anchor = Anchor()
         transformers = dict.fromkeys(leaf.transformer for model in models.values() for leaf in model.leaf_models())
-        self._patches = [LayerPatch(transformer, by_place, self._anchor) for transformer in transformers]
+        self._patches += [GatheringLayers(transformer, by_place, self._anchor) for transformer in transformers]
 
     def _create_mesh(self) -> Any:
         """Return the ranks to shard over, and under HSDP in a dimension before that, those with the same shard."""
@@ -129,13 +134,29 @@ class FSDPEngine(Engine):
         handles, own = [replicas.handle, self._shards.handle], grid[layout.tensor.rank].contiguous()
         return DeviceMesh.from_group(handles, device, own, mesh_dim_names=("replicate", "shard"))
 
+    def _watch_gradients(self, unit: Unit) -> None:
+        """Have the unit take the gradients that reach its stand-ins, as from an `autograd.Function` that is given one.
+
+        Raises if a parameter has a user's hook for its accumulated gradient.
+        """
+        for number, (name, parameter, _) in enumerate(unit.weights):
+            if parameter.requires_grad:
+                take = partial(unit.take_gradient, number)
+                with without_subclass_overrides():
+                    handle = parameter.register_post_accumulate_grad_hook(take)
+                self._patches.append(handle)
+                if any(hook not in (take, copy_on_write.unshare) for hook in handle.hooks_dict_ref().values()):
+                    for patch in self._patches:
+                        patch.remove()
+                    refuse_accumulation_hook(name)
+
     def _take_weights(self, unit: Unit) -> None:
         """Fill the unit's shards with the first rank's values, one tensor at a time, and leave stand-ins behind."""
         copies, device = self.layout.copies, self.layout.device
         for number, (name, parameter, _) in enumerate(unit.weights):
             sharded = self._sharded[name] = unit.own(number)
-            values = parameter.new_empty(parameter.shape) if copies.rank else parameter.detach()
-            self._copy_own_rows(sharded, copies.broadcast(values.to(device)))
+            values = None if copies.rank else parameter.detach().to(device)
+            self._copy_own_rows(sharded, copies.send_to_all(values, 0, parameter.shape, parameter.dtype, device))
             vars(sharded).update({key: value for key, value in vars(parameter).items() if not key.startswith("_")})
             StandIn.take_over(parameter, partial(unit.lent, number), parameter.dtype, device)
 

@@ -20,11 +20,9 @@ from sat.errors import ShardingError
 from sat.model.base_model import BaseModel
 from sat.model.inputs import Keywords
 from sat.model.transformer import BaseTransformer
-from sat.torch_private import edit_count, gradient_hooks
-from sat.training.layer_weights import projections_in_mixins
-
-#: A layer, as its transformer and its index. None stands for everything outside the layers.
-Place = tuple[BaseTransformer, int] | None
+from sat.mpu.stand_in import Gathered
+from sat.torch_private import gradient_hooks, pytree
+from sat.training.engines.layer_places import LayerPatch, Place, modules_with_places
 
 
 class Weight(NamedTuple):
@@ -49,9 +47,7 @@ class Unit(nn.Module):
         self.used: set[str] = set()
         #: How many passes with gradients have run this unit.
         self.num_passes = 0
-        self._lent: list[nn.Parameter] | None = None
-        #: The values of `torch.is_grad_enabled()` with which this unit has run.
-        self._grad_modes_seen: set[bool] = set()
+        self._lent: list[Gathered] | None = None
 
     def own(self, number: int) -> Any:
         """Return FSDP's parameter for a weight: a sharded DTensor, or while the unit is gathered, a plain one."""
@@ -77,7 +73,7 @@ class Unit(nn.Module):
         # Each call lends new leaves. With the same ones, a model that runs twice in a pass would hold the unsharded
         # gradients of its second run until autograd could add those of the first.
         lent = [
-            nn.Parameter(self.own(number).data.view(parameter.shape), parameter.requires_grad)
+            Gathered.of(parameter, self.own(number).data.view(parameter.shape))
             for number, (_, parameter, _) in enumerate(self.weights)
         ]
         if anchor is None:
@@ -89,7 +85,7 @@ class Unit(nn.Module):
         self.num_passes += 1
         for number, leaf in enumerate(lent):
             if leaf.requires_grad:
-                leaf.register_post_accumulate_grad_hook(partial(self._take_gradient, number))
+                Tensor.register_post_accumulate_grad_hook(leaf, partial(self.take_gradient, number))
         anchor.register_hook(self._end_backward)
         if hidden is not None and hidden.requires_grad:
             hidden = hidden.clone()  # FSDP passes a view, which a hook could not change in place
@@ -99,61 +95,59 @@ class Unit(nn.Module):
         return anchor
 
     @contextmanager
-    def _lending(self, lent: list[nn.Parameter]) -> Iterator[None]:
-        """Lend the models these parameters for a block, and raise if it changes one.
-
-        Only the values show a write through `.data`. Reading them is slow, so only the first pass of each kind does.
-        """
-        is_first = torch.is_grad_enabled() not in self._grad_modes_seen
-        self._grad_modes_seen.add(torch.is_grad_enabled())
-        sums = _sums(lent) if is_first else None
+    def _lending(self, lent: list[Gathered]) -> Iterator[None]:
+        """Lend the models these parameters for a block, and raise if it changes one."""
         self._lend(lent)
         try:
             yield
+            self._check_unchanged()
         finally:
             self._lend(None)
-        changes = [edit_count(leaf) for leaf in lent]
-        if sums is not None and not any(changes):
-            changes = (_sums(lent) != sums).tolist()
-        for weight, is_changed in zip(self.weights, changes, strict=True):
-            if is_changed:
+
+    def _check_unchanged(self) -> None:
+        for weight, leaf in zip(self.weights, self._lent or (), strict=False):
+            is_replaced = any(module._parameters.get(attribute) is not leaf for module, attribute in weight.slots)
+            if is_replaced or leaf.is_changed:
                 raise ShardingError(
-                    f"A pass changes {weight.name} in place, which is lost under FSDP, since the pass has only a "
-                    "gathered copy. Keep such state in a buffer."
+                    f"A pass changes {weight.name} in place, replaces it or sets its requires_grad. That is lost under "
+                    "FSDP, since the pass has only a gathered copy. Keep such state in a buffer."
                 )
 
-    def _lend(self, lent: list[nn.Parameter] | None) -> None:
+    def has_lent(self, value: Any) -> bool:
+        """Return whether `value` is a view of the gathered weights, whose memory is freed when the unit ends."""
+        if type(value) not in (Tensor, Gathered) or value.layout != torch.strided:
+            return False
+        return any(leaf.untyped_storage() is value.untyped_storage() for leaf in self._lent or ())
+
+    def _lend(self, lent: list[Gathered] | None) -> None:
         """Put these parameters into the models, or with None, the stand-ins."""
         self._lent = lent
         for number, weight in enumerate(self.weights):
             for module, attribute in weight.slots:
                 module._parameters[attribute] = weight.parameter if lent is None else lent[number]
 
-    def _take_gradient(self, number: int, leaf: Tensor) -> None:
-        """Hand a lent parameter's gradient to FSDP, after the hooks that the model's own parameter has for it."""
-        if leaf.grad is None:
+    def take_gradient(self, number: int, holder: Tensor) -> None:
+        """Hand FSDP the gradient that a lent parameter or a stand-in has got, after the model's own hooks for it."""
+        if holder.grad is None:
             return
         own, (name, parameter, _) = self.own(number), self.weights[number]
-        gradient, leaf.grad = leaf.grad, None
-        for hook in gradient_hooks(parameter):
-            gradient = gradient.to(parameter.dtype)
-            if (replacement := hook(gradient)) is not None:
-                gradient = replacement.clone()  # the hook may keep it
-        gradient = gradient.to(leaf.dtype).reshape(own.shape)
+        gradient, holder.grad = holder.grad, None
+        if holder is not parameter:  # otherwise autograd has run the hooks
+            for hook in gradient_hooks(parameter):
+                gradient = gradient.to(parameter.dtype)
+                if (replacement := hook(gradient)) is not None:
+                    gradient = replacement.clone()  # the hook may keep it
+        gradient = gradient.to(own.dtype).reshape(own.shape)
         own.grad = gradient if own.grad is None else own.grad.add_(gradient)
         self.used.add(name)
 
     def _end_backward(self, _: Tensor) -> None:
         """Give zeros to the parameters that this rank has not used, since FSDP reduces only the gradients it finds."""
+        self._check_unchanged()
         self._lend(None)
         for own in self.parameters(recurse=False):
             if own.requires_grad and own.grad is None:
                 own.grad = torch.zeros_like(own)
-
-
-def _sums(tensors: list[nn.Parameter]) -> Tensor:
-    """Return the sum of each tensor, as a checksum. It is never NaN, which would differ from itself."""
-    return torch.stack([tensor.detach().sum(dtype=torch.float32) for tensor in tensors]).nan_to_num()
 
 
 class Anchor:
@@ -170,22 +164,17 @@ class Anchor:
             )
 
 
-class LayerPatch:
-    """Replaces a transformer's `run_layers`, so that each layer runs inside its unit."""
+class GatheringLayers(LayerPatch):
+    """Runs each layer of a transformer inside its unit."""
 
     def __init__(self, transformer: BaseTransformer, units: Mapping[Place, Unit], anchor: Anchor) -> None:
-        self._transformer, self._units, self._anchor = transformer, units, anchor
-        # As a transient attribute, it does not count as a change that a checkpoint would have to record.
-        vars(transformer).update(run_layers=self.run_layers, transient=("transient", "run_layers"))
-
-    def remove(self) -> None:
-        for name in ("transient", "run_layers"):
-            vars(self._transformer).pop(name, None)
+        super().__init__(transformer)
+        self._units, self._anchor = units, anchor
 
     def run_layers(
         self, layers: range, hidden: Tensor, mask: Tensor, shared: Keywords, carried: Keywords, keep_hidden: bool
     ) -> tuple[Tensor, Keywords, list[Keywords]]:
-        transformer, anchor = self._transformer, self._anchor
+        transformer, anchor = self.transformer, self._anchor
         outputs: list[Keywords] = []
 
         def run_layer(layer_id: int, before: Any, layer_input: Tensor) -> Any:
@@ -193,6 +182,9 @@ class LayerPatch:
             anchor.value = before
             arguments = (range(layer_id, layer_id + 1), layer_input, mask, shared, carried, keep_hidden)
             hidden, carried, more = type(transformer).run_layers(transformer, *arguments)
+            if (unit := self._units.get((transformer, layer_id))) is not None:
+                for values in (carried, *more):
+                    _copy_views(values, unit)
             outputs.extend(more)
             return anchor.value
 
@@ -208,6 +200,13 @@ class LayerPatch:
         return hidden, carried, outputs
 
 
+def _copy_views(values: Keywords, unit: Unit) -> None:
+    """In what a layer hands on or reports, put a copy in place of each view of the `unit`'s weights."""
+    for name, value in values.items():
+        if pytree.tree_any(unit.has_lent, value):
+            values[name] = pytree.tree_map(lambda x: x.clone() if unit.has_lent(x) else x, value)
+
+
 def make_units(models: Mapping[str, BaseModel], names: Mapping[int, str]) -> dict[Place, Unit]:
     """Divide the models' parameters into units. `names` has the name of each parameter, by its id.
 
@@ -216,7 +215,7 @@ def make_units(models: Mapping[str, BaseModel], names: Mapping[int, str]) -> dic
     weights: dict[int, Weight] = {}
     places: dict[int, list[Place]] = {}
     for model in models.values():
-        for module, place in _modules_with_places(model):
+        for module, place in modules_with_places(model):
             for attribute, parameter in module._parameters.items():
                 if parameter is not None:
                     weight = Weight(names.get(id(parameter), attribute), parameter, [])
@@ -239,24 +238,3 @@ def make_units(models: Mapping[str, BaseModel], names: Mapping[int, str]) -> dic
         members.setdefault(leader_of(None if None in own else own[0]), []).append(weights[key])
     units = {leader: Unit(own) for leader, own in members.items()}
     return {place: units[leader_of(place)] for place in list(leaders) if leader_of(place) in units}
-
-
-def _modules_with_places(model: BaseModel) -> Iterator[tuple[nn.Module, Place]]:
-    """Yield each of the model's modules, once for each place that has it.
-
-    A model inside a mixin, such as a vision tower, counts as outside the layers, since only some ranks may run it.
-    """
-    layers: dict[nn.Module, list[Place]] = {}
-    for leaf in model.leaf_models():
-        for by_layer in (leaf.transformer.layers, *projections_in_mixins(leaf)):
-            for layer_id, module in enumerate(by_layer):
-                layers.setdefault(module, []).append((leaf.transformer, layer_id))
-
-    def walk(module: nn.Module, places: list[Place]) -> Iterator[tuple[nn.Module, Place]]:
-        places = layers.get(module, places)
-        for place in places:
-            yield module, place
-        for child in module.children():
-            yield from walk(child, places)
-
-    return walk(model, [None])
