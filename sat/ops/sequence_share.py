@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from sat.errors import MixinError
 from sat.mpu.groups import SINGLE_RANK, Group
@@ -43,8 +44,10 @@ class SequenceShare:
         self.start, self.size = self._spans[group.rank].start, len(self._spans[group.rank])
         #: For each keyword that `cut_keywords` has cut and that needs no gradient: the share, and the whole tensor.
         self._originals: dict[str, tuple[Tensor, Tensor]] = {}
-        #: The keywords that were never cut, and the (layer, name) of what layers reported from the whole sequence.
-        self._uncut: set[str | tuple[int, str]] = set()
+        #: The tensors among the keywords that were never cut. A name would not do, as each layer may change its shape.
+        self._uncut = WeakTensorKeyDictionary()
+        #: The (layer, name) of what layers have reported from the whole sequence.
+        self._whole_reports: set[tuple[int, str]] = set()
 
     # Positions
 
@@ -109,7 +112,7 @@ class SequenceShare:
                 if not value.requires_grad:
                     self._originals[name] = (result[name], value)
             elif isinstance(value, Tensor):
-                self._uncut.add(name)
+                self._uncut[value] = True
         return result
 
     def whole_keywords(self, kw_args: Mapping[str, Any], batch: int) -> Keywords:
@@ -119,7 +122,7 @@ class SequenceShare:
         for name, value in result.items():
             if name in self._originals and value is self._originals[name][0]:
                 result[name] = self._originals[name][1]
-            elif isinstance(value, Tensor) and name not in self._uncut:
+            elif isinstance(value, Tensor) and value not in self._uncut:
                 unknown.append(name)
         if unknown:  # a size may equal one rank's share by chance, so all ranks are asked
             fitting = [name for name in unknown if _has_positions(name, result[name], batch, self.size)]
@@ -142,8 +145,13 @@ class SequenceShare:
     ) -> Tensor:
         """Run a layer or its token mixer on the whole sequence, and return this rank's share of the result."""
         batch, onward, reported = len(hidden_states), kw_args["output_cross_layer"], kw_args["output_this_layer"]
-        onward_before, reported_before = dict(onward), dict(reported)
-        output = function(self.gather(hidden_states), mask, **self.whole_keywords(kw_args, batch))
+        onward_before, reported_before, keywords = dict(onward), dict(reported), self.whole_keywords(kw_args, batch)
+        # What is passed on from earlier layers is in `output_cross_layer` already, where the code may read it too.
+        for name in onward.keys() & keywords.keys():
+            if onward[name] is kw_args[name]:
+                onward[name] = keywords[name]
+        onward_whole = dict(onward)
+        output = function(self.gather(hidden_states), mask, **keywords)
         output, layer_id = output[0] if isinstance(output, tuple) else output, int(kw_args["layer_id"])
         if output.size(1) != self.length:
             raise MixinError(
@@ -151,13 +159,14 @@ class SequenceShare:
                 "fit. Change the length in a hook at the embeddings, or leave sequence_parallel_size out."
             )
         for name, value in list(onward.items()):
-            if value is onward_before.get(name):
-                continue
-            if _has_positions(name, value, batch, self.length):
+            if name in onward_whole and value is onward_whole[name]:
+                onward[name] = onward_before[name]
+            elif _has_positions(name, value, batch, self.length):
                 onward[name] = self.cut(value, _position_dim(name))
-            else:
-                self._uncut.add(name)
-        self._uncut.update((layer_id, name) for name in reported if reported[name] is not reported_before.get(name))
+            elif isinstance(value, Tensor):
+                self._uncut[value] = True
+        new_reports = [name for name, value in reported.items() if value is not reported_before.get(name)]
+        self._whole_reports.update((layer_id, name) for name in new_reports)
         return self.cut(output)
 
     def whole_outputs(self, layer_outputs: list[Keywords], batch: int) -> list[Keywords]:
@@ -168,7 +177,7 @@ class SequenceShare:
         ]
 
     def _whole_output(self, layer_id: int, name: str, value: Any, batch: int) -> Any:
-        if (layer_id, name) in self._uncut or isinstance(value, int | str | None):
+        if (layer_id, name) in self._whole_reports or isinstance(value, int | str | None):
             return value
         if isinstance(value, Tensor) and value.shape[:2] == (batch, self.size):
             return self.gather(value)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from sat.errors import MixinError, ShardingError, listing
@@ -49,13 +50,21 @@ class SequenceParallelMixin(BaseMixin):
 
     All get the whole result, and the mean of their gradients is the true one. Its hooks must be the outermost, which
     `SequenceSplit` sees to. The layers `whole_layers`, and the mixers of `whole_mixers`, run on the gathered sequence.
+    The `training_layers` are those in which code on a share may use a weight that trains.
     """
 
     cacheable = supports_packing = supports_parallelism = supports_sequence_parallelism = ignores_weights = True
 
-    def __init__(self, group: Group, whole_layers: Iterable[int] = (), whole_mixers: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        group: Group,
+        whole_layers: Iterable[int] = (),
+        whole_mixers: Iterable[int] = (),
+        training_layers: Iterable[int] = (),
+    ) -> None:
         super().__init__()
         self.group, self.whole_layers, self.whole_mixers = group, frozenset(whole_layers), frozenset(whole_mixers)
+        self.training_layers = frozenset(training_layers)
 
     def attach(self, edit: Editor) -> None:
         raise MixinError(
@@ -75,9 +84,13 @@ class SequenceParallelMixin(BaseMixin):
         share = share_in(kw_args)
         if share is None:
             return old_impl(hidden_states, mask, **kw_args)
+        layer_id = int(kw_args["layer_id"])
+        if layer_id in self.training_layers and torch.is_grad_enabled() and not hidden_states.requires_grad:
+            # Only some shares may use the weight, but every rank must make the exchanges of the backward pass.
+            hidden_states = hidden_states.detach().requires_grad_().clone()
         try:
             with share.running(hidden_states.device):
-                if int(kw_args["layer_id"]) in self.whole_layers:
+                if layer_id in self.whole_layers:
                     return self._on_whole_sequence(share, old_impl, hidden_states, mask, kw_args)
                 return old_impl(hidden_states, mask, **kw_args)
         except (RuntimeError, IndexError) as error:
@@ -155,7 +168,7 @@ class SequenceSplit:
             attending = set(attending_layers(self._model.transformer))
             if attending & (layers | mixers):  # they may share keys, which must then cover the same positions
                 mixers |= attending
-            mixin = SequenceParallelMixin(self._group, layers, mixers)
+            mixin = SequenceParallelMixin(self._group, layers, mixers, _training_layers(self._model) - layers)
             self._bindings = stack.binding, stack.binding_with(self._model, "sequence parallelism", mixin)
         return self._model.transformer.running(self._bindings[1], function)
 
@@ -214,6 +227,22 @@ def split_refusal(model: HookedModel) -> str | None:
     return None
 
 
+def _training_layers(model: HookedModel) -> set[int]:
+    """Return the layers that have a weight which trains, or all of them if a mixin with a hook in them has one."""
+
+    def trains(module: nn.Module) -> bool:
+        return any(parameter.requires_grad for parameter in module.parameters())
+
+    in_all = any(trains(mixin) for mixin in _mixins_in_layers(model) if not promises(mixin, "is_backbone"))
+    return {layer_id for layer_id, layer in enumerate(model.transformer.layers) if in_all or trains(layer)}
+
+
+def _mixins_in_layers(model: HookedModel) -> list[nn.Module]:
+    """Return the mixins that have a hook in the layers."""
+    owners = {link.owner for link in model.binding.plan.links if HOOK_POINTS[link.point].per_layer}
+    return [mixin for name, mixin in model.mixins.items() if name in owners]
+
+
 def _undeclared_modules(model: HookedModel) -> dict[nn.Module, str]:
     """Describe each module of the transformer, or put into a mixin by another, whose code may mix positions."""
     modules, declared, causes = list(model.transformer.modules()), set[nn.Module](), {}
@@ -238,8 +267,7 @@ def _whole_for_modules(model: HookedModel) -> WholeParts:
     """Find the layers and token mixers that run a module which is not declared to work on a share."""
     transformer, causes, whole = model.transformer, _undeclared_modules(model), WholeParts()
     # Besides its own modules, a layer may run the model's rotary embedding, and those of a mixin with a hook in it.
-    owners = {link.owner for link in model.binding.plan.links if HOOK_POINTS[link.point].per_layer}
-    common = [mixin for name, mixin in model.mixins.items() if name in owners]
+    common = _mixins_in_layers(model)
     if transformer.is_rotary_emb:
         common.append(transformer.position_embeddings)
     for layer_id, layer in enumerate(transformer.layers):
