@@ -13,12 +13,12 @@ from sat.model import settings
 from sat.model.base_model import BaseModel
 from sat.model.mixins.sequence_parallel import check_can_split
 from sat.mpu.groups import launch_size
-from sat.ops.quantized import quantized_size
 from sat.training import model_setup
 from sat.training.activation_sizes import measure_layers
 from sat.training.config import TrainConfig
 from sat.training.memory_plan import Memory, Workload
 from sat.training.optim import half_dtype, set_precision
+from sat.training.parameter_counts import count_parameters, describe_parameters
 from sat.training.tasks.language import seq_length_for
 
 #: A layout fits if it leaves a tenth of the memory for the runtime, the allocator's gaps and the estimate's error.
@@ -102,9 +102,7 @@ def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | Non
     planner = Planner(config, ranks or _default_ranks(config))
     model, memory = planner.model, planner.memory(config)
     limit = _device_memory(planner.device, planner.ranks) if memory_gb is None else memory_gb * 1e9
-    total = sum(parameter.numel() for parameter in model.parameters()) + quantized_size(model)
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    yield f"{type(model).__name__}: {trained:,} of {total:,} parameters train."
+    yield f"{describe_parameters(model)}."
     sizes = f" for micro-batches of {config.batch_size} x {planner.length:,} tokens" if planner.reads_tokens else ""
     where = "one rank" if planner.ranks == 1 else f"each of {planner.ranks} ranks"
     yield f"The tensors on {where}{sizes}, by estimate:"
@@ -115,6 +113,7 @@ def report(config: TrainConfig, ranks: int | None = None, memory_gb: float | Non
     if config.task in ("dpo", "ppo", "grpo", "distill"):
         yield "Any further model, such as a reference or a teacher, and a KV cache for sampling come on top."
     if config.async_save:
+        trained, total = count_parameters(model)
         state = 4 * total + 8 * trained
         yield f"async_save needs up to {_gigabytes(state)} of host memory, divided among the ranks that write."
     if config.has_custom_optimizer:

@@ -122,16 +122,14 @@ class Workload:
         """Return what a micro-batch keeps in these layers, and what the backward pass of one layer needs on top."""
         if self.layers is None:
             return 0, 0
-        transformer, tensor_size = self.model.transformer, config.model_parallel_size or 1
+        tensor_size = config.model_parallel_size or 1
         tokens = self.tokens / config.sequence_parallel_size
         sizes = {n: (self.layers[n].replicated + self.layers[n].sharded / tensor_size) * tokens for n in span}
         if config.sequence_parallel_size > 1:
             whole = SequenceSplit(self.model, Group(size=config.sequence_parallel_size)).whole_parts()
             for number in set(span) & set().union(*whole.layers.values(), *whole.mixers.values()):
                 sizes[number] *= config.sequence_parallel_size
-        blocks = transformer.blocks(span)
-        if config.checkpoint_activations and not any(is_recomputed for _, is_recomputed in blocks):
-            blocks = [(range(number, number + 1), True) for number in span]
+        blocks = self._blocks(config, span)
         kept, recomputed = 2 * self.layers[-1].input * tokens, 0.0  # the final norm's input and output
         for block, is_recomputed in blocks:
             size = sum(sizes[number] for number in block)
@@ -139,6 +137,20 @@ class Workload:
             if is_recomputed:
                 recomputed = max(recomputed, size)
         return kept, recomputed + max(sizes.values()) / 2  # the gradients of a layer's widest activations
+
+    def _blocks(self, config: TrainConfig, span: range) -> list[tuple[range, bool]]:
+        """Group these layers as the run will, each block with whether it is recomputed."""
+        transformer = self.model.transformer
+        own_setting = transformer.checkpoint_activations
+        if config.checkpoint_activations and not self.model.binding.recomputed:  # a mixin's choice of layers wins
+            transformer.checkpoint_activations = True
+        try:
+            blocks = transformer.blocks(span)
+        finally:
+            transformer.checkpoint_activations = own_setting
+        if config.fsdp:  # it recomputes one layer at a time
+            return [(range(number, number + 1), is_recomputed) for block, is_recomputed in blocks for number in block]
+        return blocks
 
     def _loss(self, config: TrainConfig) -> tuple[float, float]:
         """Return the bytes of the loss's chunk of logits and cast head, and of the head's gradient in fp32."""

@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import gc
 import itertools
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,8 +18,6 @@ from sat.model.mixins.sequence_parallel import check_can_split
 from sat.model.pretrained.restoring import make_usable_without_autocast
 from sat.model.pretrained.weights import describe_origin, new_adapters
 from sat.mpu.failures import watching
-from sat.mpu.sharded import shape_of, shard_specs
-from sat.ops.quantized import quantized_size
 from sat.tokenization import clock
 from sat.training import checkpoints, custom_optimizer, model_setup, preview, run_folder
 from sat.training.batches import seed_all
@@ -35,6 +32,7 @@ from sat.training.layout import Layout, create_layout
 from sat.training.logging import Console, check_wandb_is_installed
 from sat.training.muon_matrices import check_same_matrices
 from sat.training.optim import LossScale, set_precision
+from sat.training.parameter_counts import describe_parameters
 from sat.training.progress import Progress, stored_progress
 from sat.training.run_folder import Resumption
 from sat.training.task import Task, task_class
@@ -287,16 +285,10 @@ def _starting_model(
 
 
 def _describe_run(model: BaseModel, task: Task, layout: Layout) -> list[str]:
-    config, specs = task.config, shard_specs(model, layout.tensor.size)
-    total, trained = quantized_size(model), 0
-    for name, parameter in model.named_parameters():
-        shape = specs[name].full_shape(shape_of(parameter)) if name in specs else shape_of(parameter)
-        total += math.prod(shape)
-        if parameter.requires_grad:
-            trained += math.prod(shape)
+    config = task.config
     precision = next((name for name in ("bf16", "fp16") if getattr(config, name)), "fp32")
     lines = [
-        f"{type(model).__name__}: {trained:,} of {total:,} parameters train, in {precision} on {layout.device.type}; "
+        f"{describe_parameters(model, layout.tensor.size)}, in {precision} on {layout.device.type}; "
         f"{engine_class(config).describe(config)}, {layout.describe()}."
     ]
     for part, datasets in task.datasets.items():

@@ -172,6 +172,16 @@ def test_what_a_run_would_refuse_is_not_planned(tmp_path):
         planned({"task": "seq2seq", "model": str(tmp_path), "sequence_parallel_size": 2}, 2)
 
 
+def test_blocks_of_layers_are_planned_as_they_are_recomputed():
+    def memory(layers_in_a_block, **layout):
+        model = RUN["model"] | {"num_layers": 8, "checkpoint_num_layers": layers_in_a_block}
+        return planned(RUN | {"model": model, "checkpoint_activations": True, **layout}, 2)
+
+    assert memory(4, fsdp=True) == memory(1, fsdp=True)
+    # A block keeps only its input, and the final norm keeps its input and its output.
+    assert memory(4).activations / memory(1).activations == pytest.approx((2 + 2) / (8 + 2))
+
+
 def test_the_advice_undoes_the_layout_that_the_config_has():
     config = read_config(RUN | {"zero_stage": 3, "model_parallel_size": 2}, saves_by_default=False)
     assert list(dry_run.report(config, 4, 1))[-1].endswith(": zero_stage=0 model_parallel_size=null")
