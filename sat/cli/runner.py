@@ -157,7 +157,8 @@ def _import_file(path: Path) -> None:
     """Run a user's Python file for `--import`. If it fails, raise an error that names the line in that file."""
     spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
     if spec is None or spec.loader is None:
-        raise InputError(f"--import {path}: there is no such Python file.")
+        hint = f" Did you mean {path}.py?" if os.path.isfile(f"{path}.py") else ""
+        raise InputError(f"--import {path}: there is no such Python file.{hint}")
     sys.path.append(str(path.resolve().parent))  # it may import its neighbours
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(path.stem, module)

@@ -26,6 +26,12 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def config_source(args: argparse.Namespace) -> tuple[Any, list[str]]:
     """Return the config file, or `{}` if the first word is already a setting, and the settings that override it."""
+    for word in args.overrides:
+        if word.startswith("--") and "=" not in word:
+            raise ConfigError(
+                f"{word!r} is not key=value, and no flag of this command. If it is a setting, "
+                f"write {word.removeprefix('--').replace('-', '_')}=VALUE."
+            )
     if "=" not in args.config or os.path.isfile(args.config):
         return args.config, args.overrides
     return {}, [args.config, *args.overrides]

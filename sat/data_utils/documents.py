@@ -79,12 +79,14 @@ def content_of(file: DataFile, key: str | None) -> Content:
     found = listing(f"{name:.40}" for name in record.fields) or "none"
     if not file.is_table:
         raise DataError(
-            f"{record.place} has the fields: {found}. Name the one with the text or ids as the key, or "
-            "use 'text', 'input_ids', 'messages', 'prompt' with 'response', or 'instruction' with 'output'."
+            f"{record.place} has the fields: {found}. Name the one with the text or ids as the key "
+            "(data_key, or --key), or use 'text', 'input_ids', 'messages', 'prompt' with 'response', "
+            "or 'instruction' with 'output'."
         )
     raise DataError(
-        f"{record.place} has the columns: {found}. Name the one with the text as the key, or use 'text', or 'prompt' "
-        f"with 'response'. To read the whole file as plain text, give it as text:{file.path}"
+        f"{record.place} has the columns: {found}. Name the one with the text as the key (data_key, or --key), "
+        f"or use 'text', or 'prompt' with 'response'. To read the whole file as plain text, "
+        f"give it as text:{file.path}"
     )
 
 

@@ -100,9 +100,12 @@ class Registry:
             return f"{fix} {_HOW_TO_ADD}" if self._kind == "model" else fix
         if _is_in_sat(module):
             return "It comes from a later release of sat. Upgrade sat."
-        source = "the script that saved this checkpoint" if module == "__main__" else f"the module {module}"
+        fix = "import or define it before loading (on the command line: --import FILE.py)."
+        if module != "__main__":
+            return f"It was defined in the module {module}: {fix}"
         return (
-            f"It was defined in {source}: import or define it before loading (on the command line: --import FILE.py)."
+            f"It was defined in the script that saved this checkpoint: {fix} Importing runs the whole script, so "
+            'first put the rest of its code under `if __name__ == "__main__":`.'
         )
 
 

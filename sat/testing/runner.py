@@ -107,6 +107,11 @@ def check_mixin(
     """
     if isinstance(factory, BaseMixin) or not callable(factory):
         raise ConfigError("check_mixin needs a new mixin for each check. Pass a class, or `lambda args: MyMixin(...)`.")
+    if model is not None and not isinstance(model, BaseModel):
+        raise ConfigError(
+            f"model must be a BaseModel, not a {type(model).__name__}. Load one with "
+            "`model, args = AutoModel.from_pretrained(name)`."
+        )
     skipped = {skip} if isinstance(skip, str) else set(skip)
     for name in skipped:
         if name not in _CHECKS:

@@ -131,6 +131,8 @@ def test_import_makes_a_users_mixin_known(model, tmp_path):
         ("generate ckpt Hi --device abacus", "Use 'cpu'"),
         ("generate ckpt Hi --mp 2", "torchrun"),
         ("train model=ckpt --lr 1", "'--lr' is not key=value"),
+        ("train model=ckpt --train-iters 1", "write train_iters=VALUE"),
+        ("inspect ckpt --import broken", "Did you mean broken.py?"),
         ("train lr=1 broken.py", "A config file goes first"),
         ("train model=ckpt train_data=. save=out", "would read its own files as data"),
         ("train model=ckpt train_data=text:. save=out", "would read its own files as data"),

@@ -261,3 +261,9 @@ def test_a_whole_parameter_on_a_ranks_own_heads_is_caught():
     ) as caught:
         check_mixin(Temperature, tensor_parallel=True, skip=["compile"])
     assert len(caught.value.failures) == 1 and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("model", ["gpt2", (None, None)])
+def test_a_name_or_the_pair_from_loading_is_no_model(model):
+    with pytest.raises(ConfigError, match="model must be a BaseModel"):
+        check_mixin(BaseMixin, model=model)
