@@ -82,7 +82,8 @@ def _one_position(
 def _filtered(joined: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Filter [batch, kernel size - 1 + length, channels] to [batch, length, channels]."""
     # As an image of one row with its channels last, it needs no copy. On a CPU that is ten times as fast as conv1d.
-    image = F.conv2d(joined[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, groups=len(weight))
+    filters = weight.reshape(len(weight), 1, 1, -1)  # by indexing, the gradient gets strides that DDP has to copy
+    image = F.conv2d(joined[:, None].permute(0, 3, 1, 2), filters, bias, groups=len(weight))
     return image.permute(0, 2, 3, 1).squeeze(1)
 
 

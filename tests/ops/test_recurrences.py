@@ -144,6 +144,13 @@ def test_shapes_that_would_broadcast_are_refused():
         causal_conv(torch.zeros(2, 4, 3), torch.zeros(3, 1, 2), history=torch.zeros(2, 2, 3))
 
 
+def test_a_convolutions_gradient_has_the_strides_of_its_weight():
+    """Otherwise DistributedDataParallel prints a warning, and copies the gradient at each step."""
+    weight = torch.nn.Parameter(torch.randn(6, 1, 4))
+    causal_conv(torch.randn(2, 5, 6), weight)[0].square().sum().backward()
+    assert weight.grad.stride() == weight.stride()
+
+
 def conv_written_out(x, weight, bias, history, real, documents):
     """Return the outputs at the real tokens, and the history."""
     outputs, histories = [], []
