@@ -14,8 +14,8 @@ import torch
 from sat.errors import ConfigError
 from sat.torch_private import HAS_ONEDNN, is_batched_gradient, is_plain_eager
 
-#: sat's kernels take no other class of tensor, which may hold its values elsewhere.
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+#: sat's kernels take no other class of tensor, which may hold its values elsewhere. One that does not may add itself.
+PLAIN_TYPES: list[type[torch.Tensor]] = [torch.Tensor, torch.nn.Parameter]
 
 
 @dataclass(frozen=True)

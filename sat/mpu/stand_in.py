@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sat.errors import ShardingError
+from sat.kernels.cpu import PLAIN_TYPES
 from sat.torch_private import edit_count, pytree, without_subclass_overrides
 
 #: The methods and properties of a tensor that do not depend on its values.
@@ -128,6 +129,9 @@ class Gathered(nn.Parameter):
 
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
         return self._stand_in.register_post_accumulate_grad_hook(hook)
+
+
+PLAIN_TYPES.append(Gathered)
 
 
 def refuse_accumulation_hook(subject: str) -> NoReturn:

@@ -3,12 +3,15 @@
 import math
 from unittest import mock
 
+import pytest
 import torch
 
 import sat
+from ranks.fsdp_runs import Shrinker
 from ranks.harness import run_checks
 from ranks.training import HOOKED
 from runs import BASE, MODEL, figures, optimizer_state, weights
+from sat.errors import ShardingError
 from sat.training import Callback
 from sat.training.engines.base import TaskModule
 from support import close
@@ -59,6 +62,11 @@ def check_a_weight_that_is_changed_in_place_stays_changed(folder):
         model = sat.train(BASE | layout | {"save": folder / str(number)}, callbacks=[Pruning()])
         for result in (model.state_dict(), weights(folder / str(number))):
             close(result, weights(folder / "plain"), 4e-2 if "bf16" in layout else 2e-5)
+
+
+def check_zero3_refuses_a_change_in_place(folder):
+    with pytest.raises(ShardingError, match=r"changed \S*layers.0.input_layernorm.weight in place"):
+        sat.train(BASE | {"zero_stage": 3, "mixins": {"shrink": {"class": Shrinker.__name__}}})
 
 
 def check_zero3_never_moves_the_whole_model_to_the_device(folder):

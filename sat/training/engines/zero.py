@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sat.errors import ConfigError, MixinError, listing
+from sat.errors import ConfigError, MixinError, ShardingError, listing
 from sat.model.base_model import BaseModel
 from sat.model.mixins.lora_layer import LoraLinear
 from sat.mpu.sharded import on_weight_ready
@@ -325,6 +325,18 @@ class Zero3Engine(ZeroEngine):
     def state_holders(self, name: str) -> list[torch.Tensor]:
         groups, numbers = self.optimizer.param_groups, self._zero.sub_group_to_group_id
         return [flat for i, flat in enumerate(self._partitions()) if groups[numbers[i]] is self.optimizer_groups[name]]
+
+    def accumulate(self, batches: list[MicroBatch], factor: float) -> list[dict[str, Any]]:
+        """Also raise if a pass changes a parameter in place. It changes a gathered copy, which is then dropped."""
+        before = {name: edit_count(parameter) for name, parameter in self.module.named_parameters()}
+        all_metrics = super().accumulate(batches, factor)
+        for name, parameter in self.module.named_parameters():
+            if edit_count(parameter) != before[name]:
+                raise ShardingError(
+                    f"A pass changed {name} in place, and ZeRO-3 would lose that change. Keep such state in a buffer, "
+                    "or use zero_stage 2."
+                )
+        return all_metrics
 
     def _adopt_edits(self) -> None:
         """A pass has only gathered copies, which are gone by now."""
