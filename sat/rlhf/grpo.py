@@ -101,7 +101,7 @@ class GRPOTask(RewardedTask):
         return self._tool_episodes.sample(policy, samples, seeds, num_real, self.stop_tokens, self.run)
 
     def learn_from(self, rollouts: Rollouts, start: int) -> Iterator[list[MicroBatch]]:
-        config, rewards = self.config, rollouts["score"].view(-1, self.group_size)
+        config, rewards = self.config, self.scores_by_group(rollouts)
         has_signal = maths.has_signal(rewards)
         if self.run.layout.is_first:
             spread, no_signal = rewards.double().std(1).mean(), (~has_signal).double().mean()

@@ -106,6 +106,10 @@ class RewardedTask(OnPolicyTask):
             return columns | {"score": torch.where(rollouts["ended"], score, score - config.missing_eos_penalty)}
         return columns | {"score": torch.where(rollouts["ended"], score, config.missing_eos_score)}
 
+    def scores_by_group(self, rollouts: Rollouts) -> Tensor:
+        """Return a round's scores as [groups, episodes], to be compared within each group."""
+        return self._rewards.with_exact_ties(rollouts, self.group_size).view(-1, self.group_size)
+
     # samples.md
 
     def illustrate(self, step: int) -> None:

@@ -27,6 +27,7 @@ from sat.rlhf.reward_functions import (
     wanted_columns,
 )
 from sat.rlhf.reward_model import Scorer
+from sat.rlhf.rollouts import Rollouts
 from sat.training import Task, TaskInputError, derive_seed, seed_all
 
 _T = TypeVar("_T")
@@ -139,6 +140,22 @@ class Rewards:
             columns[REWARD_PREFIX + reward.name] = F.pad(torch.tensor(scores).float(), (0, len(samples) - num_real))
         total = sum(reward.weight * own for reward, own in zip(self._rewards, columns.values(), strict=True))
         return {"score": torch.as_tensor(total)} | (columns if len(columns) > 1 else {})
+
+    def with_exact_ties(self, rollouts: Rollouts, group_size: int) -> Tensor:
+        """Return the scores [episodes], in which a group's equal responses have one score from each reward model.
+
+        A model rounds each row of a batch in its own way. That would pass for a difference to learn from.
+        """
+        functions = [reward for reward in self._rewards if reward.wanted is not None]
+        if len(functions) == len(self._rewards):
+            return rollouts["score"]
+        exact = [rollouts[name].tolist() for name in ("ended", *(REWARD_PREFIX + own.name for own in functions))]
+        first_rows: dict[tuple[Any, ...], int] = {}
+        rows = []
+        for row, (response, *values) in enumerate(zip(rollouts.texts, *exact, strict=True)):
+            key = (row // group_size, str(response), repr(response.messages), *values)
+            rows.append(first_rows.setdefault(key, row))
+        return rollouts["score"][rows]
 
     def _scores_of(
         self, reward: _Reward, task: Task, samples: list[Any], responses: list[Any], num_real: int

@@ -16,7 +16,7 @@ from sat.model import ownership
 from sat.model.base_model import BaseModel
 from sat.model.mixins import LoraMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import innermost
-from sat.model.pretrained import loading
+from sat.model.pretrained import lineage, loading
 from sat.model.pretrained.reader import StoredCheckpoint
 from sat.model.pretrained.weights import tensors_by_plain_name
 from sat.resources import locate
@@ -51,8 +51,12 @@ def new_mixins(model: BaseModel) -> list[str]:
     """Return the mixins that were added to the model and have no weight from its checkpoint, except side heads."""
     loaded = model.provenance.origin.loaded if model.provenance.origin else ()
     from_checkpoint = {id(p) for name, p in model.named_parameters() if ownership.plain_path(name) in loaded}
+    # A dry run reads no weights, and knows only the names of the checkpoint's mixins.
+    bases = lineage.known(model) if model.provenance.source and not model.provenance.origin else []
     names = []
     for name in ownership.added_mixins(model):
+        if bases and name in bases[-1].mixins:
+            continue
         mixin = model.get_mixin(name)
         is_idle = isinstance(mixin, ScoreHeadMixin | ValueHeadMixin) or getattr(mixin, "is_merged", False)
         if not is_idle and from_checkpoint.isdisjoint(ownership.select(model, [name])):

@@ -20,7 +20,7 @@ from sat.model.edits import Snapshot
 from sat.model.mixin import BaseMixin
 from sat.model.mixins import MLPHeadMixin, RecomputeMixin, ScoreHeadMixin, ValueHeadMixin
 from sat.model.mixins.targets import checked_layers
-from sat.model.pretrained import adapters, loading
+from sat.model.pretrained import adapters, lineage, loading
 from sat.model.pretrained.reader import ADAPTER_NAME, StoredCheckpoint
 from sat.model.pretrained.recipes import without_weights
 from sat.model.pretrained.restoring import restore_frozen
@@ -198,13 +198,15 @@ def _load_model(spec: dict[str, Any], task: Task, ranks: int, weights: bool) -> 
         model = loading.from_pretrained(cls, folder, overwrite_args=overrides, **more)[0]
         if not weights:  # loading them would have done this
             restore_frozen(model, stored)
+            lineage.note_loaded(model, stored)
         return model
 
     model = task.load_stored_model(stored, spec, load)
     if adapter is not None:  # its weights count as loaded, like those of the base
         origin = model.provenance.origin
         assert origin is not None
-        names = {ownership.plain_path(name) for name in ownership.owned_tensors(model, ADAPTER_NAME)}
+        adapter_name = adapters.name_on_base(adapter, stored)
+        names = {ownership.plain_path(name) for name in ownership.owned_tensors(model, adapter_name)}
         model.provenance.origin = dataclasses.replace(origin, loaded=origin.loaded | names)
     return model
 

@@ -249,7 +249,7 @@ RUNS = {
         "ppo+": shared.MIXED,
         "ppo-separate+": shared.SEPARATE,
         # With the default seed, a draw in the second round is 2e-8 from the edge between two tokens.
-        "grpo-kl+": shared.WITH_KL | {"fsdp_keep_gathered": True, "seed": 2},
+        "grpo-kl+": shared.WITH_KL | {"fsdp_keep_gathered": True, "seed": 1},
         "tools": shared.TOOLS,
         "replicas-only": {"fsdp_shard_size": 1, **shared.SEPARATE},
     },

@@ -20,7 +20,8 @@ from sat.model.mixins import LoraMixin, ValueHeadMixin
 from sat.rlhf import maths
 from sat.rlhf.episode_batches import episode_batch, response_log_probs, shared_prompt_batch
 from sat.rlhf.grpo import GRPOTask
-from sat.training import preview
+from sat.rlhf.reward_model import Scorer
+from sat.training import dry_run, preview
 from sat.training.config_files import read_config
 from support import close, differ, gradients, python, randomize, tiny
 from tool_policy import END, write_caller
@@ -215,6 +216,42 @@ def test_a_mixin_that_came_with_the_checkpoint_or_a_side_head_does_not_take_the_
     model.add_mixin("value", ValueHeadMixin(32))
     sat.train(RUN | {"model": None, "train_iters": 1}, model)
     assert "rlhf" in model.mixins and not model.mixins["steer"].vector.requires_grad
+
+
+@pytest.mark.parametrize("reward", ["judge", ["letters", "judge"]])
+def test_a_reward_models_rounding_is_no_signal_where_a_groups_responses_are_equal(reward, monkeypatch):
+    def by_row(scorer, batch):
+        scores = exact(scorer, batch)
+        return scores + 1e-3 * torch.arange(len(scores))  # as large as in bf16
+
+    exact = Scorer.__call__
+    monkeypatch.setattr(Scorer, "__call__", by_row)
+    sat.train(RUN | {"reward": reward, "temperature": 1e-5, "save": "equal"})
+    sat.train(RUN | {"reward": reward, "save": "varied"})
+    assert [line["no_signal"] for line in lines(Path("equal"))] == [1, 1]
+    assert max(line["no_signal"] for line in lines(Path("varied"))) < 1
+
+
+def test_a_dry_run_counts_what_trains_on_a_model_that_came_with_a_mixin():
+    steered().save_pretrained("steered")
+    settings = RUN | {"model": "steered", "train_iters": 1}
+    planned = dry_run.Planner(read_config(settings, saves_by_default=False), 1).model
+    assert trained_shapes(planned) == trained_shapes(sat.train(settings))
+
+
+def test_an_adapter_that_lies_over_a_lora_trains_on_alone():
+    model = AutoModel.from_pretrained("policy")[0]
+    model.add_mixin("lora", LoraMixin(r=2))
+    model.save_pretrained("first")
+    model = AutoModel.from_pretrained("first")[0]
+    model.add_mixin("upper", LoraMixin(r=3))
+    model.save_mixin("upper", "second")
+    model.train_only("upper")
+    assert trained_shapes(sat.train(RUN | {"model": "second", "train_iters": 1})) == trained_shapes(model)
+
+
+def trained_shapes(model):
+    return {name: parameter.shape for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def test_kl_coef_cannot_leave_0_on_resuming_and_a_later_policy_is_never_shown_as_the_first():
