@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from sat.data_utils.samples import counted
 from sat.errors import ConfigError, listing
 from sat.files import user_path
 from sat.model import ownership
@@ -224,9 +225,8 @@ def _create_trainer(
             # A run that was killed just after its last save may not have done this.
             world.on_first(lambda: run_folder.tidy(resumption.folder, state, config.keep_last))
     if not trainer.is_finished:
-        summary.append(
-            f"{trainer.steps:,} steps of {trainer.global_batch:,} samples, at a peak learning rate of {config.lr:.3g}."
-        )
+        steps, samples = counted(trainer.steps, "step"), counted(trainer.global_batch, "sample")
+        summary.append(f"{steps} of {samples}, at a peak learning rate of {config.lr:.3g}.")
     console.say("\n".join(summary))
     return trainer
 
