@@ -256,7 +256,7 @@ def test_json_that_does_not_parse_is_told_why(text, message, tmp_path):
 
 
 def test_only_asking_for_deepspeed_needs_it(monkeypatch):
-    from sat.training.engines.zero import import_deepspeed
+    from sat.training.engines.deepspeed_setup import import_deepspeed
 
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     sat.train(BASE | {"train_iters": 2})

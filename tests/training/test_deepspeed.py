@@ -11,8 +11,8 @@ from sat.errors import ConfigError, SatWarning
 from sat.training import TrainConfig
 from sat.training.config_files import read_config
 from sat.training.engines.deepspeed_json import absorb
+from sat.training.engines.deepspeed_setup import import_deepspeed
 from sat.training.engines.gradient_sums import summing_in_fp32
-from sat.training.engines.zero import import_deepspeed
 from sat.training.optim import LossScale
 from support import ROOT
 

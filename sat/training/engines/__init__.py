@@ -11,7 +11,8 @@ from sat.training.engines.base import Engine
 from sat.training.engines.ddp import DDPEngine
 from sat.training.engines.fsdp import FSDPEngine
 from sat.training.engines.pipeline import PipelineDDPEngine, PipelineZeroEngine
-from sat.training.engines.zero import Zero3Engine, ZeroEngine
+from sat.training.engines.zero import ZeroEngine
+from sat.training.engines.zero3 import Zero3Engine
 
 #: Each engine, with the configs that it serves. The first match is taken. Tensor parallelism is part of the model,
 #: and works under all of them.

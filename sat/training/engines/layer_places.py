@@ -38,13 +38,17 @@ def modules_with_places(model: BaseModel) -> Iterator[tuple[nn.Module, Place]]:
 class LayerPatch(ABC):
     """Takes the place of a transformer's `run_layers`, until it is removed."""
 
+    #: The transformer's methods that the patch's own replace. A subclass may name more.
+    methods: tuple[str, ...] = ("run_layers",)
+
     def __init__(self, transformer: BaseTransformer) -> None:
         self.transformer = transformer
-        # As a transient attribute, it does not count as a change that a checkpoint would have to record.
-        vars(transformer).update(run_layers=self.run_layers, transient=("transient", "run_layers"))
+        # As transient attributes, they do not count as changes that a checkpoint would have to record.
+        replaced = {name: getattr(self, name) for name in self.methods}
+        vars(transformer).update(replaced, transient=("transient", *self.methods))
 
     def remove(self) -> None:
-        for name in ("transient", "run_layers"):
+        for name in ("transient", *self.methods):
             vars(self.transformer).pop(name, None)
 
     @abstractmethod

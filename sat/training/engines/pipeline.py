@@ -24,6 +24,7 @@ from sat.training.batches import MicroBatch
 from sat.training.config import TrainConfig
 from sat.training.engines.base import Engine, TaskModule
 from sat.training.engines.ddp import DDPEngine
+from sat.training.engines.layer_places import LayerPatch
 from sat.training.engines.stages import layer_spans, stages_holding
 from sat.training.engines.zero import ZeroEngine
 
@@ -318,31 +319,26 @@ class _StageOutput(BaseException):
         return {"": self.hidden.contiguous()} | cross_layer
 
 
-class _StagePatch:
+class _StagePatch(LayerPatch):
     """Replaces a transformer's `embed` and `run_layers`, so that a forward pass runs only one stage's layers."""
 
+    methods = ("embed", "run_layers")
+
     def __init__(self, transformer: BaseTransformer, layers: range) -> None:
-        self._transformer, self.layers = transformer, layers
+        super().__init__(transformer)
+        self.layers = layers
         #: The hidden states and `output_cross_layer` from the stage before, which take the embeddings' place.
         self.received: tuple[torch.Tensor, Keywords] | None = None
         self.num_passes = 0
-        # As transient attributes, these do not count as changes that a checkpoint would have to record.
-        vars(transformer).update(
-            embed=self.embed, run_layers=self.run_layers, transient=("transient", "embed", "run_layers")
-        )
-
-    def remove(self) -> None:
-        for name in ("transient", "embed", "run_layers"):
-            vars(self._transformer).pop(name, None)
 
     def embed(self, *arguments: Any) -> tuple[torch.Tensor, Keywords]:
-        return self.received or type(self._transformer).embed(self._transformer, *arguments)
+        return self.received or type(self.transformer).embed(self.transformer, *arguments)
 
     def run_layers(
         self, layers: range, hidden: torch.Tensor, mask: torch.Tensor, shared: Keywords, *more: Any
     ) -> tuple[torch.Tensor, Keywords, list[Keywords]]:
-        run_layers = type(self._transformer).run_layers
-        hidden, cross_layer, outputs = run_layers(self._transformer, self.layers, hidden, mask, shared, *more)
+        run_layers = type(self.transformer).run_layers
+        hidden, cross_layer, outputs = run_layers(self.transformer, self.layers, hidden, mask, shared, *more)
         self.num_passes += 1
         if self.layers.stop < layers.stop:
             if shared.get("kv_cache") is not None:  # this stage stops before the transformer would end the cache's pass
