@@ -279,6 +279,11 @@ def is_adapter(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (MIXIN_CONFIG, PEFT_CONFIG))
 
 
+def is_adapter_alone(folder: Path) -> bool:
+    """Return whether the folder holds a saved mixin and no model, so that it has to be loaded onto a base."""
+    return is_adapter(folder) and not _has_config(folder)
+
+
 def shard_names(folder: Path) -> list[str]:
     """Return the names of the `mp_rank_NN_model_states` files in a folder, or [] if it cannot be listed."""
     try:

@@ -180,11 +180,11 @@ def _export(args: argparse.Namespace) -> None:
 
 def _is_adapter_alone(args: argparse.Namespace) -> bool:
     """Return whether MODEL is an adapter's folder, which has to be loaded onto its base."""
-    from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter
+    from sat.checkpoint.folders import is_adapter_alone
     from sat.resources import locate
 
     folder = locate(args.model, weights=False, tag=args.iteration, **download_options(args))
-    return is_adapter(folder) and not any((folder / config).is_file() for config in (SAT_CONFIG, HF_CONFIG))
+    return is_adapter_alone(folder)
 
 
 def _export_adapter(model: Any, name: str, args: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, is_adapter
+from sat.checkpoint.folders import is_adapter_alone
 from sat.errors import warn
 from sat.model.base_model import BaseModel
 from sat.model.ownership import backbone_parameters, plain_path
@@ -22,7 +22,7 @@ def load_adapter(base: BaseModel, source: str, **loading: Any) -> BaseModel:
     `from_pretrained`, and then gives up each weight that `base` has too.
     """
     folder = locate(source)
-    if is_adapter(folder) and not any((folder / config).is_file() for config in (SAT_CONFIG, HF_CONFIG)):
+    if is_adapter_alone(folder):
         model, name = base.fork(), "adapter"
         while name in model.named_mixins():
             name += "_"

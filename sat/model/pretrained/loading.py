@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sat.checkpoint.folders import HF_CONFIG, SAT_CONFIG, chosen_iteration, is_adapter, open_folder
+from sat.checkpoint.folders import chosen_iteration, is_adapter_alone, open_folder
 from sat.errors import CheckpointError, ConfigError, ModelNotFoundError, listing, warn
 from sat.model import settings
 from sat.model.core import HookedModel
@@ -198,8 +198,7 @@ def open_with_adapter(
     If `name` is an adapter's own folder, the checkpoint is the base that the adapter names.
     """
     folder = locate(name, weights=weights, tag=None if iteration is None else str(iteration), **location)
-    has_model = any((folder / config).is_file() for config in (SAT_CONFIG, HF_CONFIG))
-    base = adapters.base_of(folder) if is_adapter(folder) and not has_model else None
+    base = adapters.base_of(folder) if is_adapter_alone(folder) else None
     if base is None:
         stored = StoredCheckpoint(open_folder(folder, chosen_iteration(folder, iteration)), weights)
         return stored, stored.adapter
